@@ -1,0 +1,44 @@
+# The CUDA back end: a module that OpenDevice loads at run time. Included from kernels/.
+set(KERNELSERVE_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO (if nvcc is found)")
+# Machine code for Hopper; PTX that the driver compiles for every other card.
+set(KERNELSERVE_CUDA_ARCHITECTURES "75-virtual;90-real" CACHE STRING "Targets of the portable kernels")
+
+if(KERNELSERVE_CUDA STREQUAL "AUTO")
+  include(CheckLanguage)
+  check_language(CUDA)
+  if(NOT CMAKE_CUDA_COMPILER)
+    return()
+  endif()
+elseif(NOT KERNELSERVE_CUDA)
+  return()
+endif()
+
+set(CMAKE_CUDA_ARCHITECTURES ${KERNELSERVE_CUDA_ARCHITECTURES})
+enable_language(CUDA)
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG")
+
+# An operator's Hopper sources are its sm90*.cu and everything in its sm90/ folder.
+file(GLOB portable_sources CONFIGURE_DEPENDS backends/gpu/*.cu ops/*/*.cu)
+file(GLOB sm90_sources CONFIGURE_DEPENDS backends/sm90/*.cu ops/*/sm90*.cu ops/*/sm90/*.cu)
+list(FILTER portable_sources EXCLUDE REGEX "/sm90[^/]*\\.cu$")
+if(NOT portable_sources)
+  return()
+endif()
+
+add_library(kernelserve_cuda_settings INTERFACE)
+target_link_libraries(kernelserve_cuda_settings INTERFACE kernelserve_kernels ${CMAKE_DL_LIBS})
+target_compile_options(kernelserve_cuda_settings INTERFACE
+  --expt-relaxed-constexpr -Xptxas=-warn-spills -Xfatbin=-compress-all -Xcompiler=-Wall)
+
+add_library(kernelserve_cuda MODULE ${portable_sources})
+target_link_libraries(kernelserve_cuda PRIVATE kernelserve_cuda_settings)
+
+if(sm90_sources)
+  add_library(kernelserve_sm90 OBJECT ${sm90_sources})
+  set_target_properties(kernelserve_sm90 PROPERTIES CUDA_ARCHITECTURES OFF)
+  target_compile_options(kernelserve_sm90 PRIVATE -gencode=arch=compute_90a,code=sm_90a)
+  target_link_libraries(kernelserve_sm90 PRIVATE kernelserve_cuda_settings)
+  target_link_libraries(kernelserve_cuda PRIVATE kernelserve_sm90)
+endif()

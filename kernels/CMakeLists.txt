@@ -1,0 +1,31 @@
+# The operators, their kernels and the harness. Builds alone, with no gRPC, Protobuf or Abseil:
+#   cmake -S kernels -B build-kernels -G Ninja
+cmake_minimum_required(VERSION 3.25)
+if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
+  project(kernelserve_kernels LANGUAGES CXX)
+  include(../cmake/Settings.cmake)
+endif()
+
+find_package(Threads REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(OpenBLAS REQUIRED IMPORTED_TARGET openblas)
+
+# The value types that the kernels, the server and the client share.
+add_library(kernelserve_types SHARED
+  core/attrs.cc core/convert.cc core/dtype.cc core/status.cc core/tensor.cc)
+target_include_directories(kernelserve_types PUBLIC
+  $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/core/include>
+  $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+target_compile_features(kernelserve_types PUBLIC cxx_std_20)
+
+# Sources are globbed and register themselves, so that a new operator is one new folder. The
+# libraries are shared, so that the linker keeps those registrations.
+file(GLOB host_sources CONFIGURE_DEPENDS backends/*.cc backends/cpu/*.cc harness/*.cc ops/*/*.cc)
+add_library(kernelserve_kernels SHARED
+  core/attr_coercion.cc core/op.cc core/registry.cc core/shape_checks.cc ${host_sources})
+target_include_directories(kernelserve_kernels PUBLIC ${KERNELSERVE_ROOT})
+target_link_libraries(kernelserve_kernels
+  PUBLIC kernelserve_types Threads::Threads
+  PRIVATE PkgConfig::OpenBLAS ${CMAKE_DL_LIBS})
+
+include(../cmake/Cuda.cmake)

@@ -1,0 +1,23 @@
+# The protocol's messages. There are no generated stubs: both ends use gRPC's generic interface,
+# which is how bulk bytes stay out of protobuf.
+find_package(Protobuf CONFIG QUIET)
+if(NOT Protobuf_FOUND)
+  find_package(Protobuf REQUIRED GLOBAL)
+endif()
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(gRPC REQUIRED IMPORTED_TARGET GLOBAL grpc++)
+
+file(GLOB protos CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} kernelserve/v1/*.proto)
+list(TRANSFORM protos REPLACE "\\.proto$" ".pb.cc" OUTPUT_VARIABLE generated_sources)
+list(TRANSFORM protos REPLACE "\\.proto$" ".pb.h" OUTPUT_VARIABLE generated_headers)
+add_custom_command(
+  OUTPUT ${generated_sources} ${generated_headers}
+  COMMAND protobuf::protoc --experimental_allow_proto3_optional -I .
+          --cpp_out ${CMAKE_CURRENT_BINARY_DIR} ${protos}
+  DEPENDS ${protos}
+  WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+
+add_library(kernelserve_proto SHARED ${generated_sources})
+target_include_directories(kernelserve_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
+target_include_directories(kernelserve_proto PUBLIC ${KERNELSERVE_ROOT})
+target_link_libraries(kernelserve_proto PUBLIC kernelserve_types protobuf::libprotobuf PkgConfig::gRPC)
