@@ -1,0 +1,2 @@
+add_library(kernelserve_server STATIC serve.cc)
+target_link_libraries(kernelserve_server PUBLIC kernelserve_kernels)

@@ -1,0 +1,48 @@
+// The server as one call, for the `kernelserve serve` command.
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "kernelserve/status.h"
+
+namespace kernelserve {
+
+struct ServeOptions {
+  // HOST:PORT. Port 0 picks a free one.
+  std::string listen = "127.0.0.1:50051";
+  // HOST:PORT of /metrics. Empty turns it off.
+  std::string metrics_listen = "127.0.0.1:9400";
+  // "auto", "cpu", "cuda:N" or "hip:N".
+  std::string device = "auto";
+  // Once the server is serving, this file appears with one line: {"listen":...,"metrics":...}.
+  std::string ready_file;
+
+  // Device memory for resident tensors, packed weights and running requests together. 0 means
+  // 90% of what is free on a GPU, and 60% on the CPU.
+  int64_t device_bytes = 0;
+  // Host memory for requests and replies that are waiting or running.
+  int64_t host_bytes = int64_t{1} << 30;
+  // The resident tensors of one session. 0 means all of device_bytes.
+  int64_t session_bytes = 0;
+
+  // Requests that run on the device at once.
+  int streams = 3;
+  // Threads that serve the network. 0 means half of the cores, from 2 to 8.
+  int rpc_threads = 0;
+
+  // A request whose estimated time on the device is longer is refused.
+  double request_seconds = 60;
+  // A session without a call for this long ends, and its tensors are released.
+  double session_idle_seconds = 1800;
+  // A transfer that makes no progress for this long is dropped.
+  double stall_seconds = 60;
+  // After SIGTERM or SIGINT, how long accepted calls have to finish.
+  double shutdown_seconds = 20;
+};
+
+// Serves until SIGTERM or SIGINT, then answers the calls that it has accepted and returns.
+// Logs to stderr.
+Status Serve(const ServeOptions& options);
+
+}  // namespace kernelserve
