@@ -17,7 +17,7 @@ add_custom_command(
   DEPENDS ${protos}
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
 
-add_library(kernelserve_proto SHARED ${generated_sources})
+add_library(kernelserve_proto SHARED ${generated_sources} wire.cc wire_channel.cc wire_convert.cc)
 target_include_directories(kernelserve_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
 target_include_directories(kernelserve_proto PUBLIC ${KERNELSERVE_ROOT})
 target_link_libraries(kernelserve_proto PUBLIC kernelserve_types protobuf::libprotobuf PkgConfig::gRPC)

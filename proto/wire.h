@@ -1,0 +1,66 @@
+// Messages to and from gRPC's byte buffers, with bulk bytes kept out of protobuf.
+//
+// Every message that carries bulk bytes has them in its top-level field 15 (`payloads` or `data`).
+// The encoding is ordinary protobuf; only the copies are left out.
+#pragma once
+
+#include <google/protobuf/message_lite.h>
+#include <grpcpp/support/byte_buffer.h>
+#include <grpcpp/support/slice.h>
+
+#include <cstddef>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "kernelserve/status.h"
+
+namespace kernelserve::wire {
+
+// What Decode accepts besides the payloads' bytes. Parsed fields take many times their encoded
+// size in memory, so they have a limit of their own.
+inline constexpr size_t kMaxFieldBytes = size_t{4} << 20;
+inline constexpr size_t kMaxPayloads = size_t{1} << 16;
+
+// Bytes to send. gRPC may read them until it drops its copy of `owner`, which it does on any
+// thread, and possibly after the call has ended.
+struct BorrowedBytes {
+  const void* data = nullptr;
+  size_t size = 0;
+  std::shared_ptr<const void> owner;
+};
+
+// `message`, then each payload as one field 15. Leave the message's own field 15 empty.
+grpc::ByteBuffer Encode(const google::protobuf::MessageLite& message,
+                        std::span<const BorrowedBytes> payloads = {});
+
+// Bytes received, in the pieces in which they arrived. Shares them with the buffer, and may
+// outlive it.
+class Payload {
+ public:
+  Payload() = default;
+  explicit Payload(std::vector<grpc::Slice> slices);
+
+  size_t size() const { return size_; }
+  const std::vector<grpc::Slice>& slices() const { return slices_; }
+
+  void CopyTo(void* destination) const { CopyTo(destination, 0, size_); }
+  // Copies the part of [offset, offset + length) that lies inside the payload.
+  void CopyTo(void* destination, size_t offset, size_t length) const;
+
+ private:
+  std::vector<grpc::Slice> slices_;
+  size_t size_ = 0;
+};
+
+// Parses every field but 15 into `message`, and returns the fields 15 in order. Malformed bytes
+// are INVALID_ARGUMENT; passing a limit above is RESOURCE_EXHAUSTED.
+Result<std::vector<Payload>> Decode(const grpc::ByteBuffer& buffer,
+                                    google::protobuf::MessageLite& message,
+                                    size_t max_field_bytes = kMaxFieldBytes);
+
+// For messages whose field 15 is not repeated: as in protobuf, the last one counts, and none
+// means empty.
+Result<Payload> DecodeChunk(const grpc::ByteBuffer& buffer, google::protobuf::MessageLite& message);
+
+}  // namespace kernelserve::wire
