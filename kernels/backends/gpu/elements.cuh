@@ -1,0 +1,119 @@
+// Element types in device code, chosen at compile time or at run time.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cstdint>
+#include <type_traits>
+
+#include "kernelserve/dtype.h"
+
+namespace kernelserve::gpu {
+
+using Half = __half;
+using BFloat16 = __nv_bfloat16;
+
+template <typename T>
+inline constexpr DType kDTypeOf = std::is_same_v<T, float>  ? DType::kF32
+                                  : std::is_same_v<T, Half> ? DType::kF16
+                                                            : DType::kBF16;
+
+__device__ inline float ToFloat(float value) { return value; }
+__device__ inline float ToFloat(Half value) { return __half2float(value); }
+__device__ inline float ToFloat(BFloat16 value) { return __bfloat162float(value); }
+
+template <typename T>
+__device__ inline T FromFloat(float value) {
+  if constexpr (std::is_same_v<T, Half>) {
+    return __float2half_rn(value);
+  } else if constexpr (std::is_same_v<T, BFloat16>) {
+    return __float2bfloat16_rn(value);
+  } else {
+    return value;
+  }
+}
+
+// Two 16-bit values in one register, `low` first in memory.
+template <typename T>
+__device__ inline uint32_t Pack2(float low, float high) {
+  if constexpr (std::is_same_v<T, Half>) {
+    const __half2_raw pair = __floats2half2_rn(low, high);
+    return *reinterpret_cast<const uint32_t*>(&pair);
+  } else {
+    const __nv_bfloat162_raw pair = __floats2bfloat162_rn(low, high);
+    return *reinterpret_cast<const uint32_t*>(&pair);
+  }
+}
+
+template <typename T>
+__device__ inline float2 Unpack2(uint32_t pair) {
+  if constexpr (std::is_same_v<T, Half>) {
+    return __half22float2(*reinterpret_cast<const __half2*>(&pair));
+  } else {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000U)};
+  }
+}
+
+// N elements that move as one aligned load or store.
+template <typename T, int N = 16 / sizeof(T)>
+struct alignas(sizeof(T) * N) Vector {
+  static constexpr int kSize = N;
+  T values[N];
+};
+
+// For inputs off the hot path (masks, biases), where a branch is cheaper than a template. Takes
+// the floating, index and mask dtypes.
+__device__ inline float LoadFloat(const void* data, DType dtype, int64_t index) {
+  switch (dtype) {
+    case DType::kF32:
+      return static_cast<const float*>(data)[index];
+    case DType::kF16:
+      return ToFloat(static_cast<const Half*>(data)[index]);
+    case DType::kBF16:
+      return ToFloat(static_cast<const BFloat16*>(data)[index]);
+    case DType::kI32:
+      return static_cast<float>(static_cast<const int32_t*>(data)[index]);
+    case DType::kI64:
+      return static_cast<float>(static_cast<const int64_t*>(data)[index]);
+    case DType::kBool:
+      return static_cast<const uint8_t*>(data)[index] != 0 ? 1.0F : 0.0F;
+    default:
+      return static_cast<const uint8_t*>(data)[index];
+  }
+}
+
+// `dtype` is f32, f16 or bf16.
+__device__ inline void StoreFloat(void* data, DType dtype, int64_t index, float value) {
+  if (dtype == DType::kF32) {
+    static_cast<float*>(data)[index] = value;
+  } else if (dtype == DType::kF16) {
+    static_cast<Half*>(data)[index] = FromFloat<Half>(value);
+  } else {
+    static_cast<BFloat16*>(data)[index] = FromFloat<BFloat16>(value);
+  }
+}
+
+// `dtype` is i32 or i64.
+__device__ inline int64_t LoadIndex(const void* data, DType dtype, int64_t index) {
+  return dtype == DType::kI32 ? static_cast<const int32_t*>(data)[index]
+                              : static_cast<const int64_t*>(data)[index];
+}
+
+// Calls body.operator()<T>() with the type of a floating dtype:
+//   DispatchFloat(dtype, [&]<typename T>() { return Launch(Kernel<T>, ...); })
+template <typename Body>
+auto DispatchFloat(DType dtype, Body&& body) {
+  if (dtype == DType::kF32) return body.template operator()<float>();
+  if (dtype == DType::kF16) return body.template operator()<Half>();
+  return body.template operator()<BFloat16>();
+}
+
+// The same for f16 and bf16 alone.
+template <typename Body>
+auto Dispatch16Bit(DType dtype, Body&& body) {
+  if (dtype == DType::kF16) return body.template operator()<Half>();
+  return body.template operator()<BFloat16>();
+}
+
+}  // namespace kernelserve::gpu

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <memory>
+
+#include "kernels/core/device.h"
+
+namespace kernelserve::gpu {
+
+// The runtime keeps a current device per thread, and any thread may call, so each entry point
+// selects its own.
+Status SelectDevice(int index);
+
+Result<std::unique_ptr<Stream>> MakeStream(int device);
+Result<std::unique_ptr<Event>> MakeEvent(int device);
+
+}  // namespace kernelserve::gpu

@@ -1,0 +1,27 @@
+// Reductions over small groups of neighbouring threads, whatever the width of a warp.
+#pragma once
+
+namespace kernelserve::gpu {
+
+// Every lane of each aligned group of kLanes gets the result. All lanes of the warp must call.
+template <int kLanes, typename Combine>
+__device__ inline float LaneReduce(float value, Combine combine) {
+  static_assert(kLanes <= 32 && (kLanes & (kLanes - 1)) == 0, "a group must fit in any warp");
+#pragma unroll
+  for (int distance = kLanes / 2; distance > 0; distance /= 2) {
+    value = combine(value, __shfl_xor_sync(~0U, value, distance, kLanes));
+  }
+  return value;
+}
+
+template <int kLanes>
+__device__ inline float LaneSum(float value) {
+  return LaneReduce<kLanes>(value, [](float a, float b) { return a + b; });
+}
+
+template <int kLanes>
+__device__ inline float LaneMax(float value) {
+  return LaneReduce<kLanes>(value, [](float a, float b) { return fmaxf(a, b); });
+}
+
+}  // namespace kernelserve::gpu

@@ -1,0 +1,29 @@
+// Describes a tensor and a tile of it to the TMA unit.
+#pragma once
+
+#include <cuda.h>
+
+#include <cstdint>
+#include <initializer_list>
+
+#include "kernelserve/dtype.h"
+#include "kernelserve/status.h"
+
+namespace kernelserve::sm90 {
+
+struct MapAxis {
+  int64_t size;    // From 1 to 2^32. Loads past it give zeros, and stores past it are dropped.
+  int64_t stride;  // In elements: 1 for the first axis, a multiple of 16 bytes for the others.
+  int box;         // The tile's size, up to 256.
+};
+
+// The value is the most bytes that the box's first axis may span.
+enum class Swizzle : uint8_t { kNone = 0, k32 = 32, k64 = 64, k128 = 128 };
+
+// Up to five axes, the contiguous one first. Cheap enough to call at each launch. A kernel takes
+// the map as (part of) a `const __grid_constant__` parameter.
+Result<CUtensorMap> MakeTensorMap(const void* data, DType dtype,
+                                  std::initializer_list<MapAxis> axes,
+                                  Swizzle swizzle = Swizzle::k128);
+
+}  // namespace kernelserve::sm90
