@@ -8,6 +8,7 @@ add_subdirectory(kernels)
 add_subdirectory(proto)
 add_subdirectory(server)
 add_subdirectory(client)
+add_subdirectory(bench)
 
 if(KERNELSERVE_TESTS)
   enable_testing()

@@ -1,0 +1,132 @@
+#!/usr/bin/env python3
+"""Times our kernels beside their peers on one GPU, and prints a Markdown table per suite.
+
+Each result is checked before it is timed. A ratio is the peer's time over ours. A suite is a
+file in suites/ whose cases() yields measure.Case objects.
+"""
+
+import argparse
+import importlib
+import re
+import statistics
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+
+from bridge import Bridge, BridgeError, Call
+from measure import Case, time_alternating, time_launches
+
+HERE = Path(__file__).resolve().parent
+SUITES = sorted(path.stem for path in (HERE / "suites").glob("[a-z]*.py"))
+RATE_SCALE = {"TFLOP/s": 1e-6, "GB/s": 1e-3}
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}")
+    parser.add_argument("--build", type=Path, default=HERE.parent / "build")
+    parser.add_argument("--cases", default="", help="a regular expression on case names")
+    parser.add_argument("--kernel", action="append", help="instead of the suite's; repeatable")
+    parser.add_argument("--sweep", action="store_true", help="time every configuration too")
+    parser.add_argument("--launches", action="store_true", help="time each launch of ours")
+    parser.add_argument("--no-peers", action="store_true", help="time ours alone")
+    arguments = parser.parse_args()
+    for suite in set(arguments.suites) - set(SUITES):
+        parser.error(f"unknown suite {suite!r}; the suites are {', '.join(SUITES)}")
+    return arguments
+
+
+def row(cells: Iterable[object]) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+class Table:
+    """Runs one suite's cases, and prints a row for each kernel."""
+
+    def __init__(self, bridge: Bridge, arguments: argparse.Namespace) -> None:
+        self._bridge = bridge
+        self._arguments = arguments
+        self._header: list[str] = []
+        self._firsts: list[tuple[float, float | None]] = []  # The first kernel's time and ratio.
+        self.failures = 0
+
+    def _plan(self, case: Case) -> list[Call]:
+        kernels = self._arguments.kernel or [case.kernel]
+        calls = [Call(self._bridge, case.op, case.inputs, case.attrs, k) for k in kernels]
+        if self._arguments.sweep:
+            for config in self._bridge.configs(case.op, calls[0].kernel.split(":")[0]):
+                try:
+                    calls.append(Call(self._bridge, case.op, case.inputs, case.attrs, config))
+                except BridgeError as error:
+                    if "declines" not in str(error):
+                        raise
+        return calls
+
+    def _start(self, case: Case, peers: list[str]) -> None:
+        header = ["case", "kernel", "µs", case.unit, *(f"{peer} µs" for peer in peers)]
+        header += ["ratio", "error / allowed", "workspace MiB"]
+        if self._arguments.launches:
+            header.append("launches µs")
+        if header != self._header:
+            self._header = header
+            print()
+            row(header)
+            row("---" for _ in header)
+
+    def add(self, case: Case) -> None:
+        calls = self._plan(case)
+        errors = [case.check(call.result()) for call in calls]
+        peers = {} if self._arguments.no_peers else case.peers
+        times = time_alternating([*calls, *peers.values()], case.samples)
+        peer_times = times[len(calls) :]
+        self._start(case, list(peers))
+        for call, error, time in zip(calls, errors, times, strict=False):
+            passed = error <= 1  # False for NaN.
+            self.failures += not passed
+            ratio = peer_times[0] / time if peer_times else None
+            if call is calls[0]:
+                self._firsts.append((time, ratio))
+            work = case.work or (call.flops if case.unit == "TFLOP/s" else call.bytes)
+            cells = [case.name, call.kernel, f"{time:.1f}"]
+            cells.append(f"{work / time * RATE_SCALE[case.unit]:.0f}")
+            cells += [f"{peer:.1f}" for peer in peer_times]
+            cells.append(f"{ratio:.2f}" if ratio else "")
+            cells.append(f"{error:.2f}" if passed else f"WRONG {error:.3g}")
+            cells.append(f"{call.workspace.numel() / 2**20:.0f}")
+            if self._arguments.launches:
+                cells.append(", ".join(f"{name} {us:.1f}" for name, us in time_launches(call)))
+            row(cells)
+
+    def finish(self) -> None:
+        if not self._firsts:
+            return
+        summary = f"{statistics.geometric_mean(time for time, _ in self._firsts):.1f} µs"
+        if ratios := [ratio for _, ratio in self._firsts if ratio]:
+            summary += f", ratio {statistics.geometric_mean(ratios):.3f} (least {min(ratios):.2f})"
+        print(f"\nGeometric mean: {summary}", flush=True)
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    if not torch.cuda.is_available():
+        sys.exit("compare.py needs a GPU, and a PyTorch built for CUDA")
+    bridge = Bridge(arguments.build)
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, CUDA {torch.version.cuda}")
+    failures = 0
+    for suite in arguments.suites or SUITES:
+        print(f"\n### {suite}")
+        torch.manual_seed(0)
+        table = Table(bridge, arguments)
+        for case in importlib.import_module(f"suites.{suite}").cases():
+            if re.search(arguments.cases, case.name):
+                table.add(case)
+        table.finish()
+        failures += table.failures
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    with torch.no_grad():
+        sys.exit(main())

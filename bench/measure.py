@@ -1,0 +1,87 @@
+"""The one timing method, and the check that comes before it."""
+
+import statistics
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+
+from bridge import Attrs
+
+WARMUPS = 3
+EVICTION_BYTES = 256 << 20
+
+# Takes our output, and gives the share of the tolerance that it uses; at most 1 passes.
+Check = Callable[[torch.Tensor], float]
+
+
+@dataclass
+class Case:
+    """One row of a table: a problem, the peers that also solve it, and its check."""
+
+    name: str
+    op: str
+    inputs: Mapping[str, torch.Tensor]
+    peers: Mapping[str, Callable[[], object]]  # Ratios are against the first.
+    check: Check
+    attrs: Attrs = field(default_factory=dict)
+    kernel: str = ""
+    samples: int = 20
+    unit: str = "TFLOP/s"  # Or "GB/s".
+    work: float | None = None  # FLOPs or bytes, where not the operator's own count.
+
+
+def time_alternating(runs: Sequence[Callable[[], object]], samples: int) -> list[float]:
+    """Each run's median in µs. They take turns, so that all see the same clocks."""
+    eviction = torch.empty(EVICTION_BYTES, dtype=torch.uint8, device="cuda")
+    events: list[list[tuple[torch.cuda.Event, torch.cuda.Event]]] = [[] for _ in runs]
+    for _ in range(WARMUPS + samples):
+        for run, taken in zip(runs, events, strict=True):
+            start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+            eviction.zero_()
+            start.record()
+            run()
+            end.record()
+            taken.append((start, end))
+    torch.cuda.synchronize()
+    return [
+        1e3 * statistics.median(start.elapsed_time(end) for start, end in taken[WARMUPS:])
+        for taken in events
+    ]
+
+
+def time_launches(run: Callable[[], object], samples: int = 5) -> list[tuple[str, float]]:
+    """The median µs of each GPU kernel inside `run`, in order, from the profiler."""
+    eviction = torch.empty(EVICTION_BYTES, dtype=torch.uint8, device="cuda")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(samples):
+            eviction.zero_()
+            run()
+        torch.cuda.synchronize()
+    spans = sorted(
+        (event.time_range.start, event.time_range.end, event.name)
+        for event in profile.events()
+        if "kernelserve::" in event.name
+    )
+    times: dict[str, list[float]] = {}
+    earlier_end = 0.0
+    for start, end, name in spans:
+        # A kernel that starts early only waits until the one before it ends.
+        short = name.split("<")[0].removesuffix(")").rsplit("::", 1)[-1].split("(")[0]
+        times.setdefault(short, []).append(end - max(start, earlier_end))
+        earlier_end = end
+    return [(name, statistics.median(t) * len(t) / samples) for name, t in times.items()]
+
+
+def accuracy_rule(
+    exact: torch.Tensor,
+    plain: torch.Tensor,
+    select: Callable[[torch.Tensor], torch.Tensor] = lambda out: out,
+) -> Check:
+    """At most twice the plain computation's error, plus one rounding step of the output.
+
+    `exact` and `plain` may cover just the part of the output that `select` picks.
+    """
+    step = torch.finfo(plain.dtype).eps * exact.abs().max()
+    allowed = 2 * (plain.double() - exact).abs().max() + step
+    return lambda out: float((select(out).double() - exact).abs().max() / allowed)
