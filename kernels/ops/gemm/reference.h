@@ -1,0 +1,35 @@
+// gemm's reference, and the pieces that the references of other products share with it.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <span>
+#include <vector>
+
+#include "kernels/harness/suite.h"
+
+namespace kernelserve::gemm {
+
+std::vector<double> Reference(const ReferenceRequest& request);
+
+// Σ left[l] * right(l), from first to last.
+template <typename Right>
+double Dot(Arithmetic arithmetic, std::span<const double> left, const Right& right) {
+  double sum = 0;
+  for (int64_t l = 0; l < std::ssize(left); ++l) {
+    sum += left[l] * right(l);
+    if (arithmetic == Arithmetic::kPlain) sum = static_cast<float>(sum);
+  }
+  return sum;
+}
+
+// A step's result as the plain computation stores it: in the inputs' dtype, or in f32 when an
+// f32 output was asked for, which is then held to f32's accuracy.
+double Stored(const ReferenceRequest& request, double value);
+
+// The requested rows, each `width` wide and filled by compute(row, out), in parallel.
+std::vector<double> ComputeRows(
+    const ReferenceRequest& request, int64_t width,
+    const std::function<void(int64_t row, std::span<double> out)>& compute);
+
+}  // namespace kernelserve::gemm

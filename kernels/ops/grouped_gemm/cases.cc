@@ -1,0 +1,140 @@
+#include <numeric>
+#include <string>
+#include <utility>
+#include <vector>
+
+#include "kernels/harness/suite.h"
+#include "kernels/ops/gemm/case_fills.h"
+#include "kernels/ops/grouped_gemm/op.h"
+#include "kernels/ops/grouped_gemm/reference.h"
+
+namespace kernelserve::grouped_gemm {
+namespace {
+
+using enum DType;
+using gemm::Integers;
+using Sizes = std::vector<double>;
+
+// Appends a case and returns it, for adjustments.
+Case& Add(std::vector<Case>& cases, std::string_view name, DType dtype, const Sizes& sizes,
+          int64_t n, int64_t k, Tier tier = Tier::kSmall) {
+  const auto rows = static_cast<int64_t>(std::accumulate(sizes.begin(), sizes.end(), 0.0));
+  const int64_t groups = std::ssize(sizes);
+  Case& added = cases.emplace_back(Case{
+      .name = StrCat(name, "_", dtype, "_", rows, "x", n, "x", k),
+      .inputs = {{"x", {dtype, {rows, k}}},
+                 {"w", {dtype, {groups, n, k}}},
+                 {"split_sizes", {kI32, {groups}}, Values(sizes)}},
+      .tier = tier,
+  });
+  if (dtype != kF32 && rows > 0 && n > 0 && k > 0 && n % 8 == 0 && k % 8 == 0 && groups <= 512) {
+    added.must_run = {"grouped_gemm.sm90"};
+  }
+  return added;
+}
+
+// About a quarter of the experts are empty, and the others have up to `most` rows.
+Sizes RandomSizes(int64_t groups, int64_t most) {
+  const Fill draw = Integers(groups, -most / 3, most);
+  Sizes sizes(groups);
+  for (int64_t group = 0; group < groups; ++group) sizes[group] = std::max(draw(group), 0.0);
+  return sizes;
+}
+
+void AddShapes(std::vector<Case>& cases) {
+  for (const DType dtype : {kF32, kF16, kBF16}) {
+    Add(cases, "ragged", dtype, {130, 1, 64, 7}, 136, 72);
+    Add(cases, "odd", dtype, {33, 5, 70}, 67, 45);
+  }
+  Add(cases, "whole_tiles", kBF16, {128, 256}, 256, 64);
+  Add(cases, "one_expert", kF16, {259}, 24, 520);
+  Add(cases, "decode", kBF16, RandomSizes(32, 4), 136, 264);
+  Add(cases, "flat_weights", kBF16, {9, 20, 3}, 40, 24).inputs[kW].spec.shape = {120, 24};
+  Add(cases, "i64_sizes", kBF16, {9, 20, 3}, 40, 24).inputs[kSplitSizes].spec.dtype = kI64;
+  for (const int64_t num_sms : {1, 3}) {
+    Add(cases, StrCat("num_sms_", num_sms), kBF16, {140, 0, 131, 2}, 264, 40).attrs = {
+        {"num_sms", num_sms}};
+  }
+  Add(cases, "many_experts", kBF16, RandomSizes(1031, 3), 8, 8);
+  Add(cases, "many_experts", kF32, RandomSizes(66000, 3), 3, 2);
+}
+
+void AddEmpty(std::vector<Case>& cases) {
+  for (const DType dtype : {kF32, kBF16}) {
+    Add(cases, "first_empty", dtype, {0, 20, 9}, 40, 24);
+    Add(cases, "last_empty", dtype, {20, 9, 0}, 40, 24);
+    Add(cases, "consecutive_empty", dtype, {5, 0, 0, 0, 130, 0, 0, 2}, 40, 24);
+    Add(cases, "all_but_one_empty", dtype, {0, 0, 0, 17, 0}, 40, 24);
+    Add(cases, "all_empty", dtype, {0, 0}, 40, 24);
+    Add(cases, "no_experts", dtype, {}, 40, 24);
+    Add(cases, "no_columns", dtype, {3, 4}, 0, 24);
+    Add(cases, "no_depth", dtype, {3, 4}, 40, 0);
+  }
+}
+
+void AddNumerics(std::vector<Case>& cases) {
+  for (const DType dtype : {kF32, kBF16}) {
+    // Neither a neighbouring expert's rows nor an idle expert's weights may leak.
+    Case& poisoned = Add(cases, "non_finite", dtype, {5, 0, 9, 6}, 24, 40);
+    poisoned.inputs[kX].fill =
+        gemm::Except(Integers(1, -3, 3), {{5 * 40, gemm::kNaN}, {14 * 40, gemm::kInf}});
+    poisoned.inputs[kW].fill = [normal = Integers(2, -3, 3)](int64_t index) {
+      return index / (int64_t{24} * 40) == 1 ? gemm::kNaN : normal(index);
+    };
+  }
+  Case& wide = Add(cases, "to_f32", kBF16, {20, 0, 31}, 40, 264);
+  wide.inputs[kX].fill = Integers(1, -15, 15);
+  wide.inputs[kW].fill = Integers(2, -15, 15);
+  wide.attrs = {{"out_dtype", "f32"}};
+  wide.must_run.clear();
+}
+
+void AddBadSizes(std::vector<Case>& cases) {
+  const auto add = [&](std::string_view name, const Sizes& sizes, int64_t rows, const char* error,
+                       DType index_dtype = kI32, int64_t n = 40) {
+    Case& bad = Add(cases, name, kBF16, Sizes(sizes.size(), 0), n, 24);
+    bad.inputs[kX].spec.shape[0] = rows;
+    bad.inputs[kSplitSizes] = {"split_sizes", {index_dtype, {std::ssize(sizes)}}, Values(sizes)};
+    bad.error = error;
+  };
+  add("negative_size", {20, -4, 16}, 32, "'split_sizes' holds -4 at position 1");
+  add("sum_too_small", {10, 10, 11}, 32, "'split_sizes' sums to 31; expected 32");
+  add("sum_too_large", {32, 32, 32}, 32, "'split_sizes' sums to 96; expected 32");
+  add("sum_wraps_i32", {0x1p31 - 1, 0x1p31 - 1, 34}, 32, "holds 2147483647 at position 0");
+  add("size_wraps_i32", {16, 0x1p32 + 16}, 32, "holds 4294967312 at position 1", kI64);
+  add("sum_wraps_i64", {32, 0x1p62, 0x1p62, 0x1p62, 0x1p62}, 32, "at position 1", kI64);
+  add("rows_without_experts", {}, 32, "sums to 0; expected 32");
+  add("sizes_without_rows", {0, 1}, 0, "holds 1 at position 1");
+  add("bad_sum_without_columns", {1, 2}, 32, "sums to 3", kI32, 0);
+  Sizes late(700, 0);
+  late[0] = 32;
+  late[333] = -1;
+  late[690] = -2;
+  add("first_of_two_bad_sizes", late, 32, "holds -1 at position 333");
+}
+
+void AddBig(std::vector<Case>& cases) {
+  Add(cases, "waves", kBF16, RandomSizes(24, 900), 1544, 328, Tier::kMedium);
+  Add(cases, "waves", kF16, {3001, 0, 1, 127, 129, 2048}, 2056, 200, Tier::kMedium);
+  Add(cases, "waves", kF32, RandomSizes(12, 700), 1028, 132, Tier::kMedium);
+  Add(cases, "waves_odd", kBF16, RandomSizes(12, 700), 1001, 333, Tier::kMedium);
+  Add(cases, "waves_on_5_sms", kBF16, RandomSizes(9, 400), 776, 136, Tier::kMedium).attrs = {
+      {"num_sms", int64_t{5}}};
+  Add(cases, "decode", kBF16, RandomSizes(128, 9), 520, 1032, Tier::kMedium).repeats = 20;
+  Add(cases, "repeated", kBF16, RandomSizes(40, 500), 1032, 64, Tier::kMedium).repeats = 500;
+  Add(cases, "vast_out", kBF16, {100000, 0, 162000, 200}, 8200, 16, Tier::kLarge);
+  Add(cases, "vast_x", kF16, {1000000, 48000, 700}, 16, 2056, Tier::kLarge);
+  Add(cases, "vast_w", kBF16, Sizes(520, 2), 2048, 2048, Tier::kLarge);
+}
+
+std::vector<Case> Cases() {
+  std::vector<Case> cases;
+  for (const auto add : {AddShapes, AddEmpty, AddNumerics, AddBadSizes, AddBig}) add(cases);
+  return cases;
+}
+
+const bool kRegistered =
+    RegisterSuite({.op = "grouped_gemm", .cases = Cases, .reference = Reference});
+
+}  // namespace
+}  // namespace kernelserve::grouped_gemm

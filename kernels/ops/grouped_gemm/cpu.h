@@ -1,0 +1,21 @@
+// The CPU's grouped product, for any operator that can give its factors.
+#pragma once
+
+#include <functional>
+
+#include "kernels/backends/cpu/tiled_product.h"
+#include "kernels/core/kernel.h"
+#include "kernels/ops/grouped_gemm/op.h"
+
+namespace kernelserve::grouped_gemm {
+
+struct CpuFactors {
+  int split_sizes = kSplitSizes;  // The input that holds them.
+  std::function<Factor(const LaunchArgs&)> x;
+  std::function<Factor(const LaunchArgs&, int64_t group)> w;
+};
+
+Plan PlanOnCpu(const Params& params, const CpuFactors& factors, const Cost& cost,
+               const DeviceInfo& device, const PlanOptions& options);
+
+}  // namespace kernelserve::grouped_gemm

@@ -1,0 +1,54 @@
+// Checked split sizes, as a table that maps a tile's number to its expert and its rows.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/core/arith.h"
+
+namespace kernelserve::grouped_gemm {
+
+// Up to tile_rows consecutive rows of x, all of one expert.
+struct RowTile {
+  int64_t group = 0;
+  int64_t first_row = 0;
+  int64_t rows = 0;
+};
+
+// Where an expert starts. Entry `groups` holds the totals.
+struct GroupStart {
+  int64_t row = 0;
+  int64_t tile = 0;
+};
+
+// Lies in the workspace, so it cannot change once checked. Bad sizes leave it with no tiles.
+struct GroupTable {
+  GroupStart* starts = nullptr;
+  int64_t groups = 0;
+  int64_t tile_rows = 0;
+
+  static constexpr int64_t Bytes(int64_t groups) {
+    return (groups + 1) * int64_t{sizeof(GroupStart)};
+  }
+
+  // The most row tiles that any sizes can make.
+  static constexpr int64_t MaxTiles(int64_t groups, int64_t rows, int64_t tile_rows) {
+    const int64_t used = groups < rows ? groups : rows;
+    return used + (rows - used) / tile_rows;
+  }
+
+  KS_HOST_DEVICE int64_t tiles() const { return starts[groups].tile; }
+
+  // `tile` must be below tiles().
+  KS_HOST_DEVICE RowTile Find(int64_t tile) const {
+    int64_t group = 0;  // The last that starts at or before the tile, so never an empty one.
+    for (int64_t end = groups; end - group > 1;) {
+      const int64_t middle = (group + end) / 2;
+      (starts[middle].tile <= tile ? group : end) = middle;
+    }
+    const int64_t first_row = starts[group].row + (tile - starts[group].tile) * tile_rows;
+    const int64_t left = starts[group + 1].row - first_row;
+    return {group, first_row, left < tile_rows ? left : tile_rows};
+  }
+};
+
+}  // namespace kernelserve::grouped_gemm

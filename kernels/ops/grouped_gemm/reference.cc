@@ -1,0 +1,32 @@
+#include "kernels/ops/grouped_gemm/reference.h"
+
+#include "kernels/ops/gemm/reference.h"
+#include "kernels/ops/grouped_gemm/op.h"
+
+namespace kernelserve::grouped_gemm {
+
+int64_t ExpertOfRow(const ReferenceRequest& request, int split_sizes, int64_t row) {
+  for (int64_t expert = 0;; ++expert) {
+    row -= static_cast<int64_t>(request.Load(split_sizes, expert));
+    if (row < 0) return expert;
+  }
+}
+
+std::vector<double> Reference(const ReferenceRequest& request) {
+  const TensorSpec& x = request.problem.input(kX);
+  const int64_t k = x.dim(1);
+  const int64_t n = request.problem.output(0).dim(1);
+  return gemm::ComputeRows(request, n, [&](int64_t row, std::span<double> out) {
+    const int64_t expert = ExpertOfRow(request, kSplitSizes, row);
+    std::vector<double> left(k);
+    for (int64_t l = 0; l < k; ++l) left[l] = request.Load(kX, row * k + l);
+    for (int64_t j = 0; j < n; ++j) {
+      const auto weight = [&](int64_t l) {
+        return LoadElement(request.inputs[kW], x.dtype, (expert * n + j) * k + l);
+      };
+      out[j] = gemm::Stored(request, gemm::Dot(request.arithmetic, left, weight));
+    }
+  });
+}
+
+}  // namespace kernelserve::grouped_gemm
