@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "kernels/core/index.h"
 #include "kernelserve/dtype.h"
 
 namespace kernelserve::gpu {
@@ -94,11 +95,7 @@ __device__ inline void StoreFloat(void* data, DType dtype, int64_t index, float 
   }
 }
 
-// `dtype` is i32 or i64.
-__device__ inline int64_t LoadIndex(const void* data, DType dtype, int64_t index) {
-  return dtype == DType::kI32 ? static_cast<const int32_t*>(data)[index]
-                              : static_cast<const int64_t*>(data)[index];
-}
+using kernelserve::LoadIndex;
 
 // Calls body.operator()<T>() with the type of a floating dtype:
 //   DispatchFloat(dtype, [&]<typename T>() { return Launch(Kernel<T>, ...); })

@@ -13,7 +13,7 @@ constexpr int64_t kTile = TiledProduct::kTile;
 
 // False after reporting bad sizes.
 bool FillTable(const Params& params, const void* sizes, const GroupTable& table, ErrorWord* error) {
-  GroupStart next;
+  GroupStart next = {};
   for (int64_t group = 0; group < params.groups; ++group) {
     table.starts[group] = next;
     const int64_t size = LoadIndex(sizes, params.index_dtype, group);

@@ -9,15 +9,15 @@ namespace kernelserve::grouped_gemm {
 
 // Up to tile_rows consecutive rows of x, all of one expert.
 struct RowTile {
-  int64_t group = 0;
-  int64_t first_row = 0;
-  int64_t rows = 0;
+  int64_t group;
+  int64_t first_row;
+  int64_t rows;
 };
 
 // Where an expert starts. Entry `groups` holds the totals.
 struct GroupStart {
-  int64_t row = 0;
-  int64_t tile = 0;
+  int64_t row;
+  int64_t tile;
 };
 
 // Lies in the workspace, so it cannot change once checked. Bad sizes leave it with no tiles.

@@ -66,6 +66,14 @@ Params ParamsOf(const Problem& problem) {
   return params;
 }
 
+Result<int> UsableSms(const Params& params, const DeviceInfo& device) {
+  if (params.num_sms > device.processors) {
+    return InvalidArgument("attribute 'num_sms' is ", params.num_sms, "; expected at most ",
+                           device.processors, ", the multiprocessors of ", device.id);
+  }
+  return params.num_sms == 0 ? device.processors : static_cast<int>(params.num_sms);
+}
+
 Result<Params> GroupedShapes(const Problem& problem, int x, int w, int split_sizes) {
   KS_RETURN_IF_ERROR(ExpectRank(problem, x, 2, "[T,K]"));
   KS_RETURN_IF_ERROR(ExpectRank(problem, split_sizes, 1, "[G]"));

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string>
 
+#include "kernels/core/device.h"
 #include "kernels/core/op.h"
 
 namespace kernelserve::grouped_gemm {
@@ -33,6 +34,9 @@ struct Params {
 };
 
 Params ParamsOf(const Problem& problem);
+
+// The multiprocessors that a GPU kernel may occupy. INVALID_ARGUMENT if num_sms is too many.
+Result<int> UsableSms(const Params& params, const DeviceInfo& device);
 
 // For operators that split x [T,K] among experts in the same way, with their inputs at other
 // places: checks the shapes and num_sms, and gives all but the dtypes of x, w and the output.

@@ -1,0 +1,39 @@
+#include "kernels/core/registry.h"
+#include "kernels/ops/grouped_gemm/gpu.cuh"
+
+namespace kernelserve::grouped_gemm {
+namespace {
+
+struct DenseFactors {
+  const void* x;
+  const void* w;
+
+  __device__ gpu::DenseLoader X(const Params& params, int64_t first_row, int64_t rows) const {
+    return {x, params.dtype, first_row * params.k, params.k, 1, rows, params.k};
+  }
+
+  __device__ gpu::DenseLoader W(const Params& params, int64_t group, int64_t first_column) const {
+    const int64_t first = (group * params.n + first_column) * params.k;
+    return {w, params.dtype, first, params.k, 1, params.n - first_column, params.k};
+  }
+};
+
+Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
+                          const PlanOptions& options) {
+  const auto factors_of = [](const LaunchArgs& args) {
+    return DenseFactors{args.inputs[kX], args.inputs[kW]};
+  };
+  return PlanOnGpu<DenseFactors>(ParamsOf(problem), kSplitSizes, factors_of, device, options);
+}
+
+const bool kRegistered = RegisterKernel({
+    .op = "grouped_gemm",
+    .name = "grouped_gemm.portable",
+    .doc = "Register-tiled f32 arithmetic, for any GPU and any problem.",
+    .backend = gpu::kBackend,
+    .configs = gpu::TileNames(),
+    .plan = PlanPortable,
+});
+
+}  // namespace
+}  // namespace kernelserve::grouped_gemm

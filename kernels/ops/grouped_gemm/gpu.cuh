@@ -1,0 +1,67 @@
+// The portable grouped product, for any operator that can give its factors.
+//
+// `Factors` is plain data with
+//   X(params, first_row, rows), W(params, group, first_column)   loaders, for MultiplyTile
+#pragma once
+
+#include <functional>
+
+#include "kernels/backends/gpu/launch.cuh"
+#include "kernels/backends/gpu/tile_choice.cuh"
+#include "kernels/backends/gpu/tile_loaders.cuh"
+#include "kernels/ops/grouped_gemm/group_table.h"
+#include "kernels/ops/grouped_gemm/op.h"
+#include "kernels/ops/grouped_gemm/scan.h"
+
+namespace kernelserve::grouped_gemm {
+
+template <typename Tile, typename Factors>
+__global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerProcessor)
+    GroupedKernel(const Params params, const Factors factors, const GroupTable table, void* out) {
+  __shared__ gpu::TileStorage<Tile> storage;
+  // The sums leave no registers for these.
+  __shared__ RowTile tile;
+  __shared__ int64_t first_column;
+  const int64_t across = CeilDiv(params.n, Tile::kColumns);
+  for (int64_t index = blockIdx.x; index < table.tiles() * across; index += gridDim.x) {
+    if (threadIdx.x == 0) {
+      tile = table.Find(index / across);
+      first_column = index % across * Tile::kColumns;
+    }
+    __syncthreads();
+    const auto store = [&](int i, int j, const gpu::Quad& quad) {
+      if (i >= tile.rows) return;
+      const int64_t column = first_column + j;
+      gpu::StoreQuad(out, params.out_dtype, (tile.first_row + i) * params.n + column,
+                     params.n - column, quad);
+    };
+    gpu::MultiplyTile(storage, factors.X(params, tile.first_row, tile.rows),
+                      factors.W(params, tile.group, first_column), params.k, store);
+  }
+}
+
+// `split_sizes` is the input that holds them.
+template <typename Factors>
+Result<Plan> PlanOnGpu(const Params& params, int split_sizes,
+                       const std::function<Factors(const LaunchArgs&)>& factors_of,
+                       const DeviceInfo& device, const PlanOptions& options) {
+  KS_ASSIGN_OR_RETURN(const int sms, UsableSms(params, device));
+  return gpu::ChooseTile(options, [&]<typename Tile>() {
+    const int64_t max_tiles = GroupTable::MaxTiles(params.groups, params.rows, Tile::kRows) *
+                              CeilDiv(params.n, Tile::kColumns);
+    // Nothing binds a block to a multiprocessor, so a share of them means that many blocks.
+    const int64_t blocks = sms < device.processors ? sms : gpu::BlocksFor(max_tiles);
+    return Plan{
+        .workspace_bytes = GroupTable::Bytes(params.groups),
+        .estimated_seconds = gpu::TileSeconds<Tile>(max_tiles, params.k, sms, device),
+        .launch = [=](const LaunchArgs& args) -> Status {
+          const GroupTable table = {args.workspace_at<GroupStart>(0), params.groups, Tile::kRows};
+          KS_RETURN_IF_ERROR(LaunchFillTable(params, args.inputs[split_sizes], table, args));
+          return gpu::Launch(GroupedKernel<Tile, Factors>, {blocks, Tile::kThreads}, args.stream,
+                             params, factors_of(args), table, args.outputs[0]);
+        },
+    };
+  });
+}
+
+}  // namespace kernelserve::grouped_gemm
