@@ -23,7 +23,7 @@ set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG")
 
 # An operator's Hopper sources are its sm90*.cu and everything in its sm90/ folder.
-file(GLOB portable_sources CONFIGURE_DEPENDS backends/gpu/*.cu ops/*/*.cu)
+file(GLOB portable_sources CONFIGURE_DEPENDS backends/gpu/*.cu harness/*.cu ops/*/*.cu)
 file(GLOB sm90_sources CONFIGURE_DEPENDS backends/sm90/*.cu ops/*/sm90*.cu ops/*/sm90/*.cu)
 list(FILTER portable_sources EXCLUDE REGEX "/sm90[^/]*\\.cu$")
 

@@ -7,6 +7,7 @@ if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
 endif()
 
 find_package(Threads REQUIRED)
+find_package(nlohmann_json REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(OpenBLAS REQUIRED IMPORTED_TARGET openblas)
 
@@ -26,6 +27,9 @@ add_library(kernelserve_kernels SHARED
 target_include_directories(kernelserve_kernels PUBLIC ${KERNELSERVE_ROOT})
 target_link_libraries(kernelserve_kernels
   PUBLIC kernelserve_types Threads::Threads
-  PRIVATE PkgConfig::OpenBLAS ${CMAKE_DL_LIBS})
+  PRIVATE PkgConfig::OpenBLAS nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+
+add_executable(kernelserve-selftest harness/main/main.cc)
+target_link_libraries(kernelserve-selftest PRIVATE kernelserve_kernels)
 
 include(../cmake/Cuda.cmake)

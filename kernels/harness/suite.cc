@@ -17,4 +17,11 @@ bool RegisterSuite(OpSuite suite) noexcept {
 
 const std::vector<OpSuite>& Suites() { return MutableSuites(); }
 
+Result<const OpSuite*> FindSuite(std::string_view op) {
+  for (const OpSuite& suite : Suites()) {
+    if (suite.op == op) return &suite;
+  }
+  return NotFound("operator ", Quote(op), " has no selftest cases");
+}
+
 }  // namespace kernelserve

@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 #include <vector>
 
 #include "kernels/core/op.h"
@@ -80,13 +81,19 @@ struct OpSuite {
   std::string op;
   std::function<std::vector<Case>()> cases;
   // The rows, one after another. Written apart from the kernels, and shares no code with them.
+  // It is called once for each result and arithmetic, and spreads its own work over the threads.
   std::function<std::vector<double>(const ReferenceRequest&)> reference;
   // Where this gives a tolerance, it replaces the common accuracy rule.
   std::function<std::optional<Tolerance>(const Problem&)> tolerance = nullptr;
+  // Replaces SampleRows, for a reference that is cheaper on rows that have something in common.
+  // `effort` is the number of unrelated rows that the caller would pay for.
+  std::function<std::vector<int64_t>(const Problem&, int64_t effort)> sample_rows = nullptr;
 };
 
 // For a constant at namespace scope in the operator's cases.cc.
 bool RegisterSuite(OpSuite suite) noexcept;
 const std::vector<OpSuite>& Suites();
+// NOT_FOUND for an operator without one.
+Result<const OpSuite*> FindSuite(std::string_view op);
 
 }  // namespace kernelserve

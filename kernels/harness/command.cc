@@ -1,0 +1,103 @@
+// The selftest's command line. It uses getopt, so that kernels/ builds with few packages.
+#include <getopt.h>
+
+#include <array>
+#include <charconv>
+#include <iostream>
+#include <sstream>
+
+#include "kernels/harness/selftest.h"
+
+namespace kernelserve {
+namespace {
+
+constexpr std::string_view kUsage =
+    R"(Checks every kernel of a device against its operator's reference.
+
+  --device NAME    auto (the default), cpu, cuda:N or hip:N
+  --op LIST        only these operators
+  --kernel LIST    only these kernels: gemm.sm90, sm90 or sm90:CONFIG
+  --case LIST      only cases whose names contain one of these
+  --tier LIST      small, medium, large; by default small, and on a GPU medium too
+  --all-configs    also every configuration of each kernel
+  --rows N         rows to check in medium and large cases (64); 0 checks all
+  -v, --verbose    a line for each pass, with the share of the tolerance used
+  --json           one JSON document instead of lines
+
+A LIST is separated by commas.
+)";
+
+constexpr std::array<option, 11> kFlags = {{{"device", required_argument, nullptr, 'd'},
+                                            {"op", required_argument, nullptr, 'o'},
+                                            {"kernel", required_argument, nullptr, 'k'},
+                                            {"case", required_argument, nullptr, 'c'},
+                                            {"tier", required_argument, nullptr, 't'},
+                                            {"all-configs", no_argument, nullptr, 'a'},
+                                            {"rows", required_argument, nullptr, 'r'},
+                                            {"verbose", no_argument, nullptr, 'v'},
+                                            {"json", no_argument, nullptr, 'j'},
+                                            {"help", no_argument, nullptr, 'h'},
+                                            {}}};
+
+void AppendList(const std::string& list, std::vector<std::string>& items) {
+  std::istringstream in(list);
+  for (std::string item; std::getline(in, item, ',');) items.push_back(item);
+}
+
+Status AppendTiers(const std::string& list, std::vector<Tier>& tiers) {
+  std::vector<std::string> names;
+  AppendList(list, names);
+  for (const std::string& name : names) {
+    KS_ASSIGN_OR_RETURN(const Tier tier, ParseTier(name));
+    tiers.push_back(tier);
+  }
+  return {};
+}
+
+Status ParseRows(std::string_view text, int64_t& rows) {
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), rows);
+  if (error == std::errc() && end == text.end() && rows >= 0) return {};
+  return InvalidArgument("--rows is ", Quote(text), "; expected a whole number, 0 or more");
+}
+
+Status ApplyFlag(int flag, const std::string& value, SelftestOptions& options) {
+  if (flag == 'd') options.device = value;
+  if (flag == 'o') AppendList(value, options.ops);
+  if (flag == 'k') AppendList(value, options.kernels);
+  if (flag == 'c') AppendList(value, options.cases);
+  if (flag == 't') return AppendTiers(value, options.tiers);
+  if (flag == 'a') options.all_configs = true;
+  if (flag == 'r') return ParseRows(value, options.sampled_rows);
+  if (flag == 'v') options.verbose = true;
+  if (flag == 'j') options.json = true;
+  return flag == '?' ? InvalidArgument("see --help") : Status();
+}
+
+Result<int> RunCommand(int argc, char** argv) {
+  SelftestOptions options;
+  optind = 0;
+  // NOLINTNEXTLINE(concurrency-mt-unsafe): no other thread runs yet.
+  for (int flag = 0; (flag = getopt_long(argc, argv, "vh", kFlags.data(), nullptr)) != -1;) {
+    if (flag == 'h') {
+      std::cout << kUsage;
+      return 0;
+    }
+    KS_RETURN_IF_ERROR(ApplyFlag(flag, optarg == nullptr ? "" : optarg, options));
+  }
+  if (optind < argc) {
+    return InvalidArgument("unexpected argument ", Quote(argv[optind]), "; see --help");
+  }
+  KS_ASSIGN_OR_RETURN(const SelftestResult result, RunSelftest(options, std::cout));
+  return result.ok() ? 0 : 1;
+}
+
+}  // namespace
+
+int SelftestMain(int argc, char** argv) {
+  const Result<int> status = RunCommand(argc, argv);
+  if (status.ok()) return *status;
+  std::cerr << "selftest: " << status.status().message() << '\n';
+  return 2;
+}
+
+}  // namespace kernelserve

@@ -1,0 +1,44 @@
+#include "kernels/harness/last_words.h"
+
+#include <unistd.h>
+
+#include <array>
+#include <cstdio>
+#include <cstring>
+
+namespace kernelserve {
+namespace {
+
+std::array<char, 256> line;  // Fixed storage, as a signal handler may not allocate.
+
+void Speak(int signal) {
+  [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, line.data(), strlen(line.data()));
+  static_cast<void>(raise(signal));
+}
+
+}  // namespace
+
+LastWords::LastWords() {
+  struct sigaction action = {};
+  action.sa_handler = Speak;
+  action.sa_flags = static_cast<int>(SA_RESETHAND);
+  for (const int signal : {SIGINT, SIGTERM, SIGSEGV, SIGFPE, SIGABRT}) {
+    struct sigaction old = {};
+    sigaction(signal, nullptr, &old);
+    // Someone else's handler, such as a sanitizer's, says more.
+    if (old.sa_handler != SIG_DFL) continue;
+    replaced_[signal] = old;
+    sigaction(signal, &action, nullptr);
+  }
+}
+
+LastWords::~LastWords() {
+  for (const auto& [signal, old] : replaced_) sigaction(signal, &old, nullptr);
+}
+
+void LastWords::Set(const std::string& what) {
+  static_cast<void>(
+      std::snprintf(line.data(), line.size(), "selftest stopped during %.200s\n", what.c_str()));
+}
+
+}  // namespace kernelserve

@@ -1,0 +1,72 @@
+// The selftest's output, as lines or as JSON.
+#include <array>
+#include <iomanip>
+#include <nlohmann/json.hpp>
+
+#include "kernels/backends/open_device.h"
+#include "kernels/harness/last_words.h"
+#include "kernels/harness/selftest.h"
+
+namespace kernelserve {
+namespace {
+
+using Kind = CaseOutcome::Kind;
+
+void PrintJson(const SelftestResult& result, std::ostream& out) {
+  constexpr std::array kKinds = {"passed", "failed", "skipped"};
+  nlohmann::json document;
+  document["device"] = result.device.id;
+  document["device_name"] = result.device.name;
+  for (const Kind kind : {Kind::kPassed, Kind::kFailed, Kind::kSkipped}) {
+    document[kKinds.at(static_cast<size_t>(kind))] = result.Count(kind);
+  }
+  for (const CaseOutcome& outcome : result.outcomes) {
+    document["cases"].push_back({{"op", outcome.op},
+                                 {"case", outcome.test},
+                                 {"kernel", outcome.kernel},
+                                 {"config", outcome.config},
+                                 {"result", kKinds.at(static_cast<size_t>(outcome.kind))},
+                                 {"message", outcome.message},
+                                 {"tolerance_used", outcome.tolerance_used},
+                                 {"seconds", outcome.seconds}});
+  }
+  out << document.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) << '\n';
+}
+
+}  // namespace
+
+std::ostream& operator<<(std::ostream& out, const CaseOutcome& outcome) {
+  constexpr std::array kKinds = {"pass ", "FAIL ", "skip "};
+  out << kKinds.at(static_cast<size_t>(outcome.kind))
+      << (outcome.kernel.empty() ? outcome.op : outcome.kernel) << ' ' << outcome.test;
+  if (!outcome.config.empty()) out << " (" << outcome.config << ')';
+  if (outcome.kind != Kind::kPassed) return out << ": " << outcome.message;
+  return out << StrCat(": ", std::fixed, std::setprecision(0), 100 * outcome.tolerance_used,
+                       "% of the tolerance, ", 1000 * outcome.seconds, " ms");
+}
+
+Result<SelftestResult> RunSelftest(const SelftestOptions& options, std::ostream& out) {
+  std::string why_no_gpu;
+  KS_ASSIGN_OR_RETURN(const auto device, OpenDevice(options.device, &why_no_gpu));
+  const LastWords last_words;
+  SelftestObserver observer = {.on_start = LastWords::Set};
+  if (!options.json) {
+    out << "selftest on " << device->info().id << " (" << device->info().name << ")"
+        << (why_no_gpu.empty() ? "" : "; no GPU: " + why_no_gpu) << '\n'
+        << std::flush;
+    observer.on_outcome = [&](const CaseOutcome& outcome) {
+      if (options.verbose || outcome.kind != Kind::kPassed) out << outcome << '\n' << std::flush;
+    };
+  }
+  KS_ASSIGN_OR_RETURN(SelftestResult result, RunSuites(*device, Suites(), options, observer));
+  if (options.json) {
+    PrintJson(result, out);
+  } else {
+    out << result.Count(Kind::kPassed) << " passed, " << result.Count(Kind::kFailed) << " failed, "
+        << result.Count(Kind::kSkipped) << " skipped\n";
+  }
+  out.flush();
+  return result;
+}
+
+}  // namespace kernelserve
