@@ -1,0 +1,99 @@
+// What a server offers, and the state that it is in.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "kernelserve/attrs.h"
+#include "kernelserve/tensor.h"
+
+namespace kernelserve::client {
+
+struct InputSchema {
+  std::string name;
+  std::string doc;
+  std::vector<DType> dtypes;
+  bool optional = false;
+  bool in_place = false;  // The operator changes it, so it must be a ResidentTensor.
+};
+
+struct OutputSchema {
+  std::string name;
+  std::string doc;
+  bool on_request = false;  // Computed only when asked for by name.
+};
+
+struct AttrSchema {
+  std::string name;
+  std::string doc;
+  std::string type;  // "bool", "int", "float", "string" or "dtype".
+  std::optional<AttrValue> default_value;
+  std::vector<std::string> choices;
+};
+
+struct KernelSchema {
+  std::string name;
+  std::string doc;
+  std::vector<std::string> configs;
+};
+
+struct OpSchema {
+  std::string name;
+  std::string doc;
+  std::vector<InputSchema> inputs;
+  std::vector<OutputSchema> outputs;
+  std::vector<AttrSchema> attrs;
+  std::vector<KernelSchema> kernels;  // Those of the server's device, the preferred one first.
+};
+
+struct DeviceDescription {
+  std::string id;  // "cpu" or "cuda:0".
+  std::string name;
+  std::string arch;
+  uint32_t processors = 0;  // Multiprocessors, or CPU threads.
+  uint64_t memory_bytes = 0;
+};
+
+struct Limits {
+  uint64_t message_bytes = 0;
+  uint64_t device_bytes = 0;
+  uint64_t host_bytes = 0;
+  uint64_t session_bytes = 0;
+  uint32_t session_tensors = 0;
+  uint32_t sessions = 0;
+  uint32_t steps = 0;
+  uint32_t rank = 0;
+  double request_seconds = 0;
+  double session_idle_seconds = 0;
+};
+
+struct Usage {
+  uint64_t device_bytes = 0;
+  uint64_t resident_bytes = 0;
+  uint64_t host_bytes = 0;
+  uint32_t tensors = 0;
+  uint32_t sessions = 0;
+  uint32_t queued_requests = 0;
+  uint32_t running_requests = 0;
+};
+
+struct ServerInfo {
+  std::string version;
+  std::string epoch;  // Differs after every restart.
+  double uptime_seconds = 0;
+  DeviceDescription device;
+  uint32_t streams = 0;
+  Limits limits;
+  Usage usage;
+};
+
+struct TensorInfo {
+  std::string handle;
+  TensorSpec spec;
+  bool sealed = false;   // False while it is still being uploaded.
+  uint64_t version = 0;  // Rises with every change in place.
+};
+
+}  // namespace kernelserve::client

@@ -1,0 +1,130 @@
+// Requests to run or time operators, and their results.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "kernelserve/attrs.h"
+#include "kernelserve/client/tensor.h"
+
+namespace kernelserve::client {
+
+template <typename T>
+using ByName = std::map<std::string, T, std::less<>>;
+
+// An output of an earlier step of the same request. It never leaves the device.
+struct FromStep {
+  uint32_t step = 0;        // Counted from 0.
+  std::string output = {};  // The operator's first output when empty.
+};
+
+// A Tensor is sent straight from its memory. A TensorView is copied as it is sent, so its memory
+// is free again when the call returns, however the call ends.
+using Input = std::variant<Tensor, TensorView, ResidentTensor, FromStep>;
+
+// In Step::outputs, stands for every output that the operator gives without being asked.
+inline constexpr const char* kDefaultOutputs = "";
+
+struct Step {
+  std::string op;
+  ByName<Input> inputs = {};
+  Attrs attrs = {};
+  // "gemm.sm90", "sm90" or "sm90:CONFIG". When empty, the server chooses.
+  std::string kernel = {};
+  // What to get back. When empty: the default outputs if this step is the last or has `keep`,
+  // and otherwise nothing.
+  std::vector<std::string> outputs = {};
+  // The outputs stay on the server, and come back in StepResult::kept.
+  bool keep = false;
+};
+
+struct StepResult {
+  std::string op;
+  std::string kernel;
+  std::string config;  // The kernel's variant, for kernels that have several.
+  double kernel_us = 0;
+  double tflops = 0;
+  double gbps = 0;
+  ByName<Tensor> outputs;
+  ByName<ResidentTensor> kept;
+};
+
+// As the server saw the request. The phases add up to at most the total.
+struct Timing {
+  double queue_us = 0;
+  double upload_us = 0;
+  double kernel_us = 0;
+  double download_us = 0;
+  double total_us = 0;
+  bool overlapped = false;  // Other work was on the device meanwhile.
+};
+
+// As the client saw it. Upload and download count the tensors that were too large to travel
+// inside the request or the reply; the total is the whole call.
+struct Transfer {
+  int64_t upload_bytes = 0;
+  double upload_us = 0;
+  int64_t download_bytes = 0;
+  double download_us = 0;
+  double total_us = 0;
+};
+
+struct RunResult {
+  std::vector<StepResult> steps;
+  std::string device;  // "cpu" or "cuda:0".
+  Timing timing;
+  Transfer transfer;
+
+  // Of the last step. A name that was not returned throws std::out_of_range.
+  const std::string& kernel() const { return steps.back().kernel; }
+  const Tensor& output(const std::string& name = "out") const {
+    return steps.back().outputs.at(name);
+  }
+  const ResidentTensor& kept(const std::string& name = "out") const {
+    return steps.back().kept.at(name);
+  }
+};
+
+// The numbers are those of the protocol's Distribution.
+enum class Distribution : uint8_t { kNormal = 0, kUniform = 1, kCauchy = 2, kBinary = 3 };
+
+// Made on the device: each element is offset + scale * a random draw.
+struct RandomTensor {
+  TensorSpec spec;
+  Distribution distribution = Distribution::kNormal;
+  double scale = 1;
+  double offset = 0;
+};
+
+using BenchmarkInput = std::variant<RandomTensor, Tensor, ResidentTensor>;
+
+struct BenchmarkRequest {
+  std::string op;
+  ByName<BenchmarkInput> inputs = {};
+  Attrs attrs = {};
+  std::string kernel = {};
+  std::vector<std::string> outputs = {};  // Those that are computed only on request.
+  uint32_t warmups = 3;
+  uint32_t samples = 20;
+  bool warm_cache = false;  // Leaves out the eviction of the device's cache before each sample.
+  uint64_t seed = 0;
+};
+
+struct BenchmarkResult {
+  std::string kernel;
+  std::string config;
+  std::string device;
+  std::vector<double> samples_us;  // In the order taken.
+  double median_us = 0;
+  double tflops = 0;  // At the median.
+  double gbps = 0;
+  double flops = 0;  // Of one run.
+  double bytes = 0;
+  uint64_t workspace_bytes = 0;
+};
+
+}  // namespace kernelserve::client

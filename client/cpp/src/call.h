@@ -1,0 +1,64 @@
+// Blocking gRPC calls on raw bytes, built on completion queues.
+#pragma once
+
+#include <grpcpp/support/byte_buffer.h>
+
+#include <chrono>
+#include <memory>
+#include <optional>
+#include <string>
+
+#include "kernelserve/client/options.h"
+#include "kernelserve/status.h"
+
+namespace grpc {
+class Channel;
+}  // namespace grpc
+
+namespace kernelserve::client::internal {
+
+using Deadline = std::chrono::system_clock::time_point;
+
+// Deadline::max() when there is no timeout.
+Deadline DeadlineAfter(std::optional<Seconds> timeout);
+
+// `address` is HOST:PORT. Connects at the first call, on a connection of its own.
+std::shared_ptr<grpc::Channel> NewChannel(const std::string& address);
+// Its last attempt to connect failed.
+bool IsBroken(grpc::Channel& channel);
+
+struct CallTarget {
+  std::shared_ptr<grpc::Channel> channel;
+  const char* path = nullptr;
+  std::string session;  // Empty names none.
+  Deadline deadline = Deadline::max();
+};
+
+Result<grpc::ByteBuffer> UnaryCall(const CallTarget& target, const grpc::ByteBuffer& request);
+
+// A streaming call of any kind. One thread may write while another reads.
+class StreamCall {
+ public:
+  // The call is cancelled when one read or write takes longer than `stall_timeout`.
+  StreamCall(const CallTarget& target, std::optional<Seconds> stall_timeout);
+  StreamCall(const StreamCall&) = delete;
+  StreamCall& operator=(const StreamCall&) = delete;
+  // Cancels the call unless it has finished.
+  ~StreamCall();
+
+  // Each returns false once the call has ended; Finish says why.
+  bool Write(const grpc::ByteBuffer& message);
+  bool WritesDone();
+  bool Read(grpc::ByteBuffer& message);
+
+  // Call it once, after the last read.
+  Status Finish();
+  // From any thread.
+  void Cancel();
+
+ private:
+  class Impl;
+  std::unique_ptr<Impl> impl_;
+};
+
+}  // namespace kernelserve::client::internal

@@ -1,0 +1,245 @@
+#include "client/cpp/src/request.h"
+
+#include <utility>
+
+#include "kernelserve/v1/info.pb.h"
+#include "proto/wire_channel.h"
+#include "proto/wire_convert.h"
+
+namespace kernelserve::client::internal {
+namespace {
+
+using Clock = std::chrono::steady_clock;
+
+double MicrosSince(Clock::time_point start) {
+  return std::chrono::duration<double, std::micro>(Clock::now() - start).count();
+}
+
+// Finds out before an upload, not after, that the operator does not exist. An upload would also
+// hide from the server that a tensor to be changed in place is one that nobody will read.
+Status CheckUploadable(Connection& connection, const std::string& op, const std::string& input,
+                       Deadline deadline) {
+  v1::ListOpsRequest request;
+  request.set_op(op);
+  v1::ListOpsResponse reply;
+  KS_RETURN_IF_ERROR(connection.Query(wire::kListOpsPath, request, reply, deadline));
+  if (reply.ops_size() != 1) return {};
+  for (const v1::InputSchema& schema : reply.ops(0).inputs()) {
+    if (schema.name() == input && schema.in_place()) {
+      return InvalidArgument(op, " changes it in place, so it must be a resident tensor");
+    }
+  }
+  return {};
+}
+
+Result<Tensor> Unpack(const v1::InlineTensor& inline_tensor,
+                      std::span<const wire::Payload> payloads) {
+  KS_ASSIGN_OR_RETURN(TensorSpec spec, wire::FromProto(inline_tensor.spec()));
+  const size_t index = inline_tensor.payload();
+  if (index >= payloads.size() || std::cmp_not_equal(payloads[index].size(), spec.bytes())) {
+    return Internal("the server's reply lacks the bytes of ", spec);
+  }
+  KS_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Allocate(std::move(spec)));
+  payloads[index].CopyTo(tensor.data());
+  return tensor;
+}
+
+// Goes on after an error, so that every resident output has an owner to release it.
+StepResult UnpackStep(Connection& connection, const v1::StepResult& step,
+                      std::span<const wire::Payload> payloads, Status& error) {
+  StepResult result{step.op(),        step.kernel(), step.config(),
+                    step.kernel_us(), step.tflops(), step.gbps()};
+  const auto store = [&error](auto& outputs, const std::string& name, auto tensor) {
+    if (tensor.ok()) outputs.emplace(name, *std::move(tensor));
+    if (error.ok()) error = tensor.status();
+  };
+  for (const v1::Output& output : step.outputs()) {
+    if (output.has_resident()) {
+      store(result.kept, output.name(), Adopt(connection, output.resident()));
+    } else {
+      store(result.outputs, output.name(), Unpack(output.tensor(), payloads));
+    }
+  }
+  return result;
+}
+
+Result<v1::BenchmarkInput> PackBenchmarkInput(InputPacker& packer, const BenchmarkInput& input) {
+  v1::BenchmarkInput packed;
+  if (const auto* random = std::get_if<RandomTensor>(&input)) {
+    v1::RandomTensor& proto = *packed.mutable_random();
+    *proto.mutable_spec() = wire::ToProto(random->spec);
+    proto.set_distribution(static_cast<v1::Distribution>(random->distribution));
+    proto.set_scale(random->scale);
+    proto.set_offset(random->offset);
+    return packed;
+  }
+  const auto* host = std::get_if<Tensor>(&input);
+  KS_ASSIGN_OR_RETURN(const v1::Input given, host != nullptr
+                                                 ? packer.Pack(HostTensor::Of(*host))
+                                                 : packer.Pack(std::get<ResidentTensor>(input)));
+  if (given.has_tensor()) {
+    *packed.mutable_tensor() = given.tensor();
+  } else {
+    packed.set_handle(given.handle());
+  }
+  return packed;
+}
+
+}  // namespace
+
+bool InputPacker::NeedsUpload(const HostTensor& tensor) const {
+  return inline_bytes_ + tensor.view.spec.bytes() > connection_->options().inline_bytes;
+}
+
+Result<v1::Input> InputPacker::Pack(const HostTensor& tensor) {
+  const TensorSpec& spec = tensor.view.spec;
+  for (const auto& [view, input] : packed_) {
+    if (view.data == tensor.view.data && view.spec == spec) return input;
+  }
+  v1::Input input;
+  if (NeedsUpload(tensor)) {
+    const Clock::time_point start = Clock::now();
+    KS_ASSIGN_OR_RETURN(const ResidentTensor resident, Upload(*connection_, tensor, deadline_));
+    transfer_.upload_us += MicrosSince(start);
+    transfer_.upload_bytes += spec.bytes();
+    input = Pack(resident);
+  } else {
+    *input.mutable_tensor()->mutable_spec() = wire::ToProto(spec);
+    input.mutable_tensor()->set_payload(payloads_.size());
+    payloads_.push_back(tensor.Lend(0, spec.bytes()));
+    inline_bytes_ += spec.bytes();
+  }
+  packed_.emplace_back(tensor.view, input);
+  return input;
+}
+
+v1::Input InputPacker::Pack(const ResidentTensor& tensor) {
+  held_.push_back(tensor);
+  v1::Input input;
+  input.set_handle(tensor.handle());
+  return input;
+}
+
+void InputPacker::Clear() {
+  payloads_.clear();
+  held_.clear();
+}
+
+Result<PendingRun> PendingRun::Prepare(Connection& connection, std::span<const Step> steps,
+                                       Deadline deadline) {
+  PendingRun run(connection, deadline);
+  run.request_.set_max_inline_bytes(connection.options().inline_bytes);
+  for (const Step& step : steps) KS_RETURN_IF_ERROR(run.AddStep(step, &step == &steps.back()));
+  return run;
+}
+
+Status PendingRun::AddStep(const Step& step, bool last) {
+  v1::Step& proto = *request_.add_steps();
+  proto.set_op(step.op);
+  proto.set_kernel(step.kernel);
+  *proto.mutable_attrs() = wire::ToProto(step.attrs);
+  for (const auto& [name, input] : step.inputs) {
+    Result<v1::Input> packed = PackInput(step, name, input);
+    if (!packed.ok()) return packed.status().WithContext("input " + Quote(name));
+    (*proto.mutable_inputs())[name] = *std::move(packed);
+  }
+  std::vector<std::string> outputs = step.outputs;
+  if (outputs.empty() && (last || step.keep)) outputs.emplace_back(kDefaultOutputs);
+  for (const std::string& name : outputs) {
+    v1::OutputRequest& output = *proto.add_outputs();
+    output.set_name(name);
+    output.set_delivery(step.keep ? v1::DELIVERY_RESIDENT : v1::DELIVERY_AUTO);
+  }
+  keep_.push_back(step.keep);
+  return {};
+}
+
+Result<v1::Input> PendingRun::PackInput(const Step& step, const std::string& name,
+                                        const Input& input) {
+  if (const auto* resident = std::get_if<ResidentTensor>(&input)) return inputs_.Pack(*resident);
+  if (const auto* earlier = std::get_if<FromStep>(&input)) {
+    v1::Input packed;
+    packed.mutable_from_step()->set_step(earlier->step);
+    packed.mutable_from_step()->set_output(earlier->output);
+    return packed;
+  }
+  const auto* owned = std::get_if<Tensor>(&input);
+  const HostTensor tensor =
+      owned != nullptr ? HostTensor::Of(*owned) : HostTensor{std::get<TensorView>(input)};
+  KS_RETURN_IF_ERROR(tensor.Validate());
+  if (inputs_.NeedsUpload(tensor)) {
+    KS_RETURN_IF_ERROR(CheckUploadable(*connection_, step.op, name, deadline_));
+  }
+  return inputs_.Pack(tensor);
+}
+
+Result<RunResult> PendingRun::Finish(const v1::RunResponse& reply,
+                                     std::span<const wire::Payload> payloads) {
+  const v1::Timing& timing = reply.timing();
+  RunResult result{.device = reply.device(),
+                   .timing = {timing.queue_us(), timing.upload_us(), timing.kernel_us(),
+                              timing.download_us(), timing.total_us(), timing.overlapped()},
+                   .transfer = inputs_.transfer()};
+  inputs_.Clear();
+
+  Status error;
+  for (const v1::StepResult& step : reply.steps()) {
+    result.steps.push_back(UnpackStep(*connection_, step, payloads, error));
+  }
+  KS_RETURN_IF_ERROR(error);
+  if (result.steps.size() != keep_.size() || keep_.empty()) {
+    return Internal("the server answered ", result.steps.size(), " of ", keep_.size(), " steps");
+  }
+  for (size_t i = 0; i < keep_.size(); ++i) {
+    if (!keep_[i]) KS_RETURN_IF_ERROR(DownloadOutputs(result.steps[i], result.transfer));
+  }
+  result.transfer.total_us = MicrosSince(start_);
+  return result;
+}
+
+Status PendingRun::DownloadOutputs(StepResult& step, Transfer& transfer) {
+  for (const auto& [name, resident] : std::exchange(step.kept, {})) {
+    const Clock::time_point start = Clock::now();
+    Result<Tensor> tensor = Download(*connection_, resident, deadline_);
+    if (!tensor.ok()) return tensor.status().WithContext("downloading output " + Quote(name));
+    transfer.download_us += MicrosSince(start);
+    transfer.download_bytes += resident.spec().bytes();
+    step.outputs.emplace(name, *std::move(tensor));
+  }
+  return {};
+}
+
+Result<BenchmarkResult> RunBenchmark(Connection& connection, const BenchmarkRequest& benchmark,
+                                     Deadline deadline) {
+  v1::BenchmarkRequest request;
+  request.set_op(benchmark.op);
+  *request.mutable_attrs() = wire::ToProto(benchmark.attrs);
+  request.set_kernel(benchmark.kernel);
+  for (const std::string& output : benchmark.outputs) request.add_outputs(output);
+  request.set_warmups(benchmark.warmups);
+  request.set_samples(benchmark.samples);
+  request.set_warm_cache(benchmark.warm_cache);
+  request.set_seed(benchmark.seed);
+  InputPacker packer(connection, deadline);
+  for (const auto& [name, input] : benchmark.inputs) {
+    Result<v1::BenchmarkInput> packed = PackBenchmarkInput(packer, input);
+    if (!packed.ok()) return packed.status().WithContext("input " + Quote(name));
+    (*request.mutable_inputs())[name] = *std::move(packed);
+  }
+
+  v1::BenchmarkResponse reply;
+  KS_RETURN_IF_ERROR(
+      connection.Call(wire::kBenchmarkPath, request, reply, deadline, packer.payloads()).status());
+  return BenchmarkResult{.kernel = reply.kernel(),
+                         .config = reply.config(),
+                         .device = reply.device(),
+                         .samples_us = {reply.samples_us().begin(), reply.samples_us().end()},
+                         .median_us = reply.median_us(),
+                         .tflops = reply.tflops(),
+                         .gbps = reply.gbps(),
+                         .flops = reply.flops(),
+                         .bytes = reply.bytes(),
+                         .workspace_bytes = reply.workspace_bytes()};
+}
+
+}  // namespace kernelserve::client::internal
