@@ -256,10 +256,15 @@ Cost WorstCaseCost(const Problem& problem) {
   if (p.packed_k() && !p.kv_index.present) {
     pairs = std::min(pairs, static_cast<double>(p.max_queries) * static_cast<double>(p.kv_tokens));
   }
-  // The exponential keeps a pair from being free when the head is tiny.
+  // Work that is not free even when heads are tiny or sequences empty.
   constexpr double kSoftmaxFlops = 64;
-  return {.flops = pairs * (FlopsPerPair(p) + kSoftmaxFlops * static_cast<double>(p.q_heads)),
-          .bytes = problem.cost.bytes};
+  constexpr double kRowFlops = 4096;
+  constexpr double kPageCheckBytes = 256;
+  const auto heads = static_cast<double>(p.q_heads);
+  const auto rows = static_cast<double>(p.total_queries() + (p.packed_q() ? p.batch : 0)) * heads;
+  const double pages = static_cast<double>(p.batch) * static_cast<double>(p.max_pages);
+  return {.flops = pairs * (FlopsPerPair(p) + kSoftmaxFlops * heads) + rows * kRowFlops,
+          .bytes = problem.cost.bytes + pages * kPageCheckBytes};
 }
 
 }  // namespace kernelserve::attention

@@ -1,0 +1,342 @@
+// The calls that every attention kernel must get right. error_cases.cc has those it must refuse.
+#include <limits>
+
+#include "kernels/ops/attention/error_cases.h"
+#include "kernels/ops/attention/reference.h"
+#include "kernels/ops/attention/scenario.h"
+
+namespace kernelserve::attention {
+namespace {
+
+using enum DType;
+using enum KeyStorage;
+using Cases = std::vector<Case>;
+using Ints = std::vector<int64_t>;
+
+constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
+
+// Names the tuned kernels that promise to take a scenario, so that a decline fails it.
+Case& Add(Cases& cases, const Scenario& s) {
+  Case& added = cases.emplace_back(MakeCase(s));
+  const auto tiled = [](int64_t dim) { return dim > 0 && dim <= 256 && dim % 8 == 0; };
+  if (s.dtype == kF32 || !tiled(s.head_dim) || !tiled(s.value_dim.value_or(s.head_dim))) {
+    return added;
+  }
+  if (s.name.starts_with("decode")) added.must_run.emplace_back("attention.sm90_decode");
+  return added;
+}
+
+Scenario Named(Scenario s, std::string_view suffix) {
+  s.name = StrCat(s.name, "_", suffix);
+  return s;
+}
+
+// Lengths from `longest` down to about a tenth of it, in no order.
+Ints Ragged(int64_t count, int64_t longest) {
+  Ints lengths(count, longest);
+  for (int64_t i = 1; i < count; ++i) {
+    lengths[i] -= static_cast<int64_t>(RandomBits(longest, i) % (longest * 9 / 10 + 1));
+  }
+  return lengths;
+}
+
+std::vector<Scenario> AttributeOptions(const Scenario& base) {
+  const std::vector<std::pair<const char*, Attrs>> options = {
+      {"plain", {}},
+      {"bhsd", {{"layout", "bhsd"}}},
+      {"scale", {{"scale", 0.5}}},
+      {"negative_scale", {{"scale", -0.25}, {"causal", true}}},
+      {"zero_scale", {{"scale", 0.0}, {"causal", true}}},
+      {"causal", {{"causal", true}}},
+      {"causal_top_left", {{"causal", true}, {"causal_align", "top_left"}}},
+      {"window_left", {{"window_left", 70}}},
+      {"window_right", {{"window_right", 9}, {"causal_align", "top_left"}}},
+      {"window_both", {{"window_left", 33}, {"window_right", 17}}},
+      {"window_of_one", {{"window_left", 0}, {"window_right", 0}}},
+      {"window_causal", {{"window_left", 64}, {"window_right", 5}, {"causal", true}}},
+      {"softcap", {{"softcap", 2.0}}},
+  };
+  std::vector<Scenario> scenarios;
+  for (const auto& [name, attrs] : options) {
+    scenarios.emplace_back(Named(base, name)).attrs = attrs;
+  }
+  return scenarios;
+}
+
+std::vector<Scenario> InputOptions(const Scenario& base) {
+  std::vector<Scenario> scenarios;
+  const auto add = [&](const char* name, KeyStorage storage = kDense) -> Scenario& {
+    Scenario& s = scenarios.emplace_back(Named(base, name));
+    s.storage = storage;
+    return s;
+  };
+  add("bool_mask").mask = {kBool, "bhqk"};
+  add("additive_mask").mask = {base.dtype, "qk"};
+  add("kv_lens", kPadded);
+  add("packed", kPacked).packed_q = true;
+  add("packed_q").packed_q = true;
+  add("packed_k", kPacked);
+  add("packed_kv_lens", kPackedPadded).packed_q = true;
+  add("paged", kPaged);
+  add("paged_bhsd", kPaged).attrs = {{"layout", "bhsd"}};
+  add("kv_index").kv_index = Ints(base.queries.size(), 1);
+  for (const auto& [name, storage] :
+       {std::pair{"all_padded", kPadded}, {"all_packed", kPacked}, {"all_paged", kPaged}}) {
+    Scenario& all = add(name, storage);
+    all.packed_q = storage != kPadded;
+    all.kv_index = Ints(base.queries.size(), 0);
+    all.kv_index[0] = 1;
+    all.mask = {storage == kPacked ? kBool : kF32, "b1qk"};
+    all.index_dtype = kI64;
+    all.attrs = {{"layout", "bhsd"}, {"causal", true}, {"window_left", 100}, {"softcap", 5.0}};
+  }
+  return scenarios;
+}
+
+// Every option, on many queries and on few.
+void AddOptions(Cases& cases) {
+  for (const DType dtype : {kF32, kF16, kBF16}) {
+    const int64_t head_dim = dtype == kF16 ? 128 : 64;
+    const Scenario prefill = {"prefill", dtype, {133, 50}, {201, 77}, 2, 1, head_dim};
+    const Scenario decode = {"decode", dtype, {3, 1, 2}, {530, 77, 1}, 8, 2, 192 - head_dim};
+    for (const Scenario& base : {prefill, decode}) {
+      for (const Scenario& s : AttributeOptions(base)) Add(cases, s);
+      for (const Scenario& s : InputOptions(base)) Add(cases, s);
+    }
+  }
+}
+
+void AddMasks(Cases& cases) {
+  const std::vector<MaskScenario> masks = {{kU8, "b11k"},   {kI32, "hqk"}, {kI64, "1h1k"},
+                                           {kBool, "q1"},   {kF32, "k"},   {kF16, "bh11"},
+                                           {kBF16, "1hqk"}, {kF32, ""}};
+  for (const Scenario& base : {Scenario{"prefill", kBF16, {70, 70}, {90, 90}, 4, 2},
+                               Scenario{"decode", kF16, {2, 2}, {190, 190}, 4, 2}}) {
+    for (const MaskScenario& mask : masks) {
+      Scenario s = Named(base, StrCat("mask_", mask.dtype, "_", mask.axes));
+      s.mask = mask;
+      Add(cases, s);
+    }
+    Scenario hidden = Named(base, "all_masked");
+    hidden.mask = {kBool, "qk", [](int64_t) { return 0; }};
+    Add(cases, hidden);
+    // Model code hides keys with the lowest finite value. A row of nothing else is an average.
+    Scenario lowest = Named(base, "lowest_finite_mask");
+    lowest.mask = {kF32, "qk", [keys = base.keys[0]](int64_t i) {
+                     const bool shown = i / keys % 2 == 0 && i % 3 == 0;
+                     return shown ? 0 : std::numeric_limits<float>::lowest();
+                   }};
+    lowest.lse = false;
+    Add(cases, lowest);
+  }
+}
+
+void AddHeadSizes(Cases& cases) {
+  const std::vector<std::pair<int64_t, int64_t>> sizes = {
+      {128, 128}, {256, 256}, {192, 128}, {512, 512}, {96, 96},   {8, 8},     {40, 200},
+      {160, 160}, {1, 1},     {37, 51},   {100, 100}, {255, 129}, {576, 512}, {1024, 1024}};
+  for (const auto& [dim, value_dim] : sizes) {
+    for (const DType dtype : {kF32, kF16, kBF16}) {
+      const int64_t queries = dim > 256 ? 67 : 131;
+      Add(cases, {.name = StrCat("prefill_d", dim, "_", value_dim),
+                  .dtype = dtype,
+                  .queries = {queries},
+                  .keys = {queries + 30},
+                  .head_dim = dim,
+                  .value_dim = value_dim,
+                  .attrs = {{"causal", dtype != kF16}}});
+      Add(cases, {StrCat("decode_d", dim, "_", value_dim),
+                  dtype,
+                  {1, 1},
+                  {150, 37},
+                  8,
+                  2,
+                  dim,
+                  value_dim,
+                  false,
+                  kPaged});
+    }
+  }
+}
+
+void AddDecodeShapes(Cases& cases) {
+  for (const int64_t page : {1, 7, 16, 100, 256}) {
+    for (const char* layout : {"bshd", "bhsd"}) {
+      Add(cases, {.name = StrCat("decode_page", page, "_", layout),
+                  .queries = {1, 1, 1, 1},
+                  .keys = {600, 0, 256, 17},
+                  .q_heads = 8,
+                  .kv_heads = 2,
+                  .head_dim = 128,
+                  .storage = kPaged,
+                  .page_size = page,
+                  .attrs = {{"layout", layout}}});
+    }
+  }
+  for (const auto& [group, queries] :
+       {std::pair{1, 1}, {7, 1}, {16, 1}, {48, 1}, {5, 7}, {1, 16}}) {
+    Add(cases, {.name = StrCat("decode_group", group, "_queries", queries),
+                .queries = {queries, queries},
+                .keys = {333, 64},
+                .q_heads = int64_t{3} * group,
+                .kv_heads = 3,
+                .storage = kPaged,
+                .attrs = {{"causal", true}}});
+  }
+  // The short sequences leave most splits of the keys empty.
+  Add(cases, {"decode_empty_splits", kBF16, {1, 1, 1}, {1, 5000, 0}, 4, 1, 64, 64, false, kPaged});
+}
+
+void AddEdges(Cases& cases, DType dtype) {
+  const Attrs causal = {{"causal", true}};
+  const Attrs top_left = {{"causal", true}, {"causal_align", "top_left"}};
+  const std::vector<Scenario> scenarios = {
+      {.name = "more_queries_than_keys", .queries = {200}, .keys = {45}, .attrs = causal},
+      {.name = "more_queries_top_left", .queries = {200}, .keys = {45}, .attrs = top_left},
+      {.name = "decode_more_queries_than_keys", .queries = {5}, .keys = {2}, .attrs = causal},
+      {.name = "one_key", .queries = {9}, .keys = {1}},
+      {.name = "whole_tiles", .queries = {128}, .keys = {256}, .attrs = causal},
+      {.name = "huge_window",
+       .queries = {9},
+       .keys = {20},
+       .attrs = {{"window_left", std::numeric_limits<int64_t>::max()},
+                 {"window_right", std::numeric_limits<int64_t>::max()}}},
+      {.name = "sharp_softmax", .queries = {40}, .keys = {300}, .attrs = {{"scale", 16.0}}},
+      {.name = "no_sequences"},
+      {.name = "no_packed_sequences", .packed_q = true, .storage = kPacked},
+      {.name = "no_queries", .queries = {0, 0}, .keys = {5, 5}},
+      {.name = "no_keys", .queries = {5, 5}, .keys = {0, 0}},
+      {.name = "no_pages", .queries = {1}, .keys = {0}, .storage = kPaged, .idle_pages = 0},
+      {.name = "no_heads", .queries = {5}, .keys = {5}, .q_heads = 0, .kv_heads = 0},
+      {.name = "no_head_dim", .queries = {5}, .keys = {9}, .head_dim = 0, .value_dim = 8},
+      {.name = "no_value_dim", .queries = {5}, .keys = {9}, .value_dim = 0},
+      {.name = "zero_kv_lens", .queries = {70, 70, 70}, .keys = {0, 90, 0}, .storage = kPadded},
+      {.name = "empty_and_nan_neighbours",
+       .queries = {0, 70, 0, 0, 9, 130, 1, 0},
+       .keys = {11, 70, 200, 0, 0, 3, 129, 40},
+       .packed_q = true,
+       .storage = kPacked},
+      {.name = "max_seqlen",
+       .queries = {70, 9},
+       .keys = {20, 140},
+       .packed_q = true,
+       .storage = kPacked,
+       .attrs = {{"max_seqlen_q", 70}, {"max_seqlen_k", 140}}},
+  };
+  for (Scenario s : scenarios) {
+    s.dtype = dtype;
+    Add(cases, s);
+  }
+}
+
+// A NaN in the middle sequence reaches the rows that use it, and no others.
+void AddNaNs(Cases& cases, DType dtype) {
+  for (const Scenario& base : {Scenario{"prefill", dtype, {40, 50, 30}, {40, 50, 30}},
+                               Scenario{"decode", dtype, {1, 1, 1}, {40, 400, 30}}}) {
+    for (const std::string name : {"q", "k", "v"}) {
+      Scenario s = Named(base, "nan_in_" + name);
+      s.packed_q = true;
+      s.storage = kPacked;
+      const int64_t at = s.head_dim * (name == "q" ? s.queries[0] * s.q_heads : s.keys[0]);
+      Fill& fill = InputOf(Add(cases, s), name).fill;
+      fill = [at, clean = fill](int64_t i) { return i == at ? kNaN : clean(i); };
+    }
+  }
+}
+
+// Counts that do not fit a grid's y or z axis.
+void AddWideGrids(Cases& cases) {
+  constexpr int64_t kMany = 66000;
+  for (Scenario s : {Scenario{"batch_66000", kBF16, Ints(kMany, 1), Ragged(kMany, 3), 1, 1, 8, 8,
+                              false, kPadded},
+                     Scenario{"heads_66000", kF16, {2}, {3}, kMany, kMany, 8},
+                     Scenario{"group_66000", kBF16, {1}, {3}, kMany, 1, 8}}) {
+    s.lse = false;
+    Add(cases, s);
+  }
+}
+
+void AddMedium(Cases& cases) {
+  const Attrs causal = {{"causal", true}};
+  const auto add = [&](Scenario s, const Attrs& attrs = {}) -> Case& {
+    s.attrs = attrs;
+    s.lse = s.name.starts_with("decode");  // A sampled row of lse is a whole sequence of work.
+    s.tier = Tier::kMedium;
+    return Add(cases, s);
+  };
+  for (const int64_t dim : {64, 128, 256}) {
+    add({StrCat("prefill_waves_d", dim), kBF16, Ints(3, 1100), Ints(3, 1100), 16, 4, dim});
+    add({StrCat("prefill_ragged_d", dim), kF16, Ragged(9, 1200), Ragged(9, 1500), 8, 2, dim, dim,
+         true, kPacked},
+        causal);
+    add({StrCat("decode_ragged_d", dim), kBF16, Ints(20, 1), Ragged(20, 2000), 16, 4, dim, dim,
+         false, kPaged});
+  }
+  add({"prefill_waves", kF32, Ints(2, 900), Ragged(2, 1000), 16, 4, 80, 80, false, kPadded},
+      causal);
+  add({"prefill_waves_d192_128", kBF16, Ints(2, 1000), Ints(2, 1000), 24, 8, 192, 128}, causal);
+  add({"prefill_waves_d512", kBF16, Ints(2, 700), Ints(2, 700), 16, 2, 512}, causal);
+  add({"prefill_window", kBF16, {4000}, {4000}, 12, 4, 128},
+      {{"causal", true}, {"window_left", 500}, {"layout", "bhsd"}});
+  add({"prefill_paged", kBF16, Ragged(8, 600), Ragged(8, 2500), 16, 4, 128, 128, true, kPaged},
+      causal);
+  add({"decode_long", kF16, {1}, {40000}, 8, 2, 128, 128, false, kPaged, 256});
+  add({"decode_many", kBF16, Ragged(300, 4), Ragged(300, 200), 16, 4, 64, 64, true, kPaged},
+      causal);
+  add({"prefill_repeats", kBF16, Ints(8, 500), Ints(8, 40), 16, 4}).repeats = 500;
+  add({"decode_repeats", kBF16, Ints(6, 1), Ragged(6, 3000), 8, 2, 128, 128, false, kPaged})
+      .repeats = 500;
+}
+
+void AddLarge(Cases& cases) {
+  const auto add = [&](Scenario s) {
+    s.lse = false;
+    s.tier = Tier::kLarge;
+    Add(cases, s);
+  };
+  add({"queries_past_2_31", kBF16, Ints(33, 16384), Ints(33, 8), 32, 4, 128});
+  add({"decode_keys_past_2_31", kBF16, Ints(33, 1), Ints(33, 65536), 8, 8, 128, 128, false, kDense,
+       0, 0, Ints(33, 32)});
+  add({"decode_pages_past_2_31",
+       kF16,
+       {1, 1},
+       {3000, 500},
+       32,
+       8,
+       128,
+       128,
+       false,
+       kPaged,
+       256,
+       8200});
+  add({.name = "mask_past_2_31",
+       .queries = {47000},
+       .keys = {47000},
+       .q_heads = 1,
+       .mask = MaskScenario{kBool, "qk"},
+       .attrs = {{"causal", true}, {"window_left", 300}}});
+}
+
+Cases AllCases() {
+  Cases cases;
+  AddOptions(cases);
+  AddMasks(cases);
+  AddHeadSizes(cases);
+  AddDecodeShapes(cases);
+  for (const DType dtype : {kF32, kBF16}) {
+    AddEdges(cases, dtype);
+    AddNaNs(cases, dtype);
+  }
+  AddWideGrids(cases);
+  for (uint64_t seed = 0; seed < 40; ++seed) Add(cases, RandomScenario(seed));
+  AddErrorCases(cases);
+  AddMedium(cases);
+  AddLarge(cases);
+  return cases;
+}
+
+const bool kRegistered =
+    RegisterSuite({.op = "attention", .cases = AllCases, .reference = Reference});
+
+}  // namespace
+}  // namespace kernelserve::attention

@@ -1,0 +1,199 @@
+// attention.cpu: an online softmax over blocks of keys, so memory does not grow with Sq * Sk.
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <limits>
+
+#include "kernels/backends/cpu/blas.h"
+#include "kernels/backends/cpu/cpu_device.h"
+#include "kernels/backends/cpu/parallel.h"
+#include "kernels/core/registry.h"
+#include "kernels/ops/attention/check.h"
+#include "kernelserve/convert.h"
+
+namespace kernelserve::attention {
+namespace {
+
+// A row is one query under one head. The heads of a group share a tile, and so its keys.
+constexpr int64_t kTileRows = 128;
+constexpr int64_t kBlockKeys = 256;
+constexpr float kHidden = -std::numeric_limits<float>::infinity();
+
+QueryTiling TilingOf(const Params& p) { return {kTileRows, p.group}; }
+
+int64_t ScratchFloats(const Params& p) {
+  return (kTileRows + kBlockKeys) * (p.head_dim + p.value_dim) + kTileRows * kBlockKeys;
+}
+
+// Computes one tile of rows against one KV head.
+class Tile {
+ public:
+  Tile(const Params& p, QueryTiling::Tile tile, int64_t kv_head, float* scratch)
+      : p_(p),
+        sequence_(ResolveSequence(p, tile.sequence)),
+        kv_head_(kv_head),
+        first_row_(tile.first_row),
+        rows_(std::min(kTileRows, sequence_.queries * p.group - tile.first_row)),
+        q_(scratch),
+        k_(q_ + kTileRows * p.head_dim),
+        v_(k_ + kBlockKeys * p.head_dim),
+        out_(v_ + kBlockKeys * p.value_dim),
+        scores_(out_ + kTileRows * p.value_dim) {}
+
+  void Run() {
+    if (rows_ <= 0) return;
+    LoadQueries();
+    const Range keys = VisibleKeys(p_, sequence_, Query(0), Query(rows_ - 1));
+    for (int64_t first = keys.begin; first < keys.end; first += kBlockKeys) {
+      AddBlock({first, std::min(first + kBlockKeys, keys.end)});
+    }
+    for (int64_t row = 0; row < rows_; ++row) StoreRow(row);
+  }
+
+ private:
+  int64_t Query(int64_t row) const { return (first_row_ + row) / p_.group; }
+  int64_t Head(int64_t row) const { return kv_head_ * p_.group + (first_row_ + row) % p_.group; }
+  int64_t Offset(const Strides& strides, int64_t row) const {
+    return sequence_.QueryOffset(strides, Query(row), Head(row));
+  }
+
+  void LoadQueries() {
+    for (int64_t row = 0; row < rows_; ++row) {
+      ToFloats(p_.q, p_.dtype, Offset(p_.q_strides, row), p_.head_dim, q_ + row * p_.head_dim);
+    }
+    std::fill_n(out_, rows_ * p_.value_dim, 0.0F);
+    max_.fill(kHidden);
+  }
+
+  void AddBlock(Range block) {
+    for (int64_t j = 0; j < block.size(); ++j) {
+      const KeyPlace place = LocateKey(p_, sequence_, block.begin + j);
+      ToFloats(p_.k, p_.dtype, place.Offset(p_.k_strides, kv_head_), p_.head_dim,
+               k_ + j * p_.head_dim);
+      ToFloats(p_.v, p_.dtype, place.Offset(p_.v_strides, kv_head_), p_.value_dim,
+               v_ + j * p_.value_dim);
+    }
+    Multiply({.m = rows_,
+              .n = block.size(),
+              .k = p_.head_dim,
+              .a = {q_, p_.head_dim},
+              .b = {k_, p_.head_dim, true},
+              .out = scores_,
+              .out_stride = kBlockKeys});
+    for (int64_t row = 0; row < rows_; ++row) WeighRow(row, block);
+    Multiply({.m = rows_,
+              .n = p_.value_dim,
+              .k = block.size(),
+              .a = {scores_, kBlockKeys},
+              .b = {v_, p_.value_dim},
+              .out = out_,
+              .out_stride = p_.value_dim,
+              .accumulate = true});
+  }
+
+  // Scales, caps and masks the products of one row with the keys from `first_key` on.
+  void Score(int64_t row, int64_t first_key, std::span<float> scores) const {
+    for (float& score : scores) score *= p_.scale;
+    if (p_.softcap > 0) {
+      for (float& score : scores) score = p_.softcap * std::tanh(score / p_.softcap);
+    }
+    const Mask& mask = p_.mask;
+    if (!mask.present) return;
+    int64_t at = mask.Row(sequence_.index, Head(row), Query(row)) + first_key * mask.key_stride;
+    for (float& score : scores) {
+      const double element = LoadElement(mask.data, mask.dtype, at);
+      if (mask.additive) score += static_cast<float>(element);
+      if (!mask.additive && element == 0) score = kHidden;
+      at += mask.key_stride;
+    }
+  }
+
+  // Turns a row of products into weights, and brings the row's sums to the same scale.
+  void WeighRow(int64_t row, Range block) {
+    const Range visible = VisibleKeys(p_, sequence_, Query(row));
+    const int64_t begin = Clamp(visible.begin - block.begin, 0, block.size());
+    const int64_t end = Clamp(visible.end - block.begin, begin, block.size());
+    float* const whole = scores_ + row * kBlockKeys;
+    std::fill(whole, whole + begin, 0.0F);
+    std::fill(whole + end, whole + block.size(), 0.0F);
+    const std::span<float> scores(whole + begin, whole + end);
+    Score(row, block.begin + begin, scores);
+
+    float max = max_[row];
+    for (const float score : scores) max = std::max(max, score);
+    const float shift = max == kHidden ? 0 : max;
+    double sum = 0;
+    for (float& score : scores) {
+      // A subnormal weight changes nothing, and makes the next product many times slower.
+      constexpr float kSmallestExponent = -80;
+      score = score - shift < kSmallestExponent ? 0 : std::exp(score - shift);
+      sum += score;
+    }
+    if (max != max_[row]) {
+      const float decay = std::exp(max_[row] - max);
+      for (float& value : std::span(out_ + row * p_.value_dim, p_.value_dim)) value *= decay;
+      sum_[row] *= decay;
+      max_[row] = max;
+    }
+    sum_[row] += sum;
+  }
+
+  void StoreRow(int64_t row) {
+    const std::span<float> out(out_ + row * p_.value_dim, p_.value_dim);
+    const double sum = sum_[row];
+    for (float& value : out) value = sum == 0 ? 0 : static_cast<float>(value / sum);
+    FromFloats(out.data(), p_.value_dim, p_.out, p_.dtype, Offset(p_.out_strides, row));
+    if (p_.lse != nullptr) {
+      p_.lse[Offset(p_.lse_strides, row)] = static_cast<float>(max_[row] + std::log(sum));
+    }
+  }
+
+  const Params& p_;
+  Sequence sequence_;
+  int64_t kv_head_;
+  int64_t first_row_;
+  int64_t rows_;
+  float* q_;
+  float* k_;
+  float* v_;
+  float* out_;
+  float* scores_;
+  std::array<float, kTileRows> max_ = {};
+  std::array<double, kTileRows> sum_ = {};
+};
+
+void Run(const Params& p, float* scratch) {
+  CheckIndices(p, {}, [&](Error code, int64_t position, int64_t value) {
+    ReportError(p.error, code, position, value);
+  });
+  const QueryTiling tiling = TilingOf(p);
+  const int64_t tiles = tiling.Count(p);
+  ParallelFor(tiles * p.kv_heads, [&](int64_t task, int worker) {
+    // Backwards, as the last tile of a causal sequence takes longest.
+    const QueryTiling::Tile tile = tiling.Locate(p, tiles - 1 - task % tiles);
+    Tile(p, tile, task / tiles, scratch + worker * ScratchFloats(p)).Run();
+  });
+}
+
+Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device,
+                     const PlanOptions& /*options*/) {
+  const Params p = ParamsOf(problem);
+  // With few rows to a tile, converting the keys takes longer than the products.
+  const auto rows = static_cast<double>(std::clamp<int64_t>(p.max_queries * p.group, 1, 32));
+  return Plan{
+      .workspace_bytes = ThreadCount() * ScratchFloats(p) * int64_t{sizeof(float)},
+      .estimated_seconds = EstimateSeconds(WorstCaseCost(problem), device, 0.25 * rows / 32),
+      .launch = OnCpuStream(
+          [p](const LaunchArgs& args) { Run(Bind(p, args), args.workspace_at<float>(0)); }),
+  };
+}
+
+const bool kRegistered = RegisterKernel({
+    .op = "attention",
+    .name = "attention.cpu",
+    .doc = "Threaded online softmax over blocks of keys, with OpenBLAS products in f32.",
+    .plan = PlanCpu,
+});
+
+}  // namespace
+}  // namespace kernelserve::attention

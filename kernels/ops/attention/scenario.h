@@ -1,0 +1,59 @@
+// Describes an attention call by its sequences, and makes the tensors of a test case from that.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "kernels/harness/suite.h"
+
+namespace kernelserve::attention {
+
+enum class KeyStorage : uint8_t {
+  kDense,         // Every sequence has the longest one's length.
+  kPadded,        // With kv_lens.
+  kPacked,        // With cu_seqlens_k.
+  kPackedPadded,  // With both, and unused tokens after each sequence.
+  kPaged,         // Shuffled pages, some of them unused.
+};
+
+struct MaskScenario {
+  DType dtype = DType::kBool;
+  // One letter for each axis of [B,Hq,Sq,Sk] that the mask has; '1' broadcasts.
+  std::string axes = "bhqk";
+  Fill fill = nullptr;  // By default a third is hidden, and so is every seventh row as a whole.
+};
+
+struct Scenario {
+  std::string name;
+  DType dtype = DType::kBF16;
+  std::vector<int64_t> queries;  // Of each sequence. Unless packed, all get the longest.
+  std::vector<int64_t> keys;     // Of each key sequence.
+  int64_t q_heads = 2;
+  int64_t kv_heads = 1;
+  int64_t head_dim = 64;
+  std::optional<int64_t> value_dim = std::nullopt;  // By default head_dim.
+  bool packed_q = false;
+  KeyStorage storage = KeyStorage::kDense;
+  int64_t page_size = 16;
+  int64_t idle_pages = 2;  // At the start of the cache.
+  std::vector<int64_t> kv_index = {};
+  std::optional<MaskScenario> mask = std::nullopt;
+  DType index_dtype = DType::kI32;
+  Attrs attrs = {};
+  bool lse = true;
+  Tier tier = Tier::kSmall;
+};
+
+// Whatever the call must not use is NaN: padding, page tails, idle pages, keys that no query
+// reads, and queries that have no keys. Unused columns of the block table are out of range.
+Case MakeCase(const Scenario& scenario);
+
+// A small scenario with any shape and any mix of options, as a pure function of `seed`.
+Scenario RandomScenario(uint64_t seed);
+
+// The input of that name, which the case must have.
+CaseInput& InputOf(Case& test, std::string_view name);
+
+}  // namespace kernelserve::attention
