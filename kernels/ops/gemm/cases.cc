@@ -220,6 +220,49 @@ void AddNumerics(std::vector<Case>& cases) {
   Gemm("tf32", kF32, "tn", 131, 67, 45).Set("precision", "tf32").AddTo(cases);
 }
 
+// Some last axes of `shape`, and some of those as 1.
+Shape BroadcastingPart(Dice& dice, const Shape& shape) {
+  Shape part(shape.begin() + (dice.OneIn(2) ? 0 : dice.Between(0, std::ssize(shape))), shape.end());
+  for (int64_t& size : part) size = dice.OneIn(4) ? 1 : size;
+  return part;
+}
+
+Gemm RandomGemm(uint64_t seed) {
+  Dice dice(seed);
+  Shape batch(dice.Between(0, 2));
+  for (int64_t& size : batch) size = dice.Between(1, 3);
+  const Shape size = {dice.Size(140), dice.Size(140), dice.Size(80)};
+  Gemm gemm{StrCat("random_", seed),
+            dice.FloatDType(),
+            dice.Pick({"nn", "nt", "tn", "tt"}),
+            size[0],
+            size[1],
+            size[2]};
+  const Shape part = BroadcastingPart(dice, batch);
+  const bool a_is_whole = dice.OneIn(2);
+  gemm.Batched(a_is_whole ? batch : part, a_is_whole ? part : batch).Exact();
+  Shape out = batch;
+  out.insert(out.end(), {size[0], size[1]});
+  const DType c_dtype = dice.FloatDType();
+  if (dice.OneIn(5)) {
+    Shape c = BroadcastingPart(dice, {size[0], size[1]});
+    c.insert(c.begin(), 3);
+    gemm.WithTyped("c", c_dtype, c, Integers(3, -9, 9));
+    gemm.WithTyped("c_index", kI64, batch, Integers(seed, 0, 2));
+  } else if (dice.OneIn(2)) {
+    gemm.WithTyped("c", c_dtype, BroadcastingPart(dice, out), Integers(3, -9, 9));
+  }
+  if (dice.OneIn(4)) gemm.With("y", BroadcastingPart(dice, out), Integers(4, -2, 2));
+  if (dice.OneIn(4)) gemm.Set("out_dtype", std::string(DTypeName(dice.FloatDType())));
+  if (dice.OneIn(4)) gemm.Set("activation", "relu");
+  if (dice.OneIn(3)) gemm.Set("alpha", 0.5).Set("beta", -2.0);
+  return gemm;
+}
+
+void AddRandom(std::vector<Case>& cases) {
+  for (uint64_t seed = 0; seed < 60; ++seed) RandomGemm(seed).AddTo(cases);
+}
+
 // Several waves of a persistent kernel, with ragged edges on every axis.
 void AddMedium(std::vector<Case>& cases) {
   const auto add = [&](Gemm gemm) { gemm.In(Tier::kMedium).AddTo(cases); };
@@ -262,7 +305,7 @@ void AddLarge(std::vector<Case>& cases) {
 std::vector<Case> Cases() {
   std::vector<Case> cases;
   for (const auto add : {AddLayouts, AddExtremeSizes, AddBatches, AddEpilogues, AddIndexed,
-                         AddNumerics, AddMedium, AddLarge}) {
+                         AddNumerics, AddRandom, AddMedium, AddLarge}) {
     add(cases);
   }
   return cases;

@@ -113,6 +113,19 @@ void AddBadSizes(std::vector<Case>& cases) {
   add("first_of_two_bad_sizes", late, 32, "holds -1 at position 333");
 }
 
+void AddRandom(std::vector<Case>& cases) {
+  for (uint64_t seed = 0; seed < 20; ++seed) {
+    gemm::Dice dice(seed);
+    Sizes sizes(dice.Between(1, 7));
+    for (double& size : sizes) size = dice.OneIn(4) ? 0 : static_cast<double>(dice.Size(140));
+    const int64_t n = dice.Size(140);
+    const int64_t k = dice.Size(80);
+    Case& added = Add(cases, StrCat("random_", seed), dice.FloatDType(), sizes, n, k);
+    added.inputs[kX].fill = Integers(1, -3, 3);
+    added.inputs[kW].fill = Integers(2, -3, 3);
+  }
+}
+
 void AddBig(std::vector<Case>& cases) {
   Add(cases, "waves", kBF16, RandomSizes(24, 900), 1544, 328, Tier::kMedium);
   Add(cases, "waves", kF16, {3001, 0, 1, 127, 129, 2048}, 2056, 200, Tier::kMedium);
@@ -129,7 +142,8 @@ void AddBig(std::vector<Case>& cases) {
 
 std::vector<Case> Cases() {
   std::vector<Case> cases;
-  for (const auto add : {AddShapes, AddEmpty, AddNumerics, AddBadSizes, AddBig}) add(cases);
+  for (const auto add : {AddShapes, AddEmpty, AddNumerics, AddBadSizes, AddRandom, AddBig})
+    add(cases);
   return cases;
 }
 
