@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <vector>
 
 #include "kernels/harness/suite.h"
@@ -9,7 +10,7 @@ namespace kernelserve::grouped_gemm {
 
 std::vector<double> Reference(const ReferenceRequest& request);
 
-// The expert that a row of x belongs to, by the valid sizes in input `split_sizes`.
-int64_t ExpertOfRow(const ReferenceRequest& request, int split_sizes, int64_t row);
+// Gives the expert that a row of x belongs to, by the valid sizes in input `split_sizes`.
+std::function<int64_t(int64_t row)> ExpertFinder(const ReferenceRequest& request, int split_sizes);
 
 }  // namespace kernelserve::grouped_gemm
