@@ -1,0 +1,37 @@
+// The subcommands that talk to a server. Results go to stdout, and notes to stderr.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "client/cli/inputs.h"
+#include "kernelserve/status.h"
+
+namespace kernelserve::cli {
+
+// The flags of every such subcommand; each one registers those that it reads.
+struct Flags {
+  std::string server = "127.0.0.1:50051";
+  double timeout_seconds = 0;  // 0 means none.
+  bool json = false;
+
+  std::string op;
+  InputArguments inputs;
+  std::vector<std::string> attrs;
+  std::string kernel;
+  std::vector<std::string> extra_outputs;
+  std::string out;
+
+  uint32_t warmups = 3;
+  uint32_t samples = 20;
+  bool warm_cache = false;
+  uint64_t seed = 0;
+};
+
+Status RunCommand(const Flags& flags);
+Status BenchCommand(const Flags& flags);
+Status OpsCommand(const Flags& flags);
+Status StatusCommand(const Flags& flags);
+
+}  // namespace kernelserve::cli

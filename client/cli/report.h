@@ -1,0 +1,28 @@
+// What the subcommands print: text for people, and one JSON document for programs.
+#pragma once
+
+#include <span>
+#include <string>
+
+#include "kernelserve/client/info.h"
+#include "kernelserve/client/run.h"
+
+namespace kernelserve::cli {
+
+// `file` is where the outputs were saved, or empty.
+std::string RunText(const client::RunResult& result, const std::string& file);
+std::string RunJson(const client::RunResult& result, const std::string& file);
+
+std::string BenchText(const client::BenchmarkResult& result);
+std::string BenchJson(const std::string& op, const client::BenchmarkResult& result);
+
+std::string OpsText(std::span<const client::OpSchema> ops);
+std::string OpText(const client::OpSchema& op);
+std::string OpsJson(std::span<const client::OpSchema> ops);
+
+std::string StatusText(const std::string& server, const client::ServerInfo& info);
+std::string StatusJson(const std::string& server, const client::ServerInfo& info);
+
+std::string ErrorJson(const Status& error);
+
+}  // namespace kernelserve::cli
