@@ -32,6 +32,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--sweep", action="store_true", help="time every configuration too")
     parser.add_argument("--launches", action="store_true", help="time each launch of ours")
     parser.add_argument("--no-peers", action="store_true", help="time ours alone")
+    parser.add_argument("--skip-peer", action="append", default=[], metavar="NAME")
     arguments = parser.parse_args()
     for suite in set(arguments.suites) - set(SUITES):
         parser.error(f"unknown suite {suite!r}; the suites are {', '.join(SUITES)}")
@@ -78,7 +79,8 @@ class Table:
     def add(self, case: Case) -> None:
         calls = self._plan(case)
         errors = [case.check(call.result()) for call in calls]
-        peers = {} if self._arguments.no_peers else case.peers
+        skipped = case.peers if self._arguments.no_peers else self._arguments.skip_peer
+        peers = {name: run for name, run in case.peers.items() if name not in skipped}
         times = time_alternating([*calls, *peers.values()], case.samples)
         peer_times = times[len(calls) :]
         self._start(case, list(peers))

@@ -1,5 +1,6 @@
 """The one timing method, and the check that comes before it."""
 
+import re
 import statistics
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -67,7 +68,7 @@ def time_launches(run: Callable[[], object], samples: int = 5) -> list[tuple[str
     earlier_end = 0.0
     for start, end, name in spans:
         # A kernel that starts early only waits until the one before it ends.
-        short = name.split("<")[0].removesuffix(")").rsplit("::", 1)[-1].split("(")[0]
+        short = re.split("[<(]", name.replace("(anonymous namespace)", ""))[0].split("::")[-1]
         times.setdefault(short, []).append(end - max(start, earlier_end))
         earlier_end = end
     return [(name, statistics.median(t) * len(t) / samples) for name, t in times.items()]
