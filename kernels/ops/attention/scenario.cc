@@ -5,13 +5,14 @@
 #include <numeric>
 
 #include "kernels/core/arith.h"
+#include "kernels/ops/gemm/case_fills.h"
 
 namespace kernelserve::attention {
 namespace {
 
+using gemm::Dice;
+using gemm::kNaN;
 using Ints = std::vector<int64_t>;
-
-constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 
 int64_t Longest(const Ints& lengths) { return lengths.empty() ? 0 : std::ranges::max(lengths); }
 
@@ -168,34 +169,19 @@ class Builder {
   Case case_;
 };
 
-class Dice {
- public:
-  explicit Dice(uint64_t seed) : seed_(seed) {}
-
-  int64_t Below(int64_t limit) { return static_cast<int64_t>(RandomBits(seed_, rolls_++) % limit); }
-  bool OneIn(int64_t odds) { return Below(odds) == 0; }
-  template <typename T>
-  T Pick(std::initializer_list<T> choices) {
-    return *(choices.begin() + Below(std::ssize(choices)));
-  }
-  Ints Lengths(int64_t count, int64_t longest) {
-    Ints lengths(count);
-    for (int64_t& length : lengths) length = OneIn(8) ? 0 : 1 + Below(longest);
-    return lengths;
-  }
-
- private:
-  uint64_t seed_;
-  int64_t rolls_ = 0;
-};
+Ints RandomLengths(Dice& dice, int64_t count, int64_t longest) {
+  Ints lengths(count);
+  for (int64_t& length : lengths) length = dice.OneIn(8) ? 0 : dice.Between(1, longest);
+  return lengths;
+}
 
 Attrs RandomAttrs(Dice& dice) {
   Attrs attrs;
   if (dice.OneIn(2)) attrs["layout"] = "bhsd";
   if (dice.OneIn(2)) attrs["causal"] = true;
   if (dice.OneIn(4)) attrs["causal_align"] = "top_left";
-  if (dice.OneIn(3)) attrs["window_left"] = dice.Below(150);
-  if (dice.OneIn(4)) attrs["window_right"] = dice.Below(50);
+  if (dice.OneIn(3)) attrs["window_left"] = dice.Between(0, 150);
+  if (dice.OneIn(4)) attrs["window_right"] = dice.Between(0, 50);
   if (dice.OneIn(4)) attrs["softcap"] = dice.Pick({1.5, 30.0});
   if (dice.OneIn(4)) attrs["scale"] = dice.Pick({0.0625, 0.25, -0.125});
   return attrs;
@@ -209,19 +195,19 @@ Scenario RandomScenario(uint64_t seed) {
   Dice dice(seed);
   Scenario s = {.name = StrCat("random", seed)};
   s.dtype = dice.Pick({DType::kF32, DType::kF16, DType::kBF16, DType::kBF16});
-  const int64_t batch = 1 + dice.Below(4);
-  s.queries = dice.Lengths(batch, dice.Pick({1, 4, 40, 140}));
-  const int64_t kv_batch = dice.OneIn(4) ? 1 + dice.Below(4) : batch;
-  s.keys = dice.Lengths(kv_batch, dice.Pick({20, 150, 300}));
+  const int64_t batch = dice.Between(1, 4);
+  s.queries = RandomLengths(dice, batch, dice.Pick({1, 4, 40, 140}));
+  const int64_t kv_batch = dice.OneIn(4) ? dice.Between(1, 4) : batch;
+  s.keys = RandomLengths(dice, kv_batch, dice.Pick({20, 150, 300}));
   for (int64_t i = 0; i < batch && kv_batch != batch; ++i) {
-    s.kv_index.push_back(dice.Below(kv_batch));
+    s.kv_index.push_back(dice.Between(0, kv_batch - 1));
   }
-  s.kv_heads = 1 + dice.Below(2);
+  s.kv_heads = dice.Between(1, 2);
   s.q_heads = s.kv_heads * dice.Pick({1, 1, 2, 3, 4});
-  s.head_dim = dice.OneIn(4) ? 1 + dice.Below(100) : 8 * (1 + dice.Below(16));
-  if (dice.OneIn(4)) s.value_dim = dice.OneIn(2) ? 1 + dice.Below(100) : 8 * (1 + dice.Below(20));
+  s.head_dim = dice.OneIn(4) ? dice.Between(1, 100) : 8 * dice.Between(1, 16);
+  if (dice.OneIn(4)) s.value_dim = dice.OneIn(2) ? dice.Between(1, 100) : 8 * dice.Between(1, 20);
   s.packed_q = dice.OneIn(2);
-  s.storage = static_cast<KeyStorage>(dice.Below(5));
+  s.storage = static_cast<KeyStorage>(dice.Between(0, 4));
   s.page_size = dice.Pick({1, 3, 16, 48, 64});
   if (dice.OneIn(3)) {
     s.mask = {dice.Pick({DType::kBool, DType::kU8, DType::kI32, DType::kF32, s.dtype}),
