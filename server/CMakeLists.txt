@@ -1,2 +1,25 @@
-add_library(kernelserve_server STATIC serve.cc)
-target_link_libraries(kernelserve_server PUBLIC kernelserve_kernels)
+file(GLOB engine_sources CONFIGURE_DEPENDS engine/*.cc)
+add_library(kernelserve_engine STATIC ${engine_sources})
+target_link_libraries(kernelserve_engine PUBLIC kernelserve_kernels)
+
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(Prometheus REQUIRED IMPORTED_TARGET GLOBAL prometheus-cpp-pull prometheus-cpp-core)
+
+set(standard_protos standard/health.proto standard/reflection.proto)
+list(TRANSFORM standard_protos PREPEND rpc/ OUTPUT_VARIABLE standard_files)
+list(TRANSFORM standard_protos REPLACE "\\.proto$" ".pb.cc" OUTPUT_VARIABLE standard_sources)
+list(TRANSFORM standard_protos REPLACE "\\.proto$" ".pb.h" OUTPUT_VARIABLE standard_headers)
+add_custom_command(
+  OUTPUT ${standard_sources} ${standard_headers}
+  COMMAND protobuf::protoc -I rpc --cpp_out ${CMAKE_CURRENT_BINARY_DIR} ${standard_files}
+  DEPENDS ${standard_files}
+  WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+
+file(GLOB rpc_sources CONFIGURE_DEPENDS metrics/*.cc rpc/*.cc)
+add_library(kernelserve_server STATIC serve.cc stop_signal.cc ${rpc_sources} ${standard_sources})
+target_include_directories(kernelserve_server SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
+set_property(SOURCE rpc/info_methods.cc PROPERTY
+  COMPILE_DEFINITIONS KERNELSERVE_VERSION="${PROJECT_VERSION}")
+target_link_libraries(kernelserve_server
+  PUBLIC kernelserve_engine kernelserve_proto
+  PRIVATE PkgConfig::Prometheus)

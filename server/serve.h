@@ -42,7 +42,8 @@ struct ServeOptions {
 };
 
 // Serves until SIGTERM or SIGINT, then answers the calls that it has accepted and returns.
-// Logs to stderr.
+// If the device is still busy 5 seconds after `shutdown_seconds`, it ends the process with status
+// 1 instead. Logs to stderr.
 Status Serve(const ServeOptions& options);
 
 }  // namespace kernelserve

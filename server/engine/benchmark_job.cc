@@ -1,0 +1,120 @@
+// Times one step while nothing else runs on the device.
+#include <algorithm>
+
+#include "server/engine/planned_job.h"
+
+namespace kernelserve::engine {
+namespace {
+
+// Runs that are enqueued together, so that the host's launch time hides behind earlier ones.
+// Between batches the job notices errors and cancellation.
+constexpr int64_t kBatch = 16;
+
+int64_t EvictionBytes(const DeviceInfo& device) {
+  return std::clamp(6 * device.cache_bytes, int64_t{1} << 20, int64_t{256} << 20);
+}
+
+double Median(std::vector<double> values) {
+  std::ranges::sort(values);
+  return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
+}
+
+struct Schedule {
+  int64_t warmups = 0;
+  int64_t samples = 0;
+  ByteRange eviction;  // In scratch. Writing it pushes the inputs out of the device's cache.
+};
+
+class BenchmarkJob final : public PlannedJob {
+ public:
+  BenchmarkJob(const Context& context, Caller caller, RequestPlan plan, Reservation host,
+               const Schedule& schedule, Callback<BenchmarkResult> done)
+      : PlannedJob(JobKind::kExclusive, context, std::move(caller), std::move(plan),
+                   std::move(host)),
+        schedule_(schedule),
+        done_(std::move(done)) {}
+
+  Status Execute(Lane& lane) override {
+    const StepPlan& step = plan().steps[0];
+    ErrorWord& error = lane.ClearErrorWords(1)[0];
+    KS_RETURN_IF_ERROR(PrepareInputs(lane));
+    KS_ASSIGN_OR_RETURN(const LaunchArgs args, PrepareStep(lane, 0, error));
+    result_ = {step.planned.kernel, step.planned.plan.config, step.problem.cost,
+               step.planned.plan.workspace_bytes};
+    std::vector<double>& times = result_.samples_us;
+    const int64_t runs = schedule_.warmups + schedule_.samples;
+    while (std::ssize(times) < runs) {
+      KS_RETURN_IF_ERROR(TimeBatch(lane, args, std::min(kBatch, runs - std::ssize(times))));
+      KS_RETURN_IF_ERROR(ErrorWordStatus(step.problem, error));
+      KS_RETURN_IF_ERROR(caller().StillWaiting());
+    }
+    times.erase(times.begin(), times.begin() + schedule_.warmups);
+    result_.median_us = Median(times);
+    CachePackedWeights();
+    return {};
+  }
+
+  Reply TakeReply() override { return ReplyWith(std::move(done_), std::move(result_)); }
+
+ private:
+  Status TimeBatch(Lane& lane, const LaunchArgs& args, int64_t runs) {
+    const PlannedKernel& planned = plan().steps[0].planned;
+    const auto [begin, end] = schedule_.eviction;
+    std::vector<std::pair<Event*, Event*>> marks(runs);
+    lane.Reset();
+    for (auto& [before, after] : marks) {
+      if (end > begin)
+        KS_RETURN_IF_ERROR(lane.stream().FillBytes(scratch() + begin, 0, end - begin));
+      KS_ASSIGN_OR_RETURN(before, lane.Mark());
+      KS_RETURN_IF_ERROR(planned.plan.launch(args).WithContext(planned.kernel->name));
+      KS_ASSIGN_OR_RETURN(after, lane.Mark());
+    }
+    KS_RETURN_IF_ERROR(marks.back().second->Wait());
+    for (const auto& [before, after] : marks) {
+      KS_ASSIGN_OR_RETURN(const double micros, after->MicrosSince(*before));
+      result_.samples_us.push_back(micros);
+    }
+    return {};
+  }
+
+  const Schedule schedule_;
+  Callback<BenchmarkResult> done_;
+  BenchmarkResult result_;
+};
+
+Status CheckRuns(std::string_view name, int64_t runs, int least, int most) {
+  if (runs >= least && runs <= most) return {};
+  return InvalidArgument(name, " is ", runs, "; expected ", least, " to ", most);
+}
+
+}  // namespace
+
+Result<std::unique_ptr<Job>> MakeBenchmarkJob(const Context& context, Caller caller,
+                                              BenchmarkRequest request,
+                                              Callback<BenchmarkResult> done) {
+  KS_RETURN_IF_ERROR(CheckRuns("warmups", request.warmups, 0, context.limits.benchmark_runs));
+  KS_RETURN_IF_ERROR(CheckRuns("samples", request.samples, 1, context.limits.benchmark_runs));
+  RunRequest run = {.steps = {std::move(request.step)},
+                    .payloads = std::move(request.payloads),
+                    .overhead_bytes = request.overhead_bytes};
+  std::vector<OutputRequest>& outputs = run.steps[0].outputs;
+  outputs.emplace_back();
+  for (OutputRequest& output : outputs) output.delivery = Delivery::kDiscard;
+  KS_ASSIGN_OR_RETURN(RequestPlan plan, BindRequest(context, *caller.session, run));
+  KS_RETURN_IF_ERROR(PlaceRequest(context, *caller.session, 0, plan));
+
+  const int64_t eviction_bytes = request.warm_cache ? 0 : EvictionBytes(context.device);
+  const Schedule schedule = {
+      request.warmups, request.samples, {plan.scratch_bytes, plan.scratch_bytes + eviction_bytes}};
+  plan.scratch_bytes += eviction_bytes;
+  const double run_seconds =
+      plan.estimated_seconds +
+      EstimateSeconds({.bytes = static_cast<double>(eviction_bytes)}, context.device, 1);
+  KS_RETURN_IF_ERROR(CheckEstimate(
+      context.limits, run_seconds * static_cast<double>(request.warmups + request.samples)));
+  KS_ASSIGN_OR_RETURN(Reservation host, context.memory.ReserveHost(HostBytesOf(run)));
+  return std::make_unique<BenchmarkJob>(context, std::move(caller), std::move(plan),
+                                        std::move(host), schedule, std::move(done));
+}
+
+}  // namespace kernelserve::engine

@@ -1,0 +1,69 @@
+// A limit on an amount that many threads share.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <utility>
+
+namespace kernelserve::engine {
+
+// A part of a Budget, given back when this dies. It may outlive the budget.
+class Reservation {
+ public:
+  Reservation() = default;
+  Reservation(Reservation&& other) noexcept { *this = std::move(other); }
+  Reservation& operator=(Reservation&& other) noexcept {
+    GiveBack();
+    used_ = std::move(other.used_);
+    amount_ = std::exchange(other.amount_, 0);
+    return *this;
+  }
+  ~Reservation() { GiveBack(); }
+
+  int64_t amount() const { return amount_; }
+
+  // Moves `amount`, which it must hold, to a new reservation.
+  Reservation Split(int64_t amount) {
+    amount_ -= amount;
+    return {used_, amount};
+  }
+
+ private:
+  friend class Budget;
+  using Counter = std::shared_ptr<std::atomic<int64_t>>;
+
+  Reservation(Counter used, int64_t amount) : used_(std::move(used)), amount_(amount) {}
+
+  void GiveBack() {
+    if (used_) *used_ -= amount_;
+  }
+
+  Counter used_;
+  int64_t amount_ = 0;
+};
+
+class Budget {
+ public:
+  explicit Budget(int64_t limit) : limit_(limit) {}
+
+  int64_t limit() const { return limit_; }
+  int64_t used() const { return *used_; }
+  int64_t left() const { return limit_ - used(); }
+
+  // All or nothing. Never waits.
+  std::optional<Reservation> TryReserve(int64_t amount) {
+    int64_t used = *used_;
+    while (amount <= limit_ - used) {
+      if (used_->compare_exchange_weak(used, used + amount)) return Reservation(used_, amount);
+    }
+    return std::nullopt;
+  }
+
+ private:
+  int64_t limit_;
+  Reservation::Counter used_ = std::make_shared<std::atomic<int64_t>>(0);
+};
+
+}  // namespace kernelserve::engine

@@ -1,0 +1,136 @@
+#include "server/engine/engine.h"
+
+#include "server/engine/guarded.h"
+#include "server/engine/periodic.h"
+#include "server/engine/planned_job.h"
+#include "server/engine/scheduler.h"
+#include "server/engine/transfer_jobs.h"
+
+namespace kernelserve::engine {
+namespace {
+
+constexpr auto kTidyInterval = std::chrono::milliseconds(200);
+
+// A GPU's libraries need some of the rest. On the CPU, so do clients and the network.
+Status ResolveLimits(Device& device, Limits& limits) {
+  const DeviceInfo& info = device.info();
+  if (limits.device_bytes == 0) {
+    KS_ASSIGN_OR_RETURN(const int64_t free_bytes, device.FreeBytes());
+    limits.device_bytes = free_bytes / 10 * (info.backend == Backend::kCpu ? 6 : 9);
+  }
+  if (limits.device_bytes > info.memory_bytes) {
+    return InvalidArgument("a budget of ", limits.device_bytes, " bytes is more than the ",
+                           info.memory_bytes, " that ", info.id, " has");
+  }
+  if (limits.session_bytes == 0) limits.session_bytes = limits.device_bytes;
+  return {};
+}
+
+Result<Scheduler::Lanes> CreateLanes(Device& device, int count, int max_steps) {
+  Scheduler::Lanes lanes(count);
+  for (std::unique_ptr<Lane>& lane : lanes) {
+    KS_ASSIGN_OR_RETURN(lane, Lane::Create(device, max_steps));
+  }
+  return lanes;
+}
+
+}  // namespace
+
+Result<std::unique_ptr<Engine>> Engine::Create(std::shared_ptr<Device> device,
+                                               const Registry& registry, EngineOptions options) {
+  KS_RETURN_IF_ERROR(ResolveLimits(*device, options.limits));
+  std::unique_ptr<Engine> engine(new Engine(std::move(device), registry, std::move(options)));
+  KS_RETURN_IF_ERROR(engine->Start());
+  return engine;
+}
+
+Engine::Engine(std::shared_ptr<Device> device, const Registry& registry, EngineOptions options)
+    : device_(std::move(device)),
+      registry_(registry),
+      options_(std::move(options)),
+      memory_(device_, options_.limits),
+      store_(memory_, options_.limits, options_.now),
+      context_(new Context{registry_, device_->info(), options_.limits, memory_, store_}) {}
+
+Engine::~Engine() = default;
+
+Status Engine::Start() {
+  KS_ASSIGN_OR_RETURN(Scheduler::Lanes compute, CreateLanes(*device_, streams(), limits().steps));
+  KS_ASSIGN_OR_RETURN(Scheduler::Lanes transfer,
+                      CreateLanes(*device_, options_.transfer_streams, 1));
+  scheduler_ = std::make_unique<Scheduler>(std::move(compute), std::move(transfer),
+                                           limits().queued_jobs, options_.on_fault);
+  tidier_ = Periodically(kTidyInterval, [this] { Tidy(); });
+  return {};
+}
+
+template <typename MakeJob>
+Status Engine::Admit(const MakeJob& make_job) {
+  return Guarded([&] {
+    Result<std::unique_ptr<Job>> job = make_job();
+    if (job.ok()) return scheduler_->Submit(*std::move(job));
+    // Planning may ask the device, whose fault is not this request's doing.
+    KS_RETURN_IF_ERROR(health());
+    return job.status();
+  });
+}
+
+Status Engine::Run(Caller caller, RunRequest request, Callback<RunResult> done) {
+  return Admit([&] {
+    return MakeRunJob(*context_, std::move(caller), std::move(request), std::move(done));
+  });
+}
+
+Status Engine::Benchmark(Caller caller, BenchmarkRequest request, Callback<BenchmarkResult> done) {
+  return Admit([&] {
+    return MakeBenchmarkJob(*context_, std::move(caller), std::move(request), std::move(done));
+  });
+}
+
+Status Engine::CreateTensor(Caller caller, const TensorSpec& spec, bool zeros,
+                            Callback<TensorInfo> done) {
+  return Admit(
+      [&] { return MakeCreateJob(*context_, std::move(caller), spec, zeros, std::move(done)); });
+}
+
+Status Engine::Write(Caller caller, std::string_view handle, uint64_t offset, HostBytes bytes,
+                     Callback<int64_t> done) {
+  return Admit([&] {
+    return MakeWriteJob(*context_, std::move(caller), handle, offset, std::move(bytes),
+                        std::move(done));
+  });
+}
+
+Status Engine::TakeSnapshot(Caller caller, const ReadRequest& request, Callback<Snapshot> done) {
+  return Admit(
+      [&] { return MakeSnapshotJob(*context_, std::move(caller), request, std::move(done)); });
+}
+
+Status Engine::Read(Caller caller, Snapshot snapshot, ByteRange range, Callback<PinnedBytes> done) {
+  return Admit([&] {
+    return MakeReadJob(*context_, std::move(caller), std::move(snapshot), range, std::move(done));
+  });
+}
+
+void Engine::Cancel(std::atomic<bool>& cancelled) {
+  cancelled = true;
+  scheduler_->NoticeCancellation();
+}
+
+void Engine::Stop() { scheduler_->Stop(); }
+
+Status Engine::health() const { return scheduler_->health(); }
+
+Usage Engine::usage() const {
+  const QueueUsage queue = scheduler_->usage();
+  return {memory_.usage(), store_.usage(), queue.queued_requests, queue.running_requests};
+}
+
+void Engine::Tidy() {
+  store_.Expire();
+  // Freeing waits for the whole device, which would disturb running jobs and their timings.
+  const QueueUsage queue = scheduler_->usage();
+  if (queue.running_requests + queue.running_transfers == 0) memory_.Trim();
+}
+
+}  // namespace kernelserve::engine

@@ -1,0 +1,98 @@
+// Runs operators on one device, and keeps tensors there. Knows nothing of gRPC.
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string_view>
+#include <thread>
+
+#include "kernels/core/device.h"
+#include "kernels/core/registry.h"
+#include "server/engine/limits.h"
+#include "server/engine/memory_manager.h"
+#include "server/engine/request.h"
+#include "server/engine/tensor_store.h"
+
+namespace kernelserve::engine {
+
+class Job;
+class Scheduler;
+struct Context;
+
+struct EngineOptions {
+  Limits limits = {};
+  int streams = 3;
+  int transfer_streams = 2;
+  // The clock by which sessions and uploads expire. Deadlines use the real one.
+  TensorStore::NowFn now = Clock::now;
+  // Called once, on one of the engine's threads, if the device fails.
+  std::function<void(const Status&)> on_fault = nullptr;
+};
+
+struct Usage {
+  MemoryUsage memory;
+  StoreUsage store;
+  int queued_requests = 0;
+  int running_requests = 0;
+};
+
+// Safe to call from any thread, and only Stop waits for the device. A call that takes a callback
+// either returns an error, or admits the request and calls back exactly once.
+class Engine {
+ public:
+  static Result<std::unique_ptr<Engine>> Create(std::shared_ptr<Device> device,
+                                                const Registry& registry, EngineOptions options);
+  ~Engine();
+
+  Status Run(Caller caller, RunRequest request, Callback<RunResult> done);
+  Status Benchmark(Caller caller, BenchmarkRequest request, Callback<BenchmarkResult> done);
+
+  // With `zeros` it is filled and sealed; otherwise it waits to be written.
+  Status CreateTensor(Caller caller, const TensorSpec& spec, bool zeros, Callback<TensorInfo> done);
+  // Calls back with the number of bytes once they are on the device.
+  Status Write(Caller caller, std::string_view handle, uint64_t offset, HostBytes bytes,
+               Callback<int64_t> done);
+  // Calls back once the changes admitted earlier are made.
+  Status TakeSnapshot(Caller caller, const ReadRequest& request, Callback<Snapshot> done);
+  Status Read(Caller caller, Snapshot snapshot, ByteRange range, Callback<PinnedBytes> done);
+
+  // Sets a Caller's flag. Its queued requests fail and never run. A running one finishes on the
+  // device, and its outputs are dropped.
+  void Cancel(std::atomic<bool>& cancelled);
+
+  // Fails queued requests with UNAVAILABLE, waits for running ones, and refuses new ones.
+  void Stop();
+
+  // UNAVAILABLE after a device fault or Stop.
+  Status health() const;
+  Usage usage() const;
+  // True when half of the host budget is in use: callers that can wait, should.
+  bool congested() const { return memory_.host().used() > memory_.host().limit() / 2; }
+
+  TensorStore& store() { return store_; }
+  const Registry& registry() const { return registry_; }
+  const DeviceInfo& device() const { return device_->info(); }
+  const Limits& limits() const { return options_.limits; }
+  int streams() const { return options_.streams; }
+
+ private:
+  Engine(std::shared_ptr<Device> device, const Registry& registry, EngineOptions options);
+
+  Status Start();
+  template <typename MakeJob>
+  Status Admit(const MakeJob& make_job);
+  void Tidy();
+
+  const std::shared_ptr<Device> device_;
+  const Registry& registry_;
+  const EngineOptions options_;
+  MemoryManager memory_;
+  TensorStore store_;
+  std::unique_ptr<const Context> context_;
+  std::unique_ptr<Scheduler> scheduler_;
+  std::jthread tidier_;
+};
+
+}  // namespace kernelserve::engine

@@ -1,0 +1,39 @@
+// What the engine accepts. docs/protocol.md lists these for users.
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+
+namespace kernelserve::engine {
+
+using Clock = std::chrono::steady_clock;
+
+inline Clock::duration FromSeconds(double seconds) {
+  return std::chrono::duration_cast<Clock::duration>(std::chrono::duration<double>(seconds));
+}
+
+inline double ToMicros(Clock::duration duration) {
+  return std::chrono::duration<double, std::micro>(duration).count();
+}
+
+struct Limits {
+  // 0 is replaced by a share of the device's free memory.
+  int64_t device_bytes = 0;
+  int64_t host_bytes = int64_t{1} << 30;
+  // 0 is replaced by device_bytes.
+  int64_t session_bytes = 0;
+  int64_t message_bytes = int64_t{64} << 20;
+
+  int session_tensors = 100'000;
+  int sessions = 4096;
+  int steps = 1024;
+  int queued_jobs = 8192;
+  int benchmark_runs = 10'000;  // For warm-ups and for samples.
+
+  double request_seconds = 60;
+  double session_idle_seconds = 1800;
+  // An unsealed tensor that is not written to for this long is released.
+  double upload_idle_seconds = 60;
+};
+
+}  // namespace kernelserve::engine

@@ -1,0 +1,43 @@
+#include "server/engine/plan.h"
+
+#include <algorithm>
+
+namespace kernelserve::engine {
+
+std::vector<Access> RequestPlan::Accesses() const {
+  std::vector<Access> accesses;
+  for (const Value& value : values) {
+    if (value.from_handle) accesses.push_back({value.tensor->id(), value.changed});
+  }
+  return accesses;
+}
+
+LaunchArgs RequestPlan::Arguments(const StepPlan& step, std::byte* scratch) const {
+  const auto address = [&](int value) {
+    return value == kAbsent ? nullptr : values[value].address(scratch);
+  };
+  LaunchArgs args = {.workspace = scratch + step.workspace_offset};
+  std::ranges::transform(step.inputs, args.inputs.begin(), address);
+  std::ranges::transform(step.outputs, args.outputs.begin(), address);
+  if (step.packed_offset) args.packed = scratch + *step.packed_offset;
+  return args;
+}
+
+std::string RequestPlan::Describe() const {
+  constexpr size_t kShown = 8;
+  std::string text;
+  for (size_t i = 0; i < std::min(steps.size(), kShown); ++i) {
+    text += StrCat(i == 0 ? "" : "; ", steps[i].problem.ToString(), " on ",
+                   steps[i].planned.kernel->name);
+  }
+  return steps.size() > kShown ? StrCat(text, "; and ", steps.size() - kShown, " more") : text;
+}
+
+Status CheckEstimate(const Limits& limits, double seconds) {
+  if (seconds <= limits.request_seconds) return {};
+  return ResourceExhausted("the request would run for about ", seconds,
+                           " seconds, above the server's limit of ", limits.request_seconds,
+                           "; split it up, or raise the limit");
+}
+
+}  // namespace kernelserve::engine

@@ -1,0 +1,106 @@
+// A request that is checked and ready to run. Making one touches no device memory.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "kernels/core/registry.h"
+#include "server/engine/access_order.h"
+#include "server/engine/request.h"
+
+namespace kernelserve::engine {
+
+// The parts of the engine that plans and jobs work with.
+struct Context {
+  const Registry& registry;
+  const DeviceInfo& device;
+  const Limits& limits;
+  MemoryManager& memory;
+  TensorStore& store;
+};
+
+// A tensor that steps read or write: a resident one, or a piece of the job's scratch block.
+struct Value {
+  int64_t bytes = 0;
+  int last_step = 0;  // The number of steps, for one that is downloaded.
+  std::shared_ptr<Tensor> tensor = nullptr;
+  int64_t offset = 0;
+  bool from_handle = false;
+  bool changed = false;  // In place, by some step of this request.
+
+  std::byte* address(std::byte* scratch) const {
+    return tensor ? tensor->data() : scratch + offset;
+  }
+};
+
+inline constexpr int kAbsent = -1;
+
+struct DeliveredOutput {
+  int index = 0;  // In the operator's schema.
+  Delivery delivery = Delivery::kInline;
+  int64_t reply_offset = 0;
+};
+
+struct StepPlan {
+  Problem problem;
+  std::string wanted_kernel;
+  // Indices of values, in schema order.
+  std::vector<int> inputs;
+  std::vector<int> outputs;
+  std::vector<DeliveredOutput> delivered = {};
+  bool changes_input = false;
+
+  PlannedKernel planned = {};
+  int64_t workspace_offset = 0;
+  // Packed weights are cached when they come from resident tensors alone. Otherwise they are made
+  // in scratch, at this offset.
+  std::optional<int64_t> packed_offset = std::nullopt;
+};
+
+struct RequestPlan {
+  struct Upload {
+    int value = 0;
+    HostBytes bytes;
+  };
+  struct Fill {
+    int value = 0;
+    RandomInput input;
+  };
+
+  std::vector<Value> values;
+  std::vector<StepPlan> steps;
+  std::vector<Upload> uploads;  // They lie at the start of scratch, in this order.
+  std::vector<Fill> fills;
+
+  std::vector<std::shared_ptr<Tensor>> new_tensors;
+  int64_t scratch_bytes = 0;
+  int64_t reply_bytes = 0;
+  double estimated_seconds = 0;
+
+  Status InStep(size_t step, const Status& status) const {
+    return engine::InStep(step, steps.size(), status);
+  }
+  std::vector<Access> Accesses() const;
+  // Without the stream, the packed weights and the error word.
+  LaunchArgs Arguments(const StepPlan& step, std::byte* scratch) const;
+  // The operators and shapes, for the log.
+  std::string Describe() const;
+};
+
+// A plan is made in two passes, so that a mistake anywhere in a request is reported before any
+// shortage. This one checks each step, infers its shapes and links it to its inputs.
+Result<RequestPlan> BindRequest(const Context& context, Session& session, RunRequest& request);
+
+// This one decides where outputs go, picks the kernels and lays out scratch, within the limits on
+// memory.
+Status PlaceRequest(const Context& context, Session& session, uint64_t max_inline_bytes,
+                    RequestPlan& plan);
+
+// RESOURCE_EXHAUSTED for work that would keep the device for too long.
+Status CheckEstimate(const Limits& limits, double seconds);
+
+}  // namespace kernelserve::engine

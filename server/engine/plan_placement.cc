@@ -1,0 +1,161 @@
+// The second pass of planning: where everything goes, and whether it fits.
+#include <algorithm>
+#include <iomanip>
+
+#include "server/engine/plan.h"
+#include "server/engine/scratch_layout.h"
+
+namespace kernelserve::engine {
+namespace {
+
+// Under the 4 MiB that a stock gRPC client accepts.
+constexpr int64_t kDefaultAutoBytes = int64_t{3} << 20;
+// Room in a reply for all but the payloads: for the whole, and for each step and each output.
+constexpr int64_t kReplyFieldBytes = 2048;
+constexpr int64_t kItemFieldBytes = 256;
+
+// Every size that is added here is at most 2^47 or already checked against the device's memory,
+// and each sum is checked before it grows again, so none can overflow.
+class Placer {
+ public:
+  Placer(const Context& context, Session& session, RequestPlan& plan)
+      : context_(context), session_(session), plan_(plan) {}
+
+  Status Place(uint64_t max_inline_bytes) {
+    KS_RETURN_IF_ERROR(PlaceDeliveries(max_inline_bytes));
+    available_ = context_.memory.unpromised_bytes();
+    for (const RequestPlan::Upload& upload : plan_.uploads) PlaceValue(upload.value);
+    for (const RequestPlan::Fill& fill : plan_.fills) {
+      PlaceValue(fill.value);
+      KS_RETURN_IF_ERROR(CheckFits(0));
+    }
+    for (int i = 0; i < std::ssize(plan_.steps); ++i) {
+      KS_RETURN_IF_ERROR(plan_.InStep(i, PlaceStep(i, plan_.steps[i])));
+      layout_.EndStep(i);
+    }
+    plan_.scratch_bytes = layout_.bytes();
+    return CheckEstimate(context_.limits, plan_.estimated_seconds);
+  }
+
+ private:
+  // Outputs that must be inline go first, so that automatic ones get only what they leave.
+  Status PlaceDeliveries(uint64_t max_inline_bytes) {
+    reply_room_ = context_.limits.message_bytes - kReplyFieldBytes;
+    for (const StepPlan& step : plan_.steps) {
+      reply_room_ -= kItemFieldBytes * (1 + std::ssize(step.delivered));
+    }
+    auto_room_ = max_inline_bytes == 0 ? kDefaultAutoBytes
+                                       : static_cast<int64_t>(std::min<uint64_t>(
+                                             max_inline_bytes, context_.limits.message_bytes));
+    for (const bool automatic : {false, true}) {
+      for (size_t i = 0; i < plan_.steps.size(); ++i) {
+        for (DeliveredOutput& output : plan_.steps[i].delivered) {
+          if ((output.delivery == Delivery::kAuto) != automatic) continue;
+          KS_RETURN_IF_ERROR(plan_.InStep(i, PlaceDelivery(plan_.steps[i], output)));
+        }
+      }
+    }
+    return {};
+  }
+
+  Status PlaceDelivery(const StepPlan& step, DeliveredOutput& output) {
+    const OpDef& op = *step.problem.op;
+    const TensorSpec& spec = step.problem.output(output.index);
+    Value& value = plan_.values[step.outputs[output.index]];
+    const auto in_output = [&](const Status& status) {
+      return status.WithContext(StrCat(op.name, ": output '", op.outputs[output.index].name, "'"));
+    };
+    if (output.delivery == Delivery::kAuto) {
+      const bool fits = value.bytes <= std::min(auto_room_, reply_room_);
+      output.delivery = fits ? Delivery::kInline : Delivery::kResident;
+      if (fits) auto_room_ -= value.bytes;
+    }
+    if (output.delivery == Delivery::kResident) {
+      Result<std::shared_ptr<Tensor>> tensor = context_.store.NewTensor(session_, spec);
+      if (!tensor.ok()) return in_output(tensor.status());
+      value.tensor = plan_.new_tensors.emplace_back(*std::move(tensor));
+      return {};
+    }
+    if (value.bytes > reply_room_) {
+      return in_output(ResourceExhausted(
+          spec, " takes ", value.bytes, " bytes, which puts the reply above the limit of ",
+          context_.limits.message_bytes, "; keep it resident, and read it in chunks"));
+    }
+    reply_room_ -= value.bytes;
+    output.reply_offset = plan_.reply_bytes;
+    plan_.reply_bytes += RoundUp(value.bytes, kAlignment);
+    value.last_step = static_cast<int>(plan_.steps.size());
+    return {};
+  }
+
+  void PlaceValue(int index) {
+    if (index == kAbsent || plan_.values[index].tensor) return;
+    Value& value = plan_.values[index];
+    value.offset = layout_.Place(value.bytes, value.last_step);
+  }
+
+  Status PlaceStep(int index, StepPlan& step) {
+    for (const int output : step.outputs) PlaceValue(output);
+    KS_RETURN_IF_ERROR(CheckFits(0));
+    // A quarter is left for packed weights and for the rounding of blocks.
+    const int64_t workspace_limit = (available_ - layout_.live_end()) / 4 * 3;
+    KS_ASSIGN_OR_RETURN(step.planned,
+                        context_.registry.Select(step.problem, context_.device, step.wanted_kernel,
+                                                 workspace_limit));
+    const Plan& plan = step.planned.plan;
+    plan_.estimated_seconds += plan.estimated_seconds;
+    KS_ASSIGN_OR_RETURN(step.workspace_offset, PlaceTemporary(plan.workspace_bytes, index));
+    if (!plan.packing) return {};
+    if (IsCacheable(step, *plan.packing)) return CheckFits(plan.packing->bytes);
+    KS_ASSIGN_OR_RETURN(step.packed_offset, PlaceTemporary(plan.packing->bytes, index));
+    return {};
+  }
+
+  Result<int64_t> PlaceTemporary(int64_t bytes, int step) {
+    if (bytes < 0) return Internal("a kernel asked for ", bytes, " bytes");
+    if (bytes > available_) return Shortage(static_cast<double>(bytes));
+    const int64_t offset = layout_.Place(bytes, step);
+    KS_RETURN_IF_ERROR(CheckFits(0));
+    return offset;
+  }
+
+  bool IsCacheable(const StepPlan& step, const Packing& packing) const {
+    bool any = false;
+    for (const int input : packing.inputs) {
+      if (step.inputs[input] == kAbsent) continue;
+      const Value& value = plan_.values[step.inputs[input]];
+      if (!value.from_handle || value.changed) return false;
+      any = true;
+    }
+    return any;
+  }
+
+  Status CheckFits(int64_t extra_bytes) const {
+    const int64_t scratch = BlockBytes(layout_.bytes());
+    if (extra_bytes <= available_ - scratch) return {};
+    return Shortage(static_cast<double>(scratch) + static_cast<double>(extra_bytes));
+  }
+
+  Status Shortage(double needed) const {
+    return ResourceExhausted("the request needs at least ", std::fixed, std::setprecision(0),
+                             needed, " bytes of device memory to run, but resident tensors leave ",
+                             available_, " of the server's ", context_.limits.device_bytes);
+  }
+
+  const Context& context_;
+  Session& session_;
+  RequestPlan& plan_;
+  ScratchLayout layout_;
+  int64_t available_ = 0;
+  int64_t reply_room_ = 0;
+  int64_t auto_room_ = 0;
+};
+
+}  // namespace
+
+Status PlaceRequest(const Context& context, Session& session, uint64_t max_inline_bytes,
+                    RequestPlan& plan) {
+  return Placer(context, session, plan).Place(max_inline_bytes);
+}
+
+}  // namespace kernelserve::engine

@@ -1,0 +1,122 @@
+#include "server/engine/planned_job.h"
+
+#include <algorithm>
+#include <array>
+
+namespace kernelserve::engine {
+namespace {
+
+PackedKey KeyOf(const RequestPlan& plan, const StepPlan& step, const Packing& packing) {
+  PackedKey key = {step.planned.kernel, packing.key, packing.bytes, {}};
+  for (const int input : packing.inputs) {
+    if (step.inputs[input] == kAbsent) continue;
+    const Tensor& tensor = *plan.values[step.inputs[input]].tensor;
+    key.sources.push_back({input, tensor.id(), tensor.version()});
+  }
+  return key;
+}
+
+}  // namespace
+
+int64_t HostBytesOf(const RunRequest& request) {
+  constexpr int64_t kPlanBytesPerStep = 4096;
+  int64_t bytes = request.overhead_bytes + (kPlanBytesPerStep * std::ssize(request.steps));
+  for (const HostBytes& payload : request.payloads) bytes += payload.size();
+  return bytes;
+}
+
+PlannedJob::PlannedJob(JobKind kind, const Context& context, Caller caller, RequestPlan plan,
+                       Reservation host)
+    : Job(kind, std::move(caller), plan.Accesses()),
+      context_(context),
+      plan_(std::move(plan)),
+      host_(std::move(host)) {}
+
+Status PlannedJob::Acquire() {
+  FindPackedWeights();
+  Status status = Allocate();
+  if (!status.ok()) {
+    scratch_ = {};
+    packed_.clear();
+    for (const std::shared_ptr<Tensor>& tensor : plan_.new_tensors) tensor->set_memory({});
+  }
+  return status;
+}
+
+// Only now is it this job's turn, so only now are the tensors' versions settled.
+void PlannedJob::FindPackedWeights() {
+  packed_of_step_.assign(plan_.steps.size(), kAbsent);
+  for (size_t i = 0; i < plan_.steps.size(); ++i) {
+    const StepPlan& step = plan_.steps[i];
+    const std::optional<Packing>& packing = step.planned.plan.packing;
+    if (!packing || step.packed_offset) continue;
+    PackedKey key = KeyOf(plan_, step, *packing);
+    const auto known = std::ranges::find(packed_, key, &Packed::key);
+    packed_of_step_[i] = static_cast<int>(known - packed_.begin());
+    if (known != packed_.end()) continue;
+    std::shared_ptr<Buffer> found = context_.memory.packed().Find(key);
+    const bool cached = found != nullptr;
+    packed_.push_back({std::move(key), std::move(found), cached, cached});
+  }
+}
+
+Status PlannedJob::Allocate() {
+  int64_t total = BlockBytes(plan_.scratch_bytes);
+  for (const auto& tensor : plan_.new_tensors) total += BlockBytes(tensor->spec().bytes());
+  for (const Packed& packed : packed_) total += packed.cached ? 0 : BlockBytes(packed.key.bytes);
+
+  MemoryManager& memory = context_.memory;
+  KS_ASSIGN_OR_RETURN(Reservation reserved, memory.ReserveDevice(total));
+  KS_ASSIGN_OR_RETURN(scratch_, memory.AllocateDevice(reserved, plan_.scratch_bytes));
+  for (const auto& tensor : plan_.new_tensors) {
+    KS_ASSIGN_OR_RETURN(Buffer buffer, memory.AllocateDevice(reserved, tensor->spec().bytes()));
+    tensor->set_memory(std::move(buffer));
+  }
+  for (Packed& packed : packed_) {
+    if (packed.cached) continue;
+    KS_ASSIGN_OR_RETURN(Buffer buffer, memory.AllocateDevice(reserved, packed.key.bytes));
+    packed.buffer = std::make_shared<Buffer>(std::move(buffer));
+  }
+  return {};
+}
+
+Status PlannedJob::PrepareInputs(Lane& lane) {
+  // With their padding the inline inputs are one run of bytes, so small ones share one copy.
+  static constexpr std::array<std::byte, kAlignment> kPadding = {};
+  std::vector<BytePiece> pieces;
+  for (const RequestPlan::Upload& upload : plan_.uploads) {
+    const int64_t bytes = plan_.values[upload.value].bytes;
+    pieces.insert(pieces.end(), upload.bytes.pieces.begin(), upload.bytes.pieces.end());
+    pieces.emplace_back(kPadding.data(), RoundUp(bytes, kAlignment) - bytes);
+  }
+  KS_RETURN_IF_ERROR(lane.Upload(scratch(), pieces));
+  for (const auto& [value, input] : plan_.fills) {
+    KS_RETURN_IF_ERROR(lane.stream().FillRandom(plan_.values[value].address(scratch()),
+                                                input.spec.dtype, input.spec.elements(),
+                                                input.fill));
+  }
+  return {};
+}
+
+Result<LaunchArgs> PlannedJob::PrepareStep(Lane& lane, size_t step, ErrorWord& error) {
+  LaunchArgs args = plan_.Arguments(plan_.steps[step], scratch());
+  args.stream = &lane.stream();
+  args.error = &error;
+  if (packed_of_step_[step] != kAbsent) {
+    Packed& packed = packed_[packed_of_step_[step]];
+    args.packed = packed.buffer->data();
+    if (std::exchange(packed.filled, true)) return args;
+  }
+  if (const auto& packing = plan_.steps[step].planned.plan.packing) {
+    KS_RETURN_IF_ERROR(packing->pack(args));
+  }
+  return args;
+}
+
+void PlannedJob::CachePackedWeights() {
+  for (const Packed& packed : packed_) {
+    if (!packed.cached) context_.memory.packed().Insert(packed.key, packed.buffer);
+  }
+}
+
+}  // namespace kernelserve::engine

@@ -1,0 +1,189 @@
+// What callers ask of the engine and get back, free of any wire format.
+#pragma once
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "kernels/core/kernel.h"
+#include "kernels/core/random.h"
+#include "server/engine/limits.h"
+#include "server/engine/tensor_store.h"
+
+namespace kernelserve::engine {
+
+// Called once, on one of the engine's threads, and never from inside a call to the engine.
+template <typename T>
+using Callback = std::function<void(Result<T>)>;
+
+// Who asks, and for how long the answer is wanted.
+struct Caller {
+  std::shared_ptr<Session> session;
+  Clock::time_point arrival = Clock::now();
+  Clock::time_point deadline = Clock::time_point::max();
+  // Set through Engine::Cancel. One flag may serve many requests; null cannot be cancelled.
+  std::shared_ptr<std::atomic<bool>> cancelled = nullptr;
+
+  // An error once the answer is no longer wanted.
+  Status StillWaiting(Clock::time_point now = Clock::now()) const {
+    if (now >= deadline) return DeadlineExceeded("the deadline passed");
+    if (cancelled && *cancelled) return Cancelled("the call was cancelled");
+    return {};
+  }
+};
+
+using BytePiece = std::span<const std::byte>;
+
+// Bytes in ordinary host memory, in the pieces in which they arrived.
+struct HostBytes {
+  std::vector<BytePiece> pieces;
+  std::shared_ptr<const void> owner;
+
+  int64_t size() const {
+    int64_t size = 0;
+    for (const BytePiece piece : pieces) size += std::ssize(piece);
+    return size;
+  }
+};
+
+// Bytes in pinned memory, which count against the host budget until the owner dies.
+struct PinnedBytes {
+  BytePiece bytes;
+  std::shared_ptr<const void> owner;
+};
+
+struct InlineInput {
+  TensorSpec spec;
+  uint32_t payload = 0;
+};
+
+struct ResidentInput {
+  std::string handle;
+};
+
+struct StepOutputInput {
+  uint32_t step = 0;
+  std::string output = {};  // The first output when empty.
+};
+
+// For benchmarks.
+struct RandomInput {
+  TensorSpec spec;
+  RandomFill fill = {};
+};
+
+using Input = std::variant<InlineInput, ResidentInput, StepOutputInput, RandomInput>;
+
+enum class Delivery : uint8_t {
+  kInline,
+  kResident,
+  kAuto,     // Inline while RunRequest::max_inline_bytes allows.
+  kDiscard,  // Computed, for a benchmark, but not returned.
+};
+
+struct OutputRequest {
+  std::string name;  // Every default output when empty.
+  Delivery delivery = Delivery::kInline;
+};
+
+struct Step {
+  std::string op;
+  std::vector<std::pair<std::string, Input>> inputs = {};
+  Attrs attrs = {};
+  std::vector<OutputRequest> outputs = {};
+  std::string kernel = {};
+};
+
+struct RunRequest {
+  std::vector<Step> steps;
+  std::vector<HostBytes> payloads = {};
+  uint64_t max_inline_bytes = 0;  // 0 lets the engine choose.
+  // What the request holds in host memory besides its payloads.
+  int64_t overhead_bytes = 0;
+};
+
+inline Status CheckStepCount(const Limits& limits, int64_t steps) {
+  if (steps >= 1 && steps <= limits.steps) return {};
+  return InvalidArgument("the request has ", steps, " steps; expected 1 to ", limits.steps);
+}
+
+// Adds "step 2: " to an error, where the request has several.
+inline Status InStep(size_t step, size_t steps, const Status& status) {
+  return status.ok() || steps == 1 ? status : status.WithContext(StrCat("step ", step));
+}
+
+struct InlineOutput {
+  TensorSpec spec;
+  PinnedBytes data;
+};
+
+struct Output {
+  std::string_view name;  // The registry's.
+  std::variant<InlineOutput, TensorInfo> value;
+};
+
+struct StepResult {
+  const Kernel* kernel = nullptr;
+  std::string config;
+  Cost cost;
+  double kernel_us = 0;
+  std::vector<Output> outputs = {};
+};
+
+struct Timing {
+  double queue_us = 0;
+  double upload_us = 0;
+  double kernel_us = 0;
+  double download_us = 0;
+  double total_us = 0;
+  bool overlapped = false;
+};
+
+struct RunResult {
+  std::vector<StepResult> steps;
+  Timing timing;
+};
+
+struct BenchmarkRequest {
+  Step step;  // Its outputs only name what to compute; nothing is delivered.
+  std::vector<HostBytes> payloads = {};
+  int64_t overhead_bytes = 0;
+  int64_t warmups = 3;
+  int64_t samples = 20;
+  bool warm_cache = false;
+};
+
+struct BenchmarkResult {
+  const Kernel* kernel = nullptr;
+  std::string config;
+  Cost cost;
+  int64_t workspace_bytes = 0;
+  std::vector<double> samples_us = {};
+  double median_us = 0;
+};
+
+struct ReadRequest {
+  std::string handle;
+  uint64_t offset = 0;
+  std::optional<uint64_t> length = std::nullopt;
+  std::optional<uint64_t> version = std::nullopt;
+};
+
+// A range of a tensor that stays as it is while this lives: later changes wait for it. It must
+// not outlive the engine.
+struct Snapshot {
+  std::shared_ptr<const Tensor> tensor;
+  ByteRange range;
+  std::shared_ptr<void> turn;
+};
+
+}  // namespace kernelserve::engine

@@ -1,0 +1,117 @@
+// One call, as the code of a method sees it. Nothing here waits.
+#pragma once
+
+#include <grpcpp/support/byte_buffer.h>
+
+#include <atomic>
+#include <cstddef>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string_view>
+#include <utility>
+
+#include "kernelserve/status.h"
+#include "server/engine/engine.h"
+#include "server/metrics/metrics.h"
+
+namespace kernelserve::rpc {
+
+using engine::Clock;
+
+// What all calls share.
+struct Service {
+  engine::Engine& engine;
+  metrics::Metrics& metrics;
+  Clock::time_point started = Clock::now();
+  std::atomic<bool> draining = false;  // Accepted calls finish, and no more work is taken.
+};
+
+inline Status ShuttingDown() { return Unavailable("the server is shutting down"); }
+
+struct Outgoing {
+  grpc::ByteBuffer message;
+  // Called if the call ends before the message is handed to gRPC.
+  std::function<void()> on_dropped = nullptr;
+};
+
+// Its functions may be called only from a Handler's, or from a callback made by Bind: those hold
+// the call's lock. Once the call has ended they do nothing.
+class Call : public std::enable_shared_from_this<Call> {
+ public:
+  enum class Patience : uint8_t {
+    kLimited,    // The caller owes a message, and is dropped if it stalls.
+    kUnlimited,  // The stream may be idle.
+  };
+
+  virtual ~Call() = default;
+
+  virtual Service& service() = 0;
+  // Empty for the default session.
+  virtual std::string_view session_name() const = 0;
+  // For a request that arrives now.
+  virtual Result<engine::Caller> MakeCaller() = 0;
+
+  // Asks for the next message, unless it is asked for already or there are no more.
+  virtual void Read(Patience patience) = 0;
+
+  // Messages leave in the order in which their slots were taken, whenever those are filled.
+  virtual uint64_t TakeSlot() = 0;
+  virtual void Send(uint64_t slot, Outgoing outgoing) = 0;
+  // Slots that are taken and have not left yet.
+  virtual size_t unsent() const = 0;
+
+  // Ends the call once every slot has left.
+  virtual void Finish(Status status) = 0;
+
+  // The call's labels in the metrics. An empty `rpc` leaves it uncounted.
+  virtual void set_rpc_label(std::string_view rpc) = 0;
+  virtual void set_op_label(std::string_view op) = 0;
+
+  // Sends the last message and ends with OK, in one write.
+  void Reply(Outgoing outgoing) {
+    const uint64_t slot = TakeSlot();
+    Finish({});
+    Send(slot, std::move(outgoing));
+  }
+
+  // An engine callback that keeps the call and its handler alive, and runs `body` as if it were
+  // one of the handler's functions, even if the call has ended.
+  template <typename T, typename Body>
+  engine::Callback<T> Bind(Body body) {
+    return [self = shared_from_this(), body = std::move(body)](Result<T> result) {
+      const auto run = [&] { return body(std::move(result)); };
+      self->RunLocked(std::cref(run));
+    };
+  }
+
+ private:
+  virtual void RunLocked(const std::function<Status()>& body) = 0;
+};
+
+// The logic of one method for one call. An error or exception from any function ends the call at
+// once, and cancels its requests.
+class Handler {
+ public:
+  explicit Handler(Call& call) : call_(call) {}
+  virtual ~Handler() = default;
+
+  virtual void OnStart() { call_.Read(Call::Patience::kLimited); }
+  virtual Status OnMessage(const grpc::ByteBuffer& message) = 0;
+  // Instead of a message, when the caller sends no more.
+  virtual Status OnHalfClose() { return InvalidArgument("the call has no request message"); }
+  // A slot has left.
+  virtual Status OnSent() { return {}; }
+  // Several times a second, and when the server starts to drain.
+  virtual Status OnTick() { return {}; }
+
+ protected:
+  Call& call() const { return call_; }
+  engine::Engine& engine() const { return call_.service().engine; }
+  bool draining() const { return call_.service().draining; }
+
+ private:
+  Call& call_;
+};
+
+}  // namespace kernelserve::rpc

@@ -1,0 +1,54 @@
+// A completion queue, its thread, and the calls that it drives.
+#pragma once
+
+#include <grpcpp/completion_queue.h>
+#include <grpcpp/generic/async_generic_service.h>
+
+#include <condition_variable>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string_view>
+#include <thread>
+#include <unordered_map>
+#include <vector>
+
+#include "server/rpc/grpc_call.h"
+#include "server/rpc/methods.h"
+
+namespace kernelserve::rpc {
+
+using MethodTable = std::map<std::string_view, Method>;  // By path.
+
+// The thread never waits for the device or for memory, so a probe is answered however busy the
+// engine is.
+class CallQueue {
+ public:
+  CallQueue(Service& service, const MethodTable& methods, grpc::AsyncGenericService& generic,
+            std::unique_ptr<grpc::ServerCompletionQueue> queue);
+  ~CallQueue();
+
+  // Call once the server has started.
+  void Start();
+  // After Start, call this between the server's shutdown and its destruction.
+  void AwaitLastCall();
+
+  // Those that gRPC is not done with.
+  std::vector<std::shared_ptr<GrpcCall>> Calls() const;
+
+ private:
+  void Listen();
+  void Poll();
+
+  Service& service_;
+  const MethodTable& methods_;
+  grpc::AsyncGenericService& generic_;
+  const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
+
+  mutable std::mutex mutex_;
+  std::condition_variable emptied_;
+  std::unordered_map<GrpcCall*, std::shared_ptr<GrpcCall>> calls_;
+  std::thread thread_;
+};
+
+}  // namespace kernelserve::rpc

@@ -1,0 +1,204 @@
+#include "server/rpc/grpc_call.h"
+
+#include "proto/wire_channel.h"
+#include "proto/wire_convert.h"
+#include "server/engine/guarded.h"
+
+namespace kernelserve::rpc {
+namespace {
+
+Clock::time_point SteadyDeadline(std::chrono::system_clock::time_point deadline) {
+  const auto left = deadline - std::chrono::system_clock::now();
+  return left > std::chrono::years(1) ? Clock::time_point::max() : Clock::now() + left;
+}
+
+void Drop(const Outgoing& outgoing) {
+  if (outgoing.on_dropped) outgoing.on_dropped();
+}
+
+}  // namespace
+
+template <typename Body>
+void GrpcCall::Run(const Body& body) {
+  if (const Status status = engine::Guarded(body); !status.ok()) Fail(status);
+}
+
+void GrpcCall::RunLocked(const std::function<Status()>& body) {
+  const std::scoped_lock lock(mutex_);
+  Run(body);
+}
+
+void GrpcCall::Listen(grpc::AsyncGenericService& generic, grpc::ServerCompletionQueue& queue) {
+  const std::scoped_lock lock(mutex_);
+  // One tag at a time: the done tag comes back only for a call that was accepted.
+  tags_out_ = 1;
+  context_.AsyncNotifyWhenDone(&done_tag_);
+  generic.RequestCall(&context_, &stream_, &queue, &queue, &accepted_tag_);
+}
+
+void GrpcCall::Accept(const Method* method) {
+  const std::scoped_lock lock(mutex_);
+  accepted_ = true;
+  before_drain_ = !service_.draining;
+  arrival_ = Clock::now();
+  deadline_ = SteadyDeadline(context_.deadline());
+  Run([&]() -> Status {
+    if (method == nullptr) return Unimplemented("unknown method ", Quote(path()));
+    rpc_label_ = method->path.substr(method->path.rfind('/') + 1);
+    if (!before_drain_ && !method->while_draining) return ShuttingDown();
+    handler_ = method->make_handler(*this);
+    handler_->OnStart();
+    return {};
+  });
+}
+
+bool GrpcCall::Handle(Event event, bool ok) {
+  const std::scoped_lock lock(mutex_);
+  if (event == Event::kRead) OnRead(ok);
+  if (event == Event::kWritten) OnWritten(ok);
+  if (event == Event::kDone) OnDone();
+  return --tags_out_ == 0;
+}
+
+void GrpcCall::OnRead(bool ok) {
+  reading_ = false;
+  half_closed_ = !ok;
+  owed_message_since_.reset();
+  grpc::ByteBuffer message;
+  message.Swap(&incoming_);
+  if (ended_ || final_status_) return;
+  Run([&] { return ok ? handler_->OnMessage(message) : handler_->OnHalfClose(); });
+}
+
+void GrpcCall::OnWritten(bool ok) {
+  writing_since_.reset();
+  if (!ok) Fail(Cancelled("the caller has gone"));
+  Flush();
+  if (!ended_ && !final_status_) Run([&] { return handler_->OnSent(); });
+}
+
+void GrpcCall::OnDone() {
+  if (ended_) return;
+  Abandon();
+  End(StatusCode::kCancelled);
+}
+
+void GrpcCall::Tick(Clock::duration stall) {
+  const std::scoped_lock lock(mutex_);
+  if (!accepted_) return;
+  const Clock::time_point cutoff = Clock::now() - stall;
+  if (writing_since_ && *writing_since_ < cutoff) {
+    // A status cannot pass a message that the caller does not read.
+    Abandon();
+    if (!ended_) End(StatusCode::kDeadlineExceeded);
+    context_.TryCancel();
+  } else if (owed_message_since_ && *owed_message_since_ < cutoff) {
+    Fail(DeadlineExceeded("no message came for ", std::chrono::duration<double>(stall).count(),
+                          " seconds"));
+  } else if (!ended_ && !final_status_) {
+    Run([&] { return handler_->OnTick(); });
+  }
+}
+
+void GrpcCall::Abort(const Status& status) {
+  const std::scoped_lock lock(mutex_);
+  if (accepted_) Fail(status);
+}
+
+bool GrpcCall::HoldsUpShutdown() {
+  const std::scoped_lock lock(mutex_);
+  return before_drain_ && tags_out_ > 0;
+}
+
+std::string_view GrpcCall::session_name() const {
+  const auto& metadata = context_.client_metadata();
+  const auto found = metadata.find(wire::kSessionKey);
+  if (found == metadata.end()) return {};
+  return {found->second.data(), found->second.size()};
+}
+
+Result<engine::Caller> GrpcCall::MakeCaller() {
+  KS_ASSIGN_OR_RETURN(std::shared_ptr<engine::Session> session,
+                      service_.engine.store().FindSession(session_name()));
+  if (!cancelled_) cancelled_ = std::make_shared<std::atomic<bool>>(abandoned_);
+  return engine::Caller{
+      .session = std::move(session), .deadline = deadline_, .cancelled = cancelled_};
+}
+
+void GrpcCall::Read(Patience patience) {
+  if (reading_ || half_closed_ || ended_ || final_status_) return;
+  reading_ = true;
+  if (patience == Patience::kLimited) owed_message_since_ = Clock::now();
+  ++tags_out_;
+  stream_.Read(&incoming_, &read_tag_);
+}
+
+uint64_t GrpcCall::TakeSlot() {
+  if (!abandoned_) outbox_.emplace_back();
+  return next_slot_++;
+}
+
+void GrpcCall::Send(uint64_t slot, Outgoing outgoing) {
+  if (abandoned_) {
+    Drop(outgoing);
+    return;
+  }
+  outbox_.at(outbox_.size() - (next_slot_ - slot)) = std::move(outgoing);
+  Flush();
+}
+
+void GrpcCall::Finish(Status status) {
+  if (!final_status_) final_status_ = std::move(status);
+  Flush();
+}
+
+// Starts the next write or the finish, whichever is due. gRPC allows one at a time.
+void GrpcCall::Flush() {
+  if (ended_ || writing_since_) return;
+  if (outbox_.empty()) {
+    if (!final_status_) return;
+    End(final_status_->code());
+    ++tags_out_;
+    stream_.Finish(wire::ToGrpc(*final_status_), &finished_tag_);
+    return;
+  }
+  std::optional<Outgoing> next = std::exchange(outbox_.front(), std::nullopt);
+  if (!next) return;
+  outbox_.pop_front();
+  writing_since_ = Clock::now();
+  ++tags_out_;
+  if (outbox_.empty() && final_status_ && final_status_->ok()) {
+    End(StatusCode::kOk);
+    stream_.WriteAndFinish(next->message, {}, grpc::Status::OK, &written_tag_);
+  } else {
+    stream_.Write(next->message, &written_tag_);
+  }
+}
+
+void GrpcCall::Fail(const Status& status) {
+  if (ended_ || abandoned_) return;
+  Abandon();
+  final_status_ = status;
+  Flush();
+}
+
+void GrpcCall::Abandon() {
+  abandoned_ = true;
+  if (cancelled_) service_.engine.Cancel(*cancelled_);
+  for (const std::optional<Outgoing>& outgoing : outbox_) {
+    if (outgoing) Drop(*outgoing);
+  }
+  outbox_.clear();
+}
+
+// Counts before the answer leaves, so that a caller who has it also finds it in the metrics.
+void GrpcCall::End(StatusCode code) {
+  ended_ = true;
+  if (rpc_label_.empty()) return;
+  const Clock::time_point now = Clock::now();
+  if (code == StatusCode::kCancelled && now >= deadline_) code = StatusCode::kDeadlineExceeded;
+  service_.metrics.CountRequest(rpc_label_, op_label_, code,
+                                std::chrono::duration<double>(now - arrival_).count());
+}
+
+}  // namespace kernelserve::rpc

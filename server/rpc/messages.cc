@@ -1,0 +1,216 @@
+#include "server/rpc/messages.h"
+
+#include <cmath>
+#include <limits>
+
+#include "proto/wire_convert.h"
+
+namespace kernelserve::rpc {
+namespace {
+
+Result<engine::Input> ToInput(const v1::InlineTensor& tensor) {
+  KS_ASSIGN_OR_RETURN(TensorSpec spec, wire::FromProto(tensor.spec()));
+  return engine::InlineInput{std::move(spec), tensor.payload()};
+}
+
+Result<engine::Input> ToInput(const v1::RandomTensor& random, uint64_t seed) {
+  KS_ASSIGN_OR_RETURN(TensorSpec spec, wire::FromProto(random.spec()));
+  if (!v1::Distribution_IsValid(random.distribution())) {
+    return InvalidArgument("distribution ", int{random.distribution()}, " is not a known one");
+  }
+  const double scale = random.has_scale() ? random.scale() : 1;
+  for (const double value : {scale, random.offset()}) {
+    if (!(std::abs(value) <= std::numeric_limits<float>::max())) {
+      return InvalidArgument("a scale or offset is ", value, "; expected a finite f32 value");
+    }
+  }
+  return engine::RandomInput{
+      std::move(spec),
+      {static_cast<Distribution>(random.distribution()), static_cast<float>(scale),
+       static_cast<float>(random.offset()), seed}};
+}
+
+Result<engine::Input> ToInput(const v1::Input& input) {
+  if (input.has_tensor()) return ToInput(input.tensor());
+  if (input.has_handle()) return engine::ResidentInput{input.handle()};
+  if (!input.has_from_step()) return InvalidArgument("it has no tensor, handle or from_step");
+  return engine::StepOutputInput{input.from_step().step(), input.from_step().output()};
+}
+
+Result<engine::Input> ToInput(const v1::BenchmarkInput& input, uint64_t seed) {
+  if (input.has_tensor()) return ToInput(input.tensor());
+  if (input.has_handle()) return engine::ResidentInput{input.handle()};
+  if (!input.has_random()) return InvalidArgument("it has no random, tensor or handle");
+  return ToInput(input.random(), seed);
+}
+
+// Inputs get different values, which do not depend on a map's order.
+uint64_t SeedFor(uint64_t seed, std::string_view name) {
+  for (const char c : name) seed = MixBits(seed + static_cast<unsigned char>(c));
+  return seed;
+}
+
+Status AddInput(engine::Step& step, const std::string& name, Result<engine::Input> input) {
+  if (!input.ok()) return input.status().WithContext(StrCat("input ", Quote(name)));
+  step.inputs.emplace_back(name, *std::move(input));
+  return {};
+}
+
+Result<engine::Delivery> ToDelivery(v1::Delivery delivery) {
+  if (delivery == v1::DELIVERY_INLINE) return engine::Delivery::kInline;
+  if (delivery == v1::DELIVERY_RESIDENT) return engine::Delivery::kResident;
+  if (delivery == v1::DELIVERY_AUTO) return engine::Delivery::kAuto;
+  return InvalidArgument("delivery ", int{delivery}, " is not a known one");
+}
+
+Status FillStep(const v1::Step& from, engine::Step& step) {
+  KS_ASSIGN_OR_RETURN(step.attrs, wire::FromProto(from.attrs()));
+  for (const auto& [name, input] : from.inputs()) {
+    KS_RETURN_IF_ERROR(AddInput(step, name, ToInput(input)));
+  }
+  for (const v1::OutputRequest& output : from.outputs()) {
+    KS_ASSIGN_OR_RETURN(const engine::Delivery delivery, ToDelivery(output.delivery()));
+    step.outputs.push_back({output.name(), delivery});
+  }
+  return {};
+}
+
+Status FillStep(const v1::BenchmarkRequest& from, engine::Step& step) {
+  KS_ASSIGN_OR_RETURN(step.attrs, wire::FromProto(from.attrs()));
+  for (const auto& [name, input] : from.inputs()) {
+    KS_RETURN_IF_ERROR(AddInput(step, name, ToInput(input, SeedFor(from.seed(), name))));
+  }
+  for (const std::string& output : from.outputs()) step.outputs.push_back({output});
+  return {};
+}
+
+template <typename Message>
+Result<engine::Step> ToStep(const Message& from) {
+  engine::Step step = {.op = from.op(), .kernel = from.kernel()};
+  const Status status = FillStep(from, step);
+  if (!status.ok()) return status.WithContext(StrCat("operator ", Quote(from.op())));
+  return step;
+}
+
+template <typename Request>
+void AddPayloads(std::vector<wire::Payload> payloads, size_t message_bytes, Request& request) {
+  request.overhead_bytes = static_cast<int64_t>(message_bytes);
+  for (wire::Payload& payload : payloads) {
+    request.overhead_bytes -= static_cast<int64_t>(payload.size());
+    request.payloads.push_back(ToHostBytes(std::move(payload)));
+  }
+}
+
+template <typename Message>
+void SetRates(const Cost& cost, double micros, Message& message) {
+  if (micros <= 0) return;
+  message.set_tflops(cost.flops / micros * 1e-6);
+  message.set_gbps(cost.bytes / micros * 1e-3);
+}
+
+void FillOutput(const engine::Output& from, v1::Output& output,
+                std::vector<wire::BorrowedBytes>& payloads) {
+  output.set_name(std::string(from.name));
+  if (const auto* resident = std::get_if<engine::TensorInfo>(&from.value)) {
+    *output.mutable_resident() = ToProto(*resident);
+    return;
+  }
+  const auto& tensor = std::get<engine::InlineOutput>(from.value);
+  *output.mutable_tensor()->mutable_spec() = wire::ToProto(tensor.spec);
+  output.mutable_tensor()->set_payload(static_cast<uint32_t>(payloads.size()));
+  payloads.push_back(Borrow(tensor.data));
+}
+
+}  // namespace
+
+engine::HostBytes ToHostBytes(wire::Payload payload) {
+  const auto owner = std::make_shared<const wire::Payload>(std::move(payload));
+  engine::HostBytes bytes = {.owner = owner};
+  bytes.pieces.reserve(owner->slices().size());
+  for (const grpc::Slice& slice : owner->slices()) {
+    bytes.pieces.push_back(std::as_bytes(std::span(slice.begin(), slice.size())));
+  }
+  return bytes;
+}
+
+wire::BorrowedBytes Borrow(engine::PinnedBytes pinned) {
+  return {pinned.bytes.data(), pinned.bytes.size(), std::move(pinned.owner)};
+}
+
+Result<engine::RunRequest> ToEngine(const v1::RunRequest& request,
+                                    std::vector<wire::Payload> payloads, size_t message_bytes,
+                                    const engine::Limits& limits) {
+  if (request.id().size() > kMaxIdBytes) {
+    return InvalidArgument("the request's id has ", request.id().size(),
+                           " bytes, above the limit of ", kMaxIdBytes);
+  }
+  KS_RETURN_IF_ERROR(engine::CheckStepCount(limits, request.steps_size()));
+  engine::RunRequest run = {.max_inline_bytes = request.max_inline_bytes()};
+  run.steps.reserve(request.steps_size());
+  for (const v1::Step& from : request.steps()) {
+    Result<engine::Step> step = ToStep(from);
+    if (!step.ok()) return engine::InStep(run.steps.size(), request.steps_size(), step.status());
+    run.steps.push_back(*std::move(step));
+  }
+  AddPayloads(std::move(payloads), message_bytes, run);
+  return run;
+}
+
+Result<engine::BenchmarkRequest> ToEngine(const v1::BenchmarkRequest& request,
+                                          std::vector<wire::Payload> payloads,
+                                          size_t message_bytes) {
+  engine::BenchmarkRequest benchmark = {.warm_cache = request.warm_cache()};
+  KS_ASSIGN_OR_RETURN(benchmark.step, ToStep(request));
+  if (request.has_warmups()) benchmark.warmups = request.warmups();
+  if (request.samples() != 0) benchmark.samples = request.samples();
+  AddPayloads(std::move(payloads), message_bytes, benchmark);
+  return benchmark;
+}
+
+v1::ResidentTensor ToProto(const engine::TensorInfo& info) {
+  v1::ResidentTensor tensor;
+  tensor.set_handle(info.handle);
+  *tensor.mutable_spec() = wire::ToProto(info.spec);
+  tensor.set_sealed(info.sealed);
+  tensor.set_version(info.version);
+  return tensor;
+}
+
+v1::BenchmarkResponse ToProto(const engine::BenchmarkResult& result) {
+  v1::BenchmarkResponse response;
+  response.set_kernel(result.kernel->name);
+  response.set_config(result.config);
+  response.mutable_samples_us()->Add(result.samples_us.begin(), result.samples_us.end());
+  response.set_median_us(result.median_us);
+  SetRates(result.cost, result.median_us, response);
+  response.set_flops(result.cost.flops);
+  response.set_bytes(result.cost.bytes);
+  response.set_workspace_bytes(result.workspace_bytes);
+  return response;
+}
+
+std::vector<wire::BorrowedBytes> ToProto(const engine::RunResult& result,
+                                         v1::RunResponse& response) {
+  std::vector<wire::BorrowedBytes> payloads;
+  for (const engine::StepResult& from : result.steps) {
+    v1::StepResult& step = *response.add_steps();
+    step.set_op(from.kernel->op);
+    step.set_kernel(from.kernel->name);
+    step.set_config(from.config);
+    step.set_kernel_us(from.kernel_us);
+    SetRates(from.cost, from.kernel_us, step);
+    for (const engine::Output& output : from.outputs) {
+      FillOutput(output, *step.add_outputs(), payloads);
+    }
+  }
+  v1::Timing& timing = *response.mutable_timing();
+  timing.set_queue_us(result.timing.queue_us);
+  timing.set_upload_us(result.timing.upload_us);
+  timing.set_kernel_us(result.timing.kernel_us);
+  timing.set_download_us(result.timing.download_us);
+  timing.set_total_us(result.timing.total_us);
+  timing.set_overlapped(result.timing.overlapped);
+  return payloads;
+}
+
+}  // namespace kernelserve::rpc

@@ -1,0 +1,49 @@
+// The methods that the server answers.
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "proto/wire.h"
+#include "server/rpc/call.h"
+
+namespace kernelserve::rpc {
+
+struct Method {
+  std::string_view path;  // "/package.Service/Method".
+  std::unique_ptr<Handler> (*make_handler)(Call&) = nullptr;
+  bool while_draining = false;
+};
+
+std::vector<Method> RunMethods();
+std::vector<Method> TensorMethods();
+std::vector<Method> InfoMethods();
+std::vector<Method> StandardMethods();
+
+// For Outgoing::on_dropped: tensors whose handles nobody learnt could never be released.
+std::function<void()> ReleaseLater(engine::Engine& engine, std::shared_ptr<engine::Session> session,
+                                   std::vector<std::string> handles);
+
+template <typename HandlerType>
+std::unique_ptr<Handler> Make(Call& call) {
+  return std::make_unique<HandlerType>(call);
+}
+
+// A unary method that is answered on the spot, without the device.
+template <typename Request, auto kAnswer>
+class Immediate final : public Handler {
+ public:
+  using Handler::Handler;
+
+  Status OnMessage(const grpc::ByteBuffer& message) override {
+    Request request;
+    KS_RETURN_IF_ERROR(wire::Decode(message, request).status());
+    KS_ASSIGN_OR_RETURN(const auto response, kAnswer(call(), request));
+    call().Reply({wire::Encode(response)});
+    return {};
+  }
+};
+
+}  // namespace kernelserve::rpc

@@ -1,0 +1,189 @@
+// Run, RunStream and Benchmark.
+#include "proto/wire_channel.h"
+#include "proto/wire_convert.h"
+#include "server/engine/guarded.h"
+#include "server/rpc/messages.h"
+#include "server/rpc/methods.h"
+
+namespace kernelserve::rpc {
+namespace {
+
+using RunResult = Result<engine::RunResult>;
+
+// The registry's own text, never the caller's.
+std::string_view OpLabel(const Registry& registry, std::string_view name) {
+  const Result<const OpDef*> op = registry.FindOp(name);
+  return op.ok() ? std::string_view((*op)->name) : "unknown";
+}
+
+std::string_view OpLabel(const Registry& registry, const v1::RunRequest& request) {
+  if (request.steps().empty()) return "unknown";
+  for (const v1::Step& step : request.steps()) {
+    if (step.op() != request.steps(0).op()) return "mixed";
+  }
+  return OpLabel(registry, request.steps(0).op());
+}
+
+// What is known of a request while it runs.
+struct Ticket {
+  Clock::time_point arrival = Clock::now();
+  std::string id = {};
+  std::string_view op = "unknown";
+  std::shared_ptr<engine::Session> session = nullptr;
+};
+
+class RunHandlerBase : public Handler {
+ public:
+  using Handler::Handler;
+
+ protected:
+  // Fills in as much of the ticket as it can, even on an error. `done` gets it with the result.
+  template <typename Done>
+  Status Submit(const grpc::ByteBuffer& message, Ticket& ticket, Done done) {
+    google::protobuf::Arena arena;
+    auto& request = *google::protobuf::Arena::Create<v1::RunRequest>(&arena);
+    KS_ASSIGN_OR_RETURN(std::vector<wire::Payload> payloads, wire::Decode(message, request));
+    if (request.id().size() <= kMaxIdBytes) ticket.id = request.id();
+    ticket.op = OpLabel(engine().registry(), request);
+    KS_ASSIGN_OR_RETURN(engine::Caller caller, call().MakeCaller());
+    caller.arrival = ticket.arrival;
+    ticket.session = caller.session;
+    KS_ASSIGN_OR_RETURN(engine::RunRequest run, ToEngine(request, std::move(payloads),
+                                                         message.Length(), engine().limits()));
+    return engine().Run(std::move(caller), std::move(run),
+                        call().Bind<engine::RunResult>([ticket, done](const RunResult& result) {
+                          return done(ticket, result);
+                        }));
+  }
+
+  // `response` is `envelope` or a field of it.
+  Outgoing Answer(const Ticket& ticket, const engine::RunResult& result, v1::RunResponse& response,
+                  const google::protobuf::MessageLite& envelope) {
+    call().service().metrics.ObserveRun(ticket.op, result);
+    response.set_id(ticket.id);
+    response.set_device(engine().device().id);
+    const std::vector<wire::BorrowedBytes> payloads = ToProto(result, response);
+    std::vector<std::string> handles;
+    for (const engine::StepResult& step : result.steps) {
+      for (const engine::Output& output : step.outputs) {
+        const auto* resident = std::get_if<engine::TensorInfo>(&output.value);
+        if (resident != nullptr) handles.push_back(resident->handle);
+      }
+    }
+    return {wire::Encode(envelope, payloads),
+            ReleaseLater(engine(), ticket.session, std::move(handles))};
+  }
+};
+
+class RunHandler final : public RunHandlerBase {
+ public:
+  using RunHandlerBase::RunHandlerBase;
+
+  Status OnMessage(const grpc::ByteBuffer& message) override {
+    Ticket ticket;
+    Status status = Submit(message, ticket, [this](const Ticket& done, const RunResult& result) {
+      if (!result.ok()) return result.status();
+      v1::RunResponse response;
+      call().Reply(Answer(done, *result, response, response));
+      return Status();
+    });
+    call().set_op_label(ticket.op);
+    return status;
+  }
+};
+
+class RunStreamHandler final : public RunHandlerBase {
+ public:
+  using RunHandlerBase::RunHandlerBase;
+
+  void OnStart() override {
+    call().set_rpc_label({});  // Each request is counted instead.
+    ReadMore();
+  }
+
+  Status OnMessage(const grpc::ByteBuffer& message) override {
+    const uint64_t slot = call().TakeSlot();
+    const auto respond = [this, slot](const Ticket& ticket, const RunResult& result) {
+      Respond(slot, ticket, result);
+      return Status();
+    };
+    Ticket ticket;
+    const Status status = engine::Guarded([&] { return Submit(message, ticket, respond); });
+    if (!status.ok()) Respond(slot, ticket, status);
+    ReadMore();
+    return {};
+  }
+
+  Status OnHalfClose() override {
+    call().Finish({});
+    return {};
+  }
+
+  Status OnSent() override {
+    ReadMore();
+    return {};
+  }
+
+  Status OnTick() override {
+    if (draining()) call().Finish(ShuttingDown());
+    return {};
+  }
+
+ private:
+  static constexpr size_t kMaxUnanswered = 256;
+
+  // A caller who sends faster than it is served is slowed down, not refused.
+  void ReadMore() {
+    const size_t window = engine().congested() ? 1 : kMaxUnanswered;
+    if (call().unsent() < window) call().Read(Call::Patience::kUnlimited);
+  }
+
+  void Respond(uint64_t slot, const Ticket& ticket, const RunResult& result) {
+    call().service().metrics.CountRequest("RunStream", ticket.op, result.status().code(),
+                                          engine::ToMicros(Clock::now() - ticket.arrival) * 1e-6);
+    v1::RunStreamResponse response;
+    if (result.ok()) {
+      call().Send(slot, Answer(ticket, *result, *response.mutable_result(), response));
+      return;
+    }
+    response.mutable_result()->set_id(ticket.id);
+    *response.mutable_error() = wire::ToProto(result.status());
+    call().Send(slot, {wire::Encode(response)});
+  }
+};
+
+class BenchmarkHandler final : public Handler {
+ public:
+  using Handler::Handler;
+
+  Status OnMessage(const grpc::ByteBuffer& message) override {
+    v1::BenchmarkRequest request;
+    KS_ASSIGN_OR_RETURN(std::vector<wire::Payload> payloads, wire::Decode(message, request));
+    call().set_op_label(OpLabel(engine().registry(), request.op()));
+    KS_ASSIGN_OR_RETURN(engine::Caller caller, call().MakeCaller());
+    KS_ASSIGN_OR_RETURN(engine::BenchmarkRequest benchmark,
+                        ToEngine(request, std::move(payloads), message.Length()));
+    return engine().Benchmark(std::move(caller), std::move(benchmark),
+                              call().Bind<engine::BenchmarkResult>(
+                                  [this](const auto& result) { return OnDone(result); }));
+  }
+
+ private:
+  Status OnDone(const Result<engine::BenchmarkResult>& result) {
+    KS_RETURN_IF_ERROR(result.status());
+    v1::BenchmarkResponse response = ToProto(*result);
+    response.set_device(engine().device().id);
+    call().Reply({wire::Encode(response)});
+    return {};
+  }
+};
+
+}  // namespace
+
+std::vector<Method> RunMethods() {
+  return {{wire::kRunPath, Make<RunHandler>},
+          {wire::kRunStreamPath, Make<RunStreamHandler>},
+          {wire::kBenchmarkPath, Make<BenchmarkHandler>}};
+}
+
+}  // namespace kernelserve::rpc
