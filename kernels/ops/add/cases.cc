@@ -1,0 +1,95 @@
+#include <utility>
+
+#include "kernels/ops/add/op.h"
+#include "kernels/ops/add/reference.h"
+#include "kernels/ops/gemm/case_fills.h"
+
+namespace kernelserve::add {
+namespace {
+
+using enum DType;
+using gemm::Integers, gemm::kInf, gemm::kNaN;
+using Cases = std::vector<Case>;
+
+std::string Sizes(const Shape& shape) {
+  std::string text;
+  for (const int64_t size : shape) text += StrCat(text.empty() ? "" : "x", size);
+  return text.empty() ? "scalar" : text;
+}
+
+Case& Add(Cases& cases, std::string_view name, DType dtype, const Shape& a, const Shape& b) {
+  return cases.emplace_back(Case{.name = StrCat(name, "_", dtype, "_", Sizes(a), "_", Sizes(b)),
+                                 .inputs = {{"a", {dtype, a}}, {"b", {dtype, b}}}});
+}
+
+void AddShapes(Cases& cases, DType dtype) {
+  for (const Shape& shape : std::vector<Shape>{{7}, {}, {0}, {3, 0, 5}, {64, 128}, {33'001}}) {
+    Add(cases, "same", dtype, shape, shape);
+  }
+  for (const auto& [a, b] : std::vector<std::pair<Shape, Shape>>{
+           {{37, 64}, {64}},
+           {{37}, {5, 37}},
+           {{19, 1}, {19, 24}},
+           {{19, 1}, {1, 23}},
+           {{}, {4096}},
+           {{1031}, {1}},
+           {{2, 3, 4, 8}, {1, 1, 4, 8}},
+           {{1, 5}, {0, 1}},
+           {{70'001, 1, 1}, {2}},
+           {{2, 1, 3, 1, 2, 1, 3, 1}, {1, 3, 1, 2, 1, 3, 1, 8}},
+       }) {
+    Add(cases, "broadcast", dtype, a, b);
+  }
+  Add(cases, "waves", dtype, {2051, 4099}, {2051, 4099}).tier = Tier::kMedium;
+  Add(cases, "waves", dtype, {2051, 4096}, {4096}).tier = Tier::kMedium;
+}
+
+void AddValues(Cases& cases, DType dtype) {
+  // Each of these with each: Inf - Inf, sums that overflow, and subnormals.
+  const std::vector<double> special = {0, 1, -1, kInf, -kInf, kNaN, 6e4, 3e38, 6e-8, 1e-39};
+  const int64_t count = std::ssize(special);
+  Case& test = Add(cases, "special", dtype, {count, count}, {count, count});
+  test.inputs[kA].fill = [=](int64_t index) { return special[index / count]; };
+  test.inputs[kB].fill = [=](int64_t index) { return special[index % count]; };
+  for (const DType out : FloatDTypes()) {
+    if (out == dtype) continue;
+    Add(cases, StrCat("to_", out), dtype, {9, 8}, {9, 8}).attrs["out_dtype"] = StrCat(out);
+    Add(cases, StrCat("to_", out), dtype, {9, 7}, {7}).attrs["out_dtype"] = StrCat(out);
+  }
+}
+
+Cases AllCases() {
+  Cases cases;
+  for (const DType dtype : FloatDTypes()) {
+    AddShapes(cases, dtype);
+    AddValues(cases, dtype);
+  }
+  Case& repeats = Add(cases, "repeats", kBF16, {1024, 2048}, {1024, 2048});
+  repeats.tier = Tier::kMedium;
+  repeats.repeats = 500;
+  // Cheap fills, as only the offsets matter.
+  for (const Shape& b : {Shape{65'539, 32'771}, Shape{32'771}}) {
+    Case& test = Add(cases, "long_offsets", kBF16, {65'539, 32'771}, b);
+    test.tier = Tier::kLarge;
+    for (const int input : {kA, kB}) test.inputs[input].fill = Integers(input, -100, 100);
+  }
+  Add(cases, "mismatch", kF32, {2, 3}, {4}).error = "input 'b' is f32[4]; expected a shape that";
+  Add(cases, "overflow", kF32, {1 << 30, 1}, {1 << 30}).error = "overflows";
+  Case& mixed = Add(cases, "mixed_dtypes", kF32, {4}, {4});
+  mixed.inputs[kB].spec.dtype = kF16;
+  mixed.error = "expected dtype f32";
+  return cases;
+}
+
+// Half a rounding step, element by element: stricter than the common rule.
+std::optional<Tolerance> ToleranceOf(const Problem& problem) {
+  const DType dtype = problem.output(kOut).dtype;
+  if (dtype == kF32) return Tolerance{0, 0x1p-24};
+  return dtype == kF16 ? Tolerance{0x1p-25, 0x1p-11} : Tolerance{0x1p-134, 0x1p-8};
+}
+
+const bool kRegistered = RegisterSuite(
+    {.op = "add", .cases = AllCases, .reference = Reference, .tolerance = ToleranceOf});
+
+}  // namespace
+}  // namespace kernelserve::add

@@ -1,0 +1,181 @@
+#include <algorithm>
+#include <array>
+#include <cmath>
+
+#include "kernels/backends/cpu/cpu_device.h"
+#include "kernels/backends/cpu/parallel.h"
+#include "kernels/backends/cpu/tiled_product.h"
+#include "kernels/core/registry.h"
+#include "kernels/ops/trimul/pipeline.h"
+#include "kernelserve/convert.h"
+
+namespace kernelserve::trimul {
+namespace {
+
+constexpr int64_t kTile = TiledProduct::kTile;
+using Row = std::array<float, kTile>;
+
+float LoadOr(const Array& array, int64_t index, float if_absent) {
+  if (array.data == nullptr) return if_absent;
+  return static_cast<float>(LoadElement(array.data, array.dtype, index));
+}
+
+// values += the array's elements from `first`, if it is there. At most kTile of them.
+void AddFrom(const Array& array, int64_t first, int64_t count, float* values) {
+  if (array.data == nullptr) return;
+  Row loaded;
+  ToFloats(array.data, array.dtype, first, count, loaded.data());
+  for (int64_t i = 0; i < count; ++i) values[i] += loaded[i];
+}
+
+void MultiplyBy(const float* factors, int64_t count, float* values) {
+  for (int64_t i = 0; i < count; ++i) values[i] *= factors[i];
+}
+
+void NormalizeRow(const Norm& norm, float* z) {
+  double sum = 0;
+  for (int64_t i = 0; i < norm.width; ++i) sum += z[i];
+  const auto mean = static_cast<float>(sum / static_cast<double>(norm.width));
+  double squares = 0;
+  for (int64_t i = 0; i < norm.width; ++i) {
+    z[i] -= mean;
+    squares += double{z[i]} * z[i];
+  }
+  const auto scale =
+      static_cast<float>(1 / std::sqrt(squares / static_cast<double>(norm.width) + norm.eps));
+  for (int64_t first = 0; first < norm.width; first += kTile) {
+    const int64_t count = std::min(kTile, norm.width - first);
+    Row weight;
+    ToFloats(norm.weight.data, norm.weight.dtype, first, count, weight.data());
+    for (int64_t i = 0; i < count; ++i) z[first + i] = z[first + i] * scale * weight[i];
+    AddFrom(norm.bias, first, count, z + first);
+  }
+}
+
+// At most kTile columns, side by side, so that memory is read along its rows.
+void NormalizeColumns(const NormalizeStep& step, int64_t first, int64_t count) {
+  const Norm& norm = step.norm;
+  const auto channel = [&](int64_t c) { return step.sums + c * step.stride + first; };
+  const auto width = static_cast<float>(norm.width);
+  Row mean = {};
+  Row scale = {};
+  for (int64_t c = 0; c < norm.width; ++c) AddFrom({channel(c)}, 0, count, mean.data());
+  for (float& value : mean) value /= width;
+  for (int64_t c = 0; c < norm.width; ++c) {
+    float* values = channel(c);
+    for (int64_t i = 0; i < count; ++i) {
+      values[i] -= mean[i];
+      scale[i] += values[i] * values[i];
+    }
+  }
+  for (float& value : scale) value = 1 / std::sqrt(value / width + norm.eps);
+  for (int64_t c = 0; c < norm.width; ++c) {
+    const float weight = LoadOr(norm.weight, c, 1);
+    const float bias = LoadOr(norm.bias, c, 0);
+    float* values = channel(c);
+    for (int64_t i = 0; i < count; ++i) values[i] = values[i] * scale[i] * weight + bias;
+    if (step.gate != nullptr) MultiplyBy(step.gate + c * step.count + first, count, values);
+  }
+}
+
+void FinishRow(const ProductStep& step, int64_t batch, int64_t row, IndexRange columns,
+               float* values) {
+  const auto [first, count] = columns;
+  const float row_bias = LoadOr(step.row_bias, row, 0);
+  for (int64_t i = 0; i < count; ++i) values[i] += row_bias;
+  AddFrom(step.column_bias, first, count, values);
+  for (int64_t i = 0; step.sigmoid && i < count; ++i) values[i] = 1 / (1 + std::exp(-values[i]));
+  if (step.gate != nullptr) MultiplyBy(step.gate + row * step.n + first, count, values);
+  if (step.column_scale != nullptr) MultiplyBy(step.column_scale + first, count, values);
+  const int64_t index = step.RowStart(batch, row) + first;
+  AddFrom(step.residual, index, count, values);
+  FromFloats(values, count, step.out, step.out_dtype, index);
+}
+
+Factor FactorOf(const Operand& operand, int64_t batch) {
+  return DenseFactor(operand.array.data, operand.array.dtype, operand.first + batch * operand.batch,
+                     operand.line, operand.depth);
+}
+
+class CpuSteps final : public Steps {
+ public:
+  CpuSteps(void* scratch, int64_t scratch_bytes)
+      : scratch_(scratch), scratch_bytes_(scratch_bytes) {}
+
+  Status Run(const GatherStep& step) override {
+    const int64_t d = step.norm.width;
+    ParallelRanges(step.count, CeilDiv(1 << 14, d), [&](int64_t begin, int64_t end) {
+      for (int64_t i = begin; i < end; ++i) {
+        const int64_t pair = step.pairs[i] = step.window.Pair(step.first + i);
+        step.masks[i] = LoadOr(step.mask, pair, 1);
+        ToFloats(step.x.data, step.x.dtype, pair * d, d, step.z + i * d);
+        NormalizeRow(step.norm, step.z + i * d);
+      }
+    });
+    return {};
+  }
+
+  Status Run(const ProductStep& step) override {
+    const int64_t down = CeilDiv(step.m, kTile);
+    const int64_t across = CeilDiv(step.n, kTile);
+    const int64_t tiles = step.batches * down * across;
+    if (tiles == 0) return {};
+    const TiledProduct product(step.m, step.n, step.k, tiles, scratch_bytes_);
+    product.ForEachTile(tiles, scratch_, [&](int64_t tile, float* scratch) {
+      const int64_t batch = tile / across / down;
+      const IndexRange rows = TiledProduct::TileRange(tile / across % down, step.m);
+      const IndexRange columns = TiledProduct::TileRange(tile % across, step.n);
+      float* sums =
+          product.Sum(FactorOf(step.a, batch), rows, FactorOf(step.b, batch), columns, scratch);
+      for (int64_t i = 0; i < rows.count; ++i) {
+        FinishRow(step, batch, rows.first + i, columns, sums + i * columns.count);
+      }
+    });
+    return {};
+  }
+
+  Status Run(const NormalizeStep& step) override {
+    ParallelRanges(step.count, kTile,
+                   [&](int64_t begin, int64_t end) { NormalizeColumns(step, begin, end - begin); });
+    return {};
+  }
+
+ private:
+  void* scratch_;
+  int64_t scratch_bytes_;
+};
+
+// Enough for the largest tile of any of the products.
+int64_t ScratchBytes(const Params& p, int64_t limit) {
+  const int64_t side = std::max({p.batch * p.n * p.n, p.d, p.h});
+  const TiledProduct largest(side, side, std::max({p.n, p.d, p.h}), ThreadCount(), limit);
+  return RoundUp(largest.workspace_bytes(), kAlignment);
+}
+
+Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device, const PlanOptions& options) {
+  constexpr int64_t kChunk = 16384;  // Tiles for 64 threads; the same always, as the bits must be.
+  constexpr double kStepSeconds = 5e-5;
+  const int64_t scratch_bytes = ScratchBytes(ParamsOf(problem), options.workspace_limit / 4);
+  KS_ASSIGN_OR_RETURN(const Pipeline pipeline,
+                      Pipeline::Make(problem, options.workspace_limit - scratch_bytes, kChunk));
+  const Cost cost = pipeline.cost();
+  return Plan{
+      .workspace_bytes = pipeline.workspace_bytes() + scratch_bytes,
+      .estimated_seconds =
+          EstimateSeconds(cost, device, 0.3) + kStepSeconds * pipeline.step_count(),
+      .launch = OnCpuStream([=](const LaunchArgs& args) {
+        CpuSteps steps(args.workspace_at<void>(pipeline.workspace_bytes()), scratch_bytes);
+        static_cast<void>(pipeline.Run(args, steps));  // These steps cannot fail.
+      }),
+  };
+}
+
+const bool kRegistered = RegisterKernel({
+    .op = "trimul",
+    .name = "trimul.cpu",
+    .doc = "f32 throughout, with OpenBLAS's products.",
+    .plan = PlanCpu,
+});
+
+}  // namespace
+}  // namespace kernelserve::trimul
