@@ -93,8 +93,8 @@ void FinishRow(const ProductStep& step, int64_t batch, int64_t row, IndexRange c
 }
 
 Factor FactorOf(const Operand& operand, int64_t batch) {
-  return DenseFactor(operand.array.data, operand.array.dtype, operand.first + batch * operand.batch,
-                     operand.line, operand.depth);
+  return DenseFactor(operand.array.data, operand.array.dtype, operand.Start(batch, 0), operand.line,
+                     operand.depth);
 }
 
 class CpuSteps final : public Steps {

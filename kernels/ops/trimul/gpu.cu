@@ -85,42 +85,43 @@ __device__ void FinishQuad(const ProductStep& step, int64_t batch, int64_t row, 
   gpu::StoreQuad(step.out, step.out_dtype, index, left, quad);
 }
 
+// One tile's place in the output, and where its factors start.
 struct TilePlace {
   int64_t batch;
   int64_t row;
   int64_t column;
+  int64_t a_first;
+  int64_t b_first;
 };
 
-__device__ gpu::DenseLoader LoaderOf(const Operand& operand, int64_t batch, int64_t line,
-                                     int64_t lines, int64_t k) {
-  return {operand.array.data,
-          operand.array.dtype,
-          operand.first + batch * operand.batch + line * operand.line,
-          operand.line,
-          operand.depth,
-          lines - line,
-          k};
+template <typename Tile>
+__device__ TilePlace PlaceOf(const ProductStep& step, int64_t tile) {
+  const int64_t across = CeilDiv(step.n, Tile::kColumns);
+  const int64_t down = CeilDiv(step.m, Tile::kRows);
+  const int64_t batch = tile / across / down;
+  const int64_t row = tile / across % down * Tile::kRows;
+  const int64_t column = tile % across * Tile::kColumns;
+  return {batch, row, column, step.a.Start(batch, row), step.b.Start(batch, column)};
 }
 
+__device__ gpu::DenseLoader LoaderOf(const Operand& operand, int64_t first, int64_t lines,
+                                     int64_t k) {
+  return {operand.array.data, operand.array.dtype, first, operand.line, operand.depth, lines, k};
+}
+
+// A block for each tile, from `first_tile` on.
 template <typename Tile>
 __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerProcessor)
-    ProductKernel(const ProductStep step, int64_t tiles) {
+    ProductKernel(const ProductStep step, int64_t first_tile) {
   __shared__ gpu::TileStorage<Tile> storage;
   __shared__ TilePlace place;  // The sums leave no registers for it.
-  for (int64_t tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
-    if (threadIdx.x == 0) {
-      const int64_t across = CeilDiv(step.n, Tile::kColumns);
-      const int64_t down = CeilDiv(step.m, Tile::kRows);
-      place = {tile / across / down, tile / across % down * Tile::kRows,
-               tile % across * Tile::kColumns};
-    }
-    __syncthreads();
-    gpu::MultiplyTile(storage, LoaderOf(step.a, place.batch, place.row, step.m, step.k),
-                      LoaderOf(step.b, place.batch, place.column, step.n, step.k), step.k,
-                      [&](int i, int j, gpu::Quad quad) {
-                        FinishQuad(step, place.batch, place.row + i, place.column + j, quad);
-                      });
-  }
+  if (threadIdx.x == 0) place = PlaceOf<Tile>(step, first_tile + blockIdx.x);
+  __syncthreads();
+  gpu::MultiplyTile(storage, LoaderOf(step.a, place.a_first, step.m - place.row, step.k),
+                    LoaderOf(step.b, place.b_first, step.n - place.column, step.k), step.k,
+                    [&](int i, int j, gpu::Quad quad) {
+                      FinishQuad(step, place.batch, place.row + i, place.column + j, quad);
+                    });
 }
 
 class GpuSteps final : public Steps {
@@ -159,8 +160,12 @@ class GpuSteps final : public Steps {
   template <typename Tile>
   Status Multiply(const ProductStep& step) {
     const int64_t tiles = Tiles<Tile>(step);
-    return gpu::Launch(ProductKernel<Tile>, {gpu::BlocksFor(tiles), Tile::kThreads}, stream_, step,
-                       tiles);
+    for (int64_t first = 0; first < tiles; first += gpu::BlocksFor(tiles)) {
+      KS_RETURN_IF_ERROR(gpu::Launch(ProductKernel<Tile>,
+                                     {gpu::BlocksFor(tiles - first), Tile::kThreads}, stream_, step,
+                                     first));
+    }
+    return {};
   }
 
   Stream* stream_;

@@ -61,6 +61,8 @@ struct Operand {
   int64_t line = 0;
   int64_t depth = 1;
   int64_t batch = 0;
+
+  KS_HOST_DEVICE int64_t Start(int64_t b, int64_t i) const { return first + b * batch + i * line; }
 };
 
 // out[b,i,j] = finish(sum over l of a[b,i,l] * b[b,j,l]), where `finish` applies the optional
