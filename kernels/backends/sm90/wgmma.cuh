@@ -86,13 +86,13 @@ __device__ inline void MmaWait() {
 template <int kCount>
 __device__ inline void KeepInRegisters(float (&values)[kCount]) {
 #pragma unroll
-  for (float& value : values) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
 
 template <int kCount>
 __device__ inline void KeepInRegisters(uint32_t (&values)[kCount]) {
 #pragma unroll
-  for (uint32_t& value : values) asm volatile("" : "+r"(value)::"memory");
+  for (int i = 0; i < kCount; ++i) asm volatile("" : "+r"(values[i])::"memory");
 }
 
 // Columns 16*step to 16*step+15 of an accumulator as an A fragment, which is also the order
