@@ -1,0 +1,86 @@
+"""Decode against PyTorch's attention, which gets the same keys unpaged and heads first."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+from torch.nn.functional import scaled_dot_product_attention
+
+from measure import Case, Check, accuracy_rule
+
+
+@dataclass
+class Shape:
+    """One decode step. A page size of 0 stands for an unpaged cache."""
+
+    name: str
+    lengths: Sequence[int]
+    page: int
+    heads: int = 32
+    kv_heads: int = 8
+    dim: int = 128
+    queries: int = 1
+
+
+SHAPES = [
+    *(Shape("B=32, 8192 keys", [8192] * 32, page) for page in (16, 256, 1, 0)),
+    *(Shape("B=1, 131072 keys", [131072], page) for page in (16, 256)),
+    Shape("B=29, 9001 keys", [9001] * 29, 16),
+    Shape("B=256, 1024 keys", [1024] * 256, 16),
+    Shape("B=1, 4096 keys", [4096], 16),
+    Shape("65536 keys and 63 x 1000", [1000] * 63 + [65536], 16),
+    Shape("B=32, 8192 keys, D=64", [8192] * 32, 16, dim=64),
+    Shape("B=32, 4096 keys, D=256", [4096] * 32, 16, dim=256),
+    Shape("B=32, 8192 keys, 64 heads, 8 queries", [8192] * 32, 16, heads=64, queries=8),
+]
+
+
+def _randn(*sizes: int) -> torch.Tensor:
+    return torch.randn(sizes, dtype=torch.bfloat16, device="cuda")
+
+
+def _attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    """One sequence in eager PyTorch; every tensor is [tokens, heads, D]."""
+    grouped = q.unflatten(1, (k.shape[1], -1))
+    scores = torch.einsum("qhgd,khd->qhgk", grouped, k) * q.shape[-1] ** -0.5
+    return torch.einsum("qhgk,khd->qhgd", scores.softmax(-1), v).flatten(1, 2)
+
+
+def _check_last_sequence(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> Check:
+    exact = _attend(q.double(), k.double(), v.double())
+    return accuracy_rule(exact, _attend(q, k, v), lambda out: out[-1])
+
+
+def _case(shape: Shape) -> Case:
+    batch, longest = len(shape.lengths), max(shape.lengths)
+    page = shape.page or longest
+    counts = [-(-length // page) for length in shape.lengths]
+    order = (torch.randperm if shape.page else torch.arange)(sum(counts), device="cuda")
+    table = torch.nn.utils.rnn.pad_sequence(list(order.split(counts)), batch_first=True)
+    q = _randn(batch, shape.queries, shape.heads, shape.dim)
+    k, v = (_randn(sum(counts), page, shape.kv_heads, shape.dim) for _ in range(2))
+    inputs = {"q": q, "k": k, "v": v}
+    if shape.page:
+        inputs["block_table"] = table.int()
+        inputs["kv_lens"] = torch.tensor(shape.lengths, dtype=torch.int32, device="cuda")
+
+    peers = {}
+    if min(shape.lengths) == longest:
+        unpaged = [q, *(x[table].flatten(1, 2)[:, :longest] for x in (k, v))]
+        operands = (x.transpose(1, 2).contiguous() for x in unpaged)
+        peers["PyTorch"] = partial(scaled_dot_product_attention, *operands, enable_gqa=True)
+    last = (x[table[-1]].flatten(0, 1)[: shape.lengths[-1]] for x in (k, v))
+    return Case(
+        name=f"{shape.name}, " + (f"pages of {page}" if shape.page else "unpaged"),
+        op="attention",
+        inputs=inputs,
+        peers=peers,
+        check=_check_last_sequence(q[-1], *last),
+        unit="GB/s",
+        work=2 * (sum(shape.lengths) * shape.kv_heads * shape.dim * k.itemsize + q.nbytes),
+    )
+
+
+def cases() -> Iterator[Case]:
+    return map(_case, SHAPES)

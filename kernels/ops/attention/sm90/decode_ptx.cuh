@@ -1,0 +1,43 @@
+// The warp-level instructions of the decode kernel. It gathers keys row by row and multiplies
+// sixteen rows at a time, which suits neither TMA's boxes nor wgmma's 64 rows.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/backends/gpu/elements.cuh"
+
+namespace kernelserve::attention::decode {
+
+// Starts a copy of 16 bytes, or of 16 zeros unless `present`.
+__device__ inline void CopyAsync(uint32_t shared, const void* global, bool present) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared), "l"(global),
+               "r"(present ? 16 : 0)
+               : "memory");
+}
+
+__device__ inline void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits for all but the latest kPending groups of this thread's copies.
+template <int kPending>
+__device__ inline void WaitCopies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
+}
+
+// sum[16x8] += a[16x16] * b[16x8]. Lane l holds columns 2*(l%4) and the next of `sum`: those of
+// row l/4, then those of row l/4 + 8.
+template <typename T>
+__device__ inline void WarpMma(float (&sum)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#define KS_ISSUE(TYPE)                                             \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." TYPE "." TYPE       \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+f"(sum[0]), "+f"(sum[1]), "+f"(sum[2]), "+f"(sum[3])     \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (std::is_same_v<T, gpu::Half>) {
+    KS_ISSUE("f16");
+  } else {
+    KS_ISSUE("bf16");
+  }
+#undef KS_ISSUE
+}
+
+}  // namespace kernelserve::attention::decode

@@ -1,0 +1,140 @@
+// Divides a decode call among blocks. Only the device knows the lengths, so a first kernel cuts
+// each tile's keys into pieces of about equal length: one long sequence among short ones, or a
+// block table far wider than its contents, then still loads every processor alike.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/backends/sm90/sync.cuh"
+#include "kernels/ops/attention/device.cuh"
+
+namespace kernelserve::attention::decode {
+
+// A block goes through its piece this many keys at a time.
+inline constexpr int kStepKeys = 64;
+// In steps: the shortest piece worth a merge, and the shortest that hides its own set-up.
+inline constexpr int kShortestPiece = 2;
+inline constexpr int kEfficientPiece = 16;
+
+// Some rows of one sequence, where a row is a query under one head of a group. The same tile
+// serves every KV head.
+struct Tile {
+  Sequence sequence;
+  int first_row;
+  int rows;  // 0 in an idle tile.
+  int first_key;
+  int end_key;
+  int splits;
+  int first_partial;  // Where there are several splits.
+
+  __device__ int Steps() const { return CeilDiv(end_key - first_key, kStepKeys); }
+};
+
+struct Piece {
+  int tile;
+  int split;
+};
+
+struct Counters {
+  int pieces;
+  int split_tiles;
+  int taken;  // Work items (a piece under one KV head) handed out after each block's first.
+};
+
+struct Schedule {
+  QueryTiling tiling;
+  int tile_count = 0;
+  int wave_pieces = 0;    // As many as the device runs at once.
+  int target_pieces = 0;  // Splitting adds at most this many.
+  int partial_rows = 0;   // The most rows that a tile has.
+
+  Counters* counters = nullptr;
+  Tile* tiles = nullptr;
+  Piece* pieces = nullptr;
+  int* split_tiles = nullptr;
+  // By [partial, KV head, row]: the greatest score with the sum of weights, and the weighted sum
+  // of values. Both sums are relative to that score.
+  float2* partial_stats = nullptr;
+  float* partial_values = nullptr;
+
+  __device__ int64_t PartialRow(const Params& p, int partial, int kv_head, int row) const {
+    return (partial * p.kv_heads + kv_head) * partial_rows + row;
+  }
+};
+
+// One row of a tile.
+struct Row {
+  int query;
+  int head;
+
+  __device__ static Row Of(const Params& p, const Tile& tile, int kv_head, int row) {
+    const auto group = static_cast<int>(p.group);
+    return {(tile.first_row + row) / group, kv_head * group + (tile.first_row + row) % group};
+  }
+
+  __device__ int64_t Offset(const Tile& tile, const Strides& strides) const {
+    return tile.sequence.QueryOffset(strides, query, head);
+  }
+};
+
+__device__ inline Tile ResolveTile(const Params& p, const QueryTiling& tiling, int index) {
+  const QueryTiling::Tile place = tiling.Locate(p, index);
+  Tile tile = {.sequence = ResolveSequence(p, place.sequence)};
+  const int64_t rows_left = tile.sequence.queries * p.group - place.first_row;
+  if (rows_left <= 0) return tile;
+  tile.first_row = static_cast<int>(place.first_row);
+  tile.rows = static_cast<int>(Clamp(rows_left, 0, tiling.tile_rows));
+  const Range keys = VisibleKeys(p, tile.sequence, Row::Of(p, tile, 0, 0).query,
+                                 Row::Of(p, tile, 0, tile.rows - 1).query);
+  tile.first_key = static_cast<int>(keys.begin);
+  tile.end_key = static_cast<int>(keys.end);
+  return tile;
+}
+
+// Short pieces fill the device on a small call. On a large one they are kept long enough to be
+// efficient, and numerous enough that the last to finish hardly matters.
+__device__ inline int StepsPerPiece(const Schedule& s, int64_t total_steps) {
+  const int64_t to_fill =
+      Clamp(CeilDiv(total_steps, s.wave_pieces), kShortestPiece, kEfficientPiece);
+  constexpr int64_t kWholeTile = INT32_MAX / kStepKeys;
+  return static_cast<int>(Clamp(CeilDiv(total_steps, s.target_pieces), to_fill, kWholeTile));
+}
+
+inline constexpr int kScheduleThreads = 256;
+
+// One block. The atomics decide where things are stored, never what is computed.
+static __global__ void __launch_bounds__(kScheduleThreads)
+    MakeSchedule(const Params p, const Schedule s) {
+  __shared__ unsigned long long total_steps;
+  __shared__ int pieces, partials, split_tiles;
+  sm90::LetNextKernelStart();
+  if (threadIdx.x == 0) total_steps = pieces = partials = split_tiles = 0;
+  __syncthreads();
+
+  unsigned long long steps = 0;
+  for (int i = static_cast<int>(threadIdx.x); i < s.tile_count; i += kScheduleThreads) {
+    const Tile tile = s.tiles[i] = ResolveTile(p, s.tiling, i);
+    steps += tile.Steps();
+  }
+  for (int distance = sm90::kWarpSize / 2; distance > 0; distance /= 2) {
+    steps += __shfl_xor_sync(~0U, steps, distance);
+  }
+  if (sm90::LaneIndex() == 0 && steps > 0) atomicAdd(&total_steps, steps);
+  __syncthreads();
+
+  const int piece_steps = StepsPerPiece(s, static_cast<int64_t>(total_steps));
+  for (int i = static_cast<int>(threadIdx.x); i < s.tile_count; i += kScheduleThreads) {
+    Tile& tile = s.tiles[i];
+    if (tile.rows == 0) continue;
+    const int splits = tile.splits = max(CeilDiv(tile.Steps(), piece_steps), 1);
+    const int first_piece = atomicAdd(&pieces, splits);
+    for (int split = 0; split < splits; ++split) s.pieces[first_piece + split] = {i, split};
+    if (splits == 1) continue;
+    tile.first_partial = atomicAdd(&partials, splits);
+    s.split_tiles[atomicAdd(&split_tiles, 1)] = i;
+  }
+  __syncthreads();
+  if (threadIdx.x == 0) *s.counters = {.pieces = pieces, .split_tiles = split_tiles, .taken = 0};
+}
+
+}  // namespace kernelserve::attention::decode
