@@ -1,0 +1,4 @@
+kernelserve_test(kernels_test kernelserve_kernels)
+if(TARGET kernelserve_cuda)
+  add_dependencies(kernels_test kernelserve_cuda)
+endif()

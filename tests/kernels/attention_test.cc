@@ -8,18 +8,17 @@
 #include <set>
 
 #include "kernels/backends/cpu/cpu_device.h"
+#include "kernels/harness/dice.h"
 #include "kernels/harness/run_call.h"
 #include "kernels/harness/selftest.h"
 #include "kernels/ops/attention/reference.h"
 #include "kernels/ops/attention/scenario.h"
 #include "kernels/ops/attention/sequence.h"
-#include "kernels/ops/gemm/case_fills.h"
 
 namespace kernelserve::attention {
 namespace {
 
 using enum DType;
-using gemm::Dice;
 using ::testing::ElementsAre;
 using ::testing::FloatEq;
 using ::testing::HasSubstr;

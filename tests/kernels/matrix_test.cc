@@ -9,8 +9,8 @@
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/core/registry.h"
 #include "kernels/core/shape_checks.h"
+#include "kernels/harness/dice.h"
 #include "kernels/harness/run_call.h"
-#include "kernels/ops/gemm/case_fills.h"
 #include "kernels/ops/gemm/op.h"
 #include "kernels/ops/grouped_gemm/group_table.h"
 #include "kernels/ops/grouped_gemm/op.h"
@@ -90,7 +90,7 @@ TEST(GemmTest, NamesWhatIsWrongWithACall) {
 
 TEST(GemmTest, MergedBatchAxesReachTheSameMatrices) {
   for (uint64_t seed = 0; seed < 300; ++seed) {
-    gemm::Dice dice(seed);
+    Dice dice(seed);
     Shape a = {2, 3};
     Shape b = {3, 5};
     for (int64_t axes = dice.Between(0, gemm::kMaxBatchRank); axes > 0; --axes) {
@@ -166,7 +166,7 @@ TEST(GroupedGemmTest, NumSmsStopsAtTheDevicesCount) {
 TEST(GroupedGemmTest, TilesCoverEachRowOnceWithinItsExpert) {
   using grouped_gemm::GroupTable;
   for (uint64_t seed = 0; seed < 300; ++seed) {
-    gemm::Dice dice(seed);
+    Dice dice(seed);
     const int64_t tile_rows = dice.Between(1, 9);
     std::vector<grouped_gemm::GroupStart> starts = {{0, 0}};
     std::vector<int64_t> experts;

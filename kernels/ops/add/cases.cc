@@ -1,14 +1,13 @@
 #include <utility>
 
+#include "kernels/harness/fills.h"
 #include "kernels/ops/add/op.h"
 #include "kernels/ops/add/reference.h"
-#include "kernels/ops/gemm/case_fills.h"
 
 namespace kernelserve::add {
 namespace {
 
 using enum DType;
-using gemm::Integers, gemm::kInf, gemm::kNaN;
 using Cases = std::vector<Case>;
 
 std::string Sizes(const Shape& shape) {

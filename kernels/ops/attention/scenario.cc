@@ -5,13 +5,12 @@
 #include <numeric>
 
 #include "kernels/core/arith.h"
-#include "kernels/ops/gemm/case_fills.h"
+#include "kernels/harness/dice.h"
+#include "kernels/harness/fills.h"
 
 namespace kernelserve::attention {
 namespace {
 
-using gemm::Dice;
-using gemm::kNaN;
 using Ints = std::vector<int64_t>;
 
 int64_t Longest(const Ints& lengths) { return lengths.empty() ? 0 : std::ranges::max(lengths); }

@@ -2,8 +2,9 @@
 #include <utility>
 #include <vector>
 
+#include "kernels/harness/dice.h"
+#include "kernels/harness/fills.h"
 #include "kernels/harness/suite.h"
-#include "kernels/ops/gemm/case_fills.h"
 #include "kernels/ops/gemm/reference.h"
 
 namespace kernelserve::gemm {

@@ -3,8 +3,9 @@
 #include <utility>
 #include <vector>
 
+#include "kernels/harness/dice.h"
+#include "kernels/harness/fills.h"
 #include "kernels/harness/suite.h"
-#include "kernels/ops/gemm/case_fills.h"
 #include "kernels/ops/grouped_gemm/op.h"
 #include "kernels/ops/grouped_gemm/reference.h"
 
@@ -12,7 +13,6 @@ namespace kernelserve::grouped_gemm {
 namespace {
 
 using enum DType;
-using gemm::Integers;
 using Sizes = std::vector<double>;
 
 // Appends a case and returns it, for adjustments.
@@ -76,10 +76,9 @@ void AddNumerics(std::vector<Case>& cases) {
   for (const DType dtype : {kF32, kBF16}) {
     // Neither a neighbouring expert's rows nor an idle expert's weights may leak.
     Case& poisoned = Add(cases, "non_finite", dtype, {5, 0, 9, 6}, 24, 40);
-    poisoned.inputs[kX].fill =
-        gemm::Except(Integers(1, -3, 3), {{5 * 40, gemm::kNaN}, {14 * 40, gemm::kInf}});
+    poisoned.inputs[kX].fill = Except(Integers(1, -3, 3), {{5 * 40, kNaN}, {14 * 40, kInf}});
     poisoned.inputs[kW].fill = [normal = Integers(2, -3, 3)](int64_t index) {
-      return index / (int64_t{24} * 40) == 1 ? gemm::kNaN : normal(index);
+      return index / (int64_t{24} * 40) == 1 ? kNaN : normal(index);
     };
   }
   Case& wide = Add(cases, "to_f32", kBF16, {20, 0, 31}, 40, 264);
@@ -115,7 +114,7 @@ void AddBadSizes(std::vector<Case>& cases) {
 
 void AddRandom(std::vector<Case>& cases) {
   for (uint64_t seed = 0; seed < 20; ++seed) {
-    gemm::Dice dice(seed);
+    Dice dice(seed);
     Sizes sizes(dice.Between(1, 7));
     for (double& size : sizes) size = dice.OneIn(4) ? 0 : static_cast<double>(dice.Size(140));
     const int64_t n = dice.Size(140);

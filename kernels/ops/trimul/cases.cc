@@ -2,7 +2,7 @@
 #include <array>
 #include <cmath>
 
-#include "kernels/ops/gemm/case_fills.h"
+#include "kernels/harness/fills.h"
 #include "kernels/ops/trimul/case_builder.h"
 #include "kernels/ops/trimul/reference.h"
 
@@ -10,7 +10,6 @@ namespace kernelserve::trimul {
 namespace {
 
 using enum DType;
-using gemm::Constant, gemm::Except, gemm::Integers, gemm::kInf, gemm::kNaN;
 using Cases = std::vector<Case>;
 
 constexpr int64_t kMiB = 1 << 20;

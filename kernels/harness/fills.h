@@ -1,15 +1,14 @@
-// Inputs for the cases of matrix products.
+// More ways to fill a case's inputs, beside Random and Values.
 #pragma once
 
 #include <cstdint>
-#include <initializer_list>
 #include <limits>
 #include <map>
 #include <utility>
 
 #include "kernels/harness/suite.h"
 
-namespace kernelserve::gemm {
+namespace kernelserve {
 
 inline constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 inline constexpr double kInf = std::numeric_limits<double>::infinity();
@@ -23,31 +22,6 @@ inline Fill Integers(uint64_t seed, int64_t low, int64_t high) {
   };
 }
 
-// Seeded choices, for cases of random shape.
-class Dice {
- public:
-  explicit Dice(uint64_t seed) : seed_(seed) {}
-
-  int64_t Between(int64_t low, int64_t high) {
-    return static_cast<int64_t>(Integers(seed_, low, high)(throws_++));
-  }
-  bool OneIn(int64_t count) { return Between(1, count) == 1; }
-  template <typename T>
-  T Pick(std::initializer_list<T> choices) {
-    return choices.begin()[Between(0, std::ssize(choices) - 1)];
-  }
-  DType FloatDType() { return Pick({DType::kF32, DType::kF16, DType::kBF16}); }
-  // From 0 to about `most`. Half are multiples of 8, which fast kernels take as they are.
-  int64_t Size(int64_t most) {
-    const int64_t size = Between(0, OneIn(3) ? 9 : most);
-    return OneIn(2) ? RoundUp(size, 8) : size;
-  }
-
- private:
-  uint64_t seed_;
-  int64_t throws_ = 0;
-};
-
 inline Fill Constant(double value) {
   return [value](int64_t /*index*/) { return value; };
 }
@@ -60,4 +34,4 @@ inline Fill Except(Fill fill, std::map<int64_t, double> elements) {
   };
 }
 
-}  // namespace kernelserve::gemm
+}  // namespace kernelserve
