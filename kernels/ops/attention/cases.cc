@@ -278,7 +278,7 @@ void AddMedium(Cases& cases) {
   add({"prefill_waves_d512", kBF16, Ints(2, 700), Ints(2, 700), 16, 2, 512}, causal);
   add({"prefill_window", kBF16, {4000}, {4000}, 12, 4, 128},
       {{"causal", true}, {"window_left", 500}, {"layout", "bhsd"}});
-  add({"prefill_paged", kBF16, Ragged(8, 600), Ragged(8, 2500), 16, 4, 128, 128, true, kPaged},
+  add({"prefill_waves_paged", kBF16, Ragged(8, 600), Ragged(8, 2500), 16, 4, 128, 128, true, kPaged},
       causal);
   add({"decode_long", kF16, {1}, {40000}, 8, 2, 128, 128, false, kPaged, 256});
   add({"decode_many", kBF16, Ragged(300, 4), Ragged(300, 200), 16, 4, 64, 64, true, kPaged},

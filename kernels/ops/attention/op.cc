@@ -130,8 +130,9 @@ Cost TypicalCost(const Problem& problem, const Params& p) {
   const double queries = MeanLength(p.packed_q(), p.q_tokens, p.batch, p.max_queries);
   const double keys = MeanLength(p.packed_k(), p.kv_tokens, p.kv_batch, p.max_keys);
   const double diagonal = p.bottom_right ? keys - queries : 0;
-  const double pairs = PairsUpTo(queries, keys, diagonal + static_cast<double>(p.window_right)) -
-                       PairsUpTo(queries, keys, diagonal - static_cast<double>(p.window_left) - 1);
+  const double band = PairsUpTo(queries, keys, diagonal + static_cast<double>(p.window_right)) -
+                      PairsUpTo(queries, keys, diagonal - static_cast<double>(p.window_left) - 1);
+  const double pairs = std::max(band, 0.0);  // Rounding can outweigh a narrow band on many keys.
   // A call reads only its own sequences out of a cache.
   const auto batch = static_cast<double>(p.batch);
   const double token_bytes = SizeOf(p.dtype) * static_cast<double>(p.head_dim + p.value_dim);

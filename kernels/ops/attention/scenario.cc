@@ -88,8 +88,8 @@ class Builder {
     const bool packed =
         s_.storage == KeyStorage::kPacked || s_.storage == KeyStorage::kPackedPadded;
     Ints stored = s_.keys;
+    if (!packed) std::ranges::fill(stored, Longest(s_.keys));
     for (int64_t& length : stored) {
-      if (!packed) length = Longest(s_.keys);
       if (s_.storage == KeyStorage::kPackedPadded) length += 3;
     }
     const Ints offsets = Offsets(stored);
