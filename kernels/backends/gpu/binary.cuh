@@ -78,14 +78,13 @@ __global__ void BroadcastKernel(const T* a, const T* b, void* out, const BinaryL
 
 struct BlockShape {
   int threads;
-  int vectors;  // For each thread, on tensors of one shape.
+  int vectors;  // 1 or 2 for each thread, on tensors of one shape.
 
   std::string name() const { return StrCat(threads, "x", vectors); }
 };
 
-// The first is the default.
-inline constexpr std::array<BlockShape, 6> kBlockShapes = {
-    {{256, 1}, {128, 1}, {1024, 1}, {128, 2}, {512, 2}, {128, 4}}};
+// The first is the default. On an H100 they lie within 1% of each other.
+inline constexpr std::array<BlockShape, 3> kBlockShapes = {{{256, 1}, {1024, 1}, {128, 2}}};
 
 template <typename Op, typename T>
 Status LaunchBinary(const BinaryLayout& layout, BlockShape shape, const LaunchArgs& args) {
@@ -93,9 +92,7 @@ Status LaunchBinary(const BinaryLayout& layout, BlockShape shape, const LaunchAr
   const auto* a = static_cast<const T*>(args.inputs[0]);
   const auto* b = static_cast<const T*>(args.inputs[1]);
   if (layout.same_shape() && layout.out_dtype == layout.dtype) {
-    auto* kernel = shape.vectors == 1   ? FlatKernel<Op, T, 1>
-                   : shape.vectors == 2 ? FlatKernel<Op, T, 2>
-                                        : FlatKernel<Op, T, 4>;
+    auto* kernel = shape.vectors == 1 ? FlatKernel<Op, T, 1> : FlatKernel<Op, T, 2>;
     const int64_t blocks = CeilDiv(layout.elements, shape.threads * shape.vectors * kWidth);
     return Launch(kernel, {blocks, shape.threads}, args.stream, a, b,
                   static_cast<T*>(args.outputs[0]), layout.elements);
