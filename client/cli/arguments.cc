@@ -92,6 +92,13 @@ std::string FormatSize(double bytes) {
   return StrCat(std::setprecision(4), bytes, " TiB");
 }
 
+Result<double> ParseSeconds(std::string_view text) {
+  Result<double> seconds =
+      ParseNumber<double>(text.substr(0, text.size() - (text.ends_with('s') ? 1 : 0)));
+  if (seconds.ok() && *seconds >= 0 && *seconds <= 1e9) return seconds;
+  return InvalidArgument(Quote(text), " is not a number of seconds from 0 to 10^9");
+}
+
 Result<Attrs> ParseAttrs(std::span<const std::string> arguments) {
   Attrs attrs;
   for (const std::string& argument : arguments) {

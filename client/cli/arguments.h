@@ -16,6 +16,9 @@ Result<int64_t> ParseSize(std::string_view text);
 // "1.5 GiB".
 std::string FormatSize(double bytes);
 
+// A number from 0 to 10^9, with an optional "s".
+Result<double> ParseSeconds(std::string_view text);
+
 // Each is NAME=VALUE, or NAME alone for true. Values stay text, which the server converts.
 Result<Attrs> ParseAttrs(std::span<const std::string> arguments);
 

@@ -56,6 +56,26 @@ std::string MatchPrefix(const std::vector<std::string>& names, const std::string
   return "";
 }
 
+// The prefixes under which most of the operator's inputs lie, unless `current` is one of them.
+std::vector<std::string> BetterPrefixes(const OpSchema& op, const std::vector<std::string>& names,
+                                        std::string_view current) {
+  client::ByName<int> counts;
+  int most = 0;
+  for (const std::string& name : names) {
+    for (const InputSchema& input : op.inputs) {
+      if (!name.ends_with("." + input.name) && !name.ends_with("/" + input.name)) continue;
+      most = std::max(most, ++counts[name.substr(0, name.size() - input.name.size() - 1)]);
+    }
+  }
+  if (current.ends_with('.') || current.ends_with('/')) current.remove_suffix(1);
+  std::vector<std::string> prefixes;
+  for (const auto& [prefix, count] : counts) {
+    if (count == most) prefixes.push_back(prefix);
+  }
+  if (std::ranges::count(prefixes, current) > 0) prefixes.clear();
+  return prefixes;
+}
+
 class Loader {
  public:
   Loader(const OpSchema& op, const InputArguments& arguments, Notes& notes)
@@ -64,12 +84,12 @@ class Loader {
   Result<Inputs> Load() {
     for (const std::string& argument : arguments_.named) KS_RETURN_IF_ERROR(AddNamed(argument));
     for (const std::string& path : arguments_.archives) KS_RETURN_IF_ERROR(OpenArchive(path));
-    for (const InputSchema& input : op_.inputs) KS_RETURN_IF_ERROR(AddFromArchives(input));
     const auto prefixed = [](const Archive& archive) { return !archive.prefix.empty(); };
     if (!arguments_.prefix.empty() && std::ranges::none_of(archives_, prefixed)) {
       return InvalidArgument("no tensor of --inputs starts with ", Quote(arguments_.prefix),
-                             Suggest(arguments_.prefix, ""));
+                             Suggest(""));
     }
+    for (const InputSchema& input : op_.inputs) KS_RETURN_IF_ERROR(AddFromArchives(input));
     for (const Archive& archive : archives_) NoteUnused(archive);
     if (!arguments_.dtype.empty()) KS_RETURN_IF_ERROR(CastFloats());
     return std::move(inputs_);
@@ -130,21 +150,23 @@ class Loader {
       KS_ASSIGN_OR_RETURN(inputs_.tensors[input.name],
                           found->file.Read(found->prefix + input.name, notes_));
     } else if (!input.optional) {
-      const std::string wanted = arguments_.prefix + input.name;
       return InvalidArgument(op_.name, " needs the input ", Quote(input.name), ": give ",
                              input.name, "=FILE, or use --inputs and --prefix",
-                             Suggest(wanted, input.name));
+                             Suggest(input.name));
     }
     return {};
   }
 
-  std::string Suggest(std::string_view wanted, std::string_view input) const {
+  std::string Suggest(const std::string& input) const {
+    if (archives_.empty()) return "";
     std::vector<std::string> names;
     for (const Archive& archive : archives_) {
       std::ranges::move(archive.file.names(), std::back_inserter(names));
     }
-    if (archives_.empty()) return "";
-    return StrCat("; the nearest names: ", NearNames(wanted, StrCat(".", input), names));
+    const std::string& prefix = arguments_.prefix;
+    const std::vector<std::string> better = BetterPrefixes(op_, names, prefix);
+    return StrCat("; the nearest names: ", NearNames(prefix + input, input, names),
+                  better.empty() ? "" : "; try the prefix " + NearNames(prefix, "", better));
   }
 
   // A misspelt optional input would otherwise change the result in silence.

@@ -4,8 +4,6 @@
 #include <CLI/Formatter.hpp>
 #include <algorithm>
 #include <cctype>
-#include <cmath>
-#include <cstdlib>
 #include <iostream>
 
 #include "client/cli/arguments.h"
@@ -32,34 +30,45 @@ Examples:
   kernelserve bench grouped_gemm 'x=bf16[96,512]' 'w=bf16[3,256,512]' split_sizes=32,0,64)";
 
 // "--host-bytes" may also be set as KERNELSERVE_HOST_BYTES.
-template <typename Value>
-CLI::Option* AddSetting(CLI::App& command, const std::string& flag, Value& value,
-                        const std::string& type, const std::string& help) {
+std::string VariableFor(const std::string& flag) {
   std::string variable = "KERNELSERVE_" + flag.substr(2);
   std::ranges::transform(variable, variable.begin(),
                          [](unsigned char c) { return c == '-' ? '_' : std::toupper(c); });
-  return command.add_option(flag, value, help)
+  return variable;
+}
+
+template <typename Value>
+void AddSetting(CLI::App& command, const std::string& flag, Value& value, const std::string& type,
+                const std::string& help) {
+  command.add_option(flag, value, help)
       ->type_name(type)
       ->capture_default_str()
-      ->envname(variable);
+      ->envname(VariableFor(flag));
+}
+
+// Not a CLI11 validator: some releases ignore a variable that fails one.
+template <typename Value>
+CLI::Option* AddParsed(CLI::App& command, const std::string& flag, Value& value,
+                       Result<Value> (*parse)(std::string_view), const std::string& help) {
+  const auto store = [flag, &value, parse](const std::string& text) {
+    const Result<Value> parsed = parse(text);
+    if (!parsed.ok()) throw CLI::ValidationError(flag, parsed.status().message());
+    value = *parsed;
+  };
+  return command.add_option_function<std::string>(flag, store, help)->envname(VariableFor(flag));
 }
 
 void AddSize(CLI::App& command, const std::string& flag, int64_t& bytes, const std::string& help) {
-  AddSetting(command, flag, bytes, "SIZE", help)
-      ->default_str(bytes == 0 ? "" : FormatSize(static_cast<double>(bytes)))
-      ->transform([](const std::string& text) {
-        const Result<int64_t> size = ParseSize(text);
-        if (!size.ok()) throw CLI::ValidationError(size.status().message());
-        return std::to_string(*size);
-      });
+  AddParsed(command, flag, bytes, ParseSize, help)
+      ->type_name("SIZE")
+      ->default_str(bytes == 0 ? "" : FormatSize(static_cast<double>(bytes)));
 }
 
 void AddSeconds(CLI::App& command, const std::string& flag, double& seconds,
                 const std::string& help) {
-  AddSetting(command, flag, seconds, "SECONDS", help)->check([](const std::string& text) {
-    const double value = std::strtod(text.c_str(), nullptr);
-    return std::isfinite(value) && value >= 0 ? "" : Quote(text) + " is not 0 or more seconds";
-  });
+  AddParsed(command, flag, seconds, ParseSeconds, help)
+      ->type_name("SECONDS")
+      ->default_str(StrCat(seconds));
 }
 
 void AddList(CLI::App& command, const std::string& flag, std::vector<std::string>& values,
