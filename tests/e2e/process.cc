@@ -1,0 +1,137 @@
+#include "tests/e2e/process.h"
+
+#include <arpa/inet.h>
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <sys/socket.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+#include <csignal>
+#include <nlohmann/json.hpp>
+#include <thread>
+
+namespace kernelserve::test {
+namespace {
+
+std::vector<char*> Pointers(Arguments& strings) {
+  std::vector<char*> pointers;
+  for (std::string& text : strings) pointers.push_back(text.data());
+  pointers.push_back(nullptr);
+  return pointers;
+}
+
+// Of two settings of one variable, the earlier counts.
+Arguments ServerEnvironment(Arguments settings, const std::string& ready_file) {
+  const char* device = std::getenv("KERNELSERVE_TEST_DEVICE");  // NOLINT(concurrency-mt-unsafe)
+  settings.insert(settings.end(),
+                  {"KERNELSERVE_LISTEN=127.0.0.1:0", "KERNELSERVE_METRICS_LISTEN=127.0.0.1:0",
+                   StrCat("KERNELSERVE_DEVICE=", device != nullptr ? device : "auto"),
+                   "KERNELSERVE_READY_FILE=" + ready_file});
+  return settings;
+}
+
+}  // namespace
+
+bool Eventually(const std::function<bool()>& condition) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::minutes(1);
+  while (!condition()) {
+    if (std::chrono::steady_clock::now() > deadline) return false;
+    std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  }
+  return true;
+}
+
+Process::Process(Arguments arguments, Arguments environment) {
+  arguments.insert(arguments.begin(),
+                   std::filesystem::read_symlink("/proc/self/exe").replace_filename("kernelserve"));
+  for (char** variable = environ; *variable != nullptr; ++variable) {
+    if (!std::string_view(*variable).starts_with("KERNELSERVE_")) {
+      environment.emplace_back(*variable);
+    }
+  }
+  const std::vector<char*> argv = Pointers(arguments);
+  const std::vector<char*> envp = Pointers(environment);
+  const std::string out = dir_.Write("out", "");
+  const std::string err = dir_.Write("err", "");
+  pid_ = fork();  // NOLINT(cppcoreguidelines-prefer-member-initializer)
+  if (pid_ < 0) throw std::runtime_error("cannot fork");
+  if (pid_ > 0) return;
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  dup2(open(out.c_str(), O_WRONLY | O_CLOEXEC), STDOUT_FILENO);
+  dup2(open(err.c_str(), O_WRONLY | O_CLOEXEC), STDERR_FILENO);
+  execve(argv[0], argv.data(), envp.data());
+  _exit(127);
+}
+
+Process::~Process() {
+  if (HasEnded()) return;
+  kill(pid_, SIGKILL);
+  waitpid(pid_, nullptr, 0);
+}
+
+void Process::Signal(int signal) {
+  if (!HasEnded()) kill(pid_, signal);
+}
+
+void Process::Freeze() {
+  Signal(SIGSTOP);
+  siginfo_t stopped{};
+  waitid(P_PID, pid_, &stopped, WSTOPPED | WEXITED | WNOWAIT);
+}
+
+bool Process::HasEnded() {
+  int status = 0;
+  if (!status_ && waitpid(pid_, &status, WNOHANG) == pid_) {
+    status_ = WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status);
+  }
+  return status_.has_value();
+}
+
+int Process::Wait() {
+  Eventually([this] { return HasEnded(); });
+  if (!status_) throw std::runtime_error("the command did not end; it said: " + err());
+  return *status_;
+}
+
+Server::Server(const Arguments& settings)
+    : process_({"serve"}, ServerEnvironment(settings, dir_ / "ready")) {
+  const auto ready = [this] { return std::filesystem::exists(dir_ / "ready"); };
+  Eventually([&] { return ready() || process_.HasEnded(); });
+  if (!ready()) throw std::runtime_error("the server did not start: " + process_.err());
+  const auto addresses = nlohmann::json::parse(ReadFile(dir_ / "ready"));
+  address_ = addresses.value("listen", "");
+  metrics_address_ = addresses.value("metrics", "");
+}
+
+client::Client Server::Connect(const client::ClientOptions& options) const {
+  return Must(client::Client::Connect(address_, options));
+}
+
+client::Usage Server::Usage() const {
+  return Must(Connect({.session = client::kDefaultSession}).GetServerInfo()).usage;
+}
+
+std::string Server::Metrics() const {
+  const int port = std::stoi(metrics_address_.substr(metrics_address_.rfind(':') + 1));
+  const sockaddr_in address = {AF_INET, htons(port), {htonl(INADDR_LOOPBACK)}};
+  const std::string_view request = "GET /metrics HTTP/1.0\r\n\r\n";
+  const int connection = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  if (connection < 0) throw std::runtime_error("cannot open a socket");
+  std::string reply;
+  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-reinterpret-cast): the socket API's own convention.
+  if (connect(connection, reinterpret_cast<const sockaddr*>(&address), sizeof(address)) == 0 &&
+      send(connection, request.data(), request.size(), MSG_NOSIGNAL) > 0) {
+    std::array<char, 4096> block{};
+    for (ssize_t size = 0; (size = read(connection, block.data(), block.size())) > 0;) {
+      reply.append(block.data(), size);
+    }
+  }
+  close(connection);
+  const size_t body = reply.find("\r\n\r\n");
+  if (body == std::string::npos) throw std::runtime_error("/metrics gave " + Quote(reply));
+  return reply.substr(body + 4);
+}
+
+}  // namespace kernelserve::test
