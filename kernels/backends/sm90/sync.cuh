@@ -159,6 +159,11 @@ __device__ inline void ClusterSync() {
   asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
 }
 
+// Orders no memory but what FenceBarrierInit published, so it need not wait for earlier stores.
+__device__ inline void ClusterSyncRelaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+}
+
 // Move registers between warpgroups. The kernel needs __launch_bounds__(threads, 1).
 template <int kRegisters>
 __device__ inline void ShrinkRegisters() {

@@ -27,7 +27,7 @@ struct GroupTable {
   int64_t tile_rows = 0;
 
   static constexpr int64_t Bytes(int64_t groups) {
-    return (groups + 1) * int64_t{sizeof(GroupStart)};
+    return (groups + 1) * int64_t{sizeof(GroupStart)} + int64_t{sizeof(int64_t)};
   }
 
   // The most row tiles that any sizes can make.
@@ -37,6 +37,9 @@ struct GroupTable {
   }
 
   KS_HOST_DEVICE int64_t tiles() const { return starts[groups].tile; }
+
+  // For a GPU kernel that deals out its tiles as it runs. LaunchFillTable sets it to 0.
+  KS_HOST_DEVICE int* counter() const { return reinterpret_cast<int*>(starts + groups + 1); }
 
   // `tile` must be below tiles().
   KS_HOST_DEVICE RowTile Find(int64_t tile) const {

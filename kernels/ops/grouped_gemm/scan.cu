@@ -56,6 +56,7 @@ __global__ void __launch_bounds__(kThreads)
   const bool valid = first_bad == groups && total.row == params.rows;
   if (threadIdx.x == 0) {
     table.starts[groups] = valid ? total : GroupStart{};
+    *table.counter() = 0;
     if (first_bad < groups) {
       gpu::ReportError(error, kBadSize, first_bad, table.starts[first_bad].row);
     } else if (!valid) {

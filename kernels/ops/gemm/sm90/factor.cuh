@@ -1,0 +1,36 @@
+// The factors of a product in global memory, and making them fit for TMA.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/backends/sm90/wgmma.cuh"
+#include "kernels/core/kernel.h"
+
+namespace kernelserve::sm90::matmul {
+
+// A dense stack of matrices of 16-bit values, each `rows` by k, stored as lines along `major`.
+struct FactorLayout {
+  Major major = Major::kK;
+  int64_t rows = 0;
+  int64_t k = 0;
+  int64_t matrices = 1;
+
+  int64_t length() const { return major == Major::kK ? k : rows; }
+  int64_t lines() const { return major == Major::kK ? rows : k; }
+
+  // TMA needs lines that start at multiples of 16 bytes. Others are copied apart first, and long
+  // ones then start on a cache line.
+  int64_t pitch() const {
+    return length() % 8 == 0 ? length() : RoundUp(length(), length() > 256 ? 64 : 8);
+  }
+  int64_t repacked_bytes() const {
+    return pitch() == length() ? 0 : matrices * lines() * pitch() * 2;
+  }
+};
+
+// Returns where the factor lies with layout.pitch(): at `data` if it already does, or else in
+// `scratch`, once the copy that this enqueues has run.
+Result<const void*> Repacked(const void* data, const FactorLayout& layout, void* scratch,
+                             Stream* stream);
+
+}  // namespace kernelserve::sm90::matmul

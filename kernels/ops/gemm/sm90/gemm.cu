@@ -1,0 +1,171 @@
+// gemm.sm90: plans a problem, and assembles the product for it.
+#include <utility>
+
+#include "kernels/core/registry.h"
+#include "kernels/ops/gemm/sm90/dense_scheduler.cuh"
+#include "kernels/ops/gemm/sm90/fused_epilogue.cuh"
+#include "kernels/ops/gemm/sm90/product.cuh"
+#include "kernels/ops/gemm/sm90/sum_splits.cuh"
+#include "kernels/ops/gemm/sm90/tiling.h"
+
+namespace kernelserve::sm90::matmul {
+namespace {
+
+using gemm::Params;
+using DenseProduct = Product<DenseScheduler, TmaLoader, AnyMajorMultiplier, FusedEpilogue>;
+
+// One operand's part of the plan.
+struct Side {
+  int input;
+  FactorLayout layout;
+  std::array<int64_t, gemm::kMaxBatchRank> batch_strides;  // In matrices.
+  int tile_rows;                                           // Loaded, in whole boxes.
+  int box_rows;
+  bool shared;
+  L2Hint hint;
+  int64_t scratch_offset;
+
+  Result<Source> Prepare(const LaunchArgs& args) const {
+    KS_ASSIGN_OR_RETURN(
+        const void* data,
+        Repacked(args.inputs[input], layout, args.workspace_at<void>(scratch_offset), args.stream));
+    return Source::Make(data, layout, box_rows, shared, hint);
+  }
+};
+
+// `readers` is the number of clusters that load each of its tiles.
+Side PlanSide(const Params& params, int input, int tile_rows, bool shared, int64_t readers,
+              BufferLayout& workspace) {
+  const bool is_a = input == gemm::kA;
+  const bool k_major = is_a ? !params.trans_a : params.trans_b;
+  Side side = {.input = input,
+               .layout = {k_major ? Major::kK : Major::kMN, is_a ? params.m : params.n, params.k},
+               .shared = shared};
+  for (int axis = 0; axis < params.batch_rank; ++axis) {
+    side.batch_strides[axis] =
+        (is_a ? params.a : params.b).batch[axis] / (side.layout.rows * params.k);
+    side.layout.matrices += side.batch_strides[axis] * (params.batch_shape[axis] - 1);
+  }
+  const int rows = std::min<int64_t>(tile_rows, side.layout.rows);
+  side.box_rows = k_major ? RoundUp(CeilDiv(rows, shared ? 2 : 1), 8) : kSquare;
+  side.tile_rows = RoundUp(rows, side.box_rows);
+  const bool read_once = readers == 1 && side.layout.matrices == params.batch;
+  side.hint = read_once ? L2Hint::kEvictFirst : L2Hint::kNormal;
+  side.scratch_offset = workspace.Add(side.layout.repacked_bytes());
+  return side;
+}
+
+DenseScheduler PlanScheduler(const Params& params, const Tiling& tiling, const TileGrid& grid,
+                             const Side& left, const Side& right) {
+  constexpr int kBandColumns = 2048;  // About the side of the square that one wave covers.
+  DenseScheduler scheduler = {};
+  scheduler.rows = grid.rows;
+  scheduler.columns = grid.columns;
+  scheduler.width = tiling.width;
+  scheduler.share = tiling.share;
+  scheduler.cell_rows = grid.cell_rows;
+  scheduler.cell_columns = grid.cell_columns;
+  scheduler.band = kBandColumns / tiling.width / (left.shared ? 2 : 1);
+  scheduler.k_blocks = grid.k_blocks;
+  scheduler.split_k_blocks = grid.split_k_blocks;
+  scheduler.batch = params.batch;
+  scheduler.batch_rank = params.batch_rank;
+  for (int axis = 0; axis < params.batch_rank; ++axis) {
+    scheduler.batch_axes[axis].size = params.batch_shape[axis];
+    scheduler.batch_axes[axis].left_stride = left.batch_strides[axis];
+    scheduler.batch_axes[axis].right_stride = right.batch_strides[axis];
+  }
+  scheduler.items = grid.items;
+  scheduler.clusters = grid.clusters;
+  return scheduler;
+}
+
+__global__ void CheckCIndexKernel(const Params params, const gemm::Pointers pointers) {
+  gemm::CheckCIndex(params, pointers);
+}
+
+class Launcher {
+ public:
+  Launcher(const Params& params, const Tiling& tiling, const TileGrid& grid)
+      : params_(params), tiling_(tiling), grid_(grid) {
+    left_ = PlanSide(params, tiling.swapped ? gemm::kB : gemm::kA, kTileRows,
+                     tiling.share == Share::kLeft, grid.cell_columns, workspace_);
+    right_ = PlanSide(params, tiling.swapped ? gemm::kA : gemm::kB, tiling.width,
+                      tiling.share == Share::kRight, grid.cell_rows, workspace_);
+    partials_offset_ = workspace_.Add(PartialBytes(params, grid));
+  }
+
+  int64_t workspace_bytes() const { return workspace_.bytes(); }
+
+  Status operator()(const LaunchArgs& args) const {
+    if (params_.has_c_index) {
+      KS_RETURN_IF_ERROR(
+          gpu::Launch(CheckCIndexKernel, {1, 1024}, args.stream, params_, gemm::PointersOf(args)));
+    }
+    const bool split = grid_.splits > 1;
+    float* const partials = args.workspace_at<float>(partials_offset_);
+    DenseProduct product = {
+        .layout = StageLayout::For(left_.tile_rows, right_.tile_rows),
+        .cluster_size = ClusterSize(tiling_.share),
+        .multiplier = {params_.dtype == DType::kF16, left_.layout.major, right_.layout.major},
+        .scheduler = PlanScheduler(params_, tiling_, grid_, left_, right_),
+        .epilogue = split ? FusedEpilogue{} : FusedEpilogue::For(params_, args, tiling_.swapped),
+    };
+    KS_ASSIGN_OR_RETURN(product.loader.left, left_.Prepare(args));
+    KS_ASSIGN_OR_RETURN(product.loader.right, right_.Prepare(args));
+    KS_ASSIGN_OR_RETURN(
+        product.destination,
+        Destination::Make(split ? partials : args.outputs[0],
+                          split ? DType::kF32 : params_.out_dtype, grid_.splits * params_.batch,
+                          params_.m, params_.n, tiling_.swapped));
+    const bool follows_a_pass = params_.has_c_index || partials_offset_ > 0;
+    KS_RETURN_IF_ERROR(LaunchProduct(product, grid_.clusters, follows_a_pass, args.stream));
+    return split ? LaunchSumSplits(params_, partials, grid_.splits, args) : Status();
+  }
+
+ private:
+  Params params_;
+  Tiling tiling_;
+  TileGrid grid_;
+  BufferLayout workspace_;
+  Side left_;
+  Side right_;
+  int64_t partials_offset_;
+};
+
+Result<Plan> PlanGemm(const Problem& problem, const DeviceInfo& device,
+                      const PlanOptions& options) {
+  const Params params = gemm::FoldBatchIntoRows(gemm::ParamsOf(problem));
+  if (params.dtype == DType::kF32) return Decline("it needs f16 or bf16 input");
+  if (params.empty() || params.k == 0) return Decline("it needs sizes of 1 or more");
+  if (std::max({params.m, params.n, params.k}) > kMaxExtent) {
+    return Decline("it needs M, N and K of at most ", kMaxExtent);
+  }
+  const Tiling tiling = ChooseTiling(params, device, options);
+  const TileGrid grid = TileGrid::Of(params, tiling, device);
+  if (grid.items > kMaxExtent) return Decline("it needs at most ", kMaxExtent, " tiles");
+  const Launcher launcher(params, tiling, grid);
+  // The model leaves out the copies and the epilogue.
+  const double traffic = problem.cost.bytes + 2.0 * launcher.workspace_bytes();
+  return Plan{
+      .config = tiling.Name(),
+      .workspace_bytes = launcher.workspace_bytes(),
+      .estimated_seconds =
+          2 * (ModelSeconds(params, tiling, device) + traffic / device.bytes_per_second),
+      .launch = launcher,
+  };
+}
+
+const bool kRegistered = RegisterKernel({
+    .op = "gemm",
+    .name = "gemm.sm90",
+    .doc = "Persistent TMA and wgmma kernel for f16 and bf16, with the epilogue fused.",
+    .backend = Backend::kCuda,
+    .arch = kArch,
+    .priority = kTunedPriority,
+    .configs = TilingNames(),
+    .plan = PlanGemm,
+});
+
+}  // namespace
+}  // namespace kernelserve::sm90::matmul

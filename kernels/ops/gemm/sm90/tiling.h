@@ -1,0 +1,52 @@
+// How gemm.sm90 cuts a problem into tiles, and the model that chooses.
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <vector>
+
+#include "kernels/core/kernel.h"
+#include "kernels/ops/gemm/op.h"
+#include "kernels/ops/gemm/sm90/work.h"
+
+namespace kernelserve::sm90::matmul {
+
+struct Tiling {
+  int width = kMaxWidth;
+  Share share = Share::kNone;
+  bool swapped = false;  // b is the left operand, and a the right.
+  int splits = 1;        // Of k, at most. Their f32 sums are added by a second kernel.
+
+  // "128x256", then any of "_pair_m", "_pair_n", "_swap" and "_split4". The sizes and the pair's
+  // axis are along m and n before the swap.
+  std::string Name() const;
+};
+
+// The counts that follow from a tiling.
+struct TileGrid {
+  int64_t rows;     // Of the left operand.
+  int64_t columns;  // Rows of the right operand.
+  int64_t cell_rows;
+  int64_t cell_columns;
+  int64_t k_blocks;
+  int64_t split_k_blocks;
+  int64_t splits;  // None is empty.
+  int64_t items;
+  int64_t clusters;
+
+  static TileGrid Of(const gemm::Params& params, const Tiling& tiling, const DeviceInfo& device);
+};
+
+// The f32 sums of all splits; 0 when k is whole.
+int64_t PartialBytes(const gemm::Params& params, const TileGrid& grid);
+
+// For Kernel::configs.
+std::vector<std::string> TilingNames();
+
+// The tiling that options.config names, or else the fastest by the model.
+Tiling ChooseTiling(const gemm::Params& params, const DeviceInfo& device,
+                    const PlanOptions& options);
+
+double ModelSeconds(const gemm::Params& params, const Tiling& tiling, const DeviceInfo& device);
+
+}  // namespace kernelserve::sm90::matmul
