@@ -14,6 +14,14 @@ __host__ __device__ constexpr uint32_t SwizzledOffset(int row, int chunk) {
   return row * kRowBytes + ((chunk ^ (row % 8)) * 16);
 }
 
+// One chunk.
+__device__ inline void LoadShared(uint32_t (&words)[4], uint32_t shared) {
+  asm volatile("ld.shared.v4.u32 {%0,%1,%2,%3}, [%4];"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "r"(shared)
+               : "memory");
+}
+
 // Four 8x8 matrices of 16-bit values. Lane l gives the address of row l%8 of matrix l/8, and
 // holds in fragment[m] the elements (l/4, 2*(l%4)) and the next of matrix m, or of its transpose.
 template <bool kTranspose = false>
