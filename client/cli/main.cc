@@ -196,7 +196,10 @@ int Main(int argc, char** argv) {
     std::cerr << app.help();
     return kBadInput;
   }
-  return Report(Dispatch(chosen[0]->get_name(), flags, options), flags.json);
+  const std::string& command = chosen[0]->get_name();
+  const int status = Report(Dispatch(command, flags, options), flags.json);
+  // A server that cannot listen has failed; it is not one that cannot be reached.
+  return command == "serve" && status == kUnreachable ? kFailure : status;
 }
 
 }  // namespace

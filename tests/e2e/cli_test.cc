@@ -133,6 +133,8 @@ TEST_F(Command, ExplainsMistakesAndKeepsTheOldOutput) {
       {{"run", "add", "a=1", "b=f32[2]"}, "only `bench`"},
       {{"run", "add", "a=1", "b=1", "--out", Path("absent/out.npy")}, "absent/out.npy"},
       {{"run", "attention", "--extra-output", "lse", "--out", old}, "holds one tensor"},
+      {{"run", "add", "a=1", "b=" + good + ":key"}, "has no name"},
+      {{"bench", "add", "a=1", "b=1", "--samples", "0"}, "samples is 0"},
       {{"run", "gemn"}, "'gemn'"},
       {{"ops", "gemn"}, "'gemn'"},
       {{"status", "--nonsense"}, "--nonsense"},

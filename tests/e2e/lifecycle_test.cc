@@ -40,7 +40,7 @@ TEST(Lifecycle, ASecondServerRefusesATakenPort) {
   for (const auto& [listen, metrics] : {std::pair<std::string, std::string>{first.address(), "off"},
                                         {"127.0.0.1:0", first.metrics_address()}}) {
     Process second({"serve", "--device", "cpu", "--listen", listen, "--metrics-listen", metrics});
-    EXPECT_GT(second.Wait(), 0);
+    EXPECT_EQ(second.Wait(), 1);
     EXPECT_THAT(second.err(), HasSubstr(metrics == "off" ? listen : metrics));
   }
   EXPECT_TRUE(Works(first.Connect()));

@@ -157,6 +157,7 @@ std::vector<std::string> TensorFile::names() const {
 Result<Tensor> TensorFile::Read(std::string_view name, Notes& notes) const {
   const auto reader = readers_.find(name);
   if (reader == readers_.end()) {
+    if (contains("")) return InvalidArgument(Quote(path_), " holds one tensor, which has no name");
     return InvalidArgument(Quote(path_), " has no tensor ", Quote(name),
                            "; the nearest names: ", NearNames(name, name, names()));
   }

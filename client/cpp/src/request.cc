@@ -211,6 +211,8 @@ Status PendingRun::DownloadOutputs(StepResult& step, Transfer& transfer) {
 
 Result<BenchmarkResult> RunBenchmark(Connection& connection, const BenchmarkRequest& benchmark,
                                      Deadline deadline) {
+  // The protocol would take it to mean the default.
+  if (benchmark.samples == 0) return InvalidArgument("samples is 0; expected 1 or more");
   v1::BenchmarkRequest request;
   request.set_op(benchmark.op);
   *request.mutable_attrs() = wire::ToProto(benchmark.attrs);
