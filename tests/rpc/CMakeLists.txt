@@ -1,0 +1,1 @@
+kernelserve_test(rpc_test kernelserve_server kernelserve_test_rig)

@@ -1,0 +1,41 @@
+// The CPU device, with faults on demand and a count of what is taken from it.
+#pragma once
+
+#include <atomic>
+#include <memory>
+
+#include "kernels/core/device.h"
+
+namespace kernelserve::testing {
+
+// Fresh memory is filled with this, so that unwritten bytes show.
+inline constexpr uint8_t kStaleByte = 0xAB;
+
+class FakeDevice final : public Device {
+ public:
+  FakeDevice();
+
+  const DeviceInfo& info() const override { return info_; }
+  Result<int64_t> FreeBytes() override { return info_.memory_bytes; }
+  Result<Memory> Allocate(int64_t bytes) override;
+  Result<Memory> AllocatePinned(int64_t bytes) override;
+  Result<std::unique_ptr<Stream>> CreateStream() override;
+  Result<std::unique_ptr<Event>> CreateEvent() override;
+
+  // INTERNAL once `faulted` is set, as every call on a GPU is.
+  Status Check() const { return faulted ? Internal("illegal memory access") : Status(); }
+
+  std::atomic<bool> faulted = false;
+  // Allocate fails beyond this, as if another process held the rest.
+  std::atomic<int64_t> capacity_bytes = int64_t{1} << 30;
+
+  std::atomic<int64_t> allocated_bytes = 0;
+  std::atomic<int64_t> peak_bytes = 0;
+  std::atomic<int> creations = 0;  // Of device memory, pinned memory, streams and events.
+
+ private:
+  std::unique_ptr<Device> cpu_;
+  DeviceInfo info_;
+};
+
+}  // namespace kernelserve::testing

@@ -1,0 +1,229 @@
+// Callers that leave or stall, a device that fails, and a server that stops.
+#include <random>
+#include <thread>
+
+#include "server/serve.h"
+#include "standard/health.pb.h"
+#include "tests/rpc/test_server.h"
+
+namespace kernelserve::testing {
+namespace {
+
+using enum StatusCode;
+using grpc::health::v1::HealthCheckRequest;
+using grpc::health::v1::HealthCheckResponse;
+
+constexpr const char* kWatchPath = "/grpc.health.v1.Health/Watch";
+constexpr const char* kKeep = "outputs { delivery: DELIVERY_RESIDENT }";
+
+bool IsServing(TestServer& server) {
+  HealthCheckResponse response;
+  EXPECT_TRUE(Ok(server.Call(wire::kHealthCheckPath, HealthCheckRequest(), &response)));
+  return response.status() == HealthCheckResponse::SERVING;
+}
+
+HealthCheckResponse::ServingStatus NextStatus(RawCall& watch) {
+  HealthCheckResponse response;
+  EXPECT_TRUE(watch.Read(response));
+  return response.status();
+}
+
+bool HasRequests(TestServer& server, int running, int queued) {
+  return Eventually([&] {
+    const engine::Usage usage = server.rig.usage();
+    return usage.running_requests == running && usage.queued_requests == queued;
+  });
+}
+
+bool HoldsNothing(TestServer& server) {
+  return Eventually([&] {
+    const engine::MemoryUsage memory = server.rig.usage().memory;
+    return memory.device_bytes + memory.resident_bytes + memory.host_bytes == 0;
+  });
+}
+
+// The device is held throughout, so any answer proves that no network thread waited for it.
+TEST(Health, IsAnsweredWhileTheEngineIsSaturated) {
+  TestServer server({.limits = {.queued_jobs = 20}, .streams = 1}, {.threads = 1});
+  const auto held = server.rig.StartHeld();
+  std::vector<std::unique_ptr<RawCall>> calls(20);
+  for (auto& call : calls) call = server.Send(wire::kRunPath, IotaRequest(1000));
+  ASSERT_TRUE(HasRequests(server, 1, 20));
+  EXPECT_TRUE(Failed(server.Call(wire::kRunPath, IotaRequest(1)), kResourceExhausted));
+  EXPECT_TRUE(IsServing(server));
+  EXPECT_EQ(server.Metric("kernelserve_queued_requests"), 20);
+  EXPECT_TRUE(
+      Failed(server.Call(wire::kHealthCheckPath, FromText<HealthCheckRequest>("service: 'x'")),
+             kNotFound));
+}
+
+TEST(Health, TurnsToNotServingOnADeviceFault) {
+  TestServer server;
+  const auto watch = server.Send(kWatchPath, HealthCheckRequest());
+  EXPECT_EQ(NextStatus(*watch), HealthCheckResponse::SERVING);
+  const auto faulting =
+      IotaRequest(1, R"(attrs { key: "fail" value { string_value: "device_fault" } })");
+  EXPECT_TRUE(Failed(server.Call(wire::kRunPath, faulting), kInternal, "device failed"));
+  EXPECT_FALSE(IsServing(server));
+  EXPECT_EQ(NextStatus(*watch), HealthCheckResponse::NOT_SERVING);
+  EXPECT_TRUE(Failed(server.Call(wire::kRunPath, IotaRequest(1)), kUnavailable));
+  EXPECT_EQ(server.Metric("kernelserve_device_healthy"), 0);
+}
+
+TEST(Callers, WhoLeaveOrRunOutOfTimeLeaveTheQueue) {
+  TestServer server({.streams = 1});
+  auto running = server.Send(wire::kRunPath, IotaRequest(9, StrCat(kHold, kKeep)));
+  ASSERT_TRUE(HasRequests(server, 1, 0));
+  auto queued = server.Send(wire::kRunPath, IotaRequest(1));
+  ASSERT_TRUE(HasRequests(server, 1, 1));
+  queued.reset();
+  running.reset();
+  EXPECT_TRUE(Failed(server.Call(wire::kRunPath, IotaRequest(1), nullptr, {.timeout_seconds = 0.1}),
+                     kDeadlineExceeded));
+  ASSERT_TRUE(HasRequests(server, 1, 0));
+  ASSERT_TRUE(Eventually([&] {
+    return server.Metric(R"(kernelserve_requests_total{op="iota",rpc="Run",status="CANCELLED"})") >=
+           2;
+  }));
+  server.rig.ops.Open();
+  EXPECT_TRUE(HoldsNothing(server));
+  EXPECT_EQ(server.rig.ops.started, 1);
+}
+
+TEST(Callers, WhoLeaveAStreamLeaveNoOutputsThatWereNeverSent) {
+  TestServer server;
+  auto stream = server.Open(wire::kRunStreamPath);
+  stream->Write(IotaRequest(1, kHold));
+  stream->Write(IotaRequest(1, kKeep));  // It finishes, but its answer waits behind the first.
+  ASSERT_TRUE(Eventually([&] { return server.rig.usage().store.tensors == 1; }));
+  stream.reset();
+  EXPECT_TRUE(Eventually([&] { return server.rig.usage().store.tensors == 0; }));
+}
+
+TEST(Callers, WhoStallInAnUploadAreDroppedAndTheirMemoryComesBack) {
+  TestServer server({}, {.stall_seconds = 0.2});
+  const std::string handle = server.rig.Create(IntsSpec(kMiB))->handle;
+  const auto upload = server.Open(wire::kWriteTensorPath);
+  upload->Write(FromText<v1::WriteTensorRequest>(StrCat("handle: '", handle, "' data: 'abc'")));
+  EXPECT_TRUE(Failed(upload->Finish(), kDeadlineExceeded, "no message came"));
+  EXPECT_TRUE(Failed(server.rig.TakeSnapshot({handle}).status(), kFailedPrecondition));
+  EXPECT_TRUE(Eventually([&] {
+    server.rig.Advance(61);
+    return server.rig.usage().memory.device_bytes == 0;
+  }));
+}
+
+TEST(Callers, WhoStallInADownloadHoldLittleAndCannotBlockAChangeForever) {
+  TestServer server({.limits = {.device_bytes = 256 * kMiB}}, {.stall_seconds = 0.5});
+  const std::string large = server.rig.Create({DType::kI32, {16 * kMiB}}, true)->handle;
+  const auto download = server.Send(
+      wire::kReadTensorPath, FromText<v1::ReadTensorRequest>(StrCat("handle: '", large, "'")));
+  ASSERT_TRUE(Eventually([&] { return server.rig.usage().memory.pinned_pool_bytes > 0; }));
+  auto change = server.rig.Start({Append(large, 1)});
+  EXPECT_TRUE(Ok(change.status()));
+  EXPECT_LE(server.rig.usage().memory.pinned_pool_bytes, 16 * kMiB);
+  EXPECT_FALSE(download->Finish().ok());
+}
+
+TEST(Callers, MayLeaveARunStreamIdle) {
+  TestServer server({}, {.stall_seconds = 0.2});
+  const auto stream = server.Open(wire::kRunStreamPath);
+  // A silent unary call that started later is dropped, so the stall time has passed.
+  EXPECT_TRUE(Failed(server.Open(wire::kRunPath)->Finish(), kDeadlineExceeded, "no message came"));
+  v1::RunStreamResponse response;
+  EXPECT_TRUE(stream->Write(IotaRequest(1)) && stream->Read(response));
+}
+
+void RaceCalls(TestServer& server, const std::string& session, uint32_t seed) {
+  std::mt19937 random(seed);
+  const std::string handle = server.rig.Put(Ints(100'000));
+  const auto read =
+      FromText<v1::ReadTensorRequest>(StrCat("handle: '", handle, "' chunk_bytes: 50000"));
+  const auto write = FromText<v1::WriteTensorRequest>(
+      StrCat("handle: '", server.rig.Create(IntsSpec(1))->handle, "' data: 'abc'"));
+  const v1::RunRequest run = IotaRequest(10'000, random() % 2 == 0 ? kKeep : "");
+  const std::array<std::pair<const char*, const Message*>, 4> kinds = {
+      {{wire::kRunPath, &run},
+       {wire::kRunStreamPath, &run},
+       {wire::kReadTensorPath, &read},
+       {wire::kWriteTensorPath, &write}}};
+  for (int i = 0; i < 200; ++i) {
+    const auto [path, request] = kinds[random() % kinds.size()];
+    const double timeout = random() % 2 == 0 ? 60 : 1e-5 * static_cast<double>(random() % 300);
+    const auto call = server.Send(path, *request, {session, timeout});
+    if (random() % 2 == 0) {
+      std::this_thread::sleep_for(std::chrono::microseconds(random() % 500));
+    } else if (const Status status = call->Finish(); timeout == 60) {
+      EXPECT_TRUE(Ok(status)) << path;
+    }
+  }
+}
+
+TEST(Callers, RacingTheirAnswersLeakNothing) {
+  TestServer server;
+  const std::string session = server.rig.session = server.rig.store().OpenSession(0)->name;
+  std::vector<std::jthread> clients;
+  for (uint32_t seed = 0; seed < 4; ++seed)
+    clients.emplace_back([&, seed] { RaceCalls(server, session, seed); });
+  clients.clear();
+  EXPECT_TRUE(Ok(server.rig.store().CloseSession(session)));
+  EXPECT_TRUE(HoldsNothing(server));
+}
+
+TEST(Shutdown, AnswersEveryAcceptedCallAndEndsIdleStreams) {
+  TestServer server({.streams = 1});
+  const auto idle = server.Open(wire::kRunStreamPath);
+  const auto watch = server.Send(kWatchPath, HealthCheckRequest());
+  EXPECT_EQ(NextStatus(*watch), HealthCheckResponse::SERVING);
+  const auto running = server.Send(wire::kRunPath, IotaRequest(1, kHold));
+  ASSERT_TRUE(HasRequests(server, 1, 0));
+  const auto queued = server.Send(wire::kRunPath, IotaRequest(2));
+  const auto busy = server.Open(wire::kRunStreamPath);
+  busy->Write(IotaRequest(3));
+  ASSERT_TRUE(HasRequests(server, 1, 2));
+
+  const std::jthread stopper([&] { server.server->Shutdown(1000); });
+  EXPECT_EQ(NextStatus(*watch), HealthCheckResponse::NOT_SERVING);
+  EXPECT_TRUE(Failed(idle->Finish(), kUnavailable, "shutting down"));
+  EXPECT_FALSE(IsServing(server));
+  EXPECT_TRUE(Failed(server.Call(wire::kRunPath, IotaRequest(1)), kUnavailable, "shutting down"));
+  server.rig.ops.Open();
+  EXPECT_TRUE(Ok(running->Finish()));
+  EXPECT_TRUE(Ok(queued->Finish()));
+  v1::RunStreamResponse response;
+  ASSERT_TRUE(busy->Read(response));
+  EXPECT_EQ(response.payloads(0), AsBytes({0, 1, 2}));
+  EXPECT_TRUE(Failed(busy->Finish(), kUnavailable));
+}
+
+TEST(Shutdown, AnswersWhatOutlastsTheGraceTime) {
+  TestServer server({.streams = 1});
+  const auto running = server.Send(wire::kRunPath, IotaRequest(1, kHold));
+  ASSERT_TRUE(HasRequests(server, 1, 0));
+  const auto queued = server.Send(wire::kRunPath, IotaRequest(1));
+  ASSERT_TRUE(HasRequests(server, 1, 1));
+  const std::jthread stopper([&] { server.server->Shutdown(0.05); });
+  EXPECT_TRUE(Failed(running->Finish(), kUnavailable, "shutting down"));
+  EXPECT_TRUE(Failed(queued->Finish(), kUnavailable, "shutting down"));
+  server.rig.ops.Open();
+}
+
+TEST(Start, ASecondServerOnThePortIsRefused) {
+  TestServer first;
+  const ServeOptions second = {
+      .listen = StrCat("127.0.0.1:", first.server->port()), .metrics_listen = "", .device = "cpu"};
+  EXPECT_TRUE(Failed(Serve(second), kUnavailable, "port is in use"));
+  EXPECT_TRUE(IsServing(first));
+}
+
+TEST(Start, BadOptionsAreNamed) {
+  for (const char* address : {"", "50051", ":50051", "localhost:", "localhost:65536", "a b:1"}) {
+    EXPECT_TRUE(Failed(Serve({.listen = address}), kInvalidArgument, "expected HOST:PORT"));
+  }
+  EXPECT_TRUE(Failed(Serve({.streams = 0}), kInvalidArgument, "streams is 0"));
+  EXPECT_TRUE(Failed(Serve({.device = "cpu", .device_bytes = int64_t{1} << 50}), kInvalidArgument,
+                     "that cpu has"));
+}
+
+}  // namespace
+}  // namespace kernelserve::testing
