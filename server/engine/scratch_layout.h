@@ -8,6 +8,7 @@
 
 #include "kernels/core/arith.h"
 #include "kernels/core/device.h"
+#include "server/engine/coverage.h"
 
 namespace kernelserve::engine {
 
@@ -17,47 +18,54 @@ class ScratchLayout {
   int64_t Place(int64_t bytes, int last_step) {
     if (bytes == 0) return 0;
     bytes = RoundUp(bytes, kAlignment);
-    // Buffers placed one after another, as a request's inputs are, need no search.
-    const int64_t offset = live_bytes_ == bytes_ ? bytes_ : FirstFit(bytes);
-    live_.emplace(offset, Piece{bytes, last_step});
-    live_bytes_ += bytes;
-    bytes_ = std::max(bytes_, offset + bytes);
+    const int64_t offset = Take(bytes);
+    live_.emplace(last_step, ByteRange{offset, offset + bytes});
     return offset;
   }
 
   // Frees the buffers whose last step this is.
   void EndStep(int step) {
-    std::erase_if(live_, [&](const auto& entry) {
-      if (entry.second.last_step > step) return false;
-      live_bytes_ -= entry.second.bytes;
-      return true;
-    });
+    for (; !live_.empty() && live_.begin()->first <= step; live_.erase(live_.begin())) {
+      Free(live_.begin()->second);
+    }
   }
 
   // The size of the block.
   int64_t bytes() const { return bytes_; }
   // Everything from here on is free.
-  int64_t live_end() const {
-    return live_.empty() ? 0 : live_.rbegin()->first + live_.rbegin()->second.bytes;
-  }
+  int64_t live_end() const { return live_end_; }
 
  private:
-  struct Piece {
-    int64_t bytes = 0;
-    int last_step = 0;
-  };
-
-  int64_t FirstFit(int64_t bytes) const {
-    int64_t offset = 0;
-    for (const auto& [begin, piece] : live_) {
-      if (begin - offset >= bytes) break;
-      offset = begin + piece.bytes;
+  int64_t Take(int64_t bytes) {
+    const auto fit = std::ranges::find_if(
+        holes_, [&](const auto& hole) { return hole.second - hole.first >= bytes; });
+    if (fit != holes_.end()) {
+      const auto [begin, end] = *fit;
+      holes_.erase(fit);
+      if (end - begin > bytes) holes_.emplace(begin + bytes, end);
+      return begin;
     }
-    return offset;
+    live_end_ += bytes;
+    bytes_ = std::max(bytes_, live_end_);
+    return live_end_ - bytes;
   }
 
-  std::map<int64_t, Piece> live_;  // By offset.
-  int64_t live_bytes_ = 0;
+  void Free(ByteRange range) {
+    if (const auto after = holes_.extract(range.end)) range.end = after.mapped();
+    if (auto before = holes_.lower_bound(range.begin);
+        before != holes_.begin() && (--before)->second == range.begin) {
+      range.begin = holes_.extract(before).key();
+    }
+    if (range.end == live_end_) {
+      live_end_ = range.begin;
+    } else {
+      holes_.emplace(range.begin, range.end);
+    }
+  }
+
+  std::multimap<int, ByteRange> live_;  // By last step.
+  std::map<int64_t, int64_t> holes_;    // Begin to end, below live_end_. No two touch.
+  int64_t live_end_ = 0;
   int64_t bytes_ = 0;
 };
 

@@ -196,7 +196,10 @@ void GrpcCall::End(StatusCode code) {
   ended_ = true;
   if (rpc_label_.empty()) return;
   const Clock::time_point now = Clock::now();
-  if (code == StatusCode::kCancelled && now >= deadline_) code = StatusCode::kDeadlineExceeded;
+  // A caller whose deadline passes cancels, a little before the rounded deadline that it sent.
+  const Clock::duration slack = std::chrono::milliseconds(10) + ((now - arrival_) / 100);
+  if (code == StatusCode::kCancelled && now + slack >= deadline_)
+    code = StatusCode::kDeadlineExceeded;
   service_.metrics.CountRequest(rpc_label_, op_label_, code,
                                 std::chrono::duration<double>(now - arrival_).count());
 }

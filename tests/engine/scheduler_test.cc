@@ -166,7 +166,7 @@ TEST(Scheduler, ABurstIsRefusedAtTheBudget) {
     EXPECT_GE(rig.usage().queued_requests, 7);
     EXPECT_LE(rig.usage().queued_requests, 8);
     rig.engine().Cancel(*who.cancelled);
-    EXPECT_TRUE(Failed(burst.back().status(), kResourceExhausted, "are in use"));
+    EXPECT_TRUE(Failed(burst.back().status(), kResourceExhausted, "of the server's"));
     burst.pop_back();
     for (PendingRun& run : burst) EXPECT_FALSE(run.status().ok());
   }

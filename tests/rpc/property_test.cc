@@ -1,5 +1,7 @@
 // Seeded property tests: whatever a caller sends, it gets a plain refusal or a result, and the
 // next request works.
+#include <google/protobuf/descriptor.pb.h>
+
 #include <bit>
 #include <limits>
 #include <map>
@@ -92,6 +94,10 @@ class Mutator {
 
   // Merging an encoded field sets a single one and appends to a repeated one, whatever its type.
   void SetScalar(Message& message, const FieldDescriptor* field) {
+    if (message.GetDescriptor()->options().map_entry()) {  // These do not take a merge.
+      message.GetReflection()->SetString(&message, field, dice_.Pick(words_));
+      return;
+    }
     google::protobuf::UnknownFieldSet fields;
     if (field->cpp_type() == FieldDescriptor::CPPTYPE_STRING) {
       fields.AddLengthDelimited(field->number(), dice_.Pick(words_));
