@@ -5,41 +5,14 @@
 #include <bit>
 #include <limits>
 #include <map>
-#include <random>
 
+#include "kernels/harness/dice.h"
 #include "tests/rpc/test_server.h"
 
 namespace kernelserve::testing {
 namespace {
 
 using google::protobuf::FieldDescriptor;
-
-class Dice {
- public:
-  explicit Dice(uint32_t seed) : random_(seed) {}
-
-  size_t Below(size_t bound) { return random_() % bound; }
-
-  template <typename T>
-  T Pick(const std::vector<T>& choices) {
-    return choices[Below(choices.size())];
-  }
-
-  int64_t Integer() {
-    if (Below(3) > 0) return static_cast<int64_t>(Below(5));
-    return Pick<int64_t>({-1, 9, 255, 100'000, int64_t{1} << 31, (int64_t{1} << 32) - 1,
-                          int64_t{1} << 44, std::numeric_limits<int64_t>::max(),
-                          std::numeric_limits<int64_t>::min()});
-  }
-
-  double Real() {
-    return Pick<double>({0, 1, -1, 1e-300, 1e300, std::numeric_limits<double>::infinity(),
-                         std::numeric_limits<double>::quiet_NaN()});
-  }
-
- private:
-  std::mt19937 random_;
-};
 
 // Changes messages through reflection, so that a new field is covered without a change here.
 class Mutator {
@@ -49,23 +22,38 @@ class Mutator {
   std::string MutateFields(const Message& valid) {
     const std::unique_ptr<Message> message(valid.New());
     message->CopyFrom(valid);
-    for (size_t i = 1 + dice_.Below(3); i > 0; --i) MutateField(*message);
+    for (size_t i = 1 + Below(3); i > 0; --i) MutateField(*message);
     return message->SerializeAsString();
   }
 
   std::string MutateBytes(const Message& valid) {
     std::string bytes = valid.SerializeAsString();
-    for (size_t i = 1 + dice_.Below(3); i > 0; --i) {
-      const size_t at = dice_.Below(bytes.size() + 1);
-      const auto byte = static_cast<char>(dice_.Below(256));
+    for (size_t i = 1 + Below(3); i > 0; --i) {
+      const size_t at = Below(bytes.size() + 1);
+      const auto byte = static_cast<char>(Below(256));
       const auto inserted = dice_.Pick<std::string>(
-          {"", {byte}, {byte}, std::string(9, '\xff'), bytes.substr(dice_.Below(at + 1), 24)});
+          {"", {byte}, {byte}, std::string(9, '\xff'), bytes.substr(Below(at + 1), 24)});
       bytes.replace(at, dice_.Pick<size_t>({0, 1, 1, 1, 4, std::string::npos}), inserted);
     }
     return bytes;
   }
 
  private:
+  size_t Below(size_t bound) { return dice_.Between(0, static_cast<int64_t>(bound) - 1); }
+  const std::string& Word() { return words_[Below(words_.size())]; }
+
+  int64_t Integer() {
+    using Range = std::numeric_limits<int64_t>;
+    if (!dice_.OneIn(3)) return dice_.Between(0, 4);
+    return dice_.Pick<int64_t>({-1, 9, 255, 100'000, int64_t{1} << 31, (int64_t{1} << 32) - 1,
+                                int64_t{1} << 44, Range::max(), Range::min()});
+  }
+
+  double Real() {
+    using Range = std::numeric_limits<double>;
+    return dice_.Pick<double>({0, 1, -1, 1e-300, 1e300, Range::infinity(), Range::quiet_NaN()});
+  }
+
   // NOLINTNEXTLINE(misc-no-recursion): as deep as the schema, which has no cycles.
   void MutateField(Message& message) {
     const auto& type = *message.GetDescriptor();
@@ -73,18 +61,17 @@ class Mutator {
     const auto& access = *message.GetReflection();
     std::vector<const FieldDescriptor*> present;
     access.ListFields(message, &present);
-    const FieldDescriptor* field =
-        present.empty() || dice_.Below(4) == 0
-            ? type.field(static_cast<int>(dice_.Below(type.field_count())))
-            : dice_.Pick(present);
-    if (dice_.Below(12) == 0) {
+    const FieldDescriptor* field = present.empty() || Below(4) == 0
+                                       ? type.field(static_cast<int>(Below(type.field_count())))
+                                       : present[Below(present.size())];
+    if (Below(12) == 0) {
       access.ClearField(&message, field);
     } else if (field->cpp_type() != FieldDescriptor::CPPTYPE_MESSAGE) {
       SetScalar(message, field);
     } else if (!field->is_repeated()) {
       MutateField(*access.MutableMessage(&message, field));
     } else if (const int index =
-                   static_cast<int>(dice_.Below((4 * access.FieldSize(message, field)) + 1));
+                   static_cast<int>(Below((4 * access.FieldSize(message, field)) + 1));
                index == 0) {
       MutateField(*access.AddMessage(&message, field));
     } else {
@@ -95,16 +82,16 @@ class Mutator {
   // Merging an encoded field sets a single one and appends to a repeated one, whatever its type.
   void SetScalar(Message& message, const FieldDescriptor* field) {
     if (message.GetDescriptor()->options().map_entry()) {  // These do not take a merge.
-      message.GetReflection()->SetString(&message, field, dice_.Pick(words_));
+      message.GetReflection()->SetString(&message, field, Word());
       return;
     }
     google::protobuf::UnknownFieldSet fields;
     if (field->cpp_type() == FieldDescriptor::CPPTYPE_STRING) {
-      fields.AddLengthDelimited(field->number(), dice_.Pick(words_));
+      fields.AddLengthDelimited(field->number(), Word());
     } else if (field->cpp_type() == FieldDescriptor::CPPTYPE_DOUBLE) {
-      fields.AddFixed64(field->number(), std::bit_cast<uint64_t>(dice_.Real()));
+      fields.AddFixed64(field->number(), std::bit_cast<uint64_t>(Real()));
     } else {
-      fields.AddVarint(field->number(), dice_.Integer());
+      fields.AddVarint(field->number(), Integer());
     }
     std::string bytes;
     EXPECT_TRUE(fields.SerializeToString(&bytes) && message.MergeFromString(bytes));
