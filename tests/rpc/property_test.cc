@@ -44,9 +44,10 @@ class Mutator {
 
   int64_t Integer() {
     using Range = std::numeric_limits<int64_t>;
-    if (!dice_.OneIn(3)) return dice_.Between(0, 4);
-    return dice_.Pick<int64_t>({-1, 9, 255, 100'000, int64_t{1} << 31, (int64_t{1} << 32) - 1,
-                                int64_t{1} << 44, Range::max(), Range::min()});
+    if (dice_.OneIn(2)) return dice_.Between(0, 4);
+    return dice_.Pick<int64_t>({-1, 9, 255, 100'000, 1 << 26, int64_t{1} << 31,
+                                (int64_t{1} << 32) - 1, int64_t{1} << 44, Range::max(),
+                                Range::min()});
   }
 
   double Real() {
@@ -133,6 +134,7 @@ std::vector<Sample> ValidRequests(const std::string& sealed, const std::string& 
   return {
       Valid<v1::RunRequest>(wire::kRunPath, run),
       Valid<v1::RunRequest>(wire::kRunPath, run),
+      {wire::kRunPath, std::make_shared<v1::RunRequest>(IotaRequest(2))},
       Valid<v1::RunRequest>(wire::kRunStreamPath, run),
       Valid<v1::BenchmarkRequest>(
           wire::kBenchmarkPath,
