@@ -88,7 +88,7 @@ class ScheduleLayout {
     counters_at_ = buffer_.Add(sizeof(Counters));
     tiles_at_ = buffer_.Add(tiles * sizeof(Tile));
     pieces_at_ = buffer_.Add(pieces_ * sizeof(Piece));
-    split_tiles_at_ = buffer_.Add(split_tiles_ * sizeof(int));
+    split_tiles_at_ = buffer_.Add(split_tiles_ * sizeof(Tile));
     stats_at_ = buffer_.Add(partial_rows * sizeof(float2));
     values_at_ = buffer_.Add(partial_rows * p.value_dim * sizeof(float));
   }
@@ -102,7 +102,7 @@ class ScheduleLayout {
     s.counters = args.workspace_at<Counters>(counters_at_);
     s.tiles = args.workspace_at<Tile>(tiles_at_);
     s.pieces = args.workspace_at<Piece>(pieces_at_);
-    s.split_tiles = args.workspace_at<int>(split_tiles_at_);
+    s.split_tiles = args.workspace_at<Tile>(split_tiles_at_);
     s.partial_stats = args.workspace_at<float2>(stats_at_);
     s.partial_values = args.workspace_at<float>(values_at_);
     return s;
@@ -118,9 +118,10 @@ class ScheduleLayout {
 
 gpu::Grid MergeGrid(const Params& p, const ScheduleLayout& layout, const DeviceInfo& device) {
   constexpr int kBlocksPerProcessor = 8;
-  const int64_t warps = layout.split_rows() * p.kv_heads * CeilDiv(p.value_dim, kMergeChannels);
+  const int64_t tasks = layout.split_rows() * p.kv_heads * (p.value_dim / Partial::kChannels) *
+                        SplitLanes(CeilDiv(p.max_keys, kShortestPiece * kStepKeys));
   const int64_t checks = std::min(p.batch * std::max<int64_t>(p.max_pages, 1), kMaxCheckThreads);
-  const int64_t blocks = CeilDiv(std::max(warps * sm90::kWarpSize, checks), kMergeThreads);
+  const int64_t blocks = CeilDiv(std::max(tasks, checks), kMergeThreads);
   return {.blocks = Clamp(blocks, 1, kBlocksPerProcessor * device.processors),
           .threads = kMergeThreads,
           .early_start = true};
@@ -157,9 +158,21 @@ Result<Plan> PlanDecode(const Problem& problem, const DeviceInfo& device,
   };
 }
 
-// Ahead of the prefill kernel while a sequence's rows fit one tile, and behind it otherwise.
-int PriorityFor(const Problem& problem, const DeviceInfo& /*device*/) {
-  return RowsPerSequence(ParamsOf(problem)) <= kTileRows ? kTunedPriority + 1 : kTunedPriority - 1;
+// Ahead of the prefill kernel while a sequence's rows fit one tile. With more rows it still wins on
+// long keys where that kernel, which gives each query head's tile to one processor, would run
+// mostly empty tiles or leave processors idle.
+int PriorityFor(const Problem& problem, const DeviceInfo& device) {
+  constexpr int kPrefillTileRows = 128;
+  constexpr int kPrefillTilesPerTile = 3;  // As many take the time of one tile here.
+  constexpr int kLongKeys = 2048;
+  const Params p = ParamsOf(problem);
+  const int64_t rows = RowsPerSequence(p);
+  const int64_t tiles = p.batch * CeilDiv(rows, kTileRows) * p.kv_heads;
+  const int64_t prefill_tiles = p.batch * CeilDiv(rows / p.group, kPrefillTileRows) * p.q_heads;
+  const bool wins = rows <= kTileRows ||
+                    (std::min(p.max_keys, p.window_left) >= kLongKeys &&
+                     kPrefillTilesPerTile * tiles < RoundUp(prefill_tiles, device.processors));
+  return wins ? kTunedPriority + 1 : kTunedPriority - 1;
 }
 
 const bool kRegistered = RegisterKernel({

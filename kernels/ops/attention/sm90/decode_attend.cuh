@@ -70,7 +70,7 @@ template <typename T, int kDim>
 class Loader {
  public:
   __device__ Loader(const Params& p, const Strides& rows, const Item& item)
-      : p_(p), rows_(rows), item_(item), row_(LookUp()) {}
+      : p_(p), rows_(rows), item_(item), page_(FetchPage()) {}
 
   __device__ void Issue(const Shared<kDim>& shared) {
     constexpr int kChunks = kDim / kChunk;
@@ -82,10 +82,11 @@ class Loader {
       CopyAsync(to, static_cast<const T*>(tensor) + offset, present);
     };
     if (item_.first_key + step_ * kStepKeys < item_.end_key) {
+      const int own_row = OwnRow();
 #pragma unroll
       for (int pass = 0; pass < kWarpKeys / kKeysPerPass; ++pass) {
         const int key = pass * kKeysPerPass + sm90::LaneIndex() / kChunks;
-        const int row = __shfl_sync(~0U, row_, key);
+        const int row = __shfl_sync(~0U, own_row, key);
         const uint32_t offset = ChunkOffset(WarpFirstKey() + key, chunk);
         copy(shared.KeyTile(step_) + offset, p_.k, p_.head_dim, row);
         copy(shared.ValueTile(step_) + offset, p_.v, p_.value_dim, row);
@@ -93,7 +94,7 @@ class Loader {
     }
     CommitCopies();
     ++step_;
-    row_ = LookUp();
+    page_ = FetchPage();
   }
 
  private:
@@ -101,25 +102,35 @@ class Loader {
     return static_cast<int>(threadIdx.x) / sm90::kWarpSize * kWarpKeys;
   }
 
-  // The row of this lane's key in the coming step, or -1. LocateKey, in 32 bits.
-  __device__ int LookUp() const {
-    const int key =
-        item_.first_key + step_ * kStepKeys + WarpFirstKey() + sm90::LaneIndex() % kWarpKeys;
-    if (key >= item_.end_key) return -1;
+  // The key of the coming step that this lane locates for its warp.
+  __device__ int OwnKey() const {
+    return item_.first_key + step_ * kStepKeys + WarpFirstKey() + sm90::LaneIndex() % kWarpKeys;
+  }
+
+  // Nothing touches the result for a whole step, not even to widen it, so the load never stalls.
+  // The low half of an i64 is enough: a page that needs more is out of range, and is reported.
+  __device__ int FetchPage() const {
+    if (!p_.paged() || OwnKey() >= item_.end_key) return 0;
+    const int64_t entry = item_.tile.sequence.kv_index * p_.max_pages +
+                          OwnKey() / static_cast<uint32_t>(p_.kv_tokens);
+    return static_cast<const int*>(p_.block_table.data)[p_.block_table.wide ? 2 * entry : entry];
+  }
+
+  // The row of OwnKey, or -1 past the piece's end.
+  __device__ int OwnRow() const {
+    const int key = OwnKey();
     const Sequence& sequence = item_.tile.sequence;
     KeyPlace place = {sequence.kv_index, sequence.k_start + key};
-    if (p_.paged()) {
-      const auto page_size = static_cast<uint32_t>(p_.kv_tokens);
-      place = {PageAt(p_, sequence, key / page_size), key % page_size};
-    }
-    return static_cast<int>(place.Offset(rows_, item_.kv_head));
+    if (p_.paged())
+      place = {Clamp(page_, 0, p_.pages - 1), key % static_cast<uint32_t>(p_.kv_tokens)};
+    return key < item_.end_key ? static_cast<int>(place.Offset(rows_, item_.kv_head)) : -1;
   }
 
   const Params& p_;
   const Strides& rows_;
   const Item& item_;
   int step_ = 0;
-  int row_;
+  int page_;
 };
 
 // The online softmax of one warp's kWarpRows rows, in the registers of WarpMma: each lane has a
@@ -127,7 +138,8 @@ class Loader {
 template <typename T, int kDim>
 class WarpSoftmax {
  public:
-  __device__ WarpSoftmax(const Params& p, const Item& item, int first_row) : p_(p) {
+  __device__ WarpSoftmax(const Params& p, const Item& item, int first_row)
+      : p_(p), item_(item), first_row_(first_row) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int index = first_row + LaneRow(half);
@@ -136,7 +148,6 @@ class WarpSoftmax {
       const Range visible = present ? VisibleKeys(p, item.tile.sequence, row.query) : Range();
       first_visible_[half] = static_cast<int>(visible.begin);
       end_visible_[half] = static_cast<int>(visible.end);
-      mask_row_[half] = p.mask.Row(item.tile.sequence.index, row.head, row.query);
       const T* q = static_cast<const T*>(p.q) + row.Offset(item.tile, p.q_strides) + LaneColumn();
 #pragma unroll
       for (int chunk = 0; chunk < kDim / kChunk; ++chunk) {
@@ -193,6 +204,11 @@ class WarpSoftmax {
   __device__ static int LaneRow(int half) { return sm90::LaneIndex() / 4 + 8 * half; }
   __device__ static int LaneColumn() { return sm90::LaneIndex() % 4 * 2; }
 
+  __device__ int64_t MaskRow(int half) const {
+    const Row row = Row::Of(p_, item_.tile, item_.kv_head, first_row_ + LaneRow(half));
+    return p_.mask.Row(item_.tile.sequence.index, row.head, row.query);
+  }
+
   // Calls visit(score, half, key) on each of this lane's scores.
   template <typename Visit>
   __device__ static void ForEach(Scores& scores, int first_key, Visit visit) {
@@ -212,8 +228,9 @@ class WarpSoftmax {
       return key >= first_visible_[half] && key < end_visible_[half];
     };
     if (p_.mask.present) {
+      const int64_t mask_rows[2] = {MaskRow(0), MaskRow(1)};
       ForEach(scores, first_key, [&](float& score, int half, int key) {
-        if (visible(half, key)) score = ApplyMask(p_.mask, mask_row_[half], key, score);
+        if (visible(half, key)) score = ApplyMask(p_.mask, mask_rows[half], key, score);
       });
     }
     ForEach(scores, first_key, [&](float& score, int half, int key) {
@@ -247,9 +264,10 @@ class WarpSoftmax {
   }
 
   const Params& p_;
+  const Item& item_;
+  int first_row_;
   int first_visible_[2];
   int end_visible_[2];
-  int64_t mask_row_[2];
   uint32_t q_[kDim / 16][4];
   float max_[2] = {kHidden, kHidden};
   float sum_[2] = {};  // Over this lane's columns only.
@@ -314,7 +332,7 @@ __device__ void StorePiece(const Params& p, const Schedule& s, const Item& item,
 
 // As many as shared memory and registers allow.
 template <int kDim>
-inline constexpr int kBlocksPerProcessor = kDim == 64 ? 3 : 256 / kDim;
+inline constexpr int kBlocksPerProcessor = 256 / kDim;
 
 // Persistent: each block takes items until none are left.
 template <typename T, int kDim>

@@ -51,40 +51,54 @@ struct Partial {
   }
 };
 
-// A warp merges a run of one row's channels. Its lanes share out the splits too, as a single
-// long sequence has over a hundred of them and little else to do in parallel.
 inline constexpr int kMergeThreads = 128;
-inline constexpr int kMergeChannels = 16;
+// The splits that a thread loads at once, and the most neighbouring threads that share a row's.
+inline constexpr int kMergeLoads = 4;
+inline constexpr int kMaxSplitLanes = 8;
 
-template <typename T>
-__device__ void MergeRun(const Params& p, const Schedule& s, const Tile& tile, int kv_head, int row,
-                         int first_channel) {
-  constexpr int kChannelLanes = kMergeChannels / Partial::kChannels;
-  constexpr int kSplitLanes = sm90::kWarpSize / kChannelLanes;
-  constexpr int kInFlight = 4;
-  const int channel = first_channel + sm90::LaneIndex() % kChannelLanes * Partial::kChannels;
-  const int splits = channel < p.value_dim ? tile.splits : 0;
+// A single long sequence has over a hundred splits, and little else to do in parallel.
+__host__ __device__ inline int SplitLanes(int64_t most_splits) {
+  int lanes = 1;
+  while (lanes < kMaxSplitLanes && lanes * kMergeLoads < most_splits) lanes *= 2;
+  return lanes;
+}
+
+// Some of the partials of four channels: those from `first` to `end`, by `step`.
+__device__ inline Partial SumPartials(const Params& p, const Schedule& s, int kv_head, int row,
+                                      int channel, int first, int end, int step) {
   Partial total;
-  for (int first = sm90::LaneIndex() / kChannelLanes; first < splits;
-       first += kInFlight * kSplitLanes) {
-    Partial loaded[kInFlight];
+  for (; first < end; first += kMergeLoads * step) {
+    Partial loaded[kMergeLoads];
 #pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      const int split = first + i * kSplitLanes;
-      if (split >= splits) continue;
-      loaded[i] =
-          Partial::Load(p, s, s.PartialRow(p, tile.first_partial + split, kv_head, row), channel);
+    for (int i = 0; i < kMergeLoads; ++i) {
+      const int partial = first + i * step;
+      if (partial >= end) continue;
+      loaded[i] = Partial::Load(p, s, s.PartialRow(p, partial, kv_head, row), channel);
     }
 #pragma unroll
     for (const Partial& partial : loaded) total.Add(partial);
   }
-#pragma unroll
-  for (int distance = kChannelLanes; distance < sm90::kWarpSize; distance *= 2) {
-    total.Add(total.FromLane(distance));
-  }
-  if (sm90::LaneIndex() < kChannelLanes && channel < p.value_dim) {
-    total.Finish<T>(p, tile, Row::Of(p, tile, kv_head, row), channel);
-  }
+  return total;
+}
+
+// Tasks count through split tiles, KV heads, rows, channels and lanes. All of a warp must call.
+template <typename T>
+__device__ void Merge(const Params& p, const Schedule& s, int lanes, uint32_t task, bool present) {
+  const auto take = [&task](uint32_t count) {
+    const uint32_t digit = task % count;
+    task /= count;
+    return static_cast<int>(digit);
+  };
+  const int lane = take(lanes);
+  const int channel = take(p.value_dim / Partial::kChannels) * Partial::kChannels;
+  const int row = take(s.partial_rows);
+  const int kv_head = take(p.kv_heads);
+  const Tile tile = s.split_tiles[present ? task : 0];
+  present = present && row < tile.rows;
+  Partial total = SumPartials(p, s, kv_head, row, channel, tile.first_partial + lane,
+                              present ? tile.first_partial + tile.splits : 0, lanes);
+  for (int distance = 1; distance < lanes; distance *= 2) total.Add(total.FromLane(distance));
+  if (present && lane == 0) total.Finish<T>(p, tile, Row::Of(p, tile, kv_head, row), channel);
 }
 
 // Also checks the index inputs, in time that would otherwise go to waiting. They are safe to read
@@ -93,16 +107,13 @@ template <typename T>
 __global__ void __launch_bounds__(kMergeThreads) MergeSplits(const Params p, const Schedule s) {
   CheckIndicesOnGrid(p);
   sm90::WaitForEarlierKernel();
-  const int runs = CeilDiv(p.value_dim, kMergeChannels);
-  const auto kv_heads = static_cast<int>(p.kv_heads);
-  const int tasks = s.counters->split_tiles * kv_heads * s.partial_rows * runs;
-  for (auto task = static_cast<int>(gpu::GlobalThread() / sm90::kWarpSize); task < tasks;
-       task += static_cast<int>(gpu::GridThreads() / sm90::kWarpSize)) {
-    const int row = task / runs % s.partial_rows;
-    const int tile_head = task / runs / s.partial_rows;
-    const Tile tile = s.tiles[s.split_tiles[tile_head / kv_heads]];
-    if (row < tile.rows)
-      MergeRun<T>(p, s, tile, tile_head % kv_heads, row, task % runs * kMergeChannels);
+  const Counters counters = *s.counters;
+  const int lanes = SplitLanes(counters.most_splits);
+  const int64_t tasks = counters.split_tiles * p.kv_heads * s.partial_rows *
+                        (p.value_dim / Partial::kChannels) * lanes;
+  for (int64_t task = gpu::GlobalThread(); task < RoundUp(tasks, sm90::kWarpSize);
+       task += gpu::GridThreads()) {
+    Merge<T>(p, s, lanes, task, task < tasks);
   }
 }
 

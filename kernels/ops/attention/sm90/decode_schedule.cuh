@@ -38,6 +38,7 @@ struct Piece {
 struct Counters {
   int pieces;
   int split_tiles;
+  int most_splits;
   int taken;  // Work items (a piece under one KV head) handed out after each block's first.
 };
 
@@ -51,7 +52,7 @@ struct Schedule {
   Counters* counters = nullptr;
   Tile* tiles = nullptr;
   Piece* pieces = nullptr;
-  int* split_tiles = nullptr;
+  Tile* split_tiles = nullptr;  // Copies of those with several splits.
   // By [partial, KV head, row]: the greatest score with the sum of weights, and the weighted sum
   // of values. Both sums are relative to that score.
   float2* partial_stats = nullptr;
@@ -106,9 +107,9 @@ inline constexpr int kScheduleThreads = 256;
 static __global__ void __launch_bounds__(kScheduleThreads)
     MakeSchedule(const Params p, const Schedule s) {
   __shared__ unsigned long long total_steps;
-  __shared__ int pieces, partials, split_tiles;
+  __shared__ int pieces, partials, split_tiles, most_splits;
   sm90::LetNextKernelStart();
-  if (threadIdx.x == 0) total_steps = pieces = partials = split_tiles = 0;
+  if (threadIdx.x == 0) total_steps = pieces = partials = split_tiles = most_splits = 0;
   __syncthreads();
 
   unsigned long long steps = 0;
@@ -131,10 +132,11 @@ static __global__ void __launch_bounds__(kScheduleThreads)
     for (int split = 0; split < splits; ++split) s.pieces[first_piece + split] = {i, split};
     if (splits == 1) continue;
     tile.first_partial = atomicAdd(&partials, splits);
-    s.split_tiles[atomicAdd(&split_tiles, 1)] = i;
+    s.split_tiles[atomicAdd(&split_tiles, 1)] = tile;
+    atomicMax(&most_splits, splits);
   }
   __syncthreads();
-  if (threadIdx.x == 0) *s.counters = {.pieces = pieces, .split_tiles = split_tiles, .taken = 0};
+  if (threadIdx.x == 0) *s.counters = {pieces, split_tiles, most_splits, 0};
 }
 
 }  // namespace kernelserve::attention::decode
