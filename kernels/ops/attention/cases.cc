@@ -18,11 +18,12 @@ constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 // Names the tuned kernels that promise to take a scenario, so that a decline fails it.
 Case& Add(Cases& cases, const Scenario& s) {
   Case& added = cases.emplace_back(MakeCase(s));
-  const auto tiled = [](int64_t dim) { return dim > 0 && dim <= 256 && dim % 8 == 0; };
-  if (s.dtype == kF32 || !tiled(s.head_dim) || !tiled(s.value_dim.value_or(s.head_dim))) {
-    return added;
-  }
-  if (s.name.starts_with("decode")) added.must_run.emplace_back("attention.sm90_decode");
+  const auto tiled_up_to = [&](int64_t limit) {
+    const auto tiled = [&](int64_t dim) { return dim > 0 && dim <= limit && dim % 8 == 0; };
+    return s.dtype != kF32 && tiled(s.head_dim) && tiled(s.value_dim.value_or(s.head_dim));
+  };
+  if (s.name.starts_with("prefill") && tiled_up_to(512)) added.must_run = {"attention.sm90"};
+  if (s.name.starts_with("decode") && tiled_up_to(256)) added.must_run = {"attention.sm90_decode"};
   return added;
 }
 
@@ -278,7 +279,8 @@ void AddMedium(Cases& cases) {
   add({"prefill_waves_d512", kBF16, Ints(2, 700), Ints(2, 700), 16, 2, 512}, causal);
   add({"prefill_window", kBF16, {4000}, {4000}, 12, 4, 128},
       {{"causal", true}, {"window_left", 500}, {"layout", "bhsd"}});
-  add({"prefill_waves_paged", kBF16, Ragged(8, 600), Ragged(8, 2500), 16, 4, 128, 128, true, kPaged},
+  add({"prefill_waves_paged", kBF16, Ragged(8, 600), Ragged(8, 2500), 16, 4, 128, 128, true,
+       kPaged},
       causal);
   add({"decode_long", kF16, {1}, {40000}, 8, 2, 128, 128, false, kPaged, 256});
   add({"decode_many", kBF16, Ragged(300, 4), Ragged(300, 200), 16, 4, 64, 64, true, kPaged},
