@@ -42,6 +42,19 @@ TEST_F(Tensors, RunHidesTheChunksOf33MB) {
   EXPECT_TRUE(IsInvalid(client().Run(Add(x, Floats({2}, {1, 2}))), {"[8250,1000]"}));
 }
 
+TEST_F(Tensors, DeadlinesMayStrikeAtAnyPointOfATransfer) {
+  const Client hurried = server().Connect({.inline_bytes = 1});
+  const Tensor x = Normal(kF32, {2'200'000});
+  const Step step = Add(x.view(), Floats({}, {0}));
+  const Seconds whole(Must(hurried.Run(step)).transfer.total_us / 1e6);
+  for (int part = 0; part < 30; ++part) {
+    const Result<RunResult> result = hurried.Run(step, {.timeout = whole * part / 30});
+    EXPECT_TRUE(result.ok() ? SameTensor(result->output(), x)
+                            : Fails(result, StatusCode::kDeadlineExceeded));
+  }
+  EXPECT_TRUE(Works(hurried));
+}
+
 TEST_F(Tensors, LastAsLongAsTheirLastCopy) {
   Step step = Add(Must(client().Put(Floats({2}, {1, 2}))), Must(client().Zeros({kF32, {2}})));
   step.keep = true;
