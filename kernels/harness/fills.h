@@ -5,6 +5,7 @@
 #include <limits>
 #include <map>
 #include <utility>
+#include <vector>
 
 #include "kernels/harness/suite.h"
 
@@ -19,6 +20,16 @@ inline Fill Integers(uint64_t seed, int64_t low, int64_t high) {
   return [=](int64_t index) {
     const auto choices = static_cast<uint64_t>(high - low + 1);
     return static_cast<double>(low + static_cast<int64_t>(RandomBits(seed, index) % choices));
+  };
+}
+
+// Like Random, but several times as fast, for gigabytes: it picks from a pool of draws.
+inline Fill Pooled(RandomFill fill) {
+  constexpr int kDraws = 1 << 14;
+  std::vector<float> pool(kDraws);
+  for (int i = 0; i < kDraws; ++i) pool[i] = RandomValue(fill, i);
+  return [pool = std::move(pool), seed = fill.seed](int64_t index) {
+    return pool[RandomBits(seed, index) % kDraws];
   };
 }
 

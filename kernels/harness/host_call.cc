@@ -2,6 +2,7 @@
 
 #include "kernels/backends/cpu/parallel.h"
 #include "kernels/core/registry.h"
+#include "kernels/harness/fills.h"
 
 namespace kernelserve {
 namespace {
@@ -35,7 +36,8 @@ NamedViews ViewsOf(const HostTensors& tensors) {
 HostTensors MakeInputs(const Case& test) {
   HostTensors tensors;
   for (const CaseInput& input : test.inputs) {
-    const Fill normal = Random({.seed = SeedOf(test.name + "/" + input.name)});
+    const RandomFill draws = {.seed = SeedOf(test.name + "/" + input.name)};
+    const Fill normal = test.tier == Tier::kLarge ? Pooled(draws) : Random(draws);
     tensors.insert_or_assign(input.name, Generate(input.spec, input.fill ? input.fill : normal));
   }
   return tensors;

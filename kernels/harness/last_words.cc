@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <atomic>
 #include <cstdio>
 #include <cstring>
 
@@ -11,8 +12,13 @@ namespace {
 
 std::array<char, 256> line;  // Fixed storage, as a signal handler may not allocate.
 
+std::atomic_flag speaking;
+
 void Speak(int signal) {
+  // `timeout` signals twice, and the second may not end the process before the line is out.
+  if (speaking.test_and_set()) return;
   [[maybe_unused]] const ssize_t written = write(STDERR_FILENO, line.data(), strlen(line.data()));
+  static_cast<void>(std::signal(signal, SIG_DFL));
   static_cast<void>(raise(signal));
 }
 
@@ -21,7 +27,6 @@ void Speak(int signal) {
 LastWords::LastWords() {
   struct sigaction action = {};
   action.sa_handler = Speak;
-  action.sa_flags = static_cast<int>(SA_RESETHAND);
   for (const int signal : {SIGINT, SIGTERM, SIGSEGV, SIGFPE, SIGABRT}) {
     struct sigaction old = {};
     sigaction(signal, nullptr, &old);

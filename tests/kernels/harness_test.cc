@@ -10,6 +10,7 @@
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/harness/compare.h"
 #include "kernels/harness/fills.h"
+#include "kernels/harness/last_words.h"
 #include "kernels/harness/sampling.h"
 #include "kernels/harness/timing.h"
 #include "tests/kernels/devices.h"
@@ -280,6 +281,16 @@ TEST(Report, EndsWithTheCountsOrIsOneJsonDocument) {
   const auto document = nlohmann::json::parse(json.str());
   EXPECT_EQ(document["passed"].get<int>(), 3);
   EXPECT_EQ(document["cases"][2]["kernel"].get<std::string>(), "add.cpu");
+}
+
+TEST(Report, NamesTheCaseThatWasInterrupted) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto interrupt = [] {
+    const LastWords last_words;
+    LastWords::Set("gemm.cpu slow");
+    static_cast<void>(raise(SIGTERM));
+  };
+  EXPECT_EXIT(interrupt(), ::testing::KilledBySignal(SIGTERM), "stopped during gemm.cpu slow");
 }
 
 class DeviceTools : public OnDevice {};

@@ -66,11 +66,8 @@ Cases AllCases() {
   Case& repeats = Add(cases, "repeats", kBF16, {1024, 2048}, {1024, 2048});
   repeats.tier = Tier::kMedium;
   repeats.repeats = 500;
-  // Cheap fills, as only the offsets matter.
   for (const Shape& b : {Shape{65'539, 32'771}, Shape{32'771}}) {
-    Case& test = Add(cases, "long_offsets", kBF16, {65'539, 32'771}, b);
-    test.tier = Tier::kLarge;
-    for (const int input : {kA, kB}) test.inputs[input].fill = Integers(input, -100, 100);
+    Add(cases, "long_offsets", kBF16, {65'539, 32'771}, b).tier = Tier::kLarge;
   }
   Add(cases, "mismatch", kF32, {2, 3}, {4}).error = "input 'b' is f32[4]; expected a shape that";
   Add(cases, "overflow", kF32, {1 << 30, 1}, {1 << 30}).error = "overflows";

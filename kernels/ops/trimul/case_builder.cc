@@ -58,6 +58,8 @@ Case MakeCase(const Recipe& r) {
   if (r.mask) add(kMask, {*r.mask, shape}, Distribution::kBinary, 1);
   shape.push_back(r.d);
   add(kX, {r.dtype, shape}, Distribution::kNormal, 1);
+  // The harness's own N(0,1) is quicker at this size.
+  if (r.tier == Tier::kLarge && !r.fills.contains(kX)) test.inputs.back().fill = nullptr;
   for (const int input : {kNormWeight, kNormBias}) add_weight(input, {r.d}, 1);
   for (const int input : {kToOutNormWeight, kToOutNormBias}) add_weight(input, {r.h}, 1);
   add_linear(kLeftProjWeight, r.h, r.d, r.projection_scale);
