@@ -22,6 +22,12 @@ __device__ inline void LoadShared(uint32_t (&words)[4], uint32_t shared) {
                : "memory");
 }
 
+__device__ inline void StoreShared(uint32_t shared, const uint32_t (&words)[4]) {
+  asm volatile("st.shared.v4.u32 [%0], {%1,%2,%3,%4};" ::"r"(shared), "r"(words[0]), "r"(words[1]),
+               "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
 // Four 8x8 matrices of 16-bit values. Lane l gives the address of row l%8 of matrix l/8, and
 // holds in fragment[m] the elements (l/4, 2*(l%4)) and the next of matrix m, or of its transpose.
 template <bool kTranspose = false>
