@@ -139,7 +139,7 @@ Result<Pipeline> Pipeline::Make(const Problem& problem, int64_t workspace_limit,
   Pipeline pipeline;
   const Params& p = pipeline.p_ = ParamsOf(problem);
   for (int i = 0; i < kInputCount; ++i) {
-    if (problem.has_input(i)) pipeline.dtypes_[i] = problem.input(i).dtype;
+    pipeline.dtypes_.push_back(problem.has_input(i) ? problem.input(i).dtype : DType::kF32);
   }
   if (pipeline.SliceBytes(1) > 0x1p56) {
     return ResourceExhausted("N = ", p.n, " with H = ", p.h, " needs more memory than exists");

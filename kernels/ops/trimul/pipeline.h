@@ -6,8 +6,8 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
+#include <vector>
 
 #include "kernels/core/kernel.h"
 #include "kernels/ops/trimul/op.h"
@@ -39,7 +39,7 @@ class Pipeline {
   double SliceBytes(int64_t side) const;  // For one batch.
 
   Params p_;
-  std::array<DType, kInputCount> dtypes_ = {};
+  std::vector<DType> dtypes_;  // Of each input; f32 where absent.
   int64_t batches_ = 1;  // Of a slice.
   int64_t side_ = 1;
   int64_t chunk_ = 1;
