@@ -32,7 +32,7 @@ void AppendVarint(uint64_t value, std::string& out) {
 grpc::Slice Borrow(const BorrowedBytes& bytes) {
   using Owner = std::shared_ptr<const void>;
   // gRPC only reads the bytes, but its slices have no constant form.
-  return {const_cast<void*>(bytes.data), bytes.size,  // NOLINT(*-const-cast)
+  return {const_cast<void*>(bytes.data), bytes.size,
           [](void* owner) { delete static_cast<Owner*>(owner); }, new Owner(bytes.owner)};
 }
 

@@ -119,16 +119,19 @@ std::string OpsText(std::span<const client::OpSchema> ops) {
 
 std::string OpText(const client::OpSchema& op) {
   std::vector<Row> inputs;
+  inputs.reserve(op.inputs.size());
   for (const client::InputSchema& input : op.inputs) {
     inputs.push_back({input.name, StrCat(input.doc, " (", input.optional ? "optional; " : "",
                                          input.in_place ? "changed in place; " : "",
                                          JoinNames(input.dtypes), ")")});
   }
   std::vector<Row> outputs;
+  outputs.reserve(op.outputs.size());
   for (const client::OutputSchema& output : op.outputs) {
     outputs.push_back({output.name, output.doc + (output.on_request ? " (on request)" : "")});
   }
   std::vector<Row> attrs;
+  attrs.reserve(op.attrs.size());
   for (const client::AttrSchema& attr : op.attrs) {
     attrs.push_back({attr.name, StrCat(attr.doc, " (", AttrKind(attr), ")")});
   }

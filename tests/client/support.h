@@ -22,10 +22,10 @@ using testing::ElementsAre;
 using testing::HasSubstr;
 using testing::IsEmpty;
 
-inline const Status& StatusOf(const Status& status) { return status; }
+inline Status StatusOf(const Status& status) { return status; }
 
 template <typename T>
-const Status& StatusOf(const Result<T>& result) {
+Status StatusOf(const Result<T>& result) {
   return result.status();
 }
 
@@ -45,7 +45,7 @@ testing::AssertionResult IsOk(const T& outcome) {
 template <typename T>
 testing::AssertionResult Fails(const T& outcome, StatusCode code,
                                const std::vector<std::string>& parts = {}) {
-  const Status& status = StatusOf(outcome);
+  const Status status = StatusOf(outcome);
   bool matches = status.code() == code;
   for (const std::string& part : parts) {
     matches = matches && status.message().find(part) != std::string::npos;

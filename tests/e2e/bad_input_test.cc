@@ -91,7 +91,7 @@ TEST_F(BadInput, InTensorsOnTheWire) {
       {RawAdd({kF32, {int64_t{1} << 62, 4}}), {"overflows"}},
       {RawAdd({kF32, {(int64_t{1} << 62) + 2}}), {"overflows"}},  // 8 bytes, modulo 2^64.
       {RawAdd({kF32, Shape(9, 1)}), {"rank 9"}},
-      {RawAdd({static_cast<DType>(99), {2}}), {"dtype", "99"}},  // NOLINT(*EnumCastOutOfRange)
+      {RawAdd({static_cast<DType>(99), {2}}), {"dtype", "99"}},
   };
   ASSERT_TRUE(IsOk(Send(wire::kRunPath, RawAdd({kF32, {2}}))));
   for (const auto& [request, causes] : cases) {

@@ -27,8 +27,7 @@ class SharedServer : public testing::Environment {
   std::unique_ptr<Server> server_;
 };
 
-// NOLINTNEXTLINE(*-non-const-global-variables,*-throwing-static-initialization): GoogleTest owns
-// it.
+// GoogleTest owns it.
 auto& shared = dynamic_cast<SharedServer&>(*testing::AddGlobalTestEnvironment(new SharedServer));
 
 uint64_t NextSeed() {

@@ -55,7 +55,7 @@ Process::Process(Arguments arguments, Arguments environment) {
   const std::vector<char*> envp = Pointers(environment);
   const std::string out = dir_.Write("out", "");
   const std::string err = dir_.Write("err", "");
-  pid_ = fork();  // NOLINT(cppcoreguidelines-prefer-member-initializer)
+  pid_ = fork();
   if (pid_ < 0) throw std::runtime_error("cannot fork");
   if (pid_ > 0) return;
   prctl(PR_SET_PDEATHSIG, SIGKILL);
@@ -120,7 +120,6 @@ std::string Server::Metrics() const {
   const int connection = socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0);
   if (connection < 0) throw std::runtime_error("cannot open a socket");
   std::string reply;
-  // NOLINTNEXTLINE(cppcoreguidelines-pro-type-reinterpret-cast): the socket API's own convention.
   if (connect(connection, reinterpret_cast<const sockaddr*>(&address), sizeof(address)) == 0 &&
       send(connection, request.data(), request.size(), MSG_NOSIGNAL) > 0) {
     std::array<char, 4096> block{};

@@ -131,7 +131,7 @@ TEST_F(Large, RoundTrips3GiB) {
   std::cout << "  up " << GigabytesPerSecond(3072 * kMiB, Seconds(middle - start).count() * 1e6)
             << " GB/s, down "
             << GigabytesPerSecond(3072 * kMiB, Seconds(end - middle).count() * 1e6)
-            << " GB/s; the client's peak is " << usage.ru_maxrss / 1024  // NOLINT(*-union-access)
+            << " GB/s; the client's peak is " << usage.ru_maxrss / 1024
             << " MiB for 6144 MiB of tensors\n";
 }
 

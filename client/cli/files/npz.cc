@@ -86,7 +86,7 @@ Result<std::shared_ptr<Archive>> OpenArchive(const Bytes& file) {
 // `image` must outlive the archive.
 bool AddEntry(zip_t* zip, const std::string& name, NpyImage& image) {
   const std::array<zip_buffer_fragment_t, 2> fragments = {{
-      {static_cast<zip_uint8_t*>(static_cast<void*>(image.header.data())), image.header.size()},
+      {reinterpret_cast<zip_uint8_t*>(image.header.data()), image.header.size()},
       {static_cast<zip_uint8_t*>(image.data.data()), image.data.bytes()},
   }};
   zip_source_t* source = zip_source_buffer_fragment(zip, fragments.data(), fragments.size(), 0);

@@ -70,8 +70,6 @@ Connection::Connection(std::string address, ClientOptions options)
   channels_.resize(options_.connections + 1);
 }
 
-Connection::~Connection() { Close(); }
-
 void Connection::Close() {
   {
     const std::scoped_lock lock(renewal_mutex_, mutex_);

@@ -22,11 +22,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   static Result<std::shared_ptr<Connection>> Open(const std::string& address,
                                                   const ClientOptions& options);
   Connection(std::string address, ClientOptions options);
-  Connection(const Connection&) = delete;
-  Connection& operator=(const Connection&) = delete;
-  ~Connection();
 
-  // Ends the client's own session. Its tensors then need no release.
+  // Must follow a successful Open. Ends the client's own session, and with it its tensors.
   void Close();
 
   // With `connections` filled in, and `inline_bytes` within the server's limit.

@@ -50,8 +50,8 @@ StepResult UnpackStep(Connection& connection, const v1::StepResult& step,
   StepResult result{step.op(),        step.kernel(), step.config(),
                     step.kernel_us(), step.tflops(), step.gbps()};
   const auto store = [&error](auto& outputs, const std::string& name, auto tensor) {
-    if (tensor.ok()) outputs.emplace(name, *std::move(tensor));
     if (error.ok()) error = tensor.status();
+    if (tensor.ok()) outputs.emplace(name, *std::move(tensor));
   };
   for (const v1::Output& output : step.outputs()) {
     if (output.has_resident()) {
