@@ -4,8 +4,8 @@
 namespace kernelserve::gpu {
 
 // Every lane of each aligned group of kLanes gets the result. All lanes of the warp must call.
-template <int kLanes, typename Combine>
-__device__ inline float LaneReduce(float value, Combine combine) {
+template <int kLanes, typename T, typename Combine>
+__device__ inline T LaneReduce(T value, Combine combine) {
   static_assert(kLanes <= 32 && (kLanes & (kLanes - 1)) == 0, "a group must fit in any warp");
 #pragma unroll
   for (int distance = kLanes / 2; distance > 0; distance /= 2) {

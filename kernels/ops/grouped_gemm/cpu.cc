@@ -1,7 +1,6 @@
 #include "kernels/ops/grouped_gemm/cpu.h"
 
 #include "kernels/backends/cpu/cpu_device.h"
-#include "kernels/core/index.h"
 #include "kernels/core/registry.h"
 #include "kernels/ops/grouped_gemm/group_table.h"
 #include "kernelserve/convert.h"
@@ -16,7 +15,7 @@ bool FillTable(const Params& params, const void* sizes, const GroupTable& table,
   GroupStart next = {};
   for (int64_t group = 0; group < params.groups; ++group) {
     table.starts[group] = next;
-    const int64_t size = LoadIndex(sizes, params.index_dtype, group);
+    const int64_t size = params.SizeOfGroup(sizes, group);
     if (size < 0 || size > params.rows) {
       ReportError(error, kBadSize, group, size);
       return false;
@@ -38,8 +37,9 @@ void Run(const Params& params, const CpuFactors& factors, const TiledProduct& pr
   product.ForEachTile(table.tiles() * across, args.workspace, [&](int64_t index, float* scratch) {
     const RowTile tile = table.Find(index / across);
     const IndexRange columns = TiledProduct::TileRange(index % across, params.n);
-    const float* sums =
+    float* sums =
         product.Sum(x, {tile.first_row, tile.rows}, factors.w(args, tile.group), columns, scratch);
+    for (int64_t i = 0; i < tile.rows * columns.count; ++i) sums[i] *= factors.sum_scale;
     for (int64_t i = 0; i < tile.rows; ++i) {
       FromFloats(sums + i * columns.count, columns.count, args.outputs[0], params.out_dtype,
                  (tile.first_row + i) * params.n + columns.first);

@@ -13,6 +13,7 @@ struct CpuFactors {
   int split_sizes = kSplitSizes;  // The input that holds them.
   std::function<Factor(const LaunchArgs&)> x;
   std::function<Factor(const LaunchArgs&, int64_t group)> w;
+  float sum_scale = 1;
 };
 
 Plan PlanOnCpu(const Params& params, const CpuFactors& factors, const Cost& cost,

@@ -2,6 +2,8 @@
 //
 // `Factors` is plain data with
 //   X(params, first_row, rows), W(params, group, first_column)   loaders, for MultiplyTile
+//   sum_scale                                                    multiplies every sum
+//   Needed()                                                     false to leave the output alone
 #pragma once
 
 #include <functional>
@@ -22,6 +24,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerProcessor)
   // The sums leave no registers for these.
   __shared__ RowTile tile;
   __shared__ int64_t first_column;
+  if (!factors.Needed()) return;
   const int64_t across = CeilDiv(params.n, Tile::kColumns);
   for (int64_t index = blockIdx.x; index < table.tiles() * across; index += gridDim.x) {
     if (threadIdx.x == 0) {
@@ -29,8 +32,9 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerProcessor)
       first_column = index % across * Tile::kColumns;
     }
     __syncthreads();
-    const auto store = [&](int i, int j, const gpu::Quad& quad) {
+    const auto store = [&](int i, int j, gpu::Quad quad) {
       if (i >= tile.rows) return;
+      for (float& sum : quad.values) sum *= factors.sum_scale;
       const int64_t column = first_column + j;
       gpu::StoreQuad(out, params.out_dtype, (tile.first_row + i) * params.n + column,
                      params.n - column, quad);

@@ -18,6 +18,10 @@ struct RowTile {
 struct GroupStart {
   int64_t row;
   int64_t tile;
+
+  KS_HOST_DEVICE GroupStart operator+(const GroupStart& other) const {
+    return {row + other.row, tile + other.tile};
+  }
 };
 
 // Lies in the workspace, so it cannot change once checked. Bad sizes leave it with no tiles.

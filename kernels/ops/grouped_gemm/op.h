@@ -5,6 +5,7 @@
 #include <string>
 
 #include "kernels/core/device.h"
+#include "kernels/core/index.h"
 #include "kernels/core/op.h"
 
 namespace kernelserve::grouped_gemm {
@@ -31,6 +32,11 @@ struct Params {
   DType dtype = DType::kF32;  // Of x and w.
   DType out_dtype = DType::kF32;
   DType index_dtype = DType::kI32;
+
+  // Not yet checked. Without `split_sizes`, a single expert has all the rows.
+  KS_HOST_DEVICE int64_t SizeOfGroup(const void* split_sizes, int64_t group) const {
+    return split_sizes == nullptr ? rows : LoadIndex(split_sizes, index_dtype, group);
+  }
 };
 
 Params ParamsOf(const Problem& problem);

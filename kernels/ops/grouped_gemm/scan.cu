@@ -1,26 +1,11 @@
 #include "kernels/backends/gpu/launch.cuh"
-#include "kernels/core/index.h"
+#include "kernels/backends/gpu/scan.cuh"
 #include "kernels/ops/grouped_gemm/scan.h"
 
 namespace kernelserve::grouped_gemm {
 namespace {
 
 constexpr int kThreads = 128;
-
-__device__ GroupStart operator+(GroupStart a, GroupStart b) {
-  return {a.row + b.row, a.tile + b.tile};
-}
-
-// Turns each thread's entry into the sum of the entries up to and including it.
-__device__ void ScanInPlace(GroupStart (&entries)[kThreads]) {
-  const int thread = threadIdx.x;
-  for (int distance = 1; distance < kThreads; distance *= 2) {
-    const GroupStart before = thread >= distance ? entries[thread - distance] : GroupStart{};
-    __syncthreads();
-    entries[thread] = entries[thread] + before;
-    __syncthreads();
-  }
-}
 
 // One block. Each thread takes a run of experts, whose entries hold their sizes until the sums
 // before that run are known.
@@ -38,7 +23,7 @@ __global__ void __launch_bounds__(kThreads)
 
   GroupStart sum = {};
   for (int group = begin; group < end; ++group) {
-    const int64_t size = LoadIndex(sizes, params.index_dtype, group);
+    const int64_t size = params.SizeOfGroup(sizes, group);
     const bool bad = size < 0 || size > params.rows;
     const GroupStart extent = {size, bad ? 0 : CeilDiv(size, table.tile_rows)};
     table.starts[group] = extent;
@@ -48,9 +33,7 @@ __global__ void __launch_bounds__(kThreads)
     }
     sum = sum + extent;
   }
-  sums[threadIdx.x] = sum;
-  __syncthreads();
-  ScanInPlace(sums);
+  gpu::BlockPrefixSums(sum, sums);
 
   const GroupStart total = sums[kThreads - 1];
   const bool valid = first_bad == groups && total.row == params.rows;

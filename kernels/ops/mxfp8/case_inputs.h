@@ -1,0 +1,37 @@
+// MXFP8 inputs for cases.
+#pragma once
+
+#include <string>
+#include <utility>
+
+#include "kernels/harness/fills.h"
+#include "kernels/harness/suite.h"
+#include "kernels/ops/mxfp8/reference.h"
+
+namespace kernelserve::mxfp8 {
+
+inline const char* LayoutName(bool blocked) { return blocked ? "cublas_blocked" : "natural"; }
+
+// Elements that span most of E4M3's range.
+inline CaseInput RandomElements(std::string name, Shape shape, uint64_t seed) {
+  return {std::move(name), {DType::kE4M3, std::move(shape)}, Random({.scale = 90, .seed = seed})};
+}
+
+// The scales of elements of `shape`, where `bytes` gives each block's. Padding is all NaN.
+inline CaseInput Scales(std::string name, Shape shape, bool blocked, Fill bytes) {
+  const int64_t k = std::exchange(shape.back(), shape.back() / 32);
+  if (!blocked) return {std::move(name), {DType::kU8, std::move(shape)}, std::move(bytes)};
+  int64_t rows = 1;
+  if (shape.size() > 1) rows = shape[shape.size() - 2];
+  shape.resize(shape.size() > 2 ? shape.size() - 2 : 0);
+  const int64_t size = Product(shape) * CeilDiv(rows, 128) * CeilDiv(k, 128) * 512;
+  return {std::move(name), {DType::kU8, {size}}, [=](int64_t index) {
+            const std::optional<int64_t> block = BlockAtByte(index, rows, k);
+            return block ? bytes(*block) : 0xff;
+          }};
+}
+
+// Scale bytes that bring RandomElements to about 1.
+inline Fill UsualScales(uint64_t seed) { return Integers(seed, 119, 122); }
+
+}  // namespace kernelserve::mxfp8

@@ -1,0 +1,180 @@
+#include <numeric>
+#include <string>
+#include <vector>
+
+#include "kernels/harness/dice.h"
+#include "kernels/ops/mxfp8/case_inputs.h"
+#include "kernels/ops/mxfp8/reference.h"
+
+namespace kernelserve::mxfp8 {
+namespace {
+
+using enum DType;
+using Sizes = std::vector<double>;
+
+struct ProductCase {
+  std::string name;
+  Sizes sizes;  // mm_mxfp8 takes their sum as M.
+  int64_t n;
+  int64_t k;
+  Tier tier = Tier::kSmall;
+  DType x_dtype = kE4M3;
+  // Bytes, by the index within one matrix. By default, random values of about 1.
+  Fill x_codes = nullptr;
+  Fill w_codes = nullptr;
+  Fill x_scales = UsualScales(3);
+  Fill w_scales = nullptr;
+  int repeats = 2;
+};
+
+Case Build(const ProductCase& spec, bool grouped, bool blocked) {
+  const int64_t groups = std::ssize(spec.sizes);
+  const Shape x = {static_cast<int64_t>(std::reduce(spec.sizes.begin(), spec.sizes.end())), spec.k};
+  const Shape w = grouped ? Shape{groups, spec.n, spec.k} : Shape{spec.n, spec.k};
+  const auto each_expert = [](const Fill& fill, int64_t size) -> Fill {
+    return [=](int64_t index) { return fill(index % size); };
+  };
+  Case test = {
+      .name = StrCat(spec.name, "_", x[0], "x", spec.n, "x", spec.k, "_", LayoutName(blocked)),
+      .attrs = {{"sf_layout", LayoutName(blocked)}},
+      .tier = spec.tier,
+      .repeats = spec.repeats};
+  const std::string x_name = grouped ? "x" : "a";
+  const std::string w_name = grouped ? "w" : "b";
+  const int64_t w_size = spec.n * spec.k;
+  test.inputs = {
+      spec.x_codes ? CaseInput{x_name, {kU8, x}, spec.x_codes} : RandomElements(x_name, x, 1),
+      spec.w_codes ? CaseInput{w_name, {kU8, w}, each_expert(spec.w_codes, w_size)}
+                   : RandomElements(w_name, w, 2),
+      Scales(w_name + "_scale", w, blocked,
+             spec.w_scales ? each_expert(spec.w_scales, w_size / 32) : UsualScales(4))};
+  if (IsFloat(spec.x_dtype)) {
+    test.inputs[0] = {x_name, {spec.x_dtype, x}};
+  } else {
+    test.inputs.push_back(Scales(x_name + "_scale", x, blocked, spec.x_scales));
+  }
+  if (grouped) test.inputs.push_back({"split_sizes", {kI32, {groups}}, Values(spec.sizes)});
+  return test;
+}
+
+// Row i of x holds values in block i only, with scale byte i; w has byte 254 - i there. Every
+// pair of opposite scales then gives an output of the same size, and none hides behind another.
+ProductCase OppositeScales(const char* name, const Sizes& sizes, int64_t first) {
+  constexpr int64_t kBlocks = 255;
+  return {.name = name,
+          .sizes = sizes,
+          .n = 8,
+          .k = kBlocks * 32,
+          .x_codes =
+              [=](int64_t index) {
+                const bool used = index / 32 % kBlocks == first + index / 32 / kBlocks;
+                return used ? 0x60 + index % 31 : 0;
+              },
+          .w_codes = Integers(5, 0, 0x7e),
+          .x_scales = [](int64_t block) { return block % kBlocks; },
+          .w_scales = [](int64_t block) { return 254 - block % kBlocks; }};
+}
+
+// Row i of x holds code i alone, under a scale that brings every row to the same size.
+ProductCase AllCodes() {
+  return {.name = "all_codes",
+          .sizes = {200, 56},
+          .n = 8,
+          .k = 32,
+          .x_codes = [](int64_t index) { return index % 32 == index / 32 % 32 ? index / 32 : 0; },
+          .x_scales = [](int64_t block) { return 134 - block % 128 / 8; }};
+}
+
+void AddNumerics(std::vector<ProductCase>& specs) {
+  specs.push_back(OppositeScales("opposite_scales", {100, 0, 155}, 0));
+  specs.push_back(OppositeScales("least_scales", {2, 2}, 0));
+  specs.push_back(OppositeScales("greatest_scales", {3, 6}, 246));
+  specs.push_back(AllCodes());
+  // The second has the scales 0 and 0xFF of the quantiser's all-zero and non-finite blocks.
+  const Fill codes = Integers(6, 0, 0x7e);
+  specs.push_back({.name = "nan_elements",
+                   .sizes = {5, 9},
+                   .n = 24,
+                   .k = 64,
+                   .x_codes = Except(codes, {{5 * 64, 0x7f}}),
+                   .w_codes = Except(codes, {{3 * 64 + 63, 0xff}})});
+  specs.push_back({.name = "nan_and_zero_blocks",
+                   .sizes = {5, 9},
+                   .n = 24,
+                   .k = 64,
+                   .x_codes = [=](int64_t index) { return index < 32 ? 0 : codes(index); },
+                   .x_scales = Except(UsualScales(3), {{0, 0}, {10, 0xff}}),
+                   .w_scales = Except(UsualScales(4), {{7, 0xff}})});
+  specs.push_back({.name = "tiny_weights",
+                   .sizes = {5, 9},
+                   .n = 24,
+                   .k = 64,
+                   .x_scales = Integers(3, 230, 240),
+                   .w_scales = Integers(4, 0, 2)});
+}
+
+std::vector<ProductCase> Specs() {
+  std::vector<ProductCase> specs = {
+      {"whole_tiles", {128, 128}, 128, 128},
+      {"ragged", {0, 130, 1, 0, 0, 33, 0}, 67, 96},
+      {"few_rows", {3, 0, 9, 1}, 136, 544},
+      {"one_row", {1}, 1, 32},
+      {"no_rows", {0, 0}, 8, 32},
+      {"no_columns", {2, 3}, 0, 32},
+      {"no_depth", {2, 3}, 8, 0},
+      {"waves", {1500, 0, 1, 2100, 375}, 1544, 352, Tier::kMedium},
+      {"waves_odd", {700, 1301}, 1001, 160, Tier::kMedium},
+      {.name = "decode",
+       .sizes = {4, 0, 9, 1, 2},
+       .n = 2056,
+       .k = 2080,
+       .tier = Tier::kMedium,
+       .repeats = 20},
+      {"vast_out", {100000, 162200}, 8200, 32, Tier::kLarge},
+      {"vast_x", {1000000, 48700}, 16, 2080, Tier::kLarge},
+  };
+  for (const DType dtype : {kF32, kF16, kBF16}) {
+    specs.push_back({StrCat("floating_", dtype), {130, 0, 7}, 72, 96, Tier::kSmall, dtype});
+    specs.push_back({StrCat("floating_", dtype), {3, 0, 7}, 67, 288, Tier::kSmall, dtype});
+  }
+  AddNumerics(specs);
+  for (uint64_t seed = 0; seed < 8; ++seed) {
+    Dice dice(seed);
+    Sizes sizes(dice.Between(1, 5));
+    for (double& size : sizes) size = static_cast<double>(dice.Size(70));
+    specs.push_back({StrCat("random_", seed), sizes, dice.Size(140), 32 * dice.Between(1, 6)});
+  }
+  return specs;
+}
+
+std::vector<Case> CommonCases(bool grouped) {
+  std::vector<Case> cases;
+  for (const ProductCase& spec : Specs()) {
+    for (const bool blocked : {false, true}) cases.push_back(Build(spec, grouped, blocked));
+  }
+  return cases;
+}
+
+std::vector<Case> GroupedCases() {
+  std::vector<Case> cases = CommonCases(true);
+  const auto add = [&](const char* name) -> Case& {
+    return cases.emplace_back(Build({name, {140, 0, 20}, 136, 64}, true, true));
+  };
+  add("flat_weights").inputs[1].spec.shape = {int64_t{3} * 136, 64};
+  add("num_sms").attrs["num_sms"] = int64_t{3};
+  const auto add_bad = [&](const char* name, const Sizes& sizes, const char* error) {
+    Case& bad = add(name);
+    bad.inputs.back() = {"split_sizes", {kI64, {3}}, Values(sizes)};
+    bad.error = error;
+  };
+  add_bad("negative_size", {160, -1, 1}, "'split_sizes' holds -1 at position 1");
+  add_bad("wrong_sum", {160, 160, 160}, "'split_sizes' sums to 480; expected 160");
+  return cases;
+}
+
+const bool kRegistered =
+    RegisterSuite({"mm_mxfp8", [] { return CommonCases(false); }, ProductReference}) &&
+    RegisterSuite({"grouped_gemm_mxfp8", GroupedCases, ProductReference});
+
+}  // namespace
+}  // namespace kernelserve::mxfp8
