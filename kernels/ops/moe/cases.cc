@@ -1,0 +1,113 @@
+#include <cmath>
+#include <vector>
+
+#include "kernels/harness/dice.h"
+#include "kernels/harness/fills.h"
+#include "kernels/ops/moe/op.h"
+#include "kernels/ops/moe/reference.h"
+#include "kernels/ops/mxfp8/case_inputs.h"
+
+namespace kernelserve::moe {
+namespace {
+
+using enum DType;
+
+struct Sizes {
+  int64_t tokens = 37;
+  int64_t choices = 2;
+  int64_t experts = 5;
+  int64_t hidden = 64;
+  int64_t inner = 32;
+};
+
+// Appends a case and returns it, for adjustments. A token may choose one expert twice.
+Case& Add(std::vector<Case>& cases, std::string_view name, DType dtype, const Sizes& sizes = {},
+          Tier tier = Tier::kSmall) {
+  const auto [tokens, choices, experts, hidden, inner] = sizes;
+  const auto weights_over = [](int64_t size, uint64_t seed) {
+    return Random({.scale = 1 / std::sqrt(static_cast<float>(size + 1)), .seed = seed});
+  };
+  return cases.emplace_back(Case{
+      .name = StrCat(name, "_", dtype),
+      .inputs = {{"x", {dtype, {tokens, hidden}}},
+                 {"w_gate_up", {dtype, {experts, 2 * inner, hidden}}, weights_over(hidden, 1)},
+                 {"w_down", {dtype, {experts, hidden, inner}}, weights_over(inner, 2)},
+                 {"ids", {kI32, {tokens, choices}}, Integers(3, 0, experts - 1)},
+                 {"weights", {kF32, {tokens, choices}}, Random({Distribution::kUniform})}},
+      .tier = tier,
+  });
+}
+
+void Quantize(Case& test, std::initializer_list<Input> inputs, bool blocked) {
+  test.name += StrCat("_", mxfp8::LayoutName(blocked));
+  test.attrs["sf_layout"] = mxfp8::LayoutName(blocked);
+  for (const Input input : inputs) {
+    const CaseInput dense = test.inputs[input];
+    test.inputs[input] = mxfp8::RandomElements(dense.name, dense.spec.shape, input);
+    test.inputs.push_back(
+        mxfp8::Scales(dense.name + "_scale", dense.spec.shape, blocked, Integers(input, 115, 118)));
+  }
+}
+
+void AddShapes(std::vector<Case>& cases) {
+  for (const DType dtype : {kF32, kF16, kBF16}) {
+    Add(cases, "usual", dtype, {70, 4, 8, 136, 72});
+    Add(cases, "odd", dtype, {41, 3, 7, 67, 45});
+    for (const bool blocked : {false, true}) {
+      Quantize(Add(cases, "mxfp8", dtype, {41, 3, 4, 160, 96}), {kGateUp, kDown}, blocked);
+    }
+  }
+  Quantize(Add(cases, "mxfp8_down_only", kBF16), {kDown}, false);
+  Add(cases, "one_token", kBF16, {1, 8, 32, 264, 72});
+  Add(cases, "one_expert", kBF16, {600, 1, 1, 16, 8});
+  Add(cases, "no_tokens", kBF16, {.tokens = 0});
+  Add(cases, "no_choices", kBF16, {.choices = 0});
+  Add(cases, "no_hidden", kBF16, {.hidden = 0});
+  Add(cases, "no_inner", kBF16, {.inner = 0});
+  Case& typed = Add(cases, "i64_ids_and_16_bit_weights", kBF16);
+  typed.inputs[kIds].spec.dtype = kI64;
+  typed.inputs[kWeights].spec.dtype = kF16;
+  for (uint64_t seed = 0; seed < 8; ++seed) {
+    Dice dice(seed);
+    const Sizes sizes = {dice.Between(20, 60), dice.Between(1, 4), dice.Between(1, 9),
+                         24 + dice.Size(60), 8 + dice.Size(40)};
+    Add(cases, StrCat("random_", seed), dice.FloatDType(), sizes);
+  }
+}
+
+void AddValues(std::vector<Case>& cases) {
+  // Neither an idle expert's weights nor another token's values may leak.
+  Case& poisoned = Add(cases, "nan_in_idle_experts_and_one_token", kBF16);
+  poisoned.inputs[kX].fill = Except(Random({}), {{3 * 64, kNaN}});
+  poisoned.inputs[kIds].fill = [](int64_t pair) { return 1 + pair % 3 / 2 * 2; };
+  poisoned.inputs[kDown].fill = [normal = poisoned.inputs[kDown].fill](int64_t index) {
+    return index / (int64_t{64} * 32) % 2 == 0 ? kNaN : normal(index);
+  };
+  const auto add_bad = [&](const char* name, double id, const char* error, int64_t hidden = 64) {
+    Case& bad = Add(cases, name, kBF16, {.hidden = hidden});
+    bad.inputs[kIds] = {"ids", {kI64, {37, 2}}, Except(Constant(1), {{21, id}})};
+    bad.error = error;
+  };
+  add_bad("id_past_end", 5, "'ids' holds 5 at [10,1]; expected an expert from 0 to 4");
+  add_bad("negative_id", -1, "holds -1");
+  add_bad("id_wraps_i32", 0x1p32, "holds 4294967296");
+  add_bad("bad_id_without_hidden", 5, "holds 5", 0);
+}
+
+std::vector<Case> Cases() {
+  std::vector<Case> cases;
+  AddShapes(cases);
+  AddValues(cases);
+  Add(cases, "prefill", kBF16, {3001, 8, 64, 520, 136}, Tier::kMedium).repeats = 20;
+  Add(cases, "decode", kF16, {16, 8, 128, 520, 264}, Tier::kMedium).repeats = 20;
+  Quantize(Add(cases, "prefill_mxfp8", kBF16, {1001, 4, 16, 544, 160}, Tier::kMedium),
+           {kGateUp, kDown}, true);
+  Add(cases, "many_experts", kBF16, {9000, 8, 66000, 16, 8}, Tier::kMedium);
+  Add(cases, "vast_activations", kBF16, {131100, 8, 4, 2056, 8}, Tier::kLarge);
+  return cases;
+}
+
+const bool kRegistered = RegisterSuite({"moe", Cases, Reference});
+
+}  // namespace
+}  // namespace kernelserve::moe

@@ -1,0 +1,167 @@
+#include <type_traits>
+
+#include "kernels/backends/gpu/elements.cuh"
+#include "kernels/backends/gpu/launch.cuh"
+#include "kernels/backends/gpu/scan.cuh"
+#include "kernels/core/registry.h"
+#include "kernels/ops/gemm/activation.h"
+#include "kernels/ops/moe/layer.h"
+
+namespace kernelserve::moe {
+namespace {
+
+constexpr int kSortThreads = 512;
+
+// The error word is across the bus, so each block reports at most once.
+__global__ void CheckIdsKernel(const Params params, const Buffers buffers) {
+  __shared__ int reported;
+  if (threadIdx.x == 0) reported = 0;
+  __syncthreads();
+  for (int64_t pair = gpu::GlobalThread(); pair < params.pairs(); pair += gpu::GridThreads()) {
+    const int64_t id = LoadIndex(buffers.ids, params.id_dtype, pair);
+    const bool valid = id >= 0 && id < params.experts;
+    if (!valid && atomicExch(&reported, 1) == 0) gpu::ReportError(buffers.error, kBadId, pair, id);
+    buffers.experts[pair] = valid ? static_cast<int32_t>(id) : 0;
+  }
+}
+
+struct PairCounts {
+  int64_t earlier;  // Of experts before this one.
+  int64_t own;
+
+  __device__ PairCounts operator+(const PairCounts& other) const {
+    return {earlier + other.earlier, own + other.own};
+  }
+};
+
+// A block for each expert reads all pairs. That costs little beside the products, and needs no
+// atomics, whose order would differ from run to run.
+__global__ void __launch_bounds__(kSortThreads)
+    SortKernel(int64_t pairs, const int32_t* __restrict__ experts, int64_t* __restrict__ sizes,
+               int64_t* __restrict__ rows) {
+  __shared__ PairCounts sums[kSortThreads];
+  const auto expert = static_cast<int32_t>(blockIdx.x);
+  PairCounts counts = {};
+#pragma unroll 8
+  for (int64_t pair = threadIdx.x; pair < pairs; pair += kSortThreads) {
+    counts = counts + PairCounts{experts[pair] < expert, experts[pair] == expert};
+  }
+  gpu::BlockPrefixSums(counts, sums);
+  const PairCounts total = sums[kSortThreads - 1];
+  if (threadIdx.x == 0) sizes[expert] = total.own;
+  if (counts.own == 0) return;
+  int64_t row = total.earlier + sums[threadIdx.x].own - counts.own;
+#pragma unroll 8
+  for (int64_t pair = threadIdx.x; pair < pairs; pair += kSortThreads) {
+    if (experts[pair] == expert) rows[pair] = row++;
+  }
+}
+
+// The kernels below take a vector V of one row in each turn; `width` counts those in a row.
+
+template <typename V>
+using ElementOf = std::remove_extent_t<decltype(V::values)>;
+
+template <typename V>
+__global__ void ScatterKernel(const Params params, const Buffers buffers, int64_t width) {
+  for (int64_t i = gpu::GlobalThread(); i < params.tokens * width; i += gpu::GridThreads()) {
+    const V values = static_cast<const V*>(buffers.x)[i];
+    const int64_t* rows = buffers.rows + i / width * params.choices;
+    V* column = static_cast<V*>(buffers.hidden) + i % width;
+#pragma unroll 4
+    for (int64_t j = 0; j < params.choices; ++j) column[rows[j] * width] = values;
+  }
+}
+
+template <typename V>
+__global__ void ActivateKernel(const Params params, const Buffers buffers, int64_t width) {
+  for (int64_t i = gpu::GlobalThread(); i < params.pairs() * width; i += gpu::GridThreads()) {
+    const V* from = static_cast<const V*>(buffers.gate_up) + i + i / width * width;
+    const V gate = from[0];
+    V values = from[width];
+#pragma unroll
+    for (int v = 0; v < V::kSize; ++v) {
+      values.values[v] = gpu::FromFloat<ElementOf<V>>(gemm::Silu(gpu::ToFloat(gate.values[v])) *
+                                                      gpu::ToFloat(values.values[v]));
+    }
+    static_cast<V*>(buffers.activations)[i] = values;
+  }
+}
+
+template <typename V>
+__global__ void CombineKernel(const Params params, const Buffers buffers, int64_t width) {
+  for (int64_t i = gpu::GlobalThread(); i < params.tokens * width; i += gpu::GridThreads()) {
+    const int64_t first = i / width * params.choices;
+    const V* column = static_cast<const V*>(buffers.hidden) + i % width;
+    float sums[V::kSize] = {};
+#pragma unroll 4
+    for (int64_t pair = first; pair < first + params.choices; ++pair) {
+      const V result = column[buffers.rows[pair] * width];
+      const float weight = gpu::LoadFloat(buffers.weights, params.weight_dtype, pair);
+#pragma unroll
+      for (int v = 0; v < V::kSize; ++v) sums[v] += weight * gpu::ToFloat(result.values[v]);
+    }
+    V out;
+#pragma unroll
+    for (int v = 0; v < V::kSize; ++v) out.values[v] = gpu::FromFloat<ElementOf<V>>(sums[v]);
+    static_cast<V*>(buffers.out)[i] = out;
+  }
+}
+
+// Launches kernel_for(V{}) over a [rows,columns] matrix, with 16-byte vectors
+// where they divide its rows.
+template <typename KernelFor>
+Status LaunchOverRows(const Params& params, const Buffers& buffers, Stream* stream, int64_t rows,
+                      int64_t columns, const KernelFor& kernel_for) {
+  return gpu::DispatchFloat(params.dtype, [&]<typename T>() {
+    using Wide = gpu::Vector<T>;
+    const bool wide = columns % Wide::kSize == 0;
+    const int64_t width = wide ? columns / Wide::kSize : columns;
+    return gpu::Launch(wide ? kernel_for(Wide{}) : kernel_for(gpu::Vector<T, 1>{}),
+                       gpu::StridingGrid(rows * width), stream, params, buffers, width);
+  });
+}
+
+using RowKernel = void (*)(Params, Buffers, int64_t);
+
+Status Scatter(const Params& params, const Buffers& buffers, const LaunchArgs& args) {
+  KS_RETURN_IF_ERROR(
+      gpu::Launch(CheckIdsKernel, gpu::StridingGrid(params.pairs()), args.stream, params, buffers));
+  KS_RETURN_IF_ERROR(gpu::Launch(SortKernel, {params.experts, kSortThreads}, args.stream,
+                                 params.pairs(), buffers.experts, buffers.sizes, buffers.rows));
+  return LaunchOverRows(params, buffers, args.stream, params.tokens, params.hidden,
+                        []<typename V>(V /*vector*/) -> RowKernel { return ScatterKernel<V>; });
+}
+
+Status Activate(const Params& params, const Buffers& buffers, const LaunchArgs& args) {
+  return LaunchOverRows(params, buffers, args.stream, params.pairs(), params.inner,
+                        []<typename V>(V /*vector*/) -> RowKernel { return ActivateKernel<V>; });
+}
+
+Status Combine(const Params& params, const Buffers& buffers, const LaunchArgs& args) {
+  return LaunchOverRows(params, buffers, args.stream, params.tokens, params.hidden,
+                        []<typename V>(V /*vector*/) -> RowKernel { return CombineKernel<V>; });
+}
+
+Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
+                          const PlanOptions& options) {
+  // Sorting, and a token's choices one after another.
+  constexpr double kSecondsPerSortedPair = 1e-9;
+  constexpr double kSecondsPerChoice = 1e-6;
+  const Params params = ParamsOf(problem);
+  const double seconds = kSecondsPerSortedPair * static_cast<double>(params.pairs()) *
+                             CeilDiv(params.experts, device.processors) +
+                         kSecondsPerChoice * static_cast<double>(params.choices);
+  return PlanLayer(problem, {Scatter, Activate, Combine, seconds}, device, options);
+}
+
+const bool kRegistered = RegisterKernel({
+    .op = "moe",
+    .name = "moe.portable",
+    .doc = "Sorts the tokens by expert, and runs the device's best grouped product twice.",
+    .backend = gpu::kBackend,
+    .plan = PlanPortable,
+});
+
+}  // namespace
+}  // namespace kernelserve::moe

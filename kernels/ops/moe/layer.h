@@ -1,0 +1,41 @@
+// The layer as a chain of launches, on any back end. The two products are the device's best
+// grouped kernels; a back end gives the steps around them. Nothing returns to the host.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+
+#include "kernels/core/kernel.h"
+#include "kernels/ops/moe/op.h"
+
+namespace kernelserve::moe {
+
+// The data of one launch. Matrices have the dtype of x.
+struct Buffers {
+  const void* x;
+  const void* ids;
+  const void* weights;
+  void* out;
+  ErrorWord* error;
+
+  int32_t* experts;   // [pairs]: ids, read once and checked. A bad one counts as expert 0.
+  int64_t* sizes;     // [experts]: how many pairs each has.
+  int64_t* rows;      // [pairs]: each pair's row below, where an expert's rows lie together.
+  void* hidden;       // [pairs,hidden]: first the tokens, later the experts' results.
+  void* gate_up;      // [pairs,2*inner]
+  void* activations;  // [pairs,inner]
+};
+
+using Step = std::function<Status(const Params&, const Buffers&, const LaunchArgs&)>;
+
+struct Steps {
+  Step scatter;   // Fills experts, sizes and rows, the same way on every run; then hidden.
+  Step activate;  // From gate_up to activations.
+  Step combine;   // From hidden to out.
+  double extra_seconds = 0;  // Beyond the time to move those bytes.
+};
+
+Result<Plan> PlanLayer(const Problem& problem, const Steps& steps, const DeviceInfo& device,
+                       const PlanOptions& options);
+
+}  // namespace kernelserve::moe
