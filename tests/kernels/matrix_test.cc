@@ -10,10 +10,10 @@
 #include "kernels/core/registry.h"
 #include "kernels/core/shape_checks.h"
 #include "kernels/harness/dice.h"
-#include "kernels/harness/run_call.h"
 #include "kernels/ops/gemm/op.h"
 #include "kernels/ops/grouped_gemm/group_table.h"
 #include "kernels/ops/grouped_gemm/op.h"
+#include "tests/kernels/small_calls.h"
 
 namespace kernelserve {
 namespace {
@@ -22,32 +22,6 @@ using enum DType;
 using ::testing::ElementsAre;
 using ::testing::FloatNear;
 using ::testing::HasSubstr;
-
-Result<Problem> Make(std::string_view op, const NamedSpecs& inputs, const Attrs& attrs = {}) {
-  return MakeProblem(**Registry::Global().FindOp(op), inputs, attrs);
-}
-
-std::string Refusal(std::string_view op, const NamedSpecs& inputs, const Attrs& attrs = {}) {
-  const Status status = Make(op, inputs, attrs).status();
-  EXPECT_EQ(status.code(), StatusCode::kInvalidArgument);
-  return status.message();
-}
-
-CaseInput Given(const char* name, const Shape& shape, std::vector<double> values,
-                DType dtype = kF32) {
-  return {name, {dtype, shape}, Values(std::move(values))};
-}
-
-std::vector<float> OnCpu(const std::string& op, const Case& test) {
-  const HostTensors inputs = MakeInputs(test);
-  const Result<CallResults> ran =
-      RunCall(*MakeCpuDevice(), *MakeCall(op, ViewsOf(inputs), test.attrs));
-  EXPECT_EQ(ran->kernel, op + ".cpu");
-  const HostTensor& out = ran->results.at("out");
-  std::vector<float> values(out.spec().elements());
-  ToFloats(out.data(), out.spec().dtype, 0, std::ssize(values), values.data());
-  return values;
-}
 
 TEST(GemmTest, AppliesTheEpilogueInOrder) {
   // The products are [5,-1] and [11,-1].
