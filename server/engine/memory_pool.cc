@@ -68,10 +68,10 @@ int64_t MemoryPool::held_bytes() const {
 // Takes the most recently used block, so that spare ones grow old and are trimmed.
 Memory MemoryPool::TakeIdle(int64_t bytes) {
   const std::scoped_lock lock(mutex_);
-  auto entry = idle_.upper_bound(bytes);
-  if (entry == idle_.begin() || (--entry)->first != bytes) return nullptr;
+  const auto [first, end] = idle_.equal_range(bytes);
+  if (first == end) return nullptr;
   idle_bytes_ -= bytes;
-  return std::move(idle_.extract(entry).mapped().block);
+  return std::move(idle_.extract(std::prev(end)).mapped().block);
 }
 
 void MemoryPool::PutIdle(Memory block, int64_t bytes) {

@@ -52,9 +52,9 @@ class ScratchLayout {
 
   void Free(ByteRange range) {
     if (const auto after = holes_.extract(range.end)) range.end = after.mapped();
-    if (auto before = holes_.lower_bound(range.begin);
-        before != holes_.begin() && (--before)->second == range.begin) {
-      range.begin = holes_.extract(before).key();
+    const auto next = holes_.lower_bound(range.begin);
+    if (next != holes_.begin() && std::prev(next)->second == range.begin) {
+      range.begin = holes_.extract(std::prev(next)).key();
     }
     if (range.end == live_end_) {
       live_end_ = range.begin;

@@ -29,6 +29,9 @@ MethodTable AllMethods() {
 }  // namespace
 
 struct RpcServer::State {
+  State(engine::Engine& engine, metrics::Metrics& metrics, const RpcOptions& options)
+      : service{engine, metrics}, stall(engine::FromSeconds(options.stall_seconds)) {}
+
   std::vector<std::shared_ptr<GrpcCall>> Calls() const {
     std::vector<std::shared_ptr<GrpcCall>> calls;
     for (const auto& queue : queues) std::ranges::move(queue->Calls(), std::back_inserter(calls));
@@ -42,11 +45,11 @@ struct RpcServer::State {
   Service service;
   Clock::duration stall;
   MethodTable methods = AllMethods();
-  grpc::AsyncGenericService generic = {};
-  std::vector<std::unique_ptr<CallQueue>> queues = {};
-  std::unique_ptr<grpc::Server> server = nullptr;  // Refers to the queues until it dies.
+  grpc::AsyncGenericService generic;
+  std::vector<std::unique_ptr<CallQueue>> queues;
+  std::unique_ptr<grpc::Server> server;  // Refers to the queues until it dies.
   int port = 0;
-  std::jthread ticker = {};
+  std::jthread ticker;
 };
 
 RpcServer::RpcServer(std::unique_ptr<State> state) : state_(std::move(state)) {}
@@ -56,8 +59,7 @@ RpcServer::~RpcServer() { Shutdown(0); }
 Result<std::unique_ptr<RpcServer>> RpcServer::Start(engine::Engine& engine,
                                                     metrics::Metrics& metrics,
                                                     const RpcOptions& options) {
-  std::unique_ptr<State> state(
-      new State{.service = {engine, metrics}, .stall = engine::FromSeconds(options.stall_seconds)});
+  auto state = std::make_unique<State>(engine, metrics, options);
   grpc::ServerBuilder builder;
   wire::TuneServer(builder);
   builder.SetMaxReceiveMessageSize(static_cast<int>(engine.limits().message_bytes));

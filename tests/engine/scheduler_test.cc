@@ -112,7 +112,7 @@ TEST(Scheduler, ABenchmarkRunsAlone) {
   PendingRun before = rig.StartHeld();
   auto benchmark = rig.Benchmark({.step = Iota(1), .warmups = 0, .samples = 50});
   int started_before_next = 0;
-  Pending<engine::RunResult> after([&](auto done) {
+  Pending<engine::RunResult> after([&](const auto& done) {
     return rig.engine().Run(rig.caller(), {{Iota(1)}}, [&, done](auto result) {
       started_before_next = rig.ops.started - 1;
       done(std::move(result));
@@ -131,7 +131,7 @@ TEST(Scheduler, AWaitingBenchmarkThatIsCancelledLetsOthersThrough) {
   const PendingRun held = rig.StartHeld();
   const engine::Caller who = rig.cancellable();
   Pending<engine::BenchmarkResult> benchmark(
-      [&](auto done) { return rig.engine().Benchmark(who, {Iota(1)}, done); });
+      [&](const auto& done) { return rig.engine().Benchmark(who, {Iota(1)}, done); });
   PendingRun after = rig.Start({Iota(1)});
   rig.engine().Cancel(*who.cancelled);
   EXPECT_TRUE(Failed(benchmark.status(), kCancelled));
@@ -162,6 +162,7 @@ TEST(Scheduler, ABurstIsRefusedAtTheBudget) {
   for (const engine::RunRequest& request : kinds) {
     *who.cancelled = false;
     std::vector<PendingRun> burst;
+    burst.reserve(20);
     for (int i = 0; i < 20; ++i) burst.push_back(rig.Start(request, who));
     EXPECT_GE(rig.usage().queued_requests, 7);
     EXPECT_LE(rig.usage().queued_requests, 8);
@@ -255,9 +256,10 @@ void RaceRequests(Rig& rig, const std::string& shared, uint32_t seed) {
 TEST(Scheduler, CancelsDeadlinesAndReleasesRaceCompletionWithoutALeak) {
   Rig rig({.limits = {.device_bytes = 3 * kMiB}});
   const std::string shared = rig.Put({0});
-  std::vector<std::jthread> clients;
-  for (uint32_t seed = 0; seed < 4; ++seed)
-    clients.emplace_back([&, seed] { RaceRequests(rig, shared, seed); });
+  std::vector<std::jthread> clients(4);
+  for (uint32_t seed = 0; seed < clients.size(); ++seed) {
+    clients[seed] = std::jthread([&, seed] { RaceRequests(rig, shared, seed); });
+  }
   clients.clear();
   EXPECT_TRUE(Ok(rig.Release(shared)));
   EXPECT_TRUE(Eventually([&] { return rig.usage().memory.resident_bytes == 0; }));

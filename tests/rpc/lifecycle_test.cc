@@ -162,9 +162,10 @@ void RaceCalls(TestServer& server, const std::string& session, uint32_t seed) {
 TEST(Callers, RacingTheirAnswersLeakNothing) {
   TestServer server;
   const std::string session = server.rig.session = server.rig.store().OpenSession(0)->name;
-  std::vector<std::jthread> clients;
-  for (uint32_t seed = 0; seed < 4; ++seed)
-    clients.emplace_back([&, seed] { RaceCalls(server, session, seed); });
+  std::vector<std::jthread> clients(4);
+  for (uint32_t seed = 0; seed < clients.size(); ++seed) {
+    clients[seed] = std::jthread([&, seed] { RaceCalls(server, session, seed); });
+  }
   clients.clear();
   EXPECT_TRUE(Ok(server.rig.store().CloseSession(session)));
   EXPECT_TRUE(HoldsNothing(server));

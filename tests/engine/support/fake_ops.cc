@@ -116,7 +116,7 @@ void FakeOps::Add(OpDef op, const Body& body) {
 }
 
 LaunchFn FakeOps::Launch(const Problem& problem, int64_t workspace_bytes, const Body& body) {
-  const std::string fail = problem.GetString("fail");
+  const std::string& fail = problem.GetString("fail");
   const LaunchFn enqueue = OnCpuStream([=, this](const LaunchArgs& args) {
     ++started;
     if (problem.GetBool("hold")) open_.wait(false);

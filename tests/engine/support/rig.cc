@@ -128,12 +128,14 @@ Pending<engine::BenchmarkResult> Rig::Benchmark(engine::BenchmarkRequest request
 }
 
 Result<engine::TensorInfo> Rig::Create(const TensorSpec& spec, bool zeros) {
-  const auto submit = [&](auto done) { return engine_->CreateTensor(caller(), spec, zeros, done); };
+  const auto submit = [&](const auto& done) {
+    return engine_->CreateTensor(caller(), spec, zeros, done);
+  };
   return Pending<engine::TensorInfo>(submit).Get();
 }
 
 Status Rig::Write(const std::string& handle, uint64_t offset, const Ints& values) {
-  const auto submit = [&](auto done) {
+  const auto submit = [&](const auto& done) {
     return engine_->Write(caller(), handle, offset, Bytes(values), done);
   };
   return Pending<int64_t>(submit).status();
@@ -160,7 +162,7 @@ Pending<engine::Snapshot> Rig::TakeSnapshot(const engine::ReadRequest& request) 
 }
 
 Ints Rig::Read(const engine::Snapshot& snapshot) {
-  const auto submit = [&](auto done) {
+  const auto submit = [&](const auto& done) {
     return engine_->Read(caller(), snapshot, snapshot.range, done);
   };
   return ToInts(Must(Pending<engine::PinnedBytes>(submit).Get()).bytes);
