@@ -22,7 +22,10 @@ Case& Add(Cases& cases, const Scenario& s) {
     const auto tiled = [&](int64_t dim) { return dim > 0 && dim <= limit && dim % 8 == 0; };
     return s.dtype != kF32 && tiled(s.head_dim) && tiled(s.value_dim.value_or(s.head_dim));
   };
-  if (s.name.starts_with("prefill") && tiled_up_to(512)) added.must_run = {"attention.sm90"};
+  const bool copied = s.dtype != kF32 && s.head_dim <= 512 && s.storage != kPaged;
+  if (s.name.starts_with("prefill") && (tiled_up_to(512) || copied)) {
+    added.must_run = {"attention.sm90"};
+  }
   if (s.name.starts_with("decode") && tiled_up_to(256)) added.must_run = {"attention.sm90_decode"};
   return added;
 }
@@ -157,6 +160,31 @@ void AddHeadSizes(Cases& cases) {
                   false,
                   kPaged});
     }
+  }
+}
+
+// Several blocks of keys for each tile shape, so that plain blocks run between those at the edges.
+void AddPrefillShapes(Cases& cases) {
+  const Attrs window = {{"causal", true}, {"window_left", 331}};
+  const auto add = [&](int64_t dim, std::string_view name, Scenario s) -> Case& {
+    s.name = StrCat("prefill_tiles_d", dim, "_", name);
+    s.queries = {70, 9};
+    s.keys = {522, 90};
+    s.q_heads = 1;
+    s.head_dim = dim;
+    s.value_dim = dim == 192 ? 128 : dim;
+    s.packed_q = true;
+    return Add(cases, s);
+  };
+  for (const int64_t dim : {64, 128, 192, 256, 512}) {
+    add(dim, "page7", {.storage = kPaged, .page_size = 7, .attrs = window});
+    add(dim, "page256", {.dtype = kF16, .storage = kPaged, .page_size = 256, .attrs = window});
+    add(dim, "bool_mask", {.storage = kPacked, .mask = MaskScenario{kBool, "qk"}});
+    add(dim, "bias", {.dtype = kF16, .storage = kPadded, .mask = MaskScenario{kF16, "qk"}});
+    // Scores that keep growing make each block rescale the sums before it.
+    Case& rising = add(dim, "rising_scores", {.dtype = kF16, .storage = kPacked});
+    Fill& keys = InputOf(rising, "k").fill;
+    keys = [dim, flat = keys](int64_t i) { return flat(i) * (1 + 0.03 * (i / dim)); };
   }
 }
 
@@ -324,6 +352,7 @@ Cases AllCases() {
   AddOptions(cases);
   AddMasks(cases);
   AddHeadSizes(cases);
+  AddPrefillShapes(cases);
   AddDecodeShapes(cases);
   for (const DType dtype : {kF32, kBF16}) {
     AddEdges(cases, dtype);

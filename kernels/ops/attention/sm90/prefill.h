@@ -1,0 +1,82 @@
+// What the host and the device sides of the Hopper prefill kernel agree on.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "kernels/backends/sm90/tensor_map.h"
+#include "kernels/ops/attention/op.h"
+
+namespace kernelserve::attention::prefill {
+
+inline constexpr int kGroupRows = 64;     // The queries of one consumer warpgroup.
+inline constexpr int kChunkColumns = 64;  // The channels in one row of a swizzled tile.
+
+// The compile-time sizes of one kernel. Smaller heads are filled up with zeros as they load.
+struct Shape {
+  int head_dim;
+  int value_dim;  // Wider values are computed in slices, each a task of its own.
+  int groups;     // Consumer warpgroups.
+  int keys;       // In one block.
+  int stages;     // Blocks of K, and of V, in shared memory.
+  bool q_in_registers;
+  bool overlap;
+
+  KS_HOST_DEVICE constexpr int rows() const { return groups * kGroupRows; }
+  KS_HOST_DEVICE constexpr int threads() const { return (groups + 1) * 128; }
+};
+
+// A view of q, k or v from which TMA loads `box` tokens at a time, of which any number at the end
+// can be replaced by zeros. See MakeTokenMap.
+struct TokenMap {
+  static constexpr int kFar = 1 << 30;
+
+  CUtensorMap map;
+  int box;
+  int outer_planes;  // Sequences or pages share the last axis with heads; each takes this many.
+};
+
+// A sequence's place in the order of work.
+struct OrderEntry {
+  int sequence;
+  int first_tile;
+};
+
+// A task is one tile of queries for one stream, and a stream is one value slice of one head.
+struct Schedule {
+  int slices = 1;
+  int streams = 0;  // Of one sequence.
+  int tiles = 0;    // Of all sequences; with `order`, an upper bound.
+  // Streams are taken in sections of about this many tasks, and within one the last tiles first.
+  int section_tasks = 1;
+  // Counts the tasks claimed after each block's first. If null, tasks are dealt out in turn.
+  int* claimed = nullptr;
+  // Where lengths vary: the sequences, then an entry whose first_tile is the number of tiles.
+  OrderEntry* order = nullptr;
+};
+
+struct Args {
+  TokenMap q, k, v;
+  Params p;
+  Schedule schedule;
+  // The scale is applied once: to each score if `scale_first`, or else inside the exponential.
+  bool scale_first;
+  float late_scale;
+  // The mask has rows of an even length, and elements of one byte, of f32 or of the input's dtype.
+  bool mask_in_pairs;
+};
+
+struct Variant {
+  Shape shape;
+  void (*kernel)(Args);
+  int shared_bytes;
+};
+
+// The same shapes for both dtypes, from the narrowest heads to the widest.
+std::span<const Variant> BFloat16Variants();
+std::span<const Variant> HalfVariants();
+
+// Checks the index inputs, fills schedule.order and clears schedule.claimed.
+Status LaunchOrdering(const Params& p, const Schedule& schedule, int tile_rows, Stream* stream);
+
+}  // namespace kernelserve::attention::prefill
