@@ -1,0 +1,74 @@
+#!/usr/bin/env bash
+# Runs every linter, and fails if any of them does.
+#   scripts/lint.sh [PATH...]            only the files under these paths
+#   scripts/lint.sh --format [PATH...]   rewrites the files' layout instead
+set -euo pipefail
+cd "$(dirname "$0")/.."
+PATH=$PWD/.venv/bin:$PATH
+
+format=false
+if [[ ${1:-} == --format ]]; then
+  format=true
+  shift
+fi
+paths=("$@")
+failed=()
+
+CXX_FILES='\.(cc|h|cu|cuh)$'
+
+# The files that git does not ignore and whose paths match, largest first, so that parallel jobs
+# end together.
+files() {
+  git ls-files --cached --others --exclude-standard -- "${paths[@]}" | { grep -E "$1" || true; } |
+    { xargs -r -d '\n' ls -S 2>/dev/null || true; }
+}
+
+# check NAME PATTERN XARGS_ARGUMENT...
+check() {
+  echo "lint: $1"
+  files "$2" | xargs -r -d '\n' "${@:3}" || failed+=("$1")
+}
+
+# tidy NAME PATTERN CLANG_TIDY_ARGUMENT...
+tidy() {
+  check "$1" "$2" -P "${JOBS:-$(nproc)}" -I '{}' \
+    clang-tidy-22 --quiet --extra-arg=-fno-caret-diagnostics '{}' "${@:3}"
+}
+
+tidy_cxx() {
+  cmake --preset lint >/dev/null
+  cmake --build build-lint --target kernelserve_proto_headers kernelserve_server_headers >/dev/null
+  tidy "clang-tidy on C++" '\.cc$' -p build-lint
+}
+
+# clang cannot read nvcc's command lines, so the flags are given here. Its host pass parses the
+# device code too.
+tidy_cuda() {
+  local toolkit=${CUDA_HOME:-/usr/local/cuda}
+  if [[ ! -e $toolkit/include/cuda_runtime.h ]]; then
+    echo "lint: skipping clang-tidy on CUDA: there is no toolkit in $toolkit; set CUDA_HOME"
+    [[ -z ${CI:-} ]] || failed+=("clang-tidy on CUDA")
+    return
+  fi
+  tidy "clang-tidy on CUDA" '\.cu$' -- -x cuda --cuda-host-only --cuda-path="$toolkit" \
+    --cuda-gpu-arch=sm_90a -Wno-unknown-cuda-version -std=c++20 -I. -Ikernels/core/include \
+    -isystem "$toolkit/include/cccl"
+}
+
+if $format; then
+  check clang-format "$CXX_FILES" clang-format-22 -i
+  check "ruff format" '\.pyi?$' ruff format --quiet
+else
+  check clang-format "$CXX_FILES" clang-format-22 --dry-run --Werror
+  check "ruff format" '\.pyi?$' ruff format --quiet --diff
+  check ruff '\.pyi?$' ruff check --quiet
+  check mypy '^bench/.*\.py$' mypy --no-error-summary
+  check shellcheck '\.sh$|^\.ci/run$' shellcheck
+  tidy_cxx
+  tidy_cuda
+fi
+
+if ((${#failed[@]} > 0)); then
+  printf 'lint: FAILED: %s\n' "${failed[@]}" >&2
+  exit 1
+fi
