@@ -3,13 +3,40 @@ set(KERNELSERVE_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUT
 # Machine code for Hopper; PTX that the driver compiles for every other card.
 set(KERNELSERVE_CUDA_ARCHITECTURES "75-virtual;90-real" CACHE STRING "Targets of the portable kernels")
 
-if(KERNELSERVE_CUDA STREQUAL "AUTO")
-  include(CheckLanguage)
-  check_language(CUDA)
-  if(NOT CMAKE_CUDA_COMPILER)
+set(oldest_nvcc 12.5)
+
+# Sets `problem` to why CUDA cannot be built, or to nothing. This asks nvcc itself, since CMake's own
+# test fails obscurely on one that is too old for the host compiler.
+function(find_nvcc problem)
+  if(DEFINED ENV{CUDACXX} AND NOT CMAKE_CUDA_COMPILER)
+    set(CMAKE_CUDA_COMPILER $ENV{CUDACXX} CACHE FILEPATH "nvcc" FORCE)
+  endif()
+  find_program(CMAKE_CUDA_COMPILER nvcc HINTS $ENV{CUDA_HOME}/bin /usr/local/cuda/bin)
+  execute_process(COMMAND ${CMAKE_CUDA_COMPILER} --version OUTPUT_VARIABLE banner ERROR_QUIET)
+  set(${problem} "" PARENT_SCOPE)
+  if(NOT banner MATCHES "release ([0-9]+\\.[0-9]+)")
+    set(${problem} "there is no nvcc in $CUDA_HOME/bin, /usr/local/cuda/bin or $PATH" PARENT_SCOPE)
+  elseif(CMAKE_MATCH_1 VERSION_LESS oldest_nvcc)
+    set(${problem} "${CMAKE_CUDA_COMPILER} is release ${CMAKE_MATCH_1}" PARENT_SCOPE)
+  else()
     return()
   endif()
-elseif(NOT KERNELSERVE_CUDA)
+  unset(CMAKE_CUDA_COMPILER CACHE)  # So that a toolkit installed later is found.
+endfunction()
+
+if(KERNELSERVE_CUDA)
+  find_nvcc(problem)
+  if(problem)
+    set(problem "The GPU kernels need nvcc ${oldest_nvcc} or later, and ${problem}.")
+    if(NOT KERNELSERVE_CUDA STREQUAL "AUTO")
+      message(FATAL_ERROR ${problem})
+    endif()
+    message(NOTICE "${problem} Building for the CPU alone.")
+  endif()
+endif()
+if(problem OR NOT KERNELSERVE_CUDA)
+  # A module left by an earlier configuration would still be loaded.
+  file(REMOVE ${CMAKE_LIBRARY_OUTPUT_DIRECTORY}/libkernelserve_cuda.so)
   return()
 endif()
 

@@ -16,8 +16,13 @@ add_custom_command(
           --cpp_out ${CMAKE_CURRENT_BINARY_DIR} ${protos}
   DEPENDS ${protos}
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+add_custom_target(kernelserve_proto_headers DEPENDS ${generated_headers})
 
 add_library(kernelserve_proto SHARED ${generated_sources} wire.cc wire_channel.cc wire_convert.cc)
-target_include_directories(kernelserve_proto SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
-target_include_directories(kernelserve_proto PUBLIC ${KERNELSERVE_ROOT})
-target_link_libraries(kernelserve_proto PUBLIC kernelserve_types protobuf::libprotobuf PkgConfig::gRPC)
+# Installed, this is only a file that the client loads, and asks nothing of the client's users.
+target_include_directories(kernelserve_proto SYSTEM PUBLIC
+  $<BUILD_INTERFACE:${CMAKE_CURRENT_BINARY_DIR}>)
+target_include_directories(kernelserve_proto PUBLIC $<BUILD_INTERFACE:${KERNELSERVE_ROOT}>)
+target_link_libraries(kernelserve_proto PUBLIC
+  kernelserve_types $<BUILD_INTERFACE:protobuf::libprotobuf> $<BUILD_INTERFACE:PkgConfig::gRPC>)
+add_dependencies(kernelserve_proto kernelserve_proto_headers)

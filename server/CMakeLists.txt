@@ -14,6 +14,7 @@ add_custom_command(
   COMMAND protobuf::protoc -I rpc --cpp_out ${CMAKE_CURRENT_BINARY_DIR} ${standard_files}
   DEPENDS ${standard_files}
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
+add_custom_target(kernelserve_server_headers DEPENDS ${standard_headers})
 
 file(GLOB rpc_sources CONFIGURE_DEPENDS metrics/*.cc rpc/*.cc)
 add_library(kernelserve_server STATIC serve.cc stop_signal.cc ${rpc_sources} ${standard_sources})
@@ -23,3 +24,4 @@ set_property(SOURCE rpc/info_methods.cc PROPERTY
 target_link_libraries(kernelserve_server
   PUBLIC kernelserve_engine kernelserve_proto
   PRIVATE PkgConfig::Prometheus)
+add_dependencies(kernelserve_server kernelserve_server_headers)

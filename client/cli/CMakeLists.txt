@@ -19,4 +19,4 @@ target_link_libraries(kernelserve PRIVATE kernelserve_cli kernelserve_server CLI
 
 # These only parse flags and print, and compile in a third of the time without the optimiser.
 set_source_files_properties(main.cc commands.cc report_json.cc report_text.cc
-  PROPERTIES COMPILE_OPTIONS -O0)
+  PROPERTIES COMPILE_OPTIONS -O0 SKIP_PRECOMPILE_HEADERS ON)

@@ -1,0 +1,28 @@
+# The installed tree, and the package that find_package(kernelserve) reads.
+include(CMakePackageConfigHelpers)
+
+install(TARGETS kernelserve kernelserve-selftest kernelserve_kernels)
+install(TARGETS kernelserve_client kernelserve_proto kernelserve_types EXPORT kernelserve)
+if(TARGET kernelserve_cuda)
+  install(TARGETS kernelserve_cuda LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+endif()
+
+install(DIRECTORY client/cpp/include/ kernels/core/include/ TYPE INCLUDE)
+install(DIRECTORY proto/kernelserve DESTINATION ${CMAKE_INSTALL_DATADIR}/kernelserve/proto
+  FILES_MATCHING PATTERN *.proto)
+install(FILES LICENSE README.md TYPE DOC)
+install(DIRECTORY docs TYPE DOC)
+
+# The public headers need no other package, so the exported targets are the whole configuration.
+set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/kernelserve)
+set_target_properties(kernelserve_types PROPERTIES EXPORT_NAME types)
+set_target_properties(kernelserve_proto PROPERTIES EXPORT_NAME proto)
+install(EXPORT kernelserve NAMESPACE kernelserve:: DESTINATION ${package_dir}
+  FILE kernelserveConfig.cmake)
+write_basic_package_version_file(kernelserveConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+install(FILES ${CMAKE_BINARY_DIR}/kernelserveConfigVersion.cmake DESTINATION ${package_dir})
+
+# Only on request: cmake --install build --component e2e-test
+if(KERNELSERVE_TESTS)
+  install(TARGETS kernelserve-e2e-test COMPONENT e2e-test EXCLUDE_FROM_ALL)
+endif()

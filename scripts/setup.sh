@@ -1,0 +1,63 @@
+#!/usr/bin/env bash
+# Installs whatever is missing of some groups of packages, on Debian 12 or Ubuntu 24.04.
+#   scripts/setup.sh [build] [test] [package] [lint]
+# With SETUP=0 it does nothing.
+set -euo pipefail
+cd "$(dirname "$0")/.."
+
+# PACKAGE=PROGRAM is not needed where that program is on the PATH, from whatever source.
+declare -A GROUP=(
+  [build]="g++=g++ cmake=cmake ninja-build=ninja pkg-config=pkg-config protobuf-compiler=protoc
+           libgrpc++-dev libprotobuf-dev prometheus-cpp-dev libopenblas-dev nlohmann-json3-dev
+           libzip-dev libcli11-dev zlib1g-dev"
+  [test]="libgtest-dev libgmock-dev"
+  [package]="patchelf=patchelf"
+  [lint]="git=git clang-format-22=clang-format-22 clang-tidy-22=clang-tidy-22
+          shellcheck=shellcheck python3-venv"
+)
+
+is_present() {
+  if [[ $1 == *=* ]]; then
+    command -v "${1#*=}" >/dev/null
+  else
+    [[ $(dpkg-query --show --showformat='${db:Status-Status}' "$1" 2>/dev/null) == installed* ]]
+  fi
+}
+
+install_packages() {
+  if ! command -v apt-get >/dev/null; then
+    echo "There is no apt-get here, so going on as if this system had its equivalents of: $*"
+    return
+  fi
+  local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=120)
+  if ((EUID != 0)); then
+    if ! command -v sudo >/dev/null; then
+      echo "Packages are missing, and there is no sudo. As root, run: apt-get install $*" >&2
+      exit 1
+    fi
+    apt=(sudo "${apt[@]}")
+  fi
+  echo "Installing with apt-get: $*"
+  # One broken source need not stop us; the next command says if a package cannot be had.
+  "${apt[@]}" update || true
+  "${apt[@]}" install --yes --no-install-recommends "$@" >/dev/null
+}
+
+install_python_linters() {
+  local wanted=scripts/lint-requirements.txt
+  cmp -s "$wanted" .venv/installed.txt && return
+  echo "Installing with pip, into .venv: $(xargs <"$wanted")"
+  python3 -m venv .venv
+  .venv/bin/pip install --quiet --requirement "$wanted"
+  cp "$wanted" .venv/installed.txt
+}
+
+[[ ${SETUP:-1} == 0 ]] && exit
+missing=()
+for group in "$@"; do
+  for entry in ${GROUP[$group]:?"is not a group; the groups are: ${!GROUP[*]}"}; do
+    is_present "$entry" || missing+=("${entry%=*}")
+  done
+done
+if ((${#missing[@]} > 0)); then install_packages "${missing[@]}"; fi
+if [[ " $* " == *" lint "* ]]; then install_python_linters; fi

@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# The demo checks all four families, and no server outlives its command.
+source tests/install/common.sh
+
+expect_stopped() {
+  local address
+  address=$(sed -n 's/^kernelserve: serving on \([^ ]*\) .*/\1/p' "$folder/output")
+  [[ -n $address ]] || fail "no server started: $(cat "$folder/output")"
+  expect_line "$folder/output" '^kernelserve: shutting down'
+  if "$build/bin/kernelserve" status --server "$address" --timeout 0.5; then
+    fail "the server still runs"
+  fi
+}
+
+scripts/demo.sh "$build" 2>&1 | tee "$folder/output"
+for op in gemm grouped_gemm attention trimul; do
+  expect_line "$folder/output" "^$op\.[a-z0-9_]+ .* ok$"
+done
+expect_stopped
+
+status=0
+scripts/with-server.sh "$build/bin/kernelserve" sh -c 'exit 7' >"$folder/output" 2>&1 || status=$?
+((status == 7)) || fail "the command's exit status became $status"
+expect_stopped

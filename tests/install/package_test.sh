@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# Installs, moves the tree, and uses it as another project would.
+source tests/install/common.sh
+
+cmake --install "$build" --prefix "$folder/first" >/dev/null
+prefix=$folder/moved
+mv "$folder/first" "$prefix"
+
+protoc --experimental_allow_proto3_optional -I "$prefix/share/kernelserve/proto" -o /dev/null \
+  kernelserve/v1/service.proto
+
+cp -R client/cpp/example "$folder/example"
+cd "$folder"
+cmake -S example -B example-build -G Ninja -DCMAKE_PREFIX_PATH="$prefix"
+cmake --build example-build
+# shellcheck disable=SC2016  # The inner shell expands it.
+"$root/scripts/with-server.sh" "$prefix/bin/kernelserve" \
+  sh -c 'example-build/kernelserve-example "$KERNELSERVE_SERVER"' >output
+for op in gemm add grouped_gemm attention trimul; do
+  expect_line output "^$op\.[a-z0-9_]+ took "
+done
