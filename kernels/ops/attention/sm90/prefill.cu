@@ -1,4 +1,5 @@
 // Plans the Hopper prefill kernel: picks a shape and a schedule, and describes the tensors to TMA.
+#include <algorithm>
 #include <cmath>
 #include <numeric>
 
@@ -53,16 +54,36 @@ bool Fits(const Shape& shape, const Params& p) {
          (p.value_dim <= shape.value_dim || shape.value_dim == kWidestValues);
 }
 
-Result<Variant> ChooseVariant(const Params& p, const std::string& config) {
-  int narrowest = 0;
-  for (const Variant& variant : p.dtype == DType::kF16 ? HalfVariants() : BFloat16Variants()) {
-    if (!Fits(variant.shape, p)) continue;
-    if (narrowest == 0) narrowest = variant.shape.head_dim;
-    if (variant.shape.head_dim != narrowest) break;
-    if (config.empty() || config == NameOf(variant.shape)) return variant;
+// In units that only compare. Taller tiles run faster, but fill the last wave worse.
+double RelativeTime(const Variant& variant, const Params& p, const DeviceInfo& device) {
+  const int rows = variant.shape.rows();
+  const int64_t queries = CeilDiv(p.total_queries(), p.batch);
+  // Packed sequences leave half of their last tile empty, on average.
+  const double tiles = p.packed_q() ? std::max(1.0, 0.5 + static_cast<double>(queries) / rows)
+                                    : static_cast<double>(CeilDiv(queries, rows));
+  const double waves = tiles * static_cast<double>(p.batch * p.q_heads) / device.processors;
+  // Causal tasks take from all of a full one's time to nearly none, and the short ones fill gaps.
+  const double length =
+      p.window_right == 0 ? std::max(1.0, waves * (0.5 + 0.5 / tiles)) : std::ceil(waves);
+  return length * rows / variant.teraflops;
+}
+
+Result<Variant> ChooseVariant(const Params& p, const DeviceInfo& device,
+                              const std::string& config) {
+  const auto variants = p.dtype == DType::kF16 ? HalfVariants() : BFloat16Variants();
+  const auto narrowest =
+      std::ranges::find_if(variants, [&](const Variant& one) { return Fits(one.shape, p); });
+  if (narrowest == variants.end()) return Decline("it takes head sizes up to 512");
+  const Variant* best = nullptr;
+  for (const Variant& variant : variants) {
+    if (variant.shape.head_dim != narrowest->shape.head_dim) continue;
+    if (!config.empty() && config != NameOf(variant.shape)) continue;
+    if (best == nullptr || RelativeTime(variant, p, device) < RelativeTime(*best, p, device)) {
+      best = &variant;
+    }
   }
-  if (narrowest == 0) return Decline("it takes head sizes up to 512");
-  return Decline("this configuration is for other head sizes");
+  if (best == nullptr) return Decline("this configuration is for other head sizes");
+  return *best;
 }
 
 struct TokenAxes {
@@ -177,11 +198,6 @@ void PlanScaling(Args& args) {
   args.late_scale = args.scale_first ? 1 : p.scale;
 }
 
-bool MaskIsInPairs(const Problem& problem, const Params& p) {
-  if (p.mask.key_stride == 0 || problem.input(kMask).dim(-1) % 2 != 0) return false;
-  return SizeOf(p.mask.dtype) == 1 || p.mask.dtype == DType::kF32 || p.mask.dtype == p.dtype;
-}
-
 double EstimateTime(const Problem& problem, const DeviceInfo& device, const Launcher& launcher) {
   constexpr double kShareOfF32Peak = 3;
   // A tile costs the same however few rows and channels it has, and few tiles leave processors
@@ -201,8 +217,9 @@ Result<Plan> PlanPrefill(const Problem& problem, const DeviceInfo& device,
                          const PlanOptions& options) {
   const Params p = ParamsOf(problem);
   KS_RETURN_IF_ERROR(CheckSupported(problem, p));
-  KS_ASSIGN_OR_RETURN(const Variant variant, ChooseVariant(p, options.config));
-  Launcher launcher = {variant, {.p = p, .mask_in_pairs = MaskIsInPairs(problem, p)}};
+  KS_ASSIGN_OR_RETURN(const Variant variant, ChooseVariant(p, device, options.config));
+  Launcher launcher = {variant, {.p = p}};
+  launcher.args.even_mask_rows = p.mask.key_stride != 0 && problem.input(kMask).dim(-1) % 2 == 0;
   PlanScaling(launcher.args);
   KS_RETURN_IF_ERROR(PlanSchedule(device, launcher));
   const int64_t workspace_bytes = launcher.LayOutWorkspace(problem);

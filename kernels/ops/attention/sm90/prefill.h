@@ -20,7 +20,6 @@ struct Shape {
   int keys;       // In one block.
   int stages;     // Blocks of K, and of V, in shared memory.
   bool q_in_registers;
-  bool overlap;
 
   KS_HOST_DEVICE constexpr int rows() const { return groups * kGroupRows; }
   KS_HOST_DEVICE constexpr int threads() const { return (groups + 1) * 128; }
@@ -62,14 +61,14 @@ struct Args {
   // The scale is applied once: to each score if `scale_first`, or else inside the exponential.
   bool scale_first;
   float late_scale;
-  // The mask has rows of an even length, and elements of one byte, of f32 or of the input's dtype.
-  bool mask_in_pairs;
+  bool even_mask_rows;  // Their length, that is.
 };
 
 struct Variant {
   Shape shape;
   void (*kernel)(Args);
   int shared_bytes;
+  int teraflops;  // On long sequences; only compared between shapes for the same heads.
 };
 
 // The same shapes for both dtypes, from the narrowest heads to the widest.

@@ -1,7 +1,7 @@
 // The main loop: a warpgroup takes 64 queries of each task through that task's blocks of keys.
 //
-// A step starts the scores of one block and the output of the block before it, and turns the scores
-// into weights while the second product runs. The block before may be the previous task's last, so
+// A step starts the scores of one block and the output of the block before it, and sets to work
+// on the scores while the second product runs. The block before may be the previous task's last, so
 // the pipeline does not drain between tasks. The warpgroups take turns at starting their products,
 // which keeps the tensor cores busy with one while the others work on their weights.
 #pragma once
@@ -106,9 +106,8 @@ class Consumer {
   // Ends a step: once the product is done with the old weights, the new ones replace them.
   __device__ void TakeWeights(Scores& scores, bool behind) {
     sm90::KeepInRegisters(scores);
-    // Passes at once. But it is a loop, which stops ptxas from lifting the wait below above the
-    // exponentials that are meant to overlap the product.
-    if constexpr (kShape.overlap) shared_.task_ring.WaitFull(TaskCursor::At(round_));
+    // ptxas lifts this wait above most exponentials, and mixes those with the packing. That is
+    // faster than making them overlap the product.
     AwaitOutput();
     if (behind) ReleaseAsWarp(shared_.v_ring, block_before_);
 #pragma unroll

@@ -46,23 +46,23 @@ __global__ void __launch_bounds__(Sizes::kValue.threads(), 1)
   }
 }
 
-template <typename T, typename... Sizes>
-std::span<const Variant> VariantsOf() {
-  static_assert(((sizeof(Shared<Sizes::kValue>) <= sm90::kMaxSharedBytes) && ...));
-  static const std::array variants = {
-      Variant{Sizes::kValue, Prefill<T, Sizes, Softmax>, sizeof(Shared<Sizes::kValue>)}...};
-  return variants;
+template <typename T, int... kFields>
+Variant VariantOf(int teraflops) {
+  using Sizes = ShapeOf<kFields...>;
+  static_assert(sizeof(Shared<Sizes::kValue>) <= sm90::kMaxSharedBytes);
+  return {Sizes::kValue, Prefill<T, Sizes, Softmax>, sizeof(Shared<Sizes::kValue>), teraflops};
 }
 
 template <typename T>
 std::span<const Variant> AllVariants() {
-  // Head size, value size, warpgroups, keys, stages, whether queries stay in registers.
-  return VariantsOf<T,                                          //
-                    ShapeOf<64, 64, 3, 128, 4, false, true>,    //
-                    ShapeOf<128, 128, 2, 128, 3, true, true>,   //
-                    ShapeOf<192, 128, 2, 128, 2, false, true>,  //
-                    ShapeOf<256, 256, 2, 80, 2, false, true>,   //
-                    ShapeOf<512, 256, 2, 32, 2, false, true>>();
+  // The template's arguments are the fields of Shape.
+  static const std::array variants = {
+      VariantOf<T, 64, 64, 2, 128, 4, true>(475),    VariantOf<T, 64, 64, 3, 128, 4, false>(575),
+      VariantOf<T, 64, 64, 4, 64, 4, false>(535),    VariantOf<T, 128, 128, 2, 128, 3, true>(735),
+      VariantOf<T, 192, 128, 2, 128, 2, false>(760), VariantOf<T, 256, 256, 2, 80, 2, false>(800),
+      VariantOf<T, 512, 256, 2, 32, 2, false>(430),
+  };
+  return variants;
 }
 
 }  // namespace kernelserve::attention::prefill

@@ -24,38 +24,56 @@ __device__ inline void ScaleAndCap(float (&scores)[kCount], const Params& p) {
 struct MaskRows {
   int64_t offsets[2];
   int columns[2];  // That exist.
+  int block_keys;  // The same from the block's first column on, which the whole warp agrees on.
 };
 
-// Two adjacent elements, or zeros without a load. Written as a predicate, which unlike a branch
-// lets many loads be in flight.
-template <typename Element>
-__device__ inline uint2 LoadPairIf(bool exists, const Element* pair) {
-  uint2 bits = {};
-#define KS_LOAD(TYPE, INTO)                                                                       \
-  asm volatile("{ .reg .pred p; setp.ne.b32 p, %3, 0; @p ld.global.nc." TYPE " " INTO ", [%2]; }" \
-               : "+r"(bits.x), "+r"(bits.y)                                                       \
-               : "l"(pair), "r"(static_cast<int>(exists)))
-  if constexpr (sizeof(Element) == 1) KS_LOAD("u16", "%0");
-  if constexpr (sizeof(Element) == 2) KS_LOAD("u32", "%0");
-  if constexpr (sizeof(Element) == 4) KS_LOAD("v2.u32", "{%0,%1}");
+// The bits of a word, or 0 without a load. Written as a predicate, which unlike a branch lets many
+// loads be in flight.
+template <typename Word>
+__device__ inline uint32_t LoadIf(bool exists, const Word* word) {
+  uint32_t bits = 0;
+#define KS_LOAD(TYPE)                                                                       \
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %2, 0; @p ld.global.nc." TYPE " %0, [%1]; }" \
+               : "+r"(bits)                                                                 \
+               : "l"(word), "r"(static_cast<int>(exists)))
+  if constexpr (sizeof(Word) == 1) KS_LOAD("u8");
+  if constexpr (sizeof(Word) == 2) KS_LOAD("u16");
+  if constexpr (sizeof(Word) == 4) KS_LOAD("u32");
 #undef KS_LOAD
   return bits;
 }
 
-// Calls apply(two adjacent scores, the bits of their elements), for rows that start on a pair.
-template <typename Element, int kCount, typename Apply>
-__device__ inline void ApplyPairs(float (&scores)[kCount], const void* mask, const MaskRows& rows,
-                                  int block_keys, Apply apply) {
-  constexpr int kBatch = sizeof(Element) == 4 ? 8 : 16;  // Scores; their loads fill 8 registers.
-  const Element* starts[2] = {static_cast<const Element*>(mask) + rows.offsets[0],
-                              static_cast<const Element*>(mask) + rows.offsets[1]};
+// Masks are larger than L2, and a load from memory would stall the warp several times a block.
+template <typename Element>
+__device__ inline void PrefetchNextBlock(const Element* start, int columns, int block_keys) {
+  constexpr int kLineElements = 128 / sizeof(Element);
+  const int ahead = threadIdx.x % kQuad * kLineElements;
+  if (ahead < block_keys && block_keys + ahead < columns) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(start + block_keys + ahead));
+  }
+}
+
+// scores[i] = apply(scores[i], the bits of its element). A Word is one element, or two if all rows
+// start on a multiple of two.
+template <typename Element, typename Word, int kCount, typename Apply>
+__device__ inline void ApplyElements(float (&scores)[kCount], const void* mask,
+                                     const MaskRows& rows, Apply apply) {
+  constexpr int kPerWord = sizeof(Word) / sizeof(Element);
+  constexpr int kBatch = 8 * kPerWord;
+  const Element* starts[2];
 #pragma unroll
-  for (int i = 0; i < kCount; i += 2) {
+  for (int r = 0; r < 2; ++r) {
+    starts[r] = static_cast<const Element*>(mask) + rows.offsets[r];
+    PrefetchNextBlock(starts[r], rows.columns[r], 2 * kCount);
+  }
+#pragma unroll
+  for (int i = 0; i < kCount; i += kPerWord) {
     // The branch also keeps the compiler from starting more loads than there are registers for.
-    if (i % kBatch == 0 && ColumnOf(i) >= block_keys) return;
-    const int r = RowOf(i);
-    apply(scores[i], scores[i + 1],
-          LoadPairIf(ColumnOf(i) < rows.columns[r], starts[r] + ColumnOf(i)));
+    if (i % kBatch == 0 && ColumnOf(i) >= rows.block_keys) return;
+    const uint32_t bits = LoadIf(ColumnOf(i) < rows.columns[RowOf(i)],
+                                 reinterpret_cast<const Word*>(starts[RowOf(i)] + ColumnOf(i)));
+    scores[i] = apply(scores[i], static_cast<Element>(bits));
+    if constexpr (kPerWord == 2) scores[i + 1] = apply(scores[i + 1], bits >> 8 * sizeof(Element));
   }
 }
 
@@ -86,31 +104,30 @@ __device__ inline void ApplyMaskInput(float (&scores)[kCount], const Args& args,
                                       int key) {
   const Mask& mask = args.p.mask;
   const int first = key + ThreadColumn();
-  const int block_keys = task.keys - key;
-  MaskRows rows;
+  MaskRows rows = {.block_keys = task.keys - key};
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     rows.offsets[r] = task.mask_offset + ThreadRow(r) * mask.query_stride + first * mask.key_stride;
     rows.columns[r] = ThreadRow(r) < task.rows ? task.keys - first : 0;
   }
-  if (!args.mask_in_pairs || task.mask_offset % 2 != 0) {
-    ApplyAnyMask(scores, mask, rows);
-  } else if (mask.dtype == DType::kF32) {
-    ApplyPairs<float>(scores, mask.data, rows, block_keys, [](float& a, float& b, uint2 bits) {
-      a += __uint_as_float(bits.x);
-      b += __uint_as_float(bits.y);
-    });
-  } else if (mask.additive) {
-    ApplyPairs<T>(scores, mask.data, rows, block_keys, [](float& a, float& b, uint2 bits) {
-      a += gpu::Unpack2<T>(bits.x).x;
-      b += gpu::Unpack2<T>(bits.x).y;
-    });
-  } else {
-    ApplyPairs<uint8_t>(scores, mask.data, rows, block_keys, [](float& a, float& b, uint2 bits) {
-      a = (bits.x & 0x00ff) != 0 ? a : kHidden;
-      b = (bits.x & 0xff00) != 0 ? b : kHidden;
-    });
+  const auto show = [](float score, uint32_t bits) { return bits != 0 ? score : kHidden; };
+  const auto add = [](float score, uint32_t bits) { return score + gpu::Unpack2<T>(bits).x; };
+  const auto add_f32 = [](float score, uint32_t bits) { return score + __uint_as_float(bits); };
+  const bool pairs = args.even_mask_rows && task.mask_offset % 2 == 0;
+  if (mask.key_stride != 0) {
+    if (mask.dtype == DType::kBool || mask.dtype == DType::kU8) {
+      return pairs ? ApplyElements<uint8_t, uint16_t>(scores, mask.data, rows, show)
+                   : ApplyElements<uint8_t, uint8_t>(scores, mask.data, rows, show);
+    }
+    if (mask.dtype == gpu::kDTypeOf<T>) {
+      return pairs ? ApplyElements<uint16_t, uint32_t>(scores, mask.data, rows, add)
+                   : ApplyElements<uint16_t, uint16_t>(scores, mask.data, rows, add);
+    }
+    if (mask.dtype == DType::kF32) {
+      return ApplyElements<uint32_t, uint32_t>(scores, mask.data, rows, add_f32);
+    }
   }
+  ApplyAnyMask(scores, mask, rows);
 }
 
 // Hides the keys outside each row's window, and those past the task's last.
