@@ -11,6 +11,7 @@ from bridge import Attrs
 
 WARMUPS = 3
 EVICTION_BYTES = 256 << 20
+HEAD_START = 100  # Evictions, which the host enqueues much faster than they run.
 
 # Takes our output, and gives the share of the tolerance that it uses; at most 1 passes.
 Check = Callable[[torch.Tensor], float]
@@ -36,7 +37,10 @@ def time_alternating(runs: Sequence[Callable[[], object]], samples: int) -> list
     """Each run's median in µs. They take turns, so that all see the same clocks."""
     eviction = torch.empty(EVICTION_BYTES, dtype=torch.uint8, device="cuda")
     events: list[list[tuple[torch.cuda.Event, torch.cuda.Event]]] = [[] for _ in runs]
-    for _ in range(WARMUPS + samples):
+    for sample in range(WARMUPS + samples):
+        # Puts the host ahead. If the device caught up, a run would be timed with its dispatch.
+        for _ in range(HEAD_START if sample == WARMUPS else 0):
+            eviction.zero_()
         for run, taken in zip(runs, events, strict=True):
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             eviction.zero_()
