@@ -36,6 +36,7 @@ tidy() {
 }
 
 tidy_cxx() {
+  [[ -n $(files '\.cc$') ]] || return 0
   cmake --preset lint >/dev/null
   cmake --build build-lint --target kernelserve_proto_headers kernelserve_server_headers >/dev/null
   tidy "clang-tidy on C++" '\.cc$' -p build-lint
@@ -50,9 +51,10 @@ tidy_cuda() {
     [[ -z ${CI:-} ]] || failed+=("clang-tidy on CUDA")
     return
   fi
-  tidy "clang-tidy on CUDA" '\.cu$' -- -x cuda --cuda-host-only --cuda-path="$toolkit" \
-    --cuda-gpu-arch=sm_90a -Wno-unknown-cuda-version -std=c++20 -I. -Ikernels/core/include \
-    -isystem "$toolkit/include/cccl"
+  # branch-clone takes any two asm statements for the same.
+  tidy "clang-tidy on CUDA" '\.cu$' --checks=-bugprone-branch-clone -- \
+    -x cuda --cuda-host-only --cuda-path="$toolkit" --cuda-gpu-arch=sm_90a -std=c++20 \
+    -Wno-unknown-cuda-version -I. -Ikernels/core/include -isystem "$toolkit/include/cccl"
 }
 
 if $format; then
