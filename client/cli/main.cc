@@ -152,6 +152,15 @@ void AddClientCommands(CLI::App& app, Flags& flags) {
   AddClientCommand(app, "status", "Show a server's health, device, usage and limits", flags);
 }
 
+// CLI11 reads the variables of every subcommand, chosen or not. Those of the others would replace
+// a flag that they share with the chosen one, or fail a command that has no use for them.
+void IgnoreOtherVariables(CLI::App& app, std::string_view chosen) {
+  const auto is_other = [&](const CLI::App* command) { return command->get_name() != chosen; };
+  for (CLI::App* command : app.get_subcommands(is_other)) {
+    for (CLI::Option* option : command->get_options()) option->envname("");
+  }
+}
+
 Status Dispatch(const std::string& command, const Flags& flags, ServeOptions options) {
   if (command == "run") return RunCommand(flags);
   if (command == "bench") return BenchCommand(flags);
@@ -183,6 +192,7 @@ int Main(int argc, char** argv) {
   AddClientCommands(app, flags);
   app.add_subcommand("selftest", "Check this machine's kernels against their references");
   app.footer("`kernelserve SUBCOMMAND --help` lists a subcommand's flags.");
+  if (argc > 1) IgnoreOtherVariables(app, argv[1]);
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& done) {

@@ -176,6 +176,18 @@ TEST_F(Command, DescribesTheServer) {
   EXPECT_EQ(CallForJson({"ops"}).at("ops").size(), Must(client().ListOps()).size());
 }
 
+TEST_F(Command, PrefersAFlagToItsVariable) {
+  const Server other;
+  for (Arguments arguments : std::vector<Arguments>{
+           {"run", "add", "a=1", "b=1"}, {"bench", "add", "a=1", "b=1"}, {"ops"}, {"status"}}) {
+    arguments.insert(arguments.end(), {"--server", server().address(), "--timeout", "60"});
+    Process process(arguments, {"KERNELSERVE_SERVER=" + other.address(), "KERNELSERVE_TIMEOUT=soon",
+                                "KERNELSERVE_HOST_BYTES=lots"});
+    EXPECT_EQ(process.Wait(), 0) << process.err();
+  }
+  EXPECT_THAT(other.Metrics(), testing::Not(HasSubstr("rpc=\"ServerInfo\"")));
+}
+
 TEST_F(Command, RunsTheSelftest) {
   const Outcome outcome =
       Call({"selftest", "--device", device(), "--op", "add", "--tier", "small", "--json"});
