@@ -6,6 +6,7 @@
 #include <cmath>
 
 #include "kernels/backends/binary_layout.h"
+#include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/harness/dice.h"
 #include "kernels/harness/fills.h"
 #include "kernels/harness/run_call.h"
@@ -153,6 +154,13 @@ TEST(TrimulPipeline, StaysInProportionWithoutALimit) {
   const auto pipeline = trimul::Pipeline::Make(problem, PlanOptions().workspace_limit, 1 << 17);
   EXPECT_LE(pipeline->workspace_bytes(), 4 * problem.cost.bytes);
   EXPECT_GT(pipeline->cost().flops, problem.cost.flops);
+}
+
+// Their FLOPs are few, but each channel of each batch is a call to BLAS.
+TEST(TrimulEstimate, CountsManyTinyProducts) {
+  const Problem problem = TrimulProblem({.n = 1, .d = 1, .h = 1 << 14, .batch = 1 << 14});
+  const auto planned = Registry::Global().Select(problem, MakeCpuDevice()->info(), "", 1 << 30);
+  EXPECT_GT(planned->plan.estimated_seconds, 100);
 }
 
 TEST(BinaryLayoutTest, MergesAxesThatBroadcastAlike) {

@@ -155,14 +155,17 @@ int64_t ScratchBytes(const Params& p, int64_t limit) {
 Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device, const PlanOptions& options) {
   constexpr int64_t kChunk = 16384;  // Tiles for 64 threads; the same always, as the bits must be.
   constexpr double kStepSeconds = 5e-5;
-  const int64_t scratch_bytes = ScratchBytes(ParamsOf(problem), options.workspace_limit / 4);
+  constexpr double kProductSeconds = 1e-6;  // The least for one channel of one batch.
+  const Params p = ParamsOf(problem);
+  const int64_t scratch_bytes = ScratchBytes(p, options.workspace_limit / 4);
   KS_ASSIGN_OR_RETURN(const Pipeline pipeline,
                       Pipeline::Make(problem, options.workspace_limit - scratch_bytes, kChunk));
   const Cost cost = pipeline.cost();
   return Plan{
       .workspace_bytes = pipeline.workspace_bytes() + scratch_bytes,
       .estimated_seconds =
-          EstimateSeconds(cost, device, 0.3) + kStepSeconds * pipeline.step_count(),
+          EstimateSeconds(cost, device, 0.3) + kStepSeconds * pipeline.step_count() +
+          kProductSeconds * static_cast<double>(p.batch) * static_cast<double>(p.h),
       .launch = OnCpuStream([=](const LaunchArgs& args) {
         CpuSteps steps(args.workspace_at<void>(pipeline.workspace_bytes()), scratch_bytes);
         static_cast<void>(pipeline.Run(args, steps));  // These steps cannot fail.
