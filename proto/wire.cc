@@ -156,6 +156,10 @@ class Splitter {
     if (tag >> 3 == 0 || tag >> 32 != 0) {
       return InvalidArgument("field number ", tag >> 3, " is out of range");
     }
+    if (++field_count_ > max_field_bytes_ / kBytesPerField) {
+      return ResourceExhausted("it has more steps, handles or other fields than the limit of ",
+                               max_field_bytes_ / kBytesPerField);
+    }
     AppendVarint(tag, fields_);
     KS_ASSIGN_OR_RETURN(const uint64_t size, CopyFieldHead(tag));
     KS_RETURN_IF_ERROR(CheckRemaining(size));
@@ -172,6 +176,7 @@ class Splitter {
   SliceReader reader_;
   size_t max_field_bytes_;
   int64_t open_groups_ = 0;  // A field 15 inside an unknown group is not a payload.
+  size_t field_count_ = 0;
   std::string fields_;
   std::vector<Payload> payloads_;
 };

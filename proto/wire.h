@@ -20,6 +20,9 @@ namespace kernelserve::wire {
 // What Decode accepts besides the payloads' bytes. Parsed fields take many times their encoded
 // size in memory, so they have a limit of their own.
 inline constexpr size_t kMaxFieldBytes = size_t{4} << 20;
+// Even an empty step takes hundreds of bytes, so a message may have one field of its own, repeats
+// included, for each so many bytes of that limit.
+inline constexpr size_t kBytesPerField = 32;
 inline constexpr size_t kMaxPayloads = size_t{1} << 16;
 
 // Bytes to send. gRPC may read them until it drops its copy of `owner`, which it does on any

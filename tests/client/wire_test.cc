@@ -145,6 +145,15 @@ TEST(Wire, LimitsWhatWouldSwellInMemory) {
   }
 }
 
+TEST(Wire, RefusesAFloodOfEmptyStepsBeforeParsingThem) {
+  std::string bytes;
+  while (bytes.size() < wire::kMaxFieldBytes / 2) bytes += "\x0a\x00"s;
+  v1::RunRequest request;
+  EXPECT_TRUE(Fails(wire::Decode(Whole(bytes), request), StatusCode::kResourceExhausted,
+                    {"more steps", "131072"}));
+  EXPECT_EQ(request.steps_size(), 0);
+}
+
 TEST(Wire, AgreesWithProtobufOnDamagedMessages) {
   v1::RunRequest sample = SampleRequest();
   sample.add_payloads(std::string(130, 'p'));
