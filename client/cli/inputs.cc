@@ -104,6 +104,10 @@ class Loader {
     const size_t equals = argument.find('=');
     const std::string name = argument.substr(0, equals);
     const InputSchema* input = FindInput(op_, name);
+    if (input == nullptr && std::ranges::count(op_.attrs, name, &client::AttrSchema::name) > 0) {
+      return InvalidArgument(Quote(name), " is an attribute of ", op_.name,
+                             "; put --attr before it");
+    }
     if (equals == std::string::npos || input == nullptr) {
       return InvalidArgument(Quote(argument), " is not INPUT=FILE with an input of ", op_.name,
                              ": ", JoinNames(op_.inputs, &InputSchema::name));

@@ -114,6 +114,7 @@ TEST(Files, NamesTheFileAndTheCause) {
       {"a.npy", Npy("(1,1,1,1,1,1,1,1,1)", 4), "rank"},
       {"a.npz", npz.substr(0, npz.size() / 2), "truncated"},
       {"a.safetensors", std::string(8, '\xff') + "{}", "claims 18446744073709551615 bytes"},
+      {"a.safetensors", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"},
       {"a.safetensors", Safetensors("", 0), "not a JSON object"},
       {"a.safetensors", Safetensors("3", 0), "no dtype"},
       {"a.safetensors", Safetensors(R"({"dtype":"F32","shape":[2],"data_offsets":[0,8]})", 4),

@@ -135,6 +135,7 @@ TEST_F(Command, ExplainsMistakesAndKeepsTheOldOutput) {
       {{"run", "attention", "--extra-output", "lse", "--out", old}, "holds one tensor"},
       {{"run", "add", "a=1", "b=" + good + ":key"}, "has no name"},
       {{"bench", "add", "a=1", "b=1", "--samples", "0"}, "samples is 0"},
+      {{"run", "gemm", "--attr", "trans_b=true", "alpha=2"}, "put --attr before"},
       {{"run", "gemn"}, "'gemn'"},
       {{"ops", "gemn"}, "'gemn'"},
       {{"status", "--nonsense"}, "--nonsense"},

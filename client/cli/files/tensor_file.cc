@@ -54,6 +54,9 @@ Result<Readers> OpenAnyFormat(const std::string& path) {
   if (content.starts_with(kNpyMagic)) return OpenNpy(file);
   if (content.starts_with("PK\3\4") || content.starts_with("PK\5\6")) return OpenNpz(file);
   if (content.size() > 8 && content[8] == '{') return OpenSafetensors(file);
+  if (content.starts_with("version https://git-lfs")) {
+    return InvalidArgument("it is a Git LFS pointer; fetch the file with `git lfs pull`");
+  }
   // It is none of them. The format that it was meant to be can best say why.
   if (path.ends_with(".npy")) return OpenNpy(file);
   if (path.ends_with(".safetensors")) return OpenSafetensors(file);
