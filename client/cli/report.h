@@ -23,6 +23,4 @@ std::string OpsJson(std::span<const client::OpSchema> ops);
 std::string StatusText(const std::string& server, const client::ServerInfo& info);
 std::string StatusJson(const std::string& server, const client::ServerInfo& info);
 
-std::string ErrorJson(const Status& error);
-
 }  // namespace kernelserve::cli

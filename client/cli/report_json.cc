@@ -149,8 +149,4 @@ std::string StatusJson(const std::string& server, const client::ServerInfo& info
                {"usage", ToJson(info.usage)}});
 }
 
-std::string ErrorJson(const Status& error) {
-  return Dump({{"error", {{"code", StatusCodeName(error.code())}, {"message", error.message()}}}});
-}
-
 }  // namespace kernelserve::cli

@@ -1,6 +1,7 @@
 // The selftest's command line. It uses getopt, so that kernels/ builds with few packages.
 #include <getopt.h>
 
+#include <algorithm>
 #include <array>
 #include <charconv>
 #include <iostream>
@@ -97,6 +98,9 @@ int SelftestMain(int argc, char** argv) {
   const Result<int> status = RunCommand(argc, argv);
   if (status.ok()) return *status;
   std::cerr << "selftest: " << status.status().message() << '\n';
+  if (std::count(argv, argv + argc, std::string_view("--json")) > 0) {
+    std::cout << ErrorJson(status.status());
+  }
   return 2;
 }
 

@@ -12,6 +12,10 @@ namespace {
 
 using Kind = CaseOutcome::Kind;
 
+std::string Dump(const nlohmann::json& document) {
+  return document.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) + '\n';
+}
+
 void PrintJson(const SelftestResult& result, std::ostream& out) {
   constexpr std::array kKinds = {"passed", "failed", "skipped"};
   nlohmann::json document;
@@ -30,10 +34,14 @@ void PrintJson(const SelftestResult& result, std::ostream& out) {
                                  {"tolerance_used", outcome.tolerance_used},
                                  {"seconds", outcome.seconds}});
   }
-  out << document.dump(2, ' ', false, nlohmann::json::error_handler_t::replace) << '\n';
+  out << Dump(document);
 }
 
 }  // namespace
+
+std::string ErrorJson(const Status& error) {
+  return Dump({{"error", {{"code", StatusCodeName(error.code())}, {"message", error.message()}}}});
+}
 
 std::ostream& operator<<(std::ostream& out, const CaseOutcome& outcome) {
   constexpr std::array kKinds = {"pass ", "FAIL ", "skip "};

@@ -72,6 +72,9 @@ Result<SelftestResult> RunSuites(Device& device, std::span<const OpSuite> suites
 // "FAIL gemm.sm90 odd_k: ...".
 std::ostream& operator<<(std::ostream& out, const CaseOutcome& outcome);
 
+// {"error": {"code", "message"}}, as every subcommand prints it under --json.
+std::string ErrorJson(const Status& error);
+
 // The whole command, with the flags in docs/selftest.md; argv[0] is ignored. Returns the exit
 // status: 0 for a pass, 1 for a failure, 2 when the test could not run.
 int SelftestMain(int argc, char** argv);

@@ -194,6 +194,8 @@ TEST_F(Command, RunsTheSelftest) {
       Call({"selftest", "--device", device(), "--op", "add", "--tier", "small", "--json"});
   EXPECT_EQ(outcome.status, 0) << outcome.out << outcome.err;
   EXPECT_THAT(Json::parse(outcome.out).dump(), HasSubstr("\"add."));
+  EXPECT_EQ(Json::parse(Call({"selftest", "--op", "gemn", "--json"}).out).at("error").at("code"),
+            "INVALID_ARGUMENT");
 }
 
 }  // namespace
