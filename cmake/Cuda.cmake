@@ -61,6 +61,8 @@ target_compile_options(kernelserve_cuda_settings INTERFACE
 
 add_library(kernelserve_cuda MODULE ${portable_sources})
 target_link_libraries(kernelserve_cuda PRIVATE kernelserve_cuda_settings)
+# For backends/gpu/preload.cu.
+target_link_options(kernelserve_cuda PRIVATE LINKER:--wrap=__cudaRegisterFunction)
 
 if(sm90_sources)
   add_library(kernelserve_sm90 OBJECT ${sm90_sources})

@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "kernels/backends/gpu/gpu_stream.h"
+#include "kernels/backends/gpu/preload.h"
 #include "kernels/backends/gpu/runtime.h"
 #include "kernels/backends/open_device.h"
 
@@ -99,6 +100,7 @@ Result<std::unique_ptr<Device>> Open(int index) {
   KS_RETURN_IF_ERROR(CheckPresent(index));
   KS_RETURN_IF_ERROR(SelectDevice(index));
   KS_ASSIGN_OR_RETURN(DeviceInfo info, Describe(index));
+  PreloadKernels(info);
   return std::make_unique<GpuDevice>(index, std::move(info));
 }
 

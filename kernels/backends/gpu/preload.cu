@@ -1,0 +1,45 @@
+#include <algorithm>
+#include <array>
+#include <cstdlib>
+#include <vector>
+
+#include "kernels/backends/gpu/preload.h"
+#include "kernels/backends/gpu/runtime.h"
+
+namespace kernelserve::gpu {
+namespace {
+
+// Filled while the library loads, and only read afterwards.
+std::vector<const void*>& AllKernels() {
+  static std::vector<const void*> kernels;
+  return kernels;
+}
+
+}  // namespace
+
+// The runtime cannot list its kernels, but the compiler announces each one through this call. The
+// linker's --wrap sends it here.
+extern "C" void __real___cudaRegisterFunction(void**, const char*, char*, const char*, int, uint3*,
+                                              uint3*, dim3*, dim3*, int*);
+
+extern "C" void __wrap___cudaRegisterFunction(void** module, const char* kernel, char* symbol,
+                                              const char* name, int thread_limit, uint3* thread,
+                                              uint3* block, dim3* block_size, dim3* grid_size,
+                                              int* warp_size) {
+  AllKernels().push_back(kernel);
+  __real___cudaRegisterFunction(module, kernel, symbol, name, thread_limit, thread, block,
+                                block_size, grid_size, warp_size);
+}
+
+void PreloadKernels(const DeviceInfo& device) {
+  constexpr std::array kTargets = {__CUDA_ARCH_LIST__};
+  const auto is_device = [&](int target) { return device.arch == StrCat("sm_", target / 10); };
+  if (std::getenv("CUDA_MODULE_LOADING") || std::ranges::none_of(kTargets, is_device)) return;
+  for (const void* kernel : AllKernels()) {
+    // Asking about a kernel loads it. One that is built for another card fails, and is never used.
+    cudaFuncAttributes attributes;
+    if (cudaFuncGetAttributes(&attributes, kernel) != cudaSuccess) (void)cudaGetLastError();
+  }
+}
+
+}  // namespace kernelserve::gpu
