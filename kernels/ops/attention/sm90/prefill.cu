@@ -98,7 +98,7 @@ struct TokenAxes {
 // token axes with one stride. A box starts n short of the end of the first, which leaves n real
 // tokens and then zeros, and the second says where those tokens end. That overshoots by kFar
 // tokens; a third axis takes them back, since kFar of its strides are 2^64 less that distance.
-// Moving the base back instead would fault: TMA touches it whenever it fills in zeros.
+// Moving the base back instead gives the same addresses, but faults if the base is unmapped.
 Result<TokenMap> MakeTokenMap(const void* data, DType dtype, const TokenAxes& axes, int box) {
   constexpr int64_t kWrapElements = int64_t{1} << 33;  // 2^64 bytes over kFar.
   const Strides& strides = axes.strides;
@@ -195,6 +195,7 @@ void PlanScaling(Args& args) {
   const Params& p = args.p;
   const bool foldable = p.scale > 0 && std::isnormal(p.scale) && std::isnormal(2 * p.scale);
   args.scale_first = !foldable || p.softcap != 0 || p.mask.additive;
+  args.early_scale = p.softcap == 0 ? p.scale : p.scale / p.softcap;
   args.late_scale = args.scale_first ? 1 : p.scale;
 }
 

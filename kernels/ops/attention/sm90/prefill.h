@@ -60,6 +60,7 @@ struct Args {
   Schedule schedule;
   // The scale is applied once: to each score if `scale_first`, or else inside the exponential.
   bool scale_first;
+  float early_scale;  // Divided by the softcap, if there is one.
   float late_scale;
   bool even_mask_rows;  // Their length, that is.
 };

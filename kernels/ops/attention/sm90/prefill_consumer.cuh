@@ -184,7 +184,7 @@ class Consumer {
   }
 
   // The very first step has no block before it. It multiplies whatever the buffer holds, and the
-  // result is dropped: a branch around the product would make the compiler serialise them all.
+  // result is dropped: that keeps the products out of branches, where ptxas may serialise them.
   __device__ void StartOutput() {
     const sm90::MNMajor values(shared_.v[block_before_.stage].address(),
                                Storage::ValueTile::kChunkBytes);

@@ -8,15 +8,14 @@
 namespace kernelserve::attention::prefill {
 
 template <int kCount>
-__device__ inline void ScaleAndCap(float (&scores)[kCount], const Params& p) {
-  const float scale = p.softcap == 0 ? p.scale : __fdividef(p.scale, p.softcap);
+__device__ inline void ScaleAndCap(float (&scores)[kCount], float scale, float cap) {
 #pragma unroll
   for (int i = 0; i < kCount; ++i) scores[i] *= scale;
-  if (p.softcap == 0) return;
+  if (cap == 0) return;
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
     asm("tanh.approx.f32 %0, %0;" : "+f"(scores[i]));
-    scores[i] *= p.softcap;
+    scores[i] *= cap;
   }
 }
 
@@ -161,7 +160,7 @@ struct ClearKeys {
 template <typename T, int kCount>
 __device__ inline void AdjustScores(float (&scores)[kCount], const Args& args, const Task& task,
                                     int key, int first_row) {
-  if (args.scale_first) ScaleAndCap(scores, args.p);
+  if (args.scale_first) ScaleAndCap(scores, args.early_scale, args.p.softcap);
   if (args.p.mask.present) ApplyMaskInput<T>(scores, args, task, key);
   if (!ClearKeys(task, first_row, kGroupRows).Cover(key, 2 * kCount))
     HideOutsideWindow(scores, task, key);
