@@ -1,8 +1,7 @@
 """Prefill attention with other head sizes and with options.
 
-An option's first peer is cuDNN on the plain problem of the same size: the ratio is then what the
-option costs or saves. Packed sequences have no such twin, so compare their TFLOP/s with the dense
-rows'.
+cuDNN gets the same masks, but runs the plain causal problem beside a window, a softcap or pages.
+Packed sequences have no peer: compare their TFLOP/s with that of the dense rows.
 """
 
 from collections.abc import Iterator
