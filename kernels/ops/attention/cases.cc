@@ -184,7 +184,10 @@ void AddPrefillShapes(Cases& cases) {
     // Scores that keep growing make each block rescale the sums before it.
     Case& rising = add(dim, "rising_scores", {.dtype = kF16, .storage = kPacked});
     Fill& keys = InputOf(rising, "k").fill;
-    keys = [dim, flat = keys](int64_t i) { return flat(i) * (1 + 0.03 * (i / dim)); };
+    keys = [dim, flat = keys](int64_t i) {
+      const int64_t key = i / dim;
+      return flat(i) * (1 + 0.03 * static_cast<double>(key));
+    };
   }
 }
 
