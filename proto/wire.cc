@@ -19,7 +19,7 @@ enum WireType : uint8_t {
   kFixed32 = 5,
 };
 
-constexpr uint64_t kPayloadTag = (15 << 3) | kLengthDelimited;
+constexpr uint64_t PayloadTag(uint64_t field) { return (field << 3) | kLengthDelimited; }
 
 // Below this, a copy costs less than a slice of its own.
 constexpr size_t kMinBorrowedBytes = 1024;
@@ -84,13 +84,15 @@ class SliceReader {
 // needs to find where fields end; protobuf checks the rest.
 class Splitter {
  public:
-  Splitter(std::span<const grpc::Slice> slices, size_t max_field_bytes)
-      : reader_(slices), max_field_bytes_(max_field_bytes) {}
+  Splitter(std::span<const grpc::Slice> slices, size_t max_field_bytes, uint32_t payload_field)
+      : reader_(slices),
+        max_field_bytes_(max_field_bytes),
+        payload_tag_(PayloadTag(payload_field)) {}
 
   Status Run() {
     while (reader_.remaining() > 0) {
       KS_ASSIGN_OR_RETURN(const uint64_t tag, ReadVarint());
-      KS_RETURN_IF_ERROR(tag == kPayloadTag && open_groups_ == 0 ? TakePayload() : CopyField(tag));
+      KS_RETURN_IF_ERROR(tag == payload_tag_ && open_groups_ == 0 ? TakePayload() : CopyField(tag));
     }
     return {};
   }
@@ -175,6 +177,7 @@ class Splitter {
 
   SliceReader reader_;
   size_t max_field_bytes_;
+  uint64_t payload_tag_;
   int64_t open_groups_ = 0;  // A field 15 inside an unknown group is not a payload.
   size_t field_count_ = 0;
   std::string fields_;
@@ -184,11 +187,11 @@ class Splitter {
 }  // namespace
 
 grpc::ByteBuffer Encode(const google::protobuf::MessageLite& message,
-                        std::span<const BorrowedBytes> payloads) {
+                        std::span<const BorrowedBytes> payloads, uint32_t payload_field) {
   std::vector<grpc::Slice> slices;
   std::string copied = message.SerializeAsString();
   for (const BorrowedBytes& payload : payloads) {
-    AppendVarint(kPayloadTag, copied);
+    AppendVarint(PayloadTag(payload_field), copied);
     AppendVarint(payload.size, copied);
     if (payload.size >= kMinBorrowedBytes) {
       slices.emplace_back(std::exchange(copied, {}));
@@ -219,12 +222,12 @@ void Payload::CopyTo(void* destination, size_t offset, size_t length) const {
 }
 
 Result<std::vector<Payload>> Decode(const grpc::ByteBuffer& buffer,
-                                    google::protobuf::MessageLite& message,
-                                    size_t max_field_bytes) {
+                                    google::protobuf::MessageLite& message, size_t max_field_bytes,
+                                    uint32_t payload_field) {
   std::vector<grpc::Slice> slices;
   Status status;
   if (buffer.Valid() && !buffer.Dump(&slices).ok()) status = InvalidArgument("it is unreadable");
-  Splitter splitter(slices, max_field_bytes);
+  Splitter splitter(slices, max_field_bytes, payload_field);
   if (status.ok()) status = splitter.Run();
   if (status.ok() && !message.ParseFromString(splitter.fields())) {
     status = InvalidArgument("a field is malformed, or holds text that is not UTF-8");

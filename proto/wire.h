@@ -25,6 +25,9 @@ inline constexpr size_t kMaxFieldBytes = size_t{4} << 20;
 inline constexpr size_t kBytesPerField = 32;
 inline constexpr size_t kMaxPayloads = size_t{1} << 16;
 
+// Where bulk bytes are. Another protocol's messages may have them in another top-level field.
+inline constexpr uint32_t kPayloadField = 15;
+
 // Bytes to send. gRPC may read them until it drops its copy of `owner`, which it does on any
 // thread, and possibly after the call has ended.
 struct BorrowedBytes {
@@ -35,7 +38,8 @@ struct BorrowedBytes {
 
 // `message`, then each payload as one field 15. Leave the message's own field 15 empty.
 grpc::ByteBuffer Encode(const google::protobuf::MessageLite& message,
-                        std::span<const BorrowedBytes> payloads = {});
+                        std::span<const BorrowedBytes> payloads = {},
+                        uint32_t payload_field = kPayloadField);
 
 // Bytes received, in the pieces in which they arrived. Shares them with the buffer, and may
 // outlive it.
@@ -60,7 +64,8 @@ class Payload {
 // are INVALID_ARGUMENT; passing a limit above is RESOURCE_EXHAUSTED.
 Result<std::vector<Payload>> Decode(const grpc::ByteBuffer& buffer,
                                     google::protobuf::MessageLite& message,
-                                    size_t max_field_bytes = kMaxFieldBytes);
+                                    size_t max_field_bytes = kMaxFieldBytes,
+                                    uint32_t payload_field = kPayloadField);
 
 // For messages whose field 15 is not repeated: as in protobuf, the last one counts, and none
 // means empty.

@@ -11,6 +11,7 @@
 #include "proto/wire_channel.h"
 #include "server/engine/engine.h"
 #include "server/engine/guarded.h"
+#include "server/engine/preload.h"
 #include "server/metrics/metrics.h"
 #include "server/rpc/rpc_server.h"
 #include "server/stop_signal.h"
@@ -98,6 +99,24 @@ Result<std::unique_ptr<engine::Engine>> StartEngine(const ServeOptions& options)
                                  }});
 }
 
+Status Preload(engine::Engine& engine, const PreloadedTensor& tensor) {
+  KS_ASSIGN_OR_RETURN(const PreloadedTensor::Content content, tensor.read());
+  return engine::Preload(engine, tensor.name, {content.spec, content.bytes.get()});
+}
+
+// Owns the list, so that its files are closed once it returns. A signal ends it early.
+Status PreloadAll(engine::Engine& engine, std::vector<PreloadedTensor> tensors) {
+  if (tensors.empty()) return {};
+  for (PreloadedTensor& next : tensors) {
+    if (StopSignal::Came()) return {};
+    const PreloadedTensor tensor = std::move(next);
+    KS_RETURN_IF_ERROR(Preload(engine, tensor).WithContext("cannot preload " + Quote(tensor.name)));
+  }
+  Log("preloaded ", tensors.size(), " tensors, in ", engine.usage().memory.resident_bytes >> 20,
+      " MiB");
+  return {};
+}
+
 // Renamed into place, so that a reader never sees half of it. The addresses are checked, and need
 // no escaping.
 Status WriteReadyFile(const std::string& path, std::string_view listen, std::string_view metrics) {
@@ -110,11 +129,13 @@ Status WriteReadyFile(const std::string& path, std::string_view listen, std::str
   return FailedPrecondition("cannot write the ready file ", Quote(path));
 }
 
-Status ServeUntilStopped(const ServeOptions& options) {
+Status ServeUntilStopped(ServeOptions& options) {
   const StopSignal stop_signal;
   std::jthread exit_guard;  // Outlives everything that could wait for the device.
   wire::TuneAllocator();
   KS_ASSIGN_OR_RETURN(const std::unique_ptr<engine::Engine> engine, StartEngine(options));
+  KS_RETURN_IF_ERROR(PreloadAll(*engine, std::move(options.preload)));
+  if (StopSignal::Came()) return {};
   metrics::Metrics metrics(*engine);
   KS_ASSIGN_OR_RETURN(
       const std::unique_ptr<rpc::RpcServer> server,
@@ -149,7 +170,7 @@ Status ServeUntilStopped(const ServeOptions& options) {
 
 }  // namespace
 
-Status Serve(const ServeOptions& options) {
+Status Serve(ServeOptions options) {
   KS_RETURN_IF_ERROR(Validate(options));
   return engine::Guarded([&] { return ServeUntilStopped(options); });
 }

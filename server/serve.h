@@ -2,11 +2,27 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
+#include <memory>
 #include <string>
+#include <vector>
 
 #include "kernelserve/status.h"
+#include "kernelserve/tensor.h"
 
 namespace kernelserve {
+
+// A tensor that every session can use by name, and none can change or release.
+struct PreloadedTensor {
+  struct Content {
+    TensorSpec spec;
+    std::shared_ptr<const void> bytes;
+  };
+
+  std::string name;
+  // Called once. Each content is dropped before the next is read.
+  std::function<Result<Content>()> read;
+};
 
 struct ServeOptions {
   // HOST:PORT. Port 0 picks a free one.
@@ -17,6 +33,8 @@ struct ServeOptions {
   std::string device = "auto";
   // Once the server is serving, this file appears with one line: {"listen":...,"metrics":...}.
   std::string ready_file;
+  // These are on the device before the server listens.
+  std::vector<PreloadedTensor> preload;
 
   // Device memory for resident tensors, packed weights and running requests together. 0 means
   // 90% of what is free on a GPU, and 60% on the CPU.
@@ -44,6 +62,6 @@ struct ServeOptions {
 // Serves until SIGTERM or SIGINT, then answers the calls that it has accepted and returns.
 // If the device is still busy 5 seconds after `shutdown_seconds`, it ends the process with status
 // 1 instead. Logs to stderr.
-Status Serve(const ServeOptions& options);
+Status Serve(ServeOptions options);
 
 }  // namespace kernelserve

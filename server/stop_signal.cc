@@ -34,6 +34,11 @@ StopSignal::~StopSignal() {
   sigaction(SIGINT, &previous_interrupt_, nullptr);
 }
 
+bool StopSignal::Came() {
+  int count = 0;
+  return sem_getvalue(&Stopped(), &count) == 0 && count > 0;
+}
+
 void StopSignal::Wait() {
   while (sem_wait(&Stopped()) != 0) {
   }

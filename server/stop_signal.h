@@ -16,6 +16,8 @@ class StopSignal {
 
   // Returns once either has come, even if that was before this call.
   static void Wait();
+  // Whether Wait would return at once.
+  static bool Came();
 
  private:
   struct sigaction previous_term_ = {};

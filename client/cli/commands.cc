@@ -34,11 +34,22 @@ void PrintNotes(const Notes& notes) {
   for (const std::string& note : notes) std::cerr << "note: " << note << '\n';
 }
 
-Result<Inputs> LoadAndNote(const OpSchema& op, const Flags& flags) {
+Result<Inputs> LoadAndNote(const Client& client, const OpSchema& op, const Flags& flags) {
   Notes notes;
-  Result<Inputs> inputs = LoadInputs(op, flags.inputs, notes);
+  Result<Inputs> inputs = LoadInputs(op, flags.inputs, notes,
+                                     [&](const std::string& name) { return client.Attach(name); });
   PrintNotes(notes);
   return inputs;
+}
+
+// Prints only the notes that are not in `noted` yet.
+Result<PreloadedTensor::Content> ReadAndNote(const TensorFile& file, const std::string& name,
+                                             Notes& noted) {
+  Notes notes;
+  KS_ASSIGN_OR_RETURN(const Tensor tensor, file.Read(name, notes));
+  std::erase_if(notes, [&](const std::string& note) { return !noted.insert(note).second; });
+  PrintNotes(notes);
+  return PreloadedTensor::Content{tensor.spec(), tensor.memory()};
 }
 
 Result<std::vector<std::string>> WantedOutputs(const OpSchema& op, const Flags& flags) {
@@ -80,6 +91,28 @@ Result<client::RunResult> RunOnce(const Client& client, const OpSchema& op, clie
 
 }  // namespace
 
+Result<std::vector<PreloadedTensor>> OpenPreloads(const std::vector<std::string>& paths) {
+  std::vector<PreloadedTensor> tensors;
+  client::ByName<std::string> path_of;
+  const auto noted = std::make_shared<Notes>();
+  for (const std::string& path : paths) {
+    KS_ASSIGN_OR_RETURN(TensorFile opened, TensorFile::Open(path));
+    const auto file = std::make_shared<const TensorFile>(std::move(opened));
+    if (file->contains("")) {
+      return InvalidArgument("cannot preload ", Quote(path),
+                             ": it holds a tensor with no name; use .safetensors or .npz");
+    }
+    for (const std::string& name : file->names()) {
+      if (const auto [other, is_new] = path_of.emplace(name, path); !is_new) {
+        return InvalidArgument("cannot preload ", Quote(name), ": it is in both ",
+                               Quote(other->second), " and ", Quote(path));
+      }
+      tensors.push_back({name, [file, name, noted] { return ReadAndNote(*file, name, *noted); }});
+    }
+  }
+  return tensors;
+}
+
 Status RunCommand(const Flags& flags) {
   client::Step step = {.op = flags.op, .kernel = flags.kernel};
   KS_ASSIGN_OR_RETURN(step.attrs, ParseAttrs(flags.attrs));
@@ -90,11 +123,12 @@ Status RunCommand(const Flags& flags) {
     const size_t in_place = std::ranges::count(op.inputs, true, &client::InputSchema::in_place);
     KS_RETURN_IF_ERROR(CheckOutputPath(flags.out, step.outputs.size() + in_place));
   }
-  KS_ASSIGN_OR_RETURN(const Inputs inputs, LoadAndNote(op, flags));
+  KS_ASSIGN_OR_RETURN(const Inputs inputs, LoadAndNote(client, op, flags));
   if (!inputs.random.empty()) {
     return InvalidArgument("input ", Quote(inputs.random.begin()->first),
                            " is a spec, which only `bench` takes; give a file or values");
   }
+  step.inputs.insert(inputs.preloaded.begin(), inputs.preloaded.end());
 
   KS_ASSIGN_OR_RETURN(const client::RunResult result,
                       RunOnce(client, op, std::move(step), inputs.tensors));
@@ -118,9 +152,10 @@ Status BenchCommand(const Flags& flags) {
   KS_ASSIGN_OR_RETURN(const Client client, Connect(flags, Session::kOwn));
   KS_ASSIGN_OR_RETURN(const OpSchema op, client.GetOp(flags.op));
   KS_ASSIGN_OR_RETURN(request.outputs, WantedOutputs(op, flags));
-  KS_ASSIGN_OR_RETURN(const Inputs inputs, LoadAndNote(op, flags));
+  KS_ASSIGN_OR_RETURN(const Inputs inputs, LoadAndNote(client, op, flags));
   request.inputs.insert(inputs.tensors.begin(), inputs.tensors.end());
   request.inputs.insert(inputs.random.begin(), inputs.random.end());
+  request.inputs.insert(inputs.preloaded.begin(), inputs.preloaded.end());
 
   KS_ASSIGN_OR_RETURN(const client::BenchmarkResult result, client.Benchmark(request));
   std::cout << (flags.json ? BenchJson(op.name, result) : BenchText(result));

@@ -7,6 +7,7 @@
 
 #include "client/cli/inputs.h"
 #include "kernelserve/status.h"
+#include "server/serve.h"
 
 namespace kernelserve::cli {
 
@@ -27,7 +28,12 @@ struct Flags {
   uint32_t samples = 20;
   bool warm_cache = false;
   uint64_t seed = 0;
+
+  std::vector<std::string> preload;
 };
+
+// For `serve --preload`: every tensor of these archives, none of them read yet.
+Result<std::vector<PreloadedTensor>> OpenPreloads(const std::vector<std::string>& paths);
 
 Status RunCommand(const Flags& flags);
 Status BenchCommand(const Flags& flags);

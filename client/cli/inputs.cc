@@ -18,6 +18,8 @@ bool Exists(const std::string& path) {
   return std::filesystem::exists(path, ignored);
 }
 
+bool IsPreloaded(const std::string& source) { return source.starts_with('@'); }
+
 const InputSchema* FindInput(const OpSchema& op, std::string_view name) {
   const auto input = std::ranges::find(op.inputs, name, &InputSchema::name);
   return input == op.inputs.end() ? nullptr : &*input;
@@ -78,12 +80,15 @@ std::vector<std::string> BetterPrefixes(const OpSchema& op, const std::vector<st
 
 class Loader {
  public:
-  Loader(const OpSchema& op, const InputArguments& arguments, Notes& notes)
-      : op_(op), arguments_(arguments), notes_(notes) {}
+  Loader(const OpSchema& op, const InputArguments& arguments, Notes& notes,
+         const FindPreloaded& find)
+      : op_(op), arguments_(arguments), notes_(notes), find_(find) {}
 
   Result<Inputs> Load() {
     for (const std::string& argument : arguments_.named) KS_RETURN_IF_ERROR(AddNamed(argument));
-    for (const std::string& path : arguments_.archives) KS_RETURN_IF_ERROR(OpenArchive(path));
+    for (const std::string& path : arguments_.archives) {
+      KS_RETURN_IF_ERROR(IsPreloaded(path) ? AddPreloaded(path.substr(1)) : OpenArchive(path));
+    }
     const auto prefixed = [](const Archive& archive) { return !archive.prefix.empty(); };
     if (!arguments_.prefix.empty() && std::ranges::none_of(archives_, prefixed)) {
       return InvalidArgument("no tensor of --inputs starts with ", Quote(arguments_.prefix),
@@ -97,7 +102,8 @@ class Loader {
 
  private:
   bool Has(std::string_view name) const {
-    return inputs_.tensors.contains(name) || inputs_.random.contains(name);
+    return inputs_.tensors.contains(name) || inputs_.random.contains(name) ||
+           inputs_.preloaded.contains(name);
   }
 
   Status AddNamed(const std::string& argument) {
@@ -118,7 +124,10 @@ class Loader {
 
   Status AddSource(const InputSchema& input, const std::string& source) {
     const bool is_file = Exists(source) || Exists(source.substr(0, source.find(':')));
-    if (!is_file && LooksLikeValues(source)) {
+    if (IsPreloaded(source)) {
+      KS_ASSIGN_OR_RETURN(const client::ResidentTensor tensor, find_(source.substr(1)));
+      inputs_.preloaded.emplace(input.name, tensor);
+    } else if (!is_file && LooksLikeValues(source)) {
       KS_ASSIGN_OR_RETURN(inputs_.tensors[input.name], ParseValues(source, input.dtypes));
     } else if (!is_file && LooksLikeSpec(source)) {
       KS_ASSIGN_OR_RETURN(inputs_.random[input.name], ParseRandomTensor(source));
@@ -126,6 +135,22 @@ class Loader {
       KS_ASSIGN_OR_RETURN(inputs_.tensors[input.name], ReadFromFile(input.name, source, notes_));
     }
     return {};
+  }
+
+  // Each remaining input for which the server has a tensor with this prefix.
+  Status AddPreloaded(std::string prefix) {
+    if (!prefix.empty() && !prefix.ends_with('.') && !prefix.ends_with('/')) prefix += '.';
+    bool any = false;
+    for (const InputSchema& input : op_.inputs) {
+      const Result<client::ResidentTensor> tensor = find_(prefix + input.name);
+      if (tensor.status().code() == StatusCode::kNotFound) continue;
+      KS_RETURN_IF_ERROR(tensor.status());
+      any = true;
+      if (!Has(input.name)) inputs_.preloaded.emplace(input.name, *tensor);
+    }
+    if (any) return {};
+    return InvalidArgument("no preloaded tensor is named ", Quote(prefix), " and then an input of ",
+                           op_.name, ": ", JoinNames(op_.inputs, &InputSchema::name));
   }
 
   Status OpenArchive(const std::string& path) {
@@ -202,14 +227,16 @@ class Loader {
   const OpSchema& op_;
   const InputArguments& arguments_;
   Notes& notes_;
+  const FindPreloaded& find_;
   std::vector<Archive> archives_;
   Inputs inputs_;
 };
 
 }  // namespace
 
-Result<Inputs> LoadInputs(const OpSchema& op, const InputArguments& arguments, Notes& notes) {
-  return Loader(op, arguments, notes).Load();
+Result<Inputs> LoadInputs(const OpSchema& op, const InputArguments& arguments, Notes& notes,
+                          const FindPreloaded& find) {
+  return Loader(op, arguments, notes, find).Load();
 }
 
 }  // namespace kernelserve::cli

@@ -1,6 +1,7 @@
 // From the command line's arguments to an operator's inputs.
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -10,9 +11,9 @@
 namespace kernelserve::cli {
 
 struct InputArguments {
-  // NAME=FILE, NAME=FILE:KEY, NAME=VALUES or NAME=SPEC. These win over `archives`.
+  // NAME=FILE, NAME=FILE:KEY, NAME=@TENSOR, NAME=VALUES or NAME=SPEC. These win over `archives`.
   std::vector<std::string> named = {};
-  // Files whose tensors are matched to the inputs by name.
+  // Files whose tensors are matched to the inputs by name, or @PREFIX for the server's.
   std::vector<std::string> archives = {};
   // In an archive that has names with this prefix, only those count.
   std::string prefix = {};
@@ -23,10 +24,14 @@ struct InputArguments {
 struct Inputs {
   NamedTensors tensors;
   client::ByName<client::RandomTensor> random;
+  client::ByName<client::ResidentTensor> preloaded;
 };
 
+// Looks a name up on the server.
+using FindPreloaded = std::function<Result<client::ResidentTensor>(const std::string&)>;
+
 // Fails if a required input is missing, with the nearest names that the archives have.
-Result<Inputs> LoadInputs(const client::OpSchema& op, const InputArguments& arguments,
-                          Notes& notes);
+Result<Inputs> LoadInputs(const client::OpSchema& op, const InputArguments& arguments, Notes& notes,
+                          const FindPreloaded& find);
 
 }  // namespace kernelserve::cli

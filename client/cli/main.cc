@@ -71,15 +71,15 @@ void AddSeconds(CLI::App& command, const std::string& flag, double& seconds,
       ->default_str(StrCat(seconds));
 }
 
-void AddList(CLI::App& command, const std::string& flag, std::vector<std::string>& values,
-             const std::string& type, const std::string& help) {
+CLI::Option* AddList(CLI::App& command, const std::string& flag, std::vector<std::string>& values,
+                     const std::string& type, const std::string& help) {
   // One value each time, so that the inputs may follow it.
-  command.add_option(flag, values, help + "; may be repeated")
+  return command.add_option(flag, values, help + "; may be repeated")
       ->type_name(type)
       ->allow_extra_args(false);
 }
 
-void AddServe(CLI::App& app, ServeOptions& options) {
+void AddServe(CLI::App& app, ServeOptions& options, Flags& flags) {
   CLI::App& serve = *app.add_subcommand("serve", "Serve one device until SIGTERM or SIGINT");
   AddSetting(serve, "--listen", options.listen, "HOST:PORT", "For gRPC; port 0 picks a free one");
   AddSetting(serve, "--metrics-listen", options.metrics_listen, "HOST:PORT",
@@ -87,6 +87,9 @@ void AddServe(CLI::App& app, ServeOptions& options) {
   AddSetting(serve, "--device", options.device, "NAME", "auto, cpu, cuda:N or hip:N");
   AddSetting(serve, "--ready-file", options.ready_file, "FILE",
              "Appears once the server is serving, with its addresses as JSON");
+  AddList(serve, "--preload", flags.preload, "FILE",
+          "A .safetensors or .npz file whose tensors every client can use by name")
+      ->envname(VariableFor("--preload"));
   AddSize(serve, "--device-bytes", options.device_bytes,
           "For tensors and running requests; by default most of what is free");
   AddSize(serve, "--host-bytes", options.host_bytes, "For waiting requests and replies");
@@ -121,7 +124,8 @@ void AddOperatorFlags(CLI::App& command, const std::string& sources, Flags& flag
       ->type_name("");
   command.add_option("INPUT", flags.inputs.named, sources)->type_name("");
   AddList(command, "--inputs", flags.inputs.archives, "FILE",
-          "A .npz or .safetensors file with inputs under their names");
+          "A .npz or .safetensors file with inputs under their names, or @PREFIX for preloaded "
+          "tensors");
   command.add_option("--prefix", flags.inputs.prefix,
                      "What those names start with in a checkpoint");
   AddList(command, "--attr", flags.attrs, "NAME=VALUE", "An attribute");
@@ -133,13 +137,14 @@ void AddOperatorFlags(CLI::App& command, const std::string& sources, Flags& flag
 
 void AddClientCommands(CLI::App& app, Flags& flags) {
   CLI::App& run = AddClientCommand(app, "run", "Run an operator on tensors from files", flags);
-  AddOperatorFlags(run, "NAME=FILE, NAME=FILE:KEY or NAME=1,2,3", flags);
+  AddOperatorFlags(run, "NAME=FILE, NAME=FILE:KEY, NAME=@PRELOADED or NAME=1,2,3", flags);
   run.add_option("--out", flags.out, "Save the outputs as .npy, .npz or .safetensors")
       ->type_name("FILE");
   run.footer(kRunExamples);
 
   CLI::App& bench = AddClientCommand(app, "bench", "Time an operator on a server's device", flags);
-  AddOperatorFlags(bench, "NAME=SPEC, NAME=FILE, NAME=FILE:KEY or NAME=1,2,3", flags);
+  AddOperatorFlags(bench, "NAME=SPEC, NAME=FILE, NAME=FILE:KEY, NAME=@PRELOADED or NAME=1,2,3",
+                   flags);
   bench.add_option("--warmups", flags.warmups, "Untimed runs")->capture_default_str();
   bench.add_option("--samples", flags.samples, "Timed runs")->capture_default_str();
   bench.add_flag("--warm-cache", flags.warm_cache, "Do not evict the cache before each sample");
@@ -167,7 +172,8 @@ Status Dispatch(const std::string& command, const Flags& flags, ServeOptions opt
   if (command == "ops") return OpsCommand(flags);
   if (command == "status") return StatusCommand(flags);
   if (options.metrics_listen == "off") options.metrics_listen.clear();
-  return Serve(options);
+  KS_ASSIGN_OR_RETURN(options.preload, OpenPreloads(flags.preload));
+  return Serve(std::move(options));
 }
 
 int Report(const Status& status, bool json) {
@@ -188,7 +194,7 @@ int Main(int argc, char** argv) {
   app.require_subcommand(0, 1);
   ServeOptions options;
   Flags flags;
-  AddServe(app, options);
+  AddServe(app, options, flags);
   AddClientCommands(app, flags);
   app.add_subcommand("selftest", "Check this machine's kernels against their references");
   app.footer("`kernelserve SUBCOMMAND --help` lists a subcommand's flags.");

@@ -143,6 +143,11 @@ class Binder {
                                benchmark ? "a benchmark cannot take a resident tensor for it"
                                          : "it must be a resident tensor");
       }
+      if (value.from_handle && value.tensor->preloaded()) {
+        return FailedPrecondition("input '", def.name, "' is changed in place, but tensor ",
+                                  Quote(value.tensor->info().handle),
+                                  " is preloaded and read-only");
+      }
       if (std::ranges::count(plan.inputs, plan.inputs[i]) > 1) {
         return InvalidArgument("input '", def.name,
                                "' is changed in place, so the same tensor cannot be another input");

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <limits>
 #include <set>
 #include <system_error>
 
@@ -162,6 +163,10 @@ Status TensorStore::Release(Session& session, std::span<const std::string> handl
   const std::scoped_lock lock(mutex_);
   for (const std::string& handle : handles) {
     if (status.ok()) status = FindLocked(session, handle).status();
+    if (status.ok() && preloaded_.contains(handle)) {
+      status =
+          FailedPrecondition("tensor ", Quote(handle), " is preloaded, so it is never released");
+    }
     session.tensors.erase(handle);
     session.unsealed.erase(handle);
   }
@@ -207,6 +212,27 @@ Result<TensorInfo> TensorStore::Seal(Session& session, std::string_view handle) 
   return tensor->info();
 }
 
+std::shared_ptr<Session> TensorStore::NewStagingSession() const {
+  Limits limits = limits_;
+  limits.session_bytes = limits.device_bytes;
+  limits.session_tensors = std::numeric_limits<int>::max();
+  return std::make_shared<Session>(limits, 0, now_());
+}
+
+Status TensorStore::Preload(Session& staging, std::string_view handle, const std::string& name) {
+  KS_ASSIGN_OR_RETURN(const std::shared_ptr<Tensor> tensor, FindSealed(staging, handle));
+  const std::scoped_lock lock(mutex_);
+  if (!preloaded_.emplace(name, tensor).second) {
+    return InvalidArgument("another preloaded tensor has this name");
+  }
+  staging.tensors.erase(tensor->handle_);
+  tensor->handle_ = name;
+  tensor->preloaded_ = true;
+  tensor->quota_bytes_ = {};
+  tensor->quota_slot_ = {};
+  return {};
+}
+
 void TensorStore::Expire() {
   const std::scoped_lock lock(mutex_);
   const Clock::time_point now = now_();
@@ -223,7 +249,8 @@ void TensorStore::Expire() {
 
 StoreUsage TensorStore::usage() const {
   const std::scoped_lock lock(mutex_);
-  StoreUsage usage = {.sessions = static_cast<int>(sessions_.size()) - 1};
+  StoreUsage usage = {.tensors = static_cast<int>(preloaded_.size()),
+                      .sessions = static_cast<int>(sessions_.size()) - 1};
   for (const auto& [name, session] : sessions_) {
     usage.tensors += static_cast<int>(session->tensors.size());
   }
@@ -237,7 +264,7 @@ std::string TensorStore::NewName(char kind) const {
 Status TensorStore::Missing(std::string_view what, std::string_view name,
                             std::string_view reasons) const {
   if (name.size() != kNameLength || name[1] != '-') {
-    reasons = "it is not a name that this server gives out";
+    reasons = "it is not a name that this server gives out or has preloaded";
   } else if (name.substr(2, epoch_.size()) != epoch_) {
     reasons = "the server restarted since it was made, or it was made by another server";
   }
@@ -248,6 +275,8 @@ Result<std::shared_ptr<Tensor>> TensorStore::FindLocked(Session& session,
                                                         std::string_view handle) const {
   const auto found = session.tensors.find(handle);
   if (found != session.tensors.end()) return found->second;
+  const auto shared = preloaded_.find(handle);
+  if (shared != preloaded_.end()) return shared->second;
   return Missing("tensor", handle, "it was released, expired, or belongs to another session");
 }
 

@@ -38,6 +38,8 @@ class Tensor {
   const TensorSpec& spec() const { return spec_; }
   std::byte* data() const { return memory_.data(); }
   uint64_t version() const { return version_; }
+  // Shared by every session, so nothing may change it.
+  bool preloaded() const { return preloaded_; }
   TensorInfo info() const { return {handle_, spec_, sealed_, version_}; }
 
   // For the job that makes the tensor, before it is published.
@@ -49,13 +51,14 @@ class Tensor {
   friend class TensorStore;
 
   const uint64_t id_;
-  const std::string handle_;
+  std::string handle_;
   const TensorSpec spec_;
   PackedCache& packed_;
   Reservation promise_;
   Reservation quota_bytes_;
   Reservation quota_slot_;
   Buffer memory_;
+  bool preloaded_ = false;
   std::atomic<bool> sealed_ = false;
   std::atomic<uint64_t> version_ = 0;
 
@@ -112,6 +115,12 @@ class TensorStore {
   Status EndWrite(Tensor& tensor, ByteRange written);
   Result<TensorInfo> Seal(Session& session, std::string_view handle);
 
+  // A session to upload in before Preload. It has no name and no quota, and never expires.
+  std::shared_ptr<Session> NewStagingSession() const;
+  // Takes a sealed tensor that no job uses out of its session. From then on every session finds it,
+  // read-only, with `name` as its handle.
+  Status Preload(Session& staging, std::string_view handle, const std::string& name);
+
   // Ends idle sessions, empties the default one if it is idle, and releases abandoned uploads.
   void Expire();
 
@@ -132,6 +141,7 @@ class TensorStore {
 
   mutable std::mutex mutex_;
   std::map<std::string, std::shared_ptr<Session>, std::less<>> sessions_;  // "" is the default.
+  std::map<std::string, std::shared_ptr<Tensor>, std::less<>> preloaded_;
 };
 
 }  // namespace kernelserve::engine

@@ -13,7 +13,7 @@ namespace kernelserve::rpc {
 
 struct Method {
   std::string_view path;  // "/package.Service/Method".
-  std::unique_ptr<Handler> (*make_handler)(Call&) = nullptr;
+  std::function<std::unique_ptr<Handler>(Call&)> make_handler = nullptr;
   bool while_draining = false;
 };
 

@@ -99,7 +99,8 @@ class InputsTest : public testing::Test {
                                             {"norm.weight", "", floats},
                                             {"norm.bias", "", floats, /*optional=*/true},
                                             {"sizes", "", {DType::kI64}, /*optional=*/true}}};
-    return cli::LoadInputs(op, arguments, notes_);
+    return cli::LoadInputs(op, arguments, notes_,
+                           [](const std::string& name) { return NotFound(name); });
   }
 
  private:

@@ -198,5 +198,44 @@ TEST_F(Command, RunsTheSelftest) {
             "INVALID_ARGUMENT");
 }
 
+TEST_F(Command, RunsOnPreloadedTensors) {
+  const Step step = TriMul(kF32, 5, 8, 4);
+  NamedTensors weights;
+  for (const auto& [name, input] : step.inputs) weights["tri." + name] = std::get<Tensor>(input);
+  const std::string x = "x=" + Save("x.npy", {{"", weights.extract("tri.x").mapped()}});
+  const Server own({"KERNELSERVE_PRELOAD=" + Save("model.safetensors", weights)});
+  const auto run = [&](Arguments arguments) {
+    arguments.insert(arguments.end(), {"--server", own.address()});
+    return Call(arguments);
+  };
+  ASSERT_EQ(run({"run", "trimul", x, "--inputs", "@tri", "--out", Path("y.npz")}).err, "");
+  EXPECT_TRUE(MatchesReference(step, Load("y.npz")));
+  EXPECT_EQ(run({"bench", "add", "a=@tri.norm.weight", "b=1"}).status, 0);
+  EXPECT_THAT(run({"run", "add", "a=@nothing", "b=1"}).err, HasSubstr("'nothing' was not found"));
+  EXPECT_THAT(run({"run", "trimul", x, "--inputs", "@try"}).err, HasSubstr("named 'try.'"));
+
+  const Client other = own.Connect();
+  EXPECT_TRUE(SameTensor(Must(other.Get(Must(other.Attach("tri.to_out.weight")))),
+                         weights.at("tri.to_out.weight")));
+}
+
+TEST_F(Command, DoesNotServeWithABadPreload) {
+  const std::string good = Save("good.safetensors", {{"w", Noise(3 << 20)}});
+  for (const auto& [second, cause] :
+       {std::pair{good, "is in both"},
+        {Save("plain.npy", {{"", Noise(4)}}), "no name"},
+        {Write("cut.safetensors", ReadFile(good).substr(0, 999)), "cut.safetensors"},
+        {Path("absent.safetensors"), "No such file"},
+        {Save("more.npz", {{"more", Noise(3 << 20)}}), "cannot preload 'more'"}}) {
+    const Outcome outcome =
+        Call({"serve", "--device", "cpu", "--listen", "127.0.0.1:0", "--metrics-listen", "off",
+              "--device-bytes", "4MiB", "--ready-file", Path("ready"), "--preload", good,
+              "--preload", second});
+    EXPECT_NE(outcome.status, 0);
+    EXPECT_THAT(outcome.err, HasSubstr(cause));
+    EXPECT_FALSE(std::filesystem::exists(Path("ready")));
+  }
+}
+
 }  // namespace
 }  // namespace kernelserve::test

@@ -2,6 +2,7 @@
 #include <random>
 
 #include "kernels/harness/dice.h"
+#include "server/engine/preload.h"
 #include "server/engine/scratch_layout.h"
 #include "tests/engine/support/rig.h"
 
@@ -258,6 +259,46 @@ TEST(MemoryPool, TrimsOnlyIdleBlocksThatAreOld) {
   pool->Trim(engine::Clock::time_point::max());
   EXPECT_EQ(device.allocated_bytes, 512);
   EXPECT_EQ(pool->held_bytes(), 512);
+}
+
+Status Preload(Rig& rig, const std::string& name, const Ints& values) {
+  return engine::Preload(rig.engine(), name, {IntsSpec(std::ssize(values)), values.data()});
+}
+
+TEST(Preloaded, ServesEverySessionAndNeverExpires) {
+  Rig rig;
+  ASSERT_TRUE(Ok(Preload(rig, "layer.0.w", {1, 2, 3})));
+  ASSERT_TRUE(Ok(Preload(rig, "empty", {})));
+  rig.Advance(1e6);
+  for (const std::string& session : {std::string(), rig.store().OpenSession(0)->name}) {
+    rig.session = session;
+    EXPECT_EQ(InlineInts(rig.Run({Unary("copy", Handle("layer.0.w"))})), Ints({1, 2, 3}));
+    EXPECT_EQ(rig.Get("empty"), Ints());
+    EXPECT_TRUE(rig.store().List(*rig.caller().session, {})->empty());
+  }
+  EXPECT_EQ(rig.usage().store.tensors, 2);
+}
+
+TEST(Preloaded, CannotBeChangedReleasedOrReplaced) {
+  constexpr StatusCode kRefused = StatusCode::kFailedPrecondition;
+  Rig rig;
+  ASSERT_TRUE(Ok(Preload(rig, "w", {1, 2})));
+  EXPECT_TRUE(Failed(rig.Run({Append("w", 7)}).status(), kRefused, "'w' is preloaded"));
+  EXPECT_TRUE(Failed(rig.Write("w", 0, {9}), kRefused, "cannot be written"));
+  EXPECT_TRUE(Failed(rig.Release("w"), kRefused, "never released"));
+  EXPECT_TRUE(Failed(Preload(rig, "w", {9}), StatusCode::kInvalidArgument, "has this name"));
+  EXPECT_TRUE(Failed(Preload(rig, "", {9}), StatusCode::kInvalidArgument, "needs a name"));
+  EXPECT_EQ(rig.Get("w"), Ints({1, 2}));
+}
+
+TEST(Preloaded, CountsAgainstTheDeviceAlone) {
+  Rig rig({.limits = {.device_bytes = 4 * kMiB, .host_bytes = kMiB, .session_bytes = 64}});
+  Ints values(700'001);
+  for (size_t i = 0; i < values.size(); ++i) values[i] = static_cast<int32_t>(i);
+  ASSERT_TRUE(Ok(Preload(rig, "w", values)));
+  const Ints last(values.end() - 100'000, values.end());
+  EXPECT_EQ(rig.Read(*rig.TakeSnapshot({"w", 4 * (values.size() - last.size())}).Get()), last);
+  EXPECT_TRUE(Failed(Preload(rig, "again", values), StatusCode::kResourceExhausted));
 }
 
 }  // namespace
