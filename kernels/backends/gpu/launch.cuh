@@ -41,6 +41,13 @@ __device__ inline int64_t GlobalThread() { return int64_t{blockIdx.x} * blockDim
 
 __device__ inline int64_t GridThreads() { return int64_t{gridDim.x} * blockDim.x; }
 
+// Lets a kernel that follows with Grid::early_start begin. Does nothing before sm_90.
+__device__ inline void LetNextKernelStart() {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
 // Keeps the first report. The word is in host memory, so report from few threads.
 __device__ inline void ReportError(ErrorWord* word, uint32_t code, int64_t position,
                                    int64_t value) {

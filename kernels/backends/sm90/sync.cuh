@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "kernels/backends/gpu/launch.cuh"
+
 namespace kernelserve::sm90 {
 
 inline constexpr const char* kArch = "sm_90";  // For Kernel::arch.
@@ -164,6 +166,13 @@ __device__ inline void ClusterSyncRelaxed() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
+// The same in two halves. A kernel that was launched without clusters syncs its block.
+__device__ inline void ClusterArriveRelaxed() {
+  asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+}
+
+__device__ inline void ClusterWait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
 // Move registers between warpgroups. The kernel needs __launch_bounds__(threads, 1).
 template <int kRegisters>
 __device__ inline void ShrinkRegisters() {
@@ -178,6 +187,6 @@ __device__ inline void GrowRegisters() {
 // The two halves of Grid::early_start. Waiting returns when the earlier kernel has ended and its
 // writes are visible.
 __device__ inline void WaitForEarlierKernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-__device__ inline void LetNextKernelStart() { asm volatile("griddepcontrol.launch_dependents;"); }
+using gpu::LetNextKernelStart;
 
 }  // namespace kernelserve::sm90

@@ -48,7 +48,8 @@ CUtensorMapSwizzle MapSwizzle(Swizzle swizzle) {
 }  // namespace
 
 Result<CUtensorMap> MakeTensorMap(const void* data, DType dtype,
-                                  std::initializer_list<MapAxis> axes, Swizzle swizzle) {
+                                  std::initializer_list<MapAxis> axes, Swizzle swizzle,
+                                  Fetch fetch) {
   constexpr size_t kMaxAxes = 5;
   static const EncodeFn encode = FindEncoder();
   if (encode == nullptr) return Internal("the driver has no cuTensorMapEncodeTiled");
@@ -67,7 +68,9 @@ Result<CUtensorMap> MakeTensorMap(const void* data, DType dtype,
   const auto try_encode = [&] {
     return encode(&map, MapType(dtype), rank, const_cast<void*>(data), sizes.data(), &strides[1],
                   box.data(), kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
-                  MapSwizzle(swizzle), CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                  MapSwizzle(swizzle),
+                  fetch == Fetch::kTwoLines ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+                                            : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   CUresult result = try_encode();

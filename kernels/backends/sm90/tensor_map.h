@@ -20,10 +20,14 @@ struct MapAxis {
 // The value is the most bytes that the box's first axis may span.
 enum class Swizzle : uint8_t { kNone = 0, k32 = 32, k64 = 64, k128 = 128 };
 
+// How much L2 fetches from memory on a miss. Two lines suit long rows that are walked in order and
+// start at multiples of 256 bytes.
+enum class Fetch : uint8_t { kOneLine, kTwoLines };
+
 // Up to five axes, the contiguous one first. Cheap enough to call at each launch. A kernel takes
 // the map as (part of) a `const __grid_constant__` parameter.
 Result<CUtensorMap> MakeTensorMap(const void* data, DType dtype,
                                   std::initializer_list<MapAxis> axes,
-                                  Swizzle swizzle = Swizzle::k128);
+                                  Swizzle swizzle = Swizzle::k128, Fetch fetch = Fetch::kOneLine);
 
 }  // namespace kernelserve::sm90

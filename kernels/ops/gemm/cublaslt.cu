@@ -37,21 +37,6 @@ __global__ void FinishKernel(const Params params, const Pointers pointers, const
   }
 }
 
-// How the library can do the whole epilogue, if it can. Its activations are left alone, as they
-// approximate and drop NaN; so is an alpha of 0, with which it skips the product and its NaN.
-std::optional<LtAddend> FusedAddend(const Params& params) {
-  if (params.activation != Activation::kNone || params.has_y || params.has_c_index ||
-      params.alpha == 0 || (params.out_dtype != params.dtype && params.out_dtype != DType::kF32)) {
-    return std::nullopt;
-  }
-  if (!params.has_c) return LtAddend::kNone;
-  if (params.c_dtype != params.out_dtype || params.c.column != 1) return std::nullopt;
-  if (params.c.row == params.n) return LtAddend::kMatrix;
-  const bool is_bias = params.c.row == 0 && params.c.batch[0] == 0 && params.beta == 1;
-  if (is_bias && params.out_dtype == params.dtype) return LtAddend::kBias;
-  return std::nullopt;
-}
-
 LtProblem BareProduct(const Params& params, int64_t workspace_limit) {
   // Only two limits, so that a changing budget changes neither the cache's keys nor the bits.
   return {.batch = params.batch,
@@ -144,4 +129,18 @@ const bool kRegistered = RegisterKernel({
 });
 
 }  // namespace
+
+std::optional<LtAddend> FusedAddend(const Params& params) {
+  if (params.activation != Activation::kNone || params.has_y || params.has_c_index ||
+      params.alpha == 0 || (params.out_dtype != params.dtype && params.out_dtype != DType::kF32)) {
+    return std::nullopt;
+  }
+  if (!params.has_c) return LtAddend::kNone;
+  if (params.c_dtype != params.out_dtype || params.c.column != 1) return std::nullopt;
+  if (params.c.row == params.n) return LtAddend::kMatrix;
+  const bool is_bias = params.c.row == 0 && params.c.batch[0] == 0 && params.beta == 1;
+  if (is_bias && params.out_dtype == params.dtype) return LtAddend::kBias;
+  return std::nullopt;
+}
+
 }  // namespace kernelserve::gemm

@@ -4,12 +4,18 @@
 
 #include <cstdint>
 #include <functional>
+#include <optional>
 
 #include "kernels/core/device.h"
+#include "kernels/ops/gemm/op.h"
 
 namespace kernelserve::gemm {
 
 enum class LtAddend : uint8_t { kNone, kMatrix, kBias };
+
+// How the library can do the whole epilogue, if it can. Its activations are left alone, as they
+// approximate and drop NaN; so is an alpha of 0, with which it skips the product and its NaN.
+std::optional<LtAddend> FusedAddend(const Params& params);
 
 // Row-major out[batch,m,n] = alpha·a·b + addend, with sizes from 1 to 2^31-1.
 struct LtProblem {

@@ -14,6 +14,7 @@ __global__ void __launch_bounds__(kThreads)
                     ErrorWord* error) {
   __shared__ GroupStart sums[kThreads];
   __shared__ int first_bad;
+  gpu::LetNextKernelStart();
   const int groups = static_cast<int>(params.groups);
   const int run = CeilDiv(groups, kThreads);
   const int begin = static_cast<int>(threadIdx.x) * run;

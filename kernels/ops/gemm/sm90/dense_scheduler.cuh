@@ -14,6 +14,7 @@ struct DenseScheduler {
   static constexpr int kLookahead = 4;
   struct Shared {
     __device__ void Init() {}
+    __device__ void Close() {}
   };
 
   struct BatchAxis {
@@ -25,6 +26,7 @@ struct DenseScheduler {
   int rows;
   int columns;
   int width;
+  int cluster_size;
   Share share;
   uint32_t cell_rows;
   uint32_t cell_columns;
@@ -42,10 +44,10 @@ struct DenseScheduler {
   __device__ __forceinline__ Tile At(int index) const {
     if (index >= items) return {};
     const uint32_t cells = cell_rows * cell_columns;
-    const uint32_t matrix = index / cells;
+    const uint32_t matrix = Quotient(index, cells);
     Cell cell = BandedCell(index - matrix * cells, cell_rows, cell_columns, band);
-    if (share == Share::kRight) cell.row = 2 * cell.row + ClusterRank();
-    if (share == Share::kLeft) cell.column = 2 * cell.column + ClusterRank();
+    if (share == Share::kRight) cell.row = cell.row * cluster_size + ClusterRank();
+    if (share == Share::kLeft) cell.column = cell.column * cluster_size + ClusterRank();
     Tile tile = {.row = cell.row * kTileRows, .column = cell.column * width};
     tile.rows = max(min(rows - tile.row, kTileRows), 0);
     tile.columns = max(min(columns - tile.column, width), 0);

@@ -9,36 +9,60 @@
 
 namespace kernelserve::sm90::matmul {
 
-struct FusedEpilogue {
-  bool active;
-  gemm::Params params;  // With the strides of c and y along a tile's rows and columns.
-  gemm::Pointers pointers;
+class FusedEpilogue {
+ public:
+  FusedEpilogue() = default;  // Leaves the sums as they are.
 
-  static FusedEpilogue For(gemm::Params params, const LaunchArgs& args, bool swapped) {
+  FusedEpilogue(const gemm::Params& params, const LaunchArgs& args, bool swapped)
+      : params_(params), pointers_(gemm::PointersOf(args)) {
     if (swapped) {
-      std::swap(params.c.row, params.c.column);
-      std::swap(params.y.row, params.y.column);
+      std::swap(params_.c.row, params_.c.column);
+      std::swap(params_.y.row, params_.y.column);
     }
-    const bool active = params.alpha != 1 || params.has_c || params.has_y ||
-                        params.activation != gemm::Activation::kNone;
-    return {active, params, gemm::PointersOf(args)};
+    const auto in_pairs = [&](const gemm::Strides& strides, DType dtype) {
+      return !swapped && params.n % 2 == 0 && strides.column == 1 && dtype != DType::kF32;
+    };
+    c_in_pairs_ = params.has_c && in_pairs(params.c, params.c_dtype);
+    y_in_pairs_ = params.has_y && in_pairs(params.y, params.y_dtype);
+    bias_ = c_in_pairs_ && params.c.row == 0;
+    by_squares_ = (params.has_c && !bias_) || params.has_y ||
+                  (params.activation != kNone && params.activation != kRelu);
+    prefetches_ = (c_in_pairs_ || y_in_pairs_) && params.batch == 1 && !params.has_c_index;
+    active_ = params.has_c || params.has_y || params.alpha != 1 || params.activation != kNone;
+  }
+
+  bool active() const { return active_; }
+
+  // Starts c and y on their way to L2, a tile's time before they are needed. Most batches that
+  // have them are folded into one matrix.
+  __device__ __forceinline__ void Prefetch(const Patch& patch) const {
+    if (!prefetches_ || patch.columns == 0) return;
+    if (c_in_pairs_) PrefetchRows(pointers_.c, params_.c.row, patch);
+    if (y_in_pairs_) PrefetchRows(pointers_.y, params_.y.row, patch);
   }
 
   __device__ __forceinline__ void Apply(Sums& sums, const Patch& patch) const {
-    if (!active || patch.columns == 0) return;
-    const gemm::EpilogueOffsets offsets = gemm::OffsetsOf(params, pointers, patch.matrix);
+    if (!active_ || patch.columns == 0) return;
+    const gemm::EpilogueOffsets offsets = gemm::OffsetsOf(params_, pointers_, patch.matrix);
+    if (params_.alpha != 1) {
+#pragma unroll
+      for (float& sum : sums) sum *= params_.alpha;
+    }
+    if (bias_ && offsets.c >= 0) AddBias(sums, offsets.c, patch.ForThread(0));
+    if (!by_squares_) return ActivateIf<kRelu>(sums);
     ForEachSquare(sums, patch, [&](SquareSums& x, const Patch& mine) {
       SquareSums other;
+      if (!bias_ && offsets.c >= 0) {
+        Gather(other, pointers_.c, params_.c_dtype, params_.c, offsets.c, c_in_pairs_, mine);
 #pragma unroll
-      for (float& value : x) value *= params.alpha;
-      if (offsets.c >= 0) {
-        Gather(other, pointers.c, params.c_dtype, params.c, offsets.c, mine);
-#pragma unroll
-        for (int i = 0; i < kSquareSums; ++i) x[i] += params.beta * other[i];
+        for (int i = 0; i < kSquareSums; ++i) x[i] += params_.beta * other[i];
       }
-      Activate(x);
-      if (params.has_y) {
-        Gather(other, pointers.y, params.y_dtype, params.y, offsets.y, mine);
+      ActivateIf<kRelu>(x);
+      ActivateIf<kGelu>(x);
+      ActivateIf<kGeluTanh>(x);
+      ActivateIf<kSilu>(x);
+      if (params_.has_y) {
+        Gather(other, pointers_.y, params_.y_dtype, params_.y, offsets.y, y_in_pairs_, mine);
 #pragma unroll
         for (int i = 0; i < kSquareSums; ++i) x[i] *= 1 + other[i];
       }
@@ -46,43 +70,96 @@ struct FusedEpilogue {
   }
 
  private:
-  template <gemm::Activation kActivation>
-  __device__ __forceinline__ void ActivateIf(SquareSums& x) const {
-    if (params.activation != kActivation) return;
-#pragma unroll
-    for (float& value : x) value = gemm::Activate(kActivation, value);
+  using enum gemm::Activation;
+
+  __device__ static void PrefetchRows(const void* data, int64_t row_stride, const Patch& patch) {
+    const int thread = threadIdx.x % kWarpgroupSize;
+    const int row = thread / 2;
+    if (row >= (row_stride == 0 ? 1 : patch.rows)) return;
+    const uint16_t* const first =
+        static_cast<const uint16_t*>(data) + (patch.row + row) * row_stride + patch.column;
+#pragma unroll 1
+    for (int column = thread % 2 * kSquare; column < patch.columns; column += 2 * kSquare) {
+      asm volatile("prefetch.global.L2 [%0];" ::"l"(first + column));
+    }
   }
 
-  __device__ __forceinline__ void Activate(SquareSums& x) const {
-    using enum gemm::Activation;
-    ActivateIf<kRelu>(x);
-    ActivateIf<kGelu>(x);
-    ActivateIf<kGeluTanh>(x);
-    ActivateIf<kSilu>(x);
+  // Calls use(i, two floats) for each of the pairs.
+  template <int kCount, typename Use>
+  __device__ __forceinline__ static void Unpack(const uint32_t (&pairs)[kCount], DType dtype,
+                                                Use use) {
+    if (dtype == DType::kF16) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) use(i, gpu::Unpack2<gpu::Half>(pairs[i]));
+    } else {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) use(i, gpu::Unpack2<gpu::BFloat16>(pairs[i]));
+    }
+  }
+
+  // The usual addend, for the whole patch at once.
+  __device__ __forceinline__ void AddBias(Sums& sums, int64_t offset, const Patch& mine) const {
+    const uint32_t* const first =
+        static_cast<const uint32_t*>(pointers_.c) + (offset + mine.column) / 2;
+    uint32_t pairs[kSums / 4];
+#pragma unroll
+    for (int i = 0; i < kSums / 4; ++i) pairs[i] = 8 * i < mine.columns ? __ldg(first + 4 * i) : 0;
+    Unpack(pairs, params_.c_dtype, [&](int i, float2 bias) {
+#pragma unroll
+      for (int j = 0; j < 4; ++j) sums[4 * i + j] += params_.beta * (j % 2 == 0 ? bias.x : bias.y);
+    });
+  }
+
+  template <gemm::Activation kActivation, int kCount>
+  __device__ __forceinline__ void ActivateIf(float (&x)[kCount]) const {
+    if (params_.activation != kActivation) return;
+#pragma unroll
+    for (float& value : x) value = gemm::Activate(kActivation, value);
   }
 
   // All loads are issued before any is used.
   __device__ __forceinline__ static void Gather(SquareSums& values, const void* data, DType dtype,
                                                 const gemm::Strides& strides, int64_t offset,
-                                                const Patch& mine) {
+                                                bool in_pairs, const Patch& mine) {
     offset += mine.row * strides.row + mine.column * strides.column;
-    const auto load = [&]<typename Bits>(const Bits* first) {
+    const auto load = [&]<typename Bits>(const Bits* first, int i) -> uint32_t {
+      const Bits* at = first + Patch::RowOf(i) * strides.row + Patch::ColumnOf(i) * strides.column;
+      return mine.Holds(i) ? __ldg(at) : 0;
+    };
+    if (dtype == DType::kF32) {
 #pragma unroll
       for (int i = 0; i < kSquareSums; ++i) {
-        const Bits* at =
-            first + Patch::RowOf(i) * strides.row + Patch::ColumnOf(i) * strides.column;
-        values[i] = __uint_as_float(mine.Holds(i) ? __ldg(at) : 0);
+        values[i] = __uint_as_float(load(static_cast<const uint32_t*>(data) + offset, i));
       }
-    };
-    if (dtype == DType::kF32) return load(static_cast<const uint32_t*>(data) + offset);
-    load(static_cast<const uint16_t*>(data) + offset);
-#pragma unroll
-    for (float& value : values) {
-      const uint32_t bits = __float_as_uint(value);
-      value = dtype == DType::kF16 ? gpu::Unpack2<gpu::Half>(bits).x
-                                   : gpu::Unpack2<gpu::BFloat16>(bits).x;
+      return;
     }
+    const uint16_t* const first = static_cast<const uint16_t*>(data) + offset;
+    uint32_t pairs[kSquareSums / 2];
+    if (in_pairs) {
+#pragma unroll
+      for (int i = 0; i < kSquareSums; i += 2) {
+        const uint16_t* at = first + Patch::RowOf(i) * strides.row + Patch::ColumnOf(i);
+        pairs[i / 2] = mine.Holds(i) ? __ldg(reinterpret_cast<const uint32_t*>(at)) : 0;
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kSquareSums; i += 2)
+        pairs[i / 2] = load(first, i) | load(first, i + 1) << 16;
+    }
+    Unpack(pairs, dtype, [&](int i, float2 pair) {
+      values[2 * i] = pair.x;
+      values[2 * i + 1] = pair.y;
+    });
   }
+
+  bool active_ = false;
+  bool bias_ = false;        // c is one row, read in pairs.
+  bool by_squares_ = false;  // There is more to do than alpha, such a bias and relu.
+  bool c_in_pairs_ = false;  // Of 16-bit values, two of which make an aligned word.
+  bool y_in_pairs_ = false;
+  bool prefetches_ = false;
+  gemm::Params params_;  // With the strides of c and y along a tile's rows and columns.
+  gemm::Pointers pointers_ = {};
 };
 
 }  // namespace kernelserve::sm90::matmul

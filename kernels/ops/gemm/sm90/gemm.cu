@@ -1,6 +1,8 @@
 // gemm.sm90: plans a problem, and assembles the product for it.
+#include <cstdlib>
 #include <utility>
 
+#include "kernels/backends/gpu/gpu_stream.h"
 #include "kernels/core/registry.h"
 #include "kernels/ops/gemm/sm90/dense_scheduler.cuh"
 #include "kernels/ops/gemm/sm90/fused_epilogue.cuh"
@@ -12,7 +14,7 @@ namespace kernelserve::sm90::matmul {
 namespace {
 
 using gemm::Params;
-using DenseProduct = Product<DenseScheduler, TmaLoader, AnyMajorMultiplier, FusedEpilogue>;
+using DenseProduct = Product<DenseScheduler, TmaLoader, Multiplier<true>, FusedEpilogue>;
 
 // One operand's part of the plan.
 struct Side {
@@ -21,36 +23,37 @@ struct Side {
   std::array<int64_t, gemm::kMaxBatchRank> batch_strides;  // In matrices.
   int tile_rows;                                           // Loaded, in whole boxes.
   int box_rows;
-  bool shared;
-  L2Hint hint;
+  int sharers;
+  bool read_once;
   int64_t scratch_offset;
 
   Result<Source> Prepare(const LaunchArgs& args) const {
     KS_ASSIGN_OR_RETURN(
         const void* data,
         Repacked(args.inputs[input], layout, args.workspace_at<void>(scratch_offset), args.stream));
-    return Source::Make(data, layout, box_rows, shared, hint);
+    return Source::Make(data, layout, box_rows, sharers,
+                        read_once ? L2Hint::kEvictFirst : L2Hint::kNormal,
+                        read_once ? Fetch::kTwoLines : Fetch::kOneLine);
   }
 };
 
 // `readers` is the number of clusters that load each of its tiles.
-Side PlanSide(const Params& params, int input, int tile_rows, bool shared, int64_t readers,
+Side PlanSide(const Params& params, int input, int tile_rows, int sharers, int64_t readers,
               BufferLayout& workspace) {
   const bool is_a = input == gemm::kA;
   const bool k_major = is_a ? !params.trans_a : params.trans_b;
   Side side = {.input = input,
                .layout = {k_major ? Major::kK : Major::kMN, is_a ? params.m : params.n, params.k},
-               .shared = shared};
+               .sharers = sharers};
   for (int axis = 0; axis < params.batch_rank; ++axis) {
     side.batch_strides[axis] =
         (is_a ? params.a : params.b).batch[axis] / (side.layout.rows * params.k);
     side.layout.matrices += side.batch_strides[axis] * (params.batch_shape[axis] - 1);
   }
   const int rows = std::min<int64_t>(tile_rows, side.layout.rows);
-  side.box_rows = k_major ? RoundUp(CeilDiv(rows, shared ? 2 : 1), 8) : kSquare;
+  side.box_rows = k_major ? CeilDiv(rows, sharers) : kSquare;
   side.tile_rows = RoundUp(rows, side.box_rows);
-  const bool read_once = readers == 1 && side.layout.matrices == params.batch;
-  side.hint = read_once ? L2Hint::kEvictFirst : L2Hint::kNormal;
+  side.read_once = readers == 1 && side.layout.matrices == params.batch;
   side.scratch_offset = workspace.Add(side.layout.repacked_bytes());
   return side;
 }
@@ -61,11 +64,12 @@ DenseScheduler PlanScheduler(const Params& params, const Tiling& tiling, const T
   DenseScheduler scheduler = {};
   scheduler.rows = grid.rows;
   scheduler.columns = grid.columns;
+  scheduler.cluster_size = tiling.cluster_size;
   scheduler.width = tiling.width;
   scheduler.share = tiling.share;
   scheduler.cell_rows = grid.cell_rows;
   scheduler.cell_columns = grid.cell_columns;
-  scheduler.band = kBandColumns / tiling.width / (left.shared ? 2 : 1);
+  scheduler.band = kBandColumns / tiling.width / tiling.cluster_columns();
   scheduler.k_blocks = grid.k_blocks;
   scheduler.split_k_blocks = grid.split_k_blocks;
   scheduler.batch = params.batch;
@@ -89,9 +93,9 @@ class Launcher {
   Launcher(const Params& params, const Tiling& tiling, const TileGrid& grid)
       : params_(params), tiling_(tiling), grid_(grid) {
     left_ = PlanSide(params, tiling.swapped ? gemm::kB : gemm::kA, kTileRows,
-                     tiling.share == Share::kLeft, grid.cell_columns, workspace_);
+                     tiling.cluster_columns(), grid.cell_columns, workspace_);
     right_ = PlanSide(params, tiling.swapped ? gemm::kA : gemm::kB, tiling.width,
-                      tiling.share == Share::kRight, grid.cell_rows, workspace_);
+                      tiling.cluster_rows(), grid.cell_rows, workspace_);
     partials_offset_ = workspace_.Add(PartialBytes(params, grid));
   }
 
@@ -104,12 +108,13 @@ class Launcher {
     }
     const bool split = grid_.splits > 1;
     float* const partials = args.workspace_at<float>(partials_offset_);
+    const FusedEpilogue epilogue(params_, args, tiling_.swapped);
     DenseProduct product = {
         .layout = StageLayout::For(left_.tile_rows, right_.tile_rows),
-        .cluster_size = ClusterSize(tiling_.share),
-        .multiplier = {params_.dtype == DType::kF16, left_.layout.major, right_.layout.major},
+        .cluster_size = tiling_.cluster_size,
+        .multiplier = {params_.dtype, left_.layout.major, right_.layout.major},
         .scheduler = PlanScheduler(params_, tiling_, grid_, left_, right_),
-        .epilogue = split ? FusedEpilogue{} : FusedEpilogue::For(params_, args, tiling_.swapped),
+        .epilogue = split ? FusedEpilogue() : epilogue,
     };
     KS_ASSIGN_OR_RETURN(product.loader.left, left_.Prepare(args));
     KS_ASSIGN_OR_RETURN(product.loader.right, right_.Prepare(args));
@@ -120,7 +125,8 @@ class Launcher {
                           params_.m, params_.n, tiling_.swapped));
     const bool follows_a_pass = params_.has_c_index || partials_offset_ > 0;
     KS_RETURN_IF_ERROR(LaunchProduct(product, grid_.clusters, follows_a_pass, args.stream));
-    return split ? LaunchSumSplits(params_, partials, grid_.splits, args) : Status();
+    return split ? LaunchSumSplits(params_, partials, grid_.splits, epilogue.active(), args)
+                 : Status();
   }
 
  private:
@@ -133,6 +139,15 @@ class Launcher {
   int64_t partials_offset_;
 };
 
+Capacity CapacityOf(const DeviceInfo& device) {
+  // Asked once, as a process serves one GPU. Only the speed depends on the answer.
+  static const int quads = [&] {
+    const int index = std::atoi(device.id.c_str() + device.id.find(':') + 1);
+    return gpu::SelectDevice(index).ok() ? ResidentClusters<DenseProduct>(4) : 0;
+  }();
+  return {device.processors, quads, device.bytes_per_second};
+}
+
 Result<Plan> PlanGemm(const Problem& problem, const DeviceInfo& device,
                       const PlanOptions& options) {
   const Params params = gemm::FoldBatchIntoRows(gemm::ParamsOf(problem));
@@ -141,9 +156,14 @@ Result<Plan> PlanGemm(const Problem& problem, const DeviceInfo& device,
   if (std::max({params.m, params.n, params.k}) > kMaxExtent) {
     return Decline("it needs M, N and K of at most ", kMaxExtent);
   }
-  const Tiling tiling = ChooseTiling(params, device, options);
-  const TileGrid grid = TileGrid::Of(params, tiling, device);
+  const Capacity capacity = CapacityOf(device);
+  const Tiling tiling = ChooseTiling(params, capacity, options);
+  const TileGrid grid = TileGrid::Of(params, tiling, capacity);
+  if (grid.clusters == 0) return Decline("the device cannot run a cluster of this size");
   if (grid.items > kMaxExtent) return Decline("it needs at most ", kMaxExtent, " tiles");
+  if (grid.splits > 1 && problem.output(0).elements() > kMaxSplitOutputs) {
+    return Decline("splitting K needs at most ", kMaxSplitOutputs, " outputs");
+  }
   const Launcher launcher(params, tiling, grid);
   // The model leaves out the copies and the epilogue.
   const double traffic = problem.cost.bytes + 2.0 * launcher.workspace_bytes();
@@ -151,9 +171,15 @@ Result<Plan> PlanGemm(const Problem& problem, const DeviceInfo& device,
       .config = tiling.Name(),
       .workspace_bytes = launcher.workspace_bytes(),
       .estimated_seconds =
-          2 * (ModelSeconds(params, tiling, device) + traffic / device.bytes_per_second),
+          2 * (ModelSeconds(params, tiling, capacity) + traffic / device.bytes_per_second),
       .launch = launcher,
   };
+}
+
+// cuBLASLt goes first where it is the faster. This kernel is still far ahead of the portable one.
+int PriorityFor(const Problem& problem, const DeviceInfo& device) {
+  const Params params = gemm::FoldBatchIntoRows(gemm::ParamsOf(problem));
+  return RivalsLibrary(params, device.processors) ? kTunedPriority : kVendorPriority - 1;
 }
 
 const bool kRegistered = RegisterKernel({
@@ -165,6 +191,7 @@ const bool kRegistered = RegisterKernel({
     .priority = kTunedPriority,
     .configs = TilingNames(),
     .plan = PlanGemm,
+    .priority_for = PriorityFor,
 });
 
 }  // namespace

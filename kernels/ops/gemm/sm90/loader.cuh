@@ -14,58 +14,30 @@ namespace kernelserve::sm90::matmul {
 struct Source {
   CUtensorMap map;
   L2Hint hint;
-  int box_rows;  // A multiple of 8, and kSquare if MN-major.
+  int box_rows;  // kSquare if MN-major.
   Major major;
-  bool shared;
+  int sharers;  // Blocks that need the same rows: 1, or the whole cluster.
 
   static Result<Source> Make(const void* data, const FactorLayout& layout, int box_rows,
-                             bool shared, L2Hint hint) {
+                             int sharers, L2Hint hint, Fetch fetch) {
     const bool k_major = layout.major == Major::kK;
     KS_ASSIGN_OR_RETURN(
         const CUtensorMap map,
         MakeTensorMap(data, DType::kBF16,
                       {{layout.length(), 1, kSquare},
                        {layout.lines(), layout.pitch(), k_major ? box_rows : kBlockK},
-                       {layout.matrices, layout.lines() * layout.pitch(), 1}}));
-    return Source{map, hint, box_rows, layout.major, shared};
+                       {layout.matrices, layout.lines() * layout.pitch(), 1}},
+                      Swizzle::k128, layout.pitch() % 128 == 0 ? fetch : Fetch::kOneLine));
+    return Source{map, hint, box_rows, layout.major, sharers};
   }
 };
 
-// One operand's loads for one tile.
-class TileLoads {
- public:
-  __device__ TileLoads(const Source& source, int first_row, int rows, int matrix)
-      : source_(source),
-        first_row_(first_row),
-        rows_(RoundUp(static_cast<uint32_t>(rows), static_cast<uint32_t>(source.box_rows))),
-        matrix_(matrix) {}
-
-  // What lands in this block, whichever block asks for it.
-  __device__ uint32_t bytes() const { return rows_ * kRowBytes; }
-
-  __device__ void Issue(uint32_t stage, int k, Barrier& done) const {
-    constexpr uint16_t kBothBlocks = 0b11;
-    const int box = source_.box_rows;
-    const bool k_major = source_.major == Major::kK;
-#pragma unroll 1
-    for (int offset = source_.shared ? ClusterRank() * box : 0; offset < rows_;
-         offset += source_.shared ? 2 * box : box) {
-      const int row = first_row_ + offset;
-      const int at[] = {k_major ? k : row, k_major ? row : k, matrix_};
-      const uint32_t to = stage + offset * kRowBytes;
-      if (source_.shared) {
-        TmaLoadMulticast(to, source_.map, at, done, kBothBlocks, source_.hint);
-      } else {
-        TmaLoad(to, source_.map, at, done, source_.hint);
-      }
-    }
-  }
-
- private:
-  const Source& source_;
-  int first_row_;
-  int rows_;
-  int matrix_;
+// The rows of one operand that a tile needs.
+struct Slab {
+  int first_row;
+  int rows;
+  int matrix;
+  int stage_offset;
 };
 
 struct TmaLoader {
@@ -77,21 +49,56 @@ struct TmaLoader {
     PrefetchMap(right.map);
   }
 
-  // Run by one thread.
+  // Called by each loader warp.
   template <typename Storage>
-  __device__ void Load(const Tile& tile, const StageLayout& layout, Storage& shared,
-                       StageCursor& at) const {
-    const TileLoads lefts(left, tile.row, tile.rows, tile.left_matrix);
-    const TileLoads rights(right, tile.column, tile.columns, tile.right_matrix);
+  __device__ __forceinline__ void Load(int warp, const Tile& tile, const StageLayout& layout,
+                                       Storage& shared, StageCursor& at) const {
+    if (warp == 0) {
+      LoadSlab(left, {tile.row, tile.rows, tile.left_matrix, 0}, tile, layout, shared, at);
+    } else {
+      LoadSlab(right, {tile.column, tile.columns, tile.right_matrix, layout.left_bytes}, tile,
+               layout, shared, at);
+    }
+  }
+
+ private:
+  template <typename Storage>
+  __device__ __forceinline__ static void LoadSlab(const Source& source, const Slab& slab,
+                                                  const Tile& tile, const StageLayout& layout,
+                                                  Storage& shared, StageCursor& at) {
+    const uint16_t blocks = (1 << source.sharers) - 1;
+    const int box = source.box_rows;
+    int loaded = 0;
 #pragma unroll 1
-    for (int block = 0; block < tile.k_blocks; ++block, at.Advance(layout)) {
-      const uint32_t stage = SharedAddress(shared.ring) + at.stage * layout.bytes;
-      const int k = (tile.first_k_block + block) * kBlockK;
+    while (loaded < slab.rows) loaded += box;  // Sooner than a division.
+    // All of these land here, though the blocks that share them take turns to ask for a box.
+    const int rows = Uniform(loaded);
+    const int first_box = Uniform((ClusterRank() & (source.sharers - 1)) * box);
+    const int box_step = Uniform(source.sharers * box);
+    const int first_row = Uniform(slab.first_row);
+    const int matrix = Uniform(slab.matrix);
+    const uint32_t ring = Uniform(SharedAddress(shared.ring) + slab.stage_offset);
+    const int end = Uniform((tile.first_k_block + tile.k_blocks) * kBlockK);
+#pragma unroll 1
+    for (int k = Uniform(tile.first_k_block * kBlockK); k < end; k += kBlockK, at.Advance(layout)) {
       Barrier& full = shared.full[at.stage];
       shared.empty[at.stage].Wait(at.parity ^ 1);
-      full.ArriveExpecting(lefts.bytes() + rights.bytes());
-      lefts.Issue(stage, k, full);
-      rights.Issue(stage + layout.left_bytes, k, full);
+      if (ElectOne()) {
+        full.ArriveExpecting(rows * kRowBytes);
+#pragma unroll 1
+        for (int offset = first_box; offset < rows; offset += box_step) {
+          const bool k_major = source.major == Major::kK;
+          const int row = first_row + offset;
+          const int from[] = {k_major ? k : row, k_major ? row : k, matrix};
+          const uint32_t to = ring + at.stage * layout.bytes + offset * kRowBytes;
+          if (source.sharers > 1) {
+            TmaLoadMulticast(to, source.map, from, full, blocks, source.hint);
+          } else {
+            TmaLoad(to, source.map, from, full, source.hint);
+          }
+        }
+      }
+      __syncwarp();
     }
   }
 };

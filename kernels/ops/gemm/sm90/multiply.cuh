@@ -1,10 +1,12 @@
 // One k-block's MMAs, in a shape that is chosen at run time.
 //
-// wgmma has its dtype, layouts and width in the opcode. Branching to the right one inside the
-// loop costs nothing, as the previous k-block is still running, and lets one kernel serve all.
+// wgmma has its dtype, layouts and width in the opcode. A multiplier branches to one of many small
+// loops that all sum in the same registers, so that the rest of the kernel is compiled only once.
 #pragma once
 
+#include <bit>
 #include <cstdint>
+#include <type_traits>
 
 #include "kernels/backends/sm90/wgmma.cuh"
 #include "kernels/ops/gemm/sm90/pipeline.cuh"
@@ -14,85 +16,73 @@ namespace kernelserve::sm90::matmul {
 inline constexpr int kSums = kMaxWidth / 2;  // Per thread.
 using Sums = float[kSums];
 
-// The addresses of a consumer's operands in a stage.
-struct StageOperands {
-  uint32_t left;
-  uint32_t right;
-  bool accumulate;
-};
-
 template <typename T, Major kLeft, Major kRight, int kWidth>
-__device__ __forceinline__ void MultiplyAs(Sums& sums, const StageOperands& stage) {
-  const Operand<kLeft> left(stage.left, kSquareBytes);
-  const Operand<kRight> right(stage.right, kSquareBytes);
-  auto& used = reinterpret_cast<float (&)[kWidth / 2]>(sums);
-  MmaFence();
+struct BlockProduct {
+  // `left` and `right` are addresses in a stage.
+  __device__ __forceinline__ void operator()(Sums& sums, uint32_t left, uint32_t right,
+                                             bool accumulate) const {
+    auto& used = reinterpret_cast<float (&)[kWidth / 2]>(sums);
+    MmaFence();
 #pragma unroll
-  for (int step = 0; step < kBlockK / 16; ++step) {
-    Mma<T>(used, left.KStep(step), right.KStep(step), step > 0 || stage.accumulate);
-  }
-  MmaCommit();
-}
-
-// Takes the narrowest multiple of kStep in [kLow, kHigh] that covers `columns`.
-template <typename T, Major kLeft, Major kRight, int kStep, int kLow = kStep, int kHigh = kMaxWidth>
-__device__ __forceinline__ void MultiplyCovering(Sums& sums, const StageOperands& stage,
-                                                 int columns) {
-  if constexpr (kLow == kHigh) {
-    MultiplyAs<T, kLeft, kRight, kLow>(sums, stage);
-  } else {
-    constexpr int kMiddle = (kLow + kHigh) / 2 / kStep * kStep;
-    if (columns > kMiddle) {
-      MultiplyCovering<T, kLeft, kRight, kStep, kMiddle + kStep, kHigh>(sums, stage, columns);
-    } else {
-      MultiplyCovering<T, kLeft, kRight, kStep, kLow, kMiddle>(sums, stage, columns);
+    for (int step = 0; step < kBlockK / 16; ++step) {
+      Mma<T>(used, Operand<kLeft>(left, kSquareBytes).KStep(step),
+             Operand<kRight>(right, kSquareBytes).KStep(step), step > 0 || accumulate);
     }
-  }
-}
-
-// For K-major operands.
-struct KMajorMultiplier {
-  bool f16;
-
-  __device__ __forceinline__ void Multiply(Sums& sums, const StageOperands& stage,
-                                           int columns) const {
-    if (f16) {
-      MultiplyCovering<gpu::Half, Major::kK, Major::kK, kWidthStep>(sums, stage, columns);
-    } else {
-      MultiplyCovering<gpu::BFloat16, Major::kK, Major::kK, kWidthStep>(sums, stage, columns);
-    }
+    MmaCommit();
   }
 };
 
-struct AnyMajorMultiplier {
-  bool f16;
-  Major left;
-  Major right;
+// Offers every width in both dtypes, for K-major operands and, if kAnyMajor, for the others.
+template <bool kAnyMajor>
+class Multiplier {
+ public:
+  static constexpr int kFineWidths = kMaxWidth / kWidthStep;
+  static constexpr int kCoarseWidths = kMaxWidth / kCoarseWidthStep;
+  static constexpr int kChoices = 2 * (kFineWidths + (kAnyMajor ? 3 * kCoarseWidths : 0));
 
-  __device__ __forceinline__ void Multiply(Sums& sums, const StageOperands& stage,
-                                           int columns) const {
-    using enum Major;
-    if (left == kK && right == kK) {
-      KMajorMultiplier{f16}.Multiply(sums, stage, columns);
-    } else if (left == kK) {
-      MultiplyIn<kK, kMN>(sums, stage, columns);
-    } else if (right == kK) {
-      MultiplyIn<kMN, kK>(sums, stage, columns);
+  Multiplier(DType dtype, Major left, Major right) {
+    const int majors = 2 * static_cast<int>(left) + static_cast<int>(right);
+    const int f16 = dtype == DType::kF16 ? 1 : 0;
+    step_log_ = std::countr_zero<unsigned>(majors == 0 ? kWidthStep : kCoarseWidthStep);
+    first_ = majors == 0 ? f16 * kFineWidths
+                         : 2 * kFineWidths + (2 * (majors - 1) + f16) * kCoarseWidths;
+  }
+
+  // The narrowest product that covers `columns`. With none it is kChoices, which does nothing.
+  __device__ int Choose(int columns) const {
+    return columns > 0 ? first_ + ((columns - 1) >> step_log_) : kChoices;
+  }
+
+  // Calls loop(the chosen BlockProduct). Bisecting needs no table in memory, as a switch would.
+  template <int kLow = 0, int kHigh = kChoices, typename Loop>
+  __device__ __forceinline__ static void With(int choice, Loop& loop) {
+    constexpr int kMiddle = (kLow + kHigh) / 2;
+    if constexpr (kLow == kChoices) {
+      loop([](auto&&... /*operands*/) {});
+    } else if constexpr (kLow == kHigh) {
+      loop(ProductAt<kLow>());
+    } else if (choice > kMiddle) {
+      With<kMiddle + 1, kHigh>(choice, loop);
     } else {
-      MultiplyIn<kMN, kMN>(sums, stage, columns);
+      With<kLow, kMiddle>(choice, loop);
     }
   }
 
  private:
-  template <Major kLeft, Major kRight>
-  __device__ __forceinline__ void MultiplyIn(Sums& sums, const StageOperands& stage,
-                                             int columns) const {
-    if (f16) {
-      MultiplyCovering<gpu::Half, kLeft, kRight, kCoarseWidthStep>(sums, stage, columns);
-    } else {
-      MultiplyCovering<gpu::BFloat16, kLeft, kRight, kCoarseWidthStep>(sums, stage, columns);
-    }
+  // Choices are ordered by layout, then dtype, then width.
+  template <int kChoice>
+  __device__ static auto ProductAt() {
+    constexpr bool kFine = kChoice < 2 * kFineWidths;
+    constexpr int kWidths = kFine ? kFineWidths : kCoarseWidths;
+    constexpr int kIndex = kFine ? kChoice : kChoice - 2 * kFineWidths;
+    constexpr int kMajors = kFine ? 0 : 1 + kIndex / (2 * kWidths);
+    using T = std::conditional_t<kIndex / kWidths % 2 == 1, gpu::Half, gpu::BFloat16>;
+    return BlockProduct<T, static_cast<Major>(kMajors / 2), static_cast<Major>(kMajors % 2),
+                        (kIndex % kWidths + 1) * (kMaxWidth / kWidths)>();
   }
+
+  int first_;
+  int step_log_;
 };
 
 }  // namespace kernelserve::sm90::matmul

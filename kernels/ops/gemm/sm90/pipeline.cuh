@@ -10,9 +10,10 @@
 namespace kernelserve::sm90::matmul {
 
 inline constexpr int kConsumerWarps = kConsumers * kWarpgroupSize / kWarpSize;
-inline constexpr int kSquare = 64;  // The side of a square swizzled tile.
+inline constexpr int kLoaderWarps = 2;  // One for each operand.
+inline constexpr int kSquare = 64;      // The side of a square swizzled tile.
 inline constexpr int kSquareBytes = kSquare * kRowBytes;
-inline constexpr int kRingBytes = 194 << 10;
+inline constexpr int kRingBytes = 210 << 10;
 inline constexpr int kMaxStages = 16;
 inline constexpr int kMaxLookahead = 4;
 
@@ -24,10 +25,15 @@ struct StageLayout {
   int count;
 
   static StageLayout For(int left_rows, int right_rows) {
-    const int bytes = (left_rows + right_rows) * kRowBytes;
-    return {left_rows * kRowBytes, bytes, std::min(kRingBytes / bytes, kMaxStages)};
+    const int left_bytes = RoundUp(left_rows, 8) * kRowBytes;
+    const int bytes = left_bytes + RoundUp(right_rows, 8) * kRowBytes;
+    return {left_bytes, bytes, std::min(kRingBytes / bytes, kMaxStages)};
   }
 };
+
+// Tells the compiler that all lanes hold the same value, which moves what depends on it to the
+// uniform registers that TMA and wgmma read.
+__device__ inline int Uniform(int value) { return __shfl_sync(~0U, value, 0); }
 
 struct StageCursor {
   int stage = 0;
@@ -41,7 +47,7 @@ struct StageCursor {
   }
 };
 
-// Hands tiles from the scheduler to the loader and to each consumer warp.
+// Hands tiles from the scheduler to each loader and consumer warp.
 template <int kDepth>
 struct TileQueue {
   using Cursor = RingCursor<kDepth>;
@@ -49,7 +55,7 @@ struct TileQueue {
   Ring<kDepth> ring;
   Tile tiles[kDepth];
 
-  __device__ void Init() { ring.Init(1 + kConsumerWarps); }
+  __device__ void Init() { ring.Init(kLoaderWarps + kConsumerWarps); }
 
   __device__ void WaitForRoom(Cursor at) { ring.empty[at.stage].Wait(at.parity ^ 1); }
 
@@ -59,16 +65,8 @@ struct TileQueue {
     at.Advance();
   }
 
-  // For a thread on its own.
+  // Called by a whole warp.
   __device__ Tile Pop(Cursor& at) {
-    ring.WaitFull(at);
-    const Tile tile = tiles[at.stage];
-    ring.Release(at);
-    at.Advance();
-    return tile;
-  }
-
-  __device__ Tile PopAsWarp(Cursor& at) {
     ring.WaitFull(at);
     const Tile tile = tiles[at.stage];
     __syncwarp();
@@ -83,24 +81,21 @@ struct TileQueue {
 template <typename Scheduler>
 struct SharedStorage {
   uint8_t ring[kRingBytes];
-  uint8_t staging[kConsumers][2 * kSquareBytes];
+  uint8_t staging[kConsumers][kSquareBytes];
   Barrier full[kMaxStages];
   Barrier empty[kMaxStages];
   TileQueue<Scheduler::kLookahead> queue;
   typename Scheduler::Shared scheduler;
 
-  // Called by one whole warp.
-  __device__ void Init(int cluster_size) {
-    const int lane = LaneIndex();
-    if (lane < kMaxStages) {
-      full[lane].Init(1);
-      // A multicast overwrites the stage in both blocks, so both must have let go of it.
-      empty[lane].Init(kConsumerWarps * cluster_size);
+  // Called by one thread of each consumer warp: barriers are set up one at a time.
+  __device__ void Init(int consumer_warp, int cluster_size) {
+#pragma unroll
+    for (int i = 0; i < kMaxStages / kConsumerWarps; ++i) {
+      full[i * kConsumerWarps + consumer_warp].Init(kLoaderWarps);
+      // A multicast overwrites the stage in every block, so all must have let go of it.
+      empty[i * kConsumerWarps + consumer_warp].Init(kConsumerWarps * cluster_size);
     }
-    if (lane == 0) {
-      queue.Init();
-      scheduler.Init();
-    }
+    if (consumer_warp == 0) queue.Init();
     FenceBarrierInit();
   }
 };

@@ -1,15 +1,16 @@
-// The persistent, warp-specialised product. One thread picks tiles, one loads them, and two
+// The persistent, warp-specialised product. One thread picks tiles, two warps load them, and two
 // warpgroups multiply and store. Its interchangeable parts are plain data:
 //
-//   Scheduler   kLookahead; Shared, with Init(); At(index), this block's tile of a cluster's work
-//               item; Next(index, shared), the cluster's next item. Item i starts on cluster i.
-//   Loader      Prefetch(); Load(tile, layout, storage, cursor)
-//   Multiplier  Multiply(sums, stage, columns)
-//   Epilogue    Apply(sums, patch), in place
+//   Scheduler   kLookahead; Shared, with Init() and Close(); At(index), this block's tile of a work
+//               item; Next(index, shared), the cluster's next item. Cluster i starts on item i.
+//   Loader      Prefetch(); Load(warp, tile, layout, storage, cursor)
+//   Multiplier  Choose(columns); With(choice, loop), which gives `loop` the MMAs of one k-block
+//   Epilogue    Prefetch(patch); Apply(sums, patch), in place
 #pragma once
 
 #include "kernels/backends/gpu/launch.cuh"
 #include "kernels/ops/gemm/sm90/loader.cuh"
+#include "kernels/ops/gemm/sm90/main_loop.cuh"
 #include "kernels/ops/gemm/sm90/writer.cuh"
 
 namespace kernelserve::sm90::matmul {
@@ -17,6 +18,7 @@ namespace kernelserve::sm90::matmul {
 inline constexpr int kThreads = (1 + kConsumers) * kWarpgroupSize;
 
 struct NoEpilogue {
+  __device__ void Prefetch(const Patch& /*patch*/) const {}
   __device__ void Apply(Sums& /*sums*/, const Patch& /*patch*/) const {}
 };
 
@@ -29,113 +31,125 @@ struct Product {
   Loader loader;
   Destination destination;
   StageLayout layout;
-  int cluster_size;
+  int cluster_size;  // 1, 2 or 4.
   Multiplier multiplier;
   Scheduler scheduler;
   Epilogue epilogue;
 
-  __device__ int FirstIndex() const { return blockIdx.x >> (cluster_size - 1); }
-
-  __device__ __forceinline__ void Schedule(Storage& shared, Tile tile) const {
-    QueueCursor at;
-    for (int index = FirstIndex();; tile = scheduler.At(index)) {
+  // Each role reaches its own code before it waits for the barriers to be set up, so that their
+  // instruction cache misses overlap.
+  __device__ __forceinline__ void Schedule(Storage& shared) const {
+    int index = blockIdx.x >> (cluster_size / 2);
+    Tile tile = scheduler.At(index);
+    ClusterWait();
+    if (!ElectOne()) return;
+    for (QueueCursor at;; tile = scheduler.At(index)) {
       shared.queue.Push(at, tile);
-      if (tile.k_blocks == 0) return;
+      if (tile.k_blocks == 0) return shared.scheduler.Close();
       shared.queue.WaitForRoom(at);
       index = scheduler.Next(index, shared.scheduler);
     }
   }
 
-  __device__ __forceinline__ void Load(Storage& shared) const {
+  __device__ __forceinline__ void Load(Storage& shared, int warp) const {
     QueueCursor next;
     StageCursor at;
-    for (Tile tile; (tile = shared.queue.Pop(next)).k_blocks > 0;) {
-      loader.Load(tile, layout, shared, at);
+    ClusterWait();
+    for (Tile tile; Uniform((tile = shared.queue.Pop(next)).k_blocks) > 0;) {
+      loader.Load(warp, tile, layout, shared, at);
+    }
+    // The block must not end while another may still signal its barriers.
+#pragma unroll 1
+    for (int stage = 0; stage < layout.count; ++stage, at.Advance(layout)) {
+      shared.empty[at.stage].Wait(at.parity ^ 1);
     }
   }
 
   __device__ __forceinline__ void Consume(Storage& shared, int consumer) const {
     QueueCursor next;
-    StageCursor at;
+    MainLoop<Storage> loop(shared, layout, cluster_size, consumer);
     Writer writer(destination, shared.staging[consumer], consumer);
     Sums sums;
-    while (true) {
-      const Tile tile = shared.queue.PopAsWarp(next);
-      const Patch patch = Patch::Of(tile, consumer);
-      const int k_blocks = Uniform(tile.k_blocks);
-      const int columns = Uniform(patch.columns);
-      int busy_stage = 0;
-#pragma unroll 1
-      for (int block = 0; block < k_blocks; ++block, at.Advance(layout)) {
-        const uint32_t stage = SharedAddress(shared.ring) + at.stage * layout.bytes;
-        shared.full[at.stage].Wait(at.parity);
-        if (columns > 0) {
-          multiplier.Multiply(
-              sums, {stage + consumer * kSquareBytes, stage + layout.left_bytes, block > 0},
-              columns);
-        }
-        MmaWait<1>();
-        if (block > 0) Release(shared, busy_stage);
-        busy_stage = at.stage;
+    Patch patch = {};
+    int k_blocks = 0;
+    int choice = 0;
+    ClusterWait();
+    // The first round has no tile. It fetches the code of the stores while the loads are in flight.
+    for (bool last = false;;) {
+      for (int block = 0; block < k_blocks || writer.pending();) {
+        const int end = min(max(writer.NextStepAfter(k_blocks), block + 1), k_blocks);
+        if (block < end) loop.template Run<Multiplier>(sums, choice, block, end);
+        block = end;
         if (writer.pending()) writer.Step();
       }
-      MmaWait<0>();
-      KeepInRegisters(sums);
-      if (k_blocks > 0) Release(shared, busy_stage);
-      while (writer.pending()) writer.Step();
-      if (k_blocks == 0) break;
+      const Tile tile = last ? Tile{} : shared.queue.Pop(next);
+      loop.Drain(sums, k_blocks > 0);
+      if (last) break;
       epilogue.Apply(sums, patch);
       writer.Take(sums, patch);
+      patch = Patch::Of(tile, consumer);
+      k_blocks = Uniform(tile.k_blocks);
+      choice = Uniform(multiplier.Choose(patch.columns));
+      epilogue.Prefetch(patch);
+      last = k_blocks == 0;
+      if (last) writer.SpreadOver(shared.ring);
     }
     writer.Close();
-  }
-
- private:
-  __device__ static int Uniform(int value) { return __shfl_sync(~0U, value, 0); }
-
-  __device__ void Release(Storage& shared, int stage) const {
-    if (LaneIndex() < cluster_size) shared.empty[stage].ArriveAt(LaneIndex());
   }
 };
 
 template <typename P>
 __global__ void __launch_bounds__(kThreads, 1) ProductKernel(const __grid_constant__ P product) {
-  constexpr int kLoaderWarp = 0;
-  constexpr int kSchedulerWarp = 1;
-  constexpr int kSetupWarp = 2;
+  constexpr int kSchedulerWarp = kLoaderWarps;
+  constexpr int kFirstConsumerWarp = kWarpgroupSize / kWarpSize;
   auto& shared = DynamicShared<typename P::Storage>();
   const int warp = WarpIndex();
-  Tile first;
-  if (warp == kLoaderWarp) product.loader.Prefetch();
-  if (warp == kSetupWarp) shared.Init(product.cluster_size);
-  WaitForEarlierKernel();
+  if (warp == 0) product.loader.Prefetch();
+  if (warp == kSchedulerWarp) shared.scheduler.Init();
+  if (warp >= kFirstConsumerWarp && ElectOne()) {
+    shared.Init(warp - kFirstConsumerWarp, product.cluster_size);
+  }
+  ClusterArriveRelaxed();
   LetNextKernelStart();
-  if (warp == kSchedulerWarp) first = product.scheduler.At(product.FirstIndex());
-  __syncthreads();
-  if (product.cluster_size > 1) ClusterSyncRelaxed();
+  WaitForEarlierKernel();
 
   if (const int warpgroup = WarpgroupIndex(); warpgroup == 0) {
     ShrinkRegisters<40>();
-    if (warp == kLoaderWarp && ElectOne()) product.Load(shared);
-    if (warp == kSchedulerWarp && ElectOne()) product.Schedule(shared, first);
-    __syncwarp();
+    if (warp == kSchedulerWarp) {
+      product.Schedule(shared);
+    } else if (warp < kLoaderWarps) {
+      product.Load(shared, warp);
+    } else {
+      ClusterWait();
+    }
   } else {
     GrowRegisters<232>();
     product.Consume(shared, warpgroup - 1);
   }
-  // A block must not end while the other may still signal its barriers.
-  if (product.cluster_size > 1) ClusterSyncRelaxed();
+}
+
+// How many clusters the current device can run at once; 0 if it will not say.
+template <typename P>
+int ResidentClusters(unsigned cluster_size) {
+  constexpr int kSharedBytes = sizeof(typename P::Storage);
+  cudaLaunchAttribute cluster = {.id = cudaLaunchAttributeClusterDimension};
+  cluster.val.clusterDim = {cluster_size, 1, 1};
+  const cudaLaunchConfig_t config = {cluster_size, kThreads, kSharedBytes, nullptr, &cluster, 1};
+  int clusters = 0;
+  (void)cudaFuncSetAttribute(ProductKernel<P>, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             kSharedBytes);
+  const cudaError_t error = cudaOccupancyMaxActiveClusters(&clusters, ProductKernel<P>, &config);
+  return gpu::Check(error, "counting clusters").ok() ? clusters : 0;
 }
 
 template <typename P>
 Status LaunchProduct(const P& product, int64_t clusters, bool early_start, Stream* stream) {
-  return gpu::Launch(ProductKernel<P>,
-                     {.blocks = clusters * product.cluster_size,
-                      .threads = kThreads,
-                      .shared_bytes = sizeof(typename P::Storage),
-                      .cluster = product.cluster_size,
-                      .early_start = early_start},
-                     stream, product);
+  const gpu::Grid grid = {.blocks = clusters * product.cluster_size,
+                          .threads = kThreads,
+                          .shared_bytes = sizeof(typename P::Storage),
+                          .cluster = product.cluster_size,
+                          .early_start = early_start};
+  return gpu::Launch(ProductKernel<P>, grid, stream, product);
 }
 
 }  // namespace kernelserve::sm90::matmul

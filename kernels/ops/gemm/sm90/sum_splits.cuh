@@ -8,29 +8,48 @@
 
 namespace kernelserve::sm90::matmul {
 
+// Few enough that the kernel can divide in 32 bits.
+inline constexpr int64_t kMaxSplitOutputs = int64_t{1} << 30;
+inline constexpr int kSumRun = 4;  // Outputs per thread.
+
 // `partials` is [splits,batch,m,n]. They are added in order, so the result is repeatable.
 static __global__ void SumSplitsKernel(const gemm::Params params, const gemm::Pointers pointers,
-                                       const float* partials, int splits) {
-  const int64_t elements = params.batch * params.m * params.n;
-  for (int64_t index = gpu::GlobalThread(); index < elements; index += gpu::GridThreads()) {
-    const int64_t line = index / params.n;
-    const int64_t batch = line / params.m;
-    WaitForEarlierKernel();
-    float sum = 0;
-#pragma unroll 8
-    for (int split = 0; split < splits; ++split) sum += partials[split * elements + index];
-    const float value = gemm::Finish(params, pointers, gemm::OffsetsOf(params, pointers, batch),
-                                     line - batch * params.m, index - line * params.n, sum);
+                                       const float* partials, int splits, bool has_epilogue) {
+  const int elements = params.batch * params.m * params.n;
+  const int first = blockIdx.x * blockDim.x * kSumRun + threadIdx.x;
+  float sums[kSumRun] = {};
+  WaitForEarlierKernel();
+#pragma unroll 4
+  for (int split = 0; split < splits; ++split, partials += elements) {
+#pragma unroll
+    for (int i = 0; i < kSumRun; ++i) {
+      const int index = first + i * blockDim.x;
+      sums[i] += index < elements ? partials[index] : 0;
+    }
+  }
+#pragma unroll 1
+  for (int i = 0, index = first; i < kSumRun && index < elements; ++i, index += blockDim.x) {
+    float value = sums[0];
+#pragma unroll
+    for (int j = 1; j < kSumRun; ++j) sums[j - 1] = sums[j];
+    if (has_epilogue) {
+      const int line = index / static_cast<int>(params.n);
+      const int batch = line / static_cast<int>(params.m);
+      value = gemm::Finish(params, pointers, gemm::OffsetsOf(params, pointers, batch),
+                           line - batch * params.m, index - line * params.n, value);
+    }
     gpu::StoreFloat(pointers.out, params.out_dtype, index, value);
   }
 }
 
 inline Status LaunchSumSplits(const gemm::Params& params, const float* partials, int splits,
-                              const LaunchArgs& args) {
-  gpu::Grid grid = gpu::StridingGrid(params.batch * params.m * params.n);
-  grid.early_start = true;
+                              bool has_epilogue, const LaunchArgs& args) {
+  constexpr int kThreads = 128;
+  const gpu::Grid grid = {.blocks = CeilDiv(params.batch * params.m * params.n, kThreads * kSumRun),
+                          .threads = kThreads,
+                          .early_start = true};
   return gpu::Launch(SumSplitsKernel, grid, args.stream, params, gemm::PointersOf(args), partials,
-                     splits);
+                     splits, has_epilogue);
 }
 
 }  // namespace kernelserve::sm90::matmul

@@ -1,74 +1,122 @@
 #include <algorithm>
 #include <array>
+#include <limits>
+#include <utility>
 
+#include "kernels/ops/gemm/cublaslt.h"
 #include "kernels/ops/gemm/sm90/tiling.h"
 
 namespace kernelserve::sm90::matmul {
 namespace {
 
 constexpr std::array<Tiling, 7> kNamedTilings = {{
-    {256, Share::kRight},
-    {256, Share::kNone},
-    {192, Share::kRight},
-    {128, Share::kLeft},
-    {64, Share::kLeft},
-    {208, Share::kRight, true},
-    {32, Share::kNone, true, 4},
+    {256, 2},
+    {256, 1},
+    {192, 2, Share::kLeft},
+    {128, 1},
+    {64, 1},
+    {208, 4, Share::kRight, true},
+    {32, 1, Share::kRight, true, 4},
 }};
 
-// The model counts clock cycles.
+// The model counts clock cycles. Its constants are fitted to an H100.
 constexpr double kCyclesPerSecond = 1.7e9;
-constexpr double kLoadBytesPerCycle = 56;  // Into one multiprocessor.
-constexpr double kL2BytesPerCycle = 24;    // Out of L2, per multiprocessor of the device.
-constexpr double kMinBlockCycles = 250;
-constexpr double kTileCycles = 400;
-constexpr double kLaunchCycles = 7000;
-constexpr double kPairCycles = 300;
-constexpr double kReduceCycles = 4000;
-constexpr int kValueBytes = 2;
+constexpr double kRequestCycles = 2.3;  // TMA asks L2 for one cache line at a time.
+constexpr double kMinBlockCycles = 150;
+constexpr double kTileCycles = 1000;
+constexpr double kSquareCycles = 600;  // Of the last tile, whose stores nothing hides.
+constexpr double kLaunchCycles = 11000;
+constexpr double kClusterCycles = 100;  // Per block.
+constexpr double kSplitCycles = 8000;
+constexpr double kSplitBytesPerCycle = 1000;
 
-// One k-block of one tile, with every cluster at work.
-double BlockCycles(const Tiling& tiling, const TileGrid& grid, const DeviceInfo& device) {
+// The cache lines that a tile's row touches on average, when stored lines have this length.
+double RequestsPerRow(int64_t length) {
+  const int64_t misalignment = length % kBlockK;
+  if (misalignment == 0 || length % 8 != 0) return 1;  // The latter are repacked.
+  return 2 - static_cast<double>(misalignment & -misalignment) / kBlockK;
+}
+
+// One k-block of one tile.
+double BlockCycles(const gemm::Params& params, const Tiling& tiling, const TileGrid& grid) {
   const double rows = std::min<int64_t>(grid.rows, kTileRows);
-  const double width = tiling.width;
-  // A narrow MMA waits for shared memory instead.
-  const double mma = (rows > kConsumerRows ? 2 : 1) * std::max(2 * width, kConsumerRows + width);
-  const double left = rows * kBlockK * kValueBytes;
-  const double right = std::min<double>(width, grid.columns) * kBlockK * kValueBytes;
-  const double from_l2 = left / (tiling.share == Share::kLeft ? 2 : 1) +
-                         right / (tiling.share == Share::kRight ? 2 : 1);
-  const double busy = 1.0 * grid.clusters * ClusterSize(tiling.share) / device.processors;
-  return std::max({mma, (left + right) / kLoadBytesPerCycle, from_l2 * busy / kL2BytesPerCycle,
-                   kMinBlockCycles}) +
-         0.05 * from_l2 / kL2BytesPerCycle;
+  const double columns = std::min<int64_t>(grid.columns, tiling.width);
+  const int consumers = rows > kConsumerRows ? 2 : 1;
+  const double mma = consumers * 2 * tiling.width;
+  // Shared memory moves a row per cycle: in from TMA, and out to each consumer.
+  const double shared = rows + columns + consumers * (kConsumerRows + tiling.width);
+  double left = RequestsPerRow(params.trans_a ? params.m : params.k);
+  double right = RequestsPerRow(params.trans_b ? params.k : params.n);
+  if (tiling.swapped) std::swap(left, right);
+  const double requests =
+      left * rows / tiling.cluster_columns() + right * columns / tiling.cluster_rows();
+  // Even below its limit, traffic costs power and latency.
+  return std::max({mma, shared, kRequestCycles * requests, kMinBlockCycles}) + 0.05 * requests;
 }
 
-// Splits pay only while they put idle multiprocessors to work.
-int UsefulSplits(const gemm::Params& params, const Tiling& whole, const DeviceInfo& device) {
-  const TileGrid grid = TileGrid::Of(params, whole, device);
-  return std::min(device.processors / ClusterSize(whole.share) / grid.items, grid.k_blocks);
-}
+// Keeps the fastest of the tilings that it is offered.
+class Search {
+ public:
+  Search(const gemm::Params& params, const Capacity& device, int64_t workspace_limit)
+      : params_(params), device_(device), workspace_limit_(workspace_limit) {}
+
+  // Tries a tile in each kind of cluster, with k whole and split.
+  void OfferTile(int width, bool swapped) {
+    for (const int size : {1, 2, 4}) {
+      if (device_.Clusters(size) == 0) continue;
+      Offer({width, size, Share::kRight, swapped});
+      if (size > 1) Offer({width, size, Share::kLeft, swapped});
+    }
+  }
+
+  const Tiling& best() const { return best_; }
+
+ private:
+  void Offer(Tiling tiling) {
+    Compare(tiling);
+    // Splits pay only while they put idle multiprocessors to work.
+    const TileGrid grid = TileGrid::Of(params_, tiling, device_);
+    tiling.splits = std::min(device_.Clusters(tiling.cluster_size) / grid.items, grid.k_blocks);
+    if (tiling.splits > 1 &&
+        PartialBytes(params_, TileGrid::Of(params_, tiling, device_)) <= workspace_limit_) {
+      Compare(tiling);
+    }
+  }
+
+  void Compare(const Tiling& tiling) {
+    const double seconds = ModelSeconds(params_, tiling, device_);
+    if (seconds >= least_) return;
+    best_ = tiling;
+    least_ = seconds;
+  }
+
+  const gemm::Params& params_;
+  const Capacity& device_;
+  int64_t workspace_limit_;
+  Tiling best_;
+  double least_ = std::numeric_limits<double>::infinity();
+};
 
 }  // namespace
 
 std::string Tiling::Name() const {
   std::string name = StrCat(kTileRows, "x", width);
-  if (share != Share::kNone) name += share == Share::kRight ? "_pair_m" : "_pair_n";
+  if (cluster_size > 1) name += StrCat("_", cluster_rows(), "x", cluster_columns());
   if (swapped) name += "_swap";
   if (splits > 1) name += StrCat("_split", splits);
   return name;
 }
 
-TileGrid TileGrid::Of(const gemm::Params& params, const Tiling& tiling, const DeviceInfo& device) {
+TileGrid TileGrid::Of(const gemm::Params& params, const Tiling& tiling, const Capacity& device) {
   TileGrid grid = {.rows = tiling.swapped ? params.n : params.m,
                    .columns = tiling.swapped ? params.m : params.n};
-  grid.cell_rows = CeilDiv(grid.rows, kTileRows * (tiling.share == Share::kRight ? 2 : 1));
-  grid.cell_columns = CeilDiv(grid.columns, tiling.width * (tiling.share == Share::kLeft ? 2 : 1));
+  grid.cell_rows = CeilDiv(grid.rows, kTileRows * tiling.cluster_rows());
+  grid.cell_columns = CeilDiv(grid.columns, tiling.width * tiling.cluster_columns());
   grid.k_blocks = CeilDiv(params.k, kBlockK);
   grid.split_k_blocks = CeilDiv(grid.k_blocks, tiling.splits);
   grid.splits = CeilDiv(grid.k_blocks, grid.split_k_blocks);
   grid.items = grid.splits * params.batch * grid.cell_rows * grid.cell_columns;
-  grid.clusters = std::min<int64_t>(grid.items, device.processors / ClusterSize(tiling.share));
+  grid.clusters = std::min<int64_t>(grid.items, device.Clusters(tiling.cluster_size));
   return grid;
 }
 
@@ -77,19 +125,41 @@ int64_t PartialBytes(const gemm::Params& params, const TileGrid& grid) {
   return grid.splits * params.batch * params.m * params.n * int64_t{sizeof(float)};
 }
 
-double ModelSeconds(const gemm::Params& params, const Tiling& tiling, const DeviceInfo& device) {
+double ModelSeconds(const gemm::Params& params, const Tiling& tiling, const Capacity& device) {
   const TileGrid grid = TileGrid::Of(params, tiling, device);
   const double waves = CeilDiv(grid.items, grid.clusters);
-  double cycles = waves * (grid.split_k_blocks * BlockCycles(tiling, grid, device) + kTileCycles);
-  const double factor_bytes = 1.0 * params.batch * (params.m + params.n) * params.k * kValueBytes;
-  const double memory_cycles = factor_bytes / (0.85 * device.bytes_per_second) * kCyclesPerSecond;
-  cycles = std::max(cycles, memory_cycles) + 0.1 * std::min(cycles, memory_cycles) + kLaunchCycles;
-  if (tiling.share != Share::kNone) cycles += kPairCycles;
-  if (grid.splits > 1) {
-    cycles +=
-        kReduceCycles + 3.0 * PartialBytes(params, grid) / device.processors / kL2BytesPerCycle;
-  }
+  const double work =
+      waves * (grid.split_k_blocks * BlockCycles(params, tiling, grid) + kTileCycles);
+  const double factor_bytes = 2.0 * params.batch * (params.m + params.n) * params.k;
+  const double memory = factor_bytes / (0.85 * device.bytes_per_second) * kCyclesPerSecond;
+  double cycles = std::max(work, memory) + 0.15 * std::min(work, memory);
+  cycles += kLaunchCycles + kClusterCycles * tiling.cluster_size +
+            kSquareCycles * CeilDiv(tiling.width, kConsumerRows);
+  if (grid.splits > 1) cycles += kSplitCycles + PartialBytes(params, grid) / kSplitBytesPerCycle;
   return cycles / kCyclesPerSecond;
+}
+
+bool RivalsLibrary(const gemm::Params& params, int processors) {
+  const std::optional<gemm::LtAddend> addend = gemm::FusedAddend(params);
+  if (!addend) return true;  // It would need a second pass.
+  const int64_t a_length = params.trans_a ? params.m : params.k;
+  const int64_t b_length = params.trans_b ? params.k : params.n;
+  // It gives up TMA when a size is not a multiple of 8, and repacking costs far less.
+  const bool unaligned = a_length % 8 != 0 || b_length % 8 != 0 || params.n % 8 != 0;
+  const double volume = 1.0 * params.batch * params.m * params.n * params.k;
+  if (unaligned && std::min({params.m, params.n, params.k}) >= 512 && volume >= 1e9) return true;
+  // It is quicker to start, to add c and to store f32, and has more tiles to fit odd sizes with.
+  if (params.k < 2048 || addend != gemm::LtAddend::kNone || params.out_dtype != params.dtype ||
+      a_length % kBlockK != 0 || b_length % kBlockK != 0) {
+    return false;
+  }
+  // One factor streams past the other, for long enough and with no need to split K.
+  const auto [few, many] = std::minmax(params.m, params.n);
+  if (few <= kTileRows) return params.k >= 4096 && many >= std::max<int64_t>(4096, 48 * few);
+  // Several well-filled waves, in which this kernel hides its stores.
+  const int64_t tiles = params.batch * CeilDiv(params.m, kTileRows) * CeilDiv(params.n, kMaxWidth);
+  const int64_t waves = CeilDiv(tiles, processors);
+  return waves >= 3 && volume / params.k >= 0.9 * waves * processors * kTileRows * kMaxWidth;
 }
 
 std::vector<std::string> TilingNames() {
@@ -98,36 +168,24 @@ std::vector<std::string> TilingNames() {
   return names;
 }
 
-Tiling ChooseTiling(const gemm::Params& params, const DeviceInfo& device,
+Tiling ChooseTiling(const gemm::Params& params, const Capacity& device,
                     const PlanOptions& options) {
   if (!options.config.empty()) {
     for (const Tiling& tiling : kNamedTilings) {
       if (tiling.Name() == options.config) return tiling;
     }
   }
-  Tiling best;
-  double least = ModelSeconds(params, best, device);
-  const auto consider = [&](const Tiling& tiling) {
-    if (const double seconds = ModelSeconds(params, tiling, device); seconds < least) {
-      best = tiling;
-      least = seconds;
-    }
-  };
+  Search search(params, device, options.workspace_limit);
   const int step = !params.trans_a && params.trans_b ? kWidthStep : kCoarseWidthStep;
   for (const bool swapped : {false, true}) {
+    const int64_t columns = swapped ? params.m : params.n;
     for (int width = kMaxWidth; width > 0; width -= step) {
-      for (const Share share : {Share::kNone, Share::kRight, Share::kLeft}) {
-        Tiling tiling = {width, share, swapped};
-        consider(tiling);
-        tiling.splits = UsefulSplits(params, tiling, device);
-        if (tiling.splits > 1 &&
-            PartialBytes(params, TileGrid::Of(params, tiling, device)) <= options.workspace_limit) {
-          consider(tiling);
-        }
-      }
+      // A narrower tile that needs no more of them is always better.
+      if (width > step && CeilDiv(columns, width - step) == CeilDiv(columns, width)) continue;
+      search.OfferTile(width, swapped);
     }
   }
-  return best;
+  return search.best();
 }
 
 }  // namespace kernelserve::sm90::matmul

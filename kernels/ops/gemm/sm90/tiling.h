@@ -13,13 +13,25 @@ namespace kernelserve::sm90::matmul {
 
 struct Tiling {
   int width = kMaxWidth;
-  Share share = Share::kNone;
+  int cluster_size = 1;
+  Share share = Share::kRight;
   bool swapped = false;  // b is the left operand, and a the right.
   int splits = 1;        // Of k, at most. Their f32 sums are added by a second kernel.
 
-  // "128x256", then any of "_pair_m", "_pair_n", "_swap" and "_split4". The sizes and the pair's
-  // axis are along m and n before the swap.
+  // "128x256", then any of "_2x1" (the cluster's tiles), "_swap" and "_split4".
   std::string Name() const;
+
+  int cluster_rows() const { return share == Share::kRight ? cluster_size : 1; }
+  int cluster_columns() const { return share == Share::kLeft ? cluster_size : 1; }
+};
+
+// What the model knows of the device.
+struct Capacity {
+  int processors;
+  int quads;  // Clusters of four that run at once. They cannot straddle the chip's partitions.
+  double bytes_per_second;
+
+  int Clusters(int size) const { return size == 4 ? quads : processors / size; }
 };
 
 // The counts that follow from a tiling.
@@ -34,7 +46,7 @@ struct TileGrid {
   int64_t items;
   int64_t clusters;
 
-  static TileGrid Of(const gemm::Params& params, const Tiling& tiling, const DeviceInfo& device);
+  static TileGrid Of(const gemm::Params& params, const Tiling& tiling, const Capacity& device);
 };
 
 // The f32 sums of all splits; 0 when k is whole.
@@ -44,9 +56,11 @@ int64_t PartialBytes(const gemm::Params& params, const TileGrid& grid);
 std::vector<std::string> TilingNames();
 
 // The tiling that options.config names, or else the fastest by the model.
-Tiling ChooseTiling(const gemm::Params& params, const DeviceInfo& device,
-                    const PlanOptions& options);
+Tiling ChooseTiling(const gemm::Params& params, const Capacity& device, const PlanOptions& options);
 
-double ModelSeconds(const gemm::Params& params, const Tiling& tiling, const DeviceInfo& device);
+// Whether the problem is of a kind on which this kernel matches or beats cuBLASLt.
+bool RivalsLibrary(const gemm::Params& params, int processors);
+
+double ModelSeconds(const gemm::Params& params, const Tiling& tiling, const Capacity& device);
 
 }  // namespace kernelserve::sm90::matmul

@@ -37,10 +37,13 @@ struct Tile {
   int k_blocks;  // 0 ends the work.
 };
 
-// The operand that the two blocks of a cluster have in common. Each loads half of it for both.
-enum class Share : uint8_t { kNone, kLeft, kRight };
+// The operand that the blocks of a cluster have in common. Each loads a part of it for all.
+enum class Share : uint8_t { kLeft, kRight };
 
-KS_HOST_DEVICE constexpr int ClusterSize(Share share) { return share == Share::kNone ? 1 : 2; }
+// A division takes over 100 cycles, and the first tile's are on the way to the first load.
+KS_HOST_DEVICE inline uint32_t Quotient(uint32_t dividend, uint32_t divisor) {
+  return dividend < divisor ? 0 : dividend / divisor;
+}
 
 // A place in the grid of clusters' tiles.
 struct Cell {
@@ -53,7 +56,7 @@ struct Cell {
 KS_HOST_DEVICE inline Cell BandedCell(uint32_t index, uint32_t rows, uint32_t columns,
                                       uint32_t band) {
   band = std::min(band, columns);
-  const uint32_t which = index / (band * rows);
+  const uint32_t which = Quotient(index, band * rows);
   const uint32_t within = index - which * band * rows;
   const uint32_t width = std::min(band, columns - which * band);
   const uint32_t row = within / width;

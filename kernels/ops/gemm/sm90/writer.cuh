@@ -17,7 +17,6 @@ struct Destination {
   DType dtype;
   bool transposed;  // A tile's columns are rows here.
   bool aligned;     // Rows start at multiples of 16 bytes.
-  L2Hint hint;
 
   static Result<Destination> Make(void* data, DType dtype, int64_t matrices, int64_t rows,
                                   int64_t columns, bool transposed) {
@@ -27,8 +26,7 @@ struct Destination {
                         static_cast<int>(columns),
                         dtype,
                         transposed,
-                        columns * SizeOf(dtype) % 16 == 0,
-                        L2Hint::kNormal};
+                        columns * SizeOf(dtype) % 16 == 0};
     if (made.aligned && dtype != DType::kF32) {
       KS_ASSIGN_OR_RETURN(made.map, MakeTensorMap(data, dtype,
                                                   {{columns, 1, kSquare},
@@ -51,12 +49,12 @@ struct Destination {
 };
 
 // One per consumer thread. 16-bit results are rounded into spare registers, which frees the sums
-// at once, and then leave one square per k-block of the next tile.
+// at once, and then leave square by square, between the next tile's k-blocks.
 class Writer {
  public:
-  // `staging` has room for two squares.
+  // `staging` has room for one square.
   __device__ Writer(const Destination& to, uint8_t* staging, int consumer)
-      : to_(to), staging_(staging), barrier_(1 + consumer) {}
+      : to_(to), staging_(staging), consumer_(consumer) {}
 
   // Nothing may be pending.
   __device__ __forceinline__ void Take(Sums& sums, const Patch& patch) {
@@ -74,19 +72,32 @@ class Writer {
 
   __device__ bool pending() const { return done_ < patch_.columns; }
 
+  // How many of the next tile's k-blocks to start before the next Step. The consumers take turns,
+  // so that one always feeds the matrix units. The second saves a square for the end: it then lags,
+  // and has MMAs left to run while the first is between tiles.
+  __device__ int NextStepAfter(int k_blocks) const {
+    if (!pending()) return k_blocks;
+    if (consumer_ == 1 && done_ + kSquare >= patch_.columns) return k_blocks - 1;
+    const int gap = min(k_blocks / (kConsumers * kSquares), 2);
+    return gap * (done_ / kSquare * kConsumers + consumer_ + 1);
+  }
+
   // The whole warpgroup stores the next square.
   __device__ __forceinline__ void Step() {
-    uint8_t* const buffer = staging_ + buffer_offset_;
-    buffer_offset_ ^= kSquareBytes;
-    if (IsLeader()) WaitStoresRead<1>();
-    NamedSync(barrier_, kWarpgroupSize);
+    uint8_t* const buffer = staging_;
+    if (roomy_) {
+      staging_ += kSquareBytes;
+    } else {
+      WaitStoresRead();
+      NamedSync(1 + consumer_, kWarpgroupSize);
+    }
     if (to_.transposed) {
       Stage<true>(SharedAddress(buffer));
     } else {
       Stage<false>(SharedAddress(buffer));
     }
     FenceSharedForAsync();
-    NamedSync(barrier_, kWarpgroupSize);
+    NamedSync(1 + consumer_, kWarpgroupSize);
     const Patch square = to_.Orient({patch_.matrix, patch_.row, patch_.column + done_, patch_.rows,
                                      min(patch_.columns - done_, kSquare)});
     // TMA would clip a square at the matrix's edge, but not at a tile's.
@@ -94,24 +105,28 @@ class Writer {
       Copy<uint16_t>(buffer, square);
     } else if (square.rows < kSquare || square.columns < kSquare) {
       Copy<uint4>(buffer, square);
-    } else if (IsLeader()) {
-      TmaStore(to_.map, {square.column, square.row, square.matrix}, SharedAddress(buffer),
-               to_.hint);
+    } else if (threadIdx.x % kWarpgroupSize == done_ / kSquare * kWarpSize) {
+      // The warps take turns, as issuing holds one up.
+      TmaStore(to_.map, {square.column, square.row, square.matrix}, SharedAddress(buffer));
+      CommitStores();
     }
-    if (IsLeader()) CommitStores();  // Even an empty group, so that groups and buffers keep step.
     done_ += kSquare;
   }
 
-  // Shared memory must outlive the stores that read it.
-  __device__ void Close() {
-    if (IsLeader()) WaitStoresRead();
+  // After the last tile: gives each square a buffer of its own, so that none waits for the one
+  // before. Once both consumers are here, nothing else uses the ring.
+  __device__ void SpreadOver(uint8_t* ring) {
+    NamedSync(1 + kConsumers, kConsumers * kWarpgroupSize);
+    staging_ = ring + consumer_ * kSquares * kSquareBytes;
+    roomy_ = true;
   }
+
+  // Shared memory must outlive the stores that read it.
+  __device__ void Close() { WaitStoresRead(); }
 
  private:
   static constexpr int kFragments = kMaxWidth / 16;
   static constexpr int kSquareFragments = kSquare / 16;
-
-  __device__ static bool IsLeader() { return threadIdx.x % kWarpgroupSize == 0; }
 
   template <typename T>
   __device__ __forceinline__ void Round(const Sums& sums) {
@@ -175,11 +190,11 @@ class Writer {
 
   const Destination& to_;
   uint8_t* staging_;
-  int barrier_;
+  int consumer_;
   uint32_t held_[kFragments][4];
-  Patch patch_ = {};
-  int done_ = 0;  // Columns of the patch.
-  int buffer_offset_ = 0;
+  Patch patch_ = {.columns = kSquare};  // At first a square of no rows, for a dry run.
+  int done_ = 0;                        // Columns of the patch.
+  bool roomy_ = false;
 };
 
 }  // namespace kernelserve::sm90::matmul

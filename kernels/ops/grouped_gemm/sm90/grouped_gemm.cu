@@ -13,34 +13,24 @@ namespace {
 
 using grouped_gemm::GroupTable;
 using grouped_gemm::Params;
-using GroupedProduct = Product<GroupedScheduler, TmaLoader, KMajorMultiplier, NoEpilogue>;
+using GroupedProduct = Product<GroupedScheduler, TmaLoader, Multiplier<false>, NoEpilogue>;
 
-struct Variant {
-  const char* name;
-  int width;
-  bool paired;
-};
+constexpr const char* kSingle = "128x256";
+constexpr const char* kPair = "128x256_2x1";
+constexpr uint32_t kBand = 8;  // Tiles of an expert's rows.
+constexpr int kBoxRows = 32;
 
-constexpr Variant kWidePair = {"128x256_pair", 256, true};
-constexpr Variant kWide = {"128x256", 256, false};
-constexpr Variant kNarrow = {"128x64", 64, false};  // More stages, for streaming the weights.
-
-constexpr uint32_t kBand = 8;
-
-// Only the mean size of an expert is known here.
-Variant ChooseVariant(const Params& params, int sms, const std::string& config) {
-  for (const Variant& variant : {kWidePair, kWide, kNarrow}) {
-    if (config == variant.name) return variant;
-  }
-  if (params.rows <= params.groups * kNarrow.width / 4) return kNarrow;
-  return sms > 1 && params.n > kTileRows ? kWidePair : kWide;
+// Whether two blocks should share each tile of x. Only the mean size of an expert is known here.
+bool ChoosePair(const Params& params, int sms, const std::string& config) {
+  if (!config.empty()) return config == kPair;
+  return sms > 1 && params.n > kTileRows && params.rows > params.groups * kWidthStep;
 }
 
 class Launcher {
  public:
-  Launcher(const Params& params, const Variant& variant, int sms)
+  Launcher(const Params& params, bool paired, int sms)
       : params_(params),
-        variant_(variant),
+        paired_(paired),
         w_{Major::kK, params.n, params.k, params.groups},
         x_{Major::kK, params.rows, params.k},
         cell_rows_(CeilDiv(params.n, kTileRows * cluster_size())),
@@ -53,7 +43,7 @@ class Launcher {
   int64_t workspace_bytes() const { return workspace_.bytes(); }
 
   int64_t max_items() const {
-    return GroupTable::MaxTiles(params_.groups, params_.rows, variant_.width) * cell_rows_;
+    return GroupTable::MaxTiles(params_.groups, params_.rows, kMaxWidth) * cell_rows_;
   }
 
   // As if every tile were of the greatest width.
@@ -66,14 +56,14 @@ class Launcher {
 
   Status operator()(const LaunchArgs& args) const {
     const GroupTable table = {args.workspace_at<grouped_gemm::GroupStart>(0), params_.groups,
-                              variant_.width};
+                              kMaxWidth};
     GroupedProduct product = {
-        .layout = StageLayout::For(kTileRows, variant_.width),
+        .layout = StageLayout::For(kTileRows, kMaxWidth),
         .cluster_size = cluster_size(),
-        .multiplier = {params_.dtype == DType::kF16},
+        .multiplier = {params_.dtype, Major::kK, Major::kK},
         .scheduler = {table, static_cast<int>(params_.n), static_cast<uint32_t>(cell_rows_), kBand,
                       static_cast<int>(CeilDiv(params_.k, kBlockK)), static_cast<int>(clusters_),
-                      variant_.paired},
+                      paired_},
     };
     KS_ASSIGN_OR_RETURN(product.loader, PrepareLoader(args));
     KS_ASSIGN_OR_RETURN(product.destination, Destination::Make(args.outputs[0], params_.out_dtype,
@@ -84,24 +74,23 @@ class Launcher {
   }
 
  private:
-  int cluster_size() const { return variant_.paired ? 2 : 1; }
+  int cluster_size() const { return paired_ ? 2 : 1; }
 
   Result<TmaLoader> PrepareLoader(const LaunchArgs& args) const {
-    constexpr int kBoxRows = 32;
     KS_ASSIGN_OR_RETURN(const void* w, Repacked(args.inputs[grouped_gemm::kW], w_,
                                                 args.workspace_at<void>(w_offset_), args.stream));
     KS_ASSIGN_OR_RETURN(const void* x, Repacked(args.inputs[grouped_gemm::kX], x_,
                                                 args.workspace_at<void>(x_offset_), args.stream));
-    const L2Hint hint = variant_.width == kNarrow.width ? L2Hint::kEvictFirst : L2Hint::kNormal;
     TmaLoader loader;
-    KS_ASSIGN_OR_RETURN(loader.left, Source::Make(w, w_, kTileRows, false, hint));
-    KS_ASSIGN_OR_RETURN(loader.right,
-                        Source::Make(x, x_, kBoxRows, variant_.paired, L2Hint::kNormal));
+    KS_ASSIGN_OR_RETURN(loader.left,
+                        Source::Make(w, w_, kTileRows, 1, L2Hint::kNormal, Fetch::kTwoLines));
+    KS_ASSIGN_OR_RETURN(loader.right, Source::Make(x, x_, kBoxRows, cluster_size(), L2Hint::kNormal,
+                                                   Fetch::kTwoLines));
     return loader;
   }
 
   Params params_;
-  Variant variant_;
+  bool paired_;
   FactorLayout w_;
   FactorLayout x_;
   int64_t cell_rows_;
@@ -122,11 +111,11 @@ Result<Plan> PlanGrouped(const Problem& problem, const DeviceInfo& device,
   if (std::max({params.rows, params.n, params.k}) > kMaxExtent) {
     return Decline("it needs T, N and K of at most ", kMaxExtent);
   }
-  const Variant variant = ChooseVariant(params, sms, options.config);
-  if (variant.paired && sms < 2) return Decline("a pair of blocks needs num_sms of 2 or more");
-  const Launcher launcher(params, variant, sms);
+  const bool paired = ChoosePair(params, sms, options.config);
+  if (paired && sms < 2) return Decline("a pair of blocks needs num_sms of 2 or more");
+  const Launcher launcher(params, paired, sms);
   if (launcher.max_items() > kMaxExtent) return Decline("it needs at most ", kMaxExtent, " tiles");
-  return Plan{.config = variant.name,
+  return Plan{.config = paired ? kPair : kSingle,
               .workspace_bytes = launcher.workspace_bytes(),
               .estimated_seconds = launcher.EstimatedSeconds(device),
               .launch = launcher};
@@ -139,7 +128,7 @@ const bool kRegistered = RegisterKernel({
     .backend = Backend::kCuda,
     .arch = kArch,
     .priority = kTunedPriority,
-    .configs = {kWidePair.name, kWide.name, kNarrow.name},
+    .configs = {kPair, kSingle},
     .plan = PlanGrouped,
 });
 

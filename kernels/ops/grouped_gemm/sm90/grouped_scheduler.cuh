@@ -15,9 +15,12 @@ namespace kernelserve::sm90::matmul {
 // Passes one number at a time from the first block of a cluster to the second.
 class Mailbox {
  public:
+  // Called by the whole warp that will use it.
   __device__ void Init() {
-    ring_.Init(1);
     parity_ = 0;
+    if (ElectOne()) ring_.Init(1);
+    FenceBarrierInit();
+    __syncwarp();
   }
 
   __device__ void Send(int value) {
@@ -40,6 +43,11 @@ class Mailbox {
     return value;
   }
 
+  // The sender's block must outlive the last receipt.
+  __device__ void Close() {
+    if (ClusterRank() == 0) ring_.empty[0].Wait(parity_ ^ 1);
+  }
+
  private:
   Ring<1> ring_;
   uint32_t parity_;
@@ -58,7 +66,7 @@ struct GroupedScheduler {
   int clusters;
   bool paired;  // The two blocks share x.
 
-  __device__ int Next(int index, Mailbox& mailbox) const {
+  __device__ int Next(int /*index*/, Mailbox& mailbox) const {
     if (paired && ClusterRank() == 1) return mailbox.Receive();
     const int next = clusters + atomicAdd(table.counter(), 1);
     if (paired) mailbox.Send(next);
