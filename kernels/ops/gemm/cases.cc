@@ -85,11 +85,11 @@ void AddLayouts(std::vector<Case>& cases) {
   for (const DType dtype : {kF32, kF16, kBF16}) {
     for (const char* layout : {"nn", "nt", "tn", "tt"}) {
       Gemm("aligned", dtype, layout, 136, 264, 72).OnHopper().AddTo(cases);
-      Gemm("odd", dtype, layout, 131, 67, 45).AddTo(cases);
+      Gemm("odd", dtype, layout, 131, 67, 45).OnHopper().AddTo(cases);
     }
     Gemm("one_tile", dtype, "nt", 128, 256, 64).OnHopper().AddTo(cases);
-    Gemm("odd_n", dtype, "nt", 64, 129, 64).AddTo(cases);
-    Gemm("odd_k", dtype, "nn", 64, 128, 67).AddTo(cases);
+    Gemm("odd_n", dtype, "nt", 64, 129, 64).OnHopper().AddTo(cases);
+    Gemm("odd_k", dtype, "nn", 64, 128, 67).OnHopper().AddTo(cases);
   }
   Gemm("cpu_tiles", kF32, "tn", 259, 11, 517).AddTo(cases);
   Gemm("cpu_tiles", kF16, "nt", 11, 259, 517).AddTo(cases);
@@ -139,7 +139,9 @@ void AddBatches(std::vector<Case>& cases) {
 
 void AddEpilogues(std::vector<Case>& cases) {
   for (const DType dtype : {kF32, kBF16}) {
-    const auto base = [&](std::string_view name) { return Gemm(name, dtype, "nt", 72, 136, 40); };
+    const auto base = [&](std::string_view name) {
+      return Gemm(name, dtype, "nt", 72, 136, 40).OnHopper();
+    };
     base("alpha").Set("alpha", -0.375).AddTo(cases);
     base("bias").With("c", {136}).AddTo(cases);
     base("addmm").With("c", {72, 136}).Set("alpha", 0.5).Set("beta", -2.0).AddTo(cases);
@@ -284,6 +286,13 @@ void AddMedium(std::vector<Case>& cases) {
           .Batched({}, {61})
           .With("c", {7, 264, 520})
           .WithTyped("c_index", kI32, {61}, Integers(3, 0, 6)));
+  // Deep enough that a tile's stores are spread over the whole of the next tile.
+  add(Gemm("waves_deep", kBF16, "nt", 2824, 4360, 1096)
+          .With("c", {4360}, Integers(3, -9, 9))
+          .Set("activation", "relu")
+          .Exact()
+          .OnHopper());
+  add(Gemm("waves_to_f32", kF16, "nt", 2824, 4360, 136).Set("out_dtype", "f32").Exact().OnHopper());
   add(Gemm("repeated", kBF16, "nt", 2568, 3080, 64).OnHopper().Repeats(500));
   add(Gemm("decode", kBF16, "nt", 16, 6152, 2056).OnHopper().Repeats(20));
   add(Gemm("few_tiles", kF16, "nt", 120, 1032, 4104).OnHopper().Repeats(20));
