@@ -82,6 +82,7 @@ Registry& Registry::Global() {
   return *registry;
 }
 
+// NOLINTNEXTLINE(performance-unnecessary-value-param): the check misses the move in try_emplace.
 Status Registry::AddOp(OpDef op) {
   if (op.inputs.size() > kMaxInputs || op.outputs.size() > kMaxOutputs) {
     return InvalidArgument("operator ", Quote(op.name), " has more than ", kMaxInputs,

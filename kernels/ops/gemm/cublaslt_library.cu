@@ -37,6 +37,7 @@ namespace {
   X(MatrixLayoutSetAttribute)
 
 struct Library {
+// NOLINTNEXTLINE(bugprone-macro-parentheses): the argument is a declarator.
 #define KS_LT_DECLARE(name) decltype(&cublasLt##name) name = nullptr;
   KS_LT_FUNCTIONS(KS_LT_DECLARE)
 #undef KS_LT_DECLARE
@@ -160,7 +161,7 @@ class Context {
     static auto* const contexts = new std::map<int, Context>;
     static std::mutex mutex;
     if (!library.ok()) return library.status();
-    const int index = std::atoi(device.id.c_str() + device.id.find(':') + 1);
+    const int index = std::stoi(device.id.substr(device.id.find(':') + 1));
     KS_RETURN_IF_ERROR(gpu::SelectDevice(index));
     const std::scoped_lock lock(mutex);
     if (!contexts->contains(index)) {
@@ -191,6 +192,7 @@ class Context {
  private:
   Result<LtPlan> Choose(const LtProblem& problem) const {
     // The heuristic only looks at a bias's alignment.
+    // NOLINTNEXTLINE(performance-no-int-to-ptr)
     const auto* const some_bias = reinterpret_cast<const void*>(kAlignment);
     KS_ASSIGN_OR_RETURN(const auto operation, MakeOperation(lt_, problem, some_bias));
     KS_ASSIGN_OR_RETURN(const auto preference, MakePreference(lt_, problem));
@@ -224,7 +226,7 @@ class Context {
   }
 
   const Library lt_;
-  const cublasLtHandle_t handle_;
+  cublasLtHandle_t handle_;
   std::mutex mutex_;
   std::map<LtProblem, LtPlan> plans_;
   std::deque<std::map<LtProblem, LtPlan>::iterator> oldest_first_;

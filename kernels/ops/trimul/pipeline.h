@@ -40,7 +40,7 @@ class Pipeline {
 
   Params p_;
   std::vector<DType> dtypes_;  // Of each input; f32 where absent.
-  int64_t batches_ = 1;  // Of a slice.
+  int64_t batches_ = 1;        // Of a slice.
   int64_t side_ = 1;
   int64_t chunk_ = 1;
   struct {
