@@ -1,0 +1,62 @@
+"""The client of kernelserve, a gRPC server for GPU kernels.
+
+with kernelserve.connect("localhost:50051") as ks:
+    w = ks.put(weights)
+    y = ks.run("gemm", {"a": x, "b": w}, trans_b=True)["out"]
+"""
+
+import importlib
+from types import ModuleType
+from typing import TYPE_CHECKING
+
+from kernelserve import checkpoints, ops
+from kernelserve._async import AsyncClient, AsyncResidentTensor, connect_async
+from kernelserve._client import Client, ResidentTensor
+from kernelserve._default import connect, default_client
+from kernelserve._errors import (
+    Cancelled,
+    DeadlineExceeded,
+    Error,
+    InvalidArgument,
+    NotFound,
+    ResourceExhausted,
+    Unavailable,
+    Unimplemented,
+)
+from kernelserve._progress import Progress
+from kernelserve._steps import Result, Step, StepResult, Timing
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AsyncClient",
+    "AsyncResidentTensor",
+    "Cancelled",
+    "Client",
+    "DeadlineExceeded",
+    "Error",
+    "InvalidArgument",
+    "NotFound",
+    "Progress",
+    "ResidentTensor",
+    "ResourceExhausted",
+    "Result",
+    "Step",
+    "StepResult",
+    "Timing",
+    "Unavailable",
+    "Unimplemented",
+    "checkpoints",
+    "connect",
+    "connect_async",
+    "default_client",
+    "ops",
+]
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> ModuleType:
+        """Imports PyTorch only for those who use `kernelserve.torch`."""
+        if name == "torch":
+            return importlib.import_module("kernelserve.torch")
+        raise AttributeError(f"module 'kernelserve' has no attribute {name!r}")

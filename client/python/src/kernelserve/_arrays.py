@@ -1,0 +1,125 @@
+"""Arrays as users bring them. PyTorch is imported only once a caller has asked for its tensors."""
+
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from kernelserve import _dlpack, _dtypes
+from kernelserve._dtypes import Array, DType
+from kernelserve._errors import InvalidArgument
+
+_STAND_INS = {"float64": "f32", "int8": "i32", "int16": "i32", "uint16": "i32", "uint32": "i64"}
+
+
+def is_torch(value: object) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.Tensor)
+
+
+def torch_device(values: Iterable[Any]) -> Any:
+    """Where the results of these inputs belong, or None if they should be NumPy arrays."""
+    return next((value.device for value in values if is_torch(value)), None)
+
+
+def to_torch(array: Array, device: Any = "cpu") -> Any:
+    """On the CPU the tensor shares the array's memory."""
+    import torch
+
+    name = array.dtype.name
+    tensor = torch.from_numpy(array.view(_dtypes.CARRIERS.get(name, array.dtype)))
+    # An older PyTorch has no e8m0. Operators take its bytes as u8 too.
+    return tensor.view(getattr(torch, name, tensor.dtype)).to(device)
+
+
+def _from_torch(tensor: Any) -> Array:
+    tensor = tensor.detach().cpu().resolve_neg()
+    name = str(tensor.dtype).removeprefix("torch.")
+    if name in _dtypes.CARRIERS:
+        carrier = getattr(sys.modules["torch"], _dtypes.CARRIERS[name].name)
+        return np.asarray(tensor.view(carrier).numpy()).view(_dtypes.parse(name))
+    return np.asarray(tensor.numpy())
+
+
+def to_numpy(value: Any, what: str) -> Array:
+    """Copies only what is not in the host's memory."""
+    try:
+        if is_torch(value):
+            return _from_torch(value)
+        if hasattr(value, "__dlpack__") and not isinstance(value, np.ndarray):
+            return _dlpack.to_array(value)
+        return np.asarray(value)
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
+        raise InvalidArgument(f"{what} cannot be read as an array: {error}") from error
+
+
+@cache
+def _say_float64_once() -> None:
+    warnings.warn("kernelserve computes float64 inputs as float32", stacklevel=1)
+
+
+def _wire_dtype(given: DType, wanted: object, what: str) -> DType:
+    native = given.newbyteorder("<") if given.byteorder == ">" else given
+    if native not in _dtypes.NAMES and given.name not in _STAND_INS:
+        raise InvalidArgument(
+            f"{what} has dtype {given}; the server takes {', '.join(_dtypes.NAMES.values())}"
+        )
+    dtype = _dtypes.parse(_STAND_INS.get(given.name, given.name))
+    if wanted is None:
+        if given.name == "float64":
+            _say_float64_once()
+        return dtype
+    target = _dtypes.parse(wanted)
+    if target != dtype and target not in _dtypes.FLOATING:
+        raise InvalidArgument(
+            f"{what} has dtype {given}, and can be converted only to f32, f16 or bf16"
+        )
+    return target
+
+
+def _split(array: Array, limit: int) -> Iterator[Array]:
+    if array.size <= limit:
+        yield array
+    elif (row := array.size // len(array)) > limit:
+        for part in array:
+            yield from _split(part, limit)
+    else:
+        for start in range(0, len(array), limit // row):
+            yield array[start : start + limit // row]
+
+
+@dataclass(frozen=True)
+class Source:
+    """An array to send, and the dtype that it travels in. It is tidied a block at a time."""
+
+    array: Array
+    dtype: DType
+
+    @staticmethod
+    def of(value: object, what: str, dtype: object = None) -> "Source":
+        array = to_numpy(value, what)
+        return Source(array, _wire_dtype(array.dtype, dtype, what))
+
+    @property
+    def nbytes(self) -> int:
+        return self.array.size * self.dtype.itemsize
+
+    def blocks(self, limit_bytes: int) -> Iterator[tuple[int, "Source"]]:
+        """Consecutive pieces, each with the offset of its bytes."""
+        whole = self.array.reshape(-1) if self.array.flags.c_contiguous else self.array
+        offset = 0
+        for part in _split(whole, limit_bytes // self.dtype.itemsize):
+            yield offset, Source(part, self.dtype)
+            offset += part.size * self.dtype.itemsize
+
+    def dense_bytes(self) -> Array:
+        return np.ascontiguousarray(self.array, self.dtype).reshape(-1).view(np.uint8)
+
+
+def spec(dtype: DType, shape: Iterable[int]) -> dict[str, Any]:
+    """The fields of a TensorSpec."""
+    return {"dtype": _dtypes.NUMBERS[dtype], "shape": list(shape)}

@@ -1,0 +1,126 @@
+"""The asyncio client: the blocking one on worker threads, with cancellation passed through."""
+
+import asyncio
+import contextvars
+from collections.abc import Callable, Generator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from kernelserve._client import Client, ResidentTensor
+from kernelserve._connection import CANCELLATION, Cancellation
+from kernelserve._dtypes import Array
+from kernelserve._steps import Result, Step
+from kernelserve._tensor import Resident
+
+T = TypeVar("T")
+
+# The loop's own executor is too small to fill with calls that wait on a network.
+_workers = ThreadPoolExecutor(256, "kernelserve")
+
+
+async def _offload(work: Callable[[], T]) -> T:
+    cancellation = Cancellation()
+    context = contextvars.copy_context()
+    context.run(CANCELLATION.set, cancellation)
+    try:
+        return await asyncio.wrap_future(_workers.submit(context.run, work))
+    except asyncio.CancelledError:
+        cancellation.cancel()
+        raise
+
+
+class AsyncResidentTensor(Resident):
+    """A `ResidentTensor` whose methods are awaited."""
+
+    def __init__(self, tensor: ResidentTensor) -> None:
+        super().__init__(tensor.handle, tensor.dtype, tensor.shape)
+        self._tensor = tensor
+
+    async def numpy(self, *, timeout: float | None = None) -> Array:
+        return await _offload(lambda: self._tensor.numpy(timeout=timeout))
+
+    async def torch(self, device: Any = "cpu", *, timeout: float | None = None) -> Any:
+        return await _offload(lambda: self._tensor.torch(device, timeout=timeout))
+
+    async def release(self) -> None:
+        await _offload(self._tensor.release)
+
+
+class AsyncClient:
+    """A `Client` whose methods are awaited. Cancelling a task cancels its call on the server."""
+
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    @property
+    def session(self) -> str:
+        return self._client.session
+
+    async def close(self) -> None:
+        await _offload(self._client.close)
+
+    async def __aenter__(self) -> "AsyncClient":
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def run(
+        self,
+        op: str,
+        inputs: Mapping[str, object],
+        /,
+        *,
+        timeout: float | None = None,
+        **options: Any,
+    ) -> Result:
+        return await self.run_steps([Step(op, inputs, **options)], timeout=timeout)
+
+    async def run_steps(self, steps: Sequence[Step], *, timeout: float | None = None) -> Result:
+        result = await _offload(lambda: self._client.run_steps(steps, timeout=timeout))
+        for step in result.steps:
+            for name, value in step.items():
+                if isinstance(value, ResidentTensor):
+                    step.outputs[name] = AsyncResidentTensor(value)
+        return result
+
+    async def put(
+        self, array: object, dtype: object = None, *, timeout: float | None = None
+    ) -> AsyncResidentTensor:
+        tensor = await _offload(lambda: self._client.put(array, dtype, timeout=timeout))
+        return AsyncResidentTensor(tensor)
+
+    async def zeros(self, shape: int | Sequence[int], dtype: object = "f32") -> AsyncResidentTensor:
+        return AsyncResidentTensor(await _offload(lambda: self._client.zeros(shape, dtype)))
+
+    async def attach(self, handle: str) -> AsyncResidentTensor:
+        return AsyncResidentTensor(await _offload(lambda: self._client.attach(handle)))
+
+    async def tensors(self) -> list[AsyncResidentTensor]:
+        return [AsyncResidentTensor(tensor) for tensor in await _offload(self._client.tensors)]
+
+    async def info(self) -> dict[str, Any]:
+        return await _offload(self._client.info)
+
+    async def ops(self) -> dict[str, dict[str, Any]]:
+        return await _offload(self._client.ops)
+
+
+class _Connecting:
+    def __init__(self, make: Callable[[], Client]) -> None:
+        self._make = make
+
+    def __await__(self) -> Generator[Any, None, AsyncClient]:
+        return self.__aenter__().__await__()
+
+    async def __aenter__(self) -> AsyncClient:
+        self._client = AsyncClient(await _offload(self._make))
+        return self._client
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._client.close()
+
+
+def connect_async(address: str | None = None, **options: Any) -> _Connecting:
+    """Gives an `AsyncClient`, under `await` or `async with`. The options are those of `Client`."""
+    return _Connecting(lambda: Client(address, **options))

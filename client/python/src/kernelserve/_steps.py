@@ -1,0 +1,87 @@
+"""The steps of a request, and their results."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+
+class Step:
+    """One operator's call, for `Client.run_steps`.
+
+    An input is an array, a resident tensor, an earlier step (for its first output) or
+    `step["name"]`. Inputs and attributes that are None are left out. `outputs` names those to get
+    back; by default the last step gives its usual ones, as do steps with `keep`, which leaves them
+    on the device. `attrs` is for attributes whose names cannot be keywords.
+    """
+
+    def __init__(
+        self,
+        op: str,
+        inputs: Mapping[str, object],
+        /,
+        *,
+        outputs: Sequence[str] | None = None,
+        keep: bool = False,
+        kernel: str | None = None,
+        attrs: Mapping[str, object] | None = None,
+        **attributes: object,
+    ) -> None:
+        self.op = op
+        self.inputs = {name: value for name, value in inputs.items() if value is not None}
+        self.outputs = [outputs] if isinstance(outputs, str) else outputs
+        self.keep = keep
+        self.kernel = kernel
+        given = {**(attrs or {}), **attributes}
+        self.attrs = {name: value for name, value in given.items() if value is not None}
+
+    def __getitem__(self, output: str) -> "StepOutput":
+        return StepOutput(self, output)
+
+
+@dataclass(frozen=True)
+class StepOutput:
+    step: Step
+    name: str
+
+
+@dataclass(frozen=True)
+class Timing:
+    """The server's times for a request. Chunked transfers are not part of them."""
+
+    queue_us: float
+    upload_us: float
+    kernel_us: float
+    download_us: float
+    total_us: float
+    overlapped: bool
+
+
+@dataclass(frozen=True, eq=False)
+class StepResult(Mapping[str, Any]):
+    """A step's outputs by name, and how they were computed."""
+
+    op: str
+    kernel: str
+    config: str
+    kernel_us: float
+    tflops: float
+    gbps: float
+    outputs: dict[str, Any]
+
+    def __getitem__(self, name: str) -> Any:
+        return self.outputs[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.outputs)
+
+    def __len__(self) -> int:
+        return len(self.outputs)
+
+
+@dataclass(frozen=True, eq=False)
+class Result(StepResult):
+    """The last step's result, with the whole request's."""
+
+    device: str
+    timing: Timing
+    steps: list[StepResult]

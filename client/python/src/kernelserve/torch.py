@@ -1,0 +1,219 @@
+"""PyTorch functions and modules that compute on the server, for inference.
+
+Results are on the input's device. `client` defaults to `kernelserve.default_client()`.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from kernelserve import _arrays, checkpoints
+from kernelserve._client import Client
+from kernelserve._default import default_client
+from kernelserve._errors import InvalidArgument, Unimplemented
+from kernelserve._weights import run_with_weights
+
+__all__ = ["TriMul", "scaled_dot_product_attention", "triangle_multiplicative_update"]
+
+_Weights = Mapping[tuple[str, ...], Tensor | None]
+
+# cuEquivariance's precisions, and ours.
+_PRECISIONS = {"none": "default", "default": "default", "tf32": "default"}
+_PRECISIONS |= {"tf32x3": "exact", "ieee": "exact", "exact": "exact"}
+
+
+class _ForwardOnly(torch.autograd.Function):
+    """Makes a backward pass fail, where it would otherwise leave gradients out in silence."""
+
+    @staticmethod
+    def forward(_context: Any, compute: Callable[[], Tensor], *_inputs: Tensor | None) -> Tensor:
+        return compute()
+
+    @staticmethod
+    def backward(*_: Any) -> NoReturn:
+        raise Unimplemented("kernelserve.torch computes no gradients")
+
+
+def _autocast(tensor: Tensor) -> Tensor:
+    kind = tensor.device.type
+    if torch.is_autocast_enabled(kind) and tensor.dtype != torch.float64:
+        return tensor.to(torch.get_autocast_dtype(kind))
+    return tensor
+
+
+def _broadcast(shapes: Iterable[tuple[int, ...]], what: str) -> tuple[int, ...]:
+    try:
+        return tuple(torch.broadcast_shapes(*shapes))
+    except RuntimeError as error:
+        raise InvalidArgument(f"{what} do not broadcast: {error}") from None
+
+
+def _one_batch_axis(tensor: Tensor, batch: tuple[int, ...], rank: int) -> Tensor:
+    """Broadcasts all but the last `rank` axes to `batch`, and merges them."""
+    inner = (1,) * (rank - tensor.ndim) + tuple(tensor.shape[-rank:])
+    return tensor.expand(*batch, *inner).reshape(math.prod(batch), *inner)
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    client: Client | None = None,
+) -> Tensor:
+    """`torch.nn.functional.scaled_dot_product_attention`, without dropout."""
+    if dropout_p != 0:
+        raise Unimplemented(f"dropout_p is {dropout_p}; attention has no dropout")
+    factors = [_autocast(tensor) for tensor in (query, key, value)]
+    rank = max(tensor.ndim for tensor in factors)
+    if min(tensor.ndim for tensor in factors) < 2:
+        raise InvalidArgument("query, key and value need at least 2 axes each")
+    batch = _broadcast([tensor.shape[:-3] for tensor in factors], "the batch axes")
+    q, k, v = (_one_batch_axis(tensor, batch, 3) for tensor in factors)
+    if not enable_gqa:
+        heads = _broadcast([t.shape[1:2] for t in (q, k, v)], "without enable_gqa, the heads")
+        q = q.expand(-1, *heads, -1, -1)
+    if k.shape[1] != v.shape[1]:
+        common = math.lcm(k.shape[1], v.shape[1])
+        k, v = (t.repeat_interleave(common // t.shape[1], dim=1) for t in (k, v))
+    mask = attn_mask
+    if mask is not None and (mask.ndim > 4 or (mask.ndim == 4 and len(batch) > 1)):
+        mask = _one_batch_axis(mask, batch, 3)
+
+    def compute() -> Tensor:
+        out = (client or default_client()).run(
+            "attention",
+            {"q": q, "k": k, "v": v, "mask": mask},
+            layout="bhsd",
+            scale=scale,
+            causal=bool(is_causal),
+            causal_align="top_left",
+        )["out"]
+        return out.reshape((*batch, *out.shape[1:])[-rank:]).to(q.dtype).detach()
+
+    return _ForwardOnly.apply(compute, query, key, value, attn_mask)
+
+
+def _trimul(
+    x: Tensor,
+    mask: Tensor | None,
+    weights: _Weights,
+    client: Client | None,
+    **attrs: Any,
+) -> Tensor:
+    if x.ndim < 3:
+        raise InvalidArgument(f"x has shape {list(x.shape)}; expected [...,N,N,D]")
+    batch = tuple(x.shape[:-3])
+    inputs = {"x": _one_batch_axis(_autocast(x), batch, 3)}
+    if mask is not None:
+        if _broadcast([mask.shape, x.shape[:-1]], "x and mask") != x.shape[:-1]:
+            raise InvalidArgument(f"mask is {list(mask.shape)}; expected {list(x.shape[:-1])}")
+        inputs["mask"] = _one_batch_axis(mask.expand(x.shape[:-1]), batch, 2)
+
+    def compute() -> Tensor:
+        out = run_with_weights(
+            client or default_client(), "trimul", inputs, weights, gate="after_projection", **attrs
+        )
+        return out.reshape(x.shape).to(inputs["x"].dtype).detach()
+
+    return _ForwardOnly.apply(compute, x, mask, *weights.values())
+
+
+def triangle_multiplicative_update(
+    x: Tensor,
+    direction: str = "outgoing",
+    mask: Tensor | None = None,
+    norm_in_weight: Tensor | None = None,
+    norm_in_bias: Tensor | None = None,
+    p_in_weight: Tensor | None = None,
+    p_in_bias: Tensor | None = None,
+    g_in_weight: Tensor | None = None,
+    g_in_bias: Tensor | None = None,
+    norm_out_weight: Tensor | None = None,
+    norm_out_bias: Tensor | None = None,
+    p_out_weight: Tensor | None = None,
+    p_out_bias: Tensor | None = None,
+    g_out_weight: Tensor | None = None,
+    g_out_bias: Tensor | None = None,
+    eps: float = 1e-5,
+    precision: object = None,
+    *,
+    client: Client | None = None,
+) -> Tensor:
+    """cuEquivariance's function of this name. The weights stay resident while they live."""
+    if p_in_weight is None or g_in_weight is None or p_out_weight is None or g_out_weight is None:
+        raise InvalidArgument("p_in_weight, g_in_weight, p_out_weight and g_out_weight are needed")
+    name = str(getattr(precision, "name", precision)).lower()
+    if name not in _PRECISIONS:
+        raise InvalidArgument(f"precision is {name!r}; expected one of {', '.join(_PRECISIONS)}")
+    if norm_in_weight is None:
+        norm_in_weight = torch.ones(p_in_weight.shape[-1])
+    if norm_out_weight is None:
+        norm_out_weight = torch.ones(p_out_weight.shape[-1])
+    modules = {
+        ("norm",): (norm_in_weight, norm_in_bias),
+        ("left_proj", "right_proj"): (p_in_weight, p_in_bias),
+        ("left_gate", "right_gate"): (g_in_weight, g_in_bias),
+        ("to_out_norm",): (norm_out_weight, norm_out_bias),
+        ("to_out",): (p_out_weight, p_out_bias),
+        ("out_gate",): (g_out_weight, g_out_bias),
+    }
+    weights = {
+        tuple(f"{module}.{kind}" for module in names): parameter
+        for names, pair in modules.items()
+        for kind, parameter in zip(("weight", "bias"), pair, strict=True)
+    }
+    return _trimul(
+        x, mask, weights, client, direction=direction, eps=eps, precision=_PRECISIONS[name]
+    )
+
+
+class TriMul(torch.nn.Module):
+    """A triangle multiplicative update. Its parameters are named as the operator's inputs.
+
+    `options` are the operator's attributes, such as `residual` and `eps`, or a `kernel`.
+    """
+
+    def __init__(
+        self,
+        weights: Mapping[str, Any],
+        *,
+        direction: str,
+        client: Client | None = None,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        self.direction, self.client, self.options = direction, client, options
+        for name, value in weights.items():
+            module, _, kind = name.partition(".")
+            if not hasattr(self, module):
+                self.add_module(module, torch.nn.Module())
+            data = _arrays.to_torch(_arrays.to_numpy(value, name).copy())
+            parameter = torch.nn.Parameter(data, requires_grad=False)
+            self.get_submodule(module).register_parameter(kind, parameter)
+
+    @classmethod
+    def from_state_dict(
+        cls,
+        state_dict: Mapping[str, Any],
+        prefix: str = "",
+        *,
+        direction: str,
+        layer: int | None = None,
+        **options: Any,
+    ) -> "TriMul":
+        """Copies the block that `kernelserve.checkpoints.trimul_weights` finds."""
+        weights = checkpoints.trimul_weights(state_dict, prefix, direction=direction, layer=layer)
+        return cls(weights, direction=direction, **options)
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        weights: _Weights = {(name,): value for name, value in self.named_parameters()}
+        return _trimul(x, mask, weights, self.client, direction=self.direction, **self.options)
