@@ -65,6 +65,8 @@ else
   check "ruff format" '\.pyi?$' ruff format --quiet --diff
   check ruff '\.pyi?$' ruff check --quiet
   check mypy '^bench/.*\.py$' mypy --no-error-summary
+  check "mypy on the Python package" '^client/python/pyproject.toml$' \
+    mypy --no-error-summary --config-file
   check shellcheck '\.sh$|^\.ci/run$' shellcheck
   tidy_cxx
   tidy_cuda

@@ -10,7 +10,7 @@ declare -A GROUP=(
   [build]="g++=g++ cmake=cmake ninja-build=ninja pkg-config=pkg-config protobuf-compiler=protoc
            libgrpc++-dev libprotobuf-dev prometheus-cpp-dev libopenblas-dev nlohmann-json3-dev
            libzip-dev libcli11-dev zlib1g-dev"
-  [test]="libgtest-dev libgmock-dev"
+  [test]="libgtest-dev libgmock-dev python3-venv"
   [package]="patchelf=patchelf"
   [lint]="git=git clang-format-22=clang-format-22 clang-tidy-22=clang-tidy-22
           shellcheck=shellcheck python3-venv"
@@ -43,13 +43,13 @@ install_packages() {
   "${apt[@]}" install --yes --no-install-recommends "$@" >/dev/null
 }
 
-install_python_linters() {
-  local wanted=scripts/lint-requirements.txt
-  cmp -s "$wanted" .venv/installed.txt && return
+install_python_packages() {
+  local wanted=scripts/$1-requirements.txt installed=.venv/installed-$1.txt
+  cmp -s "$wanted" "$installed" && return
   echo "Installing with pip, into .venv: $(xargs <"$wanted")"
-  python3 -m venv .venv
+  [[ -x .venv/bin/pip ]] || python3 -m venv .venv
   .venv/bin/pip install --quiet --requirement "$wanted"
-  cp "$wanted" .venv/installed.txt
+  cp "$wanted" "$installed"
 }
 
 [[ ${SETUP:-1} == 0 ]] && exit
@@ -60,4 +60,6 @@ for group in "$@"; do
   done
 done
 if ((${#missing[@]} > 0)); then install_packages "${missing[@]}"; fi
-if [[ " $* " == *" lint "* ]]; then install_python_linters; fi
+for group in lint test; do
+  if [[ " $* " == *" $group "* ]]; then install_python_packages "$group"; fi
+done

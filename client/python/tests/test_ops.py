@@ -1,0 +1,84 @@
+import ml_dtypes
+import numpy as np
+import pytest
+
+import kernelserve
+from kernelserve import ops
+from support import assert_close, normal
+
+pytestmark = pytest.mark.usefixtures("ks")
+
+
+def attention(q, k, v, scale, causal):
+    """Of one sequence, as [H,S,D]."""
+    scores = q.astype(np.float64) @ k.swapaxes(-1, -2) * scale
+    rows, columns = scores.shape[-2:]
+    weights = np.exp(scores) * (np.tri(rows, columns, columns - rows) if causal else 1)
+    return weights / weights.sum(-1, keepdims=True) @ v
+
+
+def quantized(ks, x, layout):
+    """Elements, scales, and the values that they stand for."""
+    natural = ks.run("quantize_mxfp8", {"x": x})
+    values = natural["out"].astype(np.float32) * natural["scale"].astype(np.float32).repeat(32, -1)
+    return natural["out"], ks.run("quantize_mxfp8", {"x": x}, sf_layout=layout)["scale"], values
+
+
+def test_products():
+    a, b, c = normal(2, 3, 5), normal(2, 5, 4), normal(4)
+    assert_close(ops.mm(a[0], b[0]), a[0] @ b[0])
+    assert_close(ops.bmm(a, b), a @ b)
+    assert_close(ops.addmm(c, a[0], b[0]), c + a[0] @ b[0])
+    assert_close(ops.addmm(c, a[0], b[0], beta=2, alpha=3), 2 * c + 3 * a[0] @ b[0])
+
+
+def test_a_resident_input_chooses_the_client():
+    a = normal(3, 3)
+    with kernelserve.Client() as other:
+        square = ops.mm(other.put(a), a, keep=True)
+        assert square.client is other
+        assert_close(square.numpy(), a @ a)
+        assert ops.mm(a, a, client=other, keep=True).client is other
+
+
+def test_out_is_filled_or_refused():
+    a, out = normal(3, 3), np.zeros((3, 3), np.float32).T
+    assert ops.mm(a, a, out=out) is out
+    assert_close(out, a @ a)
+    with pytest.raises(kernelserve.InvalidArgument, match=r"float16\[3, 3\]; expected float32"):
+        ops.mm(a, a, out=out.astype(np.float16))
+    with pytest.raises(kernelserve.InvalidArgument, match="exclude"):
+        ops.mm(a, a, out=out, keep=True)
+    with pytest.raises(kernelserve.InvalidArgument, match="must be a NumPy array"):
+        ops.mm(a, a, out=[])
+
+
+@pytest.mark.parametrize("layout", ["natural", "cublas_blocked"])
+def test_mxfp8_products(ks, layout):
+    x, x_scale, x_values = quantized(ks, normal(5, 64), layout)
+    w, w_scale, w_values = quantized(ks, normal(3, 7, 64), layout)
+    out = np.zeros((5, 7), ml_dtypes.bfloat16)
+    assert ops.mm_mxfp8(x, x_scale, w[1], w_scale[1], out, layout) is out
+    assert_close(out, x_values @ w_values[1].T, 2**-8)
+
+    out = ops.grouped_gemm_mxfp8(x, x_scale, w, w_scale, [2, 0, 3], num_sms=4, sf_layout=layout)
+    expected = np.vstack([x_values[:2] @ w_values[0].T, x_values[2:] @ w_values[2].T])
+    assert_close(out, expected, 2**-8)
+    with pytest.raises(kernelserve.InvalidArgument, match="split_sizes"):
+        ops.grouped_gemm_mxfp8(x, x_scale, w, w_scale, [2, 0, 2], sf_layout=layout)
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_flash_attn(causal):
+    q, k, v = normal(2, 3, 4, 16), normal(2, 3, 6, 16), normal(2, 3, 6, 16)
+    assert_close(ops.flash_attn(q, k, v, causal), attention(q, k, v, 0.25, causal))
+    assert_close(ops.flash_attn(q, k, v, causal, 0.1), attention(q, k, v, 0.1, causal))
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_flash_attn_varlen(causal):
+    q, k, v = normal(5, 2, 16), normal(9, 2, 16), normal(9, 2, 16)
+    out = ops.flash_attn_varlen(q, k, v, [0, 2, 5], [0, 5, 9], 3, 5, 0.1, causal)
+    for rows, keys in [(slice(0, 2), slice(0, 5)), (slice(2, 5), slice(5, 9))]:
+        sequence = (array.swapaxes(0, 1) for array in (q[rows], k[keys], v[keys]))
+        assert_close(out[rows].swapaxes(0, 1), attention(*sequence, 0.1, causal))

@@ -1,0 +1,54 @@
+import shutil
+import subprocess
+import zipfile
+
+import numpy as np
+import pytest
+from google.protobuf.descriptor_pb2 import FileDescriptorSet
+
+import kernelserve
+from kernelserve import _dtypes, _wire
+from support import PACKAGE, ROOT, python
+
+
+@pytest.mark.skipif(not shutil.which("protoc"), reason="needs protoc")
+def test_the_descriptors_match_the_protocol(tmp_path):
+    shipped, fresh = PACKAGE / "src/kernelserve/protocol.binpb", tmp_path / "fresh"
+    command = ["protoc", "-Iproto", "--include_imports", "kernelserve/v1/service.proto", "-o"]
+    subprocess.run([*command, fresh], cwd=ROOT, check=True)
+    old, new = (FileDescriptorSet.FromString(path.read_bytes()) for path in (shipped, fresh))
+    assert old == new, f"in {ROOT}, run: {' '.join(command)} {shipped}"
+
+
+def test_the_dtypes_match_the_protocol():
+    values = _wire._pool.FindEnumTypeByName("kernelserve.v1.DType").values[1:]
+    names = {_dtypes.NUMBERS[dtype]: name for dtype, name in _dtypes.NAMES.items()}
+    assert names == {value.number: value.name.lower() for value in values}
+
+
+@pytest.mark.parametrize("size", [1, 127, 128, 20_000])
+def test_hand_encoding_is_ordinary_protobuf(size):
+    data = np.arange(size).astype(np.uint8)
+    head = _wire.message("WriteTensorRequest", handle="h", offset=2**40)
+    whole = _wire.message("WriteTensorRequest", handle="h", offset=2**40, data=data.tobytes())
+    assert _wire.encode(head, [data]) == whole.SerializeToString()
+    assert _wire.decode("WriteTensorRequest", whole.SerializeToString()) == (head, [data.tobytes()])
+
+
+def test_the_version_is_the_servers(ks):
+    assert kernelserve.__version__ == ks.info()["version"]
+
+
+def test_the_wheel_is_pure_and_works_alone(tmp_path, monkeypatch):
+    backend = pytest.importorskip("flit_core.buildapi")
+    monkeypatch.chdir(PACKAGE)
+    wheel = tmp_path / backend.build_wheel(str(tmp_path))
+    assert wheel.name.endswith("py3-none-any.whl")
+    assert "kernelserve/py.typed" in zipfile.ZipFile(wheel).namelist()
+    script = """
+import sys
+sys.path.insert(0, sys.argv[1])
+import kernelserve
+print(kernelserve.__file__, kernelserve.connect().put([7]).numpy(), "torch" in sys.modules)
+"""
+    assert python("-c", script, wheel) == f"{wheel}/kernelserve/__init__.py [7] False\n"

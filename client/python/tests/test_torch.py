@@ -1,0 +1,146 @@
+import enum
+
+import numpy as np
+import pytest
+
+import kernelserve
+from blocks import NAMES, make_block, reference
+from support import assert_close, normal
+
+torch = pytest.importorskip("torch")
+remote = kernelserve.torch
+pytestmark = pytest.mark.usefixtures("ks")
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs CUDA")
+    return request.param
+
+
+def tensors(block, device="cpu"):
+    return {name: torch.tensor(array, device=device) for name, array in block.items()}
+
+
+@pytest.mark.parametrize(
+    "name", ["float32", "float16", "bfloat16", "float8_e4m3fn", "int64", "bool"]
+)
+def test_tensors_round_trip(ks, device, name):
+    x = (torch.randn(5, 3) * 4).to(getattr(torch, name)).to(device).T
+    resident = ks.put(x)
+    for back in (resident.torch(device), torch.from_dlpack(resident).to(device)):
+        assert back.dtype == x.dtype and torch.equal(back.float(), x.float())
+    assert torch.equal(torch.tensor(resident.numpy().astype(np.float32)), x.float().cpu())
+
+
+def test_other_producers_are_read_through_dlpack(ks, device):
+    x = torch.randn(4, 2, device=device).bfloat16()
+
+    class Producer:
+        __dlpack__ = staticmethod(x.__dlpack__)
+        __dlpack_device__ = staticmethod(x.__dlpack_device__)
+
+    assert torch.equal(ks.put(Producer()).torch(device), x)
+
+
+@pytest.mark.parametrize("size", [4, 3 << 20], ids=["inline", "chunked"])
+def test_results_follow_the_input(ks, device, size):
+    x = torch.randn(size, device=device, requires_grad=True)
+    out = ks.run("add", {"a": x, "b": ks.put(x)}, out_dtype=torch.bfloat16)["out"]
+    assert out.device == x.device and torch.equal(out, (x + x).bfloat16())
+
+
+def test_ops_fill_a_tensor(device):
+    a, out = torch.randn(3, 3), torch.zeros(3, 3, device=device)
+    assert kernelserve.ops.mm(a, a, out=out) is out
+    assert_close(out.cpu(), a @ a)
+
+
+@pytest.mark.parametrize(
+    ("q", "k", "v", "mask", "options"),
+    [
+        ((2, 4, 5, 8), (2, 4, 7, 8), (2, 4, 7, 16), None, {"is_causal": True, "scale": 0.2}),
+        ((2, 4, 5, 8), (2, 2, 7, 8), (2, 2, 7, 8), (5, 7), {"enable_gqa": True}),
+        ((2, 4, 5, 8), (2, 2, 7, 8), (2, 1, 7, 8), None, {"enable_gqa": True}),
+        ((2, 1, 5, 8), (1, 3, 7, 8), (1, 3, 7, 8), (2, 1, 1, 7), {}),
+        ((5, 8), (7, 8), (7, 8), (5, 7), {}),
+        ((3, 5, 8), (3, 7, 8), (7, 8), (3, 1, 7), {}),
+        ((2, 3, 2, 5, 8), (2, 3, 2, 7, 8), (2, 3, 2, 7, 8), (2, 1, 2, 5, 7), {}),
+        ((2, 3, 2, 5, 8), (2, 3, 2, 7, 8), (2, 3, 2, 7, 8), (3, 1, 1, 7), {}),
+    ],
+)
+def test_attention_matches_pytorch(device, q, k, v, mask, options):
+    inputs = [torch.randn(shape) for shape in (q, k, v)]
+    bias = mask and torch.randn(mask)
+    for given in [bias, bias > bias.amin(-1, keepdim=True)] if mask else [None]:
+        expected = torch.nn.functional.scaled_dot_product_attention(*inputs, given, **options)
+        moved = [None if tensor is None else tensor.to(device) for tensor in (*inputs, given)]
+        out = remote.scaled_dot_product_attention(*moved, **options)
+        assert out.device.type == device
+        assert_close(out.cpu(), expected)
+
+
+def test_attention_follows_autocast():
+    q = torch.randn(1, 2, 5, 8)
+    with torch.autocast("cpu", torch.bfloat16):
+        out = remote.scaled_dot_product_attention(q, q, q)
+        expected = torch.nn.functional.scaled_dot_product_attention(q, q, q)
+    torch.testing.assert_close(out, expected, atol=2e-2, rtol=2e-2)
+
+
+def test_attention_refuses_what_it_cannot_do():
+    q, k = torch.randn(1, 4, 5, 8, requires_grad=True), torch.randn(1, 2, 5, 8)
+    with pytest.raises(kernelserve.Unimplemented, match="dropout"):
+        remote.scaled_dot_product_attention(q, q, q, dropout_p=0.1)
+    with pytest.raises(kernelserve.InvalidArgument, match="enable_gqa"):
+        remote.scaled_dot_product_attention(q, k, k)
+    out = remote.scaled_dot_product_attention(q, q, q)
+    out += q
+    with pytest.raises(kernelserve.Unimplemented, match="no gradients"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("direction", ["outgoing", "incoming"])
+@pytest.mark.parametrize("batch", [(), (2,), (2, 3)])
+def test_the_cuequivariance_function(ks, device, direction, batch):
+    block = make_block("boltz", h=8) | {"p_in.bias": normal(16), "g_out.bias": normal(8)}
+    x, mask = normal(*batch, 5, 5, 8), normal(*batch[1:], 5, 5) > -0.5
+    given = tensors({name.replace(".", "_"): a for name, a in block.items()}, device)
+    given |= tensors({"x": x, "mask": mask}, device)
+    given |= {"direction": direction, "precision": enum.Enum("Precision", "IEEE").IEEE}
+    out = remote.triangle_multiplicative_update(**given)
+    assert_close(out.cpu(), reference("boltz", block, x, mask, direction), 1e-3)
+    handles = {tensor.handle for tensor in ks.tensors()}
+    assert torch.equal(remote.triangle_multiplicative_update(**given), out)
+    assert handles and {tensor.handle for tensor in ks.tensors()} == handles
+
+
+def test_the_cuequivariance_function_makes_up_no_matrices():
+    with pytest.raises(kernelserve.InvalidArgument, match="p_in_weight"):
+        remote.triangle_multiplicative_update(torch.zeros(2, 2, 8))
+
+
+@pytest.mark.parametrize("library", NAMES)
+def test_a_module_from_a_state_dict(device, library):
+    block, x, mask = make_block(library), normal(2, 5, 5, 8), normal(2, 5, 5) > -0.5
+    state = {f"m.{name}": tensor for name, tensor in tensors(block, device).items()}
+    with torch.inference_mode():
+        module = remote.TriMul.from_state_dict(state, "m", direction="incoming", residual=True)
+        out = module.to(device)(**tensors({"x": x, "mask": mask}, device))
+    assert_close(out.cpu(), x + reference(library, block, x, mask, "incoming"), 2e-2)
+
+
+def test_a_module_follows_its_parameters_and_restarts(own_server):
+    x = torch.randn(4, 4, 8)
+    with kernelserve.Client(own_server.address) as ks:
+        module = remote.TriMul.from_state_dict(make_block("boltz"), direction="outgoing", client=ks)
+        first = module(x)
+        handles = {tensor.handle for tensor in ks.tensors()}
+        module.to_out.weight.data *= 2
+        assert_close(module(x), 2 * first)
+        assert len(handles - {tensor.handle for tensor in ks.tensors()}) == 1
+        own_server.restart()
+        assert_close(module(x), 2 * first)
+        del module
+        assert ks.tensors() == []
