@@ -10,7 +10,7 @@ declare -A GROUP=(
   [build]="g++=g++ cmake=cmake ninja-build=ninja pkg-config=pkg-config protobuf-compiler=protoc
            libgrpc++-dev libprotobuf-dev prometheus-cpp-dev libopenblas-dev nlohmann-json3-dev
            libzip-dev libcli11-dev zlib1g-dev"
-  [test]="libgtest-dev libgmock-dev python3-venv"
+  [test]="libgtest-dev libgmock-dev python3-venv libb64-0d"
   [package]="patchelf=patchelf"
   [lint]="git=git clang-format-22=clang-format-22 clang-tidy-22=clang-tidy-22
           shellcheck=shellcheck python3-venv"
@@ -52,6 +52,15 @@ install_python_packages() {
   cp "$wanted" "$installed"
 }
 
+# PyPI's perf-analyzer needs a newer glibc than Debian 12's, but this old tritonclient holds the
+# program too. It loads libb64 and CUDA's runtime, with or without a GPU.
+install_perf_analyzer() {
+  [[ -d .venv/perf_analyzer ]] && return
+  echo "Installing with pip, into .venv: perf_analyzer"
+  .venv/bin/pip install --quiet --no-deps --target .venv/perf_analyzer \
+    tritonclient==2.51.0 nvidia-cuda-runtime-cu12==12.9.79
+}
+
 [[ ${SETUP:-1} == 0 ]] && exit
 missing=()
 for group in "$@"; do
@@ -63,3 +72,4 @@ if ((${#missing[@]} > 0)); then install_packages "${missing[@]}"; fi
 for group in lint test; do
   if [[ " $* " == *" $group "* ]]; then install_python_packages "$group"; fi
 done
+if [[ " $* " == *" test "* ]]; then install_perf_analyzer; fi

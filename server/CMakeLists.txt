@@ -14,12 +14,19 @@ add_custom_command(
   COMMAND protobuf::protoc -I rpc --cpp_out ${CMAKE_CURRENT_BINARY_DIR} ${standard_files}
   DEPENDS ${standard_files}
   WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
-add_custom_target(kernelserve_server_headers DEPENDS ${standard_headers})
+# Only the server speaks KServe, so its messages stay out of the library that clients load.
+add_custom_command(
+  OUTPUT inference/inference.pb.cc inference/inference.pb.h
+  COMMAND protobuf::protoc -I . --cpp_out ${CMAKE_CURRENT_BINARY_DIR} inference/inference.proto
+  DEPENDS ${KERNELSERVE_ROOT}/proto/inference/inference.proto
+  WORKING_DIRECTORY ${KERNELSERVE_ROOT}/proto)
+add_custom_target(kernelserve_server_headers DEPENDS ${standard_headers} inference/inference.pb.h)
 
-file(GLOB rpc_sources CONFIGURE_DEPENDS metrics/*.cc rpc/*.cc)
-add_library(kernelserve_server STATIC serve.cc stop_signal.cc ${rpc_sources} ${standard_sources})
+file(GLOB rpc_sources CONFIGURE_DEPENDS metrics/*.cc rpc/*.cc rpc/kserve/*.cc)
+add_library(kernelserve_server STATIC
+  serve.cc stop_signal.cc ${rpc_sources} ${standard_sources} inference/inference.pb.cc)
 target_include_directories(kernelserve_server SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
-set_property(SOURCE rpc/info_methods.cc PROPERTY
+set_property(SOURCE rpc/info_methods.cc rpc/kserve/models.cc PROPERTY
   COMPILE_DEFINITIONS KERNELSERVE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(kernelserve_server
   PUBLIC kernelserve_engine kernelserve_proto

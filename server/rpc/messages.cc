@@ -123,6 +123,12 @@ void FillOutput(const engine::Output& from, v1::Output& output,
 
 }  // namespace
 
+Status CheckId(std::string_view id) {
+  if (id.size() <= kMaxIdBytes) return {};
+  return InvalidArgument("the request's id has ", id.size(), " bytes, above the limit of ",
+                         kMaxIdBytes);
+}
+
 engine::HostBytes ToHostBytes(wire::Payload payload) {
   const auto owner = std::make_shared<const wire::Payload>(std::move(payload));
   engine::HostBytes bytes = {.owner = owner};
@@ -140,10 +146,7 @@ wire::BorrowedBytes Borrow(engine::PinnedBytes pinned) {
 Result<engine::RunRequest> ToEngine(const v1::RunRequest& request,
                                     std::vector<wire::Payload> payloads, size_t message_bytes,
                                     const engine::Limits& limits) {
-  if (request.id().size() > kMaxIdBytes) {
-    return InvalidArgument("the request's id has ", request.id().size(),
-                           " bytes, above the limit of ", kMaxIdBytes);
-  }
+  KS_RETURN_IF_ERROR(CheckId(request.id()));
   KS_RETURN_IF_ERROR(engine::CheckStepCount(limits, request.steps_size()));
   engine::RunRequest run = {.max_inline_bytes = request.max_inline_bytes()};
   run.steps.reserve(request.steps_size());

@@ -12,6 +12,7 @@
 namespace kernelserve::rpc {
 
 inline constexpr size_t kMaxIdBytes = 1024;
+Status CheckId(std::string_view id);
 
 engine::HostBytes ToHostBytes(wire::Payload payload);
 wire::BorrowedBytes Borrow(engine::PinnedBytes pinned);

@@ -9,6 +9,7 @@
 #include "proto/wire_channel.h"
 #include "server/engine/periodic.h"
 #include "server/rpc/call_queue.h"
+#include "server/rpc/kserve/methods.h"
 
 namespace kernelserve::rpc {
 namespace {
@@ -20,7 +21,8 @@ constexpr auto kGoodbyeTime = std::chrono::milliseconds(500);
 
 MethodTable AllMethods() {
   MethodTable table;
-  for (const auto& methods : {RunMethods(), TensorMethods(), InfoMethods(), StandardMethods()}) {
+  for (const auto& methods :
+       {RunMethods(), TensorMethods(), InfoMethods(), StandardMethods(), kserve::Methods()}) {
     for (const Method& method : methods) table[method.path] = method;
   }
   return table;

@@ -1,9 +1,9 @@
 // Run, RunStream and Benchmark.
 #include "proto/wire_channel.h"
 #include "proto/wire_convert.h"
-#include "server/engine/guarded.h"
 #include "server/rpc/messages.h"
 #include "server/rpc/methods.h"
+#include "server/rpc/pipelined.h"
 
 namespace kernelserve::rpc {
 namespace {
@@ -92,63 +92,19 @@ class RunHandler final : public RunHandlerBase {
   }
 };
 
-class RunStreamHandler final : public RunHandlerBase {
+class RunStreamHandler final : public Pipelined<RunHandlerBase, Ticket> {
  public:
-  using RunHandlerBase::RunHandlerBase;
-
-  void OnStart() override {
-    call().set_rpc_label({});  // Each request is counted instead.
-    ReadMore();
-  }
-
-  Status OnMessage(const grpc::ByteBuffer& message) override {
-    const uint64_t slot = call().TakeSlot();
-    const auto respond = [this, slot](const Ticket& ticket, const RunResult& result) {
-      Respond(slot, ticket, result);
-      return Status();
-    };
-    Ticket ticket;
-    const Status status = engine::Guarded([&] { return Submit(message, ticket, respond); });
-    if (!status.ok()) Respond(slot, ticket, status);
-    ReadMore();
-    return {};
-  }
-
-  Status OnHalfClose() override {
-    call().Finish({});
-    return {};
-  }
-
-  Status OnSent() override {
-    ReadMore();
-    return {};
-  }
-
-  Status OnTick() override {
-    if (draining()) call().Finish(ShuttingDown());
-    return {};
-  }
+  using Pipelined::Pipelined;
 
  private:
-  static constexpr size_t kMaxUnanswered = 256;
+  std::string_view rpc_label() const override { return "RunStream"; }
 
-  // A caller who sends faster than it is served is slowed down, not refused.
-  void ReadMore() {
-    const size_t window = engine().congested() ? 1 : kMaxUnanswered;
-    if (call().unsent() < window) call().Read(Call::Patience::kUnlimited);
-  }
-
-  void Respond(uint64_t slot, const Ticket& ticket, const RunResult& result) {
-    call().service().metrics.CountRequest("RunStream", ticket.op, result.status().code(),
-                                          engine::ToMicros(Clock::now() - ticket.arrival) * 1e-6);
+  Result<Outgoing> Respond(const Ticket& ticket, const RunResult& result) override {
     v1::RunStreamResponse response;
-    if (result.ok()) {
-      call().Send(slot, Answer(ticket, *result, *response.mutable_result(), response));
-      return;
-    }
+    if (result.ok()) return Answer(ticket, *result, *response.mutable_result(), response);
     response.mutable_result()->set_id(ticket.id);
     *response.mutable_error() = wire::ToProto(result.status());
-    call().Send(slot, {wire::Encode(response)});
+    return Outgoing{wire::Encode(response)};
   }
 };
 

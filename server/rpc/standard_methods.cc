@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "proto/wire_channel.h"
+#include "server/rpc/kserve/methods.h"
 #include "server/rpc/methods.h"
 #include "standard/health.pb.h"
 #include "standard/reflection.pb.h"
@@ -22,7 +23,7 @@ using grpc::reflection::v1::ServerReflectionResponse;
 
 HealthCheckResponse HealthOf(const Service& service, std::string_view name) {
   HealthCheckResponse response;
-  if (!name.empty() && name != wire::kServiceName) {
+  if (!name.empty() && name != wire::kServiceName && name != kserve::kServiceName) {
     response.set_status(HealthCheckResponse::SERVICE_UNKNOWN);
   } else if (service.draining || !service.engine.health().ok()) {
     response.set_status(HealthCheckResponse::NOT_SERVING);
@@ -96,8 +97,8 @@ Result<ServerReflectionResponse> Reflect(const ServerReflectionRequest& request)
   response.set_valid_host(request.host());
   *response.mutable_original_request() = request;
   if (request.has_list_services()) {
-    for (const char* name :
-         {"grpc.health.v1.Health", "grpc.reflection.v1.ServerReflection", wire::kServiceName}) {
+    for (const char* name : {"grpc.health.v1.Health", "grpc.reflection.v1.ServerReflection",
+                             kserve::kServiceName, wire::kServiceName}) {
       response.mutable_list_services_response()->add_service()->set_name(name);
     }
   } else if (request.has_file_by_filename()) {

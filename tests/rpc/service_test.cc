@@ -243,6 +243,7 @@ TEST(Reflection, ListsAndDescribesTheService) {
                 nullptr);
     }
     EXPECT_TRUE(services.contains(wire::kServiceName));
+    EXPECT_TRUE(services.contains("inference.GRPCInferenceService"));
   }
 }
 

@@ -1,0 +1,66 @@
+// Operators as KServe's models.
+#pragma once
+
+#include <array>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "inference/inference.pb.h"
+#include "server/rpc/methods.h"
+
+namespace kernelserve::rpc::kserve {
+
+inline constexpr const char* kModelVersion = "1";
+
+// "OP", or "OP_DTYPE" for tools that take their inputs' dtypes from a model's description. The two
+// differ only in that description.
+struct Model {
+  const OpDef* op = nullptr;
+  std::optional<DType> dtype = std::nullopt;
+
+  std::string name() const { return dtype ? StrCat(op->name, "_", *dtype) : op->name; }
+};
+
+Result<Model> FindModel(const Registry& registry, std::string_view name, std::string_view version);
+
+struct Datatype {
+  DType dtype;
+  std::string_view name;
+  inference::DataType number;
+};
+
+// The protocol has no 8-bit floats, so those travel as their codes.
+const Datatype& DatatypeOf(DType dtype);
+Result<DType> ParseDatatype(std::string_view name);
+
+inline Status NoSharedMemory() {
+  return Unimplemented(
+      "this server does not support shared memory; send tensors in the request, or keep them "
+      "resident");
+}
+
+// Safe to call from any thread.
+class Statistics {
+ public:
+  void Record(const Model& model, const Result<engine::RunResult>& result, Clock::duration time);
+  inference::ModelStatistics Of(const Model& model);
+
+ private:
+  std::mutex mutex_;
+  std::map<std::string, inference::ModelStatistics> by_model_;
+};
+
+// For a handler that takes the statistics after its call.
+template <typename HandlerType>
+auto MakeWith(const std::shared_ptr<Statistics>& statistics) {
+  return [statistics](Call& call) { return std::make_unique<HandlerType>(call, statistics); };
+}
+
+std::vector<Method> InferMethods(const std::shared_ptr<Statistics>& statistics);
+
+}  // namespace kernelserve::rpc::kserve

@@ -1,0 +1,25 @@
+// An inference request as one step for the engine.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "server/rpc/kserve/models.h"
+
+namespace kernelserve::rpc::kserve {
+
+// Starts the parameter that names an input's resident tensor, or gives a kept output's handle.
+inline constexpr std::string_view kResident = "resident.";
+
+struct Inference {
+  engine::RunRequest run;
+  std::vector<std::string> release;  // Handles, for when it has succeeded.
+};
+
+// `raw` is the request's raw_input_contents. A timeout among the parameters shortens the caller's
+// deadline.
+Result<Inference> Translate(const inference::ModelInferRequest& request,
+                            std::vector<wire::Payload> raw, const OpDef& op,
+                            engine::TensorStore& store, engine::Caller& caller);
+
+}  // namespace kernelserve::rpc::kserve

@@ -1,0 +1,69 @@
+// A stream of requests that run at once and are answered in order.
+#pragma once
+
+#include "server/engine/guarded.h"
+#include "server/rpc/call.h"
+
+namespace kernelserve::rpc {
+
+// `Base` is a Handler with Submit(message, ticket, done). That notes in the ticket what it learns
+// of a request, and either fails or later calls done(ticket, result).
+template <typename Base, typename Ticket>
+class Pipelined : public Base {
+ public:
+  using Base::Base;
+
+  void OnStart() final {
+    this->call().set_rpc_label({});  // Each request is counted instead.
+    ReadMore();
+  }
+
+  Status OnMessage(const grpc::ByteBuffer& message) final {
+    const uint64_t slot = this->call().TakeSlot();
+    const auto respond = [this, slot](const Ticket& ticket,
+                                      const Result<engine::RunResult>& result) -> Status {
+      this->call().service().metrics.CountRequest(
+          rpc_label(), ticket.op, result.status().code(),
+          engine::ToMicros(Clock::now() - ticket.arrival) * 1e-6);
+      KS_ASSIGN_OR_RETURN(Outgoing answer, Respond(ticket, result));
+      this->call().Send(slot, std::move(answer));
+      return {};
+    };
+    Ticket ticket;
+    Status status = engine::Guarded([&] { return this->Submit(message, ticket, respond); });
+    if (!status.ok()) status = respond(ticket, status);
+    ReadMore();
+    return status;
+  }
+
+  Status OnHalfClose() final {
+    this->call().Finish({});
+    return {};
+  }
+
+  Status OnSent() final {
+    ReadMore();
+    return {};
+  }
+
+  Status OnTick() final {
+    if (this->draining()) this->call().Finish(ShuttingDown());
+    return {};
+  }
+
+ private:
+  static constexpr size_t kMaxUnanswered = 256;
+
+  virtual std::string_view rpc_label() const = 0;
+  // The answer to one request, which may have failed. An error here ends the stream.
+  virtual Result<Outgoing> Respond(const Ticket& ticket,
+                                   const Result<engine::RunResult>& result) = 0;
+
+  // A caller who sends faster than it is served is slowed down, not refused.
+  void ReadMore() {
+    const size_t window = this->engine().congested() ? 1 : kMaxUnanswered;
+    if (this->call().unsent() < window) this->call().Read(Call::Patience::kUnlimited);
+  }
+};
+
+}  // namespace kernelserve::rpc

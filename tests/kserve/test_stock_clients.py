@@ -1,0 +1,193 @@
+"""Unmodified tritonclient and perf_analyzer against a server process."""
+
+import csv
+import os
+import queue
+import subprocess
+
+import ml_dtypes
+import numpy as np
+import pytest
+import tritonclient.grpc as triton
+from safetensors.numpy import save_file
+from support import PROGRAM, ROOT, Server, assert_close, assert_same, normal
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+
+
+def codes(*shape):
+    return (np.arange(np.prod(shape)) % 97).astype(np.uint8).reshape(shape)
+
+
+def scales(*shape):
+    return np.full(shape, 125, np.uint8)
+
+
+LAYERS = ["left_proj", "right_proj", "left_gate", "right_gate", "out_gate", "to_out"]
+TRIMUL = {f"{layer}.weight": normal(8, 8) for layer in LAYERS}
+TRIMUL |= {"norm.weight": normal(8), "to_out_norm.weight": normal(8)}
+PRELOADED = {"head": normal(64, 32)} | {f"block.{name}": w for name, w in TRIMUL.items()}
+SPLITS = np.array([1, 3])
+CASES = {
+    "add": ({"a": normal(2, 3, dtype=np.float16), "b": normal(3, dtype=np.float16)}, {}),
+    "attention": (
+        {name: normal(1, 5, 2, 16) for name in "qkv"} | {"mask": normal(5, 5) > -1},
+        {"causal": True, "scale": 0.5},
+    ),
+    "dequantize_mxfp8": ({"x": codes(2, 32), "scale": scales(2, 1)}, {"out_dtype": "f32"}),
+    "gemm": ({"a": normal(4, 8), "b": normal(3, 8)}, {"trans_b": True, "alpha": "0.25"}),
+    "grouped_gemm": ({"x": normal(4, 8), "w": normal(2, 8, 8), "split_sizes": SPLITS}, {}),
+    "grouped_gemm_mxfp8": (
+        {"x": normal(4, 32), "w": codes(2, 8, 32), "w_scale": scales(2, 8, 1)}
+        | {"split_sizes": SPLITS},
+        {},
+    ),
+    "mm_mxfp8": ({"a": normal(4, 32), "b": codes(8, 32), "b_scale": scales(8, 1)}, {}),
+    "moe": (
+        {"x": normal(2, 8), "w_gate_up": normal(2, 16, 8), "w_down": normal(2, 8, 8)}
+        | {"ids": np.array([[1], [0]], np.int32), "weights": normal(2, 1)},
+        {},
+    ),
+    "quantize_mxfp8": ({"x": normal(3, 64)}, {"rounding": "ceil"}),
+    "topk_softmax": ({"logits": normal(3, 8)}, {"k": 2}),
+    "trimul": ({"x": normal(5, 5, 8), **TRIMUL}, {"direction": "incoming"}),
+}
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("server")
+    save_file(PRELOADED, folder / "weights.safetensors")
+    with Server(folder, "--preload", folder / "weights.safetensors") as started:
+        yield started
+
+
+@pytest.fixture
+def client(server):
+    with triton.InferenceServerClient(server.address) as connected:
+        yield connected
+
+
+def tensors(arrays):
+    inputs = []
+    for name, array in arrays.items():
+        inputs.append(triton.InferInput(name, array.shape, np_to_triton_dtype(array.dtype)))
+        inputs[-1].set_data_from_numpy(array)
+    return inputs
+
+
+@pytest.fixture(params=["unary", "stream"])
+def infer(request, client):
+    answers = queue.Queue()
+
+    def call(model, arrays, parameters):
+        if request.param == "unary":
+            return client.infer(model, tensors(arrays), parameters=parameters)
+        client.async_stream_infer(model, tensors(arrays), parameters=parameters)
+        result, error = answers.get(timeout=60)
+        if error:
+            raise error
+        return result
+
+    client.start_stream(lambda result, error: answers.put((result, error)))
+    return call
+
+
+def parameter(result, name):
+    return result.get_response().parameters[name].string_param
+
+
+def run_natively(server, folder, op, arrays, attrs):
+    np.savez(folder / "in.npz", **arrays)
+    files = ["--inputs", folder / "in.npz", "--out", folder / "out.npz"]
+    flags = [f"--attr={name}={value}" for name, value in attrs.items()]
+    subprocess.run([PROGRAM, "run", op, "--server", server.address, *files, *flags], check=True)
+    return dict(np.load(folder / "out.npz"))
+
+
+@pytest.mark.parametrize("op", CASES)
+def test_an_operator_answers_as_in_the_native_protocol(server, infer, tmp_path, op):
+    result = infer(op, *CASES[op])
+    assert parameter(result, "kernel").startswith(op + ".")
+    expected = run_natively(server, tmp_path, op, *CASES[op])
+    assert {output.name for output in result.get_response().outputs} == set(expected)
+    for name, array in expected.items():
+        assert_same(result.as_numpy(name), array)
+
+
+def test_a_cache_is_kept_changed_in_place_and_released(infer):
+    zeros = {"a": np.zeros((1, 4, 1, 8), np.float32), "b": np.zeros(1, np.float32)}
+    k_cache, v_cache = (
+        parameter(infer("add", zeros, {"keep.out": True}), "resident.out") for _ in range(2)
+    )
+    token = {"k": normal(1, 1, 8), "v": normal(1, 1, 8), "slots": np.array([2])}
+    infer("kv_append", token, {"resident.k_cache": k_cache, "resident.v_cache": v_cache})
+    last_use = ("add", {"b": zeros["b"]}, {"resident.a": v_cache, "release.a": True})
+    expected = zeros["a"].copy()
+    expected[0, 2] = token["v"][0]
+    assert_same(infer(*last_use).as_numpy("out"), expected)
+    with pytest.raises(InferenceServerException, match="it was released"):
+        infer(*last_use)
+
+
+def test_preloaded_tensors_are_used_by_name(infer):
+    a = normal(3, 64)
+    with pytest.raises(InferenceServerException, match="'haed' was not found"):
+        infer("gemm", {"a": a}, {"resident.b": "haed"})
+    for _ in range(2):
+        result = infer("gemm", {"a": a}, {"resident.b": "head", "release.b": True})
+        assert_close(result.as_numpy("out"), a @ PRELOADED["head"])
+    x = {"x": normal(5, 5, 8)}
+    by_prefix = infer("trimul", x, {"resident_prefix": "block"})
+    assert_same(by_prefix.as_numpy("out"), infer("trimul", x | TRIMUL, {}).as_numpy("out"))
+
+
+def test_large_bf16_tensors_travel_both_ways(infer):
+    a = normal(5, 1 << 20, dtype=ml_dtypes.bfloat16)
+    assert_same(infer("add", {"a": a, "b": a}, {}).as_numpy("out"), a + a)
+
+
+def test_models_are_listed_and_described(client):
+    assert client.is_server_live() and client.is_server_ready() and client.is_model_ready("gemm")
+    names = {model.name for model in client.get_model_repository_index().models}
+    assert names >= {*CASES, "kv_append", "gemm_bf16"}
+    assert names == {model.name for model in client.get_inference_statistics().model_stats}
+    typed = client.get_model_metadata("grouped_gemm_f16")
+    assert [port.datatype for port in typed.inputs] == ["FP16", "FP16", "INT32"]
+    config = client.get_model_config("attention").config
+    assert [port.name for port in config.input if not port.optional] == ["q", "k", "v"]
+    assert [port.name for port in config.output] == ["out", "lse"]
+
+
+def test_shared_memory_is_refused_and_not_advertised(client):
+    assert not [name for name in client.get_server_metadata().extensions if "memory" in name]
+    assert not client.get_system_shared_memory_status().regions
+    assert not client.get_cuda_shared_memory_status().regions
+    client.unregister_system_shared_memory()
+    client.unregister_cuda_shared_memory()
+    for register, arguments in [
+        (client.register_system_shared_memory, ("region", "/key", 64)),
+        (client.register_cuda_shared_memory, ("region", b"AAAA", 0, 64)),
+    ]:
+        with pytest.raises(InferenceServerException, match=r"UNIMPLEMENTED.*shared memory"):
+            register(*arguments)
+
+
+@pytest.mark.parametrize("mode", [[], ["--streaming"]])
+def test_perf_analyzer_measures_an_operator(server, client, tmp_path, mode):
+    home = ROOT / ".venv/perf_analyzer"
+    if not (home / "bin/perf_analyzer").exists():
+        assert "CI" not in os.environ
+        pytest.skip("perf_analyzer is not installed; run scripts/setup.sh test")
+
+    def successes():
+        return client.get_inference_statistics("gemm_f16").model_stats[0].inference_count
+
+    before = successes()
+    command = [home / "bin/perf_analyzer", "-i", "grpc", "-u", server.address, "-m", "gemm_f16"]
+    command += ["--shape", "a:16,32", "--shape", "b:32,8", "--request-count", "50", *mode]
+    command += ["-f", tmp_path / "report.csv"]
+    environment = {**os.environ, "LD_LIBRARY_PATH": str(home / "nvidia/cuda_runtime/lib")}
+    subprocess.run(command, env=environment, check=True, timeout=120)
+    (row,) = csv.DictReader((tmp_path / "report.csv").read_text().splitlines())
+    assert float(row["Inferences/Second"]) > 0
+    assert successes() - before >= 50
