@@ -1,0 +1,275 @@
+// The last pass. Each warpgroup takes a tile of t, transposes it into fragments, normalises it in
+// registers, and multiplies it by to_out, with the gate applied before or after.
+#include "kernels/ops/trimul/sm90/output_norm.cuh"
+#include "kernels/ops/trimul/sm90/output_rows.cuh"
+#include "kernels/ops/trimul/sm90/tile_pass.cuh"
+
+namespace kernelserve::trimul {
+namespace {
+
+constexpr int kBoxChannels = 64;
+// The one width, of both D and H, at which the gate is computed again rather than stored. There,
+// reading x costs no more than writing and reading the gate.
+constexpr int kRecomputedWidth = kChunkRows;
+
+using GateChunk = Fragment[kChunkSteps];
+
+struct FinishArgs {
+  CUtensorMap t;
+  PairInput input;
+  PairOutput output;
+  Tiling tiling;
+  PackedLayout layout;
+  WeightSource weights;
+  const uint4* gate;
+  bool gate_after;
+  int sum_exponent;
+  const float* mask_maxima;
+};
+
+template <int kChannels, int kOutputRun, bool kRecompute>
+struct FinishConfig {
+  static constexpr int kH = kChannels;
+  static constexpr int kRun = kOutputRun;
+  static constexpr bool kRecomputesGate = kRecompute;
+  static constexpr int kGroups = 2;
+  static constexpr int kDepth = kH <= 256 ? 2 : 1;  // Tiles of t in flight for each group.
+  // As many as fit beside t, or as the recomputed form needs.
+  static constexpr int kStages = kRecompute ? 4 : kH <= 128 ? 9 : kH <= 256 ? 5 : 7;
+  using Pass = TilePass<kGroups, kStages, kRecompute ? 136 : 24>;
+
+  struct Shared {
+    alignas(1024) std::byte t[kGroups][kDepth][kH * sm90::kRowBytes];
+    Pass::Ring ring;
+    std::conditional_t<kRecompute, InputNorm<kRecomputedWidth, kGroups, 4, 3>, char> norm;
+    sm90::Barrier t_loaded[kGroups][kDepth];
+    Tables tables;
+  };
+};
+
+// Sixteen bytes of data that is read once.
+__device__ void LoadStreaming(uint32_t (&words)[4], const uint4* global) {
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0,%1,%2,%3}, [%4], %5;"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(global), "l"(static_cast<uint64_t>(sm90::L2Hint::kEvictFirst)));
+}
+
+// t was scaled to fit f16, so the norm's eps is scaled by the square of that factor.
+__device__ float ScaledEps(const FinishArgs& args) {
+  constexpr float kLeast = 1e-30F;  // Keeps an all-zero row from becoming 0/0.
+  const int exponent = kProductExponent - args.weights.tables->product_bound - args.sum_exponent -
+                       2 * MaskExponent(args.mask_maxima);
+  const float eps = args.input.eps;
+  return eps > 0 ? fmaxf(ldexpf(eps, 2 * exponent), kLeast) : eps;
+}
+
+__device__ void MultiplyFragment(Fragment& values, const Fragment& factors) {
+#pragma unroll
+  for (int i = 0; i < 4; ++i) asm("mul.f16x2 %0, %0, %1;" : "+r"(values[i]) : "r"(factors[i]));
+}
+
+template <typename Config>
+class FinishWorker {
+  using Pass = Config::Pass;
+  static constexpr int kSteps = Config::kH / 16;
+
+ public:
+  __device__ FinishWorker(const FinishArgs& args, Config::Shared& shared, int group)
+      : args_(args), shared_(shared), weights_(shared.ring, args.weights), group_(group) {}
+
+  __device__ void Run() {
+    sm90::WaitForEarlierKernel();
+    for (int round = 0; round < Config::kDepth; ++round) Request(round);
+    eps_ = ScaledEps(args_);
+    Pass::ForEachTile(args_.tiling, group_, weights_,
+                      [&](int index, int round) { RunTile(index, round); });
+  }
+
+ private:
+  __device__ void RunTile(int index, int round) {
+    const PairTile tile(args_.tiling, index);
+    GateChunk gate;
+    if constexpr (Config::kRecomputesGate) {
+      ComputeGate(gate, round);
+    } else {
+      LoadGate(gate, index, 0);
+    }
+    Fragment t[kSteps];
+    Receive(t, round);
+    Request(round + Config::kDepth);
+    if (!args_.gate_after) ApplyGate(t, gate, index);
+
+    const int chunks = Config::kRecomputesGate ? 1 : args_.layout.output_chunks();
+    for (int chunk = 0; chunk < chunks; ++chunk) {
+      if (args_.gate_after && chunk > 0) LoadGate(gate, index, chunk);
+      Accumulator acc;
+      weights_.Multiply(acc, t);
+      AddOutputBias(acc, chunk);
+      if (args_.gate_after) ApplyGate(acc, gate);
+      StoreChunk<Config::kRun>(acc, tile, chunk, args_.input, args_.output);
+    }
+  }
+
+  __device__ void Request(int round) {
+    const int index = Pass::TileIndex(group_, round);
+    if (!IsGroupLeader() || index >= args_.tiling.tiles) return;
+    const PairTile tile(args_.tiling, index);
+    const uint32_t buffer = sm90::SharedAddress(shared_.t[group_][round % Config::kDepth]);
+    sm90::Barrier& loaded = shared_.t_loaded[group_][round % Config::kDepth];
+    loaded.ArriveExpecting(sizeof(shared_.t[0][0]));
+#pragma unroll
+    for (int channel = 0; channel < Config::kH; channel += kBoxChannels) {
+      sm90::TmaLoad(buffer + channel * sm90::kRowBytes, args_.t,
+                    {tile.column, tile.row, channel, tile.batch}, loaded,
+                    sm90::L2Hint::kEvictFirst);
+    }
+    if constexpr (!Config::kRecomputesGate) {
+      const int width = args_.layout.gate_width;
+      sm90::BulkPrefetch(args_.gate + StoredGateIndex(index, width), kTilePairs * width * 2);
+    }
+  }
+
+  __device__ void Receive(Fragment (&t)[kSteps], int round) {
+    const auto at = sm90::RingCursor<Config::kDepth>::At(round);
+    shared_.t_loaded[group_][at.stage].Wait(at.parity);
+    const uint32_t buffer = sm90::SharedAddress(shared_.t[group_][at.stage]);
+    NormalizeProducts(t, buffer, shared_.tables.norm_weight, shared_.tables.norm_bias, eps_);
+    // A barrier alone would let the next load overtake reads that queue behind global accesses.
+    sm90::FenceSharedForAsync();
+    SyncGroup(group_);
+  }
+
+  __device__ void ComputeGate(GateChunk& gate, int round) {
+    Fragment z[kRecomputedWidth / 16];
+    shared_.norm.Await(group_, round);
+    shared_.norm.Read(z);
+    shared_.norm.Release();
+    Accumulator acc;
+    weights_.Multiply(acc, z);
+    const float* biases =
+        shared_.tables.input_bias + 2 * kRecomputedWidth / kSideChannels * kChunkRows;
+#pragma unroll
+    for (int step = 0; step < kChunkSteps; ++step) {
+      GateFragment(gate[step], acc, biases, step);
+    }
+  }
+
+  __device__ void LoadGate(GateChunk& gate, int index, int chunk) {
+    const int width = args_.layout.gate_width;
+    const uint4* from =
+        args_.gate + StoredGateIndex(index, width) + chunk * kChunkSteps * sm90::kWarpgroupSize;
+#pragma unroll
+    for (int step = 0; step < kChunkSteps; ++step) {
+      // A gate of 64 is half a chunk; the other half then repeats it, and is not used.
+      const int stored = width < kChunkRows ? step % (kChunkSteps / 2) : step;
+      LoadStreaming(gate[step], from + stored * sm90::kWarpgroupSize);
+    }
+  }
+
+  // Before the projection. `gate` holds the first chunk.
+  __device__ void ApplyGate(Fragment (&t)[kSteps], GateChunk& gate, int index) {
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      if (step > 0 && step % kChunkSteps == 0) LoadGate(gate, index, step / kChunkSteps);
+      MultiplyFragment(t[step], gate[step % kChunkSteps]);
+    }
+  }
+
+  // After the projection.
+  __device__ static void ApplyGate(Accumulator& acc, const GateChunk& gate) {
+#pragma unroll
+    for (int i = 0; i < 4 * kChunkSteps; ++i) {
+      const float2 factors = gpu::Unpack2<gpu::Half>(gate[i / 4][i % 4]);
+      acc[2 * i] *= factors.x;
+      acc[2 * i + 1] *= factors.y;
+    }
+  }
+
+  __device__ void AddOutputBias(Accumulator& acc, int chunk) const {
+#pragma unroll
+    for (int step = 0; step < kChunkSteps; ++step) {
+      float sums[8];
+      AddBias(sums, acc, shared_.tables.output_bias + chunk * kChunkRows, step);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) acc[8 * step + i] = sums[i];
+    }
+  }
+
+  const FinishArgs& args_;
+  Config::Shared& shared_;
+  Pass::Weights weights_;
+  int group_;
+  float eps_ = 0;
+};
+
+template <typename Config>
+__global__ void __launch_bounds__(Config::Pass::kThreads, 1)
+    FinishKernel(const __grid_constant__ FinishArgs args) {
+  auto& shared = sm90::DynamicShared<typename Config::Shared>();
+  if (threadIdx.x == sm90::kWarpSize) {
+    sm90::PrefetchMap(args.t);
+    if constexpr (Config::kRecomputesGate) shared.norm.Init();
+    for (auto& of_group : shared.t_loaded) {
+      for (sm90::Barrier& loaded : of_group) loaded.Init(1);
+    }
+  }
+  // No pass writes x, so this can run ahead while the middle pass drains.
+  const auto normalize = [&](int warp, int warps) {
+    if constexpr (Config::kRecomputesGate)
+      shared.norm.Produce(args.input, args.tiling, warp, warps);
+  };
+  Config::Pass::Run(shared, args.weights, normalize,
+                    [&](int group) { FinishWorker<Config>(args, shared, group).Run(); });
+}
+
+template <typename Config>
+Status LaunchFinish(const Job& job, FinishArgs& args) {
+  // The gate's chunk is the last of the input matrix, so it directly precedes to_out.
+  const PackedLayout& layout = job.layout;
+  const int begin =
+      Config::kRecomputesGate ? layout.input_offset(layout.gate_chunk()) : layout.output_offset(0);
+  gpu::Grid grid = Config::Pass::template Plan<typename Config::Shared>(
+      job, args.tiling.tiles, begin, layout.tables_offset(), /*lag=*/0, args.weights);
+  grid.early_start = true;
+  return gpu::Launch(FinishKernel<Config>, grid, job.stream, args);
+}
+
+template <int kRun>
+Status LaunchForRun(const Job& job, FinishArgs& args) {
+  if (!job.stores_gate) return LaunchFinish<FinishConfig<kRecomputedWidth, kRun, true>>(job, args);
+  switch (job.params.h) {
+    case 64:
+      return LaunchFinish<FinishConfig<64, kRun, false>>(job, args);
+    case 128:
+      return LaunchFinish<FinishConfig<128, kRun, false>>(job, args);
+    case 256:
+      return LaunchFinish<FinishConfig<256, kRun, false>>(job, args);
+    default:
+      return LaunchFinish<FinishConfig<kMaxH, kRun, false>>(job, args);
+  }
+}
+
+}  // namespace
+
+bool CanRecomputeGate(const Params& params) {
+  return params.d == kRecomputedWidth && params.h == kRecomputedWidth;
+}
+
+Status Finish(const Job& job, const Planes& t) {
+  const Params& params = job.params;
+  FinishArgs args = {.t = {},
+                     .input = PairInput(job),
+                     .output = {job.out, params.out_dtype, job.layout.d, params.residual},
+                     .tiling = Tiling(job, t.window),
+                     .layout = job.layout,
+                     .weights = {},
+                     .gate = static_cast<const uint4*>(job.gate),
+                     .gate_after = params.gate_after,
+                     .sum_exponent = job.sum_exponent(),
+                     .mask_maxima = job.mask_maxima};
+  args.input.mask = args.input.mask_maxima = nullptr;  // The output is not masked.
+  KS_ASSIGN_OR_RETURN(args.t, t.Map(1, kBoxChannels, /*padded=*/true));
+  return params.out_dtype == DType::kF32 ? LaunchForRun<4>(job, args) : LaunchForRun<8>(job, args);
+}
+
+}  // namespace kernelserve::trimul

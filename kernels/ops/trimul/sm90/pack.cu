@@ -1,0 +1,187 @@
+// Builds the packed weights that packed.h describes.
+#include <array>
+
+#include "kernels/backends/gpu/elements.cuh"
+#include "kernels/backends/gpu/launch.cuh"
+#include "kernels/backends/gpu/reduce.cuh"
+#include "kernels/backends/sm90/sync.cuh"
+#include "kernels/backends/sm90/tile.cuh"
+#include "kernels/ops/trimul/sm90/packed.h"
+
+namespace kernelserve::trimul {
+namespace {
+
+using sm90::kWarpSize;
+
+struct Sources {
+  const void* data[kInputCount];
+  DType dtype[kInputCount];
+
+  // An absent bias is zero.
+  __device__ float operator()(int input, int index) const {
+    return data[input] == nullptr ? 0 : gpu::LoadFloat(data[input], dtype[input], index);
+  }
+};
+
+struct PackArgs {
+  Sources sources;
+  PackedLayout layout;
+  int x_element_bytes;
+  int out_run;   // The `run` of MemoryColumn for the output,
+  int gate_run;  // and for the output gate, which follows what it multiplies.
+  std::byte* packed;
+
+  __device__ Tables& tables() const {
+    return *reinterpret_cast<Tables*>(packed + layout.tables_offset());
+  }
+};
+
+// The run under which MemoryColumn changes nothing.
+constexpr int kFragmentRun = 2;
+
+// What a row of the packed input matrix is made from.
+struct InputRow {
+  int weight;  // An Input; its bias is the next one.
+  int channel;
+  int side;  // 0 or 1 for a row of a projection, -1 for a gate's.
+  bool present;
+};
+
+__device__ InputRow LocateInputRow(const PackArgs& args, int packed_row) {
+  const PackedLayout& layout = args.layout;
+  const int chunk = packed_row / kChunkRows;
+  if (chunk >= layout.gate_chunk()) {
+    const int channel = MemoryColumn(packed_row - layout.gate_chunk() * kChunkRows, args.gate_run);
+    return {kOutGateWeight, channel, -1, channel < layout.gate_width};
+  }
+  const int side = chunk / layout.side_chunks();
+  const int channel = chunk % layout.side_chunks() * kSideChannels + packed_row % kSideChannels;
+  if (packed_row % kChunkRows < kSideChannels) {
+    return {side == 0 ? kLeftProjWeight : kRightProjWeight, channel, side, true};
+  }
+  return {side == 0 ? kLeftGateWeight : kRightGateWeight, channel, -1, true};
+}
+
+// The least e with bound < 2^e. NaN and Inf need no scale: they spread anyway.
+__device__ int BoundExponent(float bound) {
+  constexpr int kLeast = -100;
+  return isfinite(bound) ? max(ilogbf(bound), kLeast) + 1 : 0;
+}
+
+__device__ void StoreWeight(std::byte* chunk, int row, int column, float value) {
+  const int within = column % kStageColumns;
+  std::byte* piece =
+      chunk + column / kStageColumns * kStageBytes + sm90::SwizzledOffset(row, within / 8);
+  reinterpret_cast<gpu::Half*>(piece)[within % 8] = gpu::FromFloat<gpu::Half>(value);
+}
+
+// W * (gamma * z + beta) + b is (W * gamma) * z + (W * beta + b). Everything is also halved,
+// because p * sigmoid(g) is computed as p/2 * (1 + tanh(g/2)).
+__device__ void PackInputRow(const PackArgs& args, int packed_row) {
+  const Sources& source = args.sources;
+  const InputRow row = LocateInputRow(args, packed_row);
+  const int d = args.layout.d;
+  const auto weight = [&](int k) {
+    return row.present ? source(row.weight, row.channel * d + k) : 0;
+  };
+  float squares = 0;
+  float shift = 0;
+  for (int k = sm90::LaneIndex(); k < d; k += kWarpSize) {
+    const float folded = weight(k) * source(kNormWeight, k);
+    squares += folded * folded;
+    shift += weight(k) * source(kNormBias, k);
+  }
+  squares = gpu::LaneSum<kWarpSize>(squares);
+  shift = gpu::LaneSum<kWarpSize>(shift) + (row.present ? source(row.weight + 1, row.channel) : 0);
+
+  int exponent = -1;
+  if (row.side >= 0) {
+    // A normalised row has length at most sqrt(D), which bounds any projection of it.
+    const int bound = BoundExponent(sqrtf(squares) * sqrtf(static_cast<float>(d)) + fabsf(shift));
+    exponent += kOperandExponent - bound;
+    if (sm90::LaneIndex() == 0)
+      args.tables().bound[row.side][row.channel] = static_cast<int16_t>(bound);
+  }
+  std::byte* chunk = args.packed + args.layout.input_offset(packed_row / kChunkRows);
+  for (int column = sm90::LaneIndex(); column < d; column += kWarpSize) {
+    const int k = NormalizedColumn(column, args.x_element_bytes);
+    StoreWeight(chunk, packed_row % kChunkRows, column,
+                ldexpf(weight(k) * source(kNormWeight, k), exponent));
+  }
+  if (sm90::LaneIndex() == 0)
+    args.tables().input_bias[TableSlot(packed_row)] = ldexpf(shift, exponent);
+}
+
+__device__ void PackOutputRow(const PackArgs& args, int packed_row) {
+  const int h = args.layout.h;
+  const int channel = MemoryColumn(packed_row, args.out_run);
+  const bool present = channel < args.layout.d;
+  std::byte* chunk = args.packed + args.layout.output_offset(packed_row / kChunkRows);
+  for (int k = sm90::LaneIndex(); k < h; k += kWarpSize) {
+    StoreWeight(chunk, packed_row % kChunkRows, k,
+                present ? args.sources(kToOutWeight, channel * h + k) : 0);
+  }
+  if (sm90::LaneIndex() == 0) {
+    args.tables().output_bias[TableSlot(packed_row)] =
+        present ? args.sources(kToOutBias, channel) : 0;
+  }
+}
+
+// A warp for each packed row.
+__global__ void PackRows(const __grid_constant__ PackArgs args) {
+  const auto row = static_cast<int>(gpu::GlobalThread() / kWarpSize);
+  const int input_rows = args.layout.input_chunks() * kChunkRows;
+  if (row < input_rows) {
+    PackInputRow(args, row);
+  } else {
+    PackOutputRow(args, row - input_rows);
+  }
+}
+
+// One warp, after PackRows.
+__global__ void PackChannels(const __grid_constant__ PackArgs args) {
+  Tables& tables = args.tables();
+  int largest = INT_MIN;
+  for (int c = sm90::LaneIndex(); c < args.layout.h; c += kWarpSize) {
+    tables.norm_weight[TableSlot(c)] = args.sources(kToOutNormWeight, c);
+    tables.norm_bias[TableSlot(c)] = args.sources(kToOutNormBias, c);
+    largest = max(largest, tables.bound[0][c] + tables.bound[1][c]);
+  }
+  largest = __reduce_max_sync(~0U, largest);
+  if (sm90::LaneIndex() == 0) tables.product_bound = largest;
+}
+
+}  // namespace
+
+Packing MakePacking(const Problem& problem) {
+  const Params params = ParamsOf(problem);
+  const int out_run = 16 / SizeOf(params.out_dtype);
+  PackArgs planned = {.sources = {},
+                      .layout = PackedLayout(params),
+                      .x_element_bytes = SizeOf(params.dtype),
+                      .out_run = out_run,
+                      .gate_run = params.gate_after ? out_run : kFragmentRun,
+                      .packed = nullptr};
+  std::vector<int> inputs;
+  for (int input = kNormWeight; input < kInputCount; ++input) {
+    inputs.push_back(input);
+    if (problem.has_input(input)) planned.sources.dtype[input] = problem.input(input).dtype;
+  }
+  const auto pack = [planned](const LaunchArgs& launch) {
+    constexpr int kRowsPerBlock = 8;
+    PackArgs args = planned;
+    std::copy_n(launch.inputs.begin(), kInputCount, args.sources.data);
+    args.packed = static_cast<std::byte*>(launch.packed);
+    const int rows = (args.layout.input_chunks() + args.layout.output_chunks()) * kChunkRows;
+    KS_RETURN_IF_ERROR(gpu::Launch(
+        PackRows, {.blocks = rows / kRowsPerBlock, .threads = kRowsPerBlock * kWarpSize},
+        launch.stream, args));
+    return gpu::Launch(PackChannels, {.blocks = 1, .threads = kWarpSize}, launch.stream, args);
+  };
+  return {.inputs = std::move(inputs),
+          .key = StrCat(planned.x_element_bytes, " ", planned.out_run, " ", params.gate_after),
+          .bytes = planned.layout.bytes(),
+          .pack = pack};
+}
+
+}  // namespace kernelserve::trimul

@@ -1,0 +1,191 @@
+// Plans the Hopper TriMul: which widths it takes, how it divides a problem that does not fit its
+// workspace, and the order of the passes.
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <utility>
+
+#include "kernels/backends/sm90/sync.cuh"
+#include "kernels/core/registry.h"
+#include "kernels/ops/trimul/sm90/passes.h"
+
+namespace kernelserve::trimul {
+namespace {
+
+// Batches beyond this much workspace wait their turn; the GPU is long full by then.
+constexpr int64_t kAmpleWorkspace = int64_t{2} << 30;
+// Keeps counts of tiles within 32 bits. One channel of such a plane is already 8 GiB.
+constexpr int64_t kMaxN = int64_t{1} << 16;
+constexpr int64_t kMaxBatch = int64_t{1} << 30;
+
+// The output is computed in slices of `batches` by `edge` by `edge` pairs.
+struct Slicing {
+  int batches;
+  int edge;
+};
+
+// The pairs whose projections are summed for these rows (a) or columns (b) of the output.
+Window OperandWindow(const Params& params, Span batches, Span edge) {
+  const Span all = {0, static_cast<int>(params.n)};
+  return params.incoming ? Window{batches, all, edge} : Window{batches, edge, all};
+}
+
+struct Workspace {
+  int64_t a, b, t, gate, mask_maxima, bytes;
+
+  Workspace(const Job& job, Slicing slicing) {
+    const Span batches = {0, slicing.batches};
+    const Span edge = {0, slicing.edge};
+    const Window operand = OperandWindow(job.params, batches, edge);
+    const Window result = {batches, edge, edge};
+    BufferLayout layout;
+    a = layout.Add(operand.Bytes(job.params.h));
+    b = layout.Add(operand.Bytes(job.params.h));
+    t = layout.Add(result.Bytes(job.params.h));
+    gate = layout.Add(job.stores_gate ? result.Bytes(job.layout.gate_width) : 0);
+    mask_maxima = layout.Add(job.mask_dtype == DType::kBool ? 0 : kMaskSlots * sizeof(float));
+    bytes = layout.bytes();
+  }
+};
+
+// Whole batches if one fits. Otherwise the fewest equal squares that do, which costs the right
+// side's projections once for each row of squares.
+Slicing ChooseSlicing(const Job& job, int64_t limit) {
+  const auto n = static_cast<int>(job.params.n);
+  const int64_t one_batch = Workspace(job, {1, n}).bytes;
+  if (one_batch <= limit) {
+    const int64_t batches = std::min(limit, kAmpleWorkspace) / one_batch;
+    return {static_cast<int>(std::clamp<int64_t>(batches, 1, job.params.batch)), n};
+  }
+  int edge = n;
+  for (int parts = 2; edge > kTilePairs && Workspace(job, {1, edge}).bytes > limit; ++parts) {
+    edge = RoundUp(CeilDiv(n, parts), kTilePairs);
+  }
+  return {1, edge};
+}
+
+class PassSequence {
+ public:
+  PassSequence(const Job& planned, Slicing slicing, const LaunchArgs& args)
+      : job_(planned), slicing_(slicing) {
+    const Workspace offsets(planned, slicing);
+    job_.stream = args.stream;
+    job_.x = args.inputs[kX];
+    job_.mask = args.inputs[kMask];
+    job_.packed = args.packed;
+    job_.out = args.outputs[kOut];
+    job_.gate = args.workspace_at<void>(offsets.gate);
+    if (job_.mask_dtype != DType::kBool)
+      job_.mask_maxima = args.workspace_at<float>(offsets.mask_maxima);
+    a_ = {args.workspace_at<void>(offsets.a), {}, job_.layout.h, /*interleaved=*/true};
+    b_ = {args.workspace_at<void>(offsets.b), {}, job_.layout.h, /*interleaved=*/true};
+    t_ = {args.workspace_at<void>(offsets.t), {}, job_.layout.h, /*interleaved=*/false};
+  }
+
+  Status Run() {
+    if (job_.mask_maxima != nullptr) {
+      KS_RETURN_IF_ERROR(MeasureMask(job_));
+      started_ = true;
+    }
+    const auto batch = static_cast<int>(job_.params.batch);
+    for (int first = 0; first < batch; first += slicing_.batches) {
+      const Span batches = {first, std::min(slicing_.batches, batch - first)};
+      KS_RETURN_IF_ERROR(slicing_.edge == job_.params.n ? RunWhole(batches) : RunSquares(batches));
+    }
+    return {};
+  }
+
+ private:
+  // One read of x serves both sides and the gate.
+  Status RunWhole(Span batches) {
+    const Span all = {0, slicing_.edge};
+    a_.window = b_.window = t_.window = {batches, all, all};
+    const PackedLayout& layout = job_.layout;
+    KS_RETURN_IF_ERROR(ProjectChunks(
+        t_.window, 0, job_.stores_gate ? layout.input_chunks() : layout.gate_chunk()));
+    KS_RETURN_IF_ERROR(Contract(job_, a_, b_, t_));
+    return Finish(job_, t_);
+  }
+
+  Status RunSquares(Span batches) {
+    const auto n = static_cast<int>(job_.params.n);
+    const PackedLayout& layout = job_.layout;
+    for (int i = 0; i < n; i += slicing_.edge) {
+      const Span rows = {i, std::min(slicing_.edge, n - i)};
+      a_.window = b_.window = OperandWindow(job_.params, batches, rows);
+      KS_RETURN_IF_ERROR(ProjectChunks(a_.window, 0, layout.side_chunks()));
+      for (int j = 0; j < n; j += slicing_.edge) {
+        const Span columns = {j, std::min(slicing_.edge, n - j)};
+        b_.window = OperandWindow(job_.params, batches, columns);
+        t_.window = {batches, rows, columns};
+        KS_RETURN_IF_ERROR(ProjectChunks(b_.window, layout.side_chunks(), layout.gate_chunk()));
+        if (job_.stores_gate) {
+          KS_RETURN_IF_ERROR(ProjectChunks(t_.window, layout.gate_chunk(), layout.input_chunks()));
+        }
+        KS_RETURN_IF_ERROR(Contract(job_, a_, b_, t_));
+        KS_RETURN_IF_ERROR(Finish(job_, t_));
+      }
+    }
+    return {};
+  }
+
+  Status ProjectChunks(const Window& window, int begin, int end) {
+    return Project(job_, window, {begin, end - begin}, a_, b_, std::exchange(started_, true));
+  }
+
+  Job job_;
+  Slicing slicing_;
+  Planes a_, b_, t_;
+  bool started_ = false;
+};
+
+Status CheckTaken(const Params& params) {
+  constexpr std::array<int64_t, 4> kWidths = {64, 128, 256, 384};
+  if (params.exact) return Decline("it keeps f16 intermediates, which precision=exact rules out");
+  if (std::ranges::count(kWidths, params.d) == 0 && params.d != kMaxD) {
+    return Decline("it needs D of 64, 128, 256, 384 or 768");
+  }
+  if (std::ranges::count(kWidths, params.h) == 0)
+    return Decline("it needs H of 64, 128, 256 or 384");
+  if (params.n > kMaxN || params.batch > kMaxBatch)
+    return Decline("it needs N up to 65,536 and B up to 2^30");
+  return {};
+}
+
+Result<Plan> PlanTriMul(const Problem& problem, const DeviceInfo& device,
+                        const PlanOptions& options) {
+  constexpr double kShareOfF32Peak = 3;
+  const Params params = ParamsOf(problem);
+  KS_RETURN_IF_ERROR(CheckTaken(params));
+  const Job job = {
+      .params = params,
+      .layout = PackedLayout(params),
+      .processors = device.processors,
+      .mask_dtype = problem.has_input(kMask) ? problem.input(kMask).dtype : DType::kBool,
+      .stores_gate = !CanRecomputeGate(params)};
+  const Slicing slicing = ChooseSlicing(job, options.workspace_limit);
+  // Small planes are padded to a whole tile of the middle pass.
+  const double padding = std::pow(static_cast<double>(RoundUp(params.n, kTilePairs)) / params.n, 2);
+  const auto repeats = static_cast<double>(CeilDiv(params.n, slicing.edge));
+  return Plan{
+      .config = slicing.edge < params.n ? StrCat("slices_of_", slicing.edge) : "",
+      .workspace_bytes = Workspace(job, slicing).bytes,
+      .estimated_seconds =
+          EstimateSeconds(problem.cost, device, kShareOfF32Peak) * padding * repeats,
+      .launch =
+          [job, slicing](const LaunchArgs& args) { return PassSequence(job, slicing, args).Run(); },
+      .packing = MakePacking(problem)};
+}
+
+const bool kRegistered = RegisterKernel({
+    .op = "trimul",
+    .name = "trimul.sm90",
+    .doc = "Three fused tensor-core passes with f16 intermediates.",
+    .backend = Backend::kCuda,
+    .arch = sm90::kArch,
+    .priority = kTunedPriority,
+    .plan = PlanTriMul,
+});
+
+}  // namespace
+}  // namespace kernelserve::trimul
