@@ -19,6 +19,7 @@ std::vector<const void*>& AllKernels() {
 
 // The runtime cannot list its kernels, but the compiler announces each one through this call. The
 // linker's --wrap sends it here.
+// NOLINTBEGIN(readability-identifier-naming): the linker chooses these names.
 extern "C" void __real___cudaRegisterFunction(void**, const char*, char*, const char*, int, uint3*,
                                               uint3*, dim3*, dim3*, int*);
 
@@ -30,6 +31,7 @@ extern "C" void __wrap___cudaRegisterFunction(void** module, const char* kernel,
   __real___cudaRegisterFunction(module, kernel, symbol, name, thread_limit, thread, block,
                                 block_size, grid_size, warp_size);
 }
+// NOLINTEND(readability-identifier-naming)
 
 void PreloadKernels(const DeviceInfo& device) {
   constexpr std::array kTargets = {__CUDA_ARCH_LIST__};
