@@ -60,7 +60,8 @@ def _compiled(inputs: Tensors, incoming: bool, gate_after: bool) -> Callable[[],
     @cache
     def compiled() -> Callable[[], torch.Tensor]:
         torch.compiler.reset()  # Or it would give up after a few shapes, and run eagerly.
-        return torch.compile(run, dynamic=False)
+        optimised: Callable[[], torch.Tensor] = torch.compile(run, dynamic=False)
+        return optimised
 
     return lambda: compiled()()
 
