@@ -57,6 +57,7 @@ __device__ inline void PrefetchNextBlock(const Element* start, int columns, int 
 template <typename Element, typename Word, int kCount, typename Apply>
 __device__ inline void ApplyElements(float (&scores)[kCount], const void* mask,
                                      const MaskRows& rows, Apply apply) {
+  // NOLINTNEXTLINE(bugprone-sizeof-expression): for some masks a word is one element.
   constexpr int kPerWord = sizeof(Word) / sizeof(Element);
   constexpr int kBatch = 8 * kPerWord;
   const Element* starts[2];

@@ -115,7 +115,7 @@ class Launcher {
         .multiplier = {params_.dtype, left_.layout.major, right_.layout.major},
         .scheduler = PlanScheduler(params_, tiling_, grid_, left_, right_),
         .epilogue = split ? FusedEpilogue() : epilogue,
-    };
+    };  // NOLINT(bugprone-invalid-enum-default-initialization): the rest is set below.
     KS_ASSIGN_OR_RETURN(product.loader.left, left_.Prepare(args));
     KS_ASSIGN_OR_RETURN(product.loader.right, right_.Prepare(args));
     KS_ASSIGN_OR_RETURN(
@@ -142,7 +142,7 @@ class Launcher {
 Capacity CapacityOf(const DeviceInfo& device) {
   // Asked once, as a process serves one GPU. Only the speed depends on the answer.
   static const int quads = [&] {
-    const int index = std::atoi(device.id.c_str() + device.id.find(':') + 1);
+    const int index = std::stoi(device.id.substr(device.id.find(':') + 1));
     return gpu::SelectDevice(index).ok() ? ResidentClusters<DenseProduct>(4) : 0;
   }();
   return {device.processors, quads, device.bytes_per_second};

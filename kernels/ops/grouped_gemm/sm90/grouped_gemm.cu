@@ -64,7 +64,7 @@ class Launcher {
         .scheduler = {table, static_cast<int>(params_.n), static_cast<uint32_t>(cell_rows_), kBand,
                       static_cast<int>(CeilDiv(params_.k, kBlockK)), static_cast<int>(clusters_),
                       paired_},
-    };
+    };  // NOLINT(bugprone-invalid-enum-default-initialization): the rest is set below.
     KS_ASSIGN_OR_RETURN(product.loader, PrepareLoader(args));
     KS_ASSIGN_OR_RETURN(product.destination, Destination::Make(args.outputs[0], params_.out_dtype,
                                                                1, params_.rows, params_.n, true));

@@ -15,7 +15,7 @@ using sm90::kWarpSize;
 
 struct Sources {
   const void* data[kInputCount];
-  DType dtype[kInputCount];
+  DType dtype[kInputCount];  // Only of those with data.
 
   // An absent bias is zero.
   __device__ float operator()(int input, int index) const {
@@ -156,6 +156,7 @@ __global__ void PackChannels(const __grid_constant__ PackArgs args) {
 Packing MakePacking(const Problem& problem) {
   const Params params = ParamsOf(problem);
   const int out_run = 16 / SizeOf(params.out_dtype);
+  // NOLINTNEXTLINE(bugprone-invalid-enum-default-initialization): an absent input has no dtype.
   PackArgs planned = {.sources = {},
                       .layout = PackedLayout(params),
                       .x_element_bytes = SizeOf(params.dtype),
