@@ -25,6 +25,8 @@ struct FinishArgs {
   bool gate_after;
   int sum_exponent;
   const float* mask_maxima;
+  std::byte* t_data = nullptr;
+  int cached_planes = 0;  // The first planes of t were written last, and this many can be in L2.
 };
 
 template <int kChannels, int kOutputRun, bool kRecompute>
@@ -36,7 +38,7 @@ struct FinishConfig {
   static constexpr int kDepth = kH <= 256 ? 2 : 1;  // Tiles of t in flight for each group.
   // As many as fit beside t, or as the recomputed form needs.
   static constexpr int kStages = kRecompute ? 4 : kH <= 128 ? 9 : kH <= 256 ? 5 : 7;
-  using Pass = TilePass<kGroups, kStages, kRecompute ? 136 : 24>;
+  using Pass = TilePass<kGroups, kStages, kRecompute ? 152 : 24>;
 
   struct Shared {
     alignas(1024) std::byte t[kGroups][kDepth][kH * sm90::kRowBytes];
@@ -97,6 +99,7 @@ class FinishWorker {
     Fragment t[kSteps];
     Receive(t, round);
     Request(round + Config::kDepth);
+    Discard(tile, index);
     if (!args_.gate_after) ApplyGate(t, gate, index);
 
     const int chunks = Config::kRecomputesGate ? 1 : args_.layout.output_chunks();
@@ -137,6 +140,20 @@ class FinishWorker {
     // A barrier alone would let the next load overtake reads that queue behind global accesses.
     sm90::FenceSharedForAsync();
     SyncGroup(group_);
+  }
+
+  // Nothing reads a tile of t again, so L2 need not write what it still holds of it to memory.
+  __device__ void Discard(const PairTile& tile, int index) const {
+    const int64_t plane_tiles = args_.tiling.window.rows.size * args_.tiling.window.tiles_per_row();
+    const int first_plane = tile.batch * Config::kH;
+    const int channels = min(args_.cached_planes - first_plane, Config::kH);
+#pragma unroll 1
+    for (int channel = threadIdx.x % sm90::kWarpgroupSize; channel < channels;
+         channel += sm90::kWarpgroupSize) {
+      const int64_t line = (first_plane + channel - tile.batch) * plane_tiles + index;
+      asm volatile("discard.global.L2 [%0], 128;" ::"l"(args_.t_data + line * sm90::kRowBytes)
+                   : "memory");
+    }
   }
 
   __device__ void ComputeGate(GateChunk& gate, int round) {
@@ -268,6 +285,9 @@ Status Finish(const Job& job, const Planes& t) {
                      .sum_exponent = job.sum_exponent(),
                      .mask_maxima = job.mask_maxima};
   args.input.mask = args.input.mask_maxima = nullptr;  // The output is not masked.
+  args.t_data = static_cast<std::byte*>(t.data);
+  const Window plane = {{0, 1}, t.window.rows, t.window.columns};
+  args.cached_planes = static_cast<int>(CeilDiv(job.cache_bytes, plane.Bytes(1)));
   KS_ASSIGN_OR_RETURN(args.t, t.Map(1, kBoxChannels, /*padded=*/true));
   return params.out_dtype == DType::kF32 ? LaunchForRun<4>(job, args) : LaunchForRun<8>(job, args);
 }

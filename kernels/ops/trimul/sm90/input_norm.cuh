@@ -17,6 +17,7 @@ struct PairInput {
   DType mask_dtype;
   int mask_element_bytes;
   const float* mask_maxima;
+  sm90::L2Hint hint = sm90::L2Hint::kEvictFirst;  // For x, which leaves L2 to a, b and t.
 
   explicit PairInput(const Job& job)
       : x(job.x),
@@ -212,7 +213,7 @@ class InputNorm {
       loaded_[warp][slot].ArriveExpecting(bytes);
       if (bytes > 0) {
         sm90::BulkLoad(sm90::SharedAddress(rows_[warp][slot]), x + (at.tile.first + first) * kD,
-                       bytes, loaded_[warp][slot]);
+                       bytes, loaded_[warp][slot], input.hint);
         if (input.mask != nullptr) {
           const auto* mask = static_cast<const std::byte*>(input.mask) +
                              (at.tile.first + first) * input.mask_element_bytes;

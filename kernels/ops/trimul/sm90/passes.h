@@ -65,6 +65,7 @@ struct Job {
   Params params;
   PackedLayout layout;
   int processors = 0;
+  int64_t cache_bytes = 0;
   DType mask_dtype = DType::kBool;
   bool stores_gate = false;  // Else the last pass computes the output gate again from x.
 

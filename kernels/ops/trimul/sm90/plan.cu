@@ -161,6 +161,7 @@ Result<Plan> PlanTriMul(const Problem& problem, const DeviceInfo& device,
       .params = params,
       .layout = PackedLayout(params),
       .processors = device.processors,
+      .cache_bytes = device.cache_bytes,
       .mask_dtype = problem.has_input(kMask) ? problem.input(kMask).dtype : DType::kBool,
       .stores_gate = !CanRecomputeGate(params)};
   const Slicing slicing = ChooseSlicing(job, options.workspace_limit);
