@@ -41,6 +41,11 @@ class CallDriver {
   grpc::ClientContext* context() { return &context_; }
   grpc::CompletionQueue* queue() { return &queue_; }
 
+  void Cancel() {
+    cancelled_ = true;
+    context_.TryCancel();
+  }
+
   // Calls start(tag), and waits for that operation.
   template <typename Start>
   bool Do(Start start) {
@@ -64,6 +69,10 @@ class CallDriver {
   }
 
   Status Explain(const grpc::Status& status) const {
+    // gRPC cancels the calls that reach a server in the moment that it stops listening.
+    if (status.error_code() == grpc::CANCELLED && !cancelled_) {
+      return Unavailable("the server dropped the call, as it does when it stops");
+    }
     if (status.ok() || !stalled_) return wire::FromGrpc(status);
     return DeadlineExceeded("the transfer made no progress for ",
                             stall_timeout_.value_or(Seconds()).count(), " s");
@@ -76,7 +85,7 @@ class CallDriver {
     if (queue_.AsyncNext(&tag, &ok, DeadlineAfter(stall_timeout_)) ==
         grpc::CompletionQueue::TIMEOUT) {
       stalled_ = true;
-      context_.TryCancel();
+      Cancel();
       queue_.Next(&tag, &ok);
     }
     return {static_cast<Outcome*>(tag), ok};
@@ -84,6 +93,7 @@ class CallDriver {
 
   std::optional<Seconds> stall_timeout_;
   std::atomic<bool> stalled_ = false;
+  std::atomic<bool> cancelled_ = false;
   grpc::CompletionQueue queue_;
   grpc::ClientContext context_;
   std::mutex mutex_;
@@ -173,6 +183,6 @@ Status StreamCall::Finish() {
   return impl_->Explain(status);
 }
 
-void StreamCall::Cancel() { impl_->context()->TryCancel(); }
+void StreamCall::Cancel() { impl_->Cancel(); }
 
 }  // namespace kernelserve::client::internal
