@@ -164,6 +164,13 @@ void AddRanges(Cases& cases) {
   }
   Add(cases, {.name = "huge_weights", .n = 19, .projection_scale = 1e5});
   Add(cases, {.name = "zero_weights", .n = 19, .projection_scale = 0});
+  // Weight decay leaves such channels. The squares of their weights underflow in f32.
+  const Fill one_dead_row = [](int64_t index) {
+    return RandomValue({.scale = index < 128 ? 1e-25F : 0.1F}, index);
+  };
+  Add(cases, {.name = "dead_channel",
+              .n = 19,
+              .fills = {{kLeftProjWeight, one_dead_row}, {kNormBias, Constant(0)}}});
   Add(cases, {.name = "tiny_weights_and_eps",
               .n = 19,
               .gate_after = true,

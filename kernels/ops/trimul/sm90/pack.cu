@@ -64,7 +64,8 @@ __device__ InputRow LocateInputRow(const PackArgs& args, int packed_row) {
 
 // The least e with bound < 2^e. NaN and Inf need no scale: they spread anyway.
 __device__ int BoundExponent(float bound) {
-  constexpr int kLeast = -100;
+  // Far above the weights whose squares underflow, for which `bound` is too low.
+  constexpr int kLeast = -40;
   return isfinite(bound) ? max(ilogbf(bound), kLeast) + 1 : 0;
 }
 
