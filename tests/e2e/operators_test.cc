@@ -131,6 +131,19 @@ TEST_F(Operators, ChangesResidentTensorsInPlace) {
   }
 }
 
+TEST_F(Operators, AttendsToWhatTheSameRequestAppended) {
+  const ResidentTensor keys = Must(client().Zeros({kF32, {1, 3, 1, 2}}));
+  const ResidentTensor values = Must(client().Zeros({kF32, {1, 3, 1, 2}}));
+  // A zero query weighs the two valid slots alike: the empty one, and the new token.
+  const Step attend = {
+      .op = "attention",
+      .inputs = {
+          {"q", Floats({1, 1, 1, 2}, {0, 0})}, {"k", keys}, {"v", values}, {"kv_lens", Ints({2})}}};
+  const RunResult result = Must(client().Run({Append(keys, values, 1), attend}));
+  EXPECT_THAT(result.output().ToFloats(), ElementsAre(0.5, 1));
+  EXPECT_TRUE(IsKernelOf("attention", device(), result.steps.back().kernel));
+}
+
 TEST_F(Operators, StreamAnswersInOrderAndOutlivesAnError) {
   client::RunStream stream = Must(client().OpenRunStream());
   // 40 MB each way, all sent before any is received: more than the connection buffers.
