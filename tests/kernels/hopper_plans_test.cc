@@ -3,6 +3,7 @@
 
 #include "kernels/backends/open_device.h"
 #include "kernels/core/registry.h"
+#include "tests/kernels/small_calls.h"
 
 namespace kernelserve {
 namespace {
@@ -19,10 +20,9 @@ class HopperPlans : public testing::Test {
 
   PlannedKernel Choose(const std::string& op, const NamedSpecs& inputs, const Attrs& attrs = {},
                        int64_t workspace_limit = PlanOptions().workspace_limit) const {
-    const Registry& registry = Registry::Global();
-    const Result<Problem> problem = MakeProblem(**registry.FindOp(op), inputs, attrs);
+    const Result<Problem> problem = Make(op, inputs, attrs);
     EXPECT_TRUE(problem.ok()) << problem.status();
-    return *registry.Select(*problem, h100_, "", workspace_limit);
+    return *Registry::Global().Select(*problem, h100_, "", workspace_limit);
   }
 
   std::string AttentionKernel(DType dtype, int64_t queries) const {

@@ -100,16 +100,6 @@ __device__ inline void BulkLoad(uint32_t shared, const void* global, uint32_t by
       : "memory");
 }
 
-__device__ inline void BulkLoadMulticast(uint32_t shared, const void* global, uint32_t bytes,
-                                         Barrier& done, uint16_t blocks,
-                                         L2Hint hint = L2Hint::kNormal) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      ".L2::cache_hint [%0], [%1], %2, [%3], %4, %5;" ::"r"(shared),
-      "l"(global), "r"(bytes), "r"(done.address()), "h"(blocks), "l"(static_cast<uint64_t>(hint))
-      : "memory");
-}
-
 // Brings a run of bytes into L2 only.
 __device__ inline void BulkPrefetch(const void* global, uint32_t bytes,
                                     L2Hint hint = L2Hint::kNormal) {
