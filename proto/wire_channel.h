@@ -21,6 +21,10 @@ inline constexpr const char* kSealTensorPath = "/kernelserve.v1.KernelServe/Seal
 inline constexpr const char* kReadTensorPath = "/kernelserve.v1.KernelServe/ReadTensor";
 inline constexpr const char* kListTensorsPath = "/kernelserve.v1.KernelServe/ListTensors";
 inline constexpr const char* kReleaseTensorsPath = "/kernelserve.v1.KernelServe/ReleaseTensors";
+inline constexpr const char* kRegisterRegionPath = "/kernelserve.v1.KernelServe/RegisterRegion";
+inline constexpr const char* kUnregisterRegionsPath =
+    "/kernelserve.v1.KernelServe/UnregisterRegions";
+inline constexpr const char* kListRegionsPath = "/kernelserve.v1.KernelServe/ListRegions";
 inline constexpr const char* kOpenSessionPath = "/kernelserve.v1.KernelServe/OpenSession";
 inline constexpr const char* kCloseSessionPath = "/kernelserve.v1.KernelServe/CloseSession";
 inline constexpr const char* kListOpsPath = "/kernelserve.v1.KernelServe/ListOps";
@@ -29,6 +33,11 @@ inline constexpr const char* kHealthCheckPath = "/grpc.health.v1.Health/Check";
 
 // The metadata key under which a call names its session.
 inline constexpr const char* kSessionKey = "kernelserve-session";
+// The trailing metadata key of Status::retry_after_ms.
+inline constexpr const char* kRetryAfterKey = "kernelserve-retry-after-ms";
+
+// Added to the Unix socket's path, it gives the socket that takes file descriptors.
+inline constexpr const char* kDescriptorSocketSuffix = ".fd";
 
 // Small enough to stay in cache between the socket and its destination.
 inline constexpr size_t kChunkBytes = size_t{1} << 20;

@@ -43,6 +43,7 @@ v1::RunError ToProto(const Status& status) {
   v1::RunError proto;
   proto.set_code(static_cast<int>(status.code()));
   proto.set_message(SafeMessage(status.message()));
+  proto.set_retry_after_ms(status.retry_after_ms());
   return proto;
 }
 
@@ -87,7 +88,8 @@ Result<Attrs> FromProto(const AttrMap& attrs) {
 }
 
 Status FromProto(const v1::RunError& error) {
-  return {CodeFromNumber(error.code()), error.message()};
+  return Status(CodeFromNumber(error.code()), error.message())
+      .WithRetryAfterMs(error.retry_after_ms());
 }
 
 grpc::Status ToGrpc(const Status& status) {

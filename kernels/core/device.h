@@ -28,6 +28,7 @@ struct DeviceInfo {
   std::string id;      // "cpu" or "cuda:0".
   std::string name;    // "NVIDIA H100 80GB HBM3".
   std::string arch;    // "x86_64", "sm_90" or "gfx942".
+  std::string uuid;    // "GPU-..." as nvidia-smi prints it; empty for the CPU.
   int processors = 1;  // Multiprocessors, or CPU threads.
   int64_t memory_bytes = 0;
   int64_t cache_bytes = 0;          // The last-level cache.
@@ -41,6 +42,12 @@ struct DeviceInfo {
 // Device or pinned memory, freed when the pointer dies. Nothing may still be using it then, and
 // the device must outlive it.
 using Memory = std::unique_ptr<void, std::function<void(void*)>>;
+
+// Device memory of another process, mapped until `memory` dies.
+struct ForeignMemory {
+  Memory memory;
+  int64_t bytes = 0;
+};
 
 // A point in a stream. One that was never recorded counts as done. After a device fault, every
 // call here and on Stream returns INTERNAL.
@@ -75,6 +82,10 @@ class Stream {
 
   // The cudaStream_t or hipStream_t of a GPU stream; the CpuStream of a host stream.
   virtual void* native() = 0;
+
+  // For profiles: while it is set, back ends call it after they enqueue each launch. Only a
+  // thread that has the stream to itself may set it.
+  std::function<Status(std::string_view name)> on_launch;
 };
 
 // Safe to call from any thread.
@@ -90,6 +101,16 @@ class Device {
   virtual Result<Memory> Allocate(int64_t bytes) = 0;
   // Host memory that the device copies at full speed and that kernels can address.
   virtual Result<Memory> AllocatePinned(int64_t bytes) = 0;
+
+  // Makes the caller's pages as fast to copy as pinned ones, until the result dies.
+  virtual Result<Memory> Pin(void* host, int64_t /*bytes*/) {
+    return Memory(host, [](void*) {});
+  }
+  // Maps the allocation that a cudaIpcMemHandle_t names.
+  virtual Result<ForeignMemory> OpenIpcHandle(std::string_view /*handle*/) {
+    return FailedPrecondition("this server computes on ", info().id,
+                              ", which cannot map another process's device memory");
+  }
 
   virtual Result<std::unique_ptr<Stream>> CreateStream() = 0;
   virtual Result<std::unique_ptr<Event>> CreateEvent() = 0;

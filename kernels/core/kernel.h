@@ -63,6 +63,8 @@ struct PlanOptions {
 };
 
 // Kernel::priority. The highest that accepts a problem runs it.
+// For a kernel that has never run on its hardware, and so should run only when asked for by name.
+inline constexpr int kUntriedPriority = -10;
 inline constexpr int kPortablePriority = 0;
 inline constexpr int kVendorPriority = 10;
 inline constexpr int kTunedPriority = 20;

@@ -44,8 +44,16 @@ std::string Quote(std::string_view text) {
   return quoted;
 }
 
+Status Status::WithRetryAfterMs(int32_t milliseconds) const {
+  Status hinted = *this;
+  hinted.retry_after_ms_ = ok() ? 0 : milliseconds;
+  return hinted;
+}
+
 Status Status::WithContext(std::string_view context) const {
-  return ok() ? Status() : Status(code_, StrCat(context, ": ", message_));
+  Status longer = *this;
+  if (!ok()) longer.message_ = StrCat(context, ": ", message_);
+  return longer;
 }
 
 std::string Status::ToString() const {

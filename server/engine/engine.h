@@ -27,7 +27,8 @@ struct EngineOptions {
   int transfer_streams = 2;
   // The clock by which sessions and uploads expire. Deadlines use the real one.
   TensorStore::NowFn now = Clock::now;
-  // Called once, on one of the engine's threads, if the device fails.
+  // Called once, on one of the engine's threads, if the device fails or a job hangs. After a hang
+  // Stop and the destructor never return, so the process must end without them.
   std::function<void(const Status&)> on_fault = nullptr;
 };
 
@@ -36,6 +37,7 @@ struct Usage {
   StoreUsage store;
   int queued_requests = 0;
   int running_requests = 0;
+  double queued_seconds = 0;  // The estimated device time of what waits.
 };
 
 // Safe to call from any thread, and only Stop waits for the device. A call that takes a callback

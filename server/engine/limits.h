@@ -22,15 +22,21 @@ struct Limits {
   int64_t host_bytes = int64_t{1} << 30;
   // 0 is replaced by device_bytes.
   int64_t session_bytes = 0;
+  // Of all regions that are mapped and pinned.
+  int64_t shared_bytes = int64_t{32} << 30;
   int64_t message_bytes = int64_t{64} << 20;
 
   int session_tensors = 100'000;
+  int session_regions = 1024;
   int sessions = 4096;
   int steps = 1024;
   int queued_jobs = 8192;
   int benchmark_runs = 10'000;  // For warm-ups and for samples.
 
   double request_seconds = 60;
+  // A job that runs this much longer than a multiple of its estimate counts as a device fault.
+  // 0 turns the watchdog off.
+  double watchdog_seconds = 30;
   double session_idle_seconds = 1800;
   // An unsealed tensor that is not written to for this long is released.
   double upload_idle_seconds = 60;

@@ -25,6 +25,8 @@ namespace kernelserve::engine {
 template <typename T>
 using Callback = std::function<void(Result<T>)>;
 
+enum class Priority : uint8_t { kLow, kNormal, kHigh };
+
 // Who asks, and for how long the answer is wanted.
 struct Caller {
   std::shared_ptr<Session> session;
@@ -32,6 +34,11 @@ struct Caller {
   Clock::time_point deadline = Clock::time_point::max();
   // Set through Engine::Cancel. One flag may serve many requests; null cannot be cancelled.
   std::shared_ptr<std::atomic<bool>> cancelled = nullptr;
+
+  // The device's time is shared fairly between clients: the identity if there is one, else the
+  // named session, else the peer's host.
+  std::string client = {};
+  Priority priority = Priority::kNormal;
 
   // An error once the answer is no longer wanted.
   Status StillWaiting(Clock::time_point now = Clock::now()) const {

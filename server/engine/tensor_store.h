@@ -79,7 +79,8 @@ struct SessionInfo {
 
 struct StoreUsage {
   int tensors = 0;
-  int sessions = 0;  // Not counting the default one.
+  int sessions = 0;  // Not counting default ones.
+  int regions = 0;
 };
 
 // Safe to call from any thread. Never touches the device.

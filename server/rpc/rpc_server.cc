@@ -83,7 +83,11 @@ Result<std::unique_ptr<RpcServer>> RpcServer::Start(engine::Engine& engine,
 
 int RpcServer::port() const { return state_->port; }
 
-void RpcServer::Shutdown(double grace_seconds) {
+Status RpcServer::health() const {
+  return state_->service.draining ? ShuttingDown() : state_->service.engine.health();
+}
+
+void RpcServer::StopServing(double grace_seconds) {
   if (state_->service.draining.exchange(true)) return;
   const Clock::time_point deadline = Clock::now() + engine::FromSeconds(grace_seconds);
   state_->Tick();
@@ -94,6 +98,10 @@ void RpcServer::Shutdown(double grace_seconds) {
   for (const auto& call : state_->Calls()) call->Abort(ShuttingDown());
   state_->ticker = {};
   state_->server->Shutdown(std::chrono::system_clock::now() + kGoodbyeTime);
+}
+
+void RpcServer::Shutdown(double grace_seconds) {
+  StopServing(grace_seconds);
   state_->service.engine.Stop();
   for (const auto& queue : state_->queues) queue->AwaitLastCall();
 }

@@ -2,19 +2,13 @@
 #pragma once
 
 #include <memory>
-#include <string>
 
 #include "kernelserve/status.h"
 #include "server/engine/engine.h"
 #include "server/metrics/metrics.h"
+#include "server/rpc/options.h"
 
 namespace kernelserve::rpc {
-
-struct RpcOptions {
-  std::string listen = "127.0.0.1:0";
-  int threads = 2;
-  double stall_seconds = 60;
-};
 
 // The engine and the metrics must outlive it.
 class RpcServer {
@@ -24,10 +18,13 @@ class RpcServer {
   ~RpcServer();
 
   int port() const;
+  // What the health service says: UNAVAILABLE once the device has failed or shutdown has begun.
+  Status health() const;
 
   // Turns health to not serving, refuses new work, and gives accepted calls `grace_seconds` to
-  // finish; the rest are answered UNAVAILABLE. Then stops the engine, which waits for whatever is
-  // on the device.
+  // finish; the rest are answered UNAVAILABLE. Then stops listening. Never waits for the device.
+  void StopServing(double grace_seconds);
+  // StopServing, and then stops the engine, which waits for whatever is on the device.
   void Shutdown(double grace_seconds);
 
  private:

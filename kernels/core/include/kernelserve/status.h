@@ -56,12 +56,17 @@ class [[nodiscard]] Status {
   StatusCode code() const { return code_; }
   const std::string& message() const { return message_; }
 
+  // Above 0 when the same request may succeed after that wait, as on an overloaded server.
+  int32_t retry_after_ms() const { return retry_after_ms_; }
+  Status WithRetryAfterMs(int32_t milliseconds) const;
+
   // The same error as "context: message". Success stays success.
   Status WithContext(std::string_view context) const;
   std::string ToString() const;
 
  private:
   StatusCode code_ = StatusCode::kOk;
+  int32_t retry_after_ms_ = 0;
   std::string message_;
 };
 
@@ -89,6 +94,7 @@ inline constexpr ErrorMaker<StatusCode::kOutOfRange> OutOfRange;
 inline constexpr ErrorMaker<StatusCode::kUnimplemented> Unimplemented;
 inline constexpr ErrorMaker<StatusCode::kInternal> Internal;
 inline constexpr ErrorMaker<StatusCode::kUnavailable> Unavailable;
+inline constexpr ErrorMaker<StatusCode::kUnauthenticated> Unauthenticated;
 
 // A value, or the error that stands in its place. Dereference only when ok().
 template <typename T>
