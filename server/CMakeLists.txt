@@ -22,9 +22,9 @@ add_custom_command(
   WORKING_DIRECTORY ${KERNELSERVE_ROOT}/proto)
 add_custom_target(kernelserve_server_headers DEPENDS ${standard_headers} inference/inference.pb.h)
 
-file(GLOB rpc_sources CONFIGURE_DEPENDS metrics/*.cc rpc/*.cc rpc/kserve/*.cc)
+file(GLOB rpc_sources CONFIGURE_DEPENDS *.cc metrics/*.cc rpc/*.cc rpc/kserve/*.cc)
 add_library(kernelserve_server STATIC
-  serve.cc stop_signal.cc ${rpc_sources} ${standard_sources} inference/inference.pb.cc)
+  ${rpc_sources} ${standard_sources} inference/inference.pb.cc)
 target_include_directories(kernelserve_server SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
 set_property(SOURCE rpc/info_methods.cc rpc/kserve/models.cc PROPERTY
   COMPILE_DEFINITIONS KERNELSERVE_VERSION="${PROJECT_VERSION}")
