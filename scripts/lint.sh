@@ -14,7 +14,7 @@ fi
 paths=("$@")
 failed=()
 
-CXX_FILES='\.(cc|h|cu|cuh)$'
+CXX_FILES='\.(c|cc|h|cu|cuh|hip)$'
 
 # The files that git does not ignore and whose paths match, largest first, so that parallel jobs
 # end together.
@@ -57,6 +57,22 @@ tidy_cuda() {
     -Wno-unknown-cuda-version -I. -Ikernels/core/include -isystem "$toolkit/include/cccl"
 }
 
+# C is for plug-ins, which build outside the project and see only its public headers.
+tidy_c() { tidy "clang-tidy on C" '\.c$' -- -std=c11 -Ikernels/core/include; }
+
+# Tests need no annotations, and the Python package has settings of its own. Scripts in different
+# folders may share a name, so each top folder is checked apart.
+check_types() {
+  local folder untyped='^(client|tests)/|/(test_[^/]*|conftest)\.py$'
+  for folder in $(files '\.py$' | grep -vE "$untyped" | cut -d/ -f1 | sort -u); do
+    echo "lint: mypy on $folder"
+    files "^$folder/.*\.py$" | grep -vE "$untyped" | xargs -d '\n' mypy --no-error-summary ||
+      failed+=("mypy on $folder")
+  done
+  check "mypy on the Python package" '^client/python/pyproject.toml$' \
+    mypy --no-error-summary --config-file
+}
+
 if $format; then
   check clang-format "$CXX_FILES" clang-format-22 -i
   check "ruff format" '\.pyi?$' ruff format --quiet
@@ -64,10 +80,9 @@ else
   check clang-format "$CXX_FILES" clang-format-22 --dry-run --Werror
   check "ruff format" '\.pyi?$' ruff format --quiet --diff
   check ruff '\.pyi?$' ruff check --quiet
-  check mypy '^bench/.*\.py$' mypy --no-error-summary
-  check "mypy on the Python package" '^client/python/pyproject.toml$' \
-    mypy --no-error-summary --config-file
+  check_types
   check shellcheck '\.sh$|^\.ci/run$' shellcheck
+  tidy_c
   tidy_cxx
   tidy_cuda
 fi

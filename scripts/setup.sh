@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs whatever is missing of some groups of packages, on Debian 12 or Ubuntu 24.04.
-#   scripts/setup.sh [build] [test] [package] [lint]
+#   scripts/setup.sh [build] [test] [package] [lint] [deploy] [hip]
 # With SETUP=0 it does nothing.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -14,6 +14,15 @@ declare -A GROUP=(
   [package]="patchelf=patchelf"
   [lint]="git=git clang-format-22=clang-format-22 clang-tidy-22=clang-tidy-22
           shellcheck=shellcheck python3-venv"
+  [deploy]="prometheus=prometheus"
+  [hip]="clang-22 lld-22 clang-tools-22 libamdhip64-dev"
+)
+
+# What Debian lacks comes from conda-forge, into .tools/.
+declare -A CONDA_GROUP=(
+  [test]="grpcurl=1.9.3"
+  [deploy]="kubernetes-helm=4.2.0 kubernetes-server=1.34.3 etcd=3.4.16 docker-compose=5.5.1"
+  [hip]="rocm-device-libs=6.4.3"
 )
 
 is_present() {
@@ -61,14 +70,34 @@ install_perf_analyzer() {
     tritonclient==2.51.0 nvidia-cuda-runtime-cu12==12.9.79
 }
 
+# Each of these packages is whole by itself; what they name as dependencies, the system has.
+install_conda_packages() {
+  if ! command -v micromamba >/dev/null; then
+    echo "There is no micromamba, so what needs these is skipped: $*"
+    echo "To get it, see https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html"
+    [[ -z ${CI:-} ]]
+    return
+  fi
+  echo "Installing with micromamba, into .tools: $*"
+  local verb=install
+  [[ -d .tools/conda-meta ]] || verb=create
+  micromamba "$verb" --quiet --yes --no-deps --prefix "$PWD/.tools" \
+    --override-channels --channel conda-forge "$@"
+}
+
 [[ ${SETUP:-1} == 0 ]] && exit
 missing=()
+missing_conda=()
 for group in "$@"; do
   for entry in ${GROUP[$group]:?"is not a group; the groups are: ${!GROUP[*]}"}; do
     is_present "$entry" || missing+=("${entry%=*}")
   done
+  for entry in ${CONDA_GROUP[$group]:-}; do
+    compgen -G ".tools/conda-meta/${entry/=/-}-*.json" >/dev/null || missing_conda+=("$entry")
+  done
 done
 if ((${#missing[@]} > 0)); then install_packages "${missing[@]}"; fi
+if ((${#missing_conda[@]} > 0)); then install_conda_packages "${missing_conda[@]}"; fi
 for group in lint test; do
   if [[ " $* " == *" $group "* ]]; then install_python_packages "$group"; fi
 done

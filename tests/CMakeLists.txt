@@ -13,11 +13,11 @@ function(kernelserve_test name)
   set_property(GLOBAL APPEND PROPERTY KERNELSERVE_TEST_PROGRAMS ${name})
 endfunction()
 
-add_subdirectory(kernels)
-add_subdirectory(engine)
-add_subdirectory(rpc)
-add_subdirectory(client)
-add_subdirectory(e2e)
-add_subdirectory(install)
+# First, because it defines kernelserve_python_test.
 add_subdirectory(../client/python/tests python)
-add_subdirectory(kserve)
+
+file(GLOB folders CONFIGURE_DEPENDS */CMakeLists.txt)
+list(TRANSFORM folders REPLACE "/CMakeLists.txt$" "")
+foreach(folder IN LISTS folders)
+  add_subdirectory(${folder})
+endforeach()
