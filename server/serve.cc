@@ -1,14 +1,15 @@
 #include "server/serve.h"
 
+#include <unistd.h>
+
 #include <algorithm>
-#include <charconv>
+#include <array>
 #include <cstdio>
 #include <fstream>
-#include <iostream>
-#include <optional>
 
 #include "kernels/backends/open_device.h"
 #include "proto/wire_channel.h"
+#include "server/address.h"
 #include "server/engine/engine.h"
 #include "server/engine/guarded.h"
 #include "server/engine/preload.h"
@@ -22,56 +23,44 @@ namespace {
 // Beyond shutdown_seconds: for the last answers to leave, and for kernels to end.
 constexpr double kExitMarginSeconds = 5;
 
-template <typename... Parts>
-void Log(const Parts&... parts) {
-  std::cerr << StrCat("kernelserve: ", parts..., "\n");
-}
-
-std::string HostOf(const std::string& address) { return address.substr(0, address.rfind(':')); }
-
-bool IsLoopback(const std::string& host) {
-  return host == "localhost" || host == "[::1]" || host.starts_with("127.");
-}
-
-Status CheckAddress(std::string_view name, const std::string& address) {
-  const std::string host = HostOf(address);
-  const bool plain_host = !host.empty() && std::ranges::all_of(host, [](unsigned char c) {
-    return std::isalnum(c) != 0 ||
-           std::string_view(".-_:[]").find(static_cast<char>(c)) != std::string_view::npos;
-  });
-  if (plain_host && host.size() < address.size()) {
-    const std::string_view digits = std::string_view(address).substr(host.size() + 1);
-    uint16_t port = 0;
-    const auto [end, error] = std::from_chars(digits.begin(), digits.end(), port);
-    if (error == std::errc() && end == digits.end()) return {};
-  }
-  return InvalidArgument(name, " is ", Quote(address),
-                         "; expected HOST:PORT, as in 127.0.0.1:50051");
-}
-
 template <typename T>
 Status CheckRange(std::string_view name, T value, T least, T most) {
   if (value >= least && value <= most) return {};
   return InvalidArgument(name, " is ", value, "; expected ", least, " to ", most);
 }
 
+Status CheckListeners(const ServeOptions& options) {
+  if (!options.metrics_listen.empty()) {
+    KS_RETURN_IF_ERROR(
+        Address::Parse(options.metrics_listen).status().WithContext("--metrics-listen"));
+  }
+  if (options.listen.empty()) {
+    return options.socket.empty() ? InvalidArgument("--listen off needs a --socket") : Status();
+  }
+  const Result<Address> address = Address::Parse(options.listen);
+  KS_RETURN_IF_ERROR(address.status().WithContext("--listen"));
+  if (address->IsLoopback() || options.security.authenticates() || options.insecure) return {};
+  return InvalidArgument("refusing to listen on ", options.listen,
+                         ", beyond loopback, without authentication; give --tokens or "
+                         "--tls-client-ca, or --insecure to let in whoever can reach it");
+}
+
 Status Validate(const ServeOptions& options) {
   constexpr int64_t kMostBytes = int64_t{1} << 50;
   constexpr double kMostSeconds = 1e9;
-  KS_RETURN_IF_ERROR(CheckAddress("listen", options.listen));
-  if (!options.metrics_listen.empty()) {
-    KS_RETURN_IF_ERROR(CheckAddress("metrics_listen", options.metrics_listen));
-  }
+  KS_RETURN_IF_ERROR(CheckListeners(options));
   for (const Status& status :
-       {CheckRange<int64_t>("device_bytes", options.device_bytes, 0, kMostBytes),
-        CheckRange<int64_t>("host_bytes", options.host_bytes, 1 << 20, kMostBytes),
-        CheckRange<int64_t>("session_bytes", options.session_bytes, 0, kMostBytes),
-        CheckRange("streams", options.streams, 1, 64),
-        CheckRange("rpc_threads", options.rpc_threads, 0, 256),
-        CheckRange("request_seconds", options.request_seconds, 1e-6, kMostSeconds),
-        CheckRange("session_idle_seconds", options.session_idle_seconds, 1e-3, kMostSeconds),
-        CheckRange("stall_seconds", options.stall_seconds, 1e-3, kMostSeconds),
-        CheckRange("shutdown_seconds", options.shutdown_seconds, 0.0, kMostSeconds)}) {
+       {CheckRange<int64_t>("--device-bytes", options.device_bytes, 0, kMostBytes),
+        CheckRange<int64_t>("--host-bytes", options.host_bytes, 1 << 20, kMostBytes),
+        CheckRange<int64_t>("--session-bytes", options.session_bytes, 0, kMostBytes),
+        CheckRange<int64_t>("--shared-bytes", options.shared_bytes, 0, kMostBytes),
+        CheckRange("--watchdog-seconds", options.watchdog_seconds, 0.0, kMostSeconds),
+        CheckRange("--streams", options.streams, 1, 64),
+        CheckRange("--rpc-threads", options.rpc_threads, 0, 256),
+        CheckRange("--request-seconds", options.request_seconds, 1e-6, kMostSeconds),
+        CheckRange("--session-idle-seconds", options.session_idle_seconds, 1e-3, kMostSeconds),
+        CheckRange("--stall-seconds", options.stall_seconds, 1e-3, kMostSeconds),
+        CheckRange("--shutdown-seconds", options.shutdown_seconds, 0.0, kMostSeconds)}) {
     KS_RETURN_IF_ERROR(status);
   }
   return {};
@@ -84,18 +73,22 @@ int HalfTheCores() {
 Result<std::unique_ptr<engine::Engine>> StartEngine(const ServeOptions& options) {
   std::string why_no_gpu;
   KS_ASSIGN_OR_RETURN(std::unique_ptr<Device> device, OpenDevice(options.device, &why_no_gpu));
-  if (!why_no_gpu.empty()) Log("no GPU, so computing on the CPU: ", why_no_gpu);
+  if (!why_no_gpu.empty())
+    Log(LogLevel::kInfo, "no_gpu", "no GPU, so computing on the CPU: " + why_no_gpu);
   return engine::Engine::Create(std::move(device), Registry::Global(),
                                 {.limits = {.device_bytes = options.device_bytes,
                                             .host_bytes = options.host_bytes,
                                             .session_bytes = options.session_bytes,
+                                            .shared_bytes = options.shared_bytes,
                                             .request_seconds = options.request_seconds,
+                                            .watchdog_seconds = options.watchdog_seconds,
                                             .session_idle_seconds = options.session_idle_seconds,
                                             .upload_idle_seconds = options.stall_seconds},
                                  .streams = options.streams,
                                  .transfer_streams = HalfTheCores(),
                                  .on_fault = [](const Status& fault) {
-                                   Log("not serving: the device failed ", fault.message());
+                                   Log(LogLevel::kError, "fault",
+                                       "not serving: the device failed " + fault.message());
                                  }});
 }
 
@@ -112,21 +105,54 @@ Status PreloadAll(engine::Engine& engine, std::vector<PreloadedTensor> tensors) 
     const PreloadedTensor tensor = std::move(next);
     KS_RETURN_IF_ERROR(Preload(engine, tensor).WithContext("cannot preload " + Quote(tensor.name)));
   }
-  Log("preloaded ", tensors.size(), " tensors, in ", engine.usage().memory.resident_bytes >> 20,
-      " MiB");
+  Log(LogLevel::kInfo, "preloaded",
+      StrCat("preloaded ", tensors.size(), " tensors, in ",
+             engine.usage().memory.resident_bytes >> 20, " MiB"));
   return {};
 }
 
-// Renamed into place, so that a reader never sees half of it. The addresses are checked, and need
-// no escaping.
-Status WriteReadyFile(const std::string& path, std::string_view listen, std::string_view metrics) {
+// Renamed into place, so that a reader never sees half of it.
+Status WriteReadyFile(const std::string& path, std::string_view content) {
   const std::string partial = path + ".partial";
   std::ofstream file(partial);
-  file << R"({"listen":")" << listen << R"(","metrics":")" << metrics << "\"}\n";
+  file << content;
   file.close();
   if (file && std::rename(partial.c_str(), path.c_str()) == 0) return {};
   std::ignore = std::remove(partial.c_str());
   return FailedPrecondition("cannot write the ready file ", Quote(path));
+}
+
+void LogCall(const rpc::CallRecord& call) {
+  const bool our_fault = call.status.code() == StatusCode::kInternal;
+  const LogLevel failure = our_fault ? LogLevel::kError : LogLevel::kWarning;
+  LogBulk(call.status.ok() ? LogLevel::kInfo : failure, "call", "call",
+          {{"rpc", call.rpc},
+           {"op", call.op},
+           {"code", StatusCodeName(call.status.code())},
+           {"seconds", call.seconds},
+           {"request_id", call.request_id},
+           {"trace_id", call.trace_id},
+           {"span_id", call.span_id},
+           {"identity", call.identity},
+           {"peer", call.peer},
+           {"error", call.status.message()}});
+}
+
+std::function<void(const rpc::CallRecord&)> CallLogger(LoggedCalls which) {
+  if (which == LoggedCalls::kNone) return nullptr;
+  return [which](const rpc::CallRecord& call) {
+    if (which == LoggedCalls::kAll || !call.status.ok()) LogCall(call);
+  };
+}
+
+void WarnIfExposed(const ServeOptions& options, const std::string& address) {
+  if (address.empty() || Address::Parse(address)->IsLoopback()) return;
+  if (!options.security.authenticates()) {
+    Log(LogLevel::kWarning, "insecure",
+        StrCat("there is no authentication, so whoever can reach ", address, " can use it"));
+  } else if (options.security.tls_cert.empty()) {
+    Log(LogLevel::kWarning, "insecure", "there is no TLS, so tokens are readable on the network");
+  }
 }
 
 Status ServeUntilStopped(ServeOptions& options) {
@@ -142,27 +168,37 @@ Status ServeUntilStopped(ServeOptions& options) {
       rpc::RpcServer::Start(
           *engine, metrics,
           {.listen = options.listen,
+           .socket = options.socket,
+           .socket_mode = options.socket_mode,
+           .share_over_network = options.share_over_network,
+           .security = options.security,
            .threads = options.rpc_threads > 0 ? options.rpc_threads : HalfTheCores(),
-           .stall_seconds = options.stall_seconds}));
-  const std::string address = StrCat(HostOf(options.listen), ":", server->port());
+           .stall_seconds = options.stall_seconds,
+           .on_answer = CallLogger(options.log_calls)}));
+  const std::string address =
+      options.listen.empty() ? "" : Address::Parse(options.listen)->WithPort(server->port());
   std::string metrics_address;
   if (!options.metrics_listen.empty()) {
     KS_ASSIGN_OR_RETURN(const int port, metrics.Expose(options.metrics_listen));
-    metrics_address = StrCat(HostOf(options.metrics_listen), ":", port);
+    metrics_address = Address::Parse(options.metrics_listen)->WithPort(port);
   }
 
-  if (!IsLoopback(HostOf(address))) {
-    Log("warning: there is no authentication, so whoever can reach ", address, " can use it");
-  }
-  Log("serving on ", address, " with ", engine->device().id, " (", engine->device().name, "), ",
-      engine->limits().device_bytes >> 20, " MiB for tensors; metrics ",
-      metrics_address.empty() ? "off" : StrCat("on http://", metrics_address, "/metrics"));
+  WarnIfExposed(options, address);
+  Log(LogLevel::kInfo, "serving",
+      StrCat("serving on ", address.empty() ? "unix:" + options.socket : address, " with ",
+             engine->device().id, " (", engine->device().name, "), ",
+             engine->limits().device_bytes >> 20, " MiB for tensors; metrics ",
+             metrics_address.empty() ? "off" : StrCat("on http://", metrics_address, "/metrics")));
   if (!options.ready_file.empty()) {
-    KS_RETURN_IF_ERROR(WriteReadyFile(options.ready_file, address, metrics_address));
+    const std::array<Field, 4> fields = {{{"listen", address},
+                                          {"metrics", metrics_address},
+                                          {"socket", options.socket},
+                                          {"pid", int64_t{getpid()}}}};
+    KS_RETURN_IF_ERROR(WriteReadyFile(options.ready_file, JsonLine(fields)));
   }
 
   StopSignal::Wait();
-  Log("shutting down");
+  Log(LogLevel::kInfo, "stopping", "shutting down");
   exit_guard = ExitUnlessDoneWithin(options.shutdown_seconds + kExitMarginSeconds);
   server->Shutdown(options.shutdown_seconds);
   return {};
@@ -172,7 +208,10 @@ Status ServeUntilStopped(ServeOptions& options) {
 
 Status Serve(ServeOptions options) {
   KS_RETURN_IF_ERROR(Validate(options));
-  return engine::Guarded([&] { return ServeUntilStopped(options); });
+  ConfigureLog(options.log_format);
+  const Status status = engine::Guarded([&] { return ServeUntilStopped(options); });
+  FlushLog();
+  return status;
 }
 
 }  // namespace kernelserve

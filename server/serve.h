@@ -9,6 +9,8 @@
 
 #include "kernelserve/status.h"
 #include "kernelserve/tensor.h"
+#include "server/log.h"
+#include "server/rpc/options.h"
 
 namespace kernelserve {
 
@@ -24,17 +26,31 @@ struct PreloadedTensor {
   std::function<Result<Content>()> read;
 };
 
+enum class LoggedCalls : uint8_t { kNone, kErrors, kAll };
+
 struct ServeOptions {
-  // HOST:PORT. Port 0 picks a free one.
+  // HOST:PORT. Port 0 picks a free one. Empty for the Unix socket alone.
   std::string listen = "127.0.0.1:50051";
+  // The path of a Unix socket. Empty for none.
+  std::string socket;
+  unsigned socket_mode = 0600;
   // HOST:PORT of /metrics. Empty turns it off.
   std::string metrics_listen = "127.0.0.1:9400";
   // "auto", "cpu", "cuda:N" or "hip:N".
   std::string device = "auto";
-  // Once the server is serving, this file appears with one line: {"listen":...,"metrics":...}.
+  // Once the server is serving, this file appears with its addresses as one line of JSON.
   std::string ready_file;
   // These are on the device before the server listens.
   std::vector<PreloadedTensor> preload;
+
+  rpc::SecurityOptions security;
+  // Allows listening beyond loopback without authentication.
+  bool insecure = false;
+  // Lets callers that are not on the Unix socket use shared regions.
+  bool share_over_network = false;
+
+  LogFormat log_format = LogFormat::kText;
+  LoggedCalls log_calls = LoggedCalls::kErrors;
 
   // Device memory for resident tensors, packed weights and running requests together. 0 means
   // 90% of what is free on a GPU, and 60% on the CPU.
@@ -43,6 +59,8 @@ struct ServeOptions {
   int64_t host_bytes = int64_t{1} << 30;
   // The resident tensors of one session. 0 means all of device_bytes.
   int64_t session_bytes = 0;
+  // All shared regions that are mapped and pinned.
+  int64_t shared_bytes = int64_t{32} << 30;
 
   // Requests that run on the device at once.
   int streams = 3;
@@ -51,6 +69,8 @@ struct ServeOptions {
 
   // A request whose estimated time on the device is longer is refused.
   double request_seconds = 60;
+  // A request that overruns a multiple of its estimate by this long has hung. 0 never says so.
+  double watchdog_seconds = 30;
   // A session without a call for this long ends, and its tensors are released.
   double session_idle_seconds = 1800;
   // A transfer that makes no progress for this long is dropped.

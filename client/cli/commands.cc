@@ -174,6 +174,13 @@ Status OpsCommand(const Flags& flags) {
   return {};
 }
 
+Status HealthCommand(const Flags& flags) {
+  KS_ASSIGN_OR_RETURN(const Client client, Connect(flags, Session::kNone));
+  KS_RETURN_IF_ERROR(client.CheckHealth());
+  std::cout << (flags.json ? "{\"serving\": true}\n" : "serving\n");
+  return {};
+}
+
 Status StatusCommand(const Flags& flags) {
   KS_ASSIGN_OR_RETURN(const Client client, Connect(flags, Session::kNone));
   KS_RETURN_IF_ERROR(client.CheckHealth());

@@ -39,5 +39,6 @@ Status RunCommand(const Flags& flags);
 Status BenchCommand(const Flags& flags);
 Status OpsCommand(const Flags& flags);
 Status StatusCommand(const Flags& flags);
+Status HealthCommand(const Flags& flags);
 
 }  // namespace kernelserve::cli

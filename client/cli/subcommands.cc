@@ -1,0 +1,147 @@
+#include "client/cli/subcommands.h"
+
+namespace kernelserve::cli {
+namespace {
+
+using FlagList = std::vector<Flag>;
+
+constexpr const char* kServeFooter =
+    R"(A SIZE is like 512MiB, 8GiB or 8g. Each flag is also an environment variable:
+--host-bytes is KERNELSERVE_HOST_BYTES. A flag wins over its variable.)";
+
+constexpr const char* kRunExamples = R"(Examples:
+  kernelserve run gemm a=a.npy b=b.npy --attr trans_b=true --out result.npz
+  kernelserve run grouped_gemm x=x.npy w=moe.safetensors:up split_sizes=3,0,5 --out y.npy
+  kernelserve run trimul x=x.npy --inputs model.safetensors --prefix blocks.0.tri --out y.npz)";
+
+constexpr const char* kBenchExamples =
+    R"(A SPEC is DTYPE[SHAPE][:normal|uniform|cauchy|binary[:SCALE[:OFFSET]]], made on the device.
+
+Examples:
+  kernelserve bench gemm 'a=bf16[4096,4096]' 'b=bf16[4096,4096]'
+  kernelserve bench grouped_gemm 'x=bf16[96,512]' 'w=bf16[3,256,512]' split_sizes=32,0,64)";
+
+FlagList Joined(std::initializer_list<FlagList> lists) {
+  FlagList all;
+  for (const FlagList& list : lists) all.insert(all.end(), list.begin(), list.end());
+  return all;
+}
+
+FlagList ListenerFlags(ServeOptions& options) {
+  rpc::SecurityOptions& security = options.security;
+  return {
+      TextFlag("--listen", "HOST:PORT", options.listen,
+               "For gRPC; port 0 picks a free one, and 'off' leaves only the socket"),
+      TextFlag("--metrics-listen", "HOST:PORT", options.metrics_listen,
+               "For /metrics; 'off' serves none"),
+      TextFlag("--socket", "PATH", options.socket, "A Unix socket, whose callers may share memory"),
+      ModeFlag("--socket-mode", options.socket_mode, "The socket's file mode"),
+      SwitchFlag("--share-over-network", options.share_over_network,
+                 "Let every caller use shared memory"),
+      TextFlag("--tls-cert", "FILE", security.tls_cert, "The server's certificate chain, as PEM"),
+      TextFlag("--tls-key", "FILE", security.tls_key, "Its private key"),
+      TextFlag("--tls-client-ca", "FILE", security.tls_client_ca,
+               "Callers must show a certificate that this CA signed"),
+      TextFlag("--tokens", "FILE", security.tokens,
+               "Callers must show a token from this file of NAME TOKEN lines"),
+      SwitchFlag("--insecure", options.insecure, "Listen beyond loopback without authentication")};
+}
+
+FlagList LimitFlags(ServeOptions& options) {
+  return {SizeFlag("--device-bytes", options.device_bytes,
+                   "For tensors and running requests; by default most of what is free"),
+          SizeFlag("--host-bytes", options.host_bytes, "For waiting requests and replies"),
+          SizeFlag("--session-bytes", options.session_bytes,
+                   "For one session's tensors; by default all of --device-bytes"),
+          SizeFlag("--shared-bytes", options.shared_bytes, "For all mapped shared regions"),
+          IntegerFlag("--streams", options.streams, "Requests that run on the device at once"),
+          IntegerFlag("--rpc-threads", options.rpc_threads,
+                      "Threads for the network; 0 means half of the cores, from 2 to 8"),
+          SecondsFlag("--request-seconds", options.request_seconds,
+                      "Refuse a request that is estimated to take longer"),
+          SecondsFlag("--watchdog-seconds", options.watchdog_seconds,
+                      "A request this far past its allowance has hung; 0 means never"),
+          SecondsFlag("--session-idle-seconds", options.session_idle_seconds,
+                      "End a session that has made no call for this long"),
+          SecondsFlag("--stall-seconds", options.stall_seconds,
+                      "Drop a transfer that has made no progress for this long"),
+          SecondsFlag("--shutdown-seconds", options.shutdown_seconds,
+                      "How long accepted calls have to finish after a signal")};
+}
+
+FlagList ServeFlags(ServeOptions& options, Flags& flags) {
+  FlagList all =
+      Joined({{TextFlag("--device", "NAME", options.device, "auto, cpu, cuda:N or hip:N"),
+               ListFlag("--preload", "FILE", flags.preload,
+                        "A .safetensors or .npz file whose tensors every client can use by name")},
+              ListenerFlags(options),
+              LimitFlags(options),
+              {TextFlag("--ready-file", "FILE", options.ready_file,
+                        "Appears once the server is serving, with its addresses as JSON"),
+               ChoiceFlag("--log-format", options.log_format,
+                          {{"text", LogFormat::kText}, {"json", LogFormat::kJson}},
+                          "Of the log on stderr"),
+               ChoiceFlag("--log-calls", options.log_calls,
+                          {{"none", LoggedCalls::kNone},
+                           {"errors", LoggedCalls::kErrors},
+                           {"all", LoggedCalls::kAll}},
+                          "The calls that get a line in the log")}});
+  for (Flag& flag : all) flag.has_variable = true;
+  return all;
+}
+
+FlagList ClientFlags(Flags& flags) {
+  return {TextFlag("--server", "ADDRESS", flags.server, "The server").WithVariable(),
+          SecondsFlag("--timeout", flags.timeout_seconds, "For each call; 0 means no limit")
+              .WithVariable(),
+          SwitchFlag("--json", flags.json, "Print one JSON document, for an error too")};
+}
+
+FlagList OperatorFlags(Flags& flags, const std::string& sources) {
+  return {
+      TextFlag("OPERATOR", "", flags.op, "As `kernelserve ops` lists it").Required(),
+      ListFlag("INPUT", "", flags.inputs.named, sources),
+      ListFlag("--inputs", "FILE", flags.inputs.archives,
+               "A .npz or .safetensors file with inputs under their names, or @PREFIX for "
+               "preloaded tensors"),
+      TextFlag("--prefix", "TEXT", flags.inputs.prefix,
+               "What those names start with in a checkpoint"),
+      ListFlag("--attr", "NAME=VALUE", flags.attrs, "An attribute"),
+      TextFlag("--kernel", "NAME", flags.kernel, "Such as gemm.sm90, sm90 or sm90:CONFIG"),
+      TextFlag("--dtype", "DTYPE", flags.inputs.dtype, "Cast floating files to f32, f16 or bf16"),
+      ListFlag("--extra-output", "NAME", flags.extra_outputs,
+               "An output that is computed only on request, such as lse")};
+}
+
+FlagList RunFlags(Flags& flags) {
+  return Joined(
+      {ClientFlags(flags),
+       OperatorFlags(flags, "NAME=FILE, NAME=FILE:KEY, NAME=@PRELOADED or NAME=1,2,3"),
+       {TextFlag("--out", "FILE", flags.out, "Save the outputs as .npy, .npz or .safetensors")}});
+}
+
+FlagList BenchFlags(Flags& flags) {
+  return Joined(
+      {ClientFlags(flags),
+       OperatorFlags(flags, "NAME=SPEC, NAME=FILE, NAME=FILE:KEY, NAME=@PRELOADED or NAME=1,2,3"),
+       {IntegerFlag("--warmups", flags.warmups, "Untimed runs"),
+        IntegerFlag("--samples", flags.samples, "Timed runs"),
+        SwitchFlag("--warm-cache", flags.warm_cache, "Do not evict the cache before each sample"),
+        IntegerFlag("--seed", flags.seed, "For the random inputs")}});
+}
+
+}  // namespace
+
+std::vector<Subcommand> Subcommands(ServeOptions& options, Flags& flags) {
+  return {
+      {"serve", "Serve until SIGTERM or SIGINT", ServeFlags(options, flags), kServeFooter},
+      {"run", "Run an operator on tensors from files", RunFlags(flags), kRunExamples},
+      {"bench", "Time an operator on a server's device", BenchFlags(flags), kBenchExamples},
+      {"ops", "List a server's operators, or describe one",
+       Joined({ClientFlags(flags), {TextFlag("OPERATOR", "", flags.op, "The one to describe")}})},
+      {"status", "Show a server's health, device, usage and limits", ClientFlags(flags)},
+      {"health", "Exit with 0 if a server is serving, and else with 3", ClientFlags(flags)},
+      {"selftest", "Check this machine's kernels against their references", {}}};
+}
+
+}  // namespace kernelserve::cli

@@ -1,0 +1,212 @@
+#include "server/log.h"
+
+#include <poll.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <chrono>
+#include <climits>
+#include <condition_variable>
+#include <cstdio>
+#include <ctime>
+#include <deque>
+#include <functional>
+#include <mutex>
+#include <thread>
+#include <utility>
+#include <vector>
+
+#include "kernelserve/status.h"
+
+namespace kernelserve {
+namespace {
+
+constexpr size_t kBulkQueueBytes = 1 << 20;
+constexpr size_t kQueueBytes = 2 * kBulkQueueBytes;
+constexpr auto kFlushTime = std::chrono::seconds(1);
+// A longer write to a pipe could be mixed with another process's.
+constexpr size_t kLineBytes = PIPE_BUF;
+
+struct Entry {
+  LogLevel level;
+  std::string_view event;
+  std::string_view message;
+  std::span<const Field> fields;
+};
+
+std::string_view NameOf(LogLevel level) {
+  constexpr std::array<std::string_view, 3> kNames = {"info", "warning", "error"};
+  return kNames[static_cast<size_t>(level)];
+}
+
+// RFC 3339, in UTC, to the microsecond.
+std::string Now() {
+  timespec now = {};
+  clock_gettime(CLOCK_REALTIME, &now);
+  tm parts = {};
+  gmtime_r(&now.tv_sec, &parts);
+  std::array<char, 48> text = {};
+  const size_t size = std::strftime(text.data(), text.size(), "%FT%T", &parts);
+  std::snprintf(text.data() + size, text.size() - size, ".%06ldZ", now.tv_nsec / 1000);
+  return text.data();
+}
+
+bool IsPrintable(char c) { return c >= ' ' && c <= '~'; }
+
+// Callers' text can neither start a line nor move a terminal's cursor.
+std::string Printable(std::string_view text) {
+  std::string printable(text);
+  std::ranges::replace_if(printable, std::not_fn(IsPrintable), '?');
+  return printable;
+}
+
+std::string TextOf(std::string_view value) {
+  const auto is_plain = [](char c) { return IsPrintable(c) && c != ' ' && c != '\''; };
+  return std::ranges::all_of(value, is_plain) ? std::string(value) : Quote(value);
+}
+
+std::string TextOf(double value) { return StrCat(value); }
+std::string TextOf(int64_t value) { return std::to_string(value); }
+
+void WriteAll(std::string_view bytes) {
+  while (!bytes.empty()) {
+    const ssize_t written = write(STDERR_FILENO, bytes.data(), bytes.size());
+    if (written >= 0) {
+      bytes.remove_prefix(written);
+    } else if (errno == EAGAIN) {
+      pollfd room = {.fd = STDERR_FILENO, .events = POLLOUT};
+      poll(&room, 1, -1);
+    } else if (errno != EINTR) {
+      return;
+    }
+  }
+}
+
+class Logger {
+ public:
+  // Never destroyed, as its thread may be stuck in a write when the process ends.
+  static Logger& Get() {
+    static Logger& logger = *new Logger;
+    return logger;
+  }
+
+  void Configure(LogFormat format, std::string device) {
+    format_ = format;
+    device_ = std::move(device);
+  }
+
+  void Add(const Entry& entry, size_t queue_bytes) {
+    std::string line = Format(entry);
+    const std::scoped_lock lock(mutex_);
+    if (queued_bytes_ + line.size() > queue_bytes) {
+      ++dropped_;
+      return;
+    }
+    Push(std::move(line));
+  }
+
+  void Flush() {
+    std::unique_lock lock(mutex_);
+    changed_.wait_for(lock, kFlushTime, [this] { return queued_bytes_ == 0; });
+  }
+
+ private:
+  Logger() {
+    std::thread([this] { WriteForEver(); }).detach();
+  }
+
+  std::string Format(const Entry& entry, size_t value_bytes = kLineBytes / 2) const {
+    const std::string time = format_ == LogFormat::kJson ? Now() : "";
+    std::vector<Field> fields;
+    if (format_ == LogFormat::kJson) {
+      fields = {{"time", time},
+                {"level", NameOf(entry.level)},
+                {"event", entry.event},
+                {"message", entry.message.substr(0, value_bytes)},
+                {"pid", int64_t{getpid()}}};
+    }
+    if (!device_.empty()) fields.push_back({"device", device_});
+    for (Field field : entry.fields) {
+      auto* text = std::get_if<std::string_view>(&field.value);
+      if (text != nullptr) *text = text->substr(0, value_bytes);
+      if (text == nullptr || !text->empty()) fields.push_back(field);
+    }
+    const std::string line =
+        format_ == LogFormat::kJson
+            ? JsonLine(fields)
+            : TextLine(entry.level, entry.message.substr(0, value_bytes), fields);
+    return line.size() <= kLineBytes || value_bytes == 0 ? line : Format(entry, value_bytes / 2);
+  }
+
+  static std::string TextLine(LogLevel level, std::string_view message,
+                              std::span<const Field> fields) {
+    std::string line = "kernelserve: ";
+    if (level != LogLevel::kInfo) line.append(NameOf(level)).append(": ");
+    line += Printable(message);
+    for (const Field& field : fields) {
+      line.append(" ").append(field.name).append("=");
+      line += std::visit([](auto value) { return TextOf(value); }, field.value);
+    }
+    return line + "\n";
+  }
+
+  void Push(std::string line) {
+    queued_bytes_ += line.size();
+    lines_.push_back(std::move(line));
+    changed_.notify_all();
+  }
+
+  void ReportDrops() {
+    const std::array<Field, 1> count = {{{"lines", std::exchange(dropped_, 0)}}};
+    Push(Format({LogLevel::kWarning, "log_dropped", "stderr was read too slowly", count}));
+  }
+
+  [[noreturn]] void WriteForEver() {
+    std::unique_lock lock(mutex_);
+    while (true) {
+      changed_.wait(lock, [this] { return !lines_.empty(); });
+      const std::deque<std::string> lines = std::exchange(lines_, {});
+      lock.unlock();
+      size_t bytes = 0;
+      for (const std::string& line : lines) {
+        WriteAll(line);
+        bytes += line.size();
+      }
+      lock.lock();
+      queued_bytes_ -= bytes;
+      if (dropped_ > 0) ReportDrops();
+      changed_.notify_all();
+    }
+  }
+
+  LogFormat format_ = LogFormat::kText;
+  std::string device_;
+
+  std::mutex mutex_;
+  std::condition_variable changed_;
+  std::deque<std::string> lines_;
+  size_t queued_bytes_ = 0;  // With the lines that are being written.
+  int64_t dropped_ = 0;
+};
+
+}  // namespace
+
+void ConfigureLog(LogFormat format, std::string device) {
+  Logger::Get().Configure(format, std::move(device));
+}
+
+void Log(LogLevel level, std::string_view event, std::string_view message,
+         std::initializer_list<Field> fields) {
+  Logger::Get().Add({level, event, message, fields}, kQueueBytes);
+}
+
+void LogBulk(LogLevel level, std::string_view event, std::string_view message,
+             std::initializer_list<Field> fields) {
+  Logger::Get().Add({level, event, message, fields}, kBulkQueueBytes);
+}
+
+void FlushLog() { Logger::Get().Flush(); }
+
+}  // namespace kernelserve
