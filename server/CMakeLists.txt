@@ -2,6 +2,9 @@ file(GLOB engine_sources CONFIGURE_DEPENDS engine/*.cc)
 add_library(kernelserve_engine STATIC ${engine_sources})
 target_link_libraries(kernelserve_engine PUBLIC kernelserve_kernels)
 
+find_package(nlohmann_json REQUIRED)
+find_package(OpenSSL REQUIRED COMPONENTS Crypto)
+find_library(CIVETWEB_LIBRARY civetweb REQUIRED)
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(Prometheus REQUIRED IMPORTED_TARGET GLOBAL prometheus-cpp-pull prometheus-cpp-core)
 
@@ -26,9 +29,10 @@ file(GLOB rpc_sources CONFIGURE_DEPENDS *.cc metrics/*.cc rpc/*.cc rpc/kserve/*.
 add_library(kernelserve_server STATIC
   ${rpc_sources} ${standard_sources} inference/inference.pb.cc)
 target_include_directories(kernelserve_server SYSTEM PUBLIC ${CMAKE_CURRENT_BINARY_DIR})
-set_property(SOURCE rpc/info_methods.cc rpc/kserve/models.cc PROPERTY
+set_property(SOURCE metrics/gauges.cc rpc/info_methods.cc rpc/kserve/models.cc PROPERTY
   COMPILE_DEFINITIONS KERNELSERVE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(kernelserve_server
   PUBLIC kernelserve_engine kernelserve_proto
-  PRIVATE PkgConfig::Prometheus)
+  PRIVATE PkgConfig::Prometheus nlohmann_json::nlohmann_json OpenSSL::Crypto ${CIVETWEB_LIBRARY}
+          ${CMAKE_DL_LIBS})
 add_dependencies(kernelserve_server kernelserve_server_headers)
