@@ -1,166 +1,189 @@
 #include "server/metrics/metrics.h"
 
 #include <prometheus/counter.h>
-#include <prometheus/exposer.h>
 #include <prometheus/histogram.h>
 #include <prometheus/registry.h>
 #include <prometheus/text_serializer.h>
 
-#include <array>
+#include <atomic>
 #include <map>
 #include <mutex>
+#include <tuple>
 
 #include "server/engine/engine.h"
+#include "server/metrics/gauges.h"
+#include "server/metrics/http_server.h"
 
 namespace kernelserve::metrics {
 namespace {
 
+using prometheus::Counter;
+using prometheus::Family;
+using prometheus::Histogram;
+
 // 10 microseconds to 100 seconds.
-prometheus::Histogram::BucketBoundaries SecondsBuckets() {
+Histogram::BucketBoundaries SecondsBuckets() {
   return {1e-5, 2.5e-5, 5e-5, 1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 5e-3, 1e-2, 2.5e-2,
           5e-2, 0.1,    0.25, 0.5,  1,      2.5,  5,    10,     25,   50,   100};
 }
 
-// A family with up to three labels. Finding a series here allocates nothing, unlike Family::Add.
-template <typename Metric>
-class Series {
+// Remembers the series that one event updates. Finding them here takes one look-up and allocates
+// nothing, unlike Family::Add.
+template <typename Key, typename Series>
+class SeriesCache {
  public:
-  using Labels = std::array<std::string_view, 3>;
-
-  Series(prometheus::Family<Metric>& family, const Labels& names)
-      : family_(family), names_(names) {}
-
-  Metric& operator[](const Labels& values) {
+  template <typename Make>
+  const Series& Find(const Key& key, const Make& make) {
     const std::scoped_lock lock(mutex_);
-    Metric*& metric = known_[values];
-    if (metric == nullptr) metric = &Add(values);
-    return *metric;
+    auto found = known_.find(key);
+    if (found == known_.end()) found = known_.emplace(key, make()).first;
+    return found->second;
   }
 
  private:
-  Metric& Add(const Labels& values) {
-    prometheus::Labels labels;
-    for (size_t i = 0; i < names_.size() && !names_[i].empty(); ++i) {
-      labels.emplace(names_[i], values[i]);
-    }
-    if constexpr (std::is_same_v<Metric, prometheus::Histogram>) {
-      return family_.Add(labels, SecondsBuckets());
-    } else {
-      return family_.Add(labels);
-    }
-  }
-
-  prometheus::Family<Metric>& family_;
-  const Labels names_;
   std::mutex mutex_;
-  std::map<Labels, Metric*> known_;
+  std::map<Key, Series> known_;
 };
 
-template <typename Builder>
-auto& Family(prometheus::Registry& registry, Builder builder, std::string_view name,
-             const char* help) {
-  return builder.Name(StrCat("kernelserve_", name)).Help(help).Register(registry);
+struct RequestSeries {
+  Counter& count;
+  Histogram& seconds;
+};
+
+struct PhaseSeries {
+  Histogram& queue;
+  Histogram& upload;
+  Histogram& kernel;
+  Histogram& download;
+  Histogram& total;
+};
+
+struct StepSeries {
+  Counter& count;
+  Counter& seconds;
+  Counter& flops;
+  Counter& bytes;
+};
+
+// The reason stays in the log: a fault's message holds the shapes of a caller's tensors.
+HttpReply ProbeReply(bool well) {
+  return well ? HttpReply{.body = "ok\n"} : HttpReply{.code = 503, .body = "unavailable\n"};
 }
-
-// Adds the engine's present state to what has been counted.
-class Collector final : public prometheus::Collectable {
- public:
-  Collector(const engine::Engine& engine, const prometheus::Registry& counted)
-      : engine_(engine), counted_(counted) {}
-
-  std::vector<prometheus::MetricFamily> Collect() const override {
-    std::vector<prometheus::MetricFamily> families = counted_.Collect();
-    const auto gauge = [&](std::string_view name, const char* help, int64_t value) {
-      prometheus::ClientMetric metric;
-      metric.gauge.value = static_cast<double>(value);
-      families.push_back(
-          {StrCat("kernelserve_", name), help, prometheus::MetricType::Gauge, {metric}});
-    };
-    const engine::Usage usage = engine_.usage();
-    const engine::MemoryUsage& memory = usage.memory;
-    gauge("device_healthy", "1 until the device fails.", engine_.health().ok() ? 1 : 0);
-    gauge("queued_requests", "Requests that wait for a stream.", usage.queued_requests);
-    gauge("running_requests", "Requests on the device.", usage.running_requests);
-    gauge("sessions", "Open sessions, the default one aside.", usage.store.sessions);
-    gauge("resident_tensors", "Tensors that have a handle.", usage.store.tensors);
-    gauge("device_limit_bytes", "The budget of device memory.", engine_.limits().device_bytes);
-    gauge("device_used_bytes", "Device memory in use.", memory.device_bytes);
-    gauge("device_resident_bytes", "Device memory for resident tensors.", memory.resident_bytes);
-    gauge("device_packed_bytes", "Device memory for cached packed weights.", memory.packed_bytes);
-    gauge("device_pool_bytes", "Device memory held, in use or idle.", memory.device_pool_bytes);
-    gauge("host_limit_bytes", "The budget of host memory.", engine_.limits().host_bytes);
-    gauge("host_used_bytes", "Host memory for requests and replies.", memory.host_bytes);
-    gauge("pinned_pool_bytes", "Pinned memory held for replies.", memory.pinned_pool_bytes);
-    return families;
-  }
-
- private:
-  const engine::Engine& engine_;
-  const prometheus::Registry& counted_;
-};
 
 }  // namespace
 
 struct Metrics::State {
+  explicit State(const engine::Engine& served) : engine(served), gauges(served) {}
+
+  Family<Counter>& Counters(std::string_view name, const char* help) {
+    return prometheus::BuildCounter().Name(FullName(name)).Help(help).Register(registry);
+  }
+  Family<Histogram>& Histograms(std::string_view name, const char* help) {
+    return prometheus::BuildHistogram().Name(FullName(name)).Help(help).Register(registry);
+  }
+
+  bool Ready() {
+    const std::scoped_lock lock(readiness_mutex);
+    return readiness && readiness().ok() && engine.health().ok();
+  }
+
+  std::string Text() {
+    std::vector<prometheus::MetricFamily> families = registry.Collect();
+    gauges.Collect({.ready = Ready(), .restarts = restarts}, families);
+    return prometheus::TextSerializer().Serialize(families);
+  }
+
+  HttpReply Answer(std::string_view path) {
+    if (path == "/metrics") {
+      return {.type = "text/plain; version=0.0.4; charset=utf-8", .body = Text()};
+    }
+    if (path == "/healthz") return ProbeReply(engine.health().ok());
+    if (path == "/readyz") return ProbeReply(Ready());
+    return {.code = 404, .body = "this port serves /metrics, /healthz and /readyz\n"};
+  }
+
+  const engine::Engine& engine;
+  Gauges gauges;
+  std::atomic<int> restarts = 0;
+  std::mutex readiness_mutex;
+  std::function<Status()> readiness;
+
   prometheus::Registry registry;
-  Series<prometheus::Counter> requests = {
-      Family(registry, prometheus::BuildCounter(), "requests_total", "Answered requests."),
-      {"rpc", "op", "status"}};
-  Series<prometheus::Histogram> request_seconds = {
-      Family(registry, prometheus::BuildHistogram(), "request_seconds",
-             "From arrival to the answer."),
-      {"rpc"}};
-  Series<prometheus::Histogram> phase_seconds = {
-      Family(registry, prometheus::BuildHistogram(), "phase_seconds",
-             "The phases of successful runs."),
-      {"op", "phase"}};
-  Series<prometheus::Counter> steps = {
-      Family(registry, prometheus::BuildCounter(), "steps_total", "The steps of successful runs."),
-      {"op", "kernel"}};
-  std::shared_ptr<Collector> collector;
-  std::unique_ptr<prometheus::Exposer> exposer;  // Last, so that scrapes end first.
+  Family<Counter>& requests = Counters("requests_total", "Answered requests.");
+  Family<Histogram>& request_seconds = Histograms("request_seconds", "From arrival to the answer.");
+  Family<Histogram>& phase_seconds = Histograms("phase_seconds", "The phases of successful runs.");
+  Family<Counter>& steps = Counters("steps_total", "The steps of successful runs.");
+  Family<Counter>& step_seconds = Counters("step_seconds_total", "The steps' time on the device.");
+  Family<Counter>& step_flops = Counters("step_flops_total", "The steps' arithmetic operations.");
+  Family<Counter>& step_bytes =
+      Counters("step_bytes_total", "The least that the steps moved through the device's memory.");
+
+  SeriesCache<std::tuple<StatusCode, std::string_view, std::string_view>, RequestSeries> by_request;
+  SeriesCache<std::string_view, PhaseSeries> by_op;
+  SeriesCache<const Kernel*, StepSeries> by_kernel;
+
+  std::unique_ptr<HttpServer> http;  // Last, so that scrapes end first.
 };
 
-Metrics::Metrics(const engine::Engine& engine) : state_(std::make_unique<State>()) {
-  state_->collector = std::make_shared<Collector>(engine, state_->registry);
-}
+Metrics::Metrics(const engine::Engine& engine) : state_(std::make_unique<State>(engine)) {}
 
 Metrics::~Metrics() = default;
 
 Result<int> Metrics::Expose(const std::string& address) {
-  try {
-    // The timeout keeps a silent connection from holding one of the few threads.
-    state_->exposer = std::make_unique<prometheus::Exposer>(std::vector<std::string>{
-        "listening_ports", address, "num_threads", "4", "request_timeout_ms", "2000"});
-  } catch (const std::exception&) {
-    return Unavailable("cannot serve metrics on ", Quote(address),
-                       ": the port is in use, or the address is not this machine's");
-  }
-  state_->exposer->RegisterCollectable(state_->collector);
-  return state_->exposer->GetListeningPorts().at(0);
+  Result<std::unique_ptr<HttpServer>> http = HttpServer::Start(
+      address, [state = state_.get()](std::string_view path) { return state->Answer(path); });
+  KS_RETURN_IF_ERROR(http.status().WithContext("cannot serve metrics on " + Quote(address)));
+  state_->http = *std::move(http);
+  return state_->http->port();
 }
 
-std::string Metrics::Text() const {
-  return prometheus::TextSerializer().Serialize(state_->collector->Collect());
+std::string Metrics::Text() const { return state_->Text(); }
+
+void Metrics::set_restarts(int restarts) { state_->restarts = restarts; }
+
+void Metrics::set_readiness(std::function<Status()> check) {
+  const std::scoped_lock lock(state_->readiness_mutex);
+  state_->readiness = std::move(check);
 }
 
 void Metrics::CountRequest(std::string_view rpc, std::string_view op, StatusCode code,
                            double seconds) {
-  state_->requests[{rpc, op, StatusCodeName(code)}].Increment();
-  state_->request_seconds[{rpc}].Observe(seconds);
+  const RequestSeries& series = state_->by_request.Find({code, rpc, op}, [&] {
+    return RequestSeries{
+        state_->requests.Add({{"rpc", std::string(rpc)},
+                              {"op", std::string(op)},
+                              {"status", std::string(StatusCodeName(code))}}),
+        state_->request_seconds.Add({{"rpc", std::string(rpc)}}, SecondsBuckets())};
+  });
+  series.count.Increment();
+  series.seconds.Observe(seconds);
 }
 
 void Metrics::ObserveRun(std::string_view op, const engine::RunResult& result) {
-  const auto observe = [&](std::string_view phase, double micros) {
-    state_->phase_seconds[{op, phase}].Observe(micros * 1e-6);
-  };
-  observe("queue", result.timing.queue_us);
-  observe("upload", result.timing.upload_us);
-  observe("kernel", result.timing.kernel_us);
-  observe("download", result.timing.download_us);
-  observe("total", result.timing.total_us);
+  const PhaseSeries& phases = state_->by_op.Find(op, [&] {
+    const auto add = [&](const char* phase) -> Histogram& {
+      return state_->phase_seconds.Add({{"op", std::string(op)}, {"phase", phase}},
+                                       SecondsBuckets());
+    };
+    return PhaseSeries{add("queue"), add("upload"), add("kernel"), add("download"), add("total")};
+  });
+  phases.queue.Observe(result.timing.queue_us * 1e-6);
+  phases.upload.Observe(result.timing.upload_us * 1e-6);
+  phases.kernel.Observe(result.timing.kernel_us * 1e-6);
+  phases.download.Observe(result.timing.download_us * 1e-6);
+  phases.total.Observe(result.timing.total_us * 1e-6);
+
   for (const engine::StepResult& step : result.steps) {
-    state_->steps[{step.kernel->op, step.kernel->name}].Increment();
+    const StepSeries& series = state_->by_kernel.Find(step.kernel, [&] {
+      const prometheus::Labels labels = {{"op", std::string(step.kernel->op)},
+                                         {"kernel", std::string(step.kernel->name)}};
+      return StepSeries{state_->steps.Add(labels), state_->step_seconds.Add(labels),
+                        state_->step_flops.Add(labels), state_->step_bytes.Add(labels)};
+    });
+    series.count.Increment();
+    series.seconds.Increment(step.kernel_us * 1e-6);
+    series.flops.Increment(step.cost.flops);
+    series.bytes.Increment(step.cost.bytes);
   }
 }
 

@@ -1,6 +1,7 @@
-// The server's Prometheus metrics. docs/protocol.md lists them.
+// The server's Prometheus metrics and HTTP probes. docs/metrics.md lists them.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -22,10 +23,16 @@ class Metrics {
   explicit Metrics(const engine::Engine& engine);
   ~Metrics();
 
-  // Serves /metrics at HOST:PORT until this dies, and returns the port.
+  // Serves /metrics, /healthz and /readyz at HOST:PORT until this dies, and returns the port.
   Result<int> Expose(const std::string& address);
   // What a scrape gets.
   std::string Text() const;
+
+  // How many processes have served this device before this one.
+  void set_restarts(int restarts);
+  // The server is ready while there is a `check`, and it and the device are well. Once this
+  // returns, the previous one is not running and is never called again.
+  void set_readiness(std::function<Status()> check);
 
   void CountRequest(std::string_view rpc, std::string_view op, StatusCode code, double seconds);
   void ObserveRun(std::string_view op, const engine::RunResult& result);
