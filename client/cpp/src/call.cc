@@ -7,14 +7,66 @@
 
 #include <algorithm>
 #include <atomic>
+#include <charconv>
 #include <condition_variable>
 #include <mutex>
+#include <vector>
 
+#include "client/cpp/src/endpoint.h"
 #include "proto/wire_channel.h"
 #include "proto/wire_convert.h"
 
 namespace kernelserve::client::internal {
+
+// A gRPC channel, and the completion queues that its ended calls left for later ones.
+class Channel {
+ public:
+  using Queue = std::unique_ptr<grpc::CompletionQueue>;
+
+  explicit Channel(std::shared_ptr<grpc::Channel> channel) : channel_(std::move(channel)) {}
+  Channel(const Channel&) = delete;
+  Channel& operator=(const Channel&) = delete;
+
+  ~Channel() {
+    for (const Queue& queue : idle_) {
+      queue->Shutdown();
+      void* tag = nullptr;
+      bool ok = false;
+      while (queue->Next(&tag, &ok)) {
+      }
+    }
+  }
+
+  const std::shared_ptr<grpc::Channel>& get() const { return channel_; }
+
+  Queue TakeQueue() {
+    const std::scoped_lock lock(mutex_);
+    if (idle_.empty()) return std::make_unique<grpc::CompletionQueue>();
+    Queue queue = std::move(idle_.back());
+    idle_.pop_back();
+    return queue;
+  }
+
+  // It must have no operation under way.
+  void ReturnQueue(Queue queue) {
+    const std::scoped_lock lock(mutex_);
+    idle_.push_back(std::move(queue));
+  }
+
+ private:
+  std::shared_ptr<grpc::Channel> channel_;
+  std::mutex mutex_;
+  std::vector<Queue> idle_;
+};
+
 namespace {
+
+// gRPC's own words for a call that was cut off by a server that stopped or died.
+bool WasDropped(const grpc::Status& status) {
+  const std::string message = status.error_message();
+  return status.error_code() == grpc::CANCELLED || message.starts_with("Stream removed") ||
+         message.starts_with("Received RST_STREAM");
+}
 
 // The outcome of one operation, and its tag in the queue.
 using Outcome = std::optional<bool>;
@@ -23,23 +75,19 @@ using Outcome = std::optional<bool>;
 class CallDriver {
  public:
   CallDriver(const CallTarget& target, std::optional<Seconds> stall_timeout)
-      : stall_timeout_(stall_timeout) {
+      : channel_(target.channel), stall_timeout_(stall_timeout), queue_(channel_->TakeQueue()) {
     context_.set_deadline(target.deadline);
     if (!target.session.empty()) context_.AddMetadata(wire::kSessionKey, target.session);
+    if (!target.token.empty()) context_.AddMetadata("authorization", "Bearer " + target.token);
+    if (!target.traceparent.empty()) context_.AddMetadata("traceparent", target.traceparent);
   }
   CallDriver(const CallDriver&) = delete;
   CallDriver& operator=(const CallDriver&) = delete;
 
-  ~CallDriver() {
-    queue_.Shutdown();
-    void* tag = nullptr;
-    bool ok = false;
-    while (queue_.Next(&tag, &ok)) {
-    }
-  }
+  ~CallDriver() { channel_->ReturnQueue(std::move(queue_)); }
 
   grpc::ClientContext* context() { return &context_; }
-  grpc::CompletionQueue* queue() { return &queue_; }
+  grpc::CompletionQueue* queue() { return queue_.get(); }
 
   void Cancel() {
     cancelled_ = true;
@@ -68,33 +116,57 @@ class CallDriver {
     return *outcome;
   }
 
+  // The same for a call that has one operation, and so one thread.
+  template <typename Start>
+  void DoOnly(Seconds spin, Start start) {
+    void* tag = this;
+    bool ok = false;
+    start(tag);
+    for (const Deadline end = DeadlineAfter(spin); Deadline::clock::now() < end;) {
+      const auto polled = queue_->AsyncNext(&tag, &ok, gpr_inf_past(GPR_CLOCK_MONOTONIC));
+      if (polled == grpc::CompletionQueue::GOT_EVENT) return;
+    }
+    queue_->Next(&tag, &ok);
+  }
+
   Status Explain(const grpc::Status& status) const {
-    // gRPC cancels the calls that reach a server in the moment that it stops listening.
-    if (status.error_code() == grpc::CANCELLED && !cancelled_) {
+    if (status.ok()) return {};
+    if (!cancelled_ && WasDropped(status)) {
       return Unavailable("the server dropped the call, as it does when it stops");
     }
-    if (status.ok() || !stalled_) return wire::FromGrpc(status);
+    if (!stalled_) return wire::FromGrpc(status).WithRetryAfterMs(RetryHint());
     return DeadlineExceeded("the transfer made no progress for ",
                             stall_timeout_.value_or(Seconds()).count(), " s");
   }
 
  private:
+  int32_t RetryHint() const {
+    const auto& trailers = context_.GetServerTrailingMetadata();
+    const auto hint = trailers.find(wire::kRetryAfterKey);
+    int32_t milliseconds = 0;
+    if (hint != trailers.end()) {
+      std::from_chars(hint->second.begin(), hint->second.end(), milliseconds);
+    }
+    return std::max(milliseconds, 0);
+  }
+
   std::pair<Outcome*, bool> Poll() {
     void* tag = nullptr;
     bool ok = false;
-    if (queue_.AsyncNext(&tag, &ok, DeadlineAfter(stall_timeout_)) ==
+    if (queue_->AsyncNext(&tag, &ok, DeadlineAfter(stall_timeout_)) ==
         grpc::CompletionQueue::TIMEOUT) {
       stalled_ = true;
       Cancel();
-      queue_.Next(&tag, &ok);
+      queue_->Next(&tag, &ok);
     }
     return {static_cast<Outcome*>(tag), ok};
   }
 
+  std::shared_ptr<Channel> channel_;
   std::optional<Seconds> stall_timeout_;
   std::atomic<bool> stalled_ = false;
   std::atomic<bool> cancelled_ = false;
-  grpc::CompletionQueue queue_;
+  Channel::Queue queue_;
   grpc::ClientContext context_;
   std::mutex mutex_;
   std::condition_variable polled_;
@@ -106,6 +178,22 @@ bool IsLoopback(std::string_view address) {
          address.starts_with("[::1]");
 }
 
+// gRPC takes a URI, in which a socket's path must be escaped.
+std::string TargetOf(const std::string& address) {
+  if (SocketPath(address).empty()) return address;
+  std::string target;
+  for (const char c : address) {
+    const auto byte = static_cast<unsigned char>(c);
+    if (std::isalnum(byte) != 0 || c == '/' || c == ':') {
+      target += c;
+    } else {
+      constexpr std::string_view kHex = "0123456789ABCDEF";
+      target += {'%', kHex[byte >> 4], kHex[byte & 15]};
+    }
+  }
+  return target;
+}
+
 }  // namespace
 
 Deadline DeadlineAfter(std::optional<Seconds> timeout) {
@@ -115,26 +203,32 @@ Deadline DeadlineAfter(std::optional<Seconds> timeout) {
          std::chrono::duration_cast<Deadline::duration>(std::max(*timeout, Seconds(0)));
 }
 
-std::shared_ptr<grpc::Channel> NewChannel(const std::string& address) {
+std::shared_ptr<Channel> NewChannel(const std::string& address, const std::optional<TlsFiles>& tls,
+                                    const std::string& name) {
   grpc::ChannelArguments arguments;
   wire::TuneChannel(arguments);
   // gRPC would send even these to $http_proxy.
-  if (IsLoopback(address)) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  return grpc::CreateCustomChannel(address, grpc::InsecureChannelCredentials(), arguments);
+  if (IsLoopback(address) || !name.empty()) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  if (!name.empty()) arguments.SetString(GRPC_ARG_DEFAULT_AUTHORITY, name);
+  const auto credentials = tls ? grpc::SslCredentials({tls->ca, tls->key, tls->certificate})
+                               : grpc::InsecureChannelCredentials();
+  return std::make_shared<Channel>(
+      grpc::CreateCustomChannel(TargetOf(address), credentials, arguments));
 }
 
-bool IsBroken(grpc::Channel& channel) {
-  return channel.GetState(false) == GRPC_CHANNEL_TRANSIENT_FAILURE;
+bool IsBroken(Channel& channel) {
+  return channel.get()->GetState(false) == GRPC_CHANNEL_TRANSIENT_FAILURE;
 }
 
 Result<grpc::ByteBuffer> UnaryCall(const CallTarget& target, const grpc::ByteBuffer& request) {
   CallDriver driver(target, std::nullopt);
-  const auto call = grpc::GenericStub(target.channel)
-                        .PrepareUnaryCall(driver.context(), target.path, request, driver.queue());
+  const std::string path = target.path;  // gRPC keeps a pointer to it.
+  const auto call = grpc::GenericStub(target.channel->get())
+                        .PrepareUnaryCall(driver.context(), path, request, driver.queue());
   call->StartCall();
   grpc::ByteBuffer reply;
   grpc::Status status;
-  driver.Do([&](void* tag) { call->Finish(&reply, &status, tag); });
+  driver.DoOnly(target.spin, [&](void* tag) { call->Finish(&reply, &status, tag); });
   KS_RETURN_IF_ERROR(driver.Explain(status));
   return reply;
 }
@@ -151,8 +245,8 @@ class StreamCall::Impl : public CallDriver {
 StreamCall::StreamCall(const CallTarget& target, std::optional<Seconds> stall_timeout)
     : impl_(std::make_unique<Impl>(target, stall_timeout)) {
   impl_->path = target.path;
-  impl_->call =
-      grpc::GenericStub(target.channel).PrepareCall(impl_->context(), impl_->path, impl_->queue());
+  impl_->call = grpc::GenericStub(target.channel->get())
+                    .PrepareCall(impl_->context(), impl_->path, impl_->queue());
   // If this fails, so does every later operation.
   impl_->Do([&](void* tag) { impl_->call->StartCall(tag); });
 }

@@ -1,18 +1,17 @@
 // Blocking gRPC calls on raw bytes, built on completion queues.
 #pragma once
 
-#include <grpcpp/support/byte_buffer.h>
-
 #include <chrono>
 #include <memory>
 #include <optional>
 #include <string>
 
+#include "client/cpp/src/credentials.h"
 #include "kernelserve/client/options.h"
 #include "kernelserve/status.h"
 
 namespace grpc {
-class Channel;
+class ByteBuffer;
 }  // namespace grpc
 
 namespace kernelserve::client::internal {
@@ -22,16 +21,24 @@ using Deadline = std::chrono::system_clock::time_point;
 // Deadline::max() when there is no timeout.
 Deadline DeadlineAfter(std::optional<Seconds> timeout);
 
-// `address` is HOST:PORT. Connects at the first call, on a connection of its own.
-std::shared_ptr<grpc::Channel> NewChannel(const std::string& address);
+class Channel;
+
+// `address` is HOST:PORT or unix:PATH. Connects at the first call, on a connection of its own.
+// If the address is a record of a DNS name, `name` is that NAME:PORT, for the certificate's check.
+std::shared_ptr<Channel> NewChannel(const std::string& address,
+                                    const std::optional<TlsFiles>& tls = std::nullopt,
+                                    const std::string& name = {});
 // Its last attempt to connect failed.
-bool IsBroken(grpc::Channel& channel);
+bool IsBroken(Channel& channel);
 
 struct CallTarget {
-  std::shared_ptr<grpc::Channel> channel;
+  std::shared_ptr<Channel> channel;
   const char* path = nullptr;
   std::string session;  // Empty names none.
   Deadline deadline = Deadline::max();
+  std::string token = {};
+  std::string traceparent = {};
+  Seconds spin{0};  // For unary calls.
 };
 
 Result<grpc::ByteBuffer> UnaryCall(const CallTarget& target, const grpc::ByteBuffer& request);

@@ -1,9 +1,8 @@
 #include "kernelserve/client.h"
 
-#include <google/protobuf/wrappers.pb.h>
-
 #include <utility>
 
+#include "client/cpp/src/replica_set.h"
 #include "client/cpp/src/request.h"
 #include "kernelserve/v1/info.pb.h"
 #include "proto/wire_channel.h"
@@ -13,16 +12,33 @@ namespace kernelserve::client {
 namespace {
 
 using internal::Connection;
-using internal::Deadline;
+using internal::Placement;
+using internal::ReplicaSet;
+using internal::Scope;
 
-Result<RunResult> RunSteps(Connection& connection, std::span<const Step> steps, Deadline deadline) {
-  KS_ASSIGN_OR_RETURN(internal::PendingRun run,
-                      internal::PendingRun::Prepare(connection, steps, deadline));
-  v1::RunResponse reply;
-  KS_ASSIGN_OR_RETURN(
-      const std::vector<wire::Payload> payloads,
-      connection.Call(wire::kRunPath, run.request(), reply, deadline, run.payloads()));
-  return run.Finish(reply, payloads);
+constexpr Placement kAtHome = {.at_home = true};
+
+Result<RunResult> RunSteps(ReplicaSet& replicas, std::span<const Step> steps,
+                           const CallOptions& options) {
+  const auto attempt = [&](Connection& connection, const Scope& scope) -> Result<RunResult> {
+    KS_ASSIGN_OR_RETURN(internal::PendingRun run,
+                        internal::PendingRun::Prepare(connection, steps, options, scope));
+    v1::RunResponse reply;
+    const Result<std::vector<wire::Payload>> payloads =
+        connection.Exchange(wire::kRunPath, run.request(), reply, scope, run.payloads());
+    if (payloads.ok()) return run.Finish(reply, *payloads);
+    run.NoteFailure(payloads.status());
+    return payloads.status();
+  };
+  return replicas.Call<RunResult>(Placement::Of(steps), options, attempt);
+}
+
+Result<ResidentTensor> Upload(ReplicaSet& replicas, const internal::HostTensor& tensor,
+                              const CallOptions& options) {
+  return replicas.Call<ResidentTensor>(kAtHome, options,
+                                       [&](Connection& connection, const Scope& scope) {
+                                         return internal::Upload(connection, tensor, scope);
+                                       });
 }
 
 InputSchema FromProto(const v1::InputSchema& input) {
@@ -66,24 +82,30 @@ ServerInfo FromProto(const v1::ServerInfoResponse& info) {
       .epoch = info.epoch(),
       .uptime_seconds = info.uptime_seconds(),
       .device = {device.id(), device.name(), device.arch(), device.processors(),
-                 device.memory_bytes()},
+                 device.memory_bytes(), device.uuid()},
       .streams = info.streams(),
       .limits = {limits.message_bytes(), limits.device_bytes(), limits.host_bytes(),
                  limits.session_bytes(), limits.session_tensors(), limits.sessions(),
                  limits.steps(), limits.rank(), limits.request_seconds(),
-                 limits.session_idle_seconds()},
+                 limits.session_idle_seconds(), limits.shared_bytes(), limits.session_regions()},
       .usage = {usage.device_bytes(), usage.resident_bytes(), usage.host_bytes(), usage.tensors(),
-                usage.sessions(), usage.queued_requests(), usage.running_requests()},
+                usage.sessions(), usage.queued_requests(), usage.running_requests(),
+                usage.regions()},
+      .identity = info.identity(),
+      .may_share = info.may_share(),
   };
 }
 
 // Every operator when `op` is empty.
-Result<std::vector<OpSchema>> QueryOps(Connection& connection, const std::string& op,
-                                       Deadline deadline) {
+Result<std::vector<OpSchema>> QueryOps(ReplicaSet& replicas, const std::string& op,
+                                       const CallOptions& options) {
   v1::ListOpsRequest request;
   request.set_op(op);
   v1::ListOpsResponse reply;
-  KS_RETURN_IF_ERROR(connection.Query(wire::kListOpsPath, request, reply, deadline));
+  KS_RETURN_IF_ERROR(
+      replicas.Route(kAtHome, options, [&](Connection& connection, const Scope& scope) {
+        return connection.Query(wire::kListOpsPath, request, reply, scope);
+      }));
   std::vector<OpSchema> ops;
   for (const v1::OpSchema& schema : reply.ops()) ops.push_back(FromProto(schema));
   return ops;
@@ -92,52 +114,60 @@ Result<std::vector<OpSchema>> QueryOps(Connection& connection, const std::string
 }  // namespace
 
 Result<Client> Client::Connect(const std::string& address, const ClientOptions& options) {
-  KS_ASSIGN_OR_RETURN(std::shared_ptr<Connection> connection, Connection::Open(address, options));
-  return Client(std::move(connection));
+  KS_ASSIGN_OR_RETURN(std::shared_ptr<ReplicaSet> replicas, ReplicaSet::Open(address, options));
+  return Client(std::move(replicas));
 }
 
-Client::Client(std::shared_ptr<Connection> connection) : connection_(std::move(connection)) {}
+Client::Client(std::shared_ptr<ReplicaSet> replicas) : replicas_(std::move(replicas)) {}
 
-Client& Client::operator=(Client&& other) noexcept {
-  Client replaced(std::move(other));
-  connection_.swap(replaced.connection_);
-  return *this;
-}
+Client& Client::operator=(Client&& other) noexcept = default;
 
-Client::~Client() {
-  if (connection_) connection_->Close();
-}
+Client::~Client() = default;
 
-std::string Client::session() const { return connection_->session(); }
+std::string Client::session() const { return replicas_->Home()->session(); }
+
+std::vector<ReplicaInfo> Client::replicas() const { return replicas_->Describe(); }
 
 Result<RunResult> Client::Run(const Step& step, const CallOptions& options) const {
-  return RunSteps(*connection_, {&step, 1}, connection_->DeadlineFor(options));
+  return RunSteps(*replicas_, {&step, 1}, options);
 }
 
 Result<RunResult> Client::Run(const std::vector<Step>& steps, const CallOptions& options) const {
-  return RunSteps(*connection_, steps, connection_->DeadlineFor(options));
+  return RunSteps(*replicas_, steps, options);
 }
 
 Result<BenchmarkResult> Client::Benchmark(const BenchmarkRequest& request,
                                           const CallOptions& options) const {
-  return internal::RunBenchmark(*connection_, request, connection_->DeadlineFor(options));
+  Placement placement = kAtHome;
+  for (const auto& [name, input] : request.inputs) {
+    if (const auto* tensor = std::get_if<ResidentTensor>(&input)) placement.Bind(tensor->replica());
+  }
+  return replicas_->Call<BenchmarkResult>(
+      placement, options, [&](Connection& connection, const Scope& scope) {
+        return internal::RunBenchmark(connection, request, scope);
+      });
 }
 
 Result<ResidentTensor> Client::Put(const Tensor& tensor, const CallOptions& options) const {
-  return internal::Upload(*connection_, internal::HostTensor::Of(tensor),
-                          connection_->DeadlineFor(options));
+  return Upload(*replicas_, internal::HostTensor::Of(tensor), options);
 }
 
 Result<ResidentTensor> Client::Put(const TensorView& tensor, const CallOptions& options) const {
-  return internal::Upload(*connection_, {tensor}, connection_->DeadlineFor(options));
+  return Upload(*replicas_, {tensor}, options);
 }
 
 Result<ResidentTensor> Client::Zeros(const TensorSpec& spec, const CallOptions& options) const {
-  return internal::Create(*connection_, spec, /*zeros=*/true, connection_->DeadlineFor(options));
+  return replicas_->Call<ResidentTensor>(
+      kAtHome, options, [&](Connection& connection, const Scope& scope) {
+        return internal::Create(connection, spec, /*zeros=*/true, scope);
+      });
 }
 
 Result<Tensor> Client::Get(const ResidentTensor& tensor, const CallOptions& options) const {
-  return internal::Download(*connection_, tensor, connection_->DeadlineFor(options));
+  KS_ASSIGN_OR_RETURN(Tensor host, Tensor::Allocate(tensor.spec()));
+  KS_RETURN_IF_ERROR(
+      GetInto(tensor, std::span(static_cast<std::byte*>(host.data()), host.bytes()), options));
+  return host;
 }
 
 Status Client::GetInto(const ResidentTensor& tensor, std::span<std::byte> destination,
@@ -146,27 +176,26 @@ Status Client::GetInto(const ResidentTensor& tensor, std::span<std::byte> destin
     return InvalidArgument(tensor.spec(), " has ", tensor.spec().bytes(),
                            " bytes, but the destination has ", destination.size());
   }
-  return internal::DownloadInto(*connection_, tensor, destination.data(),
-                                connection_->DeadlineFor(options));
+  Placement placement;
+  placement.Bind(tensor.replica());
+  return replicas_->Route(placement, options, [&](Connection& connection, const Scope& scope) {
+    return internal::DownloadInto(connection, tensor, destination.data(), scope);
+  });
 }
 
 Result<ResidentTensor> Client::Attach(const std::string& handle, const CallOptions& options) const {
-  v1::ListTensorsRequest request;
-  request.add_handles(handle);
-  v1::ListTensorsResponse reply;
-  const Deadline deadline = connection_->DeadlineFor(options);
-  KS_RETURN_IF_ERROR(connection_->Call(wire::kListTensorsPath, request, reply, deadline).status());
-  if (reply.tensors().empty()) return NotFound("this session has no tensor ", Quote(handle));
-  KS_ASSIGN_OR_RETURN(ResidentTensor tensor, internal::Adopt(*connection_, reply.tensors(0)));
-  tensor.Detach();
-  return tensor;
+  return replicas_->Call<ResidentTensor>(kAtHome, options,
+                                         [&](Connection& connection, const Scope& scope) {
+                                           return internal::Find(connection, handle, scope);
+                                         });
 }
 
 Result<std::vector<TensorInfo>> Client::ListTensors(const CallOptions& options) const {
-  const v1::ListTensorsRequest request;
   v1::ListTensorsResponse reply;
-  const Deadline deadline = connection_->DeadlineFor(options);
-  KS_RETURN_IF_ERROR(connection_->Call(wire::kListTensorsPath, request, reply, deadline).status());
+  KS_RETURN_IF_ERROR(
+      replicas_->Route(kAtHome, options, [&](Connection& connection, const Scope& scope) {
+        return connection.Call(wire::kListTensorsPath, v1::ListTensorsRequest(), reply, scope);
+      }));
   std::vector<TensorInfo> tensors;
   for (const v1::ResidentTensor& tensor : reply.tensors()) {
     KS_ASSIGN_OR_RETURN(TensorSpec spec, wire::FromProto(tensor.spec()));
@@ -176,33 +205,27 @@ Result<std::vector<TensorInfo>> Client::ListTensors(const CallOptions& options) 
 }
 
 Result<std::vector<OpSchema>> Client::ListOps(const CallOptions& options) const {
-  return QueryOps(*connection_, "", connection_->DeadlineFor(options));
+  return QueryOps(*replicas_, "", options);
 }
 
 Result<OpSchema> Client::GetOp(const std::string& op, const CallOptions& options) const {
   if (op.empty()) return InvalidArgument("the operator's name is empty");
-  KS_ASSIGN_OR_RETURN(std::vector<OpSchema> ops,
-                      QueryOps(*connection_, op, connection_->DeadlineFor(options)));
+  KS_ASSIGN_OR_RETURN(std::vector<OpSchema> ops, QueryOps(*replicas_, op, options));
   if (ops.empty()) return NotFound("unknown operator ", Quote(op));
   return std::move(ops.front());
 }
 
 Result<ServerInfo> Client::GetServerInfo(const CallOptions& options) const {
   v1::ServerInfoResponse reply;
-  KS_RETURN_IF_ERROR(connection_->Query(wire::kServerInfoPath, v1::ServerInfoRequest(), reply,
-                                        connection_->DeadlineFor(options)));
+  KS_RETURN_IF_ERROR(
+      replicas_->Route(kAtHome, options, [&](Connection& connection, const Scope& scope) {
+        return connection.Query(wire::kServerInfoPath, v1::ServerInfoRequest(), reply, scope);
+      }));
   return FromProto(reply);
 }
 
 Status Client::CheckHealth(const CallOptions& options) const {
-  // The health check's messages are encoded like these: one string, and one enum.
-  constexpr int kServing = 1;
-  const google::protobuf::StringValue whole_server;
-  google::protobuf::Int32Value state;
-  KS_RETURN_IF_ERROR(connection_->Query(wire::kHealthCheckPath, whole_server, state,
-                                        connection_->DeadlineFor(options)));
-  if (state.value() == kServing) return {};
-  return connection_->Diagnose(Unavailable("it reports that it is not serving"));
+  return replicas_->Route({.may_wait = false}, options, &Connection::CheckHealth);
 }
 
 }  // namespace kernelserve::client

@@ -1,9 +1,12 @@
 #include "client/cpp/src/connection.h"
 
+#include <google/protobuf/wrappers.pb.h>
+
 #include <algorithm>
 #include <utility>
 
 #include "kernelserve/v1/service.pb.h"
+#include "proto/wire.h"
 #include "proto/wire_channel.h"
 
 namespace kernelserve::client::internal {
@@ -11,35 +14,18 @@ namespace {
 
 // For calls that the user did not ask for, which must not hold up a destructor for long.
 constexpr Seconds kHousekeepingTimeout(2);
-constexpr int kMaxConnections = 64;
 // A server's replies are trusted further than a client's requests.
 constexpr size_t kMaxReplyFieldBytes = size_t{256} << 20;
 
-Result<std::vector<wire::Payload>> Exchange(const CallTarget& target,
-                                            const Connection::Message& request,
-                                            Connection::Message& reply,
-                                            std::span<const wire::BorrowedBytes> payloads = {}) {
+Scope Housekeeping() { return {DeadlineAfter(kHousekeepingTimeout)}; }
+
+Result<std::vector<wire::Payload>> Send(const CallTarget& target,
+                                        const Connection::Message& request,
+                                        Connection::Message& reply,
+                                        std::span<const wire::BorrowedBytes> payloads = {}) {
   KS_ASSIGN_OR_RETURN(const grpc::ByteBuffer bytes,
                       UnaryCall(target, wire::Encode(request, payloads)));
   return wire::Decode(bytes, reply, kMaxReplyFieldBytes);
-}
-
-Status CheckOptions(const std::string& address, const ClientOptions& options) {
-  if (address.find(':') == std::string::npos || address.starts_with("http:") ||
-      address.starts_with("https:")) {
-    return InvalidArgument("the server's address must be HOST:PORT, but is ", Quote(address));
-  }
-  if (options.connections < 0 || options.connections > kMaxConnections) {
-    return InvalidArgument("connections must be from 0 to ", kMaxConnections, ", but is ",
-                           options.connections);
-  }
-  // gRPC aborts on metadata that is not printable ASCII.
-  const std::string session = options.session.value_or("");
-  if (session.size() > 256 ||
-      std::ranges::any_of(session, [](char c) { return c <= ' ' || c > '~'; })) {
-    return InvalidArgument(Quote(session), " is not the name of a session");
-  }
-  return {};
 }
 
 bool IsTransient(const Status& status) {
@@ -47,22 +33,22 @@ bool IsTransient(const Status& status) {
          status.code() == StatusCode::kDeadlineExceeded;
 }
 
-}  // namespace
-
-Result<std::shared_ptr<Connection>> Connection::Open(const std::string& address,
-                                                     const ClientOptions& options) {
-  KS_RETURN_IF_ERROR(CheckOptions(address, options));
-  auto connection = std::make_shared<Connection>(address, options);
-  KS_RETURN_IF_ERROR(connection->Greet());
-  if (!options.session) KS_RETURN_IF_ERROR(connection->OpenSession());
-  connection->keeper_ = std::thread(&Connection::KeepAlive, connection.get());
-  return connection;
+// The Unix socket is never encrypted.
+std::optional<TlsFiles> TlsFor(const Endpoint& endpoint, const Credentials& credentials) {
+  const bool wanted = endpoint.tls || credentials.wants_tls();
+  if (!wanted || !SocketPath(endpoint.address).empty()) return std::nullopt;
+  return credentials.tls;
 }
 
-Connection::Connection(std::string address, ClientOptions options)
-    : address_(std::move(address)),
+}  // namespace
+
+Connection::Connection(Endpoint endpoint, ClientOptions options, const Credentials& credentials)
+    : endpoint_(std::move(endpoint)),
       options_(std::move(options)),
-      session_(options_.session.value_or("")) {
+      tls_(TlsFor(endpoint_, credentials)),
+      token_file_(credentials.token_file),
+      session_(options_.session.value_or("")),
+      token_(credentials.token) {
   if (options_.connections == 0) {
     options_.connections =
         std::clamp(static_cast<int>(std::thread::hardware_concurrency() / 2), 2, 8);
@@ -70,18 +56,33 @@ Connection::Connection(std::string address, ClientOptions options)
   channels_.resize(options_.connections + 1);
 }
 
+Status Connection::Establish(Deadline deadline) {
+  if (established_) return {};
+  const std::scoped_lock renewal(renewal_mutex_);
+  if (established_) return {};
+  if (closed_) return Diagnose(Unavailable("the client no longer uses it"));
+  const Scope scope = {std::min(deadline, DeadlineAfter(options_.connect_timeout))};
+  KS_RETURN_IF_ERROR(Greet(scope));
+  if (!options_.session) KS_RETURN_IF_ERROR(OpenSession(scope));
+  serving_ = true;
+  established_ = true;
+  return {};
+}
+
+void Connection::StartKeeper(bool watch) { keeper_ = std::thread(&Connection::Keep, this, watch); }
+
 void Connection::Close() {
   {
     const std::scoped_lock lock(renewal_mutex_, mutex_);
-    if (std::exchange(closed_, true)) return;
+    if (closed_.exchange(true)) return;
   }
   closing_.notify_all();
   if (keeper_.joinable()) keeper_.join();
   if (options_.session || session().empty()) return;
   // If this fails, the session ends when it has been idle.
   v1::CloseSessionResponse reply;
-  static_cast<void>(Exchange(Target(wire::kCloseSessionPath, DeadlineAfter(kHousekeepingTimeout)),
-                             v1::CloseSessionRequest(), reply));
+  static_cast<void>(
+      Send(Target(wire::kCloseSessionPath, Housekeeping()), v1::CloseSessionRequest(), reply));
 }
 
 std::string Connection::session() const {
@@ -89,52 +90,97 @@ std::string Connection::session() const {
   return session_;
 }
 
-Deadline Connection::DeadlineFor(const CallOptions& options) const {
-  return DeadlineAfter(options.timeout ? options.timeout : options_.timeout);
-}
-
-CallTarget Connection::Target(const char* path, Deadline deadline, int lane) {
+CallTarget Connection::Target(const char* path, const Scope& scope, int lane) {
   const std::scoped_lock lock(mutex_);
-  std::shared_ptr<grpc::Channel>& channel = channels_[lane];
+  std::shared_ptr<Channel>& channel = channels_[lane];
   // A broken channel fails calls without trying until its back-off ends. A new one tries at once.
-  if (!channel || IsBroken(*channel)) channel = NewChannel(address_);
-  return {channel, path, session_, deadline};
+  if (!channel || IsBroken(*channel)) channel = NewChannel(address(), tls_, endpoint_.name);
+  return {channel, path, session_, scope.deadline, token_, scope.traceparent, options_.spin};
 }
 
-Result<std::vector<wire::Payload>> Connection::Call(const char* path, const Message& request,
-                                                    Message& reply, Deadline deadline,
-                                                    std::span<const wire::BorrowedBytes> payloads) {
-  auto result = Exchange(Target(path, deadline), request, reply, payloads);
+Result<std::vector<wire::Payload>> Connection::Exchange(
+    const char* path, const Message& request, Message& reply, const Scope& scope,
+    std::span<const wire::BorrowedBytes> payloads) {
+  auto result = Send(Target(path, scope), request, reply, payloads);
   if (!result.ok()) return Diagnose(result.status());
   return result;
 }
 
+Status Connection::Call(const char* path, const Message& request, Message& reply,
+                        const Scope& scope) {
+  return Exchange(path, request, reply, scope, {}).status();
+}
+
 Status Connection::Query(const char* path, const Message& request, Message& reply,
-                         Deadline deadline) {
-  CallTarget target = Target(path, deadline);
+                         const Scope& scope) {
+  CallTarget target = Target(path, scope);
   target.session.clear();
-  const Status status = Exchange(target, request, reply).status();
-  return status.code() == StatusCode::kUnavailable ? Diagnose(status) : status;
+  const Status status = Send(target, request, reply).status();
+  return status.code() == StatusCode::kNotFound ? status : Diagnose(status);
+}
+
+Status Connection::CheckHealth(const Scope& scope) {
+  // The health check's messages are encoded like these: one string, and one enum.
+  constexpr int kServing = 1;
+  const google::protobuf::StringValue whole_server;
+  google::protobuf::Int32Value state;
+  KS_RETURN_IF_ERROR(Query(wire::kHealthCheckPath, whole_server, state, scope));
+  if (state.value() != kServing) return Diagnose(Unavailable("it reports that it is not serving"));
+  serving_ = true;
+  return {};
+}
+
+Result<bool> Connection::ChangesInPlace(const std::string& op, const std::string& input,
+                                        const Scope& scope) {
+  std::unique_lock lock(mutex_);
+  auto known = changed_inputs_.find(op);
+  if (known == changed_inputs_.end()) {
+    lock.unlock();
+    v1::ListOpsRequest request;
+    request.set_op(op);
+    v1::ListOpsResponse reply;
+    KS_RETURN_IF_ERROR(Query(wire::kListOpsPath, request, reply, scope));
+    if (reply.ops_size() != 1) return InvalidArgument("unknown operator ", Quote(op));
+    std::vector<std::string> changed;
+    for (const v1::InputSchema& schema : reply.ops(0).inputs()) {
+      if (schema.in_place()) changed.push_back(schema.name());
+    }
+    lock.lock();
+    known = changed_inputs_.emplace(op, std::move(changed)).first;
+  }
+  return std::ranges::count(known->second, input) > 0;
 }
 
 Status Connection::Diagnose(const Status& status) {
   if (status.code() == StatusCode::kNotFound) RenewSessionIfLost();
+  if (status.code() == StatusCode::kUnauthenticated) ReloadToken();
   if (status.code() != StatusCode::kUnavailable) return status;
-  return status.WithContext(StrCat("the server at ", Quote(address_), " is unavailable"));
+  serving_ = false;
+  {
+    // The idle ones may be dead too, and would each fail a call to find that out.
+    const std::scoped_lock lock(mutex_);
+    std::fill(channels_.begin() + 1, channels_.end(), nullptr);
+  }
+  return status.WithContext(
+      StrCat("the server at ", Quote(address()), " is unavailable", tls_ ? " over TLS" : ""));
 }
 
 Status Connection::Release(const std::string& handle) {
-  {
-    const std::scoped_lock lock(mutex_);
-    if (closed_ && !options_.session) return {};
-  }
+  if (closed_ && !options_.session) return {};
   return Diagnose(ReleaseNow({handle}));
 }
 
-Status Connection::Greet() {
+Status Connection::Unregister(const std::string& region) {
+  if (closed_ && !options_.session) return {};
+  v1::UnregisterRegionsRequest request;
+  request.add_names(region);
+  v1::UnregisterRegionsResponse reply;
+  return Call(wire::kUnregisterRegionsPath, request, reply, Housekeeping());
+}
+
+Status Connection::Greet(const Scope& scope) {
   v1::ServerInfoResponse info;
-  const Status status = Query(wire::kServerInfoPath, v1::ServerInfoRequest(), info,
-                              DeadlineAfter(options_.connect_timeout));
+  const Status status = Query(wire::kServerInfoPath, v1::ServerInfoRequest(), info, scope);
   if (status.code() == StatusCode::kDeadlineExceeded) {
     return Diagnose(Unavailable("no answer within ", options_.connect_timeout.count(), " s"));
   }
@@ -144,22 +190,24 @@ Status Connection::Greet() {
   KS_RETURN_IF_ERROR(status);
   // The other half is room for the steps. A limit of 0 would let the server choose.
   const auto limit = static_cast<int64_t>(info.limits().message_bytes() / 2);
-  options_.inline_bytes = std::max<int64_t>(1, std::min(options_.inline_bytes, limit));
+  inline_bytes_ = std::max<int64_t>(1, std::min(options_.inline_bytes, limit));
   return {};
 }
 
-Status Connection::OpenSession() {
+Status Connection::OpenSession(const Scope& scope) {
   v1::OpenSessionRequest request;
   request.set_idle_seconds(options_.session_idle.count());
   v1::OpenSessionResponse reply;
-  KS_RETURN_IF_ERROR(
-      Query(wire::kOpenSessionPath, request, reply, DeadlineAfter(options_.connect_timeout)));
+  KS_RETURN_IF_ERROR(Query(wire::kOpenSessionPath, request, reply, scope));
   const std::scoped_lock lock(mutex_);
   session_ = reply.session();
   keep_alive_period_ = std::clamp(Seconds(reply.idle_seconds() / 4), Seconds(0.01), Seconds(10));
+  // After a restart none of these holds.
   unreleased_.clear();
-  // After a restart the idle ones are dead, and would each fail a call to find that out.
+  changed_inputs_.clear();
   std::fill(channels_.begin() + 1, channels_.end(), nullptr);
+  ++session_number_;
+  if (established_) NoteRenewal();
   return {};
 }
 
@@ -168,29 +216,42 @@ void Connection::RenewSessionIfLost() {
   const std::scoped_lock renewal(renewal_mutex_);
   if (closed_ || ReleaseNow({}).code() != StatusCode::kNotFound) return;
   // If this fails, the next call that finds the session gone tries again.
-  static_cast<void>(OpenSession());
+  static_cast<void>(OpenSession({DeadlineAfter(options_.connect_timeout)}));
+}
+
+void Connection::ReloadToken() {
+  if (token_file_.empty()) return;
+  const Result<std::string> token = ReadTokenFile(token_file_);
+  const std::scoped_lock lock(mutex_);
+  if (token.ok() && std::exchange(token_, *token) != *token) NoteRenewal();
 }
 
 Status Connection::ReleaseNow(const std::vector<std::string>& handles) {
   v1::ReleaseTensorsRequest request;
   for (const std::string& handle : handles) request.add_handles(handle);
   v1::ReleaseTensorsResponse reply;
-  const CallTarget target = Target(wire::kReleaseTensorsPath, DeadlineAfter(kHousekeepingTimeout));
-  Status status = Exchange(target, request, reply).status();
-  if (IsTransient(status)) {
+  Status status = Send(Target(wire::kReleaseTensorsPath, Housekeeping()), request, reply).status();
+  if (status.code() == StatusCode::kUnavailable) serving_ = false;
+  if (IsTransient(status) || status.code() == StatusCode::kUnauthenticated) {
     const std::scoped_lock lock(mutex_);
     unreleased_.insert(unreleased_.end(), handles.begin(), handles.end());
   }
   return status;
 }
 
-void Connection::KeepAlive() {
+void Connection::Keep(bool watch) {
   std::unique_lock lock(mutex_);
-  while (!closing_.wait_for(lock, keep_alive_period_, [this] { return closed_; })) {
+  const auto period = [&] {
+    return watch ? std::min(keep_alive_period_, options_.refresh_period) : keep_alive_period_;
+  };
+  while (!closing_.wait_for(lock, period(), [this] { return closed(); })) {
     const std::vector<std::string> handles = std::exchange(unreleased_, {});
     lock.unlock();
-    // Releasing nothing is the cheapest call that names the session.
-    if (!options_.session || !handles.empty()) static_cast<void>(Diagnose(ReleaseNow(handles)));
+    if (Establish().ok()) {
+      // Releasing nothing is the cheapest call that names the session.
+      if (!options_.session || !handles.empty()) static_cast<void>(Diagnose(ReleaseNow(handles)));
+      if ((watch || !serving_) && !closed_ && !CheckHealth(Housekeeping()).ok()) serving_ = false;
+    }
     lock.lock();
   }
 }

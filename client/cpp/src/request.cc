@@ -2,7 +2,7 @@
 
 #include <utility>
 
-#include "kernelserve/v1/info.pb.h"
+#include "client/cpp/src/weights.h"
 #include "proto/wire_channel.h"
 #include "proto/wire_convert.h"
 
@@ -15,21 +15,13 @@ double MicrosSince(Clock::time_point start) {
   return std::chrono::duration<double, std::micro>(Clock::now() - start).count();
 }
 
-// Finds out before an upload, not after, that the operator does not exist. An upload would also
-// hide from the server that a tensor to be changed in place is one that nobody will read.
+// The server would see only a handle, and change a copy that nobody reads. This also finds out
+// before an upload, not after, that the operator does not exist.
 Status CheckUploadable(Connection& connection, const std::string& op, const std::string& input,
-                       Deadline deadline) {
-  v1::ListOpsRequest request;
-  request.set_op(op);
-  v1::ListOpsResponse reply;
-  KS_RETURN_IF_ERROR(connection.Query(wire::kListOpsPath, request, reply, deadline));
-  if (reply.ops_size() != 1) return {};
-  for (const v1::InputSchema& schema : reply.ops(0).inputs()) {
-    if (schema.name() == input && schema.in_place()) {
-      return InvalidArgument(op, " changes it in place, so it must be a resident tensor");
-    }
-  }
-  return {};
+                       const Scope& scope) {
+  KS_ASSIGN_OR_RETURN(const bool changed, connection.ChangesInPlace(op, input, scope));
+  if (!changed) return {};
+  return InvalidArgument(op, " changes it in place, so it must be a resident tensor");
 }
 
 Result<Tensor> Unpack(const v1::InlineTensor& inline_tensor,
@@ -42,25 +34,6 @@ Result<Tensor> Unpack(const v1::InlineTensor& inline_tensor,
   KS_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Allocate(std::move(spec)));
   payloads[index].CopyTo(tensor.data());
   return tensor;
-}
-
-// Goes on after an error, so that every resident output has an owner to release it.
-StepResult UnpackStep(Connection& connection, const v1::StepResult& step,
-                      std::span<const wire::Payload> payloads, Status& error) {
-  StepResult result{step.op(),        step.kernel(), step.config(),
-                    step.kernel_us(), step.tflops(), step.gbps()};
-  const auto store = [&error](auto& outputs, const std::string& name, auto tensor) {
-    if (error.ok()) error = tensor.status();
-    if (tensor.ok()) outputs.emplace(name, *std::move(tensor));
-  };
-  for (const v1::Output& output : step.outputs()) {
-    if (output.has_resident()) {
-      store(result.kept, output.name(), Adopt(connection, output.resident()));
-    } else {
-      store(result.outputs, output.name(), Unpack(output.tensor(), payloads));
-    }
-  }
-  return result;
 }
 
 Result<v1::BenchmarkInput> PackBenchmarkInput(InputPacker& packer, const BenchmarkInput& input) {
@@ -88,7 +61,7 @@ Result<v1::BenchmarkInput> PackBenchmarkInput(InputPacker& packer, const Benchma
 }  // namespace
 
 bool InputPacker::NeedsUpload(const HostTensor& tensor) const {
-  return inline_bytes_ + tensor.view.spec.bytes() > connection_->options().inline_bytes;
+  return inline_bytes_ + tensor.view.spec.bytes() > connection_->inline_bytes();
 }
 
 Result<v1::Input> InputPacker::Pack(const HostTensor& tensor) {
@@ -99,7 +72,7 @@ Result<v1::Input> InputPacker::Pack(const HostTensor& tensor) {
   v1::Input input;
   if (NeedsUpload(tensor)) {
     const Clock::time_point start = Clock::now();
-    KS_ASSIGN_OR_RETURN(const ResidentTensor resident, Upload(*connection_, tensor, deadline_));
+    KS_ASSIGN_OR_RETURN(const ResidentTensor resident, Upload(*connection_, tensor, *scope_));
     transfer_.upload_us += MicrosSince(start);
     transfer_.upload_bytes += spec.bytes();
     input = Pack(resident);
@@ -120,15 +93,49 @@ v1::Input InputPacker::Pack(const ResidentTensor& tensor) {
   return input;
 }
 
+Result<v1::Input> InputPacker::Pack(const Weights& weights) {
+  weights_.push_back(weights);
+  const Clock::time_point start = Clock::now();
+  KS_ASSIGN_OR_RETURN(const WeightCopies::Found copy,
+                      WeightCopies::Of(weights).FindOrUpload(*connection_, *scope_));
+  if (copy.uploaded) {
+    transfer_.upload_us += MicrosSince(start);
+    transfer_.upload_bytes += copy.tensor.spec().bytes();
+  }
+  return Pack(copy.tensor);
+}
+
+v1::Input InputPacker::Pack(const RegionTensor& tensor) {
+  regions_.push_back(tensor.region);
+  v1::Input input;
+  v1::RegionTensor& shared = *input.mutable_shared();
+  *shared.mutable_spec() = wire::ToProto(tensor.spec);
+  shared.set_region(tensor.region.info().name);
+  shared.set_offset(tensor.offset);
+  return input;
+}
+
+void InputPacker::NoteFailure(const Status& status) const {
+  if (status.code() != StatusCode::kNotFound) return;
+  for (const Weights& weights : weights_) {
+    WeightCopies::Of(weights).ForgetIfLost(*connection_, *scope_);
+  }
+}
+
 void InputPacker::Clear() {
   payloads_.clear();
   held_.clear();
+  weights_.clear();
+  regions_.clear();
 }
 
 Result<PendingRun> PendingRun::Prepare(Connection& connection, std::span<const Step> steps,
-                                       Deadline deadline) {
-  PendingRun run(connection, deadline);
-  run.request_.set_max_inline_bytes(connection.options().inline_bytes);
+                                       const CallOptions& options, const Scope& scope) {
+  PendingRun run(connection, scope);
+  run.request_.set_max_inline_bytes(connection.inline_bytes());
+  run.request_.set_priority(static_cast<v1::Priority>(options.priority));
+  run.request_.set_profile(options.profile);
+  if (!options.request_id.empty()) run.request_.set_id(options.request_id);
   for (const Step& step : steps) KS_RETURN_IF_ERROR(run.AddStep(step, &step == &steps.back()));
   return run;
 }
@@ -136,7 +143,8 @@ Result<PendingRun> PendingRun::Prepare(Connection& connection, std::span<const S
 Status PendingRun::AddStep(const Step& step, bool last) {
   v1::Step& proto = *request_.add_steps();
   proto.set_op(step.op);
-  proto.set_kernel(step.kernel);
+  if (!step.kernel.empty()) proto.set_kernel(step.kernel);
+  if (!step.space.empty()) proto.set_space(step.space);
   *proto.mutable_attrs() = wire::ToProto(step.attrs);
   for (const auto& [name, input] : step.inputs) {
     Result<v1::Input> packed = PackInput(step, name, input);
@@ -144,11 +152,21 @@ Status PendingRun::AddStep(const Step& step, bool last) {
     (*proto.mutable_inputs())[name] = *std::move(packed);
   }
   std::vector<std::string> outputs = step.outputs;
-  if (outputs.empty() && (last || step.keep)) outputs.emplace_back(kDefaultOutputs);
+  if (outputs.empty() && step.into.empty() && (last || step.keep))
+    outputs.emplace_back(kDefaultOutputs);
   for (const std::string& name : outputs) {
     v1::OutputRequest& output = *proto.add_outputs();
     output.set_name(name);
     output.set_delivery(step.keep ? v1::DELIVERY_RESIDENT : v1::DELIVERY_AUTO);
+  }
+  for (const auto& [name, range] : step.into) {
+    v1::OutputRequest& output = *proto.add_outputs();
+    output.set_name(name);
+    output.set_delivery(v1::DELIVERY_SHARED);
+    output.mutable_range()->set_region(range.region.info().name);
+    output.mutable_range()->set_offset(range.offset);
+    if (range.bytes) output.mutable_range()->set_bytes(*range.bytes);
+    destinations_.push_back(range.region);
   }
   keep_.push_back(step.keep);
   return {};
@@ -157,6 +175,16 @@ Status PendingRun::AddStep(const Step& step, bool last) {
 Result<v1::Input> PendingRun::PackInput(const Step& step, const std::string& name,
                                         const Input& input) {
   if (const auto* resident = std::get_if<ResidentTensor>(&input)) return inputs_.Pack(*resident);
+  if (const auto* shared = std::get_if<RegionTensor>(&input)) return inputs_.Pack(*shared);
+  if (const auto* weights = std::get_if<Weights>(&input)) {
+    KS_RETURN_IF_ERROR(CheckUploadable(*connection_, step.op, name, *scope_));
+    return inputs_.Pack(*weights);
+  }
+  if (const auto* preloaded = std::get_if<Preloaded>(&input)) {
+    v1::Input packed;
+    packed.set_handle(preloaded->name);
+    return packed;
+  }
   if (const auto* earlier = std::get_if<FromStep>(&input)) {
     v1::Input packed;
     packed.mutable_from_step()->set_step(earlier->step);
@@ -168,7 +196,7 @@ Result<v1::Input> PendingRun::PackInput(const Step& step, const std::string& nam
       owned != nullptr ? HostTensor::Of(*owned) : HostTensor{std::get<TensorView>(input)};
   KS_RETURN_IF_ERROR(tensor.Validate());
   if (inputs_.NeedsUpload(tensor)) {
-    KS_RETURN_IF_ERROR(CheckUploadable(*connection_, step.op, name, deadline_));
+    KS_RETURN_IF_ERROR(CheckUploadable(*connection_, step.op, name, *scope_));
   }
   return inputs_.Pack(tensor);
 }
@@ -179,12 +207,13 @@ Result<RunResult> PendingRun::Finish(const v1::RunResponse& reply,
   RunResult result{.device = reply.device(),
                    .timing = {timing.queue_us(), timing.upload_us(), timing.kernel_us(),
                               timing.download_us(), timing.total_us(), timing.overlapped()},
-                   .transfer = inputs_.transfer()};
+                   .transfer = inputs_.transfer(),
+                   .replica = connection_->address()};
   inputs_.Clear();
 
   Status error;
   for (const v1::StepResult& step : reply.steps()) {
-    result.steps.push_back(UnpackStep(*connection_, step, payloads, error));
+    result.steps.push_back(UnpackStep(step, payloads, error));
   }
   KS_RETURN_IF_ERROR(error);
   if (result.steps.size() != keep_.size() || keep_.empty()) {
@@ -197,10 +226,44 @@ Result<RunResult> PendingRun::Finish(const v1::RunResponse& reply,
   return result;
 }
 
+// Goes on after an error, so that every resident output has an owner to release it.
+StepResult PendingRun::UnpackStep(const v1::StepResult& step,
+                                  std::span<const wire::Payload> payloads, Status& error) const {
+  StepResult result{step.op(),        step.kernel(), step.config(),
+                    step.kernel_us(), step.tflops(), step.gbps()};
+  for (const v1::LaunchTime& launch : step.launches()) {
+    result.launches.push_back({launch.name(), launch.us()});
+  }
+  result.candidates_timed = step.candidates_timed();
+  const auto store = [&error](auto& outputs, const std::string& name, auto tensor) {
+    if (error.ok()) error = tensor.status();
+    if (tensor.ok()) outputs.emplace(name, *std::move(tensor));
+  };
+  for (const v1::Output& output : step.outputs()) {
+    if (output.has_resident()) {
+      store(result.kept, output.name(), Adopt(*connection_, output.resident()));
+    } else if (output.has_shared()) {
+      store(result.shared, output.name(), UnpackShared(output.shared()));
+    } else {
+      store(result.outputs, output.name(), Unpack(output.tensor(), payloads));
+    }
+  }
+  return result;
+}
+
+Result<RegionTensor> PendingRun::UnpackShared(const v1::RegionTensor& tensor) const {
+  KS_ASSIGN_OR_RETURN(TensorSpec spec, wire::FromProto(tensor.spec()));
+  for (const Region& region : destinations_) {
+    if (region.info().name != tensor.region()) continue;
+    return RegionTensor{region, std::move(spec), tensor.offset()};
+  }
+  return Internal("the server wrote to region ", Quote(tensor.region()), ", which was not offered");
+}
+
 Status PendingRun::DownloadOutputs(StepResult& step, Transfer& transfer) {
   for (const auto& [name, resident] : std::exchange(step.kept, {})) {
     const Clock::time_point start = Clock::now();
-    Result<Tensor> tensor = Download(*connection_, resident, deadline_);
+    Result<Tensor> tensor = Download(*connection_, resident, *scope_);
     if (!tensor.ok()) return tensor.status().WithContext("downloading output " + Quote(name));
     transfer.download_us += MicrosSince(start);
     transfer.download_bytes += resident.spec().bytes();
@@ -210,7 +273,7 @@ Status PendingRun::DownloadOutputs(StepResult& step, Transfer& transfer) {
 }
 
 Result<BenchmarkResult> RunBenchmark(Connection& connection, const BenchmarkRequest& benchmark,
-                                     Deadline deadline) {
+                                     const Scope& scope) {
   // The protocol would take it to mean the default.
   if (benchmark.samples == 0) return InvalidArgument("samples is 0; expected 1 or more");
   v1::BenchmarkRequest request;
@@ -222,7 +285,7 @@ Result<BenchmarkResult> RunBenchmark(Connection& connection, const BenchmarkRequ
   request.set_samples(benchmark.samples);
   request.set_warm_cache(benchmark.warm_cache);
   request.set_seed(benchmark.seed);
-  InputPacker packer(connection, deadline);
+  InputPacker packer(connection, scope);
   for (const auto& [name, input] : benchmark.inputs) {
     Result<v1::BenchmarkInput> packed = PackBenchmarkInput(packer, input);
     if (!packed.ok()) return packed.status().WithContext("input " + Quote(name));
@@ -231,7 +294,7 @@ Result<BenchmarkResult> RunBenchmark(Connection& connection, const BenchmarkRequ
 
   v1::BenchmarkResponse reply;
   KS_RETURN_IF_ERROR(
-      connection.Call(wire::kBenchmarkPath, request, reply, deadline, packer.payloads()).status());
+      connection.Exchange(wire::kBenchmarkPath, request, reply, scope, packer.payloads()).status());
   return BenchmarkResult{.kernel = reply.kernel(),
                          .config = reply.config(),
                          .device = reply.device(),

@@ -26,6 +26,7 @@ class Residence {
 
   const std::string& handle() const { return handle_; }
   const TensorSpec& spec() const { return spec_; }
+  const std::string& replica() const { return connection_->address(); }
   void Detach() { owned_ = false; }
 
   Status Release() {
@@ -80,8 +81,8 @@ Status MoveInParts(Connection& connection, size_t bytes,
 }
 
 Status WritePart(Connection& connection, const std::string& handle, const HostTensor& tensor,
-                 const Part& part, Deadline deadline) {
-  StreamCall call(connection.Target(wire::kWriteTensorPath, deadline, part.lane),
+                 const Part& part, const Scope& scope) {
+  StreamCall call(connection.Target(wire::kWriteTensorPath, scope, part.lane),
                   connection.options().stall_timeout);
   v1::WriteTensorRequest request;
   request.set_handle(handle);
@@ -103,8 +104,8 @@ Status WritePart(Connection& connection, const std::string& handle, const HostTe
 
 // Returns the version of the tensor that was read.
 Result<uint64_t> ReadPart(Connection& connection, const std::string& handle, char* destination,
-                          const Part& part, Deadline deadline) {
-  StreamCall call(connection.Target(wire::kReadTensorPath, deadline, part.lane),
+                          const Part& part, const Scope& scope) {
+  StreamCall call(connection.Target(wire::kReadTensorPath, scope, part.lane),
                   connection.options().stall_timeout);
   v1::ReadTensorRequest request;
   request.set_handle(handle);
@@ -153,48 +154,60 @@ Result<ResidentTensor> Adopt(Connection& connection, const v1::ResidentTensor& t
 }
 
 Result<ResidentTensor> Create(Connection& connection, const TensorSpec& spec, bool zeros,
-                              Deadline deadline) {
+                              const Scope& scope) {
   v1::CreateTensorRequest request;
   *request.mutable_spec() = wire::ToProto(spec);
   request.set_zeros(zeros);
   v1::CreateTensorResponse reply;
-  KS_RETURN_IF_ERROR(connection.Call(wire::kCreateTensorPath, request, reply, deadline).status());
+  KS_RETURN_IF_ERROR(connection.Call(wire::kCreateTensorPath, request, reply, scope));
   return Adopt(connection, reply.tensor());
 }
 
-Result<ResidentTensor> Upload(Connection& connection, const HostTensor& tensor, Deadline deadline) {
+Result<ResidentTensor> Upload(Connection& connection, const HostTensor& tensor,
+                              const Scope& scope) {
   KS_RETURN_IF_ERROR(tensor.Validate());
   const TensorSpec& spec = tensor.view.spec;
-  if (spec.bytes() == 0) return Create(connection, spec, /*zeros=*/true, deadline);
+  if (spec.bytes() == 0) return Create(connection, spec, /*zeros=*/true, scope);
 
-  KS_ASSIGN_OR_RETURN(ResidentTensor resident, Create(connection, spec, /*zeros=*/false, deadline));
+  KS_ASSIGN_OR_RETURN(ResidentTensor resident, Create(connection, spec, /*zeros=*/false, scope));
   KS_RETURN_IF_ERROR(MoveInParts(connection, spec.bytes(), [&](const Part& part) {
-    return WritePart(connection, resident.handle(), tensor, part, deadline);
+    return WritePart(connection, resident.handle(), tensor, part, scope);
   }));
   v1::SealTensorRequest request;
   request.set_handle(resident.handle());
   v1::SealTensorResponse reply;
-  KS_RETURN_IF_ERROR(connection.Call(wire::kSealTensorPath, request, reply, deadline).status());
+  KS_RETURN_IF_ERROR(connection.Call(wire::kSealTensorPath, request, reply, scope));
   return resident;
 }
 
+Result<ResidentTensor> Find(Connection& connection, const std::string& handle, const Scope& scope) {
+  v1::ListTensorsRequest request;
+  request.add_handles(handle);
+  v1::ListTensorsResponse reply;
+  KS_RETURN_IF_ERROR(connection.Call(wire::kListTensorsPath, request, reply, scope));
+  if (reply.tensors().empty()) return NotFound("this session has no tensor ", Quote(handle));
+  KS_ASSIGN_OR_RETURN(ResidentTensor tensor, Adopt(connection, reply.tensors(0)));
+  tensor.Detach();
+  return tensor;
+}
+
 Status DownloadInto(Connection& connection, const ResidentTensor& tensor, void* destination,
-                    Deadline deadline) {
+                    const Scope& scope) {
   std::mutex mutex;
   std::optional<uint64_t> seen;
   return MoveInParts(connection, tensor.spec().bytes(), [&](const Part& part) -> Status {
     KS_ASSIGN_OR_RETURN(
         const uint64_t version,
-        ReadPart(connection, tensor.handle(), static_cast<char*>(destination), part, deadline));
+        ReadPart(connection, tensor.handle(), static_cast<char*>(destination), part, scope));
     const std::scoped_lock lock(mutex);
     if (std::exchange(seen, version).value_or(version) == version) return {};
     return Aborted("the tensor was changed in place while it was being read");
   });
 }
 
-Result<Tensor> Download(Connection& connection, const ResidentTensor& tensor, Deadline deadline) {
+Result<Tensor> Download(Connection& connection, const ResidentTensor& tensor, const Scope& scope) {
   KS_ASSIGN_OR_RETURN(Tensor host, Tensor::Allocate(tensor.spec()));
-  KS_RETURN_IF_ERROR(DownloadInto(connection, tensor, host.data(), deadline));
+  KS_RETURN_IF_ERROR(DownloadInto(connection, tensor, host.data(), scope));
   return host;
 }
 
@@ -205,6 +218,7 @@ ResidentTensor::ResidentTensor(std::shared_ptr<internal::Residence> residence)
 
 const std::string& ResidentTensor::handle() const { return residence_->handle(); }
 const TensorSpec& ResidentTensor::spec() const { return residence_->spec(); }
+const std::string& ResidentTensor::replica() const { return residence_->replica(); }
 Status ResidentTensor::Release() const { return residence_->Release(); }
 void ResidentTensor::Detach() const { residence_->Detach(); }
 

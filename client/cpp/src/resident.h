@@ -6,6 +6,7 @@
 #include "client/cpp/src/connection.h"
 #include "kernelserve/client/tensor.h"
 #include "kernelserve/v1/tensor.pb.h"
+#include "proto/wire.h"
 
 namespace kernelserve::client::internal {
 
@@ -26,13 +27,16 @@ Result<ResidentTensor> Adopt(Connection& connection, const v1::ResidentTensor& t
 
 // Unsealed, unless `zeros`.
 Result<ResidentTensor> Create(Connection& connection, const TensorSpec& spec, bool zeros,
-                              Deadline deadline);
+                              const Scope& scope);
 
 // Leaves nothing on the server if it fails.
-Result<ResidentTensor> Upload(Connection& connection, const HostTensor& tensor, Deadline deadline);
+Result<ResidentTensor> Upload(Connection& connection, const HostTensor& tensor, const Scope& scope);
+
+// The result does not release the tensor.
+Result<ResidentTensor> Find(Connection& connection, const std::string& handle, const Scope& scope);
 
 Status DownloadInto(Connection& connection, const ResidentTensor& tensor, void* destination,
-                    Deadline deadline);
-Result<Tensor> Download(Connection& connection, const ResidentTensor& tensor, Deadline deadline);
+                    const Scope& scope);
+Result<Tensor> Download(Connection& connection, const ResidentTensor& tensor, const Scope& scope);
 
 }  // namespace kernelserve::client::internal

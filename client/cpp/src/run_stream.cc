@@ -3,6 +3,7 @@
 #include <deque>
 #include <utility>
 
+#include "client/cpp/src/replica_set.h"
 #include "client/cpp/src/request.h"
 #include "kernelserve/client.h"
 #include "proto/wire_channel.h"
@@ -14,10 +15,13 @@ namespace kernelserve::client {
 // receiving any would fill the connection in both directions, and wait for ever.
 class RunStream::Impl {
  public:
-  Impl(std::shared_ptr<internal::Connection> connection, internal::Deadline deadline)
+  Impl(std::shared_ptr<internal::Connection> connection, bool among_replicas, CallOptions options,
+       internal::Scope scope)
       : connection_(std::move(connection)),
-        deadline_(deadline),
-        call_(connection_->Target(wire::kRunStreamPath, deadline), std::nullopt),
+        among_replicas_(among_replicas),
+        options_(std::move(options)),
+        scope_(std::move(scope)),
+        call_(connection_->Target(wire::kRunStreamPath, scope_), std::nullopt),
         reader_(&Impl::ReadReplies, this) {}
   Impl(const Impl&) = delete;
   Impl& operator=(const Impl&) = delete;
@@ -29,9 +33,14 @@ class RunStream::Impl {
   }
 
   Status Send(std::span<const Step> steps) {
+    if (among_replicas_) {
+      internal::Placement placement = internal::Placement::Of(steps);
+      placement.Require(connection_->address());
+      KS_RETURN_IF_ERROR(placement.CheckAgreement());
+    }
     const std::scoped_lock sending(send_mutex_);
     KS_ASSIGN_OR_RETURN(internal::PendingRun run,
-                        internal::PendingRun::Prepare(*connection_, steps, deadline_));
+                        internal::PendingRun::Prepare(*connection_, steps, options_, scope_));
     const bool written = call_.Write(wire::Encode(run.request(), run.payloads()));
     std::unique_lock lock(mutex_);
     if (!written) {
@@ -55,8 +64,10 @@ class RunStream::Impl {
 
     v1::RunStreamResponse reply;
     KS_ASSIGN_OR_RETURN(const std::vector<wire::Payload> payloads, wire::Decode(message, reply));
-    if (reply.error().code() != 0) return connection_->Diagnose(wire::FromProto(reply.error()));
-    return run.Finish(reply.result(), payloads);
+    if (reply.error().code() == 0) return run.Finish(reply.result(), payloads);
+    Status status = connection_->Diagnose(wire::FromProto(reply.error()));
+    run.NoteFailure(status);
+    return status;
   }
 
   void Cancel() { call_.Cancel(); }
@@ -88,7 +99,9 @@ class RunStream::Impl {
   }
 
   const std::shared_ptr<internal::Connection> connection_;
-  const internal::Deadline deadline_;
+  const bool among_replicas_;
+  const CallOptions options_;
+  const internal::Scope scope_;
   internal::StreamCall call_;
 
   std::mutex send_mutex_;  // Taken before mutex_.
@@ -112,8 +125,12 @@ Result<RunResult> RunStream::Receive() { return impl_->Receive(); }
 void RunStream::Cancel() { impl_->Cancel(); }
 
 Result<RunStream> Client::OpenRunStream(const CallOptions& options) const {
-  return RunStream(
-      std::make_unique<RunStream::Impl>(connection_, internal::DeadlineAfter(options.timeout)));
+  return replicas_->Call<RunStream>(
+      {.at_home = true}, options, [&](internal::Connection& connection, internal::Scope scope) {
+        scope.deadline = internal::DeadlineAfter(options.timeout);
+        return RunStream(std::make_unique<RunStream::Impl>(
+            connection.shared_from_this(), replicas_->replicated(), options, std::move(scope)));
+      });
 }
 
 }  // namespace kernelserve::client

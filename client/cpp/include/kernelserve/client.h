@@ -1,7 +1,8 @@
-// The C++ client of a kernelserve server.
+// The C++ client of a kernelserve server, or of several replicas.
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <memory>
 #include <span>
 #include <string>
@@ -9,6 +10,7 @@
 
 #include "kernelserve/client/info.h"        // IWYU pragma: export
 #include "kernelserve/client/options.h"     // IWYU pragma: export
+#include "kernelserve/client/region.h"      // IWYU pragma: export
 #include "kernelserve/client/run.h"         // IWYU pragma: export
 #include "kernelserve/client/run_stream.h"  // IWYU pragma: export
 #include "kernelserve/client/tensor.h"      // IWYU pragma: export
@@ -17,16 +19,18 @@
 namespace kernelserve::client {
 
 namespace internal {
-class Connection;
+class ReplicaSet;
 }  // namespace internal
 
-// Thread-safe. Calls block, take tensors of any size, and are never retried.
+// Thread-safe. Calls block, and take tensors of any size. One that changes a tensor in place is
+// never retried; others are, when a server asks for that or another replica can take them.
 //
-// When the server has lost the client's own session, as in a restart, one call fails as
-// NOT_FOUND and the client opens a new session for the calls after it.
+// When a server has lost the client's own session, as in a restart, the client opens a new one.
+// The old session's resident tensors and regions are NOT_FOUND from then on.
 class Client {
  public:
-  // `address` is HOST:PORT. UNAVAILABLE when no server answers there.
+  // `address` is HOST:PORT, tls://HOST:PORT, unix:PATH, dns:///NAME:PORT for a replica at each of
+  // the name's records, or a list of those with commas. UNAVAILABLE when no server answers.
   static Result<Client> Connect(const std::string& address, const ClientOptions& options = {});
 
   Client(Client&& other) noexcept = default;
@@ -34,8 +38,9 @@ class Client {
   // Closes the client's own session, which releases its tensors.
   ~Client();
 
-  // Empty for the default session.
+  // Empty for the default session. Among replicas, the one where new resident tensors go.
   std::string session() const;
+  std::vector<ReplicaInfo> replicas() const;
 
   Result<RunResult> Run(const Step& step, const CallOptions& options = {}) const;
   // Runs the steps in order, as one request. Those after a failed one have no effect.
@@ -57,16 +62,30 @@ class Client {
   Result<ResidentTensor> Attach(const std::string& handle, const CallOptions& options = {}) const;
   Result<std::vector<TensorInfo>> ListTensors(const CallOptions& options = {}) const;
 
+  // New memory, filled with zeros, that the server maps and pins. Needs a unix:PATH address.
+  Result<Region> AllocateRegion(uint64_t bytes, const CallOptions& options = {}) const;
+  // Part of a POSIX shared-memory object, such as "/frames".
+  Result<Region> RegisterPosixRegion(const std::string& key, uint64_t offset, uint64_t bytes,
+                                     const CallOptions& options = {}) const;
+  // Part of a CUDA allocation on the server's card. `handle` is a cudaIpcMemHandle_t's bytes.
+  Result<Region> RegisterIpcRegion(std::span<const std::byte> handle, uint64_t offset,
+                                   uint64_t bytes, const CallOptions& options = {}) const;
+  Result<std::vector<RegionInfo>> ListRegions(const CallOptions& options = {}) const;
+  // An upload and a download whose bytes pass through no socket.
+  Result<ResidentTensor> Put(const RegionTensor& tensor, const CallOptions& options = {}) const;
+  Status GetInto(const ResidentTensor& tensor, const RegionRange& destination,
+                 const CallOptions& options = {}) const;
+
   Result<std::vector<OpSchema>> ListOps(const CallOptions& options = {}) const;
   Result<OpSchema> GetOp(const std::string& op, const CallOptions& options = {}) const;
   Result<ServerInfo> GetServerInfo(const CallOptions& options = {}) const;
-  // Success when the server is ready for requests, by gRPC's standard health check.
+  // Success when a server is ready for requests, by gRPC's standard health check.
   Status CheckHealth(const CallOptions& options = {}) const;
 
  private:
-  explicit Client(std::shared_ptr<internal::Connection> connection);
+  explicit Client(std::shared_ptr<internal::ReplicaSet> replicas);
 
-  std::shared_ptr<internal::Connection> connection_;
+  std::shared_ptr<internal::ReplicaSet> replicas_;
 };
 
 }  // namespace kernelserve::client

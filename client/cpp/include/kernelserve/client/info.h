@@ -54,6 +54,7 @@ struct DeviceDescription {
   std::string arch;
   uint32_t processors = 0;  // Multiprocessors, or CPU threads.
   uint64_t memory_bytes = 0;
+  std::string uuid;  // "GPU-..." as nvidia-smi prints it; empty for the CPU.
 };
 
 struct Limits {
@@ -67,6 +68,8 @@ struct Limits {
   uint32_t rank = 0;
   double request_seconds = 0;
   double session_idle_seconds = 0;
+  uint64_t shared_bytes = 0;
+  uint32_t session_regions = 0;
 };
 
 struct Usage {
@@ -77,6 +80,7 @@ struct Usage {
   uint32_t sessions = 0;
   uint32_t queued_requests = 0;
   uint32_t running_requests = 0;
+  uint32_t regions = 0;
 };
 
 struct ServerInfo {
@@ -87,6 +91,8 @@ struct ServerInfo {
   uint32_t streams = 0;
   Limits limits;
   Usage usage;
+  std::string identity;    // The caller's; empty on a server without authentication.
+  bool may_share = false;  // This client may register and use regions.
 };
 
 struct TensorInfo {
@@ -94,6 +100,21 @@ struct TensorInfo {
   TensorSpec spec;
   bool sealed = false;   // False while it is still being uploaded.
   uint64_t version = 0;  // Rises with every change in place.
+};
+
+struct RegionInfo {
+  std::string name;
+  bool on_device = false;
+  uint64_t offset = 0;  // Where it starts in its object or allocation.
+  uint64_t bytes = 0;
+  std::string key;      // The POSIX key, if it was registered by one.
+  bool pinned = false;  // The device copies straight to and from it.
+};
+
+// One of a client's servers, as the client last saw it.
+struct ReplicaInfo {
+  std::string address;
+  bool serving = false;
 };
 
 }  // namespace kernelserve::client

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "kernelserve/attrs.h"
+#include "kernelserve/client/region.h"
 #include "kernelserve/client/tensor.h"
 
 namespace kernelserve::client {
@@ -22,9 +23,15 @@ struct FromStep {
   std::string output = {};  // The operator's first output when empty.
 };
 
+// A tensor that every replica has from `serve --preload`.
+struct Preloaded {
+  std::string name;
+};
+
 // A Tensor is sent straight from its memory. A TensorView is copied as it is sent, so its memory
 // is free again when the call returns, however the call ends.
-using Input = std::variant<Tensor, TensorView, ResidentTensor, FromStep>;
+using Input =
+    std::variant<Tensor, TensorView, ResidentTensor, FromStep, Weights, Preloaded, RegionTensor>;
 
 // In Step::outputs, stands for every output that the operator gives without being asked.
 inline constexpr const char* kDefaultOutputs = "";
@@ -35,11 +42,20 @@ struct Step {
   Attrs attrs = {};
   // "gemm.sm90", "sm90" or "sm90:CONFIG". When empty, the server chooses.
   std::string kernel = {};
-  // What to get back. When empty: the default outputs if this step is the last or has `keep`,
-  // and otherwise nothing.
+  // What to get back. When this and `into` are empty: the default outputs if this step is the
+  // last or has `keep`, and otherwise nothing.
   std::vector<std::string> outputs = {};
   // The outputs stay on the server, and come back in StepResult::kept.
   bool keep = false;
+  // Outputs to write to shared memory. They come back in StepResult::shared.
+  ByName<RegionRange> into = {};
+  // "full" times the candidate kernels once for each problem. When empty, "heuristic".
+  std::string space = {};
+};
+
+struct LaunchTime {
+  std::string name;
+  double us = 0;
 };
 
 struct StepResult {
@@ -51,6 +67,9 @@ struct StepResult {
   double gbps = 0;
   ByName<Tensor> outputs;
   ByName<ResidentTensor> kept;
+  ByName<RegionTensor> shared;
+  std::vector<LaunchTime> launches;  // In order, if the call asked for a profile.
+  uint32_t candidates_timed = 0;     // For the space "full"; 0 when the winner was known.
 };
 
 // As the server saw the request. The phases add up to at most the total.
@@ -78,6 +97,7 @@ struct RunResult {
   std::string device;  // "cpu" or "cuda:0".
   Timing timing;
   Transfer transfer;
+  std::string replica;  // The address of the server that ran it.
 
   // Of the last step. A name that was not returned throws std::out_of_range.
   const std::string& kernel() const { return steps.back().kernel; }
@@ -86,6 +106,9 @@ struct RunResult {
   }
   const ResidentTensor& kept(const std::string& name = "out") const {
     return steps.back().kept.at(name);
+  }
+  const RegionTensor& shared(const std::string& name = "out") const {
+    return steps.back().shared.at(name);
   }
 };
 

@@ -47,6 +47,7 @@ class Tensor {
 
 namespace internal {
 class Residence;
+class WeightCopies;
 }  // namespace internal
 
 // A tensor in the server's device memory. Copies refer to the same tensor, and the last one to
@@ -58,6 +59,8 @@ class ResidentTensor {
 
   const std::string& handle() const;
   const TensorSpec& spec() const;
+  // The address of the server that has it.
+  const std::string& replica() const;
 
   // Frees it now, for every copy. Requests that the server has already admitted still finish.
   Status Release() const;
@@ -66,6 +69,22 @@ class ResidentTensor {
 
  private:
   std::shared_ptr<internal::Residence> residence_;
+};
+
+// A read-only input that is resident wherever it is used. It is uploaded to a server by the first
+// request that needs it there, and again if that server loses it. Copies share those uploads, and
+// the last one to be destroyed releases them. Thread-safe, and good for any number of clients.
+class Weights {
+ public:
+  // Shares the tensor's memory, which must not change: that would fail the next upload.
+  explicit Weights(Tensor tensor);
+
+  const Tensor& tensor() const;
+
+ private:
+  friend class internal::WeightCopies;
+
+  std::shared_ptr<internal::WeightCopies> copies_;
 };
 
 }  // namespace kernelserve::client
