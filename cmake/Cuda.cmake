@@ -50,18 +50,17 @@ set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG")
 
 # An operator's Hopper sources are its sm90*.cu and everything in its sm90/ folder.
-file(GLOB portable_sources CONFIGURE_DEPENDS backends/gpu/*.cu harness/*.cu ops/*/*.cu)
 file(GLOB sm90_sources CONFIGURE_DEPENDS backends/sm90/*.cu ops/*/sm90*.cu ops/*/sm90/*.cu)
-list(FILTER portable_sources EXCLUDE REGEX "/sm90[^/]*\\.cu$")
+file(GLOB cuda_sources CONFIGURE_DEPENDS backends/cuda/*.cu ops/*/cublaslt*.cu)
 
 add_library(kernelserve_cuda_settings INTERFACE)
 target_link_libraries(kernelserve_cuda_settings INTERFACE kernelserve_kernels ${CMAKE_DL_LIBS})
 target_compile_options(kernelserve_cuda_settings INTERFACE
   --expt-relaxed-constexpr -Xptxas=-warn-spills -Xfatbin=-compress-all -Xcompiler=-Wall)
 
-add_library(kernelserve_cuda MODULE ${portable_sources})
+add_library(kernelserve_cuda MODULE ${portable_sources} ${cuda_sources})
 target_link_libraries(kernelserve_cuda PRIVATE kernelserve_cuda_settings)
-# For backends/gpu/preload.cu.
+# For backends/cuda/preload.cu.
 target_link_options(kernelserve_cuda PRIVATE LINKER:--wrap=__cudaRegisterFunction)
 
 if(sm90_sources)

@@ -32,4 +32,9 @@ target_link_libraries(kernelserve_kernels
 add_executable(kernelserve-selftest harness/main/main.cc)
 target_link_libraries(kernelserve-selftest PRIVATE kernelserve_kernels)
 
+# The sources that every GPU back end compiles. Those of one vendor are named for it.
+file(GLOB portable_sources CONFIGURE_DEPENDS backends/gpu/*.cu harness/*.cu ops/*/*.cu)
+list(FILTER portable_sources EXCLUDE REGEX "/(sm90|cublaslt)[^/]*\\.cu$")
+
 include(../cmake/Cuda.cmake)
+include(../cmake/Emulator.cmake)

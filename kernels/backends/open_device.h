@@ -13,7 +13,8 @@ namespace kernelserve {
 // `name` is "cpu", "cuda", "cuda:N", "hip", "hip:N" or "auto": the first GPU if there is one,
 // else the CPU, with the reason in `why_no_gpu`. A GPU that is there but fails to open is an
 // error under "auto" too. Loading a back end adds its kernels to the global registry, so open
-// devices before other threads read that.
+// devices before other threads read that. A build with tests also has the devices of
+// emulator/models.h, which "auto" never chooses.
 Result<std::unique_ptr<Device>> OpenDevice(std::string_view name,
                                            std::string* why_no_gpu = nullptr);
 

@@ -27,7 +27,7 @@ Status CompareOnHost(Stream& stream, const Comparison& c) {
 }
 
 CompareFn& CompareFor(Backend backend) {
-  static std::array<CompareFn, 3> functions = {CompareOnHost};
+  static std::array<CompareFn, 4> functions = {CompareOnHost};
   return functions.at(static_cast<size_t>(backend));
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 
+#include "kernels/backends/emulator/models.h"
 #include "kernels/core/names.h"
 #include "kernels/harness/guarded_runner.h"
 
@@ -45,7 +46,8 @@ std::vector<Variant> SelectVariants(const std::vector<const Kernel*>& kernels,
 }
 
 bool Selected(const Case& test, const SelftestOptions& options, Backend backend) {
-  const Tier last_default = backend == Backend::kCpu ? Tier::kSmall : Tier::kMedium;
+  const bool on_gpu = backend == Backend::kCuda || backend == Backend::kHip;
+  const Tier last_default = on_gpu ? Tier::kMedium : Tier::kSmall;
   if (options.tiers.empty() ? test.tier > last_default : !Contains(options.tiers, test.tier)) {
     return false;
   }
@@ -112,6 +114,8 @@ class SuiteRunner {
   }
 
  private:
+  bool emulated() const { return device_.backend == emulator::kBackend; }
+
   CaseOutcome RunAlone(const Case& test, const Problem& problem, const Variant& variant) {
     PlanOptions options = {.config = variant.config};
     options.workspace_limit = test.workspace_limit.value_or(options.workspace_limit);
@@ -125,7 +129,8 @@ class SuiteRunner {
                            options.workspace_limit));
     }
     const Result<CaseOutcome> ran = Execute(test, problem, *plan);
-    if (ran.status().code() == StatusCode::kResourceExhausted && test.tier != Tier::kSmall) {
+    const bool may_not_fit = test.tier != Tier::kSmall || emulated();
+    if (ran.status().code() == StatusCode::kResourceExhausted && may_not_fit) {
       return Skipped(ran.status().message());
     }
     CaseOutcome outcome = ran.ok() ? *ran : Failed(ran.status().ToString());
@@ -149,7 +154,9 @@ class SuiteRunner {
 
   Result<CaseOutcome> Execute(const Case& test, const Problem& problem, const Plan& plan) {
     KS_RETURN_IF_ERROR(Prepare(test, problem));
-    KS_ASSIGN_OR_RETURN(RunReport report, runner_.Run(plan, test.repeats));
+    // The emulator's threads always run in one order, so more runs would find nothing.
+    const int repeats = emulated() ? std::min(test.repeats, 2) : test.repeats;
+    KS_ASSIGN_OR_RETURN(RunReport report, runner_.Run(plan, repeats));
     CaseOutcome outcome = JudgeStatus(test, report.reported);
     const bool has_results = test.error.empty() && report.reported.ok();
     for (int i = 0; has_results && i < std::ssize(expected_); ++i) {

@@ -1,60 +1,25 @@
 // Element types in device code, chosen at compile time or at run time.
 #pragma once
 
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-
 #include <cstdint>
 #include <type_traits>
 
 #include "kernels/core/index.h"
 #include "kernelserve/dtype.h"
 
-namespace kernelserve::gpu {
+// Half, BFloat16, ToFloat, FromFloat, Pack2, Unpack2, PackE4M3 and UnpackE4M3.
+#if defined(KS_EMULATOR) || defined(__HIP__)
+#include "kernels/backends/gpu/plain_numbers.cuh"
+#else
+#include "kernels/backends/cuda/numbers.cuh"
+#endif
 
-using Half = __half;
-using BFloat16 = __nv_bfloat16;
+namespace kernelserve::gpu {
 
 template <typename T>
 inline constexpr DType kDTypeOf = std::is_same_v<T, float>  ? DType::kF32
                                   : std::is_same_v<T, Half> ? DType::kF16
                                                             : DType::kBF16;
-
-__device__ inline float ToFloat(float value) { return value; }
-__device__ inline float ToFloat(Half value) { return __half2float(value); }
-__device__ inline float ToFloat(BFloat16 value) { return __bfloat162float(value); }
-
-template <typename T>
-__device__ inline T FromFloat(float value) {
-  if constexpr (std::is_same_v<T, Half>) {
-    return __float2half_rn(value);
-  } else if constexpr (std::is_same_v<T, BFloat16>) {
-    return __float2bfloat16_rn(value);
-  } else {
-    return value;
-  }
-}
-
-// Two 16-bit values in one register, `low` first in memory.
-template <typename T>
-__device__ inline uint32_t Pack2(float low, float high) {
-  if constexpr (std::is_same_v<T, Half>) {
-    const __half2_raw pair = __floats2half2_rn(low, high);
-    return *reinterpret_cast<const uint32_t*>(&pair);
-  } else {
-    const __nv_bfloat162_raw pair = __floats2bfloat162_rn(low, high);
-    return *reinterpret_cast<const uint32_t*>(&pair);
-  }
-}
-
-template <typename T>
-__device__ inline float2 Unpack2(uint32_t pair) {
-  if constexpr (std::is_same_v<T, Half>) {
-    return __half22float2(*reinterpret_cast<const __half2*>(&pair));
-  } else {
-    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000U)};
-  }
-}
 
 // N elements that move as one aligned load or store.
 template <typename T, int N = 16 / sizeof(T)>

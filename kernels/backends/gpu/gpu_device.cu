@@ -2,41 +2,16 @@
 #include <algorithm>
 
 #include "kernels/backends/gpu/gpu_stream.h"
-#include "kernels/backends/gpu/preload.h"
-#include "kernels/backends/gpu/runtime.h"
+#include "kernels/backends/gpu/ipc.h"
+#include "kernels/backends/gpu/vendor.h"
 #include "kernels/backends/open_device.h"
 
 namespace kernelserve::gpu {
 namespace {
 
-double Attribute(KS_GPU(DeviceAttr) attribute, int index) {
-  int value = 0;
-  (void)KS_GPU(DeviceGetAttribute)(&value, attribute, index);
-  return std::max(value, 1);
-}
-
-Result<DeviceInfo> Describe(int index) {
-  KS_GPU(DeviceProp) card = {};
-  KS_RETURN_IF_ERROR(Check(KS_GPU(GetDeviceProperties)(&card, index), "describing the device"));
-  const int arch = card.major * 10 + card.minor;
-  const int lanes = arch <= 80 ? 64 : 128;  // f32 units per multiprocessor.
-  const double clock = 1e3 * Attribute(KS_GPU(DevAttrClockRate), index);
-  const double memory_clock = 1e3 * Attribute(KS_GPU(DevAttrMemoryClockRate), index);
-  return DeviceInfo{.backend = kBackend,
-                    .id = StrCat(BackendName(kBackend), ":", index),
-                    .name = card.name,
-                    .arch = StrCat("sm_", arch),
-                    .processors = card.multiProcessorCount,
-                    .memory_bytes = static_cast<int64_t>(card.totalGlobalMem),
-                    .cache_bytes = card.l2CacheSize,
-                    .shared_memory_bytes = static_cast<int64_t>(card.sharedMemPerBlockOptin),
-                    .f32_flops_per_second = 2.0 * lanes * card.multiProcessorCount * clock,
-                    .bytes_per_second = 2 * memory_clock * card.memoryBusWidth / 8};
-}
-
 class GpuDevice final : public Device {
  public:
-  GpuDevice(int index, DeviceInfo info) : index_(index), info_(std::move(info)) {}
+  GpuDevice(int index, DeviceInfo info) : index_(index), info_(std::move(info)), foreign_(index) {}
 
   const DeviceInfo& info() const override { return info_; }
 
@@ -69,6 +44,20 @@ class GpuDevice final : public Device {
     });
   }
 
+  Result<Memory> Pin(void* host, int64_t bytes) override {
+    if (bytes == 0) return Device::Pin(host, bytes);
+    KS_RETURN_IF_ERROR(SelectDevice(index_));
+    KS_RETURN_IF_ERROR(Check(KS_GPU(HostRegister)(host, bytes, KS_GPU(HostRegisterDefault)),
+                             StrCat("pinning ", bytes, " bytes")));
+    return Memory(host, [index = index_](void* memory) {
+      if (SelectDevice(index).ok()) Ignore(KS_GPU(HostUnregister)(memory));
+    });
+  }
+
+  Result<ForeignMemory> OpenIpcHandle(std::string_view handle) override {
+    return foreign_.Open(handle);
+  }
+
   Result<std::unique_ptr<Stream>> CreateStream() override { return MakeStream(index_); }
 
   Result<std::unique_ptr<Event>> CreateEvent() override { return MakeEvent(index_); }
@@ -76,25 +65,8 @@ class GpuDevice final : public Device {
  private:
   int index_;
   DeviceInfo info_;
+  IpcMappings foreign_;
 };
-
-Status CheckPresent(int index) {
-  const std::string_view backend = BackendName(kBackend);
-  int driver = 0;
-  (void)KS_GPU(DriverGetVersion)(&driver);
-  if (driver == 0) return NotFound("no ", backend, " driver is installed");
-  int count = 0;
-  const Error error = KS_GPU(GetDeviceCount)(&count);
-  if (error == KS_GPU(ErrorNoDevice) || error == KS_GPU(ErrorStubLibrary)) {
-    return NotFound("the ", backend, " driver finds no device");
-  }
-  if (error != KS_GPU(Success)) {
-    return FailedPrecondition("cannot use the ", backend, " driver (version ", driver,
-                              "): ", KS_GPU(GetErrorString)(error));
-  }
-  if (index < count) return {};
-  return NotFound("there is no ", backend, ":", index, "; the driver finds ", count, " device(s)");
-}
 
 Result<std::unique_ptr<Device>> Open(int index) {
   KS_RETURN_IF_ERROR(CheckPresent(index));
@@ -106,7 +78,7 @@ Result<std::unique_ptr<Device>> Open(int index) {
 
 }  // namespace
 
-extern "C" OpenGpuFn KernelserveOpenGpu;
+extern "C" __attribute__((visibility("default"))) OpenGpuFn KernelserveOpenGpu;
 
 extern "C" void KernelserveOpenGpu(int index, std::unique_ptr<Device>* device, Status* status) {
   Result<std::unique_ptr<Device>> opened = Open(index);

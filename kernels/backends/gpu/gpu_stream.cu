@@ -1,5 +1,3 @@
-#include <cuda_fp8.h>
-
 #include <chrono>
 #include <thread>
 
@@ -27,7 +25,7 @@ __global__ void FillRandomKernel(void* data, DType dtype, int64_t elements, Rand
         static_cast<uint8_t*>(data)[i] = value != 0 ? 1 : 0;
         break;
       case DType::kE4M3:
-        static_cast<uint8_t*>(data)[i] = __nv_cvt_float_to_fp8(value, __NV_SATFINITE, __NV_E4M3);
+        static_cast<uint8_t*>(data)[i] = static_cast<uint8_t>(PackE4M3(value, 0));
         break;
       case DType::kE8M0:
         static_cast<uint8_t*>(data)[i] = __float_as_uint(value) >> 23;

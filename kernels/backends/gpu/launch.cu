@@ -1,7 +1,7 @@
-#include <array>
 #include <limits>
 
-#include "kernels/backends/gpu/launch.cuh"
+#include "kernels/backends/gpu/vendor.h"
+#include "kernels/backends/kernel_name.h"
 
 namespace kernelserve::gpu {
 
@@ -14,37 +14,13 @@ Status Check(Error error, std::string_view what) {
 }
 
 Status LaunchUntyped(const void* kernel, const Grid& grid, Stream* stream, void** arguments) {
-  constexpr int kDefaultSharedBytes = 48 << 10;
   if (grid.blocks == 0) return {};
   if (grid.blocks > std::numeric_limits<int32_t>::max()) {
     return ResourceExhausted("the problem needs ", grid.blocks, " blocks; a launch has 2^31-1");
   }
-  std::array<cudaLaunchAttribute, 2> attributes = {};
-  cudaLaunchConfig_t config = {.gridDim = dim3(grid.blocks),
-                               .blockDim = dim3(grid.threads),
-                               .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
-                               .stream = Native(stream),
-                               .attrs = attributes.data(),
-                               .numAttrs = 0};
-  if (grid.cluster > 1) {
-    cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
-    cluster.id = cudaLaunchAttributeClusterDimension;
-    cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
-  }
-  if (grid.early_start) {
-    cudaLaunchAttribute& early = attributes[config.numAttrs++];
-    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    early.val.programmaticStreamSerializationAllowed = 1;
-  }
-  if (grid.shared_bytes > kDefaultSharedBytes) {
-    // The limit belongs to the kernel, not the launch: a kernel that asks for this much must
-    // always ask for the same, or concurrent launches would undo each other's setting.
-    KS_RETURN_IF_ERROR(
-        Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                   grid.shared_bytes),
-              "reserving shared memory"));
-  }
-  return Check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
+  KS_RETURN_IF_ERROR(LaunchNative(kernel, grid, Native(stream), arguments));
+  if (!stream->on_launch) return {};
+  return stream->on_launch(ShortKernelName(KernelSymbol(kernel, Native(stream))));
 }
 
 }  // namespace kernelserve::gpu

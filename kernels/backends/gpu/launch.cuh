@@ -27,7 +27,12 @@ Status LaunchUntyped(const void* kernel, const Grid& grid, Stream* stream, void*
 template <typename... Params>
 Status Launch(void (*kernel)(Params...), const Grid& grid, Stream* stream,
               std::type_identity_t<Params>... params) {
+#ifdef KS_EMULATOR
+  emulator::ThreadBody body = [&] { kernel(params...); };
+  void* arguments[] = {&body};
+#else
   void* arguments[] = {&params...};
+#endif
   return LaunchUntyped(reinterpret_cast<const void*>(kernel), grid, stream, arguments);
 }
 
@@ -40,6 +45,17 @@ inline Grid StridingGrid(int64_t items, int threads = 256) {
 __device__ inline int64_t GlobalThread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
 
 __device__ inline int64_t GridThreads() { return int64_t{gridDim.x} * blockDim.x; }
+
+// The block's Grid::shared_bytes, aligned to 128.
+template <typename T>
+__device__ inline T* DynamicShared() {
+#ifdef KS_EMULATOR
+  return static_cast<T*>(emulator::DynamicShared());
+#else
+  extern __shared__ __attribute__((aligned(128))) char dynamic_shared[];
+  return reinterpret_cast<T*>(dynamic_shared);
+#endif
+}
 
 // Lets a kernel that follows with Grid::early_start begin. Does nothing before sm_90.
 __device__ inline void LetNextKernelStart() {

@@ -3,13 +3,36 @@
 
 namespace kernelserve::gpu {
 
+// The shuffles work within aligned groups of kLanes, at most 32, on values of 4 or 8 bytes. All
+// lanes of the warp must call.
+
+// The value of the lane whose number differs from this one's in the bits of `distance`.
+template <int kLanes, typename T>
+__device__ inline T ShuffleXor(T value, int distance) {
+#ifdef __HIP__
+  return __shfl_xor(value, distance, kLanes);
+#else
+  return __shfl_xor_sync(~0U, value, distance, kLanes);
+#endif
+}
+
+// The value of the group's lane number `lane`, modulo kLanes.
+template <int kLanes, typename T>
+__device__ inline T Shuffle(T value, int lane) {
+#ifdef __HIP__
+  return __shfl(value, lane & (kLanes - 1), kLanes);
+#else
+  return __shfl_sync(~0U, value, lane, kLanes);
+#endif
+}
+
 // Every lane of each aligned group of kLanes gets the result. All lanes of the warp must call.
 template <int kLanes, typename T, typename Combine>
 __device__ inline T LaneReduce(T value, Combine combine) {
   static_assert(kLanes <= 32 && (kLanes & (kLanes - 1)) == 0, "a group must fit in any warp");
 #pragma unroll
   for (int distance = kLanes / 2; distance > 0; distance /= 2) {
-    value = combine(value, __shfl_xor_sync(~0U, value, distance, kLanes));
+    value = combine(value, ShuffleXor<kLanes>(value, distance));
   }
   return value;
 }

@@ -263,7 +263,7 @@ class Block {
 template <typename T>
 __global__ void __launch_bounds__(kThreads) Attend(const Params p) {
   // Raw storage, as shared variables may not have initialisers.
-  __shared__ alignas(Shared) char storage[sizeof(Shared)];
+  alignas(Shared) __shared__ char storage[sizeof(Shared)];
   const QueryTiling tiling = TilingOf(p);
   const int64_t tiles = tiling.Count(p);
   const int64_t task = blockIdx.x / OutBlocks(p);

@@ -218,11 +218,12 @@ class Context {
     KS_ASSIGN_OR_RETURN(const auto operation, MakeOperation(lt_, problem, operands.c));
     const bool adds_matrix = problem.addend == LtAddend::kMatrix;
     const float beta = adds_matrix ? operands.beta : 0;
-    return lt_.Check(lt_.Matmul(handle_, operation.get(), &operands.alpha, operands.b,
-                                layouts.b.get(), operands.a, layouts.a.get(), &beta,
-                                adds_matrix ? operands.c : operands.out, layouts.c.get(),
-                                operands.out, layouts.out.get(), &choice.algo, operands.workspace,
-                                choice.workspaceSize, native));
+    KS_RETURN_IF_ERROR(lt_.Check(
+        lt_.Matmul(handle_, operation.get(), &operands.alpha, operands.b, layouts.b.get(),
+                   operands.a, layouts.a.get(), &beta, adds_matrix ? operands.c : operands.out,
+                   layouts.c.get(), operands.out, layouts.out.get(), &choice.algo,
+                   operands.workspace, choice.workspaceSize, native)));
+    return stream->on_launch ? stream->on_launch("cublasLtMatmul") : Status();
   }
 
   const Library lt_;

@@ -1,10 +1,12 @@
+// CUDA loads each kernel at its first launch. That waits for running kernels, and adds up to a few
+// milliseconds to the launch's time. Its own switch for eager loading would load all of cuBLASLt
+// too.
 #include <algorithm>
 #include <array>
 #include <cstdlib>
 #include <vector>
 
-#include "kernels/backends/gpu/preload.h"
-#include "kernels/backends/gpu/runtime.h"
+#include "kernels/backends/gpu/vendor.h"
 
 namespace kernelserve::gpu {
 namespace {
@@ -33,6 +35,8 @@ extern "C" void __wrap___cudaRegisterFunction(void** module, const char* kernel,
 }
 // NOLINTEND(readability-identifier-naming)
 
+// Does nothing if the user has set CUDA_MODULE_LOADING, or if the build did not target the card:
+// the driver would then have to compile every kernel before the first could run.
 void PreloadKernels(const DeviceInfo& device) {
   constexpr std::array kTargets = {__CUDA_ARCH_LIST__};
   const auto is_device = [&](int target) { return device.arch == StrCat("sm_", target / 10); };

@@ -1,0 +1,179 @@
+// The emulator itself, the GPU runtime's source on it, and every operator's GPU kernels on it.
+#include <dlfcn.h>
+#include <gmock/gmock.h>
+
+#include <array>
+#include <cmath>
+#include <cstring>
+#include <set>
+
+#include "kernels/backends/emulator/models.h"
+#include "kernels/backends/gpu_uuid.h"
+#include "kernels/backends/kernel_name.h"
+#include "kernels/backends/open_device.h"
+#include "kernels/harness/host_call.h"
+#include "kernels/harness/selftest.h"
+#include "tests/backends/probes/probes.h"
+
+namespace kernelserve {
+namespace {
+
+using ::testing::Contains;
+using ::testing::Each;
+using ::testing::ElementsAre;
+using ::testing::HasSubstr;
+using ::testing::IsNan;
+
+// An index into emulator::kModels.
+class Emulator : public ::testing::TestWithParam<int> {
+ protected:
+  void SetUp() override {
+    Result<std::unique_ptr<Device>> opened = OpenDevice(model().id);
+    ASSERT_TRUE(opened.ok()) << opened.status();
+    device = *std::move(opened);
+    stream = *device->CreateStream();
+  }
+
+  static const emulator::Model& model() { return emulator::kModels.at(GetParam()); }
+
+  Status Run(Probe probe) {
+    void* library = dlopen("libkernelserve_emulator.so", RTLD_NOW | RTLD_NOLOAD);
+    Status status;
+    reinterpret_cast<RunProbeFn*>(dlsym(library, kRunProbeSymbol))(probe, stream.get(), out.data(),
+                                                                   &status);
+    return status;
+  }
+
+  std::unique_ptr<Device> device;
+  std::unique_ptr<Stream> stream;
+  alignas(16) std::array<float, kProbeBlocks * kProbeThreads> out = {};
+};
+
+INSTANTIATE_TEST_SUITE_P(Models, Emulator, ::testing::Range<int>(0, emulator::kModels.size()));
+
+TEST_P(Emulator, RunsBarriersAndShuffles) {
+  ASSERT_TRUE(Run(Probe::kNeighbour).ok());
+  for (size_t i = 0; i < out.size(); ++i) EXPECT_EQ(out[i], (i % kProbeThreads) ^ 64);
+  ASSERT_TRUE(Run(Probe::kGroupSum).ok());
+  for (size_t i = 0; i < out.size(); ++i) EXPECT_EQ(out[i], i % kProbeThreads / 32 * 1024 + 496);
+  ASSERT_TRUE(Run(Probe::kWaveWidth).ok());
+  EXPECT_THAT(out, Each(model().wave_width));
+}
+
+TEST_P(Emulator, ShowsRacesAndUnwrittenSharedMemoryAsNaN) {
+  ASSERT_TRUE(Run(Probe::kNeighbourWithoutBarrier).ok());
+  EXPECT_EQ(std::isnan(out.front()), !model().reversed);
+  EXPECT_EQ(std::isnan(out.back()), model().reversed);
+  ASSERT_TRUE(Run(Probe::kUnwrittenShared).ok());
+  EXPECT_THAT(out, Each(IsNan()));
+}
+
+TEST_P(Emulator, NamesFaultsAndGoesOn) {
+  EXPECT_THAT(Run(Probe::kDynamicOverrun).message(), HasSubstr("past its dynamic shared memory"));
+  EXPECT_THAT(Run(Probe::kMisalignedVector).message(), HasSubstr("misaligned address at"));
+  EXPECT_THAT(Run(Probe::kDivergentShuffle).message(), HasSubstr("while others shuffle"));
+  EXPECT_TRUE(Run(Probe::kNeighbour).ok());
+}
+
+using GpuRuntime = Emulator;
+INSTANTIATE_TEST_SUITE_P(Emulated, GpuRuntime, ::testing::Values(0));
+
+TEST_P(GpuRuntime, ReportsEachLaunchByName) {
+  std::vector<std::string> names;
+  stream->on_launch = [&](std::string_view name) {
+    names.emplace_back(name);
+    return names.size() < 2 ? Status() : Aborted("enough");
+  };
+  EXPECT_TRUE(Run(Probe::kWaveWidth).ok());
+  EXPECT_EQ(stream->FillRandom(out.data(), DType::kF32, 4, {}).code(), StatusCode::kAborted);
+  EXPECT_THAT(names, ElementsAre("ProbeKernel", "FillRandomKernel"));
+}
+
+TEST_P(GpuRuntime, PinsUntilTheResultDies) {
+  Result<Memory> pinned = device->Pin(out.data(), sizeof(out));
+  ASSERT_TRUE(pinned.ok()) << pinned.status();
+  EXPECT_FALSE(device->Pin(out.data(), sizeof(out)).ok());
+  pinned->reset();
+  EXPECT_TRUE(device->Pin(out.data(), sizeof(out)).ok());
+  EXPECT_TRUE(device->Pin(out.data(), 0).ok());
+}
+
+TEST_P(GpuRuntime, SharesOneMappingAmongTheUsersOfAHandle) {
+  std::string handle(64, '\0');
+  EXPECT_EQ(device->OpenIpcHandle(handle).status().code(), StatusCode::kInvalidArgument);
+  EXPECT_THAT(device->OpenIpcHandle("short").status().message(),
+              HasSubstr("has 5 bytes; expected 64"));
+  const Memory theirs = *device->Allocate(1000);
+  const void* address = theirs.get();
+  std::memcpy(handle.data(), static_cast<const void*>(&address), sizeof(address));
+  // The second round could not open a handle that the first had left open.
+  for (int round = 0; round < 2; ++round) {
+    Result<ForeignMemory> first = device->OpenIpcHandle(handle);
+    const Result<ForeignMemory> second = device->OpenIpcHandle(handle);
+    ASSERT_TRUE(first.ok() && second.ok()) << first.status() << second.status();
+    first->memory.reset();
+    EXPECT_EQ(second->memory.get(), address);
+    EXPECT_EQ(second->bytes, 1000);
+  }
+}
+
+TEST(GpuNames, AreAsUsersKnowThem) {
+  std::array<std::byte, 16> bytes = {};
+  for (size_t i = 0; i < bytes.size(); ++i) bytes[i] = static_cast<std::byte>(0xf0 - 15 * i);
+  EXPECT_EQ(GpuUuid(bytes), "GPU-f0e1d2c3-b4a5-9687-7869-5a4b3c2d1e0f");
+  // void a::(anonymous namespace)::Run<a::T<8>>(int)
+  EXPECT_EQ(ShortKernelName("_ZN1a12_GLOBAL__N_13RunINS_1TILi8EEEEEvi"), "Run");
+  EXPECT_EQ(ShortKernelName("plain"), "plain");
+}
+
+TEST(Auto, NeverChoosesTheEmulator) {
+  ASSERT_TRUE(OpenDevice(emulator::kModels[0].id).ok());
+  EXPECT_NE((*OpenDevice("auto"))->info().backend, emulator::kBackend);
+}
+
+std::vector<std::string> OperatorNames() {
+  std::vector<std::string> names;
+  for (const OpSuite& suite : Suites()) names.push_back(suite.op);
+  return names;
+}
+
+class Emulated : public ::testing::TestWithParam<std::string> {};
+
+INSTANTIATE_TEST_SUITE_P(All, Emulated, ::testing::ValuesIn(OperatorNames()),
+                         [](const auto& info) { return info.param; });
+
+// Every other case of those that are quick to emulate. `kernelserve selftest` runs them all.
+OpSuite QuickHalf(const std::string& op, int half) {
+  OpSuite suite = **FindSuite(op);
+  std::vector<Case> quick;
+  int count = 0;
+  for (Case& test : suite.cases()) {
+    const Result<Problem> problem = MakeProblem(**Registry::Global().FindOp(op), test);
+    if (test.tier != Tier::kSmall || !problem.ok()) continue;
+    if (problem->cost.flops > 2e7 || problem->cost.bytes > 5e5) continue;
+    if (count++ % 2 == half) quick.push_back(std::move(test));
+  }
+  suite.cases = [quick] { return quick; };
+  return suite;
+}
+
+// These two have both widths and both orders between them.
+TEST_P(Emulated, PassesItsQuickCases) {
+  int half = 0;
+  for (const char* name : {"emulator:wave32", "emulator:wave64-reversed"}) {
+    const Result<std::unique_ptr<Device>> device = OpenDevice(name);
+    ASSERT_TRUE(device.ok()) << device.status();
+    const OpSuite suite = QuickHalf(GetParam(), half++);
+    const Result<SelftestResult> result = RunSuites(**device, {&suite, 1}, {});
+    ASSERT_TRUE(result.ok()) << result.status();
+    std::set<std::string> passed;
+    for (const CaseOutcome& outcome : result->outcomes) {
+      EXPECT_NE(outcome.kind, CaseOutcome::Kind::kFailed) << name << ": " << outcome;
+      if (outcome.kind == CaseOutcome::Kind::kPassed) passed.insert(outcome.kernel);
+    }
+    EXPECT_THAT(passed, Contains(GetParam() + ".portable")) << name;
+  }
+}
+
+}  // namespace
+}  // namespace kernelserve
