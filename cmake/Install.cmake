@@ -3,6 +3,12 @@ include(CMakePackageConfigHelpers)
 
 install(TARGETS kernelserve kernelserve-selftest kernelserve_kernels)
 install(TARGETS kernelserve_client kernelserve_proto kernelserve_types EXPORT kernelserve)
+# A plug-in needs only the header.
+add_library(kernelserve_plugin INTERFACE)
+target_include_directories(kernelserve_plugin INTERFACE
+  $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
+set_target_properties(kernelserve_plugin PROPERTIES EXPORT_NAME plugin)
+install(TARGETS kernelserve_plugin EXPORT kernelserve)
 if(TARGET kernelserve_cuda)
   install(TARGETS kernelserve_cuda LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
 endif()
@@ -11,7 +17,7 @@ install(DIRECTORY client/cpp/include/ kernels/core/include/ TYPE INCLUDE)
 install(DIRECTORY proto/kernelserve DESTINATION ${CMAKE_INSTALL_DATADIR}/kernelserve/proto
   FILES_MATCHING PATTERN *.proto)
 install(FILES LICENSE README.md TYPE DOC)
-install(DIRECTORY docs TYPE DOC)
+install(DIRECTORY docs examples TYPE DOC)
 
 # The public headers need no other package, so the exported targets are the whole configuration.
 set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/kernelserve)

@@ -1,0 +1,20 @@
+# cmake -S . -B build -DCMAKE_PREFIX_PATH=WHERE_KERNELSERVE_IS_INSTALLED && cmake --build build
+cmake_minimum_required(VERSION 3.25)
+project(vector_add LANGUAGES C)
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+
+find_package(kernelserve REQUIRED)
+add_library(vector_add MODULE plugin.c cpu.c)
+target_link_libraries(vector_add PRIVATE kernelserve::plugin)
+set_target_properties(vector_add PROPERTIES PREFIX "")
+
+find_program(CMAKE_CUDA_COMPILER nvcc HINTS $ENV{CUDA_HOME}/bin /usr/local/cuda/bin)
+option(VECTOR_ADD_CUDA "Build the CUDA kernel, if there is an nvcc" ON)
+if(VECTOR_ADD_CUDA AND CMAKE_CUDA_COMPILER)
+  set(CMAKE_CUDA_ARCHITECTURES "75-virtual;90-real" CACHE STRING "The cards to build for")
+  enable_language(CUDA)
+  target_sources(vector_add PRIVATE cuda.cu)
+  target_compile_definitions(vector_add PRIVATE VECTOR_ADD_CUDA)
+endif()
