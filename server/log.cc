@@ -70,13 +70,13 @@ std::string TextOf(std::string_view value) {
 std::string TextOf(double value) { return StrCat(value); }
 std::string TextOf(int64_t value) { return std::to_string(value); }
 
-void WriteAll(std::string_view bytes) {
+void WriteAll(int descriptor, std::string_view bytes) {
   while (!bytes.empty()) {
-    const ssize_t written = write(STDERR_FILENO, bytes.data(), bytes.size());
+    const ssize_t written = write(descriptor, bytes.data(), bytes.size());
     if (written >= 0) {
       bytes.remove_prefix(written);
     } else if (errno == EAGAIN) {
-      pollfd room = {.fd = STDERR_FILENO, .events = POLLOUT};
+      pollfd room = {.fd = descriptor, .events = POLLOUT};
       poll(&room, 1, -1);
     } else if (errno != EINTR) {
       return;
@@ -92,10 +92,7 @@ class Logger {
     return logger;
   }
 
-  void Configure(LogFormat format, std::string device) {
-    format_ = format;
-    device_ = std::move(device);
-  }
+  void Configure(LogOptions options) { options_ = std::move(options); }
 
   void Add(const Entry& entry, size_t queue_bytes) {
     std::string line = Format(entry);
@@ -118,23 +115,23 @@ class Logger {
   }
 
   std::string Format(const Entry& entry, size_t value_bytes = kLineBytes / 2) const {
-    const std::string time = format_ == LogFormat::kJson ? Now() : "";
+    const std::string time = options_.format == LogFormat::kJson ? Now() : "";
     std::vector<Field> fields;
-    if (format_ == LogFormat::kJson) {
+    if (options_.format == LogFormat::kJson) {
       fields = {{"time", time},
                 {"level", NameOf(entry.level)},
                 {"event", entry.event},
                 {"message", entry.message.substr(0, value_bytes)},
                 {"pid", int64_t{getpid()}}};
     }
-    if (!device_.empty()) fields.push_back({"device", device_});
+    if (!options_.device.empty()) fields.push_back({"device", options_.device});
     for (Field field : entry.fields) {
       auto* text = std::get_if<std::string_view>(&field.value);
       if (text != nullptr) *text = text->substr(0, value_bytes);
       if (text == nullptr || !text->empty()) fields.push_back(field);
     }
     const std::string line =
-        format_ == LogFormat::kJson
+        options_.format == LogFormat::kJson
             ? JsonLine(fields)
             : TextLine(entry.level, entry.message.substr(0, value_bytes), fields);
     return line.size() <= kLineBytes || value_bytes == 0 ? line : Format(entry, value_bytes / 2);
@@ -171,7 +168,7 @@ class Logger {
       lock.unlock();
       size_t bytes = 0;
       for (const std::string& line : lines) {
-        WriteAll(line);
+        WriteAll(options_.descriptor, line);
         bytes += line.size();
       }
       lock.lock();
@@ -181,8 +178,7 @@ class Logger {
     }
   }
 
-  LogFormat format_ = LogFormat::kText;
-  std::string device_;
+  LogOptions options_;
 
   std::mutex mutex_;
   std::condition_variable changed_;
@@ -193,9 +189,7 @@ class Logger {
 
 }  // namespace
 
-void ConfigureLog(LogFormat format, std::string device) {
-  Logger::Get().Configure(format, std::move(device));
-}
+void ConfigureLog(LogOptions options) { Logger::Get().Configure(std::move(options)); }
 
 void Log(LogLevel level, std::string_view event, std::string_view message,
          std::initializer_list<Field> fields) {

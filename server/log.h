@@ -13,8 +13,14 @@ namespace kernelserve {
 enum class LogFormat : uint8_t { kText, kJson };
 enum class LogLevel : uint8_t { kInfo, kWarning, kError };
 
-// Call it before other threads log. Every line then names `device`, unless that is empty.
-void ConfigureLog(LogFormat format, std::string device = {});
+struct LogOptions {
+  LogFormat format = LogFormat::kText;
+  std::string device = {};  // Every line names it, unless it is empty.
+  int descriptor = 2;
+};
+
+// Call it before anything is logged.
+void ConfigureLog(LogOptions options);
 
 // Never waits for stderr: lines queue for a thread of their own, and those that find the queue
 // full are counted and dropped. Any bytes are safe in the message and the values. A field whose

@@ -14,6 +14,15 @@
 
 namespace kernelserve {
 
+class Device;
+class Registry;
+
+// What a worker computes with. The registry lives as long as the process.
+struct Hardware {
+  std::shared_ptr<Device> device;
+  const Registry* registry = nullptr;
+};
+
 // A tensor that every session can use by name, and none can change or release.
 struct PreloadedTensor {
   struct Content {
@@ -36,12 +45,19 @@ struct ServeOptions {
   unsigned socket_mode = 0600;
   // HOST:PORT of /metrics. Empty turns it off.
   std::string metrics_listen = "127.0.0.1:9400";
-  // "auto", "cpu", "cuda:N" or "hip:N".
+  // "auto", "all", or a list with commas of "cpu", "cuda:N" and "hip:N". Each device has a worker
+  // process, and ports of its own.
   std::string device = "auto";
-  // Once the server is serving, this file appears with its addresses as one line of JSON.
+  // By default, OpenDevice and the global registry. NOT_FOUND means that there is no such device.
+  std::function<Result<Hardware>(const std::string& device)> open_hardware;
+  // Once the server is serving, this file appears with a line of JSON for each device.
   std::string ready_file;
-  // These are on the device before the server listens.
-  std::vector<PreloadedTensor> preload;
+  // Shared libraries that add operators and kernels to the global registry.
+  std::vector<std::string> plugins;
+  // Every worker calls it, and has these tensors on its device before it listens.
+  std::function<Result<std::vector<PreloadedTensor>>()> open_preloads;
+  // How often in a row a device's worker is replaced before that counts as a crash loop.
+  int max_restarts = 5;
 
   rpc::SecurityOptions security;
   // Allows listening beyond loopback without authentication.
@@ -75,13 +91,15 @@ struct ServeOptions {
   double session_idle_seconds = 1800;
   // A transfer that makes no progress for this long is dropped.
   double stall_seconds = 60;
-  // After SIGTERM or SIGINT, how long accepted calls have to finish.
+  // After SIGTERM or SIGINT, how long the server says that it is not ready, but still takes calls.
+  double drain_seconds = 0;
+  // After that, how long accepted calls have to finish.
   double shutdown_seconds = 20;
 };
 
-// Serves until SIGTERM or SIGINT, then answers the calls that it has accepted and returns.
-// If the device is still busy 5 seconds after `shutdown_seconds`, it ends the process with status
-// 1 instead. Logs to stderr.
-Status Serve(ServeOptions options);
+// Serves until SIGTERM or SIGINT, then answers the calls that it has accepted. Logs to stderr,
+// errors included, and returns the exit status. Each worker is this program, run again with `argv`,
+// which must bring it back here with the same options.
+int Serve(const ServeOptions& options, char** argv);
 
 }  // namespace kernelserve

@@ -42,16 +42,6 @@ Result<Inputs> LoadAndNote(const Client& client, const OpSchema& op, const Flags
   return inputs;
 }
 
-// Prints only the notes that are not in `noted` yet.
-Result<PreloadedTensor::Content> ReadAndNote(const TensorFile& file, const std::string& name,
-                                             Notes& noted) {
-  Notes notes;
-  KS_ASSIGN_OR_RETURN(const Tensor tensor, file.Read(name, notes));
-  std::erase_if(notes, [&](const std::string& note) { return !noted.insert(note).second; });
-  PrintNotes(notes);
-  return PreloadedTensor::Content{tensor.spec(), tensor.memory()};
-}
-
 Result<std::vector<std::string>> WantedOutputs(const OpSchema& op, const Flags& flags) {
   for (const std::string& name : flags.extra_outputs) {
     if (std::ranges::count(op.outputs, name, &OutputSchema::name) > 0) continue;
@@ -90,28 +80,6 @@ Result<client::RunResult> RunOnce(const Client& client, const OpSchema& op, clie
 }
 
 }  // namespace
-
-Result<std::vector<PreloadedTensor>> OpenPreloads(const std::vector<std::string>& paths) {
-  std::vector<PreloadedTensor> tensors;
-  client::ByName<std::string> path_of;
-  const auto noted = std::make_shared<Notes>();
-  for (const std::string& path : paths) {
-    KS_ASSIGN_OR_RETURN(TensorFile opened, TensorFile::Open(path));
-    const auto file = std::make_shared<const TensorFile>(std::move(opened));
-    if (file->contains("")) {
-      return InvalidArgument("cannot preload ", Quote(path),
-                             ": it holds a tensor with no name; use .safetensors or .npz");
-    }
-    for (const std::string& name : file->names()) {
-      if (const auto [other, is_new] = path_of.emplace(name, path); !is_new) {
-        return InvalidArgument("cannot preload ", Quote(name), ": it is in both ",
-                               Quote(other->second), " and ", Quote(path));
-      }
-      tensors.push_back({name, [file, name, noted] { return ReadAndNote(*file, name, *noted); }});
-    }
-  }
-  return tensors;
-}
 
 Status RunCommand(const Flags& flags) {
   client::Step step = {.op = flags.op, .kernel = flags.kernel};

@@ -7,7 +7,6 @@
 
 #include "client/cli/inputs.h"
 #include "kernelserve/status.h"
-#include "server/serve.h"
 
 namespace kernelserve::cli {
 
@@ -31,9 +30,6 @@ struct Flags {
 
   std::vector<std::string> preload;
 };
-
-// For `serve --preload`: every tensor of these archives, none of them read yet.
-Result<std::vector<PreloadedTensor>> OpenPreloads(const std::vector<std::string>& paths);
 
 Status RunCommand(const Flags& flags);
 Status BenchCommand(const Flags& flags);

@@ -26,9 +26,6 @@ void Declare(CLI::App& command, const Flag& flag) {
 // The variables are not left to CLI11, which reads those of every subcommand, chosen or not, and
 // in some releases ignores a bad value.
 Status Apply(const Flag& flag, const std::vector<std::string>& given) {
-  if (given.size() > 1 && flag.kind == Flag::Kind::kValue) {
-    return InvalidArgument(flag.name, " is given more than once");
-  }
   for (const std::string& text : given) KS_RETURN_IF_ERROR(flag.set(text).WithContext(flag.name));
   if (!given.empty() || !flag.has_variable) return {};
   const char* text = std::getenv(flag.Variable().c_str());  // NOLINT(concurrency-mt-unsafe)

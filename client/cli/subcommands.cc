@@ -65,13 +65,20 @@ FlagList LimitFlags(ServeOptions& options) {
                       "End a session that has made no call for this long"),
           SecondsFlag("--stall-seconds", options.stall_seconds,
                       "Drop a transfer that has made no progress for this long"),
+          SecondsFlag("--drain-seconds", options.drain_seconds,
+                      "After a signal, report not ready but take calls for this long"),
           SecondsFlag("--shutdown-seconds", options.shutdown_seconds,
-                      "How long accepted calls have to finish after a signal")};
+                      "How long accepted calls then have to finish")};
 }
 
 FlagList ServeFlags(ServeOptions& options, Flags& flags) {
   FlagList all =
-      Joined({{TextFlag("--device", "NAME", options.device, "auto, cpu, cuda:N or hip:N"),
+      Joined({{TextFlag("--device", "LIST", options.device,
+                        "auto, cpu, cuda:N, hip:N, several with commas, or all"),
+               IntegerFlag("--max-restarts", options.max_restarts,
+                           "Give up on a device after this many restarts in a row"),
+               ListFlag("--plugin", "FILE", options.plugins,
+                        "A shared library with more operators or kernels"),
                ListFlag("--preload", "FILE", flags.preload,
                         "A .safetensors or .npz file whose tensors every client can use by name")},
               ListenerFlags(options),

@@ -20,8 +20,7 @@ TEST(Lifecycle, AClientOutlivesARestart) {
   const Client client = first.Connect();
   const Tensor large = Noise(9'000'000);
   const ResidentTensor stale = Must(client.Put(large));
-  first.process().Signal(SIGKILL);
-  first.process().Wait();
+  first.Kill();
   EXPECT_TRUE(Fails(client.CheckHealth(), kUnavailable, {first.address()}));
   EXPECT_TRUE(Fails(Client::Connect(first.address()), kUnavailable, {first.address(), "refused"}));
   EXPECT_EQ(Process({"status", "--server", first.address()}).Wait(), 3);
@@ -78,15 +77,15 @@ TEST(Lifecycle, AKilledClientsUploadIsFreed) {
 }
 
 TEST(Lifecycle, NoCallWaitsForEverOnAFrozenServer) {
-  Server server;
+  const Server server;
   const Client client = server.Connect({.stall_timeout = Seconds(1)});
   const ResidentTensor tensor = Must(client.Put(Floats({1}, {1})));
-  server.process().Freeze();
+  server.Freeze();
   EXPECT_TRUE(Fails(client.Run(Add(tensor, tensor), {.timeout = Seconds(0.1)}), kLate));
   EXPECT_TRUE(Fails(client.Get(tensor), kLate, {"no progress"}));
   EXPECT_TRUE(Fails(Client::Connect(server.address(), {.connect_timeout = Seconds(0.1)}),
                     kUnavailable, {"no answer within 0.1 s"}));
-  server.process().Signal(SIGCONT);
+  server.Resume();
   EXPECT_TRUE(Works(client));
 }
 

@@ -9,6 +9,7 @@
 
 #include <array>
 #include <csignal>
+#include <fstream>
 #include <nlohmann/json.hpp>
 #include <thread>
 
@@ -30,6 +31,19 @@ Arguments ServerEnvironment(Arguments settings, const std::string& ready_file) {
                    StrCat("KERNELSERVE_DEVICE=", device != nullptr ? device : "auto"),
                    "KERNELSERVE_READY_FILE=" + ready_file});
   return settings;
+}
+
+// A letter for each thread, as `ps` shows them.
+std::string ThreadStates(pid_t pid) {
+  std::string states;
+  std::error_code gone;
+  for (std::filesystem::directory_iterator thread(StrCat("/proc/", pid, "/task"), gone);
+       thread != std::filesystem::directory_iterator(); thread.increment(gone)) {
+    std::string line;
+    std::getline(std::ifstream(thread->path() / "stat"), line);
+    if (!line.empty()) states += line[line.rfind(')') + 2];
+  }
+  return states;
 }
 
 }  // namespace
@@ -75,12 +89,6 @@ void Process::Signal(int signal) {
   if (!HasEnded()) kill(pid_, signal);
 }
 
-void Process::Freeze() {
-  Signal(SIGSTOP);
-  siginfo_t stopped{};
-  waitid(P_PID, pid_, &stopped, WSTOPPED | WEXITED | WNOWAIT);
-}
-
 bool Process::HasEnded() {
   int status = 0;
   if (!status_ && waitpid(pid_, &status, WNOHANG) == pid_) {
@@ -103,7 +111,21 @@ Server::Server(const Arguments& settings)
   const auto addresses = nlohmann::json::parse(ReadFile(dir_ / "ready"));
   address_ = addresses.value("listen", "");
   metrics_address_ = addresses.value("metrics", "");
+  worker_ = addresses.at("pid");
 }
+
+void Server::Freeze() const {
+  kill(worker_, SIGSTOP);
+  Eventually([this] { return ThreadStates(worker_).find_first_not_of('T') == std::string::npos; });
+}
+
+void Server::Kill() {
+  process_.Signal(SIGKILL);
+  process_.Wait();
+  Eventually([this] { return ThreadStates(worker_).find_first_not_of('Z') == std::string::npos; });
+}
+
+void Server::Resume() const { kill(worker_, SIGCONT); }
 
 client::Client Server::Connect(const client::ClientOptions& options) const {
   return Must(client::Client::Connect(address_, options));

@@ -29,8 +29,6 @@ class Process {
   ~Process();
 
   void Signal(int signal);
-  // Returns once it has stopped. SIGCONT resumes it.
-  void Freeze();
   bool HasEnded();
   // The exit status; minus the signal's number if one ended it.
   int Wait();
@@ -54,6 +52,11 @@ class Server {
   const std::string& address() const { return address_; }
   const std::string& metrics_address() const { return metrics_address_; }
 
+  // These return once the worker has stopped, or has gone with its supervisor.
+  void Freeze() const;
+  void Kill();
+  void Resume() const;
+
   client::Client Connect(const client::ClientOptions& options = {}) const;
   client::Usage Usage() const;
   // The body of /metrics.
@@ -62,6 +65,7 @@ class Server {
  private:
   TempDir dir_;
   Process process_;
+  pid_t worker_ = 0;
   std::string address_;
   std::string metrics_address_;
 };

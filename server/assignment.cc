@@ -1,0 +1,80 @@
+#include "server/assignment.h"
+
+#include <algorithm>
+#include <cstdlib>
+#include <iomanip>
+#include <sstream>
+
+#include "server/address.h"
+
+namespace kernelserve {
+namespace {
+
+constexpr const char* kVariable = "_KERNELSERVE_ASSIGNMENT";
+constexpr int kMostDevices = 64;
+constexpr int kLastPort = 65535;
+
+std::string WithPort(const std::string& address, int port) {
+  return address.empty() ? "" : Address::Parse(address)->WithPort(port);
+}
+
+Result<int> NthPort(const std::string& address, int index) {
+  const int first = address.empty() ? 0 : Address::Parse(address)->port;
+  if (first + index <= kLastPort) return first == 0 ? 0 : first + index;
+  return InvalidArgument("each device takes a port, and there are too few from ", address, " on");
+}
+
+}  // namespace
+
+std::optional<Assignment> Assignment::Take() {
+  // NOLINTBEGIN(concurrency-mt-unsafe): nothing of ours runs yet.
+  const char* text = std::getenv(kVariable);
+  if (text == nullptr) return std::nullopt;
+  std::istringstream in(text);
+  unsetenv(kVariable);
+  // NOLINTEND(concurrency-mt-unsafe)
+  Assignment taken;
+  in >> std::quoted(taken.device) >> taken.index >> taken.count >> taken.ports.rpc >>
+      taken.ports.metrics >> taken.restarts >> taken.supervisor >> taken.report_descriptor >>
+      taken.log_descriptor;
+  return in ? std::optional(taken) : std::nullopt;
+}
+
+std::string Assignment::ToVariable() const {
+  return StrCat(kVariable, "=", std::quoted(device), " ", index, " ", count, " ", ports.rpc, " ",
+                ports.metrics, " ", restarts, " ", supervisor, " ", report_descriptor, " ",
+                log_descriptor);
+}
+
+ServeOptions Assignment::Narrow(ServeOptions options) const {
+  options.device = device;
+  options.listen = WithPort(options.listen, ports.rpc);
+  options.metrics_listen = WithPort(options.metrics_listen, ports.metrics);
+  if (count > 1 && !options.socket.empty()) options.socket += StrCat(".", index);
+  return options;
+}
+
+Result<std::vector<Assignment>> AssignDevices(const std::string& list,
+                                              const ServeOptions& options) {
+  const int count = 1 + static_cast<int>(std::ranges::count(list, ','));
+  if (count > kMostDevices) {
+    return InvalidArgument("--device names ", count, " devices; the limit is ", kMostDevices);
+  }
+  std::vector<Assignment> assignments;
+  std::istringstream names(list);
+  for (int index = 0; index < count; ++index) {
+    Assignment next = {.index = index, .count = count};
+    std::getline(names >> std::ws, next.device, ',');
+    if (next.device.empty() ||
+        (count > 1 && (next.device == kAllDevices || next.device == "auto"))) {
+      return InvalidArgument("--device is ", Quote(list),
+                             "; expected auto, all, or names such as cpu or cuda:0,cuda:1");
+    }
+    KS_ASSIGN_OR_RETURN(next.ports.rpc, NthPort(options.listen, index));
+    KS_ASSIGN_OR_RETURN(next.ports.metrics, NthPort(options.metrics_listen, index));
+    assignments.push_back(next);
+  }
+  return assignments;
+}
+
+}  // namespace kernelserve

@@ -1,0 +1,274 @@
+#include "server/worker.h"
+
+#include <fcntl.h>
+#include <sys/prctl.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cerrno>
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+#include <thread>
+
+#include "kernels/backends/open_device.h"
+#include "kernels/backends/plugin.h"
+#include "proto/wire_channel.h"
+#include "server/address.h"
+#include "server/call_log.h"
+#include "server/engine/engine.h"
+#include "server/engine/preload.h"
+#include "server/metrics/metrics.h"
+#include "server/rpc/rpc_server.h"
+#include "server/signals.h"
+
+namespace kernelserve {
+namespace {
+
+// Beyond shutdown_seconds: for the last answers to leave, and for kernels to end.
+constexpr double kExitMarginSeconds = 5;
+// After a fault: for the calls that it has failed to be answered, and then for everything.
+constexpr double kFaultGraceSeconds = 1;
+constexpr double kFaultExitSeconds = 3;
+
+int HalfTheCores() {
+  return std::clamp(static_cast<int>(std::thread::hardware_concurrency()) / 2, 2, 8);
+}
+
+// Without destructors, which would wait for the device.
+[[noreturn]] void ExitAtOnce() {
+  FlushLog();
+  std::_Exit(EXIT_FAILURE);
+}
+
+void ExitAfter(double seconds) {
+  std::thread([seconds] {
+    std::this_thread::sleep_for(engine::FromSeconds(seconds));
+    Log(LogLevel::kError, "failed", "the device is still busy; exiting without waiting for it");
+    ExitAtOnce();
+  }).detach();
+}
+
+void AttachToSupervisor(const Assignment& assignment) {
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  if (getppid() != assignment.supervisor) std::_Exit(EXIT_FAILURE);  // It died before that.
+  prctl(PR_SET_NAME, program_invocation_short_name);                 // It would be "exe".
+  fcntl(assignment.report_descriptor, F_SETFD, FD_CLOEXEC);
+  fcntl(assignment.log_descriptor, F_SETFD, FD_CLOEXEC);
+}
+
+// Each connection takes one, and so does each shared region that is named by a key.
+void AllowManyDescriptors() {
+  rlimit limit = {};
+  if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
+  limit.rlim_cur = limit.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+void Report(const Assignment& assignment, const std::string& line) {
+  dprintf(assignment.report_descriptor, "%s\n", line.c_str());
+}
+
+Result<Hardware> Open(const ServeOptions& options, const std::string& name) {
+  if (options.open_hardware) return options.open_hardware(name);
+  std::string why_no_gpu;
+  KS_ASSIGN_OR_RETURN(std::unique_ptr<Device> device, OpenDevice(name, &why_no_gpu));
+  if (!why_no_gpu.empty()) {
+    Log(LogLevel::kInfo, "no_gpu", "no GPU, so computing on the CPU: " + why_no_gpu);
+  }
+  return Hardware{std::move(device), &Registry::Global()};
+}
+
+// "cuda:0,cuda:1". Only a back end can count its cards, so even this is a worker's job.
+Result<std::string> ListGpus(const ServeOptions& options) {
+  std::string list;
+  std::string reasons;
+  for (const Backend backend : {Backend::kCuda, Backend::kHip}) {
+    for (int index = 0;; ++index) {
+      const std::string name = StrCat(BackendName(backend), ":", index);
+      const Status opened = Open(options, name).status();
+      if (opened.code() == StatusCode::kNotFound) {
+        reasons += "; " + opened.message();
+        break;
+      }
+      KS_RETURN_IF_ERROR(opened.WithContext(name));
+      list += list.empty() ? name : "," + name;
+    }
+  }
+  if (list.empty()) return NotFound("--device all finds no GPU", reasons);
+  return list;
+}
+
+Status Preload(engine::Engine& engine, const PreloadedTensor& tensor) {
+  KS_ASSIGN_OR_RETURN(const PreloadedTensor::Content content, tensor.read());
+  return engine::Preload(engine, tensor.name, {content.spec, content.bytes.get()});
+}
+
+void WarnIfExposed(const ServeOptions& options, const std::string& address) {
+  if (address.empty() || Address::Parse(address)->IsLoopback()) return;
+  if (!options.security.authenticates()) {
+    Log(LogLevel::kWarning, "insecure",
+        StrCat("there is no authentication, so whoever can reach ", address, " can use it"));
+  } else if (options.security.tls_cert.empty()) {
+    Log(LogLevel::kWarning, "insecure", "there is no TLS, so tokens are readable on the network");
+  }
+}
+
+class Worker {
+ public:
+  Worker(ServeOptions options, const Assignment& assignment)
+      : options_(std::move(options)), assignment_(assignment), ports_(assignment.ports) {}
+  Worker(const Worker&) = delete;
+  Worker& operator=(const Worker&) = delete;
+
+  ~Worker() {
+    if (faulted_) ExitAtOnce();
+    if (metrics_) metrics_->set_readiness(nullptr);
+  }
+
+  Status Run() {
+    wire::TuneAllocator();
+    AllowManyDescriptors();
+    KS_RETURN_IF_ERROR(StartEngine());
+    // Before preloading, so that a liveness probe passes while that lasts.
+    KS_RETURN_IF_ERROR(StartMetrics());
+    KS_RETURN_IF_ERROR(PreloadAll());
+    if (signals::StopRequested()) return {};
+    KS_RETURN_IF_ERROR(Listen());
+    Announce();
+    while (!faulted_ && !signals::StopRequested()) signals::Wait();
+    Stop();
+    return {};
+  }
+
+ private:
+  Status StartEngine() {
+    KS_ASSIGN_OR_RETURN(Hardware hardware, Open(options_, options_.device));
+    KS_RETURN_IF_ERROR(LoadPlugins(options_.plugins));
+    const engine::Limits limits = {.device_bytes = options_.device_bytes,
+                                   .host_bytes = options_.host_bytes,
+                                   .session_bytes = options_.session_bytes,
+                                   .shared_bytes = options_.shared_bytes,
+                                   .request_seconds = options_.request_seconds,
+                                   .watchdog_seconds = options_.watchdog_seconds,
+                                   .session_idle_seconds = options_.session_idle_seconds,
+                                   .upload_idle_seconds = options_.stall_seconds};
+    KS_ASSIGN_OR_RETURN(engine_, engine::Engine::Create(
+                                     std::move(hardware.device), *hardware.registry,
+                                     {.limits = limits,
+                                      .streams = options_.streams,
+                                      .transfer_streams = HalfTheCores(),
+                                      .on_fault = [this](const Status& fault) { Fault(fault); }}));
+    return {};
+  }
+
+  // On one of the engine's threads.
+  void Fault(const Status& fault) {
+    Log(LogLevel::kError, "fault", "not serving: the device failed " + fault.message());
+    faulted_ = true;
+    signals::Wake();
+    ExitAfter(kFaultExitSeconds);
+  }
+
+  Status StartMetrics() {
+    metrics_ = std::make_unique<metrics::Metrics>(*engine_);
+    metrics_->set_restarts(assignment_.restarts);
+    if (options_.metrics_listen.empty()) return {};
+    KS_ASSIGN_OR_RETURN(ports_.metrics, metrics_->Expose(options_.metrics_listen));
+    return {};
+  }
+
+  // A signal ends it early.
+  Status PreloadAll() {
+    if (!options_.open_preloads) return {};
+    KS_ASSIGN_OR_RETURN(std::vector<PreloadedTensor> tensors, options_.open_preloads());
+    for (PreloadedTensor& next : tensors) {
+      if (signals::StopRequested()) return {};
+      const PreloadedTensor tensor = std::move(next);  // So that a file closes after its last one.
+      KS_RETURN_IF_ERROR(
+          Preload(*engine_, tensor).WithContext("cannot preload " + Quote(tensor.name)));
+    }
+    Log(LogLevel::kInfo, "preloaded",
+        StrCat("preloaded ", tensors.size(), " tensors, in ",
+               engine_->usage().memory.resident_bytes >> 20, " MiB"));
+    return {};
+  }
+
+  Status Listen() {
+    const rpc::RpcOptions rpc = {
+        .listen = options_.listen,
+        .socket = options_.socket,
+        .socket_mode = options_.socket_mode,
+        .share_over_network = options_.share_over_network,
+        .security = options_.security,
+        .threads = options_.rpc_threads > 0 ? options_.rpc_threads : HalfTheCores(),
+        .stall_seconds = options_.stall_seconds,
+        .on_answer = CallLogger(options_.log_calls)};
+    KS_ASSIGN_OR_RETURN(server_, rpc::RpcServer::Start(*engine_, *metrics_, rpc));
+    ports_.rpc = server_->port();
+    metrics_->set_readiness([this] { return server_->health(); });
+    return {};
+  }
+
+  void Announce() const {
+    Assignment bound = assignment_;
+    bound.ports = ports_;
+    const ServeOptions at = bound.Narrow(options_);
+    const std::string socket = options_.socket.empty() ? "" : "unix:" + options_.socket;
+    WarnIfExposed(options_, at.listen);
+    Log(LogLevel::kInfo, "serving",
+        StrCat("serving on ", at.listen, at.listen.empty() || socket.empty() ? "" : " and ", socket,
+               " with ", engine_->device().id, " (", engine_->device().name, "), ",
+               engine_->limits().device_bytes >> 20, " MiB for tensors; metrics ",
+               at.metrics_listen.empty() ? "off" : "on http://" + at.metrics_listen + "/metrics"));
+    Report(assignment_, StrCat(ports_.rpc, " ", ports_.metrics));
+  }
+
+  // Balancers notice, and send their calls elsewhere, before any is refused.
+  void Drain() {
+    metrics_->set_readiness(nullptr);
+    const auto end = engine::Clock::now() + engine::FromSeconds(options_.drain_seconds);
+    while (!faulted_ && engine::Clock::now() < end) {
+      signals::WaitAtMost(engine::ToMicros(end - engine::Clock::now()) / 1e6);
+    }
+  }
+
+  void Stop() {
+    if (!faulted_) {
+      Log(LogLevel::kInfo, "stopping", "shutting down");
+      ExitAfter(ExitSeconds(options_));
+      Drain();
+    }
+    server_->StopServing(faulted_ ? kFaultGraceSeconds : options_.shutdown_seconds);
+    if (!faulted_) server_->Shutdown(0);
+  }
+
+  const ServeOptions options_;
+  const Assignment& assignment_;
+  Ports ports_;
+  std::atomic<bool> faulted_ = false;
+  std::unique_ptr<engine::Engine> engine_;
+  std::unique_ptr<metrics::Metrics> metrics_;
+  std::unique_ptr<rpc::RpcServer> server_;
+};
+
+}  // namespace
+
+Status RunWorker(const ServeOptions& options, const Assignment& assignment) {
+  AttachToSupervisor(assignment);
+  ConfigureLog({.format = options.log_format,
+                .device = assignment.count > 1 ? assignment.device : "",
+                .descriptor = assignment.log_descriptor});
+  if (assignment.device != kAllDevices) return Worker(assignment.Narrow(options), assignment).Run();
+  KS_ASSIGN_OR_RETURN(const std::string gpus, ListGpus(options));
+  Report(assignment, gpus);
+  return {};
+}
+
+double ExitSeconds(const ServeOptions& options) {
+  return options.drain_seconds + options.shutdown_seconds + kExitMarginSeconds;
+}
+
+}  // namespace kernelserve
