@@ -16,11 +16,10 @@ failed=()
 
 CXX_FILES='\.(c|cc|h|cu|cuh|hip)$'
 
-# The files that git does not ignore and whose paths match, largest first, so that parallel jobs
-# end together.
+# The files that git does not ignore and whose paths match.
 files() {
   git ls-files --cached --others --exclude-standard -- "${paths[@]}" | { grep -E "$1" || true; } |
-    { xargs -r -d '\n' ls -S 2>/dev/null || true; }
+    { xargs -r -d '\n' ls 2>/dev/null || true; }
 }
 
 # check NAME PATTERN XARGS_ARGUMENT...
@@ -30,10 +29,7 @@ check() {
 }
 
 # tidy NAME PATTERN CLANG_TIDY_ARGUMENT...
-tidy() {
-  check "$1" "$2" -P "${JOBS:-$(nproc)}" -I '{}' \
-    clang-tidy-22 --quiet --extra-arg=-fno-caret-diagnostics '{}' "${@:3}"
-}
+tidy() { check "$1" "$2" python3 scripts/tidy.py "${JOBS:-$(nproc)}" "$(printf '%q ' "${@:3}")"; }
 
 tidy_cxx() {
   [[ -n $(files '\.cc$') ]] || return 0
