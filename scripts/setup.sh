@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Installs whatever is missing of some groups of packages, on Debian 12 or Ubuntu 24.04.
-#   scripts/setup.sh [build] [test] [package] [lint] [deploy] [hip]
+#   scripts/setup.sh [build] [test] [package] [lint] [sanitize] [deploy] [hip] [torch] [current-grpc]
 # With SETUP=0 it does nothing.
 set -euo pipefail
 cd "$(dirname "$0")/.."
@@ -8,14 +8,17 @@ cd "$(dirname "$0")/.."
 # PACKAGE=PROGRAM is not needed where that program is on the PATH, from whatever source.
 declare -A GROUP=(
   [build]="g++=g++ cmake=cmake ninja-build=ninja pkg-config=pkg-config protobuf-compiler=protoc
-           libgrpc++-dev libprotobuf-dev prometheus-cpp-dev libopenblas-dev nlohmann-json3-dev
-           libzip-dev libcli11-dev zlib1g-dev"
-  [test]="libgtest-dev libgmock-dev python3-venv libb64-0d"
+           libgrpc++-dev libprotobuf-dev prometheus-cpp-dev libcivetweb-dev libopenblas-dev
+           nlohmann-json3-dev libzip-dev libcli11-dev zlib1g-dev libssl-dev"
+  [test]="libgtest-dev libgmock-dev python3-venv libb64-0d openssl=openssl"
   [package]="patchelf=patchelf"
   [lint]="git=git clang-format-22=clang-format-22 clang-tidy-22=clang-tidy-22
-          shellcheck=shellcheck python3-venv"
+          shellcheck=shellcheck python3-venv libclang-rt-22-dev"
+  [sanitize]="clang-22 libclang-rt-22-dev"
   [deploy]="prometheus=prometheus"
   [hip]="clang-22 lld-22 clang-tools-22 libamdhip64-dev"
+  [torch]="python3-venv"
+  [current-grpc]="pkg-config=pkg-config"
 )
 
 # What Debian lacks comes from conda-forge, into .tools/.
@@ -70,19 +73,37 @@ install_perf_analyzer() {
     tritonclient==2.51.0 nvidia-cuda-runtime-cu12==12.9.79
 }
 
-# Each of these packages is whole by itself; what they name as dependencies, the system has.
-install_conda_packages() {
+# conda WHAT MICROMAMBA_ARGUMENT...: without micromamba, says so and goes on, except in CI.
+conda() {
   if ! command -v micromamba >/dev/null; then
-    echo "There is no micromamba, so what needs these is skipped: $*"
+    echo "There is no micromamba, so what needs these is skipped: $1"
     echo "To get it, see https://mamba.readthedocs.io/en/latest/installation/micromamba-installation.html"
     [[ -z ${CI:-} ]]
     return
   fi
-  echo "Installing with micromamba, into .tools: $*"
+  echo "Installing with micromamba: $1"
+  micromamba "${@:2}" --quiet --yes --override-channels --channel conda-forge
+}
+
+# Each of these packages is whole by itself; what they name as dependencies, the system has.
+install_conda_packages() {
   local verb=install
   [[ -d .tools/conda-meta ]] || verb=create
-  micromamba "$verb" --quiet --yes --no-deps --prefix "$PWD/.tools" \
-    --override-channels --channel conda-forge "$@"
+  conda "$*" "$verb" --no-deps --prefix "$PWD/.tools" "$@"
+}
+
+# Debian's PyTorch is too old, and PyPI's brings gigabytes of CUDA.
+install_torch() {
+  [[ -e .venv/torch/complete ]] && return
+  conda PyTorch create --prefix "$PWD/.venv/torch" python=3.11 pytorch-cpu=2.10 nomkl pip
+  [[ -x .venv/torch/bin/pip ]] || return 0
+  .venv/torch/bin/pip install --quiet --no-compile grpcio protobuf ml_dtypes pytest torchao==0.18.0
+  touch .venv/torch/complete
+}
+
+install_current_grpc() {
+  [[ -e .venv/grpc/lib/pkgconfig/grpc++.pc ]] ||
+    conda gRPC create --prefix "$PWD/.venv/grpc" libgrpc=1.83 prometheus-cpp zlib
 }
 
 [[ ${SETUP:-1} == 0 ]] && exit
@@ -102,3 +123,5 @@ for group in lint test; do
   if [[ " $* " == *" $group "* ]]; then install_python_packages "$group"; fi
 done
 if [[ " $* " == *" test "* ]]; then install_perf_analyzer; fi
+if [[ " $* " == *" torch "* ]]; then install_torch; fi
+if [[ " $* " == *" current-grpc "* ]]; then install_current_grpc; fi
