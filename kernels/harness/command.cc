@@ -16,6 +16,7 @@ constexpr std::string_view kUsage =
     R"(Checks every kernel of a device against its operator's reference.
 
   --device NAME    auto (the default), cpu, cuda:N or hip:N
+  --plugin FILE    also a plug-in's operators, kernels and cases; may be repeated
   --op LIST        only these operators
   --kernel LIST    only these kernels: gemm.sm90, sm90 or sm90:CONFIG
   --case LIST      only cases whose names contain one of these
@@ -28,7 +29,8 @@ constexpr std::string_view kUsage =
 A LIST is separated by commas.
 )";
 
-constexpr std::array<option, 11> kFlags = {{{"device", required_argument, nullptr, 'd'},
+constexpr std::array<option, 12> kFlags = {{{"device", required_argument, nullptr, 'd'},
+                                            {"plugin", required_argument, nullptr, 'p'},
                                             {"op", required_argument, nullptr, 'o'},
                                             {"kernel", required_argument, nullptr, 'k'},
                                             {"case", required_argument, nullptr, 'c'},
@@ -63,6 +65,7 @@ Status ParseRows(std::string_view text, int64_t& rows) {
 
 Status ApplyFlag(int flag, const std::string& value, SelftestOptions& options) {
   if (flag == 'd') options.device = value;
+  if (flag == 'p') options.plugins.push_back(value);
   if (flag == 'o') AppendList(value, options.ops);
   if (flag == 'k') AppendList(value, options.kernels);
   if (flag == 'c') AppendList(value, options.cases);

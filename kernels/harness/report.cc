@@ -4,6 +4,7 @@
 #include <nlohmann/json.hpp>
 
 #include "kernels/backends/open_device.h"
+#include "kernels/backends/plugin.h"
 #include "kernels/harness/last_words.h"
 #include "kernels/harness/selftest.h"
 
@@ -56,6 +57,7 @@ std::ostream& operator<<(std::ostream& out, const CaseOutcome& outcome) {
 Result<SelftestResult> RunSelftest(const SelftestOptions& options, std::ostream& out) {
   std::string why_no_gpu;
   KS_ASSIGN_OR_RETURN(const auto device, OpenDevice(options.device, &why_no_gpu));
+  KS_RETURN_IF_ERROR(LoadPlugins(options.plugins));
   const LastWords last_words;
   SelftestObserver observer = {.on_start = LastWords::Set};
   if (!options.json) {

@@ -18,6 +18,7 @@ namespace kernelserve {
 // An empty filter selects everything.
 struct SelftestOptions {
   std::string device = "auto";
+  std::vector<std::string> plugins = {};
   std::vector<std::string> ops = {};
   std::vector<std::string> kernels = {};       // "gemm.sm90", "sm90" or "sm90:CONFIG".
   std::vector<std::string> cases = {};         // Parts of names.

@@ -1,5 +1,5 @@
 import pytest
-from serving import FAKE, Server
+from serving import FAKE, PROBE, Server
 
 
 @pytest.fixture
@@ -12,6 +12,16 @@ def serve(tmp_path):
 
     yield start
     for server in servers:
+        server.kill()
+
+
+@pytest.fixture(scope="session")
+def worker(tmp_path_factory):
+    """Of a shared server that has the probe plug-in."""
+    server = Server(tmp_path_factory.mktemp("shared") / "server", KERNELSERVE_PLUGIN=str(PROBE))
+    try:
+        yield server.worker()
+    finally:
         server.kill()
 
 
