@@ -19,26 +19,6 @@ std::string_view Trim(std::string_view text) {
   return text;
 }
 
-// Empty text has no parts.
-std::vector<std::string_view> Split(std::string_view text, char separator) {
-  std::vector<std::string_view> parts;
-  while (!Trim(text).empty()) {
-    const size_t end = std::min(text.find(separator), text.size());
-    parts.push_back(Trim(text.substr(0, end)));
-    text.remove_prefix(std::min(end + 1, text.size()));
-  }
-  return parts;
-}
-
-template <typename Number>
-Result<Number> ParseNumber(std::string_view text) {
-  Number number{};
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
-  if (error == std::errc() && end == text.end()) return number;
-  return InvalidArgument(Quote(text), " is not ",
-                         std::is_integral_v<Number> ? "a 64-bit integer" : "a number");
-}
-
 template <typename Number>
 Result<std::vector<Number>> ParseList(std::string_view text) {
   std::vector<Number> numbers;
@@ -71,6 +51,28 @@ Result<client::Distribution> ParseDistribution(std::string_view text) {
 }
 
 }  // namespace
+
+std::vector<std::string_view> Split(std::string_view text, char separator) {
+  std::vector<std::string_view> parts;
+  while (!Trim(text).empty()) {
+    const size_t end = std::min(text.find(separator), text.size());
+    parts.push_back(Trim(text.substr(0, end)));
+    text.remove_prefix(std::min(end + 1, text.size()));
+  }
+  return parts;
+}
+
+template <typename Number>
+Result<Number> ParseNumber(std::string_view text) {
+  Number number{};
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
+  if (error == std::errc() && end == text.end()) return number;
+  return InvalidArgument(Quote(text), " is not ",
+                         std::is_integral_v<Number> ? "a 64-bit integer" : "a number");
+}
+
+template Result<int64_t> ParseNumber(std::string_view);
+template Result<double> ParseNumber(std::string_view);
 
 Result<int64_t> ParseSize(std::string_view text) {
   const size_t digits = std::min(text.find_first_not_of("0123456789."), text.size());

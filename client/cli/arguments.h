@@ -5,10 +5,17 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "kernelserve/client/run.h"
 
 namespace kernelserve::cli {
+
+// The parts are trimmed. Empty text has none.
+std::vector<std::string_view> Split(std::string_view text, char separator);
+// For int64_t and double.
+template <typename Number>
+Result<Number> ParseNumber(std::string_view text);
 
 // "4096", "8g", "8GiB" or "1.5 GB", in any case. As in Docker, k, m, g and t are powers of 1024,
 // like KiB; kB, MB, GB and TB are powers of 1000.

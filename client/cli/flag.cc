@@ -26,6 +26,12 @@ Result<bool> ParseSwitch(std::string_view text) {
   return InvalidArgument(Quote(text), " is neither true nor false");
 }
 
+Result<double> ParseRate(std::string_view text) {
+  Result<double> rate = ParseNumber<double>(text);
+  if (rate.ok() && *rate >= 1e-9 && *rate <= 1e9) return rate;
+  return InvalidArgument(Quote(text), " is not a number from 10^-9 to 10^9");
+}
+
 Result<unsigned> ParseMode(std::string_view text) {
   unsigned mode = 0;
   const auto [end, error] = std::from_chars(text.begin(), text.end(), mode, 8);
@@ -93,6 +99,10 @@ Flag SizeFlag(std::string name, int64_t& value, std::string help) {
 
 Flag SecondsFlag(std::string name, double& value, std::string help) {
   return {std::move(name), "SECONDS", std::move(help), Storing(value, ParseSeconds), StrCat(value)};
+}
+
+Flag RateFlag(std::string name, double& value, std::string help) {
+  return {std::move(name), "RATE", std::move(help), Storing(value, ParseRate)};
 }
 
 Flag ModeFlag(std::string name, unsigned& value, std::string help) {

@@ -46,6 +46,8 @@ Flag ListFlag(std::string name, std::string type, std::vector<std::string>& valu
 Flag SwitchFlag(std::string name, bool& value, std::string help);
 Flag SizeFlag(std::string name, int64_t& value, std::string help);
 Flag SecondsFlag(std::string name, double& value, std::string help);
+// A number above 0, with no default.
+Flag RateFlag(std::string name, double& value, std::string help);
 Flag ModeFlag(std::string name, unsigned& value, std::string help);
 // For int, uint32_t and uint64_t.
 template <typename Integer>

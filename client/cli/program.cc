@@ -17,7 +17,6 @@ enum ExitStatus : uint8_t { kSuccess = 0, kFailure = 1, kBadInput = 2, kUnreacha
 
 Status Dispatch(const std::string& command, const Flags& flags) {
   if (command == "run") return RunCommand(flags);
-  if (command == "bench") return BenchCommand(flags);
   if (command == "ops") return OpsCommand(flags);
   if (command == "status") return StatusCommand(flags);
   if (command == "health") return HealthCommand(flags);
@@ -49,6 +48,11 @@ int Run(int argc, char** argv, ServeOptions& options) {
     return Report(parsed.status(), std::count(argv, argv + argc, std::string_view("--json")) > 0);
   }
   if (*parsed == "serve") return ServeCommand(options, flags, argv);
+  if (*parsed == "bench") {
+    const Result<bool> passed = BenchCommand(flags);
+    const int status = Report(passed.status(), flags.json);
+    return passed.ok() && !*passed ? kFailure : status;
+  }
   return Report(Dispatch(*parsed, flags), flags.json);
 }
 

@@ -13,9 +13,6 @@ namespace kernelserve::cli {
 std::string RunText(const client::RunResult& result, const std::string& file);
 std::string RunJson(const client::RunResult& result, const std::string& file);
 
-std::string BenchText(const client::BenchmarkResult& result);
-std::string BenchJson(const std::string& op, const client::BenchmarkResult& result);
-
 std::string OpsText(std::span<const client::OpSchema> ops);
 std::string OpText(const client::OpSchema& op);
 std::string OpsJson(std::span<const client::OpSchema> ops);

@@ -1,5 +1,6 @@
 #include <nlohmann/json.hpp>
 
+#include "client/cli/bench/results.h"
 #include "client/cli/report.h"
 
 namespace kernelserve::cli {
@@ -39,6 +40,8 @@ Json ToJson(const client::KernelSchema& kernel) {
   return {{"name", kernel.name}, {"doc", kernel.doc}, {"configs", kernel.configs}};
 }
 
+Json ToJson(const client::LaunchTime& launch) { return {{"name", launch.name}, {"us", launch.us}}; }
+
 template <typename Item>
 Json ToJson(const std::vector<Item>& items) {
   Json list = Json::array();
@@ -64,6 +67,7 @@ Json ToJson(const client::DeviceDescription& device) {
   return {{"id", device.id},
           {"name", device.name},
           {"arch", device.arch},
+          {"uuid", device.uuid},
           {"processors", device.processors},
           {"memory_bytes", device.memory_bytes}};
 }
@@ -73,6 +77,8 @@ Json ToJson(const client::Limits& limits) {
           {"device_bytes", limits.device_bytes},
           {"host_bytes", limits.host_bytes},
           {"session_bytes", limits.session_bytes},
+          {"shared_bytes", limits.shared_bytes},
+          {"session_regions", limits.session_regions},
           {"session_tensors", limits.session_tensors},
           {"sessions", limits.sessions},
           {"steps", limits.steps},
@@ -86,9 +92,38 @@ Json ToJson(const client::Usage& usage) {
           {"resident_bytes", usage.resident_bytes},
           {"host_bytes", usage.host_bytes},
           {"tensors", usage.tensors},
+          {"regions", usage.regions},
           {"sessions", usage.sessions},
           {"queued_requests", usage.queued_requests},
           {"running_requests", usage.running_requests}};
+}
+
+Json ToJson(const Roofline& roofline) {
+  return {{"f32_tflops", roofline.f32_flops.per_second / 1e12},
+          {"bf16_tflops", roofline.bf16_flops.per_second / 1e12},
+          {"gbps", roofline.bytes.per_second / 1e9}};
+}
+
+Json ToJson(const Measurement& one) {
+  Json json = {{"variant", one.variant}, {"result", one.outcome_name()}, {"message", one.message}};
+  if (const auto& timing = one.timing) {
+    json.update({{"kernel", timing->kernel},
+                 {"config", timing->config},
+                 {"samples_us", timing->samples_us},
+                 {"median_us", timing->median_us},
+                 {"tflops", timing->tflops},
+                 {"gbps", timing->gbps},
+                 {"flops", timing->flops},
+                 {"bytes", timing->bytes},
+                 {"workspace_bytes", timing->workspace_bytes}});
+  }
+  if (one.roof) {
+    json.update({{"roofline_share", one.share()},
+                 {"bound", one.roof->bound()},
+                 {"floor_us", one.roof->floor_us},
+                 {"below_floor", one.below_floor()}});
+  }
+  return json;
 }
 
 }  // namespace
@@ -105,24 +140,31 @@ std::string RunJson(const client::RunResult& result, const std::string& file) {
                {"device", result.device},
                {"tflops", step.tflops},
                {"gbps", step.gbps},
+               {"launches", ToJson(step.launches)},
+               {"candidates_timed", step.candidates_timed},
                {"timing", ToJson(result.timing)},
                {"transfer", ToJson(result.transfer)},
                {"outputs", outputs},
                {"file", file.empty() ? Json() : Json(file)}});
 }
 
-std::string BenchJson(const std::string& op, const client::BenchmarkResult& result) {
-  return Dump({{"op", op},
-               {"kernel", result.kernel},
-               {"config", result.config},
-               {"device", result.device},
-               {"samples_us", result.samples_us},
-               {"median_us", result.median_us},
-               {"tflops", result.tflops},
-               {"gbps", result.gbps},
-               {"flops", result.flops},
-               {"bytes", result.bytes},
-               {"workspace_bytes", result.workspace_bytes}});
+std::string BenchJson(const BenchResults& results) {
+  Json json = {{"op", results.op},
+               {"device", results.device.id},
+               {"device_name", results.device.name},
+               {"peaks", results.roofline ? ToJson(*results.roofline) : Json()}};
+  if (!results.is_sweep) {
+    json.update(ToJson(results.measurements[0]));
+    return Dump(json);
+  }
+  for (const Measurement& one : results.measurements) {
+    Json& row = json["results"].emplace_back(ToJson(one));
+    row["point"] = Json::object();
+    for (size_t i = 0; i < results.sweep.names.size(); ++i) {
+      row["point"][results.sweep.names[i]] = results.sweep.points[one.point][i];
+    }
+  }
+  return Dump(json);
 }
 
 std::string OpsJson(std::span<const client::OpSchema> ops) {
@@ -142,6 +184,8 @@ std::string StatusJson(const std::string& server, const client::ServerInfo& info
   return Dump({{"server", server},
                {"version", info.version},
                {"epoch", info.epoch},
+               {"identity", info.identity},
+               {"may_share", info.may_share},
                {"uptime_seconds", info.uptime_seconds},
                {"device", ToJson(info.device)},
                {"streams", info.streams},

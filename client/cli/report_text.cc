@@ -1,55 +1,16 @@
 #include <algorithm>
-#include <iomanip>
 #include <vector>
 
-#include "client/cli/arguments.h"
 #include "client/cli/report.h"
+#include "client/cli/text.h"
 #include "kernels/core/names.h"
 #include "kernelserve/convert.h"
 
 namespace kernelserve::cli {
 namespace {
 
-using Row = std::vector<std::string>;
-
-// Columns are padded to their widest cell.
-std::string Table(const std::vector<Row>& rows, std::string_view indent = "") {
-  std::vector<size_t> widths;
-  for (const Row& row : rows) {
-    widths.resize(std::max(widths.size(), row.size()));
-    for (size_t i = 0; i < row.size(); ++i) widths[i] = std::max(widths[i], row[i].size());
-  }
-  std::string text;
-  for (const Row& row : rows) {
-    text += indent;
-    for (size_t i = 0; i < row.size(); ++i) {
-      text += row[i] + std::string(widths[i] + 2 - row[i].size(), ' ');
-    }
-    while (text.ends_with(' ')) text.pop_back();
-    text += '\n';
-  }
-  return text;
-}
-
 std::string Section(std::string_view title, const std::vector<Row>& rows) {
   return rows.empty() ? "" : StrCat('\n', title, ":\n", Table(rows, "  "));
-}
-
-std::string Digits(double value) { return StrCat(std::setprecision(value < 9999 ? 4 : 6), value); }
-
-std::string Time(double us) {
-  if (us < 1e3) return Digits(us) + " us";
-  return us < 1e6 ? Digits(us / 1e3) + " ms" : Digits(us / 1e6) + " s";
-}
-
-std::string Size(uint64_t bytes) { return FormatSize(static_cast<double>(bytes)); }
-
-std::string Rates(double tflops, double gbps) {
-  return StrCat(Digits(tflops), " TFLOP/s, ", Digits(gbps), " GB/s");
-}
-
-std::string Where(const std::string& kernel, const std::string& config, const std::string& device) {
-  return StrCat(kernel, config.empty() ? "" : ":", config, " on ", device);
 }
 
 std::string Moved(std::string_view verb, int64_t bytes, double us) {
@@ -89,23 +50,16 @@ std::string RunText(const client::RunResult& result, const std::string& file) {
       {"client",
        StrCat(Time(transfer.total_us), Moved("sent", transfer.upload_bytes, transfer.upload_us),
               Moved("received", transfer.download_bytes, transfer.download_us))}};
+  if (step.candidates_timed > 0) {
+    rows.push_back({"tuned", StrCat("the fastest of ", step.candidates_timed, " candidates")});
+  }
+  for (const client::LaunchTime& launch : step.launches) {
+    rows.push_back({"launch", StrCat(launch.name, ": ", Time(launch.us))});
+  }
   for (const auto& [name, tensor] : step.outputs) {
     rows.push_back({name, StrCat(tensor.spec(), FirstValues(tensor))});
   }
   rows.push_back({"saved", file.empty() ? "nothing; give --out FILE" : Quote(file)});
-  return Table(rows);
-}
-
-std::string BenchText(const client::BenchmarkResult& result) {
-  std::vector<Row> rows = {
-      {"kernel", Where(result.kernel, result.config, result.device)},
-      {"median", StrCat(Time(result.median_us), ", ", Rates(result.tflops, result.gbps))}};
-  if (!result.samples_us.empty()) {
-    const auto [fastest, slowest] = std::ranges::minmax(result.samples_us);
-    rows.push_back({"samples", StrCat(result.samples_us.size(), ", from ", Time(fastest), " to ",
-                                      Time(slowest))});
-  }
-  rows.push_back({"workspace", Size(result.workspace_bytes)});
   return Table(rows);
 }
 
@@ -153,9 +107,12 @@ std::string StatusText(const std::string& server, const client::ServerInfo& info
                         static_cast<int64_t>(info.uptime_seconds), " s")},
       {"device", StrCat(device.id, ": ", device.name, " (", device.arch, "), ", device.processors,
                         " processors, ", Size(device.memory_bytes))},
+      {"caller", StrCat(info.identity.empty() ? "anonymous" : info.identity, "; may ",
+                        info.may_share ? "" : "not ", "share memory")},
       {"device memory", StrCat(Size(usage.device_bytes), " of ", Size(limits.device_bytes))},
       {"host memory", StrCat(Size(usage.host_bytes), " of ", Size(limits.host_bytes))},
       {"tensors", StrCat(usage.tensors, " resident, ", Size(usage.resident_bytes))},
+      {"regions", StrCat(usage.regions, "; up to ", Size(limits.shared_bytes), " may be mapped")},
       {"sessions", StrCat(usage.sessions, " of ", limits.sessions)},
       {"requests", StrCat(usage.running_requests, " running on ", info.streams, " streams, ",
                           usage.queued_requests, " queued")},

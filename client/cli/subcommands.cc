@@ -15,10 +15,12 @@ constexpr const char* kRunExamples = R"(Examples:
   kernelserve run trimul x=x.npy --inputs model.safetensors --prefix blocks.0.tri --out y.npz)";
 
 constexpr const char* kBenchExamples =
-    R"(A SPEC is DTYPE[SHAPE][:normal|uniform|cauchy|binary[:SCALE[:OFFSET]]], made on the device.
+    R"(A SPEC is DTYPE[SHAPE][:normal|uniform|cauchy|binary[:SCALE[:OFFSET]]].
+VALUES are like 256,384 or f16,bf16; 256..4096 doubles. --kernel may be a list with commas.
 
 Examples:
   kernelserve bench gemm 'a=bf16[4096,4096]' 'b=bf16[4096,4096]'
+  kernelserve bench gemm 'a=bf16[N,N]' 'b=bf16[N,N]' --sweep N=256..8192 --all-kernels --svg gemm.svg
   kernelserve bench grouped_gemm 'x=bf16[96,512]' 'w=bf16[3,256,512]' split_sizes=32,0,64)";
 
 FlagList Joined(std::initializer_list<FlagList> lists) {
@@ -97,10 +99,18 @@ FlagList ServeFlags(ServeOptions& options, Flags& flags) {
   return all;
 }
 
+// The client reads its credentials' variables itself. A token has no flag, as `ps` would show it.
 FlagList ClientFlags(Flags& flags) {
-  return {TextFlag("--server", "ADDRESS", flags.server, "The server").WithVariable(),
-          SecondsFlag("--timeout", flags.timeout_seconds, "For each call; 0 means no limit")
+  client::ClientOptions& connection = flags.connection;
+  return {TextFlag("--server", "ADDRESS", flags.server, "HOST:PORT, tls://HOST:PORT or unix:PATH")
               .WithVariable(),
+          SecondsFlag("--timeout", flags.timeout_seconds,
+                      "For each call; 0 means no limit, or 5 for status and health")
+              .WithVariable(),
+          TextFlag("--token-file", "FILE", connection.token_file, "Holds a bearer token"),
+          TextFlag("--tls-ca", "FILE", connection.tls_ca, "Use TLS, and trust this CA"),
+          TextFlag("--client-cert", "FILE", connection.client_cert, "For mutual TLS"),
+          TextFlag("--client-key", "FILE", connection.client_key, "Its private key"),
           SwitchFlag("--json", flags.json, "Print one JSON document, for an error too")};
 }
 
@@ -121,20 +131,44 @@ FlagList OperatorFlags(Flags& flags, const std::string& sources) {
 }
 
 FlagList RunFlags(Flags& flags) {
+  using client::Priority;
   return Joined(
-      {ClientFlags(flags),
-       OperatorFlags(flags, "NAME=FILE, NAME=FILE:KEY, NAME=@PRELOADED or NAME=1,2,3"),
-       {TextFlag("--out", "FILE", flags.out, "Save the outputs as .npy, .npz or .safetensors")}});
+      {OperatorFlags(flags, "NAME=FILE, NAME=FILE:KEY, NAME=@PRELOADED or NAME=1,2,3"),
+       {TextFlag("--out", "FILE", flags.out, "Save the outputs as .npy, .npz or .safetensors"),
+        ChoiceFlag("--space", flags.space, {{"heuristic", "heuristic"}, {"full", "full"}},
+                   "'full' has the server time its candidates, once for each problem"),
+        ChoiceFlag(
+            "--priority", flags.call.priority,
+            {{"low", Priority::kLow}, {"normal", Priority::kNormal}, {"high", Priority::kHigh}},
+            "Among the requests that wait"),
+        SwitchFlag("--profile", flags.call.profile, "Show the time of each launch"),
+        TextFlag("--request-id", "TEXT", flags.call.request_id, "For the server's log")},
+       ClientFlags(flags)});
 }
 
-FlagList BenchFlags(Flags& flags) {
+FlagList BenchmarkFlags(Flags& flags) {
+  BenchFlags& bench = flags.bench;
   return Joined(
-      {ClientFlags(flags),
-       OperatorFlags(flags, "NAME=SPEC, NAME=FILE, NAME=FILE:KEY, NAME=@PRELOADED or NAME=1,2,3"),
-       {IntegerFlag("--warmups", flags.warmups, "Untimed runs"),
-        IntegerFlag("--samples", flags.samples, "Timed runs"),
-        SwitchFlag("--warm-cache", flags.warm_cache, "Do not evict the cache before each sample"),
-        IntegerFlag("--seed", flags.seed, "For the random inputs")}});
+      {OperatorFlags(flags, "NAME=SPEC, NAME=FILE, NAME=FILE:KEY, NAME=@PRELOADED or NAME=1,2,3"),
+       {ListFlag("--sweep", "NAME=VALUES", bench.sweeps,
+                 "Values for a name in the inputs or attributes"),
+        SwitchFlag("--all-kernels", bench.all_kernels, "Time each of the operator's kernels"),
+        SwitchFlag("--all-configs", bench.all_configs, "And each of their configurations"),
+        IntegerFlag("--warmups", bench.warmups, "Untimed runs"),
+        IntegerFlag("--samples", bench.samples, "Timed runs"),
+        SwitchFlag("--warm-cache", bench.warm_cache, "Do not evict the cache before each sample"),
+        IntegerFlag("--seed", bench.seed, "For the random inputs"),
+        SwitchFlag("--no-check", bench.no_check,
+                   "Do not check results; inputs are then made on the device"),
+        ListFlag("--plugin", "FILE", bench.plugins, "A plug-in whose reference checks its operator")
+            .WithVariable(),
+        SwitchFlag("--no-roofline", bench.no_roofline, "Do not measure the device's peaks"),
+        RateFlag("--peak-tflops", bench.peak_tflops,
+                 "The device's limit, in place of a measured one"),
+        RateFlag("--peak-gbps", bench.peak_gbps, "The same for its memory"),
+        TextFlag("--csv", "FILE", bench.csv, "Save the results as a table"),
+        TextFlag("--svg", "FILE", bench.svg, "Save them as a plot")},
+       ClientFlags(flags)});
 }
 
 }  // namespace
@@ -143,7 +177,8 @@ std::vector<Subcommand> Subcommands(ServeOptions& options, Flags& flags) {
   return {
       {"serve", "Serve until SIGTERM or SIGINT", ServeFlags(options, flags), kServeFooter},
       {"run", "Run an operator on tensors from files", RunFlags(flags), kRunExamples},
-      {"bench", "Time an operator on a server's device", BenchFlags(flags), kBenchExamples},
+      {"bench", "Time and check an operator on a server's device", BenchmarkFlags(flags),
+       kBenchExamples},
       {"ops", "List a server's operators, or describe one",
        Joined({ClientFlags(flags), {TextFlag("OPERATOR", "", flags.op, "The one to describe")}})},
       {"status", "Show a server's health, device, usage and limits", ClientFlags(flags)},

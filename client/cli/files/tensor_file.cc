@@ -107,6 +107,15 @@ class Draft {
   fs::path path_;
 };
 
+Status CheckReplaceable(const std::string& path) {
+  std::error_code error;
+  const fs::file_status existing = fs::status(path, error);
+  if (existing.type() == fs::file_type::not_found) return {};
+  if (error) return InvalidArgument(error.message());
+  if (!fs::is_regular_file(existing)) return InvalidArgument("it is not a regular file");
+  return access(path.c_str(), W_OK) == 0 ? Status() : InvalidArgument(LastError());
+}
+
 Status CheckDestination(const std::string& path, size_t count) {
   if (!path.ends_with(".npy") && !path.ends_with(".npz") && !path.ends_with(".safetensors")) {
     return InvalidArgument("its name must end in .npy, .npz or .safetensors");
@@ -116,12 +125,7 @@ Status CheckDestination(const std::string& path, size_t count) {
     return InvalidArgument("a .npy file holds one tensor, but there are ", count,
                            " outputs; use .npz or .safetensors");
   }
-  std::error_code error;
-  const fs::file_status existing = fs::status(path, error);
-  if (existing.type() == fs::file_type::not_found) return {};
-  if (error) return InvalidArgument(error.message());
-  if (!fs::is_regular_file(existing)) return InvalidArgument("it is not a regular file");
-  return access(path.c_str(), W_OK) == 0 ? Status() : InvalidArgument(LastError());
+  return CheckReplaceable(path);
 }
 
 Status WriteAnyFormat(const std::string& path, const NamedTensors& tensors, Notes& notes) {
@@ -171,13 +175,25 @@ Result<Tensor> TensorFile::Read(std::string_view name, Notes& notes) const {
 }
 
 Status CheckOutputPath(const std::string& path, size_t count) {
-  Status status = CheckDestination(path, count);
-  if (status.ok()) status = Draft(path).Write("", {});
-  return status.WithContext("cannot write " + Quote(path));
+  KS_RETURN_IF_ERROR(CheckDestination(path, count).WithContext("cannot write " + Quote(path)));
+  return CheckWritable(path);
 }
 
 Status WriteTensors(const std::string& path, const NamedTensors& tensors, Notes& notes) {
   return WriteAnyFormat(path, tensors, notes).WithContext("cannot write " + Quote(path));
+}
+
+Status CheckWritable(const std::string& path) {
+  Status status = CheckReplaceable(path);
+  if (status.ok()) status = Draft(path).Write("", {});
+  return status.WithContext("cannot write " + Quote(path));
+}
+
+Status WriteText(const std::string& path, std::string_view text) {
+  const Draft draft(path);
+  Status status = draft.Write(text, {});
+  if (status.ok()) status = draft.Commit();
+  return status.WithContext("cannot write " + Quote(path));
 }
 
 }  // namespace kernelserve::cli

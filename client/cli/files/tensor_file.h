@@ -42,4 +42,8 @@ Status CheckOutputPath(const std::string& path, size_t count);
 // already there survives a failure.
 Status WriteTensors(const std::string& path, const NamedTensors& tensors, Notes& notes);
 
+// The same two for a text file of any name.
+Status CheckWritable(const std::string& path);
+Status WriteText(const std::string& path, std::string_view text);
+
 }  // namespace kernelserve::cli
