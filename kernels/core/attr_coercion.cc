@@ -55,18 +55,21 @@ Status Mismatch(const AttrDef& def, const AttrValue& value, std::string_view exp
 }
 
 Result<AttrValue> CoerceText(const AttrDef& def, const AttrValue& value) {
-  const std::string expected = def.choices.empty() ? StrCat("a ", AttrTypeName(def.type))
-                                                   : "one of " + JoinNames(def.choices);
+  const auto mismatch = [&] {
+    return Mismatch(def, value,
+                    def.choices.empty() ? StrCat("a ", AttrTypeName(def.type))
+                                        : "one of " + JoinNames(def.choices));
+  };
   const auto* given = std::get_if<std::string>(&value);
-  if (given == nullptr) return Mismatch(def, value, expected);
+  if (given == nullptr) return mismatch();
   std::string text = *given;
   if (def.type == AttrType::kDType) {
     const Result<DType> dtype = ParseDType(text);
-    if (!dtype.ok()) return Mismatch(def, value, expected);
+    if (!dtype.ok()) return mismatch();
     text = DTypeName(*dtype);
   }
   if (!def.choices.empty() && std::ranges::find(def.choices, text) == def.choices.end()) {
-    return Mismatch(def, value, expected);
+    return mismatch();
   }
   return text;
 }

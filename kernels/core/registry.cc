@@ -53,6 +53,8 @@ Result<PlannedKernel> SelectBest(std::vector<const Kernel*> kernels, const Probl
   std::string reasons;
   std::optional<PlannedKernel> leanest;
   for (const Kernel* kernel : kernels) {
+    // Being short of memory is no reason to run a kernel that has never run.
+    if (leanest && kernel->priority <= kUntriedPriority) continue;
     Result<Plan> plan = PlanKernel(*kernel, problem, device, options);
     if (!plan.ok()) {
       if (plan.status().code() != StatusCode::kUnimplemented) return plan.status().WithContext(op);
