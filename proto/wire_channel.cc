@@ -21,6 +21,7 @@ constexpr auto kSharedSettings = std::to_array<std::pair<const char*, int>>({
     {GRPC_ARG_KEEPALIVE_TIME_MS, kPingIntervalMs},
     {GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 2 * kPingIntervalMs},
     {GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0},
+    {GRPC_ARG_ENABLE_CHANNELZ, 0},  // Nothing reads its counters.
 });
 
 }  // namespace

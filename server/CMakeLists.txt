@@ -6,7 +6,7 @@ find_package(nlohmann_json REQUIRED)
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 find_library(CIVETWEB_LIBRARY civetweb REQUIRED)
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(Prometheus REQUIRED IMPORTED_TARGET GLOBAL prometheus-cpp-pull prometheus-cpp-core)
+pkg_check_modules(Prometheus REQUIRED IMPORTED_TARGET GLOBAL prometheus-cpp-core)
 
 set(standard_protos standard/health.proto standard/reflection.proto)
 list(TRANSFORM standard_protos PREPEND rpc/ OUTPUT_VARIABLE standard_files)

@@ -1,23 +1,14 @@
 // Times one step while nothing else runs on the device.
 #include <algorithm>
 
+#include "server/engine/launch_timing.h"
 #include "server/engine/planned_job.h"
 
 namespace kernelserve::engine {
 namespace {
 
-// Runs that are enqueued together, so that the host's launch time hides behind earlier ones.
-// Between batches the job notices errors and cancellation.
+// Between batches of runs the job notices errors and cancellation.
 constexpr int64_t kBatch = 16;
-
-int64_t EvictionBytes(const DeviceInfo& device) {
-  return std::clamp(6 * device.cache_bytes, int64_t{1} << 20, int64_t{256} << 20);
-}
-
-double Median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return (values[(values.size() - 1) / 2] + values[values.size() / 2]) / 2;
-}
 
 struct Schedule {
   int64_t warmups = 0;
@@ -38,13 +29,17 @@ class BenchmarkJob final : public PlannedJob {
     const StepPlan& step = plan().steps[0];
     ErrorWord& error = lane.ClearErrorWords(1)[0];
     KS_RETURN_IF_ERROR(PrepareInputs(lane));
-    KS_ASSIGN_OR_RETURN(const LaunchArgs args, PrepareStep(lane, 0, error));
+    const LaunchArgs args = Arguments(lane, 0, error);
+    KS_RETURN_IF_ERROR(PackWeights(0, step.planned, args));
+    const std::span eviction(scratch() + schedule_.eviction.begin,
+                             scratch() + schedule_.eviction.end);
     result_ = {step.planned.kernel, step.planned.plan.config, step.problem.cost,
                step.planned.plan.workspace_bytes};
     std::vector<double>& times = result_.samples_us;
     const int64_t runs = schedule_.warmups + schedule_.samples;
     while (std::ssize(times) < runs) {
-      KS_RETURN_IF_ERROR(TimeBatch(lane, args, std::min(kBatch, runs - std::ssize(times))));
+      KS_RETURN_IF_ERROR(TimeRuns(lane, step.planned, args, eviction,
+                                  std::min(kBatch, runs - std::ssize(times)), times));
       KS_RETURN_IF_ERROR(ErrorWordStatus(step.problem, error));
       KS_RETURN_IF_ERROR(caller().StillWaiting());
     }
@@ -57,26 +52,6 @@ class BenchmarkJob final : public PlannedJob {
   Reply TakeReply() override { return ReplyWith(std::move(done_), std::move(result_)); }
 
  private:
-  Status TimeBatch(Lane& lane, const LaunchArgs& args, int64_t runs) {
-    const PlannedKernel& planned = plan().steps[0].planned;
-    const auto [begin, end] = schedule_.eviction;
-    std::vector<std::pair<Event*, Event*>> marks(runs);
-    lane.Reset();
-    for (auto& [before, after] : marks) {
-      if (end > begin)
-        KS_RETURN_IF_ERROR(lane.stream().FillBytes(scratch() + begin, 0, end - begin));
-      KS_ASSIGN_OR_RETURN(before, lane.Mark());
-      KS_RETURN_IF_ERROR(planned.plan.launch(args).WithContext(planned.kernel->name));
-      KS_ASSIGN_OR_RETURN(after, lane.Mark());
-    }
-    KS_RETURN_IF_ERROR(marks.back().second->Wait());
-    for (const auto& [before, after] : marks) {
-      KS_ASSIGN_OR_RETURN(const double micros, after->MicrosSince(*before));
-      result_.samples_us.push_back(micros);
-    }
-    return {};
-  }
-
   const Schedule schedule_;
   Callback<BenchmarkResult> done_;
   BenchmarkResult result_;
@@ -100,18 +75,16 @@ Result<std::unique_ptr<Job>> MakeBenchmarkJob(const Context& context, Caller cal
   std::vector<OutputRequest>& outputs = run.steps[0].outputs;
   outputs.emplace_back();
   for (OutputRequest& output : outputs) output.delivery = Delivery::kDiscard;
-  KS_ASSIGN_OR_RETURN(RequestPlan plan, BindRequest(context, *caller.session, run));
+  KS_ASSIGN_OR_RETURN(RequestPlan plan, BindRequest(context, caller, run));
   KS_RETURN_IF_ERROR(PlaceRequest(context, *caller.session, 0, plan));
 
   const int64_t eviction_bytes = request.warm_cache ? 0 : EvictionBytes(context.device);
   const Schedule schedule = {
       request.warmups, request.samples, {plan.scratch_bytes, plan.scratch_bytes + eviction_bytes}};
   plan.scratch_bytes += eviction_bytes;
-  const double run_seconds =
-      plan.estimated_seconds +
-      EstimateSeconds({.bytes = static_cast<double>(eviction_bytes)}, context.device, 1);
-  KS_RETURN_IF_ERROR(CheckEstimate(
-      context.limits, run_seconds * static_cast<double>(request.warmups + request.samples)));
+  if (!request.warm_cache) plan.estimated_seconds += EvictionSeconds(context.device);
+  plan.estimated_seconds *= static_cast<double>(request.warmups + request.samples);
+  KS_RETURN_IF_ERROR(CheckEstimate(context.limits, plan.estimated_seconds));
   KS_ASSIGN_OR_RETURN(Reservation host, context.memory.ReserveHost(HostBytesOf(run)));
   return std::make_unique<BenchmarkJob>(context, std::move(caller), std::move(plan),
                                         std::move(host), schedule, std::move(done));

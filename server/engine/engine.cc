@@ -1,10 +1,14 @@
 #include "server/engine/engine.h"
 
+#include <algorithm>
+
 #include "server/engine/guarded.h"
 #include "server/engine/periodic.h"
 #include "server/engine/planned_job.h"
+#include "server/engine/region_jobs.h"
 #include "server/engine/scheduler.h"
 #include "server/engine/transfer_jobs.h"
+#include "server/engine/tuning.h"
 
 namespace kernelserve::engine {
 namespace {
@@ -34,6 +38,21 @@ Result<Scheduler::Lanes> CreateLanes(Device& device, int count, int max_steps) {
   return lanes;
 }
 
+// A callback that a job and the watchdog may both try to call. The first of them does.
+template <typename T>
+class FirstAnswer {
+ public:
+  explicit FirstAnswer(Callback<T> done) : done_(std::move(done)) {}
+
+  void Give(Result<T> result) {
+    if (!given_.exchange(true)) std::exchange(done_, nullptr)(std::move(result));
+  }
+
+ private:
+  Callback<T> done_;
+  std::atomic<bool> given_ = false;
+};
+
 }  // namespace
 
 Result<std::unique_ptr<Engine>> Engine::Create(std::shared_ptr<Device> device,
@@ -49,8 +68,11 @@ Engine::Engine(std::shared_ptr<Device> device, const Registry& registry, EngineO
       registry_(registry),
       options_(std::move(options)),
       memory_(device_, options_.limits),
+      regions_(*device_, options_.limits),
       store_(memory_, options_.limits, options_.now),
-      context_(new Context{registry_, device_->info(), options_.limits, memory_, store_}) {}
+      tuning_(std::make_unique<TuningCache>(options_.limits.tuned_problems)),
+      context_(new Context{registry_, device_->info(), options_.limits, memory_, store_, regions_,
+                           *tuning_}) {}
 
 Engine::~Engine() = default;
 
@@ -58,57 +80,87 @@ Status Engine::Start() {
   KS_ASSIGN_OR_RETURN(Scheduler::Lanes compute, CreateLanes(*device_, streams(), limits().steps));
   KS_ASSIGN_OR_RETURN(Scheduler::Lanes transfer,
                       CreateLanes(*device_, options_.transfer_streams, 1));
-  scheduler_ = std::make_unique<Scheduler>(std::move(compute), std::move(transfer),
-                                           limits().queued_jobs, options_.on_fault);
+  scheduler_ = std::make_unique<Scheduler>(std::move(compute), std::move(transfer), limits(),
+                                           options_.on_fault);
   tidier_ = Periodically(kTidyInterval, [this] { Tidy(); });
+  region_closer_ = Periodically(kTidyInterval, [this] { regions_.CloseRetired(); });
   return {};
 }
 
-template <typename MakeJob>
-Status Engine::Admit(const MakeJob& make_job) {
-  return Guarded([&] {
-    Result<std::unique_ptr<Job>> job = make_job();
-    if (job.ok()) return scheduler_->Submit(*std::move(job));
-    // Planning may ask the device, whose fault is not this request's doing.
-    KS_RETURN_IF_ERROR(health());
-    return job.status();
-  });
+template <typename T, typename MakeJob>
+Status Engine::Admit(Callback<T> done, const MakeJob& make_job) {
+  return WithRetryHint(Guarded([&] {
+    const auto answer = std::make_shared<FirstAnswer<T>>(std::move(done));
+    Result<std::unique_ptr<Job>> job =
+        make_job([answer](Result<T> result) { answer->Give(std::move(result)); });
+    if (!job.ok()) {
+      // Planning may ask the device, whose fault is not this request's doing.
+      KS_RETURN_IF_ERROR(health());
+      return job.status();
+    }
+    (*job)->set_give_up([answer](const Status& status) { answer->Give(status); });
+    return scheduler_->Submit(*std::move(job));
+  }));
+}
+
+// By then a good part of the queue has gone, and the device has not run dry.
+Status Engine::WithRetryHint(const Status& refusal) const {
+  if (refusal.retry_after_ms() == 0) return refusal;
+  constexpr double kMostMs = 5000;
+  const double milliseconds = scheduler_->usage().queued_seconds * 1e3 / 4;
+  return refusal.WithRetryAfterMs(
+      static_cast<int32_t>(std::clamp<double>(milliseconds, kLeastRetryMs, kMostMs)));
 }
 
 Status Engine::Run(Caller caller, RunRequest request, Callback<RunResult> done) {
-  return Admit([&] {
-    return MakeRunJob(*context_, std::move(caller), std::move(request), std::move(done));
+  return Admit(std::move(done), [&](auto reply) {
+    return MakeRunJob(*context_, std::move(caller), std::move(request), std::move(reply));
   });
 }
 
 Status Engine::Benchmark(Caller caller, BenchmarkRequest request, Callback<BenchmarkResult> done) {
-  return Admit([&] {
-    return MakeBenchmarkJob(*context_, std::move(caller), std::move(request), std::move(done));
+  return Admit(std::move(done), [&](auto reply) {
+    return MakeBenchmarkJob(*context_, std::move(caller), std::move(request), std::move(reply));
   });
 }
 
 Status Engine::CreateTensor(Caller caller, const TensorSpec& spec, bool zeros,
                             Callback<TensorInfo> done) {
-  return Admit(
-      [&] { return MakeCreateJob(*context_, std::move(caller), spec, zeros, std::move(done)); });
+  return Admit(std::move(done), [&](auto reply) {
+    return MakeCreateJob(*context_, std::move(caller), spec, zeros, std::move(reply));
+  });
 }
 
 Status Engine::Write(Caller caller, std::string_view handle, uint64_t offset, HostBytes bytes,
                      Callback<int64_t> done) {
-  return Admit([&] {
+  return Admit(std::move(done), [&](auto reply) {
     return MakeWriteJob(*context_, std::move(caller), handle, offset, std::move(bytes),
-                        std::move(done));
+                        std::move(reply));
   });
 }
 
 Status Engine::TakeSnapshot(Caller caller, const ReadRequest& request, Callback<Snapshot> done) {
-  return Admit(
-      [&] { return MakeSnapshotJob(*context_, std::move(caller), request, std::move(done)); });
+  return Admit(std::move(done), [&](auto reply) {
+    return MakeSnapshotJob(*context_, std::move(caller), request, std::move(reply));
+  });
 }
 
 Status Engine::Read(Caller caller, Snapshot snapshot, ByteRange range, Callback<PinnedBytes> done) {
-  return Admit([&] {
-    return MakeReadJob(*context_, std::move(caller), std::move(snapshot), range, std::move(done));
+  return Admit(std::move(done), [&](auto reply) {
+    return MakeReadJob(*context_, std::move(caller), std::move(snapshot), range, std::move(reply));
+  });
+}
+
+Status Engine::RegisterRegion(Caller caller, RegionRequest request, Callback<RegionInfo> done) {
+  return Admit(std::move(done), [&](auto reply) {
+    return MakeRegisterJob(*context_, std::move(caller), std::move(request), std::move(reply));
+  });
+}
+
+Status Engine::UnregisterRegions(Caller caller, std::span<const std::string> names,
+                                 Callback<int64_t> done) {
+  return Admit(std::move(done), [&](auto reply) {
+    return MakeUnregisterJob(*context_, std::move(caller), names, std::move(reply));
   });
 }
 
@@ -123,7 +175,8 @@ Status Engine::health() const { return scheduler_->health(); }
 
 Usage Engine::usage() const {
   const QueueUsage queue = scheduler_->usage();
-  return {memory_.usage(), store_.usage(), queue.queued_requests, queue.running_requests};
+  return {memory_.usage(), store_.usage(), queue.queued_requests, queue.running_requests,
+          queue.queued_seconds};
 }
 
 void Engine::Tidy() {

@@ -5,6 +5,8 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <span>
+#include <string>
 #include <string_view>
 #include <thread>
 
@@ -19,6 +21,7 @@ namespace kernelserve::engine {
 
 class Job;
 class Scheduler;
+class TuningCache;
 struct Context;
 
 struct EngineOptions {
@@ -60,6 +63,11 @@ class Engine {
   Status TakeSnapshot(Caller caller, const ReadRequest& request, Callback<Snapshot> done);
   Status Read(Caller caller, Snapshot snapshot, ByteRange range, Callback<PinnedBytes> done);
 
+  Status RegisterRegion(Caller caller, RegionRequest request, Callback<RegionInfo> done);
+  // Calls back with their number once earlier requests are done with them, and they are closed.
+  Status UnregisterRegions(Caller caller, std::span<const std::string> names,
+                           Callback<int64_t> done);
+
   // Sets a Caller's flag. Its queued requests fail and never run. A running one finishes on the
   // device, and its outputs are dropped.
   void Cancel(std::atomic<bool>& cancelled);
@@ -83,18 +91,22 @@ class Engine {
   Engine(std::shared_ptr<Device> device, const Registry& registry, EngineOptions options);
 
   Status Start();
-  template <typename MakeJob>
-  Status Admit(const MakeJob& make_job);
+  template <typename T, typename MakeJob>
+  Status Admit(Callback<T> done, const MakeJob& make_job);
+  Status WithRetryHint(const Status& refusal) const;
   void Tidy();
 
   const std::shared_ptr<Device> device_;
   const Registry& registry_;
   const EngineOptions options_;
   MemoryManager memory_;
+  RegionMapper regions_;
   TensorStore store_;
+  const std::unique_ptr<TuningCache> tuning_;
   std::unique_ptr<const Context> context_;
   std::unique_ptr<Scheduler> scheduler_;
   std::jthread tidier_;
+  std::jthread region_closer_;  // Apart from the tidier, since it may wait for the device.
 };
 
 }  // namespace kernelserve::engine

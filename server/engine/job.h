@@ -34,6 +34,9 @@ struct JobOutcome {
 class Job {
  public:
   using Reply = std::function<void(const JobOutcome&)>;
+  // Answers the caller of a job that will never end, in place of its reply. Any thread may call
+  // it, even after the job is gone.
+  using GiveUp = std::function<void(const Status&)>;
 
   Job(JobKind kind, Caller caller, std::vector<Access> accesses = {})
       : kind_(kind), caller_(std::move(caller)), accesses_(std::move(accesses)) {}
@@ -41,6 +44,13 @@ class Job {
 
   JobKind kind() const { return kind_; }
   const Caller& caller() const { return caller_; }
+  const std::vector<Access>& accesses() const { return accesses_; }
+  const GiveUp& give_up() const { return give_up_; }
+  void set_give_up(GiveUp give_up) { give_up_ = std::move(give_up); }
+
+  // Neither of these ever changes, and any thread may ask.
+  virtual double estimated_seconds() const { return 0; }
+  virtual int64_t host_bytes() const { return 0; }
 
   // Takes its device memory, all or nothing. After RESOURCE_EXHAUSTED it gets a second try, when
   // no other job holds any.
@@ -51,7 +61,7 @@ class Job {
   // reply is called, so a caller who has the answer also has the memory back.
   virtual Reply TakeReply() = 0;
 
-  // For the log, after a device fault.
+  // For the log, after a device fault. Any thread may ask.
   virtual std::string Describe() const { return "a transfer"; }
 
  protected:
@@ -65,6 +75,7 @@ class Job {
   const Caller caller_;
   const std::vector<Access> accesses_;
   std::shared_ptr<void> turn_;
+  GiveUp give_up_;
 };
 
 // The reply of a job that has nothing to add to `result` once it has run.

@@ -12,30 +12,20 @@ constexpr int64_t kChunkBytes = int64_t{1} << 20;
 // Reads a list of pieces as one run of bytes.
 class PieceReader {
  public:
-  explicit PieceReader(std::span<const BytePiece> pieces) : pieces_(pieces) { SkipEmpty(); }
+  explicit PieceReader(std::span<const BytePiece> pieces) : pieces_(pieces) {}
 
-  bool done() const { return current_.empty(); }
-
-  // Returns how many bytes it copied.
-  int64_t CopyTo(std::byte* out, int64_t capacity) {
-    int64_t copied = 0;
-    while (!done() && copied < capacity) {
-      const int64_t bytes = std::min(std::ssize(current_), capacity - copied);
-      std::memcpy(out + copied, current_.data(), bytes);
-      copied += bytes;
+  // There must be enough left to fill `out`.
+  void CopyTo(std::span<std::byte> out) {
+    while (!out.empty()) {
+      for (; current_.empty(); pieces_ = pieces_.subspan(1)) current_ = pieces_.front();
+      const size_t bytes = std::min(current_.size(), out.size());
+      std::memcpy(out.data(), current_.data(), bytes);
+      out = out.subspan(bytes);
       current_ = current_.subspan(bytes);
-      SkipEmpty();
     }
-    return copied;
   }
 
  private:
-  void SkipEmpty() {
-    for (; current_.empty() && !pieces_.empty(); pieces_ = pieces_.subspan(1)) {
-      current_ = pieces_.front();
-    }
-  }
-
   std::span<const BytePiece> pieces_;
   BytePiece current_;
 };
@@ -75,17 +65,52 @@ std::span<ErrorWord> Lane::ClearErrorWords(size_t steps) {
   return words;
 }
 
+// A job finds the lane drained, so the first lap needs no wait. A chunk's event is recorded only
+// when another is wanted, so a small upload needs none.
+Result<const Lane::Chunk*> Lane::NextFreeChunk() {
+  const size_t turn = chunks_used_++;
+  if (turn > 0) KS_RETURN_IF_ERROR(stream_->Record(*ring_[(turn - 1) % ring_.size()].copied));
+  const Chunk& chunk = ring_[turn % ring_.size()];
+  if (turn >= ring_.size()) KS_RETURN_IF_ERROR(chunk.copied->Wait());
+  return &chunk;
+}
+
+Status Lane::Upload(std::byte* device, int64_t bytes, const Fill& fill) {
+  for (int64_t done = 0; done < bytes; done += kChunkBytes) {
+    const int64_t size = std::min(kChunkBytes, bytes - done);
+    KS_ASSIGN_OR_RETURN(const Chunk* const chunk, NextFreeChunk());
+    KS_RETURN_IF_ERROR(fill(done, std::span(chunk->data(), size)));
+    KS_RETURN_IF_ERROR(stream_->CopyToDevice(device + done, chunk->data(), size));
+  }
+  return {};
+}
+
 Status Lane::Upload(std::byte* device, std::span<const BytePiece> pieces) {
+  int64_t bytes = 0;
+  for (const BytePiece piece : pieces) bytes += std::ssize(piece);
   PieceReader reader(pieces);
-  for (size_t turn = 0; !reader.done(); ++turn) {
-    // A job uploads once and leaves the lane drained, so the first lap needs no wait, and the
-    // last chunk no event.
-    const Chunk& chunk = ring_[turn % ring_.size()];
-    if (turn >= ring_.size()) KS_RETURN_IF_ERROR(chunk.copied->Wait());
-    const int64_t bytes = reader.CopyTo(static_cast<std::byte*>(chunk.memory.get()), kChunkBytes);
-    KS_RETURN_IF_ERROR(stream_->CopyToDevice(device, chunk.memory.get(), bytes));
-    if (!reader.done()) KS_RETURN_IF_ERROR(stream_->Record(*chunk.copied));
-    device += bytes;
+  return Upload(device, bytes, [&](int64_t /*done*/, std::span<std::byte> chunk) {
+    reader.CopyTo(chunk);
+    return Status();
+  });
+}
+
+// The stream's order keeps these copies behind any upload from the same chunks.
+Status Lane::Download(const std::byte* device, int64_t bytes, const Take& take) {
+  const auto chunk_at = [&](int64_t done) -> const Chunk& {
+    return ring_[static_cast<size_t>(done / kChunkBytes) % ring_.size()];
+  };
+  const auto size_at = [&](int64_t done) { return std::min(kChunkBytes, bytes - done); };
+  const auto fetch = [&](int64_t done) -> Status {
+    if (done >= bytes) return {};
+    KS_RETURN_IF_ERROR(stream_->CopyToHost(chunk_at(done).data(), device + done, size_at(done)));
+    return stream_->Record(*chunk_at(done).copied);
+  };
+  KS_RETURN_IF_ERROR(fetch(0));
+  for (int64_t done = 0; done < bytes; done += kChunkBytes) {
+    KS_RETURN_IF_ERROR(fetch(done + kChunkBytes));
+    KS_RETURN_IF_ERROR(chunk_at(done).copied->Wait());
+    KS_RETURN_IF_ERROR(take(done, std::span(chunk_at(done).data(), size_at(done))));
   }
   return {};
 }

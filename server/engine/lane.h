@@ -2,8 +2,10 @@
 // it drained.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -14,38 +16,64 @@
 
 namespace kernelserve::engine {
 
+// The time between two of a lane's marks.
+struct Interval {
+  Event* begin = nullptr;
+  Event* end = nullptr;
+
+  Result<double> Micros() const {
+    if (begin == end) return 0.0;
+    KS_ASSIGN_OR_RETURN(const double micros, end->MicrosSince(*begin));
+    return std::max(micros, 0.0);
+  }
+};
+
 class Lane {
  public:
   static Result<std::unique_ptr<Lane>> Create(Device& device, int max_steps);
 
   Stream& stream() { return *stream_; }
 
-  // Forgets the previous job's marks.
-  void Reset() { marks_used_ = 0; }
-  // Records an event, which stays valid until Reset.
+  // For the start of a job.
+  void Reset() { marks_used_ = chunks_used_ = 0; }
+  // Records an event, which stays valid until it is forgotten or the lane is reset.
   Result<Event*> Mark();
+  size_t marks() const { return marks_used_; }
+  void ForgetMarksAfter(size_t marks) { marks_used_ = marks; }
   // Waits for everything enqueued so far.
   Status Drain();
 
   // Zeroed words in pinned memory.
   std::span<ErrorWord> ClearErrorWords(size_t steps);
 
-  // Enqueues a copy of the pieces, end to end. They pass through a ring of pinned chunks, so that
-  // filling one overlaps the device's copy of another, and are not needed once this returns. A job
-  // may call it once.
+  // Bytes of ordinary memory pass through a ring of pinned chunks, so that the host works on one
+  // while the device copies another. The functions get each chunk in order, with the number of
+  // bytes before it.
+  using Fill = std::function<Status(int64_t done, std::span<std::byte> chunk)>;
+  using Take = std::function<Status(int64_t done, std::span<const std::byte> chunk)>;
+
+  // These only enqueue, but have read their source when they return. Pieces go end to end.
+  Status Upload(std::byte* device, int64_t bytes, const Fill& fill);
   Status Upload(std::byte* device, std::span<const BytePiece> pieces);
+  // Waits for the bytes.
+  Status Download(const std::byte* device, int64_t bytes, const Take& take);
 
  private:
   struct Chunk {
     Memory memory;
     std::unique_ptr<Event> copied;
+
+    std::byte* data() const { return static_cast<std::byte*>(memory.get()); }
   };
 
   explicit Lane(Device& device) : device_(device) {}
 
+  Result<const Chunk*> NextFreeChunk();
+
   Device& device_;
   Memory error_words_;
   std::array<Chunk, 2> ring_;
+  size_t chunks_used_ = 0;
   std::vector<std::unique_ptr<Event>> marks_;
   size_t marks_used_ = 0;
   std::unique_ptr<Stream> stream_;  // Last, so that it ends before the memory goes.

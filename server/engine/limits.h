@@ -16,6 +16,9 @@ inline double ToMicros(Clock::duration duration) {
   return std::chrono::duration<double, std::micro>(duration).count();
 }
 
+// The hint on a refusal that waiting can cure. The engine lengthens it with the queue.
+inline constexpr int32_t kLeastRetryMs = 10;
+
 struct Limits {
   // 0 is replaced by a share of the device's free memory.
   int64_t device_bytes = 0;
@@ -31,6 +34,7 @@ struct Limits {
   int sessions = 4096;
   int steps = 1024;
   int queued_jobs = 8192;
+  int tuned_problems = 4096;
   int benchmark_runs = 10'000;  // For warm-ups and for samples.
 
   double request_seconds = 60;

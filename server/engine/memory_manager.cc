@@ -46,7 +46,10 @@ Result<Reservation> MemoryManager::ReserveDevice(int64_t bytes) {
 }
 
 Result<Reservation> MemoryManager::ReserveHost(int64_t bytes) {
-  return Reserve(host_, bytes, "host memory for waiting requests and replies");
+  Result<Reservation> reserved =
+      Reserve(host_, bytes, "host memory for waiting requests and replies");
+  if (reserved.ok() || bytes > host_.limit()) return reserved;
+  return reserved.status().WithRetryAfterMs(kLeastRetryMs);
 }
 
 Result<Buffer> MemoryManager::AllocateDevice(Reservation& reserved, int64_t bytes) {

@@ -9,6 +9,8 @@ std::vector<Access> RequestPlan::Accesses() const {
   for (const Value& value : values) {
     if (value.from_handle) accesses.push_back({value.tensor->id(), value.changed});
   }
+  // As reads: they are ordered only against the region's unregistering.
+  for (const SharedValue& value : shared) accesses.push_back({value.region->id(), false});
   return accesses;
 }
 

@@ -14,6 +14,8 @@
 
 namespace kernelserve::engine {
 
+class TuningCache;
+
 // The parts of the engine that plans and jobs work with.
 struct Context {
   const Registry& registry;
@@ -21,9 +23,12 @@ struct Context {
   const Limits& limits;
   MemoryManager& memory;
   TensorStore& store;
+  RegionMapper& regions;
+  TuningCache& tuning;
 };
 
-// A tensor that steps read or write: a resident one, or a piece of the job's scratch block.
+// A tensor that steps read or write: a resident one, a client's own device memory, or a piece of
+// the job's scratch block.
 struct Value {
   int64_t bytes = 0;
   int last_step = 0;  // The number of steps, for one that is downloaded.
@@ -31,8 +36,10 @@ struct Value {
   int64_t offset = 0;
   bool from_handle = false;
   bool changed = false;  // In place, by some step of this request.
+  std::byte* in_region = nullptr;
 
   std::byte* address(std::byte* scratch) const {
+    if (in_region != nullptr) return in_region;
     return tensor ? tensor->data() : scratch + offset;
   }
 };
@@ -43,6 +50,24 @@ struct DeliveredOutput {
   int index = 0;  // In the operator's schema.
   Delivery delivery = Delivery::kInline;
   int64_t reply_offset = 0;
+  int shared = kAbsent;  // An index of RequestPlan::shared.
+};
+
+// A value that comes from a region, or goes to one. It is copied unless Value::in_region is set.
+struct SharedValue {
+  int value = 0;
+  DType dtype = DType::kU8;
+  std::shared_ptr<const Region> region;
+  int64_t offset = 0;
+  bool is_output = false;
+  int step = 0;
+};
+
+// For a step whose kernel is chosen by timing.
+struct Contest {
+  std::string key;  // In the TuningCache.
+  std::vector<PlannedKernel> candidates;
+  ByteRange eviction = {};  // In scratch.
 };
 
 struct StepPlan {
@@ -53,12 +78,18 @@ struct StepPlan {
   std::vector<int> outputs;
   std::vector<DeliveredOutput> delivered = {};
   bool changes_input = false;
+  bool tune = false;
 
   PlannedKernel planned = {};
   int64_t workspace_offset = 0;
   // Packed weights are cached when they come from resident tensors alone. Otherwise they are made
   // in scratch, at this offset.
   std::optional<int64_t> packed_offset = std::nullopt;
+  // Its winner runs in place of `planned`.
+  std::optional<Contest> contest = std::nullopt;
+
+  // Its kernel may report a bad value, and leave its outputs unwritten.
+  bool checks_values() const { return problem.op->describe_error != nullptr; }
 };
 
 struct RequestPlan {
@@ -75,6 +106,8 @@ struct RequestPlan {
   std::vector<StepPlan> steps;
   std::vector<Upload> uploads;  // They lie at the start of scratch, in this order.
   std::vector<Fill> fills;
+  std::vector<SharedValue> shared;
+  bool profile = false;
 
   std::vector<std::shared_ptr<Tensor>> new_tensors;
   int64_t scratch_bytes = 0;
@@ -93,12 +126,17 @@ struct RequestPlan {
 
 // A plan is made in two passes, so that a mistake anywhere in a request is reported before any
 // shortage. This one checks each step, infers its shapes and links it to its inputs.
-Result<RequestPlan> BindRequest(const Context& context, Session& session, RunRequest& request);
+Result<RequestPlan> BindRequest(const Context& context, const Caller& caller, RunRequest& request);
 
 // This one decides where outputs go, picks the kernels and lays out scratch, within the limits on
 // memory.
 Status PlaceRequest(const Context& context, Session& session, uint64_t max_inline_bytes,
                     RequestPlan& plan);
+
+// Parts of those two passes. A shared output may not overlap another shared tensor.
+Status CheckNoOverlap(const RequestPlan& plan);
+// Decides which shared tensors kernels use where they lie.
+void PlaceShared(const DeviceInfo& device, RequestPlan& plan);
 
 // RESOURCE_EXHAUSTED for work that would keep the device for too long.
 Status CheckEstimate(const Limits& limits, double seconds);

@@ -11,13 +11,14 @@ namespace {
 
 class Binder {
  public:
-  Binder(const Context& context, Session& session, RunRequest& request)
+  Binder(const Context& context, const Caller& caller, RunRequest& request)
       : context_(context),
-        session_(session),
+        caller_(caller),
         request_(request),
         wanted_(request.steps.size()),
         payload_values_(request.payloads.size(), kAbsent) {
     plan_.steps.resize(request.steps.size());
+    plan_.profile = request.profile;
   }
 
   Result<RequestPlan> Bind() && {
@@ -25,6 +26,7 @@ class Binder {
     for (step_ = 0; step_ < std::ssize(request_.steps); ++step_) {
       KS_RETURN_IF_ERROR(plan_.InStep(step_, BindStep(request_.steps[step_], plan_.steps[step_])));
     }
+    KS_RETURN_IF_ERROR(CheckNoOverlap(plan_));
     return std::move(plan_);
   }
 
@@ -66,6 +68,7 @@ class Binder {
     }
     KS_ASSIGN_OR_RETURN(plan.problem, MakeProblem(*op, specs, step.attrs, wanted_[step_]));
     plan.wanted_kernel = std::move(step.kernel);
+    plan.tune = step.tune;
     for (const std::optional<TensorSpec>& spec : plan.problem.outputs) {
       plan.outputs.push_back(spec ? AddValue(*spec) : kAbsent);
     }
@@ -103,7 +106,7 @@ class Binder {
     int& value = handle_values_.try_emplace(input.handle, kAbsent).first->second;
     if (value == kAbsent) {
       KS_ASSIGN_OR_RETURN(std::shared_ptr<Tensor> tensor,
-                          context_.store.FindSealed(session_, input.handle));
+                          context_.store.FindSealed(*caller_.session, input.handle));
       value = AddValue(tensor->spec());
       plan_.values[value].tensor = std::move(tensor);
       plan_.values[value].from_handle = true;
@@ -123,6 +126,31 @@ class Binder {
                              "'s outputs are: ", JoinNames(op.outputs, &OutputDef::name));
     }
     return Bound{source.outputs[index], source.problem.output(index)};
+  }
+
+  Result<Bound> BindInput(const SharedTensor& input) {
+    KS_RETURN_IF_ERROR(input.spec.Validate());
+    const int value = AddValue(input.spec);
+    KS_RETURN_IF_ERROR(Share(value, input.spec, {input.region, input.offset}, false));
+    return Bound{value, input.spec};
+  }
+
+  Status Share(int value, const TensorSpec& spec, const RegionRange& range, bool is_output) {
+    KS_RETURN_IF_ERROR(caller_.CheckMayShare());
+    KS_ASSIGN_OR_RETURN(std::shared_ptr<const Region> region,
+                        context_.store.FindRegion(*caller_.session, range.region));
+    const auto size = static_cast<uint64_t>(region->info().bytes);
+    const uint64_t room = range.bytes.value_or(spec.bytes());
+    if (range.offset > size || room > size - range.offset) {
+      return InvalidArgument(room, " bytes for ", spec, " at offset ", range.offset,
+                             " pass the end of region ", Quote(range.region), ", which has ", size);
+    }
+    if (std::cmp_greater(spec.bytes(), room)) {
+      return InvalidArgument(spec, " takes ", spec.bytes(), " bytes, but its range has ", room);
+    }
+    plan_.shared.push_back({value, spec.dtype, std::move(region),
+                            static_cast<int64_t>(range.offset), is_output, step_});
+    return {};
   }
 
   Result<Bound> BindInput(const RandomInput& input) {
@@ -158,7 +186,7 @@ class Binder {
     return {};
   }
 
-  static Status BindDeliveries(const Step& step, StepPlan& plan) {
+  Status BindDeliveries(const Step& step, StepPlan& plan) {
     const std::vector<OutputDef>& defs = plan.problem.op->outputs;
     for (const OutputRequest& output : step.outputs) {
       for (int i = 0; i < std::ssize(defs); ++i) {
@@ -167,13 +195,17 @@ class Binder {
           return InvalidArgument("output '", defs[i].name, "' is asked for twice");
         }
         plan.delivered.push_back({i, output.delivery});
+        if (output.delivery != Delivery::kShared) continue;
+        plan.delivered.back().shared = static_cast<int>(plan_.shared.size());
+        KS_RETURN_IF_ERROR(Share(plan.outputs[i], plan.problem.output(i), output.range, true)
+                               .WithContext(StrCat("output '", defs[i].name, "'")));
       }
     }
     return {};
   }
 
   const Context& context_;
-  Session& session_;
+  const Caller& caller_;
   RunRequest& request_;
   RequestPlan plan_;
   int step_ = 0;
@@ -184,9 +216,9 @@ class Binder {
 
 }  // namespace
 
-Result<RequestPlan> BindRequest(const Context& context, Session& session, RunRequest& request) {
+Result<RequestPlan> BindRequest(const Context& context, const Caller& caller, RunRequest& request) {
   KS_RETURN_IF_ERROR(CheckStepCount(context.limits, std::ssize(request.steps)));
-  return Binder(context, session, request).Bind();
+  return Binder(context, caller, request).Bind();
 }
 
 }  // namespace kernelserve::engine

@@ -1,9 +1,13 @@
 // The second pass of planning: where everything goes, and whether it fits.
 #include <algorithm>
 #include <iomanip>
+#include <set>
 
+#include "server/engine/launch_profile.h"
+#include "server/engine/launch_timing.h"
 #include "server/engine/plan.h"
 #include "server/engine/scratch_layout.h"
+#include "server/engine/tuning.h"
 
 namespace kernelserve::engine {
 namespace {
@@ -13,6 +17,8 @@ constexpr int64_t kDefaultAutoBytes = int64_t{3} << 20;
 // Room in a reply for all but the payloads: for the whole, and for each step and each output.
 constexpr int64_t kReplyFieldBytes = 2048;
 constexpr int64_t kItemFieldBytes = 256;
+constexpr int64_t kRegionNameBytes = 256;
+constexpr int64_t kProfileBytes = 2 * kMaxProfiledLaunches * kMaxLaunchNameBytes;
 
 // Every size that is added here is at most 2^47 or already checked against the device's memory,
 // and each sum is checked before it grows again, so none can overflow.
@@ -23,10 +29,16 @@ class Placer {
 
   Status Place(uint64_t max_inline_bytes) {
     KS_RETURN_IF_ERROR(PlaceDeliveries(max_inline_bytes));
+    PlaceShared(context_.device, plan_);
     available_ = context_.memory.unpromised_bytes();
     for (const RequestPlan::Upload& upload : plan_.uploads) PlaceValue(upload.value);
     for (const RequestPlan::Fill& fill : plan_.fills) {
       PlaceValue(fill.value);
+      KS_RETURN_IF_ERROR(CheckFits(0));
+    }
+    for (const SharedValue& shared : plan_.shared) {
+      if (shared.is_output) continue;
+      PlaceValue(shared.value);
       KS_RETURN_IF_ERROR(CheckFits(0));
     }
     for (int i = 0; i < std::ssize(plan_.steps); ++i) {
@@ -40,7 +52,10 @@ class Placer {
  private:
   // Outputs that must be inline go first, so that automatic ones get only what they leave.
   Status PlaceDeliveries(uint64_t max_inline_bytes) {
-    reply_room_ = context_.limits.message_bytes - kReplyFieldBytes;
+    reply_room_ =
+        context_.limits.message_bytes - kReplyFieldBytes - (plan_.profile ? kProfileBytes : 0);
+    reply_room_ -=
+        kRegionNameBytes * std::ranges::count(plan_.shared, true, &SharedValue::is_output);
     for (const StepPlan& step : plan_.steps) {
       reply_room_ -= kItemFieldBytes * (1 + std::ssize(step.delivered));
     }
@@ -59,6 +74,7 @@ class Placer {
   }
 
   Status PlaceDelivery(const StepPlan& step, DeliveredOutput& output) {
+    if (output.delivery == Delivery::kShared) return {};
     const OpDef& op = *step.problem.op;
     const TensorSpec& spec = step.problem.output(output.index);
     Value& value = plan_.values[step.outputs[output.index]];
@@ -89,8 +105,9 @@ class Placer {
   }
 
   void PlaceValue(int index) {
-    if (index == kAbsent || plan_.values[index].tensor) return;
+    if (index == kAbsent) return;
     Value& value = plan_.values[index];
+    if (value.tensor || value.in_region != nullptr) return;
     value.offset = layout_.Place(value.bytes, value.last_step);
   }
 
@@ -102,12 +119,55 @@ class Placer {
     KS_ASSIGN_OR_RETURN(step.planned,
                         context_.registry.Select(step.problem, context_.device, step.wanted_kernel,
                                                  workspace_limit));
+    if (step.tune) Tune(step, workspace_limit);
+    if (step.contest) return PlaceContest(index, step, *step.contest);
     const Plan& plan = step.planned.plan;
     plan_.estimated_seconds += plan.estimated_seconds;
     KS_ASSIGN_OR_RETURN(step.workspace_offset, PlaceTemporary(plan.workspace_bytes, index));
     if (!plan.packing) return {};
     if (IsCacheable(step, *plan.packing)) return CheckFits(plan.packing->bytes);
     KS_ASSIGN_OR_RETURN(step.packed_offset, PlaceTemporary(plan.packing->bytes, index));
+    return {};
+  }
+
+  // Takes the known winner, or else sets up a contest. A step that changes an input cannot be run
+  // twice, so it keeps the usual choice.
+  void Tune(StepPlan& step, int64_t workspace_limit) {
+    if (step.changes_input || step.wanted_kernel.find(':') != std::string::npos) return;
+    std::string key = step.wanted_kernel + " " + step.problem.ToString();
+    if (const std::optional<std::string> winner = context_.tuning.Find(key)) {
+      Result<PlannedKernel> planned =
+          context_.registry.Select(step.problem, context_.device, *winner, workspace_limit);
+      if (planned.ok() && planned->plan.workspace_bytes <= workspace_limit) {
+        step.planned = *std::move(planned);
+      }
+      return;
+    }
+    std::vector<PlannedKernel> candidates =
+        FindCandidates(context_.registry, step.problem, context_.device, step.planned,
+                       !step.wanted_kernel.empty(), workspace_limit);
+    if (candidates.size() > 1) step.contest = {std::move(key), std::move(candidates)};
+  }
+
+  Status PlaceContest(int index, StepPlan& step, Contest& contest) {
+    int64_t workspace_bytes = 0;
+    int64_t packed_bytes = 0;
+    for (const auto& [kernel, plan] : contest.candidates) {
+      workspace_bytes = std::max(workspace_bytes, plan.workspace_bytes);
+      if (plan.packing) packed_bytes = std::max(packed_bytes, plan.packing->bytes);
+    }
+    plan_.estimated_seconds += step.planned.plan.estimated_seconds;
+    if (contested_.insert(contest.key).second) {
+      plan_.estimated_seconds += TuningSeconds(contest.candidates, context_.device);
+    }
+    KS_ASSIGN_OR_RETURN(step.workspace_offset, PlaceTemporary(workspace_bytes, index));
+    KS_ASSIGN_OR_RETURN(step.packed_offset, PlaceTemporary(packed_bytes, index));
+    // Where memory is short, timing with a warm cache is better than refusing.
+    const int64_t eviction_bytes = EvictionBytes(context_.device);
+    if (BlockBytes(layout_.bytes() + eviction_bytes) <= available_) {
+      contest.eviction.begin = layout_.Place(eviction_bytes, index);
+      contest.eviction.end = contest.eviction.begin + eviction_bytes;
+    }
     return {};
   }
 
@@ -146,6 +206,7 @@ class Placer {
   Session& session_;
   RequestPlan& plan_;
   ScratchLayout layout_;
+  std::set<std::string> contested_;
   int64_t available_ = 0;
   int64_t reply_room_ = 0;
   int64_t auto_room_ = 0;

@@ -30,6 +30,7 @@ PlannedJob::PlannedJob(JobKind kind, const Context& context, Caller caller, Requ
     : Job(kind, std::move(caller), plan.Accesses()),
       context_(context),
       plan_(std::move(plan)),
+      host_bytes_(host.amount()),
       host_(std::move(host)) {}
 
 Status PlannedJob::Acquire() {
@@ -90,6 +91,12 @@ Status PlannedJob::PrepareInputs(Lane& lane) {
     pieces.emplace_back(kPadding.data(), RoundUp(bytes, kAlignment) - bytes);
   }
   KS_RETURN_IF_ERROR(lane.Upload(scratch(), pieces));
+  for (const SharedValue& shared : plan_.shared) {
+    const Value& value = plan_.values[shared.value];
+    if (shared.is_output || value.in_region != nullptr) continue;
+    KS_RETURN_IF_ERROR(
+        shared.region->CopyIn(lane, value.address(scratch()), shared.offset, value.bytes));
+  }
   for (const auto& [value, input] : plan_.fills) {
     KS_RETURN_IF_ERROR(lane.stream().FillRandom(plan_.values[value].address(scratch()),
                                                 input.spec.dtype, input.spec.elements(),
@@ -98,18 +105,17 @@ Status PlannedJob::PrepareInputs(Lane& lane) {
   return {};
 }
 
-Result<LaunchArgs> PlannedJob::PrepareStep(Lane& lane, size_t step, ErrorWord& error) {
+Status PlannedJob::PackWeights(size_t step, const PlannedKernel& planned, const LaunchArgs& args) {
+  const int index = packed_of_step_[step];
+  if (index != kAbsent && std::exchange(packed_[index].filled, true)) return {};
+  return planned.plan.packing ? planned.plan.packing->pack(args) : Status();
+}
+
+LaunchArgs PlannedJob::Arguments(Lane& lane, size_t step, ErrorWord& error) const {
   LaunchArgs args = plan_.Arguments(plan_.steps[step], scratch());
   args.stream = &lane.stream();
   args.error = &error;
-  if (packed_of_step_[step] != kAbsent) {
-    Packed& packed = packed_[packed_of_step_[step]];
-    args.packed = packed.buffer->data();
-    if (std::exchange(packed.filled, true)) return args;
-  }
-  if (const auto& packing = plan_.steps[step].planned.plan.packing) {
-    KS_RETURN_IF_ERROR(packing->pack(args));
-  }
+  if (packed_of_step_[step] != kAbsent) args.packed = packed_[packed_of_step_[step]].buffer->data();
   return args;
 }
 

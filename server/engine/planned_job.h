@@ -17,6 +17,8 @@ class PlannedJob : public Job {
   PlannedJob(JobKind kind, const Context& context, Caller caller, RequestPlan plan,
              Reservation host);
 
+  double estimated_seconds() const override { return plan_.estimated_seconds; }
+  int64_t host_bytes() const override { return host_bytes_; }
   Status Acquire() override;
   std::string Describe() const override { return plan_.Describe(); }
 
@@ -28,8 +30,10 @@ class PlannedJob : public Job {
 
   // These only enqueue.
   Status PrepareInputs(Lane& lane);
-  // Packs the step's weights unless they are packed already, and returns the launch's arguments.
-  Result<LaunchArgs> PrepareStep(Lane& lane, size_t step, ErrorWord& error);
+  // Packs the weights for `planned` unless they are packed already.
+  Status PackWeights(size_t step, const PlannedKernel& planned, const LaunchArgs& args);
+
+  LaunchArgs Arguments(Lane& lane, size_t step, ErrorWord& error) const;
 
   // Shares what this job packed. Call after its event, and only on success.
   void CachePackedWeights();
@@ -47,6 +51,7 @@ class PlannedJob : public Job {
 
   const Context& context_;
   RequestPlan plan_;
+  const int64_t host_bytes_;
   Reservation host_;
   Buffer scratch_;
   std::vector<Packed> packed_;

@@ -27,6 +27,13 @@ using Callback = std::function<void(Result<T>)>;
 
 enum class Priority : uint8_t { kLow, kNormal, kHigh };
 
+// Which shared memory a caller may register and use.
+enum class Sharing : uint8_t {
+  kNone,
+  kProven,  // What it proves to have: a descriptor or an IPC handle, but not a key.
+  kAny,
+};
+
 // Who asks, and for how long the answer is wanted.
 struct Caller {
   std::shared_ptr<Session> session;
@@ -39,6 +46,14 @@ struct Caller {
   // named session, else the peer's host.
   std::string client = {};
   Priority priority = Priority::kNormal;
+  Sharing sharing = Sharing::kNone;
+
+  Status CheckMayShare() const {
+    if (sharing != Sharing::kNone) return {};
+    return PermissionDenied(
+        "shared memory is allowed only on the server's Unix socket (serve --socket), unless it "
+        "runs with --share-over-network");
+  }
 
   // An error once the answer is no longer wanted.
   Status StillWaiting(Clock::time_point now = Clock::now()) const {
@@ -82,24 +97,38 @@ struct StepOutputInput {
   std::string output = {};  // The first output when empty.
 };
 
+struct SharedTensor {
+  TensorSpec spec;
+  std::string region;
+  uint64_t offset = 0;
+};
+
 // For benchmarks.
 struct RandomInput {
   TensorSpec spec;
   RandomFill fill = {};
 };
 
-using Input = std::variant<InlineInput, ResidentInput, StepOutputInput, RandomInput>;
+using Input = std::variant<InlineInput, ResidentInput, StepOutputInput, SharedTensor, RandomInput>;
 
 enum class Delivery : uint8_t {
   kInline,
   kResident,
   kAuto,     // Inline while RunRequest::max_inline_bytes allows.
+  kShared,   // Into OutputRequest::range.
   kDiscard,  // Computed, for a benchmark, but not returned.
+};
+
+struct RegionRange {
+  std::string region;
+  uint64_t offset = 0;
+  std::optional<uint64_t> bytes = std::nullopt;  // To the region's end when absent.
 };
 
 struct OutputRequest {
   std::string name;  // Every default output when empty.
   Delivery delivery = Delivery::kInline;
+  RegionRange range = {};
 };
 
 struct Step {
@@ -108,7 +137,13 @@ struct Step {
   Attrs attrs = {};
   std::vector<OutputRequest> outputs = {};
   std::string kernel = {};
+  bool tune = false;  // space="full".
 };
+
+inline Result<bool> ParseSpace(std::string_view space) {
+  if (space.empty() || space == "heuristic" || space == "full") return space == "full";
+  return InvalidArgument("space is ", Quote(space), "; expected heuristic or full");
+}
 
 struct RunRequest {
   std::vector<Step> steps;
@@ -116,6 +151,7 @@ struct RunRequest {
   uint64_t max_inline_bytes = 0;  // 0 lets the engine choose.
   // What the request holds in host memory besides its payloads.
   int64_t overhead_bytes = 0;
+  bool profile = false;
 };
 
 inline Status CheckStepCount(const Limits& limits, int64_t steps) {
@@ -135,7 +171,12 @@ struct InlineOutput {
 
 struct Output {
   std::string_view name;  // The registry's.
-  std::variant<InlineOutput, TensorInfo> value;
+  std::variant<InlineOutput, TensorInfo, SharedTensor> value;
+};
+
+struct LaunchTime {
+  std::string name;
+  double micros = 0;
 };
 
 struct StepResult {
@@ -144,6 +185,8 @@ struct StepResult {
   Cost cost;
   double kernel_us = 0;
   std::vector<Output> outputs = {};
+  std::vector<LaunchTime> launches = {};  // For a profile.
+  int candidates_timed = 0;
 };
 
 struct Timing {

@@ -1,27 +1,18 @@
 // Runs a request's steps: upload, launches, download.
 #include <algorithm>
 
+#include "server/engine/launch_profile.h"
 #include "server/engine/planned_job.h"
+#include "server/engine/tuning.h"
 
 namespace kernelserve::engine {
 namespace {
 
-struct Interval {
-  Event* begin = nullptr;
-  Event* end = nullptr;
-
-  Result<double> Micros() const {
-    if (begin == end) return 0.0;
-    KS_ASSIGN_OR_RETURN(const double micros, end->MicrosSince(*begin));
-    return std::max(micros, 0.0);
-  }
-};
-
 class RunJob final : public PlannedJob {
  public:
-  RunJob(const Context& context, Caller caller, RequestPlan plan, Reservation host,
+  RunJob(JobKind kind, const Context& context, Caller caller, RequestPlan plan, Reservation host,
          Callback<RunResult> done)
-      : PlannedJob(JobKind::kCompute, context, std::move(caller), std::move(plan), std::move(host)),
+      : PlannedJob(kind, context, std::move(caller), std::move(plan), std::move(host)),
         done_(std::move(done)) {}
 
   Status Execute(Lane& lane) override {
@@ -54,17 +45,25 @@ class RunJob final : public PlannedJob {
   }
 
  private:
+  struct Launched {
+    const PlannedKernel* planned = nullptr;
+    int candidates_timed = 0;
+    Interval interval = {};
+  };
+
   Status Enqueue(Lane& lane) {
     KS_ASSIGN_OR_RETURN(last_mark_, lane.Mark());
-    if (!plan().uploads.empty() || !plan().fills.empty()) {
+    if (!plan().uploads.empty() || !plan().fills.empty() || CopiesShared(false)) {
       KS_RETURN_IF_ERROR(PrepareInputs(lane));
       KS_ASSIGN_OR_RETURN(upload_, EndInterval(lane));
     }
     for (size_t i = 0; i < plan().steps.size(); ++i) {
       if (plan().steps[i].changes_input) KS_RETURN_IF_ERROR(PrepareChange(lane, i));
+      if (plan().steps[i].contest) KS_RETURN_IF_ERROR(AwaitChecks(lane, i));
       KS_RETURN_IF_ERROR(plan().InStep(i, Launch(lane, i)));
     }
-    if (reply_) {
+    if (CopiesShared(true)) KS_RETURN_IF_ERROR(AwaitChecks(lane, plan().steps.size()));
+    if (reply_ || CopiesShared(true)) {
       KS_RETURN_IF_ERROR(Download(lane));
       KS_ASSIGN_OR_RETURN(download_, EndInterval(lane));
     }
@@ -76,17 +75,25 @@ class RunJob final : public PlannedJob {
     return Interval{std::exchange(last_mark_, end), end};
   }
 
-  // Other steps after a failed one write only bytes that are then thrown away, so they need not
-  // wait. A change in place would last.
+  bool CopiesShared(bool outputs) const {
+    return std::ranges::any_of(plan().shared, [&](const SharedValue& shared) {
+      return shared.is_output == outputs && plan().values[shared.value].in_region == nullptr;
+    });
+  }
+
+  // Most steps after a failed one write only bytes that are then thrown away, so they need not
+  // wait. This comes before anything that would last, or that the client could see.
+  Status AwaitChecks(Lane& lane, size_t end) {
+    const std::span unchecked = std::span(plan().steps).subspan(checked_, end - checked_);
+    if (std::ranges::none_of(unchecked, &StepPlan::checks_values)) return {};
+    KS_RETURN_IF_ERROR(last_mark_->Wait());
+    KS_RETURN_IF_ERROR(CheckErrorWords(end));
+    KS_ASSIGN_OR_RETURN(last_mark_, lane.Mark());
+    return {};
+  }
+
   Status PrepareChange(Lane& lane, size_t step) {
-    const std::span unchecked = std::span(plan().steps).subspan(checked_, step - checked_);
-    if (std::ranges::any_of(unchecked, [](const StepPlan& earlier) {
-          return earlier.problem.op->describe_error != nullptr;
-        })) {
-      KS_RETURN_IF_ERROR(last_mark_->Wait());
-      KS_RETURN_IF_ERROR(CheckErrorWords(step));
-      KS_ASSIGN_OR_RETURN(last_mark_, lane.Mark());
-    }
+    KS_RETURN_IF_ERROR(AwaitChecks(lane, step));
     const StepPlan& changing = plan().steps[step];
     for (size_t i = 0; i < changing.inputs.size(); ++i) {
       if (changing.problem.op->inputs[i].in_place && changing.inputs[i] != kAbsent) {
@@ -96,16 +103,47 @@ class RunJob final : public PlannedJob {
     return {};
   }
 
-  Status Launch(Lane& lane, size_t step) {
-    KS_ASSIGN_OR_RETURN(const LaunchArgs args, PrepareStep(lane, step, errors_[step]));
-    const PlannedKernel& planned = plan().steps[step].planned;
-    KS_RETURN_IF_ERROR(planned.plan.launch(args).WithContext(planned.kernel->name));
-    KS_ASSIGN_OR_RETURN(const Interval interval, EndInterval(lane));
-    launches_.push_back(interval);
+  Status Launch(Lane& lane, size_t index) {
+    const StepPlan& step = plan().steps[index];
+    const LaunchArgs args = Arguments(lane, index, errors_[index]);
+    Launched launched = {&step.planned};
+    if (step.contest) {
+      KS_ASSIGN_OR_RETURN(launched, Decide(lane, step.problem, *step.contest, args));
+    }
+    const PlannedKernel& planned = *launched.planned;
+    const auto enqueue = [&] {
+      KS_RETURN_IF_ERROR(PackWeights(index, planned, args));
+      return planned.plan.launch(args).WithContext(planned.kernel->name);
+    };
+    KS_RETURN_IF_ERROR(plan().profile ? profile_.Observe(lane, last_mark_, enqueue) : enqueue());
+    KS_ASSIGN_OR_RETURN(launched.interval, EndInterval(lane));
+    launched_.push_back(launched);
     return {};
   }
 
+  // An earlier step or request may have held the same contest since this one was planned.
+  Result<Launched> Decide(Lane& lane, const Problem& problem, const Contest& contest,
+                          const LaunchArgs& args) {
+    const std::vector<PlannedKernel>& candidates = contest.candidates;
+    if (const std::optional<std::string> known = context().tuning.Find(contest.key)) {
+      const auto winner = std::ranges::find(candidates, *known, NameOf);
+      return Launched{winner == candidates.end() ? candidates.data() : &*winner};
+    }
+    const std::span eviction(scratch() + contest.eviction.begin, scratch() + contest.eviction.end);
+    KS_ASSIGN_OR_RETURN(const size_t winner, FindFastest(lane, candidates, args, eviction));
+    KS_RETURN_IF_ERROR(ErrorWordStatus(problem, *args.error));
+    context().tuning.Insert(contest.key, NameOf(candidates[winner]));
+    KS_ASSIGN_OR_RETURN(last_mark_, lane.Mark());
+    return Launched{&candidates[winner], static_cast<int>(candidates.size())};
+  }
+
   Status Download(Lane& lane) {
+    for (const SharedValue& shared : plan().shared) {
+      const Value& value = plan().values[shared.value];
+      if (!shared.is_output || value.in_region != nullptr) continue;
+      KS_RETURN_IF_ERROR(
+          shared.region->CopyOut(lane, shared.offset, value.address(scratch()), value.bytes));
+    }
     for (const StepPlan& step : plan().steps) {
       for (const DeliveredOutput& output : step.delivered) {
         const Value& value = plan().values[step.outputs[output.index]];
@@ -130,10 +168,14 @@ class RunJob final : public PlannedJob {
     KS_ASSIGN_OR_RETURN(result_.timing.upload_us, upload_.Micros());
     KS_ASSIGN_OR_RETURN(result_.timing.download_us, download_.Micros());
     for (size_t i = 0; i < plan().steps.size(); ++i) {
-      const StepPlan& step = plan().steps[i];
-      KS_ASSIGN_OR_RETURN(const double micros, launches_[i].Micros());
-      result_.steps.push_back(
-          {step.planned.kernel, step.planned.plan.config, step.problem.cost, micros});
+      const auto& [planned, candidates_timed, interval] = launched_[i];
+      KS_ASSIGN_OR_RETURN(const double micros, interval.Micros());
+      result_.steps.push_back({.kernel = planned->kernel,
+                               .config = planned->plan.config,
+                               .cost = plan().steps[i].problem.cost,
+                               .kernel_us = micros,
+                               .candidates_timed = candidates_timed});
+      if (plan().profile) KS_RETURN_IF_ERROR(profile_.Collect(i, interval, result_.steps.back()));
       result_.timing.kernel_us += micros;
     }
     return {};
@@ -151,6 +193,11 @@ class RunJob final : public PlannedJob {
     const std::string& name = step.problem.op->outputs[output.index].name;
     const Value& value = plan().values[step.outputs[output.index]];
     if (value.tensor) return {name, value.tensor->info()};
+    if (output.shared != kAbsent) {
+      const SharedValue& shared = plan().shared[output.shared];
+      return {name, SharedTensor{step.problem.output(output.index), shared.region->info().name,
+                                 static_cast<uint64_t>(shared.offset)}};
+    }
     PinnedBytes data;
     if (value.bytes > 0)
       data = {BytePiece(reply_->data() + output.reply_offset, value.bytes), reply_};
@@ -163,7 +210,8 @@ class RunJob final : public PlannedJob {
   size_t checked_ = 0;  // Steps whose error words are known to be clean.
   Event* last_mark_ = nullptr;
   Interval upload_;
-  std::vector<Interval> launches_;
+  std::vector<Launched> launched_;
+  LaunchProfile profile_;
   Interval download_;
   RunResult result_;
 };
@@ -172,11 +220,15 @@ class RunJob final : public PlannedJob {
 
 Result<std::unique_ptr<Job>> MakeRunJob(const Context& context, Caller caller, RunRequest request,
                                         Callback<RunResult> done) {
-  KS_ASSIGN_OR_RETURN(RequestPlan plan, BindRequest(context, *caller.session, request));
+  KS_ASSIGN_OR_RETURN(RequestPlan plan, BindRequest(context, caller, request));
   KS_RETURN_IF_ERROR(PlaceRequest(context, *caller.session, request.max_inline_bytes, plan));
   KS_ASSIGN_OR_RETURN(Reservation host, context.memory.ReserveHost(HostBytesOf(request) +
                                                                    BlockBytes(plan.reply_bytes)));
-  return std::make_unique<RunJob>(context, std::move(caller), std::move(plan), std::move(host),
+  // Other work would spoil a contest's timings.
+  const bool alone = std::ranges::any_of(
+      plan.steps, [](const StepPlan& step) { return step.contest.has_value(); });
+  return std::make_unique<RunJob>(alone ? JobKind::kExclusive : JobKind::kCompute, context,
+                                  std::move(caller), std::move(plan), std::move(host),
                                   std::move(done));
 }
 

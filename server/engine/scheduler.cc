@@ -23,11 +23,12 @@ void Deliver(const Job::Reply& reply, const JobOutcome& outcome) {
 
 }  // namespace
 
-Scheduler::Scheduler(Lanes compute, Lanes transfer, int max_queued, FaultHandler on_fault)
-    : max_queued_(max_queued),
+Scheduler::Scheduler(Lanes compute, Lanes transfer, const Limits& limits, FaultHandler on_fault)
+    : limits_(limits),
       on_fault_(std::move(on_fault)),
       compute_{std::move(compute)},
-      transfer_{std::move(transfer)} {
+      transfer_{std::move(transfer)},
+      watchdog_(limits.watchdog_seconds, [this](const Status& hang) { Fault(hang); }) {
   for (Group* group : {&compute_, &transfer_}) {
     for (const std::unique_ptr<Lane>& lane : group->lanes) {
       threads_.emplace_back([this, group, &lane] { Work(*group, *lane); });
@@ -44,16 +45,14 @@ Status Scheduler::Submit(std::unique_ptr<Job> job) {
 
   std::unique_lock lock(mutex_);
   KS_RETURN_IF_ERROR(refusal_);
-  if (std::ssize(group.queue) >= max_queued_) {
-    return ResourceExhausted("the server's queue is at its limit of ", max_queued_, " requests");
-  }
+  KS_RETURN_IF_ERROR(CheckRoom(group, *job).WithRetryAfterMs(kLeastRetryMs));
   const uint64_t id = next_id_++;
   if (!job->accesses_.empty()) {
     order_.Add(id, job->accesses_);
     job->turn_ = {nullptr, [this, id, accesses = job->accesses_](void*) { EndTurn(id, accesses); }};
   }
   if (job->caller().deadline < next_reaping_) wake_reaper_.notify_one();
-  group.queue.emplace_hint(group.queue.end(), id, Entry{id, std::move(job), now});
+  group.queue.Push({id, std::move(job), now});
   lock.unlock();
   group.wake.notify_one();
   return {};
@@ -83,82 +82,91 @@ Status Scheduler::health() const {
 
 QueueUsage Scheduler::usage() const {
   const std::scoped_lock lock(mutex_);
-  return {static_cast<int>(compute_.queue.size()), compute_.running, transfer_.running};
+  const FairQueue::Load& queued = compute_.queue.load();
+  return {queued.jobs, compute_.running, transfer_.running, queued.seconds};
 }
 
 void Scheduler::Work(Group& group, Lane& lane) {
   std::unique_lock lock(mutex_);
   while (!stopping_) {
-    std::optional<Entry> entry = Take(group);
-    if (!entry) {
+    std::optional<Started> started = Take(group);
+    if (!started) {
       group.wake.wait(lock);
       continue;
     }
     WakeLanes();  // One wake-up may stand for several jobs.
     lock.unlock();
-    Run(group, lane, *std::move(entry));
+    Run(group, lane, *std::move(started));
     lock.lock();
   }
 }
 
-void Scheduler::Run(Group& group, Lane& lane, Entry entry) {
-  Job& job = *entry.job;
-  const JobKind kind = job.kind();
+void Scheduler::Run(Group& group, Lane& lane, Started started) {
+  QueuedJob& entry = started.entry;
+  const JobKind kind = entry.job->kind();
   JobOutcome outcome = {.queued = Clock::now() - entry.admitted};
-  outcome.status = Guarded([&] { return job.Acquire(); });
-  if (outcome.status.code() == StatusCode::kResourceExhausted && Requeue(group, entry)) return;
-  if (outcome.status.ok()) {
-    lane.Reset();
-    outcome.status = Guarded([&] { return job.Execute(lane); });
+  {
+    std::optional<Watchdog::Watch> watch(std::in_place, watchdog_, *entry.job);
+    outcome.status = Guarded([&] { return entry.job->Acquire(); });
+    if (outcome.status.code() == StatusCode::kResourceExhausted && !entry.starved) {
+      watch.reset();  // Once it is back in the queue, the job may die at any time.
+      Requeue(group, std::move(entry));
+      return;
+    }
+    if (outcome.status.ok()) {
+      lane.Reset();
+      outcome.status = Guarded([&] { return entry.job->Execute(lane); });
+    }
+    if (!outcome.status.ok()) outcome.status = CheckForFault(lane, outcome.status);
   }
-  if (!outcome.status.ok()) outcome.status = CheckForFault(lane, job, outcome.status);
 
-  const Job::Reply reply = job.TakeReply();
+  const Job::Reply reply = entry.job->TakeReply();
   entry.job.reset();
   {
     const std::scoped_lock lock(mutex_);
-    outcome.overlapped = entry.started_beside_others || starts_ != entry.start_number;
+    outcome.overlapped = started.beside_others || starts_ != started.number;
     if (entry.starved) --starved_;
     CountEnd(group, kind);
   }
   Deliver(reply, outcome);
 }
 
-bool Scheduler::Requeue(Group& group, Entry& entry) {
-  const std::scoped_lock lock(mutex_);
-  if (entry.starved || !refusal_.ok()) return false;
+void Scheduler::Requeue(Group& group, QueuedJob entry) {
   const JobKind kind = entry.job->kind();
-  const uint64_t id = entry.id;
   entry.starved = true;
+  const std::scoped_lock lock(mutex_);
   ++starved_;
-  group.queue.emplace(id, std::move(entry));
+  group.queue.Push(std::move(entry));
   CountEnd(group, kind);
   wake_reaper_.notify_one();
-  return true;
 }
 
 // A failed job may have left work in the stream. Waiting for it makes its buffers safe to free,
 // and tells a job's own failure from the device's.
-Status Scheduler::CheckForFault(Lane& lane, const Job& job, Status failure) {
+Status Scheduler::CheckForFault(Lane& lane, Status failure) {
   const Status device = lane.stream().Synchronize();
   if (device.ok()) return failure;
+  Fault(device);
+  return Internal("the device failed: ", device.message());
+}
+
+void Scheduler::Fault(const Status& cause) {
   std::call_once(fault_once_, [&] {
     {
       const std::scoped_lock lock(mutex_);
-      refusal_ = Unavailable("the device has failed, and the server must be restarted");
+      refusal_ = Unavailable("the device has failed, so the server is restarting");
       wake_reaper_.notify_one();
     }
-    if (on_fault_) on_fault_(device.WithContext(StrCat("while running ", job.Describe())));
+    if (on_fault_) on_fault_(cause.WithContext("while running " + watchdog_.DescribeRunning()));
   });
-  return Internal("the device failed: ", device.message());
 }
 
 void Scheduler::Reap() {
   std::unique_lock lock(mutex_);
   while (true) {
-    std::vector<std::pair<Entry, Status>> unwanted = TakeUnwanted();
+    std::vector<std::pair<QueuedJob, Status>> unwanted = TakeUnwanted();
     if (unwanted.empty()) {
-      if (stopping_) return;
+      if (stopping_ && running() == 0) return;  // A running job may yet be queued again.
       wake_reaper_.wait_until(lock, next_reaping_);
       continue;
     }
@@ -180,36 +188,48 @@ void Scheduler::EndTurn(uint64_t id, const std::vector<Access>& accesses) {
   WakeLanes();
 }
 
-std::optional<Scheduler::Entry> Scheduler::Take(Group& group) {
+// A quarter of the room is kept from any one client, so that its burst cannot shut the others out.
+Status Scheduler::CheckRoom(const Group& group, const Job& job) const {
+  if (group.queue.load().jobs >= limits_.queued_jobs) {
+    return ResourceExhausted("the server's queue is at its limit of ", limits_.queued_jobs,
+                             " requests");
+  }
+  if (job.caller().client.empty()) return {};
+  const FairQueue::Load own = group.queue.LoadOf(job.caller().client);
+  if (own.jobs == 0 || (own.jobs < limits_.queued_jobs / 4 * 3 &&
+                        own.host_bytes + job.host_bytes() <= limits_.host_bytes / 4 * 3)) {
+    return {};
+  }
+  return ResourceExhausted("this client's ", own.jobs, " waiting requests, of ", own.host_bytes,
+                           " bytes, fill its share of the server's queue");
+}
+
+std::optional<Scheduler::Started> Scheduler::Take(Group& group) {
   if (!refusal_.ok() || exclusive_running_ || group.queue.empty()) return std::nullopt;
   if (&group == &compute_ && std::exchange(exclusive_waiting_, false)) transfer_.wake.notify_one();
   if (exclusive_waiting_) return std::nullopt;
   const Clock::time_point now = Clock::now();
-  for (auto& [id, entry] : group.queue) {
-    if (!MayStart(entry) || !entry.job->caller().StillWaiting(now).ok()) continue;
-    if (entry.job->kind() == JobKind::kExclusive && running() > 0) {
-      exclusive_waiting_ = true;
-      return std::nullopt;
-    }
-    CountStart(group, entry);
-    return std::move(group.queue.extract(uint64_t{id}).mapped());
+  const QueuedJob* const next = group.queue.Next([&](const QueuedJob& entry) {
+    return MayStart(entry) && entry.job->caller().StillWaiting(now).ok();
+  });
+  if (next == nullptr) return std::nullopt;
+  const JobKind kind = next->job->kind();
+  const bool beside_others = running() > 0;
+  if (kind == JobKind::kExclusive && beside_others) {
+    exclusive_waiting_ = true;
+    return std::nullopt;
   }
-  return std::nullopt;
+  ++group.running;
+  if (TakesMemory(kind)) ++holding_memory_;
+  exclusive_running_ = kind == JobKind::kExclusive;
+  return Started{group.queue.Start(*next), ++starts_, beside_others};
 }
 
-bool Scheduler::MayStart(const Entry& entry) const {
+bool Scheduler::MayStart(const QueuedJob& entry) const {
   if (TakesMemory(entry.job->kind()) && (entry.starved ? holding_memory_ : starved_) > 0) {
     return false;
   }
   return order_.IsTurnOf(entry.id, entry.job->accesses_);
-}
-
-void Scheduler::CountStart(Group& group, Entry& entry) {
-  entry.started_beside_others = running() > 0;
-  entry.start_number = ++starts_;
-  ++group.running;
-  if (TakesMemory(entry.job->kind())) ++holding_memory_;
-  exclusive_running_ = entry.job->kind() == JobKind::kExclusive;
 }
 
 void Scheduler::CountEnd(Group& group, JobKind kind) {
@@ -217,26 +237,27 @@ void Scheduler::CountEnd(Group& group, JobKind kind) {
   if (TakesMemory(kind)) --holding_memory_;
   exclusive_running_ = false;
   WakeLanes();
+  if (stopping_) wake_reaper_.notify_one();
 }
 
 // Also works out when to look again.
-std::vector<std::pair<Scheduler::Entry, Status>> Scheduler::TakeUnwanted() {
-  std::vector<std::pair<Entry, Status>> unwanted;
+std::vector<std::pair<QueuedJob, Status>> Scheduler::TakeUnwanted() {
   const Clock::time_point now = Clock::now();
+  const auto verdict = [&](const QueuedJob& entry) {
+    return refusal_.ok() ? entry.job->caller().StillWaiting(now) : refusal_;
+  };
   next_reaping_ = now + kReapInterval;
+  const auto is_unwanted = [&](const QueuedJob& entry) {
+    if (!verdict(entry).ok()) return true;
+    next_reaping_ = std::min(next_reaping_, entry.job->caller().deadline);
+    return false;
+  };
+  std::vector<std::pair<QueuedJob, Status>> unwanted;
   for (Group* group : {&compute_, &transfer_}) {
-    for (auto position = group->queue.begin(); position != group->queue.end();) {
-      Entry& entry = position->second;
-      const Caller& caller = entry.job->caller();
-      Status status = refusal_.ok() ? caller.StillWaiting(now) : refusal_;
-      if (status.ok()) {
-        next_reaping_ = std::min(next_reaping_, caller.deadline);
-        ++position;
-        continue;
-      }
+    for (QueuedJob& entry : group->queue.Remove(is_unwanted)) {
       if (entry.starved) --starved_;
+      Status status = verdict(entry);
       unwanted.emplace_back(std::move(entry), std::move(status));
-      position = group->queue.erase(position);
     }
   }
   return unwanted;

@@ -4,7 +4,6 @@
 #include <condition_variable>
 #include <cstdint>
 #include <functional>
-#include <map>
 #include <memory>
 #include <mutex>
 #include <optional>
@@ -12,8 +11,10 @@
 #include <vector>
 
 #include "server/engine/access_order.h"
+#include "server/engine/fair_queue.h"
 #include "server/engine/job.h"
 #include "server/engine/lane.h"
+#include "server/engine/watchdog.h"
 
 namespace kernelserve::engine {
 
@@ -21,9 +22,10 @@ struct QueueUsage {
   int queued_requests = 0;
   int running_requests = 0;
   int running_transfers = 0;
+  double queued_seconds = 0;
 };
 
-// Each lane has a thread, which takes the oldest job whose turn it is, enqueues its work, waits
+// Each lane has a thread, which takes the next job whose turn it is, enqueues its work, waits
 // for its event and replies. A job starts only after those it must follow have ended, so streams
 // never wait for each other. One more thread fails queued jobs that are no longer wanted.
 class Scheduler {
@@ -32,7 +34,7 @@ class Scheduler {
   // Called once, before any caller hears of the fault.
   using FaultHandler = std::function<void(const Status&)>;
 
-  Scheduler(Lanes compute, Lanes transfer, int max_queued, FaultHandler on_fault);
+  Scheduler(Lanes compute, Lanes transfer, const Limits& limits, FaultHandler on_fault);
   ~Scheduler() { Stop(); }
 
   // Never waits. After an error the job is gone, and there is no reply.
@@ -48,39 +50,37 @@ class Scheduler {
   QueueUsage usage() const;
 
  private:
-  struct Entry {
-    uint64_t id = 0;
-    std::unique_ptr<Job> job;
-    Clock::time_point admitted;
-    bool starved = false;  // It found too little memory once.
-    uint64_t start_number = 0;
-    bool started_beside_others = false;
+  struct Started {
+    QueuedJob entry;
+    uint64_t number = 0;
+    bool beside_others = false;
   };
 
   struct Group {
     Lanes lanes;
-    std::map<uint64_t, Entry> queue = {};
+    FairQueue queue = {};
     std::condition_variable wake = {};
     int running = 0;
   };
 
   void Work(Group& group, Lane& lane);
-  void Run(Group& group, Lane& lane, Entry entry);
-  bool Requeue(Group& group, Entry& entry);
-  Status CheckForFault(Lane& lane, const Job& job, Status failure);
+  void Run(Group& group, Lane& lane, Started started);
+  void Requeue(Group& group, QueuedJob entry);
+  Status CheckForFault(Lane& lane, Status failure);
+  void Fault(const Status& cause);
   void Reap();
   void EndTurn(uint64_t id, const std::vector<Access>& accesses);
 
   // These need the mutex.
-  std::optional<Entry> Take(Group& group);
-  bool MayStart(const Entry& entry) const;
-  void CountStart(Group& group, Entry& entry);
+  Status CheckRoom(const Group& group, const Job& job) const;
+  std::optional<Started> Take(Group& group);
+  bool MayStart(const QueuedJob& entry) const;
   void CountEnd(Group& group, JobKind kind);
-  std::vector<std::pair<Entry, Status>> TakeUnwanted();
+  std::vector<std::pair<QueuedJob, Status>> TakeUnwanted();
   void WakeLanes();
   int running() const { return compute_.running + transfer_.running; }
 
-  const int max_queued_;
+  const Limits limits_;
   const FaultHandler on_fault_;
   std::once_flag fault_once_;
 
@@ -100,6 +100,7 @@ class Scheduler {
   std::condition_variable wake_reaper_;
   Clock::time_point next_reaping_ = Clock::time_point::max();
 
+  Watchdog watchdog_;
   std::vector<std::thread> threads_;
 };
 

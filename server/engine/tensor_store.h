@@ -1,4 +1,4 @@
-// Resident tensors, and the sessions that own them.
+// Resident tensors and shared regions, and the sessions that own them.
 #pragma once
 
 #include <atomic>
@@ -17,6 +17,7 @@
 #include "server/engine/coverage.h"
 #include "server/engine/limits.h"
 #include "server/engine/memory_manager.h"
+#include "server/engine/region.h"
 
 namespace kernelserve::engine {
 
@@ -70,6 +71,7 @@ class Tensor {
 
 // Whoever holds one keeps it from expiring. Only the store looks inside.
 class Session;
+struct Quota;
 
 struct SessionInfo {
   std::string name;
@@ -93,10 +95,21 @@ class TensorStore {
   // Differs between any two stores, and is part of every handle and session name.
   const std::string& epoch() const { return epoch_; }
 
-  Result<SessionInfo> OpenSession(double idle_seconds);
-  // The default session for an empty name. Counts as use.
-  Result<std::shared_ptr<Session>> FindSession(std::string_view name);
-  Status CloseSession(std::string_view name);
+  // A session belongs to the identity that opened it, which is empty without authentication.
+  Result<SessionInfo> OpenSession(double idle_seconds, std::string_view identity = {});
+  // The identity's default session for an empty name. Counts as use.
+  Result<std::shared_ptr<Session>> FindSession(std::string_view name,
+                                               std::string_view identity = {});
+  Status CloseSession(std::string_view name, std::string_view identity = {});
+
+  // For a tensor or a region.
+  uint64_t NewId() { return next_id_++; }
+
+  Status AddRegion(Session& session, const std::shared_ptr<Region>& region);
+  Result<std::shared_ptr<Region>> FindRegion(Session& session, std::string_view name);
+  std::vector<RegionInfo> ListRegions(Session& session);
+  // Returns its id.
+  Result<uint64_t> RemoveRegion(Session& session, std::string_view name);
 
   // A tensor that counts against the quotas, but has no memory and cannot be found yet.
   Result<std::shared_ptr<Tensor>> NewTensor(Session& session, const TensorSpec& spec);
@@ -122,16 +135,23 @@ class TensorStore {
   // read-only, with `name` as its handle.
   Status Preload(Session& staging, std::string_view handle, const std::string& name);
 
-  // Ends idle sessions, empties the default one if it is idle, and releases abandoned uploads.
+  // Ends idle sessions, default ones included, and releases abandoned uploads.
   void Expire();
 
   StoreUsage usage() const;
 
  private:
+  using Sessions = std::map<std::string, std::shared_ptr<Session>, std::less<>>;
+
   std::string NewName(char kind) const;
   Status Missing(std::string_view what, std::string_view name, std::string_view reasons) const;
+
+  // These need the mutex.
   Result<std::shared_ptr<Tensor>> FindLocked(Session& session, std::string_view handle) const;
-  Result<std::shared_ptr<Session>> FindSessionLocked(std::string_view name) const;
+  Result<std::shared_ptr<Session>> FindSessionLocked(std::string_view name,
+                                                     std::string_view identity);
+  std::shared_ptr<Session> NewSession(std::string_view identity, double idle_seconds);
+  bool IsSharedByAnother(std::string_view identity, std::string_view object) const;
   void DropAbandonedUploads(Session& session, Clock::time_point now) const;
 
   MemoryManager& memory_;
@@ -141,7 +161,9 @@ class TensorStore {
   std::atomic<uint64_t> next_id_ = 1;
 
   mutable std::mutex mutex_;
-  std::map<std::string, std::shared_ptr<Session>, std::less<>> sessions_;  // "" is the default.
+  Sessions sessions_;          // By name.
+  Sessions default_sessions_;  // By identity.
+  std::map<std::string, std::weak_ptr<Quota>> quotas_;
   std::map<std::string, std::shared_ptr<Tensor>, std::less<>> preloaded_;
 };
 

@@ -14,20 +14,40 @@
 #include "kernelserve/status.h"
 #include "server/engine/engine.h"
 #include "server/metrics/metrics.h"
+#include "server/rpc/gate.h"
+#include "server/rpc/options.h"
 
 namespace kernelserve::rpc {
 
 using engine::Clock;
 
+class LocalSocket;
+
+inline Status ShuttingDown() { return Unavailable("the server is shutting down"); }
+
 // What all calls share.
 struct Service {
   engine::Engine& engine;
   metrics::Metrics& metrics;
+  const RpcOptions options;
+  Gate gate;
+  LocalSocket* socket = nullptr;
   Clock::time_point started = Clock::now();
+  std::atomic<bool> leaving = false;   // Not ready, so that balancers look elsewhere.
   std::atomic<bool> draining = false;  // Accepted calls finish, and no more work is taken.
+  std::atomic<uint64_t> unnamed_requests = 0;
+
+  Status health() const { return leaving || draining ? ShuttingDown() : engine.health(); }
 };
 
-inline Status ShuttingDown() { return Unavailable("the server is shutting down"); }
+// For the metrics and the log. Both labels come from fixed sets.
+struct Answered {
+  std::string_view rpc;
+  std::string_view op;
+  std::string_view request_id;
+  const Status& status;
+  Clock::time_point arrival;
+};
 
 struct Outgoing {
   grpc::ByteBuffer message;
@@ -47,6 +67,7 @@ class Call : public std::enable_shared_from_this<Call> {
   virtual ~Call() = default;
 
   virtual Service& service() = 0;
+  virtual const Peer& peer() const = 0;
   // Empty for the default session.
   virtual std::string_view session_name() const = 0;
   // For a request that arrives now.
@@ -67,6 +88,9 @@ class Call : public std::enable_shared_from_this<Call> {
   // The call's labels in the metrics. An empty `rpc` leaves it uncounted.
   virtual void set_rpc_label(std::string_view rpc) = 0;
   virtual void set_op_label(std::string_view op) = 0;
+  virtual void set_request_id(std::string id) = 0;
+  // Counts and logs one request of a stream.
+  virtual void Report(const Answered& answered) = 0;
 
   // Sends the last message and ends with OK, in one write.
   void Reply(Outgoing outgoing) {

@@ -4,26 +4,21 @@ namespace kernelserve::rpc {
 namespace {
 
 // Calls are requested ahead, so that a burst finds them waiting.
-constexpr int kListeners = 8;
+constexpr size_t kListenersPerThread = 8;
 
 }  // namespace
 
 CallQueue::CallQueue(Service& service, const MethodTable& methods,
                      grpc::AsyncGenericService& generic,
-                     std::unique_ptr<grpc::ServerCompletionQueue> queue)
-    : service_(service),
-      methods_(methods),
-      generic_(generic),
-      queue_(std::move(queue)),
-      thread_([this] { Poll(); }) {}
-
-CallQueue::~CallQueue() {
-  queue_->Shutdown();
-  thread_.join();
+                     std::unique_ptr<grpc::ServerCompletionQueue> queue, int threads)
+    : service_(service), methods_(methods), generic_(generic), queue_(std::move(queue)) {
+  for (int i = 0; i < threads; ++i) threads_.emplace_back([this] { Poll(); });
 }
 
+CallQueue::~CallQueue() { queue_->Shutdown(); }
+
 void CallQueue::Start() {
-  for (int i = 0; i < kListeners; ++i) Listen();
+  for (size_t i = 0; i < kListenersPerThread * threads_.size(); ++i) Listen();
 }
 
 // No operation may start on a queue that is shut down, and only a listed call starts any.
@@ -58,7 +53,8 @@ void CallQueue::Poll() {
       const auto method = methods_.find(call->path());
       call->Accept(method == methods_.end() ? nullptr : &method->second);
       Listen();
-    } else if (call->Handle(event, ok)) {
+    }
+    if (call->Handle(event, ok)) {
       std::shared_ptr<GrpcCall> finished;  // Dies outside the lock.
       const std::scoped_lock lock(mutex_);
       finished = std::move(calls_.extract(call).mapped());

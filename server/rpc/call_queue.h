@@ -1,4 +1,4 @@
-// A completion queue, its thread, and the calls that it drives.
+// A completion queue, its threads, and the calls that they drive.
 #pragma once
 
 #include <grpcpp/completion_queue.h>
@@ -20,12 +20,13 @@ namespace kernelserve::rpc {
 
 using MethodTable = std::map<std::string_view, Method>;  // By path.
 
-// The thread never waits for the device or for memory, so a probe is answered however busy the
-// engine is.
+// No thread waits for the device or for memory, so a probe is answered however busy the engine is.
+// They share one queue, so the thread that reads a message also handles it, and one that is slow to
+// plan a request holds up no other call.
 class CallQueue {
  public:
   CallQueue(Service& service, const MethodTable& methods, grpc::AsyncGenericService& generic,
-            std::unique_ptr<grpc::ServerCompletionQueue> queue);
+            std::unique_ptr<grpc::ServerCompletionQueue> queue, int threads);
   ~CallQueue();
 
   // Call once the server has started.
@@ -48,7 +49,7 @@ class CallQueue {
   mutable std::mutex mutex_;
   std::condition_variable emptied_;
   std::unordered_map<GrpcCall*, std::shared_ptr<GrpcCall>> calls_;
-  std::thread thread_;
+  std::vector<std::jthread> threads_;
 };
 
 }  // namespace kernelserve::rpc

@@ -3,6 +3,7 @@
 #include "proto/wire_channel.h"
 #include "proto/wire_convert.h"
 #include "server/engine/guarded.h"
+#include "server/rpc/trace_context.h"
 
 namespace kernelserve::rpc {
 namespace {
@@ -14,6 +15,12 @@ Clock::time_point SteadyDeadline(std::chrono::system_clock::time_point deadline)
 
 void Drop(const Outgoing& outgoing) {
   if (outgoing.on_dropped) outgoing.on_dropped();
+}
+
+// One host's connections count as one client.
+std::string ClientOf(const Peer& peer, std::string_view session) {
+  if (!peer.identity.empty()) return peer.identity;
+  return session.empty() ? peer.address.substr(0, peer.address.rfind(':')) : std::string(session);
 }
 
 }  // namespace
@@ -30,8 +37,7 @@ void GrpcCall::RunLocked(const std::function<Status()>& body) {
 
 void GrpcCall::Listen(grpc::AsyncGenericService& generic, grpc::ServerCompletionQueue& queue) {
   const std::scoped_lock lock(mutex_);
-  // One tag at a time: the done tag comes back only for a call that was accepted.
-  tags_out_ = 1;
+  tags_out_ = 2;
   context_.AsyncNotifyWhenDone(&done_tag_);
   generic.RequestCall(&context_, &stream_, &queue, &queue, &accepted_tag_);
 }
@@ -42,9 +48,14 @@ void GrpcCall::Accept(const Method* method) {
   before_drain_ = !service_.draining;
   arrival_ = Clock::now();
   deadline_ = SteadyDeadline(context_.deadline());
+  peer_.address = context_.peer();
   Run([&]() -> Status {
     if (method == nullptr) return Unimplemented("unknown method ", Quote(path()));
     rpc_label_ = method->path.substr(method->path.rfind('/') + 1);
+    if (!method->is_probe) {
+      KS_RETURN_IF_ERROR(service_.gate.Admit(context_, peer_));
+      authenticated_ = true;
+    }
     if (!before_drain_ && !method->while_draining) return ShuttingDown();
     handler_ = method->make_handler(*this);
     handler_->OnStart();
@@ -56,7 +67,10 @@ bool GrpcCall::Handle(Event event, bool ok) {
   const std::scoped_lock lock(mutex_);
   if (event == Event::kRead) OnRead(ok);
   if (event == Event::kWritten) OnWritten(ok);
-  if (event == Event::kDone) OnDone();
+  if (event == Event::kDone) done_ = true;
+  // Another thread may hand over the done tag first. It comes only for a call that was accepted.
+  if (done_ && accepted_) OnDone();
+  if (event == Event::kAccepted && !ok) --tags_out_;
   return --tags_out_ == 0;
 }
 
@@ -80,7 +94,7 @@ void GrpcCall::OnWritten(bool ok) {
 void GrpcCall::OnDone() {
   if (ended_) return;
   Abandon();
-  End(StatusCode::kCancelled);
+  End(Cancelled("the caller has gone"));
 }
 
 void GrpcCall::Tick(Clock::duration stall) {
@@ -90,13 +104,16 @@ void GrpcCall::Tick(Clock::duration stall) {
   if (writing_since_ && *writing_since_ < cutoff) {
     // A status cannot pass a message that the caller does not read.
     Abandon();
-    if (!ended_) End(StatusCode::kDeadlineExceeded);
+    if (!ended_) End(DeadlineExceeded("the caller does not read its reply"));
     context_.TryCancel();
   } else if (owed_message_since_ && *owed_message_since_ < cutoff) {
     Fail(DeadlineExceeded("no message came for ", std::chrono::duration<double>(stall).count(),
                           " seconds"));
   } else if (!ended_ && !final_status_) {
-    Run([&] { return handler_->OnTick(); });
+    Run([&] {
+      if (authenticated_) KS_RETURN_IF_ERROR(service_.gate.CheckAgain(context_));
+      return handler_->OnTick();
+    });
   }
 }
 
@@ -110,19 +127,17 @@ bool GrpcCall::HoldsUpShutdown() {
   return before_drain_ && tags_out_ > 0;
 }
 
-std::string_view GrpcCall::session_name() const {
-  const auto& metadata = context_.client_metadata();
-  const auto found = metadata.find(wire::kSessionKey);
-  if (found == metadata.end()) return {};
-  return {found->second.data(), found->second.size()};
-}
+std::string_view GrpcCall::session_name() const { return Header(context_, wire::kSessionKey); }
 
 Result<engine::Caller> GrpcCall::MakeCaller() {
   KS_ASSIGN_OR_RETURN(std::shared_ptr<engine::Session> session,
-                      service_.engine.store().FindSession(session_name()));
+                      service_.engine.store().FindSession(session_name(), peer_.identity));
   if (!cancelled_) cancelled_ = std::make_shared<std::atomic<bool>>(abandoned_);
-  return engine::Caller{
-      .session = std::move(session), .deadline = deadline_, .cancelled = cancelled_};
+  return engine::Caller{.session = std::move(session),
+                        .deadline = deadline_,
+                        .cancelled = cancelled_,
+                        .client = ClientOf(peer_, session_name()),
+                        .sharing = peer_.sharing};
 }
 
 void GrpcCall::Read(Patience patience) {
@@ -157,7 +172,10 @@ void GrpcCall::Flush() {
   if (ended_ || writing_since_) return;
   if (outbox_.empty()) {
     if (!final_status_) return;
-    End(final_status_->code());
+    End(*final_status_);
+    if (const int32_t wait_ms = final_status_->retry_after_ms(); wait_ms > 0) {
+      context_.AddTrailingMetadata(wire::kRetryAfterKey, std::to_string(wait_ms));
+    }
     ++tags_out_;
     stream_.Finish(wire::ToGrpc(*final_status_), &finished_tag_);
     return;
@@ -168,7 +186,7 @@ void GrpcCall::Flush() {
   writing_since_ = Clock::now();
   ++tags_out_;
   if (outbox_.empty() && final_status_ && final_status_->ok()) {
-    End(StatusCode::kOk);
+    End({});
     stream_.WriteAndFinish(next->message, {}, grpc::Status::OK, &written_tag_);
   } else {
     stream_.Write(next->message, &written_tag_);
@@ -192,16 +210,31 @@ void GrpcCall::Abandon() {
 }
 
 // Counts before the answer leaves, so that a caller who has it also finds it in the metrics.
-void GrpcCall::End(StatusCode code) {
+void GrpcCall::End(const Status& status) {
   ended_ = true;
   if (rpc_label_.empty()) return;
   const Clock::time_point now = Clock::now();
   // A caller whose deadline passes cancels, a little before the rounded deadline that it sent.
   const Clock::duration slack = std::chrono::milliseconds(10) + ((now - arrival_) / 100);
-  if (code == StatusCode::kCancelled && now + slack >= deadline_)
-    code = StatusCode::kDeadlineExceeded;
-  service_.metrics.CountRequest(rpc_label_, op_label_, code,
-                                std::chrono::duration<double>(now - arrival_).count());
+  const bool late = status.code() == StatusCode::kCancelled && now + slack >= deadline_;
+  Report({rpc_label_, op_label_, request_id_,
+          late ? DeadlineExceeded("the deadline passed") : status, arrival_});
+}
+
+void GrpcCall::Report(const Answered& answered) {
+  const double seconds = engine::ToMicros(Clock::now() - answered.arrival) * 1e-6;
+  service_.metrics.CountRequest(answered.rpc, answered.op, answered.status.code(), seconds);
+  if (!service_.options.on_answer) return;
+  std::string_view id = answered.request_id;
+  if (id.empty()) id = Header(context_, "x-request-id");
+  std::string made;
+  if (id.empty()) {
+    made = service_.engine.store().epoch() + "-" + std::to_string(++service_.unnamed_requests);
+    id = made;
+  }
+  const TraceContext trace = ParseTraceParent(Header(context_, "traceparent"));
+  service_.options.on_answer({answered.rpc, answered.op, peer_.identity, peer_.address, id,
+                              trace.trace_id, trace.span_id, answered.status, seconds});
 }
 
 }  // namespace kernelserve::rpc

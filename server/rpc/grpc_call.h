@@ -12,7 +12,7 @@
 
 namespace kernelserve::rpc {
 
-// Driven by its queue's thread, and by the engine's threads, which write replies themselves to
+// Driven by its queue's threads, and by the engine's threads, which write replies themselves to
 // save a hop.
 class GrpcCall final : public Call {
  public:
@@ -40,6 +40,7 @@ class GrpcCall final : public Call {
   bool HoldsUpShutdown();
 
   Service& service() override { return service_; }
+  const Peer& peer() const override { return peer_; }
   std::string_view session_name() const override;
   Result<engine::Caller> MakeCaller() override;
   void Read(Patience patience) override;
@@ -49,6 +50,8 @@ class GrpcCall final : public Call {
   void Finish(Status status) override;
   void set_rpc_label(std::string_view rpc) override { rpc_label_ = rpc; }
   void set_op_label(std::string_view op) override { op_label_ = op; }
+  void set_request_id(std::string id) override { request_id_ = std::move(id); }
+  void Report(const Answered& answered) override;
 
  private:
   void RunLocked(const std::function<Status()>& body) override;
@@ -62,7 +65,7 @@ class GrpcCall final : public Call {
   void Flush();
   void Fail(const Status& status);
   void Abandon();
-  void End(StatusCode code);
+  void End(const Status& status);
 
   Service& service_;
   grpc::GenericServerContext context_;
@@ -76,14 +79,18 @@ class GrpcCall final : public Call {
   std::mutex mutex_;
   int tags_out_ = 0;
   bool accepted_ = false;
+  bool done_ = false;
   bool before_drain_ = false;
   bool abandoned_ = false;  // No further message is sent or handled.
   bool ended_ = false;      // No further operation starts.
+  bool authenticated_ = false;
+  Peer peer_;
   Clock::time_point arrival_;
   Clock::time_point deadline_ = Clock::time_point::max();
   std::shared_ptr<std::atomic<bool>> cancelled_;
   std::string_view rpc_label_ = "unknown";
   std::string_view op_label_;
+  std::string request_id_;
 
   grpc::ByteBuffer incoming_;
   bool reading_ = false;

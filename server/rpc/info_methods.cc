@@ -8,8 +8,9 @@ namespace kernelserve::rpc {
 namespace {
 
 Result<v1::OpenSessionResponse> OpenSession(Call& call, const v1::OpenSessionRequest& request) {
-  KS_ASSIGN_OR_RETURN(const engine::SessionInfo info,
-                      call.service().engine.store().OpenSession(request.idle_seconds()));
+  KS_ASSIGN_OR_RETURN(
+      const engine::SessionInfo info,
+      call.service().engine.store().OpenSession(request.idle_seconds(), call.peer().identity));
   v1::OpenSessionResponse response;
   response.set_session(info.name);
   response.set_idle_seconds(info.idle_seconds);
@@ -19,7 +20,8 @@ Result<v1::OpenSessionResponse> OpenSession(Call& call, const v1::OpenSessionReq
 
 Result<v1::CloseSessionResponse> CloseSession(Call& call,
                                               const v1::CloseSessionRequest& /*empty*/) {
-  KS_RETURN_IF_ERROR(call.service().engine.store().CloseSession(call.session_name()));
+  KS_RETURN_IF_ERROR(
+      call.service().engine.store().CloseSession(call.session_name(), call.peer().identity));
   return v1::CloseSessionResponse();
 }
 
@@ -78,6 +80,7 @@ void Describe(const DeviceInfo& from, v1::DeviceDescription& device) {
   device.set_arch(from.arch);
   device.set_processors(from.processors);
   device.set_memory_bytes(from.memory_bytes);
+  device.set_uuid(from.uuid);
 }
 
 void Describe(const engine::Limits& from, v1::Limits& limits) {
@@ -91,6 +94,8 @@ void Describe(const engine::Limits& from, v1::Limits& limits) {
   limits.set_rank(kMaxRank);
   limits.set_request_seconds(from.request_seconds);
   limits.set_session_idle_seconds(from.session_idle_seconds);
+  limits.set_shared_bytes(from.shared_bytes);
+  limits.set_session_regions(from.session_regions);
 }
 
 void Describe(const engine::Usage& from, v1::Usage& usage) {
@@ -101,6 +106,7 @@ void Describe(const engine::Usage& from, v1::Usage& usage) {
   usage.set_sessions(from.store.sessions);
   usage.set_queued_requests(from.queued_requests);
   usage.set_running_requests(from.running_requests);
+  usage.set_regions(from.store.regions);
 }
 
 Result<v1::ServerInfoResponse> ServerInfo(Call& call, const v1::ServerInfoRequest& /*empty*/) {
@@ -111,6 +117,8 @@ Result<v1::ServerInfoResponse> ServerInfo(Call& call, const v1::ServerInfoReques
   response.set_epoch(engine.store().epoch());
   response.set_uptime_seconds(engine::ToMicros(Clock::now() - call.service().started) * 1e-6);
   response.set_streams(engine.streams());
+  response.set_identity(call.peer().identity);
+  response.set_may_share(call.peer().sharing != engine::Sharing::kNone);
   Describe(engine.device(), *response.mutable_device());
   Describe(engine.limits(), *response.mutable_limits());
   Describe(engine.usage(), *response.mutable_usage());

@@ -33,7 +33,13 @@ Result<engine::Input> ToInput(const v1::RandomTensor& random, uint64_t seed) {
 Result<engine::Input> ToInput(const v1::Input& input) {
   if (input.has_tensor()) return ToInput(input.tensor());
   if (input.has_handle()) return engine::ResidentInput{input.handle()};
-  if (!input.has_from_step()) return InvalidArgument("it has no tensor, handle or from_step");
+  if (input.has_shared()) {
+    KS_ASSIGN_OR_RETURN(TensorSpec spec, wire::FromProto(input.shared().spec()));
+    return engine::SharedTensor{std::move(spec), input.shared().region(), input.shared().offset()};
+  }
+  if (!input.has_from_step()) {
+    return InvalidArgument("it has no tensor, handle, from_step or shared");
+  }
   return engine::StepOutputInput{input.from_step().step(), input.from_step().output()};
 }
 
@@ -60,7 +66,20 @@ Result<engine::Delivery> ToDelivery(v1::Delivery delivery) {
   if (delivery == v1::DELIVERY_INLINE) return engine::Delivery::kInline;
   if (delivery == v1::DELIVERY_RESIDENT) return engine::Delivery::kResident;
   if (delivery == v1::DELIVERY_AUTO) return engine::Delivery::kAuto;
+  if (delivery == v1::DELIVERY_SHARED) return engine::Delivery::kShared;
   return InvalidArgument("delivery ", int{delivery}, " is not a known one");
+}
+
+Result<engine::OutputRequest> ToOutput(const v1::OutputRequest& from) {
+  KS_ASSIGN_OR_RETURN(const engine::Delivery delivery, ToDelivery(from.delivery()));
+  if (from.has_range() != (delivery == engine::Delivery::kShared)) {
+    return InvalidArgument("output ", Quote(from.name()),
+                           ": DELIVERY_SHARED and a range must come together");
+  }
+  engine::OutputRequest output = {
+      from.name(), delivery, {from.range().region(), from.range().offset()}};
+  if (from.range().has_bytes()) output.range.bytes = from.range().bytes();
+  return output;
 }
 
 Status FillStep(const v1::Step& from, engine::Step& step) {
@@ -69,9 +88,9 @@ Status FillStep(const v1::Step& from, engine::Step& step) {
     KS_RETURN_IF_ERROR(AddInput(step, name, ToInput(input)));
   }
   for (const v1::OutputRequest& output : from.outputs()) {
-    KS_ASSIGN_OR_RETURN(const engine::Delivery delivery, ToDelivery(output.delivery()));
-    step.outputs.push_back({output.name(), delivery});
+    KS_ASSIGN_OR_RETURN(step.outputs.emplace_back(), ToOutput(output));
   }
+  KS_ASSIGN_OR_RETURN(step.tune, engine::ParseSpace(from.space()));
   return {};
 }
 
@@ -115,6 +134,12 @@ void FillOutput(const engine::Output& from, v1::Output& output,
     *output.mutable_resident() = ToProto(*resident);
     return;
   }
+  if (const auto* shared = std::get_if<engine::SharedTensor>(&from.value)) {
+    *output.mutable_shared()->mutable_spec() = wire::ToProto(shared->spec);
+    output.mutable_shared()->set_region(shared->region);
+    output.mutable_shared()->set_offset(shared->offset);
+    return;
+  }
   const auto& tensor = std::get<engine::InlineOutput>(from.value);
   *output.mutable_tensor()->mutable_spec() = wire::ToProto(tensor.spec);
   output.mutable_tensor()->set_payload(static_cast<uint32_t>(payloads.size()));
@@ -143,12 +168,20 @@ wire::BorrowedBytes Borrow(engine::PinnedBytes pinned) {
   return {pinned.bytes.data(), pinned.bytes.size(), std::move(pinned.owner)};
 }
 
+Result<engine::Priority> ToEngine(v1::Priority priority) {
+  if (priority == v1::PRIORITY_NORMAL) return engine::Priority::kNormal;
+  if (priority == v1::PRIORITY_LOW) return engine::Priority::kLow;
+  if (priority == v1::PRIORITY_HIGH) return engine::Priority::kHigh;
+  return InvalidArgument("priority ", int{priority}, " is not a known one");
+}
+
 Result<engine::RunRequest> ToEngine(const v1::RunRequest& request,
                                     std::vector<wire::Payload> payloads, size_t message_bytes,
                                     const engine::Limits& limits) {
   KS_RETURN_IF_ERROR(CheckId(request.id()));
   KS_RETURN_IF_ERROR(engine::CheckStepCount(limits, request.steps_size()));
-  engine::RunRequest run = {.max_inline_bytes = request.max_inline_bytes()};
+  engine::RunRequest run = {.max_inline_bytes = request.max_inline_bytes(),
+                            .profile = request.profile()};
   run.steps.reserve(request.steps_size());
   for (const v1::Step& from : request.steps()) {
     Result<engine::Step> step = ToStep(from);
@@ -202,6 +235,12 @@ std::vector<wire::BorrowedBytes> ToProto(const engine::RunResult& result,
     step.set_config(from.config);
     step.set_kernel_us(from.kernel_us);
     SetRates(from.cost, from.kernel_us, step);
+    step.set_candidates_timed(from.candidates_timed);
+    for (const auto& [name, micros] : from.launches) {
+      v1::LaunchTime& launch = *step.add_launches();
+      launch.set_name(name);
+      launch.set_us(micros);
+    }
     for (const engine::Output& output : from.outputs) {
       FillOutput(output, *step.add_outputs(), payloads);
     }

@@ -17,6 +17,8 @@ Status CheckId(std::string_view id);
 engine::HostBytes ToHostBytes(wire::Payload payload);
 wire::BorrowedBytes Borrow(engine::PinnedBytes pinned);
 
+Result<engine::Priority> ToEngine(v1::Priority priority);
+
 // These check what the engine's types cannot hold: unset choices and unknown enumerators.
 // `message_bytes` is the size of the whole message.
 Result<engine::RunRequest> ToEngine(const v1::RunRequest& request,

@@ -15,10 +15,12 @@ struct Method {
   std::string_view path;  // "/package.Service/Method".
   std::function<std::unique_ptr<Handler>(Call&)> make_handler = nullptr;
   bool while_draining = false;
+  bool is_probe = false;  // It needs no token, and so must tell nothing but the server's health.
 };
 
 std::vector<Method> RunMethods();
 std::vector<Method> TensorMethods();
+std::vector<Method> RegionMethods();
 std::vector<Method> InfoMethods();
 std::vector<Method> StandardMethods();
 

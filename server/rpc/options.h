@@ -43,6 +43,7 @@ struct RpcOptions {
   double stall_seconds = 60;
   // Called on the network's and the engine's threads, so it must not wait.
   std::function<void(const CallRecord&)> on_answer = nullptr;
+  std::function<void(const std::string&)> on_warning = nullptr;
 };
 
 }  // namespace kernelserve::rpc

@@ -22,9 +22,7 @@ class Pipelined : public Base {
     const uint64_t slot = this->call().TakeSlot();
     const auto respond = [this, slot](const Ticket& ticket,
                                       const Result<engine::RunResult>& result) -> Status {
-      this->call().service().metrics.CountRequest(
-          rpc_label(), ticket.op, result.status().code(),
-          engine::ToMicros(Clock::now() - ticket.arrival) * 1e-6);
+      this->call().Report({rpc_label(), ticket.op, ticket.id, result.status(), ticket.arrival});
       KS_ASSIGN_OR_RETURN(Outgoing answer, Respond(ticket, result));
       this->call().Send(slot, std::move(answer));
       return {};

@@ -1,6 +1,7 @@
 #include "server/rpc/rpc_server.h"
 
-#include <grpcpp/security/server_credentials.h>
+#include <absl/synchronization/mutex.h>
+#include <grpcpp/resource_quota.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
 
@@ -10,49 +11,91 @@
 #include "server/engine/periodic.h"
 #include "server/rpc/call_queue.h"
 #include "server/rpc/kserve/methods.h"
+#include "server/rpc/local_socket.h"
+#include "server/rpc/tls.h"
 
 namespace kernelserve::rpc {
 namespace {
 
 constexpr auto kTickInterval = std::chrono::milliseconds(100);
+constexpr auto kReloadInterval = std::chrono::milliseconds(500);
 constexpr auto kDrainPollInterval = std::chrono::milliseconds(5);
 // For the last answers to leave. An idle client may never acknowledge the goodbye.
 constexpr auto kGoodbyeTime = std::chrono::milliseconds(500);
 
 MethodTable AllMethods() {
   MethodTable table;
-  for (const auto& methods :
-       {RunMethods(), TensorMethods(), InfoMethods(), StandardMethods(), kserve::Methods()}) {
+  for (const auto& methods : {RunMethods(), TensorMethods(), RegionMethods(), InfoMethods(),
+                              StandardMethods(), kserve::Methods()}) {
     for (const Method& method : methods) table[method.path] = method;
   }
   return table;
 }
 
+// gRPC counts every received byte that is still held, by it or by an admitted request. Beyond this
+// it resets streams, which their callers see as RESOURCE_EXHAUSTED. Admission refuses first, so
+// that happens only when much is arriving at once.
+size_t ReceiveQuotaBytes(const engine::Limits& limits) {
+  return limits.host_bytes + std::max(limits.host_bytes / 2, 4 * limits.message_bytes);
+}
+
 }  // namespace
 
 struct RpcServer::State {
-  State(engine::Engine& engine, metrics::Metrics& metrics, const RpcOptions& options)
-      : service{engine, metrics}, stall(engine::FromSeconds(options.stall_seconds)) {}
+  State(engine::Engine& engine, metrics::Metrics& metrics, const RpcOptions& options, Gate gate)
+      : service{engine, metrics, options, std::move(gate)} {}
 
-  std::vector<std::shared_ptr<GrpcCall>> Calls() const {
-    std::vector<std::shared_ptr<GrpcCall>> calls;
-    for (const auto& queue : queues) std::ranges::move(queue->Calls(), std::back_inserter(calls));
-    return calls;
-  }
+  Status Listen();
 
   void Tick() const {
-    for (const auto& call : Calls()) call->Tick(stall);
+    const Clock::duration stall = engine::FromSeconds(service.options.stall_seconds);
+    for (const auto& call : queue->Calls()) call->Tick(stall);
+  }
+
+  void ReloadTokens() {
+    std::string problem = service.gate.ReloadTokens().message();
+    if (!problem.empty() && problem != tokens_problem && service.options.on_warning) {
+      service.options.on_warning(problem + "; the earlier tokens stay in force");
+    }
+    tokens_problem = std::move(problem);
   }
 
   Service service;
-  Clock::duration stall;
+  std::unique_ptr<LocalSocket> socket;
   MethodTable methods = AllMethods();
   grpc::AsyncGenericService generic;
-  std::vector<std::unique_ptr<CallQueue>> queues;
-  std::unique_ptr<grpc::Server> server;  // Refers to the queues until it dies.
+  std::unique_ptr<CallQueue> queue;
+  std::unique_ptr<grpc::Server> server;  // Refers to the queue until it dies.
   int port = 0;
+  std::string tokens_problem;
   std::jthread ticker;
+  std::jthread reloader;
 };
+
+Status RpcServer::State::Listen() {
+  const RpcOptions& options = service.options;
+  const engine::Limits& limits = service.engine.limits();
+  KS_ASSIGN_OR_RETURN(const auto credentials, MakeCredentials(options.security));
+  grpc::ServerBuilder builder;
+  wire::TuneServer(builder);
+  builder.SetMaxReceiveMessageSize(static_cast<int>(limits.message_bytes));
+  builder.SetResourceQuota(grpc::ResourceQuota().Resize(ReceiveQuotaBytes(limits)));
+  if (!options.listen.empty()) builder.AddListeningPort(options.listen, credentials, &port);
+  if (!options.socket.empty()) {
+    KS_ASSIGN_OR_RETURN(socket, LocalSocket::Claim(options.socket, options.socket_mode));
+    service.socket = socket.get();
+    builder.AddListeningPort("unix:" + options.socket, grpc::InsecureServerCredentials());
+  }
+  builder.RegisterAsyncGenericService(&generic);
+  queue = std::make_unique<CallQueue>(service, methods, generic, builder.AddCompletionQueue(),
+                                      options.threads);
+  const auto start = [&] { server = builder.BuildAndStart(); };
+  socket ? socket->WithMode(start) : start();
+  if (server) return {};
+  return Unavailable("cannot listen on ",
+                     Quote(options.listen.empty() ? options.socket : options.listen),
+                     ": the port is in use, or the address is not this machine's");
+}
 
 RpcServer::RpcServer(std::unique_ptr<State> state) : state_(std::move(state)) {}
 
@@ -61,41 +104,35 @@ RpcServer::~RpcServer() { Shutdown(0); }
 Result<std::unique_ptr<RpcServer>> RpcServer::Start(engine::Engine& engine,
                                                     metrics::Metrics& metrics,
                                                     const RpcOptions& options) {
-  auto state = std::make_unique<State>(engine, metrics, options);
-  grpc::ServerBuilder builder;
-  wire::TuneServer(builder);
-  builder.SetMaxReceiveMessageSize(static_cast<int>(engine.limits().message_bytes));
-  builder.AddListeningPort(options.listen, grpc::InsecureServerCredentials(), &state->port);
-  builder.RegisterAsyncGenericService(&state->generic);
-  for (int i = 0; i < options.threads; ++i) {
-    state->queues.push_back(std::make_unique<CallQueue>(
-        state->service, state->methods, state->generic, builder.AddCompletionQueue()));
+  // Debian builds Abseil with this on, and it takes a process-wide lock under each of gRPC's.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
+  KS_ASSIGN_OR_RETURN(Gate gate, Gate::Create(options));
+  auto state = std::make_unique<State>(engine, metrics, options, std::move(gate));
+  KS_RETURN_IF_ERROR(state->Listen());
+  state->queue->Start();
+  if (!options.security.tokens.empty()) {
+    state->reloader =
+        engine::Periodically(kReloadInterval, [shared = state.get()] { shared->ReloadTokens(); });
   }
-  state->server = builder.BuildAndStart();
-  if (!state->server) {
-    return Unavailable("cannot listen on ", Quote(options.listen),
-                       ": the port is in use, or the address is not this machine's");
-  }
-  for (const auto& queue : state->queues) queue->Start();
   state->ticker = engine::Periodically(kTickInterval, [shared = state.get()] { shared->Tick(); });
   return std::unique_ptr<RpcServer>(new RpcServer(std::move(state)));
 }
 
 int RpcServer::port() const { return state_->port; }
 
-Status RpcServer::health() const {
-  return state_->service.draining ? ShuttingDown() : state_->service.engine.health();
-}
+Status RpcServer::health() const { return state_->service.health(); }
+
+void RpcServer::AnnounceStop() { state_->service.leaving = true; }
 
 void RpcServer::StopServing(double grace_seconds) {
   if (state_->service.draining.exchange(true)) return;
   const Clock::time_point deadline = Clock::now() + engine::FromSeconds(grace_seconds);
   state_->Tick();
-  while (std::ranges::any_of(state_->Calls(), &GrpcCall::HoldsUpShutdown) &&
+  while (std::ranges::any_of(state_->queue->Calls(), &GrpcCall::HoldsUpShutdown) &&
          Clock::now() < deadline) {
     std::this_thread::sleep_for(kDrainPollInterval);
   }
-  for (const auto& call : state_->Calls()) call->Abort(ShuttingDown());
+  for (const auto& call : state_->queue->Calls()) call->Abort(ShuttingDown());
   state_->ticker = {};
   state_->server->Shutdown(std::chrono::system_clock::now() + kGoodbyeTime);
 }
@@ -103,7 +140,7 @@ void RpcServer::StopServing(double grace_seconds) {
 void RpcServer::Shutdown(double grace_seconds) {
   StopServing(grace_seconds);
   state_->service.engine.Stop();
-  for (const auto& queue : state_->queues) queue->AwaitLastCall();
+  state_->queue->AwaitLastCall();
 }
 
 }  // namespace kernelserve::rpc

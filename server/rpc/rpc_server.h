@@ -21,6 +21,8 @@ class RpcServer {
   // What the health service says: UNAVAILABLE once the device has failed or shutdown has begun.
   Status health() const;
 
+  // Turns health to not serving, while calls are still accepted.
+  void AnnounceStop();
   // Turns health to not serving, refuses new work, and gives accepted calls `grace_seconds` to
   // finish; the rest are answered UNAVAILABLE. Then stops listening. Never waits for the device.
   void StopServing(double grace_seconds);

@@ -41,12 +41,13 @@ class RunHandlerBase : public Handler {
   template <typename Done>
   Status Submit(const grpc::ByteBuffer& message, Ticket& ticket, Done done) {
     google::protobuf::Arena arena;
-    auto& request = *google::protobuf::Arena::Create<v1::RunRequest>(&arena);
+    auto& request = *v1::RunRequest::default_instance().New(&arena);
     KS_ASSIGN_OR_RETURN(std::vector<wire::Payload> payloads, wire::Decode(message, request));
     if (request.id().size() <= kMaxIdBytes) ticket.id = request.id();
     ticket.op = OpLabel(engine().registry(), request);
     KS_ASSIGN_OR_RETURN(engine::Caller caller, call().MakeCaller());
     caller.arrival = ticket.arrival;
+    KS_ASSIGN_OR_RETURN(caller.priority, ToEngine(request.priority()));
     ticket.session = caller.session;
     KS_ASSIGN_OR_RETURN(engine::RunRequest run, ToEngine(request, std::move(payloads),
                                                          message.Length(), engine().limits()));
@@ -88,6 +89,7 @@ class RunHandler final : public RunHandlerBase {
       return Status();
     });
     call().set_op_label(ticket.op);
+    call().set_request_id(std::move(ticket.id));
     return status;
   }
 };

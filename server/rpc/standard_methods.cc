@@ -25,7 +25,7 @@ HealthCheckResponse HealthOf(const Service& service, std::string_view name) {
   HealthCheckResponse response;
   if (!name.empty() && name != wire::kServiceName && name != kserve::kServiceName) {
     response.set_status(HealthCheckResponse::SERVICE_UNKNOWN);
-  } else if (service.draining || !service.engine.health().ok()) {
+  } else if (!service.health().ok()) {
     response.set_status(HealthCheckResponse::NOT_SERVING);
   } else {
     response.set_status(HealthCheckResponse::SERVING);
@@ -151,10 +151,12 @@ std::vector<Method> StandardMethods() {
   return {
       {.path = wire::kHealthCheckPath,
        .make_handler = Make<Immediate<HealthCheckRequest, Check>>,
-       .while_draining = true},
+       .while_draining = true,
+       .is_probe = true},
       {.path = "/grpc.health.v1.Health/Watch",
        .make_handler = Make<WatchHandler>,
-       .while_draining = true},
+       .while_draining = true,
+       .is_probe = true},
       {"/grpc.reflection.v1.ServerReflection/ServerReflectionInfo", Make<ReflectionHandler>},
       {"/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", Make<ReflectionHandler>}};
 }

@@ -33,6 +33,7 @@ CASES = {
         {name: normal(1, 5, 2, 16) for name in "qkv"} | {"mask": normal(5, 5) > -1},
         {"causal": True, "scale": 0.5},
     ),
+    "copy": ({"x": codes(3, 5)}, {}),
     "dequantize_mxfp8": ({"x": codes(2, 32), "scale": scales(2, 1)}, {"out_dtype": "f32"}),
     "gemm": ({"a": normal(4, 8), "b": normal(3, 8)}, {"trans_b": True, "alpha": "0.25"}),
     "grouped_gemm": ({"x": normal(4, 8), "w": normal(2, 8, 8), "split_sizes": SPLITS}, {}),
@@ -57,7 +58,7 @@ CASES = {
 def server(tmp_path_factory):
     folder = tmp_path_factory.mktemp("server")
     save_file(PRELOADED, folder / "weights.safetensors")
-    with Server(folder, "--preload", folder / "weights.safetensors") as started:
+    with Server(folder, "--preload", folder / "weights.safetensors", socket=True) as started:
         yield started
 
 
@@ -158,21 +159,7 @@ def test_models_are_listed_and_described(client):
     assert [port.name for port in config.output] == ["out", "lse"]
 
 
-def test_shared_memory_is_refused_and_not_advertised(client):
-    assert not [name for name in client.get_server_metadata().extensions if "memory" in name]
-    assert not client.get_system_shared_memory_status().regions
-    assert not client.get_cuda_shared_memory_status().regions
-    client.unregister_system_shared_memory()
-    client.unregister_cuda_shared_memory()
-    for register, arguments in [
-        (client.register_system_shared_memory, ("region", "/key", 64)),
-        (client.register_cuda_shared_memory, ("region", b"AAAA", 0, 64)),
-    ]:
-        with pytest.raises(InferenceServerException, match=r"UNIMPLEMENTED.*shared memory"):
-            register(*arguments)
-
-
-@pytest.mark.parametrize("mode", [[], ["--streaming"]])
+@pytest.mark.parametrize("mode", [[], ["--streaming"], ["--shared-memory", "system"]])
 def test_perf_analyzer_measures_an_operator(server, client, tmp_path, mode):
     home = ROOT / ".venv/perf_analyzer"
     if not (home / "bin/perf_analyzer").exists():
@@ -183,7 +170,15 @@ def test_perf_analyzer_measures_an_operator(server, client, tmp_path, mode):
         return client.get_inference_statistics("gemm_f16").model_stats[0].inference_count
 
     before = successes()
-    command = [home / "bin/perf_analyzer", "-i", "grpc", "-u", server.address, "-m", "gemm_f16"]
+    command = [
+        home / "bin/perf_analyzer",
+        "-i",
+        "grpc",
+        "-u",
+        server.local if "system" in mode else server.address,
+        "-m",
+        "gemm_f16",
+    ]
     command += ["--shape", "a:16,32", "--shape", "b:32,8", "--request-count", "50", *mode]
     command += ["-f", tmp_path / "report.csv"]
     environment = {**os.environ, "LD_LIBRARY_PATH": str(home / "nvidia/cuda_runtime/lib")}

@@ -2,7 +2,6 @@
 #include <random>
 #include <thread>
 
-#include "server/serve.h"
 #include "standard/health.pb.h"
 #include "tests/rpc/test_server.h"
 
@@ -211,19 +210,17 @@ TEST(Shutdown, AnswersWhatOutlastsTheGraceTime) {
 
 TEST(Start, ASecondServerOnThePortIsRefused) {
   TestServer first;
-  const ServeOptions second = {
-      .listen = StrCat("127.0.0.1:", first.server->port()), .metrics_listen = "", .device = "cpu"};
-  EXPECT_TRUE(Failed(Serve(second), kUnavailable, "port is in use"));
+  const rpc::RpcOptions second = {.listen = StrCat("127.0.0.1:", first.server->port())};
+  EXPECT_TRUE(Failed(rpc::RpcServer::Start(first.rig.engine(), first.metrics, second).status(),
+                     kUnavailable, "port is in use"));
   EXPECT_TRUE(IsServing(first));
 }
 
-TEST(Start, BadOptionsAreNamed) {
-  for (const char* address : {"", "50051", ":50051", "localhost:", "localhost:65536", "a b:1"}) {
-    EXPECT_TRUE(Failed(Serve({.listen = address}), kInvalidArgument, "expected HOST:PORT"));
-  }
-  EXPECT_TRUE(Failed(Serve({.streams = 0}), kInvalidArgument, "streams is 0"));
-  EXPECT_TRUE(Failed(Serve({.device = "cpu", .device_bytes = int64_t{1} << 50}), kInvalidArgument,
-                     "that cpu has"));
+TEST(Shutdown, CanBeAnnouncedWhileCallsAreStillServed) {
+  TestServer server;
+  server.server->AnnounceStop();
+  EXPECT_FALSE(IsServing(server));
+  EXPECT_TRUE(Ok(server.Call(wire::kRunPath, IotaRequest(1))));
 }
 
 }  // namespace

@@ -92,12 +92,20 @@ class InferBase : public Handler {
         handles.push_back(kept->handle);
         continue;
       }
-      const auto& [spec, data] = std::get<engine::InlineOutput>(output.value);
+      // An output in shared memory still has a raw slot, which is empty.
+      const auto* shared = std::get_if<engine::SharedTensor>(&output.value);
+      const auto& [spec, data] = shared != nullptr ? engine::InlineOutput{shared->spec, {}}
+                                                   : std::get<engine::InlineOutput>(output.value);
       inference::InferTensor& tensor = *response.add_outputs();
       tensor.set_name(std::string(output.name));
       tensor.set_datatype(std::string(DatatypeOf(spec.dtype).name));
       tensor.mutable_shape()->Add(spec.shape.begin(), spec.shape.end());
       payloads.push_back(Borrow(data));
+      if (shared == nullptr) continue;
+      auto& parameters = *tensor.mutable_parameters();
+      parameters[kSharedRegion].set_string_param(shared->region);
+      parameters[kSharedOffset].set_int64_param(static_cast<int64_t>(shared->offset));
+      parameters[kSharedBytes].set_int64_param(spec.bytes());
     }
     return {wire::Encode(response, payloads, ModelInferResponse::kRawOutputContentsFieldNumber),
             ReleaseLater(engine(), ticket.session, std::move(handles))};
@@ -153,6 +161,7 @@ class InferHandler final : public InferBase {
       return result.status();
     });
     call().set_op_label(ticket.op);
+    call().set_request_id(std::move(ticket.id));
     return status;
   }
 };

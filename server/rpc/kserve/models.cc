@@ -10,8 +10,6 @@ namespace kernelserve::rpc::kserve {
 namespace {
 
 using inference::ModelRequest;
-using inference::RegionRequest;
-using inference::RegionResponse;
 
 constexpr const char* kPlatform = "kernelserve";
 
@@ -80,12 +78,8 @@ Result<Model> Find(Call& call, const ModelRequest& request) {
   return FindModel(call.service().engine.registry(), request.name(), request.version());
 }
 
-Status Readiness(Call& call) {
-  return call.service().draining ? ShuttingDown() : call.service().engine.health();
-}
-
 Status Readiness(Call& call, const Model& model) {
-  KS_RETURN_IF_ERROR(Readiness(call));
+  KS_RETURN_IF_ERROR(call.service().health());
   const engine::Engine& engine = call.service().engine;
   if (!engine.registry().Kernels(model.op->name, engine.device()).empty()) return {};
   return Unimplemented("it has no kernel for ", engine.device().id);
@@ -102,7 +96,7 @@ Result<inference::ServerLiveResponse> ServerLive(Call& call,
 Result<inference::ServerReadyResponse> ServerReady(Call& call,
                                                    const inference::ServerReadyRequest& /*empty*/) {
   inference::ServerReadyResponse response;
-  response.set_ready(Readiness(call).ok());
+  response.set_ready(call.service().health().ok());
   return response;
 }
 
@@ -118,7 +112,8 @@ Result<inference::ServerMetadataResponse> ServerMetadata(
   inference::ServerMetadataResponse response;
   response.set_name(kPlatform);
   response.set_version(KERNELSERVE_VERSION);
-  for (const char* extension : {"model_configuration", "parameters", "statistics"}) {
+  for (const char* extension : {"model_configuration", "parameters", "statistics",
+                                "system_shared_memory", "cuda_shared_memory"}) {
     response.add_extensions(extension);
   }
   return response;
@@ -199,16 +194,6 @@ class StatisticsHandler final : public Handler {
   const std::shared_ptr<Statistics> statistics_;
 };
 
-Result<RegionResponse> Register(Call& /*call*/, const RegionRequest& /*request*/) {
-  return NoSharedMemory();
-}
-
-// Stock tools list and unregister all regions even when they use none.
-Result<RegionResponse> NoRegions(Call& /*call*/, const RegionRequest& request) {
-  if (request.name().empty()) return RegionResponse();
-  return NotFound("there is no region ", Quote(request.name()), ": ", NoSharedMemory().message());
-}
-
 void Add(double micros, inference::StatisticDuration* total) {
   total->set_count(total->count() + 1);
   total->set_ns(total->ns() + static_cast<uint64_t>(std::max(micros, 0.0) * 1e3));
@@ -270,15 +255,15 @@ inference::ModelStatistics Statistics::Of(const Model& model) {
 
 std::vector<Method> Methods() {
   const auto statistics = std::make_shared<Statistics>();
-  const auto refuse = Make<Immediate<RegionRequest, Register>>;
-  const auto no_regions = Make<Immediate<RegionRequest, NoRegions>>;
   std::vector<Method> methods = {
       {.path = "/inference.GRPCInferenceService/ServerLive",
        .make_handler = Make<Immediate<inference::ServerLiveRequest, ServerLive>>,
-       .while_draining = true},
+       .while_draining = true,
+       .is_probe = true},
       {.path = "/inference.GRPCInferenceService/ServerReady",
        .make_handler = Make<Immediate<inference::ServerReadyRequest, ServerReady>>,
-       .while_draining = true},
+       .while_draining = true,
+       .is_probe = true},
       {.path = "/inference.GRPCInferenceService/ModelReady",
        .make_handler = Make<Immediate<ModelRequest, ModelReady>>,
        .while_draining = true},
@@ -289,13 +274,8 @@ std::vector<Method> Methods() {
       {"/inference.GRPCInferenceService/ModelConfig", Make<Immediate<ModelRequest, ModelConfig>>},
       {"/inference.GRPCInferenceService/ModelStatistics", MakeWith<StatisticsHandler>(statistics)},
       {"/inference.GRPCInferenceService/RepositoryIndex",
-       Make<Immediate<inference::RepositoryIndexRequest, RepositoryIndex>>},
-      {"/inference.GRPCInferenceService/SystemSharedMemoryRegister", refuse},
-      {"/inference.GRPCInferenceService/SystemSharedMemoryStatus", no_regions},
-      {"/inference.GRPCInferenceService/SystemSharedMemoryUnregister", no_regions},
-      {"/inference.GRPCInferenceService/CudaSharedMemoryRegister", refuse},
-      {"/inference.GRPCInferenceService/CudaSharedMemoryStatus", no_regions},
-      {"/inference.GRPCInferenceService/CudaSharedMemoryUnregister", no_regions}};
+       Make<Immediate<inference::RepositoryIndexRequest, RepositoryIndex>>}};
+  std::ranges::move(SharedMemoryMethods(), std::back_inserter(methods));
   std::ranges::move(InferMethods(statistics), std::back_inserter(methods));
   return methods;
 }

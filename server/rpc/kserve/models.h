@@ -38,12 +38,6 @@ struct Datatype {
 const Datatype& DatatypeOf(DType dtype);
 Result<DType> ParseDatatype(std::string_view name);
 
-inline Status NoSharedMemory() {
-  return Unimplemented(
-      "this server does not support shared memory; send tensors in the request, or keep them "
-      "resident");
-}
-
 // Safe to call from any thread.
 class Statistics {
  public:
@@ -62,5 +56,6 @@ auto MakeWith(const std::shared_ptr<Statistics>& statistics) {
 }
 
 std::vector<Method> InferMethods(const std::shared_ptr<Statistics>& statistics);
+std::vector<Method> SharedMemoryMethods();
 
 }  // namespace kernelserve::rpc::kserve

@@ -37,11 +37,42 @@ Result<T> As(AttrType type, const std::string& name, const AttrValue& value) {
   return std::get<T>(typed);
 }
 
-// Ignoring one, such as `classification`, would give an answer that was not asked for.
-Status CheckNoParameters(const Parameters& parameters) {
-  if (parameters.contains("shared_memory_region")) return NoSharedMemory();
-  if (parameters.empty()) return {};
-  return InvalidArgument("the parameter ", Quote(parameters.begin()->first), " is not supported");
+Status ReadRangeParameter(const std::string& name, const InferParameter& parameter,
+                          engine::RegionRange& range) {
+  KS_ASSIGN_OR_RETURN(const AttrValue value, ValueOf(parameter));
+  if (name == kSharedRegion) {
+    KS_ASSIGN_OR_RETURN(range.region, As<std::string>(AttrType::kString, name, value));
+    return {};
+  }
+  // Ignoring one, such as `classification`, would give an answer that was not asked for.
+  if (name != kSharedOffset && name != kSharedBytes) return InvalidArgument("it is not supported");
+  KS_ASSIGN_OR_RETURN(const int64_t number, As<int64_t>(AttrType::kInt, name, value));
+  if (number < 0) return InvalidArgument("it is negative");
+  (name == kSharedOffset ? range.offset : range.bytes.emplace()) = number;
+  return {};
+}
+
+// A tensor has parameters only to place it in shared memory.
+Result<engine::RegionRange> ReadRange(const Parameters& parameters) {
+  engine::RegionRange range;
+  for (const auto& [name, parameter] : parameters) {
+    KS_RETURN_IF_ERROR(
+        ReadRangeParameter(name, parameter, range).WithContext("parameter " + Quote(name)));
+  }
+  if (parameters.contains(kSharedRegion)) return range;
+  return InvalidArgument("it has a place in shared memory, but no ", kSharedRegion);
+}
+
+Result<engine::Input> ReadShared(const InferTensor& tensor, const TensorSpec& spec) {
+  KS_ASSIGN_OR_RETURN(const engine::RegionRange range, ReadRange(tensor.parameters()));
+  if (tensor.contents().ByteSizeLong() > 0) {
+    return InvalidArgument("it has contents, but is in shared memory");
+  }
+  if (range.bytes && std::cmp_less(*range.bytes, spec.bytes())) {
+    return InvalidArgument(spec, " takes ", spec.bytes(), " bytes, but its ", kSharedBytes, " is ",
+                           *range.bytes);
+  }
+  return engine::SharedTensor{spec, range.region, range.offset};
 }
 
 template <typename Element, typename Values>
@@ -118,18 +149,16 @@ class Translator {
   }
 
   Status AddTensors(const inference::ModelInferRequest& request, std::vector<wire::Payload> raw) {
+    const auto in_message = [](const InferTensor& tensor) { return tensor.parameters().empty(); };
+    const int64_t slots = std::ranges::count_if(request.inputs(), in_message);
+    if (!raw.empty() && std::ssize(raw) != slots) {
+      return InvalidArgument("the request has ", slots, " inputs without parameters, but ",
+                             raw.size(), " raw_input_contents");
+    }
+    size_t slot = 0;
     for (const InferTensor& tensor : request.inputs()) {
-      KS_RETURN_IF_ERROR(
-          CheckNoParameters(tensor.parameters()).WithContext("input " + Quote(tensor.name())));
-    }
-    if (!raw.empty() && std::ssize(raw) != request.inputs_size()) {
-      return InvalidArgument("the request has ", request.inputs_size(), " inputs, but ", raw.size(),
-                             " raw_input_contents");
-    }
-    for (int i = 0; i < request.inputs_size(); ++i) {
-      const InferTensor& tensor = request.inputs(i);
-      KS_RETURN_IF_ERROR(AddTensor(tensor, raw.empty() ? nullptr : &raw[i])
-                             .WithContext("input " + Quote(tensor.name())));
+      wire::Payload* const bytes = !raw.empty() && in_message(tensor) ? &raw[slot++] : nullptr;
+      KS_RETURN_IF_ERROR(AddTensor(tensor, bytes).WithContext("input " + Quote(tensor.name())));
     }
     return {};
   }
@@ -138,6 +167,10 @@ class Translator {
     KS_ASSIGN_OR_RETURN(const DType dtype, ParseDatatype(tensor.datatype()));
     const TensorSpec spec = {dtype, {tensor.shape().begin(), tensor.shape().end()}};
     KS_RETURN_IF_ERROR(spec.Validate());
+    if (!tensor.parameters().empty()) {
+      KS_ASSIGN_OR_RETURN(engine::Input shared, ReadShared(tensor, spec));
+      return AddInput(tensor.name(), std::move(shared));
+    }
     std::vector<engine::HostBytes>& payloads = inference_.run.payloads;
     KS_RETURN_IF_ERROR(
         AddInput(tensor.name(), engine::InlineInput{spec, static_cast<uint32_t>(payloads.size())}));
@@ -153,19 +186,23 @@ class Translator {
 
   Status AddParameter(const std::string& name, const InferParameter& parameter) {
     KS_ASSIGN_OR_RETURN(AttrValue value, ValueOf(parameter));
-    if (name == "priority" || name.starts_with("triton_")) return {};
-    if (name == "timeout") {
-      KS_ASSIGN_OR_RETURN(const int64_t micros, As<int64_t>(AttrType::kInt, name, value));
-      return SetTimeout(micros);
+    if (name.starts_with("triton_")) return {};
+    if (name == "timeout" || name == "priority") {
+      KS_ASSIGN_OR_RETURN(const int64_t number, As<int64_t>(AttrType::kInt, name, value));
+      if (number < 0) return InvalidArgument("it is negative");
+      name == "timeout" ? SetTimeout(number) : SetPriority(number);
+      return {};
     }
     if (name.starts_with(kResident)) {
       KS_ASSIGN_OR_RETURN(std::string handle, As<std::string>(AttrType::kString, name, value));
       return AddInput(name.substr(kResident.size()), engine::ResidentInput{std::move(handle)});
     }
-    if (name == "kernel" || name == "resident_prefix") {
+    if (name == "kernel" || name == "space" || name == "resident_prefix") {
       KS_ASSIGN_OR_RETURN(std::string text, As<std::string>(AttrType::kString, name, value));
       if (name == "kernel") {
         step_.kernel = std::move(text);
+      } else if (name == "space") {
+        KS_ASSIGN_OR_RETURN(step_.tune, engine::ParseSpace(text));
       } else {
         prefix_ = std::move(text);
       }
@@ -179,14 +216,18 @@ class Translator {
     return {};
   }
 
-  Status SetTimeout(int64_t micros) {
-    if (micros < 0) return InvalidArgument("it is negative");
+  // As in Triton, 1 is the highest and 0 the default.
+  void SetPriority(int64_t level) {
+    if (level == 1) caller_.priority = engine::Priority::kHigh;
+    if (level > 2) caller_.priority = engine::Priority::kLow;
+  }
+
+  void SetTimeout(int64_t micros) {
     const std::chrono::microseconds timeout(micros);
     // Zero means none, and a huge one would overflow the clock.
     if (micros > 0 && timeout < std::chrono::years(1)) {
       caller_.deadline = std::min(caller_.deadline, caller_.arrival + timeout);
     }
-    return {};
   }
 
   Status AddPrefixed() {
@@ -213,9 +254,13 @@ class Translator {
           {name, kept_.erase(name) > 0 ? engine::Delivery::kResident : engine::Delivery::kInline});
     };
     for (const auto& output : request.outputs()) {
-      KS_RETURN_IF_ERROR(
-          CheckNoParameters(output.parameters()).WithContext("output " + Quote(output.name())));
-      add(output.name());
+      if (output.parameters().empty()) {
+        add(output.name());
+        continue;
+      }
+      const Result<engine::RegionRange> range = ReadRange(output.parameters());
+      KS_RETURN_IF_ERROR(range.status().WithContext("output " + Quote(output.name())));
+      step_.outputs.push_back({output.name(), engine::Delivery::kShared, *range});
     }
     for (const OutputDef& def : op_.outputs) {
       if (request.outputs().empty() && !def.on_request) add(def.name);

@@ -24,8 +24,12 @@ class FakeEvent final : public Event {
   }
   Result<double> MicrosSince(const Event& start) override {
     KS_RETURN_IF_ERROR(device_.Check());
-    return real_->MicrosSince(Real(start));
+    if (simulated_micros == 0) return real_->MicrosSince(Real(start));
+    return static_cast<double>(simulated_micros -
+                               static_cast<const FakeEvent&>(start).simulated_micros);
   }
+
+  int64_t simulated_micros = 0;
 
  private:
   const FakeDevice& device_;
@@ -52,7 +56,10 @@ class FakeStream final : public Stream {
   Status FillRandom(void* device, DType dtype, int64_t elements, const RandomFill& fill) override {
     return Checked(real_->FillRandom(device, dtype, elements, fill));
   }
-  Status Record(Event& event) override { return Checked(real_->Record(FakeEvent::Real(event))); }
+  Status Record(Event& event) override {
+    static_cast<FakeEvent&>(event).simulated_micros = device_.simulated_micros;
+    return Checked(real_->Record(FakeEvent::Real(event)));
+  }
   Status WaitFor(Event& event) override { return Checked(real_->WaitFor(FakeEvent::Real(event))); }
   Status Synchronize() override { return Checked(real_->Synchronize()); }
   void* native() override { return real_->native(); }
@@ -87,6 +94,27 @@ Result<Memory> FakeDevice::AllocatePinned(int64_t bytes) {
   KS_ASSIGN_OR_RETURN(Memory memory, cpu_->Allocate(bytes));
   std::memset(memory.get(), kStaleByte, bytes);
   return memory;
+}
+
+Result<Memory> FakeDevice::Pin(void* host, int64_t /*bytes*/) { return Attach(host); }
+
+Result<ForeignMemory> FakeDevice::OpenIpcHandle(std::string_view handle) {
+  for (size_t i = 0; i < exported_.size(); ++i) {
+    if (handle == StrCat("handle ", i)) {
+      return ForeignMemory{Attach(exported_[i].data()), std::ssize(exported_[i])};
+    }
+  }
+  return InvalidArgument("the handle names no allocation");
+}
+
+std::string FakeDevice::Export(std::span<std::byte> memory) {
+  exported_.push_back(memory);
+  return StrCat("handle ", exported_.size() - 1);
+}
+
+Memory FakeDevice::Attach(void* data) {
+  ++attachments;
+  return {data, [this](void*) { --attachments; }};
 }
 
 Result<std::unique_ptr<Stream>> FakeDevice::CreateStream() {

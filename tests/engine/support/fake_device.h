@@ -3,6 +3,8 @@
 
 #include <atomic>
 #include <memory>
+#include <span>
+#include <vector>
 
 #include "kernels/core/device.h"
 
@@ -19,8 +21,14 @@ class FakeDevice final : public Device {
   Result<int64_t> FreeBytes() override { return info_.memory_bytes; }
   Result<Memory> Allocate(int64_t bytes) override;
   Result<Memory> AllocatePinned(int64_t bytes) override;
+  Result<Memory> Pin(void* host, int64_t bytes) override;
+  // Takes what Export gives.
+  Result<ForeignMemory> OpenIpcHandle(std::string_view handle) override;
   Result<std::unique_ptr<Stream>> CreateStream() override;
   Result<std::unique_ptr<Event>> CreateEvent() override;
+
+  // A handle for the test's own memory, as if another process had allocated it on the device.
+  std::string Export(std::span<std::byte> memory);
 
   // INTERNAL once `faulted` is set, as every call on a GPU is.
   Status Check() const { return faulted ? Internal("illegal memory access") : Status(); }
@@ -31,9 +39,15 @@ class FakeDevice final : public Device {
 
   std::atomic<int64_t> allocated_bytes = 0;
   std::atomic<int64_t> peak_bytes = 0;
-  std::atomic<int> creations = 0;  // Of device memory, pinned memory, streams and events.
+  std::atomic<int> creations = 0;    // Of device memory, pinned memory, streams and events.
+  std::atomic<int> attachments = 0;  // Pins and IPC handles that are open.
+  // Once it is above 0, events read this clock, which only kernels advance.
+  std::atomic<int64_t> simulated_micros = 0;
 
  private:
+  Memory Attach(void* data);
+
+  std::vector<std::span<std::byte>> exported_;
   std::unique_ptr<Device> cpu_;
   DeviceInfo info_;
 };

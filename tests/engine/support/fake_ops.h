@@ -25,7 +25,7 @@ class FakeOps {
  public:
   explicit FakeOps(FakeDevice& device);
 
-  const Registry& registry() const { return registry_; }
+  Registry& registry() { return registry_; }
 
   // Lets held kernels go on, now and from now on.
   void Open() {

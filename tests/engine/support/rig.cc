@@ -92,7 +92,10 @@ Rig::~Rig() {
   engine_.reset();
 }
 
-engine::Caller Rig::caller() { return {Must(store().FindSession(session))}; }
+engine::Caller Rig::caller() {
+  return {.session = Must(store().FindSession(session, identity)),
+          .sharing = engine::Sharing::kAny};
+}
 
 engine::Caller Rig::cancellable() {
   engine::Caller who = caller();

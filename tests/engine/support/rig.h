@@ -72,7 +72,7 @@ class Rig {
   engine::TensorStore& store() { return engine_->store(); }
   engine::Usage usage() { return engine_->usage(); }
 
-  // In `session`.
+  // In `session` of `identity`, and allowed to share memory.
   engine::Caller caller();
   // The same, with a flag for Engine::Cancel.
   engine::Caller cancellable();
@@ -100,6 +100,7 @@ class Rig {
   std::shared_ptr<FakeDevice> device = std::make_shared<FakeDevice>();
   FakeOps ops{*device};
   std::string session;  // The default one when empty.
+  std::string identity;
 
  private:
   std::atomic<engine::Clock::time_point> now_ = engine::Clock::time_point();

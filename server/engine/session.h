@@ -1,0 +1,53 @@
+// What a session holds. Only TensorStore's own sources include this.
+#pragma once
+
+#include <map>
+#include <memory>
+#include <set>
+#include <string>
+#include <utility>
+
+#include "server/engine/tensor_store.h"
+
+namespace kernelserve::engine {
+
+// Shared by the sessions of one identity.
+struct Quota {
+  Budget bytes;
+  Budget tensors;
+  Budget sessions;
+};
+
+// All but the quota is guarded by the store's mutex.
+class Session {
+ public:
+  Session(std::string owner, std::shared_ptr<Quota> shared_quota, double idle_seconds,
+          Clock::time_point now)
+      : identity(std::move(owner)),
+        quota(std::move(shared_quota)),
+        idle_limit(FromSeconds(idle_seconds)),
+        last_use(now) {}
+
+  // For whoever is short of quota.
+  const char* quota_holder() const { return identity.empty() ? "the session" : "this identity"; }
+
+  void End() {
+    ended = true;
+    slot = {};
+    tensors.clear();
+    unsealed.clear();
+    regions.clear();
+  }
+
+  const std::string identity;
+  const std::shared_ptr<Quota> quota;
+  Reservation slot;
+  Clock::duration idle_limit;
+  Clock::time_point last_use;
+  bool ended = false;
+  std::map<std::string, std::shared_ptr<Tensor>, std::less<>> tensors;
+  std::set<std::string, std::less<>> unsealed;
+  std::map<std::string, std::shared_ptr<Region>, std::less<>> regions;
+};
+
+}  // namespace kernelserve::engine

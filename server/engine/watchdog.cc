@@ -1,0 +1,81 @@
+#include "server/engine/watchdog.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+#include <vector>
+
+#include "server/engine/periodic.h"
+
+namespace kernelserve::engine {
+namespace {
+
+constexpr auto kInterval = std::chrono::milliseconds(100);
+// A longer gap between looks means that the whole process was paused, and the jobs with it.
+constexpr double kLongestGapSeconds = 0.5;
+// An estimate cannot see values, such as one long sequence among many short ones, and can be a
+// hundred times too low. Restarting the server for a slow request is worse than finding a hang
+// late.
+constexpr double kEstimateMargin = 200;
+
+}  // namespace
+
+Watchdog::Watch::Watch(Watchdog& watchdog, const Job& job) : watchdog_(watchdog) {
+  const std::scoped_lock lock(watchdog_.mutex_);
+  Watched watched = {&job};
+  for (Watched& other : watchdog_.running_) {
+    other.longest_beside = std::max(other.longest_beside, job.estimated_seconds());
+    watched.longest_beside = std::max(watched.longest_beside, other.job->estimated_seconds());
+  }
+  position_ = watchdog_.running_.insert(watchdog_.running_.end(), watched);
+}
+
+Watchdog::Watch::~Watch() {
+  const std::scoped_lock lock(watchdog_.mutex_);
+  watchdog_.running_.erase(position_);
+}
+
+Watchdog::Watchdog(double grace_seconds, std::function<void(const Status&)> on_hang)
+    : grace_seconds_(grace_seconds), on_hang_(std::move(on_hang)) {
+  if (grace_seconds > 0) thread_ = Periodically(kInterval, [this] { Look(); });
+}
+
+std::string Watchdog::DescribeRunning() const {
+  std::string text;
+  const std::scoped_lock lock(mutex_);
+  for (const Watched& watched : running_) {
+    text += (text.empty() ? "" : " | ") + watched.job->Describe();
+  }
+  return text;
+}
+
+void Watchdog::Look() {
+  const Clock::time_point now = Clock::now();
+  const double gap = ToMicros(now - std::exchange(last_look_, now)) * 1e-6;
+  if (hang_.ok()) {
+    hang_ = FindHung(std::min(gap, kLongestGapSeconds));
+    if (hang_.ok()) return;
+    on_hang_(hang_);
+  }
+  std::vector<Job::GiveUp> callers;
+  {
+    const std::scoped_lock lock(mutex_);
+    for (const Watched& watched : running_) callers.push_back(watched.job->give_up());
+  }
+  for (const Job::GiveUp& give_up : callers) give_up(hang_.WithContext("the device failed"));
+}
+
+Status Watchdog::FindHung(double passed_seconds) {
+  const std::scoped_lock lock(mutex_);
+  for (Watched& watched : running_) {
+    watched.seconds += passed_seconds;
+    const double expected = watched.job->estimated_seconds() + watched.longest_beside;
+    if (watched.seconds > grace_seconds_ + (kEstimateMargin * expected)) {
+      return Internal("a request has not ended after ", std::round(watched.seconds * 10) / 10,
+                      " seconds, so the watchdog takes it for hung");
+    }
+  }
+  return {};
+}
+
+}  // namespace kernelserve::engine

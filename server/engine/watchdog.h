@@ -1,0 +1,59 @@
+// Knows which jobs are on the device, and notices one that will never end.
+#pragma once
+
+#include <functional>
+#include <list>
+#include <mutex>
+#include <string>
+#include <thread>
+
+#include "server/engine/job.h"
+
+namespace kernelserve::engine {
+
+// Safe to call from any thread.
+class Watchdog {
+ private:
+  struct Watched {
+    const Job* job = nullptr;
+    double seconds = 0;         // Since it started.
+    double longest_beside = 0;  // The largest estimate that has shared the device with it.
+  };
+
+ public:
+  // Lasts for as long as the job runs.
+  class Watch {
+   public:
+    Watch(Watchdog& watchdog, const Job& job);
+    Watch(const Watch&) = delete;
+    Watch& operator=(const Watch&) = delete;
+    ~Watch();
+
+   private:
+    Watchdog& watchdog_;
+    std::list<Watched>::iterator position_;
+  };
+
+  // `on_hang` is called at most once, on the watchdog's thread. After it, every running job's
+  // caller is answered. With `grace_seconds` of 0, nothing counts as hung.
+  Watchdog(double grace_seconds, std::function<void(const Status&)> on_hang);
+
+  // The operators and shapes of everything that runs. A fault shows on every stream, so any of
+  // them may have caused it.
+  std::string DescribeRunning() const;
+
+ private:
+  void Look();
+  Status FindHung(double passed_seconds);
+
+  const double grace_seconds_;
+  const std::function<void(const Status&)> on_hang_;
+  Clock::time_point last_look_ = Clock::now();
+  Status hang_;
+
+  mutable std::mutex mutex_;
+  std::list<Watched> running_;
+  std::jthread thread_;
+};
+
+}  // namespace kernelserve::engine

@@ -1,0 +1,64 @@
+#include "server/rpc/gate.h"
+
+#include <grpc/grpc_security_constants.h>
+#include <grpcpp/security/auth_context.h>
+#include <grpcpp/server_context.h>
+
+namespace kernelserve::rpc {
+namespace {
+
+// No token's name or certificate's URI or DNS name has a space.
+constexpr const char* kSocketIdentity = "local socket";
+
+Result<std::string> NameInCertificate(const grpc::ServerContext& context) {
+  const std::shared_ptr<const grpc::AuthContext> facts = context.auth_context();
+  for (const char* property :
+       {GRPC_PEER_URI_PROPERTY_NAME, GRPC_PEER_DNS_PROPERTY_NAME, GRPC_X509_CN_PROPERTY_NAME}) {
+    if (facts == nullptr) break;
+    for (const grpc::string_ref& name : facts->FindPropertyValues(property)) {
+      if (!name.empty()) return std::string(name.data(), name.size());
+    }
+  }
+  return Unauthenticated("the client's certificate has no URI, DNS or common name");
+}
+
+}  // namespace
+
+std::string_view Header(const grpc::ServerContext& context, const char* key) {
+  const auto& metadata = context.client_metadata();
+  const auto found = metadata.lower_bound(key);
+  if (found == metadata.end() || found->first != key) return {};
+  return {found->second.data(), found->second.size()};
+}
+
+Result<Gate> Gate::Create(const RpcOptions& options) {
+  using enum engine::Sharing;
+  constexpr unsigned kOthersBits = 077;
+  Gate gate;
+  if (!options.security.tokens.empty()) {
+    KS_ASSIGN_OR_RETURN(gate.tokens_, Tokens::Load(options.security.tokens));
+  }
+  gate.checks_certificates_ = !options.security.tls_client_ca.empty();
+  gate.on_network_ = options.share_over_network ? kAny : kNone;
+  gate.on_socket_ =
+      options.share_over_network || (options.socket_mode & kOthersBits) == 0 ? kAny : kProven;
+  return gate;
+}
+
+Status Gate::Admit(const grpc::ServerContext& context, Peer& peer) const {
+  const bool on_socket = peer.address.starts_with("unix");
+  if (tokens_) {
+    KS_ASSIGN_OR_RETURN(peer.identity, tokens_->Identify(Header(context, "authorization")));
+  } else if (checks_certificates_) {
+    KS_ASSIGN_OR_RETURN(peer.identity, on_socket ? Result<std::string>(kSocketIdentity)
+                                                 : NameInCertificate(context));
+  }
+  peer.sharing = on_socket ? on_socket_ : on_network_;
+  return {};
+}
+
+Status Gate::CheckAgain(const grpc::ServerContext& context) const {
+  return tokens_ ? tokens_->Identify(Header(context, "authorization")).status() : Status();
+}
+
+}  // namespace kernelserve::rpc

@@ -1,0 +1,49 @@
+// Who a caller is, and what its connection allows.
+#pragma once
+
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "server/engine/request.h"
+#include "server/rpc/options.h"
+#include "server/rpc/tokens.h"
+
+namespace grpc {
+class ServerContext;
+}  // namespace grpc
+
+namespace kernelserve::rpc {
+
+struct Peer {
+  std::string address = {};   // "ipv4:10.0.0.7:41234" or "unix:".
+  std::string identity = {};  // Empty without authentication.
+  engine::Sharing sharing = engine::Sharing::kNone;
+};
+
+// The first value of a call's metadata key; empty if there is none.
+std::string_view Header(const grpc::ServerContext& context, const char* key);
+
+// Safe to call from any thread.
+class Gate {
+ public:
+  static Result<Gate> Create(const RpcOptions& options);
+
+  // Fills in the rest of a peer whose address is set. UNAUTHENTICATED for one that may not enter.
+  Status Admit(const grpc::ServerContext& context, Peer& peer) const;
+  // Whether the token of an admitted call is still in force.
+  Status CheckAgain(const grpc::ServerContext& context) const;
+
+  // Only one thread may call it.
+  Status ReloadTokens() { return tokens_ ? tokens_->Reload() : Status(); }
+
+ private:
+  Gate() = default;
+
+  std::unique_ptr<Tokens> tokens_;
+  bool checks_certificates_ = false;
+  engine::Sharing on_socket_ = engine::Sharing::kNone;
+  engine::Sharing on_network_ = engine::Sharing::kNone;
+};
+
+}  // namespace kernelserve::rpc

@@ -1,0 +1,124 @@
+#include "server/rpc/tokens.h"
+
+#include <fcntl.h>
+#include <openssl/sha.h>
+#include <strings.h>
+#include <sys/stat.h>
+
+#include <algorithm>
+#include <sstream>
+
+#include "server/engine/file_descriptor.h"
+
+namespace kernelserve::rpc {
+namespace {
+
+constexpr size_t kMaxFileBytes = size_t{4} << 20;
+constexpr size_t kMaxNameBytes = 128;
+constexpr size_t kMinTokenBytes = 16;
+constexpr size_t kMaxTokenBytes = 1024;
+
+bool IsNameCharacter(char c) {
+  return std::isalnum(static_cast<unsigned char>(c)) != 0 ||
+         std::string_view("._@:/-").find(c) != std::string_view::npos;
+}
+
+Status CheckLine(std::string_view name, std::string_view token, std::string_view more) {
+  if (token.empty() || !more.empty()) return InvalidArgument("expected NAME TOKEN");
+  if (name.size() > kMaxNameBytes || !std::ranges::all_of(name, IsNameCharacter)) {
+    return InvalidArgument("a name is up to ", kMaxNameBytes, " letters, digits and ._@:/-");
+  }
+  if (token.size() < kMinTokenBytes || token.size() > kMaxTokenBytes ||
+      !std::ranges::all_of(token, [](char c) { return c > ' ' && c <= '~'; })) {
+    return InvalidArgument("a token is ", kMinTokenBytes, " to ", kMaxTokenBytes,
+                           " printable ASCII characters");
+  }
+  return {};
+}
+
+}  // namespace
+
+Result<std::string> ReadSmallFile(std::string_view what, const std::string& path) {
+  const auto failure = [&](const std::string& reason) {
+    return InvalidArgument("cannot read ", what, " ", Quote(path), ": ", reason);
+  };
+  // It is read again while serving, which a pipe could not bear.
+  const engine::FileDescriptor file(open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC));
+  struct stat facts = {};
+  if (!file.valid() || fstat(file.get(), &facts) != 0) return failure(engine::LastError());
+  if (!S_ISREG(facts.st_mode)) return failure("it is not a regular file");
+  std::string text;
+  std::array<char, 4096> block = {};
+  while (text.size() <= kMaxFileBytes) {
+    const ssize_t bytes = read(file.get(), block.data(), block.size());
+    if (bytes < 0) return failure(engine::LastError());
+    if (bytes == 0) return text;
+    text.append(block.data(), bytes);
+  }
+  return failure(StrCat("it has over ", kMaxFileBytes, " bytes"));
+}
+
+Result<std::unique_ptr<Tokens>> Tokens::Load(const std::string& path) {
+  std::unique_ptr<Tokens> tokens(new Tokens(path));
+  KS_RETURN_IF_ERROR(tokens->Reload());
+  return tokens;
+}
+
+Result<std::string> Tokens::Identify(std::string_view header) const {
+  constexpr std::string_view kScheme = "bearer ";
+  if (header.size() <= kScheme.size() ||
+      strncasecmp(std::string(header.substr(0, kScheme.size())).c_str(), "bearer ",
+                  kScheme.size()) != 0) {
+    return Unauthenticated(
+        "this server needs a token; send \"authorization: Bearer TOKEN\", or set "
+        "KERNELSERVE_TOKEN");
+  }
+  const Digest digest = Hash(header.substr(kScheme.size()));
+  const std::scoped_lock lock(mutex_);
+  const auto found = names_.find(digest);
+  if (found != names_.end()) return found->second;
+  return Unauthenticated("the bearer token is not one that this server accepts");
+}
+
+Status Tokens::Reload() {
+  KS_ASSIGN_OR_RETURN(const std::string text, ReadSmallFile("the tokens file", path_));
+  const Digest digest = Hash(text);
+  if (digest == loaded_text_) return {};
+  Result<Names> names = Parse(text);
+  if (!names.ok()) return names.status().WithContext("the tokens file " + Quote(path_));
+  loaded_text_ = digest;
+  const std::scoped_lock lock(mutex_);
+  names_ = *std::move(names);
+  return {};
+}
+
+Tokens::Digest Tokens::Hash(std::string_view text) {
+  Digest digest = {};
+  SHA256(reinterpret_cast<const unsigned char*>(text.data()), text.size(), digest.data());
+  return digest;
+}
+
+Result<Tokens::Names> Tokens::Parse(const std::string& text) {
+  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
+  std::istringstream lines(
+      text.substr(text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0));
+  Names names;
+  int number = 0;
+  for (std::string line; std::getline(lines, line);) {
+    ++number;
+    std::string name;
+    std::string token;
+    std::string more;
+    std::istringstream(line) >> name >> token >> more;
+    if (name.empty() || name.starts_with('#')) continue;
+    KS_RETURN_IF_ERROR(CheckLine(name, token, more).WithContext(StrCat("line ", number)));
+    if (names.try_emplace(Hash(token), name).first->second != name) {
+      return InvalidArgument("line ", number, ": another name has the same token");
+    }
+  }
+  // A file that is being rewritten looks like this for a moment. A comment makes it deliberate.
+  if (text.empty()) return InvalidArgument("it is empty; expected lines of NAME TOKEN");
+  return names;
+}
+
+}  // namespace kernelserve::rpc
