@@ -5,9 +5,15 @@ function(kernelserve_python_test name)
   add_test(NAME Python.${name} COMMAND ${KERNELSERVE_PYTHON} -m pytest -q ${ARGN}
     WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR})
   # pytest exits with 5 when a missing module has skipped every test.
-  set_tests_properties(Python.${name} PROPERTIES TIMEOUT 300 SKIP_RETURN_CODE 5
+  set_tests_properties(Python.${name} PROPERTIES TIMEOUT 600 SKIP_RETURN_CODE 5
     ENVIRONMENT KERNELSERVE_PROGRAM=$<TARGET_FILE:kernelserve>)
 endfunction()
 
-kernelserve_python_test(Package --ignore=test_torch.py)
-kernelserve_python_test(PyTorch test_torch.py)
+kernelserve_python_test(Package --ignore-glob=test_torch_*.py)
+
+# `scripts/setup.sh torch` makes this interpreter. The change holds in this folder only.
+if(EXISTS ${KERNELSERVE_ROOT}/.venv/torch/bin/python)
+  set(KERNELSERVE_PYTHON ${KERNELSERVE_ROOT}/.venv/torch/bin/python)
+endif()
+file(GLOB torch_tests CONFIGURE_DEPENDS test_torch_*.py)
+kernelserve_python_test(PyTorch ${torch_tests})

@@ -1,23 +1,28 @@
 import gc
 import os
 import socket
+import warnings
+from collections import defaultdict
 
 import pytest
 
 import kernelserve
-from support import Server
+from kernelserve import _wire
+from kernelserve._connection import Connection
+from proxy import Proxy
+from support import Server, needs
 
 
 @pytest.fixture(scope="session", autouse=True)
 def server(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("server")) as shared:
+    with Server(tmp_path_factory.mktemp("server"), socket=True) as shared:
         os.environ["KERNELSERVE_SERVER"] = shared.address
         yield shared
 
 
 @pytest.fixture
 def own_server(tmp_path):
-    with Server(tmp_path, "--device-bytes", "256MiB") as own:
+    with Server(tmp_path, "--device-bytes", "256MiB", socket=True) as own:
         yield own
 
 
@@ -25,6 +30,41 @@ def own_server(tmp_path):
 def ks(server):
     with kernelserve.connect(server.address, timeout=60, connections=3) as client:
         yield client
+
+
+@pytest.fixture
+def local(server):
+    """A client that may share memory, and fails where it would have to copy instead."""
+    with kernelserve.connect(server.local, timeout=60) as client, warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*could not share")
+        yield client
+
+
+@pytest.fixture
+def proxy(server):
+    with Proxy(server.address) as running:
+        yield running
+
+
+@pytest.fixture
+def sent(monkeypatch):
+    """The unary calls that any client makes: by method, each request without its payloads."""
+    requests, exchange = defaultdict(list), Connection.exchange
+
+    def spy(connection, name, request, scope):
+        if name != "Check":
+            requests[name].append(_wire.decode(f"{name}Request", request)[0])
+        return exchange(connection, name, request, scope)
+
+    monkeypatch.setattr(Connection, "exchange", spy)
+    return requests
+
+
+@pytest.fixture(params=["cpu", "cuda"])
+def device(request):
+    if request.param == "cuda" and not needs("torch").cuda.is_available():
+        pytest.skip("needs CUDA")
+    return request.param
 
 
 @pytest.fixture

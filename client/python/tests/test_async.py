@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import kernelserve
+from kernelserve._replicas import Replicas
 from support import MIB, assert_same, noise, normal
 
 
@@ -38,8 +39,9 @@ def test_calls_run_concurrently():
 
 
 @pytest.mark.parametrize("call", ["run", "numpy"])
-def test_cancelling_a_task_ends_its_call(own_server, monkeypatch, call):
-    ended, original = threading.Event(), kernelserve.Client._call
+@pytest.mark.parametrize("scheme", ["", "ipv4:"], ids=["link", "grpcio"])
+def test_cancelling_a_task_ends_its_call(own_server, monkeypatch, call, scheme):
+    ended, original = threading.Event(), Replicas.call
 
     def observed(*arguments, **keywords):
         try:
@@ -49,7 +51,7 @@ def test_cancelling_a_task_ends_its_call(own_server, monkeypatch, call):
             raise
 
     async def main():
-        ks = await kernelserve.connect_async(own_server.address)
+        ks = await kernelserve.connect_async(scheme + own_server.address)
         x = await ks.put(normal(2))
         with own_server.frozen():
             work = ks.run("add", {"a": x, "b": x}) if call == "run" else x.numpy()
@@ -59,5 +61,5 @@ def test_cancelling_a_task_ends_its_call(own_server, monkeypatch, call):
         assert (await x.numpy()).shape == (2,)
         await ks.close()
 
-    monkeypatch.setattr(kernelserve.Client, "_call", observed)
+    monkeypatch.setattr(Replicas, "call", observed)
     asyncio.run(main())

@@ -3,7 +3,7 @@ import pytest
 
 import kernelserve
 from blocks import NAMES, as_haiku, make_block, reference
-from kernelserve._weights import run_with_weights
+from kernelserve._weights import as_inputs
 from kernelserve.checkpoints import trimul_weights
 from support import assert_close, assert_same, normal
 
@@ -62,7 +62,7 @@ def test_weights_upload_once_and_follow_changes_and_restarts(own_server):
     x, weights = normal(4), {("b",): normal(4)}
 
     def handles_after_a_call():
-        assert_same(run_with_weights(ks, "add", {"a": x}, weights), x + weights["b",])
+        assert_same(ks.run("add", {"a": x, **as_inputs(ks, weights)})["out"], x + weights["b",])
         return [tensor.handle for tensor in ks.tensors()]
 
     with kernelserve.connect(own_server.address) as ks:

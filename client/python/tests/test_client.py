@@ -53,7 +53,7 @@ def test_steps_feed_each_other(ks):
         ("gem", {}, {}, "gem"),
         ("gemm", {"a": normal(2, 3), "b": normal(4, 5)}, {}, r"gemm: .*f32\[4,5\]"),
         ("add", {"a": normal(2), "b": normal(2)}, {"colour": 1}, "colour"),
-        ("add", {"a": normal(2), "b": normal(2)}, {"out_dtype": [1]}, "'out_dtype' is a list"),
+        ("add", {"a": normal(2), "b": normal(2)}, {"out_dtype": [1.5]}, "'out_dtype' is a list"),
         ("add", {"a": "text", "b": normal(2)}, {}, "add: input 'a' has dtype <U4"),
         ("add", {"a": np.ones(2, complex), "b": normal(2)}, {}, "complex128"),
         ("add", {"a": [[1], [1, 2]], "b": normal(2)}, {}, "'a' cannot be read as an array"),

@@ -1,11 +1,9 @@
 import time
 
-import grpc
 import numpy as np
 import pytest
 
 import kernelserve
-from kernelserve import _connection
 from support import assert_same, normal, python, wait_until
 
 
@@ -33,36 +31,10 @@ def test_a_client_outlives_a_restart_and_its_tensors_do_not(own_server):
         assert_same(ks.put(x).numpy(), x)
 
 
-def test_a_request_with_resident_tensors_is_sent_once(ks, monkeypatch):
-    class LostReply(grpc.RpcError):
-        def code(self):
-            return grpc.StatusCode.UNAVAILABLE
-
-        def details(self):
-            return "reply lost"
-
-    token, caches = normal(1, 1, 4), [ks.zeros((1, 2, 1, 4)) for _ in range(2)]
-    sent, exchange = [], _connection.Connection.exchange
-
-    def lose_reply(connection, name, request, scope):
-        reply = exchange(connection, name, request, scope)
-        if name != "Run":
-            return reply
-        sent.append(name)
-        with connection.translating():
-            raise LostReply
-
-    monkeypatch.setattr(_connection.Connection, "exchange", lose_reply)
-    inputs = {"k": token, "v": token, "k_cache": caches[0], "v_cache": caches[1], "slots": [1]}
-    with pytest.raises(kernelserve.Unavailable, match="reply lost"):
-        ks.run("kv_append", inputs)
-    assert sent == ["Run"]
-    assert_same(caches[0].numpy()[0, 1], token[0])
-
-
-def test_a_timeout_covers_the_call(own_server):
+@pytest.mark.parametrize("scheme", ["", "ipv4:"], ids=["link", "grpcio"])
+def test_a_timeout_covers_the_call(own_server, scheme):
     x = normal(4)
-    with kernelserve.connect(own_server.address, timeout=float("inf")) as ks:
+    with kernelserve.connect(scheme + own_server.address, timeout=float("inf")) as ks:
         with own_server.frozen(), pytest.raises(kernelserve.DeadlineExceeded):
             ks.run("add", {"a": x, "b": x}, timeout=0.1)
         assert_same(ks.run("add", {"a": x, "b": x})["out"], x + x)

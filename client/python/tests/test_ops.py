@@ -82,3 +82,31 @@ def test_flash_attn_varlen(causal):
     for rows, keys in [(slice(0, 2), slice(0, 5)), (slice(2, 5), slice(5, 9))]:
         sequence = (array.swapaxes(0, 1) for array in (q[rows], k[keys], v[keys]))
         assert_close(out[rows].swapaxes(0, 1), attention(*sequence, 0.1, causal))
+
+
+def test_addmm_glu_and_bmm_shared_a():
+    a, b, bias, y = normal(3, 5), normal(2, 5, 4), normal(4), normal(3, 4)
+    x = bias + a @ b[0]
+    assert_close(ops.addmm_glu(bias, a, b[0], y), x + x * y)
+    assert_close(ops.bmm_shared_a(a, b), np.stack([a @ matrix for matrix in b]))
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-4), (np.float16, 2**-10)])
+def test_ikbo_lce(ks, sent, dtype, tolerance):
+    shapes = [(3, 5), (3, 7), (4, 5, 6), (2, 7, 6)]
+    operands, index = [normal(*shape, dtype=dtype) for shape in shapes], [1, 0, 1, 1]
+    w_cand, w_user, e_cand, e_user = (array.astype(np.float64) for array in operands)
+    out = ops.ikbo_lce(*operands, index, timeout=60)
+    assert out.dtype == dtype and len(sent["Run"]) == 1
+    assert_close(out, w_cand @ e_cand + w_user @ e_user[index], tolerance)
+    assert_close(ops.ikbo_lce(*map(ks.put, operands), index, keep=True).numpy(), out, tolerance)
+    with pytest.raises(kernelserve.InvalidArgument, match="c_index"):
+        ops.ikbo_lce(*operands, [1, 0, 2, 1])
+
+
+def test_ikbo_fa():
+    q, k, v, index = normal(4, 3, 2, 16), normal(2, 6, 2, 16), normal(2, 6, 2, 16), [1, 1, 0, 1]
+    repeated = (array.swapaxes(1, 2) for array in (q, k[index], v[index]))
+    assert_close(ops.ikbo_fa(q, k, v, index).swapaxes(1, 2), attention(*repeated, 0.25, False))
+    with pytest.raises(kernelserve.InvalidArgument, match="kv_index"):
+        ops.ikbo_fa(q, k, v, [0, 0, 0, 2])

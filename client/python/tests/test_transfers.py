@@ -1,10 +1,11 @@
 import os
+from collections import Counter
 
 import numpy as np
 import pytest
 
 import kernelserve
-from kernelserve import _direct
+from kernelserve import _link
 from kernelserve._arrays import Source
 from kernelserve._connection import Connection
 from support import MIB, assert_same, noise, normal
@@ -36,26 +37,30 @@ def test_a_large_tensor_round_trips_with_progress(server, through_grpcio, scheme
     assert {report.total for report in reports} == {data.size}
 
 
-def test_a_download_renews_its_window(ks, through_grpcio, monkeypatch):
-    monkeypatch.setattr(_direct, "_RECEIVE_WINDOW", 100_003)
+def test_a_download_renews_its_window(through_grpcio, monkeypatch):
+    monkeypatch.setattr(_link, "_RECEIVE_WINDOW", 100_003)
     data = noise(4 * MIB + 1)
-    assert_same(ks.put(data).numpy(), data)
+    with kernelserve.connect() as ks:
+        for _ in range(2):
+            assert_same(ks.put(data).numpy(), data)
     assert "ReadTensor" not in through_grpcio
 
 
 def test_grpcio_finishes_a_broken_direct_transfer(ks, through_grpcio, monkeypatch):
+    uses = Counter()
+
     def breaking(method):
-        def wrapper(call, *arguments):
-            call.uses = getattr(call, "uses", 0) + 1
-            if call.uses == 3:
-                call.cancel()
-                call.close()
-            return method(call, *arguments)
+        def wrapper(link, *arguments, **keywords):
+            uses[link, link._stream] += 1
+            if uses[link, link._stream] == 3:
+                link.cancel()
+                link.close()
+            return method(link, *arguments, **keywords)
 
         return wrapper
 
     for name in ("send", "next_message_size"):
-        monkeypatch.setattr(_direct.DirectCall, name, breaking(getattr(_direct.DirectCall, name)))
+        monkeypatch.setattr(_link.Link, name, breaking(getattr(_link.Link, name)))
     data = noise(20 * MIB)
     assert_same(ks.put(data).numpy(), data)
     assert through_grpcio >= {"WriteTensor", "ReadTensor"}
@@ -68,7 +73,7 @@ def test_a_refused_transfer_has_the_servers_message(ks):
         tensor.numpy()
     source, sealed = Source.of(noise(40 * MIB), "x"), ks.zeros(40 * MIB, "u8")
     with pytest.raises(kernelserve.Error, match="sealed") as caught:
-        ks._mover.upload(source, sealed.handle, ks._session.scope(60))
+        ks._call(lambda replica, scope: replica.mover.upload(source, sealed.handle, scope))
     assert caught.value.code == "FAILED_PRECONDITION"
 
 
@@ -95,10 +100,10 @@ def test_an_interrupted_upload_leaves_nothing(no_cycle_collector):
         assert ks.tensors() == [], caught
 
 
-@pytest.mark.parametrize("size", [4, 4 * MIB], ids=["grpcio", "direct"])
-def test_a_stalled_or_late_transfer_fails(own_server, size):
-    with kernelserve.connect(own_server.address, stall_timeout=0.5) as ks:
-        tensor = ks.zeros(size, "u8")
+@pytest.mark.parametrize("scheme", ["", "ipv4:"], ids=["direct", "grpcio"])
+def test_a_stalled_or_late_transfer_fails(own_server, scheme):
+    with kernelserve.connect(scheme + own_server.address, stall_timeout=0.5) as ks:
+        tensor = ks.zeros(4 * MIB, "u8")
         with own_server.frozen():
             with pytest.raises(kernelserve.DeadlineExceeded, match="no progress"):
                 tensor.numpy()

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from kernelserve import checkpoints, ops
 from kernelserve._async import AsyncClient, AsyncResidentTensor, connect_async
-from kernelserve._client import Client, ResidentTensor
+from kernelserve._client import Client
 from kernelserve._default import connect, default_client
 from kernelserve._errors import (
     Cancelled,
@@ -20,11 +20,14 @@ from kernelserve._errors import (
     InvalidArgument,
     NotFound,
     ResourceExhausted,
+    Unauthenticated,
     Unavailable,
     Unimplemented,
 )
 from kernelserve._progress import Progress
-from kernelserve._steps import Result, Step, StepResult, Timing
+from kernelserve._shared import shared_array
+from kernelserve._steps import Launch, Result, Step, StepResult, Timing
+from kernelserve._tensor import ResidentTensor
 
 __version__ = "0.1.0"
 
@@ -36,6 +39,7 @@ __all__ = [
     "DeadlineExceeded",
     "Error",
     "InvalidArgument",
+    "Launch",
     "NotFound",
     "Progress",
     "ResidentTensor",
@@ -44,6 +48,7 @@ __all__ = [
     "Step",
     "StepResult",
     "Timing",
+    "Unauthenticated",
     "Unavailable",
     "Unimplemented",
     "checkpoints",
@@ -51,6 +56,7 @@ __all__ = [
     "connect_async",
     "default_client",
     "ops",
+    "shared_array",
 ]
 
 if not TYPE_CHECKING:

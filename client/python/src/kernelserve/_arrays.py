@@ -63,6 +63,8 @@ def _say_float64_once() -> None:
 
 
 def _wire_dtype(given: DType, wanted: object, what: str) -> DType:
+    if wanted is None and given in _dtypes.NAMES:
+        return given
     native = given.newbyteorder("<") if given.byteorder == ">" else given
     if native not in _dtypes.NAMES and given.name not in _STAND_INS:
         raise InvalidArgument(
@@ -105,8 +107,23 @@ class Source:
         return Source(array, _wire_dtype(array.dtype, dtype, what))
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        return self.array.shape
+
+    @property
     def nbytes(self) -> int:
         return self.array.size * self.dtype.itemsize
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether its memory holds just the bytes that travel."""
+        return self.array.dtype == self.dtype and self.array.flags.c_contiguous
+
+    def on_host(self) -> "Source":
+        return self
+
+    def overlaps(self, other: object) -> bool:
+        return isinstance(other, Source) and np.may_share_memory(self.array, other.array)
 
     def blocks(self, limit_bytes: int) -> Iterator[tuple[int, "Source"]]:
         """Consecutive pieces, each with the offset of its bytes."""
@@ -120,6 +137,18 @@ class Source:
         return np.ascontiguousarray(self.array, self.dtype).reshape(-1).view(np.uint8)
 
 
+def fill(out: Any, values: Any) -> None:
+    """Each is a NumPy array or a PyTorch tensor."""
+    if is_torch(out):
+        out.copy_(values if is_torch(values) else to_torch(values))
+    else:
+        out[...] = to_numpy(values, "the result")
+
+
 def spec(dtype: DType, shape: Iterable[int]) -> dict[str, Any]:
     """The fields of a TensorSpec."""
     return {"dtype": _dtypes.NUMBERS[dtype], "shape": list(shape)}
+
+
+def set_spec(target: Any, dtype: DType, shape: Iterable[int]) -> None:
+    target.dtype, target.shape[:] = _dtypes.NUMBERS[dtype], shape

@@ -6,11 +6,12 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from kernelserve._client import Client, ResidentTensor
-from kernelserve._connection import CANCELLATION, Cancellation
+from kernelserve import _cuda
+from kernelserve._client import Client
 from kernelserve._dtypes import Array
+from kernelserve._scope import CANCELLATION, Cancellation
 from kernelserve._steps import Result, Step
-from kernelserve._tensor import Resident
+from kernelserve._tensor import Resident, ResidentTensor
 
 T = TypeVar("T")
 
@@ -22,8 +23,14 @@ async def _offload(work: Callable[[], T]) -> T:
     cancellation = Cancellation()
     context = contextvars.copy_context()
     context.run(CANCELLATION.set, cancellation)
+    callers_stream = _cuda.current_stream()
+
+    def on_worker() -> T:
+        with callers_stream():
+            return work()
+
     try:
-        return await asyncio.wrap_future(_workers.submit(context.run, work))
+        return await asyncio.wrap_future(_workers.submit(context.run, on_worker))
     except asyncio.CancelledError:
         cancellation.cancel()
         raise
@@ -36,14 +43,17 @@ class AsyncResidentTensor(Resident):
         super().__init__(tensor.handle, tensor.dtype, tensor.shape)
         self._tensor = tensor
 
-    async def numpy(self, *, timeout: float | None = None) -> Array:
-        return await _offload(lambda: self._tensor.numpy(timeout=timeout))
+    async def numpy(self, *, out: Any = None, timeout: float | None = None) -> Array:
+        return await _offload(lambda: self._tensor.numpy(out=out, timeout=timeout))
 
     async def torch(self, device: Any = "cpu", *, timeout: float | None = None) -> Any:
         return await _offload(lambda: self._tensor.torch(device, timeout=timeout))
 
     async def release(self) -> None:
         await _offload(self._tensor.release)
+
+    def _blocking(self) -> ResidentTensor:
+        return self._tensor
 
 
 class AsyncClient:
@@ -55,6 +65,10 @@ class AsyncClient:
     @property
     def session(self) -> str:
         return self._client.session
+
+    @property
+    def replicas(self) -> dict[str, bool]:
+        return self._client.replicas
 
     async def close(self) -> None:
         await _offload(self._client.close)
@@ -72,12 +86,30 @@ class AsyncClient:
         /,
         *,
         timeout: float | None = None,
+        priority: str | None = None,
+        profile: bool = False,
+        traceparent: str | None = None,
         **options: Any,
     ) -> Result:
-        return await self.run_steps([Step(op, inputs, **options)], timeout=timeout)
+        steps = [Step(op, inputs, **options)]
+        return await self.run_steps(
+            steps, timeout=timeout, priority=priority, profile=profile, traceparent=traceparent
+        )
 
-    async def run_steps(self, steps: Sequence[Step], *, timeout: float | None = None) -> Result:
-        result = await _offload(lambda: self._client.run_steps(steps, timeout=timeout))
+    async def run_steps(
+        self,
+        steps: Sequence[Step],
+        *,
+        timeout: float | None = None,
+        priority: str | None = None,
+        profile: bool = False,
+        traceparent: str | None = None,
+    ) -> Result:
+        result = await _offload(
+            lambda: self._client.run_steps(
+                steps, timeout=timeout, priority=priority, profile=profile, traceparent=traceparent
+            )
+        )
         for step in result.steps:
             for name, value in step.items():
                 if isinstance(value, ResidentTensor):
@@ -85,9 +117,16 @@ class AsyncClient:
         return result
 
     async def put(
-        self, array: object, dtype: object = None, *, timeout: float | None = None
+        self,
+        array: object,
+        dtype: object = None,
+        *,
+        replicate: bool = False,
+        timeout: float | None = None,
     ) -> AsyncResidentTensor:
-        tensor = await _offload(lambda: self._client.put(array, dtype, timeout=timeout))
+        tensor = await _offload(
+            lambda: self._client.put(array, dtype, replicate=replicate, timeout=timeout)
+        )
         return AsyncResidentTensor(tensor)
 
     async def zeros(self, shape: int | Sequence[int], dtype: object = "f32") -> AsyncResidentTensor:
@@ -98,6 +137,9 @@ class AsyncClient:
 
     async def tensors(self) -> list[AsyncResidentTensor]:
         return [AsyncResidentTensor(tensor) for tensor in await _offload(self._client.tensors)]
+
+    async def unshare(self) -> None:
+        await _offload(self._client.unshare)
 
     async def info(self) -> dict[str, Any]:
         return await _offload(self._client.info)

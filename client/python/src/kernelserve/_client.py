@@ -1,109 +1,96 @@
 """The blocking client."""
 
 import os
-import weakref
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
 
-from kernelserve import _arrays, _dlpack, _dtypes, _errors, _wire
+from kernelserve import _address, _arrays, _cuda, _dtypes, _errors, _wire
 from kernelserve._arrays import Source
-from kernelserve._connection import Connection, Scope
-from kernelserve._dtypes import Array
+from kernelserve._credentials import Credentials, File
 from kernelserve._progress import Progress, print_progress
-from kernelserve._request import Local, Request, read_result
-from kernelserve._session import Session
+from kernelserve._replica import Replica, Settings
+from kernelserve._replicas import Replicas
+from kernelserve._request import Request, priority_number
+from kernelserve._run import Attempt
+from kernelserve._scope import Scope
 from kernelserve._steps import Result, Step
-from kernelserve._tensor import Resident
-from kernelserve._transfer import Mover
+from kernelserve._tensor import ReplicatedTensor, ResidentTensor
 
 T = TypeVar("T")
 
 
-class ResidentTensor(Resident):
-    """A tensor on the server's device. It is released when the last reference to it goes."""
-
-    def __init__(self, client: "Client", message: _wire.Message, owned: bool = True) -> None:
-        spec = message.spec
-        super().__init__(message.handle, _dtypes.BY_NUMBER[spec.dtype], tuple(spec.shape))
-        self.client = client
-        self._drop = weakref.finalize(self, client._session.drop, self.handle)
-        if not owned:
-            self._drop.detach()
-
-    def numpy(self, *, timeout: float | None = None) -> Array:
-        """Downloads the tensor."""
-        return self.client._call(lambda scope: self.client._download(self, scope), timeout)
-
-    def torch(self, device: Any = "cpu", *, timeout: float | None = None) -> Any:
-        """Downloads the tensor, as a PyTorch tensor."""
-        return _arrays.to_torch(self.numpy(timeout=timeout), device)
-
-    def release(self) -> None:
-        """Frees the tensor now. One that is already gone is no error."""
-        if not self.client.closed:
-            with suppress(_errors.NotFound):
-                self.client._ask("ReleaseTensors", handles=[self.handle])
-        self._drop.detach()
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        if copy is False:
-            raise _errors.InvalidArgument("a resident tensor cannot be read without a copy")
-        return np.asarray(self.numpy(), dtype)
-
-    def __dlpack__(self, *, copy: bool | None = None, **_: object) -> Any:
-        return _dlpack.to_capsule(self.__array__(copy=copy))
-
-    def __dlpack_device__(self) -> tuple[int, int]:
-        return _dlpack.CPU
-
-
 class Client:
-    """A connection to a server, and a session there. Threads may share it.
+    """A connection to a server or its replicas, and a session on each. Threads may share it.
 
-    Times are in seconds. A `timeout` covers a whole call, its transfers included.
+    Times are in seconds. A `timeout` covers a whole call, its transfers and retries included.
     """
 
     def __init__(
         self,
         address: str | None = None,
         *,
+        token: str | None = None,
+        token_file: File | None = None,
+        tls_ca: File | None = None,
+        client_cert: File | None = None,
+        client_key: File | None = None,
         timeout: float | None = None,
         connect_timeout: float = 5,
         stall_timeout: float = 120,
+        retries: int = 5,
+        priority: str = "normal",
+        traceparent: str | Callable[[], str | None] | None = None,
         connections: int | None = None,
+        staging_bytes: int = 256 << 20,
         progress: Callable[[Progress], object] | None = print_progress,
         session: str | None = None,
         session_idle: float = 60,
     ) -> None:
         self.address = address or os.environ.get("KERNELSERVE_SERVER") or "127.0.0.1:50051"
-        self._timeout = timeout
-        self._in_place: dict[str, set[str]] = {}
-        self._connection = Connection(self.address)
+        priority_number(priority)
+        self._timeout, self._priority, self._traceparent = timeout, priority, traceparent
+        credentials = Credentials(token, token_file, tls_ca, client_cert, client_key)
         connections = connections or min(max((os.cpu_count() or 0) // 2, 2), 8)
-        self._mover = Mover(self._connection, connections, stall_timeout, progress)
-        self._session = Session(self._connection, session, session_idle)
+        settings = Settings(
+            credentials, connections, stall_timeout, progress, session, session_idle, staging_bytes
+        )
+        addresses = _address.parse(self.address, credentials.wants_tls)
+        scope = self._scope(connect_timeout, None)
+        self._replicas = Replicas(addresses, settings, retries)
         try:
-            self._session.start(connect_timeout)
-        except _errors.DeadlineExceeded:
-            message = f"the server at {self.address} did not answer in {connect_timeout:g} s"
-            raise _errors.Unavailable(message) from None
-        weakref.finalize(self, self._session.abandon).atexit = False
+            self._replicas.await_health(scope)
+            self._replicas.call(lambda *_: None, scope)
+        except BaseException as error:
+            self.close()
+            if isinstance(error, _errors.DeadlineExceeded):
+                message = f"the server at {self.address} did not answer in {connect_timeout:g} s"
+                raise _errors.Unavailable(message) from None
+            raise
 
     @property
     def session(self) -> str:
-        """The session's name, with which another client can join it."""
-        return self._session.name
+        """The session's name, with which another client can join it. Of replicas, the home's."""
+        return self._replicas.home.session.name
+
+    @property
+    def replicas(self) -> dict[str, bool]:
+        """Each replica's address, and whether calls go to it. A lone server always gets them."""
+        return {
+            replica.connection.address.target: bool(replica.connection.is_serving)
+            or not self._replicas.is_group
+            for replica in self._replicas.members
+        }
 
     @property
     def closed(self) -> bool:
-        return self._connection.closed
+        return self._replicas.closed
 
     def close(self) -> None:
-        """Ends the client's own session, which frees its tensors."""
-        self._session.close()
+        """Ends the client's own sessions, which frees its tensors."""
+        self._replicas.close()
 
     def __enter__(self) -> "Client":
         return self
@@ -118,48 +105,100 @@ class Client:
         /,
         *,
         timeout: float | None = None,
+        priority: str | None = None,
+        profile: bool = False,
+        traceparent: str | None = None,
         **options: Any,
     ) -> Result:
         """Runs one operator. The options are its attributes, and the keywords of `Step`."""
-        return self.run_steps([Step(op, inputs, **options)], timeout=timeout)
+        steps = [Step(op, inputs, **options)]
+        return self.run_steps(
+            steps, timeout=timeout, priority=priority, profile=profile, traceparent=traceparent
+        )
 
-    def run_steps(self, steps: Sequence[Step], *, timeout: float | None = None) -> Result:
+    def run_steps(
+        self,
+        steps: Sequence[Step],
+        *,
+        timeout: float | None = None,
+        priority: str | None = None,
+        profile: bool = False,
+        traceparent: str | None = None,
+    ) -> Result:
         """Runs the steps as one request. Outputs are PyTorch tensors if an input is one."""
-        inputs = [value for step in steps for value in step.inputs.values()]
-        # Only a resident tensor can be changed in place.
-        repeatable = not any(isinstance(value, Resident) for value in inputs)
-        result = self._call(lambda scope: self._run(steps, scope), timeout, repeatable)
-        if (device := _arrays.torch_device(inputs)) is not None:
-            for step in result.steps:
-                for name, value in step.items():
-                    if isinstance(value, np.ndarray):
-                        step.outputs[name] = _arrays.to_torch(value, device)
-        return result
+        request = Request(steps, priority or self._priority, profile)
+
+        def work(replica: Replica, scope: Scope) -> Result:
+            return Attempt(request, replica, scope, partial(ResidentTensor, self, replica)).run()
+
+        spread = not any(step.keep for step in steps)
+        scope = self._scope(timeout, traceparent)
+        return self._replicas.call(work, scope, self._replica_for(request), spread)
 
     def put(
-        self, array: object, dtype: object = None, *, timeout: float | None = None
+        self,
+        array: object,
+        dtype: object = None,
+        *,
+        replicate: bool = False,
+        timeout: float | None = None,
     ) -> ResidentTensor:
-        """Uploads an array, rounding it to `dtype` if that is given."""
-        source = Source.of(array, "the array", dtype)
-        return self._call(lambda scope: self._upload(source, scope), timeout, repeatable=True)
+        """Uploads an array, rounding it to `dtype` if that is given.
+
+        With `replicate` the tensor is a constant, of which the client keeps a copy. It is uploaded
+        to each replica that needs it, and again after a restart.
+        """
+        if replicate:
+            tensor = ReplicatedTensor(self, Source.of(array, "the array", dtype))
+            self._call(tensor._handle_on, timeout)
+            return tensor
+        buffer = _cuda.buffer_of(array, "the array", dtype)
+
+        def work(replica: Replica, scope: Scope) -> ResidentTensor:
+            return ResidentTensor(self, replica, replica.upload(buffer, scope))
+
+        return self._call(work, timeout)
 
     def zeros(self, shape: int | Sequence[int], dtype: object = "f32") -> ResidentTensor:
         """Makes a resident tensor without a transfer."""
         spec = _arrays.spec(_dtypes.parse(dtype), np.atleast_1d(shape).tolist())
-        return ResidentTensor(self, self._ask("CreateTensor", spec=spec, zeros=True).tensor)
+
+        def work(replica: Replica, scope: Scope) -> ResidentTensor:
+            created = replica.connection.call("CreateTensor", scope, spec=spec, zeros=True)
+            return ResidentTensor(self, replica, created.tensor)
+
+        return self._call(work)
 
     def attach(self, handle: str) -> ResidentTensor:
         """Finds a tensor of this session, or a preloaded one by name, without owning it."""
+        if self._replicas.is_group:
+            for tensor in self.tensors():
+                if tensor.handle == handle:
+                    return tensor
+        # Replicas are taken to preload the same tensors.
         message = self._ask("ListTensors", handles=[handle]).tensors[0]
-        return ResidentTensor(self, message, owned=False)
+        return ResidentTensor(self, None, message, owned=False)
 
     def tensors(self) -> list[ResidentTensor]:
-        """Attaches every tensor of this session."""
-        messages = self._ask("ListTensors").tensors
-        return [ResidentTensor(self, message, owned=False) for message in messages]
+        """Attaches every tensor of this session, on each replica that is serving."""
+        home = self._call(lambda replica, _: replica)
+        others = [r for r in self._replicas.everyone() if r is not home and r.connection.is_serving]
+        return [
+            ResidentTensor(self, replica, message, owned=False)
+            for replica in (home, *others)
+            for message in self._ask("ListTensors", replica).tensors
+        ]
+
+    def unshare(self) -> None:
+        """Has the servers unmap what no call is using, so that PyTorch can free its memory."""
+        for replica in self._replicas.everyone():
+            replica.regions.staging.clear()
+            replica.regions.sweep(everything=True)
+            if replica.connection.is_serving or not self._replicas.is_group:
+                self._call(lambda *_: None, only=replica)
 
     def info(self) -> dict[str, Any]:
-        """The server's version, device, limits and usage."""
+        """The server's version, device, limits and usage, and who it takes the caller for."""
         return _wire.to_dict(self._ask("ServerInfo"))
 
     def ops(self) -> dict[str, dict[str, Any]]:
@@ -169,77 +208,44 @@ class Client:
             entry["dtypes"] = [_dtypes.NAMES[_dtypes.BY_NUMBER[n]] for n in entry["dtypes"]]
         return schemas
 
-    def _ask(self, method: str, **fields: Any) -> _wire.Message:
-        return self._call(lambda scope: self._connection.call(method, scope, **fields), None, True)
+    def _scope(self, timeout: float | None, traceparent: str | None) -> Scope:
+        trace = traceparent or self._traceparent
+        seconds = self._timeout if timeout is None else timeout
+        return Scope(seconds, traceparent=trace() if callable(trace) else trace)
 
     def _call(
-        self, work: Callable[[Scope], T], timeout: float | None, repeatable: bool = False
+        self,
+        work: Callable[[Replica, Scope], T],
+        timeout: float | None = None,
+        only: Replica | None = None,
     ) -> T:
-        """Work that can change nothing is repeated if it meets the remains of a restart."""
-        scope = Scope(self._timeout if timeout is None else timeout)
-        # First the old connection may fail, and then the old session.
-        excuses = {_errors.Unavailable, _errors.SessionLost} if repeatable else set()
-        while True:
-            try:
-                scope = self._session.scope(scope.remaining())
-                self._session.collect(scope)
-                return work(scope)
-            except _errors.Error as error:
-                if isinstance(error, _errors.SessionLost):
-                    self._session.note_loss(scope.session)
-                if type(error) not in excuses:
-                    raise
-                excuses.remove(type(error))
+        return self._replicas.call(work, self._scope(timeout, None), only)
 
-    def _upload(self, source: Source, scope: Scope) -> ResidentTensor:
-        spec = _arrays.spec(source.dtype, source.array.shape)
-        created = self._connection.call("CreateTensor", scope, spec=spec)
-        tensor = ResidentTensor(self, created.tensor)
-        try:
-            self._mover.upload(source, tensor.handle, scope)
-            self._connection.call("SealTensor", scope, handle=tensor.handle)
-        except BaseException:
-            tensor._drop()  # The traceback would keep it alive.
-            raise
-        return tensor
+    def _ask(self, method: str, only: Replica | None = None, /, **fields: Any) -> _wire.Message:
+        def work(replica: Replica, scope: Scope) -> _wire.Message:
+            return replica.connection.call(method, scope, **fields)
 
-    def _download(self, tensor: Resident, scope: Scope) -> Array:
-        array = np.empty(tensor.shape, tensor.dtype)
-        self._mover.download(tensor.handle, array, scope)
-        return array
+        return self._call(work, only=only)
 
-    def _refuse_changes_to(self, local: Local, scope: Scope) -> None:
-        """The server would change the uploaded copy, and the change would be lost with it."""
-        for op, name, _ in local.uses:
-            if op not in self._in_place:
-                schema = self._connection.call("ListOps", scope, op=op).ops[0]
-                self._in_place[op] = {entry.name for entry in schema.inputs if entry.in_place}
-            if name in self._in_place[op]:
-                raise _errors.InvalidArgument(
-                    f"{op}: input {name!r} is changed in place, so it must be a resident tensor"
-                )
+    def _replica_for(self, request: Request) -> Replica | None:
+        """The one that holds the request's tensors, if it matters."""
+        if not self._replicas.is_group:
+            return None
+        holders = {tensor._replica for tensor, _ in request.residents if tensor._replica}
+        addresses = {replica.connection.address for replica in holders}
+        if len(addresses) > 1:
+            names = " and ".join(sorted(address.target for address in addresses))
+            raise _errors.InvalidArgument(
+                f"the request's tensors are on different servers: {names}"
+            )
+        # By address, since a tensor may come from another client of the same session.
+        ours = (r for r in self._replicas.everyone() if r.connection.address in addresses)
+        return next(ours, None) if addresses else None
 
-    def _run(self, steps: Sequence[Step], scope: Scope) -> Result:
-        request = Request(steps)
-        with ExitStack() as temporaries:
-            for local in request.large:
-                self._refuse_changes_to(local, scope)
-                tensor = self._upload(local.source, scope)
-                temporaries.callback(lambda tensor: tensor._drop(), tensor)
-                for _, _, target in local.uses:
-                    target.handle = tensor.handle
-            reply = self._connection.exchange("Run", request.encode(), scope)
-        result = read_result(reply, lambda message: ResidentTensor(self, message))
-        overflow = [
-            (done.outputs, name, value)
-            for step, done in zip(steps, result.steps, strict=True)
-            for name, value in done.items()
-            if isinstance(value, ResidentTensor) and not step.keep
-        ]
-        try:
-            for outputs, name, tensor in overflow:
-                outputs[name] = self._download(tensor, scope)
-        finally:
-            for _, _, tensor in overflow:
-                tensor._drop()
-        return result
+    def _shares_gpu_with(self, value: object) -> bool:
+        if self._replicas.is_group or not _cuda.is_on_gpu(value):
+            return False
+        buffer = _cuda.buffer_of(value, "a weight")
+        return isinstance(buffer, _cuda.OnGpu) and bool(
+            self._replicas.home.regions.allocation(buffer)
+        )

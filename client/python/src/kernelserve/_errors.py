@@ -1,12 +1,14 @@
 """The exceptions. Their text is the server's message, where the server refused the call."""
 
-from typing import Any
-
 
 class Error(Exception):
-    """Any failure. `code` is the name of a gRPC status code."""
+    """Any failure. `code` is the name of a gRPC status code.
+
+    `retry_after` is the seconds after which the server expects to take the call, if it said so.
+    """
 
     code = "UNKNOWN"
+    retry_after: float | None = None
 
 
 class InvalidArgument(Error, ValueError):
@@ -23,6 +25,16 @@ class NotFound(Error):
 
 class SessionLost(NotFound):
     """The server does not know the call's session, so it did nothing."""
+
+
+class CopyLost(NotFound):
+    """The server has lost a region or a replicated tensor, which the client can supply again."""
+
+
+class Unauthenticated(Error, PermissionError):
+    """The server needs a token, and got none that it knows."""
+
+    code = "UNAUTHENTICATED"
 
 
 class ResourceExhausted(Error):
@@ -43,6 +55,10 @@ class Unavailable(Error, ConnectionError):
     code = "UNAVAILABLE"
 
 
+class NotListening(Unavailable):
+    """The connection was refused, so nothing was sent."""
+
+
 class DeadlineExceeded(Error, TimeoutError):
     """The call's time ran out. The request may have run."""
 
@@ -58,14 +74,12 @@ class Cancelled(Error):
 _BY_CODE = {kind.code: kind for kind in Error.__subclasses__()}
 
 
-def from_rpc(failure: Any, address: str) -> Error:
-    """Converts a `grpc.RpcError`."""
-    code, message = failure.code().name, failure.details() or ""
+def from_status(code: str, message: str, retry_ms: str) -> Error:
     kind = _BY_CODE.get(code, Error)
     if kind is NotFound and message.startswith("session "):
         kind = SessionLost
-    if kind is Unavailable:
-        message = f"the server at {address} is unavailable: {message}"
     error = kind(message)
     error.code = code
+    if retry_ms.isdecimal() and int(retry_ms) > 0:
+        error.retry_after = int(retry_ms) / 1000
     return error

@@ -1,29 +1,39 @@
-"""Turns steps into a RunRequest, and a RunResponse into results."""
+"""Turns steps into a RunRequest, but for what depends on the replica that gets it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
-from kernelserve import _arrays, _dtypes, _wire
-from kernelserve._arrays import Source
+from kernelserve import _arrays, _cuda, _dtypes, _wire
+from kernelserve._cuda import Buffer
 from kernelserve._errors import InvalidArgument
-from kernelserve._steps import Result, Step, StepOutput, StepResult, Timing
-from kernelserve._tensor import Resident
+from kernelserve._steps import Step, StepOutput
+from kernelserve._target import Target
+from kernelserve._tensor import Resident, ResidentTensor
 
-_INLINE_BYTES = 4 << 20
+_PRIORITIES = {"normal": 0, "low": 1, "high": 2}
+
+# An operator, the name of one of its inputs, and that input's message.
+Use = tuple[str, str, _wire.Message]
 
 
 @dataclass
 class Local:
-    """An array of the caller's, and each input that it is: operator, name and Input message."""
+    """An array of the caller's, and each input that it is."""
 
-    source: Source
-    uses: list[tuple[str, str, _wire.Message]] = field(default_factory=list)
+    buffer: Buffer
+    uses: list[Use] = field(default_factory=list)
 
 
-def _set_attribute(target: _wire.Message, value: Any, what: str) -> None:
+def priority_number(priority: str) -> int:
+    if not isinstance(priority, str) or priority not in _PRIORITIES:
+        raise InvalidArgument(f"priority is {priority!r}; expected 'low', 'normal' or 'high'")
+    return _PRIORITIES[priority]
+
+
+def _set_attribute(target: _wire.Message, value: Any, op: str, name: str) -> None:
     if isinstance(value, np.generic) or (_arrays.is_torch(value) and value.ndim == 0):
         value = value.item()
     if isinstance(value, bool):
@@ -34,91 +44,70 @@ def _set_attribute(target: _wire.Message, value: Any, what: str) -> None:
         target.float_value = float(value)
     elif isinstance(value, str):
         target.string_value = value
+    elif isinstance(value, tuple | list) and all(isinstance(n, int | np.integer) for n in value):
+        target.string_value = f"[{','.join(map(str, value))}]"  # A shape, or an order of axes.
     elif isinstance(value, type) or "dtype" in type(value).__name__.lower():
         target.string_value = _dtypes.NAMES[_dtypes.parse(value)]
     else:
         raise InvalidArgument(
-            f"{what} is a {type(value).__name__}; expected a bool, number, string or dtype"
+            f"{op}: attribute {name!r} is a {type(value).__name__};"
+            " expected a bool, number, string, dtype or sequence of integers"
         )
 
 
 class Request:
-    """The smallest arrays travel inline. The caller gives handles to those left in `large`."""
-
-    def __init__(self, steps: Sequence[Step]) -> None:
-        self.message = _wire.message("RunRequest")
+    def __init__(self, steps: Sequence[Step], priority: str, profile: bool) -> None:
+        self.steps = steps
+        self.message = _wire.message(
+            "RunRequest", priority=priority_number(priority), profile=bool(profile)
+        )
+        self.residents: list[tuple[ResidentTensor, Use]] = []
         self._locals: dict[int, Local] = {}
         self._positions: dict[Step, int] = {}
         for position, step in enumerate(steps):
-            self._add(step, last=position == len(steps) - 1)
+            self._add(step)
             self._positions[step] = position
-        self._inline: list[Source] = []
-        self.large: list[Local] = []
-        room = _INLINE_BYTES
-        for local in sorted(self._locals.values(), key=lambda local: local.source.nbytes):
-            room -= local.source.nbytes
-            if room < 0:
-                self.large.append(local)
-                continue
-            spec = _arrays.spec(local.source.dtype, local.source.array.shape)
-            tensor = _wire.message("InlineTensor", spec=spec, payload=len(self._inline))
-            for _, _, target in local.uses:
-                target.tensor.CopyFrom(tensor)
-            self._inline.append(local.source)
+        self.locals = sorted(self._locals.values(), key=lambda local: local.buffer.nbytes)
+        # For each step, by output name. The empty name stands for the first output.
+        self.targets: list[dict[str, Target]] = []
+        for step in steps:
+            self._add_targets(step)
+        # Where results belong, or None if they are NumPy arrays.
+        self.device = _arrays.torch_device(v for step in steps for v in step.inputs.values())
 
-    def encode(self) -> bytes:
-        return _wire.encode(self.message, [source.dense_bytes() for source in self._inline])
-
-    def _add(self, step: Step, last: bool) -> None:
-        target = self.message.steps.add(op=step.op, kernel=step.kernel or "")
+    def _add(self, step: Step) -> None:
+        target = self.message.steps.add(op=step.op, kernel=step.kernel, space=step.space)
         for name, value in step.inputs.items():
-            self._set_input(target.inputs[name], value, step.op, name)
+            self._set_input(value, (step.op, name, target.inputs[name]))
         for name, value in step.attrs.items():
-            _set_attribute(target.attrs[name], value, f"{step.op}: attribute {name!r}")
-        for name in step.outputs or ([""] if last or step.keep else []):
-            target.outputs.add(name=name, delivery=_wire.RESIDENT if step.keep else _wire.AUTO)
+            _set_attribute(target.attrs[name], value, step.op, name)
 
-    def _set_input(self, target: _wire.Message, value: object, op: str, name: str) -> None:
-        what = f"{op}: input {name!r}"
+    def _set_input(self, value: object, use: Use) -> None:
+        op, name, target = use
         if isinstance(value, Step):
             value = value[""]
         if isinstance(value, StepOutput):
             if value.step not in self._positions:
-                raise InvalidArgument(f"{what} comes from a step that is not earlier in the list")
-            position = self._positions[value.step]
-            target.from_step.CopyFrom(
-                _wire.message("StepOutputRef", step=position, output=value.name)
-            )
+                raise InvalidArgument(
+                    f"{op}: input {name!r} comes from a step that is not earlier in the list"
+                )
+            target.from_step.step = self._positions[value.step]
+            target.from_step.output = value.name
         elif isinstance(value, Resident):
-            target.handle = value.handle
+            self.residents.append((value._blocking(), use))
         else:
             if id(value) not in self._locals:
-                self._locals[id(value)] = Local(Source.of(value, what))
-            self._locals[id(value)].uses.append((op, name, target))
+                self._locals[id(value)] = Local(_cuda.buffer_of(value, f"{op}: input {name!r}"))
+            self._locals[id(value)].uses.append(use)
 
-
-def read_result(data: bytes, adopt: Callable[[_wire.Message], Any]) -> Result:
-    """Inline outputs become arrays, and resident ones whatever `adopt` makes of them."""
-    reply, payloads = _wire.decode("RunResponse", data)
-
-    def value(output: _wire.Message) -> Any:
-        if output.HasField("resident"):
-            return adopt(output.resident)
-        spec = output.tensor.spec
-        flat = np.frombuffer(payloads[output.tensor.payload], np.uint8).copy()
-        return flat.view(_dtypes.BY_NUMBER[spec.dtype]).reshape(tuple(spec.shape))
-
-    steps = [
-        StepResult(
-            step.op,
-            step.kernel,
-            step.config,
-            step.kernel_us,
-            step.tflops,
-            step.gbps,
-            {output.name: value(output) for output in step.outputs},
-        )
-        for step in reply.steps
-    ]
-    timing = Timing(*(getattr(reply.timing, name) for name in Timing.__match_args__))
-    return Result(**vars(steps[-1]), device=reply.device, timing=timing, steps=steps)
+    def _add_targets(self, step: Step) -> None:
+        self.targets.append({})
+        if step.out is None:
+            return
+        if step.keep:
+            raise InvalidArgument(f"{step.op}: 'out' and 'keep' exclude each other")
+        for name, value in (step.out if isinstance(step.out, Mapping) else {"": step.out}).items():
+            others = [local.buffer for local in self.locals]
+            others += [t.buffer for targets in self.targets for t in targets.values() if t.buffer]
+            what = f"{step.op}: out[{name!r}]" if name else f"{step.op}: 'out'"
+            self.targets[-1][name] = Target(value, what, others)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 
 class Step:
@@ -11,7 +11,9 @@ class Step:
     An input is an array, a resident tensor, an earlier step (for its first output) or
     `step["name"]`. Inputs and attributes that are None are left out. `outputs` names those to get
     back; by default the last step gives its usual ones, as do steps with `keep`, which leaves them
-    on the device. `attrs` is for attributes whose names cannot be keywords.
+    on the device. `out` is an array for the first output to fill, or arrays by output name.
+    `space="full"` has the server time the candidate kernels, once for each problem.
+    `attrs` is for attributes whose names cannot be keywords.
     """
 
     def __init__(
@@ -22,7 +24,9 @@ class Step:
         *,
         outputs: Sequence[str] | None = None,
         keep: bool = False,
+        out: Any = None,
         kernel: str | None = None,
+        space: str | None = None,
         attrs: Mapping[str, object] | None = None,
         **attributes: object,
     ) -> None:
@@ -30,7 +34,9 @@ class Step:
         self.inputs = {name: value for name, value in inputs.items() if value is not None}
         self.outputs = [outputs] if isinstance(outputs, str) else outputs
         self.keep = keep
+        self.out = out
         self.kernel = kernel
+        self.space = space
         given = {**(attrs or {}), **attributes}
         self.attrs = {name: value for name, value in given.items() if value is not None}
 
@@ -56,6 +62,13 @@ class Timing:
     overlapped: bool
 
 
+class Launch(NamedTuple):
+    """One of a profiled step's launches."""
+
+    name: str
+    us: float
+
+
 @dataclass(frozen=True, eq=False)
 class StepResult(Mapping[str, Any]):
     """A step's outputs by name, and how they were computed."""
@@ -66,6 +79,8 @@ class StepResult(Mapping[str, Any]):
     kernel_us: float
     tflops: float
     gbps: float
+    launches: list[Launch]
+    candidates_timed: int
     outputs: dict[str, Any]
 
     def __getitem__(self, name: str) -> Any:
@@ -82,6 +97,7 @@ class StepResult(Mapping[str, Any]):
 class Result(StepResult):
     """The last step's result, with the whole request's."""
 
+    server: str
     device: str
     timing: Timing
     steps: list[StepResult]

@@ -1,12 +1,28 @@
-"""What the resident tensors of the blocking and asyncio clients share."""
+"""Tensors that stay on a server."""
 
 import math
-from typing import NoReturn
+import threading
+import weakref
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from kernelserve._dtypes import NAMES, DType
+import numpy as np
+
+from kernelserve import _arrays, _cuda, _dlpack, _dtypes, _errors, _wire
+from kernelserve._arrays import Source
+from kernelserve._dtypes import Array, DType
+from kernelserve._replica import Replica
+from kernelserve._scope import Scope
+from kernelserve._session import CHORE_SECONDS, Session
+from kernelserve._target import Target
+
+if TYPE_CHECKING:
+    from kernelserve._client import Client
 
 
 class Resident:
+    """What the resident tensors of the blocking and asyncio clients share."""
+
     def __init__(self, handle: str, dtype: DType, shape: tuple[int, ...]) -> None:
         self.handle = handle
         self.dtype = dtype
@@ -20,9 +36,150 @@ class Resident:
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
 
+    def _blocking(self) -> "ResidentTensor":
+        raise NotImplementedError
+
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} {NAMES[self.dtype]}{list(self.shape)}>"
+        return f"<{type(self).__name__} {_dtypes.NAMES[self.dtype]}{list(self.shape)}>"
 
     def __reduce__(self) -> NoReturn:
         # A copy would dangle once the original is dropped.
         raise TypeError("a resident tensor cannot be copied or pickled; attach() its handle")
+
+
+class ResidentTensor(Resident):
+    """A tensor on the server's device. It is released when the last reference to it goes."""
+
+    def __init__(
+        self, client: "Client", replica: Replica | None, message: _wire.Message, owned: bool = True
+    ) -> None:
+        spec = message.spec
+        super().__init__(message.handle, _dtypes.BY_NUMBER[spec.dtype], tuple(spec.shape))
+        self.client = client
+        self._replica = replica  # None if every replica has it, or can be given it.
+        self._drop: Any = None
+        if owned and replica:
+            self._drop = weakref.finalize(self, replica.session.drop, self.handle)
+
+    def numpy(self, *, out: Any = None, timeout: float | None = None) -> Array:
+        """Downloads the tensor, into `out` if that is given."""
+        if out is not None and not isinstance(out, np.ndarray):
+            raise _errors.InvalidArgument("'out' must be a NumPy array")
+        array: Array = self._download(out, None, timeout)
+        return array
+
+    def torch(self, device: Any = "cpu", *, timeout: float | None = None) -> Any:
+        """Downloads the tensor, as a PyTorch tensor."""
+        if _cuda.is_gpu(device):
+            return self._download(None, device, timeout)
+        return _arrays.to_torch(self.numpy(timeout=timeout), device)
+
+    def release(self) -> None:
+        """Frees the tensor now. One that is already gone is no error."""
+        if not self.client.closed:
+            with suppress(_errors.NotFound):
+                self.client._ask("ReleaseTensors", self._replica, handles=[self.handle])
+        if self._drop:
+            self._drop.detach()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        if copy is False:
+            raise _errors.InvalidArgument("a resident tensor cannot be read without a copy")
+        return np.asarray(self.numpy(), dtype)
+
+    def __dlpack__(self, *, copy: bool | None = None, **_: object) -> Any:
+        return _dlpack.to_capsule(self.__array__(copy=copy))
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return _dlpack.CPU
+
+    def _blocking(self) -> "ResidentTensor":
+        return self
+
+    def _handle_on(self, replica: Replica, scope: Scope) -> str:
+        return self.handle
+
+    def _note_if_lost(self, replica: Replica, scope: Scope) -> bool:
+        """After a NOT_FOUND: whether this tensor was the cause, and can be supplied again."""
+        return False
+
+    def _download(self, out: Any, gpu: Any, timeout: float | None) -> Any:
+        target = None if out is None else Target(out, "'out'", [])
+        if target:
+            target.check(self.dtype, self.shape)
+
+        def work(replica: Replica, scope: Scope) -> Any:
+            handle = self._handle_on(replica, scope)
+            try:
+                if target:
+                    return target.download(replica, handle, self.dtype, self.shape, scope)
+                return replica.download(handle, self.dtype, self.shape, scope, gpu)
+            except _errors.NotFound as error:
+                if self._note_if_lost(replica, scope):
+                    raise _errors.CopyLost(str(error)) from None
+                raise
+
+        values = self.client._call(work, timeout, self._replica)
+        return target.finish(values) if target else values
+
+
+def _drop_copies(copies: dict[Session, tuple[str, str]]) -> None:
+    while copies:
+        session, (_, handle) = copies.popitem()
+        session.drop(handle)
+
+
+class ReplicatedTensor(ResidentTensor):
+    """A constant that is uploaded, from a private copy, to whichever replica needs it."""
+
+    def __init__(self, client: "Client", source: Source) -> None:
+        spec = _arrays.spec(source.dtype, source.shape)
+        super().__init__(client, None, _wire.message("ResidentTensor", spec=spec))
+        self._source: Source | None = Source(
+            np.array(source.array, source.dtype, order="C"), source.dtype
+        )
+        self._copies: dict[Session, tuple[str, str]] = {}  # The session's name, and the handle.
+        self._uploading: weakref.WeakKeyDictionary[Replica, Any] = weakref.WeakKeyDictionary()
+        weakref.finalize(self, _drop_copies, self._copies)
+
+    def release(self) -> None:
+        """Frees every copy, at the latest before the next call to its replica."""
+        self._source = None
+        sessions = list(self._copies)
+        _drop_copies(self._copies)
+        for session in (
+            session for session in sessions if session.connection.is_serving is not False
+        ):
+            with suppress(_errors.Error):
+                session.collect(Scope(CHORE_SECONDS, session.name))
+
+    def _handle_on(self, replica: Replica, scope: Scope) -> str:
+        if handle := self._copy_on(replica, scope):
+            return handle
+        lock = self._uploading.setdefault(replica, threading.Lock())
+        with scope.holding(lock, "uploading a replicated tensor"):
+            if handle := self._copy_on(replica, scope):
+                return handle
+            if (source := self._source) is None:
+                raise _errors.NotFound("the replicated tensor was released")
+            handle = self.handle = str(replica.upload(source, scope).handle)
+            for gone in [session for session in list(self._copies) if session.connection.closed]:
+                self._copies.pop(gone, None)
+            self._copies[replica.session] = (scope.session, handle)
+            return handle
+
+    def _copy_on(self, replica: Replica, scope: Scope) -> str:
+        session, handle = self._copies.get(replica.session, ("", ""))
+        return handle if session == scope.session else ""
+
+    def _note_if_lost(self, replica: Replica, scope: Scope) -> bool:
+        if not (handle := self._copy_on(replica, scope)):
+            return self._source is not None
+        try:
+            replica.connection.call("ListTensors", scope, handles=[handle])
+        except _errors.SessionLost:
+            raise
+        except _errors.NotFound:
+            self._copies.pop(replica.session, None)
+            return True
+        return False

@@ -3,22 +3,23 @@
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
-from contextlib import closing, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from kernelserve import _errors, _wire
 from kernelserve._arrays import Source
-from kernelserve._connection import Cancellation, Connection, Scope
-from kernelserve._direct import DirectCall
+from kernelserve._connection import Connection
 from kernelserve._dtypes import Array
+from kernelserve._link import Link
 from kernelserve._progress import Progress
+from kernelserve._scope import Cancellation, Scope
 
 CHUNK_BYTES = 2 << 20
 _BYTES_PER_CONNECTION = 8 << 20
-_DIRECT_BYTES = 3 << 20  # Less does not repay a new connection.
+_DIRECT_BYTES = 3 << 20  # Less does not repay trying a link that may not work.
 _HEAD_BYTES = 1024  # Ample for a chunk's fields other than its data.
 _REPORT_SECONDS = 0.1
 
@@ -27,7 +28,7 @@ _Blocks = list[tuple[int, Source]]
 
 @dataclass
 class _Lane:
-    """One part of a transfer. Repeating it is harmless, so grpcio does if the direct call fails."""
+    """One part of a transfer. Repeating it is harmless, so grpcio does if a link fails."""
 
     connection: Connection
     scope: Scope
@@ -38,7 +39,7 @@ class _Lane:
 
     def write(self, handle: str, blocks: _Blocks) -> None:
         if self.direct:
-            with suppress(OSError), closing(self._open_direct("WriteTensor")) as call:
+            with suppress(OSError), self._link("WriteTensor") as call:
                 return self._write_direct(call, handle, blocks)
         failures: list[Exception] = []
 
@@ -50,17 +51,19 @@ class _Lane:
                 failures.append(error)
 
         method = self.connection.method("WriteTensor", self.channel)
-        self.calls.watch(method.future(messages(), **self.scope.arguments())).result()
+        self.calls.watch(
+            method.future(messages(), **self.connection.arguments(self.scope))
+        ).result()
         if failures:
             raise failures[0]
 
     def read(self, request: bytes, target: Array) -> None:
         if self.direct:
-            with suppress(OSError), closing(self._open_direct("ReadTensor")) as call:
+            with suppress(OSError), self._link("ReadTensor") as call:
                 return self._read_direct(call, request, target.data)
         method = self.connection.method("ReadTensor", self.channel)
         at = 0
-        for data in self.calls.watch(method(request, **self.scope.arguments())):
+        for data in self.calls.watch(method(request, **self.connection.arguments(self.scope))):
             for payload in _wire.decode("ReadTensorResponse", data)[1]:
                 target[at : at + len(payload)] = np.frombuffer(payload, np.uint8)
                 at += len(payload)
@@ -68,8 +71,13 @@ class _Lane:
         if at != target.size:
             raise _errors.Error(f"the server sent {at} of {target.size} bytes")
 
-    def _open_direct(self, method: str) -> Any:
-        return self.calls.watch(DirectCall(self.connection.address, method, self.scope.session))
+    @contextmanager
+    def _link(self, method: str) -> Iterator[Link]:
+        link = self.connection.open_link(method, self.scope, self.calls)
+        try:
+            yield link
+        finally:
+            self.connection.return_link(link, self.calls)
 
     def _chunks(self, handle: str, blocks: _Blocks) -> Iterator[tuple[bytes, memoryview]]:
         sent = 0
@@ -79,16 +87,13 @@ class _Lane:
             sent += block.nbytes
             self.done = max(self.done, sent)
 
-    def _write_direct(self, call: DirectCall, handle: str, blocks: _Blocks) -> None:
+    def _write_direct(self, call: Link, handle: str, blocks: _Blocks) -> None:
         for head, data in self._chunks(handle, blocks):
             call.send(head, data)
-        call.end_sending()
-        call.read(call.next_message_size())  # Only a success has a reply.
-        call.await_end()
+        call.finish()  # Only a success has a reply.
 
-    def _read_direct(self, call: DirectCall, request: bytes, target: memoryview) -> None:
-        call.send(request)
-        call.end_sending()
+    def _read_direct(self, call: Link, request: bytes, target: memoryview) -> None:
+        call.send(request, last=True)
         while self.done < len(target):
             size = call.next_message_size()
             head = call.read(min(size, _HEAD_BYTES))
@@ -145,13 +150,16 @@ class Mover:
     ) -> None:
         """Runs the lanes on threads. This one reports, and stops them all however it leaves."""
         count, calls = self._lane_count(total), Cancellation()
-        direct = total >= _DIRECT_BYTES
-        lanes = [_Lane(self.connection, scope, calls, 1 + i, direct) for i in range(count)]
+        connection = self.connection
+        direct = total > 0 and bool(
+            connection.links_work or (connection.is_plain and total >= _DIRECT_BYTES)
+        )
+        lanes = [_Lane(connection, scope, calls, 1 + i, direct) for i in range(count)]
         if scope.cancellation:
             scope.cancellation.watch(calls)
         start = moved_at = time.monotonic()
         moved = 0
-        with ThreadPoolExecutor(count, "kernelserve") as pool, self.connection.translating():
+        with ThreadPoolExecutor(count, "kernelserve") as pool, connection.translating(scope):
             try:
                 running = {pool.submit(work, lane, i, count) for i, lane in enumerate(lanes)}
                 while running:

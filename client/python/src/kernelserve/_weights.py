@@ -1,56 +1,51 @@
-"""Resident copies of local parameters, which follow changes and restarts."""
+"""Resident copies of local parameters, which follow their changes."""
 
-import hashlib
 import weakref
 from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
-from kernelserve import _errors
 from kernelserve._arrays import Source
-from kernelserve._client import Client, ResidentTensor
+from kernelserve._client import Client
+from kernelserve._tensor import ResidentTensor
 
 # By the identities of the client and the parameter, and the count of parts.
-_copies: dict[tuple[int, int, int], tuple[object, list[ResidentTensor]]] = {}
+_copies: dict[tuple[int, int, int], list[Any]] = {}
+
+
+def _is_copy_of(part: Source, tensor: Any) -> bool:
+    # PyTorch's version counter misses writes through `.data`, and inference tensors have none.
+    return (part.dtype, part.shape) == (tensor.dtype, tensor.shape) and np.array_equal(
+        part.dense_bytes(), tensor._source.dense_bytes()
+    )
 
 
 def _resident_parts(client: Client, parameter: Any, names: tuple[str, ...]) -> list[ResidentTensor]:
     source = Source.of(parameter, f"input {names[0]!r}")
-    # PyTorch's version counter misses writes through `.data`, and inference tensors have none.
-    digest = hashlib.sha256(source.dense_bytes().data).digest()
-    state = (client.session, source.dtype, source.array.shape, digest)
+    arrays = np.array_split(np.atleast_1d(source.array), len(names))
+    parts = [Source(array, source.dtype) for array in arrays]
     key = (id(client), id(parameter), len(names))
     if key not in _copies:
         weakref.finalize(parameter, _copies.pop, key, None)
-    elif _copies[key][0] == state:
-        return _copies[key][1]
-    arrays = np.array_split(np.atleast_1d(source.array), len(names))
-    parts = [client.put(array) for array in arrays]
-    _copies[key] = (state, parts)
-    return parts
+    elif all(map(_is_copy_of, parts, _copies[key])):
+        return _copies[key]
+    _copies[key] = [client.put(part.array, part.dtype, replicate=True) for part in parts]
+    return _copies[key]
 
 
-def run_with_weights(
-    client: Client,
-    op: str,
-    inputs: Mapping[str, Any],
-    weights: Mapping[tuple[str, ...], Any],
-    **options: Any,
-) -> Any:
-    """Runs an operator that changes nothing. A weight with several names is split among them."""
+def as_inputs(client: Client, weights: Mapping[tuple[str, ...], Any]) -> dict[str, Any]:
+    """For an operator that changes none of them. A weight with several names is split among them.
 
-    def attempt() -> Any:
-        residents: dict[str, ResidentTensor] = {}
-        for names, parameter in weights.items():
-            if parameter is not None:
-                residents.update(zip(names, _resident_parts(client, parameter, names), strict=True))
-        return client.run(op, {**inputs, **residents}, **options)["out"]
-
-    try:
-        return attempt()
-    except (_errors.NotFound, _errors.Unavailable):
-        client.info()  # Finds the restarted server, and opens a new session if need be.
-        for names, parameter in weights.items():
-            _copies.pop((id(client), id(parameter), len(names)), None)
-        return attempt()
+    Weights on a GPU that the server shares are read where they lie, and so are always current.
+    """
+    present = {names: value for names, value in weights.items() if value is not None}
+    in_place = client._shares_gpu_with(next(iter(present.values()), None))
+    inputs: dict[str, Any] = {}
+    for names, parameter in present.items():
+        if in_place:
+            parts = parameter.tensor_split(len(names)) if len(names) > 1 else [parameter]
+        else:
+            parts = _resident_parts(client, parameter, names)
+        inputs.update(zip(names, parts, strict=True))
+    return inputs

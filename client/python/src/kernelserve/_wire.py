@@ -14,7 +14,7 @@ from kernelserve._dtypes import Array
 
 Message = Any
 
-INLINE, RESIDENT, AUTO = range(3)  # Delivery
+INLINE, RESIDENT, AUTO, SHARED = range(4)  # Delivery
 _BULK_TAG = 15 << 3 | 2
 
 

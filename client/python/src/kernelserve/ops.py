@@ -1,57 +1,45 @@
 """Common operators as plain functions.
 
 Inputs are arrays or resident tensors, and a result is a PyTorch tensor if an input is one. `out`
-is an array to fill. Every function also takes `client`, `kernel`, `keep`, `timeout` and the
+is an array to fill. Every function also takes `client`, the keywords of `Client.run` and the
 operator's other attributes. The client defaults to that of a resident input, and then to
 `kernelserve.default_client()`.
 """
 
+from collections.abc import Iterable
 from typing import Any
 
-import numpy as np
-
-from kernelserve import _arrays
-from kernelserve._client import Client, ResidentTensor
+from kernelserve._client import Client
 from kernelserve._default import default_client
-from kernelserve._errors import InvalidArgument
+from kernelserve._steps import Step
+from kernelserve._tensor import ResidentTensor
 
 __all__ = [
     "addmm",
+    "addmm_glu",
     "bmm",
+    "bmm_shared_a",
     "flash_attn",
     "flash_attn_varlen",
     "grouped_gemm_mxfp8",
+    "ikbo_fa",
+    "ikbo_lce",
     "mm",
     "mm_mxfp8",
 ]
 
+_REQUEST_OPTIONS = ("timeout", "priority", "profile", "traceparent")
 
-def _fill(out: Any, result: Any, op: str) -> None:
-    wanted, given = (
-        f"{str(array.dtype).removeprefix('torch.')}{list(array.shape)}" for array in (result, out)
-    )
-    if given != wanted:
-        raise InvalidArgument(f"{op}: 'out' is {given}; expected {wanted}")
-    if _arrays.is_torch(out):
-        out.copy_(result if _arrays.is_torch(result) else _arrays.to_torch(result))
-    else:
-        out[...] = _arrays.to_numpy(result, "the result")
+
+def _client_for(inputs: Iterable[object], client: Client | None) -> Client:
+    owners = (value.client for value in inputs if isinstance(value, ResidentTensor))
+    return client or next(owners, None) or default_client()
 
 
 def _call(
     op: str, inputs: dict[str, Any], out: Any, /, client: Client | None = None, **options: Any
 ) -> Any:
-    if out is not None and not (isinstance(out, np.ndarray) or _arrays.is_torch(out)):
-        raise InvalidArgument(f"{op}: 'out' must be a NumPy array or a PyTorch tensor")
-    if out is not None and options.get("keep"):
-        raise InvalidArgument(f"{op}: 'out' and 'keep' exclude each other")
-    owners = (value.client for value in inputs.values() if isinstance(value, ResidentTensor))
-    client = client or next(owners, None) or default_client()
-    result = client.run(op, inputs, **options)["out"]
-    if out is None:
-        return result
-    _fill(out, result, op)
-    return out
+    return _client_for(inputs.values(), client).run(op, inputs, out=out, **options)["out"]
 
 
 def mm(a: Any, b: Any, *, out: Any = None, **options: Any) -> Any:
@@ -78,6 +66,40 @@ def bmm(a: Any, b: Any, *, out: Any = None, **options: Any) -> Any:
     return _call("gemm", {"a": a, "b": b}, out, **options)
 
 
+def addmm_glu(input: Any, a: Any, b: Any, y: Any, *, out: Any = None, **options: Any) -> Any:
+    """`x + x * y`, where `x = input + a @ b`. `input` and `y` broadcast."""
+    return _call("gemm", {"a": a, "b": b, "c": input, "y": y}, out, **options)
+
+
+def bmm_shared_a(a: Any, b: Any, *, out: Any = None, **options: Any) -> Any:
+    """One `a [M,K]` times each matrix of `b [B,K,N]`."""
+    return _call("gemm", {"a": a, "b": b}, out, **options)
+
+
+def ikbo_lce(
+    w_cand: Any,
+    w_user: Any,
+    e_cand: Any,
+    e_user: Any,
+    cand_to_user_index: Any,
+    *,
+    out: Any = None,
+    client: Client | None = None,
+    **options: Any,
+) -> Any:
+    """`out[i] = w_cand @ e_cand[i] + w_user @ e_user[cand_to_user_index[i]]`, in one request.
+
+    Each user's product is computed once, and stays on the device in f32.
+    """
+    of_request = {name: options.pop(name) for name in _REQUEST_OPTIONS if name in options}
+    of_both: dict[str, Any] = {name: options.get(name) for name in ("precision", "space")}
+    users = Step("gemm", {"a": w_user, "b": e_user}, out_dtype="f32", **of_both)
+    inputs = {"a": w_cand, "b": e_cand, "c": users, "c_index": cand_to_user_index}
+    steps = [users, Step("gemm", inputs, out=out, **options)]
+    client = _client_for([*inputs.values(), w_user, e_user], client)
+    return client.run_steps(steps, **of_request)["out"]
+
+
 def mm_mxfp8(
     a: Any,
     a_scale: Any,
@@ -85,11 +107,12 @@ def mm_mxfp8(
     b_scale: Any,
     out: Any = None,
     sf_layout: str = "natural",
+    space: str = "heuristic",
     **options: Any,
 ) -> Any:
     """Block-scaled `a [M,K]` times the transpose of `b [N,K]`, as bf16."""
     inputs = {"a": a, "a_scale": a_scale, "b": b, "b_scale": b_scale}
-    return _call("mm_mxfp8", inputs, out, sf_layout=sf_layout, **options)
+    return _call("mm_mxfp8", inputs, out, sf_layout=sf_layout, space=space, **options)
 
 
 def grouped_gemm_mxfp8(
@@ -143,3 +166,18 @@ def flash_attn_varlen(
     inputs = {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
     options |= {"max_seqlen_q": max_seqlen_q, "max_seqlen_k": max_seqlen_k}
     return _call("attention", inputs, out, causal=causal, scale=sm_scale, **options)
+
+
+def ikbo_fa(
+    q: Any,
+    k: Any,
+    v: Any,
+    cand_to_user_index: Any,
+    sm_scale: float | None = None,
+    *,
+    out: Any = None,
+    **options: Any,
+) -> Any:
+    """Each candidate's `q [B,Sq,H,D]` attends to its user's `k` and `v [U,Sk,H,D]`, uncopied."""
+    inputs = {"q": q, "k": k, "v": v, "kv_index": cand_to_user_index}
+    return _call("attention", inputs, out, scale=sm_scale, **options)

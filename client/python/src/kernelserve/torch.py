@@ -4,19 +4,23 @@ Results are on the input's device. `client` defaults to `kernelserve.default_cli
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from kernelserve import _arrays, checkpoints
+from kernelserve import _arrays, _shared, _weights, checkpoints
 from kernelserve._client import Client
 from kernelserve._default import default_client
 from kernelserve._errors import InvalidArgument, Unimplemented
-from kernelserve._weights import run_with_weights
 
-__all__ = ["TriMul", "scaled_dot_product_attention", "triangle_multiplicative_update"]
+__all__ = [
+    "TriMul",
+    "scaled_dot_product_attention",
+    "shared_tensor",
+    "triangle_multiplicative_update",
+]
 
 _Weights = Mapping[tuple[str, ...], Tensor | None]
 
@@ -44,6 +48,12 @@ def _autocast(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def _output_like(tensor: Tensor, shape: Iterable[int]) -> Tensor:
+    """Given as `out`, it saves a second call where memory is shared."""
+    dtype = torch.float32 if tensor.dtype == torch.float64 else tensor.dtype
+    return tensor.new_empty(tuple(shape), dtype=dtype)
+
+
 def _broadcast(shapes: Iterable[tuple[int, ...]], what: str) -> tuple[int, ...]:
     try:
         return tuple(torch.broadcast_shapes(*shapes))
@@ -55,6 +65,11 @@ def _one_batch_axis(tensor: Tensor, batch: tuple[int, ...], rank: int) -> Tensor
     """Broadcasts all but the last `rank` axes to `batch`, and merges them."""
     inner = (1,) * (rank - tensor.ndim) + tuple(tensor.shape[-rank:])
     return tensor.expand(*batch, *inner).reshape(math.prod(batch), *inner)
+
+
+def shared_tensor(shape: int | Sequence[int], dtype: object = torch.float32) -> Tensor:
+    """`kernelserve.shared_array`, as a tensor on the CPU."""
+    return _arrays.to_torch(_shared.shared_array(shape, dtype))
 
 
 def scaled_dot_product_attention(
@@ -119,9 +134,10 @@ def _trimul(
         inputs["mask"] = _one_batch_axis(mask.expand(x.shape[:-1]), batch, 2)
 
     def compute() -> Tensor:
-        out = run_with_weights(
-            client or default_client(), "trimul", inputs, weights, gate="after_projection", **attrs
-        )
+        server = client or default_client()
+        operands = inputs | _weights.as_inputs(server, weights)
+        out = _output_like(inputs["x"], inputs["x"].shape)
+        server.run("trimul", operands, out=out, gate="after_projection", **attrs)
         return out.reshape(x.shape).to(inputs["x"].dtype).detach()
 
     return _ForwardOnly.apply(compute, x, mask, *weights.values())

@@ -5,18 +5,11 @@ import pytest
 
 import kernelserve
 from blocks import NAMES, make_block, reference
-from support import assert_close, normal
+from support import assert_close, needs, normal
 
-torch = pytest.importorskip("torch")
+torch = needs("torch")
 remote = kernelserve.torch
 pytestmark = pytest.mark.usefixtures("ks")
-
-
-@pytest.fixture(params=["cpu", "cuda"])
-def device(request):
-    if request.param == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs CUDA")
-    return request.param
 
 
 def tensors(block, device="cpu"):
@@ -55,6 +48,17 @@ def test_ops_fill_a_tensor(device):
     a, out = torch.randn(3, 3), torch.zeros(3, 3, device=device)
     assert kernelserve.ops.mm(a, a, out=out) is out
     assert_close(out.cpu(), a @ a)
+    with pytest.raises(kernelserve.InvalidArgument, match="requires a gradient"):
+        kernelserve.ops.mm(a, a, out=out.requires_grad_())
+
+
+def test_a_shared_tensor_is_filled_where_it_lies_and_autograd_knows(local, sent):
+    x, out = (remote.shared_tensor((2, 3), torch.bfloat16).normal_() for _ in range(2))
+    product = out * torch.ones(3, requires_grad=True)
+    assert local.run("add", {"a": x, "b": x}, out=out)["out"] is out
+    assert torch.equal(out, x + x) and len(sent["RegisterRegion"]) == 2
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        product.sum().backward()
 
 
 @pytest.mark.parametrize(
@@ -95,9 +99,8 @@ def test_attention_refuses_what_it_cannot_do():
         remote.scaled_dot_product_attention(q, q, q, dropout_p=0.1)
     with pytest.raises(kernelserve.InvalidArgument, match="enable_gqa"):
         remote.scaled_dot_product_attention(q, k, k)
-    out = remote.scaled_dot_product_attention(q, q, q)
-    out += q
-    with pytest.raises(kernelserve.Unimplemented, match="no gradients"):
+    out = remote.scaled_dot_product_attention(q, q, q, torch.zeros(5, 5, requires_grad=True))
+    with pytest.raises(kernelserve.Unimplemented, match="no gradient"):
         out.sum().backward()
 
 
@@ -114,6 +117,15 @@ def test_the_cuequivariance_function(ks, device, direction, batch):
     handles = {tensor.handle for tensor in ks.tensors()}
     assert torch.equal(remote.triangle_multiplicative_update(**given), out)
     assert handles and {tensor.handle for tensor in ks.tensors()} == handles
+
+
+def test_trimul_has_no_gradients():
+    module = remote.TriMul.from_state_dict(make_block("boltz"), direction="outgoing")
+    x = torch.randn(4, 4, 8, requires_grad=True)
+    out = module(x)
+    out += x
+    with pytest.raises(kernelserve.Unimplemented, match="no gradients"):
+        out.sum().backward()
 
 
 def test_the_cuequivariance_function_makes_up_no_matrices():

@@ -1,0 +1,107 @@
+"""A buffered socket whose waits end at a call's deadline, or when the peer falls silent."""
+
+import socket
+import struct
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from kernelserve._address import Address
+
+IS_SUPPORTED = hasattr(socket, "MSG_DONTWAIT")
+
+_CONNECT_SECONDS = 2.0
+_TICK_SECONDS = 1.0
+_PING_TICKS, _DEAD_TICKS = 30, 90  # As gRPC's keepalive is set.
+_BUFFER_BYTES = 16 << 10
+
+
+def _connect(address: Address, seconds: float) -> socket.socket:
+    if not address.path:
+        made = socket.create_connection((address.host, address.port), seconds)
+        made.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        # Closing with a reset frees the port at once, which a long series of transfers needs.
+        made.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        return made
+    made = socket.socket(socket.AF_UNIX)
+    try:
+        made.settimeout(seconds)
+        made.connect(address.path)
+    except OSError:
+        made.close()
+        raise
+    return made
+
+
+class Socket:
+    """`remaining` gives the present call's seconds, and `ping` is sent to a silent peer."""
+
+    def __init__(
+        self, address: Address, remaining: Callable[[], float | None], ping: bytes
+    ) -> None:
+        self.remaining = remaining
+        self._ping = ping
+        self._buffer, self._at = b"", 0
+        self._armed = 0.0
+        self._socket = _connect(address, self._seconds(_CONNECT_SECONDS))
+        # The kernel times the waits. Python would, with a poll before each, and no MSG_WAITALL.
+        self._socket.settimeout(None)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def shut_down(self) -> None:
+        """Wakes and fails the thread that uses the socket."""
+        with suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def has_input(self) -> bool:
+        if self._at == len(self._buffer):
+            try:
+                self._buffer = self._socket.recv(_BUFFER_BYTES, socket.MSG_DONTWAIT)
+            except BlockingIOError:
+                return False
+            self._at = 0
+        return True
+
+    def write(self, data: bytes | memoryview) -> None:
+        while data:
+            sent = self._wait(False, self._socket.send, data)
+            data = memoryview(data)[sent:]
+
+    def read(self, size: int) -> bytes:
+        """For a few bytes."""
+        while len(self._buffer) - self._at < size:
+            more = self._wait(True, self._socket.recv, _BUFFER_BYTES)
+            self._buffer, self._at = self._buffer[self._at :] + more, 0
+        self._at += size
+        return self._buffer[self._at - size : self._at]
+
+    def read_into(self, target: memoryview) -> None:
+        size = min(len(target), len(self._buffer) - self._at)
+        target[:size] = self.read(size)
+        while target := target[size:]:
+            size = self._wait(True, self._socket.recv_into, target, 0, socket.MSG_WAITALL)
+
+    def _seconds(self, most: float) -> float:
+        remaining = self.remaining()
+        if remaining == 0:
+            raise TimeoutError
+        return most if remaining is None else min(remaining, most)
+
+    def _wait(self, may_ping: bool, move: Callable[..., Any], *arguments: object) -> Any:
+        for tick in range(1, _DEAD_TICKS + 1):
+            seconds = self._seconds(_TICK_SECONDS)
+            if seconds != self._armed:
+                time = struct.pack("ll", *divmod(int(seconds * 1e6) + 1, 1_000_000))
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, time)
+                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, time)
+                self._armed = seconds
+            try:
+                if moved := move(*arguments):
+                    return moved
+                raise ConnectionError("the connection was closed")
+            except BlockingIOError:
+                if may_ping and tick == _PING_TICKS:
+                    self.write(self._ping)
+        raise ConnectionError(f"it has been silent for {_DEAD_TICKS * _TICK_SECONDS:g} s")

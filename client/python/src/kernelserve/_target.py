@@ -1,0 +1,69 @@
+"""An array of the caller's that an output fills."""
+
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from kernelserve import _arrays, _cuda, _dtypes
+from kernelserve._arrays import Source
+from kernelserve._cuda import Buffer
+from kernelserve._dtypes import DType
+from kernelserve._errors import InvalidArgument
+from kernelserve._replica import Replica
+from kernelserve._scope import Scope
+
+
+def _own_memory(value: Any, what: str) -> Buffer | None:
+    """None unless the output's bytes can go straight there."""
+    if _arrays.is_torch(value):
+        is_usable = value.is_contiguous() and not value.is_neg()
+        if not (is_usable and value.device.type in ("cpu", "cuda")):
+            return None
+        if _cuda.wire_dtype(value.dtype) is None:
+            return None
+        return _cuda.buffer_of(value, what)
+    is_dense = value.dtype in _dtypes.NAMES and value.flags.c_contiguous
+    return Source(value, value.dtype) if is_dense else None
+
+
+class Target:
+    """One that overlaps any of `others` is filled last, so that its call can still be repeated."""
+
+    def __init__(self, value: Any, what: str, others: Iterable[Buffer]) -> None:
+        if _arrays.is_torch(value):
+            if value.requires_grad and sys.modules["torch"].is_grad_enabled():
+                raise InvalidArgument(f"{what} requires a gradient, so it cannot be filled")
+        elif not isinstance(value, np.ndarray):
+            raise InvalidArgument(f"{what} must be a NumPy array or a PyTorch tensor")
+        elif not value.flags.writeable:
+            raise InvalidArgument(f"{what} is read-only")
+        self.value, self._what = value, what
+        buffer = _own_memory(value, what)
+        self.buffer = None if buffer is None or any(map(buffer.overlaps, others)) else buffer
+
+    def check(self, dtype: DType, shape: tuple[int, ...]) -> None:
+        if self.buffer and (self.buffer.dtype, self.buffer.shape) == (dtype, shape):
+            return
+        given = f"{str(self.value.dtype).removeprefix('torch.')}{list(self.value.shape)}"
+        if given != (wanted := f"{dtype}{list(shape)}"):
+            raise InvalidArgument(f"{self._what} is {given}; expected {wanted}")
+
+    def download(
+        self, replica: Replica, handle: str, dtype: DType, shape: tuple[int, ...], scope: Scope
+    ) -> Any:
+        """Gives what `finish` takes."""
+        if self.buffer:
+            return replica.download_into(handle, self.buffer, scope)
+        gpu = self.value.device if _cuda.is_on_gpu(self.value) else None
+        return replica.download(handle, dtype, shape, scope, gpu)
+
+    def finish(self, values: Any) -> Any:
+        """`values` is None if they are there already."""
+        if values is not None:
+            _arrays.fill(self.value, values)
+        elif _arrays.is_torch(self.value) and not self.value.is_inference():
+            # Or autograd would use a tensor that it had saved, not knowing that it has changed.
+            sys.modules["torch"].autograd.graph.increment_version(self.value)
+        return self.value

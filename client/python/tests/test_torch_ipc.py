@@ -1,0 +1,195 @@
+"""CUDA IPC: its logic on a fake driver, and then on a card if there is one."""
+
+import asyncio
+import os
+import re
+import weakref
+from pathlib import Path
+
+import pytest
+
+import kernelserve
+from blocks import make_block, reference
+from kernelserve import _cuda, _loan, _regions
+from support import assert_close, needs, python, wait_until
+
+torch = needs("torch")
+X = torch.arange(12.0).view(3, 4)
+
+
+@pytest.fixture
+def gpu(monkeypatch, sent):
+    monkeypatch.setattr(_regions, "_IDLE_SECONDS", 600)
+    return needs("fake_gpu").FakeGpu(monkeypatch)
+
+
+@pytest.fixture
+def near(gpu, local):
+    with kernelserve.connect(local.address, timeout=60) as client:
+        yield client
+
+
+def double(ks, x, **options):
+    return ks.run("add", {"a": x, "b": x}, **options)["out"]
+
+
+def last_input(sent):
+    return [run for run in sent["Run"] if run.steps[0].op == "add"][-1].steps[0].inputs["a"]
+
+
+def regions(ks):
+    return {region.name for region in ks._ask("ListRegions").regions}
+
+
+def test_the_attribute_numbers_are_cudas():
+    header = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "include/cuda.h")
+    if not header.exists():
+        pytest.skip("needs the CUDA toolkit")
+    numbers = dict(re.findall(r"CU_POINTER_ATTRIBUTE_(\w+) += (\d+),", header.read_text()))
+    assert {name: int(numbers[name]) for name in _cuda.ATTRIBUTES} == _cuda.ATTRIBUTES
+
+
+def test_an_allocation_is_registered_once_for_all_its_tensors(gpu, near, sent):
+    block = gpu.allocate()
+    for offset in (512, 1024):
+        x, out = block.tensor(X + offset, offset), block.tensor(X, 4096)
+        assert torch.equal(double(near, x, out=out), x + x)
+        assert last_input(sent).shared.offset == offset
+        assert gpu.events[-2:] == ["synchronize", "Run"]
+    assert len(sent["RegisterRegion"]) == 1 and len(sent["Run"]) == 2
+
+
+def test_results_and_resident_tensors_never_visit_the_host(gpu, near, sent):
+    x = gpu.allocate().tensor(X)
+    for out, expected in [(double(near, x), X + X), (near.put(x).torch("cuda"), X)]:
+        assert _cuda.is_on_gpu(out) and torch.equal(out, expected)
+    assert [run.steps[0].op for run in sent["Run"]] == ["add", "copy", "copy", "copy"]
+    assert double(near, x, out=x) is x and torch.equal(x, X + X)
+    assert not sent["CreateTensor"] and near.tensors() == []
+
+
+def test_a_freed_allocation_is_unmapped_even_if_its_address_comes_back(gpu, near, sent):
+    first = gpu.allocate()
+    near.put(first.tensor(X))
+    (old,) = regions(near)
+    second = gpu.allocate(in_place_of=first)
+    near.put(second.tensor(X))
+    changes = [event for event in gpu.events if "egister" in event]
+    assert changes == ["RegisterRegion", "UnregisterRegions", "RegisterRegion"]
+    assert len(regions(near) - {old}) == 1
+    gpu.blocks.remove(second)
+    wait_until(lambda: not regions(near))
+
+
+def test_idle_and_surplus_allocations_are_unmapped(gpu, near, monkeypatch):
+    monkeypatch.setattr(_regions, "_MOST_ALLOCATIONS", 1)
+    a, b, c = (gpu.allocate().tensor(X) for _ in range(3))
+    assert torch.equal(near.run("add", {"a": a, "b": b}, out=c)["out"], X + X)
+    wait_until(lambda: len(regions(near)) == 1)
+    near.unshare()
+    assert not regions(near)
+    monkeypatch.setattr(_regions, "_IDLE_SECONDS", 0)
+    near.put(a)
+    wait_until(lambda: not regions(near))
+
+
+@pytest.mark.parametrize("why", ["expandable segment", "another card", "network", "no driver"])
+def test_memory_that_cannot_be_shared_is_copied(gpu, server, sent, monkeypatch, why):
+    if why == "no driver":
+        monkeypatch.setattr(_cuda, "driver", lambda: None)
+    block = gpu.allocate(int(why != "another card"), is_exportable=why != "expandable segment")
+    x, out = block.tensor(X), block.tensor(X, 512)
+    with kernelserve.Client(server.address if why == "network" else server.local) as ks:
+        assert torch.equal(double(ks, x, out=out), X + X)
+        assert_close(ks.put(x).numpy(), X)
+    assert last_input(sent).HasField("tensor") and not sent["RegisterRegion"]
+
+
+def test_a_failed_export_is_said_once(gpu, near, sent):
+    x, gpu.export_error = gpu.allocate().tensor(X), 801
+    with pytest.warns(RuntimeWarning, match="CUDA error 801") as said:
+        assert torch.equal(double(near, x), double(near, x))
+    assert len(said) == 1 and last_input(sent).HasField("tensor")
+
+
+def test_an_abandoned_calls_tensors_are_held_while_it_may_run(gpu, own_server, monkeypatch):
+    monkeypatch.setattr(_loan, "_POLL_SECONDS", 0.01)
+    block = gpu.allocate()
+    x, out = block.tensor(X), block.tensor(X, 512)
+    with kernelserve.Client(own_server.local) as ks:
+        double(ks, x, out=out)
+        with own_server.frozen():
+            with pytest.raises(kernelserve.DeadlineExceeded):
+                double(ks, x, out=out, timeout=0.5)
+            held = weakref.ref(out)
+            del out
+            assert held() is not None
+        wait_until(lambda: held() is None)
+
+        own_server.kill()
+        with pytest.raises(kernelserve.Unavailable):
+            double(ks, x)
+        unsent = weakref.ref(x)
+        del x
+        assert unsent() is None
+
+
+def test_trimul_reads_its_weights_where_they_lie(gpu, near, sent):
+    block, weights = gpu.allocate(), make_block("boltz", h=8)
+    x = block.tensor(torch.randn(5, 5, 8))
+    given = {
+        name.replace(".", "_"): block.tensor(torch.tensor(array), 1024 * place)
+        for place, (name, array) in enumerate(weights.items(), 1)
+    }
+    out = kernelserve.torch.triangle_multiplicative_update(x, precision="ieee", **given)
+    assert_close(
+        out, reference("boltz", weights, x.numpy(), torch.ones(5, 5).numpy(), "outgoing"), 1e-3
+    )
+    (run,) = sent["Run"]
+    assert all(value.HasField("shared") for value in run.steps[0].inputs.values())
+
+
+@pytest.fixture
+def card(local):
+    if not torch.cuda.is_available() or not local.info()["device"]["id"].startswith("cuda"):
+        pytest.skip("needs CUDA")
+    return local
+
+
+def test_on_a_card_work_on_the_callers_stream_comes_first(card, sent):
+    async def through_asyncio():
+        async with kernelserve.connect_async(card.address) as ks:
+            return (await ks.run("add", {"a": x, "b": x}))["out"]
+
+    x = torch.zeros(1 << 20, device="cuda")
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for value, run in enumerate(
+            [lambda: double(card, x), lambda: asyncio.run(through_asyncio())], 1
+        ):
+            torch.cuda._sleep(1 << 29)
+            x.fill_(value)
+            assert (run() == 2 * value).all() and last_input(sent).HasField("shared")
+
+
+def test_on_a_card_freed_memory_comes_back(card, sent):
+    torch.cuda.empty_cache()
+    free = torch.cuda.mem_get_info()[0]
+    for value in range(8):
+        x = torch.full((1 << 28,), float(value), device="cuda")
+        assert (double(card, x[1:1000]) == 2 * value).all() and last_input(sent).HasField("shared")
+        del x
+        torch.cuda.empty_cache()
+    card.unshare()
+    assert free - torch.cuda.mem_get_info()[0] < 1 << 30
+
+
+@pytest.mark.parametrize("setting", ["expandable_segments:True", "backend:cudaMallocAsync"])
+def test_on_a_card_other_allocators_are_copied(card, monkeypatch, setting):
+    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", setting)
+    script = f"""
+import torch, kernelserve
+ks, x = kernelserve.connect("{card.address}"), torch.ones(4, device="cuda")
+print(ks.run("add", {{"a": x, "b": x}})["out"].sum().item(), len(ks._ask("ListRegions").regions))
+"""
+    assert python("-c", script).split() == ["8.0", "0"]
