@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Measures the Python client against a running server: transfer rates, memory and a small call.
+"""Measures the Python client against a running server: transfer rates and memory.
 
 The baseline is the same bytes over plain TCP on loopback, from Python, on as many connections.
 """
@@ -75,10 +75,6 @@ def main() -> None:
             raise SystemExit("the download differs from the upload")
         times = seconds(lambda: plain_tcp(data, args.connections), args.repeats)
         report("plain TCP", data.nbytes, times)
-
-        small = ks.zeros((64, 64), "bf16")
-        times = seconds(lambda: ks.run("gemm", {"a": small, "b": small}), 300)
-        print(f"64³ GEMM on resident inputs: median {statistics.median(times) * 1e6:.0f} µs")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from blocks import make_block, reference
-from support import PACKAGE, assert_close, python
+from support import PACKAGE, ROOT, assert_close, python
 
 EXAMPLES = PACKAGE / "examples"
 
@@ -27,3 +27,13 @@ def test_the_trimul_pair_reads_a_checkpoint(tmp_path):
     for block, direction in zip(blocks.values(), ["outgoing", "incoming"], strict=True):
         x = x + reference("openfold", block, x, np.ones((6, 6)), direction)
     assert_close(np.load(saved)["out"], x, 2e-2)
+
+
+def test_the_break_even_page_follows_the_measurements():
+    assert python(ROOT / "bench/break_even.py", "--check") == ""
+
+
+def test_the_benchmarks_run(server):
+    assert "bare grpcio echo" in python(ROOT / "bench/python_latency.py", "--repeats=2")
+    arguments = ["rate", "--mib=1", "--repeats=1", "--socket", server.local.removeprefix("unix:")]
+    assert "download" in python(ROOT / "bench/python_sharing.py", *arguments)
