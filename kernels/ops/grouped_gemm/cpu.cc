@@ -10,23 +10,6 @@ namespace {
 
 constexpr int64_t kTile = TiledProduct::kTile;
 
-// False after reporting bad sizes.
-bool FillTable(const Params& params, const void* sizes, const GroupTable& table, ErrorWord* error) {
-  GroupStart next = {};
-  for (int64_t group = 0; group < params.groups; ++group) {
-    table.starts[group] = next;
-    const int64_t size = params.SizeOfGroup(sizes, group);
-    if (size < 0 || size > params.rows) {
-      ReportError(error, kBadSize, group, size);
-      return false;
-    }
-    next = {next.row + size, next.tile + CeilDiv(size, table.tile_rows)};
-  }
-  table.starts[params.groups] = next;
-  if (next.row != params.rows) ReportError(error, kBadSum, 0, next.row);
-  return next.row == params.rows;
-}
-
 void Run(const Params& params, const CpuFactors& factors, const TiledProduct& product,
          const LaunchArgs& args) {
   const GroupTable table = {args.workspace_at<GroupStart>(product.workspace_bytes()), params.groups,
@@ -71,6 +54,22 @@ const bool kRegistered = RegisterKernel({
 });
 
 }  // namespace
+
+bool FillTable(const Params& params, const void* sizes, const GroupTable& table, ErrorWord* error) {
+  GroupStart next = {};
+  for (int64_t group = 0; group < params.groups; ++group) {
+    table.starts[group] = next;
+    const int64_t size = params.SizeOfGroup(sizes, group);
+    if (size < 0 || size > params.rows) {
+      ReportError(error, kBadSize, group, size);
+      return false;
+    }
+    next = {next.row + size, next.tile + CeilDiv(size, table.tile_rows)};
+  }
+  table.starts[params.groups] = next;
+  if (next.row != params.rows) ReportError(error, kBadSum, 0, next.row);
+  return next.row == params.rows;
+}
 
 Plan PlanOnCpu(const Params& params, const CpuFactors& factors, const Cost& cost,
                const DeviceInfo& device, const PlanOptions& options) {

@@ -5,6 +5,7 @@
 
 #include "kernels/backends/cpu/tiled_product.h"
 #include "kernels/core/kernel.h"
+#include "kernels/ops/grouped_gemm/group_table.h"
 #include "kernels/ops/grouped_gemm/op.h"
 
 namespace kernelserve::grouped_gemm {
@@ -15,6 +16,9 @@ struct CpuFactors {
   std::function<Factor(const LaunchArgs&, int64_t group)> w;
   float sum_scale = 1;
 };
+
+// False after reporting bad sizes.
+bool FillTable(const Params& params, const void* sizes, const GroupTable& table, ErrorWord* error);
 
 Plan PlanOnCpu(const Params& params, const CpuFactors& factors, const Cost& cost,
                const DeviceInfo& device, const PlanOptions& options);

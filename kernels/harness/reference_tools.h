@@ -1,0 +1,69 @@
+// Pieces for references and cases.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "kernels/backends/cpu/parallel.h"
+#include "kernels/harness/host_call.h"
+
+namespace kernelserve {
+
+// Lets one piece of float64 code be both the exact and the plain computation.
+class Rounding {
+ public:
+  explicit Rounding(const ReferenceRequest& request)
+      : plain_(request.arithmetic == Arithmetic::kPlain), dtype_(request.problem.input(0).dtype) {}
+
+  // After a step that stays in f32, such as one addition of a sum.
+  double F32(double value) const { return plain_ ? static_cast<float>(value) : value; }
+  // After a step whose result is a tensor of the first input's dtype.
+  double Stored(double value) const { return plain_ ? RoundTo(dtype_, value) : value; }
+
+ private:
+  bool plain_;
+  DType dtype_;
+};
+
+inline const TensorSpec& ResultSpec(const ReferenceRequest& request) {
+  const Problem& problem = request.problem;
+  const int output = problem.op->OutputIndex(request.result);
+  return output >= 0 ? problem.output(output)
+                     : problem.input(problem.op->InputIndex(request.result));
+}
+
+// The requested rows, from each element's value as a function of its flat index.
+inline std::vector<double> ComputeElements(const ReferenceRequest& request,
+                                           const std::function<double(int64_t index)>& element) {
+  const int64_t length = RowLength(ResultSpec(request));
+  std::vector<double> values(request.rows.size() * length);
+  ParallelRanges(std::ssize(values), 1 << 12, [&](int64_t begin, int64_t end) {
+    for (int64_t i = begin; i < end; ++i) {
+      values[i] = element(request.rows[i / length] * length + i % length);
+    }
+  });
+  return values;
+}
+
+// "bf16_3x5", for a case's name.
+inline std::string SpecName(const TensorSpec& spec) {
+  std::string sizes;
+  for (const int64_t size : spec.shape) sizes += (sizes.empty() ? "" : "x") + std::to_string(size);
+  return std::string(DTypeName(spec.dtype)) + "_" + (sizes.empty() ? "scalar" : sizes);
+}
+
+// Appends a case that is named after its first input, and returns it for adjustments.
+inline Case& AddCase(std::vector<Case>& cases, std::string_view name, std::vector<CaseInput> inputs,
+                     Attrs attrs = {}) {
+  Case& added = cases.emplace_back();
+  added.name = std::string(name) + "_" + SpecName(inputs[0].spec);
+  added.inputs = std::move(inputs);
+  added.attrs = std::move(attrs);
+  return added;
+}
+
+}  // namespace kernelserve
