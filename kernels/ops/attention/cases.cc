@@ -2,6 +2,7 @@
 #include <limits>
 
 #include "kernels/ops/attention/error_cases.h"
+#include "kernels/ops/attention/mxfp8_cases.h"
 #include "kernels/ops/attention/reference.h"
 #include "kernels/ops/attention/scenario.h"
 
@@ -363,6 +364,7 @@ Cases AllCases() {
   }
   AddWideGrids(cases);
   for (uint64_t seed = 0; seed < 40; ++seed) Add(cases, RandomScenario(seed));
+  AddMxfp8Cases(cases);
   AddErrorCases(cases);
   AddMedium(cases);
   AddLarge(cases);

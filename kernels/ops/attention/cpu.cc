@@ -9,6 +9,7 @@
 #include "kernels/backends/cpu/parallel.h"
 #include "kernels/core/registry.h"
 #include "kernels/ops/attention/check.h"
+#include "kernels/ops/attention/mxfp8.h"
 #include "kernelserve/convert.h"
 
 namespace kernelserve::attention {
@@ -177,6 +178,7 @@ void Run(const Params& p, float* scratch) {
 
 Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device,
                      const PlanOptions& /*options*/) {
+  if (WantsMxfp8(problem)) return PlanMxfp8OnCpu(problem, device);
   const Params p = ParamsOf(problem);
   // With few rows to a tile, converting the keys takes longer than the products.
   const auto rows = static_cast<double>(std::clamp<int64_t>(p.max_queries * p.group, 1, 32));

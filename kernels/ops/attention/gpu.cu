@@ -2,6 +2,7 @@
 #include "kernels/backends/gpu/reduce.cuh"
 #include "kernels/core/registry.h"
 #include "kernels/ops/attention/device.cuh"
+#include "kernels/ops/attention/mxfp8.h"
 
 namespace kernelserve::attention {
 namespace {
@@ -286,6 +287,7 @@ double EstimateTime(const Problem& problem, const Params& p, const DeviceInfo& d
 
 Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
                           const PlanOptions& /*options*/) {
+  if (WantsMxfp8(problem)) return PlanMxfp8OnGpu(problem, device);
   const Params p = ParamsOf(problem);
   const gpu::Grid grid = {TilingOf(p).Count(p) * p.kv_heads * OutBlocks(p), kThreads};
   const auto kernel = gpu::DispatchFloat(p.dtype, [&]<typename T>() { return &Attend<T>; });

@@ -6,6 +6,7 @@
 
 #include "kernels/core/registry.h"
 #include "kernels/core/shape_checks.h"
+#include "kernels/ops/attention/schema.h"
 
 namespace kernelserve::attention {
 namespace {
@@ -196,6 +197,29 @@ std::string DescribeError(const Problem& problem, const ErrorWord& word) {
   }
 }
 
+std::vector<AttrDef> AttributesWithPrecision() {
+  std::vector<AttrDef> attrs = Attributes();
+  attrs.push_back({"precision",
+                   AttrType::kString,
+                   std::nullopt,
+                   "mxfp8 rounds q, k, v and the probabilities to MXFP8 before each product.",
+                   {"mxfp8"}});
+  return attrs;
+}
+
+const bool kRegistered = RegisterOp({
+    .name = "attention",
+    .doc = "softmax(scale * q * k^T) * v with grouped heads, over dense, packed or paged keys.",
+    .inputs = Inputs(),
+    .outputs = {{"out", "Shaped like q, with a head size of Dv. Zero where a query sees no key."},
+                {"lse", "f32 log-sum-exp of the scores: [B,Hq,Sq], or [Hq,Tq] when packed.", true}},
+    .attrs = AttributesWithPrecision(),
+    .infer = Infer,
+    .describe_error = DescribeError,
+});
+
+}  // namespace
+
 std::vector<InputDef> Inputs() {
   return {
       {"q", FloatDTypes(), "Queries [B,Sq,Hq,D], or [Tq,Hq,D] with cu_seqlens_q."},
@@ -236,19 +260,6 @@ std::vector<AttrDef> Attributes() {
        "A checked bound on the lengths in kv_lens or cu_seqlens_k, for planning."},
   };
 }
-
-const bool kRegistered = RegisterOp({
-    .name = "attention",
-    .doc = "softmax(scale * q * k^T) * v with grouped heads, over dense, packed or paged keys.",
-    .inputs = Inputs(),
-    .outputs = {{"out", "Shaped like q, with a head size of Dv. Zero where a query sees no key."},
-                {"lse", "f32 log-sum-exp of the scores: [B,Hq,Sq], or [Hq,Tq] when packed.", true}},
-    .attrs = Attributes(),
-    .infer = Infer,
-    .describe_error = DescribeError,
-});
-
-}  // namespace
 
 Cost WorstCaseCost(const Problem& problem) {
   const Params p = ParamsOf(problem);

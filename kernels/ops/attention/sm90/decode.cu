@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kernels/core/registry.h"
+#include "kernels/ops/attention/mxfp8.h"
 #include "kernels/ops/attention/sm90/decode_attend.cuh"
 
 namespace kernelserve::attention::decode {
@@ -47,6 +48,7 @@ int64_t RowsPerSequence(const Params& p) {
 }
 
 Status CheckSupported(const Problem& problem, const Params& p) {
+  if (WantsMxfp8(problem)) return Decline("it does not round to MXFP8");
   if (p.dtype == DType::kF32) return Decline("it needs f16 or bf16 input");
   for (const int dim : {p.head_dim, p.value_dim}) {
     if (dim == 0 || dim > kMaxDim || dim % kChunk != 0) {

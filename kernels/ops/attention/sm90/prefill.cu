@@ -6,6 +6,7 @@
 #include "kernels/backends/gpu/launch.cuh"
 #include "kernels/backends/sm90/sync.cuh"
 #include "kernels/core/registry.h"
+#include "kernels/ops/attention/mxfp8.h"
 #include "kernels/ops/attention/sequence.h"
 #include "kernels/ops/attention/sm90/prefill.h"
 #include "kernels/ops/attention/sm90/prefill_aligned.h"
@@ -29,6 +30,7 @@ std::vector<std::string> ConfigNames() {
 }
 
 Status CheckSupported(const Problem& problem, const Params& p) {
+  if (WantsMxfp8(problem)) return Decline("it does not round to MXFP8");
   if (p.dtype == DType::kF32) return Decline("it needs f16 or bf16 input");
   if (p.paged() && (p.head_dim % 8 != 0 || p.value_dim % 8 != 0)) {
     // It would have to copy the whole cache, however little of that is used.

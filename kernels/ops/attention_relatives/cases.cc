@@ -1,0 +1,226 @@
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "kernels/ops/attention/scenario.h"
+#include "kernels/ops/attention_relatives/op.h"
+#include "kernels/ops/attention_relatives/reference.h"
+
+namespace kernelserve::relatives {
+namespace {
+
+using attention::InputOf;
+using attention::MaskScenario;
+using attention::Scenario;
+using enum attention::KeyStorage;
+using enum DType;
+using Ints = std::vector<int64_t>;
+
+// The cases of one operator, from scenarios of attention.
+class Cases {
+ public:
+  explicit Cases(std::string op) : op_(std::move(op)) {}
+
+  bool Is(std::string_view prefix) const { return op_.starts_with(prefix); }
+  std::vector<Case> Take() { return std::move(cases_); }
+
+  Case& Add(Scenario s, const Attrs& attrs = {}, const std::vector<double>& targets = {}) {
+    s.lse = false;
+    s.attrs.insert(attrs.begin(), attrs.end());
+    if (Is("hstu_attn")) {
+      s.keys = s.queries;
+      s.kv_heads = s.q_heads;
+      s.storage = s.packed_q ? kPacked : kDense;
+    }
+    Case& test = cases_.emplace_back(MakeCase(s));
+    if (Is("hstu_attn")) {
+      std::erase_if(test.inputs, [](const CaseInput& in) { return in.name == "cu_seqlens_k"; });
+    }
+    if (!targets.empty()) {
+      test.inputs.push_back(
+          {"num_targets", {s.index_dtype, {std::ssize(targets)}}, Values(targets)});
+    }
+    if (op_.ends_with("_backward")) AddGradientInputs(s, test);
+    return test;
+  }
+
+  // Packed sequences, with two query heads on one KV head.
+  Case& Packed(std::string name, DType dtype, Ints queries, Ints keys, int64_t dim,
+               const Attrs& attrs = {}, const std::vector<double>& targets = {}) {
+    return Add({.name = std::move(name),
+                .dtype = dtype,
+                .queries = std::move(queries),
+                .keys = std::move(keys),
+                .head_dim = dim,
+                .packed_q = true,
+                .storage = kPacked},
+               attrs, targets);
+  }
+
+ private:
+  // attention_backward is a formula in `out` and `lse`, so any values test it, and these cost no
+  // forward pass. Every eleventh query is marked as one that saw no key.
+  void AddGradientInputs(const Scenario& s, Case& test) const {
+    TensorSpec out = InputOf(test, "q").spec;
+    out.shape.back() = s.value_dim.value_or(s.head_dim);
+    test.inputs.push_back({"d_out", out});
+    if (!Is("attention")) return;
+    test.inputs.push_back({"out", out, Pooled({.scale = 0.5})});
+    const int64_t longest = s.queries.empty() ? 0 : std::ranges::max(s.queries);
+    const Shape lse =
+        s.packed_q ? Shape{s.q_heads, out.dim(0)} : Shape{out.dim(0), s.q_heads, longest};
+    test.inputs.push_back({"lse", {kF32, lse}, [](int64_t i) {
+                             return i % 11 == 10 ? -kInf : 4 + RandomValue({.scale = 0.5}, i);
+                           }});
+  }
+
+  std::string op_;
+  std::vector<Case> cases_;
+};
+
+void AddShapes(Cases& cases) {
+  for (const DType dtype : {kF32, kF16, kBF16}) {
+    cases.Packed("ragged", dtype, {70, 0, 1, 19}, {33, 5, 131, 0}, 24);
+  }
+  cases.Add({"dense_odd", kF32, {21, 21}, {37, 37}, 3, 1, 13, 7});
+  cases.Add({"wide_heads", kBF16, {9}, {11}, 1, 1, 264, 136});
+  cases.Add({"widest_heads", kF16, {5}, {6}, 1, 1, 1024, 1024});
+  cases.Add({"no_channels", kF32, {5}, {6}, 2, 2, 0, 8});
+  cases.Add({"no_value_channels", kF32, {5}, {6}, 2, 2, 8, 0});
+  cases.Add({"no_heads", kBF16, {5}, {6}, 0, 0, 8});
+  cases.Packed("no_sequences", kBF16, {}, {}, 8);
+  cases.Packed("no_queries", kBF16, {0, 0}, {3, 4}, 8);
+  cases.Packed("no_keys", kBF16, {3, 4}, {0, 0}, 8);
+  Case& poisoned = cases.Packed("nan_neighbour", kBF16, {5, 6, 7}, {5, 6, 7}, 8);
+  for (CaseInput& input : poisoned.inputs) {
+    if (input.spec.rank() != 3) continue;
+    const int64_t token = input.spec.dim(1) * input.spec.dim(2);
+    input.fill = [token](int64_t i) {
+      return i / token >= 5 && i / token < 11 ? kNaN : RandomValue({}, i);
+    };
+    if (input.name == "q" || input.name == "d_out" || input.name == "out") input.fill = nullptr;
+  }
+  if (cases.Is("attention")) InputOf(poisoned, "lse").fill = Constant(2);
+}
+
+void AddBig(Cases& cases) {
+  cases.Packed("waves", kBF16, {700, 3, 1031, 260}, {900, 450, 1100, 64}, 128).tier = Tier::kMedium;
+  cases.Packed("many_sequences", kF32, Ints(66000, 2), Ints(66000, 3), 4).tier = Tier::kMedium;
+  Case& repeated = cases.Packed("repeats", kF16, Ints(150, 70), Ints(150, 40), 16);
+  repeated.tier = Tier::kMedium;
+  repeated.repeats = 500;
+  cases.Add({.name = "past_2_31",
+             .queries = Ints(16400, 32),
+             .keys = Ints(16400, 4),
+             .q_heads = 32,
+             .kv_heads = 4,
+             .head_dim = 128,
+             .value_dim = 8,
+             .tier = Tier::kLarge});
+}
+
+void AddErrors(Cases& cases) {
+  const auto add = [&](const char* name, const char* error, const Attrs& attrs = {}) -> Case& {
+    Case& test = cases.Packed(name, kBF16, {4, 9, 3}, {4, 9, 3}, 8, attrs);
+    test.error = error;
+    return test;
+  };
+  InputOf(add("falling_offset", "cu_seqlens_q[2] is 3"), "cu_seqlens_q").fill =
+      Values({0, 4, 3, 16});
+  InputOf(add("huge_offset", "cu_seqlens_q[1] is 1000000000"), "cu_seqlens_q").fill =
+      Values({0, 1e9, 13, 16});
+  add("too_long", "sequence 1 a length of 9", {{"max_seqlen_q", 8}});
+  InputOf(add("mixed_dtypes", "expected dtype bf16"), "v").spec.dtype = kF16;
+  if (!cases.Is("hstu_attn")) {
+    InputOf(add("negative_key_offset", "cu_seqlens_k[1] is -5"), "cu_seqlens_k").fill =
+        Values({0, -5, 13, 16});
+  }
+  if (!cases.Is("hstu")) return;
+  for (const auto& [count, error] :
+       {std::pair{-1.0, "num_targets[1] is -1"}, {10.0, "num_targets[1] is 10"}}) {
+    cases.Packed(StrCat("targets_", count), kBF16, {4, 9}, {4, 9}, 8, {}, {0, count}).error = error;
+  }
+}
+
+void AddAttentionOptions(Cases& cases) {
+  const Attrs causal = {{"causal", true}};
+  cases.Packed("causal_more_queries", kF32, {150, 9}, {70, 30}, 16, causal);
+  cases.Packed("window", kF32, {140}, {200}, 8, {{"window_left", 20}, {"window_right", 3}});
+  cases.Packed("softcap", kF32, {30}, {40}, 16, {{"softcap", 1.5}, {"scale", 0.5}});
+  cases.Add({"top_left_bhsd", kF16, {40, 40}, {70, 70}, 4, 2, 16},
+            {{"causal", true}, {"causal_align", "top_left"}, {"layout", "bhsd"}});
+  for (const auto storage : {kPadded, kPackedPadded}) {
+    Scenario shared = {storage == kPadded ? "shared_padded" : "shared_packed",
+                       kF32,
+                       {9, 9, 9, 9},
+                       {70, 12, 0, 33}};
+    shared.head_dim = 16;
+    shared.storage = storage;
+    shared.kv_index = {3, 0, 3, 2};
+    cases.Add(shared, causal);
+  }
+  for (const DType mask : {kBool, kF32}) {
+    Scenario masked = {StrCat("mask_", mask), kF32, {20, 20}, {70, 70}, 2, 1, 16};
+    masked.mask = MaskScenario{mask};
+    cases.Add(masked);
+  }
+  for (uint64_t seed = 0; seed < 40; ++seed) {
+    Scenario random = attention::RandomScenario(seed);
+    if (random.storage == kPaged) random.storage = kPadded;
+    random.head_dim = random.head_dim % 41 + 1;
+    random.tier = seed < 12 ? Tier::kSmall : Tier::kMedium;
+    cases.Add(random);
+  }
+  Scenario bad = {"bad_kv_index", kBF16, {3, 3}, {5, 6}, 2, 1, 8, 8, false, kPadded};
+  bad.kv_index = {1, 0};
+  Case& index = cases.Add(bad);
+  InputOf(index, "kv_index").fill = Values({1, 2});
+  index.error = "kv_index[1] is 2";
+  bad.name = "bad_lse";
+  Case& lse = cases.Add(bad);
+  InputOf(lse, "lse").spec.shape = {2, 3, 2};
+  lse.error = "input 'lse' is f32[2,3,2]; expected f32[2,2,3]";
+}
+
+void AddHstuOptions(Cases& cases) {
+  const Ints lengths = {150, 7, 3};
+  const std::vector<double> targets = {70, 7, 0};
+  const auto add = [&](const char* name, Attrs attrs, const std::vector<double>& counts) {
+    attrs.insert({{"alpha", 0.4}, {"attn_scale", 0.1}});
+    cases.Packed(name, kF32, lengths, {90, 20, 5}, 8, attrs, counts);
+  };
+  add("targets", {}, targets);
+  if (cases.Is("hstu_attn")) {
+    add("context", {{"contextual_len", 5}}, {});
+    add("reach", {{"max_attn_len", 9}}, {});
+    add("every_rule", {{"contextual_len", 5}, {"max_attn_len", 9}}, {4, 7, 1});
+    add("long_context", {{"contextual_len", 70}, {"max_attn_len", 2}}, targets);
+    return;
+  }
+  add("causal", {{"causal", true}}, {});
+  add("targets_not_causal", {{"causal", false}}, targets);
+  add("mixed_heads", {{"num_softmax_heads", 1}, {"causal", true}}, {});
+  add("softmax_targets", {{"num_softmax_heads", 2}}, targets);
+  cases.Add({"grouped_softmax", kBF16, {20}, {70}, 6, 3, 16}, {{"num_softmax_heads", 3}});
+  cases.Packed("too_many_softmax_heads", kF32, {2}, {2}, 8, {{"num_softmax_heads", 3}}).error =
+      "expected at most 2, the heads of q";
+}
+
+std::vector<Case> CasesOf(const std::string& op) {
+  Cases cases(op);
+  AddShapes(cases);
+  if (cases.Is("attention")) AddAttentionOptions(cases);
+  if (cases.Is("hstu")) AddHstuOptions(cases);
+  if (cases.Is("gdpa")) cases.Packed("scaled", kF32, {40}, {70}, 16, {{"scale", 0.25}});
+  AddErrors(cases);
+  AddBig(cases);
+  return cases.Take();
+}
+
+const bool kRegistered = std::ranges::all_of(kOperators, [](const std::string& op) {
+  return RegisterSuite(
+      {.op = op, .cases = [op] { return CasesOf(op); }, .reference = reference::Compute});
+});
+
+}  // namespace
+}  // namespace kernelserve::relatives

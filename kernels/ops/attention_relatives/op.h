@@ -1,0 +1,89 @@
+// The operators that weigh every (query, key) pair as attention does, seen as a list of sweeps
+// over those pairs. One main loop for each device runs them all.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "kernels/ops/attention/op.h"
+#include "kernels/ops/attention_relatives/as_attention.h"
+
+namespace kernelserve::relatives {
+
+// Every operator here. attention itself comes only with precision="mxfp8".
+inline constexpr std::array kOperators = {"attention_backward",       "hstu_attn",
+                                          "hstu_attn_backward",       "hstu_cross_attn",
+                                          "hstu_cross_attn_backward", "gdpa"};
+
+// ErrorWord::code, after those of attention::Error. The position is the sequence.
+inline constexpr uint32_t kBadTargets = 64;
+
+// With s = q·k and dp = d_out·v, a pair has a weight w(s) and a gradient ds(s, dp).
+enum class Sweep : uint8_t {
+  kStatistics,     // A softmax's lse, and delta = Σ w·dp, for each query.
+  kOut,            // out = Σ w·v
+  kQueryGradient,  // dq = Σ ds·k
+  kKeyGradient,    // dk = Σ ds·q
+  kValueGradient,  // dv = Σ w·d_out
+};
+
+enum class Activation : uint8_t { kSilu, kGeluTanh };
+
+struct Params {
+  attention::Params base;  // Its `out` and `lse` are not used.
+
+  // Heads below this take a softmax of the scores. The others take gain·activation(score).
+  int64_t softmax_heads = 0;
+  Activation activation = Activation::kSilu;
+  float gain = 1;
+  bool mxfp8 = false;  // Every factor is rounded to MXFP8.
+  bool backward = false;
+
+  bool hstu_rule = false;  // hstu_attn's rule says which keys are seen, and not the windows.
+  int64_t contextual_len = 0;
+  int64_t max_attn_len = attention::kUnbounded;
+  attention::IndexArray num_targets;
+
+  const void* d_out = nullptr;
+  // For each query, laid out like attention's lse. Given, or written by kStatistics.
+  float* lse = nullptr;
+  float* delta = nullptr;
+};
+
+// What a kernel has to do for one problem.
+class Schedule {
+ public:
+  explicit Schedule(const Problem& problem);
+
+  const Params& params() const { return params_; }
+  const std::vector<Sweep>& sweeps() const { return sweeps_; }
+  // The size of lse and of delta.
+  int64_t queries() const { return params_.base.total_queries() * params_.base.q_heads; }
+  // The start of the workspace, which holds the statistics.
+  int64_t workspace_bytes() const { return layout_.bytes(); }
+  // If every sequence is as long as it may be, and a sweep gives `channels` of its result at once.
+  Cost WorstCaseCost(int channels) const;
+
+  Params Bind(const LaunchArgs& args) const;
+  void* ResultOf(Sweep sweep, const LaunchArgs& args) const;
+  // Whether delta comes from the forward pass's output, which is then an input.
+  bool has_given_out() const { return out_ >= 0; }
+  const void* GivenOut(const LaunchArgs& args) const { return Input(args, out_); }
+
+ private:
+  static void* Input(const LaunchArgs& args, int index) {
+    return index < 0 ? nullptr : args.inputs[index];
+  }
+
+  Params params_;
+  std::vector<Sweep> sweeps_;
+  Cost forward_cost_;
+  SharedInputs shared_;
+  int out_, lse_, d_out_, num_targets_;  // The inputs of these names, or -1.
+  bool lse_is_output_;
+  BufferLayout layout_;
+  int64_t lse_at_ = 0;
+  int64_t delta_at_ = 0;
+};
+
+}  // namespace kernelserve::relatives

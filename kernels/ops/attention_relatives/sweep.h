@@ -1,0 +1,226 @@
+// How a sweep is cut into tasks, and which tiles each task visits, for host and device code.
+//
+// A task owns a tile of lines, queries or keys, and sums their results over the tiles of the other
+// side in a fixed order. Nothing is shared between tasks, so no sum needs an atomic. As in
+// attention, the heads of a group share a tile: a query makes one line for each of them.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/ops/attention_relatives/visibility.h"
+#include "kernels/ops/mxfp8/format.h"
+
+namespace kernelserve::relatives {
+
+inline constexpr int64_t kAbsent = -1;
+
+KS_HOST_DEVICE constexpr bool OwnsKeys(Sweep sweep) {
+  return sweep == Sweep::kKeyGradient || sweep == Sweep::kValueGradient;
+}
+
+// Whether the sweep sums the other side's v or d_out, rather than its k or q.
+KS_HOST_DEVICE constexpr bool SumsValues(Sweep sweep) {
+  return sweep == Sweep::kOut || sweep == Sweep::kValueGradient;
+}
+
+// Whether it needs dp = d_out·v.
+KS_HOST_DEVICE inline bool NeedsPairedProduct(const Params& p, Sweep sweep) {
+  return p.backward && !SumsValues(sweep);
+}
+
+// One query under one head, or one key. It has no initialisers, as it lies in shared memory.
+struct Line {
+  int64_t scored;     // The offset of its q or k; kAbsent past the end of a tile or a sequence.
+  int64_t paired;     // The offset of its d_out or v; likewise.
+  int64_t position;   // Inside its sequence.
+  int64_t mask;       // Its part of an offset into the mask.
+  int64_t statistic;  // For a query under a softmax, its offset in lse and delta; else kAbsent.
+  float lse;
+  float delta;
+};
+
+// The tensors that one side's lines lie in.
+struct Side {
+  const void* scored;
+  const void* paired;
+};
+
+KS_HOST_DEVICE inline Side SideOf(const Params& p, bool keys) {
+  return keys ? Side{p.base.k, p.base.v} : Side{p.base.q, p.d_out};
+}
+
+// The keys as they are stored, in the place of the queries, so that QueryTiling can number them.
+KS_HOST_DEVICE inline attention::Params StoredKeys(const attention::Params& base) {
+  attention::Params keys;
+  keys.batch = base.kv_batch;
+  keys.q_tokens = base.kv_tokens;
+  keys.cu_seqlens_q = base.cu_seqlens_k;
+  return keys;
+}
+
+struct Tasks {
+  Sweep sweep;
+  int tile_lines;
+  int part_channels;  // A wider result is summed in several parts, each a task of its own.
+  int channels = 0;
+  int parts = 1;
+  int64_t tiles = 0;  // For each KV head.
+
+  Tasks(const Params& p, Sweep which, int lines, int most_channels)
+      : sweep(which), tile_lines(lines), part_channels(most_channels) {
+    if (sweep != Sweep::kStatistics) {
+      channels = SumsValues(sweep) ? p.base.value_dim : p.base.head_dim;
+      parts = CeilDiv(channels, part_channels);
+    }
+    if (p.base.kv_heads == 0 || parts == 0) return;
+    tiles = Tiling(p).Count(OwnsKeys(sweep) ? StoredKeys(p.base) : p.base);
+  }
+
+  KS_HOST_DEVICE attention::QueryTiling Tiling(const Params& p) const {
+    return {tile_lines, OwnsKeys(sweep) ? 1 : p.base.group};
+  }
+
+  // A count that would overflow is cut to one that no admitted call reaches.
+  int64_t Count(const Params& p) const {
+    constexpr int64_t kMost = int64_t{1} << 56;
+    return tiles > 0 && p.base.kv_heads > kMost / tiles ? kMost : tiles * p.base.kv_heads * parts;
+  }
+};
+
+class Task {
+ public:
+  KS_HOST_DEVICE Task(const Params& p, const Tasks& tasks, int64_t index)
+      : p_(p),
+        tasks_(tasks),
+        first_channel_(static_cast<int>(index % tasks.parts) * tasks.part_channels),
+        kv_head_(index / tasks.parts / tasks.tiles) {
+    const attention::Params& base = p.base;
+    const int64_t tile = index / tasks.parts % tasks.tiles;
+    // Under a causal rule, the first keys and the last queries take longest, so they go first.
+    const auto place = owns_keys() ? tasks.Tiling(p).Locate(StoredKeys(base), tile)
+                                   : tasks.Tiling(p).Locate(base, tasks.tiles - 1 - tile);
+    Range tokens = {0, owns_keys() ? base.kv_tokens : base.q_tokens};
+    const attention::IndexArray offsets = owns_keys() ? base.cu_seqlens_k : base.cu_seqlens_q;
+    if (offsets.present) tokens = PackedRange(offsets, place.sequence, tokens.end);
+    sequence_ = place.sequence;
+    first_token_ = tokens.begin;
+    const int64_t lines = tokens.size() * (owns_keys() ? 1 : base.group);
+    own_ = {place.first_row, place.first_row + Clamp(lines - place.first_row, 0, tasks.tile_lines)};
+  }
+
+  KS_HOST_DEVICE bool owns_keys() const { return OwnsKeys(tasks_.sweep); }
+  KS_HOST_DEVICE int lines() const { return static_cast<int>(own_.size()); }
+  KS_HOST_DEVICE int first_channel() const { return first_channel_; }
+
+  // Calls visit(visibility, rows, keys) for each pair of tiles that may hold a visible pair. A row
+  // is a query's line. One of the two ranges starts at the task's own first line.
+  template <typename Visit>
+  KS_HOST_DEVICE void ForEachTile(const Visit& visit) const {
+    if (lines() == 0) return;
+    const attention::Params& base = p_.base;
+    const bool shared = owns_keys() && base.kv_index.present;
+    for (int64_t i = shared ? 0 : sequence_; i < (shared ? base.batch : sequence_ + 1); ++i) {
+      if (shared && base.kv_index[i] != sequence_) continue;
+      const Visibility seen(p_, i);
+      const int64_t used = owns_keys() ? seen.sequence.keys : seen.sequence.queries * base.group;
+      const Range own = {own_.begin, Clamp(used, own_.begin, own_.end)};
+      if (own.size() == 0) continue;
+      const Range others = owns_keys() ? RowsFor(seen, own) : KeysFor(seen, own);
+      for (int64_t first = others.begin; first < others.end; first += tasks_.tile_lines) {
+        const Range other = {first, Clamp(first + tasks_.tile_lines, first, others.end)};
+        if (owns_keys() && p_.hstu_rule) {
+          const Range reach = KeysFor(seen, other);
+          if (reach.end <= own.begin || own.end <= reach.begin) continue;
+        }
+        visit(seen, owns_keys() ? other : own, owns_keys() ? own : other);
+      }
+    }
+  }
+
+  // Line `i` of a tile of rows.
+  KS_HOST_DEVICE Line QueryLine(const Visibility& seen, Range rows, int i) const {
+    Line line = {kAbsent, kAbsent, 0, 0, kAbsent, 0, 0};
+    if (i >= rows.size()) return line;
+    const attention::Params& base = p_.base;
+    const int64_t head = Head(rows.begin + i);
+    line.position = (rows.begin + i) / base.group;
+    line.scored = seen.sequence.QueryOffset(base.q_strides, line.position, head);
+    line.paired = seen.sequence.QueryOffset(base.out_strides, line.position, head);
+    line.mask = base.mask.Row(seen.sequence.index, head, line.position);
+    if (head >= p_.softmax_heads) return line;
+    line.statistic = seen.sequence.QueryOffset(base.lse_strides, line.position, head);
+    if (tasks_.sweep == Sweep::kStatistics) return line;
+    line.lse = p_.lse[line.statistic];
+    if (p_.backward) line.delta = p_.delta[line.statistic];
+    return line;
+  }
+
+  KS_HOST_DEVICE Line KeyLine(const Visibility& seen, Range keys, int i) const {
+    if (i >= keys.size()) return {kAbsent, kAbsent, 0, 0, kAbsent, 0, 0};
+    const attention::Params& base = p_.base;
+    const int64_t key = keys.begin + i;
+    const attention::KeyPlace place = LocateKey(base, seen.sequence, key);
+    return {place.Offset(base.k_strides, kv_head_),
+            place.Offset(base.v_strides, kv_head_),
+            key,
+            key * base.mask.key_stride,
+            kAbsent,
+            0,
+            0};
+  }
+
+  // Where channel 0 of the result of the task's line `i` goes; for kStatistics, its lse.
+  KS_HOST_DEVICE int64_t ResultOffset(int i) const {
+    const attention::Params& base = p_.base;
+    const int64_t line = own_.begin + i;
+    const bool values = SumsValues(tasks_.sweep);
+    if (owns_keys()) {
+      const attention::Strides strides = values ? base.v_strides : base.k_strides;
+      return strides.At(sequence_, first_token_ + line, kv_head_);
+    }
+    attention::Strides strides = values ? base.out_strides : base.q_strides;
+    if (tasks_.sweep == Sweep::kStatistics) strides = base.lse_strides;
+    return strides.At(sequence_, first_token_ + line / base.group, Head(line));
+  }
+
+  // A statistics task whose heads all lack a softmax has nothing to do.
+  KS_HOST_DEVICE bool idle() const {
+    return lines() == 0 ||
+           (tasks_.sweep == Sweep::kStatistics && kv_head_ * p_.base.group >= p_.softmax_heads);
+  }
+
+ private:
+  KS_HOST_DEVICE int64_t Head(int64_t row) const {
+    return kv_head_ * p_.base.group + row % p_.base.group;
+  }
+
+  KS_HOST_DEVICE Range KeysFor(const Visibility& seen, Range rows) const {
+    const int64_t group = p_.base.group;
+    const Range keys = seen.KeysFor(p_, rows.begin / group, (rows.end - 1) / group);
+    if (!p_.mxfp8 || keys.size() == 0) return keys;
+    // A block of values has one scale, whichever of its keys are seen.
+    return {keys.begin / mxfp8::kBlock * mxfp8::kBlock,
+            Clamp(RoundUp(keys.end, mxfp8::kBlock), 0, seen.sequence.keys)};
+  }
+
+  KS_HOST_DEVICE Range RowsFor(const Visibility& seen, Range keys) const {
+    const Range queries = seen.QueriesFor(p_, keys.begin, keys.end - 1);
+    return {queries.begin * p_.base.group, queries.end * p_.base.group};
+  }
+
+  const Params& p_;
+  const Tasks& tasks_;
+  int first_channel_;
+  int64_t kv_head_;
+  int64_t sequence_ = 0;
+  int64_t first_token_ = 0;
+  Range own_;
+};
+
+// The offset in `out` of the query whose lse is element `index`.
+KS_HOST_DEVICE inline int64_t OutOffsetOf(const attention::Params& base, int64_t index) {
+  const int64_t row = index / base.q_tokens;
+  return base.out_strides.At(row / base.q_heads, index % base.q_tokens, row % base.q_heads);
+}
+
+}  // namespace kernelserve::relatives
