@@ -5,9 +5,7 @@
 #include "kernels/ops/add/op.h"
 
 namespace kernelserve::add {
-namespace {
 
-// The input's element that broadcasts to element `index` of the output.
 double Operand(const ReferenceRequest& request, int input, int64_t index) {
   const TensorSpec& in = request.problem.input(input);
   const TensorSpec& out = request.problem.output(kOut);
@@ -20,8 +18,6 @@ double Operand(const ReferenceRequest& request, int input, int64_t index) {
   }
   return request.Load(input, offset);
 }
-
-}  // namespace
 
 std::vector<double> Reference(const ReferenceRequest& request) {
   const int64_t length = RowLength(request.problem.output(kOut));

@@ -1,0 +1,95 @@
+#include <algorithm>
+#include <array>
+
+#include "kernels/backends/cpu/binary.h"
+#include "kernels/backends/cpu/host_elements.h"
+#include "kernels/core/registry.h"
+#include "kernels/ops/elementwise/functions.h"
+
+namespace kernelserve::elementwise {
+namespace {
+
+using binary_detail::kRun;
+using binary_detail::Run;
+
+// Even, as are the runs, so that no pair of dropout is split.
+constexpr int64_t kGrain = 1 << 16;
+
+void ApplyToRange(const Pointwise& p, const LaunchArgs& args, int64_t begin, int64_t end) {
+  const BinaryLayout& layout = p.layout;
+  const BinaryLayout::Axis& inner = layout.axes[0];
+  Run a;
+  Run b = {};
+  while (begin < end) {
+    const int64_t count = std::min({kRun, end - begin, inner.size - begin % inner.size});
+    const BinaryLayout::Offsets at = layout.Locate(begin);
+    binary_detail::Load(args.inputs[0], layout.dtype, at.a, inner.stride.a, count, a);
+    if (p.second == Pointwise::Second::kInput) {
+      binary_detail::Load(args.inputs[1], layout.dtype, at.b, inner.stride.b, count, b);
+    } else if (p.second == Pointwise::Second::kDropout) {
+      for (int64_t i = 0; i < count; i += 2) {
+        DropoutFactors(p.dropout, (begin + i) / 2, b[i], b[i + 1]);
+      }
+    }
+    WithFunction(p.function, [&](auto function) {
+      for (int64_t i = 0; i < count; ++i) a[i] = function(a[i], b[i]);
+    });
+    FromFloats(a.data(), count, args.outputs[0], layout.out_dtype, begin);
+    begin += count;
+  }
+}
+
+void CastRange(const Pointwise& p, const LaunchArgs& args, int64_t begin, int64_t end) {
+  for (int64_t i = begin; i < end; ++i) {
+    CastElement<HostElements>(args.inputs[0], p.layout.dtype, args.outputs[0], p.layout.out_dtype,
+                              i);
+  }
+}
+
+void UpdateRange(const Update& u, const LaunchArgs& args, int64_t begin, int64_t end) {
+  std::array<Run, kUpdateInputs> runs = {};
+  for (; begin < end; begin += kRun) {
+    const int64_t count = std::min(kRun, end - begin);
+    for (int input = 0; input < u.inputs; ++input) {
+      ToFloats(args.inputs[input], u.dtypes[input], begin, count, runs[input].data());
+    }
+    for (int64_t i = 0; i < count; ++i) {
+      Step(u, runs[kParam][i], runs[kGrad][i], runs[kFirstMoment][i], runs[kSecondMoment][i]);
+    }
+    for (int input = 0; input < u.inputs; ++input) {
+      if (input == kGrad) continue;
+      FromFloats(runs[input].data(), count, args.inputs[input], u.dtypes[input], begin);
+    }
+  }
+}
+
+template <typename Params>
+LaunchFn OverRanges(const Params& params, int64_t elements,
+                    void (*run)(const Params&, const LaunchArgs&, int64_t, int64_t)) {
+  return OnCpuStream([=](const LaunchArgs& args) {
+    ParallelRanges(elements, kGrain,
+                   [&](int64_t begin, int64_t end) { run(params, args, begin, end); });
+  });
+}
+
+Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device,
+                     const PlanOptions& /*options*/) {
+  // About 17 ns for an element of the slowest functions, on one thread.
+  Plan plan = {.estimated_seconds = EstimateSeconds(problem.cost, device, 0.001)};
+  if (IsUpdate(problem)) {
+    const Update u = UpdateOf(problem);
+    plan.launch = OverRanges(u, u.elements, UpdateRange);
+  } else {
+    const Pointwise p = PointwiseOf(problem);
+    plan.launch = OverRanges(p, p.layout.elements, p.floating() ? ApplyToRange : CastRange);
+  }
+  return plan;
+}
+
+const bool kRegistered = std::ranges::all_of(kOperators, [](const std::string& op) {
+  return RegisterKernel(
+      {.op = op, .name = op + ".cpu", .doc = "Threaded, in f32.", .plan = PlanCpu});
+});
+
+}  // namespace
+}  // namespace kernelserve::elementwise

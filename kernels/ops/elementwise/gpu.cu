@@ -1,0 +1,148 @@
+// Each thread takes a run of eight elements.
+#include <algorithm>
+
+#include "kernels/backends/gpu/launch.cuh"
+#include "kernels/backends/gpu/pack.cuh"
+#include "kernels/core/registry.h"
+#include "kernels/ops/elementwise/functions.h"
+
+namespace kernelserve::elementwise {
+namespace {
+
+using gpu::kPack;
+using gpu::Pack;
+
+constexpr int kThreads = 256;
+
+// A run never crosses the end of the innermost axis, so its operands are dense or one element.
+__host__ __device__ int64_t RunsPerRow(const BinaryLayout& layout) {
+  return CeilDiv(layout.axes[0].size, kPack);
+}
+
+__device__ Pack Operand(const gpu::PackBits& bits, DType dtype, int64_t stride) {
+  Pack pack = gpu::DecodePack(bits, dtype);
+  if (stride == 0) {
+#pragma unroll
+    for (float& value : pack.values) value = pack.values[0];
+  }
+  return pack;
+}
+
+__global__ void __launch_bounds__(kThreads)
+    PointwiseKernel(const Pointwise p, int64_t runs, const void* first, const void* second,
+                    void* out) {
+  const int64_t run = gpu::GlobalThread();
+  if (run >= runs) return;
+  const BinaryLayout& layout = p.layout;
+  const BinaryLayout::Axis inner = layout.axes[0];
+  const int64_t row = layout.rank == 1 ? 0 : run / RunsPerRow(layout);
+  const int64_t column = (run - row * RunsPerRow(layout)) * kPack;
+  const int64_t index = row * inner.size + column;
+  const int count = gpu::PackCount(inner.size - column);
+  BinaryLayout::Offsets at = {index * inner.stride.a, index * inner.stride.b};
+  if (layout.rank > 1) at = layout.Locate(index);
+
+  const gpu::PackBits left =
+      gpu::FetchPack(first, layout.dtype, at.a, inner.stride.a == 0 ? 1 : count);
+  Pack b = {};
+  if (p.second == Pointwise::Second::kInput) {
+    b = Operand(gpu::FetchPack(second, layout.dtype, at.b, inner.stride.b == 0 ? 1 : count),
+                layout.dtype, inner.stride.b);
+  } else if (p.second == Pointwise::Second::kDropout) {
+#pragma unroll
+    for (int i = 0; i < kPack; i += 2) {
+      DropoutFactors(p.dropout, index / 2 + i / 2, b.values[i], b.values[i + 1]);
+    }
+  }
+  Pack a = Operand(left, layout.dtype, inner.stride.a);
+  WithFunction(p.function, [&](auto function) {
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) a.values[i] = function(a.values[i], b.values[i]);
+  });
+  gpu::StorePack(out, layout.out_dtype, index, count, a);
+}
+
+__global__ void IntegerCastKernel(const void* x, DType from, void* out, DType to,
+                                  int64_t elements) {
+#pragma unroll 1
+  for (int64_t i = gpu::GlobalThread(); i < elements; i += gpu::GridThreads()) {
+    CastElement<gpu::DeviceElements>(x, from, out, to, i);
+  }
+}
+
+struct UpdateTensors {
+  void* data[kUpdateInputs];
+};
+
+__global__ void __launch_bounds__(kThreads)
+    UpdateKernel(const Update u, const UpdateTensors tensors) {
+  const int64_t first = gpu::GlobalThread() * kPack;
+  const int count = gpu::PackCount(u.elements - first);
+  if (count == 0) return;
+  gpu::PackBits bits[kUpdateInputs] = {};
+  Pack packs[kUpdateInputs];
+#pragma unroll
+  for (int input = 0; input < kUpdateInputs; ++input) {
+    if (input >= u.inputs) continue;
+    bits[input] = gpu::FetchPack(tensors.data[input], u.dtypes[input], first, count);
+  }
+#pragma unroll
+  for (int input = 0; input < kUpdateInputs; ++input) {
+    packs[input] = gpu::DecodePack(bits[input], u.dtypes[input]);
+  }
+#pragma unroll
+  for (int i = 0; i < kPack; ++i) {
+    Step(u, packs[kParam].values[i], packs[kGrad].values[i], packs[kFirstMoment].values[i],
+         packs[kSecondMoment].values[i]);
+  }
+#pragma unroll
+  for (int input = 0; input < kUpdateInputs; ++input) {
+    if (input == kGrad || input >= u.inputs) continue;
+    gpu::StorePack(tensors.data[input], u.dtypes[input], first, count, packs[input]);
+  }
+}
+
+Status LaunchPointwise(const Pointwise& p, const LaunchArgs& args) {
+  const BinaryLayout& layout = p.layout;
+  if (!p.floating()) {
+    return gpu::Launch(IntegerCastKernel, gpu::StridingGrid(layout.elements), args.stream,
+                       args.inputs[0], layout.dtype, args.outputs[0], layout.out_dtype,
+                       layout.elements);
+  }
+  const int64_t runs = layout.elements / layout.axes[0].size * RunsPerRow(layout);
+  return gpu::Launch(PointwiseKernel, {CeilDiv(runs, kThreads), kThreads}, args.stream, p, runs,
+                     args.inputs[0], args.inputs[1], args.outputs[0]);
+}
+
+Status LaunchUpdate(const Update& u, const LaunchArgs& args) {
+  UpdateTensors tensors;
+  std::copy_n(args.inputs.begin(), kUpdateInputs, tensors.data);
+  return gpu::Launch(UpdateKernel, {CeilDiv(u.elements, kThreads * kPack), kThreads}, args.stream,
+                     u, tensors);
+}
+
+Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
+                          const PlanOptions& /*options*/) {
+  if (IsUpdate(problem)) {
+    return Plan{.estimated_seconds = EstimateSeconds(problem.cost, device, 0.02),
+                .launch = [u = UpdateOf(problem)](const LaunchArgs& args) {
+                  return LaunchUpdate(u, args);
+                }};
+  }
+  const Pointwise p = PointwiseOf(problem);
+  // A short innermost axis leaves most of each run idle.
+  const auto filled = static_cast<double>(std::min<int64_t>(p.layout.axes[0].size, kPack)) / kPack;
+  return Plan{.estimated_seconds = EstimateSeconds(problem.cost, device, 0.004 * filled),
+              .launch = [p](const LaunchArgs& args) { return LaunchPointwise(p, args); }};
+}
+
+const bool kRegistered = std::ranges::all_of(kOperators, [](const std::string& op) {
+  return RegisterKernel({.op = op,
+                         .name = op + ".portable",
+                         .doc = "16-byte loads and stores, for any GPU. Not yet run on a GPU.",
+                         .backend = gpu::kBackend,
+                         .plan = PlanPortable});
+});
+
+}  // namespace
+}  // namespace kernelserve::elementwise

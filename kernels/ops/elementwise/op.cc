@@ -1,0 +1,246 @@
+#include "kernels/ops/elementwise/op.h"
+
+#include <algorithm>
+#include <cmath>
+#include <limits>
+
+#include "kernels/core/registry.h"
+#include "kernels/core/shape_checks.h"
+#include "kernels/ops/elementwise/binary_schema.h"
+
+namespace kernelserve::elementwise {
+namespace {
+
+using enum Function;
+
+struct Named {
+  std::string_view name;
+  Function function;
+  const char* formula = "";
+};
+
+constexpr auto kBinary = std::to_array<Named>({{"sub", kSub, "a - b"},
+                                               {"mul", kMul, "a * b"},
+                                               {"div", kDiv, "a / b"},
+                                               {"pow", kPow, "a to the power b"}});
+
+constexpr auto kUnary = std::to_array<Named>({
+    {"exp", kExp, "e to the power x"},
+    {"log", kLog, "the natural logarithm of x"},
+    {"sqrt", kSqrt, "the square root of x"},
+    {"relu", kRelu, "max(x, 0)"},
+    {"sigmoid", kSigmoid, "1 / (1 + exp(-x))"},
+    {"tanh", kTanh, "tanh(x)"},
+    {"gelu", kGelu, "x * (1 + erf(x / sqrt(2))) / 2"},
+    {"silu", kSilu, "x * sigmoid(x)"},
+});
+
+constexpr auto kSlopes = std::to_array<Named>({{"relu", kReluSlope},
+                                               {"gelu", kGeluSlope},
+                                               {"gelu_tanh", kGeluTanhSlope},
+                                               {"silu", kSiluSlope},
+                                               {"sigmoid", kSigmoidSlope},
+                                               {"tanh", kTanhSlope}});
+
+Function Find(std::span<const Named> table, std::string_view name) {
+  const auto found = std::ranges::find(table, name, &Named::name);
+  return found == table.end() ? kIdentity : found->function;
+}
+
+Status Require(const Problem& problem, const char* attr, std::string_view expected) {
+  if (problem.has_attr(attr)) return {};
+  return InvalidArgument("attribute '", attr, "' is missing; expected ", expected);
+}
+
+// From 0 to `most`. It passes when the attribute is absent.
+Status ExpectUpTo(const Problem& problem, const char* attr, double most, const char* expected) {
+  if (!problem.has_attr(attr)) return {};
+  const double value = problem.GetFloat(attr);
+  if (value >= 0 && value <= most) return {};
+  return InvalidArgument("attribute '", attr, "' is ", value, "; expected ", expected);
+}
+
+Result<Inferred> InferLikeX(const Problem& problem) {
+  const std::string& op = problem.op->name;
+  const TensorSpec& x = problem.input(0);
+  if (op == "cast") KS_RETURN_IF_ERROR(Require(problem, "out_dtype", "the dtype to cast to"));
+  if (op == "activation_backward") {
+    KS_RETURN_IF_ERROR(Require(problem, "activation", "the function to differentiate"));
+    KS_RETURN_IF_ERROR(ExpectSameDType(problem, 1, 0));
+    KS_RETURN_IF_ERROR(ExpectShape(problem, 1, x.shape, "that of x"));
+  }
+  KS_RETURN_IF_ERROR(ExpectUpTo(problem, "p", 1, "a probability, from 0 to 1"));
+  return Inferred{.outputs = {{problem.GetDType("out_dtype", x.dtype), x.shape}},
+                  .flops = static_cast<double>(x.elements())};
+}
+
+bool RegisterOnX(OpDef op) {
+  if (op.inputs.empty()) op.inputs = {{"x", FloatDTypes(), "Any shape."}};
+  op.outputs = {{"out", "Shaped like x."}};
+  op.infer = InferLikeX;
+  return RegisterOp(std::move(op));
+}
+
+bool RegisterPointwise() {
+  for (const Named& op : kBinary) RegisterOp(BinarySchema(op.name, op.formula));
+  for (const Named& unary : kUnary) {
+    OpDef op = {.name = std::string(unary.name),
+                .doc = StrCat("out = ", unary.formula, "."),
+                .attrs = {OutDTypeAttr()}};
+    if (unary.function == kGelu) {
+      op.attrs.push_back({"approximate",
+                          AttrType::kString,
+                          "none",
+                          "tanh gives the tanh form.",
+                          {"none", "tanh"}});
+    }
+    RegisterOnX(std::move(op));
+  }
+  AttrDef to = {"out_dtype", AttrType::kDType, std::nullopt, "Required: the dtype of out."};
+  for (const DType dtype : MaskDTypes()) to.choices.emplace_back(DTypeName(dtype));
+  AttrDef activation = {"activation", AttrType::kString, std::nullopt, "Required: the function f."};
+  for (const Named& slope : kSlopes) activation.choices.emplace_back(slope.name);
+  RegisterOnX({.name = "cast",
+               .doc = "x in another dtype.",
+               .inputs = {{"x", MaskDTypes(), "Any shape."}},
+               .attrs = {to}});
+  RegisterOnX({.name = "activation_backward",
+               .doc = "The gradient of an activation's input: out = d_out * f'(x).",
+               .inputs = {{"x", FloatDTypes(), "The activation's input."},
+                          {"d_out", FloatDTypes(), "The gradient of its output, like x."}},
+               .attrs = {activation}});
+  return RegisterOnX(
+      {.name = "dropout",
+       .doc = "Zeroes each element with probability p, and divides the others by 1 - p.",
+       .attrs = {{"p", AttrType::kFloat, 0.5, "From 0 to 1."},
+                 {"seed", AttrType::kInt, int64_t{0},
+                  "One seed always drops the same elements, so change it at each step."},
+                 {"training", AttrType::kBool, true, "False copies x."}}});
+}
+
+Result<Inferred> InferUpdate(const Problem& problem) {
+  const TensorSpec& param = problem.input(kParam);
+  double bytes = 0;
+  for (int i = 0; i < std::ssize(problem.inputs); ++i) {
+    KS_RETURN_IF_ERROR(ExpectShape(problem, i, param.shape, "that of param"));
+    if (problem.has_input(i)) bytes += (i == kGrad ? 1.0 : 2.0) * problem.input(i).bytes();
+  }
+  for (const char* attr : {"lr", "momentum", "weight_decay", "eps"}) {
+    KS_RETURN_IF_ERROR(
+        ExpectUpTo(problem, attr, std::numeric_limits<float>::max(), "a finite f32, 0 or more"));
+  }
+  for (const char* attr : {"beta1", "beta2"}) {
+    KS_RETURN_IF_ERROR(ExpectUpTo(problem, attr, std::nextafter(1.0, 0.0), "0 or more, below 1"));
+  }
+  if (problem.op->name == "adam_step") {
+    KS_RETURN_IF_ERROR(Require(problem, "step", "the number of this step, from 1"));
+    if (const int64_t step = problem.GetInt("step"); step < 1) {
+      return InvalidArgument("attribute 'step' is ", step, "; expected 1 or more");
+    }
+  } else if (!problem.has_input(kFirstMoment) &&
+             (problem.GetFloat("momentum") != 0 || problem.GetBool("nesterov"))) {
+    return InvalidArgument("input 'momentum_buffer' is missing; momentum and nesterov need it");
+  }
+  return Inferred{.flops = 4 * static_cast<double>(param.elements()), .bytes = bytes};
+}
+
+InputDef State(const char* name, const char* doc, bool optional = false) {
+  return {name, FloatDTypes(), StrCat(doc, ", shaped like param. Start it at zero."), optional,
+          true};
+}
+
+bool RegisterUpdate(OpDef op) {
+  op.inputs.insert(op.inputs.begin(), {{"param", FloatDTypes(), "Any shape.", false, true},
+                                       {"grad", FloatDTypes(), "Shaped like param."}});
+  op.attrs.insert(op.attrs.begin(),
+                  {{"lr", AttrType::kFloat, 1e-3, "The learning rate."},
+                   {"weight_decay", AttrType::kFloat, 0.0, "Adds this times param to grad."}});
+  op.infer = InferUpdate;
+  return RegisterOp(std::move(op));
+}
+
+bool RegisterAll() {
+  RegisterPointwise();
+  RegisterUpdate({
+      .name = "sgd_step",
+      .doc = "One step of torch.optim.SGD, in place.",
+      .inputs = {State("momentum_buffer", "The running gradient", true)},
+      .attrs = {{"momentum", AttrType::kFloat, 0.0, "Needs momentum_buffer."},
+                {"nesterov", AttrType::kBool, false, "Nesterov's form of momentum."}},
+  });
+  return RegisterUpdate({
+      .name = "adam_step",
+      .doc = "One step of torch.optim.Adam or AdamW, in place.",
+      .inputs = {State("exp_avg", "The running gradient"),
+                 State("exp_avg_sq", "The running square of the gradient")},
+      .attrs = {{"step", AttrType::kInt, std::nullopt, "Required: this step's number, from 1."},
+                {"beta1", AttrType::kFloat, 0.9, "The decay of exp_avg."},
+                {"beta2", AttrType::kFloat, 0.999, "The decay of exp_avg_sq."},
+                {"eps", AttrType::kFloat, 1e-8, "Added to the denominator."},
+                {"decoupled_weight_decay", AttrType::kBool, false,
+                 "AdamW: weight_decay shrinks param, and leaves grad alone."}},
+  });
+}
+
+const bool kRegistered = RegisterAll();
+
+}  // namespace
+
+Pointwise PointwiseOf(const Problem& problem) {
+  const std::string& op = problem.op->name;
+  if (problem.inputs.size() == 2) {
+    return {.function = problem.has_attr("activation")
+                            ? Find(kSlopes, problem.GetString("activation"))
+                            : Find(kBinary, op),
+            .second = Pointwise::Second::kInput,
+            .layout = BinaryLayoutOf(problem)};
+  }
+  const TensorSpec& x = problem.input(0);
+  Pointwise p = {.function = Find(kUnary, op),
+                 .layout = {.axes = {{x.elements()}},
+                            .elements = x.elements(),
+                            .dtype = x.dtype,
+                            .out_dtype = problem.output(0).dtype}};
+  if (op == "gelu" && problem.GetString("approximate") == "tanh") p.function = kGeluTanh;
+  if (op == "dropout" && problem.GetBool("training")) {
+    const double chance = problem.GetFloat("p");
+    p.function = kMul;
+    p.second = Pointwise::Second::kDropout;
+    p.dropout = {.seed = static_cast<uint64_t>(problem.GetInt("seed")),
+                 .threshold = static_cast<uint64_t>(std::ceil(chance * 0x1p32)),
+                 .gain = chance == 1 ? 0 : static_cast<float>(1 / (1 - chance))};
+  }
+  return p;
+}
+
+Update UpdateOf(const Problem& problem) {
+  Update u = {.elements = problem.input(kParam).elements()};
+  for (const auto& input : problem.inputs) {
+    if (input) u.dtypes[u.inputs++] = input->dtype;
+  }
+  const double rate = problem.GetFloat("lr");
+  const double decay = problem.GetFloat("weight_decay");
+  u.rate = static_cast<float>(rate);
+  u.weight_decay = static_cast<float>(decay);
+  if (problem.op->name == "sgd_step") {
+    u.momentum = static_cast<float>(problem.GetFloat("momentum"));
+    u.nesterov = problem.GetBool("nesterov");
+    return u;
+  }
+  if (problem.GetBool("decoupled_weight_decay")) {
+    u.shrink = static_cast<float>(1 - rate * decay);
+    u.weight_decay = 0;
+  }
+  const double beta1 = problem.GetFloat("beta1");
+  const double beta2 = problem.GetFloat("beta2");
+  const auto step = static_cast<double>(problem.GetInt("step"));
+  u.rate = static_cast<float>(rate / (1 - std::pow(beta1, step)));
+  u.first_share = static_cast<float>(1 - beta1);
+  u.second_share = static_cast<float>(1 - beta2);
+  u.beta2 = static_cast<float>(beta2);
+  u.root_correction = static_cast<float>(1 / std::sqrt(1 - std::pow(beta2, step)));
+  u.eps = static_cast<float>(problem.GetFloat("eps"));
+  return u;
+}
+
+}  // namespace kernelserve::elementwise

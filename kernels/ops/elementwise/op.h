@@ -1,0 +1,85 @@
+// The operators that treat each element on its own, as their kernels see them. The function and the
+// dtypes are values, and not template parameters, so that one kernel serves them all.
+#pragma once
+
+#include <array>
+#include <cstdint>
+
+#include "kernels/backends/binary_layout.h"
+
+namespace kernelserve::elementwise {
+
+inline constexpr std::array kOperators = {
+    "sub",      "mul",      "div",  "pow",     "exp",
+    "log",      "sqrt",     "relu", "sigmoid", "tanh",
+    "gelu",     "silu",     "cast", "dropout", "activation_backward",
+    "sgd_step", "adam_step"};
+
+// Of the operands a and b. Those that end in Slope give b times the derivative at a.
+enum class Function : uint8_t {
+  kIdentity,
+  kSub,
+  kMul,
+  kDiv,
+  kPow,
+  kExp,
+  kLog,
+  kSqrt,
+  kRelu,
+  kSigmoid,
+  kTanh,
+  kGelu,
+  kGeluTanh,
+  kSilu,
+  kReluSlope,
+  kSigmoidSlope,
+  kTanhSlope,
+  kGeluSlope,
+  kGeluTanhSlope,
+  kSiluSlope,
+};
+
+struct Dropout {
+  uint64_t seed = 0;
+  uint64_t threshold = 0;  // An element is kept when its 32 random bits reach this.
+  float gain = 1;
+};
+
+// out = function(a, b).
+struct Pointwise {
+  enum class Second : uint8_t { kNone, kInput, kDropout };  // Where b comes from.
+
+  Function function = Function::kIdentity;
+  Second second = Second::kNone;
+  BinaryLayout layout;
+  Dropout dropout;
+
+  // Only a cast has other dtypes.
+  bool floating() const { return IsFloat(layout.dtype) && IsFloat(layout.out_dtype); }
+};
+
+Pointwise PointwiseOf(const Problem& problem);
+
+// The inputs of an optimiser's step. SGD keeps at most the first moment, its momentum.
+enum UpdateInput : uint8_t { kParam, kGrad, kFirstMoment, kSecondMoment, kUpdateInputs };
+
+struct Update {
+  int64_t elements = 0;
+  int inputs = 0;                    // How many of them are given.
+  DType dtypes[kUpdateInputs] = {};  // NOLINT(modernize-avoid-c-arrays): also device code.
+  float rate = 0;                    // For Adam, over the first moment's bias correction.
+  float weight_decay = 0;            // Added to the gradient.
+  float shrink = 1;                  // Multiplies the parameter: a decoupled weight decay.
+  float momentum = 0;
+  bool nesterov = false;
+  float first_share = 0;  // 1 - beta1, and so on.
+  float second_share = 0;
+  float beta2 = 0;
+  float root_correction = 1;  // Multiplies the root of the second moment.
+  float eps = 0;
+};
+
+inline bool IsUpdate(const Problem& problem) { return problem.op->outputs.empty(); }
+Update UpdateOf(const Problem& problem);
+
+}  // namespace kernelserve::elementwise

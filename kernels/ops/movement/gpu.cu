@@ -1,0 +1,126 @@
+#include <algorithm>
+
+#include "kernels/backends/gpu/elements.cuh"
+#include "kernels/backends/gpu/id_check.cuh"
+#include "kernels/core/registry.h"
+#include "kernels/ops/movement/op.h"
+
+namespace kernelserve::movement {
+namespace {
+
+constexpr int kThreads = 256;
+
+template <typename Unit>
+__device__ void MoveAs(void* to, const void* from, Copy::Offsets at) {
+  static_cast<Unit*>(to)[at.to] = static_cast<const Unit*>(from)[at.from];
+}
+
+__device__ void MoveUnit(void* to, const void* from, Copy::Offsets at, int unit) {
+  if (unit == 16) return MoveAs<gpu::Vector<uint32_t>>(to, from, at);
+  if (unit == 8) return MoveAs<uint64_t>(to, from, at);
+  if (unit == 4) return MoveAs<uint32_t>(to, from, at);
+  return unit == 2 ? MoveAs<uint16_t>(to, from, at) : MoveAs<uint8_t>(to, from, at);
+}
+
+__global__ void StridedKernel(const Copy copy, const void* from, void* to) {
+#pragma unroll 1
+  for (int64_t i = gpu::GlobalThread(); i < copy.units; i += gpu::GridThreads()) {
+    MoveUnit(to, from, copy.Locate(i), copy.unit);
+  }
+}
+
+// A block turns one square through shared memory, so that it reads and writes whole rows.
+template <typename Unit>
+__global__ void __launch_bounds__(kThreads)
+    TiledKernel(const Copy copy, const void* from, void* to) {
+  constexpr int kRowStep = kThreads / Copy::kTile;
+  // The spare word in each row spreads a column over the banks.
+  __shared__ Unit square[Copy::kTile][Copy::kTile + CeilDiv(4, sizeof(Unit))];
+  const Copy::Tile tile = copy.TileAt(blockIdx.x);
+  const int column = static_cast<int>(threadIdx.x) % Copy::kTile;
+  const int first_row = static_cast<int>(threadIdx.x) / Copy::kTile;
+  const Unit* source = static_cast<const Unit*>(from) + tile.at.from + column;
+#pragma unroll
+  for (int step = 0; step < Copy::kTile; step += kRowStep) {
+    const int row = first_row + step;
+    if (row < tile.size0 && column < tile.size1) {
+      square[row][column] = source[row * copy.axes[0].stride.from];
+    }
+  }
+  __syncthreads();
+  if (column >= tile.size0) return;
+  Unit* target = static_cast<Unit*>(to) + tile.at.to + column;
+  for (int row = first_row; row < tile.size1; row += kRowStep) {
+    target[row * copy.axes[1].stride.to] = square[column][row];
+  }
+}
+
+__global__ void LookupKernel(const Lookup lookup, const void* weight, const void* ids, void* out,
+                             ErrorWord* error) {
+  gpu::CheckIdsOnGrid(lookup.ids, ids, error);
+  const int64_t units = lookup.ids.count * lookup.row_units;
+#pragma unroll 1
+  for (int64_t i = gpu::GlobalThread(); i < units; i += gpu::GridThreads()) {
+    const int64_t row = i / lookup.row_units;
+    const int64_t id = LoadIndex(ids, lookup.ids.dtype, row);
+    if (lookup.ids.limit == 0) return;
+    // An id in shared memory may have gone bad since the check, and out must still be written.
+    const int64_t source = lookup.ids.Holds(id) ? id : 0;
+    MoveUnit(out, weight, {i + (source - row) * lookup.row_units, i}, lookup.unit);
+  }
+}
+
+Status LaunchCopy(const Copy& copy, const LaunchArgs& args) {
+  const void* from = args.inputs[copy.input];
+  void* to = args.outputs[0];
+  if (copy.dense()) {
+    return args.stream->CopyOnDevice(static_cast<char*>(to) + copy.start.to * copy.unit,
+                                     static_cast<const char*>(from) + copy.start.from * copy.unit,
+                                     copy.units * copy.unit);
+  }
+  if (!copy.tiled) {
+    return gpu::Launch(StridedKernel, gpu::StridingGrid(copy.units), args.stream, copy, from, to);
+  }
+  auto* kernel = copy.unit == 1 ? TiledKernel<uint8_t> : TiledKernel<uint16_t>;
+  if (copy.unit > 2) kernel = copy.unit == 4 ? TiledKernel<uint32_t> : TiledKernel<uint64_t>;
+  return gpu::Launch(kernel, {copy.tiles(), kThreads}, args.stream, copy, from, to);
+}
+
+Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
+                          const PlanOptions& /*options*/) {
+  // A unit that moves alone can cost a whole sector of memory at each end.
+  constexpr double kSectorBytes = 32;
+  Cost cost = problem.cost;
+  LaunchFn launch;
+  if (IsLookup(problem)) {
+    const Lookup lookup = LookupOf(problem);
+    const int64_t items = lookup.ids.count * std::max<int64_t>(lookup.row_units, 1);
+    cost.bytes += kSectorBytes * static_cast<double>(items);
+    launch = [=](const LaunchArgs& args) {
+      return gpu::Launch(LookupKernel, gpu::StridingGrid(items), args.stream, lookup,
+                         args.inputs[kWeight], args.inputs[kIds], args.outputs[0], args.error);
+    };
+  } else {
+    const std::vector<Copy> copies = CopiesOf(problem);
+    for (const Copy& copy : copies) {
+      if (!copy.dense() && !copy.tiled)
+        cost.bytes += kSectorBytes * static_cast<double>(copy.units);
+    }
+    launch = [copies](const LaunchArgs& args) -> Status {
+      for (const Copy& copy : copies) KS_RETURN_IF_ERROR(LaunchCopy(copy, args));
+      return {};
+    };
+  }
+  return Plan{.estimated_seconds = EstimateSeconds(cost, device, 1), .launch = launch};
+}
+
+const bool kRegistered = std::ranges::all_of(kOperators, [](const std::string& op) {
+  return RegisterKernel({.op = op,
+                         .name = op + ".portable",
+                         .doc = "Moves up to 16 bytes at a time, on any GPU. Not yet run on a GPU.",
+                         .backend = gpu::kBackend,
+                         .plan = PlanPortable});
+});
+
+}  // namespace
+}  // namespace kernelserve::movement

@@ -1,0 +1,216 @@
+// The jobs on any GPU: gather the pieces, merge them, map. A dense line of up to 16,384 values does
+// all three in one kernel and is read once. A longer one is cut up among many blocks.
+#include <algorithm>
+#include <bit>
+
+#include "kernels/backends/gpu/id_check.cuh"
+#include "kernels/core/registry.h"
+#include "kernels/ops/reduction/columns.cuh"
+#include "kernels/ops/reduction/rows.cuh"
+
+namespace kernelserve::reduction {
+namespace {
+
+constexpr int kThreads = 128;
+constexpr int64_t kPerThread = kHeld * kPack;
+
+__global__ void __launch_bounds__(kMaxTeam) RowKernel(const Job job, const Cut cut) {
+  RowPiece(job, cut).Run();
+}
+
+__global__ void __launch_bounds__(kThreads) ColumnKernel(const Job job, const Cut cut) {
+  GatherColumns(job, cut);
+}
+
+// A team for each group, whose `each` partials are neighbours.
+__global__ void __launch_bounds__(kMaxTeam)
+    MergeKernel(const Job job, const Partial* partials, int64_t each, int team) {
+  const Statistic statistic = job.statistic;
+  const int64_t group = gpu::GlobalThread() / team;
+  const int lane = static_cast<int>(threadIdx.x) & (team - 1);
+  Partial own = {Neutral(statistic), 0, 0};
+#pragma unroll 2
+  for (int64_t i = lane; i < each && group < job.groups; i += team) {
+    own = Combine(statistic, own, partials[group * each + i]);
+  }
+  Partial total = {0, 0, TeamReduce(own.count, team, false)};
+  const bool moments = statistic == Statistic::kMoments;
+  total.center =
+      TeamReduce(moments ? own.center * own.count : own.center, team, TakesMax(statistic));
+  if (HasSpread(statistic)) {
+    if (moments) total.center /= total.count;
+    const float gap = own.center - ExpShift(total.center);
+    const float spread = moments ? own.spread + own.count * gap * gap : own.spread * expf(gap);
+    total.spread = TeamReduce(own.count == 0 ? 0 : spread, team, false);
+  }
+  if (group < job.groups && lane == 0) PublishMerged(job, group, total);
+}
+
+// A run of the map lies along the last axis of the view that is longer than 1.
+__host__ __device__ int64_t MapWidth(const Job& job) {
+  return job.view.inner == 1 ? job.view.length : job.view.inner;
+}
+
+// One part of the Norms of a run: the same for all of a dense line.
+__device__ Pack NormPart(const Array& part, bool dense, int64_t group, int count, float usual) {
+  if (part.present() && !dense) return gpu::LoadPack(part.data, DType::kF32, group, count);
+  Pack pack;
+  const float shared = part.present() ? part.floats()[group] : usual;
+#pragma unroll
+  for (float& value : pack.values) value = shared;
+  return pack;
+}
+
+__global__ void __launch_bounds__(kThreads) MapKernel(const Job job, int64_t runs) {
+  if (gpu::GlobalThread() >= runs) return;
+  const bool dense = job.view.inner == 1;
+  const int64_t width = MapWidth(job);
+  const int64_t row = gpu::GlobalThread() / CeilDiv(width, kPack);
+  const int64_t column = (gpu::GlobalThread() - row * CeilDiv(width, kPack)) * kPack;
+  const int64_t first = row * width + column;
+  const int count = gpu::PackCount(width - column);
+  const gpu::PackBits bits = gpu::FetchPack(job.x.data, job.x.dtype, first, count);
+
+  const int64_t period = dense ? job.groups : job.view.length;
+  const int64_t slab = row / period;
+  const int64_t group = dense ? row - slab * period : slab * width + column;
+  const int64_t position = dense ? column : row - slab * period;
+  const float gain = 1 / Divisor(job);
+  const Pack shifts = NormPart(job.shifts, dense, group, count, 0);
+  const Pack scales = NormPart(job.scales, dense, group, count, gain);
+  const Pack offsets = NormPart(job.offsets, dense, group, count, 0);
+  Pack pack = gpu::DecodePack(bits, job.x.dtype);
+  Subtract(job, first, count, pack);
+#pragma unroll
+  for (int i = 0; i < kPack; ++i) {
+    pack.values[i] = Mapped(job.formula, pack.values[i],
+                            {shifts.values[i], scales.values[i], offsets.values[i]});
+  }
+  if (job.target.present()) {
+    int64_t target = 0;
+#pragma unroll
+    for (int i = 0; i < kPack; ++i) {
+      if (i == 0 || (!dense && i < count))
+        target = LoadIndex(job.target.data, job.target.dtype, group + i);
+      pack.values[i] =
+          LossGradient(job, pack.values[i], dense ? position + i : position, target, gain);
+    }
+  }
+  StoreMapped(job, first, position, count, pack);
+}
+
+__global__ void CheckClassesKernel(const IdRange classes, const void* target, ErrorWord* error) {
+  gpu::CheckIdsOnGrid(classes, target, error);
+}
+
+// The smallest team with a thread for each of `shares`.
+int TeamFor(int64_t shares) {
+  return static_cast<int>(
+      std::bit_ceil(static_cast<uint32_t>(std::clamp<int64_t>(shares, 1, kMaxTeam))));
+}
+
+gpu::Grid TeamGrid(int64_t teams, int team) {
+  const int threads = std::max(team, kThreads);
+  return {CeilDiv(teams, threads / team), threads};
+}
+
+Cut CutOf(const Job& job, const DeviceInfo& device) {
+  if (!job.gathers()) return {};
+  const auto [outer, length, inner] = job.view;
+  Cut cut = {.pieces = 1, .piece_length = length};
+  if (inner != 1) {
+    // Enough threads to fill the device, as long as each has rows enough to repay its partials.
+    constexpr int64_t kLeastRows = 32;
+    const int64_t wanted = int64_t{512} * device.processors;
+    const int64_t threads = std::max<int64_t>(outer * CeilDiv(inner, kPack), 1);
+    cut.pieces = std::max<int64_t>(std::min(wanted / threads, length / kLeastRows), 1);
+  } else if (length <= kMaxTeam * kPerThread) {
+    cut.team = TeamFor(CeilDiv(length, kPerThread));
+  } else {
+    // Where a piece may take several turns, the partials stay few enough for one team to merge
+    // fast.
+    constexpr int64_t kTurn = kThreads * kPerThread;
+    constexpr int64_t kFewPieces = 4096;
+    cut.team = kThreads;
+    cut.piece_length =
+        HasSpread(job.statistic) ? kTurn : RoundUp(CeilDiv(length, kFewPieces), kTurn);
+    cut.pieces = CeilDiv(length, cut.piece_length);
+  }
+  cut.whole = job.lines_per_group() * cut.pieces == 1;
+  cut.fused = cut.whole && inner == 1 && job.mapped.present() && !job.affine_by_group;
+  return cut;
+}
+
+Status LaunchJob(const Job& job, const Cut& cut, const LaunchArgs& args) {
+  Stream* const stream = args.stream;
+  if (job.gathers() && job.target.present()) {
+    const gpu::Grid grid = gpu::StridingGrid(std::min(job.groups, IdRange::kMaxThreads));
+    KS_RETURN_IF_ERROR(
+        gpu::Launch(CheckClassesKernel, grid, stream, job.classes, job.target.data, args.error));
+  }
+  if (job.view.inner == 1) {
+    KS_RETURN_IF_ERROR(
+        gpu::Launch(RowKernel, TeamGrid(job.lines() * cut.pieces, cut.team), stream, job, cut));
+  } else {
+    const int64_t threads = job.view.outer * cut.pieces * CeilDiv(job.view.inner, kPack);
+    KS_RETURN_IF_ERROR(gpu::Launch(ColumnKernel, TeamGrid(threads, 1), stream, job, cut));
+  }
+  if (job.statistic != Statistic::kNone && !cut.whole) {
+    const int64_t each = job.lines_per_group() * cut.pieces;
+    const int team = TeamFor(each / 2);
+    KS_RETURN_IF_ERROR(gpu::Launch(MergeKernel, TeamGrid(job.groups, team), stream, job,
+                                   cut.partials, each, team));
+  }
+  if (!job.mapped.present() || cut.fused || job.elements() == 0) return {};
+  const int64_t runs = job.elements() / MapWidth(job) * CeilDiv(MapWidth(job), kPack);
+  return gpu::Launch(MapKernel, TeamGrid(runs, 1), stream, job, runs);
+}
+
+double SecondsOf(const Job& job, const Cut& cut, const DeviceInfo& device) {
+  constexpr double kLineBytes = 64;      // A short line wastes most of each access.
+  constexpr double kLoadSeconds = 1e-6;  // For a thread that waits on one load after another.
+  const double passes = (job.gathers() ? 1 : 0) + (job.mapped.present() ? 2 : 0);
+  const double bytes = passes * (static_cast<double>(job.elements()) * SizeOf(job.x.dtype) +
+                                 kLineBytes * static_cast<double>(job.lines() + job.groups));
+  int64_t serial = job.lines_per_group() * cut.pieces / kMaxTeam;
+  if (job.gathers() && job.view.inner != 1) serial += job.view.length / cut.pieces / kHeld;
+  return EstimateSeconds({0, bytes}, device, 1) + kLoadSeconds * static_cast<double>(serial);
+}
+
+Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
+                          const PlanOptions& /*options*/) {
+  Jobs plan = JobsOf(problem);
+  std::vector<Cut> cuts;
+  int64_t partials = 0;
+  double seconds = 0;
+  for (Job& job : plan.jobs) {
+    const Cut& cut = cuts.emplace_back(CutOf(job, device));
+    if (cut.fused) job.shifts = {};
+    if (!cut.whole) partials = std::max(partials, job.lines() * cut.pieces);
+    seconds += SecondsOf(job, cut, device);
+  }
+  const int64_t partials_at = plan.workspace.Add(partials * int64_t{sizeof(Partial)});
+  return Plan{.workspace_bytes = plan.workspace.bytes(),
+              .estimated_seconds = seconds,
+              .launch = [jobs = plan.jobs, cuts, partials_at](const LaunchArgs& args) -> Status {
+                for (size_t i = 0; i < jobs.size(); ++i) {
+                  Cut cut = cuts[i];
+                  cut.partials = args.workspace_at<Partial>(partials_at);
+                  KS_RETURN_IF_ERROR(LaunchJob(Bind(jobs[i], args), cut, args));
+                }
+                return {};
+              }};
+}
+
+const bool kRegistered = std::ranges::all_of(kOperators, [](const std::string& op) {
+  return RegisterKernel({.op = op,
+                         .name = op + ".portable",
+                         .doc =
+                             "Holds short rows in registers, and cuts long ones up among blocks. "
+                             "Not yet run on a GPU.",
+                         .backend = gpu::kBackend,
+                         .plan = PlanPortable});
+});
+
+}  // namespace
+}  // namespace kernelserve::reduction
