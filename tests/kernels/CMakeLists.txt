@@ -2,3 +2,5 @@ kernelserve_test(kernels_test kernelserve_kernels)
 if(TARGET kernelserve_cuda)
   add_dependencies(kernels_test kernelserve_cuda)
 endif()
+
+kernelserve_python_test(OperatorsMatchPyTorch -p no:cacheprovider -ra)
