@@ -207,6 +207,10 @@ std::shared_ptr<Channel> NewChannel(const std::string& address, const std::optio
                                     const std::string& name) {
   grpc::ChannelArguments arguments;
   wire::TuneChannel(arguments);
+  // Of gRPC's optional filters, which each call passes through, only the deadline's is wanted.
+  arguments.SetInt(GRPC_ARG_MINIMAL_STACK, 1);
+  arguments.SetInt(GRPC_ARG_ENABLE_DEADLINE_CHECKS, 1);
+  arguments.SetInt(GRPC_ARG_ENABLE_CHANNELZ, 0);
   // gRPC would send even these to $http_proxy.
   if (IsLoopback(address) || !name.empty()) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   if (!name.empty()) arguments.SetString(GRPC_ARG_DEFAULT_AUTHORITY, name);

@@ -23,7 +23,7 @@ Result<RunResult> RunSteps(ReplicaSet& replicas, std::span<const Step> steps,
   const auto attempt = [&](Connection& connection, const Scope& scope) -> Result<RunResult> {
     KS_ASSIGN_OR_RETURN(internal::PendingRun run,
                         internal::PendingRun::Prepare(connection, steps, options, scope));
-    v1::RunResponse reply;
+    v1::RunResponse& reply = run.NewReply();
     const Result<std::vector<wire::Payload>> payloads =
         connection.Exchange(wire::kRunPath, run.request(), reply, scope, run.payloads());
     if (payloads.ok()) return run.Finish(reply, *payloads);

@@ -47,9 +47,9 @@ Result<v1::BenchmarkInput> PackBenchmarkInput(InputPacker& packer, const Benchma
     return packed;
   }
   const auto* host = std::get_if<Tensor>(&input);
-  KS_ASSIGN_OR_RETURN(const v1::Input given, host != nullptr
-                                                 ? packer.Pack(HostTensor::Of(*host))
-                                                 : packer.Pack(std::get<ResidentTensor>(input)));
+  v1::Input given;
+  KS_RETURN_IF_ERROR(host != nullptr ? packer.Pack(HostTensor::Of(*host), given)
+                                     : packer.Pack(std::get<ResidentTensor>(input), given));
   if (given.has_tensor()) {
     *packed.mutable_tensor() = given.tensor();
   } else {
@@ -64,18 +64,19 @@ bool InputPacker::NeedsUpload(const HostTensor& tensor) const {
   return inline_bytes_ + tensor.view.spec.bytes() > connection_->inline_bytes();
 }
 
-Result<v1::Input> InputPacker::Pack(const HostTensor& tensor) {
+Status InputPacker::Pack(const HostTensor& tensor, v1::Input& input) {
   const TensorSpec& spec = tensor.view.spec;
-  for (const auto& [view, input] : packed_) {
-    if (view.data == tensor.view.data && view.spec == spec) return input;
+  for (const auto& [view, earlier] : packed_) {
+    if (view.data != tensor.view.data || view.spec != spec) continue;
+    input = earlier;
+    return {};
   }
-  v1::Input input;
   if (NeedsUpload(tensor)) {
     const Clock::time_point start = Clock::now();
     KS_ASSIGN_OR_RETURN(const ResidentTensor resident, Upload(*connection_, tensor, *scope_));
     transfer_.upload_us += MicrosSince(start);
     transfer_.upload_bytes += spec.bytes();
-    input = Pack(resident);
+    KS_RETURN_IF_ERROR(Pack(resident, input));
   } else {
     *input.mutable_tensor()->mutable_spec() = wire::ToProto(spec);
     input.mutable_tensor()->set_payload(payloads_.size());
@@ -83,17 +84,16 @@ Result<v1::Input> InputPacker::Pack(const HostTensor& tensor) {
     inline_bytes_ += spec.bytes();
   }
   packed_.emplace_back(tensor.view, input);
-  return input;
+  return {};
 }
 
-v1::Input InputPacker::Pack(const ResidentTensor& tensor) {
+Status InputPacker::Pack(const ResidentTensor& tensor, v1::Input& input) {
   held_.push_back(tensor);
-  v1::Input input;
   input.set_handle(tensor.handle());
-  return input;
+  return {};
 }
 
-Result<v1::Input> InputPacker::Pack(const Weights& weights) {
+Status InputPacker::Pack(const Weights& weights, v1::Input& input) {
   weights_.push_back(weights);
   const Clock::time_point start = Clock::now();
   KS_ASSIGN_OR_RETURN(const WeightCopies::Found copy,
@@ -102,17 +102,16 @@ Result<v1::Input> InputPacker::Pack(const Weights& weights) {
     transfer_.upload_us += MicrosSince(start);
     transfer_.upload_bytes += copy.tensor.spec().bytes();
   }
-  return Pack(copy.tensor);
+  return Pack(copy.tensor, input);
 }
 
-v1::Input InputPacker::Pack(const RegionTensor& tensor) {
+Status InputPacker::Pack(const RegionTensor& tensor, v1::Input& input) {
   regions_.push_back(tensor.region);
-  v1::Input input;
   v1::RegionTensor& shared = *input.mutable_shared();
   *shared.mutable_spec() = wire::ToProto(tensor.spec);
   shared.set_region(tensor.region.info().name);
   shared.set_offset(tensor.offset);
-  return input;
+  return {};
 }
 
 void InputPacker::NoteFailure(const Status& status) const {
@@ -132,24 +131,24 @@ void InputPacker::Clear() {
 Result<PendingRun> PendingRun::Prepare(Connection& connection, std::span<const Step> steps,
                                        const CallOptions& options, const Scope& scope) {
   PendingRun run(connection, scope);
-  run.request_.set_max_inline_bytes(connection.inline_bytes());
-  run.request_.set_priority(static_cast<v1::Priority>(options.priority));
-  run.request_.set_profile(options.profile);
-  if (!options.request_id.empty()) run.request_.set_id(options.request_id);
+  run.request_->set_max_inline_bytes(connection.inline_bytes());
+  run.request_->set_priority(static_cast<v1::Priority>(options.priority));
+  run.request_->set_profile(options.profile);
+  if (!options.request_id.empty()) run.request_->set_id(options.request_id);
   for (const Step& step : steps) KS_RETURN_IF_ERROR(run.AddStep(step, &step == &steps.back()));
   return run;
 }
 
 Status PendingRun::AddStep(const Step& step, bool last) {
-  v1::Step& proto = *request_.add_steps();
+  v1::Step& proto = *request_->add_steps();
   proto.set_op(step.op);
   if (!step.kernel.empty()) proto.set_kernel(step.kernel);
   if (!step.space.empty()) proto.set_space(step.space);
-  *proto.mutable_attrs() = wire::ToProto(step.attrs);
+  for (const auto& [name, value] : step.attrs)
+    (*proto.mutable_attrs())[name] = wire::ToProto(value);
   for (const auto& [name, input] : step.inputs) {
-    Result<v1::Input> packed = PackInput(step, name, input);
-    if (!packed.ok()) return packed.status().WithContext("input " + Quote(name));
-    (*proto.mutable_inputs())[name] = *std::move(packed);
+    const Status status = PackInput(step, name, input, (*proto.mutable_inputs())[name]);
+    if (!status.ok()) return status.WithContext("input " + Quote(name));
   }
   std::vector<std::string> outputs = step.outputs;
   if (outputs.empty() && step.into.empty() && (last || step.keep))
@@ -172,24 +171,22 @@ Status PendingRun::AddStep(const Step& step, bool last) {
   return {};
 }
 
-Result<v1::Input> PendingRun::PackInput(const Step& step, const std::string& name,
-                                        const Input& input) {
-  if (const auto* resident = std::get_if<ResidentTensor>(&input)) return inputs_.Pack(*resident);
-  if (const auto* shared = std::get_if<RegionTensor>(&input)) return inputs_.Pack(*shared);
+Status PendingRun::PackInput(const Step& step, const std::string& name, const Input& input,
+                             v1::Input& packed) {
+  if (const auto* kept = std::get_if<ResidentTensor>(&input)) return inputs_.Pack(*kept, packed);
+  if (const auto* shared = std::get_if<RegionTensor>(&input)) return inputs_.Pack(*shared, packed);
   if (const auto* weights = std::get_if<Weights>(&input)) {
     KS_RETURN_IF_ERROR(CheckUploadable(*connection_, step.op, name, *scope_));
-    return inputs_.Pack(*weights);
+    return inputs_.Pack(*weights, packed);
   }
   if (const auto* preloaded = std::get_if<Preloaded>(&input)) {
-    v1::Input packed;
     packed.set_handle(preloaded->name);
-    return packed;
+    return {};
   }
   if (const auto* earlier = std::get_if<FromStep>(&input)) {
-    v1::Input packed;
     packed.mutable_from_step()->set_step(earlier->step);
-    packed.mutable_from_step()->set_output(earlier->output);
-    return packed;
+    if (!earlier->output.empty()) packed.mutable_from_step()->set_output(earlier->output);
+    return {};
   }
   const auto* owned = std::get_if<Tensor>(&input);
   const HostTensor tensor =
@@ -198,7 +195,7 @@ Result<v1::Input> PendingRun::PackInput(const Step& step, const std::string& nam
   if (inputs_.NeedsUpload(tensor)) {
     KS_RETURN_IF_ERROR(CheckUploadable(*connection_, step.op, name, *scope_));
   }
-  return inputs_.Pack(tensor);
+  return inputs_.Pack(tensor, packed);
 }
 
 Result<RunResult> PendingRun::Finish(const v1::RunResponse& reply,
@@ -212,6 +209,7 @@ Result<RunResult> PendingRun::Finish(const v1::RunResponse& reply,
   inputs_.Clear();
 
   Status error;
+  result.steps.reserve(reply.steps_size());
   for (const v1::StepResult& step : reply.steps()) {
     result.steps.push_back(UnpackStep(step, payloads, error));
   }

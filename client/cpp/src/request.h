@@ -1,7 +1,9 @@
 // One Run or Benchmark, from the caller's steps to the caller's result.
 #pragma once
 
+#include <array>
 #include <chrono>
+#include <memory>
 #include <span>
 #include <vector>
 
@@ -19,10 +21,10 @@ class InputPacker {
   InputPacker(Connection& connection, const Scope& scope)
       : connection_(&connection), scope_(&scope) {}
 
-  Result<v1::Input> Pack(const HostTensor& tensor);
-  v1::Input Pack(const ResidentTensor& tensor);
-  Result<v1::Input> Pack(const Weights& weights);
-  v1::Input Pack(const RegionTensor& tensor);
+  Status Pack(const HostTensor& tensor, v1::Input& input);
+  Status Pack(const ResidentTensor& tensor, v1::Input& input);
+  Status Pack(const Weights& weights, v1::Input& input);
+  Status Pack(const RegionTensor& tensor, v1::Input& input);
   bool NeedsUpload(const HostTensor& tensor) const;
 
   std::span<const wire::BorrowedBytes> payloads() const { return payloads_; }
@@ -44,13 +46,31 @@ class InputPacker {
   Transfer transfer_;
 };
 
+// Memory for a run's two messages, so that a small one's fields cost no allocations.
+class MessageArena {
+ public:
+  MessageArena() : arena_(first_block_.data(), first_block_.size()) {}
+
+  template <typename Message>
+  Message& Make() {
+    // In Protobuf 3, Arena::Create would leave the message's fields on the heap.
+    return *Message::default_instance().New(&arena_);
+  }
+
+ private:
+  alignas(std::max_align_t) std::array<char, 4096> first_block_;
+  google::protobuf::Arena arena_;
+};
+
 class PendingRun {
  public:
   // Uploads the large inputs. They are released by Finish, or else on destruction.
   static Result<PendingRun> Prepare(Connection& connection, std::span<const Step> steps,
                                     const CallOptions& options, const Scope& scope);
 
-  const v1::RunRequest& request() const { return request_; }
+  const v1::RunRequest& request() const { return *request_; }
+  // An empty message, which lives as long as this.
+  v1::RunResponse& NewReply() { return arena_->Make<v1::RunResponse>(); }
   std::span<const wire::BorrowedBytes> payloads() const { return inputs_.payloads(); }
 
   void NoteFailure(const Status& status) const { inputs_.NoteFailure(status); }
@@ -63,7 +83,8 @@ class PendingRun {
       : connection_(&connection), scope_(&scope), inputs_(connection, scope) {}
 
   Status AddStep(const Step& step, bool last);
-  Result<v1::Input> PackInput(const Step& step, const std::string& name, const Input& input);
+  Status PackInput(const Step& step, const std::string& name, const Input& input,
+                   v1::Input& packed);
   StepResult UnpackStep(const v1::StepResult& step, std::span<const wire::Payload> payloads,
                         Status& error) const;
   Result<RegionTensor> UnpackShared(const v1::RegionTensor& tensor) const;
@@ -73,7 +94,8 @@ class PendingRun {
   const Scope* scope_;
   std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
   InputPacker inputs_;
-  v1::RunRequest request_;
+  std::unique_ptr<MessageArena> arena_ = std::make_unique<MessageArena>();
+  v1::RunRequest* request_ = &arena_->Make<v1::RunRequest>();
   std::vector<bool> keep_;  // By step.
   std::vector<Region> destinations_;
 };

@@ -50,7 +50,7 @@ struct ClientOptions {
   bool use_environment = true;
 
   // A call that changes nothing is sent again at most this often, and waits to do so only while
-  // that keeps it within `retry_time` of its first failure, and within its deadline.
+  // that keeps it within `retry_time` of its first wait, and within its deadline.
   int retries = 8;
   Seconds retry_time{10};
 
