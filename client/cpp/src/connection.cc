@@ -248,9 +248,9 @@ void Connection::Keep(bool watch) {
     const std::vector<std::string> handles = std::exchange(unreleased_, {});
     lock.unlock();
     if (Establish().ok()) {
+      if ((watch || !serving_) && !CheckHealth(Housekeeping()).ok()) serving_ = false;
       // Releasing nothing is the cheapest call that names the session.
       if (!options_.session || !handles.empty()) static_cast<void>(Diagnose(ReleaseNow(handles)));
-      if ((watch || !serving_) && !closed_ && !CheckHealth(Housekeeping()).ok()) serving_ = false;
     }
     lock.lock();
   }

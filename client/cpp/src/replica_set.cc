@@ -45,18 +45,6 @@ Status CheckTraceparent(std::string_view text) {
                          ", in lower-case hexadecimal");
 }
 
-// An operator whose schema cannot be had may change anything.
-bool MayChangeATensor(std::span<const Step> steps, Connection& connection, const Scope& scope) {
-  for (const Step& step : steps) {
-    for (const auto& [name, input] : step.inputs) {
-      if (!std::holds_alternative<ResidentTensor>(input)) continue;
-      const Result<bool> changes = connection.ChangesInPlace(step.op, name, scope);
-      if (!changes.ok() || *changes) return true;
-    }
-  }
-  return false;
-}
-
 // Never less than the server's hint. It doubles, and is spread so that refused clients do not all
 // come back at once.
 Seconds WaitAfter(const Status& refusal, int earlier_waits) {
@@ -67,39 +55,6 @@ Seconds WaitAfter(const Status& refusal, int earlier_waits) {
 }
 
 }  // namespace
-
-Placement Placement::Of(std::span<const Step> steps) {
-  Placement placement = {.steps = steps};
-  for (const Step& step : steps) {
-    placement.at_home = placement.at_home || step.keep;
-    for (const auto& [name, input] : step.inputs) {
-      if (const auto* tensor = std::get_if<ResidentTensor>(&input)) {
-        placement.Bind(tensor->replica());
-      } else if (const auto* shared = std::get_if<RegionTensor>(&input)) {
-        placement.Bind(shared->region.replica());
-      }
-    }
-    for (const auto& [name, range] : step.into) placement.Bind(range.region.replica());
-  }
-  return placement;
-}
-
-void Placement::Require(std::string_view address) {
-  if (replica.empty()) replica = address;
-  if (!address.empty() && address != replica) other = address;
-}
-
-void Placement::Bind(std::string_view address) {
-  bound = true;
-  Require(address);
-}
-
-Status Placement::CheckAgreement() const {
-  if (other.empty()) return {};
-  return FailedPrecondition("the call needs both the replica at ", Quote(replica),
-                            " and the one at ", Quote(other),
-                            "; its resident tensors and regions must be where it runs");
-}
 
 struct ReplicaSet::Replica {
   std::shared_ptr<Connection> connection;
@@ -186,7 +141,7 @@ Status ReplicaSet::Route(Placement placement, const CallOptions& options, const 
                        (lost && replicated_ && !connection.serving()));
     const bool hinted = status.retry_after_ms() > 0;
     if (!renewed && !down && !hinted) return status;
-    if (MayChangeATensor(placement.steps, connection, scope)) return status;
+    if (placement.MayChangeATensor(connection, scope)) return status;
     if (renewed) continue;
 
     tried.push_back(replica);

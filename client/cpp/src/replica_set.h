@@ -3,32 +3,13 @@
 
 #include <functional>
 #include <memory>
-#include <span>
-#include <string_view>
 #include <vector>
 
 #include "client/cpp/src/connection.h"
+#include "client/cpp/src/placement.h"
 #include "kernelserve/client/info.h"
-#include "kernelserve/client/run.h"
 
 namespace kernelserve::client::internal {
-
-// What limits a call's choice of server. It refers to the call's arguments.
-struct Placement {
-  // It makes tensors or regions, or asks about them. One replica gets all such calls while it
-  // serves, so that what they make can be used together.
-  bool at_home = false;
-  bool may_wait = true;  // Before a retry.
-  bool bound = false;    // It names tensors or regions, which a lost session takes with it.
-  std::string_view replica = {};  // Where it must run, if not empty.
-  std::string_view other = {};    // A second such place, which is an error among replicas.
-  std::span<const Step> steps = {};
-
-  static Placement Of(std::span<const Step> steps);
-  void Require(std::string_view address);
-  void Bind(std::string_view address);
-  Status CheckAgreement() const;
-};
 
 // Thread-safe. A single server is a set of one.
 class ReplicaSet {
@@ -58,8 +39,9 @@ class ReplicaSet {
     std::optional<T> value;
     const auto attempt = [&](Connection& connection, const Scope& scope) -> Status {
       Result<T> result = body(connection, scope);
-      if (result.ok()) value.emplace(*std::move(result));
-      return result.status();
+      if (!result.ok()) return result.status();
+      value.emplace(*std::move(result));
+      return {};
     };
     KS_RETURN_IF_ERROR(Route(placement, options, std::cref(attempt)));
     return *std::move(value);

@@ -2,49 +2,15 @@
 #pragma once
 
 #include <array>
-#include <chrono>
 #include <memory>
 #include <span>
 #include <vector>
 
-#include "client/cpp/src/resident.h"
+#include "client/cpp/src/input_packer.h"
 #include "kernelserve/client/run.h"
 #include "kernelserve/v1/run.pb.h"
 
 namespace kernelserve::client::internal {
-
-// Puts a request's host tensors inside it while they fit, and uploads the rest. Holds every
-// resident tensor and region that the request names, so that none is released before the server
-// sees it. The scope must outlive it.
-class InputPacker {
- public:
-  InputPacker(Connection& connection, const Scope& scope)
-      : connection_(&connection), scope_(&scope) {}
-
-  Status Pack(const HostTensor& tensor, v1::Input& input);
-  Status Pack(const ResidentTensor& tensor, v1::Input& input);
-  Status Pack(const Weights& weights, v1::Input& input);
-  Status Pack(const RegionTensor& tensor, v1::Input& input);
-  bool NeedsUpload(const HostTensor& tensor) const;
-
-  std::span<const wire::BorrowedBytes> payloads() const { return payloads_; }
-  const Transfer& transfer() const { return transfer_; }
-  // Once the request is answered.
-  void Clear();
-  // Once it has failed: makes the next request upload the weights that the server has lost.
-  void NoteFailure(const Status& status) const;
-
- private:
-  Connection* connection_;
-  const Scope* scope_;
-  std::vector<std::pair<TensorView, v1::Input>> packed_;  // A tensor named twice is sent once.
-  std::vector<wire::BorrowedBytes> payloads_;
-  int64_t inline_bytes_ = 0;
-  std::vector<ResidentTensor> held_;
-  std::vector<Weights> weights_;
-  std::vector<Region> regions_;
-  Transfer transfer_;
-};
 
 // Memory for a run's two messages, so that a small one's fields cost no allocations.
 class MessageArena {
@@ -92,7 +58,7 @@ class PendingRun {
 
   Connection* connection_;
   const Scope* scope_;
-  std::chrono::steady_clock::time_point start_ = std::chrono::steady_clock::now();
+  Clock::time_point start_ = Clock::now();
   InputPacker inputs_;
   std::unique_ptr<MessageArena> arena_ = std::make_unique<MessageArena>();
   v1::RunRequest* request_ = &arena_->Make<v1::RunRequest>();

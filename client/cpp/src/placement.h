@@ -1,0 +1,31 @@
+// What limits a call's choice of server, and its retries.
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "client/cpp/src/connection.h"
+#include "kernelserve/client/run.h"
+
+namespace kernelserve::client::internal {
+
+// It refers to the call's arguments.
+struct Placement {
+  // It makes tensors or regions, or asks about them. One replica gets all such calls while it
+  // serves, so that what they make can be used together.
+  bool at_home = false;
+  bool may_wait = true;  // Before a retry.
+  bool bound = false;    // It names tensors or regions, which a lost session takes with it.
+  std::string_view replica = {};  // Where it must run, if not empty.
+  std::string_view other = {};    // A second such place, which is an error among replicas.
+  std::span<const Step> steps = {};
+
+  static Placement Of(std::span<const Step> steps);
+  void Require(std::string_view address);
+  void Bind(std::string_view address);
+  Status CheckAgreement() const;
+  // An operator whose schema cannot be had may change anything.
+  bool MayChangeATensor(Connection& connection, const Scope& scope) const;
+};
+
+}  // namespace kernelserve::client::internal
