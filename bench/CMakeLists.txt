@@ -1,3 +1,5 @@
+add_subdirectory(transport)
+
 # Only compare.py uses this, and it needs a GPU.
 if(TARGET kernelserve_cuda)
   find_package(nlohmann_json REQUIRED)

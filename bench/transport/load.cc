@@ -1,0 +1,128 @@
+// A soak of transfers, replicas that are lost under load, and what the long loads share.
+#include "bench/transport/load.h"
+
+#include <unistd.h>
+
+#include <latch>
+
+#include "bench/transport/child.h"
+
+namespace kernelserve::bench {
+namespace {
+
+using client::ResidentTensor;
+using client::RunResult;
+
+// There and back, in one of three ways.
+Result<Tensor> SendAndFetch(const Client& client, const Tensor& tensor, Dice& dice) {
+  const int64_t way = dice.Below(3);
+  if (way == 0) {
+    KS_ASSIGN_OR_RETURN(const RunResult result, client.Run(client::Step{"copy", {{"x", tensor}}}));
+    return result.output();
+  }
+  KS_ASSIGN_OR_RETURN(const ResidentTensor resident,
+                      way == 1 ? client.Put(tensor) : client.Put(tensor.view()));
+  return client.Get(resident);
+}
+
+}  // namespace
+
+Status UnderLoad(int64_t clients, const std::function<void(int64_t, Dice&)>& work,
+                 const std::function<Status()>& watch) {
+  std::atomic<bool> done = false;
+  return InThreads(clients + 1, [&](int64_t index) {
+    if (index == clients) {
+      Status status = watch();
+      done = true;
+      return status;
+    }
+    for (Dice dice(index); !done;) work(index, dice);
+    return Status();
+  });
+}
+
+void AwaitPart(const Options& options, const Tally& tally, int parts) {
+  if (options.seconds > 0) return std::this_thread::sleep_for(Seconds(options.seconds / parts));
+  const int64_t end = tally.total() + ((options.requests + parts - 1) / parts);
+  while (tally.total() < end) std::this_thread::sleep_for(std::chrono::milliseconds(5));
+}
+
+Status RoundTrip(const Client& client, const Tensor& tensor, Dice& dice) {
+  KS_ASSIGN_OR_RETURN(const Tensor back, SendAndFetch(client, tensor, dice));
+  return Compare(back, tensor);
+}
+
+Status Soak(const Options& options) {
+  KS_ASSIGN_OR_RETURN(const auto server, Server::Start(options.device));
+  KS_ASSIGN_OR_RETURN(
+      const Client client,
+      Connect(server->address(), {.timeout = kHang, .stall_timeout = kHang / 4, .connections = 8}));
+  // Each thread holds a source, and a result of at most its size.
+  const int64_t largest = std::max<int64_t>(options.tensor_bytes / options.clients / 2, 1);
+  std::latch all_at_their_peak(options.clients);
+  std::atomic<int64_t> moved = 0;
+  std::atomic<int64_t> trips = 0;
+  std::atomic<bool> failed = false;
+  const Clock::time_point start = Clock::now();
+  KS_RETURN_IF_ERROR(InThreads(options.clients, [&](int64_t index) -> Status {
+    Dice dice(index);
+    const Result<Tensor> source = Noise(largest, index);
+    Status status = source.status();
+    {
+      const Result<Tensor> back = status.ok() ? SendAndFetch(client, *source, dice) : status;
+      status = back.ok() ? Compare(*back, *source) : back.status();
+      all_at_their_peak.arrive_and_wait();
+    }
+    for (int64_t bytes = largest; status.ok() && !failed;) {
+      ++trips;
+      moved += 2 * bytes;
+      if (moved >= options.bytes) break;
+      bytes = dice.Size(largest);
+      status = RoundTrip(client, dice.Part(*source, bytes), dice);
+    }
+    if (!status.ok()) failed = true;
+    return status;
+  }));
+  const double tensors = Mebibytes(2 * largest * options.clients);
+  const double peak = Mebibytes(MemoryOf(getpid(), "VmHWM"));
+  std::printf("%.2f GiB in %ld round trips and %.1f s, with no stall and no wrong byte\n",
+              Mebibytes(moved) / 1024, trips.load(), SecondsSince(start));
+  std::printf("the client's peak: %.0f MiB for %.0f MiB of tensors, or %.2f times\n", peak, tensors,
+              peak / tensors);
+  return {};
+}
+
+Status Replicas(const Options& options) {
+  const Arguments names = {"the one killed", "the one drained", "the one left"};
+  std::vector<std::unique_ptr<Server>> servers(names.size());
+  std::map<std::string, std::string> labels;  // By address.
+  std::string addresses;
+  for (size_t i = 0; i < names.size(); ++i) {
+    // They share one device.
+    KS_ASSIGN_OR_RETURN(servers[i], Server::Start(options.device, {"--device-bytes", "1GiB"}));
+    addresses += (i == 0 ? "" : ",") + servers[i]->address();
+    labels[servers[i]->address()] = "right results from " + names[i];
+  }
+  // The larger sums then travel in chunks, so that losses also strike in the midst of transfers.
+  KS_ASSIGN_OR_RETURN(const Client client,
+                      Connect(addresses, {.timeout = kHang, .inline_bytes = 64 << 10}));
+  const std::vector<Case> cases = ReadOnlyCases(kCases);
+
+  Tally tally;
+  const auto call = [&](int64_t /*client*/, Dice& dice) {
+    const Case& run = dice.Pick(cases);
+    const Result<RunResult> result = client.Run(run.steps);
+    tally.Count(result.ok() ? labels.at(result->replica) : "a read-only call", Check(result, run));
+  };
+  KS_RETURN_IF_ERROR(UnderLoad(options.clients, call, [&]() -> Status {
+    AwaitPart(options, tally, 3);
+    KS_RETURN_IF_ERROR(servers[0]->Kill());
+    AwaitPart(options, tally, 3);
+    KS_RETURN_IF_ERROR(servers[1]->Drain());
+    AwaitPart(options, tally, 3);
+    return {};
+  }));
+  return tally.Report();
+}
+
+}  // namespace kernelserve::bench
