@@ -1,41 +1,224 @@
+// What the client sends, and what it sends again, as a scripted server sees it.
 #include <grpcpp/generic/async_generic_service.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
-#include <gtest/gtest.h>
+
+#include <deque>
+#include <mutex>
 
 #include "kernelserve/client.h"
+#include "kernelserve/v1/service.pb.h"
+#include "proto/wire.h"
+#include "proto/wire_channel.h"
+#include "proto/wire_convert.h"
+#include "tests/client/support.h"
 
-namespace kernelserve {
+namespace kernelserve::test {
 namespace {
 
-// Ends every call as gRPC does those that reach a server while it stops.
-class DroppingService : public grpc::CallbackGenericService {
-  struct Reactor : grpc::ServerGenericBidiReactor {
-    Reactor() { Finish(grpc::Status::CANCELLED); }
-    void OnDone() override { delete this; }
+using client::Client;
+using client::Seconds;
+using client::Step;
+using enum StatusCode;
+using Clock = std::chrono::steady_clock;
+
+// Has one operator, which reads `in` and changes `state`. Refuses runs as its script says.
+class ScriptedServer : public grpc::CallbackGenericService {
+ public:
+  struct Seen {
+    v1::RunRequest request;
+    std::map<std::string, std::string> metadata;
+    Clock::time_point time = Clock::now();
   };
 
- public:
-  grpc::ServerGenericBidiReactor* CreateReactor(
-      grpc::GenericCallbackServerContext* /*context*/) override {
-    return new Reactor;
+  explicit ScriptedServer(std::deque<Status> script = {}) : script_(std::move(script)) {
+    grpc::ServerBuilder builder;
+    builder.AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(), &port_);
+    builder.RegisterCallbackGenericService(this);
+    server_ = builder.BuildAndStart();
   }
+
+  std::string address() const { return StrCat("127.0.0.1:", port_); }
+  Client Connect(const client::ClientOptions& options = {}) const {
+    return Must(Client::Connect(address(), options));
+  }
+  std::vector<Seen> runs() const {
+    const std::scoped_lock lock(mutex_);
+    return runs_;
+  }
+
+ private:
+  struct Reactor : grpc::ServerGenericBidiReactor {
+    Reactor(ScriptedServer& owner, grpc::GenericCallbackServerContext& call)
+        : server(owner), context(call) {
+      StartRead(&message);
+    }
+    void OnReadDone(bool /*ok*/) override {
+      const Status status = server.Answer(context, message);
+      if (status.ok()) return StartWriteAndFinish(&message, {}, {});
+      context.AddTrailingMetadata(wire::kRetryAfterKey, StrCat(status.retry_after_ms()));
+      Finish(wire::ToGrpc(status));
+    }
+    void OnDone() override { delete this; }
+
+    ScriptedServer& server;
+    grpc::GenericCallbackServerContext& context;
+    grpc::ByteBuffer message;
+  };
+
+  grpc::ServerGenericBidiReactor* CreateReactor(grpc::GenericCallbackServerContext* call) override {
+    return new Reactor(*this, *call);
+  }
+
+  Status Answer(const grpc::GenericCallbackServerContext& context, grpc::ByteBuffer& message) {
+    const grpc::ByteBuffer request = std::exchange(message, wire::Encode(v1::ListOpsResponse()));
+    if (context.method() == wire::kListOpsPath) {
+      v1::ListOpsResponse ops;
+      v1::InputSchema& state = *ops.add_ops()->add_inputs();
+      state.set_name("state");
+      state.set_in_place(true);
+      message = wire::Encode(ops);
+    } else if (context.method() == wire::kHealthCheckPath) {
+      const grpc::Slice serving(std::string("\x08\x01"));
+      message = grpc::ByteBuffer(&serving, 1);
+    } else if (context.method() == wire::kCreateTensorPath) {
+      v1::CreateTensorResponse created;
+      created.mutable_tensor()->mutable_spec()->set_dtype(v1::F32);
+      message = wire::Encode(created);
+    } else if (context.method() == wire::kRunPath) {
+      const std::scoped_lock lock(mutex_);
+      Seen& seen = runs_.emplace_back();
+      KS_RETURN_IF_ERROR(wire::Decode(request, seen.request).status());
+      for (const auto& [key, value] : context.client_metadata()) {
+        seen.metadata[{key.begin(), key.end()}] = {value.begin(), value.end()};
+      }
+      if (runs_.size() <= script_.size()) return script_[runs_.size() - 1];
+      v1::RunResponse reply;
+      v1::StepResult& step = *reply.add_steps();
+      step.set_candidates_timed(3);
+      step.add_launches()->set_name("only");
+      message = wire::Encode(reply);
+    }
+    return {};
+  }
+
+  const std::deque<Status> script_;
+  mutable std::mutex mutex_;
+  std::vector<Seen> runs_;
+  int port_ = 0;
+  std::unique_ptr<grpc::Server> server_;
 };
 
-TEST(Connection, ACallThatTheServerDropsIsUnavailable) {
-  DroppingService service;
-  int port = 0;
-  grpc::ServerBuilder builder;
-  builder.AddListeningPort("127.0.0.1:0", grpc::InsecureServerCredentials(), &port);
-  builder.RegisterCallbackGenericService(&service);
-  const std::unique_ptr<grpc::Server> server = builder.BuildAndStart();
-  ASSERT_NE(server, nullptr);
+Status Busy(int32_t milliseconds) {
+  return ResourceExhausted("busy").WithRetryAfterMs(milliseconds);
+}
 
-  const Status status = client::Client::Connect(StrCat("127.0.0.1:", port)).status();
-  EXPECT_EQ(status.code(), StatusCode::kUnavailable) << status;
-  EXPECT_NE(status.message().find("dropped the call"), std::string::npos) << status;
+TEST(Connection, SendsTheCallsOptions) {
+  const ScriptedServer server;
+  const Client client = server.Connect({.spin = Seconds(0.001), .token = "0123456789abcdef"});
+  const std::string trace = "00-0123456789abcdef0123456789abcdef-0123456789abcdef-01";
+  const client::RunResult result =
+      Must(client.Run(Step{.op = "op", .space = "full"}, {.priority = client::Priority::kHigh,
+                                                          .profile = true,
+                                                          .request_id = "r",
+                                                          .traceparent = trace}));
+  EXPECT_EQ(result.steps[0].candidates_timed, 3);
+  EXPECT_EQ(result.steps[0].launches.at(0).name, "only");
+  EXPECT_EQ(result.replica, server.address());
+  ASSERT_TRUE(IsOk(client.Run(Step{"op"})));
+
+  std::vector<ScriptedServer::Seen> runs = server.runs();
+  EXPECT_EQ(runs[0].metadata["authorization"], "Bearer 0123456789abcdef");
+  EXPECT_EQ(runs[0].metadata["traceparent"], trace);
+  EXPECT_EQ(runs[0].request.priority(), v1::PRIORITY_HIGH);
+  EXPECT_TRUE(runs[0].request.profile());
+  EXPECT_EQ(runs[0].request.id(), "r");
+  EXPECT_EQ(runs[0].request.steps(0).space(), "full");
+  EXPECT_FALSE(runs[1].metadata.contains("traceparent"));
+  EXPECT_TRUE(IsInvalid(client.Run(Step{"op"}, {.traceparent = trace + "\n"}), {"traceparent"}));
+  EXPECT_TRUE(IsInvalid(client.Run(Step{"op"}, {.traceparent = "00-12"}), {"traceparent"}));
+}
+
+TEST(Connection, ACallThatTheServerDropsIsUnavailable) {
+  const ScriptedServer server({Cancelled("")});
+  EXPECT_TRUE(
+      Fails(server.Connect({.retries = 0}).Run(Step{"op"}), kUnavailable, {"dropped the call"}));
+}
+
+TEST(Connection, WaitsOutHintedRefusals) {
+  const ScriptedServer server({Busy(20), Busy(20)});
+  EXPECT_TRUE(IsOk(server.Connect({.retry_time = Seconds(200)}).Run(Step{"op"})));
+  const std::vector<ScriptedServer::Seen> runs = server.runs();
+  ASSERT_EQ(runs.size(), 3);
+  EXPECT_GE(runs[1].time - runs[0].time, std::chrono::milliseconds(20));
+  EXPECT_GE(runs[2].time - runs[1].time, std::chrono::milliseconds(40));
+}
+
+TEST(Connection, RetriesAreBounded) {
+  constexpr int32_t kHour = 3'600'000;
+  const ScriptedServer server({Busy(1), Busy(1), Busy(1), Busy(0), Busy(kHour), Busy(kHour)});
+  const Client client = server.Connect({.retries = 2, .retry_time = Seconds(1e6)});
+  EXPECT_EQ(client.Run(Step{"op"}).status().retry_after_ms(), 1);
+  EXPECT_EQ(server.runs().size(), 3) << "by their count";
+  EXPECT_TRUE(Fails(client.Run(Step{"op"}), kResourceExhausted));
+  EXPECT_EQ(server.runs().size(), 4) << "by the lack of a hint";
+  EXPECT_EQ(client.Run(Step{"op"}, {.timeout = Seconds(200)}).status().retry_after_ms(), kHour);
+  EXPECT_EQ(server.Connect().Run(Step{"op"}).status().retry_after_ms(), kHour);
+  EXPECT_EQ(server.runs().size(), 6) << "by the deadline, and by retry_time";
+}
+
+TEST(Connection, NeverRetriesAChangingRequest) {
+  const ScriptedServer server({Busy(1), Unavailable("gone"), Busy(1)});
+  const Client client = server.Connect();
+  const client::ResidentTensor tensor = Must(client.Zeros({}));
+  EXPECT_TRUE(Fails(client.Run(Step{"op", {{"state", tensor}}}), kResourceExhausted));
+  EXPECT_TRUE(Fails(client.Run(Step{"op", {{"state", tensor}}}), kUnavailable));
+  EXPECT_EQ(server.runs().size(), 2);
+  EXPECT_TRUE(IsOk(client.Run(Step{"op", {{"in", tensor}}})));
+  EXPECT_TRUE(IsInvalid(client.Run(Step{"op", {{"state", client::Weights(Floats({}, {1}))}}}),
+                        {"changes it in place"}));
+  EXPECT_EQ(server.runs().size(), 4);
+}
+
+TEST(Connection, GoesToAnotherReplicaRatherThanWait) {
+  const ScriptedServer busy(std::deque(10, Busy(3'600'000)));
+  const ScriptedServer idle;
+  const Client client = Must(Client::Connect(busy.address() + ", " + idle.address()));
+  for (int i = 0; i < 4; ++i) EXPECT_EQ(Must(client.Run(Step{"op"})).replica, idle.address());
+  EXPECT_FALSE(busy.runs().empty());
+}
+
+TEST(Connection, AFaultIsNotTakenToTheOtherReplicas) {
+  const ScriptedServer first({Internal("the device failed")});
+  const ScriptedServer second({Internal("the device failed")});
+  const Client client = Must(Client::Connect(first.address() + "," + second.address()));
+  EXPECT_TRUE(Fails(client.Run(Step{"op"}), kInternal));
+  EXPECT_EQ(first.runs().size() + second.runs().size(), 1);
+}
+
+TEST(Connection, BadSettingsAreNamed) {
+  const ScriptedServer server;
+  const std::string good = server.address();
+  for (const std::string& address :
+       {std::string(), good + ",", "tls://unix:" + good + "/s", std::string("unix:"),
+        std::string("dns:///localhost"), std::string("localhost:99999")}) {
+    EXPECT_TRUE(IsInvalid(Client::Connect(address), {"HOST:PORT"})) << address;
+  }
+  const TempDir dir;
+  EXPECT_TRUE(IsInvalid(Client::Connect("unix:" + dir / std::string(200, 'x')), {"limit of 107"}));
+  const auto connect = [&](const client::ClientOptions& options) {
+    return Client::Connect(good, options).status();
+  };
+  EXPECT_TRUE(IsInvalid(connect({.token = "two words"}), {"one word"}));
+  EXPECT_THAT(connect({.token = "two words"}).message(), testing::Not(HasSubstr("two")));
+  EXPECT_TRUE(IsInvalid(connect({.token_file = dir / "none"}), {"none", "No such file"}));
+  EXPECT_TRUE(IsInvalid(connect({.token_file = dir.Write("blank", "\n")}), {"is empty"}));
+  EXPECT_TRUE(IsInvalid(connect({.tls_ca = dir.Write("ca", "text")}), {"no PEM CERTIFICATE"}));
+  EXPECT_TRUE(IsInvalid(connect({.client_cert = dir / "ca"}), {"key is not given"}));
+  EXPECT_TRUE(IsInvalid(connect({.refresh_period = Seconds(0)}), {"refresh_period"}));
+  EXPECT_TRUE(IsInvalid(Client::Connect(good + "," + good, {.session = "s"}), {"cannot join"}));
 }
 
 }  // namespace
-}  // namespace kernelserve
+}  // namespace kernelserve::test

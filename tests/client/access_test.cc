@@ -1,0 +1,172 @@
+// The ways into a server process: TLS, tokens, the Unix socket and shared memory.
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "tests/client/servers.h"
+
+namespace kernelserve::test {
+namespace {
+
+using client::Region;
+using client::RegionRange;
+using client::RegionTensor;
+using enum DType;
+using enum StatusCode;
+
+// NOLINTBEGIN(concurrency-mt-unsafe, bugprone-command-processor): on the main thread, with our
+// text.
+bool Shell(const std::string& command) { return std::system(command.c_str()) == 0; }
+
+// Connects as a user who has set these variables.
+Result<Client> ConnectWith(const std::map<std::string, std::string>& variables,
+                           const std::string& address, const client::ClientOptions& options = {}) {
+  for (const auto& [name, value] : variables) setenv(name.c_str(), value.c_str(), 1);
+  Result<Client> client = Client::Connect(address, options);
+  for (const auto& [name, value] : variables) unsetenv(name.c_str());
+  return client;
+}
+
+bool OnCi() { return std::getenv("CI") != nullptr; }
+// NOLINTEND(concurrency-mt-unsafe, bugprone-command-processor)
+
+// Uses the connection for requests and one for chunks.
+std::string IdentityOf(const Client& client) {
+  const Tensor x = Floats({1}, {1});
+  EXPECT_TRUE(Gives(client.Run(Add(Must(client.Put(x)), x)), {2}));
+  return Must(client.GetServerInfo()).identity;
+}
+
+TEST(Access, TlsChecksTheServerAndMutualTlsNamesTheClient) {
+  if (!OnCi() && !Shell("openssl version >/dev/null")) GTEST_SKIP() << "needs openssl";
+  const TempDir dir;
+  // Each is its own authority.
+  for (const char* name : {"localhost", "alice"}) {
+    ASSERT_TRUE(
+        Shell(StrCat("cd '", dir / "", "' && openssl req -x509 -nodes -newkey ec -pkeyopt ",
+                     "ec_paramgen_curve:P-256 -subj /CN=", name, " -keyout ", name, ".key -out ",
+                     name, ".pem -addext subjectAltName=DNS:", name, " 2>/dev/null")));
+  }
+  const std::string ca = dir / "localhost.pem";
+  bench::Arguments flags = {"--tls-cert", ca, "--tls-key", dir / "localhost.key"};
+  auto server = StartServer(flags);
+  const auto named = [&] { return "localhost" + server->address().substr(9); };
+  EXPECT_EQ(IdentityOf(Must(Client::Connect(named(), {.tls_ca = ca}))), "");
+  // A record's certificate is checked against the name that gave it.
+  EXPECT_EQ(IdentityOf(Must(Client::Connect("tls://dns:///" + named(), {.tls_ca = ca}))), "");
+  EXPECT_EQ(IdentityOf(Must(Client::Connect(server->socket_address(), {.tls_ca = ca}))), "");
+  EXPECT_TRUE(Fails(Client::Connect(named()), kUnavailable));
+  EXPECT_TRUE(Fails(Client::Connect("tls://" + named()), kUnavailable, {"TLS"}));
+  EXPECT_TRUE(Fails(Client::Connect(server->address(), {.tls_ca = ca}), kUnavailable, {"TLS"}));
+  EXPECT_TRUE(Fails(Client::Connect(named(), {.tls_ca = dir / "alice.pem"}), kUnavailable));
+
+  flags.insert(flags.end(), {"--tls-client-ca", dir / "alice.pem"});
+  server = StartServer(flags);
+  EXPECT_EQ(IdentityOf(Must(ConnectWith({{"KERNELSERVE_TLS_CA", ca},
+                                         {"KERNELSERVE_CLIENT_CERT", dir / "alice.pem"},
+                                         {"KERNELSERVE_CLIENT_KEY", dir / "alice.key"}},
+                                        named()))),
+            "alice");
+  EXPECT_TRUE(Fails(Client::Connect(named(), {.tls_ca = ca}), kUnavailable));
+  const client::ClientOptions mismatched = {
+      .tls_ca = ca, .client_cert = dir / "alice.pem", .client_key = dir / "localhost.key"};
+  EXPECT_TRUE(Fails(Client::Connect(named(), mismatched), kUnavailable, {"TLS"}));
+}
+
+TEST(Access, TokensComeFromOptionsVariablesAndFiles) {
+  const std::string alice(32, 'a');
+  const std::string bob(32, 'b');
+  const TempDir dir;
+  const auto server =
+      StartServer({"--tokens", dir.Write("tokens", StrCat("alice ", alice, "\nbob ", bob, "\n"))});
+  const std::string& address = server->address();
+  const std::map<std::string, std::string> as_bob = {{"KERNELSERVE_TOKEN", bob}};
+  EXPECT_TRUE(Fails(Client::Connect(address), kUnauthenticated));
+  EXPECT_TRUE(Fails(ConnectWith(as_bob, address, {.use_environment = false}), kUnauthenticated));
+  EXPECT_EQ(IdentityOf(Must(ConnectWith(as_bob, address))), "bob");
+  EXPECT_EQ(IdentityOf(Must(ConnectWith(as_bob, address, {.token = alice}))), "alice");
+
+  const Client client =
+      Must(ConnectWith({{"KERNELSERVE_TOKEN_FILE", dir.Write("token", alice + "\n")}}, address));
+  const ResidentTensor tensor = Must(client.Put(Floats({1}, {2})));
+  const std::string rotated(32, 'r');
+  dir.Write("token", rotated);
+  dir.Write("tokens", StrCat("alice ", rotated, "\n"));
+  ASSERT_TRUE(Eventually([&] { return Client::Connect(address, {.token = rotated}).ok(); }));
+  EXPECT_TRUE(Gives(client.Run(Add(tensor, tensor)), {4}));
+}
+
+std::span<float> FloatsIn(const Region& region) {
+  return {reinterpret_cast<float*>(region.memory().data()), region.memory().size() / sizeof(float)};
+}
+
+TEST(Access, ASocketsPathMayHaveAnyCharacters) {
+  const auto server = StartServer();
+  const TempDir dir;
+  const std::string path = dir / "a %41?#b";
+  std::filesystem::create_symlink(server->socket_address().substr(5), path);
+  EXPECT_TRUE(Must(Must(Client::Connect("unix://" + path)).GetServerInfo()).may_share);
+}
+
+TEST(Access, AnAllocatedRegionHoldsInputsAndOutputs) {
+  const auto server = StartServer();
+  const Client client = Must(Client::Connect(server->socket_address()));
+  std::optional<Region> region = Must(client.AllocateRegion(8 * sizeof(float)));
+  const std::span<float> values = FloatsIn(*region);
+  values[0] = 1;
+  values[1] = 2;
+  {
+    const RegionTensor x = {*region, {kF32, {2}}};
+    Step step = Add(x, Floats({2}, {10, 20}));
+    EXPECT_TRUE(Gives(client.Run(step), {11, 22}));
+    step.into = {{"out", {*region, 8}}};
+    const RegionTensor sum = Must(client.Run(step)).shared();
+    EXPECT_EQ(sum.spec, x.spec);
+    const ResidentTensor resident = Must(client.Put(sum));
+    ASSERT_TRUE(IsOk(client.GetInto(resident, RegionRange{*region, 20})));
+    EXPECT_THAT(values, ElementsAre(1, 2, 11, 22, 0, 11, 22, 0));
+
+    EXPECT_TRUE(IsInvalid(client.GetInto(resident, RegionRange{*region, 0, 4}), {}));
+    EXPECT_FALSE(client.Put(RegionTensor{*region, x.spec, UINT64_MAX - 3}).ok());
+    EXPECT_EQ(Must(client.ListRegions()).at(0).name, region->info().name);
+  }
+  region.reset();
+  EXPECT_EQ(Must(client.GetServerInfo()).usage.regions, 0);
+
+  const Region gone = Must(client.AllocateRegion(4));
+  ASSERT_TRUE(IsOk(gone.Unregister()));
+  FloatsIn(gone)[0] = 1;  // The memory is still this process's.
+  EXPECT_TRUE(Fails(client.Put(RegionTensor{gone, {kF32, {1}}}), kNotFound));
+  EXPECT_TRUE(IsInvalid(client.AllocateRegion(0), {"one byte"}));
+  EXPECT_TRUE(Fails(client.AllocateRegion(UINT64_MAX), kResourceExhausted, {"cannot share"}));
+}
+
+TEST(Access, OtherRegionsAreRegisteredByKeyOrHandle) {
+  const auto server = StartServer();
+  const Client client = Must(Client::Connect(server->socket_address()));
+  const Client remote = Must(Client::Connect(server->address()));
+  const std::string key = StrCat("/kernelserve-test-", getpid());
+  const int object = shm_open(key.c_str(), O_RDWR | O_CREAT | O_EXCL, 0600);
+  std::array<float, 4> values = {9, 3, 4, 9};
+  EXPECT_EQ(pwrite(object, values.data(), sizeof(values), 0), sizeof(values));
+  const Result<Region> region = client.RegisterPosixRegion(key, 4, 12);
+  EXPECT_TRUE(Fails(remote.RegisterPosixRegion(key, 4, 12), kPermissionDenied));
+  shm_unlink(key.c_str());
+  ASSERT_TRUE(IsOk(region));
+  EXPECT_EQ(region->info().key, key);
+  Step step = Add(RegionTensor{*region, {kF32, {1}}}, RegionTensor{*region, {kF32, {1}}, 4});
+  step.into = {{"out", {*region, 8}}};
+  EXPECT_TRUE(IsOk(client.Run(step)));
+  EXPECT_EQ(pread(object, values.data(), sizeof(values), 0), sizeof(values));
+  EXPECT_THAT(values, ElementsAre(9, 3, 4, 7));
+  close(object);
+
+  EXPECT_FALSE(Must(remote.GetServerInfo()).may_share);
+  EXPECT_TRUE(Fails(remote.AllocateRegion(4), kFailedPrecondition, {"unix:PATH"}));
+  const std::array<std::byte, 64> handle{};
+  EXPECT_TRUE(Fails(client.RegisterIpcRegion(handle, 0, 4), kFailedPrecondition, {"cpu"}));
+  EXPECT_TRUE(IsInvalid(client.RegisterIpcRegion(std::span(handle).first(8), 0, 4), {"64 bytes"}));
+}
+
+}  // namespace
+}  // namespace kernelserve::test
