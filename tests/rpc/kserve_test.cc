@@ -81,7 +81,7 @@ TEST_F(KServe, NamesTheCauseOfBadInput) {
            {"", kInvalidArgument, "'x'"},
            {x + x, kInvalidArgument, "given twice"},
            {x + Text("resident.x", "h"), kInvalidArgument, "given twice"},
-           {x + kFour, kInvalidArgument, "1 inputs, but 2 raw"},
+           {x + kFour, kInvalidArgument, "1 inputs without parameters, but 2 raw"},
            {StrCat(kX, "} raw_input_contents: 'odd'"), kInvalidArgument, "takes 4 bytes"},
            {StrCat(kX, "contents { int_contents: 1 } }", kFour), kInvalidArgument, "has contents"},
            {StrCat(kX, "contents { fp32_contents: 1 } }"), kInvalidArgument, "have 0 of that"},

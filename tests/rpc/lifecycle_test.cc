@@ -46,9 +46,14 @@ TEST(Health, IsAnsweredWhileTheEngineIsSaturated) {
   TestServer server({.limits = {.queued_jobs = 20}, .streams = 1}, {.threads = 1});
   const auto held = server.rig.StartHeld();
   std::vector<std::unique_ptr<RawCall>> calls(20);
-  for (auto& call : calls) call = server.Send(wire::kRunPath, IotaRequest(1000));
+  const CallSettings other = {server.rig.store().OpenSession(0)->name};
+  for (size_t i = 0; i < calls.size(); ++i) {
+    calls[i] = server.Send(wire::kRunPath, IotaRequest(1000), i % 2 == 0 ? other : CallSettings());
+  }
   ASSERT_TRUE(HasRequests(server, 1, 20));
-  EXPECT_TRUE(Failed(server.Call(wire::kRunPath, IotaRequest(1)), kResourceExhausted));
+  const Status refused = server.Call(wire::kRunPath, IotaRequest(1));
+  EXPECT_TRUE(Failed(refused, kResourceExhausted));
+  EXPECT_EQ(refused.retry_after_ms(), engine::kLeastRetryMs);
   EXPECT_TRUE(IsServing(server));
   EXPECT_EQ(server.Metric("kernelserve_queued_requests"), 20);
   EXPECT_TRUE(

@@ -52,7 +52,11 @@ Status RawCall::Finish() {
   stream_->Finish(&status, this);
   Await();
   finished_ = true;
-  return wire::FromGrpc(status);
+  const auto& trailers = context_.GetServerTrailingMetadata();
+  const auto hint = trailers.find(wire::kRetryAfterKey);
+  if (hint == trailers.end()) return wire::FromGrpc(status);
+  return wire::FromGrpc(status).WithRetryAfterMs(
+      std::stoi(std::string(hint->second.begin(), hint->second.end())));
 }
 
 bool RawCall::Await() {
