@@ -110,3 +110,15 @@ def test_ikbo_fa():
     assert_close(ops.ikbo_fa(q, k, v, index).swapaxes(1, 2), attention(*repeated, 0.25, False))
     with pytest.raises(kernelserve.InvalidArgument, match="kv_index"):
         ops.ikbo_fa(q, k, v, [0, 0, 0, 2])
+
+
+@pytest.mark.parametrize("alpha", [None, 0.1])
+def test_cross_attention(alpha):
+    q, k, v = normal(5, 2, 16), normal(9, 2, 16), normal(9, 2, 16)
+    out = ops.cross_attention(q, k, v, [0, 2, 5], [0, 5, 9], 7, alpha)
+    for rows, keys in [(slice(0, 2), slice(0, 5)), (slice(2, 5), slice(5, 9))]:
+        scores = np.einsum("ihd,jhd->hij", q[rows], k[keys]) * (alpha or 0.25)
+        expected = np.einsum("hij,jhd->ihd", scores / (1 + np.exp(-scores)), v[keys]) / 7
+        assert_close(out[rows], expected)
+    with pytest.raises(kernelserve.InvalidArgument, match="max_seq_len"):
+        ops.cross_attention(q, k, v, [0, 5], [0, 9], 0)

@@ -100,7 +100,7 @@ def test_attention_refuses_what_it_cannot_do():
     with pytest.raises(kernelserve.InvalidArgument, match="enable_gqa"):
         remote.scaled_dot_product_attention(q, k, k)
     out = remote.scaled_dot_product_attention(q, q, q, torch.zeros(5, 5, requires_grad=True))
-    with pytest.raises(kernelserve.Unimplemented, match="no gradient"):
+    with pytest.raises(kernelserve.Unimplemented, match="no gradient for attn_mask"):
         out.sum().backward()
 
 

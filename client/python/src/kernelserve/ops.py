@@ -11,6 +11,7 @@ from typing import Any
 
 from kernelserve._client import Client
 from kernelserve._default import default_client
+from kernelserve._errors import InvalidArgument
 from kernelserve._steps import Step
 from kernelserve._tensor import ResidentTensor
 
@@ -19,6 +20,7 @@ __all__ = [
     "addmm_glu",
     "bmm",
     "bmm_shared_a",
+    "cross_attention",
     "flash_attn",
     "flash_attn_varlen",
     "grouped_gemm_mxfp8",
@@ -181,3 +183,22 @@ def ikbo_fa(
     """Each candidate's `q [B,Sq,H,D]` attends to its user's `k` and `v [U,Sk,H,D]`, uncopied."""
     inputs = {"q": q, "k": k, "v": v, "kv_index": cand_to_user_index}
     return _call("attention", inputs, out, scale=sm_scale, **options)
+
+
+def cross_attention(
+    q: Any,
+    k: Any,
+    v: Any,
+    cu_seqlens_q: Any,
+    cu_seqlens_k: Any,
+    max_seq_len: int,
+    alpha: float | None = None,
+    *,
+    out: Any = None,
+    **options: Any,
+) -> Any:
+    """`silu(alpha * q @ k.T) @ v / max_seq_len`, over packed `[T,H,D]` sequences."""
+    if not max_seq_len > 0:
+        raise InvalidArgument(f"max_seq_len is {max_seq_len}; expected a positive number")
+    inputs = {"q": q, "k": k, "v": v, "cu_seqlens_q": cu_seqlens_q, "cu_seqlens_k": cu_seqlens_k}
+    return _call("hstu_cross_attn", inputs, out, alpha=alpha, attn_scale=1 / max_seq_len, **options)

@@ -1,22 +1,28 @@
-"""PyTorch functions and modules that compute on the server, for inference.
+"""PyTorch functions and modules that compute on the server.
 
-Results are on the input's device. `client` defaults to `kernelserve.default_client()`.
+All but TriMul work under autograd, with their gradients computed there too. Results are on the
+input's device. `client` defaults to `kernelserve.default_client()`.
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NoReturn
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from kernelserve import _arrays, _shared, _weights, checkpoints
+from kernelserve._autograd import Attention, ForwardOnly, Gemm, GroupedGemm, output_like
 from kernelserve._client import Client
 from kernelserve._default import default_client
 from kernelserve._errors import InvalidArgument, Unimplemented
 
 __all__ = [
     "TriMul",
+    "gemm",
+    "grouped_gemm",
+    "linear",
     "scaled_dot_product_attention",
     "shared_tensor",
     "triangle_multiplicative_update",
@@ -29,18 +35,6 @@ _PRECISIONS = {"none": "default", "default": "default", "tf32": "default"}
 _PRECISIONS |= {"tf32x3": "exact", "ieee": "exact", "exact": "exact"}
 
 
-class _ForwardOnly(torch.autograd.Function):
-    """Makes a backward pass fail, where it would otherwise leave gradients out in silence."""
-
-    @staticmethod
-    def forward(_context: Any, compute: Callable[[], Tensor], *_inputs: Tensor | None) -> Tensor:
-        return compute()
-
-    @staticmethod
-    def backward(*_: Any) -> NoReturn:
-        raise Unimplemented("kernelserve.torch computes no gradients")
-
-
 def _autocast(tensor: Tensor) -> Tensor:
     kind = tensor.device.type
     if torch.is_autocast_enabled(kind) and tensor.dtype != torch.float64:
@@ -48,16 +42,10 @@ def _autocast(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _output_like(tensor: Tensor, shape: Iterable[int]) -> Tensor:
-    """Given as `out`, it saves a second call where memory is shared."""
-    dtype = torch.float32 if tensor.dtype == torch.float64 else tensor.dtype
-    return tensor.new_empty(tuple(shape), dtype=dtype)
-
-
 def _broadcast(shapes: Iterable[tuple[int, ...]], what: str) -> tuple[int, ...]:
     try:
-        return tuple(torch.broadcast_shapes(*shapes))
-    except RuntimeError as error:
+        return np.broadcast_shapes(*shapes)  # PyTorch's is much slower.
+    except ValueError as error:
         raise InvalidArgument(f"{what} do not broadcast: {error}") from None
 
 
@@ -70,6 +58,49 @@ def _one_batch_axis(tensor: Tensor, batch: tuple[int, ...], rank: int) -> Tensor
 def shared_tensor(shape: int | Sequence[int], dtype: object = torch.float32) -> Tensor:
     """`kernelserve.shared_array`, as a tensor on the CPU."""
     return _arrays.to_torch(_shared.shared_array(shape, dtype))
+
+
+def gemm(
+    a: Tensor,
+    b: Tensor,
+    c: Tensor | None = None,
+    *,
+    trans_a: bool = False,
+    trans_b: bool = False,
+    alpha: float = 1,
+    beta: float = 1,
+    activation: str = "none",
+    precision: str | None = None,
+    client: Client | None = None,
+) -> Tensor:
+    """`activation(alpha * (a @ b) + beta * c)`, where `c` and the batch axes broadcast."""
+    a, b = _autocast(a), _autocast(b)
+    attrs = {"trans_a": trans_a, "trans_b": trans_b, "alpha": alpha, "beta": beta}
+    options = attrs | {"activation": activation, "precision": precision}
+    return Gemm.apply(a, b, c, client or default_client(), options).to(a.dtype)
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
+    """`torch.nn.functional.linear`, with the keywords of `gemm`."""
+    if input.ndim < 1 or weight.ndim != 2:
+        shapes = f"{list(input.shape)} and {list(weight.shape)}"
+        raise InvalidArgument(f"input and weight are {shapes}; expected [...,K] and [N,K]")
+    # As one matrix, so that the weight's gradient is one product.
+    rows = input.reshape(math.prod(input.shape[:-1]), input.shape[-1])
+    return gemm(rows, weight, bias, trans_b=True, **options).reshape(*input.shape[:-1], len(weight))
+
+
+def grouped_gemm(
+    x: Tensor,
+    w: Tensor,
+    split_sizes: Tensor | Sequence[int],
+    *,
+    num_sms: int | None = None,
+    client: Client | None = None,
+) -> Tensor:
+    """Each expert's rows of `x [T,K]` times the transpose of its `w [G,N,K]`."""
+    x, w, sizes = _autocast(x), _autocast(w), torch.as_tensor(split_sizes)
+    return GroupedGemm.apply(x, w, sizes, client or default_client(), num_sms).to(x.dtype)
 
 
 def scaled_dot_product_attention(
@@ -102,19 +133,15 @@ def scaled_dot_product_attention(
     mask = attn_mask
     if mask is not None and (mask.ndim > 4 or (mask.ndim == 4 and len(batch) > 1)):
         mask = _one_batch_axis(mask, batch, 3)
-
-    def compute() -> Tensor:
-        out = (client or default_client()).run(
-            "attention",
-            {"q": q, "k": k, "v": v, "mask": mask},
-            layout="bhsd",
-            scale=scale,
-            causal=bool(is_causal),
-            causal_align="top_left",
-        )["out"]
-        return out.reshape((*batch, *out.shape[1:])[-rank:]).to(q.dtype).detach()
-
-    return _ForwardOnly.apply(compute, query, key, value, attn_mask)
+    attrs = {
+        "layout": "bhsd",
+        "scale": scale,
+        "causal": bool(is_causal),
+        "causal_align": "top_left",
+    }
+    is_training = torch.is_grad_enabled() and any(t.requires_grad for t in (q, k, v))
+    out = Attention.apply(q, k, v, mask, client or default_client(), attrs, is_training)
+    return out.reshape((*batch, *out.shape[1:])[-rank:]).to(q.dtype)
 
 
 def _trimul(
@@ -136,11 +163,11 @@ def _trimul(
     def compute() -> Tensor:
         server = client or default_client()
         operands = inputs | _weights.as_inputs(server, weights)
-        out = _output_like(inputs["x"], inputs["x"].shape)
+        out = output_like(inputs["x"], inputs["x"].shape)
         server.run("trimul", operands, out=out, gate="after_projection", **attrs)
         return out.reshape(x.shape).to(inputs["x"].dtype).detach()
 
-    return _ForwardOnly.apply(compute, x, mask, *weights.values())
+    return ForwardOnly.apply(compute, x, mask, *weights.values())
 
 
 def triangle_multiplicative_update(
