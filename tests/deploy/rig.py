@@ -101,6 +101,7 @@ class Server(NamedTuple):
     process: subprocess.Popen
     address: str
     metrics_address: str
+    first_worker: int
 
     def get(self, path, method="GET"):
         return fetch(self.metrics_address, path, method)
@@ -123,5 +124,5 @@ def serve(folder, *flags, env=None, **options):
     command = [PROGRAM, "serve", *ports, "--ready-file", ready, *flags]
     with background(*command, env=env, **options) as process:
         wait_until(ready.exists, process)
-        addresses = json.loads(ready.read_text())
-        yield Server(process, addresses["listen"], addresses["metrics"])
+        said = json.loads(ready.read_text())
+        yield Server(process, said["listen"], said["metrics"], said["pid"])

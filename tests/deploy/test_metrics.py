@@ -1,13 +1,17 @@
 """The metrics port of a server process."""
 
+import os
 import re
+import signal
 import socket
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import kernelserve
 import numpy as np
 import pytest
-from rig import PROGRAM, ROOT, run, serve, tool
+from rig import PROGRAM, ROOT, attempt, run, serve, tool, wait_until
 
 GIB = 1 << 30
 MEMORY = {"gpu_memory_used_bytes": 30 * GIB, "gpu_memory_size_bytes": 80 * GIB}
@@ -69,6 +73,68 @@ def test_only_what_the_card_reports_is_exported(tmp_path, device, variables, exp
     assert metrics["device_healthy"] == 1
     assert {name: value for name, value in metrics.items() if name.startswith("gpu_")} == expected
     assert server.process.returncode == 0
+
+
+def test_a_hung_driver_costs_one_scrape(tmp_path):
+    hanging = serve(tmp_path, "--device", "cuda:0", env={"STAND_IN_HANGS": "1"})
+    with hanging as server, ThreadPoolExecutor() as pool:
+        scrapes = [pool.submit(server.metrics) for _ in range(2)]
+        metrics = next(as_completed(scrapes)).result()
+        assert metrics["ready"] == 1 and "gpu_power_watts" not in metrics
+        assert server.get("/readyz")[0] == 200
+        server.process.kill()
+
+
+def test_a_new_worker_reports_the_restart(tmp_path):
+    with serve(tmp_path, "--device", "cpu") as server:
+        first = server.metrics()
+        os.kill(server.first_worker, signal.SIGKILL)
+        wait_until(lambda: server.metrics()["restarts_total"] == 1, server.process)
+        wait_until(lambda: server.get("/readyz")[0] == 200, server.process)
+        assert server.metrics()["start_time_seconds"] > first["start_time_seconds"]
+
+
+def test_waiting_work_shows_in_requests_and_seconds(tmp_path):
+    stop = threading.Event()
+
+    def queue():
+        metrics = server.metrics()
+        return metrics["queued_requests"], metrics["queued_seconds"]
+
+    def multiply():
+        while not stop.is_set():
+            client.run("gemm", {"a": x, "b": x}, keep=True)
+
+    with (
+        serve(tmp_path, "--device", "cpu", "--streams", "1") as server,
+        kernelserve.connect(server.address) as client,
+        ThreadPoolExecutor() as pool,
+    ):
+        assert queue() == (0, 0)
+        x = client.zeros((1024, 1024))
+        callers = [pool.submit(multiply) for _ in range(3)]
+        try:
+            wait_until(lambda: all(queue()))
+        finally:
+            stop.set()
+        for caller in callers:
+            caller.result()
+        assert queue() == pytest.approx((0, 0), abs=1e-9)
+
+
+def test_regions_and_refused_tokens_are_counted(tmp_path):
+    token, path = "a-token-for-the-test", tmp_path / "socket"
+    (tmp_path / "tokens").write_text(f"alice {token}\n")
+    with serve(
+        tmp_path, "--device=cpu", "--tokens", tmp_path / "tokens", "--socket", path
+    ) as server:
+        attempt(PROGRAM, "status", "--server", server.address)
+        assert any('status="UNAUTHENTICATED"' in series for series in server.metrics())
+        assert server.metrics()["regions"] == 0
+        with kernelserve.connect(f"unix:{path}", token=token) as client:
+            x = kernelserve.shared_array((1024, 1024))
+            client.run("add", {"a": x, "b": x}, keep=True)
+            assert server.metrics()["regions"] == 1
 
 
 def test_nothing_else_is_served(server):

@@ -1,5 +1,7 @@
 // NVML for the stand-in cards: 0 reports everything, 1 only its memory, and others are unknown.
-// With STAND_IN_NO_DRIVER set, it does not start.
+// With STAND_IN_NO_DRIVER set it does not start, and with STAND_IN_HANGS it never answers.
+#include <unistd.h>
+
 #include <cstdint>
 #include <cstdlib>
 #include <cstring>
@@ -16,6 +18,7 @@ constexpr Card kWhole = {true};
 constexpr Card kPartition = {false};
 
 Code Report(const Card* card, unsigned* out, unsigned value) {
+  while (std::getenv("STAND_IN_HANGS") != nullptr) pause();
   if (!card->has_sensors) return kNotSupported;
   *out = value;
   return kSuccess;
