@@ -9,9 +9,11 @@ target_include_directories(kernelserve_plugin INTERFACE
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 set_target_properties(kernelserve_plugin PROPERTIES EXPORT_NAME plugin)
 install(TARGETS kernelserve_plugin EXPORT kernelserve)
-if(TARGET kernelserve_cuda)
-  install(TARGETS kernelserve_cuda LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
-endif()
+foreach(backend kernelserve_cuda kernelserve_hip)
+  if(TARGET ${backend})
+    install(TARGETS ${backend} LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+  endif()
+endforeach()
 
 install(DIRECTORY client/cpp/include/ kernels/core/include/ TYPE INCLUDE)
 install(DIRECTORY proto/kernelserve DESTINATION ${CMAKE_INSTALL_DATADIR}/kernelserve/proto

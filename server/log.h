@@ -1,4 +1,4 @@
-// The server's one log, on stderr. docs/cli.md has the formats.
+// The server's one log, on stderr. docs/serve.md has the formats.
 #pragma once
 
 #include <cstdint>

@@ -24,7 +24,9 @@ Status CheckListeners(const ServeOptions& options) {
         Address::Parse(options.metrics_listen).status().WithContext("--metrics-listen"));
   }
   if (options.listen.empty()) {
-    return options.socket.empty() ? InvalidArgument("--listen off needs a --socket") : Status();
+    return options.socket.empty()
+               ? InvalidArgument("--listen is off or empty, and there is no --socket")
+               : Status();
   }
   const Result<Address> address = Address::Parse(options.listen);
   KS_RETURN_IF_ERROR(address.status().WithContext("--listen"));

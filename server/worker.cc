@@ -205,7 +205,10 @@ class Worker {
         .security = options_.security,
         .threads = options_.rpc_threads > 0 ? options_.rpc_threads : HalfTheCores(),
         .stall_seconds = options_.stall_seconds,
-        .on_answer = CallLogger(options_.log_calls)};
+        .on_answer = CallLogger(options_.log_calls),
+        .on_warning = [](const std::string& text) {
+          LogBulk(LogLevel::kWarning, "warning", text);
+        }};
     KS_ASSIGN_OR_RETURN(server_, rpc::RpcServer::Start(*engine_, *metrics_, rpc));
     ports_.rpc = server_->port();
     metrics_->set_readiness([this] { return server_->health(); });
@@ -228,7 +231,7 @@ class Worker {
 
   // Balancers notice, and send their calls elsewhere, before any is refused.
   void Drain() {
-    metrics_->set_readiness(nullptr);
+    server_->AnnounceStop();
     const auto end = engine::Clock::now() + engine::FromSeconds(options_.drain_seconds);
     while (!faulted_ && engine::Clock::now() < end) {
       signals::WaitAtMost(engine::ToMicros(end - engine::Clock::now()) / 1e6);

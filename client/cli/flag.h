@@ -54,8 +54,8 @@ template <typename Integer>
 Flag IntegerFlag(std::string name, Integer& value, std::string help);
 
 template <typename Value>
-Flag ChoiceFlag(std::string name, Value& value, std::vector<std::pair<std::string, Value>> choices,
-                std::string help) {
+Flag ChoiceFlag(std::string name, Value& value,
+                const std::vector<std::pair<std::string, Value>>& choices, std::string help) {
   Flag flag = {.name = std::move(name), .help = std::move(help)};
   for (const auto& [word, meaning] : choices) {
     flag.type += flag.type.empty() ? word : "|" + word;

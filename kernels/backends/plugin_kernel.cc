@@ -9,7 +9,8 @@ namespace {
 static_assert(sizeof(KsErrorWord) == sizeof(ErrorWord) &&
               offsetof(KsErrorWord, position) == offsetof(ErrorWord, position) &&
               offsetof(KsErrorWord, value) == offsetof(ErrorWord, value));
-static_assert(KS_PRIORITY_PORTABLE == kPortablePriority && KS_PRIORITY_PREFERRED > kTunedPriority);
+static_assert(KS_PRIORITY_FALLBACK == kUntriedPriority &&
+              KS_PRIORITY_PORTABLE == kPortablePriority && KS_PRIORITY_PREFERRED > kTunedPriority);
 
 // Of the device's f32 peak, for a kernel that gives no estimate of its own. A plain loop is this
 // slow.

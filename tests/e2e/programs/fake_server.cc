@@ -11,7 +11,7 @@ Result<Hardware> OpenFake(const std::string& name) {
     return NotFound("there is no ", name);
   }
   const auto device = std::make_shared<FakeDevice>();
-  static const auto* const ops = new FakeOps(*device);
+  static auto* const ops = new FakeOps(*device);
   return Hardware{device, &ops->registry()};
 }
 

@@ -9,8 +9,7 @@
 //
 // Callbacks are called from many threads at once, and must not throw. What the server passes to one
 // is valid until it returns.
-#ifndef KERNELSERVE_PLUGIN_H_
-#define KERNELSERVE_PLUGIN_H_
+#pragma once
 
 // NOLINTBEGIN(modernize-use-using, modernize-use-nullptr): this is also C.
 #include <stdarg.h>
@@ -289,5 +288,3 @@ static inline const KsAttr* KsFindAttr(const KsCall* call, const char* name) {
 }  // extern "C"
 #endif
 // NOLINTEND(modernize-use-using, modernize-use-nullptr)
-
-#endif  // KERNELSERVE_PLUGIN_H_
