@@ -5,6 +5,8 @@ endif()
 
 add_test(NAME Install.ExampleBuildsAgainstThePackageAndRuns
   COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/package_test.sh ${CMAKE_BINARY_DIR})
+add_test(NAME Install.PluginBuildsAgainstThePackageAndRuns
+  COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/plugin_test.sh ${CMAKE_BINARY_DIR})
 add_test(NAME Install.TarballRunsAnywhere
   COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/tarball_test.sh ${CMAKE_BINARY_DIR})
 add_test(NAME Install.DemoPassesAndStopsItsServer

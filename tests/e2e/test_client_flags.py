@@ -1,0 +1,67 @@
+"""How the subcommands reach a server, and what they ask of it."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+
+import pytest
+from serving import command
+
+ADD = ["run", "add", "a=1,2", "b=10,20"]
+TOKEN = "0123456789abcdef"
+
+
+@pytest.fixture
+def certificate(tmp_path):
+    """Self-signed, so that it is the server's, the client's and the CA's."""
+    if not shutil.which("openssl") and not os.environ.get("CI"):
+        pytest.skip("there is no openssl")
+    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
+    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=tester"
+    flags = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key]
+    subprocess.run(["openssl", *request.split(), *flags], check=True, capture_output=True)
+    return cert, key
+
+
+def test_mutual_tls(serve, certificate):
+    cert, key = certificate
+    server = serve("--tls-cert", cert, "--tls-key", key, "--tls-client-ca", cert)
+    flags = ["--server", server.worker()["listen"], "--tls-ca", cert]
+    mine = ["--client-cert", cert, "--client-key", key]
+    assert "11 22" in command(*ADD, *flags, *mine).stdout
+    assert json.loads(command("status", *flags, *mine, "--json").stdout)["identity"] == "tester"
+    assert command("health", *flags).returncode == 3
+
+
+def test_tokens(serve, tmp_path):
+    (tmp_path / "tokens").write_text(f"alice {TOKEN}\n")
+    (tmp_path / "token").write_text(f"{TOKEN}\n")
+    server = serve("--tokens", tmp_path / "tokens", "--log-calls", "all")
+    at = ["--server", server.worker()["listen"]]
+    assert "UNAUTHENTICATED" in command(*ADD, *at).stderr
+    assert command("health", *at, KERNELSERVE_TOKEN=TOKEN).returncode == 0
+    assert "alice" in command("status", *at, KERNELSERVE_TOKEN=TOKEN).stdout
+    flags = ["--token-file", tmp_path / "token", "--request-id", "mine", "--priority", "high"]
+    assert "11 22" in command(*ADD, *at, *flags, KERNELSERVE_TOKEN="x" * 16).stdout
+    assert server.stop() == 0
+    assert [line["identity"] for line in server.log() if line.get("request_id") == "mine"] == [
+        "alice"
+    ]
+
+
+def test_a_profile_and_a_full_search(worker):
+    call = ["run", "add", "a=1,2,3", "b=4,5,6", "--server", worker["listen"]]
+    tuned = json.loads(command(*call, "--space", "full", "--profile", "--json").stdout)
+    assert tuned["candidates_timed"] >= 3  # The server's kernel, and the plug-in's two variants.
+    assert len(tuned["launches"]) == 1 and tuned["launches"][0]["us"] > 0
+    again = command(*call, "--space", "full", "--profile").stdout
+    assert "\nlaunch " in again and "tuned" not in again
+
+
+def test_a_frozen_server_is_not_healthy(serve):
+    worker = serve().worker()
+    os.kill(worker["pid"], signal.SIGSTOP)
+    done = command("health", "--server", worker["listen"], "--timeout", "0.5", "--json")
+    assert done.returncode == 3 and json.loads(done.stdout)["error"]["code"] == "UNAVAILABLE"

@@ -1,0 +1,240 @@
+"""Faults, crashes and signals, on real processes."""
+
+import os
+import signal
+import socket
+import subprocess
+import threading
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+from grpc import StatusCode
+from serving import LIBRARIES, PROBE, Caller, command, get, is_gone, wait_for
+
+
+def where(worker):
+    return worker["listen"], worker["metrics"], worker["socket"]
+
+
+def crash(server, index=0, restarts=0):
+    os.kill(server.worker(index, restarts)["pid"], signal.SIGKILL)
+
+
+def add(worker, *flags):
+    return command("run", "add", "a=1,2", "b=10,20", "--server", worker["listen"], *flags)
+
+
+def test_a_fault_fails_its_call_and_a_fresh_worker_takes_the_same_ports(fake):
+    server = fake()
+    first = server.worker()
+    failed = Caller(first).iota(77, fail="device_fault")
+    assert failed.code() == StatusCode.INTERNAL
+    assert "illegal memory access" in failed.details()
+
+    second = server.worker(restarts=1)
+    assert where(second) == where(first)
+    assert is_gone(first["pid"]) and not is_gone(second["pid"])
+    assert Caller(second).works()
+    assert "iota" in server.logged("fault") and "n=77" in server.logged("fault")
+    assert "\nkernelserve_restarts_total 1" in get(second, "/metrics")[1]
+    assert get(second, "/readyz")[0] == 200
+    assert server.stop() == 0
+    assert is_gone(second["pid"]) and not server.ready_file.exists()
+
+
+def test_the_watchdog_ends_a_hang_and_the_calls_behind_it(fake):
+    server = fake("--streams", "1", "--watchdog-seconds", "2")
+    caller = Caller(server.worker())
+    hung = caller.iota(78, hold=True)
+    wait_for(lambda: hung.done() or caller.usage().running_requests)
+    queued = caller.iota()
+    assert (hung.code(), queued.code()) == (StatusCode.INTERNAL, StatusCode.UNAVAILABLE)
+    assert Caller(server.worker(restarts=1)).works()
+    assert "n=78" in server.logged("fault")
+
+
+def test_a_crash_keeps_its_last_words_and_the_socket_and_preloads_return(serve, tmp_path):
+    np.savez(tmp_path / "weights.npz", w=np.float32([5, 6]))
+    path = tmp_path / "socket"
+    server = serve("--plugin", PROBE, "--preload", tmp_path / "weights.npz", "--socket", path)
+    first = server.worker()
+    assert add(first, "--kernel", "crash", "--timeout", "1").returncode != 0
+    second = server.worker(restarts=1)
+    assert where(second) == where(first)
+    assert "signal 6" in server.logged("restart")
+    assert 'last \x1b[31m\ufffd "words"' in server.logged("stderr")
+    assert "6 8" in command("run", "add", "a=@w", "b=1,2", "--server", f"unix:{path}").stdout
+
+
+def test_a_crash_loop_ends_in_a_failure(fake):
+    server = fake("--max-restarts", "2")
+    for restarts in range(3):
+        failed = Caller(server.worker(restarts=restarts)).iota(fail="device_fault")
+        assert failed.code() == StatusCode.INTERNAL
+    assert server.wait() == 1
+    assert len(server.log("restart")) == 2
+    assert "after 2 restarts" in server.logged("crash_loop")
+
+
+def test_a_worker_that_can_no_longer_start_is_a_crash_loop_too(fake, tmp_path):
+    np.savez(tmp_path / "weights.npz", w=np.int32([5]))
+    server = fake("--max-restarts", "2", "--preload", tmp_path / "weights.npz")
+    server.worker()
+    (tmp_path / "weights.npz").unlink()
+    crash(server)
+    assert server.wait() == 1
+    assert server.logged("failed").count("weights.npz") == 2
+
+
+def free_ports(count):
+    for _ in range(100):
+        sockets = [socket.socket() for _ in range(count)]
+        try:
+            sockets[0].bind(("127.0.0.1", 0))
+            first = sockets[0].getsockname()[1]
+            for offset in range(1, count):
+                sockets[offset].bind(("127.0.0.1", first + offset))
+            return [f"127.0.0.1:{first + offset}" for offset in range(count)]
+        except (OSError, OverflowError):
+            continue
+        finally:
+            for one in sockets:
+                one.close()
+    raise AssertionError("no free ports")
+
+
+def test_a_fault_on_one_device_leaves_the_other_serving(fake, tmp_path):
+    ports, path = free_ports(4), tmp_path / "socket"
+    flags = ["--listen", ports[0], "--metrics-listen", ports[2], "--socket", path]
+    server = fake("--device", "all", "--max-restarts", "1", *flags)
+    one, other = server.workers()
+    assert (one["device"], *where(one)) == ("cuda:0", ports[0], ports[2], f"{path}.0")
+    assert (other["device"], *where(other)) == ("cuda:1", ports[1], ports[3], f"{path}.1")
+
+    for restarts in range(2):
+        failed = Caller(server.worker(0, restarts)).iota(fail="device_fault")
+        assert failed.code() == StatusCode.INTERNAL
+        assert Caller(other).works()
+    assert "cuda:0" in server.logged("crash_loop")
+    assert {line["device"] for line in server.log("fault")} == {"cuda:0"}
+    assert server.worker(1) == other and Caller(other).works()
+    assert server.stop() == 1
+
+
+def test_two_real_devices_get_ports_of_their_own(serve):
+    server = serve("--device", "cpu,cpu")
+    workers = server.workers()
+    assert len({worker["listen"] for worker in workers}) == 2
+    assert all("11 22" in add(worker).stdout for worker in workers)
+    os.killpg(server.process.pid, signal.SIGINT)  # As Ctrl-C does.
+    assert server.wait() == 0
+    assert not server.log("restart")
+
+
+@pytest.mark.parametrize(
+    ("device", "status", "cause"),
+    [("gpu", 2, "unknown device 'gpu'"), ("cpu,cuda:99", 1, "cuda"), ("cpu,", 2, "--device")],
+)
+def test_an_error_at_the_first_start_ends_everything(serve, device, status, cause):
+    server = serve("--device", device)
+    assert server.wait() == status
+    assert cause in server.logged("failed")
+    assert not server.log("restart") and not server.ready_file.exists()
+    assert all(is_gone(line["pid"]) for line in server.log())
+
+
+def test_a_second_server_leaves_the_first_its_port_and_ready_file(fake):
+    first = fake()
+    worker = first.worker()
+    second = fake("--listen", worker["listen"], "--ready-file", first.ready_file)
+    assert second.wait() == 1
+    assert worker["listen"] in second.logged("failed") and not second.log("restart")
+    assert first.worker() == worker and Caller(worker).works()
+
+
+def test_sigterm_under_load_answers_every_call(fake):
+    server = fake("--device", "cpu,cpu")
+    answered, ends = [], []
+
+    def load(caller):
+        while (call := caller.iota(1000)).code() == StatusCode.OK:
+            answered.append(bytes(call.result()[1][0]))
+        ends.append(call.code())
+
+    threads = [threading.Thread(target=load, args=[Caller(w)]) for w in 2 * server.workers()]
+    for thread in threads:
+        thread.start()
+    wait_for(lambda: len(answered) > 50)
+    assert server.stop() == 0
+    for thread in threads:
+        thread.join()
+    assert set(answered) == {np.arange(1000, dtype=np.int32).tobytes()}
+    # gRPC cancels a call that arrives as the listener closes, before the server has seen it.
+    assert len(ends) == 4 and set(ends) <= {StatusCode.UNAVAILABLE, StatusCode.CANCELLED}
+
+
+def test_while_it_drains_it_is_not_ready_but_serves(fake):
+    server = fake("--drain-seconds", "600")
+    worker = server.worker()
+    server.process.terminate()
+    wait_for(lambda: get(worker, "/readyz")[0] == 503)
+    assert command("health", "--server", worker["listen"]).returncode == 3
+    assert get(worker, "/healthz")[0] == 200
+    assert Caller(worker).works()
+    # A fault cuts the wait short, and brings no new worker.
+    assert Caller(worker).iota(fail="device_fault").code() == StatusCode.INTERNAL
+    assert server.wait() == 1 and not server.log("restart")
+
+
+def test_sigterm_is_bounded_on_a_busy_device_and_on_a_frozen_worker(fake):
+    server = fake("--device", "cpu,cpu", "--shutdown-seconds", "0", "--watchdog-seconds", "0")
+    busy, frozen = server.workers()
+    caller = Caller(busy)
+    hung = caller.iota(hold=True)
+    wait_for(lambda: caller.usage().running_requests)
+    os.kill(frozen["pid"], signal.SIGSTOP)
+    assert server.stop() == 1
+    assert hung.code() == StatusCode.UNAVAILABLE
+    assert "does not stop" in server.logged("failed")
+    wait_for(lambda: is_gone(busy["pid"]) and is_gone(frozen["pid"]))
+
+
+def test_workers_die_with_the_supervisor(fake):
+    server = fake("--device", "cpu,cpu")
+    workers = server.workers()
+    server.process.kill()
+    wait_for(lambda: all(is_gone(worker["pid"]) for worker in workers))
+
+
+def test_it_works_as_process_one(fake):
+    launcher = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--kill-child"]
+    if subprocess.run([*launcher, "true"], capture_output=True).returncode != 0:
+        pytest.skip("this system allows no process namespace")
+    server = fake(launcher=launcher)
+    assert Caller(server.worker()).iota(fail="device_fault").code() == StatusCode.INTERNAL
+    assert Caller(server.worker(restarts=1)).works()
+    assert server.log("restart")[0]["pid"] == 1
+    parent = f"PPid:\t{server.process.pid}\n"
+    for status in Path("/proc").glob("[0-9]*/status"):
+        if not is_gone(status.parent.name) and parent in status.read_text():
+            os.kill(int(status.parent.name), signal.SIGTERM)
+    assert server.wait() == 0
+
+
+@pytest.mark.parametrize("kernel", ["illegal", "endless"])
+def test_a_real_gpu_serves_again(serve, kernel):
+    plugin = LIBRARIES / "libfault_plugin.so"
+    if not plugin.exists():
+        pytest.skip("this build has no CUDA")
+    server = serve("--device", "auto", "--plugin", plugin, "--watchdog-seconds", "2")
+    first = server.worker()
+    if " with cuda:" not in server.logged("serving"):
+        pytest.skip("there is no GPU")
+    assert "INTERNAL" in add(first, "--kernel", kernel).stderr
+    failed = time.monotonic()
+    second = server.worker(restarts=1)
+    print(f"{kernel}: serving again {time.monotonic() - failed:.2f} s after the error")
+    assert "add a=f32[2] b=f32[2]" in server.logged("fault")
+    assert "11 22" in add(second).stdout
