@@ -79,7 +79,8 @@ TEST(RunMethod, MessagesReachTheLimitInBothDirections) {
 TEST(RunMethod, NamesWhatOnlyTheWireCanGetWrong) {
   TestServer server;
   for (const auto& [more, message] : std::vector<std::pair<std::string, std::string>>{
-           {R"(inputs { key: "x" value {} })", "input 'x': it has no tensor, handle, from_step or shared"},
+           {R"(inputs { key: "x" value {} })",
+            "input 'x': it has no tensor, handle, from_step or shared"},
            {R"(inputs { key: "x" value { tensor {} } })", "dtype"},
            {R"(attrs { key: "hold" value {} })", "'hold'"},
            {"outputs { delivery: 9 }", "delivery 9"}}) {
