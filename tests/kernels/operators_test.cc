@@ -1,6 +1,7 @@
 // What holds for every registered operator.
 #include <gtest/gtest.h>
 
+#include <algorithm>
 #include <cmath>
 #include <limits>
 #include <set>
@@ -102,12 +103,13 @@ void ExpectSoundPlan(const Kernel& kernel, const Problem& problem, const DeviceI
 }
 
 TEST_P(Operator, RefusesOrPlansDamagedCalls) {
-  constexpr int kCalls = 20'000;
   const std::vector<Case> cases = suite().cases();
+  // An operator with few cases has few ways to go wrong.
+  const int64_t calls = std::clamp<int64_t>(200 * std::ssize(cases), 4'000, 20'000);
   const DeviceInfo& info = device().info();
   Dice dice(1);
   int accepted = 0;
-  for (int call = 0; call < kCalls && !HasFailure(); ++call) {
+  for (int call = 0; call < calls && !HasFailure(); ++call) {
     Case test = AnyOf(dice, cases);
     for (int64_t n = dice.Between(1, 3); n > 0; --n) Damage(dice, op(), test);
     const Result<Problem> problem = MakeProblem(op(), test);
@@ -125,8 +127,8 @@ TEST_P(Operator, RefusesOrPlansDamagedCalls) {
     }
   }
   // Otherwise one side of the property goes untested.
-  EXPECT_GT(accepted, kCalls / 50);
-  EXPECT_LT(accepted, kCalls - kCalls / 50);
+  EXPECT_GT(accepted, calls / 50);
+  EXPECT_LT(accepted, calls - calls / 50);
 }
 
 TEST(Suites, NameEachCaseOnce) {

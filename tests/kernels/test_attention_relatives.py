@@ -15,7 +15,10 @@ TARGETS = [3, 0, 5]
 
 
 def operands(*shapes):
-    return {name: torch.randn(shape, requires_grad=True) for name, shape in zip("qkv", shapes, strict=True)}
+    return {
+        name: torch.randn(shape, requires_grad=True)
+        for name, shape in zip("qkv", shapes, strict=True)
+    }
 
 
 def check_backward(run, op, inputs, out, attrs, saved=None):
@@ -30,7 +33,9 @@ def packed(inputs, key_offsets, weigh):
     q, k, v = (inputs[name].transpose(0, 1) for name in "qkv")
     k, v = (x.repeat_interleave(len(q) // len(k), 0) for x in (k, v))
     spans = zip(pairwise(QUERIES), pairwise(key_offsets), strict=True)
-    parts = [weigh(i, q[:, a:b] @ k[:, c:d].mT) @ v[:, c:d] for i, ((a, b), (c, d)) in enumerate(spans)]
+    parts = [
+        weigh(i, q[:, a:b] @ k[:, c:d].mT) @ v[:, c:d] for i, ((a, b), (c, d)) in enumerate(spans)
+    ]
     return torch.cat(parts, 1).transpose(0, 1)
 
 

@@ -58,7 +58,9 @@ def test_movement(run):
     joined = run("concat", {"x0": x, "x1": sliced}, axis=-2)["out"]
     assert torch.equal(joined, torch.cat([x, sliced], -2))
     ids = torch.randint(10, (2, 7))
-    assert torch.equal(run("embedding", {"weight": x[0], "ids": ids})["out"], F.embedding(ids, x[0]))
+    assert torch.equal(
+        run("embedding", {"weight": x[0], "ids": ids})["out"], F.embedding(ids, x[0])
+    )
 
 
 @pytest.mark.parametrize(("op", "peer"), [("sum", "sum"), ("mean", "mean"), ("max", "amax")])
@@ -78,7 +80,9 @@ def test_softmax(run):
 
 def test_layer_norm_and_rms_norm(run):
     x, weight, bias = torch.randn(3, 5, 7) / 1000, torch.randn(5, 7), torch.randn(5, 7)
-    ours = run("layer_norm", {"x": x, "weight": weight, "bias": bias}, outputs=["out", "mean", "rstd"])
+    ours = run(
+        "layer_norm", {"x": x, "weight": weight, "bias": bias}, outputs=["out", "mean", "rstd"]
+    )
     out, mean, rstd = torch.native_layer_norm(x, (5, 7), weight, bias, 1e-5)
     close([ours["out"], ours["mean"], ours["rstd"]], [out, mean.flatten(), rstd.flatten()])
     close(run("rms_norm", {"x": x, "weight": weight})["out"], F.rms_norm(x, (5, 7), weight))
