@@ -1,7 +1,6 @@
+import kernelserve
 import pytest
 from support import Server
-
-import kernelserve
 
 
 @pytest.fixture(scope="session")

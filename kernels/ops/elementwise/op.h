@@ -65,11 +65,12 @@ enum UpdateInput : uint8_t { kParam, kGrad, kFirstMoment, kSecondMoment, kUpdate
 
 struct Update {
   int64_t elements = 0;
-  int inputs = 0;                    // How many of them are given.
-  DType dtypes[kUpdateInputs] = {};  // NOLINT(modernize-avoid-c-arrays): also device code.
-  float rate = 0;                    // For Adam, over the first moment's bias correction.
-  float weight_decay = 0;            // Added to the gradient.
-  float shrink = 1;                  // Multiplies the parameter: a decoupled weight decay.
+  int inputs = 0;  // How many of them are given.
+  // NOLINTNEXTLINE(modernize-avoid-c-arrays): also device code.
+  DType dtypes[kUpdateInputs] = {DType::kF32, DType::kF32, DType::kF32, DType::kF32};
+  float rate = 0;          // For Adam, over the first moment's bias correction.
+  float weight_decay = 0;  // Added to the gradient.
+  float shrink = 1;        // Multiplies the parameter: a decoupled weight decay.
   float momentum = 0;
   bool nesterov = false;
   float first_share = 0;  // 1 - beta1, and so on.
