@@ -6,6 +6,7 @@ import socket
 import subprocess
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -60,7 +61,8 @@ def test_a_crash_keeps_its_last_words_and_the_socket_and_preloads_return(serve, 
     path = tmp_path / "socket"
     server = serve("--plugin", PROBE, "--preload", tmp_path / "weights.npz", "--socket", path)
     first = server.worker()
-    assert add(first, "--kernel", "crash", "--timeout", "1").returncode != 0
+    step = {"op": "add", "kernel": "crash", "inputs": {name: {"handle": "w"} for name in "ab"}}
+    assert Caller(first).start("Run", {"steps": [step]}).code() == StatusCode.UNAVAILABLE
     second = server.worker(restarts=1)
     assert where(second) == where(first)
     assert "signal 6" in server.logged("restart")
@@ -218,8 +220,9 @@ def test_it_works_as_process_one(fake):
     assert server.log("restart")[0]["pid"] == 1
     parent = f"PPid:\t{server.process.pid}\n"
     for status in Path("/proc").glob("[0-9]*/status"):
-        if not is_gone(status.parent.name) and parent in status.read_text():
-            os.kill(int(status.parent.name), signal.SIGTERM)
+        with suppress(OSError):
+            if parent in status.read_text():
+                os.kill(int(status.parent.name), signal.SIGTERM)
     assert server.wait() == 0
 
 
