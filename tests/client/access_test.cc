@@ -100,12 +100,19 @@ std::span<float> FloatsIn(const Region& region) {
   return {reinterpret_cast<float*>(region.memory().data()), region.memory().size() / sizeof(float)};
 }
 
-TEST(Access, ASocketsPathMayHaveAnyCharacters) {
+TEST(Access, ASocketAtAnyPathServesTunedAndProfiledRuns) {
   const auto server = StartServer();
   const TempDir dir;
   const std::string path = dir / "a %41?#b";
   std::filesystem::create_symlink(server->socket_address().substr(5), path);
-  EXPECT_TRUE(Must(Must(Client::Connect("unix://" + path)).GetServerInfo()).may_share);
+  const Client client = Must(Client::Connect("unix://" + path));
+  EXPECT_TRUE(Must(client.GetServerInfo()).may_share);
+  Step step = Add(Floats({1}, {1}), Floats({1}, {2}));
+  step.space = "full";
+  const Result<RunResult> result =
+      client.Run(step, {.priority = client::Priority::kLow, .profile = true});
+  ASSERT_TRUE(Gives(result, {3}));
+  EXPECT_FALSE(result->steps[0].launches.empty());
 }
 
 TEST(Access, AnAllocatedRegionHoldsInputsAndOutputs) {
