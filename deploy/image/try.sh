@@ -1,15 +1,15 @@
 #!/usr/bin/env bash
 # Builds one of the Dockerfile's targets with neither Docker nor a registry, on a Debian 12 base that
 # debootstrap makes, and checks the image. It needs root, buildah and debootstrap, and leaves nothing.
-#   deploy/image/try.sh cpu|cuda|rocm [BUILDAH_BUD_FLAG...]
-# For cuda the base gains the toolkit in $CUDA_HOME, and for rocm Debian's HIP. BASE_PACKAGES adds
-# more packages, and MIRROR names Debian's mirror.
+#   deploy/image/try.sh cpu|cuda [BUILDAH_BUD_FLAG...]
+# For cuda the base gains the toolkit in $CUDA_HOME. BASE_PACKAGES adds packages to the base, and
+# MIRROR names Debian's mirror.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
 target=${1:-}
-if [[ ! $target =~ ^(cpu|cuda|rocm)$ ]]; then
-  echo "usage: $0 cpu|cuda|rocm [BUILDAH_BUD_FLAG...]" >&2
+if [[ ! $target =~ ^(cpu|cuda)$ ]]; then
+  echo "usage: $0 cpu|cuda [BUILDAH_BUD_FLAG...]" >&2
   exit 2
 fi
 if ((EUID != 0)) || ! hash buildah debootstrap; then
@@ -41,10 +41,7 @@ make_base() {
   container=$("${buildah[@]}" from scratch)
   root=$("${buildah[@]}" mount "$container")
   debootstrap --variant=minbase bookworm "$root" "${MIRROR:-http://deb.debian.org/debian}" >/dev/null
-  case $target in
-    cuda) add_cuda "$root" ;;
-    rocm) packages+=(hipcc libamdhip64-dev rocm-device-libs) ;;
-  esac
+  if [[ $target == cuda ]]; then add_cuda "$root"; fi
   "${buildah[@]}" run "$container" env DEBIAN_FRONTEND=noninteractive sh -c \
     'apt-get -qq update && apt-get -qq install -y --no-install-recommends "$@" && apt-get clean' \
     - "${packages[@]}" >/dev/null
@@ -62,13 +59,10 @@ root=$("${buildah[@]}" mount "$container")
 inside() { "${buildah[@]}" run "$container" -- "$@"; }
 
 [[ $(inside id -u) == 10001 ]]
-case $target in
-  cuda) module=cuda ;;
-  rocm) module=hip ;;
-  cpu) module=kernels ;;
-esac
-libraries=$(inside ldd "/opt/kernelserve/lib/libkernelserve_$module.so")
-if grep 'not found' <<<"$libraries"; then exit 1; fi
+if [[ $target == cuda ]]; then
+  libraries=$(inside ldd /opt/kernelserve/lib/libkernelserve_cuda.so)
+  if grep 'not found' <<<"$libraries"; then exit 1; fi
+fi
 
 # A chroot shares this machine's network and has no card, so: free loopback ports, and the CPU.
 inside kernelserve serve --device cpu --listen 127.0.0.1:0 --metrics-listen 127.0.0.1:0 \
