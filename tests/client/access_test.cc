@@ -82,6 +82,8 @@ TEST(Access, TokensComeFromOptionsVariablesAndFiles) {
   const std::string& address = server->address();
   const std::map<std::string, std::string> as_bob = {{"KERNELSERVE_TOKEN", bob}};
   EXPECT_TRUE(Fails(Client::Connect(address), kUnauthenticated));
+  EXPECT_TRUE(IsOk(Client::Probe(StrCat("unix:", dir / "none", ",", address))));
+  EXPECT_TRUE(Fails(Client::Probe("unix:" + dir / "none"), kUnavailable, {"none"}));
   EXPECT_TRUE(Fails(ConnectWith(as_bob, address, {.use_environment = false}), kUnauthenticated));
   EXPECT_EQ(IdentityOf(Must(ConnectWith(as_bob, address))), "bob");
   EXPECT_EQ(IdentityOf(Must(ConnectWith(as_bob, address, {.token = alice}))), "alice");

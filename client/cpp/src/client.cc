@@ -118,6 +118,10 @@ Result<Client> Client::Connect(const std::string& address, const ClientOptions& 
   return Client(std::move(replicas));
 }
 
+Status Client::Probe(const std::string& address, const ClientOptions& options) {
+  return ReplicaSet::Probe(address, options);
+}
+
 Client::Client(std::shared_ptr<ReplicaSet> replicas) : replicas_(std::move(replicas)) {}
 
 Client& Client::operator=(Client&& other) noexcept = default;

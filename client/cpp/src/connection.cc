@@ -165,6 +165,10 @@ Status Connection::Diagnose(const Status& status) {
       StrCat("the server at ", Quote(address()), " is unavailable", tls_ ? " over TLS" : ""));
 }
 
+Status Connection::NoAnswer() {
+  return Diagnose(Unavailable("no answer within ", options_.connect_timeout.count(), " s"));
+}
+
 Status Connection::Release(const std::string& handle) {
   if (closed_ && !options_.session) return {};
   return Diagnose(ReleaseNow({handle}));
@@ -181,9 +185,7 @@ Status Connection::Unregister(const std::string& region) {
 Status Connection::Greet(const Scope& scope) {
   v1::ServerInfoResponse info;
   const Status status = Query(wire::kServerInfoPath, v1::ServerInfoRequest(), info, scope);
-  if (status.code() == StatusCode::kDeadlineExceeded) {
-    return Diagnose(Unavailable("no answer within ", options_.connect_timeout.count(), " s"));
-  }
+  if (status.code() == StatusCode::kDeadlineExceeded) return NoAnswer();
   if (status.code() == StatusCode::kUnimplemented) {
     return Diagnose(Unavailable("it speaks gRPC, but does not serve ", wire::kServiceName));
   }

@@ -81,6 +81,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   // Every failed call passes through here. Says which server a network error is about, and
   // replaces a session that the server has lost, or a token that it refuses.
   Status Diagnose(const Status& status);
+  // For a first call that has used up `connect_timeout`.
+  Status NoAnswer();
 
   // If the server cannot be reached, this is tried again in the background.
   Status Release(const std::string& handle);

@@ -81,6 +81,25 @@ Result<std::shared_ptr<ReplicaSet>> ReplicaSet::Open(const std::string& addresse
   return set;
 }
 
+Status ReplicaSet::Probe(const std::string& addresses, const ClientOptions& options) {
+  KS_RETURN_IF_ERROR(CheckOptions(options));
+  KS_ASSIGN_OR_RETURN(const std::vector<Endpoint> endpoints, ParseAddresses(addresses, options));
+  KS_ASSIGN_OR_RETURN(const Credentials credentials, Credentials::Load(options));
+  Status status;
+  for (const Endpoint& endpoint : endpoints) {
+    const Result<std::vector<Endpoint>> records = Resolve(endpoint, options);
+    status = records.status();
+    if (!records.ok()) continue;
+    for (const Endpoint& record : *records) {
+      Connection connection(record, options, credentials);
+      status = connection.CheckHealth({DeadlineAfter(options.connect_timeout)});
+      if (status.ok()) return {};
+      if (status.code() == StatusCode::kDeadlineExceeded) status = connection.NoAnswer();
+    }
+  }
+  return status;
+}
+
 ReplicaSet::ReplicaSet(std::vector<Endpoint> endpoints, ClientOptions options,
                        Credentials credentials)
     : endpoints_(std::move(endpoints)),

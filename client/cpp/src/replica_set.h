@@ -19,6 +19,8 @@ class ReplicaSet {
   // Succeeds if any server answers.
   static Result<std::shared_ptr<ReplicaSet>> Open(const std::string& addresses,
                                                   const ClientOptions& options);
+  // Succeeds at the first server whose health check passes.
+  static Status Probe(const std::string& addresses, const ClientOptions& options);
   ReplicaSet(std::vector<Endpoint> endpoints, ClientOptions options, Credentials credentials);
   ReplicaSet(const ReplicaSet&) = delete;
   ReplicaSet& operator=(const ReplicaSet&) = delete;

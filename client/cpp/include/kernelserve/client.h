@@ -32,6 +32,9 @@ class Client {
   // `address` is HOST:PORT, tls://HOST:PORT, unix:PATH, dns:///NAME:PORT for a replica at each of
   // the name's records, or a list of those with commas. UNAVAILABLE when no server answers.
   static Result<Client> Connect(const std::string& address, const ClientOptions& options = {});
+  // CheckHealth without connecting a client, and so without a token or a session. Each server has
+  // `connect_timeout` to answer.
+  static Status Probe(const std::string& address, const ClientOptions& options = {});
 
   Client(Client&& other) noexcept = default;
   Client& operator=(Client&& other) noexcept;
