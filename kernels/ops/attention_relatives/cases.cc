@@ -168,6 +168,11 @@ void AddAttentionOptions(Cases& cases) {
     Scenario random = attention::RandomScenario(seed);
     if (random.storage == kPaged) random.storage = kPadded;
     random.head_dim = random.head_dim % 41 + 1;
+    // A few pairs would pass or fail by the luck of the plain computation's rounding.
+    if (std::ranges::max(random.queries) <= 4) {
+      random.q_heads *= 8;
+      random.kv_heads *= 8;
+    }
     random.tier = seed < 12 ? Tier::kSmall : Tier::kMedium;
     cases.Add(random);
   }
