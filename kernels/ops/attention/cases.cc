@@ -1,4 +1,5 @@
 // The calls that every attention kernel must get right. error_cases.cc has those it must refuse.
+#include <algorithm>
 #include <limits>
 
 #include "kernels/ops/attention/error_cases.h"
@@ -28,6 +29,12 @@ Case& Add(Cases& cases, const Scenario& s) {
     added.must_run = {"attention.sm90"};
   }
   if (s.name.starts_with("decode") && tiled_up_to(256)) added.must_run = {"attention.sm90_decode"};
+  const auto [least, most] = std::minmax({s.head_dim, s.value_dim.value_or(s.head_dim)});
+  const bool promised = s.name.starts_with("prefill") || s.name.starts_with("decode");
+  if (promised && s.dtype != kF32 && least > 0 && most <= 256 && !tiled_up_to(256)) {
+    added.must_run.emplace_back("attention.sm90_decode_unaligned");
+    if (s.storage == kPaged) added.must_run.emplace_back("attention.sm90_unaligned");
+  }
   return added;
 }
 
@@ -322,6 +329,49 @@ void AddMedium(Cases& cases) {
       .repeats = 500;
 }
 
+// Head sizes whose rows start off the 16-byte grid. These cases are small, but only a GPU has paths
+// of its own for them.
+void AddUnaligned(Cases& cases) {
+  const auto add = [&](Scenario s) -> Case& {
+    s.tier = Tier::kMedium;
+    return Add(cases, s);
+  };
+  const Scenario prefill = {
+      "prefill_unaligned", kF16, {133, 50}, {201, 77}, 2, 1, 100, 75, false, kPaged};
+  const Scenario decode = {
+      "decode_unaligned", kBF16, {3, 1, 2}, {530, 77, 1}, 8, 2, 63, 36, false, kPaged};
+  for (const Scenario& base : {prefill, decode}) {
+    for (const Scenario& s : AttributeOptions(base)) add(s);
+    for (const Scenario& s : InputOptions(base)) add(s);
+    // Every remainder by 8, rows that reach past their tile, and one side aligned.
+    for (const auto& [dim, value_dim] :
+         {std::pair{1, 7}, {58, 61}, {127, 123}, {128, 126}, {255, 256}}) {
+      for (const int64_t idle_pages : {0, 300}) {  // The prefill kernel's two forms of copy.
+        Scenario s = Named(base, StrCat("d", dim, "_", value_dim, "_idle", idle_pages));
+        s.head_dim = dim;
+        s.value_dim = value_dim;
+        s.page_size = 7;
+        s.idle_pages = idle_pages;
+        add(s);
+      }
+    }
+  }
+  add({"decode_unaligned_long", kF16, {1}, {40000}, 8, 2, 250, 250, false, kPaged, 256});
+  add({"decode_unaligned_repeats", kBF16, Ints(6, 1), Ragged(6, 3000), 8, 2, 101, 101, false,
+       kPaged})
+      .repeats = 500;
+  add({.name = "prefill_unaligned_waves",
+       .queries = Ragged(8, 600),
+       .keys = Ragged(8, 2500),
+       .q_heads = 16,
+       .kv_heads = 4,
+       .head_dim = 100,
+       .packed_q = true,
+       .storage = kPaged,
+       .attrs = {{"causal", true}},
+       .lse = false});
+}
+
 void AddLarge(Cases& cases) {
   const auto add = [&](Scenario s) {
     s.lse = false;
@@ -367,6 +417,7 @@ Cases AllCases() {
   AddMxfp8Cases(cases);
   AddErrorCases(cases);
   AddMedium(cases);
+  AddUnaligned(cases);
   AddLarge(cases);
   return cases;
 }

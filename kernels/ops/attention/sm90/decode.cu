@@ -26,18 +26,19 @@ struct Variant {
   MergeFn merge;
 };
 
-template <int kDim>
+template <int kDim, bool kAligned>
 Variant VariantOf(DType dtype) {
   return gpu::Dispatch16Bit(dtype, [&]<typename T>() {
-    return Variant{kBlocksPerProcessor<kDim>, sizeof(Shared<kDim>), AttendToPieces<T, kDim>,
-                   MergeSplits<T>};
+    return Variant{kBlocksPerProcessor<kDim>, sizeof(SharedFor<kDim, kAligned>),
+                   AttendToPieces<T, kDim, kAligned>, MergeSplits<T, kAligned>};
   });
 }
 
+template <bool kAligned>
 Variant ChooseVariant(const Params& p) {
   const int dim = std::max(p.head_dim, p.value_dim);
-  if (dim <= 64) return VariantOf<64>(p.dtype);
-  return dim <= 128 ? VariantOf<128>(p.dtype) : VariantOf<kMaxDim>(p.dtype);
+  if (dim <= 64) return VariantOf<64, kAligned>(p.dtype);
+  return dim <= 128 ? VariantOf<128, kAligned>(p.dtype) : VariantOf<kMaxDim, kAligned>(p.dtype);
 }
 
 QueryTiling TilingOf(const Params& p) { return {kTileRows, p.group}; }
@@ -47,13 +48,15 @@ int64_t RowsPerSequence(const Params& p) {
   return CeilDiv(p.total_queries(), std::max<int64_t>(p.batch, 1)) * p.group;
 }
 
-Status CheckSupported(const Problem& problem, const Params& p) {
+Status CheckSupported(const Problem& problem, const Params& p, bool aligned) {
   if (WantsMxfp8(problem)) return Decline("it does not round to MXFP8");
   if (p.dtype == DType::kF32) return Decline("it needs f16 or bf16 input");
   for (const int dim : {p.head_dim, p.value_dim}) {
-    if (dim == 0 || dim > kMaxDim || dim % kChunk != 0) {
-      return Decline("it needs head sizes that are multiples of ", kChunk, ", up to ", kMaxDim);
-    }
+    if (dim == 0 || dim > kMaxDim) return Decline("it needs head sizes from 1 to ", kMaxDim);
+  }
+  if (aligned != (p.head_dim % kChunk == 0 && p.value_dim % kChunk == 0)) {
+    return aligned ? Decline("it needs head sizes that are multiples of ", kChunk)
+                   : Decline("it is for head sizes that are not multiples of ", kChunk);
   }
   if (p.q_heads == 0) return Decline("it needs at least one head");
   const int64_t key_rows = problem.input(kK).elements() / p.head_dim;
@@ -92,7 +95,7 @@ class ScheduleLayout {
     pieces_at_ = buffer_.Add(pieces_ * sizeof(Piece));
     split_tiles_at_ = buffer_.Add(split_tiles_ * sizeof(Tile));
     stats_at_ = buffer_.Add(partial_rows * sizeof(float2));
-    values_at_ = buffer_.Add(partial_rows * p.value_dim * sizeof(float));
+    values_at_ = buffer_.Add(partial_rows * PartialWidth<false>(p) * sizeof(float));
   }
 
   int64_t bytes() const { return buffer_.bytes(); }
@@ -120,7 +123,7 @@ class ScheduleLayout {
 
 gpu::Grid MergeGrid(const Params& p, const ScheduleLayout& layout, const DeviceInfo& device) {
   constexpr int kBlocksPerProcessor = 8;
-  const int64_t tasks = layout.split_rows() * p.kv_heads * (p.value_dim / Partial::kChannels) *
+  const int64_t tasks = layout.split_rows() * p.kv_heads * CeilDiv(p.value_dim, kPartialChannels) *
                         SplitLanes(CeilDiv(p.max_keys, kShortestPiece * kStepKeys));
   const int64_t checks = std::min(p.batch * std::max<int64_t>(p.max_pages, 1), kMaxCheckThreads);
   const int64_t blocks = CeilDiv(std::max(tasks, checks), kMergeThreads);
@@ -129,11 +132,12 @@ gpu::Grid MergeGrid(const Params& p, const ScheduleLayout& layout, const DeviceI
           .early_start = true};
 }
 
+template <bool kAligned>
 Result<Plan> PlanDecode(const Problem& problem, const DeviceInfo& device,
                         const PlanOptions& /*options*/) {
   const Params params = ParamsOf(problem);
-  KS_RETURN_IF_ERROR(CheckSupported(problem, params));
-  const Variant variant = ChooseVariant(params);
+  KS_RETURN_IF_ERROR(CheckSupported(problem, params, kAligned));
+  const Variant variant = ChooseVariant<kAligned>(params);
   const int64_t blocks = int64_t{variant.blocks_per_processor} * device.processors;
   const ScheduleLayout layout(params, blocks);
   const Strides rows = RowStrides(params);
@@ -184,8 +188,26 @@ const bool kRegistered = RegisterKernel({
     .backend = Backend::kCuda,
     .arch = sm90::kArch,
     .priority = kTunedPriority - 1,
-    .plan = PlanDecode,
+    .plan = PlanDecode<true>,
     .priority_for = PriorityFor,
+});
+
+// With kTunedPriority here, it goes before or after the prefill kernels as the aligned one does.
+constexpr int kUnalignedPriority = kUntriedPriority;
+
+const bool kUnalignedRegistered = RegisterKernel({
+    .op = "attention",
+    .name = "attention.sm90_decode_unaligned",
+    .doc = "Split-KV decode for head sizes up to 256 that are not multiples of 8, with no copy of "
+           "the cache. Not yet run on a GPU.",
+    .backend = Backend::kCuda,
+    .arch = sm90::kArch,
+    .priority = kUnalignedPriority,
+    .plan = PlanDecode<false>,
+    .priority_for =
+        [](const Problem& problem, const DeviceInfo& device) {
+          return kUnalignedPriority + PriorityFor(problem, device) - kTunedPriority;
+        },
 });
 
 }  // namespace

@@ -14,18 +14,19 @@ __device__ inline int WarpsPerRow(const Tile& tile) {
 }
 
 // Leaves each warp's result in shared.warps, once the block has synchronised.
-template <typename T, int kDim>
+template <typename T, int kDim, bool kAligned>
 __device__ void AttendToPiece(const Params& p, const Strides& rows, const Item& item,
-                              Shared<kDim>& shared) {
+                              SharedFor<kDim, kAligned>& shared) {
   Loader<T, kDim> loader(p, rows, item);
 #pragma unroll 1
   for (int step = 0; step < kStages - 1; ++step) loader.Issue(shared);
 
   const int warp = sm90::WarpIndex();
   const int sharing = WarpsPerRow(item.tile);
-  WarpSoftmax<T, kDim> softmax(p, item, warp / sharing * kWarpRows);
+  WarpSoftmax<T, kDim, kAligned> softmax(p, item, warp / sharing * kWarpRows);
   for (int step = 0, first = item.first_key; first < item.end_key; ++step, first += kStepKeys) {
-    WaitCopies<kStages - 2>();
+    sm90::WaitCopies<kStages - 2>();
+    if constexpr (!kAligned) loader.Align(shared, step);
     __syncthreads();  // This step has landed, and every warp is done with the one before.
     loader.Issue(shared);
 #pragma unroll 1
@@ -38,17 +39,17 @@ __device__ void AttendToPiece(const Params& p, const Strides& rows, const Item& 
 }
 
 // Joins the warps' results, into the output if the piece is its tile's only one.
-template <typename T, int kDim>
+template <typename T, int kDim, bool kAligned>
 __device__ void StorePiece(const Params& p, const Schedule& s, const Item& item,
                            const Shared<kDim>& shared) {
-  constexpr int kParts = kDim / Partial::kChannels;
-  const int channel = static_cast<int>(threadIdx.x) % kParts * Partial::kChannels;
+  constexpr int kParts = kDim / kPartialChannels;
+  const int channel = static_cast<int>(threadIdx.x) % kParts * kPartialChannels;
   if (channel >= p.value_dim) return;
   const Tile& tile = item.tile;
   const int sharing = WarpsPerRow(tile);
   for (int row = static_cast<int>(threadIdx.x) / kParts; row < tile.rows;
        row += kThreads / kParts) {
-    Partial total;
+    Partial<kAligned> total;
     for (int i = 0; i < sharing; ++i) {
       const int warp = row / kWarpRows * sharing + i;
       const float2 stats = shared.warps.stats[warp][row % kWarpRows];
@@ -56,7 +57,7 @@ __device__ void StorePiece(const Params& p, const Schedule& s, const Item& item,
       total.Add({stats.x, stats.y, *reinterpret_cast<const float4*>(values)});
     }
     if (tile.splits == 1) {
-      total.Finish<T>(p, tile, Row::Of(p, tile, item.kv_head, row), channel);
+      total.template Finish<T>(p, tile, Row::Of(p, tile, item.kv_head, row), channel);
     } else {
       total.Store(p, s, s.PartialRow(p, tile.first_partial + item.split, item.kv_head, row),
                   channel);
@@ -69,20 +70,20 @@ template <int kDim>
 inline constexpr int kBlocksPerProcessor = 256 / kDim;
 
 // Persistent: each block takes items until none are left.
-template <typename T, int kDim>
+template <typename T, int kDim, bool kAligned>
 __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor<kDim>)
     AttendToPieces(const Params p, const Schedule s, const Strides rows) {
-  auto& shared = sm90::DynamicShared<Shared<kDim>>();
+  auto& shared = sm90::DynamicShared<SharedFor<kDim, kAligned>>();
   sm90::LetNextKernelStart();
   sm90::WaitForEarlierKernel();
   const int items = s.counters->pieces * static_cast<int>(p.kv_heads);
   for (int index = static_cast<int>(blockIdx.x); index < items; index = shared.next_item) {
     const Item item = Item::At(p, s, index);
-    AttendToPiece<T>(p, rows, item, shared);
+    AttendToPiece<T, kDim, kAligned>(p, rows, item, shared);
     int taken = 0;
     if (threadIdx.x == 0) taken = atomicAdd(&s.counters->taken, 1);
     __syncthreads();
-    StorePiece<T>(p, s, item, shared);
+    StorePiece<T, kDim, kAligned>(p, s, item, shared);
     if (threadIdx.x == 0) shared.next_item = static_cast<int>(gridDim.x) + taken;
     __syncthreads();
   }

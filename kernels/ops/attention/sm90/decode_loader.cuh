@@ -1,9 +1,13 @@
 // A decode block's work item, its shared memory, and the copies that fill it.
 #pragma once
 
+#include <type_traits>
+
+#include "kernels/backends/sm90/copy_async.cuh"
 #include "kernels/backends/sm90/tile.cuh"
 #include "kernels/ops/attention/sm90/decode_ptx.cuh"
 #include "kernels/ops/attention/sm90/decode_schedule.cuh"
+#include "kernels/ops/attention/sm90/decode_unaligned.h"
 
 namespace kernelserve::attention::decode {
 
@@ -13,8 +17,6 @@ inline constexpr int kStages = 3;
 // One MMA's rows, and the keys that a warp takes at once.
 inline constexpr int kWarpRows = 16;
 inline constexpr int kWarpKeys = kStepKeys / kWarps;
-// Channels in 16 bytes, the unit of copies and of the swizzle.
-inline constexpr int kChunk = 8;
 
 // kDim is at least D and Dv. Channels beyond those are zero.
 template <int kDim>
@@ -33,6 +35,17 @@ struct Shared {
   __device__ uint32_t KeyTile(int step) const { return sm90::SharedAddress(ring[step % kStages]); }
   __device__ uint32_t ValueTile(int step) const { return KeyTile(step) + kTileBytes; }
 };
+
+// What shifting a step's keys and values into place needs beside the ring.
+template <int kDim>
+struct UnalignedShared : Shared<kDim> {
+  uint4 last_chunks[kStages][2][kStepKeys];  // Those that a tile has no room for.
+  int rows[kStages][kStepKeys];
+};
+
+// Unless kAligned, D or Dv is not a multiple of kChunk.
+template <int kDim, bool kAligned>
+using SharedFor = std::conditional_t<kAligned, Shared<kDim>, UnalignedShared<kDim>>;
 
 // A tile is one swizzled panel for each 64 channels.
 __device__ inline uint32_t ChunkOffset(int key, int chunk) {
@@ -70,13 +83,11 @@ class Loader {
       : p_(p), rows_(rows), item_(item), page_(FetchPage()) {}
 
   __device__ void Issue(const Shared<kDim>& shared) {
-    constexpr int kChunks = kDim / kChunk;
-    constexpr int kKeysPerPass = sm90::kWarpSize / kChunks;
     const int chunk = sm90::LaneIndex() % kChunks;
     const auto copy = [&](uint32_t to, const void* tensor, int dim, int row) {
       const bool present = row >= 0 && chunk * kChunk < dim;
       const int64_t offset = present ? int64_t{row} * dim + chunk * kChunk : 0;
-      CopyAsync(to, static_cast<const T*>(tensor) + offset, present);
+      sm90::CopyAsync(to, static_cast<const T*>(tensor) + offset, present ? 16 : 0);
     };
     if (item_.first_key + step_ * kStepKeys < item_.end_key) {
       const int own_row = OwnRow();
@@ -89,12 +100,74 @@ class Loader {
         copy(shared.ValueTile(step_) + offset, p_.v, p_.value_dim, row);
       }
     }
-    CommitCopies();
+    EndStep();
+  }
+
+  // Copies the chunks around each row. Align must follow, once they have landed.
+  __device__ void Issue(UnalignedShared<kDim>& shared) {
+    const int lane = sm90::LaneIndex();
+    const auto copy = [&](uint32_t to, bool values, int row, int chunk) {
+      const RawChunk raw = RawChunk::Of(row, values ? p_.value_dim : p_.head_dim, chunk);
+      sm90::CopyAsync(to, static_cast<const T*>(values ? p_.v : p_.k) + raw.offset, 2 * raw.count);
+    };
+    if (item_.first_key + step_ * kStepKeys < item_.end_key) {
+      const int own_row = OwnRow();
+#pragma unroll 4
+      for (int pass = 0; pass < kWarpKeys / kKeysPerPass; ++pass) {
+        const int key = pass * kKeysPerPass + lane / kChunks;
+        const int row = __shfl_sync(~0U, own_row, key);
+        const uint32_t offset = ChunkOffset(WarpFirstKey() + key, lane % kChunks);
+        copy(shared.KeyTile(step_) + offset, false, row, lane % kChunks);
+        copy(shared.ValueTile(step_) + offset, true, row, lane % kChunks);
+      }
+      // Two lanes have located each key: one sees to its last chunk of k, and one to that of v.
+      const int key = WarpFirstKey() + lane % kWarpKeys;
+      const int values = lane / kWarpKeys;
+      copy(sm90::SharedAddress(&shared.last_chunks[step_ % kStages][values][key]), values != 0,
+           own_row, kChunks);
+      if (values == 0) shared.rows[step_ % kStages][key] = own_row;
+    }
+    EndStep();
+  }
+
+  // Shifts the rows that this warp copied, after each lane has waited for its copies. A pass takes
+  // whole rows, so only the lanes of one pass can overwrite what another has yet to read.
+  __device__ void Align(UnalignedShared<kDim>& shared, int step) const {
+    const int chunk = sm90::LaneIndex() % kChunks;
+    __syncwarp();
+#pragma unroll(kDim <= 128 ? 2 : 1)  // The widest has no registers to spare.
+    for (int pass = 0; pass < kWarpKeys / kKeysPerPass; ++pass) {
+      const int key = WarpFirstKey() + pass * kKeysPerPass + sm90::LaneIndex() / kChunks;
+      const int row = shared.rows[step % kStages][key];
+      const uint32_t tiles[] = {shared.KeyTile(step), shared.ValueTile(step)};
+      uint32_t low[2][4];
+      uint32_t high[2][4];
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const uint32_t last = sm90::SharedAddress(&shared.last_chunks[step % kStages][i][key]);
+        sm90::LoadShared(low[i], tiles[i] + ChunkOffset(key, chunk));
+        sm90::LoadShared(high[i],
+                         chunk + 1 < kChunks ? tiles[i] + ChunkOffset(key, chunk + 1) : last);
+      }
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        ShiftDown(low[i], high[i], RowShift(row, i == 0 ? p_.head_dim : p_.value_dim));
+        sm90::StoreShared(tiles[i] + ChunkOffset(key, chunk), low[i]);
+      }
+    }
+  }
+
+ private:
+  static constexpr int kChunks = kDim / kChunk;
+  static constexpr int kKeysPerPass = sm90::kWarpSize / kChunks;
+
+  __device__ void EndStep() {
+    sm90::CommitCopies();
     ++step_;
     page_ = FetchPage();
   }
 
- private:
   __device__ static int WarpFirstKey() {
     return static_cast<int>(threadIdx.x) / sm90::kWarpSize * kWarpKeys;
   }

@@ -1,5 +1,5 @@
-// The warp-level instructions of the decode kernel. It gathers keys row by row and multiplies
-// sixteen rows at a time, which suits neither TMA's boxes nor wgmma's 64 rows.
+// The decode kernel's warp-level product. It multiplies sixteen rows at a time, which does not
+// suit wgmma's 64.
 #pragma once
 
 #include <cstdint>
@@ -7,21 +7,6 @@
 #include "kernels/backends/gpu/elements.cuh"
 
 namespace kernelserve::attention::decode {
-
-// Starts a copy of 16 bytes, or of 16 zeros unless `present`.
-__device__ inline void CopyAsync(uint32_t shared, const void* global, bool present) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared), "l"(global),
-               "r"(present ? 16 : 0)
-               : "memory");
-}
-
-__device__ inline void CommitCopies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
-
-// Waits for all but the latest kPending groups of this thread's copies.
-template <int kPending>
-__device__ inline void WaitCopies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kPending) : "memory");
-}
 
 // sum[16x8] += a[16x16] * b[16x8]. Lane l holds columns 2*(l%4) and the next of `sum`: those of
 // row l/4, then those of row l/4 + 8.

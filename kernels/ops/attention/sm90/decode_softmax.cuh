@@ -8,7 +8,7 @@ namespace kernelserve::attention::decode {
 
 // The online softmax of one warp's kWarpRows rows, in the registers of WarpMma: each lane has a
 // part of two rows, called its halves.
-template <typename T, int kDim>
+template <typename T, int kDim, bool kAligned>
 class WarpSoftmax {
  public:
   __device__ WarpSoftmax(const Params& p, const Item& item, int first_row)
@@ -24,10 +24,15 @@ class WarpSoftmax {
       const T* q = static_cast<const T*>(p.q) + row.Offset(item.tile, p.q_strides) + LaneColumn();
 #pragma unroll
       for (int chunk = 0; chunk < kDim / kChunk; ++chunk) {
-        q_[chunk / 2][chunk % 2 * 2 + half] =
-            present && chunk * kChunk < p.head_dim
-                ? *reinterpret_cast<const uint32_t*>(q + chunk * kChunk)
-                : 0;
+        if constexpr (kAligned) {
+          q_[chunk / 2][chunk % 2 * 2 + half] =
+              present && chunk * kChunk < p.head_dim
+                  ? *reinterpret_cast<const uint32_t*>(q + chunk * kChunk)
+                  : 0;
+        } else {
+          q_[chunk / 2][chunk % 2 * 2 + half] = LoadPair(
+              q + chunk * kChunk, present ? p.head_dim - LaneColumn() - chunk * kChunk : 0);
+        }
       }
     }
   }
@@ -76,6 +81,12 @@ class WarpSoftmax {
 
   __device__ static int LaneRow(int half) { return sm90::LaneIndex() / 4 + 8 * half; }
   __device__ static int LaneColumn() { return sm90::LaneIndex() % 4 * 2; }
+
+  // Zeros stand for the values from `count` on.
+  __device__ static uint32_t LoadPair(const T* values, int count) {
+    const auto* bits = reinterpret_cast<const uint16_t*>(values);
+    return (count > 0 ? bits[0] : 0U) | (count > 1 ? bits[1] : 0U) << 16;
+  }
 
   __device__ int64_t MaskRow(int half) const {
     const Row row = Row::Of(p_, item_.tile, item_.kv_head, first_row_ + LaneRow(half));

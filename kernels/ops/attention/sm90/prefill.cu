@@ -29,12 +29,12 @@ std::vector<std::string> ConfigNames() {
   return names;
 }
 
-Status CheckSupported(const Problem& problem, const Params& p) {
+Status CheckSupported(const Problem& problem, const Params& p, bool copies_pages) {
   if (WantsMxfp8(problem)) return Decline("it does not round to MXFP8");
   if (p.dtype == DType::kF32) return Decline("it needs f16 or bf16 input");
-  if (p.paged() && (p.head_dim % 8 != 0 || p.value_dim % 8 != 0)) {
-    // It would have to copy the whole cache, however little of that is used.
-    return Decline("it needs head sizes that are multiples of 8 in a paged cache");
+  if (copies_pages != NeedsPageCopy(p)) {
+    return copies_pages ? Decline("it is for paged caches whose head sizes are not multiples of 8")
+                        : Decline("it needs head sizes that are multiples of 8 in a paged cache");
   }
   if (std::min<int64_t>({p.head_dim, p.value_dim, p.total_queries(), p.q_heads, p.batch, p.kv_batch,
                          p.max_keys}) == 0) {
@@ -155,12 +155,14 @@ struct Launcher {
     Args bound = args;
     bound.p = Bind(args.p, launch);
     KS_RETURN_IF_ERROR(copies.CopyIn(launch, bound.p));
+    const Params given = bound.p;  // With all the index inputs, for their check.
+    KS_RETURN_IF_ERROR(copies.CopyPages(launch, bound.p));
     KS_RETURN_IF_ERROR(MakeTokenMaps(variant.shape, bound));
     if (claims) bound.schedule.claimed = launch.workspace_at<int>(claimed_at);
     if (bound.p.has_indices()) {
       bound.schedule.order = launch.workspace_at<OrderEntry>(order_at);
       KS_RETURN_IF_ERROR(
-          LaunchOrdering(bound.p, bound.schedule, variant.shape.rows(), launch.stream));
+          LaunchOrdering(given, bound.schedule, variant.shape.rows(), launch.stream));
     } else if (claims) {
       KS_RETURN_IF_ERROR(launch.stream->FillBytes(bound.schedule.claimed, 0, sizeof(int)));
     }
@@ -216,19 +218,25 @@ double EstimateTime(const Problem& problem, const DeviceInfo& device, const Laun
                          kShareOfF32Peak * used / (slow_loads ? 8 : 1));
 }
 
+template <bool kCopiesPages>
 Result<Plan> PlanPrefill(const Problem& problem, const DeviceInfo& device,
                          const PlanOptions& options) {
   const Params p = ParamsOf(problem);
-  KS_RETURN_IF_ERROR(CheckSupported(problem, p));
+  KS_RETURN_IF_ERROR(CheckSupported(problem, p, kCopiesPages));
   KS_ASSIGN_OR_RETURN(const Variant variant, ChooseVariant(p, device, options.config));
   Launcher launcher = {variant, {.p = p}};
   launcher.args.even_mask_rows = p.mask.key_stride != 0 && problem.input(kMask).dim(-1) % 2 == 0;
   PlanScaling(launcher.args);
   KS_RETURN_IF_ERROR(PlanSchedule(device, launcher));
   const int64_t workspace_bytes = launcher.LayOutWorkspace(problem);
+  if (kCopiesPages && workspace_bytes > options.workspace_limit) {
+    return Decline("its copy of the pages needs ", workspace_bytes, " bytes of workspace");
+  }
+  const Cost copying = {.bytes = kCopiesPages ? 4.0 * workspace_bytes : 0};
   return Plan{.config = NameOf(variant.shape),
               .workspace_bytes = workspace_bytes,
-              .estimated_seconds = EstimateTime(problem, device, launcher),
+              .estimated_seconds =
+                  EstimateTime(problem, device, launcher) + EstimateSeconds(copying, device, 1),
               .launch = launcher};
 }
 
@@ -240,7 +248,20 @@ const bool kRegistered = RegisterKernel({
     .arch = sm90::kArch,
     .priority = kTunedPriority,
     .configs = ConfigNames(),
-    .plan = PlanPrefill,
+    .plan = PlanPrefill<false>,
+});
+
+const bool kUnalignedRegistered = RegisterKernel({
+    .op = "attention",
+    .name = "attention.sm90_unaligned",
+    .doc =
+        "attention.sm90 on a copy of the visible keys, for paged caches whose head sizes are not "
+        "multiples of 8. Not yet run on a GPU.",
+    .backend = gpu::kBackend,
+    .arch = sm90::kArch,
+    .priority = kUntriedPriority,
+    .configs = ConfigNames(),
+    .plan = PlanPrefill<true>,
 });
 
 }  // namespace

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/ops/attention/op.h"
+#include "kernels/ops/attention/sm90/prefill_pages.h"
 
 namespace kernelserve::attention::prefill {
 
@@ -14,6 +15,9 @@ class AlignedCopies {
 
   // Enqueues the copies of the inputs, and points `p` at them and at the copy of the output.
   Status CopyIn(const LaunchArgs& args, Params& p) const;
+  // Likewise for a paged cache, which CopyIn leaves alone. This may take the block table out of
+  // `p`.
+  Status CopyPages(const LaunchArgs& args, Params& p) const;
   Status CopyOut(const LaunchArgs& args) const;
 
  private:
@@ -24,6 +28,7 @@ class AlignedCopies {
   };
 
   Copy q_, k_, v_, out_;
+  int64_t page_bytes_ = 0;  // Of the copies of a paged k and v, if there are any.
 };
 
 }  // namespace kernelserve::attention::prefill
