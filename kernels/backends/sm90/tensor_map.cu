@@ -18,8 +18,9 @@ EncodeFn FindEncoder() {
   return reinterpret_cast<EncodeFn>(function);
 }
 
-// Tiles are only copied, so the element's size is all that matters.
-CUtensorMapDataType MapType(DType dtype) {
+// Of tiles that are only copied, the element's size is all that matters.
+CUtensorMapDataType MapType(DType dtype, Rounding rounding) {
+  if (rounding == Rounding::kToTf32) return CU_TENSOR_MAP_DATA_TYPE_TFLOAT32;
   switch (SizeOf(dtype)) {
     case 1:
       return CU_TENSOR_MAP_DATA_TYPE_UINT8;
@@ -48,8 +49,8 @@ CUtensorMapSwizzle MapSwizzle(Swizzle swizzle) {
 }  // namespace
 
 Result<CUtensorMap> MakeTensorMap(const void* data, DType dtype,
-                                  std::initializer_list<MapAxis> axes, Swizzle swizzle,
-                                  Fetch fetch) {
+                                  std::initializer_list<MapAxis> axes, Swizzle swizzle, Fetch fetch,
+                                  Rounding rounding) {
   constexpr size_t kMaxAxes = 5;
   static const EncodeFn encode = FindEncoder();
   if (encode == nullptr) return Internal("the driver has no cuTensorMapEncodeTiled");
@@ -66,8 +67,8 @@ Result<CUtensorMap> MakeTensorMap(const void* data, DType dtype,
   }
   CUtensorMap map = {};
   const auto try_encode = [&] {
-    return encode(&map, MapType(dtype), rank, const_cast<void*>(data), sizes.data(), &strides[1],
-                  box.data(), kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
+    return encode(&map, MapType(dtype, rounding), rank, const_cast<void*>(data), sizes.data(),
+                  &strides[1], box.data(), kEveryElement.data(), CU_TENSOR_MAP_INTERLEAVE_NONE,
                   MapSwizzle(swizzle),
                   fetch == Fetch::kTwoLines ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
                                             : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,

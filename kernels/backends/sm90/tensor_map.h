@@ -24,10 +24,14 @@ enum class Swizzle : uint8_t { kNone = 0, k32 = 32, k64 = 64, k128 = 128 };
 // start at multiples of 256 bytes.
 enum class Fetch : uint8_t { kOneLine, kTwoLines };
 
+// TMA can round f32 values to TF32 as it loads them.
+enum class Rounding : uint8_t { kNone, kToTf32 };
+
 // Up to five axes, the contiguous one first. Cheap enough to call at each launch. A kernel takes
 // the map as (part of) a `const __grid_constant__` parameter.
 Result<CUtensorMap> MakeTensorMap(const void* data, DType dtype,
                                   std::initializer_list<MapAxis> axes,
-                                  Swizzle swizzle = Swizzle::k128, Fetch fetch = Fetch::kOneLine);
+                                  Swizzle swizzle = Swizzle::k128, Fetch fetch = Fetch::kOneLine,
+                                  Rounding rounding = Rounding::kNone);
 
 }  // namespace kernelserve::sm90

@@ -1,17 +1,18 @@
-// Tiles in shared memory under the 128-byte swizzle, and moving fragments in and out of them.
-//
-// A tile is rows of 128 bytes, starting at a multiple of 1024. Within a row the eight 16-byte
-// chunks are permuted by the row's low bits, so that eight rows of one column hit all banks.
+// Moving fragments in and out of swizzled tiles in shared memory.
 #pragma once
 
 #include <cstdint>
 
+#include "kernels/backends/sm90/swizzle.h"
+
 namespace kernelserve::sm90 {
 
-inline constexpr int kRowBytes = 128;
-
-__host__ __device__ constexpr uint32_t SwizzledOffset(int row, int chunk) {
-  return row * kRowBytes + ((chunk ^ (row % 8)) * 16);
+// Unsigned values of kBits, which is 16 or 32.
+template <int kBits = 32>
+__device__ inline uint32_t LoadSharedWord(uint32_t shared) {
+  uint32_t word = 0;
+  asm volatile("ld.shared.u%2 %0, [%1];" : "=r"(word) : "r"(shared), "n"(kBits) : "memory");
+  return word;
 }
 
 // One chunk.

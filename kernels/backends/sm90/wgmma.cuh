@@ -1,4 +1,5 @@
 // Warpgroup matrix products: D[64,N] += A[64,16] * B[N,16]^T on f16 or bf16, summed in f32.
+// With T = float they take 8 values of k as TF32, from K-major tiles, and ignore the 13 low bits.
 //
 // Thread t of the warpgroup holds rows r = 16*(t/32) + (t%32)/4 and r+8, and of every eight
 // columns the pair at c = 2*(t%4): d[4j], d[4j+1] are (r, 8j+c), (r, 8j+c+1), and d[4j+2],
@@ -15,7 +16,7 @@
 
 namespace kernelserve::sm90 {
 
-// Which index of an operand is contiguous in its swizzled tile (see tile.cuh).
+// Which index of an operand is contiguous in its swizzled tile (see swizzle.h).
 enum class Major : uint8_t {
   kK,   // A row of the tile is 64 values of k, for one m or n.
   kMN,  // A row of the tile is 64 values of m or n, for one k.

@@ -49,19 +49,19 @@ struct WgmmaShape;
 #define KS_OPERANDS_256 KS_OPERANDS_240, KS_FOUR(120), KS_FOUR(124)
 #define KS_NAMES_256 KS_NAMES_240 ",%120,%121,%122,%123,%124,%125,%126,%127"
 
-// I0 to I6 are the numbers of the operands that follow the accumulators.
-#define KS_FROM_SHARED(N, TYPE, I0, I1, I2, I3, I4)                                           \
+// I0 to I6 are the numbers of the operands that follow the accumulators. TF32 has no transposes.
+#define KS_FROM_SHARED(N, KIND, I0, I1, I2, TRANSPOSES)                                       \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #I2 ", 0;\n"                                \
-               "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE                \
-               " {" KS_NAMES_##N "}, %" #I0 ", %" #I1 ", p, 1, 1, %" #I3 ", %" #I4 "; }"      \
+               "wgmma.mma_async.sync.aligned.m64n" #N KIND                                    \
+               " {" KS_NAMES_##N "}, %" #I0 ", %" #I1 ", p, 1, 1" TRANSPOSES "; }"            \
                : KS_OPERANDS_##N                                                              \
                : "l"(a), "l"(b), "r"(accumulate), "n"(kTransposeA), "n"(kTransposeB))
 
-#define KS_FROM_REGISTERS(N, TYPE, I0, I1, I2, I3, I4, I5, I6)                                \
+#define KS_FROM_REGISTERS(N, KIND, I0, I1, I2, I3, I4, I5, TRANSPOSES)                        \
   asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #I5 ", 0;\n"                                \
-               "wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." TYPE "." TYPE                \
+               "wgmma.mma_async.sync.aligned.m64n" #N KIND                                    \
                " {" KS_NAMES_##N "}, {%" #I0 ",%" #I1 ",%" #I2 ",%" #I3 "}, %" #I4            \
-               ", p, 1, 1, %" #I6 "; }"                                                       \
+               ", p, 1, 1" TRANSPOSES "; }"                                                   \
                : KS_OPERANDS_##N                                                              \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(accumulate),         \
                  "n"(kTransposeB))
@@ -72,19 +72,23 @@ struct WgmmaShape;
     template <typename T, int kTransposeA, int kTransposeB>                                   \
     __device__ static void FromShared(float (&d)[(N) / 2], uint64_t a, uint64_t b,            \
                                       int accumulate) {                                       \
-      if constexpr (std::is_same_v<T, gpu::Half>) {                                           \
-        KS_FROM_SHARED(N, "f16", I0, I1, I2, I3, I4);                                         \
+      if constexpr (std::is_same_v<T, float>) {                                               \
+        KS_FROM_SHARED(N, "k8.f32.tf32.tf32", I0, I1, I2, "");                                \
+      } else if constexpr (std::is_same_v<T, gpu::Half>) {                                    \
+        KS_FROM_SHARED(N, "k16.f32.f16.f16", I0, I1, I2, ", %" #I3 ", %" #I4);                \
       } else {                                                                                \
-        KS_FROM_SHARED(N, "bf16", I0, I1, I2, I3, I4);                                        \
+        KS_FROM_SHARED(N, "k16.f32.bf16.bf16", I0, I1, I2, ", %" #I3 ", %" #I4);              \
       }                                                                                       \
     }                                                                                         \
     template <typename T, int kTransposeB>                                                    \
     __device__ static void FromRegisters(float (&d)[(N) / 2], const uint32_t (&a)[4],         \
                                          uint64_t b, int accumulate) {                        \
-      if constexpr (std::is_same_v<T, gpu::Half>) {                                           \
-        KS_FROM_REGISTERS(N, "f16", I0, I1, I2, I3, I4, I5, I6);                              \
+      if constexpr (std::is_same_v<T, float>) {                                               \
+        KS_FROM_REGISTERS(N, "k8.f32.tf32.tf32", I0, I1, I2, I3, I4, I5, "");                 \
+      } else if constexpr (std::is_same_v<T, gpu::Half>) {                                    \
+        KS_FROM_REGISTERS(N, "k16.f32.f16.f16", I0, I1, I2, I3, I4, I5, ", %" #I6);           \
       } else {                                                                                \
-        KS_FROM_REGISTERS(N, "bf16", I0, I1, I2, I3, I4, I5, I6);                             \
+        KS_FROM_REGISTERS(N, "k16.f32.bf16.bf16", I0, I1, I2, I3, I4, I5, ", %" #I6);         \
       }                                                                                       \
     }                                                                                         \
   };

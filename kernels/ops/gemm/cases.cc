@@ -44,6 +44,10 @@ class Gemm {
     if (dtype_ != kF32) case_.must_run.emplace_back("gemm.sm90");
     return *this;
   }
+  Gemm& AsTf32() {
+    case_.must_run.emplace_back("gemm.sm90_tf32");
+    return Set("precision", "tf32");
+  }
   Gemm& In(Tier tier) {
     case_.tier = tier;
     return *this;
@@ -219,8 +223,8 @@ void AddNumerics(std::vector<Case>& cases) {
       .Factors(Integers(1, 20, 30), Integers(2, 20, 30))
       .Set("alpha", 0x1p-10)
       .AddTo(cases);
-  Gemm("tf32", kF32, "nt", 136, 264, 72).Set("precision", "tf32").AddTo(cases);
-  Gemm("tf32", kF32, "tn", 131, 67, 45).Set("precision", "tf32").AddTo(cases);
+  Gemm("tf32", kF32, "nt", 136, 264, 72).AsTf32().AddTo(cases);
+  Gemm("tf32", kF32, "tn", 131, 67, 45).AsTf32().AddTo(cases);
 }
 
 // Some last axes of `shape`, and some of those as 1.
@@ -274,7 +278,6 @@ void AddMedium(std::vector<Case>& cases) {
   }
   add(Gemm("waves", kF16, "nt", 2824, 4360, 712).OnHopper());
   add(Gemm("waves", kF32, "nn", 2052, 2308, 260));
-  add(Gemm("waves_tf32", kF32, "nt", 2052, 2308, 260).Set("precision", "tf32"));
   add(Gemm("waves_odd", kBF16, "nt", 2501, 3001, 333));
   add(Gemm("waves_batched", kBF16, "nn", 328, 520, 200).Batched({47}, {47}).OnHopper());
   add(Gemm("waves_fused", kBF16, "nt", 3976, 3080, 136)
@@ -303,6 +306,28 @@ void AddMedium(std::vector<Case>& cases) {
   Gemm("many_batches", kF32, "nn", 2, 3, 2).Batched({66000}, {66000}).AddTo(cases);
 }
 
+// Only a GPU has paths of its own for TF32, so even the small cases are in its tier.
+void AddTf32(std::vector<Case>& cases) {
+  const auto add = [&](Gemm gemm) { gemm.AsTf32().In(Tier::kMedium).AddTo(cases); };
+  for (const char* layout : {"nn", "nt", "tn", "tt"}) {
+    add(Gemm("tf32_exact", kF32, layout, 136, 264, 72).Exact());
+    add(Gemm("tf32_odd", kF32, layout, 133, 67, 45));
+    add(Gemm("tf32_few_rows", kF32, layout, 5, 392, 4100).Exact());
+    add(Gemm("tf32_batched", kF32, layout, 41, 70, 37).Batched({2, 1}, {3}).Exact());
+    add(Gemm("tf32_waves", kF32, layout, 3076, 2308, 260).Repeats(20));
+    for (const int64_t width : {32, 64, 96, 128, 160, 192, 224}) {
+      add(Gemm("tf32_edge", kF32, layout, 256 + width, 256 + width, 68).Exact());
+    }
+  }
+  const Fill a = Except(Integers(1, -3, 3), {{3 * 40, kNaN}, {9 * 40, kInf}});
+  add(Gemm("tf32_non_finite", kF32, "nn", 24, 48, 40).Factors(a, Integers(2, -3, 3)));
+  add(Gemm("tf32_fused", kF32, "nn", 1300, 2308, 136)
+          .With("c", {2308})
+          .With("y", {1300, 2308})
+          .Set("alpha", 0.125)
+          .Set("activation", "gelu"));
+}
+
 void AddLarge(std::vector<Case>& cases) {
   constexpr int64_t kLong = (int64_t{1} << 20) + 8;
   const auto add = [&](Gemm gemm) { gemm.In(Tier::kLarge).AddTo(cases); };
@@ -310,12 +335,13 @@ void AddLarge(std::vector<Case>& cases) {
   add(Gemm("vast_a", kBF16, "nt", kLong, 16, 2056).OnHopper());
   add(Gemm("vast_a", kF16, "tn", kLong, 16, 2056).OnHopper());
   add(Gemm("vast_b", kF16, "nt", 64, 64, 512).Batched({}, {65544}).OnHopper());
+  add(Gemm("vast_tf32", kF32, "tn", kLong, 16, 2056).AsTf32());
 }
 
 std::vector<Case> Cases() {
   std::vector<Case> cases;
   for (const auto add : {AddLayouts, AddExtremeSizes, AddBatches, AddEpilogues, AddIndexed,
-                         AddNumerics, AddRandom, AddMedium, AddLarge}) {
+                         AddNumerics, AddRandom, AddMedium, AddTf32, AddLarge}) {
     add(cases);
   }
   return cases;

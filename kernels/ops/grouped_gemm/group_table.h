@@ -47,14 +47,26 @@ struct GroupTable {
 
   // `tile` must be below tiles().
   KS_HOST_DEVICE RowTile Find(int64_t tile) const {
-    int64_t group = 0;  // The last that starts at or before the tile, so never an empty one.
-    for (int64_t end = groups; end - group > 1;) {
-      const int64_t middle = (group + end) / 2;
-      (starts[middle].tile <= tile ? group : end) = middle;
-    }
+    const int64_t group = LastStartingBy<&GroupStart::tile>(tile);
     const int64_t first_row = starts[group].row + (tile - starts[group].tile) * tile_rows;
     const int64_t left = starts[group + 1].row - first_row;
     return {group, first_row, left < tile_rows ? left : tile_rows};
+  }
+
+  // The expert of a row of x, in a table that has tiles.
+  KS_HOST_DEVICE int64_t GroupOfRow(int64_t row) const {
+    return LastStartingBy<&GroupStart::row>(row);
+  }
+
+  // The last expert that starts at or before a row or a tile, so never an empty one.
+  template <int64_t GroupStart::* kUnit>
+  KS_HOST_DEVICE int64_t LastStartingBy(int64_t place) const {
+    int64_t group = 0;
+    for (int64_t end = groups; end - group > 1;) {
+      const int64_t middle = (group + end) / 2;
+      (starts[middle].*kUnit <= place ? group : end) = middle;
+    }
+    return group;
   }
 };
 

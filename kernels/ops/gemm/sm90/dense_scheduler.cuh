@@ -6,7 +6,7 @@
 
 #include "kernels/backends/sm90/sync.cuh"
 #include "kernels/ops/gemm/op.h"
-#include "kernels/ops/gemm/sm90/work.h"
+#include "kernels/ops/gemm/sm90/tiling.h"
 
 namespace kernelserve::sm90::matmul {
 
@@ -38,6 +38,31 @@ struct DenseScheduler {
   std::array<BatchAxis, gemm::kMaxBatchRank> batch_axes;
   int items;
   int clusters;
+
+  // Leaves the batch's strides to the caller.
+  static DenseScheduler For(const gemm::Params& params, const Tiling& tiling,
+                            const TileGrid& grid) {
+    constexpr int kBandColumns = 2048;  // About the side of the square that one wave covers.
+    DenseScheduler scheduler = {};
+    scheduler.rows = grid.rows;
+    scheduler.columns = grid.columns;
+    scheduler.cluster_size = tiling.cluster_size;
+    scheduler.width = tiling.width;
+    scheduler.share = tiling.share;
+    scheduler.cell_rows = grid.cell_rows;
+    scheduler.cell_columns = grid.cell_columns;
+    scheduler.band = kBandColumns / tiling.width / tiling.cluster_columns();
+    scheduler.k_blocks = grid.k_blocks;
+    scheduler.split_k_blocks = grid.split_k_blocks;
+    scheduler.batch = params.batch;
+    scheduler.batch_rank = params.batch_rank;
+    for (int axis = 0; axis < params.batch_rank; ++axis) {
+      scheduler.batch_axes[axis].size = params.batch_shape[axis];
+    }
+    scheduler.items = grid.items;
+    scheduler.clusters = grid.clusters;
+    return scheduler;
+  }
 
   __device__ int Next(int index, Shared& /*shared*/) const { return index + clusters; }
 

@@ -8,12 +8,14 @@
 
 namespace kernelserve::sm90::matmul {
 
-// A dense stack of matrices of 16-bit values, each `rows` by k, stored as lines along `major`.
+// A dense stack of matrices, each `rows` by k, stored as lines along `major`.
 struct FactorLayout {
   Major major = Major::kK;
   int64_t rows = 0;
   int64_t k = 0;
   int64_t matrices = 1;
+  int element_bytes = 2;
+  bool transposes = false;  // Of f32 values that are given MN-major, and become K-major in a copy.
 
   int64_t length() const { return major == Major::kK ? k : rows; }
   int64_t lines() const { return major == Major::kK ? rows : k; }
@@ -21,10 +23,11 @@ struct FactorLayout {
   // TMA needs lines that start at multiples of 16 bytes. Others are copied apart first, and long
   // ones then start on a cache line.
   int64_t pitch() const {
-    return length() % 8 == 0 ? length() : RoundUp(length(), length() > 256 ? 64 : 8);
+    const int64_t bytes = length() * element_bytes;
+    return bytes % 16 == 0 ? length() : RoundUp(bytes, bytes > 512 ? 128 : 16) / element_bytes;
   }
   int64_t repacked_bytes() const {
-    return pitch() == length() ? 0 : matrices * lines() * pitch() * 2;
+    return pitch() == length() && !transposes ? 0 : matrices * lines() * pitch() * element_bytes;
   }
 };
 

@@ -1,5 +1,6 @@
-// gemm.sm90: plans a problem, and assembles the product for it.
+// gemm.sm90 and gemm.sm90_tf32: plans a problem, and assembles the product for it.
 #include <cstdlib>
+#include <type_traits>
 #include <utility>
 
 #include "kernels/backends/gpu/gpu_stream.h"
@@ -8,13 +9,16 @@
 #include "kernels/ops/gemm/sm90/fused_epilogue.cuh"
 #include "kernels/ops/gemm/sm90/product.cuh"
 #include "kernels/ops/gemm/sm90/sum_splits.cuh"
+#include "kernels/ops/gemm/sm90/tf32.cuh"
 #include "kernels/ops/gemm/sm90/tiling.h"
 
 namespace kernelserve::sm90::matmul {
 namespace {
 
 using gemm::Params;
-using DenseProduct = Product<DenseScheduler, TmaLoader, Multiplier<true>, FusedEpilogue>;
+using DenseProduct = Product<DenseScheduler, TmaLoader<kBlockK>, Multiplier<true>, FusedEpilogue>;
+using Tf32Product =
+    Product<DenseScheduler, TmaLoader<kTf32Depth>, Tf32Multiplier, FusedEpilogue, FloatWriter>;
 
 // One operand's part of the plan.
 struct Side {
@@ -38,20 +42,24 @@ struct Side {
 };
 
 // `readers` is the number of clusters that load each of its tiles.
-Side PlanSide(const Params& params, int input, int tile_rows, int sharers, int64_t readers,
-              BufferLayout& workspace) {
+Side PlanSide(const Params& params, int input, bool on_right, int tile_rows, int sharers,
+              int64_t readers, BufferLayout& workspace) {
   const bool is_a = input == gemm::kA;
-  const bool k_major = is_a ? !params.trans_a : params.trans_b;
+  const bool given_k_major = is_a ? !params.trans_a : params.trans_b;
+  const bool transposes = !given_k_major && on_right && params.dtype == DType::kF32;
+  const bool k_major = given_k_major || transposes;
   Side side = {.input = input,
                .layout = {k_major ? Major::kK : Major::kMN, is_a ? params.m : params.n, params.k},
                .sharers = sharers};
+  side.layout.element_bytes = SizeOf(params.dtype);
+  side.layout.transposes = transposes;
   for (int axis = 0; axis < params.batch_rank; ++axis) {
     side.batch_strides[axis] =
         (is_a ? params.a : params.b).batch[axis] / (side.layout.rows * params.k);
     side.layout.matrices += side.batch_strides[axis] * (params.batch_shape[axis] - 1);
   }
   const int rows = std::min<int64_t>(tile_rows, side.layout.rows);
-  side.box_rows = k_major ? CeilDiv(rows, sharers) : kSquare;
+  side.box_rows = k_major ? CeilDiv(rows, sharers) : BlockDepth(SizeOf(params.dtype));
   side.tile_rows = RoundUp(rows, side.box_rows);
   side.read_once = readers == 1 && side.layout.matrices == params.batch;
   side.scratch_offset = workspace.Add(side.layout.repacked_bytes());
@@ -60,27 +68,11 @@ Side PlanSide(const Params& params, int input, int tile_rows, int sharers, int64
 
 DenseScheduler PlanScheduler(const Params& params, const Tiling& tiling, const TileGrid& grid,
                              const Side& left, const Side& right) {
-  constexpr int kBandColumns = 2048;  // About the side of the square that one wave covers.
-  DenseScheduler scheduler = {};
-  scheduler.rows = grid.rows;
-  scheduler.columns = grid.columns;
-  scheduler.cluster_size = tiling.cluster_size;
-  scheduler.width = tiling.width;
-  scheduler.share = tiling.share;
-  scheduler.cell_rows = grid.cell_rows;
-  scheduler.cell_columns = grid.cell_columns;
-  scheduler.band = kBandColumns / tiling.width / tiling.cluster_columns();
-  scheduler.k_blocks = grid.k_blocks;
-  scheduler.split_k_blocks = grid.split_k_blocks;
-  scheduler.batch = params.batch;
-  scheduler.batch_rank = params.batch_rank;
+  DenseScheduler scheduler = DenseScheduler::For(params, tiling, grid);
   for (int axis = 0; axis < params.batch_rank; ++axis) {
-    scheduler.batch_axes[axis].size = params.batch_shape[axis];
     scheduler.batch_axes[axis].left_stride = left.batch_strides[axis];
     scheduler.batch_axes[axis].right_stride = right.batch_strides[axis];
   }
-  scheduler.items = grid.items;
-  scheduler.clusters = grid.clusters;
   return scheduler;
 }
 
@@ -88,13 +80,14 @@ __global__ void CheckCIndexKernel(const Params params, const gemm::Pointers poin
   gemm::CheckCIndex(params, pointers);
 }
 
+template <typename P>
 class Launcher {
  public:
   Launcher(const Params& params, const Tiling& tiling, const TileGrid& grid)
       : params_(params), tiling_(tiling), grid_(grid) {
-    left_ = PlanSide(params, tiling.swapped ? gemm::kB : gemm::kA, kTileRows,
+    left_ = PlanSide(params, tiling.swapped ? gemm::kB : gemm::kA, false, kTileRows,
                      tiling.cluster_columns(), grid.cell_columns, workspace_);
-    right_ = PlanSide(params, tiling.swapped ? gemm::kA : gemm::kB, tiling.width,
+    right_ = PlanSide(params, tiling.swapped ? gemm::kA : gemm::kB, true, tiling.width,
                       tiling.cluster_rows(), grid.cell_rows, workspace_);
     partials_offset_ = workspace_.Add(PartialBytes(params, grid));
   }
@@ -109,7 +102,7 @@ class Launcher {
     const bool split = grid_.splits > 1;
     float* const partials = args.workspace_at<float>(partials_offset_);
     const FusedEpilogue epilogue(params_, args, tiling_.swapped);
-    DenseProduct product = {
+    P product = {
         .layout = StageLayout::For(left_.tile_rows, right_.tile_rows),
         .cluster_size = tiling_.cluster_size,
         .multiplier = {params_.dtype, left_.layout.major, right_.layout.major},
@@ -148,10 +141,17 @@ Capacity CapacityOf(const DeviceInfo& device) {
   return {device.processors, quads, device.bytes_per_second};
 }
 
-Result<Plan> PlanGemm(const Problem& problem, const DeviceInfo& device,
-                      const PlanOptions& options) {
+template <typename P>
+Result<Plan> PlanProduct(const Problem& problem, const DeviceInfo& device,
+                         const PlanOptions& options) {
   const Params params = gemm::FoldBatchIntoRows(gemm::ParamsOf(problem));
-  if (params.dtype == DType::kF32) return Decline("it needs f16 or bf16 input");
+  if constexpr (std::is_same_v<P, Tf32Product>) {
+    if (!params.allow_tf32 || params.out_dtype != DType::kF32) {
+      return Decline("it needs f32 input and output, and precision=tf32");
+    }
+  } else if (params.dtype == DType::kF32) {
+    return Decline("it needs f16 or bf16 input");
+  }
   if (params.empty() || params.k == 0) return Decline("it needs sizes of 1 or more");
   if (std::max({params.m, params.n, params.k}) > kMaxExtent) {
     return Decline("it needs M, N and K of at most ", kMaxExtent);
@@ -159,12 +159,8 @@ Result<Plan> PlanGemm(const Problem& problem, const DeviceInfo& device,
   const Capacity capacity = CapacityOf(device);
   const Tiling tiling = ChooseTiling(params, capacity, options);
   const TileGrid grid = TileGrid::Of(params, tiling, capacity);
-  if (grid.clusters == 0) return Decline("the device cannot run a cluster of this size");
-  if (grid.items > kMaxExtent) return Decline("it needs at most ", kMaxExtent, " tiles");
-  if (grid.splits > 1 && problem.output(0).elements() > kMaxSplitOutputs) {
-    return Decline("splitting K needs at most ", kMaxSplitOutputs, " outputs");
-  }
-  const Launcher launcher(params, tiling, grid);
+  KS_RETURN_IF_ERROR(CheckGrid(params, grid));
+  const Launcher<P> launcher(params, tiling, grid);
   // The model leaves out the copies and the epilogue.
   const double traffic = problem.cost.bytes + 2.0 * launcher.workspace_bytes();
   return Plan{
@@ -190,8 +186,19 @@ const bool kRegistered = RegisterKernel({
     .arch = kArch,
     .priority = kTunedPriority,
     .configs = TilingNames(),
-    .plan = PlanGemm,
+    .plan = PlanProduct<DenseProduct>,
     .priority_for = PriorityFor,
+});
+
+const bool kTf32Registered = RegisterKernel({
+    .op = "gemm",
+    .name = "gemm.sm90_tf32",
+    .doc = "gemm.sm90 for f32 factors, rounded to TF32. Not yet run on a GPU.",
+    .backend = Backend::kCuda,
+    .arch = kArch,
+    .priority = kUntriedPriority,
+    .configs = TilingNames(),
+    .plan = PlanProduct<Tf32Product>,
 });
 
 }  // namespace

@@ -14,20 +14,24 @@ namespace kernelserve::sm90::matmul {
 struct Source {
   CUtensorMap map;
   L2Hint hint;
-  int box_rows;  // kSquare if MN-major.
+  int box_rows;  // The depth of a k-block if MN-major.
   Major major;
   int sharers;  // Blocks that need the same rows: 1, or the whole cluster.
 
   static Result<Source> Make(const void* data, const FactorLayout& layout, int box_rows,
                              int sharers, L2Hint hint, Fetch fetch) {
     const bool k_major = layout.major == Major::kK;
+    const int depth = BlockDepth(layout.element_bytes);
+    // The matrix units would cut an f32 short, which shrinks every product and so biases the sums.
+    const bool f32 = layout.element_bytes == 4;
     KS_ASSIGN_OR_RETURN(
         const CUtensorMap map,
-        MakeTensorMap(data, DType::kBF16,
-                      {{layout.length(), 1, kSquare},
-                       {layout.lines(), layout.pitch(), k_major ? box_rows : kBlockK},
+        MakeTensorMap(data, f32 ? DType::kF32 : DType::kBF16,
+                      {{layout.length(), 1, depth},
+                       {layout.lines(), layout.pitch(), k_major ? box_rows : depth},
                        {layout.matrices, layout.lines() * layout.pitch(), 1}},
-                      Swizzle::k128, layout.pitch() % 128 == 0 ? fetch : Fetch::kOneLine));
+                      Swizzle::k128, layout.pitch() % (2 * depth) == 0 ? fetch : Fetch::kOneLine,
+                      f32 ? Rounding::kToTf32 : Rounding::kNone));
     return Source{map, hint, box_rows, layout.major, sharers};
   }
 };
@@ -40,6 +44,8 @@ struct Slab {
   int stage_offset;
 };
 
+// kDepth is the BlockDepth of both factors.
+template <int kDepth>
 struct TmaLoader {
   Source left;
   Source right;
@@ -78,9 +84,9 @@ struct TmaLoader {
     const int first_row = Uniform(slab.first_row);
     const int matrix = Uniform(slab.matrix);
     const uint32_t ring = Uniform(SharedAddress(shared.ring) + slab.stage_offset);
-    const int end = Uniform((tile.first_k_block + tile.k_blocks) * kBlockK);
+    const int end = Uniform((tile.first_k_block + tile.k_blocks) * kDepth);
 #pragma unroll 1
-    for (int k = Uniform(tile.first_k_block * kBlockK); k < end; k += kBlockK, at.Advance(layout)) {
+    for (int k = Uniform(tile.first_k_block * kDepth); k < end; k += kDepth, at.Advance(layout)) {
       Barrier& full = shared.full[at.stage];
       shared.empty[at.stage].Wait(at.parity ^ 1);
       if (ElectOne()) {

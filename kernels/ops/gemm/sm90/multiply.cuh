@@ -32,6 +32,26 @@ struct BlockProduct {
   }
 };
 
+// For a consumer that has no part in a tile.
+struct NoProduct {
+  __device__ void operator()(Sums& /*sums*/, uint32_t /*left*/, uint32_t /*right*/,
+                             bool /*accumulate*/) const {}
+};
+
+// Calls visit.operator()<choice>(), for a choice from kLow to kHigh. Bisecting needs no table in
+// memory, as a switch would.
+template <int kLow, int kHigh, typename Visit>
+__device__ __forceinline__ void Bisect(int choice, const Visit& visit) {
+  constexpr int kMiddle = (kLow + kHigh) / 2;
+  if constexpr (kLow == kHigh) {
+    visit.template operator()<kLow>();
+  } else if (choice > kMiddle) {
+    Bisect<kMiddle + 1, kHigh>(choice, visit);
+  } else {
+    Bisect<kLow, kMiddle>(choice, visit);
+  }
+}
+
 // Offers every width in both dtypes, for K-major operands and, if kAnyMajor, for the others.
 template <bool kAnyMajor>
 class Multiplier {
@@ -53,19 +73,16 @@ class Multiplier {
     return columns > 0 ? first_ + ((columns - 1) >> step_log_) : kChoices;
   }
 
-  // Calls loop(the chosen BlockProduct). Bisecting needs no table in memory, as a switch would.
-  template <int kLow = 0, int kHigh = kChoices, typename Loop>
+  // Calls loop(the chosen BlockProduct).
+  template <typename Loop>
   __device__ __forceinline__ static void With(int choice, Loop& loop) {
-    constexpr int kMiddle = (kLow + kHigh) / 2;
-    if constexpr (kLow == kChoices) {
-      loop([](auto&&... /*operands*/) {});
-    } else if constexpr (kLow == kHigh) {
-      loop(ProductAt<kLow>());
-    } else if (choice > kMiddle) {
-      With<kMiddle + 1, kHigh>(choice, loop);
-    } else {
-      With<kLow, kMiddle>(choice, loop);
-    }
+    Bisect<0, kChoices>(choice, [&]<int kChoice>() __attribute__((always_inline)) {
+      if constexpr (kChoice == kChoices) {
+        loop(NoProduct());
+      } else {
+        loop(ProductAt<kChoice>());
+      }
+    });
   }
 
  private:

@@ -6,6 +6,7 @@
 //   Loader      Prefetch(); Load(warp, tile, layout, storage, cursor)
 //   Multiplier  Choose(columns); With(choice, loop), which gives `loop` the MMAs of one k-block
 //   Epilogue    Prefetch(patch); Apply(sums, patch), in place
+//   Output      A consumer's stores, to the Output::Target that it is made from; see Writer
 #pragma once
 
 #include "kernels/backends/gpu/launch.cuh"
@@ -22,14 +23,15 @@ struct NoEpilogue {
   __device__ void Apply(Sums& /*sums*/, const Patch& /*patch*/) const {}
 };
 
-template <typename Scheduler, typename Loader, typename Multiplier, typename Epilogue>
+template <typename Scheduler, typename Loader, typename Multiplier, typename Epilogue,
+          typename Output = Writer<>>
 struct Product {
   using Storage = SharedStorage<Scheduler>;
   using QueueCursor = RingCursor<Scheduler::kLookahead>;
   static_assert(sizeof(Storage) <= kMaxSharedBytes);
 
   Loader loader;
-  Destination destination;
+  typename Output::Target destination;
   StageLayout layout;
   int cluster_size;  // 1, 2 or 4.
   Multiplier multiplier;
@@ -68,7 +70,7 @@ struct Product {
   __device__ __forceinline__ void Consume(Storage& shared, int consumer) const {
     QueueCursor next;
     MainLoop<Storage> loop(shared, layout, cluster_size, consumer);
-    Writer writer(destination, shared.staging[consumer], consumer);
+    Output writer(destination, shared.staging[consumer], consumer);
     Sums sums;
     Patch patch = {};
     int k_blocks = 0;

@@ -5,12 +5,23 @@
 
 #include "kernels/backends/sm90/sync.cuh"
 #include "kernels/ops/gemm/epilogue.cuh"
+#include "kernels/ops/gemm/sm90/tiling.h"
 
 namespace kernelserve::sm90::matmul {
 
 // Few enough that the kernel can divide in 32 bits.
 inline constexpr int64_t kMaxSplitOutputs = int64_t{1} << 30;
 inline constexpr int kSumRun = 4;  // Outputs per thread.
+
+// Declines a grid that the product or this kernel cannot run.
+inline Status CheckGrid(const gemm::Params& params, const TileGrid& grid) {
+  if (grid.clusters == 0) return Decline("the device cannot run a cluster of this size");
+  if (grid.items > kMaxExtent) return Decline("it needs at most ", kMaxExtent, " tiles");
+  if (grid.splits > 1 && params.batch * params.m * params.n > kMaxSplitOutputs) {
+    return Decline("splitting K needs at most ", kMaxSplitOutputs, " outputs");
+  }
+  return {};
+}
 
 // `partials` is [splits,batch,m,n]. They are added in order, so the result is repeatable.
 static __global__ void SumSplitsKernel(const gemm::Params params, const gemm::Pointers pointers,

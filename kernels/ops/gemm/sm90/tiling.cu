@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <array>
 #include <limits>
+#include <optional>
 #include <utility>
 
 #include "kernels/ops/gemm/cublaslt.h"
@@ -30,7 +31,8 @@ constexpr double kClusterCycles = 100;  // Per block.
 constexpr double kSplitCycles = 8000;
 constexpr double kSplitBytesPerCycle = 1000;
 
-// The cache lines that a tile's row touches on average, when stored lines have this length.
+// The cache lines that a tile's row touches on average, when stored lines hold this many 16-bit
+// values.
 double RequestsPerRow(int64_t length) {
   const int64_t misalignment = length % kBlockK;
   if (misalignment == 0 || length % 8 != 0) return 1;  // The latter are repacked.
@@ -45,13 +47,26 @@ double BlockCycles(const gemm::Params& params, const Tiling& tiling, const TileG
   const double mma = consumers * 2 * tiling.width;
   // Shared memory moves a row per cycle: in from TMA, and out to each consumer.
   const double shared = rows + columns + consumers * (kConsumerRows + tiling.width);
-  double left = RequestsPerRow(params.trans_a ? params.m : params.k);
-  double right = RequestsPerRow(params.trans_b ? params.k : params.n);
+  const int halves = SizeOf(params.dtype) / 2;
+  double left = RequestsPerRow(halves * (params.trans_a ? params.m : params.k));
+  double right = RequestsPerRow(halves * (params.trans_b ? params.k : params.n));
   if (tiling.swapped) std::swap(left, right);
   const double requests =
       left * rows / tiling.cluster_columns() + right * columns / tiling.cluster_rows();
   // Even below its limit, traffic costs power and latency.
   return std::max({mma, shared, kRequestCycles * requests, kMinBlockCycles}) + 0.05 * requests;
+}
+
+// Only the left operand of a TF32 product can be MN-major. If both are, the smaller goes on the
+// right, through a transposed copy.
+std::optional<bool> RequiredSwap(const gemm::Params& params) {
+  if (params.dtype != DType::kF32 || (!params.trans_a && params.trans_b)) return std::nullopt;
+  return params.trans_a && !params.trans_b ? params.m < params.n : !params.trans_b;
+}
+
+int WidthStep(const gemm::Params& params) {
+  if (params.dtype == DType::kF32) return kTf32WidthStep;
+  return !params.trans_a && params.trans_b ? kWidthStep : kCoarseWidthStep;
 }
 
 // Keeps the fastest of the tilings that it is offered.
@@ -112,7 +127,7 @@ TileGrid TileGrid::Of(const gemm::Params& params, const Tiling& tiling, const Ca
                    .columns = tiling.swapped ? params.m : params.n};
   grid.cell_rows = CeilDiv(grid.rows, kTileRows * tiling.cluster_rows());
   grid.cell_columns = CeilDiv(grid.columns, tiling.width * tiling.cluster_columns());
-  grid.k_blocks = CeilDiv(params.k, kBlockK);
+  grid.k_blocks = CeilDiv(params.k, BlockDepth(SizeOf(params.dtype)));
   grid.split_k_blocks = CeilDiv(grid.k_blocks, tiling.splits);
   grid.splits = CeilDiv(grid.k_blocks, grid.split_k_blocks);
   grid.items = grid.splits * params.batch * grid.cell_rows * grid.cell_columns;
@@ -130,7 +145,8 @@ double ModelSeconds(const gemm::Params& params, const Tiling& tiling, const Capa
   const double waves = CeilDiv(grid.items, grid.clusters);
   const double work =
       waves * (grid.split_k_blocks * BlockCycles(params, tiling, grid) + kTileCycles);
-  const double factor_bytes = 2.0 * params.batch * (params.m + params.n) * params.k;
+  const double factor_bytes =
+      1.0 * SizeOf(params.dtype) * params.batch * (params.m + params.n) * params.k;
   const double memory = factor_bytes / (0.85 * device.bytes_per_second) * kCyclesPerSecond;
   double cycles = std::max(work, memory) + 0.15 * std::min(work, memory);
   cycles += kLaunchCycles + kClusterCycles * tiling.cluster_size +
@@ -170,14 +186,18 @@ std::vector<std::string> TilingNames() {
 
 Tiling ChooseTiling(const gemm::Params& params, const Capacity& device,
                     const PlanOptions& options) {
+  const std::optional<bool> swap = RequiredSwap(params);
   if (!options.config.empty()) {
-    for (const Tiling& tiling : kNamedTilings) {
-      if (tiling.Name() == options.config) return tiling;
+    for (Tiling tiling : kNamedTilings) {
+      if (tiling.Name() != options.config) continue;
+      tiling.swapped = swap.value_or(tiling.swapped);
+      return tiling;
     }
   }
   Search search(params, device, options.workspace_limit);
-  const int step = !params.trans_a && params.trans_b ? kWidthStep : kCoarseWidthStep;
+  const int step = WidthStep(params);
   for (const bool swapped : {false, true}) {
+    if (swapped != swap.value_or(swapped)) continue;
     const int64_t columns = swapped ? params.m : params.n;
     for (int width = kMaxWidth; width > 0; width -= step) {
       // A narrower tile that needs no more of them is always better.

@@ -55,7 +55,8 @@ int64_t PartialBytes(const gemm::Params& params, const TileGrid& grid);
 // For Kernel::configs.
 std::vector<std::string> TilingNames();
 
-// The tiling that options.config names, or else the fastest by the model.
+// The tiling that options.config names, or else the fastest by the model. The layouts of f32
+// factors may overrule a name's `swapped`.
 Tiling ChooseTiling(const gemm::Params& params, const Capacity& device, const PlanOptions& options);
 
 // Whether the problem is of a kind on which this kernel matches or beats cuBLASLt.

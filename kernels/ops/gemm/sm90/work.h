@@ -20,7 +20,11 @@ inline constexpr int kMaxWidth = 256;
 inline constexpr int kWidthStep = 16;
 // With an MN-major operand, which keeps the compile time down.
 inline constexpr int kCoarseWidthStep = 64;
-inline constexpr int kBlockK = 64;  // One swizzled row.
+inline constexpr int kTf32WidthStep = 32;
+inline constexpr int kBlockK = 64;  // One swizzled row of 16-bit values.
+
+// The values of k in a k-block, which is always one swizzled row of the left operand.
+constexpr int BlockDepth(int element_bytes) { return 2 * kBlockK / element_bytes; }
 
 // Sizes and tile numbers are 32-bit, with room for the overshoot of the last tiles.
 inline constexpr int64_t kMaxExtent = std::numeric_limits<int32_t>::max() - (1 << 16);

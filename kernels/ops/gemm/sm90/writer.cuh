@@ -48,17 +48,68 @@ struct Destination {
   }
 };
 
+// Straight from the registers: in either orientation a warp's store fills whole sectors.
+template <int kWidth>
+__device__ __forceinline__ void StoreFloats(const Destination& to, Sums& sums, const Patch& patch) {
+  const int64_t down = to.transposed ? 1 : to.pitch;
+  const int64_t across = to.transposed ? to.pitch : 1;
+  ForEachSquare<kWidth>(sums, patch, [&](const SquareSums& values, const Patch& mine) {
+    float* const out = to.Start<float>(to.Orient(mine));
+    if (to.aligned && !to.transposed) {
+#pragma unroll
+      for (int i = 0; i < kSquareSums; i += 2) {
+        if (!mine.Holds(i)) continue;
+        *reinterpret_cast<float2*>(out + Patch::RowOf(i) * down + Patch::ColumnOf(i)) = {
+            values[i], values[i + 1]};
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < kSquareSums; ++i) {
+        if (mine.Holds(i)) out[Patch::RowOf(i) * down + Patch::ColumnOf(i) * across] = values[i];
+      }
+    }
+  });
+}
+
+// The base of an output whose Take stores everything at once, so that nothing is ever pending.
+struct ImmediateOutput {
+  __device__ static bool pending() { return false; }
+  __device__ static int NextStepAfter(int k_blocks) { return k_blocks; }
+  __device__ static void Step() {}
+  __device__ static void SpreadOver(uint8_t* /*ring*/) {}
+  __device__ static void Close() {}
+};
+
+// For f32 results alone, which leaves the registers that Writer holds to the multiplier.
+class FloatWriter : public ImmediateOutput {
+ public:
+  using Target = Destination;
+
+  __device__ FloatWriter(const Destination& to, uint8_t* /*staging*/, int /*consumer*/) : to_(to) {}
+
+  __device__ __forceinline__ void Take(Sums& sums, const Patch& patch) const {
+    StoreFloats<kMaxWidth>(to_, sums, patch);
+  }
+
+ private:
+  const Destination& to_;
+};
+
 // One per consumer thread. 16-bit results are rounded into spare registers, which frees the sums
-// at once, and then leave square by square, between the next tile's k-blocks.
+// at once, and then leave square by square, between the next tile's k-blocks. No tile may be
+// wider than kWidth.
+template <int kWidth = kMaxWidth>
 class Writer {
  public:
+  using Target = Destination;
+
   // `staging` has room for one square.
   __device__ Writer(const Destination& to, uint8_t* staging, int consumer)
       : to_(to), staging_(staging), consumer_(consumer) {}
 
   // Nothing may be pending.
   __device__ __forceinline__ void Take(Sums& sums, const Patch& patch) {
-    if (to_.dtype == DType::kF32) StoreFloats(sums, patch);
+    if (to_.dtype == DType::kF32) StoreFloats<kWidth>(to_, sums, patch);
     // Rounding even then shows the compiler that the old values are dead.
     if (to_.dtype == DType::kF16) {
       Round<gpu::Half>(sums);
@@ -125,7 +176,7 @@ class Writer {
   __device__ void Close() { WaitStoresRead(); }
 
  private:
-  static constexpr int kFragments = kMaxWidth / 16;
+  static constexpr int kFragments = kWidth / 16;
   static constexpr int kSquareFragments = kSquare / 16;
 
   template <typename T>
@@ -139,7 +190,7 @@ class Writer {
     const int warp = threadIdx.x % kWarpgroupSize / kWarpSize;
     const int lane = LaneIndex();
 #pragma unroll
-    for (int square = 0; square < kSquares; ++square) {
+    for (int square = 0; square < kWidth / kSquare; ++square) {
       if (square * kSquare != done_) continue;
 #pragma unroll
       for (int i = 0; i < kSquareFragments; ++i) {
@@ -164,28 +215,6 @@ class Writer {
       *reinterpret_cast<Piece*>(out + int64_t{row} * to_.pitch) =
           *reinterpret_cast<const Piece*>(buffer + SwizzledOffset(row, byte / 16) + byte % 16);
     }
-  }
-
-  // Straight from the registers: in either orientation a warp's store fills whole sectors.
-  __device__ __forceinline__ void StoreFloats(Sums& sums, const Patch& patch) const {
-    const int64_t down = to_.transposed ? 1 : to_.pitch;
-    const int64_t across = to_.transposed ? to_.pitch : 1;
-    ForEachSquare(sums, patch, [&](const SquareSums& values, const Patch& mine) {
-      float* const out = to_.Start<float>(to_.Orient(mine));
-      if (to_.aligned && !to_.transposed) {
-#pragma unroll
-        for (int i = 0; i < kSquareSums; i += 2) {
-          if (!mine.Holds(i)) continue;
-          *reinterpret_cast<float2*>(out + Patch::RowOf(i) * down + Patch::ColumnOf(i)) = {
-              values[i], values[i + 1]};
-        }
-      } else {
-#pragma unroll
-        for (int i = 0; i < kSquareSums; ++i) {
-          if (mine.Holds(i)) out[Patch::RowOf(i) * down + Patch::ColumnOf(i) * across] = values[i];
-        }
-      }
-    });
   }
 
   const Destination& to_;

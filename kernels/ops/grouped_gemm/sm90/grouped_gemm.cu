@@ -6,18 +6,17 @@
 #include "kernels/ops/gemm/sm90/product.cuh"
 #include "kernels/ops/grouped_gemm/op.h"
 #include "kernels/ops/grouped_gemm/scan.h"
-#include "kernels/ops/grouped_gemm/sm90/grouped_scheduler.cuh"
+#include "kernels/ops/grouped_gemm/sm90/grouped_grid.cuh"
 
 namespace kernelserve::sm90::matmul {
 namespace {
 
 using grouped_gemm::GroupTable;
 using grouped_gemm::Params;
-using GroupedProduct = Product<GroupedScheduler, TmaLoader, Multiplier<false>, NoEpilogue>;
+using GroupedProduct = Product<GroupedScheduler, TmaLoader<kBlockK>, Multiplier<false>, NoEpilogue>;
 
 constexpr const char* kSingle = "128x256";
 constexpr const char* kPair = "128x256_2x1";
-constexpr uint32_t kBand = 8;  // Tiles of an expert's rows.
 constexpr int kBoxRows = 32;
 
 // Whether two blocks should share each tile of x. Only the mean size of an expert is known here.
@@ -28,13 +27,11 @@ bool ChoosePair(const Params& params, int sms, const std::string& config) {
 
 class Launcher {
  public:
-  Launcher(const Params& params, bool paired, int sms)
+  Launcher(const Params& params, const GroupedGrid& grid)
       : params_(params),
-        paired_(paired),
+        grid_(grid),
         w_{Major::kK, params.n, params.k, params.groups},
-        x_{Major::kK, params.rows, params.k},
-        cell_rows_(CeilDiv(params.n, kTileRows * cluster_size())),
-        clusters_(std::min<int64_t>(max_items(), sms / cluster_size())) {
+        x_{Major::kK, params.rows, params.k} {
     workspace_.Add(GroupTable::Bytes(params.groups));
     w_offset_ = workspace_.Add(w_.repacked_bytes());
     x_offset_ = workspace_.Add(x_.repacked_bytes());
@@ -42,59 +39,40 @@ class Launcher {
 
   int64_t workspace_bytes() const { return workspace_.bytes(); }
 
-  int64_t max_items() const {
-    return GroupTable::MaxTiles(params_.groups, params_.rows, kMaxWidth) * cell_rows_;
-  }
-
-  // As if every tile were of the greatest width.
-  double EstimatedSeconds(const DeviceInfo& device) const {
-    constexpr double kStepSeconds = 1e-6;  // For a k-block, or a square of the output.
-    const double steps = CeilDiv(params_.k, kBlockK) + kSquares;
-    return CeilDiv(max_items(), clusters_) * steps * kStepSeconds +
-           4.0 * workspace_bytes() / device.bytes_per_second;
-  }
-
   Status operator()(const LaunchArgs& args) const {
-    const GroupTable table = {args.workspace_at<grouped_gemm::GroupStart>(0), params_.groups,
-                              kMaxWidth};
+    const GroupTable table = grid_.TableAt(args.workspace);
     GroupedProduct product = {
         .layout = StageLayout::For(kTileRows, kMaxWidth),
-        .cluster_size = cluster_size(),
+        .cluster_size = grid_.cluster_size(),
         .multiplier = {params_.dtype, Major::kK, Major::kK},
-        .scheduler = {table, static_cast<int>(params_.n), static_cast<uint32_t>(cell_rows_), kBand,
-                      static_cast<int>(CeilDiv(params_.k, kBlockK)), static_cast<int>(clusters_),
-                      paired_},
+        .scheduler = grid_.Scheduler(table),
     };  // NOLINT(bugprone-invalid-enum-default-initialization): the rest is set below.
     KS_ASSIGN_OR_RETURN(product.loader, PrepareLoader(args));
     KS_ASSIGN_OR_RETURN(product.destination, Destination::Make(args.outputs[0], params_.out_dtype,
                                                                1, params_.rows, params_.n, true));
     KS_RETURN_IF_ERROR(grouped_gemm::LaunchFillTable(
         params_, args.inputs[grouped_gemm::kSplitSizes], table, args));
-    return LaunchProduct(product, clusters_, true, args.stream);
+    return LaunchProduct(product, grid_.clusters(), true, args.stream);
   }
 
  private:
-  int cluster_size() const { return paired_ ? 2 : 1; }
-
-  Result<TmaLoader> PrepareLoader(const LaunchArgs& args) const {
+  Result<TmaLoader<kBlockK>> PrepareLoader(const LaunchArgs& args) const {
     KS_ASSIGN_OR_RETURN(const void* w, Repacked(args.inputs[grouped_gemm::kW], w_,
                                                 args.workspace_at<void>(w_offset_), args.stream));
     KS_ASSIGN_OR_RETURN(const void* x, Repacked(args.inputs[grouped_gemm::kX], x_,
                                                 args.workspace_at<void>(x_offset_), args.stream));
-    TmaLoader loader;
+    TmaLoader<kBlockK> loader;
     KS_ASSIGN_OR_RETURN(loader.left,
                         Source::Make(w, w_, kTileRows, 1, L2Hint::kNormal, Fetch::kTwoLines));
-    KS_ASSIGN_OR_RETURN(loader.right, Source::Make(x, x_, kBoxRows, cluster_size(), L2Hint::kNormal,
-                                                   Fetch::kTwoLines));
+    KS_ASSIGN_OR_RETURN(loader.right, Source::Make(x, x_, kBoxRows, grid_.cluster_size(),
+                                                   L2Hint::kNormal, Fetch::kTwoLines));
     return loader;
   }
 
   Params params_;
-  bool paired_;
+  GroupedGrid grid_;
   FactorLayout w_;
   FactorLayout x_;
-  int64_t cell_rows_;
-  int64_t clusters_;
   BufferLayout workspace_;
   int64_t w_offset_;
   int64_t x_offset_;
@@ -105,19 +83,14 @@ Result<Plan> PlanGrouped(const Problem& problem, const DeviceInfo& device,
   const Params params = grouped_gemm::ParamsOf(problem);
   KS_ASSIGN_OR_RETURN(const int sms, grouped_gemm::UsableSms(params, device));
   if (params.dtype == DType::kF32) return Decline("it needs f16 or bf16 input");
-  if (std::min({params.groups, params.rows, params.n, params.k}) == 0) {
-    return Decline("it needs sizes of 1 or more");
-  }
-  if (std::max({params.rows, params.n, params.k}) > kMaxExtent) {
-    return Decline("it needs T, N and K of at most ", kMaxExtent);
-  }
   const bool paired = ChoosePair(params, sms, options.config);
-  if (paired && sms < 2) return Decline("a pair of blocks needs num_sms of 2 or more");
-  const Launcher launcher(params, paired, sms);
-  if (launcher.max_items() > kMaxExtent) return Decline("it needs at most ", kMaxExtent, " tiles");
+  const GroupedGrid grid = {params, kMaxWidth, kBlockK, paired, sms};
+  KS_RETURN_IF_ERROR(grid.Check());
+  const Launcher launcher(params, grid);
   return Plan{.config = paired ? kPair : kSingle,
               .workspace_bytes = launcher.workspace_bytes(),
-              .estimated_seconds = launcher.EstimatedSeconds(device),
+              .estimated_seconds = grid.EstimatedSeconds() +
+                                   4.0 * launcher.workspace_bytes() / device.bytes_per_second,
               .launch = launcher};
 }
 
