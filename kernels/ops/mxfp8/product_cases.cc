@@ -54,6 +54,9 @@ Case Build(const ProductCase& spec, bool grouped, bool blocked) {
     test.inputs.push_back(Scales(x_name + "_scale", x, blocked, spec.x_scales));
   }
   if (grouped) test.inputs.push_back({"split_sizes", {kI32, {groups}}, Values(spec.sizes)});
+  if ((spec.x_dtype == kE4M3 || spec.x_dtype == kBF16) && x[0] * spec.n * spec.k > 0) {
+    test.must_run = {grouped ? "grouped_gemm_mxfp8.sm90" : "mm_mxfp8.sm90"};
+  }
   return test;
 }
 
@@ -85,11 +88,44 @@ ProductCase AllCodes() {
           .x_scales = [](int64_t block) { return 134 - block % 128 / 8; }};
 }
 
+// Row i of w holds code i alone, in each block of a k-block in turn, and all rows have one size.
+ProductCase AllWeightCodes() {
+  return {
+      .name = "all_weight_codes",
+      .sizes = {3, 2},
+      .n = 256,
+      .k = 128,
+      .w_codes = [](int64_t index) { return index % 128 == index / 128 % 128 ? index / 128 : 0; },
+      .w_scales = [](int64_t block) { return 134 - block / 4 % 128 / 8; }};
+}
+
+// Opposite scales again, but only those at which every value of both factors fits in bf16. No sum
+// is then left to a kernel's slower path for the extremes.
+ProductCase FittingScales() {
+  constexpr int64_t kBlocks = 239;
+  return {.name = "fitting_scales",
+          .sizes = {2, 1},
+          .n = 8,
+          .k = kBlocks * 32,
+          .x_scales = [](int64_t block) { return 246 - block % kBlocks; },
+          .w_scales = [](int64_t block) { return 8 + block % kBlocks; }};
+}
+
 void AddNumerics(std::vector<ProductCase>& specs) {
   specs.push_back(OppositeScales("opposite_scales", {100, 0, 155}, 0));
   specs.push_back(OppositeScales("least_scales", {2, 2}, 0));
   specs.push_back(OppositeScales("greatest_scales", {3, 6}, 246));
   specs.push_back(AllCodes());
+  specs.push_back(AllWeightCodes());
+  specs.push_back(FittingScales());
+  specs.push_back(
+      {.name = "extremes_among_waves",
+       .sizes = {1500, 0, 1, 1700},
+       .n = 1544,
+       .k = 352,
+       .tier = Tier::kMedium,
+       .x_scales = [](int64_t block) { return block % 11 == 7 ? 240 : 120; },
+       .w_scales = [](int64_t block) { return block % 11 == 7 ? 1 + block / 11 % 5 : 120; }});
   // The second has the scales 0 and 0xFF of the quantiser's all-zero and non-finite blocks.
   const Fill codes = Integers(6, 0, 0x7e);
   specs.push_back({.name = "nan_elements",
@@ -130,8 +166,18 @@ std::vector<ProductCase> Specs() {
        .k = 2080,
        .tier = Tier::kMedium,
        .repeats = 20},
+      {"every_width", {16, 17, 64, 65, 128, 160, 161, 385}, 264, 416, Tier::kMedium},
+      {"long_k", {9, 7}, 520, 14368, Tier::kMedium},
+      {"floating_waves", {700, 0, 1301}, 1544, 288, Tier::kMedium, kBF16},
+      {.name = "repeated",
+       .sizes = {900, 1100},
+       .n = 3080,
+       .k = 32,
+       .tier = Tier::kMedium,
+       .repeats = 500},
       {"vast_out", {100000, 162200}, 8200, 32, Tier::kLarge},
       {"vast_x", {1000000, 48700}, 16, 2080, Tier::kLarge},
+      {"vast_w", {3, 2}, 524300, 4128, Tier::kLarge},
   };
   for (const DType dtype : {kF32, kF16, kBF16}) {
     specs.push_back({StrCat("floating_", dtype), {130, 0, 7}, 72, 96, Tier::kSmall, dtype});

@@ -1,0 +1,37 @@
+// What other operators need to run the Hopper product on MXFP8 weights.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/ops/grouped_gemm/sm90/grouped_grid.cuh"
+#include "kernels/ops/mxfp8/sm90/exact.cuh"
+
+namespace kernelserve::sm90::matmul {
+
+inline int64_t PackedScaleBytes(const mxfp8::Layout& w) {
+  return PackedScaleTiles(w) * kTileScales;
+}
+
+// For a Packing: it reads all of w. `gate_rows` is StoredRow's.
+Status LaunchPackScales(const GivenFactor& w, int gate_rows, void* packed, Stream* stream);
+
+// With the width and the cluster that suit the mean size of an expert.
+GroupedGrid ScaledGrid(const grouped_gemm::Params& params, int sms);
+
+// For admission: the time if every sum must be worked out again.
+inline double RedoSeconds(const grouped_gemm::Params& params, int64_t blocks) {
+  return ExactProduct::kStepSeconds * params.rows * params.n * params.k / blocks;
+}
+
+struct ScaledCall {
+  ExactProduct given;
+  const void* x;  // As bf16.
+  const void* packed_scales;
+  void* out;
+};
+
+// Checks `sizes` into `table_memory`, which has GroupTable::Bytes, and multiplies.
+Status LaunchScaledGrouped(const GroupedGrid& grid, const ScaledCall& call, const void* sizes,
+                           void* table_memory, const LaunchArgs& args);
+
+}  // namespace kernelserve::sm90::matmul

@@ -1,0 +1,85 @@
+// MXFP8 weights as the left operand of the Hopper product: where a thread finds its elements and
+// scales, and how they become bf16.
+//
+// A value that this cannot give exactly becomes NaN or Inf instead, and so does every sum that it
+// enters. The epilogue works those sums out again; see exact.cuh.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/backends/sm90/swizzle.h"
+#include "kernels/ops/gemm/sm90/work.h"
+#include "kernels/ops/mxfp8/format.h"
+
+namespace kernelserve::sm90::matmul {
+
+inline constexpr int kScaledDepth = BlockDepth(1);
+inline constexpr int kRowScales = kScaledDepth / mxfp8::kBlock;  // In one k-block.
+inline constexpr int kTileScales = kTileRows * kRowScales;
+
+// A stage holds the elements, their scales, and x in two panels of kBlockK values. The scales take
+// eight rows' room, which keeps the panels aligned.
+inline constexpr int kScaleRows = 8;
+inline constexpr int kPanelStep = 32;        // A panel's rows are a multiple of this.
+inline constexpr int kMaxScaledWidth = 192;  // The most that leaves three stages.
+
+KS_HOST_DEVICE constexpr int PanelBytes(int columns) {
+  return RoundUp(columns, kPanelStep) * kRowBytes;
+}
+
+// The stored row behind a row of the product. Gated weights have `gate_rows` rows of the gate and
+// then as many of the up projection. They take turns by eights, so that a thread has both of a
+// pair.
+KS_HOST_DEVICE constexpr int StoredRow(int row, int gate_rows) {
+  return gate_rows == 0 ? row : row / 16 * 8 + row % 8 + row / 8 % 2 * gate_rows;
+}
+
+// The two elements for register i of a fragment, in a warpgroup's 64 rows at `tile`. PTX puts that
+// register in row lane/4 + 8*(i%2) of the warp's 16, at k = 2*(lane%4) + 8*(i/2). The step goes in
+// after the tile, or the compiler would keep every offset in a register of its own.
+KS_HOST_DEVICE constexpr uint32_t ElementPairAddress(uint32_t tile, int thread, int step, int i) {
+  const uint32_t first =
+      tile + SwizzledOffset(thread / 32 * 16 + thread % 32 / 4, 0) + thread % 4 * 2;
+  return (first ^ step * 16) + i % 2 * 8 * kRowBytes + i / 2 * 8;
+}
+
+// Scales are packed by matrix, then tile, then k-block. Within one, those of a thread's two rows
+// lie together.
+KS_HOST_DEVICE constexpr int PackedScaleOffset(int row, int column) {
+  return ((row / 16 * 8 + row % 8) * 2 + row / 8 % 2) * kRowScales + column;
+}
+
+// Of both consumers' threads. Its first row's scales are there, and the second's follow.
+KS_HOST_DEVICE constexpr int ThreadScalesOffset(int thread) { return thread / 4 * 2 * kRowScales; }
+
+KS_HOST_DEVICE inline int64_t PackedScaleTiles(const mxfp8::Layout& w) {
+  return w.matrices * CeilDiv(w.rows, kTileRows) * CeilDiv(w.k, kScaledDepth);
+}
+
+// Between these scale bytes, every element has an exact value in bf16.
+inline constexpr int kLeastExactScale = 3;
+inline constexpr int kGreatestExactScale = 246;
+
+// A block's packed scale. It is kNaNScale if an element is NaN, or may be too small for bf16, so
+// the main loop need not look for either.
+KS_HOST_DEVICE inline uint8_t PackedScale(uint8_t scale,
+                                          const uint32_t (&words)[mxfp8::kBlock / 4]) {
+  // Takes the magnitudes that are at fault past 0x7f.
+  const uint32_t carry = scale < kLeastExactScale ? 0x7f7f7f7fU : 0x01010101U;
+  uint32_t sums = 0;
+  for (const uint32_t word : words) sums |= (word & 0x7f7f7f7fU) + carry;
+  return (sums & 0x80808080U) != 0 ? mxfp8::kNaNScale : scale;
+}
+
+// From two elements, each sign-extended to 16 bits, to two bf16 values of 2^-120 times their size.
+// The exponent's bits only move, so subnormals stay subnormals and come out right too.
+KS_HOST_DEVICE constexpr uint32_t AsTinyBf16(uint32_t elements) {
+  return elements << 4 & 0x87f087f0U;
+}
+
+// Scale byte s as two bf16 values, whose exponents have the same bias. kNaNScale gives Inf.
+KS_HOST_DEVICE constexpr uint32_t ScaleAsBf16(uint32_t scale) { return scale * 0x00800080U; }
+
+inline constexpr uint32_t kTinyToWhole = ScaleAsBf16(127 + 120);
+
+}  // namespace kernelserve::sm90::matmul
