@@ -1,4 +1,5 @@
 #include <cmath>
+#include <string>
 #include <vector>
 
 #include "kernels/harness/dice.h"
@@ -27,6 +28,8 @@ Case& Add(std::vector<Case>& cases, std::string_view name, DType dtype, const Si
   const auto weights_over = [](int64_t size, uint64_t seed) {
     return Random({.scale = 1 / std::sqrt(static_cast<float>(size + 1)), .seed = seed});
   };
+  const bool fused =
+      dtype != kF32 && hidden % 8 == 0 && inner % 8 == 0 && tokens * choices * hidden * inner > 0;
   return cases.emplace_back(Case{
       .name = StrCat(name, "_", dtype),
       .inputs = {{"x", {dtype, {tokens, hidden}}},
@@ -35,12 +38,14 @@ Case& Add(std::vector<Case>& cases, std::string_view name, DType dtype, const Si
                  {"ids", {kI32, {tokens, choices}}, Integers(3, 0, experts - 1)},
                  {"weights", {kF32, {tokens, choices}}, Random({Distribution::kUniform})}},
       .tier = tier,
+      .must_run = fused ? std::vector<std::string>{"moe.sm90"} : std::vector<std::string>(),
   });
 }
 
 void Quantize(Case& test, std::initializer_list<Input> inputs, bool blocked) {
   test.name += StrCat("_", mxfp8::LayoutName(blocked));
   test.attrs["sf_layout"] = mxfp8::LayoutName(blocked);
+  if (test.inputs[kX].spec.dtype != kBF16) test.must_run.clear();
   for (const Input input : inputs) {
     const CaseInput dense = test.inputs[input];
     test.inputs[input] = mxfp8::RandomElements(dense.name, dense.spec.shape, input);
@@ -94,10 +99,33 @@ void AddValues(std::vector<Case>& cases) {
   add_bad("bad_id_without_hidden", 5, "holds 5", 0);
 }
 
+// For kernels that fuse the steps, or dequantise inside their products.
+void AddFused(std::vector<Case>& cases) {
+  const auto add = [&](const char* name, const Sizes& sizes) -> Case& {
+    return Add(cases, name, kBF16, sizes, Tier::kMedium);
+  };
+  add("repeated", {700, 4, 16, 64, 520}).repeats = 500;
+  Quantize(add("gate_up_only", {41, 3, 4, 160, 72}), {kGateUp}, false);
+  Case& decode = add("decode_mxfp8", {16, 8, 128, 544, 288});
+  decode.repeats = 20;
+  Quantize(decode, {kGateUp, kDown}, false);
+  // Weights too small for bf16, in the second block of every third row, meet huge tokens there.
+  Case& tiny = add("tiny_weights", {41, 3, 4, 64, 96});
+  Quantize(tiny, {kGateUp, kDown}, false);
+  tiny.inputs[kX].fill = [normal = Random({})](int64_t index) {
+    return normal(index) * (index % 64 < 32 ? 1 : 0x1p114);
+  };
+  tiny.inputs[kGateUpScale].fill = [](int64_t block) {
+    if (block % 2 == 0) return 117;
+    return block / 2 % 3 == 0 ? 2 : 3;
+  };
+}
+
 std::vector<Case> Cases() {
   std::vector<Case> cases;
   AddShapes(cases);
   AddValues(cases);
+  AddFused(cases);
   Add(cases, "prefill", kBF16, {3001, 8, 64, 520, 136}, Tier::kMedium).repeats = 20;
   Add(cases, "decode", kF16, {16, 8, 128, 520, 264}, Tier::kMedium).repeats = 20;
   Quantize(Add(cases, "prefill_mxfp8", kBF16, {1001, 4, 16, 544, 160}, Tier::kMedium),

@@ -5,7 +5,7 @@
 #include "kernels/backends/gpu/scan.cuh"
 #include "kernels/core/registry.h"
 #include "kernels/ops/gemm/activation.h"
-#include "kernels/ops/moe/layer.h"
+#include "kernels/ops/moe/gpu.h"
 
 namespace kernelserve::moe {
 namespace {
@@ -125,10 +125,7 @@ Status LaunchOverRows(const Params& params, const Buffers& buffers, Stream* stre
 using RowKernel = void (*)(Params, Buffers, int64_t);
 
 Status Scatter(const Params& params, const Buffers& buffers, const LaunchArgs& args) {
-  KS_RETURN_IF_ERROR(
-      gpu::Launch(CheckIdsKernel, gpu::StridingGrid(params.pairs()), args.stream, params, buffers));
-  KS_RETURN_IF_ERROR(gpu::Launch(SortKernel, {params.experts, kSortThreads}, args.stream,
-                                 params.pairs(), buffers.experts, buffers.sizes, buffers.rows));
+  KS_RETURN_IF_ERROR(SortOnGpu(params, buffers, args));
   return LaunchOverRows(params, buffers, args.stream, params.tokens, params.hidden,
                         []<typename V>(V /*vector*/) -> RowKernel { return ScatterKernel<V>; });
 }
@@ -138,21 +135,10 @@ Status Activate(const Params& params, const Buffers& buffers, const LaunchArgs& 
                         []<typename V>(V /*vector*/) -> RowKernel { return ActivateKernel<V>; });
 }
 
-Status Combine(const Params& params, const Buffers& buffers, const LaunchArgs& args) {
-  return LaunchOverRows(params, buffers, args.stream, params.tokens, params.hidden,
-                        []<typename V>(V /*vector*/) -> RowKernel { return CombineKernel<V>; });
-}
-
 Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
                           const PlanOptions& options) {
-  // Sorting, and a token's choices one after another.
-  constexpr double kSecondsPerSortedPair = 1e-9;
-  constexpr double kSecondsPerChoice = 1e-6;
-  const Params params = ParamsOf(problem);
-  const double seconds = kSecondsPerSortedPair * static_cast<double>(params.pairs()) *
-                             CeilDiv(params.experts, device.processors) +
-                         kSecondsPerChoice * static_cast<double>(params.choices);
-  return PlanLayer(problem, {Scatter, Activate, Combine, seconds}, device, options);
+  const double seconds = GpuStepSeconds(ParamsOf(problem), device);
+  return PlanLayer(problem, {Scatter, Activate, CombineOnGpu, seconds}, device, options);
 }
 
 const bool kRegistered = RegisterKernel({
@@ -164,4 +150,26 @@ const bool kRegistered = RegisterKernel({
 });
 
 }  // namespace
+
+Status SortOnGpu(const Params& params, const Buffers& buffers, const LaunchArgs& args) {
+  KS_RETURN_IF_ERROR(
+      gpu::Launch(CheckIdsKernel, gpu::StridingGrid(params.pairs()), args.stream, params, buffers));
+  return gpu::Launch(SortKernel, {params.experts, kSortThreads}, args.stream, params.pairs(),
+                     buffers.experts, buffers.sizes, buffers.rows);
+}
+
+Status CombineOnGpu(const Params& params, const Buffers& buffers, const LaunchArgs& args) {
+  return LaunchOverRows(params, buffers, args.stream, params.tokens, params.hidden,
+                        []<typename V>(V /*vector*/) -> RowKernel { return CombineKernel<V>; });
+}
+
+double GpuStepSeconds(const Params& params, const DeviceInfo& device) {
+  // Sorting, and a token's choices one after another.
+  constexpr double kSecondsPerSortedPair = 1e-9;
+  constexpr double kSecondsPerChoice = 1e-6;
+  return kSecondsPerSortedPair * static_cast<double>(params.pairs()) *
+             CeilDiv(params.experts, device.processors) +
+         kSecondsPerChoice * static_cast<double>(params.choices);
+}
+
 }  // namespace kernelserve::moe

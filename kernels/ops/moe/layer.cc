@@ -2,63 +2,39 @@
 
 #include <algorithm>
 
-#include "kernels/backends/inner_call.h"
-
 namespace kernelserve::moe {
-namespace {
 
-// Where the parts of Buffers lie in the workspace. The products' own workspace follows them.
-class Workspace {
- public:
-  explicit Workspace(const Params& params)
-      : experts_(layout_.Add(params.pairs() * int64_t{sizeof(int32_t)})),
-        sizes_(layout_.Add(params.experts * int64_t{sizeof(int64_t)})),
-        rows_(layout_.Add(params.pairs() * int64_t{sizeof(int64_t)})),
-        hidden_(layout_.Add(params.pairs() * params.hidden * SizeOf(params.dtype))),
-        gate_up_(layout_.Add(params.pairs() * 2 * params.inner * SizeOf(params.dtype))),
-        activations_(layout_.Add(params.pairs() * params.inner * SizeOf(params.dtype))) {}
+Workspace::Workspace(const Params& params, Parts parts)
+    : experts_(layout_.Add(params.pairs() * int64_t{sizeof(int32_t)})),
+      sizes_(layout_.Add(params.experts * int64_t{sizeof(int64_t)})),
+      rows_(layout_.Add(params.pairs() * int64_t{sizeof(int64_t)})),
+      hidden_(layout_.Add(params.pairs() * params.hidden * SizeOf(params.dtype))),
+      gate_up_(layout_.Add(parts == kAll ? params.pairs() * 2 * params.inner * SizeOf(params.dtype)
+                                         : 0)),
+      activations_(layout_.Add(params.pairs() * params.inner * SizeOf(params.dtype))) {}
 
-  int64_t bytes() const { return layout_.bytes(); }
+Buffers Workspace::Bind(const LaunchArgs& args) const {
+  return {.x = args.inputs[kX],
+          .ids = args.inputs[kIds],
+          .weights = args.inputs[kWeights],
+          .out = args.outputs[0],
+          .error = args.error,
+          .experts = args.workspace_at<int32_t>(experts_),
+          .sizes = args.workspace_at<int64_t>(sizes_),
+          .rows = args.workspace_at<int64_t>(rows_),
+          .hidden = args.workspace_at<void>(hidden_),
+          .gate_up = args.workspace_at<void>(gate_up_),
+          .activations = args.workspace_at<void>(activations_)};
+}
 
-  Buffers Bind(const LaunchArgs& args) const {
-    return {.x = args.inputs[kX],
-            .ids = args.inputs[kIds],
-            .weights = args.inputs[kWeights],
-            .out = args.outputs[0],
-            .error = args.error,
-            .experts = args.workspace_at<int32_t>(experts_),
-            .sizes = args.workspace_at<int64_t>(sizes_),
-            .rows = args.workspace_at<int64_t>(rows_),
-            .hidden = args.workspace_at<void>(hidden_),
-            .gate_up = args.workspace_at<void>(gate_up_),
-            .activations = args.workspace_at<void>(activations_)};
+Status Projection::Launch(const LaunchArgs& args, void* rows, int64_t* sizes, void* out,
+                          int64_t workspace_at) const {
+  if (call.kernel().op == "grouped_gemm") {
+    return call.Launch(args, {rows, args.inputs[weights], sizes}, out, workspace_at);
   }
-
- private:
-  BufferLayout layout_;
-  int64_t experts_;
-  int64_t sizes_;
-  int64_t rows_;
-  int64_t hidden_;
-  int64_t gate_up_;
-  int64_t activations_;
-};
-
-// The product of each pair's row with its expert's matrix in input `weights`.
-struct Projection {
-  InnerCall call;
-  int weights;
-  int scale;
-
-  Status Launch(const LaunchArgs& args, void* rows, int64_t* sizes, void* out,
-                int64_t workspace_at) const {
-    if (call.kernel().op == "grouped_gemm") {
-      return call.Launch(args, {rows, args.inputs[weights], sizes}, out, workspace_at);
-    }
-    return call.Launch(args, {rows, nullptr, args.inputs[weights], args.inputs[scale], sizes}, out,
-                       workspace_at);
-  }
-};
+  return call.Launch(args, {rows, nullptr, args.inputs[weights], args.inputs[scale], sizes}, out,
+                     workspace_at);
+}
 
 Result<Projection> PlanProjection(const Problem& problem, int weights, int scale,
                                   const DeviceInfo& device, int64_t workspace_limit) {
@@ -76,8 +52,6 @@ Result<Projection> PlanProjection(const Problem& problem, int weights, int scale
   KS_ASSIGN_OR_RETURN(InnerCall call, InnerCall::Make(op, inputs, attrs, device, workspace_limit));
   return Projection{std::move(call), weights, scale};
 }
-
-}  // namespace
 
 Result<Plan> PlanLayer(const Problem& problem, const Steps& steps, const DeviceInfo& device,
                        const PlanOptions& options) {

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 
+#include "kernels/backends/inner_call.h"
 #include "kernels/core/kernel.h"
 #include "kernels/ops/moe/op.h"
 
@@ -25,6 +26,40 @@ struct Buffers {
   void* gate_up;      // [pairs,2*inner]
   void* activations;  // [pairs,inner]
 };
+
+// Where the parts of Buffers lie in the workspace. The products' own workspace follows them.
+class Workspace {
+ public:
+  // A product that applies the activation itself needs no gate_up.
+  enum Parts : uint8_t { kAll, kWithoutGateUp };
+
+  explicit Workspace(const Params& params, Parts parts = kAll);
+
+  int64_t bytes() const { return layout_.bytes(); }
+  Buffers Bind(const LaunchArgs& args) const;
+
+ private:
+  BufferLayout layout_;
+  int64_t experts_;
+  int64_t sizes_;
+  int64_t rows_;
+  int64_t hidden_;
+  int64_t gate_up_;
+  int64_t activations_;
+};
+
+// The product of each pair's row with its expert's matrix in input `weights`.
+struct Projection {
+  InnerCall call;
+  int weights;
+  int scale;
+
+  Status Launch(const LaunchArgs& args, void* rows, int64_t* sizes, void* out,
+                int64_t workspace_at) const;
+};
+
+Result<Projection> PlanProjection(const Problem& problem, int weights, int scale,
+                                  const DeviceInfo& device, int64_t workspace_limit);
 
 using Step = std::function<Status(const Params&, const Buffers&, const LaunchArgs&)>;
 
