@@ -10,13 +10,13 @@ import importlib
 import re
 import statistics
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import torch
 
 from bridge import Bridge, BridgeError, Call
-from measure import Case, time_alternating, time_launches
+from measure import Case, OwnPeer, time_alternating, time_launches
 
 HERE = Path(__file__).resolve().parent
 SUITES = sorted(path.stem for path in (HERE / "suites").glob("[a-z]*.py"))
@@ -65,6 +65,11 @@ class Table:
                         raise
         return calls
 
+    def _runnable(self, peer: Callable[[], object] | OwnPeer) -> Callable[[], object]:
+        if isinstance(peer, OwnPeer):
+            return Call(self._bridge, peer.op, peer.inputs, peer.attrs, peer.kernel)
+        return peer
+
     def _start(self, case: Case, peers: list[str]) -> None:
         header = ["case", "kernel", "µs", case.unit, *(f"{peer} µs" for peer in peers)]
         header += ["ratio", "error / allowed", "workspace MiB"]
@@ -81,20 +86,22 @@ class Table:
         errors = [case.check(call.result()) for call in calls]
         skipped = case.peers if self._arguments.no_peers else self._arguments.skip_peer
         peers = {name: run for name, run in case.peers.items() if name not in skipped}
-        times = time_alternating([*calls, *peers.values()], case.samples)
+        times = time_alternating([*calls, *map(self._runnable, peers.values())], case.samples)
         peer_times = times[len(calls) :]
         self._start(case, list(peers))
         for call, error, time in zip(calls, errors, times, strict=False):
             passed = error <= 1  # False for NaN.
             self.failures += not passed
             ratio = peer_times[0] / time if peer_times else None
+            slow = call is calls[0] and ratio is not None and ratio < case.least_ratio
+            self.failures += slow
             if call is calls[0]:
                 self._firsts.append((time, ratio))
             work = case.work or (call.flops if case.unit == "TFLOP/s" else call.bytes)
             cells = [case.name, call.kernel, f"{time:.1f}"]
             cells.append(f"{work / time * RATE_SCALE[case.unit]:.0f}")
             cells += [f"{peer:.1f}" for peer in peer_times]
-            cells.append(f"{ratio:.2f}" if ratio else "")
+            cells.append(("SLOW " if slow else "") + (f"{ratio:.2f}" if ratio else ""))
             cells.append(f"{error:.2f}" if passed else f"WRONG {error:.3g}")
             cells.append(f"{call.workspace.numel() / 2**20:.0f}")
             if self._arguments.launches:

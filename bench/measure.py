@@ -18,19 +18,30 @@ Check = Callable[[torch.Tensor], float]
 
 
 @dataclass
+class OwnPeer:
+    """A peer that is another of our kernels."""
+
+    op: str
+    inputs: Mapping[str, torch.Tensor]
+    attrs: Attrs
+    kernel: str
+
+
+@dataclass
 class Case:
     """One row of a table: a problem, the peers that also solve it, and its check."""
 
     name: str
     op: str
     inputs: Mapping[str, torch.Tensor]
-    peers: Mapping[str, Callable[[], object]]  # Ratios are against the first.
+    peers: Mapping[str, Callable[[], object] | OwnPeer]  # Ratios are against the first.
     check: Check
     attrs: Attrs = field(default_factory=dict)
     kernel: str = ""
     samples: int = 20
     unit: str = "TFLOP/s"  # Or "GB/s".
     work: float | None = None  # FLOPs or bytes, where not the operator's own count.
+    least_ratio: float = 0  # A lower one fails the run.
 
 
 def time_alternating(runs: Sequence[Callable[[], object]], samples: int) -> list[float]:

@@ -52,7 +52,7 @@ def _check_last_sequence(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> C
     return accuracy_rule(exact, _attend(q, k, v), lambda out: out[-1])
 
 
-def _case(shape: Shape) -> Case:
+def step_case(shape: Shape) -> Case:
     batch, longest = len(shape.lengths), max(shape.lengths)
     page = shape.page or longest
     counts = [-(-length // page) for length in shape.lengths]
@@ -83,4 +83,4 @@ def _case(shape: Shape) -> Case:
 
 
 def cases() -> Iterator[Case]:
-    return map(_case, SHAPES)
+    return map(step_case, SHAPES)

@@ -1,0 +1,57 @@
+"""The Hopper MXFP8 products against our own bf16 kernels, which get the same values."""
+
+from collections.abc import Iterator
+
+import torch
+
+from measure import Case, OwnPeer, accuracy_rule
+from suites._mxfp8 import random_quantized
+from suites.grouped_gemm import LAYERS, skewed_sizes
+
+SHAPES = [
+    *((m, 14336, 4096) for m in (1, 16, 64)),
+    (16, 4096, 14336),
+    (128, 7168, 7168),
+    (1024, 4096, 4096),
+    (4096, 4096, 4096),
+    (8192, 8192, 8192),
+    (4096, 14336, 4096),
+]
+
+
+def _dense_case(m: int, n: int, k: int) -> Case:
+    a, b = random_quantized(m, k), random_quantized(n, k)
+    return Case(
+        name=f"{m}×{n}×{k}",
+        op="mm_mxfp8",
+        kernel="sm90",
+        inputs={"a": a.elements, "a_scale": a.scales, "b": b.elements, "b_scale": b.scales},
+        peers={"bf16": OwnPeer("gemm", {"a": a.values, "b": b.values}, {"trans_b": True}, "sm90")},
+        check=accuracy_rule(a.values.double() @ b.values.double().T, a.values @ b.values.T),
+    )
+
+
+def _grouped_case(name: str, groups: int, rows: int, n: int, k: int) -> Case:
+    x, w = random_quantized(rows, k), random_quantized(groups, n, k)
+    sizes = skewed_sizes(groups, rows)
+    split = {"split_sizes": torch.tensor(sizes, dtype=torch.int32, device="cuda")}
+
+    def product(dtype: torch.dtype) -> torch.Tensor:
+        pairs = zip(x.values.split(sizes), w.values, strict=True)
+        return torch.cat([part.to(dtype) @ expert.to(dtype).T for part, expert in pairs])
+
+    return Case(
+        name=f"{name} {groups}×{rows}×{n}×{k}",
+        op="grouped_gemm_mxfp8",
+        kernel="sm90",
+        inputs={"x": x.elements, "x_scale": x.scales, "w": w.elements, "w_scale": w.scales} | split,
+        peers={"bf16": OwnPeer("grouped_gemm", {"x": x.values, "w": w.values} | split, {}, "sm90")},
+        check=accuracy_rule(product(torch.float64), product(torch.bfloat16)),
+    )
+
+
+def cases() -> Iterator[Case]:
+    for shape in SHAPES:
+        yield _dense_case(*shape)
+    for name, layer in LAYERS.items():
+        yield _grouped_case(name, *layer)
