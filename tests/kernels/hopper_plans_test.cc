@@ -1,8 +1,17 @@
-// What the Hopper kernels plan. Planning needs their library but no card, so these run anywhere.
+// What the Hopper kernels plan, and their index arithmetic. Planning needs their library but no
+// card, so these run anywhere.
 #include <gtest/gtest.h>
+
+#include <cmath>
+#include <cstring>
+#include <numeric>
+#include <set>
 
 #include "kernels/backends/open_device.h"
 #include "kernels/core/registry.h"
+#include "kernels/ops/attention/sm90/decode_unaligned.h"
+#include "kernels/ops/gemm/sm90/tf32_layout.h"
+#include "kernels/ops/mxfp8/sm90/weights.h"
 #include "tests/kernels/small_calls.h"
 
 namespace kernelserve {
@@ -24,6 +33,27 @@ class HopperPlans : public testing::Test {
     EXPECT_TRUE(problem.ok()) << problem.status();
     return *Registry::Global().Select(*problem, h100_, "", workspace_limit);
   }
+
+  // The kernel must take the problem when it is named, and rank below the portable one otherwise.
+  Plan Untried(const std::string& name, const NamedSpecs& inputs, const Attrs& attrs = {}) const {
+    const Result<PlannedKernel> named = Named(name, inputs, attrs);
+    EXPECT_TRUE(named.ok()) << named.status();
+    if (!named.ok()) return {};
+    const Kernel& kernel = *named->kernel;
+    const Problem problem = *Make(kernel.op, inputs, attrs);
+    EXPECT_LT(kernel.priority_for ? kernel.priority_for(problem, h100_) : kernel.priority,
+              kPortablePriority);
+    return named->plan;
+  }
+
+  Result<PlannedKernel> Named(const std::string& name, const NamedSpecs& inputs,
+                              const Attrs& attrs = {},
+                              int64_t workspace_limit = PlanOptions().workspace_limit) const {
+    KS_ASSIGN_OR_RETURN(const Problem problem, Make(name.substr(0, name.find('.')), inputs, attrs));
+    return Registry::Global().Select(problem, h100_, name, workspace_limit);
+  }
+
+  const DeviceInfo& h100() const { return h100_; }
 
   std::string AttentionKernel(DType dtype, int64_t queries) const {
     const TensorSpec keys = {dtype, {4, 8192, 8, 128}};
@@ -79,6 +109,225 @@ TEST_F(HopperPlans, TriMulWorksInSlicesWhenMemoryIsShort) {
   const PlannedKernel chosen = Choose("trimul", TriMulInputs(4096, 128, 128), {}, kLimit);
   EXPECT_EQ(chosen.kernel->name, "trimul.sm90");
   EXPECT_LE(chosen.plan.workspace_bytes, kLimit);
+}
+
+TEST_F(HopperPlans, EachKernelTakesTheCasesThatNameIt) {
+  std::set<std::string> named;
+  for (const char* op : {"attention", "gemm", "mm_mxfp8", "grouped_gemm_mxfp8", "moe"}) {
+    for (const Case& test : (*FindSuite(op))->cases()) {
+      for (const Kernel* kernel : Registry::Global().Kernels(op, h100())) {
+        if (std::ranges::count(test.must_run, kernel->name) == 0) continue;
+        const Result<Problem> problem = MakeProblem(**Registry::Global().FindOp(op), test);
+        ASSERT_TRUE(problem.ok()) << test.name << ": " << problem.status();
+        const Status planned = PlanKernel(*kernel, *problem, h100(), {}).status();
+        EXPECT_TRUE(planned.ok()) << kernel->name << " on " << test.name << ": " << planned;
+        named.insert(kernel->name);
+      }
+    }
+  }
+  for (const char* name :
+       {"attention.sm90_unaligned", "attention.sm90_decode_unaligned", "gemm.sm90_tf32",
+        "mm_mxfp8.sm90", "grouped_gemm_mxfp8.sm90", "moe.sm90"}) {
+    EXPECT_TRUE(named.contains(name)) << name;
+  }
+}
+
+NamedSpecs PagedInputs(int64_t queries, int64_t dim, int64_t pages, int64_t table_columns) {
+  const TensorSpec cache = {kBF16, {pages, 16, 8, dim}};
+  return {{"q", {kBF16, {4, queries, 32, dim}}},
+          {"k", cache},
+          {"v", cache},
+          {"block_table", {DType::kI32, {4, table_columns}}},
+          {"kv_lens", {DType::kI32, {4}}}};
+}
+
+TEST_F(HopperPlans, EveryPagedHeadSizeHasBothKernels) {
+  for (int dim = 1; dim <= 256; ++dim) {
+    const std::string suffix = dim % 8 == 0 ? "" : "_unaligned";
+    EXPECT_TRUE(Named("attention.sm90" + suffix, PagedInputs(512, dim, 999, 64)).ok()) << dim;
+    EXPECT_TRUE(Named("attention.sm90_decode" + suffix, PagedInputs(1, dim, 999, 64)).ok()) << dim;
+  }
+}
+
+TEST_F(HopperPlans, UnalignedPagesCostTheLesserOfTheTableAndTheCache) {
+  constexpr int64_t kPageBytes = 2 * 16 * 8 * 104 * 2;
+  constexpr int64_t kOthers = 1 << 20;
+  const std::string prefill = "attention.sm90_unaligned";
+  const NamedSpecs vast_cache = PagedInputs(8, 100, 1000000, 64);
+  EXPECT_NEAR(Untried(prefill, vast_cache).workspace_bytes, 4 * 64 * kPageBytes, kOthers);
+  EXPECT_NEAR(Untried(prefill, PagedInputs(8, 100, 300, 100000)).workspace_bytes, 300 * kPageBytes,
+              kOthers);
+  EXPECT_FALSE(Named(prefill, vast_cache, {}, kOthers).ok());
+  // The decode kernel copies nothing, however many queries and keys there are.
+  const NamedSpecs vast = PagedInputs(8192, 100, 1000000, 100000);
+  EXPECT_LT(Untried("attention.sm90_decode_unaligned", vast).workspace_bytes, 64 << 20);
+}
+
+TEST_F(HopperPlans, Tf32CopiesAFactorOnlyWhenNeitherIsKMajor) {
+  const auto plan = [&](bool trans_a, bool trans_b) {
+    const TensorSpec a = {DType::kF32, trans_a ? Shape{1024, 2048} : Shape{2048, 1024}};
+    const TensorSpec b = {DType::kF32, trans_b ? Shape{4096, 1024} : Shape{1024, 4096}};
+    return Untried("gemm.sm90_tf32", {{"a", a}, {"b", b}},
+                   {{"trans_a", trans_a}, {"trans_b", trans_b}, {"precision", "tf32"}});
+  };
+  EXPECT_EQ(plan(false, true).workspace_bytes, 0);
+  EXPECT_EQ(plan(true, true).workspace_bytes, 0);
+  EXPECT_EQ(plan(false, false).workspace_bytes, 0);
+  EXPECT_EQ(plan(true, false).workspace_bytes, 2048 * 1024 * 4);
+  const TensorSpec square = {DType::kF32, {64, 64}};
+  EXPECT_FALSE(Named("gemm.sm90_tf32", {{"a", square}, {"b", square}}).ok());
+}
+
+TEST_F(HopperPlans, Mxfp8ExpandsItsWeightsOnlyForManyRows) {
+  const auto plan = [&](int64_t m, int64_t n, int64_t k) {
+    return Untried("mm_mxfp8.sm90", {{"a", {DType::kE4M3, {m, k}}},
+                                     {"a_scale", {DType::kE8M0, {m, k / 32}}},
+                                     {"b", {DType::kE4M3, {n, k}}},
+                                     {"b_scale", {DType::kE8M0, {n, k / 32}}}});
+  };
+  const Plan few = plan(16, 14336, 4096);
+  EXPECT_EQ(few.config, "128x16_swap");
+  EXPECT_EQ(few.workspace_bytes, 2 * 16 * 4096);
+  EXPECT_EQ(few.packing.value_or(Packing()).bytes, 14336 * 4096 / 32);
+  EXPECT_EQ(plan(16, 4096, 14336).config, "128x16_swap_split4");
+  EXPECT_EQ(plan(8192, 8192, 8192).config, "expanded");
+}
+
+TEST_F(HopperPlans, MoeKeepsOnlyTheActivationsAndTheResults) {
+  const Plan plan = Untried("moe.sm90", {{"x", {kBF16, {4096, 2048}}},
+                                         {"w_gate_up", {kBF16, {128, 1536, 2048}}},
+                                         {"w_down", {kBF16, {128, 2048, 768}}},
+                                         {"ids", {DType::kI32, {4096, 8}}},
+                                         {"weights", {DType::kF32, {4096, 8}}}});
+  EXPECT_NEAR(plan.workspace_bytes, 4096 * 8 * (2048 + 768) * 2, 1 << 20);
+}
+
+namespace matmul = sm90::matmul;
+
+constexpr uint32_t kTileAddress = 5 << 10;
+
+// Where TMA puts a byte under the 128-byte swizzle: address bits 7 to 9 flip bits 4 to 6.
+uint32_t Swizzled(uint32_t address) { return address ^ (address >> 3 & 0x70); }
+
+// The PTX manual's figures of wgmma's A fragments: register i of a thread.
+int FragmentRow(int thread, int i) { return 16 * (thread / 32) + thread % 32 / 4 + 8 * (i % 2); }
+
+// Calls address(thread) for one load of each warp. No bank may be asked for two words.
+void ExpectNoBankConflicts(const std::function<uint32_t(int)>& address) {
+  for (int warp = 0; warp < 4; ++warp) {
+    std::set<uint32_t> words;
+    std::set<uint32_t> banks;
+    for (int thread = 32 * warp; thread < 32 * warp + 32; ++thread) {
+      words.insert(address(thread) / 4);
+      banks.insert(address(thread) / 4 % 32);
+    }
+    EXPECT_EQ(banks.size(), words.size());
+  }
+}
+
+TEST(HopperLayouts, Tf32FragmentsComeFromTransposedBoxes) {
+  for (int load = 0; load < 16; ++load) {
+    const int step = load / 4;
+    const int j = load % 4;
+    const auto address = [&](int thread) {
+      return matmul::Tf32LoadAddress(kTileAddress, thread, step, j);
+    };
+    for (int thread = 0; thread < 128; ++thread) {
+      const int i = matmul::LoadsCrosswise(thread) ? j ^ 2 : j;
+      const int row = FragmentRow(thread, i);
+      const int k = 8 * step + thread % 4 + 4 * (i / 2);
+      ASSERT_EQ(address(thread),
+                Swizzled(kTileAddress + 4 * ((row / 32 * 32 + k) * 32 + row % 32)));
+    }
+    ExpectNoBankConflicts(address);
+  }
+}
+
+TEST(HopperLayouts, Mxfp8FragmentsMeetTheirOwnScales) {
+  for (int load = 0; load < 32; ++load) {
+    const int step = load / 4;
+    const int i = load % 4;
+    const auto address = [&](int thread) {
+      return matmul::ElementPairAddress(kTileAddress, thread, step, i);
+    };
+    for (int thread = 0; thread < 128; ++thread) {
+      const int row = FragmentRow(thread, i);
+      const int k = 16 * step + 2 * (thread % 4) + 8 * (i / 2);
+      ASSERT_EQ(address(thread), Swizzled(kTileAddress + 128 * row + k));
+      for (const int consumer : {0, 1}) {
+        ASSERT_EQ(matmul::ThreadScalesOffset(128 * consumer + thread) + 4 * (i % 2) + step / 2,
+                  matmul::PackedScaleOffset(64 * consumer + row, k / 32));
+      }
+    }
+    ExpectNoBankConflicts(address);
+  }
+}
+
+TEST(HopperLayouts, AThreadHoldsAGateAndItsUpRow) {
+  constexpr int kInner = 72;
+  std::set<int> gates;
+  for (int thread = 0; FragmentRow(thread, 0) < 2 * kInner; thread += 4) {
+    const int gate = matmul::StoredRow(FragmentRow(thread, 0), kInner);
+    EXPECT_EQ(matmul::StoredRow(FragmentRow(thread, 1), kInner), kInner + gate);
+    gates.insert(gate);
+  }
+  EXPECT_EQ(gates.size(), kInner);
+  EXPECT_EQ(*gates.rbegin(), kInner - 1);
+}
+
+// mul.rn.bf16x2 on one half.
+uint16_t Bf16Times(uint16_t a, uint16_t b) {
+  const double product = LoadElement(&a, kBF16, 0) * LoadElement(&b, kBF16, 0);
+  return std::bit_cast<uint32_t>(static_cast<float>(RoundTo(kBF16, product))) >> 16;
+}
+
+TEST(HopperLayouts, EveryMxfp8ValueIsExactInBf16OrElseNotFinite) {
+  for (int scale = 0; scale < 256; ++scale) {
+    for (int code = 0; code < 256; ++code) {
+      const auto byte = static_cast<uint8_t>(code);
+      const double want =
+          LoadElement(&byte, DType::kE4M3, 0) * (scale == 255 ? NAN : std::ldexp(1.0, scale - 127));
+      uint32_t block[8] = {};
+      block[scale % 8] = static_cast<uint32_t>(code) << 8 * (scale / 8 % 4);
+      const uint32_t factors = matmul::ScaleAsBf16(matmul::PackedScale(scale, block));
+      const uint32_t extended = code < 128 ? code : code | 0xff00;
+      for (const int shift : {0, 16}) {  // The other half has every bit set, and must not leak.
+        const uint32_t tiny = matmul::AsTinyBf16(extended << shift | 0xffffU << (16 - shift));
+        const uint16_t bits =
+            Bf16Times(Bf16Times(tiny >> shift, matmul::kTinyToWhole >> shift), factors >> shift);
+        const double got = LoadElement(&bits, kBF16, 0);
+        const bool usual = (scale >= 3 && scale <= 246) || want == 0;
+        if (std::isfinite(got) || (usual && !std::isnan(want))) {
+          ASSERT_EQ(got, want) << "code " << code << ", scale " << scale;
+        }
+      }
+    }
+  }
+}
+
+TEST(HopperLayouts, UnalignedRowsShiftIntoPlaceWithZerosAfterThem) {
+  using attention::decode::RawChunk;
+  std::vector<uint16_t> tensor(9 * 256);
+  std::iota(tensor.begin(), tensor.end(), 1);
+  for (int dim = 1; dim <= 256; ++dim) {
+    for (int row = -1; row < 9; ++row) {
+      uint32_t chunks[33][4] = {};
+      for (int chunk = 0; chunk < 33; ++chunk) {
+        const RawChunk raw = RawChunk::Of(row, dim, chunk);
+        ASSERT_TRUE(raw.offset >= 0 && raw.offset % 8 == 0 &&
+                    raw.offset + raw.count <= (row + 1) * dim);
+        std::memcpy(chunks[chunk], &tensor[raw.offset], 2 * raw.count);
+      }
+      for (int chunk = 0; chunk < 32; ++chunk) {
+        attention::decode::ShiftDown(chunks[chunk], chunks[chunk + 1],
+                                     attention::decode::RowShift(row, dim));
+      }
+      std::array<uint16_t, 256> want = {};
+      if (row >= 0) std::copy_n(&tensor[row * dim], dim, want.begin());
+      ASSERT_EQ(std::memcmp(chunks, want.data(), sizeof(want)), 0)
+          << "row " << row << " of " << dim;
+    }
+  }
 }
 
 }  // namespace
