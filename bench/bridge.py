@@ -111,8 +111,8 @@ class Call:
     def __call__(self) -> None:
         self._bridge.launch(self._id)
 
-    def result(self) -> torch.Tensor:
-        """Runs once, waits, and returns `out`."""
+    def result(self, output: str = "out") -> torch.Tensor:
+        """Runs once, waits, and returns one output."""
         self()
         self._bridge.command("finish", call=self._id)
-        return self.outputs["out"]
+        return self.outputs[output]

@@ -83,7 +83,7 @@ class Table:
 
     def add(self, case: Case) -> None:
         calls = self._plan(case)
-        errors = [case.check(call.result()) for call in calls]
+        errors = [case.check(call.result(case.output)) for call in calls]
         skipped = case.peers if self._arguments.no_peers else self._arguments.skip_peer
         peers = {name: run for name, run in case.peers.items() if name not in skipped}
         times = time_alternating([*calls, *map(self._runnable, peers.values())], case.samples)

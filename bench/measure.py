@@ -41,6 +41,7 @@ class Case:
     samples: int = 20
     unit: str = "TFLOP/s"  # Or "GB/s".
     work: float | None = None  # FLOPs or bytes, where not the operator's own count.
+    output: str = "out"  # The one that the check takes.
     least_ratio: float = 0  # A lower one fails the run.
 
 
