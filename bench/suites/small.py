@@ -1,0 +1,96 @@
+"""The small operators beside a device copy of as many bytes, and beside PyTorch."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+import torch
+from torch.nn import functional
+
+from bridge import Attrs
+from measure import Case, accuracy_rule
+
+ROWS, WIDTH = 16384, 4096
+LEAST_SHARE_OF_COPY = 0.85
+
+Peer = Callable[..., torch.Tensor]
+
+
+def normal(dtype: torch.dtype, *shape: int) -> torch.Tensor:
+    return torch.randn(shape, dtype=dtype, device="cuda")
+
+
+def beside_pytorch(
+    op: str, inputs: dict[str, torch.Tensor], peer: Peer, attrs: Attrs | None = None
+) -> Case:
+    """`peer` takes the inputs in order."""
+    first = next(iter(inputs.values()))
+    sizes = "×".join(map(str, first.shape))
+    options = "".join(f" {name}={value}" for name, value in (attrs or {}).items())
+    exact = peer(*(x.double() if x.is_floating_point() else x for x in inputs.values()))
+    return Case(
+        name=f"{op}{options} {sizes} {str(first.dtype).removeprefix('torch.')}",
+        op=op,
+        inputs=inputs,
+        attrs=attrs or {},
+        peers={"PyTorch": partial(peer, *inputs.values())},
+        check=accuracy_rule(exact, peer(*inputs.values())),
+        unit="GB/s",
+    )
+
+
+def beside_copy(
+    op: str, inputs: dict[str, torch.Tensor], peer: Peer, attrs: Attrs | None = None
+) -> Case:
+    """The copy moves what the operator must, so the ratio is our share of its bandwidth."""
+    case = beside_pytorch(op, inputs, peer, attrs)
+    moved = sum(x.nbytes for x in (*inputs.values(), peer(*inputs.values())))
+    source, target = (normal(torch.float32, moved // 8) for _ in range(2))
+    case.peers = {"copy": partial(target.copy_, source), **case.peers}
+    case.least_ratio = LEAST_SHARE_OF_COPY
+    return case
+
+
+def layer_norm(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    return functional.layer_norm(x, weight.shape, weight, bias)
+
+
+def layer_norm_inputs(dtype: torch.dtype, rows: int, width: int) -> dict[str, torch.Tensor]:
+    return {
+        "x": normal(dtype, rows, width),
+        "weight": normal(dtype, width),
+        "bias": normal(dtype, width),
+    }
+
+
+def _cases_of(dtype: torch.dtype) -> Iterator[Case]:
+    x, other = (normal(dtype, ROWS, WIDTH) for _ in range(2))
+    row = normal(dtype, WIDTH)
+    yield beside_copy("mul", {"a": x, "b": other}, torch.mul)
+    yield beside_copy("sub", {"a": x, "b": row}, torch.sub)
+    yield beside_copy("exp", {"x": x}, torch.exp)
+    for name in ("relu", "gelu", "silu"):
+        yield beside_copy(name, {"x": x}, getattr(functional, name))
+    yield beside_copy("sum", {"x": x}, torch.sum)
+    for axis in (0, 1):
+        yield beside_copy("sum", {"x": x}, partial(torch.sum, dim=axis), {"axis": axis})
+    yield beside_copy("max", {"x": x}, partial(torch.amax, dim=1), {"axis": 1})
+    for width in (WIDTH // 32, WIDTH, WIDTH * 4):
+        yield beside_copy("softmax", {"x": x.view(-1, width)}, partial(torch.softmax, dim=1))
+    yield beside_copy("layer_norm", layer_norm_inputs(dtype, ROWS, WIDTH), layer_norm)
+    yield beside_copy(
+        "rms_norm",
+        {"x": x, "weight": row},
+        lambda x, weight: functional.rms_norm(x, weight.shape, weight, 1e-6),
+        {"eps": 1e-6},
+    )
+    yield beside_copy(
+        "batch_norm",
+        {"x": x.view(-1, WIDTH // 16, 32, 32)}
+        | {name: row[: WIDTH // 16].abs() for name in ("running_mean", "running_var")},
+        functional.batch_norm,
+    )
+
+
+def cases() -> Iterator[Case]:
+    for dtype in (torch.float32, torch.bfloat16):
+        yield from _cases_of(dtype)
