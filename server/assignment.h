@@ -35,7 +35,7 @@ struct Assignment {
   int restarts = 0;
 
   int supervisor = 0;
-  // The worker writes one line here: once it serves, the two ports.
+  // The worker writes one line here: once it serves, the two ports and its device.
   int report_descriptor = -1;
   // The supervisor's stderr. The worker's own is a pipe, for what libraries print.
   int log_descriptor = -1;

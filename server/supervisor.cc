@@ -108,7 +108,11 @@ class Supervisor {
       return;
     }
     // Where port 0 was asked for, later workers take the ports that the first one found.
-    std::istringstream(*report) >> slot.assignment.ports.rpc >> slot.assignment.ports.metrics;
+    std::string device;
+    std::istringstream(*report) >> slot.assignment.ports.rpc >> slot.assignment.ports.metrics >>
+        device;
+    // And its device: after a fault that takes the card away, "auto" would find the CPU.
+    if (slot.assignment.device == "auto") slot.assignment.device = device;
     slot.serving_since = Clock::now();
     slot.has_served = true;
     const Status written = ready_file_.Update(slot.assignment, slot.child->pid());

@@ -226,7 +226,7 @@ class Worker {
                " with ", engine_->device().id, " (", engine_->device().name, "), ",
                engine_->limits().device_bytes >> 20, " MiB for tensors; metrics ",
                at.metrics_listen.empty() ? "off" : "on http://" + at.metrics_listen + "/metrics"));
-    Report(assignment_, StrCat(ports_.rpc, " ", ports_.metrics));
+    Report(assignment_, StrCat(ports_.rpc, " ", ports_.metrics, " ", engine_->device().id));
   }
 
   // Balancers notice, and send their calls elsewhere, before any is refused.

@@ -15,15 +15,12 @@ using client::OpSchema;
 namespace {
 
 // A probe reports how things stand now, so it neither retries nor waits for ever.
-Result<Client> ConnectIfServing(Flags flags) {
+Flags ForProbing(Flags flags) {
   constexpr double kDefaultSeconds = 5;
   flags.connection.retries = 0;
   if (flags.timeout_seconds == 0) flags.timeout_seconds = kDefaultSeconds;
-  KS_ASSIGN_OR_RETURN(Client client, Connect(flags, Session::kNone));
-  const Status health = client.CheckHealth();
-  if (health.code() == StatusCode::kDeadlineExceeded) return Unavailable(health.message());
-  KS_RETURN_IF_ERROR(health);
-  return client;
+  flags.connection.connect_timeout = client::Seconds(flags.timeout_seconds);
+  return flags;
 }
 
 }  // namespace
@@ -70,13 +67,14 @@ Status OpsCommand(const Flags& flags) {
 }
 
 Status HealthCommand(const Flags& flags) {
-  KS_RETURN_IF_ERROR(ConnectIfServing(flags).status());
+  KS_RETURN_IF_ERROR(Client::Probe(flags.server, ForProbing(flags).connection));
   std::cout << (flags.json ? "{\"serving\": true}\n" : "serving\n");
   return {};
 }
 
 Status StatusCommand(const Flags& flags) {
-  KS_ASSIGN_OR_RETURN(const Client client, ConnectIfServing(flags));
+  KS_RETURN_IF_ERROR(Client::Probe(flags.server, ForProbing(flags).connection));
+  KS_ASSIGN_OR_RETURN(const Client client, Connect(ForProbing(flags), Session::kNone));
   KS_ASSIGN_OR_RETURN(const client::ServerInfo info, client.GetServerInfo());
   std::cout << (flags.json ? StatusJson(flags.server, info) : StatusText(flags.server, info));
   return {};

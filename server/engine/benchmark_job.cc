@@ -84,8 +84,10 @@ Result<std::unique_ptr<Job>> MakeBenchmarkJob(const Context& context, Caller cal
   plan.scratch_bytes += eviction_bytes;
   if (!request.warm_cache) plan.estimated_seconds += EvictionSeconds(context.device);
   plan.estimated_seconds *= static_cast<double>(request.warmups + request.samples);
+  plan.estimated_seconds += plan.fill_seconds;
   KS_RETURN_IF_ERROR(CheckEstimate(context.limits, plan.estimated_seconds));
-  KS_ASSIGN_OR_RETURN(Reservation host, context.memory.ReserveHost(HostBytesOf(run)));
+  KS_ASSIGN_OR_RETURN(Reservation host,
+                      context.memory.ReserveHost(HostBytesOf(run), caller.client));
   return std::make_unique<BenchmarkJob>(context, std::move(caller), std::move(plan),
                                         std::move(host), schedule, std::move(done));
 }

@@ -17,6 +17,7 @@ class Reservation {
   Reservation& operator=(Reservation&& other) noexcept {
     GiveBack();
     used_ = std::move(other.used_);
+    also_ = std::move(other.also_);
     amount_ = std::exchange(other.amount_, 0);
     return *this;
   }
@@ -27,8 +28,13 @@ class Reservation {
   // Moves `amount`, which it must hold, to a new reservation.
   Reservation Split(int64_t amount) {
     amount_ -= amount;
-    return {used_, amount};
+    Reservation part(used_, amount);
+    part.also_ = also_;
+    return part;
   }
+
+  // Takes over a reservation of the same amount from a second budget.
+  void Join(Reservation other) { also_ = std::move(other.used_); }
 
  private:
   friend class Budget;
@@ -38,9 +44,11 @@ class Reservation {
 
   void GiveBack() {
     if (used_) *used_ -= amount_;
+    if (also_) *also_ -= amount_;
   }
 
   Counter used_;
+  Counter also_;
   int64_t amount_ = 0;
 };
 

@@ -181,6 +181,7 @@ Usage Engine::usage() const {
 
 void Engine::Tidy() {
   store_.Expire();
+  memory_.ForgetIdleClients();
   // Freeing waits for the whole device, which would disturb running jobs and their timings.
   const QueueUsage queue = scheduler_->usage();
   if (queue.running_requests + queue.running_transfers == 0) memory_.Trim();

@@ -15,7 +15,6 @@ double WeightedSeconds(const Job& job) {
 
 void Count(const Job& job, int sign, FairQueue::Load& load) {
   load.jobs += sign;
-  load.host_bytes += sign * job.host_bytes();
   load.seconds = load.jobs == 0 ? 0 : load.seconds + (sign * job.estimated_seconds());
 }
 
@@ -37,14 +36,17 @@ void FairQueue::Push(QueuedJob entry) {
   Count(job, 1, total_);
 }
 
-const QueuedJob* FairQueue::Next(const Filter& may_start) const {
+const QueuedJob* FairQueue::Next(const Filter& may_start) {
   const QueuedJob* best = nullptr;
   std::pair<double, uint64_t> best_rank;
-  for (const auto& [name, client] : clients_) {
-    for (const Flow& flow : client.flows) {
+  for (auto& [name, client] : clients_) {
+    for (Flow& flow : client.flows) {
       const auto head =
           std::ranges::find_if(flow.jobs, [&](const auto& job) { return may_start(job.second); });
-      if (head == flow.jobs.end()) continue;
+      if (head == flow.jobs.end()) {
+        flow.clock = std::max(flow.clock, clock_);
+        continue;
+      }
       const std::pair rank(flow.clock + WeightedSeconds(*head->second.job), head->first);
       if (best != nullptr && rank >= best_rank) continue;
       best = &head->second;

@@ -23,14 +23,14 @@ struct QueuedJob {
 // Self-clocked fair queueing. A client has one flow for each priority, which is first in, first
 // out. A flow's clock advances by the estimate of each job that it starts, divided by its weight,
 // and the job that would end first on its flow's clock goes next. A job that leaves without running
-// costs nothing, and an idle flow saves nothing up. Not thread-safe.
+// costs nothing, and a flow that is idle, or waits for its tensors, saves nothing up. Not
+// thread-safe.
 class FairQueue {
  public:
   using Filter = std::function<bool(const QueuedJob&)>;
 
   struct Load {
     int jobs = 0;
-    int64_t host_bytes = 0;
     double seconds = 0;
   };
 
@@ -40,7 +40,7 @@ class FairQueue {
 
   void Push(QueuedJob entry);
   // The job that is due, among those that pass; null when none does.
-  const QueuedJob* Next(const Filter& may_start) const;
+  const QueuedJob* Next(const Filter& may_start);
   // Takes out the one that Next gave, and charges its flow.
   QueuedJob Start(const QueuedJob& entry);
   // Takes out those that pass, each flow's in order.

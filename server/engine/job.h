@@ -48,9 +48,8 @@ class Job {
   const GiveUp& give_up() const { return give_up_; }
   void set_give_up(GiveUp give_up) { give_up_ = std::move(give_up); }
 
-  // Neither of these ever changes, and any thread may ask.
+  // It never changes, and any thread may ask.
   virtual double estimated_seconds() const { return 0; }
-  virtual int64_t host_bytes() const { return 0; }
 
   // Takes its device memory, all or nothing. After RESOURCE_EXHAUSTED it gets a second try, when
   // no other job holds any.

@@ -19,6 +19,9 @@ inline double ToMicros(Clock::duration duration) {
 // The hint on a refusal that waiting can cure. The engine lengthens it with the queue.
 inline constexpr int32_t kLeastRetryMs = 10;
 
+// A quarter of a limit is kept from any one client, so that its burst cannot shut the others out.
+constexpr int64_t ClientShare(int64_t limit) { return limit / 4 * 3; }
+
 struct Limits {
   // 0 is replaced by a share of the device's free memory.
   int64_t device_bytes = 0;

@@ -45,11 +45,31 @@ Result<Reservation> MemoryManager::ReserveDevice(int64_t bytes) {
   return Reserve(device_, bytes, "device memory");
 }
 
-Result<Reservation> MemoryManager::ReserveHost(int64_t bytes) {
+Result<Reservation> MemoryManager::ReserveHost(int64_t bytes, const std::string& client) {
   Result<Reservation> reserved =
       Reserve(host_, bytes, "host memory for waiting requests and replies");
-  if (reserved.ok() || bytes > host_.limit()) return reserved;
-  return reserved.status().WithRetryAfterMs(kLeastRetryMs);
+  if (!reserved.ok()) {
+    return reserved.status().WithRetryAfterMs(bytes > host_.limit() ? 0 : kLeastRetryMs);
+  }
+  if (client.empty()) return reserved;
+  const std::scoped_lock lock(clients_mutex_);
+  Budget& own = host_by_client_.try_emplace(client, host_.limit()).first->second;
+  std::optional<Reservation> share;
+  if (own.used() == 0 || own.used() + bytes <= ClientShare(host_.limit())) {
+    share = own.TryReserve(bytes);
+  }
+  if (!share) {
+    return ResourceExhausted("this needs ", bytes, " bytes of host memory, but this client's ",
+                             own.used(), " for requests and unread replies fill its share")
+        .WithRetryAfterMs(kLeastRetryMs);
+  }
+  reserved->Join(*std::move(share));
+  return reserved;
+}
+
+void MemoryManager::ForgetIdleClients() {
+  const std::scoped_lock lock(clients_mutex_);
+  std::erase_if(host_by_client_, [](const auto& client) { return client.second.used() == 0; });
 }
 
 Result<Buffer> MemoryManager::AllocateDevice(Reservation& reserved, int64_t bytes) {

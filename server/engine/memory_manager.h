@@ -2,7 +2,10 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
+#include <mutex>
+#include <string>
 
 #include "kernels/core/device.h"
 #include "server/engine/budget.h"
@@ -36,7 +39,9 @@ class MemoryManager {
 
   // Evicts packed weights if that helps.
   Result<Reservation> ReserveDevice(int64_t bytes);
-  Result<Reservation> ReserveHost(int64_t bytes);
+  // Also against the client's share, unless it has no name or holds nothing yet.
+  Result<Reservation> ReserveHost(int64_t bytes, const std::string& client);
+  void ForgetIdleClients();
   const Budget& host() const { return host_; }
 
   // Each takes BlockBytes(bytes) out of `reserved`.
@@ -53,6 +58,8 @@ class MemoryManager {
   Budget resident_;
   Budget device_;
   Budget host_;
+  std::mutex clients_mutex_;
+  std::map<std::string, Budget> host_by_client_;
   std::shared_ptr<MemoryPool> device_pool_;
   std::shared_ptr<MemoryPool> pinned_pool_;
   PackedCache packed_;

@@ -113,6 +113,7 @@ struct RequestPlan {
   int64_t scratch_bytes = 0;
   int64_t reply_bytes = 0;
   double estimated_seconds = 0;
+  double fill_seconds = 0;  // Apart, since a benchmark fills once and runs many times.
 
   Status InStep(size_t step, const Status& status) const {
     return engine::InStep(step, steps.size(), status);

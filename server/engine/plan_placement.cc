@@ -17,6 +17,7 @@ constexpr int64_t kDefaultAutoBytes = int64_t{3} << 20;
 // Room in a reply for all but the payloads: for the whole, and for each step and each output.
 constexpr int64_t kReplyFieldBytes = 2048;
 constexpr int64_t kItemFieldBytes = 256;
+constexpr double kFillFlopsPerElement = 500;  // A hash, a logarithm and a cosine, none vectorised.
 constexpr int64_t kRegionNameBytes = 256;
 constexpr int64_t kProfileBytes = 2 * kMaxProfiledLaunches * kMaxLaunchNameBytes;
 
@@ -34,6 +35,8 @@ class Placer {
     for (const RequestPlan::Upload& upload : plan_.uploads) PlaceValue(upload.value);
     for (const RequestPlan::Fill& fill : plan_.fills) {
       PlaceValue(fill.value);
+      plan_.fill_seconds += kFillFlopsPerElement * static_cast<double>(fill.input.spec.elements()) /
+                            context_.device.f32_flops_per_second;
       KS_RETURN_IF_ERROR(CheckFits(0));
     }
     for (const SharedValue& shared : plan_.shared) {

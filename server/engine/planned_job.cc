@@ -30,10 +30,13 @@ PlannedJob::PlannedJob(JobKind kind, const Context& context, Caller caller, Requ
     : Job(kind, std::move(caller), plan.Accesses()),
       context_(context),
       plan_(std::move(plan)),
-      host_bytes_(host.amount()),
       host_(std::move(host)) {}
 
 Status PlannedJob::Acquire() {
+  for (const SharedValue& shared : plan_.shared) {
+    if (!shared.region->withdrawn) continue;
+    return NotFound("region ", Quote(shared.region->info().name), " was unregistered");
+  }
   FindPackedWeights();
   Status status = Allocate();
   if (!status.ok()) {

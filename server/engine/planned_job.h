@@ -18,7 +18,6 @@ class PlannedJob : public Job {
              Reservation host);
 
   double estimated_seconds() const override { return plan_.estimated_seconds; }
-  int64_t host_bytes() const override { return host_bytes_; }
   Status Acquire() override;
   std::string Describe() const override { return plan_.Describe(); }
 
@@ -51,7 +50,6 @@ class PlannedJob : public Job {
 
   const Context& context_;
   RequestPlan plan_;
-  const int64_t host_bytes_;
   Reservation host_;
   Buffer scratch_;
   std::vector<Packed> packed_;

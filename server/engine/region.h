@@ -1,6 +1,7 @@
 // Memory that a client shares with the server. docs/sharing.md has the rules.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <memory>
@@ -60,6 +61,9 @@ class Region {
   // The copies are done once the lane has drained.
   Status CopyIn(Lane& lane, std::byte* device, int64_t offset, int64_t bytes) const;
   Status CopyOut(Lane& lane, int64_t offset, const std::byte* device, int64_t bytes) const;
+
+  // It has been unregistered. A job that found it before, but has its turn after, must not use it.
+  std::atomic<bool> withdrawn = false;
 
  private:
   friend class RegionMapper;

@@ -49,22 +49,34 @@ class RegisterJob final : public Job {
 // go of the memory, and the client may free it.
 class UnregisterJob final : public Job {
  public:
-  UnregisterJob(RegionMapper& mapper, Caller caller, std::vector<Access> regions, Status lookup,
+  using Regions = std::vector<std::shared_ptr<Region>>;
+
+  UnregisterJob(const Context& context, Caller caller, Regions regions, Status lookup,
                 Callback<int64_t> done)
-      : Job(JobKind::kCopy, std::move(caller), std::move(regions)),
-        mapper_(mapper),
+      : Job(JobKind::kCopy, std::move(caller), Changes(regions)),
+        context_(context),
+        regions_(std::move(regions)),
         lookup_(std::move(lookup)),
         done_(std::move(done)) {}
 
   Status Execute(Lane& /*lane*/) override {
-    mapper_.CloseRetired();
+    for (const auto& region : regions_) context_.store.RemoveRegion(*caller().session, *region);
+    regions_.clear();
+    context_.regions.CloseRetired();
     return lookup_;
   }
 
   Reply TakeReply() override { return ReplyWith(std::move(done_), std::ssize(accesses())); }
 
  private:
-  RegionMapper& mapper_;
+  static std::vector<Access> Changes(const Regions& regions) {
+    std::vector<Access> accesses;
+    for (const auto& region : regions) accesses.push_back({region->id(), true});
+    return accesses;
+  }
+
+  const Context& context_;
+  Regions regions_;
   const Status lookup_;
   Callback<int64_t> done_;
 };
@@ -74,10 +86,10 @@ class UnregisterJob final : public Job {
 Result<std::unique_ptr<Job>> MakeRegisterJob(const Context& context, Caller caller,
                                              RegionRequest request, Callback<RegionInfo> done) {
   KS_RETURN_IF_ERROR(caller.CheckMayShare());
-  if (std::holds_alternative<PosixKey>(request.memory) && caller.sharing != Sharing::kAny) {
+  if (!std::holds_alternative<FileDescriptor>(request.memory) && caller.sharing != Sharing::kAny) {
     return PermissionDenied(
-        "a POSIX key is refused on a socket that other users can reach, since it could name the "
-        "server's own memory; hand over a memfd instead");
+        "a key or an IPC handle is refused on a socket that other users can reach, since it could "
+        "name another user's memory; hand over a memfd instead");
   }
   if (request.name.empty() || request.name.size() > kMaxNameBytes) {
     return InvalidArgument("a region's name has ", request.name.size(), " bytes; expected 1 to ",
@@ -91,14 +103,14 @@ Result<std::unique_ptr<Job>> MakeUnregisterJob(const Context& context, Caller ca
                                                std::span<const std::string> names,
                                                Callback<int64_t> done) {
   if (!names.empty()) KS_RETURN_IF_ERROR(caller.CheckMayShare());
-  std::vector<Access> regions;
+  UnregisterJob::Regions regions;
   Status lookup;
   for (const std::string& name : names) {
-    const Result<uint64_t> id = context.store.RemoveRegion(*caller.session, name);
-    if (id.ok()) regions.push_back({*id, true});
-    if (lookup.ok()) lookup = id.status();
+    const Result<std::shared_ptr<Region>> region = context.store.FindRegion(*caller.session, name);
+    if (region.ok()) regions.push_back(*region);
+    if (lookup.ok()) lookup = region.status();
   }
-  return std::make_unique<UnregisterJob>(context.regions, std::move(caller), std::move(regions),
+  return std::make_unique<UnregisterJob>(context, std::move(caller), std::move(regions),
                                          std::move(lookup), std::move(done));
 }
 

@@ -30,7 +30,7 @@ enum class Priority : uint8_t { kLow, kNormal, kHigh };
 // Which shared memory a caller may register and use.
 enum class Sharing : uint8_t {
   kNone,
-  kProven,  // What it proves to have: a descriptor or an IPC handle, but not a key.
+  kProven,  // Only a descriptor: a key or an IPC handle can be guessed.
   kAny,
 };
 

@@ -222,8 +222,9 @@ Result<std::unique_ptr<Job>> MakeRunJob(const Context& context, Caller caller, R
                                         Callback<RunResult> done) {
   KS_ASSIGN_OR_RETURN(RequestPlan plan, BindRequest(context, caller, request));
   KS_RETURN_IF_ERROR(PlaceRequest(context, *caller.session, request.max_inline_bytes, plan));
-  KS_ASSIGN_OR_RETURN(Reservation host, context.memory.ReserveHost(HostBytesOf(request) +
-                                                                   BlockBytes(plan.reply_bytes)));
+  KS_ASSIGN_OR_RETURN(Reservation host,
+                      context.memory.ReserveHost(
+                          HostBytesOf(request) + BlockBytes(plan.reply_bytes), caller.client));
   // Other work would spoil a contest's timings.
   const bool alone = std::ranges::any_of(
       plan.steps, [](const StepPlan& step) { return step.contest.has_value(); });

@@ -188,20 +188,14 @@ void Scheduler::EndTurn(uint64_t id, const std::vector<Access>& accesses) {
   WakeLanes();
 }
 
-// A quarter of the room is kept from any one client, so that its burst cannot shut the others out.
 Status Scheduler::CheckRoom(const Group& group, const Job& job) const {
   if (group.queue.load().jobs >= limits_.queued_jobs) {
     return ResourceExhausted("the server's queue is at its limit of ", limits_.queued_jobs,
                              " requests");
   }
-  if (job.caller().client.empty()) return {};
-  const FairQueue::Load own = group.queue.LoadOf(job.caller().client);
-  if (own.jobs == 0 || (own.jobs < limits_.queued_jobs / 4 * 3 &&
-                        own.host_bytes + job.host_bytes() <= limits_.host_bytes / 4 * 3)) {
-    return {};
-  }
-  return ResourceExhausted("this client's ", own.jobs, " waiting requests, of ", own.host_bytes,
-                           " bytes, fill its share of the server's queue");
+  const int own = group.queue.LoadOf(job.caller().client).jobs;
+  if (job.caller().client.empty() || own == 0 || own < ClientShare(limits_.queued_jobs)) return {};
+  return ResourceExhausted("this client's ", own, " waiting requests fill its share of the queue");
 }
 
 std::optional<Scheduler::Started> Scheduler::Take(Group& group) {

@@ -108,8 +108,7 @@ class TensorStore {
   Status AddRegion(Session& session, const std::shared_ptr<Region>& region);
   Result<std::shared_ptr<Region>> FindRegion(Session& session, std::string_view name);
   std::vector<RegionInfo> ListRegions(Session& session);
-  // Returns its id.
-  Result<uint64_t> RemoveRegion(Session& session, std::string_view name);
+  void RemoveRegion(Session& session, Region& region);
 
   // A tensor that counts against the quotas, but has no memory and cannot be found yet.
   Result<std::shared_ptr<Tensor>> NewTensor(Session& session, const TensorSpec& spec);

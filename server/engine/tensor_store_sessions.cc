@@ -61,8 +61,9 @@ Status TensorStore::AddRegion(Session& session, const std::shared_ptr<Region>& r
     return ResourceExhausted("the session is at its limit of ", limits_.session_regions,
                              " regions");
   }
-  if (!region->info().key.empty() && IsSharedByAnother(session.identity, region->object())) {
-    return PermissionDenied("key ", Quote(region->info().key), " is in use by another identity");
+  const bool by_name = region->info().on_device || !region->info().key.empty();
+  if (by_name && IsSharedByAnother(session.identity, region->object())) {
+    return PermissionDenied("that memory is in use by another identity");
   }
   if (session.regions.emplace(region->info().name, region).second) return {};
   return AlreadyExists("the session already has a region of this name");
@@ -83,11 +84,10 @@ std::vector<RegionInfo> TensorStore::ListRegions(Session& session) {
   return infos;
 }
 
-Result<uint64_t> TensorStore::RemoveRegion(Session& session, std::string_view name) {
-  KS_ASSIGN_OR_RETURN(const std::shared_ptr<Region> region, FindRegion(session, name));
+void TensorStore::RemoveRegion(Session& session, Region& region) {
   const std::scoped_lock lock(mutex_);
-  session.regions.erase(region->info().name);
-  return region->id();
+  // The name may have gone to another region since a first removal.
+  if (!region.withdrawn.exchange(true)) session.regions.erase(region.info().name);
 }
 
 void TensorStore::Expire() {

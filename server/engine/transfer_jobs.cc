@@ -15,6 +15,11 @@ class CreateJob final : public Job {
         zeros_(zeros),
         done_(std::move(done)) {}
 
+  double estimated_seconds() const override {
+    return EstimateSeconds({.bytes = static_cast<double>(tensor_->spec().bytes())}, context_.device,
+                           1);
+  }
+
   Status Acquire() override {
     const int64_t bytes = tensor_->spec().bytes();
     KS_ASSIGN_OR_RETURN(Reservation reserved, context_.memory.ReserveDevice(BlockBytes(bytes)));
@@ -149,7 +154,7 @@ Result<std::unique_ptr<Job>> MakeWriteJob(const Context& context, Caller caller,
                                           std::string_view handle, uint64_t offset, HostBytes bytes,
                                           Callback<int64_t> done) {
   const int64_t size = bytes.size();
-  KS_ASSIGN_OR_RETURN(Reservation host, context.memory.ReserveHost(size));
+  KS_ASSIGN_OR_RETURN(Reservation host, context.memory.ReserveHost(size, caller.client));
   KS_ASSIGN_OR_RETURN(std::shared_ptr<Tensor> tensor,
                       context.store.BeginWrite(*caller.session, handle, offset, size));
   const auto begin = static_cast<int64_t>(offset);
@@ -180,8 +185,8 @@ Result<std::unique_ptr<Job>> MakeReadJob(const Context& context, Caller caller, 
       range.end > snapshot.range.end) {
     return Internal("a chunk lies outside its snapshot");
   }
-  KS_ASSIGN_OR_RETURN(Reservation host,
-                      context.memory.ReserveHost(BlockBytes(range.end - range.begin)));
+  KS_ASSIGN_OR_RETURN(Reservation host, context.memory.ReserveHost(
+                                            BlockBytes(range.end - range.begin), caller.client));
   return std::make_unique<ReadJob>(context.memory, std::move(caller), std::move(snapshot), range,
                                    std::move(host), std::move(done));
 }

@@ -36,6 +36,7 @@ struct Service {
   std::atomic<bool> leaving = false;   // Not ready, so that balancers look elsewhere.
   std::atomic<bool> draining = false;  // Accepted calls finish, and no more work is taken.
   std::atomic<uint64_t> unnamed_requests = 0;
+  engine::Budget health_watches{4096};  // They need no token, and last for any time.
 
   Status health() const { return leaving || draining ? ShuttingDown() : engine.health(); }
 };

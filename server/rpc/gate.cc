@@ -7,7 +7,7 @@
 namespace kernelserve::rpc {
 namespace {
 
-// No token's name or certificate's URI or DNS name has a space.
+// No token's name has a space, and no certificate may claim this one.
 constexpr const char* kSocketIdentity = "local socket";
 
 Result<std::string> NameInCertificate(const grpc::ServerContext& context) {
@@ -16,7 +16,7 @@ Result<std::string> NameInCertificate(const grpc::ServerContext& context) {
        {GRPC_PEER_URI_PROPERTY_NAME, GRPC_PEER_DNS_PROPERTY_NAME, GRPC_X509_CN_PROPERTY_NAME}) {
     if (facts == nullptr) break;
     for (const grpc::string_ref& name : facts->FindPropertyValues(property)) {
-      if (!name.empty()) return std::string(name.data(), name.size());
+      if (!name.empty() && name != kSocketIdentity) return std::string(name.data(), name.size());
     }
   }
   return Unauthenticated("the client's certificate has no URI, DNS or common name");

@@ -44,6 +44,9 @@ class WatchHandler final : public Handler {
   using Handler::Handler;
 
   Status OnMessage(const grpc::ByteBuffer& message) override {
+    engine::Budget& watches = call().service().health_watches;
+    slot_ = watches.TryReserve(1);
+    if (!slot_) return ResourceExhausted(watches.limit(), " callers already watch the health");
     KS_RETURN_IF_ERROR(wire::Decode(message, request_.emplace(), kMaxRequestBytes).status());
     return OnTick();
   }
@@ -62,6 +65,7 @@ class WatchHandler final : public Handler {
  private:
   static constexpr size_t kMaxRequestBytes = 4096;  // It is kept for as long as the call lasts.
 
+  std::optional<engine::Reservation> slot_;
   std::optional<HealthCheckRequest> request_;
   HealthCheckResponse::ServingStatus sent_ = HealthCheckResponse::UNKNOWN;
 };

@@ -41,7 +41,7 @@ def test_tokens(serve, tmp_path):
     server = serve("--tokens", tmp_path / "tokens", "--log-calls", "all")
     at = ["--server", server.worker()["listen"]]
     assert "UNAUTHENTICATED" in command(*ADD, *at).stderr
-    assert command("health", *at, KERNELSERVE_TOKEN=TOKEN).returncode == 0
+    assert command("health", *at).returncode == 0
     assert "alice" in command("status", *at, KERNELSERVE_TOKEN=TOKEN).stdout
     flags = ["--token-file", tmp_path / "token", "--request-id", "mine", "--priority", "high"]
     assert "11 22" in command(*ADD, *at, *flags, KERNELSERVE_TOKEN="x" * 16).stdout

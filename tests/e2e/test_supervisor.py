@@ -45,6 +45,12 @@ def test_a_fault_fails_its_call_and_a_fresh_worker_takes_the_same_ports(fake):
     assert is_gone(second["pid"]) and not server.ready_file.exists()
 
 
+def test_auto_is_settled_by_the_first_worker(fake):
+    server = fake("--device", "auto")
+    os.kill(server.worker()["pid"], signal.SIGKILL)
+    assert server.worker(restarts=1)["device"] == "cpu"
+
+
 def test_the_watchdog_ends_a_hang_and_the_calls_behind_it(fake):
     server = fake("--streams", "1", "--watchdog-seconds", "2")
     caller = Caller(server.worker())

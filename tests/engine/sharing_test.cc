@@ -156,12 +156,13 @@ TEST_P(SystemMemory, OutlivesItsUnregisteringWhileInUse) {
   ASSERT_TRUE(Ok(Register(rig_, object.Request(0, 4096))));
   auto running = rig_.StartHeld(Into(Unary("copy", At(0, 2)), {"r", 64}));
   auto unregistered = Unregister(rig_, {"r", "unknown"});
-  EXPECT_TRUE(Failed(rig_.Run({Unary("copy", At(0, 2))}).status(), kNotFound));
+  auto late = rig_.Start({Into(Iota(2), {"r", 0})});
   EXPECT_FALSE(unregistered.ready());
   rig_.ops.Open();
   EXPECT_TRUE(Failed(unregistered.status(), kNotFound, "'unknown'"));
-  EXPECT_EQ(rig_.device->attachments, 0);
   EXPECT_TRUE(Ok(running.status()));
+  EXPECT_TRUE(Failed(late.status(), kNotFound, "unregistered"));
+  EXPECT_EQ(object.Read(0, 2), Ints({7, 8}));
   EXPECT_EQ(object.Read(64, 2), Ints({7, 8}));
 }
 
@@ -291,6 +292,17 @@ TEST_F(DeviceMemory, EndsWithItsAllocation) {
                      "allocation, which has 4096 bytes"));
   EXPECT_TRUE(Failed(Register(rig_, {"s", engine::IpcHandle{"junk"}, 0, 1}), kInvalidArgument));
   EXPECT_EQ(rig_.device->attachments, 1);
+  ASSERT_TRUE(Ok(Unregister(rig_, {"r", "r"}).status()));
+  EXPECT_EQ(rig_.device->attachments, 0);
+}
+
+TEST_F(DeviceMemory, IsNotForWhoeverGuessesItsHandle) {
+  engine::Caller stranger = rig_.caller();
+  stranger.sharing = engine::Sharing::kProven;
+  EXPECT_TRUE(Failed(Register(rig_, {"s", engine::IpcHandle{handle_}, 0, 1}, stranger).status(),
+                     kPermissionDenied));
+  rig_.identity = "mallory";
+  EXPECT_TRUE(Failed(Register(rig_, {"s", engine::IpcHandle{handle_}, 0, 1}), kPermissionDenied));
 }
 
 }  // namespace

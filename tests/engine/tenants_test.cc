@@ -4,6 +4,7 @@
 #include <mutex>
 #include <thread>
 
+#include "server/engine/fair_queue.h"
 #include "tests/engine/support/rig.h"
 
 namespace kernelserve::testing {
@@ -111,6 +112,22 @@ TEST_F(Fairness, CancelledJobsCostNothing) {
   EXPECT_EQ(Order(), "abab");
 }
 
+TEST(FairQueue, AFlowSavesNothingUpWhileItIsBlocked) {
+  struct Idle final : engine::Job {
+    explicit Idle(char client) : Job(engine::JobKind::kCompute, {.client = {client}}) {}
+    Status Execute(engine::Lane& /*lane*/) override { return {}; }
+    Reply TakeReply() override { return nullptr; }
+  };
+  engine::FairQueue queue;
+  for (uint64_t id = 0; id < 20; ++id) queue.Push({id, std::make_unique<Idle>(id < 5 ? 'a' : 'b')});
+  std::string order;
+  while (order.size() < 14) {
+    const auto may_start = [&](const auto& entry) { return order.size() >= 10 || entry.id >= 5; };
+    order += queue.Start(*queue.Next(may_start)).job->caller().client;
+  }
+  EXPECT_GT(std::ranges::count(order.substr(10), 'b'), 0) << order;
+}
+
 Pending<engine::RunResult> StartAs(Rig& rig, const std::string& client, int64_t ints = 1) {
   engine::Caller who = rig.caller();
   who.client = client;
@@ -141,6 +158,22 @@ TEST(Overload, OnlyARequestThatCouldFitGetsAHint) {
   const Status never = StartAs(rig, "c", 300'000).status();
   EXPECT_TRUE(Failed(never, kResourceExhausted, "host memory"));
   EXPECT_EQ(never.retry_after_ms(), 0);
+}
+
+TEST(Overload, RepliesThatAreNotReadCountAgainstTheirClient) {
+  Rig rig({.limits = {.host_bytes = kMiB}});
+  const auto run_as = [&](const char* client) {
+    engine::Caller who = rig.caller();
+    who.client = client;
+    return rig.Start({{Iota(110'000)}}, who).Get();
+  };
+  {
+    const auto unread = run_as("a");
+    ASSERT_TRUE(Ok(unread.status()));
+    EXPECT_TRUE(Failed(run_as("a").status(), kResourceExhausted, "its share"));
+    EXPECT_TRUE(Ok(run_as("b").status()));
+  }
+  EXPECT_TRUE(Ok(run_as("a").status()));
 }
 
 TEST(Watchdog, AnswersEveryCallerWhenAJobHangs) {
