@@ -1,5 +1,4 @@
 #include "kernels/core/registry.h"
-#include "kernels/ops/copy/plan.h"
 
 namespace kernelserve::copy {
 namespace {
@@ -23,19 +22,19 @@ const bool kRegistered = RegisterOp({
     .outputs = {{"out", "The dtype and shape of x."}},
     .infer = Infer,
 });
-const bool kKernelsRegistered = RegisterCopyKernels("copy");
 
-}  // namespace
-
-bool RegisterCopyKernels(const std::string& op) noexcept {
-  for (const Backend backend : {Backend::kCpu, Backend::kCuda, Backend::kHip}) {
-    RegisterKernel({.op = op,
-                    .name = op + (backend == Backend::kCpu ? ".cpu" : ".portable"),
-                    .doc = "The device's own copy.",
-                    .backend = backend,
-                    .plan = PlanCopy});
-  }
-  return true;
+// It needs no device code, so every back end's kernel is here.
+bool RegisterFor(Backend backend, const char* name) noexcept {
+  return RegisterKernel({.op = "copy",
+                         .name = name,
+                         .doc = "The device's own copy.",
+                         .backend = backend,
+                         .plan = PlanCopy});
 }
 
+const bool kOnCpu = RegisterFor(Backend::kCpu, "copy.cpu");
+const bool kOnCuda = RegisterFor(Backend::kCuda, "copy.portable");
+const bool kOnHip = RegisterFor(Backend::kHip, "copy.portable");
+
+}  // namespace
 }  // namespace kernelserve::copy
