@@ -31,7 +31,8 @@ def request(mib: int) -> bytes:
         {"op": "gemm", "inputs": {"a": a, "b": a}, "attrs": {"trans_b": {"bool_value": True}}},
         {"op": "sum", "inputs": {"x": {"from_step": {}}}},
     ]
-    return _wire.encode(_wire.message("RunRequest", steps=steps), [np.zeros(mib * MIB, np.uint8)])
+    head = _wire.message("RunRequest", steps=steps)
+    return bytes(_wire.encode(head, [np.zeros(mib * MIB, np.uint8)]))
 
 
 def connect(address: str) -> grpc.Channel:
