@@ -3,6 +3,12 @@
 set(empty_source ${CMAKE_BINARY_DIR}/empty.cc)
 file(CONFIGURE OUTPUT ${empty_source} CONTENT "")
 
+if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
+  set(for_ccache "SHELL:-Xclang -fno-pch-timestamp")
+else()
+  set(for_ccache -fpch-preprocess)
+endif()
+
 # share_headers(NAME HEADERS ... TARGETS ... [OPTIONS ...] [LIBRARIES ...])
 # GCC uses a precompiled header only under the options that it was made with.
 function(share_headers name)
@@ -11,8 +17,7 @@ function(share_headers name)
   target_precompile_headers(${name} PRIVATE ${arg_HEADERS})
   target_link_libraries(${name} PRIVATE ${arg_LIBRARIES})
   foreach(target IN LISTS name arg_TARGETS)
-    # ccache needs -fpch-preprocess.
-    target_compile_options(${target} PRIVATE -fPIC -pthread -fpch-preprocess ${arg_OPTIONS})
+    target_compile_options(${target} PRIVATE -fPIC -pthread ${for_ccache} ${arg_OPTIONS})
   endforeach()
   foreach(target IN LISTS arg_TARGETS)
     target_precompile_headers(${target} REUSE_FROM ${name})

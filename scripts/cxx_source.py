@@ -36,6 +36,8 @@ class Source:
     declared: set[Name] = field(default_factory=set)
     # Those of them that no other file may see: all but functions with external linkage.
     private: set[Name] = field(default_factory=set)
+    # Those that using-declarations bring, and what each stands for.
+    imported: dict[Name, str] = field(default_factory=dict)
     mentioned: set[str] = field(default_factory=set)
     has_using_directive: bool = False
     # A using-declaration or a namespace alias whose name does not come again.
@@ -109,6 +111,7 @@ def _declare(source: Source, scopes: list[str], words: list[str]) -> None:
         source.has_using_directive = True
     elif words[0] == "using" and "=" not in words:
         source.declared.add((namespace, words[-2]))
+        source.imported[namespace, words[-2]] = "".join(words[1:-1]).removeprefix("::")
     else:
         for name, is_function in _names(words):
             source.declared.add((namespace, name))

@@ -29,7 +29,8 @@ def _from_headers(path: Path) -> frozenset[Name]:
 
 def can_follow(earlier: Path, later: Path) -> bool:
     first, second = read(earlier), read(later)
-    own = _from_headers(later) | (second.declared - second.private)
+    differs = {name for name, _ in second.imported.items() - first.imported.items()}
+    own = _from_headers(later) | (second.declared - second.private - differs)
     brought = first.private | ((first.declared | _from_headers(earlier)) - own)
     for namespace, name in brought:
         if name in second.mentioned and (

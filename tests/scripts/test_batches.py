@@ -39,6 +39,11 @@ def test_a_private_name_clashes_only_within_its_namespace(tmp_path, declaration)
     assert unity.make_batches([a, b, c]) == [[a, c], [b]]
 
 
+def test_using_declarations_clash_unless_they_are_the_same(tmp_path):
+    a, b, c = write(tmp_path, a_cc="using x::File;", b_cc="using y::File;", c_cc="using x::File;")
+    assert unity.make_batches([a, b, c]) == [[a, c], [b]]
+
+
 def test_a_missing_include_is_not_made_up_for(tmp_path):
     _, a, b, c = write(
         tmp_path,
