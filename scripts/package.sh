@@ -68,7 +68,9 @@ if [[ -n $suffix ]]; then
   cmake --install "$build" --prefix "$tree" --strip --component e2e-test >/dev/null
 fi
 ours=("$tree"/bin/* "$tree/$libdir"/*.so)
-listed=$(needed_libraries "${ours[@]}")
+# HIP's runtime must match the host's driver, so it and what it loads stay out.
+mapfile -t bundling < <(printf '%s\n' "${ours[@]}" | grep -v '/libkernelserve_hip\.so$')
+listed=$(needed_libraries "${bundling[@]}")
 mapfile -t libraries <<<"$listed"
 listed=$(owners "${libraries[@]}")
 mapfile -t packages <<<"$listed"
@@ -78,7 +80,9 @@ cp -L "${libraries[@]}" "$bundled/"
 copy_notices "${packages[@]}" "${HEADER_PACKAGES[@]}"
 for file in "$bundled"/*; do patchelf --set-rpath '$ORIGIN' "$file"; done
 for file in "${ours[@]}"; do
-  patchelf --set-rpath "\$ORIGIN/../$libdir:\$ORIGIN/../$libdir/kernelserve" "$file"
+  path=\$ORIGIN/../$libdir:\$ORIGIN/../$libdir/kernelserve
+  [[ $file != */libkernelserve_hip.so ]] || path+=:/opt/rocm/lib
+  patchelf --set-rpath "$path" "$file"
 done
 
 tar -C "$stage" --owner=0 --group=0 --sort=name -czf "$output/$name.tar.gz" "$name"

@@ -16,7 +16,7 @@ declare -A GROUP=(
           shellcheck=shellcheck python3-venv libclang-rt-22-dev"
   [sanitize]="clang-22 libclang-rt-22-dev"
   [deploy]="prometheus=prometheus"
-  [hip]="clang-22 lld-22 clang-tools-22 libamdhip64-dev"
+  [hip]="clang-22 lld-22 clang-tools-22 llvm-22 libamdhip64-dev"
   [torch]="python3-venv"
   [current-grpc]="pkg-config=pkg-config"
 )
