@@ -115,7 +115,11 @@ Result<Plan> PlanCublasLt(const Problem& problem, const DeviceInfo& device,
   const auto padded = [](int64_t size) { return static_cast<double>(RoundUp(size, 32)); };
   const Cost cost = {2 * padded(params.m) * padded(params.n) * padded(params.k) * params.batch,
                      problem.cost.bytes};
-  plan.estimated_seconds = EstimateSeconds(cost, device, params.dtype == DType::kF32 ? 0.6 : 2);
+  // Few tiles leave processors idle, even where the library splits K a few ways.
+  const double tiles = padded(params.m) * padded(params.n) * params.batch / (32 * 32);
+  const double busy = std::min(4 * tiles / device.processors, 1.0);
+  plan.estimated_seconds =
+      EstimateSeconds(cost, device, busy * (params.dtype == DType::kF32 ? 0.6 : 2));
   return plan;
 }
 

@@ -188,13 +188,17 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
   const int64_t chunk = int64_t{8} * gpu::LargeTile::kColumns * device.processors;
   KS_ASSIGN_OR_RETURN(const Pipeline pipeline,
                       Pipeline::Make(problem, options.workspace_limit, chunk));
+  const Params p = ParamsOf(problem);
   Cost cost = pipeline.cost();
-  cost.flops = std::max(cost.flops, PaddedFlops(ParamsOf(problem)));
+  cost.flops = std::max(cost.flops, PaddedFlops(p));
+  // With few pairs, a step takes as long as one block needs to get through a whole width.
+  const double step_seconds =
+      kStepSeconds + 4 * gpu::TileSeconds<gpu::SmallTile>(1, std::max(p.d, p.h), 1, device);
   return Plan{
       .config = options.config,
       .workspace_bytes = pipeline.workspace_bytes(),
       .estimated_seconds =
-          EstimateSeconds(cost, device, 0.2) + kStepSeconds * pipeline.step_count(),
+          EstimateSeconds(cost, device, 0.2) + step_seconds * pipeline.step_count(),
       .launch =
           [pipeline, device, config = options.config](const LaunchArgs& args) {
             GpuSteps steps(args.stream, device, config);
