@@ -52,16 +52,31 @@ set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG")
 # An operator's Hopper sources are its sm90*.cu and everything in its sm90/ folder.
 file(GLOB sm90_sources CONFIGURE_DEPENDS backends/sm90/*.cu ops/*/sm90*.cu ops/*/sm90/*.cu)
 file(GLOB cuda_sources CONFIGURE_DEPENDS backends/cuda/*.cu ops/*/cublaslt*.cu)
+set(any_card_sources ${portable_sources})
+set(sm80_sources ${portable_sources})
+list(FILTER any_card_sources EXCLUDE REGEX "/mma\\.cu$")
+list(FILTER sm80_sources INCLUDE REGEX "/mma\\.cu$")
 
 add_library(kernelserve_cuda_settings INTERFACE)
 target_link_libraries(kernelserve_cuda_settings INTERFACE kernelserve_kernels ${CMAKE_DL_LIBS})
 target_compile_options(kernelserve_cuda_settings INTERFACE
   --expt-relaxed-constexpr -Xptxas=-warn-spills -Xfatbin=-compress-all -Xcompiler=-Wall)
 
-add_library(kernelserve_cuda MODULE ${portable_sources} ${cuda_sources})
+add_library(kernelserve_cuda MODULE ${any_card_sources} ${cuda_sources})
 target_link_libraries(kernelserve_cuda PRIVATE kernelserve_cuda_settings)
 # For backends/cuda/preload.cu.
 target_link_options(kernelserve_cuda PRIVATE LINKER:--wrap=__cudaRegisterFunction)
+
+# Machine code for sm_80 to sm_90, and PTX for later cards, all from one pass of the front end.
+add_library(kernelserve_sm80 OBJECT ${sm80_sources})
+set_target_properties(kernelserve_sm80 PROPERTIES CUDA_ARCHITECTURES OFF)
+target_compile_options(kernelserve_sm80 PRIVATE
+  -gencode=arch=compute_80,code=[sm_80,sm_90,compute_80] -Xptxas=-warn-lmem-usage)
+if(CMAKE_CXX_FLAGS MATCHES "-Werror")
+  target_compile_options(kernelserve_sm80 PRIVATE -Xptxas=--warning-as-error)
+endif()
+target_link_libraries(kernelserve_sm80 PRIVATE kernelserve_cuda_settings)
+target_link_libraries(kernelserve_cuda PRIVATE kernelserve_sm80)
 
 if(sm90_sources)
   add_library(kernelserve_sm90 OBJECT ${sm90_sources})

@@ -13,11 +13,12 @@ if(KERNELSERVE_EMULATOR_OPS)
   list(FILTER emulated_sources INCLUDE REGEX "/kernels/(backends|harness|ops/(${folders}))/")
 endif()
 
-# Each is compiled through a C++ file that includes it, since a source has only one language.
+# Each is compiled through a C++ file that includes it, since a source has only one language. The
+# suffix keeps these out of Unity.cmake's batches, which could not see their private names.
 set(wrappers "")
 foreach(source IN LISTS emulated_sources)
   cmake_path(RELATIVE_PATH source BASE_DIRECTORY ${KERNELSERVE_ROOT})
-  set(wrapper ${CMAKE_BINARY_DIR}/emulated/${source}.cc)
+  set(wrapper ${CMAKE_BINARY_DIR}/emulated/${source}.cpp)
   file(CONFIGURE OUTPUT ${wrapper} CONTENT "#include \"${source}\"\n")
   list(APPEND wrappers ${wrapper})
 endforeach()

@@ -37,4 +37,5 @@ file(GLOB portable_sources CONFIGURE_DEPENDS backends/gpu/*.cu harness/*.cu ops/
 list(FILTER portable_sources EXCLUDE REGEX "/(sm90|cublaslt)[^/]*\\.cu$")
 
 include(../cmake/Cuda.cmake)
+include(../cmake/Hip.cmake)
 include(../cmake/Emulator.cmake)

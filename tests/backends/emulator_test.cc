@@ -106,6 +106,8 @@ TEST_P(GpuRuntime, SharesOneMappingAmongTheUsersOfAHandle) {
   const Memory theirs = *device->Allocate(1000);
   const void* address = theirs.get();
   std::memcpy(handle.data(), static_cast<const void*>(&address), sizeof(address));
+  EXPECT_THAT((*OpenDevice(emulator::kModels[1].id))->OpenIpcHandle(handle).status().message(),
+              HasSubstr("another GPU"));
   // The second round could not open a handle that the first had left open.
   for (int round = 0; round < 2; ++round) {
     Result<ForeignMemory> first = device->OpenIpcHandle(handle);
@@ -142,28 +144,35 @@ class Emulated : public ::testing::TestWithParam<std::string> {};
 INSTANTIATE_TEST_SUITE_P(All, Emulated, ::testing::ValuesIn(OperatorNames()),
                          [](const auto& info) { return info.param; });
 
-// Every other case of those that are quick to emulate. `kernelserve selftest` runs them all.
-OpSuite QuickHalf(const std::string& op, int half) {
+// An even spread of the cases that are quick to emulate; `half` picks one of two that share none.
+// `kernelserve selftest` runs them all.
+OpSuite QuickSample(const std::string& op, size_t half) {
+  constexpr size_t kMostCases = 32;
   OpSuite suite = **FindSuite(op);
   std::vector<Case> quick;
-  int count = 0;
   for (Case& test : suite.cases()) {
     const Result<Problem> problem = MakeProblem(**Registry::Global().FindOp(op), test);
     if (test.tier != Tier::kSmall || !problem.ok()) continue;
-    if (problem->cost.flops > 2e7 || problem->cost.bytes > 5e5) continue;
-    if (count++ % 2 == half) quick.push_back(std::move(test));
+    if (problem->cost.flops <= 2e7 && problem->cost.bytes <= 5e5) quick.push_back(std::move(test));
   }
-  suite.cases = [quick] { return quick; };
+  // The step is odd, so that it does not keep to one of the dtypes that cases alternate between.
+  const size_t step = quick.size() / (2 * kMostCases) | 1;
+  std::vector<Case> sample;
+  for (size_t i = half * step; i < quick.size(); i += 2 * step) sample.push_back(quick[i]);
+  suite.cases = [sample] { return sample; };
   return suite;
 }
 
 // These two have both widths and both orders between them.
 TEST_P(Emulated, PassesItsQuickCases) {
-  int half = 0;
+  size_t half = 0;
   for (const char* name : {"emulator:wave32", "emulator:wave64-reversed"}) {
     const Result<std::unique_ptr<Device>> device = OpenDevice(name);
     ASSERT_TRUE(device.ok()) << device.status();
-    const OpSuite suite = QuickHalf(GetParam(), half++);
+    const std::vector<const Kernel*> kernels =
+        Registry::Global().Kernels(GetParam(), (*device)->info());
+    if (kernels.empty()) GTEST_SKIP() << "the emulator has no device code of this operator";
+    const OpSuite suite = QuickSample(GetParam(), half++);
     const Result<SelftestResult> result = RunSuites(**device, {&suite, 1}, {});
     ASSERT_TRUE(result.ok()) << result.status();
     std::set<std::string> passed;
@@ -171,8 +180,60 @@ TEST_P(Emulated, PassesItsQuickCases) {
       EXPECT_NE(outcome.kind, CaseOutcome::Kind::kFailed) << name << ": " << outcome;
       if (outcome.kind == CaseOutcome::Kind::kPassed) passed.insert(outcome.kernel);
     }
-    EXPECT_THAT(passed, Contains(GetParam() + ".portable")) << name;
+    for (const Kernel* kernel : kernels) EXPECT_THAT(passed, Contains(kernel->name)) << name;
   }
+}
+
+// The tile that small cases would not choose, with several tiles each way, turns of every stage,
+// and b in both layouts.
+TEST(EmulatedGemm, PassesOnEveryTileOfTheMatrixKernels) {
+  OpSuite suite = **FindSuite("gemm");
+  suite.cases = [] {
+    return std::vector<Case>{
+        {.name = "nn",
+         .inputs = {{"a", {DType::kF16, {130, 168}}}, {"b", {DType::kF16, {168, 264}}}}},
+        {.name = "nt",
+         .inputs = {{"a", {DType::kBF16, {130, 168}}}, {"b", {DType::kBF16, {259, 168}}}},
+         .attrs = {{"trans_b", true}}}};
+  };
+  for (const emulator::Model& model : emulator::kModels) {
+    const Result<SelftestResult> result = RunSuites(
+        **OpenDevice(model.id), {&suite, 1}, {.kernels = {"sm80", "mfma"}, .all_configs = true});
+    ASSERT_TRUE(result.ok()) << result.status();
+    EXPECT_EQ(result->outcomes.size(), 6);
+    for (const CaseOutcome& outcome : result->outcomes) {
+      EXPECT_EQ(outcome.kind, CaseOutcome::Kind::kPassed) << model.id << ": " << outcome;
+    }
+  }
+}
+
+// Planning needs no card.
+TEST(MatrixKernels, AreChosenOnTheCardsThatTheyAreFor) {
+  const Case test = {.inputs = {{"x", {DType::kBF16, {512, 512}}},
+                                {"w", {DType::kBF16, {2, 512, 512}}},
+                                {"split_sizes", {DType::kI32, {2}}}}};
+  const Problem problem = *MakeProblem(**Registry::Global().FindOp("grouped_gemm"), test);
+  const auto choice = [&](Backend backend, const char* arch, std::string_view wanted = {}) {
+    const DeviceInfo card = {.backend = backend,
+                             .arch = arch,
+                             .processors = 100,
+                             .f32_flops_per_second = 1e13,
+                             .bytes_per_second = 1e12};
+    const Result<PlannedKernel> planned = Registry::Global().Select(problem, card, wanted);
+    return planned.ok() ? planned->kernel->name : planned.status().message();
+  };
+  for (const char* backend : {"cuda", "hip"}) {
+    const std::string why = OpenDevice(backend).status().message();
+    if (why.starts_with("this build has no")) GTEST_SKIP() << why;
+  }
+  EXPECT_EQ(choice(Backend::kCuda, "sm_75"), "grouped_gemm.portable");
+  for (const char* arch : {"sm_80", "sm_86", "sm_89", "sm_100", "sm_120"}) {
+    EXPECT_EQ(choice(Backend::kCuda, arch), "grouped_gemm.sm80") << arch;
+  }
+  EXPECT_NE(choice(Backend::kCuda, "sm_90"), "grouped_gemm.sm80");
+  EXPECT_EQ(choice(Backend::kCuda, "sm_90", "sm80"), "grouped_gemm.sm80");
+  EXPECT_EQ(choice(Backend::kHip, "gfx942"), "grouped_gemm.mfma");
+  EXPECT_EQ(choice(Backend::kHip, "gfx1100"), "grouped_gemm.portable");
 }
 
 }  // namespace

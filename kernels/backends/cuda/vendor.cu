@@ -108,4 +108,10 @@ Result<int64_t> BytesFrom(void* device) {
   return Internal("measuring an allocation: driver error ", static_cast<int>(result));
 }
 
+int CardOf(void* device) {
+  cudaPointerAttributes attributes = {.device = -1};
+  Ignore(cudaPointerGetAttributes(&attributes, device));
+  return attributes.device;
+}
+
 }  // namespace kernelserve::gpu

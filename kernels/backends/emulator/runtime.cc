@@ -18,7 +18,7 @@ using Clock = std::chrono::steady_clock;
 
 std::mutex mutex;
 std::map<std::thread::id, int> current_device;  // Not thread_local: see shared_memory.h.
-std::map<void*, size_t> allocations;
+std::map<void*, Allocation> allocations;
 std::set<void*> registered;
 std::set<void*> opened;
 
@@ -40,7 +40,7 @@ Error_t MemGetInfo(size_t* free, size_t* total) {
   *total = sysconf(_SC_PHYS_PAGES) * sysconf(_SC_PAGESIZE) / 2;
   *free = *total;
   const std::scoped_lock lock(mutex);
-  for (const auto& [data, bytes] : allocations) *free -= std::min(*free, bytes);
+  for (const auto& [data, held] : allocations) *free -= std::min(*free, held.bytes);
   return Success;
 }
 
@@ -48,7 +48,7 @@ Error_t Malloc(void** data, size_t bytes) {
   *data = std::aligned_alloc(kAlignment, RoundUp(bytes, kAlignment));
   if (*data == nullptr) return ErrorMemoryAllocation;
   const std::scoped_lock lock(mutex);
-  allocations[*data] = bytes;
+  allocations[*data] = {bytes, current_device[std::this_thread::get_id()]};
   return Success;
 }
 
@@ -80,10 +80,10 @@ Error_t IpcCloseMemHandle(void* data) {
   return Require(opened.erase(data) > 0);
 }
 
-size_t AllocationBytes(void* data) {
+Allocation AllocationAt(void* data) {
   const std::scoped_lock lock(mutex);
   const auto found = allocations.find(data);
-  return found != allocations.end() ? found->second : 0;
+  return found != allocations.end() ? found->second : Allocation();
 }
 
 Error_t StreamCreateWithFlags(Stream_t* stream, Flags /*flags*/) {

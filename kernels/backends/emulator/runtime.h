@@ -44,8 +44,13 @@ Error_t HostRegister(void* data, size_t bytes, Flags flags);
 Error_t HostUnregister(void* data);
 Error_t IpcOpenMemHandle(void** data, IpcMemHandle_t handle, Flags flags);
 Error_t IpcCloseMemHandle(void* data);
-// Of an allocation that starts there; 0 if none does.
-size_t AllocationBytes(void* data);
+
+struct Allocation {
+  size_t bytes = 0;
+  int device = -1;
+};
+// The one that starts there, if any.
+Allocation AllocationAt(void* data);
 
 Error_t StreamCreateWithFlags(Stream_t* stream, Flags flags);
 Error_t StreamDestroy(Stream_t stream);

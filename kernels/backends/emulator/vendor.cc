@@ -9,6 +9,7 @@
 #include <mutex>
 #include <vector>
 
+#include "kernels/backends/emulator/matrix.h"
 #include "kernels/backends/kernel_name.h"
 
 namespace kernelserve::gpu {
@@ -47,7 +48,9 @@ std::string RunGrid(const emulator::Model& model, const Grid& grid,
     blockIdx.x = model.reversed ? grid.blocks - 1 - i : i;
     std::string fault = emulator::RunBlock(model, body);
     if (!shared.ResetAfterBlock()) fault = "it wrote past its dynamic shared memory";
-    if (!fault.empty()) return StrCat("block ", blockIdx.x, ": ", fault);
+    if (fault.empty()) continue;
+    emulator::ForgetCopies();
+    return StrCat("block ", blockIdx.x, ": ", fault);
   }
   return {};
 }
@@ -113,7 +116,9 @@ std::string KernelSymbol(const void* kernel, NativeStream /*stream*/) {
 }
 
 Result<int64_t> BytesFrom(void* device) {
-  return static_cast<int64_t>(emulator::AllocationBytes(device));
+  return static_cast<int64_t>(emulator::AllocationAt(device).bytes);
 }
+
+int CardOf(void* device) { return emulator::AllocationAt(device).device; }
 
 }  // namespace kernelserve::gpu

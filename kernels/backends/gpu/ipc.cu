@@ -19,7 +19,7 @@ Result<ForeignMemory> IpcMappings::Open(std::string_view handle) {
                        entry->second.bytes};
 }
 
-Result<IpcMappings::Mapping> IpcMappings::Map(std::string_view handle) {
+Result<IpcMappings::Mapping> IpcMappings::Map(std::string_view handle) const {
   KS_GPU(IpcMemHandle_t) native = {};
   if (handle.size() != sizeof(native)) {
     return InvalidArgument("the IPC handle has ", handle.size(), " bytes; expected ",
@@ -37,8 +37,10 @@ Result<IpcMappings::Mapping> IpcMappings::Map(std::string_view handle) {
   }
   KS_RETURN_IF_ERROR(opened);
   const Result<int64_t> bytes = BytesFrom(data);
-  if (bytes.ok()) return Mapping{.data = data, .bytes = *bytes};
+  const bool ours = CardOf(data) == device_;  // Peer access opens other cards' memory too.
+  if (bytes.ok() && ours) return Mapping{.data = data, .bytes = *bytes};
   Ignore(KS_GPU(IpcCloseMemHandle)(data));
+  if (!ours) return InvalidArgument("the IPC handle names memory of another GPU than the server's");
   return FailedPrecondition("cannot use the IPC handle: ", bytes.status().message());
 }
 

@@ -28,7 +28,7 @@ class IpcMappings {
   };
   using Table = std::map<std::string, Mapping, std::less<>>;
 
-  static Result<Mapping> Map(std::string_view handle);
+  Result<Mapping> Map(std::string_view handle) const;
   void Release(Table::iterator entry);
 
   int device_;

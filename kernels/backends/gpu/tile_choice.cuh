@@ -32,12 +32,12 @@ double TileSeconds(int64_t tiles, int64_t k, int processors, const DeviceInfo& d
 }
 
 // The plan_with.operator()<Tile>() of the tile that was asked for, or else of the faster one.
-template <typename PlanWith>
+template <typename Large = LargeTile, typename Small = SmallTile, typename PlanWith>
 Plan ChooseTile(const PlanOptions& options, const PlanWith& plan_with) {
-  Plan large = plan_with.template operator()<LargeTile>();
-  Plan small = plan_with.template operator()<SmallTile>();
-  large.config = TileName<LargeTile>();
-  small.config = TileName<SmallTile>();
+  Plan large = plan_with.template operator()<Large>();
+  Plan small = plan_with.template operator()<Small>();
+  large.config = TileName<Large>();
+  small.config = TileName<Small>();
   if (!options.config.empty()) return options.config == large.config ? large : small;
   return large.estimated_seconds <= small.estimated_seconds ? large : small;
 }

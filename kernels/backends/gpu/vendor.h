@@ -21,5 +21,7 @@ std::string KernelSymbol(const void* kernel, NativeStream stream);
 
 // From an address in device memory to the end of its allocation.
 Result<int64_t> BytesFrom(void* device);
+// The index of the card that holds it; -1 if the runtime does not say.
+int CardOf(void* device);
 
 }  // namespace kernelserve::gpu

@@ -9,4 +9,20 @@
 #define hipHostAllocMapped (hipHostMallocMapped | hipHostMallocCoherent)
 #define hipHostAlloc hipHostMalloc
 #define hipFreeHost hipHostFree
+
+// Old headers build barriers on this function, which new device libraries have dropped.
+#if HIP_VERSION_MAJOR == 5 && HIP_VERSION_MINOR <= 2 && __clang_major__ > 15
+extern "C" __device__ __attribute__((always_inline)) void __atomic_work_item_fence(
+    __cl_mem_fence_flags /*flags*/, __memory_order order, __memory_scope scope) {
+  if (scope != __memory_scope_work_group) {
+    __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "");
+  } else if (order == __memory_order_release) {
+    __builtin_amdgcn_fence(__ATOMIC_RELEASE, "workgroup");
+  } else if (order == __memory_order_acquire) {
+    __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "workgroup");
+  } else {
+    __builtin_amdgcn_fence(__ATOMIC_SEQ_CST, "workgroup");
+  }
+}
+#endif
 // NOLINTEND(readability-identifier-naming)

@@ -69,15 +69,6 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// Only scales outside [3,246] can take a value below bf16's last place, or above its largest.
-__device__ bool FitsBf16(uint32_t elements, uint8_t scale) {
-  if ((scale >= 3 && scale <= 246) || scale == kNaNScale) return true;
-  for (const float value : DecodeElements(elements, ScaleValue(scale)).values) {
-    if (isinf(value) || (!isnan(value) && (__float_as_uint(value) & 0xffff) != 0)) return false;
-  }
-  return true;
-}
-
 template <typename T>
 __global__ void __launch_bounds__(kThreads) DequantizeKernel(const Dequantization task) {
   using P = Piece<T>;

@@ -21,6 +21,15 @@ __device__ inline uint16_t EncodeElements(float low, float high) {
   return gpu::PackE4M3(low, high);
 }
 
+// Only scales outside [3,246] can take a value below bf16's last place, or above its largest.
+__device__ inline bool FitsBf16(uint32_t elements, uint8_t scale) {
+  if ((scale >= 3 && scale <= 246) || scale == kNaNScale) return true;
+  for (const float value : DecodeElements(elements, ScaleValue(scale)).values) {
+    if (isinf(value) || (!isnan(value) && (__float_as_uint(value) & 0xffff) != 0)) return false;
+  }
+  return true;
+}
+
 struct Dequantization {
   Layout layout;
   const void* elements;

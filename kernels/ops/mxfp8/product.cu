@@ -5,7 +5,7 @@
 #include "kernels/core/registry.h"
 #include "kernels/ops/grouped_gemm/gpu.cuh"
 #include "kernels/ops/mxfp8/convert.cuh"
-#include "kernels/ops/mxfp8/op.h"
+#include "kernels/ops/mxfp8/product.h"
 
 namespace kernelserve::mxfp8 {
 namespace {
@@ -117,7 +117,7 @@ Result<Plan> PlanThroughBf16(const Problem& problem, const DeviceInfo& device,
   const int64_t inexact_at = layout.Add(sizeof(uint32_t));
   const int64_t x_at = layout.Add(params.x_is_quantized ? 2 * shape.rows * shape.k : 0);
   const int64_t w_at = layout.Add(2 * shape.groups * shape.n * shape.k);
-  KS_ASSIGN_OR_RETURN(const Plan exact, PlannerFor(params)(params, inexact_at, device, {}));
+  KS_ASSIGN_OR_RETURN(const Plan exact, PlanExactRedo(params, inexact_at, device));
   KS_ASSIGN_OR_RETURN(
       const InnerCall product,
       PlanBf16Product(problem, shape, device, options.workspace_limit - layout.bytes()));
@@ -173,4 +173,10 @@ bool Register(const std::string& op) {
 const bool kRegistered = Register("mm_mxfp8") && Register("grouped_gemm_mxfp8");
 
 }  // namespace
+
+Result<Plan> PlanExactRedo(const ProductParams& params, int64_t inexact_at,
+                           const DeviceInfo& device) {
+  return PlannerFor(params)(params, inexact_at, device, {});
+}
+
 }  // namespace kernelserve::mxfp8

@@ -1,0 +1,123 @@
+// Tiles of 16-bit values in shared memory, and the 16 x 16 blocks in registers that the matrix
+// units multiply.
+//
+// Kernels are templates over an instruction set, Sm80 or Mfma. In both, a lane holds four values
+// of each of Isa::kRows rows of a block, as two pairs of neighbours, and sums lie just as factors
+// do. So the sums of one product can be a factor of the next without leaving their registers.
+// An instruction set has
+//   kLanes, kRows, Row(r), Column(c)     the wave's width, and what this lane holds
+//   Load<side, across>(tile, line, l)    a factor, from a tile of [line][l], or of [l][line]
+//   Multiply<T>(sums, left, right)       sums[i][j] += the sum over l of left[i][l] * right[j][l]
+//   ReduceRow(value, combine)            over the lanes that share a row
+//   Copy, Commit(), Wait<groups>()       16 bytes on their way to shared memory; see TileCopy
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/backends/gpu/elements.cuh"
+
+namespace kernelserve::mma {
+
+inline constexpr int kBlock = 16;
+inline constexpr int kChunk = 8;  // The values in 16 bytes.
+
+enum class Side : uint8_t { kLeft, kRight };
+
+template <int kRows>
+struct FactorBlock {
+  uint32_t pairs[kRows][2];
+};
+
+template <int kRows>
+struct SumBlock {
+  float values[kRows][4];
+
+  template <typename T>
+  __device__ __forceinline__ FactorBlock<kRows> Rounded() const {
+    FactorBlock<kRows> factor;
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      factor.pairs[r][0] = gpu::Pack2<T>(values[r][0], values[r][1]);
+      factor.pairs[r][1] = gpu::Pack2<T>(values[r][2], values[r][3]);
+    }
+    return factor;
+  }
+};
+
+// Each row's chunks are permuted, so that one chunk of eight rows covers all the banks.
+template <int kRowsIn, int kColumnsIn>
+class alignas(128) Tile {
+ public:
+  static constexpr int kRows = kRowsIn;
+  static constexpr int kColumns = kColumnsIn;
+  static constexpr int kChunks = kColumns / kChunk;
+
+  __device__ __forceinline__ uint4* At(unsigned row, unsigned chunk) {
+    return chunks_ + (row * kChunks + (chunk ^ Swizzle(row)));
+  }
+
+  // Chunk 0 or 1 of one row of the block at (top, left). In this form, all blocks' addresses are
+  // constants away from a few registers.
+  __device__ __forceinline__ const char* InBlock(unsigned top, unsigned left, unsigned row,
+                                                 unsigned chunk) const {
+    const unsigned first = left / kChunk;
+    const unsigned own = (row * kChunks + (chunk ^ Swizzle(row))) * 16;
+    return reinterpret_cast<const char*>(chunks_) + (own ^ (first % kPeriod * 16)) +
+           (top * kChunks + first / kPeriod * kPeriod) * 16;
+  }
+
+ private:
+  static constexpr unsigned kPeriod = kChunks < 8 ? kChunks : 8;
+  static_assert(kRows % kBlock == 0 && (kChunks == 4 || kChunks % 8 == 0));
+
+  __device__ __forceinline__ static unsigned Swizzle(unsigned row) {
+    return row / (8 / kPeriod) % kPeriod;
+  }
+
+  uint4 chunks_[kRows * kChunks];
+};
+
+// Where a chunk comes from. One that is not present is not read, and becomes zeros.
+struct Source {
+  const void* at;
+  bool present;
+};
+
+// A thread's share of filling a tile: one column of chunks, in every kStep-th row. Other threads
+// may read the tile after Start, Isa::Commit, Finish, an Isa::Wait that covers it, and a barrier.
+// Work between Start and Finish hides the loads.
+template <typename Isa, typename Target, int kThreads>
+class TileCopy {
+ public:
+  static constexpr int kStep = kThreads / Target::kChunks;
+  static constexpr int kCount = Target::kRows / kStep;
+  static_assert(kThreads % Target::kChunks == 0 && Target::kRows % kStep == 0);
+
+  __device__ __forceinline__ static int Row(int i) {
+    return static_cast<int>(threadIdx.x / Target::kChunks) + i * kStep;
+  }
+  __device__ __forceinline__ static int Column() { return threadIdx.x % Target::kChunks * kChunk; }
+
+  __device__ __forceinline__ static uint4* Place(Target& tile, int i) {
+    // The swizzle repeats every eight rows.
+    if constexpr (kStep % 8 == 0) return tile.At(Row(0), Column() / kChunk) + i * kThreads;
+    return tile.At(Row(i), Column() / kChunk);
+  }
+
+  // source(i) is the Source of the chunk at (Row(i), Column()).
+  template <typename SourceOf>
+  __device__ __forceinline__ void Start(Target& tile, const SourceOf& source) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) copies_[i].Start(Place(tile, i), source(i));
+  }
+
+  __device__ __forceinline__ void Finish(Target& tile) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) copies_[i].Finish(Place(tile, i));
+  }
+
+ private:
+  typename Isa::Copy copies_[kCount];
+};
+
+}  // namespace kernelserve::mma

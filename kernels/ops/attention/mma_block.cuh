@@ -1,0 +1,322 @@
+// One block of the matrix-unit attention kernel. It takes a tile of rows (queries under the heads
+// of one group) through the keys. Each wave keeps its own rows' scores, weights and output in
+// registers. The values load while the keys are multiplied, and the next keys while the values are.
+#pragma once
+
+#include "kernels/backends/mma/tile.cuh"
+#include "kernels/ops/attention/mma_softmax.cuh"
+
+namespace kernelserve::attention {
+
+// For heads of up to kWidth channels, padded with zeros.
+template <typename IsaIn, int kWidthIn>
+struct MmaShape {
+  using Isa = IsaIn;
+  static constexpr int kWidth = kWidthIn;
+  static constexpr int kWaves = 4;
+  static constexpr int kThreads = kWaves * Isa::kLanes;
+  // With fewer than 32 rows to a wave, reading keys and values takes longer than multiplying them.
+  // The widest heads have registers for no more than 16.
+  static constexpr int kWaveRows = kWidth <= 128 ? 32 : 16;
+  static constexpr int kRows = kWaves * kWaveRows;
+  // As many as fit: in AMD's shared memory, and in NVIDIA's registers without a spill.
+  static constexpr int kKeys = Isa::kLanes == 64 ? 4096 / kWidth : 64 - kWidth / 128 * 16;
+};
+
+// Whether scores need more than a positive scale, which the exponential applies for free.
+KS_HOST_DEVICE inline bool AdjustsScores(const Params& p) {
+  return p.softcap != 0 || p.mask.present || !(p.scale > 0x1p-100F && p.scale < 0x1p100F);
+}
+
+template <typename T, typename Shape>
+class MmaBlock {
+ public:
+  using Isa = typename Shape::Isa;
+  using QueryTile = mma::Tile<Shape::kRows, Shape::kWidth>;
+  using KeyTile = mma::Tile<Shape::kKeys, Shape::kWidth>;
+
+  // Element offsets are kAbsent for what must read as zero.
+  struct Row {
+    int64_t q;
+    int64_t out;
+    int64_t lse;
+    int64_t mask;
+    int first_key;
+    int end_key;
+  };
+
+  // The sums leave no registers for anything that can wait here.
+  struct Shared {
+    QueryTile q;  // And the output, at the end.
+    KeyTile k;
+    KeyTile v;
+    Row rows[Shape::kRows];
+    Row bottom;                          // The last that is present.
+    int64_t k_offsets[2][Shape::kKeys];  // For even and odd turns.
+    int64_t v_offsets[2][Shape::kKeys];
+    float cells[4 * Isa::kRows][Shape::kThreads];
+    Sequence sequence;
+    int64_t first_row;
+    int64_t kv_head;
+  };
+  static_assert(sizeof(Shared) <= Isa::kSharedBytes);
+
+  __device__ __forceinline__ MmaBlock(const Params& p, Shared& shared) : p_(p), shared_(shared) {}
+
+  __device__ __forceinline__ void Run(QueryTiling::Tile tile, int64_t kv_head) {
+    const int rows = LocateRows(tile, kv_head);
+    if (rows == 0) return;
+    __syncthreads();
+    // Later rows see later keys.
+    const Row& top = shared_.rows[0];
+    const Row& bottom = shared_.bottom;
+    const bool has_rows = WaveRow() < rows;
+    LocateKeys(0, top.first_key);
+    LoadQueries();
+    __syncthreads();
+    KeyCopy copy;
+    StartKeys(copy, 0);
+    copy.Finish(shared_.k);
+    for (int first = top.first_key, turn = 0; first < bottom.end_key; first += kKeys, turn ^= 1) {
+      Isa::template Wait<0>();
+      __syncthreads();
+      Start(copy, shared_.v, p_.v, shared_.v_offsets[turn], p_.value_dim);
+      LocateKeys(turn ^ 1, first + kKeys);
+      Scores scores = {};
+      if (has_rows) MultiplyKeys(scores);
+      copy.Finish(shared_.v);
+      Isa::template Wait<0>();
+      __syncthreads();
+      StartKeys(copy, turn ^ 1);
+      if (has_rows) {
+        if (AdjustsScores(p_)) Adjust(scores, first);
+        if (first < bottom.first_key || first + kKeys > top.end_key) Hide(scores, first);
+        softmax_.Weigh(scores, out_, LateScale());
+        AddValues(scores);
+      }
+      copy.Finish(shared_.k);
+    }
+    Isa::template Wait<0>();
+    __syncthreads();
+    Store();
+  }
+
+ private:
+  static constexpr int64_t kAbsent = -mma::kChunk;  // Aligned, like any other offset.
+  static constexpr int kKeys = Shape::kKeys;
+  static constexpr int kRowBlocks = Shape::kWaveRows / mma::kBlock;
+  static constexpr int kKeyBlocks = kKeys / mma::kBlock;
+  static constexpr int kWidthBlocks = Shape::kWidth / mma::kBlock;
+
+  using Scores = typename Isa::Sums[kRowBlocks][kKeyBlocks];
+  using QueryCopy = mma::TileCopy<Isa, QueryTile, Shape::kThreads>;
+  using KeyCopy = mma::TileCopy<Isa, KeyTile, Shape::kThreads>;
+
+  __device__ __forceinline__ static int WaveRow() {
+    return threadIdx.x / Isa::kLanes * Shape::kWaveRows;
+  }
+  // Row r of this lane, in block i.
+  __device__ __forceinline__ static int OwnRow(int i, int r) {
+    return WaveRow() + i * mma::kBlock + Isa::Row(r);
+  }
+  __device__ __forceinline__ float LateScale() const { return AdjustsScores(p_) ? 1 : p_.scale; }
+
+  // Returns how many there are. One thread reads the index inputs, so that all agree on them.
+  __device__ __forceinline__ int LocateRows(QueryTiling::Tile tile, int64_t kv_head) {
+    if (threadIdx.x == 0) {
+      shared_.sequence = ResolveSequence(p_, tile.sequence);
+      shared_.kv_head = kv_head;
+      shared_.first_row = tile.first_row;
+    }
+    __syncthreads();
+    const Sequence& sequence = shared_.sequence;
+    const int64_t first_row = shared_.first_row;
+    const auto rows =
+        static_cast<int>(Clamp(sequence.queries * p_.group - first_row, 0, Shape::kRows));
+    const auto row = static_cast<int>(threadIdx.x);
+    if (row < rows) {
+      const int64_t query = (first_row + row) / p_.group;
+      const int64_t head = (kv_head - query) * p_.group + first_row + row;
+      const Range keys = VisibleKeys(p_, sequence, query);
+      shared_.rows[row] = {sequence.QueryOffset(p_.q_strides, query, head),
+                           sequence.QueryOffset(p_.out_strides, query, head),
+                           sequence.QueryOffset(p_.lse_strides, query, head),
+                           p_.mask.Row(sequence.index, head, query),
+                           static_cast<int>(keys.begin),
+                           static_cast<int>(keys.end)};
+      if (row == rows - 1) shared_.bottom = shared_.rows[row];
+    } else if (row < Shape::kRows) {
+      shared_.rows[row] = {kAbsent, kAbsent, kAbsent, kAbsent, 0, 0};
+    }
+    return rows;
+  }
+
+  // In 32 bits, unlike LocateKey, whose division would be a call in the main loop.
+  __device__ __forceinline__ void LocateKeys(int turn, int first) {
+    const auto j = static_cast<int>(threadIdx.x);
+    if (j >= kKeys) return;
+    int64_t k = kAbsent;
+    int64_t v = kAbsent;
+    if (const int key = first + j; key < shared_.bottom.end_key) {
+      const Sequence& sequence = shared_.sequence;
+      KeyPlace place = {sequence.kv_index, sequence.k_start + key};
+      if (p_.paged()) {
+        const auto page = static_cast<int>(p_.kv_tokens);
+        place = {PageAt(p_, sequence, key / page), key % page};
+      }
+      k = place.Offset(p_.k_strides, shared_.kv_head);
+      v = place.Offset(p_.v_strides, shared_.kv_head);
+    }
+    shared_.k_offsets[turn][j] = k;
+    shared_.v_offsets[turn][j] = v;
+  }
+
+  template <typename Copy>
+  __device__ __forceinline__ static mma::Source SourceAt(const void* tensor, int64_t offset,
+                                                         int dim) {
+    return {static_cast<const T*>(tensor) + Copy::Column() + offset,
+            offset >= 0 && Copy::Column() < dim};
+  }
+
+  __device__ __forceinline__ void LoadQueries() {
+    QueryCopy copy;
+    copy.Start(shared_.q, [&](int i) {
+      return SourceAt<QueryCopy>(p_.q, shared_.rows[QueryCopy::Row(i)].q, p_.head_dim);
+    });
+    copy.Finish(shared_.q);
+  }
+
+  __device__ __forceinline__ static void Start(KeyCopy& copy, KeyTile& tile, const void* tensor,
+                                               const int64_t* offsets, int dim) {
+    copy.Start(tile,
+               [&](int i) { return SourceAt<KeyCopy>(tensor, offsets[KeyCopy::Row(i)], dim); });
+    Isa::Commit();
+  }
+
+  __device__ __forceinline__ void StartKeys(KeyCopy& copy, int turn) {
+    Start(copy, shared_.k, p_.k, shared_.k_offsets[turn], p_.head_dim);
+  }
+
+  __device__ __forceinline__ void MultiplyKeys(Scores& scores) const {
+#pragma unroll
+    for (int l = 0; l < Shape::kWidth; l += mma::kBlock) {
+      typename Isa::Factor queries[kRowBlocks];
+#pragma unroll
+      for (int i = 0; i < kRowBlocks; ++i) {
+        queries[i] =
+            Isa::template Load<mma::Side::kLeft, false>(shared_.q, WaveRow() + i * mma::kBlock, l);
+      }
+#pragma unroll
+      for (int j = 0; j < kKeyBlocks; ++j) {
+        const auto keys =
+            Isa::template Load<mma::Side::kRight, false>(shared_.k, j * mma::kBlock, l);
+#pragma unroll
+        for (int i = 0; i < kRowBlocks; ++i)
+          Isa::template Multiply<T>(scores[i][j], queries[i], keys);
+      }
+    }
+  }
+
+  // Scales, caps and masks. The scores go through this thread's own cells of shared memory, a
+  // block at a time, so that this can be a loop.
+  __device__ __forceinline__ void Adjust(Scores& scores, int first_key) {
+    constexpr int kCells = 4 * Isa::kRows;
+    const auto cell = [&](int n) -> float& { return shared_.cells[n][threadIdx.x]; };
+    // Calls body(score, cell) over one block. Constant indices keep the scores in registers.
+    const auto each = [&](int wanted, const auto& body) {
+#pragma unroll
+      for (int block = 0; block < kRowBlocks * kKeyBlocks; ++block) {
+        if (block != wanted) continue;
+        auto& values = scores[block / kKeyBlocks][block % kKeyBlocks].values;
+#pragma unroll
+        for (int n = 0; n < kCells; ++n) body(values[n / 4][n % 4], cell(n));
+      }
+    };
+#pragma unroll 1
+    for (int block = 0; block < kRowBlocks * kKeyBlocks; ++block) {
+      each(block, [](float score, float& to) { to = score; });
+#pragma unroll 1
+      for (int n = 0; n < kCells; ++n) {
+        float score = cell(n) * p_.scale;
+        if (p_.softcap > 0) score = p_.softcap * tanhf(__fdividef(score, p_.softcap));
+        const Row& row = shared_.rows[OwnRow(block / kKeyBlocks, n / 4)];
+        const int key = first_key + block % kKeyBlocks * mma::kBlock + Isa::Column(n % 4);
+        if (p_.mask.present && key < row.end_key) score = ApplyMask(p_.mask, row.mask, key, score);
+        cell(n) = score;
+      }
+      each(block, [](float& score, float from) { score = from; });
+    }
+  }
+
+  __device__ __forceinline__ void Hide(Scores& scores, int first_key) const {
+#pragma unroll
+    for (int n = 0; n < kRowBlocks * Isa::kRows; ++n) {
+      const int i = n / Isa::kRows;
+      const int r = n % Isa::kRows;
+      const Row& row = shared_.rows[OwnRow(i, r)];
+      const int own_first = first_key + Isa::Column(0) - row.first_key;
+      const unsigned seen = row.end_key - row.first_key;
+#pragma unroll
+      for (int j = 0; j < 4 * kKeyBlocks; ++j) {
+        const unsigned place =
+            own_first + j / 4 * mma::kBlock + (Isa::Column(j % 4) - Isa::Column(0));
+        if (place >= seen) scores[i][j / 4].values[r][j % 4] = kHidden;
+      }
+    }
+  }
+
+  __device__ __forceinline__ void AddValues(const Scores& weights) {
+#pragma unroll
+    for (int l = 0; l < kKeyBlocks; ++l) {
+      typename Isa::Factor rounded[kRowBlocks];
+#pragma unroll
+      for (int i = 0; i < kRowBlocks; ++i) rounded[i] = weights[i][l].template Rounded<T>();
+#pragma unroll
+      for (int j = 0; j < kWidthBlocks; ++j) {
+        const auto values = Isa::template Load<mma::Side::kRight, true>(shared_.v, j * mma::kBlock,
+                                                                        l * mma::kBlock);
+#pragma unroll
+        for (int i = 0; i < kRowBlocks; ++i)
+          Isa::template Multiply<T>(out_[i][j], rounded[i], values);
+      }
+    }
+  }
+
+  // Through shared memory, so that neighbouring threads write whole rows.
+  __device__ __forceinline__ void Store() {
+#pragma unroll
+    for (int n = 0; n < kRowBlocks * Isa::kRows; ++n) {
+      const int i = n / Isa::kRows;
+      const int r = n % Isa::kRows;
+      const float sum = softmax_.Sum(i, r);
+      const int64_t lse = shared_.rows[OwnRow(i, r)].lse;
+      if (p_.lse != nullptr && lse != kAbsent && Isa::Column(0) == 0) {
+        p_.lse[lse] = softmax_.Max(i, r) * LateScale() + logf(sum);
+      }
+      const float inverse = __fdividef(1, sum);
+#pragma unroll
+      for (int j = 0; j < 2 * kWidthBlocks; ++j) {
+        const float* pair = &out_[i][j / 2].values[r][j % 2 * 2];
+        const unsigned column = j / 2 * mma::kBlock + Isa::Column(j % 2 * 2);
+        auto* chunk = reinterpret_cast<uint32_t*>(shared_.q.At(OwnRow(i, r), column / mma::kChunk));
+        chunk[column % mma::kChunk / 2] =
+            sum == 0 ? 0 : gpu::Pack2<T>(pair[0] * inverse, pair[1] * inverse);
+      }
+    }
+    __syncthreads();
+#pragma unroll 4
+    for (int i = 0; i < QueryCopy::kCount; ++i) {
+      const int64_t offset = shared_.rows[QueryCopy::Row(i)].out;
+      if (offset == kAbsent || QueryCopy::Column() >= p_.value_dim) continue;
+      *reinterpret_cast<uint4*>(static_cast<T*>(p_.out) + offset + QueryCopy::Column()) =
+          *QueryCopy::Place(shared_.q, i);
+    }
+  }
+
+  const Params& p_;
+  Shared& shared_;
+  WaveSoftmax<Isa, kRowBlocks> softmax_;
+  typename Isa::Sums out_[kRowBlocks][kWidthBlocks] = {};
+};
+
+}  // namespace kernelserve::attention

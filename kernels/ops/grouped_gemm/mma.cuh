@@ -1,0 +1,90 @@
+// The grouped product on the matrix units, for any operator that can give its factors.
+//
+// `Factors` is plain data with X<P>(params, first_row, rows) and W<P>(params, group, first_column),
+// which give loaders for the mma::Product P.
+#pragma once
+
+#include <functional>
+
+#include "kernels/backends/gpu/tile_loaders.cuh"
+#include "kernels/backends/mma/planning.cuh"
+#include "kernels/ops/grouped_gemm/scan.h"
+
+namespace kernelserve::grouped_gemm {
+
+template <typename P>
+struct MmaShared {
+  typename P::Storage product;
+  // The sums leave no registers for these.
+  RowTile tile;
+  int64_t first_column;
+};
+
+template <typename P, typename Factors>
+__global__ void __launch_bounds__(P::kThreads)
+    GroupedMmaKernel(const Params params, const Factors factors, const GroupTable table,
+                     void* out) {
+  auto& shared = *gpu::DynamicShared<MmaShared<P>>();
+  const auto down = static_cast<int>(table.tiles());
+  const auto across = static_cast<int>(CeilDiv(params.n, P::Shape::kColumns));
+  for (int index = blockIdx.x; index < down * across; index += gridDim.x) {
+    if (threadIdx.x == 0) {
+      const mma::TilePlace place = mma::PlaceInBands(index, down, across);
+      shared.tile = table.Find(place.down);
+      shared.first_column = int64_t{place.across} * P::Shape::kColumns;
+    }
+    __syncthreads();
+    P product(shared.product);
+    product.Multiply(factors.template X<P>(params, shared.tile.first_row, shared.tile.rows),
+                     factors.template W<P>(params, shared.tile.group, shared.first_column),
+                     params.k);
+    const RowTile tile = shared.tile;
+    const int64_t column = shared.first_column + P::DrainColumn();
+    product.Drain([&](int i, const gpu::Quad& quad) {
+      if (i >= tile.rows) return;
+      gpu::StoreQuad(out, params.out_dtype, (tile.first_row + i) * params.n + column,
+                     params.n - column, quad);
+    });
+  }
+}
+
+template <typename Shape>
+int64_t MaxTilesOf(const Params& params) {
+  return GroupTable::MaxTiles(params.groups, params.rows, Shape::kRows) *
+         CeilDiv(params.n, Shape::kColumns);
+}
+
+inline Status CheckMmaSizes(const Params& params) {
+  if (params.k == 0 || params.k % mma::kChunk != 0 || params.k > mma::kMaxDepth) {
+    return Decline("it needs a K that is a multiple of 8, from 8 to 2^30");
+  }
+  if (MaxTilesOf<mma::SmallShape>(params) > mma::kMaxTiles) {
+    return Decline("it takes at most 2^22 tiles");
+  }
+  return {};
+}
+
+// `split_sizes` is the input that holds them. The table lies at the start of the workspace.
+template <typename P, typename Factors>
+Plan PlanOnMatrixUnits(const Problem& problem, const Params& params, int split_sizes, int sms,
+                       const std::function<Factors(const LaunchArgs&)>& factors_of,
+                       const DeviceInfo& device) {
+  using Shape = typename P::Shape;
+  const int64_t max_tiles = MaxTilesOf<Shape>(params);
+  // Nothing binds a block to a multiprocessor, so a share of them means that many blocks.
+  const gpu::Grid grid = {sms < device.processors ? sms : gpu::BlocksFor(max_tiles), P::kThreads,
+                          sizeof(MmaShared<P>)};
+  return Plan{
+      .workspace_bytes = GroupTable::Bytes(params.groups),
+      .estimated_seconds = EstimateSeconds({.bytes = problem.cost.bytes}, device, 1) +
+                           mma::ShapeSeconds<Shape>(max_tiles, params.k, sms, device),
+      .launch = [=](const LaunchArgs& args) -> Status {
+        const GroupTable table = {args.workspace_at<GroupStart>(0), params.groups, Shape::kRows};
+        KS_RETURN_IF_ERROR(LaunchFillTable(params, args.inputs[split_sizes], table, args));
+        return gpu::Launch(GroupedMmaKernel<P, Factors>, grid, args.stream, params,
+                           factors_of(args), table, args.outputs[0]);
+      },
+  };
+}
+
+}  // namespace kernelserve::grouped_gemm
