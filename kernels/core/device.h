@@ -13,10 +13,11 @@
 
 namespace kernelserve {
 
-enum class Backend : uint8_t { kCpu, kCuda, kHip };
+enum class Backend : uint8_t { kCpu, kCuda, kHip, kEmulator };
 
 constexpr std::string_view BackendName(Backend backend) {
   if (backend == Backend::kCpu) return "cpu";
+  if (backend == Backend::kEmulator) return "emulator";
   return backend == Backend::kCuda ? "cuda" : "hip";
 }
 

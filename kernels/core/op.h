@@ -105,6 +105,8 @@ struct OpDef {
 
   // Set when kernels check input values on the device: the message for a reported ErrorWord.
   std::function<std::string(const Problem&, const ErrorWord&)> describe_error = nullptr;
+  // It reports nothing about a problem that has no i32 or i64 input.
+  bool checks_only_indices = false;
 
   // -1 when there is none of that name.
   int InputIndex(std::string_view input) const;

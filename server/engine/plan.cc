@@ -4,6 +4,12 @@
 
 namespace kernelserve::engine {
 
+bool StepPlan::checks_values() const {
+  const auto is_index = [](const auto& spec) { return spec && IsIndex(spec->dtype); };
+  return problem.op->describe_error != nullptr &&
+         (!problem.op->checks_only_indices || std::ranges::any_of(problem.inputs, is_index));
+}
+
 std::vector<Access> RequestPlan::Accesses() const {
   std::vector<Access> accesses;
   for (const Value& value : values) {

@@ -46,6 +46,8 @@ struct Value {
 
 inline constexpr int kAbsent = -1;
 
+constexpr bool IsIndex(DType dtype) { return dtype == DType::kI32 || dtype == DType::kI64; }
+
 struct DeliveredOutput {
   int index = 0;  // In the operator's schema.
   Delivery delivery = Delivery::kInline;
@@ -89,7 +91,7 @@ struct StepPlan {
   std::optional<Contest> contest = std::nullopt;
 
   // Its kernel may report a bad value, and leave its outputs unwritten.
-  bool checks_values() const { return problem.op->describe_error != nullptr; }
+  bool checks_values() const;
 };
 
 struct RequestPlan {

@@ -49,8 +49,8 @@ void PlaceShared(const DeviceInfo& device, RequestPlan& plan) {
     std::byte* const start = shared.region->device_address();
     // An index could change between a kernel's check of it and its use. And after a bad index,
     // kernels may compute on unwritten memory, which holds other clients' bytes.
-    const bool is_safe = shared.dtype != DType::kI32 && shared.dtype != DType::kI64 &&
-                         (!shared.is_output || shared.step < first_fallible);
+    const bool is_safe =
+        !IsIndex(shared.dtype) && (!shared.is_output || shared.step < first_fallible);
     if (start != nullptr && is_safe &&
         reinterpret_cast<uintptr_t>(start + shared.offset) % kAlignment == 0) {
       value.in_region = start + shared.offset;

@@ -242,14 +242,21 @@ class DeviceMemory : public ::testing::Test {
  protected:
   void SetUp() override {
     const auto infer = [](const Problem& problem) { return Inferred{{problem.input(0)}}; };
+    const auto describe = [](const Problem&, const ErrorWord&) { return "a bad index"; };
     const auto launch = [this](const LaunchArgs& args) {
       input_ = args.inputs[0];
       output_ = args.outputs[0];
       return Status();
     };
     Registry& registry = rig_.ops.registry();
-    ASSERT_TRUE(Ok(registry.AddOp(
-        {"where", "", {{"x", {DType::kF32, DType::kI32}, ""}}, {{"out", ""}}, {}, infer})));
+    ASSERT_TRUE(Ok(registry.AddOp({"where",
+                                   "",
+                                   {{"x", {DType::kF32, DType::kI32}, ""}},
+                                   {{"out", ""}},
+                                   {},
+                                   infer,
+                                   describe,
+                                   true})));
     ASSERT_TRUE(Ok(registry.AddKernel({.op = "where", .name = "where.fake", .plan = [=](auto&&...) {
                                          return Plan{.launch = launch};
                                        }})));

@@ -9,7 +9,7 @@
 namespace kernelserve::emulator {
 
 // Its kernels can share a registry with those of every real back end.
-inline constexpr Backend kBackend{3};
+inline constexpr Backend kBackend = Backend::kEmulator;
 
 struct Model {
   std::string_view id;

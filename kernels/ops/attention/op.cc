@@ -216,6 +216,7 @@ const bool kRegistered = RegisterOp({
     .attrs = AttributesWithPrecision(),
     .infer = Infer,
     .describe_error = DescribeError,
+    .checks_only_indices = true,
 });
 
 }  // namespace

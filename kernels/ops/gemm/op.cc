@@ -165,6 +165,7 @@ const bool kRegistered = RegisterOp({
         },
     .infer = Infer,
     .describe_error = DescribeError,
+    .checks_only_indices = true,
 });
 
 }  // namespace
