@@ -8,7 +8,9 @@ mkdir "$tree"
 tar -C "$tree" --strip-components=1 -xzf "$tarball"
 cd "$tree"
 
-env -i "$(command -v ldd)" bin/* lib/*.so | grep -F '=>' >"$folder/loaded"
+# The HIP back end uses the machine's own ROCm.
+find bin lib -maxdepth 1 \( -path 'bin/*' -o -name '*.so' \) ! -name libkernelserve_hip.so \
+  -exec env -i "$(command -v ldd)" {} + | grep -F '=>' >"$folder/loaded"
 expect_line "$folder/loaded" "libgrpc.* => $tree/"
 if grep -vF "=> $tree/" "$folder/loaded" | grep -vE '^\s(libc|libm|libdl|librt|libpthread)\.so'; then
   fail "these libraries come from outside the tarball"

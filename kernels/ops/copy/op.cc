@@ -35,6 +35,7 @@ bool RegisterFor(Backend backend, const char* name) noexcept {
 const bool kOnCpu = RegisterFor(Backend::kCpu, "copy.cpu");
 const bool kOnCuda = RegisterFor(Backend::kCuda, "copy.portable");
 const bool kOnHip = RegisterFor(Backend::kHip, "copy.portable");
+const bool kOnEmulator = RegisterFor(Backend::kEmulator, "copy.portable");
 
 }  // namespace
 }  // namespace kernelserve::copy
