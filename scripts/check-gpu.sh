@@ -1,0 +1,86 @@
+#!/usr/bin/env bash
+# What CI cannot run: checks and timings on an NVIDIA card. Each step has a process, a time limit
+# and a log of its own, so that a hung kernel costs only its step. docs/building.md lists the stages.
+#   [BUILD=build] [LOGS=build/gpu-logs] [ONLY=REGEX] scripts/check-gpu.sh STAGE...
+set -uo pipefail
+cd "$(dirname "$0")/.." || exit
+build=$(realpath "${BUILD:-build}")
+logs=${LOGS:-$build/gpu-logs}
+python=$([[ -x .venv/bin/python ]] && echo .venv/bin/python || echo python3)
+selftest=("$build/bin/kernelserve-selftest" --device cuda:0)
+export KERNELSERVE_PROGRAM=$build/bin/kernelserve KERNELSERVE_TEST_DEVICE=cuda:0
+export PYTHONPATH=$PWD/client/python/src${PYTHONPATH:+:$PYTHONPATH}
+mkdir -p "$logs"
+failed=()
+
+# Hopper kernels that run only by name, each with the suite and the rows that time it.
+BY_NAME="attention.sm90_decode_unaligned attention_unaligned .
+attention.sm90_unaligned attention_unaligned queries
+gemm.sm90_tf32 gemm_tf32 .
+mm_mxfp8.sm90 mxfp8 ^[0-9]
+grouped_gemm_mxfp8.sm90 mxfp8 ^[A-Z]
+moe.sm90 moe ."
+
+# step NAME SECONDS COMMAND...
+step() {
+  [[ $1 =~ ${ONLY:-} ]] || return 0
+  timeout --kill-after 5 "$2" "${@:3}" </dev/null >"$logs/$1.log" 2>&1 || failed+=("$1")
+  echo "== $1"
+  grep -v '^skip' "$logs/$1.log" | tail -n 6
+}
+
+compare() { step "$1" 150 python3 bench/compare.py --build "$build" "${@:2}"; }
+
+stage_kernels() {
+  step sm90 200 "${selftest[@]}" --op gemm,grouped_gemm,attention,trimul --kernel sm90,sm90_decode
+  step portable 300 "${selftest[@]}" --kernel portable,cublaslt,bf16
+  step sm80 300 "${selftest[@]}" --kernel sm80 --all-configs
+  while read -r kernel _; do
+    step "$kernel" 120 "${selftest[@]}" --op "${kernel%%.*}" --kernel "$kernel" --all-configs
+  done <<<"$BY_NAME"
+}
+
+stage_memcheck() {
+  step memcheck 590 compute-sanitizer --error-exitcode 1 "${selftest[@]}" --tier small
+}
+
+stage_speed() {
+  while read -r kernel suite rows; do
+    compare "$kernel.speed" "$suite" --kernel "$kernel" --cases "$rows" --sweep
+  done <<<"$BY_NAME"
+  for suite in gemm grouped_gemm attention trimul; do compare "$suite.sm80" $suite --kernel sm80; done
+  for suite in gemm_default small wide_rows attention_backward attention_relatives kda; do
+    compare $suite $suite
+  done
+}
+
+stage_server() {
+  step e2e 200 "$build/bin/kernelserve-e2e-test"
+  step faults 120 "$python" -m pytest -s -ra tests/e2e -k real_gpu
+  step python 300 python3 -m pytest -q -ra client/python/tests -k 'torch or sharing or ops'
+  step plugin 200 tests/install/plugin_test.sh "$build"
+}
+
+stage_transport() {
+  for name in bulk shared latency rate soak replicas; do
+    step $name 300 "$build/bin/kernelserve-transport" $name --device cuda:0
+  done
+  step mixed 400 "$build/bin/kernelserve-transport" mixed --seconds 300 --device cuda:0
+  local served=(env KERNELSERVE_SOCKET="$(mktemp -u)" scripts/with-server.sh "$KERNELSERVE_PROGRAM")
+  step python.shared 120 "${served[@]}" python3 bench/python_sharing.py rate
+  step python.ipc 120 "${served[@]}" python3 bench/python_sharing.py trimul
+  step python.latency 120 "${served[@]}" python3 bench/python_latency.py
+  step python.transfer 120 "${served[@]}" python3 bench/python_transfer.py
+}
+
+for stage in "${@:-none}"; do
+  if ! declare -F "stage_$stage" >/dev/null; then
+    echo "Name stages among: kernels memcheck speed server transport" >&2
+    exit 2
+  fi
+done
+for stage in "$@"; do "stage_$stage"; done
+if ((${#failed[@]} > 0)); then
+  echo "FAILED, with logs in $logs: ${failed[*]}" >&2
+  exit 1
+fi
