@@ -33,7 +33,7 @@ share_headers(kernelserve_pch_standard
   TARGETS kernelserve_types kernelserve_kernels kernelserve_engine kernelserve_cli)
 
 share_headers(kernelserve_pch_rpc
-  HEADERS ${standard_headers} <google/protobuf/map_field_inl.h> <google/protobuf/message.h>
+  HEADERS ${standard_headers} <google/protobuf/map_field.h> <google/protobuf/message.h>
           <grpcpp/generic/async_generic_service.h> <grpcpp/generic/generic_stub.h>
   TARGETS kernelserve_proto kernelserve_server kernelserve_client
   LIBRARIES protobuf::libprotobuf PkgConfig::gRPC)
