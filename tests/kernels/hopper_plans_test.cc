@@ -17,7 +17,7 @@
 namespace kernelserve {
 namespace {
 
-constexpr DType kBF16 = DType::kBF16;
+using enum DType;
 
 class HopperPlans : public testing::Test {
  protected:

@@ -118,7 +118,8 @@ TEST(Callers, WhoStallInAnUploadAreDroppedAndTheirMemoryComesBack) {
 }
 
 TEST(Callers, WhoStallInADownloadHoldLittleAndCannotBlockAChangeForever) {
-  TestServer server({.limits = {.device_bytes = 256 * kMiB}}, {.stall_seconds = 0.5});
+  TestServer server({.limits = {.device_bytes = 256 * kMiB, .watchdog_seconds = 0}},
+                    {.stall_seconds = 0.5});
   const std::string large = server.rig.Create({DType::kI32, {16 * kMiB}}, true)->handle;
   const auto download = server.Send(
       wire::kReadTensorPath, FromText<v1::ReadTensorRequest>(StrCat("handle: '", large, "'")));

@@ -209,7 +209,9 @@ std::shared_ptr<Channel> NewChannel(const std::string& address, const std::optio
   wire::TuneChannel(arguments);
   // Of gRPC's optional filters, which each call passes through, only the deadline's is wanted.
   arguments.SetInt(GRPC_ARG_MINIMAL_STACK, 1);
+#ifdef GRPC_ARG_ENABLE_DEADLINE_CHECKS  // Later releases always keep deadlines.
   arguments.SetInt(GRPC_ARG_ENABLE_DEADLINE_CHECKS, 1);
+#endif
   arguments.SetInt(GRPC_ARG_ENABLE_CHANNELZ, 0);
   // gRPC would send even these to $http_proxy.
   if (IsLoopback(address) || !name.empty()) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
