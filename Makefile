@@ -54,7 +54,8 @@ TSAN_TESTS := engine_test rpc_test
 ASAN_TESTS := $(TSAN_TESTS) kernelserve-client-test
 
 build-sanitize:
-	@$(MAKE) --no-print-directory build-tests PRESET=tsan TARGETS="$(TSAN_TESTS)"
+	@$(MAKE) --no-print-directory build-tests PRESET=tsan TARGETS="$(TSAN_TESTS)" \
+	  CMAKE_ARGS=-DKERNELSERVE_OPERATORS=OFF
 	@$(MAKE) --no-print-directory build-tests PRESET=asan TARGETS="$(ASAN_TESTS) fuzzers"
 
 # Each program runs whole, since a sanitizer takes longer to start than most tests take.

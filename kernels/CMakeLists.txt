@@ -22,6 +22,10 @@ target_compile_features(kernelserve_types PUBLIC cxx_std_20)
 # Sources are globbed and register themselves, so that a new operator is one new folder. The
 # libraries are shared, so that the linker keeps those registrations.
 file(GLOB host_sources CONFIGURE_DEPENDS backends/*.cc backends/cpu/*.cc harness/*.cc ops/*/*.cc)
+option(KERNELSERVE_OPERATORS "Build the operators; the engine's and RPC tests bring their own" ON)
+if(NOT KERNELSERVE_OPERATORS)
+  list(FILTER host_sources EXCLUDE REGEX "/kernels/ops/[^/]+/[^/]+$")
+endif()
 add_library(kernelserve_kernels SHARED
   core/attr_coercion.cc core/op.cc core/registry.cc core/shape_checks.cc ${host_sources})
 target_include_directories(kernelserve_kernels PUBLIC ${KERNELSERVE_ROOT})

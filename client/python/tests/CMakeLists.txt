@@ -9,11 +9,14 @@ function(kernelserve_python_test name)
     ENVIRONMENT KERNELSERVE_PROGRAM=$<TARGET_FILE:kernelserve>)
 endfunction()
 
-kernelserve_python_test(Package --ignore-glob=test_torch_*.py)
+function(kernelserve_torch_test name)
+  # `scripts/setup.sh torch` makes this interpreter.
+  if(EXISTS ${KERNELSERVE_ROOT}/.venv/torch/bin/python)
+    set(KERNELSERVE_PYTHON ${KERNELSERVE_ROOT}/.venv/torch/bin/python)
+  endif()
+  kernelserve_python_test(${name} ${ARGN})
+endfunction()
 
-# `scripts/setup.sh torch` makes this interpreter. The change holds in this folder only.
-if(EXISTS ${KERNELSERVE_ROOT}/.venv/torch/bin/python)
-  set(KERNELSERVE_PYTHON ${KERNELSERVE_ROOT}/.venv/torch/bin/python)
-endif()
+kernelserve_python_test(Package --ignore-glob=test_torch_*.py)
 file(GLOB torch_tests CONFIGURE_DEPENDS test_torch_*.py)
-kernelserve_python_test(PyTorch ${torch_tests})
+kernelserve_torch_test(PyTorch ${torch_tests})
