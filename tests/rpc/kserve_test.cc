@@ -55,8 +55,9 @@ TEST_F(KServe, TakesRawBytesOrNumbersAndAnswersRaw) {
   const auto response = Ask<ModelInferResponse>("ModelInfer", request);
   EXPECT_EQ(response.id(), "mine");
   EXPECT_EQ(response.parameters().at("kernel").string_param(), "copy.fake");
-  EXPECT_EQ(response.outputs().at(0).ShortDebugString(),
-            R"(name: "negated" datatype: "INT32" shape: 2 shape: 50000)");
+  EXPECT_EQ(response.outputs().at(0).SerializeAsString(),
+            FromText<inference::InferTensor>("name: 'negated' datatype: 'INT32' shape: [2, 50000]")
+                .SerializeAsString());
   EXPECT_TRUE(response.raw_output_contents().at(0) == AsBytes(Ints(many.size(), -5)));
   EXPECT_TRUE(response.raw_output_contents().at(1) == AsBytes(many));
 
