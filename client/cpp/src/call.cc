@@ -212,7 +212,6 @@ std::shared_ptr<Channel> NewChannel(const std::string& address, const std::optio
 #ifdef GRPC_ARG_ENABLE_DEADLINE_CHECKS  // Later releases always keep deadlines.
   arguments.SetInt(GRPC_ARG_ENABLE_DEADLINE_CHECKS, 1);
 #endif
-  arguments.SetInt(GRPC_ARG_ENABLE_CHANNELZ, 0);
   // gRPC would send even these to $http_proxy.
   if (IsLoopback(address) || !name.empty()) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
   if (!name.empty()) arguments.SetString(GRPC_ARG_DEFAULT_AUTHORITY, name);
