@@ -179,6 +179,11 @@ struct LaunchTime {
   double micros = 0;
 };
 
+struct SectionTicks {
+  std::string name;
+  uint64_t ticks = 0;
+};
+
 struct StepResult {
   const Kernel* kernel = nullptr;
   std::string config;
@@ -187,6 +192,7 @@ struct StepResult {
   std::vector<Output> outputs = {};
   std::vector<LaunchTime> launches = {};  // For a profile.
   int candidates_timed = 0;
+  std::vector<SectionTicks> sections = {};  // For a profile, in a profiling build.
 };
 
 struct Timing {

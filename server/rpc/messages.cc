@@ -241,6 +241,11 @@ std::vector<wire::BorrowedBytes> ToProto(const engine::RunResult& result,
       launch.set_name(name);
       launch.set_us(micros);
     }
+    for (const auto& [name, ticks] : from.sections) {
+      v1::SectionTicks& section = *step.add_sections();
+      section.set_name(name);
+      section.set_ticks(ticks);
+    }
     for (const engine::Output& output : from.outputs) {
       FillOutput(output, *step.add_outputs(), payloads);
     }

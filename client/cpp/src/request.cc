@@ -157,6 +157,9 @@ StepResult PendingRun::UnpackStep(const v1::StepResult& step,
   for (const v1::LaunchTime& launch : step.launches()) {
     result.launches.push_back({launch.name(), launch.us()});
   }
+  for (const v1::SectionTicks& section : step.sections()) {
+    result.sections.push_back({section.name(), section.ticks()});
+  }
   result.candidates_timed = step.candidates_timed();
   const auto store = [&error](auto& outputs, const std::string& name, auto tensor) {
     if (error.ok()) error = tensor.status();

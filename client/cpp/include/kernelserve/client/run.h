@@ -58,6 +58,12 @@ struct LaunchTime {
   double us = 0;
 };
 
+// Device clock ticks in one part of a kernel, summed over the warpgroups that compute.
+struct SectionTicks {
+  std::string name;
+  uint64_t ticks = 0;
+};
+
 struct StepResult {
   std::string op;
   std::string kernel;
@@ -68,8 +74,9 @@ struct StepResult {
   ByName<Tensor> outputs;
   ByName<ResidentTensor> kept;
   ByName<RegionTensor> shared;
-  std::vector<LaunchTime> launches;  // In order, if the call asked for a profile.
-  uint32_t candidates_timed = 0;     // For the space "full"; 0 when the winner was known.
+  std::vector<LaunchTime> launches;    // In order, if the call asked for a profile.
+  uint32_t candidates_timed = 0;       // For the space "full"; 0 when the winner was known.
+  std::vector<SectionTicks> sections;  // For a profile, from a server built for profiling.
 };
 
 // As the server saw the request. The phases add up to at most the total.
