@@ -122,6 +122,7 @@ std::vector<Case> Cases() {
   for (const DType dtype : {kF32, kF16, kBF16})
     Add(cases, "ragged", dtype, {37, 0, 1, 16}, 2, 24, 21);
   Add(cases, "widest_keys", kBF16, {20}, 1, 256, 40);
+  Add(cases, "wide_keys", kF16, {20}, 1, 220, 40).attrs = {{"scale", 0.25}};
   Add(cases, "odd_keys", kF32, {33}, 1, 131, 16).attrs = {{"scale", 0.25}};
   Add(cases, "from_zero", kF16, {50}, 2, 32, 32).inputs.pop_back();
   Case& dense = Add(cases, "dense", kBF16, {19, 19}, 2, 16, 16);
@@ -132,12 +133,14 @@ std::vector<Case> Cases() {
   }
   dense.inputs[kG].spec.dtype = dense.inputs[kInitialState].spec.dtype = kBF16;
   dense.inputs.erase(dense.inputs.begin() + kCuSeqlens);
-  Add(cases, "fast_decay", kF32, {100}, 2, 32, 32).inputs[kG].fill =
-      Random({.scale = 0.1F, .offset = -5});
-  Add(cases, "no_decay", kF32, {100}, 2, 32, 32).inputs[kG].fill = Constant(0);
-  Add(cases, "resets", kF32, {40}, 2, 16, 32).inputs[kG].fill = [](int64_t i) {
-    return i % 7 == 0 ? -kInf : (i % 5 == 0 ? -100 : -0.01);
-  };
+  for (const DType dtype : {kF32, kBF16}) {
+    Add(cases, "fast_decay", dtype, {100}, 2, 32, 32).inputs[kG].fill =
+        Random({.scale = 0.1F, .offset = -5});
+    Add(cases, "no_decay", dtype, {100}, 2, 32, 32).inputs[kG].fill = Constant(0);
+    Add(cases, "resets", dtype, {40}, 2, 16, 32).inputs[kG].fill = [](int64_t i) {
+      return i % 7 == 0 ? -kInf : (i % 5 == 0 ? -100 : -0.01);
+    };
+  }
   // A NaN reaches neither another sequence nor an earlier token.
   Add(cases, "nan", kBF16, {5, 14, 6}, 1, 8, 8).inputs[kV].fill =
       Except(Random({}), {{9 * 8 + 2, kNaN}});
@@ -158,6 +161,9 @@ std::vector<Case> Cases() {
   Add(cases, "keys_too_wide", kBF16, {2}, 1, 257, 8).error = "a head size of at most 256";
 
   Add(cases, "waves", kBF16, {2000, 33, 1100}, 16, 128, 128).tier = Tier::kMedium;
+  Case& lasting = Add(cases, "long_memory", kF16, {3000}, 2, 128, 64);
+  lasting.inputs[kG].fill = Pooled({Distribution::kUniform, -0.001F, 0, 2});
+  lasting.tier = Tier::kMedium;
   Add(cases, "many_sequences", kF32, Lengths(66'000, 2), 1, 4, 4).tier = Tier::kMedium;
   Case& repeated = Add(cases, "repeats", kF16, Lengths(100, 40), 4, 16, 32);
   repeated.tier = Tier::kMedium;

@@ -1,0 +1,53 @@
+// kda.sm80: carries the states on the tensor cores, and keeps them as accurate as f32.
+#ifndef __HIP__  // The scans rely on where mma.sync keeps each element.
+
+#include "kernels/backends/mma/planning.cuh"
+#include "kernels/ops/kda/mma_carrier.cuh"
+#include "kernels/ops/kda/mma_solver.cuh"
+
+namespace kernelserve::kda {
+namespace {
+
+// A larger block would leave a thread too few registers.
+constexpr int kMaxWarps = 16;
+constexpr int kMaxCarriedDim = (kMaxWarps - kSolvers) * mma::kBlock;
+
+__global__ void __launch_bounds__(kMaxWarps* Isa::kLanes, 1)
+    CarryMmaKernel(const Params p, const ChunkMatrices* all) {
+  const Walk walk(p);
+  const int warp = static_cast<int>(threadIdx.x) / Isa::kLanes;
+  if (warp < Walk::Carriers()) {
+    CarrierWarp(p, walk, warp).Run();
+  } else {
+    SolverWarp(p, walk, warp - Walk::Carriers(), all).Run();
+  }
+}
+
+Result<Plan> PlanCarryMma(const Problem& problem, const DeviceInfo& device,
+                          const PlanOptions& /*options*/) {
+  const attention::Params base = Binder(problem).params().base;
+  if (base.dtype == DType::kF32) return Decline("it needs f16 or bf16 input");
+  if (base.head_dim % Quad::kSize != 0 || base.head_dim > kMaxCarriedDim) {
+    return Decline("it needs D that is a multiple of 4, up to ", kMaxCarriedDim);
+  }
+  if (base.max_queries > mma::kMaxDepth) return Decline("it takes at most 2^30 tokens at a time");
+  const int carriers = CeilDiv(base.head_dim, mma::kBlock);
+  if (Walk::SharedBytes(carriers) > device.shared_memory_bytes) {
+    return Decline("D is too large for this device's shared memory");
+  }
+  return PlanChunks(problem, device,
+                    {.kernel = CarryMmaKernel,
+                     .columns = kWalkColumns,
+                     .threads = (carriers + kSolvers) * Isa::kLanes,
+                     .shared_bytes = Walk::SharedBytes(carriers),
+                     .chunk_seconds = 4e-6});
+}
+
+const bool kMmaRegistered = mma::RegisterFor<Isa>(
+    {.op = "kda", .doc = "Chunks of 16 tokens for f16 and bf16, with factors split for accuracy."},
+    PlanCarryMma);
+
+}  // namespace
+}  // namespace kernelserve::kda
+
+#endif

@@ -1,0 +1,96 @@
+// What the warps of a block share, as it takes some columns of one state through a sequence.
+//
+// Each carrier warp keeps 16 channels of those columns, and each solver warp finds the updates and
+// outputs of 16 columns. They meet twice in a chunk:
+//
+//   carriers   read the state with q and k  |  fade the next q and k  |  update the state
+//   solvers    fetch v and the matrices     |  find the updates       |  store the outputs
+#pragma once
+
+#include "kernels/ops/kda/chunks.cuh"
+#include "kernels/ops/kda/mma_split.cuh"
+
+namespace kernelserve::kda {
+
+inline constexpr int kSolvers = 2;
+inline constexpr int kWalkColumns = kSolvers * mma::kBlock;
+
+// Tokens and channels may lie in a block in any order, as long as all factors agree. These orders
+// give a lane neighbours, which it can load and scan cheaply.
+__device__ inline int Lane() { return static_cast<int>(threadIdx.x) % Isa::kLanes; }
+__device__ inline int TokenOfRow(int r) { return Lane() / 4 * 2 + r; }
+__device__ inline int TokenOfColumn(int c) { return Lane() % 4 * 4 + c % 2 * 2 + c / 2; }
+__device__ inline int ChannelOfColumn(int c) { return Lane() % 4 * 4 + c; }
+
+// Passes registers to the same lanes of other warps.
+template <typename Value>
+class Handover {
+ public:
+  __device__ __forceinline__ void Put(const Value& value) {
+    uint4 pieces[kPieces];
+    memcpy(pieces, &value, sizeof(Value));
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) pieces_[i][Lane()] = pieces[i];
+  }
+
+  __device__ __forceinline__ Value Get() const {
+    uint4 pieces[kPieces];
+#pragma unroll
+    for (int i = 0; i < kPieces; ++i) pieces[i] = pieces_[i][Lane()];
+    Value value;
+    memcpy(&value, pieces, sizeof(Value));
+    return value;
+  }
+
+ private:
+  static constexpr int kPieces = sizeof(Value) / sizeof(uint4);
+
+  uint4 pieces_[kPieces][Isa::kLanes];
+};
+
+// Handed-over blocks are indexed [column][token].
+struct CarrierShared {
+  Handover<Block> by_key[kSolvers];  // These channels' share of Sᵀ(k·d).
+  Handover<Block> by_query[kSolvers];
+  // k[s]·d(s,15) on its way to being transposed. Even and odd chunks take a half each.
+  mma::Tile<kChunk, 2 * mma::kBlock> late_keys[kStateParts];
+};
+
+struct SolversShared {
+  Handover<Split<kStateParts>> updates[kSolvers];
+};
+
+class Walk {
+ public:
+  __device__ explicit Walk(const Params& p) {
+    const auto bands = static_cast<unsigned>(CeilDiv(p.base.value_dim, kWalkColumns));
+    const auto heads = static_cast<unsigned>(p.base.q_heads);
+    sequence = ResolveSequence(p.base, blockIdx.x / bands / heads);
+    head = blockIdx.x / bands % heads;
+    first_column = static_cast<int>(blockIdx.x % bands) * kWalkColumns;
+  }
+
+  __device__ static int Carriers() { return static_cast<int>(blockDim.x) / Isa::kLanes - kSolvers; }
+  __device__ static SolversShared& OfSolvers() { return *gpu::DynamicShared<SolversShared>(); }
+  __device__ static CarrierShared& OfCarrier(int carrier) {
+    return reinterpret_cast<CarrierShared*>(&OfSolvers() + 1)[carrier];
+  }
+  static int SharedBytes(int carriers) {
+    return static_cast<int>(sizeof(SolversShared) + carriers * sizeof(CarrierShared));
+  }
+
+  // Unlike __syncthreads, warps may reach it from different code.
+  __device__ static void Meet() {
+#ifdef KS_EMULATOR
+    __syncthreads();
+#else
+    asm volatile("bar.sync 1, %0;" ::"r"(blockDim.x) : "memory");
+#endif
+  }
+
+  Sequence sequence;
+  int64_t head;
+  int first_column;
+};
+
+}  // namespace kernelserve::kda
