@@ -2,6 +2,7 @@
 set(KERNELSERVE_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUTO (if nvcc is found)")
 # Machine code for Hopper; PTX that the driver compiles for every other card.
 set(KERNELSERVE_CUDA_ARCHITECTURES "75-virtual;90-real" CACHE STRING "Targets of the portable kernels")
+option(KERNELSERVE_PROFILING "Let profiles count the Hopper kernels' clock ticks by section" OFF)
 
 set(oldest_nvcc 12.5)
 
@@ -82,6 +83,9 @@ if(sm90_sources)
   add_library(kernelserve_sm90 OBJECT ${sm90_sources})
   set_target_properties(kernelserve_sm90 PROPERTIES CUDA_ARCHITECTURES OFF)
   target_compile_options(kernelserve_sm90 PRIVATE -gencode=arch=compute_90a,code=sm_90a)
+  if(KERNELSERVE_PROFILING)
+    target_compile_definitions(kernelserve_sm90 PRIVATE KS_PROFILING)
+  endif()
   target_link_libraries(kernelserve_sm90 PRIVATE kernelserve_cuda_settings)
   target_link_libraries(kernelserve_cuda PRIVATE kernelserve_sm90)
 endif()

@@ -1,6 +1,14 @@
 file(GLOB engine_sources CONFIGURE_DEPENDS engine/*.cc)
 add_library(kernelserve_engine STATIC ${engine_sources})
-target_link_libraries(kernelserve_engine PUBLIC kernelserve_kernels)
+target_link_libraries(kernelserve_engine PUBLIC kernelserve_kernels ${CMAKE_DL_LIBS})
+
+# NVTX is headers alone: it loads a profiler's library only when one is attached.
+find_path(KERNELSERVE_NVTX_INCLUDE nvtx3/nvToolsExt.h
+  HINTS $ENV{CUDA_HOME}/include /usr/local/cuda/include)
+if(KERNELSERVE_NVTX_INCLUDE)
+  set_source_files_properties(engine/nvtx_range.cc PROPERTIES
+    COMPILE_DEFINITIONS KS_NVTX COMPILE_OPTIONS "-idirafter${KERNELSERVE_NVTX_INCLUDE}")
+endif()
 
 find_package(nlohmann_json REQUIRED)
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)

@@ -42,6 +42,10 @@ Json ToJson(const client::KernelSchema& kernel) {
 
 Json ToJson(const client::LaunchTime& launch) { return {{"name", launch.name}, {"us", launch.us}}; }
 
+Json ToJson(const client::SectionTicks& section) {
+  return {{"name", section.name}, {"ticks", section.ticks}};
+}
+
 template <typename Item>
 Json ToJson(const std::vector<Item>& items) {
   Json list = Json::array();
@@ -141,6 +145,7 @@ std::string RunJson(const client::RunResult& result, const std::string& file) {
                {"tflops", step.tflops},
                {"gbps", step.gbps},
                {"launches", ToJson(step.launches)},
+               {"sections", ToJson(step.sections)},
                {"candidates_timed", step.candidates_timed},
                {"timing", ToJson(result.timing)},
                {"transfer", ToJson(result.transfer)},

@@ -56,6 +56,12 @@ std::string RunText(const client::RunResult& result, const std::string& file) {
   for (const client::LaunchTime& launch : step.launches) {
     rows.push_back({"launch", StrCat(launch.name, ": ", Time(launch.us))});
   }
+  uint64_t all_ticks = 0;
+  for (const client::SectionTicks& section : step.sections) all_ticks += section.ticks;
+  for (const auto& [name, ticks] : step.sections) {
+    const uint64_t percent = (100 * ticks + all_ticks / 2) / std::max<uint64_t>(all_ticks, 1);
+    rows.push_back({"section", StrCat(name, ": ", percent, "%, ", ticks, " ticks")});
+  }
   for (const auto& [name, tensor] : step.outputs) {
     rows.push_back({name, StrCat(tensor.spec(), FirstValues(tensor))});
   }

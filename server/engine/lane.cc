@@ -65,6 +65,16 @@ std::span<ErrorWord> Lane::ClearErrorWords(size_t steps) {
   return words;
 }
 
+Result<SectionCounters*> Lane::ClearSectionCounters(size_t step) {
+  if (step >= section_counters_.size()) section_counters_.resize(step + 1);
+  Memory& counters = section_counters_[step];
+  if (!counters) {
+    KS_ASSIGN_OR_RETURN(counters, device_.Allocate(sizeof(SectionCounters)));
+  }
+  KS_RETURN_IF_ERROR(stream_->FillBytes(counters.get(), 0, sizeof(SectionCounters)));
+  return static_cast<SectionCounters*>(counters.get());
+}
+
 // A job finds the lane drained, so the first lap needs no wait. A chunk's event is recorded only
 // when another is wanted, so a small upload needs none.
 Result<const Lane::Chunk*> Lane::NextFreeChunk() {

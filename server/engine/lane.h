@@ -10,6 +10,7 @@
 #include <span>
 #include <vector>
 
+#include "kernels/backends/sections.h"
 #include "kernels/core/device.h"
 #include "kernels/core/error_word.h"
 #include "server/engine/request.h"
@@ -45,6 +46,8 @@ class Lane {
 
   // Zeroed words in pinned memory.
   std::span<ErrorWord> ClearErrorWords(size_t steps);
+  // One step's counters in device memory, which this enqueues the clearing of.
+  Result<SectionCounters*> ClearSectionCounters(size_t step);
 
   // Bytes of ordinary memory pass through a ring of pinned chunks, so that the host works on one
   // while the device copies another. The functions get each chunk in order, with the number of
@@ -72,6 +75,7 @@ class Lane {
 
   Device& device_;
   Memory error_words_;
+  std::vector<Memory> section_counters_;  // Only ever asked for in a profiling build.
   std::array<Chunk, 2> ring_;
   size_t chunks_used_ = 0;
   std::vector<std::unique_ptr<Event>> marks_;

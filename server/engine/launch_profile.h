@@ -1,4 +1,4 @@
-// The time of each launch inside a request's steps.
+// The time of each launch inside a request's steps, and the ticks of their kernels' sections.
 #pragma once
 
 #include <string>
@@ -20,11 +20,17 @@ class LaunchProfile {
   // Runs `enqueue`, with a mark after each launch that the back end reports. `begin` is the lane's
   // latest mark.
   Status Observe(Lane& lane, Event* begin, const std::function<Status()>& enqueue) {
-    std::vector<Launch>& launches = steps_.emplace_back();
+    Observed& step = steps_.emplace_back();
+    const SectionScope sections([&]() -> Result<SectionCounters*> {
+      if (step.counters == nullptr) {
+        KS_ASSIGN_OR_RETURN(step.counters, lane.ClearSectionCounters(steps_.size() - 1));
+      }
+      return step.counters;
+    });
     lane.stream().on_launch = [&](std::string_view name) -> Status {
       if (++seen_ > kMaxProfiledLaunches) return {};
       KS_ASSIGN_OR_RETURN(Event* const end, lane.Mark());
-      launches.push_back({std::string(name.substr(0, kMaxLaunchNameBytes)), {begin, end}});
+      step.launches.push_back({std::string(name.substr(0, kMaxLaunchNameBytes)), {begin, end}});
       begin = end;
       return {};
     };
@@ -35,15 +41,15 @@ class LaunchProfile {
 
   // Call once the lane has drained. `whole` is the step's interval, and its kernel is the one entry
   // where the back end reported nothing, as the CPU and vendors' libraries do.
-  Status Collect(size_t step, const Interval& whole, StepResult& result) {
-    std::vector<Launch>& launches = steps_[step];
+  Status Collect(Lane& lane, size_t step, const Interval& whole, StepResult& result) {
+    auto& [launches, counters] = steps_[step];
     if (launches.empty()) launches.push_back({result.kernel->name, whole});
     launches.back().interval.end = whole.end;
     for (Launch& launch : launches) {
       KS_ASSIGN_OR_RETURN(const double micros, launch.interval.Micros());
       result.launches.push_back({std::move(launch.name), micros});
     }
-    return {};
+    return counters == nullptr ? Status() : CollectSections(lane, counters, result);
   }
 
  private:
@@ -52,7 +58,25 @@ class LaunchProfile {
     Interval interval;
   };
 
-  std::vector<std::vector<Launch>> steps_;
+  struct Observed {
+    std::vector<Launch> launches;
+    SectionCounters* counters = nullptr;  // On the device, if a kernel asked for them.
+  };
+
+  Status CollectSections(Lane& lane, const SectionCounters* counters, StepResult& result) {
+    if (!fetched_) fetched_ = std::make_unique<SectionCounters>();
+    KS_RETURN_IF_ERROR(lane.stream().CopyToHost(fetched_.get(), counters, sizeof(*counters)));
+    KS_RETURN_IF_ERROR(lane.Drain());
+    for (size_t section = 0; section < kSectionNames.size(); ++section) {
+      uint64_t ticks = 0;
+      for (const auto& row : fetched_->ticks) ticks += row[section];
+      if (ticks > 0) result.sections.push_back({std::string(kSectionNames[section]), ticks});
+    }
+    return {};
+  }
+
+  std::vector<Observed> steps_;
+  std::unique_ptr<SectionCounters> fetched_;  // Here, so that it outlives a copy that fails.
   size_t seen_ = 0;
 };
 

@@ -19,6 +19,7 @@ constexpr int64_t kReplyFieldBytes = 2048;
 constexpr int64_t kItemFieldBytes = 256;
 constexpr double kFillFlopsPerElement = 500;  // A hash, a logarithm and a cosine, none vectorised.
 constexpr int64_t kRegionNameBytes = 256;
+// Twice the names leaves room for the times, and for every step's sections.
 constexpr int64_t kProfileBytes = 2 * kMaxProfiledLaunches * kMaxLaunchNameBytes;
 
 // Every size that is added here is at most 2^47 or already checked against the device's memory,

@@ -25,7 +25,7 @@ class RunJob final : public PlannedJob {
     KS_RETURN_IF_ERROR(Enqueue(lane));
     KS_RETURN_IF_ERROR(last_mark_->Wait());
     KS_RETURN_IF_ERROR(CheckErrorWords(plan().steps.size()));
-    KS_RETURN_IF_ERROR(CollectTimes());
+    KS_RETURN_IF_ERROR(CollectTimes(lane));
     CachePackedWeights();
     // Nobody would learn the handles of an abandoned request's outputs.
     KS_RETURN_IF_ERROR(caller().StillWaiting());
@@ -164,7 +164,7 @@ class RunJob final : public PlannedJob {
     return {};
   }
 
-  Status CollectTimes() {
+  Status CollectTimes(Lane& lane) {
     KS_ASSIGN_OR_RETURN(result_.timing.upload_us, upload_.Micros());
     KS_ASSIGN_OR_RETURN(result_.timing.download_us, download_.Micros());
     for (size_t i = 0; i < plan().steps.size(); ++i) {
@@ -175,7 +175,9 @@ class RunJob final : public PlannedJob {
                                .cost = plan().steps[i].problem.cost,
                                .kernel_us = micros,
                                .candidates_timed = candidates_timed});
-      if (plan().profile) KS_RETURN_IF_ERROR(profile_.Collect(i, interval, result_.steps.back()));
+      if (plan().profile) {
+        KS_RETURN_IF_ERROR(profile_.Collect(lane, i, interval, result_.steps.back()));
+      }
       result_.timing.kernel_us += micros;
     }
     return {};

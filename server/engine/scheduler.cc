@@ -4,6 +4,7 @@
 #include <iostream>
 
 #include "server/engine/guarded.h"
+#include "server/engine/nvtx_range.h"
 
 namespace kernelserve::engine {
 namespace {
@@ -106,6 +107,7 @@ void Scheduler::Run(Group& group, Lane& lane, Started started) {
   const JobKind kind = entry.job->kind();
   JobOutcome outcome = {.queued = Clock::now() - entry.admitted};
   {
+    const NvtxRange range(*entry.job);
     std::optional<Watchdog::Watch> watch(std::in_place, watchdog_, *entry.job);
     outcome.status = Guarded([&] { return entry.job->Acquire(); });
     if (outcome.status.code() == StatusCode::kResourceExhausted && !entry.starved) {

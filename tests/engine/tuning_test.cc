@@ -1,4 +1,5 @@
 // space="full" and profiles, on a simulated clock.
+#include "kernels/backends/sections.h"
 #include "tests/engine/support/rig.h"
 
 namespace kernelserve::testing {
@@ -85,6 +86,35 @@ TEST_F(Tuning, AProfileSplitsEachStepsTime) {
   }
   EXPECT_EQ(text, "first=3 second=67 iota.fake=0 ");
   EXPECT_TRUE(rig_.Run({Race(1)})->steps[0].launches.empty());
+}
+
+TEST_F(Tuning, AProfileAddsUpEachStepsSections) {
+  static const SectionCounters kTicks = {{{1, 20, 0, 0}, {2, 0, 0, 300}}};
+  Kernel marked = {.op = "race", .name = "race.marked", .priority = kUntriedPriority};
+  marked.plan = [](const Problem& problem, const DeviceInfo&, const PlanOptions&) {
+    const int64_t bytes = problem.GetInt("n") * int64_t{sizeof(kTicks.ticks[0])};
+    return Plan{.estimated_seconds = 1e-4, .launch = [bytes](const LaunchArgs& args) -> Status {
+                  KS_ASSIGN_OR_RETURN(SectionCounters* const counters, SectionScope::Counters());
+                  if (counters != nullptr) {
+                    KS_RETURN_IF_ERROR(args.stream->CopyToDevice(counters, &kTicks, bytes));
+                  }
+                  return args.stream->FillBytes(args.outputs[0], 0, 4);
+                }};
+  };
+  ASSERT_TRUE(Ok(rig_.ops.registry().AddKernel(marked)));
+  const auto sections = [&](int64_t rows, int64_t next_rows, bool profile) {
+    std::vector steps = {Race(rows, false, "marked"), Iota(1), Race(next_rows, false, "marked")};
+    const auto result = rig_.Start({.steps = steps, .profile = profile}, rig_.caller()).Get();
+    std::string text;
+    for (const engine::StepResult& step : result->steps) {
+      for (const auto& [name, ticks] : step.sections) text += StrCat(name, "=", ticks, " ");
+      text += "|";
+    }
+    return text;
+  };
+  EXPECT_EQ(sections(2, 1, true), "load=3 mma=20 epilogue=300 ||load=1 mma=20 |");
+  EXPECT_EQ(sections(1, 2, true), "load=1 mma=20 ||load=3 mma=20 epilogue=300 |");
+  EXPECT_EQ(sections(2, 2, false), "|||");
 }
 
 }  // namespace

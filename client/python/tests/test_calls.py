@@ -54,7 +54,8 @@ def test_the_full_space_is_searched_on_request(ks, sent):
 
 
 def test_a_profile_lists_the_launches(ks):
-    assert ks.run("gemm", PAIR).launches == []
+    unprofiled = ks.run("gemm", PAIR)
+    assert (unprofiled.launches, unprofiled.sections) == ([], {})
     launches = ks.run("gemm", PAIR, profile=True).launches
     assert launches and all(launch.name and launch.us >= 0 for launch in launches)
 

@@ -186,7 +186,9 @@ class Attempt:
                 elif self._request.device is not None and isinstance(value, np.ndarray):
                     values[name] = _arrays.to_torch(value, self._request.device)
             launches = [Launch(launch.name, launch.us) for launch in done.launches]
-            figures = (done.kernel_us, done.tflops, done.gbps, launches, done.candidates_timed)
+            sections = {section.name: section.ticks for section in done.sections}
+            rates = (done.kernel_us, done.tflops, done.gbps)
+            figures = (*rates, launches, sections, done.candidates_timed)
             steps.append(StepResult(done.op, done.kernel, done.config, *figures, values))
         return Result(
             **vars(steps[-1]),

@@ -80,6 +80,7 @@ class StepResult(Mapping[str, Any]):
     tflops: float
     gbps: float
     launches: list[Launch]
+    sections: dict[str, int]
     candidates_timed: int
     outputs: dict[str, Any]
 

@@ -37,6 +37,7 @@ struct Product {
   Multiplier multiplier;
   Scheduler scheduler;
   Epilogue epilogue;
+  SectionCounters* counters = nullptr;
 
   // Each role reaches its own code before it waits for the barriers to be set up, so that their
   // instruction cache misses overlap.
@@ -69,7 +70,8 @@ struct Product {
 
   __device__ __forceinline__ void Consume(Storage& shared, int consumer) const {
     QueueCursor next;
-    MainLoop<Storage> loop(shared, layout, cluster_size, consumer);
+    SectionClock clock(counters);
+    MainLoop<Storage> loop(shared, layout, cluster_size, consumer, clock);
     Output writer(destination, shared.staging[consumer], consumer);
     Sums sums;
     Patch patch = {};
@@ -97,6 +99,7 @@ struct Product {
       if (last) writer.SpreadOver(shared.ring);
     }
     writer.Close();
+    clock.Charge(Section::kEpilogue);
   }
 };
 
@@ -145,7 +148,8 @@ int ResidentClusters(unsigned cluster_size) {
 }
 
 template <typename P>
-Status LaunchProduct(const P& product, int64_t clusters, bool early_start, Stream* stream) {
+Status LaunchProduct(P product, int64_t clusters, bool early_start, Stream* stream) {
+  KS_RETURN_IF_ERROR(BindSectionCounters(product.counters));
   const gpu::Grid grid = {.blocks = clusters * product.cluster_size,
                           .threads = kThreads,
                           .shared_bytes = sizeof(typename P::Storage),
