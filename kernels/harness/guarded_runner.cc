@@ -159,6 +159,7 @@ Status GuardedRunner::CompareAfter(int run) {
     if (i < buffers.size()) guard = end + buffers[i].bytes;
   }
   for (size_t i = 0; run > 0 && i < results_.size(); ++i) {
+    if (varying_.contains(results_[i].name)) continue;
     KS_RETURN_IF_ERROR(compare_with_copy(buffers[i], findings()->results[i]));
   }
   KS_RETURN_IF_ERROR(compare_with_copy(packed(), findings()->packed));
@@ -208,7 +209,8 @@ Status GuardedRunner::RunRange(const Plan& plan, int first, int end, RunReport& 
   return {};
 }
 
-Result<RunReport> GuardedRunner::Run(const Plan& plan, int repeats) {
+Result<RunReport> GuardedRunner::Run(const Plan& plan, int repeats, std::set<std::string> varying) {
+  varying_ = std::move(varying);
   KS_RETURN_IF_ERROR(LayOutScratch(plan));
   *static_cast<ErrorWord*>(error_word_.get()) = {};
   KS_RETURN_IF_ERROR(stream_->FillBytes(findings(), 0, sizeof(Findings)));

@@ -5,6 +5,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -30,7 +31,8 @@ class GuardedRunner {
   // Copies the inputs to the device, for any number of Run calls.
   Status Load(const HostCall& call);
   // Packs and launches `repeats` times. Stops early at a fault or a reported error.
-  Result<RunReport> Run(const Plan& plan, int repeats);
+  // The `varying` results need not agree between runs.
+  Result<RunReport> Run(const Plan& plan, int repeats, std::set<std::string> varying = {});
   // Rows of ResultsOf(problem)[result] from the first of the latest runs, one after another.
   Status FetchRows(int result, std::span<const int64_t> rows, std::byte* host);
 
@@ -79,6 +81,7 @@ class GuardedRunner {
   Device& device_;
   Problem problem_;
   std::vector<ResultDef> results_;
+  std::set<std::string> varying_;
   std::vector<int64_t> input_offsets_;  // In schema order.
   Arena inputs_;
   Arena scratch_;  // The results, then the packed weights, then the workspace.

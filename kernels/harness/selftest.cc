@@ -128,7 +128,7 @@ class SuiteRunner {
       return Failed(StrCat("wants ", plan->workspace_bytes, " bytes of workspace; the limit is ",
                            options.workspace_limit));
     }
-    const Result<CaseOutcome> ran = Execute(test, problem, *plan);
+    const Result<CaseOutcome> ran = Execute(test, problem, *variant.kernel, *plan);
     const bool may_not_fit = test.tier != Tier::kSmall || emulated();
     if (ran.status().code() == StatusCode::kResourceExhausted && may_not_fit) {
       return Skipped(ran.status().message());
@@ -152,11 +152,21 @@ class SuiteRunner {
     return {};
   }
 
-  Result<CaseOutcome> Execute(const Case& test, const Problem& problem, const Plan& plan) {
+  std::set<std::string> VaryingResults(const Problem& problem, const Kernel& kernel) const {
+    std::set<std::string> names;
+    for (const ResultDef& result : ResultsOf(problem)) {
+      if (suite_.may_vary && suite_.may_vary(kernel.name, result.name)) names.insert(result.name);
+    }
+    return names;
+  }
+
+  Result<CaseOutcome> Execute(const Case& test, const Problem& problem, const Kernel& kernel,
+                              const Plan& plan) {
     KS_RETURN_IF_ERROR(Prepare(test, problem));
     // The emulator's threads always run in one order, so more runs would find nothing.
     const int repeats = emulated() ? std::min(test.repeats, 2) : test.repeats;
-    KS_ASSIGN_OR_RETURN(RunReport report, runner_.Run(plan, repeats));
+    KS_ASSIGN_OR_RETURN(RunReport report,
+                        runner_.Run(plan, repeats, VaryingResults(problem, kernel)));
     CaseOutcome outcome = JudgeStatus(test, report.reported);
     const bool has_results = test.error.empty() && report.reported.ok();
     for (int i = 0; has_results && i < std::ssize(expected_); ++i) {

@@ -88,6 +88,9 @@ struct OpSuite {
   // Replaces SampleRows, for a reference that is cheaper on rows that have something in common.
   // `effort` is the number of unrelated rows that the caller would pay for.
   std::function<std::vector<int64_t>(const Problem&, int64_t effort)> sample_rows = nullptr;
+  // Whether a kernel sums a gradient in no fixed order, so that its last bits may differ between
+  // runs. Forward results must always repeat.
+  std::function<bool(std::string_view kernel, std::string_view result)> may_vary = nullptr;
 };
 
 // For a constant at namespace scope in the operator's cases.cc.

@@ -86,7 +86,10 @@ class Harness : public ::testing::Test {
       }
       return values;
     };
-    const OpSuite suite = {"increment", [this] { return cases_; }, reference};
+    OpSuite suite = {"increment", [this] { return cases_; }, reference};
+    suite.may_vary = [this](std::string_view kernel, std::string_view result) {
+      return StrCat(kernel, " ", result) == varying_;
+    };
     return RunSuites(*MakeCpuDevice(), {&suite, 1}, options, {}, registry);
   }
 
@@ -108,6 +111,7 @@ class Harness : public ::testing::Test {
   std::vector<Case> cases_ = {{"plain", {{"x", {DType::kF32, {kRows, kLength}}, Constant(1)}}}};
   Kernel kernel_ = {.op = "increment", .name = "increment.cpu", .configs = {"one", "two"}};
   std::string declined_ = "two";
+  std::string varying_;
   bool x_in_place_ = false;
   std::function<void(Launch&)> before_ = [](Launch&) {};
   std::function<void(Launch&)> after_ = [](Launch&) {};
@@ -174,6 +178,18 @@ TEST_F(Harness, CatchesOneDifferentRunInHundreds) {
   cases_[0].repeats = 500;
   EXPECT_THAT(FailureOf([](Launch& l) { l.out[6] += l.number == 321 ? 0x1p-22F : 0; }),
               HasSubstr("out[1,1] differs between runs"));
+}
+
+TEST_F(Harness, LetsOnlyTheNamedResultOfTheNamedKernelVary) {
+  const auto vary = [](Launch& l) { l.out[6] += l.number == 1 ? 0x1p-22F : 0; };
+  for (const char* other : {"increment.cpu x", "increment.sm90 out"}) {
+    varying_ = other;
+    EXPECT_THAT(FailureOf(vary), HasSubstr("differs between runs"));
+  }
+  varying_ = "increment.cpu out";
+  launches_ = 0;
+  EXPECT_EQ(First().kind, Kind::kPassed);
+  EXPECT_THAT(FailureOf([](Launch& l) { l.out[6] = 3; }), HasSubstr("out[1,1] is 3"));
 }
 
 TEST_F(Harness, ChecksTheLastRowOfASampledCase) {
