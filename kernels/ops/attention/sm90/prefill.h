@@ -43,6 +43,7 @@ struct OrderEntry {
 
 // A task is one tile of queries for one stream, and a stream is one value slice of one head.
 struct Schedule {
+  int first_head = 0;
   int slices = 1;
   int streams = 0;  // Of one sequence.
   int tiles = 0;    // Of all sequences; with `order`, an upper bound.
@@ -54,6 +55,15 @@ struct Schedule {
   OrderEntry* order = nullptr;
 };
 
+// What only the score functions of attention's relatives read.
+struct Pointwise {
+  bool gelu;  // Or else silu.
+  float gain;
+  bool hstu_rule;  // It says which keys are seen, and not the windows.
+  int context;
+  int reach;
+};
+
 struct Args {
   TokenMap q, k, v;
   Params p;
@@ -63,6 +73,9 @@ struct Args {
   float early_scale;  // Divided by the softcap, if there is one.
   float late_scale;
   bool even_mask_rows;  // Their length, that is.
+  // If present: how many of each sequence's last queries lie past the end of its diagonal.
+  IndexArray num_targets;
+  Pointwise pointwise;
 };
 
 struct Variant {
@@ -76,7 +89,9 @@ struct Variant {
 std::span<const Variant> BFloat16Variants();
 std::span<const Variant> HalfVariants();
 
-// Checks the index inputs, fills schedule.order and clears schedule.claimed.
-Status LaunchOrdering(const Params& p, const Schedule& schedule, int tile_rows, Stream* stream);
+// Checks the index inputs of `checked`, fills schedule.order with the sequences of `p`, and clears
+// schedule.claimed.
+Status LaunchOrdering(const Params& checked, const Params& p, const Schedule& schedule,
+                      int tile_rows, Stream* stream);
 
 }  // namespace kernelserve::attention::prefill

@@ -12,7 +12,7 @@
 
 namespace kernelserve::attention::prefill {
 
-// `ScoreFunction` turns scores into weights, with kHidden as weight 0; see Softmax for its
+// `ScoreFunction` says which keys are seen, and turns scores into weights; see Softmax for its
 // interface. One that needs no normalising returns false from Weigh and a constant from Finish.
 template <typename T, Shape kShape, typename ScoreFunction>
 class Consumer {
@@ -40,18 +40,14 @@ class Consumer {
   static constexpr int kKeySteps = kShape.keys / kDepth;
   static constexpr int kChunkSteps = kChunkColumns / kDepth;
 
-  // Tells the compiler what it cannot see: that all lanes agree.
-  __device__ static int Uniform(int value) { return __shfl_sync(~0U, value, 0); }
-
   __device__ const Task& TaskOf(uint32_t round) const {
     return shared_.tasks[TaskCursor::At(round).stage];
   }
 
   __device__ void RunTask(int keys) {
-    const ClearKeys clear(TaskOf(round_), first_row_, kGroupRows);
-    const bool always_adjust = args_.scale_first || args_.p.mask.present;
+    const ClearKeys clear = ScoreFunction::PlainKeys(args_, TaskOf(round_), first_row_);
     const int plain_begin = Uniform(clear.begin);
-    const int plain_end = Uniform(always_adjust ? 0 : clear.end);
+    const int plain_end = Uniform(clear.end);
     TakeQueries();
     int key = 0;
     do {
@@ -78,7 +74,7 @@ class Consumer {
     const bool behind = !first || round_ > 0;
     Scores scores;
     ComputeScores(scores, behind, kShape.q_in_registers ? first : key + kShape.keys >= keys);
-    AdjustScores<T>(scores, args_, TaskOf(round_), key, first_row_);
+    ScoreFunction::template Adjust<T>(scores, args_, TaskOf(round_), key, first_row_);
     float factors[2] = {};
     if (first && behind) function_.Finish(args_, TaskOf(round_ - 1), factors);
     float rescaling[2] = {};
@@ -158,11 +154,6 @@ class Consumer {
     }
   }
 
-  template <typename Tile>
-  __device__ static sm90::KMajor Channels(sm90::KMajor tile, int step) {
-    return tile.Offset(step / kChunkSteps * Tile::kChunkBytes).KStep(step % kChunkSteps);
-  }
-
   __device__ void StartScores(Scores& scores) {
     // Hidden from the compiler, which would keep each step's descriptor in registers throughout.
     uint32_t query_address[] = {shared_.q[group_].address()};
@@ -172,12 +163,11 @@ class Consumer {
     sm90::MmaFence();
 #pragma unroll
     for (int step = 0; step < kHeadSteps; ++step) {
-      const sm90::KMajor keys = Channels<typename Storage::KeyTile>(key_tile, step);
+      const sm90::KMajor keys = Storage::KeyTile::KStep(key_tile, step);
       if constexpr (kShape.q_in_registers) {
         sm90::Mma<T>(scores, queries_[step], keys, step > 0);
       } else {
-        sm90::Mma<T>(scores, Channels<typename Storage::QueryTile>(query_tile, step), keys,
-                     step > 0);
+        sm90::Mma<T>(scores, Storage::QueryTile::KStep(query_tile, step), keys, step > 0);
       }
     }
     sm90::MmaCommit();

@@ -21,6 +21,16 @@ __device__ inline int ThreadRow(int r) {
   return warp * kWarpRows + sm90::LaneIndex() / kQuad + 8 * r;
 }
 
+__device__ inline float FastExp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+__device__ inline float FastTanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 __device__ inline float QuadMax(float value) {
   value = fmaxf(value, __shfl_xor_sync(~0U, value, 1));
   return fmaxf(value, __shfl_xor_sync(~0U, value, 2));

@@ -36,31 +36,32 @@ __global__ void __launch_bounds__(Sizes::kValue.threads(), 1)
   if (warpgroup == 0) {
     sm90::ShrinkRegisters<kProducerRegisters>();
     sm90::WaitForEarlierKernel();  // Consumers touch global memory only for a task from here.
-    RunProducer(args, shared);
+    RunProducer<kShape, ScoreFunction>(args, shared);
   } else {
     sm90::GrowRegisters<kConsumerRegisters>();
-    // Through a shuffle, or the compiler reads a special register for each address in the loop.
-    const uint32_t address = __shfl_sync(~0U, sm90::SharedAddress(&shared), 0);
-    auto& pinned = *static_cast<Shared<kShape>*>(__cvta_shared_to_generic(address));
-    Consumer<T, kShape, ScoreFunction>(args, pinned, warpgroup - 1).Run();
+    Consumer<T, kShape, ScoreFunction>(args, Pinned(shared), warpgroup - 1).Run();
   }
 }
 
-template <typename T, int... kFields>
+template <typename T, typename ScoreFunction, int... kFields>
 Variant VariantOf(int teraflops) {
   using Sizes = ShapeOf<kFields...>;
   static_assert(sizeof(Shared<Sizes::kValue>) <= sm90::kMaxSharedBytes);
-  return {Sizes::kValue, Prefill<T, Sizes, Softmax>, sizeof(Shared<Sizes::kValue>), teraflops};
+  return {Sizes::kValue, Prefill<T, Sizes, ScoreFunction>, sizeof(Shared<Sizes::kValue>),
+          teraflops};
 }
 
 template <typename T>
 std::span<const Variant> AllVariants() {
-  // The template's arguments are the fields of Shape.
+  // The numbers among the template's arguments are the fields of Shape.
   static const std::array variants = {
-      VariantOf<T, 64, 64, 2, 128, 4, true>(475),    VariantOf<T, 64, 64, 3, 128, 4, false>(575),
-      VariantOf<T, 64, 64, 4, 64, 4, false>(535),    VariantOf<T, 128, 128, 2, 128, 3, true>(735),
-      VariantOf<T, 192, 128, 2, 128, 2, false>(760), VariantOf<T, 256, 256, 2, 80, 2, false>(800),
-      VariantOf<T, 512, 256, 2, 32, 2, false>(430),
+      VariantOf<T, Softmax, 64, 64, 2, 128, 4, true>(475),
+      VariantOf<T, Softmax, 64, 64, 3, 128, 4, false>(575),
+      VariantOf<T, Softmax, 64, 64, 4, 64, 4, false>(535),
+      VariantOf<T, Softmax, 128, 128, 2, 128, 3, true>(735),
+      VariantOf<T, Softmax, 192, 128, 2, 128, 2, false>(760),
+      VariantOf<T, Softmax, 256, 256, 2, 80, 2, false>(800),
+      VariantOf<T, Softmax, 512, 256, 2, 32, 2, false>(430),
   };
   return variants;
 }

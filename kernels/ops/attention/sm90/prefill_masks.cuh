@@ -13,10 +13,7 @@ __device__ inline void ScaleAndCap(float (&scores)[kCount], float scale, float c
   for (int i = 0; i < kCount; ++i) scores[i] *= scale;
   if (cap == 0) return;
 #pragma unroll
-  for (int i = 0; i < kCount; ++i) {
-    asm("tanh.approx.f32 %0, %0;" : "+f"(scores[i]));
-    scores[i] *= cap;
-  }
+  for (int i = 0; i < kCount; ++i) scores[i] = FastTanh(scores[i]) * cap;
 }
 
 // The elements of the thread's two rows of the mask, from its first column in the block on.
@@ -132,7 +129,8 @@ __device__ inline void ApplyMaskInput(float (&scores)[kCount], const Args& args,
 
 // Hides the keys outside each row's window, and those past the task's last.
 template <int kCount>
-__device__ inline void HideOutsideWindow(float (&scores)[kCount], const Task& task, int key) {
+__device__ inline void HideOutsideWindow(float (&scores)[kCount], const Task& task, int key,
+                                         float hidden) {
   const int first = key + ThreadColumn();
   int begin[2];
   int end[2];
@@ -143,28 +141,20 @@ __device__ inline void HideOutsideWindow(float (&scores)[kCount], const Task& ta
   }
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    if (ColumnOf(i) < begin[RowOf(i)] || ColumnOf(i) >= end[RowOf(i)]) scores[i] = kHidden;
+    if (ColumnOf(i) < begin[RowOf(i)] || ColumnOf(i) >= end[RowOf(i)]) scores[i] = hidden;
   }
 }
 
-// The keys that all of some rows see.
+// The keys that all of a warpgroup's rows see.
 struct ClearKeys {
   int begin;
   int end;
 
-  __device__ ClearKeys(const Task& task, int first_row, int rows)
-      : begin(task.low + first_row + rows - 1), end(min(task.high + first_row, task.keys)) {}
+  __device__ static ClearKeys InWindow(const Task& task, int first_row) {
+    return {task.low + first_row + kGroupRows - 1, min(task.high + first_row, task.keys)};
+  }
 
   __device__ bool Cover(int key, int count) const { return begin <= key && key + count <= end; }
 };
-
-template <typename T, int kCount>
-__device__ inline void AdjustScores(float (&scores)[kCount], const Args& args, const Task& task,
-                                    int key, int first_row) {
-  if (args.scale_first) ScaleAndCap(scores, args.early_scale, args.p.softcap);
-  if (args.p.mask.present) ApplyMaskInput<T>(scores, args, task, key);
-  if (!ClearKeys(task, first_row, kGroupRows).Cover(key, 2 * kCount))
-    HideOutsideWindow(scores, task, key);
-}
 
 }  // namespace kernelserve::attention::prefill

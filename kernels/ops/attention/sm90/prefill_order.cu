@@ -48,18 +48,19 @@ __device__ void OrderSequences(const Params& p, const Schedule& schedule, int ti
 }
 
 __global__ void __launch_bounds__(kThreads)
-    OrderAndCheck(const Params p, const Schedule schedule, int tile_rows) {
+    OrderAndCheck(const Params checked, const Params p, const Schedule schedule, int tile_rows) {
   sm90::LetNextKernelStart();
   if (blockIdx.x == gridDim.x - 1) OrderSequences(p, schedule, tile_rows);
-  CheckIndicesOnGrid(p);
+  CheckIndicesOnGrid(checked);
 }
 
 }  // namespace
 
-Status LaunchOrdering(const Params& p, const Schedule& schedule, int tile_rows, Stream* stream) {
-  const int64_t values = p.batch * std::max<int64_t>(p.max_pages, 1) + p.kv_batch;
+Status LaunchOrdering(const Params& checked, const Params& p, const Schedule& schedule,
+                      int tile_rows, Stream* stream) {
+  const int64_t values = checked.batch * std::max<int64_t>(checked.max_pages, 1) + checked.kv_batch;
   const int64_t checking_blocks = CeilDiv(std::min(values, kMaxCheckThreads), kThreads);
-  return gpu::Launch(OrderAndCheck, {checking_blocks + 1, kThreads}, stream, p, schedule,
+  return gpu::Launch(OrderAndCheck, {checking_blocks + 1, kThreads}, stream, checked, p, schedule,
                      tile_rows);
 }
 

@@ -61,9 +61,9 @@ __device__ inline void LoadQueries(const Args& args, Shared<kShape>& shared, Que
 
 // For one thread. It claims a task as late as it can, so that work goes to the blocks that are
 // really about to be free.
-template <Shape kShape>
+template <Shape kShape, typename ScoreFunction>
 __device__ inline void RunScheduler(const Args& args, Shared<kShape>& shared) {
-  const uint32_t count = CountTasks(args);
+  const uint32_t count = CountTasks(args.p, args.schedule);
   for (uint32_t round = 0;; ++round) {
     const TaskCursor slot = TaskCursor::At(round);
     Task& task = shared.tasks[slot.stage];
@@ -74,8 +74,8 @@ __device__ inline void RunScheduler(const Args& args, Shared<kShape>& shared) {
       shared.task_ring.full[slot.stage].Arrive();
       return;
     }
-    const QueryPlace place =
-        DescribeTask<kShape>(args, LocateTask(args, claimed, kShape.rows()), task);
+    const QueryPlace place = DescribeTask<kShape, ScoreFunction>(
+        args, LocateTask(args.p, args.schedule, claimed, kShape.rows()), task);
     shared.task_ring.full[slot.stage].Arrive();
     LoadQueries(args, shared, place, task.rows, round);
     shared.task_wanted.Wait(round % 2);
@@ -137,11 +137,11 @@ __device__ inline void RunLoader(const Args& args, Shared<kShape>& shared) {
   }
 }
 
-template <Shape kShape>
+template <Shape kShape, typename ScoreFunction>
 __device__ inline void RunProducer(const Args& args, Shared<kShape>& shared) {
   const int warp = sm90::WarpIndex();
   if (warp == 0) {
-    if (sm90::ElectOne()) RunScheduler(args, shared);
+    if (sm90::ElectOne()) RunScheduler<kShape, ScoreFunction>(args, shared);
   } else if (warp == 1) {
     RunLoader<kShape, false>(args, shared);
   } else if (warp == 2) {

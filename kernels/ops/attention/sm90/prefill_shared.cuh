@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/backends/sm90/sync.cuh"
-#include "kernels/backends/sm90/tile.cuh"
+#include "kernels/backends/sm90/wgmma.cuh"
 #include "kernels/ops/attention/sm90/prefill_tasks.cuh"
 
 namespace kernelserve::attention::prefill {
@@ -16,6 +16,12 @@ struct alignas(1024) TokenTile {
   uint8_t chunks[kChunks][kChunkBytes];
 
   __device__ uint32_t address() const { return sm90::SharedAddress(chunks); }
+
+  // The step-th run of 16 channels, for an operand that starts in the first chunk.
+  __device__ static sm90::KMajor KStep(sm90::KMajor first, int step) {
+    constexpr int kChunkSteps = kChunkColumns / 16;
+    return first.Offset(step / kChunkSteps * kChunkBytes).KStep(step % kChunkSteps);
+  }
 };
 
 // A consumer holds a task until it has begun the next, and the scheduler runs ahead of both.
@@ -52,6 +58,16 @@ struct Shared {
     sm90::FenceBarrierInit();
   }
 };
+
+// Tells the compiler what it cannot see: that all lanes agree.
+__device__ inline int Uniform(int value) { return __shfl_sync(~0U, value, 0); }
+
+// Through a shuffle, or the compiler reads a special register for each address in the loop.
+template <typename Storage>
+__device__ inline Storage& Pinned(Storage& shared) {
+  const uint32_t address = __shfl_sync(~0U, sm90::SharedAddress(&shared), 0);
+  return *static_cast<Storage*>(__cvta_shared_to_generic(address));
+}
 
 template <int kStages>
 __device__ inline void ReleaseAsWarp(sm90::Ring<kStages>& ring, sm90::RingCursor<kStages> at) {

@@ -6,14 +6,9 @@
 #include "kernels/backends/sm90/wgmma.cuh"
 #include "kernels/ops/attention/device.cuh"
 #include "kernels/ops/attention/sm90/prefill_fragment.cuh"
-#include "kernels/ops/attention/sm90/prefill_tasks.cuh"
+#include "kernels/ops/attention/sm90/prefill_masks.cuh"
 
 namespace kernelserve::attention::prefill {
-
-__device__ inline float FastExp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
 
 // Weights are taken relative to a reference score, which follows the row's maximum only when that
 // has grown by much. Most blocks then need no exchange between lanes and no rescaling of the
@@ -22,6 +17,27 @@ class Softmax {
  public:
   __device__ explicit Softmax(const Args& args)
       : to_log2_(args.late_scale * std::numbers::log2e_v<float>) {}
+
+  // Holds every key that the task's queries see. The task's keys are not set yet.
+  __device__ static Range KeysFor(const Args& args, const Sequence& s, const Task& task) {
+    return VisibleKeys(args.p, s, task.first_query, task.first_query + task.rows - 1);
+  }
+
+  // The keys whose scores a warpgroup need not adjust.
+  __device__ static ClearKeys PlainKeys(const Args& args, const Task& task, int first_row) {
+    const ClearKeys clear = ClearKeys::InWindow(task, first_row);
+    return {clear.begin, args.scale_first || args.p.mask.present ? 0 : clear.end};
+  }
+
+  template <typename T, int kCount>
+  __device__ static void Adjust(float (&scores)[kCount], const Args& args, const Task& task,
+                                int key, int first_row) {
+    if (args.scale_first) ScaleAndCap(scores, args.early_scale, args.p.softcap);
+    if (args.p.mask.present) ApplyMaskInput<T>(scores, args, task, key);
+    if (!ClearKeys::InWindow(task, first_row).Cover(key, 2 * kCount)) {
+      HideOutsideWindow(scores, task, key, kHidden);
+    }
+  }
 
   // Replaces scores by weights. If it returns true (in the whole warp), what has been summed for
   // each row so far must be multiplied by that row's factor.

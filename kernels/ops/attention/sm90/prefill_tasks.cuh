@@ -22,6 +22,11 @@ struct Task {
   int kv_head;
   int first_column;  // Of the value slice.
 
+  // Positions in the sequence, for a rule that is not a window.
+  int first_query;
+  int skipped_keys;  // Before key 0.
+  int first_target;
+
   // Element offsets of row 0, and in the mask of its key 0.
   int64_t out_offset;
   int64_t lse_offset;
@@ -47,10 +52,9 @@ __device__ inline uint32_t ClaimTask(const Schedule& schedule, uint32_t round) {
   return round * gridDim.x + (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
 }
 
-__device__ inline uint32_t CountTasks(const Args& args) {
-  const Schedule& schedule = args.schedule;
+__device__ inline uint32_t CountTasks(const Params& p, const Schedule& schedule) {
   return schedule.streams *
-         (schedule.order == nullptr ? schedule.tiles : schedule.order[args.p.batch].first_tile);
+         (schedule.order == nullptr ? schedule.tiles : schedule.order[p.batch].first_tile);
 }
 
 // Places a task among `streams` of `tiles` each. A section is small enough for its keys to stay in
@@ -69,11 +73,11 @@ __device__ inline TaskIndex PlaceInSection(uint32_t task, uint32_t streams, uint
 }
 
 // `task` is below CountTasks.
-__device__ inline TaskIndex LocateTask(const Args& args, uint32_t task, int tile_rows) {
-  const Schedule& schedule = args.schedule;
-  const int batch = static_cast<int>(args.p.batch);
+__device__ inline TaskIndex LocateTask(const Params& p, const Schedule& schedule, uint32_t task,
+                                       int tile_rows) {
+  const int batch = static_cast<int>(p.batch);
   if (schedule.order == nullptr) {
-    const int tiles = (static_cast<int>(args.p.q_tokens) + tile_rows - 1) / tile_rows;
+    const int tiles = (static_cast<int>(p.q_tokens) + tile_rows - 1) / tile_rows;
     const TaskIndex flat =
         PlaceInSection(task, batch * schedule.streams, tiles, schedule.section_tasks);
     return {flat.stream / schedule.streams, flat.stream % schedule.streams, flat.tile};
@@ -95,26 +99,36 @@ __device__ inline TaskIndex LocateTask(const Args& args, uint32_t task, int tile
   return index;
 }
 
-template <Shape kShape>
+// Moves the diagonal to end before the sequence's targets, and returns how many those are.
+__device__ inline int64_t ApplyTargets(const IndexArray& num_targets, Sequence& s) {
+  const int64_t targets = num_targets.present ? Clamp(num_targets[s.index], 0, s.queries) : 0;
+  s.diagonal += targets;
+  return targets;
+}
+
+template <Shape kShape, typename ScoreFunction>
 __device__ inline QueryPlace DescribeTask(const Args& args, TaskIndex index, Task& task) {
   const Params& p = args.p;
-  const Sequence s = ResolveSequence(p, index.sequence);
-  const int head = index.stream / args.schedule.slices;
+  Sequence s = ResolveSequence(p, index.sequence);
+  task.first_target = static_cast<int>(s.queries - ApplyTargets(args.num_targets, s));
+  const int head = args.schedule.first_head + index.stream / args.schedule.slices;
   const int first = index.tile * kShape.rows();
   const int rows = static_cast<int>(Clamp(s.queries - first, 0, kShape.rows()));
   task.rows = rows;
+  task.first_query = first;
   task.kv_index = static_cast<int>(s.kv_index);
   task.kv_head = head / static_cast<int>(p.group);
   task.first_column = index.stream % args.schedule.slices * kShape.value_dim;
   task.out_offset = s.QueryOffset(p.out_strides, first, head) + task.first_column;
   task.lse_offset = s.QueryOffset(p.lse_strides, first, head);
 
-  const Range visible = VisibleKeys(p, s, first, first + rows - 1);
+  const Range visible = ScoreFunction::KeysFor(args, s, task);
   int begin = static_cast<int>(visible.begin);
   if (p.paged()) begin -= begin % args.k.box;  // A box must not cross into another page.
   const int keys = visible.size() == 0 ? 0 : static_cast<int>(visible.end) - begin;
   const int64_t diagonal = first + s.diagonal - begin;
   task.keys = keys;
+  task.skipped_keys = begin;
   task.low = static_cast<int>(Clamp(diagonal - p.window_left, -kShape.rows(), keys));
   task.high = static_cast<int>(Clamp(diagonal + p.window_right + 1, -kShape.rows(), keys));
   task.first_key = static_cast<int>(s.k_start) + begin;
