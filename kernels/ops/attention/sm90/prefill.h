@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <span>
 
+#include "kernels/backends/sections.h"
 #include "kernels/backends/sm90/tensor_map.h"
 #include "kernels/ops/attention/op.h"
 
@@ -76,6 +77,7 @@ struct Args {
   // If present: how many of each sequence's last queries lie past the end of its diagonal.
   IndexArray num_targets;
   Pointwise pointwise;
+  SectionCounters* counters = nullptr;
 };
 
 struct Variant {

@@ -6,6 +6,7 @@
 // which keeps the tensor cores busy with one while the others work on their weights.
 #pragma once
 
+#include "kernels/backends/sm90/section_clock.cuh"
 #include "kernels/backends/sm90/wgmma.cuh"
 #include "kernels/ops/attention/sm90/prefill_masks.cuh"
 #include "kernels/ops/attention/sm90/prefill_shared.cuh"
@@ -49,6 +50,7 @@ class Consumer {
     const int plain_begin = Uniform(clear.begin);
     const int plain_end = Uniform(clear.end);
     TakeQueries();
+    clock_.Charge(Section::kLoad);
     int key = 0;
     do {
       EdgeStep(key, keys);
@@ -67,6 +69,7 @@ class Consumer {
     TakeWeights(scores, true);
     accumulate_ = true;
     if (rescale) Rescale(factors);
+    clock_.Charge(Section::kSoftmax);
   }
 
   __device__ void EdgeStep(int key, int keys) {
@@ -83,20 +86,25 @@ class Consumer {
     accumulate_ = !first;
     if (first && behind) StoreOutput(factors);
     if (!first && rescale) Rescale(rescaling);
+    clock_.Charge(Section::kSoftmax);
   }
 
   // Also starts the output of the block before, if there is one `behind`.
   __device__ void ComputeScores(Scores& scores, bool behind, bool frees_queries) {
     shared_.k_ring.WaitFull(block_);
+    clock_.Charge(Section::kLoad);
     AwaitTurn();
     StartScores(scores);
+    clock_.Charge(Section::kMma);
     if (behind) shared_.v_ring.WaitFull(block_before_);
+    clock_.Charge(Section::kLoad);
     StartOutput();
     PassTurn();
     sm90::MmaWait<1>();
     sm90::KeepInRegisters(scores);
     ReleaseAsWarp(shared_.k_ring, block_);
     if (frees_queries) ReleaseAsWarp(shared_.q_rings[group_], {});
+    clock_.Charge(Section::kMma);
   }
 
   // Ends a step: once the product is done with the old weights, the new ones replace them.
@@ -188,13 +196,16 @@ class Consumer {
   }
 
   __device__ void AwaitOutput() {
+    clock_.Charge(Section::kSoftmax);
     sm90::MmaWait<0>();
     sm90::KeepInRegisters(output_);
+    clock_.Charge(Section::kMma);
   }
 
   // Ends the previous task. Straight from registers, so that each row can stop at its sequence's
   // end and no shared memory is needed.
   __device__ void StoreOutput(const float (&factors)[2]) {
+    clock_.Charge(Section::kSoftmax);
     const Params& p = args_.p;
     const Task& task = TaskOf(round_ - 1);
 #pragma unroll
@@ -205,6 +216,7 @@ class Consumer {
     }
     __syncwarp();
     ReleaseAsWarp(shared_.task_ring, TaskCursor::At(round_ - 1));
+    clock_.Charge(Section::kEpilogue);
   }
 
   const Args& args_;
@@ -216,6 +228,7 @@ class Consumer {
   Cursor block_before_;
   bool accumulate_ = false;  // Whether output_ holds a part of the task that weights_ is from.
   ScoreFunction function_;
+  sm90::SectionClock clock_{args_.counters};
   uint32_t queries_[kShape.q_in_registers ? kHeadSteps : 1][4];
   uint32_t weights_[kKeySteps][4] = {};
   float output_[kShape.value_dim / 2] = {};

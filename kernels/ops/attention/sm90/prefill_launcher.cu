@@ -2,6 +2,7 @@
 #include <cmath>
 #include <numeric>
 
+#include "kernels/backends/sm90/section_clock.cuh"
 #include "kernels/ops/attention/sm90/prefill_launcher.h"
 
 namespace kernelserve::attention::prefill {
@@ -197,6 +198,7 @@ Status Launcher::operator()(const LaunchArgs& launch, const IndexArray& num_targ
   } else if (claims_) {
     KS_RETURN_IF_ERROR(launch.stream->FillBytes(bound.schedule.claimed, 0, sizeof(int)));
   }
+  KS_RETURN_IF_ERROR(sm90::BindSectionCounters(bound.counters));
   KS_RETURN_IF_ERROR(gpu::Launch(variant_.kernel, grid_, launch.stream, bound));
   return copies_.CopyOut(launch);
 }
