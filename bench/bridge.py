@@ -28,15 +28,17 @@ class BridgeError(RuntimeError):
 
 
 class Bridge:
-    """Opens the first GPU, and makes its stream PyTorch's current one."""
+    """Opens one device. A GPU's stream becomes PyTorch's current one."""
 
-    def __init__(self, build: Path) -> None:
+    def __init__(self, build: Path, device: str = "cuda:0") -> None:
+        self.device = device
         self._library = ctypes.CDLL(str(build.resolve() / "lib" / "libkernelserve_bench.so"))
         self._library.KernelserveCommand.restype = ctypes.c_char_p
         self._library.KernelserveLaunch.restype = ctypes.c_char_p
         self._library.KernelserveLaunch.argtypes = [ctypes.c_size_t]
-        stream = self.command("open", device="cuda:0")["stream"]
-        torch.cuda.set_stream(torch.cuda.ExternalStream(stream))
+        stream = self.command("open", device=device)["stream"]
+        if device != "cpu":
+            torch.cuda.set_stream(torch.cuda.ExternalStream(stream))
 
     def command(self, name: str, /, **request: object) -> dict[str, Any]:
         text = self._library.KernelserveCommand(name.encode(), json.dumps(request).encode())
@@ -56,8 +58,8 @@ class Bridge:
         return [f"{name}:{config}" for config in self.command("kernels", op=op).get(name, [])]
 
 
-def _poisoned(size: int) -> torch.Tensor:
-    return torch.full((size,), 0xFF, dtype=torch.uint8, device="cuda")
+def _poisoned(size: int, device: str) -> torch.Tensor:
+    return torch.full((size,), 0xFF, dtype=torch.uint8, device=device)
 
 
 class Call:
@@ -92,10 +94,10 @@ class Call:
         self.kernel: str = plan["kernel"]
         self.flops: float = plan["flops"]
         self.bytes: float = plan["bytes"]
-        self.workspace = _poisoned(plan["workspace_bytes"])
-        self._packed = _poisoned(plan["packed_bytes"])
+        self.workspace = _poisoned(plan["workspace_bytes"], bridge.device)
+        self._packed = _poisoned(plan["packed_bytes"], bridge.device)
         self.outputs = {
-            name: torch.empty(spec["shape"], dtype=DTYPES[spec["dtype"]], device="cuda")
+            name: torch.empty(spec["shape"], dtype=DTYPES[spec["dtype"]], device=bridge.device)
             for name, spec in plan["outputs"].items()
         }
         for output in self.outputs.values():

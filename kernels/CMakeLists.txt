@@ -33,6 +33,9 @@ target_link_libraries(kernelserve_kernels
   PUBLIC kernelserve_types Threads::Threads
   PRIVATE PkgConfig::OpenBLAS nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 
+set_source_files_properties(backends/cpu/row_math.cc PROPERTIES
+  COMPILE_OPTIONS "-O3;-fopenmp-simd;-fno-trapping-math" SKIP_PRECOMPILE_HEADERS ON)
+
 add_executable(kernelserve-selftest harness/main/main.cc)
 target_link_libraries(kernelserve-selftest PRIVATE kernelserve_kernels)
 

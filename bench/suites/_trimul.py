@@ -15,9 +15,9 @@ Tensors = dict[str, torch.Tensor]
 SIDES = ("left_proj", "right_proj", "left_gate", "right_gate")
 
 
-def make_inputs(n: int, batch: int, d: int, masked: bool, gate_after: bool) -> Tensors:
+def make_inputs(n: int, batch: int, d: int, masked: bool, gate_after: bool, device: str = "cuda") -> Tensors:
     """The distributions of the GPU MODE task, in f32."""
-    normal = partial(torch.randn, device="cuda")
+    normal = partial(torch.randn, device=device)
     inputs = {"x": normal(batch, n, n, d), "to_out.weight": normal(d, H) / d**0.5}
     for norm, width in (("norm", d), ("to_out_norm", H)):
         inputs[f"{norm}.weight"], inputs[f"{norm}.bias"] = normal(width), normal(width)
@@ -25,7 +25,7 @@ def make_inputs(n: int, batch: int, d: int, masked: bool, gate_after: bool) -> T
         inputs[f"{side}.weight"] = normal(H, d) / H**0.5
     inputs["out_gate.weight"] = normal(d if gate_after else H, d) / H**0.5
     if masked:
-        inputs["mask"] = torch.randint(2, (batch, n, n), device="cuda").float()
+        inputs["mask"] = torch.randint(2, (batch, n, n), device=device).float()
     return inputs
 
 

@@ -53,9 +53,19 @@ blasint BlasStride(int64_t stride, int64_t row_length) {
   return static_cast<blasint>(stride > kMaxBlasSize ? row_length : std::max(stride, row_length));
 }
 
+// A single row, for which copying b into panels would take longer than the sums.
+void MultiplyRow(const MatrixProduct& p) {
+  if (!p.accumulate) std::fill_n(p.out, p.n, 0.0F);
+  const auto rows = static_cast<blasint>(p.b.transposed ? p.n : p.k);
+  const auto columns = static_cast<blasint>(p.b.transposed ? p.k : p.n);
+  cblas_sgemv(CblasRowMajor, p.b.transposed ? CblasNoTrans : CblasTrans, rows, columns, 1, p.b.data,
+              BlasStride(p.b.stride, columns), p.a.data, 1, 1, p.out, 1);
+}
+
 void CallBlas(const MatrixProduct& p) {
   static auto* const gate = new Gate;  // Never destroyed: pool threads outlive main.
   const std::scoped_lock admitted(*gate);
+  if (p.m == 1 && !p.a.transposed) return MultiplyRow(p);
   cblas_sgemm(CblasRowMajor, p.a.transposed ? CblasTrans : CblasNoTrans,
               p.b.transposed ? CblasTrans : CblasNoTrans, static_cast<blasint>(p.m),
               static_cast<blasint>(p.n), static_cast<blasint>(p.k), 1, p.a.data,

@@ -3,8 +3,8 @@
 #include <atomic>
 
 #include "kernels/backends/cpu/parallel.h"
+#include "kernels/backends/cpu/row_math.h"
 #include "kernels/core/arith.h"
-#include "kernelserve/convert.h"
 
 namespace kernelserve {
 namespace {
@@ -28,7 +28,7 @@ Factor DenseFactor(const void* data, DType dtype, int64_t offset, int64_t line_s
     const int64_t runs = transposed ? depth.count : lines.count;
     const int64_t length = transposed ? lines.count : depth.count;
     for (int64_t run = 0; run < runs; ++run) {
-      ToFloats(data, dtype, first + run * stride, length, buffer + run * length);
+      row_math::Load(data, dtype, first + run * stride, row_math::Row(buffer + run * length, length));
     }
     return {buffer, length, transposed};
   };

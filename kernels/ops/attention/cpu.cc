@@ -7,6 +7,7 @@
 #include "kernels/backends/cpu/blas.h"
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/backends/cpu/parallel.h"
+#include "kernels/backends/cpu/row_math.h"
 #include "kernels/core/registry.h"
 #include "kernels/ops/attention/check.h"
 #include "kernels/ops/attention/mxfp8.h"
@@ -16,14 +17,15 @@ namespace kernelserve::attention {
 namespace {
 
 // A row is one query under one head. The heads of a group share a tile, and so its keys.
-constexpr int64_t kTileRows = 128;
-constexpr int64_t kBlockKeys = 256;
+constexpr int64_t kTileRows = 256;
+constexpr int64_t kBlockKeys = 512;
+constexpr int64_t kScoreStride = kBlockKeys + 16;  // So that rows fall in different cache sets.
 constexpr float kHidden = -std::numeric_limits<float>::infinity();
 
 QueryTiling TilingOf(const Params& p) { return {kTileRows, p.group}; }
 
 int64_t ScratchFloats(const Params& p) {
-  return (kTileRows + kBlockKeys) * (p.head_dim + p.value_dim) + kTileRows * kBlockKeys;
+  return (kTileRows + kBlockKeys) * (p.head_dim + p.value_dim) + kTileRows * kScoreStride;
 }
 
 // Computes one tile of rows against one KV head.
@@ -60,33 +62,43 @@ class Tile {
 
   void LoadQueries() {
     for (int64_t row = 0; row < rows_; ++row) {
-      ToFloats(p_.q, p_.dtype, Offset(p_.q_strides, row), p_.head_dim, q_ + row * p_.head_dim);
+      row_math::Load(p_.q, p_.dtype, Offset(p_.q_strides, row), row_math::Row(q_ + row * p_.head_dim, p_.head_dim));
     }
     std::fill_n(out_, rows_ * p_.value_dim, 0.0F);
     max_.fill(kHidden);
   }
 
-  void AddBlock(Range block) {
-    for (int64_t j = 0; j < block.size(); ++j) {
-      const KeyPlace place = LocateKey(p_, sequence_, block.begin + j);
-      ToFloats(p_.k, p_.dtype, place.Offset(p_.k_strides, kv_head_), p_.head_dim,
-               k_ + j * p_.head_dim);
-      ToFloats(p_.v, p_.dtype, place.Offset(p_.v_strides, kv_head_), p_.value_dim,
-               v_ + j * p_.value_dim);
+  // Some keys or values as f32 rows: where they lie, if they can be, or else in `buffer`.
+  MatrixView Gather(const void* tensor, const Strides& strides, int dim, Range block,
+                    float* buffer) const {
+    const auto offset = [&](int64_t j) {
+      return LocateKey(p_, sequence_, block.begin + j).Offset(strides, kv_head_);
+    };
+    if (p_.dtype == DType::kF32 && !p_.paged()) {
+      return {static_cast<const float*>(tensor) + offset(0), strides.token};
     }
+    for (int64_t j = 0; j < block.size(); ++j) {
+      row_math::Load(tensor, p_.dtype, offset(j), row_math::Row(buffer + j * dim, dim));
+    }
+    return {buffer, dim};
+  }
+
+  void AddBlock(Range block) {
+    MatrixView keys = Gather(p_.k, p_.k_strides, p_.head_dim, block, k_);
+    keys.transposed = true;
     Multiply({.m = rows_,
               .n = block.size(),
               .k = p_.head_dim,
               .a = {q_, p_.head_dim},
-              .b = {k_, p_.head_dim, true},
+              .b = keys,
               .out = scores_,
-              .out_stride = kBlockKeys});
+              .out_stride = kScoreStride});
     for (int64_t row = 0; row < rows_; ++row) WeighRow(row, block);
     Multiply({.m = rows_,
               .n = p_.value_dim,
               .k = block.size(),
-              .a = {scores_, kBlockKeys},
-              .b = {v_, p_.value_dim},
+              .a = {scores_, kScoreStride},
+              .b = Gather(p_.v, p_.v_strides, p_.value_dim, block, v_),
               .out = out_,
               .out_stride = p_.value_dim,
               .accumulate = true});
@@ -94,7 +106,7 @@ class Tile {
 
   // Scales, caps and masks the products of one row with the keys from `first_key` on.
   void Score(int64_t row, int64_t first_key, std::span<float> scores) const {
-    for (float& score : scores) score *= p_.scale;
+    row_math::Affine(scores, p_.scale);
     if (p_.softcap > 0) {
       for (float& score : scores) score = p_.softcap * std::tanh(score / p_.softcap);
     }
@@ -114,25 +126,17 @@ class Tile {
     const Range visible = VisibleKeys(p_, sequence_, Query(row));
     const int64_t begin = Clamp(visible.begin - block.begin, 0, block.size());
     const int64_t end = Clamp(visible.end - block.begin, begin, block.size());
-    float* const whole = scores_ + row * kBlockKeys;
+    float* const whole = scores_ + row * kScoreStride;
     std::fill(whole, whole + begin, 0.0F);
     std::fill(whole + end, whole + block.size(), 0.0F);
     const std::span<float> scores(whole + begin, whole + end);
     Score(row, block.begin + begin, scores);
 
-    float max = max_[row];
-    for (const float score : scores) max = std::max(max, score);
-    const float shift = max == kHidden ? 0 : max;
-    double sum = 0;
-    for (float& score : scores) {
-      // A subnormal weight changes nothing, and makes the next product many times slower.
-      constexpr float kSmallestExponent = -80;
-      score = score - shift < kSmallestExponent ? 0 : std::exp(score - shift);
-      sum += score;
-    }
+    const float max = row_math::Max(scores, max_[row]);
+    const float sum = row_math::ExpAndSum(scores, max == kHidden ? 0 : max);
     if (max != max_[row]) {
       const float decay = std::exp(max_[row] - max);
-      for (float& value : std::span(out_ + row * p_.value_dim, p_.value_dim)) value *= decay;
+      row_math::Affine(row_math::Row(out_ + row * p_.value_dim, p_.value_dim), decay);
       sum_[row] *= decay;
       max_[row] = max;
     }
@@ -142,8 +146,12 @@ class Tile {
   void StoreRow(int64_t row) {
     const std::span<float> out(out_ + row * p_.value_dim, p_.value_dim);
     const double sum = sum_[row];
-    for (float& value : out) value = sum == 0 ? 0 : static_cast<float>(value / sum);
-    FromFloats(out.data(), p_.value_dim, p_.out, p_.dtype, Offset(p_.out_strides, row));
+    if (sum == 0) {
+      std::ranges::fill(out, 0.0F);
+    } else {
+      row_math::Affine(out, static_cast<float>(1 / sum));
+    }
+    row_math::Store(out, p_.out, p_.dtype, Offset(p_.out_strides, row));
     if (p_.lse != nullptr) {
       p_.lse[Offset(p_.lse_strides, row)] = static_cast<float>(max_[row] + std::log(sum));
     }

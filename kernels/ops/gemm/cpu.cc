@@ -2,17 +2,66 @@
 #include <array>
 
 #include "kernels/backends/cpu/cpu_device.h"
+#include "kernels/backends/cpu/row_math.h"
 #include "kernels/backends/cpu/tiled_product.h"
 #include "kernels/core/index.h"
 #include "kernels/core/registry.h"
 #include "kernels/ops/gemm/activation.h"
 #include "kernels/ops/gemm/op.h"
-#include "kernelserve/convert.h"
 
 namespace kernelserve::gemm {
 namespace {
 
-constexpr int64_t kTile = TiledProduct::kTile;
+constexpr int64_t kMaxTileSide = 1024;
+
+struct OutputTile {
+  int64_t batch;
+  IndexRange rows;
+  IndexRange columns;
+};
+
+struct Tiling {
+  int64_t rows = TiledProduct::kTile;
+  int64_t columns = TiledProduct::kTile;
+
+  int64_t Count(const Params& p) const {
+    return p.batch * CeilDiv(p.m, rows) * CeilDiv(p.n, columns);
+  }
+
+  OutputTile At(const Params& p, int64_t tile) const {
+    const int64_t across = CeilDiv(p.n, columns);
+    const int64_t down = CeilDiv(p.m, rows);
+    const int64_t top = tile / across % down * rows;
+    const int64_t left = tile % across * columns;
+    return {tile / (across * down),
+            {top, std::min(rows, p.m - top)},
+            {left, std::min(columns, p.n - left)}};
+  }
+};
+
+// OpenBLAS copies both factors for every tile, which favours large tiles, while the threads need
+// equal shares. This weighs the two.
+Tiling FastestTiling(const Params& p, int64_t threads) {
+  constexpr int64_t kCopyCost = 32;  // Of one value, in multiply-adds.
+  constexpr int64_t kGrain = 16;
+  const auto even = [](int64_t size, int64_t most) {
+    return size <= most ? most : RoundUp(CeilDiv(size, CeilDiv(size, most)), kGrain);
+  };
+  const auto cost = [&](const Tiling& tiling) {
+    const int64_t rows = std::min(tiling.rows, p.m);
+    const int64_t columns = std::min(tiling.columns, p.n);
+    return static_cast<double>(CeilDiv(tiling.Count(p), threads)) *
+           static_cast<double>(rows * columns + kCopyCost * (rows + columns));
+  };
+  Tiling best;
+  for (int64_t rows = TiledProduct::kTile; rows <= kMaxTileSide; rows += TiledProduct::kTile) {
+    for (int64_t columns = TiledProduct::kTile; columns <= kMaxTileSide; columns += TiledProduct::kTile) {
+      const Tiling tiling = {even(p.m, rows), even(p.n, columns)};
+      if (cost(tiling) < cost(best)) best = tiling;
+    }
+  }
+  return best;
+}
 
 // The entry of c that a batch adds, or -1 after reporting a bad one.
 int64_t EntryOf(const Params& params, const LaunchArgs& args, int64_t batch) {
@@ -34,55 +83,91 @@ void LoadRow(const void* data, DType dtype, int64_t offset, const Strides& strid
              IndexRange columns, float* out) {
   const int64_t first = offset + row * strides.row + columns.first * strides.column;
   const bool broadcast = strides.column == 0;
-  ToFloats(data, dtype, first, broadcast ? 1 : columns.count, out);
+  row_math::Load(data, dtype, first, row_math::Row(out, broadcast ? 1 : columns.count));
   if (broadcast) std::fill_n(out + 1, columns.count - 1, out[0]);
 }
 
-void FinishTile(const Params& params, const LaunchArgs& args, int64_t batch, IndexRange rows,
-                IndexRange columns, float* sums) {
+// Applies the epilogue to the sums, whose rows are `stride` apart. False after a bad index.
+bool FinishTile(const Params& params, const LaunchArgs& args, const OutputTile& tile, float* sums,
+                int64_t stride) {
+  const auto [batch, rows, columns] = tile;
   // Checked again, since shared memory can change under a running kernel.
   const int64_t entry = params.has_c_index ? EntryOf(params, args, batch) : 0;
-  if (entry < 0) return;
+  if (entry < 0) return false;
   const int64_t c_offset = params.BatchOffset(params.c, batch) + entry * params.c_entry_stride;
   const int64_t y_offset = params.BatchOffset(params.y, batch);
-  std::array<float, kTile> operand;  // NOLINT(*-member-init): filled before each use.
-  for (int64_t row = rows.first; row < rows.first + rows.count; ++row, sums += columns.count) {
-    for (int64_t j = 0; j < columns.count; ++j) sums[j] *= params.alpha;
+  std::array<float, kMaxTileSide> operand;  // NOLINT(*-member-init): filled before each use.
+  for (int64_t row = rows.first; row < rows.first + rows.count; ++row, sums += stride) {
+    const row_math::Row values(sums, columns.count);
+    if (params.alpha != 1) row_math::Affine(values, params.alpha);
     if (params.has_c) {
       LoadRow(args.inputs[kC], params.c_dtype, c_offset, params.c, row, columns, operand.data());
-      for (int64_t j = 0; j < columns.count; ++j) sums[j] += params.beta * operand[j];
+      row_math::Add(values, operand.data(), params.beta);
     }
     if (params.activation != Activation::kNone) {
-      for (int64_t j = 0; j < columns.count; ++j) sums[j] = Activate(params.activation, sums[j]);
+      for (float& value : values) value = Activate(params.activation, value);
     }
     if (params.has_y) {
       LoadRow(args.inputs[kY], params.y_dtype, y_offset, params.y, row, columns, operand.data());
-      for (int64_t j = 0; j < columns.count; ++j) sums[j] *= 1 + operand[j];
+      row_math::Affine(row_math::Row(operand.data(), columns.count), 1, 1);
+      row_math::MultiplyBy(values, operand.data());
     }
-    FromFloats(sums, columns.count, args.outputs[0], params.out_dtype,
-               (batch * params.m + row) * params.n + columns.first);
   }
+  return true;
 }
 
-void RunTile(const Params& params, const LaunchArgs& args, const TiledProduct& product,
-             int64_t tile, float* scratch) {
-  const int64_t across = CeilDiv(params.n, kTile);
-  const int64_t down = CeilDiv(params.m, kTile);
-  const int64_t batch = tile / (across * down);
-  const IndexRange rows = TiledProduct::TileRange(tile / across % down, params.m);
-  const IndexRange columns = TiledProduct::TileRange(tile % across, params.n);
-  const Factor a = DenseFactor(args.inputs[kA], params.dtype, params.BatchOffset(params.a, batch),
-                               params.a.row, params.a.column);
-  const Factor b = DenseFactor(args.inputs[kB], params.dtype, params.BatchOffset(params.b, batch),
-                               params.b.column, params.b.row);
-  FinishTile(params, args, batch, rows, columns, product.Sum(a, rows, b, columns, scratch));
+int64_t FirstOutput(const Params& params, const OutputTile& tile) {
+  return (tile.batch * params.m + tile.rows.first) * params.n + tile.columns.first;
+}
+
+Factor LeftFactor(const Params& params, const LaunchArgs& args, int64_t batch) {
+  return DenseFactor(args.inputs[kA], params.dtype, params.BatchOffset(params.a, batch),
+                     params.a.row, params.a.column);
+}
+
+Factor RightFactor(const Params& params, const LaunchArgs& args, int64_t batch) {
+  return DenseFactor(args.inputs[kB], params.dtype, params.BatchOffset(params.b, batch),
+                     params.b.column, params.b.row);
+}
+
+// With f32 throughout, nothing is converted, and the sums go straight to the output.
+void RunInPlace(const Params& params, const LaunchArgs& args, const OutputTile& tile) {
+  const IndexRange depth = {0, params.k};
+  MatrixView right = RightFactor(params, args, tile.batch)(tile.columns, depth, nullptr);
+  right.transposed = !right.transposed;
+  float* out = static_cast<float*>(args.outputs[0]) + FirstOutput(params, tile);
+  Multiply({.m = tile.rows.count,
+            .n = tile.columns.count,
+            .k = params.k,
+            .a = LeftFactor(params, args, tile.batch)(tile.rows, depth, nullptr),
+            .b = right,
+            .out = out,
+            .out_stride = params.n});
+  FinishTile(params, args, tile, out, params.n);
+}
+
+void RunConverting(const Params& params, const LaunchArgs& args, const OutputTile& tile,
+                   const TiledProduct& product, float* scratch) {
+  const int64_t width = tile.columns.count;
+  float* sums = product.Sum(LeftFactor(params, args, tile.batch), tile.rows,
+                            RightFactor(params, args, tile.batch), tile.columns, scratch);
+  if (!FinishTile(params, args, tile, sums, width)) return;
+  for (int64_t i = 0; i < tile.rows.count; ++i) {
+    row_math::Store(row_math::Row(sums + i * width, width), args.outputs[0], params.out_dtype,
+                    FirstOutput(params, tile) + i * params.n);
+  }
 }
 
 Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device, const PlanOptions& options) {
   constexpr double kSecondsPerTile = 1e-6;  // What a batch of tiny products costs.
   const Params params = FoldBatchIntoRows(ParamsOf(problem));
-  const int64_t tiles = params.batch * CeilDiv(params.m, kTile) * CeilDiv(params.n, kTile);
-  const TiledProduct product(params.m, params.n, params.k, tiles, options.workspace_limit);
+  const bool in_place = params.dtype == DType::kF32 && params.out_dtype == DType::kF32;
+  const Tiling tiling = in_place ? FastestTiling(params, device.processors) : Tiling();
+  const int64_t tiles = tiling.Count(params);
+  // In place, it only shares out the tiles.
+  const TiledProduct product = in_place
+      ? TiledProduct(0, 0, 0, tiles, options.workspace_limit)
+      : TiledProduct(params.m, params.n, params.k, tiles, options.workspace_limit);
   return Plan{
       .workspace_bytes = product.workspace_bytes(),
       .estimated_seconds = product.EstimateSeconds(problem.cost, device) +
@@ -90,7 +175,11 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device, const Pla
       .launch = OnCpuStream([=](const LaunchArgs& args) {
         if (!IndexIsValid(params, args)) return;
         product.ForEachTile(tiles, args.workspace, [&](int64_t tile, float* scratch) {
-          RunTile(params, args, product, tile, scratch);
+          if (in_place) {
+            RunInPlace(params, args, tiling.At(params, tile));
+          } else {
+            RunConverting(params, args, tiling.At(params, tile), product, scratch);
+          }
         });
       }),
   };

@@ -4,6 +4,7 @@
 
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/backends/cpu/parallel.h"
+#include "kernels/backends/cpu/row_math.h"
 #include "kernels/backends/cpu/tiled_product.h"
 #include "kernels/core/registry.h"
 #include "kernels/ops/trimul/pipeline.h"
@@ -13,83 +14,68 @@ namespace kernelserve::trimul {
 namespace {
 
 constexpr int64_t kTile = TiledProduct::kTile;
-using Row = std::array<float, kTile>;
+using Buffer = std::array<float, kTile>;
+using row_math::Row;
 
 float LoadOr(const Array& array, int64_t index, float if_absent) {
   if (array.data == nullptr) return if_absent;
   return static_cast<float>(LoadElement(array.data, array.dtype, index));
 }
 
+// Up to kTile elements of an array as f32: where they lie, if they can be, or else in `buffer`.
+const float* FloatsAt(const Array& array, int64_t first, size_t count, Buffer& buffer) {
+  if (array.dtype == DType::kF32) return static_cast<const float*>(array.data) + first;
+  row_math::Load(array.data, array.dtype, first, Row(buffer.data(), count));
+  return buffer.data();
+}
+
 // values += the array's elements from `first`, if it is there. At most kTile of them.
-void AddFrom(const Array& array, int64_t first, int64_t count, float* values) {
+void AddFrom(const Array& array, int64_t first, Row values) {
   if (array.data == nullptr) return;
-  Row loaded;
-  ToFloats(array.data, array.dtype, first, count, loaded.data());
-  for (int64_t i = 0; i < count; ++i) values[i] += loaded[i];
+  Buffer buffer;
+  row_math::Add(values, FloatsAt(array, first, values.size(), buffer));
 }
 
-void MultiplyBy(const float* factors, int64_t count, float* values) {
-  for (int64_t i = 0; i < count; ++i) values[i] *= factors[i];
-}
-
-void NormalizeRow(const Norm& norm, float* z) {
-  double sum = 0;
-  for (int64_t i = 0; i < norm.width; ++i) sum += z[i];
-  const auto mean = static_cast<float>(sum / static_cast<double>(norm.width));
-  double squares = 0;
-  for (int64_t i = 0; i < norm.width; ++i) {
-    z[i] -= mean;
-    squares += double{z[i]} * z[i];
-  }
-  const auto scale =
-      static_cast<float>(1 / std::sqrt(squares / static_cast<double>(norm.width) + norm.eps));
+void NormalizeRow(const Norm& norm, Row z) {
+  row_math::Affine(z, static_cast<float>(1 / std::sqrt(row_math::Center(z) + norm.eps)));
   for (int64_t first = 0; first < norm.width; first += kTile) {
-    const int64_t count = std::min(kTile, norm.width - first);
-    Row weight;
-    ToFloats(norm.weight.data, norm.weight.dtype, first, count, weight.data());
-    for (int64_t i = 0; i < count; ++i) z[first + i] = z[first + i] * scale * weight[i];
-    AddFrom(norm.bias, first, count, z + first);
+    const Row part = z.subspan(first, std::min(kTile, norm.width - first));
+    Buffer buffer;
+    row_math::MultiplyBy(part, FloatsAt(norm.weight, first, part.size(), buffer));
+    AddFrom(norm.bias, first, part);
   }
 }
 
 // At most kTile columns, side by side, so that memory is read along its rows.
 void NormalizeColumns(const NormalizeStep& step, int64_t first, int64_t count) {
   const Norm& norm = step.norm;
-  const auto channel = [&](int64_t c) { return step.sums + c * step.stride + first; };
+  const auto channel = [&](int64_t c) { return Row(step.sums + c * step.stride + first, count); };
   const auto width = static_cast<float>(norm.width);
-  Row mean = {};
-  Row scale = {};
-  for (int64_t c = 0; c < norm.width; ++c) AddFrom({channel(c)}, 0, count, mean.data());
+  Buffer mean = {};
+  Buffer scale = {};
+  for (int64_t c = 0; c < norm.width; ++c) row_math::Add(Row(mean.data(), count), channel(c).data());
   for (float& value : mean) value /= width;
   for (int64_t c = 0; c < norm.width; ++c) {
-    float* values = channel(c);
-    for (int64_t i = 0; i < count; ++i) {
-      values[i] -= mean[i];
-      scale[i] += values[i] * values[i];
-    }
+    row_math::Add(channel(c), mean.data(), -1);
+    row_math::AddSquares(Row(scale.data(), count), channel(c).data());
   }
   for (float& value : scale) value = 1 / std::sqrt(value / width + norm.eps);
   for (int64_t c = 0; c < norm.width; ++c) {
-    const float weight = LoadOr(norm.weight, c, 1);
-    const float bias = LoadOr(norm.bias, c, 0);
-    float* values = channel(c);
-    for (int64_t i = 0; i < count; ++i) values[i] = values[i] * scale[i] * weight + bias;
-    if (step.gate != nullptr) MultiplyBy(step.gate + c * step.count + first, count, values);
+    row_math::MultiplyBy(channel(c), scale.data());
+    row_math::Affine(channel(c), LoadOr(norm.weight, c, 1), LoadOr(norm.bias, c, 0));
+    if (step.gate != nullptr) row_math::MultiplyBy(channel(c), step.gate + c * step.count + first);
   }
 }
 
-void FinishRow(const ProductStep& step, int64_t batch, int64_t row, IndexRange columns,
-               float* values) {
-  const auto [first, count] = columns;
-  const float row_bias = LoadOr(step.row_bias, row, 0);
-  for (int64_t i = 0; i < count; ++i) values[i] += row_bias;
-  AddFrom(step.column_bias, first, count, values);
-  for (int64_t i = 0; step.sigmoid && i < count; ++i) values[i] = 1 / (1 + std::exp(-values[i]));
-  if (step.gate != nullptr) MultiplyBy(step.gate + row * step.n + first, count, values);
-  if (step.column_scale != nullptr) MultiplyBy(step.column_scale + first, count, values);
+void FinishRow(const ProductStep& step, int64_t batch, int64_t row, int64_t first, Row values) {
+  if (step.row_bias.data != nullptr) row_math::Affine(values, 1, LoadOr(step.row_bias, row, 0));
+  AddFrom(step.column_bias, first, values);
+  if (step.sigmoid) row_math::Sigmoid(values);
+  if (step.gate != nullptr) row_math::MultiplyBy(values, step.gate + row * step.n + first);
+  if (step.column_scale != nullptr) row_math::MultiplyBy(values, step.column_scale + first);
   const int64_t index = step.RowStart(batch, row) + first;
-  AddFrom(step.residual, index, count, values);
-  FromFloats(values, count, step.out, step.out_dtype, index);
+  AddFrom(step.residual, index, values);
+  row_math::Store(values, step.out, step.out_dtype, index);
 }
 
 Factor FactorOf(const Operand& operand, int64_t batch) {
@@ -108,8 +94,9 @@ class CpuSteps final : public Steps {
       for (int64_t i = begin; i < end; ++i) {
         const int64_t pair = step.pairs[i] = step.window.Pair(step.first + i);
         step.masks[i] = LoadOr(step.mask, pair, 1);
-        ToFloats(step.x.data, step.x.dtype, pair * d, d, step.z + i * d);
-        NormalizeRow(step.norm, step.z + i * d);
+        const Row z(step.z + i * d, d);
+        row_math::Load(step.x.data, step.x.dtype, pair * d, z);
+        NormalizeRow(step.norm, z);
       }
     });
     return {};
@@ -128,7 +115,7 @@ class CpuSteps final : public Steps {
       float* sums =
           product.Sum(FactorOf(step.a, batch), rows, FactorOf(step.b, batch), columns, scratch);
       for (int64_t i = 0; i < rows.count; ++i) {
-        FinishRow(step, batch, rows.first + i, columns, sums + i * columns.count);
+        FinishRow(step, batch, rows.first + i, columns.first, Row(sums + i * columns.count, columns.count));
       }
     });
     return {};
