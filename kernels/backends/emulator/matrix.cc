@@ -86,6 +86,12 @@ void MfmaInstruction(std::span<void* const> lanes) {
   }
 }
 
+void VoteInstruction(std::span<void* const> lanes) {
+  ExpectWholeWave(lanes, place.wave_width);
+  const bool any = std::ranges::any_of(lanes, [](void* vote) { return *static_cast<bool*>(vote); });
+  for (void* vote : lanes) *static_cast<bool*>(vote) = any;
+}
+
 struct LoadOperands {
   uint32_t* out;
   const void* row;
@@ -144,6 +150,11 @@ void LoadMatrices(uint32_t (&out)[4], const void* row, bool transposed) {
 void Mfma(float (&c)[4], const uint32_t (&a)[2], const uint32_t (&b)[2], bool bf16) {
   ProductOperands operands = {c, a, b, bf16};
   Execute(MfmaInstruction, &operands);
+}
+
+bool AnyLane(bool vote) {
+  Execute(VoteInstruction, &vote);
+  return vote;
 }
 
 void CopyAsync(void* to, const void* from, bool present) {

@@ -16,6 +16,9 @@ void LoadMatrices(uint32_t (&out)[4], const void* row, bool transposed);
 // v_mfma_f32_16x16x16_{f16,bf16}: c += a·b.
 void Mfma(float (&c)[4], const uint32_t (&a)[2], const uint32_t (&b)[2], bool bf16);
 
+// Whether any lane of the wave votes yes. No lane returns before all have called.
+bool AnyLane(bool vote);
+
 // cp.async of 16 bytes, or of zeros. `to` holds NaN from now until the wait that covers the copy.
 void CopyAsync(void* to, const void* from, bool present);
 void CommitCopies();

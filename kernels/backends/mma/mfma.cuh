@@ -42,6 +42,20 @@ __device__ inline void Mfma(float (&)[4], const uint32_t (&)[2], const uint32_t 
 }
 #endif
 
+#ifdef KS_EMULATOR
+using emulator::AnyLane;
+inline void SyncWave() { AnyLane(false); }
+#else
+__device__ __forceinline__ bool AnyLane(bool vote) { return __any(vote); }
+
+// Lanes run in step, so this only keeps the compiler from moving accesses across it.
+__device__ __forceinline__ void SyncWave() {
+  __builtin_amdgcn_fence(__ATOMIC_RELEASE, "wavefront");
+  __builtin_amdgcn_wave_barrier();
+  __builtin_amdgcn_fence(__ATOMIC_ACQUIRE, "wavefront");
+}
+#endif
+
 }  // namespace cdna
 
 struct Mfma {
@@ -95,6 +109,8 @@ struct Mfma {
     return combine(value, gpu::ShuffleXor<kLanes>(value, 32));
   }
 
+  __device__ __forceinline__ static bool Any(bool vote) { return cdna::AnyLane(vote); }
+  __device__ __forceinline__ static void SyncWave() { cdna::SyncWave(); }
   __device__ __forceinline__ static float Exp2(float x) { return exp2f(x); }
 
   // There is no asynchronous copy that all three targets share, so chunks wait in registers.

@@ -71,11 +71,12 @@ class MatrixLoader {
   Copy copy_;
 };
 
-// Every thread of a block of kThreads makes one, and calls Multiply and then Drain.
+// Every thread of a block of kThreads makes one, and calls Multiply and then Drain or Write.
 template <typename IsaIn, typename T, typename ShapeIn>
 class Product {
  public:
   using Isa = IsaIn;
+  using Element = T;
   using Shape = ShapeIn;
   static constexpr int kThreads = Shape::kWaves * Isa::kLanes;
   static constexpr int kBlocksDown = Shape::kWaveRows / kBlock;
@@ -92,6 +93,7 @@ class Product {
     } stages[Isa::kStages];
     // One row of blocks for each wave. The padding spreads its stores over the banks.
     gpu::Quad sums[Shape::kWaves][kBlock][kWaveColumns / 4 + 2];
+    Tile<kBlock, kWaveColumns> rounded[Shape::kWaves];
   };
   static_assert(sizeof(Storage) < Isa::kSharedBytes);
 
@@ -148,21 +150,22 @@ class Product {
     }
   }
 
-  // Calls epilogue(row, Quad) for the sums at DrainColumn(), in every kEvery-th row of blocks.
+  // Calls epilogue(row, Quad) for the sums at DrainColumn(), in every row.
   // Going through shared memory gives whole rows to neighbouring threads, and one copy of the
   // epilogue's code. It ends with a barrier.
-  template <int kEvery = 1, int kUnroll = 1, typename Epilogue>
+  template <int kUnroll = 1, typename Epilogue>
   __device__ __forceinline__ void Drain(const Epilogue& epilogue) const {
     constexpr int kRowsAtOnce = Isa::kLanes / kRowQuads;
     const auto& rows = storage_.sums[Wave()];
+    __syncthreads();
 #pragma unroll 1
-    for (int down = 0; down < kBlocksDown; down += kEvery) {
-      __syncthreads();
+    for (int down = 0; down < kBlocksDown; ++down) {
+      Isa::SyncWave();
 #pragma unroll
-      for (int i = 0; i < kBlocksDown; i += kEvery) {
+      for (int i = 0; i < kBlocksDown; ++i) {
         if (i == down) Store(sums[i]);  // Constant indices keep the sums in registers.
       }
-      __syncthreads();
+      Isa::SyncWave();
 #pragma unroll kUnroll
       for (int first = 0; first < kBlock; first += kRowsAtOnce) {
         const int row = first + threadIdx.x % Isa::kLanes / kRowQuads;
@@ -172,10 +175,55 @@ class Product {
     __syncthreads();
   }
 
+  // Calls update(sum, column) on each of this lane's sums.
+  template <typename Update>
+  __device__ __forceinline__ void ForEachSum(const Update& update) {
+#pragma unroll
+    for (int j = 0; j < 4 * kBlocksAcross; ++j) {
+#pragma unroll
+      for (int n = 0; n < kBlocksDown * Isa::kRows; ++n) {
+        update(sums[n / Isa::kRows][j / 4].values[n % Isa::kRows][j % 4],
+               WaveColumn() + j / 4 * kBlock + Isa::Column(j % 4));
+      }
+    }
+  }
+
+  // Rounds the sums to T and writes them to a matrix of `rows` and `columns`, in a tenth of the
+  // instructions that Drain takes. Its start, `pitch` and `columns` are multiples of kChunk. Only
+  // every kEvery-th row of blocks goes there, without gaps. It ends with a barrier.
+  template <int kEvery = 1>
+  __device__ __forceinline__ void Write(T* out, int64_t pitch, int64_t rows, int64_t columns) const {
+    constexpr int kRowsAtOnce = Isa::kLanes / kRowChunks;
+    auto& staged = storage_.rounded[Wave()];
+    const unsigned own_row = threadIdx.x % Isa::kLanes / kRowChunks;
+    const unsigned chunk = threadIdx.x % kRowChunks;
+    const int row = WaveRow() / kEvery + own_row;
+    const int column = WaveColumn() + chunk * kChunk;
+    const int left = column < columns ? static_cast<int>(min(rows, int64_t{Shape::kRows})) - row : 0;
+    out += row * pitch + column;
+    __syncthreads();
+#pragma unroll
+    for (int down = 0; down < kBlocksDown / kEvery; ++down) {
+      Isa::SyncWave();
+#pragma unroll
+      for (int j = 0; j < kBlocksAcross; ++j) {
+        StoreBlock<Isa>(sums[down * kEvery][j].template Rounded<T>(), staged, 0, j * kBlock);
+      }
+      Isa::SyncWave();
+#pragma unroll
+      for (int i = 0; i < kBlock; i += kRowsAtOnce, out += kRowsAtOnce * pitch) {
+        const uint4 values = *staged.At(own_row + i, chunk);
+        if (down * kBlock + i < left) *reinterpret_cast<uint4*>(out) = values;
+      }
+    }
+    __syncthreads();
+  }
+
   typename Isa::Sums sums[kBlocksDown][kBlocksAcross] = {};
 
  private:
   static constexpr unsigned kRowQuads = kWaveColumns / 4;
+  static constexpr unsigned kRowChunks = kWaveColumns / kChunk;
 
   // This wave's factors for 16 values of k.
   struct Step {

@@ -17,6 +17,7 @@ namespace kernelserve::mma {
 namespace ptx {
 
 #ifdef KS_EMULATOR
+using emulator::AnyLane;
 using emulator::CommitCopies;
 using emulator::CopyAsync;
 using emulator::LoadMatrices;
@@ -27,6 +28,7 @@ void WaitForCopies() {
   emulator::WaitForCopies(kGroupsLeft);
 }
 
+inline void SyncWave() { AnyLane(false); }
 inline float Exp2(float x) { return exp2f(x); }
 #else
 __device__ __forceinline__ uint32_t SharedAddress(const void* pointer) {
@@ -76,6 +78,9 @@ template <int kGroupsLeft>
 __device__ __forceinline__ void WaitForCopies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kGroupsLeft) : "memory");
 }
+
+__device__ __forceinline__ bool AnyLane(bool vote) { return __any_sync(~0U, vote); }
+__device__ __forceinline__ void SyncWave() { __syncwarp(); }
 
 __device__ __forceinline__ float Exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
@@ -143,6 +148,8 @@ struct Sm80 {
     return gpu::LaneReduce<4>(value, combine);
   }
 
+  __device__ __forceinline__ static bool Any(bool vote) { return ptx::AnyLane(vote); }
+  __device__ __forceinline__ static void SyncWave() { ptx::SyncWave(); }
   __device__ __forceinline__ static float Exp2(float x) { return ptx::Exp2(x); }
 
   struct Copy {

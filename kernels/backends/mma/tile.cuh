@@ -9,10 +9,12 @@
 //   Load<side, across>(tile, line, l)    a factor, from a tile of [line][l], or of [l][line]
 //   Multiply<T>(sums, left, right)       sums[i][j] += the sum over l of left[i][l] * right[j][l]
 //   ReduceRow(value, combine)            over the lanes that share a row
+//   Any(vote), SyncWave()                a vote, and a barrier, for one wave
 //   Copy, Commit(), Wait<groups>()       16 bytes on their way to shared memory; see TileCopy
 #pragma once
 
 #include <cstdint>
+#include <numeric>
 
 #include "kernels/backends/gpu/elements.cuh"
 
@@ -77,6 +79,18 @@ class alignas(128) Tile {
   uint4 chunks_[kRows * kChunks];
 };
 
+// Puts a wave's block at (top, left) in a tile.
+template <typename Isa, typename Target>
+__device__ __forceinline__ void StoreBlock(const typename Isa::Factor& block, Target& tile,
+                                           unsigned top, unsigned left) {
+#pragma unroll
+  for (int n = 0; n < 2 * Isa::kRows; ++n) {
+    const unsigned column = left + Isa::Column(n % 2 * 2);
+    auto* chunk = reinterpret_cast<uint32_t*>(tile.At(top + Isa::Row(n / 2), column / kChunk));
+    chunk[column % kChunk / 2] = block.pairs[n / 2][n % 2];
+  }
+}
+
 // Where a chunk comes from. One that is not present is not read, and becomes zeros.
 struct Source {
   const void* at;
@@ -100,8 +114,8 @@ class TileCopy {
 
   __device__ __forceinline__ static uint4* Place(Target& tile, int i) {
     // The swizzle repeats every eight rows.
-    if constexpr (kStep % 8 == 0) return tile.At(Row(0), Column() / kChunk) + i * kThreads;
-    return tile.At(Row(i), Column() / kChunk);
+    constexpr int kRepeat = 8 / std::gcd(kStep, 8);
+    return tile.At(Row(i % kRepeat), Column() / kChunk) + (i - i % kRepeat) * kThreads;
   }
 
   // source(i) is the Source of the chunk at (Row(i), Column()).

@@ -20,13 +20,20 @@ struct MmaShape {
   static constexpr int kWaveRows = kWidth <= 128 ? 32 : 16;
   static constexpr int kRows = kWaves * kWaveRows;
   // As many as fit: in AMD's shared memory, and in NVIDIA's registers without a spill.
-  static constexpr int kKeys = Isa::kLanes == 64 ? 4096 / kWidth : 64 - kWidth / 128 * 16;
+  static constexpr int kKeys = Isa::kLanes == 64 ? 4096 / kWidth : (kWidth == 64 ? 128 : 48);
 };
 
 // Whether scores need more than a positive scale, which the exponential applies for free.
 KS_HOST_DEVICE inline bool AdjustsScores(const Params& p) {
   return p.softcap != 0 || p.mask.present || !(p.scale > 0x1p-100F && p.scale < 0x1p100F);
 }
+
+// Where a sequence's keys or values lie, in elements.
+template <int kKeys>
+struct KeySource {
+  int64_t first;            // Of key 0, unless they are paged.
+  int64_t paged[2][kKeys];  // Of each key of the even and the odd turns.
+};
 
 template <typename T, typename Shape>
 class MmaBlock {
@@ -45,6 +52,13 @@ class MmaBlock {
     int end_key;
   };
 
+  // A turn that starts at a key from `first` to `last` has no score to adjust or to hide.
+  struct alignas(16) Shortcut {
+    int first;
+    int last;
+    float scale;  // What is left for the softmax to apply.
+  };
+
   // The sums leave no registers for anything that can wait here.
   struct Shared {
     QueryTile q;  // And the output, at the end.
@@ -52,9 +66,10 @@ class MmaBlock {
     KeyTile v;
     Row rows[Shape::kRows];
     Row bottom;                          // The last that is present.
-    int64_t k_offsets[2][Shape::kKeys];  // For even and odd turns.
-    int64_t v_offsets[2][Shape::kKeys];
+    KeySource<Shape::kKeys> k_source;
+    KeySource<Shape::kKeys> v_source;
     float cells[4 * Isa::kRows][Shape::kThreads];
+    Shortcut shortcut;
     Sequence sequence;
     int64_t first_row;
     int64_t kv_head;
@@ -71,27 +86,34 @@ class MmaBlock {
     const Row& top = shared_.rows[0];
     const Row& bottom = shared_.bottom;
     const bool has_rows = WaveRow() < rows;
-    LocateKeys(0, top.first_key);
+    LocatePagedKeys(top.first_key);
+    if (threadIdx.x == 0) {
+      shared_.shortcut = AdjustsScores(p_) ? Shortcut{0, -1, 1}
+                                           : Shortcut{bottom.first_key, top.end_key - kKeys, p_.scale};
+    }
     LoadQueries();
     __syncthreads();
     KeyCopy copy;
-    StartKeys(copy, 0);
+    StartKeys(copy, top.first_key);
     copy.Finish(shared_.k);
-    for (int first = top.first_key, turn = 0; first < bottom.end_key; first += kKeys, turn ^= 1) {
+    for (int first = top.first_key; first < bottom.end_key; first += kKeys) {
       Isa::template Wait<0>();
       __syncthreads();
-      Start(copy, shared_.v, p_.v, shared_.v_offsets[turn], p_.value_dim);
-      LocateKeys(turn ^ 1, first + kKeys);
-      Scores scores = {};
+      StartValues(copy, first);
+      LocatePagedKeys(first + kKeys);
+      Scores scores;
       if (has_rows) MultiplyKeys(scores);
       copy.Finish(shared_.v);
       Isa::template Wait<0>();
       __syncthreads();
-      StartKeys(copy, turn ^ 1);
+      const Shortcut shortcut = shared_.shortcut;
+      StartKeys(copy, first + kKeys);
       if (has_rows) {
-        if (AdjustsScores(p_)) Adjust(scores, first);
-        if (first < bottom.first_key || first + kKeys > top.end_key) Hide(scores, first);
-        softmax_.Weigh(scores, out_, LateScale());
+        if (first < shortcut.first || first > shortcut.last) {
+          if (AdjustsScores(p_)) Adjust(scores, first);
+          Hide(scores, first);
+        }
+        softmax_.Weigh(scores, out_, shortcut.scale);
         AddValues(scores);
       }
       copy.Finish(shared_.k);
@@ -115,16 +137,19 @@ class MmaBlock {
   __device__ __forceinline__ static int WaveRow() {
     return threadIdx.x / Isa::kLanes * Shape::kWaveRows;
   }
+  __device__ __forceinline__ static unsigned Parity(unsigned first) { return first / kKeys % 2; }
   // Row r of this lane, in block i.
   __device__ __forceinline__ static int OwnRow(int i, int r) {
     return WaveRow() + i * mma::kBlock + Isa::Row(r);
   }
-  __device__ __forceinline__ float LateScale() const { return AdjustsScores(p_) ? 1 : p_.scale; }
 
   // Returns how many there are. One thread reads the index inputs, so that all agree on them.
   __device__ __forceinline__ int LocateRows(QueryTiling::Tile tile, int64_t kv_head) {
     if (threadIdx.x == 0) {
       shared_.sequence = ResolveSequence(p_, tile.sequence);
+      const KeyPlace start = {shared_.sequence.kv_index, shared_.sequence.k_start};
+      shared_.k_source.first = start.Offset(p_.k_strides, kv_head);
+      shared_.v_source.first = start.Offset(p_.v_strides, kv_head);
       shared_.kv_head = kv_head;
       shared_.first_row = tile.first_row;
     }
@@ -152,23 +177,19 @@ class MmaBlock {
   }
 
   // In 32 bits, unlike LocateKey, whose division would be a call in the main loop.
-  __device__ __forceinline__ void LocateKeys(int turn, int first) {
+  __device__ __forceinline__ void LocatePagedKeys(int first) {
     const auto j = static_cast<int>(threadIdx.x);
-    if (j >= kKeys) return;
+    if (!p_.paged() || j >= kKeys) return;
     int64_t k = kAbsent;
     int64_t v = kAbsent;
     if (const int key = first + j; key < shared_.bottom.end_key) {
-      const Sequence& sequence = shared_.sequence;
-      KeyPlace place = {sequence.kv_index, sequence.k_start + key};
-      if (p_.paged()) {
-        const auto page = static_cast<int>(p_.kv_tokens);
-        place = {PageAt(p_, sequence, key / page), key % page};
-      }
+      const auto page = static_cast<int>(p_.kv_tokens);
+      const KeyPlace place = {PageAt(p_, shared_.sequence, key / page), key % page};
       k = place.Offset(p_.k_strides, shared_.kv_head);
       v = place.Offset(p_.v_strides, shared_.kv_head);
     }
-    shared_.k_offsets[turn][j] = k;
-    shared_.v_offsets[turn][j] = v;
+    shared_.k_source.paged[Parity(first)][j] = k;
+    shared_.v_source.paged[Parity(first)][j] = v;
   }
 
   template <typename Copy>
@@ -186,18 +207,34 @@ class MmaBlock {
     copy.Finish(shared_.q);
   }
 
-  __device__ __forceinline__ static void Start(KeyCopy& copy, KeyTile& tile, const void* tensor,
-                                               const int64_t* offsets, int dim) {
-    copy.Start(tile,
-               [&](int i) { return SourceAt<KeyCopy>(tensor, offsets[KeyCopy::Row(i)], dim); });
+  __device__ __forceinline__ void Start(KeyCopy& copy, KeyTile& tile, const void* tensor,
+                                        int64_t stride, int dim, const KeySource<kKeys>& source,
+                                        int first) const {
+    if (p_.paged()) {
+      copy.Start(tile, [&](int i) {
+        return SourceAt<KeyCopy>(tensor, source.paged[Parity(first)][KeyCopy::Row(i)], dim);
+      });
+    } else {
+      const int key = first + KeyCopy::Row(0);
+      const int left = KeyCopy::Column() < dim ? shared_.bottom.end_key - key : 0;
+      const T* own = static_cast<const T*>(tensor) + source.first + key * stride + KeyCopy::Column();
+      copy.Start(tile, [&](int i) {
+        return mma::Source{own + i * KeyCopy::kStep * stride, i * KeyCopy::kStep < left};
+      });
+    }
     Isa::Commit();
   }
 
-  __device__ __forceinline__ void StartKeys(KeyCopy& copy, int turn) {
-    Start(copy, shared_.k, p_.k, shared_.k_offsets[turn], p_.head_dim);
+  __device__ __forceinline__ void StartKeys(KeyCopy& copy, int first) {
+    Start(copy, shared_.k, p_.k, p_.k_strides.token, p_.head_dim, shared_.k_source, first);
+  }
+  __device__ __forceinline__ void StartValues(KeyCopy& copy, int first) {
+    Start(copy, shared_.v, p_.v, p_.v_strides.token, p_.value_dim, shared_.v_source, first);
   }
 
   __device__ __forceinline__ void MultiplyKeys(Scores& scores) const {
+#pragma unroll
+    for (int n = 0; n < kRowBlocks * kKeyBlocks; ++n) scores[n / kKeyBlocks][n % kKeyBlocks] = {};
 #pragma unroll
     for (int l = 0; l < Shape::kWidth; l += mma::kBlock) {
       typename Isa::Factor queries[kRowBlocks];
@@ -291,7 +328,7 @@ class MmaBlock {
       const float sum = softmax_.Sum(i, r);
       const int64_t lse = shared_.rows[OwnRow(i, r)].lse;
       if (p_.lse != nullptr && lse != kAbsent && Isa::Column(0) == 0) {
-        p_.lse[lse] = softmax_.Max(i, r) * LateScale() + logf(sum);
+        p_.lse[lse] = softmax_.Max(i, r) * shared_.shortcut.scale + logf(sum);
       }
       const float inverse = __fdividef(1, sum);
 #pragma unroll

@@ -8,8 +8,8 @@
 
 namespace kernelserve::attention {
 
-// Weights are exp((score - max) * scale), for a positive scale. Subtracting first costs an
-// instruction, but keeps the largest weight at 1 however large the scores are.
+// Weights are exp((score - max) * scale), for a positive scale. A row's `max` may lag a little
+// behind the true one, so that most turns neither reduce it nor rescale the output.
 template <typename Isa, int kRowBlocks>
 class WaveSoftmax {
  public:
@@ -25,26 +25,27 @@ class WaveSoftmax {
   __device__ __forceinline__ void Weigh(Sums (&scores)[kRowBlocks][kKeyBlocks],
                                         Sums (&out)[kRowBlocks][kOutBlocks], float scale) {
     const float to_exponent = scale * std::numbers::log2e_v<float>;
+    float tops[kOwnRows];
+    bool outgrown = false;
 #pragma unroll
-    for (int n = 0; n < kRowBlocks * Isa::kRows; ++n) {
-      const int i = n / Isa::kRows;
-      const int r = n % Isa::kRows;
-      State& row = rows_[n];
-      float max = row.max;
+    for (int n = 0; n < kOwnRows; ++n) {
+      tops[n] = At(scores, n, 0);
 #pragma unroll
-      for (int j = 0; j < 4 * kKeyBlocks; ++j) max = fmaxf(max, scores[i][j / 4].values[r][j % 4]);
-      max = Isa::ReduceRow(max, [](float a, float b) { return fmaxf(a, b); });
-      const float shift = SoftmaxShift(max);
-      const float decay = Isa::Exp2((row.max - shift) * to_exponent);
-      row = {max, row.sum * decay};
+      for (int j = 1; j < 4 * kKeyBlocks; ++j) tops[n] = fmaxf(tops[n], At(scores, n, j));
+      outgrown |= (tops[n] - rows_[n].max) * to_exponent > kMaxLag;
+      outgrown |= IsFar(rows_[n].max * to_exponent);
+    }
+    if (Isa::Any(outgrown)) Raise(tops, scores, out, to_exponent);
+#pragma unroll
+    for (int n = 0; n < kOwnRows; ++n) {
+      const float product = rows_[n].max * to_exponent;
+      const float offset = IsFar(product) ? 0 : product;
 #pragma unroll
       for (int j = 0; j < 4 * kKeyBlocks; ++j) {
-        float& score = scores[i][j / 4].values[r][j % 4];
-        score = Isa::Exp2((score - shift) * to_exponent);
-        row.sum += score;
+        float& score = At(scores, n, j);
+        score = Isa::Exp2(fmaf(score, to_exponent, -offset));
+        rows_[n].sum += score;
       }
-#pragma unroll
-      for (int j = 0; j < 4 * kOutBlocks; ++j) out[i][j / 4].values[r][j % 4] *= decay;
     }
   }
 
@@ -56,12 +57,45 @@ class WaveSoftmax {
   }
 
  private:
+  static constexpr int kOwnRows = kRowBlocks * Isa::kRows;
+  static constexpr float kMaxLag = 4;  // No weight passes 2 to this.
+
   struct State {
     float max;
     float sum;  // Over this lane's columns only.
   };
 
-  State rows_[kRowBlocks * Isa::kRows];
+  // A weight's exponent is one multiply-add, unless the rounding of max * scale would show. Raise
+  // then subtracts `max` from the scores, on every turn.
+  __device__ __forceinline__ static bool IsFar(float exponent) { return fabsf(exponent) > 256; }
+
+  // Value j of this lane's row n.
+  template <int kBlocks>
+  __device__ __forceinline__ static float& At(Sums (&blocks)[kRowBlocks][kBlocks], int n, int j) {
+    return blocks[n / Isa::kRows][j / 4].values[n % Isa::kRows][j % 4];
+  }
+
+  // Each row decides for itself, so its bits do not depend on the rows that share its wave.
+  template <int kKeyBlocks, int kOutBlocks>
+  __device__ __forceinline__ void Raise(const float (&tops)[kOwnRows],
+                                        Sums (&scores)[kRowBlocks][kKeyBlocks],
+                                        Sums (&out)[kRowBlocks][kOutBlocks], float to_exponent) {
+#pragma unroll
+    for (int n = 0; n < kOwnRows; ++n) {
+      State& row = rows_[n];
+      const float top = Isa::ReduceRow(tops[n], [](float a, float b) { return fmaxf(a, b); });
+      const float lag = (top - row.max) * to_exponent;
+      const float decay = lag > kMaxLag ? Isa::Exp2(-lag) : 1;
+      row = {lag > kMaxLag ? top : row.max, row.sum * decay};
+#pragma unroll
+      for (int j = 0; j < 4 * kOutBlocks; ++j) At(out, n, j) *= decay;
+      const float shift = IsFar(row.max * to_exponent) ? SoftmaxShift(row.max) : 0;
+#pragma unroll
+      for (int j = 0; j < 4 * kKeyBlocks; ++j) At(scores, n, j) -= shift;
+    }
+  }
+
+  State rows_[kOwnRows];
 };
 
 }  // namespace kernelserve::attention

@@ -119,9 +119,16 @@ __global__ void __launch_bounds__(P::kThreads)
                                                 params.n - task.column, params.k),
       params.k);
   const MmaTask own = task;
+  const bool plain = !params.has_c && !params.has_y && params.activation == Activation::kNone;
+  if (plain && params.out_dtype == params.dtype && params.n % mma::kChunk == 0) {
+    product.ForEachSum([&](float& sum, int /*column*/) { sum *= params.alpha; });
+    const int64_t first = (own.batch * params.m + own.row) * params.n + own.column;
+    product.Write(static_cast<typename P::Element*>(pointers.out) + first, params.n,
+                  params.m - own.row, params.n - own.column);
+    return;
+  }
   const int64_t column = own.column + P::DrainColumn();
   const int64_t left = params.n - column;
-  const bool plain = !params.has_c && !params.has_y && params.activation == Activation::kNone;
   product.Drain([&](int i, gpu::Quad quad) {
     const int64_t row = own.row + i;
     if (row >= params.m || left <= 0) return;

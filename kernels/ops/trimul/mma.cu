@@ -14,9 +14,6 @@ using Shape = mma::MediumShape;
 template <typename Isa>
 using Product = mma::Product<Isa, gpu::Half, Shape>;
 
-// With a short k the epilogue is much of the time, so its loads overlap across several rows.
-constexpr int kDrainUnroll = 4;
-
 template <typename Isa>
 __device__ __forceinline__ float Sigmoid(float x) {
   return __fdividef(1, 1 + Isa::Exp2(-std::numbers::log2e_v<float> * x));
@@ -52,16 +49,10 @@ __global__ void __launch_bounds__(P::kThreads) ProjectMmaKernel(const Slice s) {
           (value + bias) * Sigmoid<Isa>(product.sums[i + 1][j / 4].values[r][j % 4] + gate_bias);
     }
   }
-  const int position = first + P::DrainColumn();
-  const auto masks = *reinterpret_cast<const Floats*>(s.masks + min(position, s.positions - 4));
-  product.template Drain<2, kDrainUnroll>([&](int i, Floats quad) {
-    const unsigned row = top + i;
-    if (top + i >= rows || position >= s.positions) return;
-#pragma unroll
-    for (int v = 0; v < 4; ++v) quad.values[v] *= masks.values[v];
-    const int64_t channel = row / (2 * mma::kBlock) * mma::kBlock + row % mma::kBlock;
-    StoreHalves(s.sides + channel * s.positions + position, quad);
-  });
+  const int columns = s.positions - first;
+  product.ForEachSum([&](float& sum, int j) { sum *= s.masks[first + min(j, columns - 1)]; });
+  product.template Write<2>(s.sides + int64_t{top / 2} * s.positions + first, s.positions,
+                            (rows - top) / 2, columns);
 }
 
 // a and b to t, for each channel of each batch. Incoming, all three are transposed, so the factors
@@ -77,50 +68,70 @@ __global__ void __launch_bounds__(P::kThreads) ContractMmaKernel(const Slice s) 
   const gpu::Half* b = a + int64_t{s.h} * s.positions;
   P product(*gpu::DynamicShared<typename P::Storage>());
   MultiplyDense(product, s.incoming ? b : a, s.incoming ? a : b, s.n, s.n, s.pitch, top, left);
-  const int column = left + P::DrainColumn();
   const float scale = ldexpf(1, -s.sum_shift);
-  product.template Drain<1, kDrainUnroll>([&](int i, Floats quad) {
-    if (top + i >= s.n || column >= s.pitch) return;
-    for (float& value : quad.values) value *= scale;
-    StoreHalves(s.t + plane + (top + i) * s.pitch + column, quad);
-  });
+  product.ForEachSum([&](float& sum, int /*column*/) { sum *= scale; });
+  product.Write(s.t + plane + top * s.pitch + left, s.pitch, s.n - top, s.pitch - left);
 }
 
-// A linear layer on every position: z to the output gate, or the normalised t to the output.
+// A block's tile of a linear layer on every position. Neighbouring blocks share their positions.
+struct LayerTile {
+  __device__ explicit LayerTile(int width)
+      : first(blockIdx.x / CeilDiv(width, Shape::kColumns) * Shape::kRows),
+        left(blockIdx.x % CeilDiv(width, Shape::kColumns) * Shape::kColumns) {}
+
+  int first;
+  int left;
+};
+
+// z to the output gate.
 template <typename Isa, typename P = Product<Isa>>
-__global__ void __launch_bounds__(P::kThreads) LinearMmaKernel(const Slice s, bool makes_gate) {
-  const Layer layer = makes_gate ? s.weights.gate : s.weights.out;
-  const int width = makes_gate && !s.gate_after ? s.h : s.d;
-  const int left = blockIdx.x % CeilDiv(width, Shape::kColumns) * Shape::kColumns;
-  const int first = blockIdx.x / CeilDiv(width, Shape::kColumns) * Shape::kRows;
+__global__ void __launch_bounds__(P::kThreads) GateMmaKernel(const Slice s) {
+  const int width = s.gate_after ? s.d : s.h;
+  const LayerTile tile(width);
   P product(*gpu::DynamicShared<typename P::Storage>());
-  MultiplyDense(product, makes_gate ? s.z : s.sides, layer.weights, s.positions, width,
-                makes_gate ? s.d : s.h, first, left);
-  const int column = left + P::DrainColumn();
-  const auto biases = *reinterpret_cast<const Floats*>(layer.biases + min(column, width - 4));
-  product.template Drain<1, kDrainUnroll>([&](int i, Floats quad) {
-    const int position = first + i;
-    if (position >= s.positions || column >= width) return;
+  MultiplyDense(product, s.z, s.weights.gate.weights, s.positions, width, s.d, tile.first, tile.left);
+  product.ForEachSum([&](float& sum, int j) {
+    sum = Sigmoid<Isa>(sum + s.weights.gate.biases[min(tile.left + j, width - 1)]);
+  });
+  product.Write(s.gate + int64_t{tile.first} * width + tile.left, width, s.positions - tile.first,
+                width - tile.left);
+}
+
+template <typename P>
+struct OutputShared {
+  typename P::Storage product;
+  int pairs[Shape::kRows];  // Fetched early, since every store waits for one.
+};
+
+// The normalised t to the output.
+template <typename Isa, typename P = Product<Isa>>
+__global__ void __launch_bounds__(P::kThreads) OutputMmaKernel(const Slice s) {
+  const LayerTile tile(s.d);
+  auto& shared = *gpu::DynamicShared<OutputShared<P>>();
+  const int own = tile.first + threadIdx.x;
+  const int own_pair = own < s.positions ? s.pairs[own] : -1;
+  const int column = tile.left + P::DrainColumn();
+  const auto biases = *reinterpret_cast<const Floats*>(s.weights.out.biases + min(column, s.d - 4));
+  P product(shared.product);
+  MultiplyDense(product, s.sides, s.weights.out.weights, s.positions, s.d, s.h, tile.first, tile.left);
+  if (threadIdx.x < Shape::kRows) shared.pairs[threadIdx.x] = own_pair;
+  product.template Drain<4>([&](int i, Floats quad) {
+    const int pair = shared.pairs[i];
+    if (pair < 0 || column >= s.d) return;
     const auto combine = [&](const Floats& other, const auto& operation) {
 #pragma unroll
       for (int v = 0; v < 4; ++v) quad.values[v] = operation(quad.values[v], other.values[v]);
     };
     const auto plus = [](float a, float b) { return a + b; };
     combine(biases, plus);
-    const int64_t gate_at = int64_t{position} * width + column;
-    if (makes_gate) {
-      for (float& value : quad.values) value = Sigmoid<Isa>(value);
-      StoreHalves(s.gate + gate_at, quad);
-      return;
-    }
-    const int64_t pair = s.pairs[position];
-    if (pair < 0) return;
     if (s.gate_after) {
-      combine(LoadFloats({s.gate, DType::kF16}, gate_at), [](float a, float b) { return a * b; });
+      combine(LoadFloats({s.gate, DType::kF16}, int64_t{tile.first + i} * s.d + column),
+              [](float a, float b) { return a * b; });
     }
-    if (s.residual) combine(LoadFloats(s.x, pair * width + column), plus);
     // The rounding changes nothing, but lets the compiler drop the unaligned stores.
-    gpu::StoreQuad(s.out, s.out_dtype, (pair * width + column) & -4, 4, quad);
+    const int64_t at = (int64_t{pair} * s.d + column) & -4;
+    if (s.residual) combine(LoadFloats(s.x, at), plus);
+    gpu::StoreQuad(s.out, s.out_dtype, at, 4, quad);
   });
 }
 
@@ -129,22 +140,22 @@ Status RunSlice(const Slice& s, int64_t gate_width, Stream* stream) {
   constexpr int kUsualBytes = 48 << 10;  // Above this, a kernel must always ask for the same.
   const auto product = [](int64_t m, int64_t n, int64_t batches = 1) {
     return gpu::Grid{CeilDiv(m, Shape::kRows) * CeilDiv(n, Shape::kColumns) * batches,
-                     Product<Isa>::kThreads, sizeof(typename Product<Isa>::Storage)};
+                     Product<Isa>::kThreads, sizeof(OutputShared<Product<Isa>>)};
   };
   int norm_bytes = s.h * sizeof(ChannelRun);
   if (norm_bytes > kUsualBytes) norm_bytes = kMaxH * sizeof(ChannelRun);
   const int64_t planes = int64_t{s.positions / (s.n * s.pitch)} * s.h;
-  KS_RETURN_IF_ERROR(gpu::Launch(NormalizeInputKernel,
+  KS_RETURN_IF_ERROR(gpu::Launch(InputNormFor(s.d),
                                  {CeilDiv(s.positions, kNormThreads / kNormLanes), kNormThreads},
                                  stream, s));
   KS_RETURN_IF_ERROR(gpu::Launch(ProjectMmaKernel<Isa>, product(4 * s.h, s.positions), stream, s));
   KS_RETURN_IF_ERROR(gpu::Launch(ContractMmaKernel<Isa>, product(s.n, s.n, planes), stream, s));
   KS_RETURN_IF_ERROR(
-      gpu::Launch(LinearMmaKernel<Isa>, product(s.positions, gate_width), stream, s, true));
+      gpu::Launch(GateMmaKernel<Isa>, product(s.positions, gate_width), stream, s));
   KS_RETURN_IF_ERROR(gpu::Launch(
       NormalizeSumsKernel, {CeilDiv(s.positions, ChannelRun::kPositions), kNormThreads, norm_bytes},
       stream, s));
-  return gpu::Launch(LinearMmaKernel<Isa>, product(s.positions, s.d), stream, s, false);
+  return gpu::Launch(OutputMmaKernel<Isa>, product(s.positions, s.d), stream, s);
 }
 
 // Divides the batches into slices, and the workspace among a slice's intermediates.
@@ -236,7 +247,7 @@ Result<Plan> PlanMma(const Problem& problem, const DeviceInfo& device, const Pla
     return size >= 32 && size <= most && size % mma::kChunk == 0;
   };
   if (p.exact) return Decline("it keeps f16 intermediates, which precision=exact rules out");
-  if (!fits(p.d, 1024) || !fits(p.h, kMaxH) || p.n > 8192) {
+  if (!fits(p.d, kMaxD) || !fits(p.h, kMaxH) || p.n > 8192) {
     return Decline("it needs multiples of 8 from 32 for D, up to 1024, and H, up to 384, ",
                    "and N up to 8192");
   }

@@ -8,6 +8,7 @@ namespace kernelserve::trimul::on_mma {
 using Halves = gpu::Vector<gpu::Half>;
 using Floats = gpu::Vector<float, 4>;
 
+inline constexpr int kMaxD = 1024;
 inline constexpr int kMaxH = 384;
 inline constexpr int kNormThreads = 256;
 inline constexpr int kNormLanes = 16;  // They share a pair, and take a chunk each in turn.
@@ -68,7 +69,8 @@ __device__ inline void StoreHalves(gpu::Half* to, const Floats& floats) {
       uint2{gpu::Pack2<gpu::Half>(v[0], v[1]), gpu::Pack2<gpu::Half>(v[2], v[3])};
 }
 
-// x to z, without the norm's weight and bias. The later reads of a pair come from the cache.
+// x to z, without the norm's weight and bias. A pair of up to kWidth values stays in registers.
+template <int kWidth>
 static __global__ void __launch_bounds__(kNormThreads) NormalizeInputKernel(const Slice s) {
   const int position = blockIdx.x * (kNormThreads / kNormLanes) + threadIdx.x / kNormLanes;
   const int along = position % s.pitch;
@@ -78,34 +80,50 @@ static __global__ void __launch_bounds__(kNormThreads) NormalizeInputKernel(cons
   const int pair = s.incoming ? (lines - line + along) * s.n + line : lines * s.n + along;
   const int first = threadIdx.x % kNormLanes * 4;
   const int end = real ? s.d : 0;  // Idle threads still take part in the sums.
-  const auto load = [&](int i) { return LoadFloats(s.x, int64_t{pair} * s.d + i); };
-  float sum = 0;
-#pragma unroll 2
-  for (int i = first; i < end; i += 4 * kNormLanes) {
-    for (const float value : load(i).values) sum += value;
+  Floats quads[kWidth / (4 * kNormLanes)] = {};
+  // Calls body(quad, its first channel) for this lane's quads below `limit`.
+  const auto each = [&](int limit, const auto& body) {
+#pragma unroll
+    for (int i = 0; i < kWidth; i += 4 * kNormLanes) {
+      if (first + i < limit) body(quads[i / (4 * kNormLanes)], first + i);
+    }
+  };
+  const int64_t start = int64_t{pair} * s.d;
+  // The dtype is tested outside the loop, so that all the loads are in flight together.
+  if (s.x.dtype == DType::kF32) {
+    each(end, [&](Floats& quad, int i) { quad = LoadFloats({s.x.data, DType::kF32}, start + i); });
+  } else {
+    each(end, [&](Floats& quad, int i) { quad = LoadFloats(s.x, start + i); });
   }
+  float sum = 0;
+  each(end, [&](const Floats& quad, int /*i*/) {
+    for (const float value : quad.values) sum += value;
+  });
   const float mean = gpu::LaneSum<kNormLanes>(sum) / static_cast<float>(s.d);
   float squares = 0;
-#pragma unroll 2
-  for (int i = first; i < end; i += 4 * kNormLanes) {
-    for (const float value : load(i).values) squares += (value - mean) * (value - mean);
-  }
+  each(end, [&](Floats& quad, int /*i*/) {
+    for (float& value : quad.values) {
+      value -= mean;
+      squares += value * value;
+    }
+  });
   const float scale = rsqrtf(gpu::LaneSum<kNormLanes>(squares) / static_cast<float>(s.d) + s.eps);
   if (position >= s.positions) return;
-#pragma unroll 2
-  for (int i = first; i < s.d; i += 4 * kNormLanes) {
-    Floats z = {};
-    if (real) {
-      z = load(i);
-      for (float& value : z.values) value = (value - mean) * scale;
-    }
-    StoreHalves(s.z + int64_t{position} * s.d + i, z);
-  }
+  each(s.d, [&](Floats& quad, int i) {
+    for (float& value : quad.values) value = real ? value * scale : 0;
+    StoreHalves(s.z + int64_t{position} * s.d + i, quad);
+  });
   if (first != 0) return;
   float mask = real ? 1 : 0;
   if (real && s.mask.data != nullptr) mask = gpu::LoadFloat(s.mask.data, s.mask.dtype, pair);
   s.masks[position] = ldexpf(mask, -s.MaskExponent());
   s.pairs[position] = real ? pair : -1;
+}
+
+// Narrow pairs need few registers, and many threads to keep the memory busy.
+inline auto InputNormFor(int d) {
+  if (d <= 128) return NormalizeInputKernel<128>;
+  return d <= 512 ? NormalizeInputKernel<512> : NormalizeInputKernel<kMaxD>;
 }
 
 // One channel of t at kPositions neighbouring positions. Its odd length spreads the banks.
