@@ -56,10 +56,14 @@ list(TRANSFORM hip_targets PREPEND --offload-arch= OUTPUT_VARIABLE hip_flags)
 list(APPEND hip_flags -x hip -std=c++20 -O2 -DNDEBUG -fPIC -Wall -Wno-pass-failed -fno-strict-aliasing
   --rocm-path=${KERNELSERVE_HIP_ROOT} --rocm-device-lib-path=${KERNELSERVE_HIP_BITCODE}
   -I${KERNELSERVE_ROOT} -I${KERNELSERVE_ROOT}/kernels/core/include)
-# Headers before ROCm 6 need a macro that clang 22 no longer defines.
+# clang would otherwise prefer a distribution's HIP headers in /usr/include.
+if(NOT KERNELSERVE_HIP_ROOT STREQUAL "/usr")
+  list(APPEND hip_flags -isystem ${KERNELSERVE_HIP_ROOT}/include)
+endif()
+# Headers before ROCm 7 need a macro that ROCm's own compiler defines, and clang 22 no longer does.
 file(STRINGS ${KERNELSERVE_HIP_ROOT}/include/hip/hip_version.h old_headers
-  REGEX "define HIP_VERSION_MAJOR [45]$")
-if(old_headers AND NOT KERNELSERVE_HIP_COMPILER MATCHES "hipcc$")
+  REGEX "define HIP_VERSION_MAJOR [456]$")
+if(old_headers AND NOT KERNELSERVE_HIP_COMPILER MATCHES "hipcc$|/llvm/bin/")
   list(APPEND hip_flags -D__AMDGCN_WAVEFRONT_SIZE=64)
 endif()
 
