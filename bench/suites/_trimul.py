@@ -15,7 +15,9 @@ Tensors = dict[str, torch.Tensor]
 SIDES = ("left_proj", "right_proj", "left_gate", "right_gate")
 
 
-def make_inputs(n: int, batch: int, d: int, masked: bool, gate_after: bool, device: str = "cuda") -> Tensors:
+def make_inputs(
+    n: int, batch: int, d: int, masked: bool, gate_after: bool, device: str = "cuda"
+) -> Tensors:
     """The distributions of the GPU MODE task, in f32."""
     normal = partial(torch.randn, device=device)
     inputs = {"x": normal(batch, n, n, d), "to_out.weight": normal(d, H) / d**0.5}

@@ -29,6 +29,15 @@ TEST(BlasTest, OverwritesNaNAndAccumulatesOnRequest) {
   EXPECT_THAT(out, ElementsAre(28, 64, 64, 154));
 }
 
+TEST(BlasTest, MultipliesASingleRowByEitherLayout) {
+  const std::array<float, 6> b = {1, 2, 3, 4, 5, 6};
+  std::array<float, 2> out = {NAN, NAN};
+  Multiply({1, 2, 3, {b.data(), 3}, {b.data(), 3, true}, out.data(), 2});
+  EXPECT_THAT(out, ElementsAre(14, 32));
+  Multiply({1, 2, 3, {b.data(), 3}, {b.data(), 2}, out.data(), 2, true});
+  EXPECT_THAT(out, ElementsAre(14 + 22, 32 + 28));
+}
+
 TEST(BlasTest, AnEmptySumIsZero) {
   std::array<float, 4> out = {NAN, NAN, NAN, NAN};
   Multiply({.m = 2, .n = 2, .k = 0, .out = out.data(), .out_stride = 2});

@@ -28,7 +28,8 @@ Factor DenseFactor(const void* data, DType dtype, int64_t offset, int64_t line_s
     const int64_t runs = transposed ? depth.count : lines.count;
     const int64_t length = transposed ? lines.count : depth.count;
     for (int64_t run = 0; run < runs; ++run) {
-      row_math::Load(data, dtype, first + run * stride, row_math::Row(buffer + run * length, length));
+      row_math::Load(data, dtype, first + run * stride,
+                     row_math::Row(buffer + run * length, length));
     }
     return {buffer, length, transposed};
   };

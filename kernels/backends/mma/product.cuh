@@ -192,14 +192,16 @@ class Product {
   // instructions that Drain takes. Its start, `pitch` and `columns` are multiples of kChunk. Only
   // every kEvery-th row of blocks goes there, without gaps. It ends with a barrier.
   template <int kEvery = 1>
-  __device__ __forceinline__ void Write(T* out, int64_t pitch, int64_t rows, int64_t columns) const {
+  __device__ __forceinline__ void Write(T* out, int64_t pitch, int64_t rows,
+                                        int64_t columns) const {
     constexpr int kRowsAtOnce = Isa::kLanes / kRowChunks;
     auto& staged = storage_.rounded[Wave()];
     const unsigned own_row = threadIdx.x % Isa::kLanes / kRowChunks;
     const unsigned chunk = threadIdx.x % kRowChunks;
     const int row = WaveRow() / kEvery + own_row;
     const int column = WaveColumn() + chunk * kChunk;
-    const int left = column < columns ? static_cast<int>(min(rows, int64_t{Shape::kRows})) - row : 0;
+    const int left =
+        column < columns ? static_cast<int>(min(rows, int64_t{Shape::kRows})) - row : 0;
     out += row * pitch + column;
     __syncthreads();
 #pragma unroll

@@ -62,7 +62,8 @@ class Tile {
 
   void LoadQueries() {
     for (int64_t row = 0; row < rows_; ++row) {
-      row_math::Load(p_.q, p_.dtype, Offset(p_.q_strides, row), row_math::Row(q_ + row * p_.head_dim, p_.head_dim));
+      row_math::Load(p_.q, p_.dtype, Offset(p_.q_strides, row),
+                     row_math::Row(q_ + row * p_.head_dim, p_.head_dim));
     }
     std::fill_n(out_, rows_ * p_.value_dim, 0.0F);
     max_.fill(kHidden);

@@ -65,7 +65,7 @@ class MmaBlock {
     KeyTile k;
     KeyTile v;
     Row rows[Shape::kRows];
-    Row bottom;                          // The last that is present.
+    Row bottom;  // The last that is present.
     KeySource<Shape::kKeys> k_source;
     KeySource<Shape::kKeys> v_source;
     float cells[4 * Isa::kRows][Shape::kThreads];
@@ -88,8 +88,9 @@ class MmaBlock {
     const bool has_rows = WaveRow() < rows;
     LocatePagedKeys(top.first_key);
     if (threadIdx.x == 0) {
-      shared_.shortcut = AdjustsScores(p_) ? Shortcut{0, -1, 1}
-                                           : Shortcut{bottom.first_key, top.end_key - kKeys, p_.scale};
+      shared_.shortcut = AdjustsScores(p_)
+                             ? Shortcut{0, -1, 1}
+                             : Shortcut{bottom.first_key, top.end_key - kKeys, p_.scale};
     }
     LoadQueries();
     __syncthreads();
@@ -217,7 +218,8 @@ class MmaBlock {
     } else {
       const int key = first + KeyCopy::Row(0);
       const int left = KeyCopy::Column() < dim ? shared_.bottom.end_key - key : 0;
-      const T* own = static_cast<const T*>(tensor) + source.first + key * stride + KeyCopy::Column();
+      const T* own =
+          static_cast<const T*>(tensor) + source.first + key * stride + KeyCopy::Column();
       copy.Start(tile, [&](int i) {
         return mma::Source{own + i * KeyCopy::kStep * stride, i * KeyCopy::kStep < left};
       });

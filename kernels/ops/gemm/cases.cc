@@ -96,6 +96,7 @@ void AddLayouts(std::vector<Case>& cases) {
     Gemm("odd_k", dtype, "nn", 64, 128, 67).OnHopper().AddTo(cases);
   }
   Gemm("cpu_tiles", kF32, "tn", 259, 11, 517).AddTo(cases);
+  Gemm("cpu_tiles", kF32, "nt", 1030, 1027, 3).With("c", {1027}).AddTo(cases);
   Gemm("cpu_tiles", kF16, "nt", 11, 259, 517).AddTo(cases);
 }
 

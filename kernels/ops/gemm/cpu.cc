@@ -55,7 +55,8 @@ Tiling FastestTiling(const Params& p, int64_t threads) {
   };
   Tiling best;
   for (int64_t rows = TiledProduct::kTile; rows <= kMaxTileSide; rows += TiledProduct::kTile) {
-    for (int64_t columns = TiledProduct::kTile; columns <= kMaxTileSide; columns += TiledProduct::kTile) {
+    for (int64_t columns = TiledProduct::kTile; columns <= kMaxTileSide;
+         columns += TiledProduct::kTile) {
       const Tiling tiling = {even(p.m, rows), even(p.n, columns)};
       if (cost(tiling) < cost(best)) best = tiling;
     }
@@ -165,9 +166,9 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device, const Pla
   const Tiling tiling = in_place ? FastestTiling(params, device.processors) : Tiling();
   const int64_t tiles = tiling.Count(params);
   // In place, it only shares out the tiles.
-  const TiledProduct product = in_place
-      ? TiledProduct(0, 0, 0, tiles, options.workspace_limit)
-      : TiledProduct(params.m, params.n, params.k, tiles, options.workspace_limit);
+  const TiledProduct product =
+      in_place ? TiledProduct(0, 0, 0, tiles, options.workspace_limit)
+               : TiledProduct(params.m, params.n, params.k, tiles, options.workspace_limit);
   return Plan{
       .workspace_bytes = product.workspace_bytes(),
       .estimated_seconds = product.EstimateSeconds(problem.cost, device) +

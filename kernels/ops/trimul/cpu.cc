@@ -53,7 +53,8 @@ void NormalizeColumns(const NormalizeStep& step, int64_t first, int64_t count) {
   const auto width = static_cast<float>(norm.width);
   Buffer mean = {};
   Buffer scale = {};
-  for (int64_t c = 0; c < norm.width; ++c) row_math::Add(Row(mean.data(), count), channel(c).data());
+  for (int64_t c = 0; c < norm.width; ++c)
+    row_math::Add(Row(mean.data(), count), channel(c).data());
   for (float& value : mean) value /= width;
   for (int64_t c = 0; c < norm.width; ++c) {
     row_math::Add(channel(c), mean.data(), -1);
@@ -115,7 +116,8 @@ class CpuSteps final : public Steps {
       float* sums =
           product.Sum(FactorOf(step.a, batch), rows, FactorOf(step.b, batch), columns, scratch);
       for (int64_t i = 0; i < rows.count; ++i) {
-        FinishRow(step, batch, rows.first + i, columns.first, Row(sums + i * columns.count, columns.count));
+        FinishRow(step, batch, rows.first + i, columns.first,
+                  Row(sums + i * columns.count, columns.count));
       }
     });
     return {};

@@ -89,7 +89,8 @@ __global__ void __launch_bounds__(P::kThreads) GateMmaKernel(const Slice s) {
   const int width = s.gate_after ? s.d : s.h;
   const LayerTile tile(width);
   P product(*gpu::DynamicShared<typename P::Storage>());
-  MultiplyDense(product, s.z, s.weights.gate.weights, s.positions, width, s.d, tile.first, tile.left);
+  MultiplyDense(product, s.z, s.weights.gate.weights, s.positions, width, s.d, tile.first,
+                tile.left);
   product.ForEachSum([&](float& sum, int j) {
     sum = Sigmoid<Isa>(sum + s.weights.gate.biases[min(tile.left + j, width - 1)]);
   });
@@ -113,7 +114,8 @@ __global__ void __launch_bounds__(P::kThreads) OutputMmaKernel(const Slice s) {
   const int column = tile.left + P::DrainColumn();
   const auto biases = *reinterpret_cast<const Floats*>(s.weights.out.biases + min(column, s.d - 4));
   P product(shared.product);
-  MultiplyDense(product, s.sides, s.weights.out.weights, s.positions, s.d, s.h, tile.first, tile.left);
+  MultiplyDense(product, s.sides, s.weights.out.weights, s.positions, s.d, s.h, tile.first,
+                tile.left);
   if (threadIdx.x < Shape::kRows) shared.pairs[threadIdx.x] = own_pair;
   product.template Drain<4>([&](int i, Floats quad) {
     const int pair = shared.pairs[i];
@@ -150,8 +152,7 @@ Status RunSlice(const Slice& s, int64_t gate_width, Stream* stream) {
                                  stream, s));
   KS_RETURN_IF_ERROR(gpu::Launch(ProjectMmaKernel<Isa>, product(4 * s.h, s.positions), stream, s));
   KS_RETURN_IF_ERROR(gpu::Launch(ContractMmaKernel<Isa>, product(s.n, s.n, planes), stream, s));
-  KS_RETURN_IF_ERROR(
-      gpu::Launch(GateMmaKernel<Isa>, product(s.positions, gate_width), stream, s));
+  KS_RETURN_IF_ERROR(gpu::Launch(GateMmaKernel<Isa>, product(s.positions, gate_width), stream, s));
   KS_RETURN_IF_ERROR(gpu::Launch(
       NormalizeSumsKernel, {CeilDiv(s.positions, ChannelRun::kPositions), kNormThreads, norm_bytes},
       stream, s));

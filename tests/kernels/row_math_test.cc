@@ -1,0 +1,43 @@
+#include "kernels/backends/cpu/row_math.h"
+
+#include <gmock/gmock.h>
+#include <gtest/gtest.h>
+
+#include <cmath>
+#include <vector>
+
+namespace kernelserve::row_math {
+namespace {
+
+using ::testing::ElementsAre;
+using ::testing::IsNan;
+
+// Long enough for the widest vectors, with a remainder.
+constexpr int kLength = 8003;
+
+TEST(RowMathTest, ExpIsWithinTwoUnitsInTheLastPlace) {
+  const auto exponent = [](int i) { return -79.9F * static_cast<float>(i) / kLength; };
+  std::vector<float> row(kLength);
+  for (int i = 0; i < kLength; ++i) row[i] = exponent(i);
+  const float sum = ExpAndSum(row, 0);
+  double exact_sum = 0;
+  for (int i = 0; i < kLength; ++i) {
+    const double exact = std::exp(double{exponent(i)});
+    ASSERT_NEAR(row[i], exact, std::ldexp(2, std::ilogb(exact) - 23)) << exponent(i);
+    exact_sum += exact;
+  }
+  EXPECT_NEAR(sum, exact_sum, 1e-5 * exact_sum);
+}
+
+TEST(RowMathTest, ExtremesSaturateAndNaNStays) {
+  std::vector<float> row = {-INFINITY, -3e38F, -200, 0, NAN};
+  EXPECT_EQ(Max(row, -INFINITY), 0);
+  EXPECT_THAT(ExpAndSum(row, 0), IsNan());
+  EXPECT_THAT(row, ElementsAre(0, 0, 0, 1, IsNan()));
+  row = {-INFINITY, -200, 0, 200, INFINITY, NAN};
+  Sigmoid(row);
+  EXPECT_THAT(row, ElementsAre(0, 0, 0.5, 1, 1, IsNan()));
+}
+
+}  // namespace
+}  // namespace kernelserve::row_math
