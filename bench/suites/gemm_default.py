@@ -39,6 +39,9 @@ def _products() -> Iterator[Case]:
         yield product_case(16, 14336, 4096, layout)
     yield tf32_case(3, 1024, 1024, 1024, "nn")
     yield tf32_case(1, 4096, 4096, 4096, "nt")
+    yield tf32_case(3, 1024, 1024, 1024, "tn")
+    yield tf32_case(1, 1024, 1024, 1024, "tn")
+    yield tf32_case(1, 1001, 1001, 1001, "nn")
 
 
 def cases() -> Iterator[Case]:

@@ -34,16 +34,11 @@ class HopperPlans : public testing::Test {
     return *Registry::Global().Select(*problem, h100_, "", workspace_limit);
   }
 
-  // The kernel must take the problem when it is named, and rank below the portable one otherwise.
-  Plan Untried(const std::string& name, const NamedSpecs& inputs, const Attrs& attrs = {}) const {
-    const Result<PlannedKernel> named = Named(name, inputs, attrs);
-    EXPECT_TRUE(named.ok()) << named.status();
-    if (!named.ok()) return {};
-    const Kernel& kernel = *named->kernel;
-    const Problem problem = *Make(kernel.op, inputs, attrs);
-    EXPECT_LT(kernel.priority_for ? kernel.priority_for(problem, h100_) : kernel.priority,
-              kPortablePriority);
-    return named->plan;
+  // The plan of the default kernel, which must be this one.
+  Plan Default(const std::string& name, const NamedSpecs& inputs, const Attrs& attrs = {}) const {
+    const PlannedKernel chosen = Choose(name.substr(0, name.find('.')), inputs, attrs);
+    EXPECT_EQ(chosen.kernel->name, name);
+    return chosen.plan;
   }
 
   Result<PlannedKernel> Named(const std::string& name, const NamedSpecs& inputs,
@@ -144,8 +139,9 @@ NamedSpecs PagedInputs(int64_t queries, int64_t dim, int64_t pages, int64_t tabl
 TEST_F(HopperPlans, EveryPagedHeadSizeHasBothKernels) {
   for (int dim = 1; dim <= 256; ++dim) {
     const std::string suffix = dim % 8 == 0 ? "" : "_unaligned";
-    EXPECT_TRUE(Named("attention.sm90" + suffix, PagedInputs(512, dim, 999, 64)).ok()) << dim;
-    EXPECT_TRUE(Named("attention.sm90_decode" + suffix, PagedInputs(1, dim, 999, 64)).ok()) << dim;
+    SCOPED_TRACE(dim);
+    Default("attention.sm90" + suffix, PagedInputs(512, dim, 999, 64));
+    Default("attention.sm90_decode" + suffix, PagedInputs(1, dim, 999, 64));
   }
 }
 
@@ -153,22 +149,23 @@ TEST_F(HopperPlans, UnalignedPagesCostTheLesserOfTheTableAndTheCache) {
   constexpr int64_t kPageBytes = 2 * 16 * 8 * 104 * 2;
   constexpr int64_t kOthers = 1 << 20;
   const std::string prefill = "attention.sm90_unaligned";
-  const NamedSpecs vast_cache = PagedInputs(8, 100, 1000000, 64);
-  EXPECT_NEAR(Untried(prefill, vast_cache).workspace_bytes, 4 * 64 * kPageBytes, kOthers);
-  EXPECT_NEAR(Untried(prefill, PagedInputs(8, 100, 300, 100000)).workspace_bytes, 300 * kPageBytes,
-              kOthers);
+  const NamedSpecs vast_cache = PagedInputs(512, 100, 1000000, 64);
+  EXPECT_NEAR(Default(prefill, vast_cache).workspace_bytes, 4 * 64 * kPageBytes, kOthers);
+  EXPECT_NEAR(Default(prefill, PagedInputs(512, 100, 300, 100000)).workspace_bytes,
+              300 * kPageBytes, kOthers);
   EXPECT_FALSE(Named(prefill, vast_cache, {}, kOthers).ok());
   // The decode kernel copies nothing, however many queries and keys there are.
   const NamedSpecs vast = PagedInputs(8192, 100, 1000000, 100000);
-  EXPECT_LT(Untried("attention.sm90_decode_unaligned", vast).workspace_bytes, 64 << 20);
+  EXPECT_LT(Named("attention.sm90_decode_unaligned", vast)->plan.workspace_bytes, 64 << 20);
 }
 
 TEST_F(HopperPlans, Tf32CopiesAFactorOnlyWhenNeitherIsKMajor) {
   const auto plan = [&](bool trans_a, bool trans_b) {
     const TensorSpec a = {DType::kF32, trans_a ? Shape{1024, 2048} : Shape{2048, 1024}};
     const TensorSpec b = {DType::kF32, trans_b ? Shape{4096, 1024} : Shape{1024, 4096}};
-    return Untried("gemm.sm90_tf32", {{"a", a}, {"b", b}},
-                   {{"trans_a", trans_a}, {"trans_b", trans_b}, {"precision", "tf32"}});
+    return Named("gemm.sm90_tf32", {{"a", a}, {"b", b}},
+                 {{"trans_a", trans_a}, {"trans_b", trans_b}, {"precision", "tf32"}})
+        ->plan;
   };
   EXPECT_EQ(plan(false, true).workspace_bytes, 0);
   EXPECT_EQ(plan(true, true).workspace_bytes, 0);
@@ -180,7 +177,7 @@ TEST_F(HopperPlans, Tf32CopiesAFactorOnlyWhenNeitherIsKMajor) {
 
 TEST_F(HopperPlans, Mxfp8ExpandsItsWeightsOnlyForManyRows) {
   const auto plan = [&](int64_t m, int64_t n, int64_t k) {
-    return Untried("mm_mxfp8.sm90", {{"a", {DType::kE4M3, {m, k}}},
+    return Default("mm_mxfp8.sm90", {{"a", {DType::kE4M3, {m, k}}},
                                      {"a_scale", {DType::kE8M0, {m, k / 32}}},
                                      {"b", {DType::kE4M3, {n, k}}},
                                      {"b_scale", {DType::kE8M0, {n, k / 32}}}});
@@ -194,7 +191,7 @@ TEST_F(HopperPlans, Mxfp8ExpandsItsWeightsOnlyForManyRows) {
 }
 
 TEST_F(HopperPlans, MoeKeepsOnlyTheActivationsAndTheResults) {
-  const Plan plan = Untried("moe.sm90", {{"x", {kBF16, {4096, 2048}}},
+  const Plan plan = Default("moe.sm90", {{"x", {kBF16, {4096, 2048}}},
                                          {"w_gate_up", {kBF16, {128, 1536, 2048}}},
                                          {"w_down", {kBF16, {128, 2048, 768}}},
                                          {"ids", {DType::kI32, {4096, 8}}},
@@ -206,8 +203,10 @@ namespace matmul = sm90::matmul;
 
 constexpr uint32_t kTileAddress = 5 << 10;
 
-// Where TMA puts a byte under the 128-byte swizzle: address bits 7 to 9 flip bits 4 to 6.
-uint32_t Swizzled(uint32_t address) { return address ^ (address >> 3 & 0x70); }
+// Where TMA puts a byte: address bits from 7 on flip those from 4 on, within a row.
+uint32_t Swizzled(uint32_t address, uint32_t row_bytes = 128) {
+  return address ^ (address >> 3 & (row_bytes - 16));
+}
 
 // The PTX manual's figures of wgmma's A fragments: register i of a thread.
 int FragmentRow(int thread, int i) { return 16 * (thread / 32) + thread % 32 / 4 + 8 * (i % 2); }
@@ -244,20 +243,18 @@ TEST(HopperLayouts, Tf32FragmentsComeFromTransposedBoxes) {
 }
 
 TEST(HopperLayouts, Mxfp8FragmentsMeetTheirOwnScales) {
-  for (int load = 0; load < 32; ++load) {
+  for (int load = 0; load < 16; ++load) {
     const int step = load / 4;
     const int i = load % 4;
     const auto address = [&](int thread) {
       return matmul::ElementPairAddress(kTileAddress, thread, step, i);
     };
-    for (int thread = 0; thread < 128; ++thread) {
+    for (int thread = 0; thread < 256; ++thread) {
       const int row = FragmentRow(thread, i);
       const int k = 16 * step + 2 * (thread % 4) + 8 * (i / 2);
-      ASSERT_EQ(address(thread), Swizzled(kTileAddress + 128 * row + k));
-      for (const int consumer : {0, 1}) {
-        ASSERT_EQ(matmul::ThreadScalesOffset(128 * consumer + thread) + 4 * (i % 2) + step / 2,
-                  matmul::PackedScaleOffset(64 * consumer + row, k / 32));
-      }
+      ASSERT_EQ(address(thread), Swizzled(kTileAddress + 64 * row + k, 64));
+      ASSERT_EQ(matmul::ThreadScalesOffset(thread) + matmul::ThreadScaleByte(step, i),
+                matmul::PackedScaleOffset(row, k / 32));
     }
     ExpectNoBankConflicts(address);
   }

@@ -192,22 +192,16 @@ const bool kRegistered = RegisterKernel({
     .priority_for = PriorityFor,
 });
 
-// With kTunedPriority here, it goes before or after the prefill kernels as the aligned one does.
-constexpr int kUnalignedPriority = kUntriedPriority;
-
 const bool kUnalignedRegistered = RegisterKernel({
     .op = "attention",
     .name = "attention.sm90_decode_unaligned",
     .doc = "Split-KV decode for head sizes up to 256 that are not multiples of 8, with no copy of "
-           "the cache. Not yet run on a GPU.",
+           "the cache.",
     .backend = Backend::kCuda,
     .arch = sm90::kArch,
-    .priority = kUnalignedPriority,
+    .priority = kTunedPriority - 1,
     .plan = PlanDecode<false>,
-    .priority_for =
-        [](const Problem& problem, const DeviceInfo& device) {
-          return kUnalignedPriority + PriorityFor(problem, device) - kTunedPriority;
-        },
+    .priority_for = PriorityFor,
 });
 
 }  // namespace

@@ -53,10 +53,10 @@ const bool kUnalignedRegistered = RegisterKernel({
     .name = "attention.sm90_unaligned",
     .doc =
         "attention.sm90 on a copy of the visible keys, for paged caches whose head sizes are not "
-        "multiples of 8. Not yet run on a GPU.",
+        "multiples of 8.",
     .backend = gpu::kBackend,
     .arch = sm90::kArch,
-    .priority = kUntriedPriority,
+    .priority = kTunedPriority,
     .configs = ConfigNames(BFloat16Variants()),
     .plan = PlanPrefill<true>,
 });

@@ -193,12 +193,13 @@ const bool kRegistered = RegisterKernel({
 const bool kTf32Registered = RegisterKernel({
     .op = "gemm",
     .name = "gemm.sm90_tf32",
-    .doc = "gemm.sm90 for f32 factors, rounded to TF32. Not yet run on a GPU.",
+    .doc = "gemm.sm90 for f32 factors, rounded to TF32.",
     .backend = Backend::kCuda,
     .arch = kArch,
-    .priority = kUntriedPriority,
+    .priority = kTunedPriority,
     .configs = TilingNames(),
     .plan = PlanProduct<Tf32Product>,
+    .priority_for = PriorityFor,
 });
 
 }  // namespace

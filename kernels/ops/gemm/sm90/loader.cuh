@@ -44,6 +44,47 @@ struct Slab {
   int stage_offset;
 };
 
+// One warp loads a slab's part of each of the tile's stages.
+template <int kDepth, typename Storage>
+__device__ __forceinline__ void LoadSlab(const Source& source, const Slab& slab, const Tile& tile,
+                                         const StageLayout& layout, Storage& shared,
+                                         StageCursor& at) {
+  const uint16_t blocks = (1 << source.sharers) - 1;
+  const int box = source.box_rows;
+  int loaded = 0;
+#pragma unroll 1
+  while (loaded < slab.rows) loaded += box;  // Sooner than a division.
+  // All of these land here, though the blocks that share them take turns to ask for a box.
+  const int rows = Uniform(loaded);
+  const int first_box = Uniform((ClusterRank() & (source.sharers - 1)) * box);
+  const int box_step = Uniform(source.sharers * box);
+  const int first_row = Uniform(slab.first_row);
+  const int matrix = Uniform(slab.matrix);
+  const uint32_t ring = Uniform(SharedAddress(shared.ring) + slab.stage_offset);
+  const int end = Uniform((tile.first_k_block + tile.k_blocks) * kDepth);
+#pragma unroll 1
+  for (int k = Uniform(tile.first_k_block * kDepth); k < end; k += kDepth, at.Advance(layout)) {
+    Barrier& full = shared.full[at.stage];
+    shared.empty[at.stage].Wait(at.parity ^ 1);
+    if (ElectOne()) {
+      full.ArriveExpecting(rows * kRowBytes);
+#pragma unroll 1
+      for (int offset = first_box; offset < rows; offset += box_step) {
+        const bool k_major = source.major == Major::kK;
+        const int row = first_row + offset;
+        const int from[] = {k_major ? k : row, k_major ? row : k, matrix};
+        const uint32_t to = ring + at.stage * layout.bytes + offset * kRowBytes;
+        if (source.sharers > 1) {
+          TmaLoadMulticast(to, source.map, from, full, blocks, source.hint);
+        } else {
+          TmaLoad(to, source.map, from, full, source.hint);
+        }
+      }
+    }
+    __syncwarp();
+  }
+}
+
 // kDepth is the BlockDepth of both factors.
 template <int kDepth>
 struct TmaLoader {
@@ -60,51 +101,10 @@ struct TmaLoader {
   __device__ __forceinline__ void Load(int warp, const Tile& tile, const StageLayout& layout,
                                        Storage& shared, StageCursor& at) const {
     if (warp == 0) {
-      LoadSlab(left, {tile.row, tile.rows, tile.left_matrix, 0}, tile, layout, shared, at);
+      LoadSlab<kDepth>(left, {tile.row, tile.rows, tile.left_matrix, 0}, tile, layout, shared, at);
     } else {
-      LoadSlab(right, {tile.column, tile.columns, tile.right_matrix, layout.left_bytes}, tile,
-               layout, shared, at);
-    }
-  }
-
- private:
-  template <typename Storage>
-  __device__ __forceinline__ static void LoadSlab(const Source& source, const Slab& slab,
-                                                  const Tile& tile, const StageLayout& layout,
-                                                  Storage& shared, StageCursor& at) {
-    const uint16_t blocks = (1 << source.sharers) - 1;
-    const int box = source.box_rows;
-    int loaded = 0;
-#pragma unroll 1
-    while (loaded < slab.rows) loaded += box;  // Sooner than a division.
-    // All of these land here, though the blocks that share them take turns to ask for a box.
-    const int rows = Uniform(loaded);
-    const int first_box = Uniform((ClusterRank() & (source.sharers - 1)) * box);
-    const int box_step = Uniform(source.sharers * box);
-    const int first_row = Uniform(slab.first_row);
-    const int matrix = Uniform(slab.matrix);
-    const uint32_t ring = Uniform(SharedAddress(shared.ring) + slab.stage_offset);
-    const int end = Uniform((tile.first_k_block + tile.k_blocks) * kDepth);
-#pragma unroll 1
-    for (int k = Uniform(tile.first_k_block * kDepth); k < end; k += kDepth, at.Advance(layout)) {
-      Barrier& full = shared.full[at.stage];
-      shared.empty[at.stage].Wait(at.parity ^ 1);
-      if (ElectOne()) {
-        full.ArriveExpecting(rows * kRowBytes);
-#pragma unroll 1
-        for (int offset = first_box; offset < rows; offset += box_step) {
-          const bool k_major = source.major == Major::kK;
-          const int row = first_row + offset;
-          const int from[] = {k_major ? k : row, k_major ? row : k, matrix};
-          const uint32_t to = ring + at.stage * layout.bytes + offset * kRowBytes;
-          if (source.sharers > 1) {
-            TmaLoadMulticast(to, source.map, from, full, blocks, source.hint);
-          } else {
-            TmaLoad(to, source.map, from, full, source.hint);
-          }
-        }
-      }
-      __syncwarp();
+      LoadSlab<kDepth>(right, {tile.column, tile.columns, tile.right_matrix, layout.left_bytes},
+                       tile, layout, shared, at);
     }
   }
 };

@@ -7,51 +7,70 @@
 
 namespace kernelserve::sm90::matmul {
 
-// `Operands` is made from the two addresses in a stage, and has
-//   Element, kHalfSteps             the type of the MMAs, and how many make half a k-block
-//   kWidths, WidthAt(choice)
-//   LoadLeft(fragment, step), Right(width, step)
+// `Left` is made from the two addresses in a stage, and has
+//   Element                   the type of the MMAs
+//   Load(words, step)         from shared memory
+//   Convert(words, step)      in place, to the step's fragment
 //
-// A fragment must stay put while its MMA runs, so the halves of a k-block take turns: one is loaded
-// while the other is multiplied. The main loop's wait frees the first, and the one here the second.
-//
-// The branch on the width is inside the loop. With a loop for each width, ptxas keeps the fragments
-// of all of them at once, runs out of registers, and serialises the MMAs.
-template <typename Operands>
+// A warp cannot get past such an MMA until the matrix unit takes its fragment, and the fragment
+// must stay put until the MMA ends. So wide MMAs go one at a time, and each hides the work on the
+// next. Narrow ones hide little, and go in pairs, which have more independent work.
+template <typename Left, int kWidth>
 struct RegisterProduct {
-  int choice;
+  static constexpr int kSteps = 4;
+  static constexpr int kGroup = kWidth > kMaxWidth / 2 ? 1 : 2;
+
+  // The last group's fragments, whose MMAs run on into the next k-block. ptxas would take them to
+  // be in use before the loop too, keep those of every width apart, run out of registers and
+  // serialise the MMAs. It does not if they start with a value that the next ones seem to need.
+  uint32_t (&running)[kGroup][4];
 
   // No fragment is in use when this returns, so the stores between two runs have the registers.
   template <typename Loop>
-  __device__ __forceinline__ void RunIn(Loop& loop) const {
-    loop(*this);
+  __device__ __forceinline__ static void RunIn(Loop& loop) {
+    uint32_t running[kGroup][4] = {};
+    loop(RegisterProduct{running});
     MmaWait<0>();
   }
 
+  // The main loop's wait frees the first group's registers.
   __device__ __forceinline__ void operator()(Sums& sums, uint32_t left, uint32_t right,
                                              bool accumulate) const {
-    constexpr int kSteps = Operands::kHalfSteps;
-    const Operands operands(left, right);
+    auto& used = reinterpret_cast<float (&)[kWidth / 2]>(sums);
+    const Left operand(left, right);
+    uint32_t fragments[kSteps][4];
 #pragma unroll
-    for (int first = 0; first < 2 * kSteps; first += kSteps) {
+    for (int step = 0; step < kGroup; ++step) operand.Load(fragments[step], step);
+#pragma unroll
+    for (int first = 0; first < kSteps; first += kGroup) {
+      const int next = first + kGroup;
+#pragma unroll
+      for (int step = next; step < min(next + kGroup, kSteps); ++step) {
+        operand.Load(fragments[step], step);
+      }
       if (first > 0) MmaWait<1>();
-      uint32_t fragments[kSteps][4];
 #pragma unroll
-      for (int i = 0; i < kSteps; ++i) operands.LoadLeft(fragments[i], first + i);
+      for (int step = first; step < next; ++step) {
+        operand.Convert(fragments[step], step);
+        if (next == kSteps) Replace(running[step - first], fragments[step], right % 2);
+      }
 #pragma unroll
-      for (auto& fragment : fragments) KeepInRegisters(fragment);
-      Bisect<0, Operands::kWidths - 1>(choice, [&]<int kChoice>() __attribute__((always_inline)) {
-        constexpr int kWidth = Operands::WidthAt(kChoice);
-        auto& used = reinterpret_cast<float (&)[kWidth / 2]>(sums);
-        MmaFence();
+      for (int step = first; step < next; ++step) KeepInRegisters(fragments[step]);
+      MmaFence();
 #pragma unroll
-        for (int i = 0; i < kSteps; ++i) {
-          Mma<typename Operands::Element>(used, fragments[i], operands.Right(kWidth, first + i),
-                                          first + i > 0 || accumulate);
-        }
-        MmaCommit();
-      });
+      for (int step = first; step < next; ++step) {
+        Mma<typename Left::Element>(used, fragments[step], KMajor(right).KStep(step),
+                                    step > 0 || accumulate);
+      }
+      MmaCommit();
     }
+  }
+
+ private:
+  // The compiler cannot tell that `zero` is 0.
+  __device__ static void Replace(uint32_t (&old)[4], uint32_t (&fragment)[4], uint32_t zero) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) old[i] = fragment[i] |= old[i] & zero;
   }
 };
 

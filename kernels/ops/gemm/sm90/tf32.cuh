@@ -13,27 +13,25 @@ namespace kernelserve::sm90::matmul {
 class TransposedFloats {
  public:
   using Element = float;
-  static constexpr int kHalfSteps = kTf32Depth / kTf32StepDepth / 2;
-  static constexpr int kWidths = kMaxWidth / kTf32WidthStep;
 
-  __device__ static constexpr int WidthAt(int choice) { return (choice + 1) * kTf32WidthStep; }
+  __device__ TransposedFloats(uint32_t left, uint32_t /*right*/) : left_(left) {}
 
-  __device__ TransposedFloats(uint32_t left, uint32_t right) : left_(left), right_(right) {}
-
-  __device__ __forceinline__ void LoadLeft(uint32_t (&fragment)[4], int step) const {
-    const int thread = threadIdx.x % kWarpgroupSize;
-    uint32_t loaded[4];
+  __device__ __forceinline__ void Load(uint32_t (&words)[4], int step) const {
 #pragma unroll
-    for (int j = 0; j < 4; ++j) loaded[j] = LoadSharedWord(Tf32LoadAddress(left_, thread, step, j));
-#pragma unroll
-    for (int i = 0; i < 4; ++i) fragment[i] = LoadsCrosswise(thread) ? loaded[i ^ 2] : loaded[i];
+    for (int j = 0; j < 4; ++j)
+      words[j] = LoadSharedWord(Tf32LoadAddress(left_, Thread(), step, j));
   }
 
-  __device__ KMajor Right(int /*width*/, int step) const { return KMajor(right_).KStep(step); }
+  __device__ __forceinline__ static void Convert(uint32_t (&words)[4], int /*step*/) {
+    const uint32_t loaded[] = {words[0], words[1], words[2], words[3]};
+#pragma unroll
+    for (int i = 0; i < 4; ++i) words[i] = LoadsCrosswise(Thread()) ? loaded[i ^ 2] : loaded[i];
+  }
 
  private:
+  __device__ static int Thread() { return threadIdx.x % kWarpgroupSize; }
+
   uint32_t left_;
-  uint32_t right_;
 };
 
 // The right operand must be K-major.
@@ -49,14 +47,18 @@ class Tf32Multiplier {
   template <typename Loop>
   __device__ __forceinline__ static void With(int choice, Loop& loop) {
     if (choice == kChoices) return loop(NoProduct());
-    if (choice >= kWidths) return RegisterProduct<TransposedFloats>{choice - kWidths}.RunIn(loop);
-    Bisect<0, kWidths - 1>(choice, [&]<int kChoice>() __attribute__((always_inline)) {
-      loop(BlockProduct<float, Major::kK, Major::kK, TransposedFloats::WidthAt(kChoice)>());
+    Bisect<0, kChoices - 1>(choice, [&]<int kChoice>() __attribute__((always_inline)) {
+      constexpr int kWidth = (kChoice % kWidths + 1) * kTf32WidthStep;
+      if constexpr (kChoice < kWidths) {
+        loop(BlockProduct<float, Major::kK, Major::kK, kWidth>());
+      } else {
+        RegisterProduct<TransposedFloats, kWidth>::RunIn(loop);
+      }
     });
   }
 
  private:
-  static constexpr int kWidths = TransposedFloats::kWidths;
+  static constexpr int kWidths = kMaxWidth / kTf32WidthStep;
   static constexpr int kChoices = 2 * kWidths;
 
   int first_;

@@ -160,10 +160,14 @@ bool RivalsLibrary(const gemm::Params& params, int processors) {
   if (!addend) return true;  // It would need a second pass.
   const int64_t a_length = params.trans_a ? params.m : params.k;
   const int64_t b_length = params.trans_b ? params.k : params.n;
-  // It gives up TMA when a size is not a multiple of 8, and repacking costs far less.
-  const bool unaligned = a_length % 8 != 0 || b_length % 8 != 0 || params.n % 8 != 0;
+  // It gives up TMA when a row is not a multiple of 16 bytes, and repacking costs far less.
+  const int chunk = 16 / SizeOf(params.dtype);
+  const bool unaligned = a_length % chunk != 0 || b_length % chunk != 0 || params.n % chunk != 0;
   const double volume = 1.0 * params.batch * params.m * params.n * params.k;
-  if (unaligned && std::min({params.m, params.n, params.k}) >= 512 && volume >= 1e9) return true;
+  const bool large = std::min({params.m, params.n, params.k}) >= 512 && volume >= 1e9;
+  if (unaligned && large) return true;
+  // In TF32 the two are level, except where neither factor is K-major.
+  if (params.dtype == DType::kF32) return large && params.trans_a && !params.trans_b;
   // It is quicker to start, to add c and to store f32, and has more tiles to fit odd sizes with.
   if (params.k < 2048 || addend != gemm::LtAddend::kNone || params.out_dtype != params.dtype ||
       a_length % kBlockK != 0 || b_length % kBlockK != 0) {
@@ -172,10 +176,11 @@ bool RivalsLibrary(const gemm::Params& params, int processors) {
   // One factor streams past the other, for long enough and with no need to split K.
   const auto [few, many] = std::minmax(params.m, params.n);
   if (few <= kTileRows) return params.k >= 4096 && many >= std::max<int64_t>(4096, 48 * few);
-  // Several well-filled waves, in which this kernel hides its stores.
+  // Several well-filled waves, in which this kernel hides its stores. A long K leaves less to hide.
+  const double least_fill = params.k > 4096 ? 0.95 : 0.9;
   const int64_t tiles = params.batch * CeilDiv(params.m, kTileRows) * CeilDiv(params.n, kMaxWidth);
   const int64_t waves = CeilDiv(tiles, processors);
-  return waves >= 3 && volume / params.k >= 0.9 * waves * processors * kTileRows * kMaxWidth;
+  return waves >= 3 && volume / params.k >= least_fill * waves * processors * kTileRows * kMaxWidth;
 }
 
 std::vector<std::string> TilingNames() {

@@ -84,7 +84,7 @@ Result<Plan> PlanGrouped(const Problem& problem, const DeviceInfo& device,
   KS_ASSIGN_OR_RETURN(const int sms, grouped_gemm::UsableSms(params, device));
   if (params.dtype == DType::kF32) return Decline("it needs f16 or bf16 input");
   const bool paired = ChoosePair(params, sms, options.config);
-  const GroupedGrid grid = {params, kMaxWidth, kBlockK, paired, sms};
+  const GroupedGrid grid = {params, kMaxWidth, paired, sms};
   KS_RETURN_IF_ERROR(grid.Check());
   const Launcher launcher(params, grid);
   return Plan{.config = paired ? kPair : kSingle,

@@ -13,15 +13,14 @@ namespace kernelserve::sm90::matmul {
 struct GroupedGrid {
   grouped_gemm::Params params;
   int width;  // The greatest of a tile; a multiple of kWidthStep.
-  int depth;  // Of a k-block.
   bool paired;
   int sms;
 
   // Narrower tiles leave room for more stages. Only the mean size of an expert is known here, and
   // a popular one has several times that.
-  static int WidthFor(const grouped_gemm::Params& params, int widest) {
+  static int WidthFor(const grouped_gemm::Params& params) {
     const int64_t mean = params.rows / std::max<int64_t>(params.groups, 1);
-    return std::clamp<int64_t>(RoundUp(4 * mean, kCoarseWidthStep), kCoarseWidthStep, widest);
+    return std::clamp<int64_t>(RoundUp(4 * mean, kCoarseWidthStep), kCoarseWidthStep, kMaxWidth);
   }
 
   // The other methods need this to have passed.
@@ -65,7 +64,7 @@ struct GroupedGrid {
             static_cast<int>(params.n),
             static_cast<uint32_t>(cell_rows()),
             kBand,
-            static_cast<int>(CeilDiv(params.k, depth)),
+            static_cast<int>(CeilDiv(params.k, kBlockK)),
             static_cast<int>(clusters()),
             paired};
   }

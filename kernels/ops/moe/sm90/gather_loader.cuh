@@ -9,7 +9,7 @@
 
 namespace kernelserve::sm90::matmul {
 
-// TMA would need a request for each row, so the lanes copy: eight take a panel's row, and a warp
+// TMA would need a request for each row, so the lanes copy: eight take a row, and a warp
 // four rows in each pass. One warp could not keep up with the widest tiles, so both take runs in
 // turn.
 template <bool kScaled>
@@ -41,12 +41,8 @@ struct GatherLoader {
     walk(0, [&](int block, uint32_t stage, Barrier& full) {
       // These bytes may land before they are announced, as the phase still waits for this warp.
       if (warp == 0 && ElectOne()) weights.Request(matrix, row, block, stage, full);
-      const uint32_t to = stage + layout.left_bytes + first_column * kRowBytes;
-#pragma unroll 1
-      for (int panel = 0; panel < kPanels; ++panel) {
-        CopyPanel(rows, columns - first_column, block * kPanels + panel,
-                  to + panel * PanelBytes(columns));
-      }
+      CopyBlock(rows, columns - first_column, block,
+                stage + layout.left_bytes + first_column * kRowBytes);
       HoldForCopies(full);
       __syncwarp();
       if (ElectOne()) full.ArriveExpecting(warp == 0 ? Weights::kStageBytes : 0);
@@ -54,16 +50,15 @@ struct GatherLoader {
   }
 
  private:
-  static constexpr int kPanels = Weights::kDepth / kBlockK;
   static constexpr int kRunStride = kLoaderWarps * kWarpSize;
-  static constexpr int kRuns = (kScaled ? kMaxScaledWidth : kMaxWidth) / kRunStride;
+  static constexpr int kRuns = kMaxWidth / kRunStride;
   static constexpr int kRowLanes = kRowBytes / 16;
   static constexpr int kPassRows = kWarpSize / kRowLanes;
 
-  __device__ __forceinline__ void CopyPanel(const int (&rows)[kRuns], int columns, uint32_t panel,
+  __device__ __forceinline__ void CopyBlock(const int (&rows)[kRuns], int columns, uint32_t block,
                                             uint32_t to) const {
     const int chunk = LaneIndex() % kRowLanes;
-    const uint32_t offset = panel * kRowBytes + chunk * 16;
+    const uint32_t offset = block * kRowBytes + chunk * 16;
     const bool inside = offset < row_bytes;  // Zeros follow the end of k.
     const uint8_t* from = x + (inside ? offset : 0);
     asm("" : "+l"(from));  // Or each copy would load x and add it again.

@@ -29,8 +29,7 @@ template <bool kScaled>
 using GatedProduct =
     Product<GroupedScheduler, GatherLoader<kScaled>,
             AfterGather<std::conditional_t<kScaled, ScaledMultiplier, Multiplier<false>>>,
-            std::conditional_t<kScaled, RedoEpilogue, NoEpilogue>,
-            GatedWriter<kScaled ? kMaxScaledWidth : kMaxWidth>>;
+            std::conditional_t<kScaled, RedoEpilogue, NoEpilogue>, GatedWriter>;
 
 // Of the first product's tiles.
 constexpr std::array<int, 5> kWidths = {32, 64, 128, 192, 256};
@@ -148,15 +147,13 @@ struct Launcher {
   }
 };
 
-Result<GroupedGrid> PlanGateUp(const grouped_gemm::Params& shape, bool scaled, int sms,
+Result<GroupedGrid> PlanGateUp(const grouped_gemm::Params& shape, int sms,
                                const std::string& config) {
-  const int widest = scaled ? kMaxScaledWidth : kMaxWidth;
-  int width = GroupedGrid::WidthFor(shape, widest);
+  int width = GroupedGrid::WidthFor(shape);
   for (const int named : kWidths) {
     if (config == Tiling{named}.Name()) width = named;
   }
-  if (width > widest) return Decline("this configuration is not for MXFP8 weights");
-  const GroupedGrid grid = {shape, width, scaled ? kScaledDepth : kBlockK, false, sms};
+  const GroupedGrid grid = {shape, width, false, sms};
   KS_RETURN_IF_ERROR(grid.Check());
   return grid;
 }
@@ -173,9 +170,8 @@ Result<Plan> PlanMoe(const Problem& problem, const DeviceInfo& device, const Pla
   if (params.hidden % 8 != 0 || params.inner % 8 != 0) {
     return Decline("it needs H and I that are multiples of 8");
   }
-  KS_ASSIGN_OR_RETURN(
-      const GroupedGrid gate_up_grid,
-      PlanGateUp(gate_up.ShapeFor(params), gate_up.scaled, device.processors, options.config));
+  KS_ASSIGN_OR_RETURN(const GroupedGrid gate_up_grid,
+                      PlanGateUp(gate_up.ShapeFor(params), device.processors, options.config));
   const GroupedGrid down_grid = ScaledGrid(down.ShapeFor(params), device.processors);
   KS_RETURN_IF_ERROR(down_grid.Check());
 
@@ -221,10 +217,10 @@ const bool kRegistered = RegisterKernel({
     .op = "moe",
     .name = "moe.sm90",
     .doc = "Two persistent products, with the gather and the activation fused into the first, on "
-           "16-bit or MXFP8 weights. Not yet run on a GPU.",
+           "16-bit or MXFP8 weights.",
     .backend = Backend::kCuda,
     .arch = kArch,
-    .priority = kUntriedPriority,
+    .priority = kTunedPriority,
     .configs = ConfigNames(),
     .plan = PlanMoe,
 });

@@ -70,11 +70,11 @@ struct RedoEpilogue {
     const int columns = patch.ForThread(0).columns;
     float probes[4] = {};  // NaN, or else 0.
 #pragma unroll
-    for (int i = 0; i < kMaxScaledWidth / 2; ++i) {
+    for (int i = 0; i < kSums; ++i) {
       if (Patch::ColumnOf(i) < columns) probes[i % 4] += 0 * sums[i];
     }
     if (!__any_sync(~0U, isnan(probes[0] + probes[1] + probes[2] + probes[3]))) return;
-    ForEachSquare<kMaxScaledWidth>(sums, patch, [&](SquareSums& values, const Patch& mine) {
+    ForEachSquare(sums, patch, [&](SquareSums& values, const Patch& mine) {
       uint32_t wanted = 0;
 #pragma unroll
       for (int i = 0; i < kSquareSums; ++i) {

@@ -1,10 +1,10 @@
-// The two sides of a PairedLoader, for weights that may be MXFP8.
+// Loaders for weights that may be MXFP8.
 #pragma once
 
 #include <cstdint>
 
 #include "kernels/ops/gemm/sm90/loader.cuh"
-#include "kernels/ops/gemm/sm90/paired_loader.cuh"
+#include "kernels/ops/gemm/sm90/stage_walk.cuh"
 #include "kernels/ops/mxfp8/sm90/weights.h"
 
 namespace kernelserve::sm90::matmul {
@@ -13,8 +13,8 @@ namespace kernelserve::sm90::matmul {
 // weights are 16-bit.
 template <bool kScaled, bool kGated>
 struct WeightLoader {
-  static constexpr int kDepth = kScaled ? kScaledDepth : kBlockK;
-  static constexpr int kStageBytes = kTileRows * kRowBytes + (kScaled ? kTileScales : 0);
+  static constexpr int kValueBytes = kTileRows * (kScaled ? kElementRowBytes : kRowBytes);
+  static constexpr int kStageBytes = kValueBytes + (kScaled ? kTileScales : 0);
 
   CUtensorMap map;
   const uint8_t* scales;
@@ -26,11 +26,11 @@ struct WeightLoader {
   static Result<WeightLoader> Make(const void* data, const void* scales, const mxfp8::Layout& w,
                                    bool read_once) {
     constexpr DType kDType = kScaled ? DType::kU8 : DType::kBF16;
-    const MapAxis depth = {w.k, 1, kDepth};
+    const MapAxis depth = {w.k, 1, kBlockK};
     const MapAxis matrices = {w.matrices, w.rows * w.k, 1};
-    const Fetch fetch = w.k % (2 * kDepth) == 0 ? Fetch::kTwoLines : Fetch::kOneLine;
+    const Fetch fetch = w.k * SizeOf(kDType) % 256 == 0 ? Fetch::kTwoLines : Fetch::kOneLine;
     const auto make = [&](std::initializer_list<MapAxis> axes) {
-      return MakeTensorMap(data, kDType, axes, Swizzle::k128, fetch);
+      return MakeTensorMap(data, kDType, axes, kScaled ? Swizzle::k64 : Swizzle::k128, fetch);
     };
     KS_ASSIGN_OR_RETURN(const CUtensorMap map,
                         kGated ? make({depth,
@@ -41,7 +41,7 @@ struct WeightLoader {
                                : make({depth, {w.rows, w.k, kTileRows}, matrices}));
     return WeightLoader{
         map, static_cast<const uint8_t*>(scales), read_once ? L2Hint::kEvictFirst : L2Hint::kNormal,
-        static_cast<int>(CeilDiv(w.rows, kTileRows)), static_cast<int>(CeilDiv(w.k, kDepth))};
+        static_cast<int>(CeilDiv(w.rows, kTileRows)), static_cast<int>(CeilDiv(w.k, kBlockK))};
   }
 
   __device__ void Prefetch() const { PrefetchMap(map); }
@@ -50,13 +50,13 @@ struct WeightLoader {
   __device__ __forceinline__ void Request(int matrix, int row, int block, uint32_t to,
                                           Barrier& full) const {
     if constexpr (kGated) {
-      TmaLoad(to, map, {block * kDepth, 0, 0, row / 16, matrix}, full, hint);
+      TmaLoad(to, map, {block * kBlockK, 0, 0, row / 16, matrix}, full, hint);
     } else {
-      TmaLoad(to, map, {block * kDepth, row, matrix}, full, hint);
+      TmaLoad(to, map, {block * kBlockK, row, matrix}, full, hint);
     }
     if constexpr (kScaled) {
       const int64_t tile = (int64_t{matrix} * row_tiles + row / kTileRows) * k_blocks + block;
-      BulkLoad(to + kTileRows * kRowBytes, scales + tile * kTileScales, kTileScales, full, hint);
+      BulkLoad(to + kValueBytes, scales + tile * kTileScales, kTileScales, full, hint);
     }
   }
 
@@ -73,44 +73,25 @@ struct WeightLoader {
   }
 };
 
-// Loads bf16 rows of x as two panels. In a pair of blocks, each asks for one panel for both.
-struct PanelLoader {
-  Source source;
+// MXFP8 weights on the left, and bf16 rows of x on the right.
+struct ScaledLoader {
+  WeightLoader<true, false> weights;
+  Source x;
 
-  static Result<PanelLoader> Make(const void* x, int64_t rows, int64_t k, int width, int sharers) {
-    // A box must divide kPanelStep. Small ones waste less on an expert of few rows.
-    const int box_rows = width <= kCoarseWidthStep ? kWidthStep : kPanelStep;
-    KS_ASSIGN_OR_RETURN(const Source source,
-                        Source::Make(x, {Major::kK, rows, k}, box_rows, sharers, L2Hint::kNormal,
-                                     Fetch::kTwoLines));
-    return PanelLoader{source};
+  __device__ void Prefetch() const {
+    weights.Prefetch();
+    PrefetchMap(x.map);
   }
 
-  __device__ void Prefetch() const { PrefetchMap(source.map); }
-
-  template <typename Walk>
-  __device__ __forceinline__ void Load(const Walk& walk) const {
-    constexpr uint16_t kBothBlocks = 0b11;
-    const int first_row = Uniform(walk.tile.column);
-    const int rows = Uniform((walk.tile.columns + source.box_rows - 1) & -source.box_rows);
-    const int first_panel = Uniform(ClusterRank() & (source.sharers - 1));
-    walk(walk.layout.left_bytes, [&](int block, uint32_t panels, Barrier& full) {
-      if (!ElectOne()) return;
-      full.ArriveExpecting(2 * rows * kRowBytes);
-#pragma unroll 1
-      for (int panel = first_panel; panel < 2; panel += source.sharers) {
-#pragma unroll 1
-        for (int row = 0; row < rows; row += source.box_rows) {
-          const int from[] = {block * kScaledDepth + panel * kBlockK, first_row + row, 0};
-          const uint32_t to = panels + panel * PanelBytes(rows) + row * kRowBytes;
-          if (source.sharers > 1) {
-            TmaLoadMulticast(to, source.map, from, full, kBothBlocks);
-          } else {
-            TmaLoad(to, source.map, from, full);
-          }
-        }
-      }
-    });
+  template <typename Storage>
+  __device__ __forceinline__ void Load(int warp, const Tile& tile, const StageLayout& layout,
+                                       Storage& shared, StageCursor& at) const {
+    if (warp == 0) {
+      weights.Load(StageWalk<Storage>{tile, layout, shared, at});
+    } else {
+      LoadSlab<kBlockK>(x, {tile.column, tile.columns, 0, layout.left_bytes}, tile, layout, shared,
+                        at);
+    }
   }
 };
 

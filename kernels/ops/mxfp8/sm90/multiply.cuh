@@ -9,43 +9,38 @@
 namespace kernelserve::sm90::matmul {
 
 inline StageLayout ScaledStages(int width) {
-  return StageLayout::For(kTileRows + kScaleRows, 2 * RoundUp(width, kPanelStep));
+  return StageLayout::For(kTileRows * kElementRowBytes / kRowBytes + kScaleRows, width);
 }
 
-// For RegisterProduct. A half of the k-block is one panel of x.
+// For RegisterProduct.
 class ScaledWeights {
  public:
   using Element = gpu::BFloat16;
-  static constexpr int kHalfSteps = kBlockK / 16;
-  static constexpr int kWidths = 1 + kMaxScaledWidth / kPanelStep;
 
-  __device__ static constexpr int WidthAt(int choice) {
-    return choice == 0 ? kWidthStep : choice * kPanelStep;
-  }
+  // The main loop's `left` is for rows of 16-bit values, so both places follow from `right`.
+  __device__ ScaledWeights(uint32_t /*left*/, uint32_t right)
+      : elements_(right - kScaleRows * kRowBytes - kTileRows * kElementRowBytes),
+        scales_(LoadSharedWord(right - kScaleRows * kRowBytes + ThreadScalesOffset(Thread()))) {}
 
-  __device__ ScaledWeights(uint32_t left, uint32_t right) : left_(left), right_(right) {
-    const uint32_t scales =
-        right - kScaleRows * kRowBytes + ThreadScalesOffset(threadIdx.x - kWarpgroupSize);
-    scales_[0] = LoadSharedWord(scales);
-    scales_[1] = LoadSharedWord(scales + kRowScales);
-  }
-
-  __device__ __forceinline__ void LoadLeft(uint32_t (&fragment)[4], int step) const {
+  __device__ __forceinline__ void Load(uint32_t (&words)[4], int step) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const uint32_t pair =
-          LoadSharedWord<16>(ElementPairAddress(left_, threadIdx.x % kWarpgroupSize, step, i));
-      const uint32_t scale = __byte_perm(scales_[i % 2], 0, 0x4440 + step * 16 / mxfp8::kBlock);
-      // One factor for both steps would overflow from scale byte 135 on.
-      fragment[i] = Times(Times(AsTinyBf16(SignExtend(pair)), kTinyToWhole), ScaleAsBf16(scale));
+      words[i] = LoadSharedWord<16>(ElementPairAddress(elements_, Thread(), step, i));
     }
   }
 
-  __device__ KMajor Right(int width, int step) const {
-    return KMajor(right_).Offset(step / kHalfSteps * PanelBytes(width)).KStep(step % kHalfSteps);
+  __device__ __forceinline__ void Convert(uint32_t (&words)[4], int step) const {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const uint32_t scale = __byte_perm(scales_, 0, 0x4440 + ThreadScaleByte(step, i));
+      // One factor for both steps would overflow from scale byte 135 on.
+      words[i] = Times(Times(AsTinyBf16(SignExtend(words[i])), kTinyToWhole), ScaleAsBf16(scale));
+    }
   }
 
  private:
+  __device__ static int Thread() { return threadIdx.x - kWarpgroupSize; }
+
   // Two bytes to 16 bits each.
   __device__ static uint32_t SignExtend(uint32_t bytes) {
     asm("prmt.b32 %0, %0, 0, 0x9180;" : "+r"(bytes));
@@ -57,21 +52,23 @@ class ScaledWeights {
     return pair;
   }
 
-  uint32_t left_;
-  uint32_t right_;
-  uint32_t scales_[2];
+  uint32_t elements_;
+  uint32_t scales_;
 };
 
 struct ScaledMultiplier {
+  static constexpr int kWidths = kMaxWidth / kWidthStep;
+
   __device__ int Choose(int columns) const {
-    if (columns <= 0) return ScaledWeights::kWidths;
-    return columns <= kWidthStep ? 0 : CeilDiv(columns, kPanelStep);
+    return columns > 0 ? (columns - 1) / kWidthStep : kWidths;
   }
 
   template <typename Loop>
   __device__ __forceinline__ static void With(int choice, Loop& loop) {
-    if (choice == ScaledWeights::kWidths) return loop(NoProduct());
-    RegisterProduct<ScaledWeights>{choice}.RunIn(loop);
+    if (choice == kWidths) return loop(NoProduct());
+    Bisect<0, kWidths - 1>(choice, [&]<int kChoice>() __attribute__((always_inline)) {
+      RegisterProduct<ScaledWeights, (kChoice + 1) * kWidthStep>::RunIn(loop);
+    });
   }
 };
 

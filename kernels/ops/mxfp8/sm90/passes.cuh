@@ -13,7 +13,7 @@ namespace kernelserve::sm90::matmul {
 static __global__ void __launch_bounds__(kTileScales)
     PackScalesKernel(const GivenFactor w, int gate_rows, uint8_t* packed) {
   const mxfp8::Layout& layout = w.layout;
-  const int64_t k_blocks = CeilDiv(layout.k, kScaledDepth);
+  const int64_t k_blocks = CeilDiv(layout.k, kBlockK);
   const int64_t row_tiles = CeilDiv(layout.rows, kTileRows);
   const int down = threadIdx.x / kRowScales;
   const int across = threadIdx.x % kRowScales;

@@ -23,10 +23,8 @@ namespace {
 
 using mxfp8::ProductParams;
 using enum mxfp8::Input;
-using ScaledLoader = PairedLoader<WeightLoader<true, false>, PanelLoader>;
 template <typename Scheduler>
-using ScaledProduct =
-    Product<Scheduler, ScaledLoader, ScaledMultiplier, RedoEpilogue, Writer<kMaxScaledWidth>>;
+using ScaledProduct = Product<Scheduler, ScaledLoader, ScaledMultiplier, RedoEpilogue>;
 
 constexpr const char* kExpanded = "expanded";
 // From here on, a pass over the weights costs less than the narrower tiles do.
@@ -40,17 +38,18 @@ struct GroupedConfig {
 constexpr std::array<GroupedConfig, 5> kGroupedConfigs = {{{"128x32", 32, false},
                                                            {"128x64", 64, false},
                                                            {"128x128_2x1", 128, true},
-                                                           {"128x192", 192, false},
-                                                           {"128x192_2x1", 192, true}}};
+                                                           {"128x256", 256, false},
+                                                           {"128x256_2x1", 256, true}}};
 
-Result<ScaledLoader> MakeLoader(const ScaledCall& call, int width, int cluster_size,
+Result<ScaledLoader> MakeLoader(const ScaledCall& call, int box_rows, int cluster_size,
                                 bool read_once) {
   const auto& [x, w] = call.given;
   ScaledLoader loader;
+  KS_ASSIGN_OR_RETURN(loader.weights, decltype(loader.weights)::Make(w.values, call.packed_scales,
+                                                                     w.layout, read_once));
   KS_ASSIGN_OR_RETURN(
-      loader.left, decltype(loader.left)::Make(w.values, call.packed_scales, w.layout, read_once));
-  KS_ASSIGN_OR_RETURN(loader.right,
-                      PanelLoader::Make(call.x, x.layout.rows, x.layout.k, width, cluster_size));
+      loader.x, Source::Make(call.x, {Major::kK, x.layout.rows, x.layout.k}, box_rows, cluster_size,
+                             L2Hint::kNormal, Fetch::kTwoLines));
   return loader;
 }
 
@@ -142,7 +141,7 @@ Result<Plan> PlanInRegisters(const Problem& problem, const ProductParams& params
   const gemm::Params sizes = {.m = params.shape.rows,
                               .n = params.shape.n,
                               .k = params.shape.k,
-                              .dtype = DType::kE4M3,
+                              .dtype = DType::kBF16,
                               .out_dtype = DType::kBF16};
   BufferLayout workspace;
   const Inputs inputs(params, device, device.processors, workspace);
@@ -153,6 +152,7 @@ Result<Plan> PlanInRegisters(const Problem& problem, const ProductParams& params
   const TileGrid grid = TileGrid::Of(sizes, tiling, capacity);
   KS_RETURN_IF_ERROR(CheckGrid(sizes, grid));
   const int64_t partials_at = workspace.Add(PartialBytes(sizes, grid));
+  const int box_rows = CeilDiv(std::min<int64_t>(tiling.width, sizes.m), tiling.cluster_size);
   const auto launch = [=](const LaunchArgs& args) -> Status {
     const ScaledCall call = inputs.Bind(args);
     const bool split = grid.splits > 1;
@@ -161,10 +161,10 @@ Result<Plan> PlanInRegisters(const Problem& problem, const ProductParams& params
         .layout = ScaledStages(tiling.width),
         .cluster_size = tiling.cluster_size,
         .scheduler = DenseScheduler::For(sizes, tiling, grid),
-        .epilogue = {call.given, static_cast<int>(grid.split_k_blocks * kScaledDepth)},
+        .epilogue = {call.given, static_cast<int>(grid.split_k_blocks * kBlockK)},
     };  // NOLINT(bugprone-invalid-enum-default-initialization): the rest is set below.
-    KS_ASSIGN_OR_RETURN(product.loader, MakeLoader(call, tiling.width, tiling.cluster_size,
-                                                   grid.cell_columns == 1));
+    KS_ASSIGN_OR_RETURN(product.loader,
+                        MakeLoader(call, box_rows, tiling.cluster_size, grid.cell_columns == 1));
     KS_ASSIGN_OR_RETURN(
         product.destination,
         Destination::Make(split ? partials : call.out, split ? DType::kF32 : DType::kBF16,
@@ -240,10 +240,10 @@ std::vector<std::string> GroupedConfigs() {
 const bool kDenseRegistered = RegisterKernel({
     .op = "mm_mxfp8",
     .name = "mm_mxfp8.sm90",
-    .doc = "Dequantises b in the registers, for MXFP8 or bf16 a. Not yet run on a GPU.",
+    .doc = "Dequantises b in the registers, for MXFP8 or bf16 a.",
     .backend = Backend::kCuda,
     .arch = kArch,
-    .priority = kUntriedPriority,
+    .priority = kTunedPriority,
     .configs = DenseConfigs(),
     .plan = PlanDense,
 });
@@ -251,10 +251,10 @@ const bool kDenseRegistered = RegisterKernel({
 const bool kGroupedRegistered = RegisterKernel({
     .op = "grouped_gemm_mxfp8",
     .name = "grouped_gemm_mxfp8.sm90",
-    .doc = "Dequantises w in the registers, for MXFP8 or bf16 x. Not yet run on a GPU.",
+    .doc = "Dequantises w in the registers, for MXFP8 or bf16 x.",
     .backend = Backend::kCuda,
     .arch = kArch,
-    .priority = kUntriedPriority,
+    .priority = kTunedPriority,
     .configs = GroupedConfigs(),
     .plan = PlanGrouped,
 });
@@ -267,9 +267,9 @@ Status LaunchPackScales(const GivenFactor& w, int gate_rows, void* packed, Strea
 }
 
 GroupedGrid ScaledGrid(const grouped_gemm::Params& params, int sms) {
-  const int width = GroupedGrid::WidthFor(params, kMaxScaledWidth);
+  const int width = GroupedGrid::WidthFor(params);
   const bool paired = sms > 1 && params.n > kTileRows && width > kCoarseWidthStep;
-  return {params, width, kScaledDepth, paired, sms};
+  return {params, width, paired, sms};
 }
 
 Status LaunchScaledGrouped(const GroupedGrid& grid, const ScaledCall& call, const void* sizes,
@@ -282,8 +282,10 @@ Status LaunchScaledGrouped(const GroupedGrid& grid, const ScaledCall& call, cons
       .scheduler = grid.Scheduler(table),
       .epilogue = {call.given, static_cast<int>(params.k), table},
   };  // NOLINT(bugprone-invalid-enum-default-initialization): the rest is set below.
+  // Small boxes waste less on an expert of few rows.
+  const int box_rows = grid.width <= kCoarseWidthStep ? kWidthStep : 2 * kWidthStep;
   KS_ASSIGN_OR_RETURN(product.loader,
-                      MakeLoader(call, grid.width, grid.cluster_size(), grid.ReadsWeightsOnce()));
+                      MakeLoader(call, box_rows, grid.cluster_size(), grid.ReadsWeightsOnce()));
   KS_ASSIGN_OR_RETURN(product.destination,
                       Destination::Make(call.out, DType::kBF16, 1, params.rows, params.n, true));
   KS_RETURN_IF_ERROR(grouped_gemm::LaunchFillTable(params, sizes, table, args));

@@ -18,9 +18,11 @@ Status LaunchPackScales(const GivenFactor& w, int gate_rows, void* packed, Strea
 // With the width and the cluster that suit the mean size of an expert.
 GroupedGrid ScaledGrid(const grouped_gemm::Params& params, int sms);
 
-// For admission: the time if every sum must be worked out again.
+// For admission. Working every sum out again is too rare to plan on, but must not look like a hang.
+// The watchdog allows 200 times the estimate.
 inline double RedoSeconds(const grouped_gemm::Params& params, int64_t blocks) {
-  return ExactProduct::kStepSeconds * params.rows * params.n * params.k / blocks;
+  constexpr double kShare = 0.02;
+  return kShare * ExactProduct::kStepSeconds * params.rows * params.n * params.k / blocks;
 }
 
 struct ScaledCall {

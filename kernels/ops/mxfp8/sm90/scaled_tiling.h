@@ -16,23 +16,23 @@ inline constexpr std::array<Tiling, 7> kScaledTilings = {{
     {32, 1, Share::kRight, true, 4},
     {64, 2, Share::kRight, true},
     {128, 2, Share::kRight, true},
-    {192, 2, Share::kRight, true},
-    {192, 1, Share::kRight, true},
+    {256, 2, Share::kRight, true},
+    {256, 1, Share::kRight, true},
 }};
 
 // In clock cycles, counted from the design and not yet fitted to a GPU. It leaves out what all
 // tilings have in common, such as reading the weights from memory.
 inline double ScaledCycles(const gemm::Params& params, const Tiling& tiling,
                            const Capacity& device) {
-  constexpr double kDequantizeCycles = 600;
+  constexpr double kDequantizeCycles = 400;
   constexpr double kTileCycles = 1500;
   constexpr double kSplitCycles = 8000;
   constexpr double kSplitBytesPerCycle = 1000;
   const TileGrid grid = TileGrid::Of(params, tiling, device);
-  const double mma = 8 * tiling.width;
+  const double mma = 4 * tiling.width;
   // Shared memory takes the weights in once and out in half rows, and x in once and out twice.
-  const double shared = 3 * kTileRows + 6 * tiling.width;
-  const double requests = kTileRows + 2.0 * tiling.width / tiling.cluster_size;
+  const double shared = 1.5 * kTileRows + 3 * tiling.width;
+  const double requests = kTileRows + 1.0 * tiling.width / tiling.cluster_size;
   const double block = std::max({mma, shared, kDequantizeCycles}) + 0.05 * requests;
   const double waves = CeilDiv(grid.items, grid.clusters);
   const double adding =
@@ -53,7 +53,7 @@ inline Tiling ChooseScaledTiling(const gemm::Params& params, const Capacity& dev
       best = tiling;
     }
   };
-  for (int width = kWidthStep; width <= kMaxScaledWidth; width = RoundUp(width + 1, kPanelStep)) {
+  for (int width = kWidthStep; width <= kMaxWidth; width += kWidthStep) {
     for (int size = 1; size <= std::min(2, device.processors); ++size) {
       Tiling tiling = {width, size, Share::kRight, true};
       offer(tiling);

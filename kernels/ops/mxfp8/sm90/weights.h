@@ -7,25 +7,18 @@
 
 #include <cstdint>
 
-#include "kernels/backends/sm90/swizzle.h"
 #include "kernels/ops/gemm/sm90/work.h"
 #include "kernels/ops/mxfp8/format.h"
 
 namespace kernelserve::sm90::matmul {
 
-inline constexpr int kScaledDepth = BlockDepth(1);
-inline constexpr int kRowScales = kScaledDepth / mxfp8::kBlock;  // In one k-block.
+inline constexpr int kElementRowBytes = kBlockK;            // In one k-block.
+inline constexpr int kRowScales = kBlockK / mxfp8::kBlock;  // Likewise.
 inline constexpr int kTileScales = kTileRows * kRowScales;
 
-// A stage holds the elements, their scales, and x in two panels of kBlockK values. The scales take
-// eight rows' room, which keeps the panels aligned.
+// A stage holds the elements, their scales, and x. The scales take the room of eight rows of x,
+// which keeps those aligned.
 inline constexpr int kScaleRows = 8;
-inline constexpr int kPanelStep = 32;        // A panel's rows are a multiple of this.
-inline constexpr int kMaxScaledWidth = 192;  // The most that leaves three stages.
-
-KS_HOST_DEVICE constexpr int PanelBytes(int columns) {
-  return RoundUp(columns, kPanelStep) * kRowBytes;
-}
 
 // The stored row behind a row of the product. Gated weights have `gate_rows` rows of the gate and
 // then as many of the up projection. They take turns by eights, so that a thread has both of a
@@ -34,13 +27,14 @@ KS_HOST_DEVICE constexpr int StoredRow(int row, int gate_rows) {
   return gate_rows == 0 ? row : row / 16 * 8 + row % 8 + row / 8 % 2 * gate_rows;
 }
 
-// The two elements for register i of a fragment, in a warpgroup's 64 rows at `tile`. PTX puts that
-// register in row lane/4 + 8*(i%2) of the warp's 16, at k = 2*(lane%4) + 8*(i/2). The step goes in
-// after the tile, or the compiler would keep every offset in a register of its own.
+// The two elements for register i of a fragment, for one of both consumers' threads. PTX puts that
+// register in row lane/4 + 8*(i%2) of the warp's 16, at k = 2*(lane%4) + 8*(i/2). Under the 64-byte
+// swizzle, each pair of rows permutes the chunks differently. The step goes in after the tile, or
+// the compiler would keep every offset in a register of its own.
 KS_HOST_DEVICE constexpr uint32_t ElementPairAddress(uint32_t tile, int thread, int step, int i) {
-  const uint32_t first =
-      tile + SwizzledOffset(thread / 32 * 16 + thread % 32 / 4, 0) + thread % 4 * 2;
-  return (first ^ step * 16) + i % 2 * 8 * kRowBytes + i / 2 * 8;
+  const int row = thread / 32 * 16 + thread % 32 / 4;
+  const uint32_t first = tile + row * kElementRowBytes + row / 2 % 4 * 16 + thread % 4 * 2;
+  return (first ^ step * 16) + i % 2 * 8 * kElementRowBytes + i / 2 * 8;
 }
 
 // Scales are packed by matrix, then tile, then k-block. Within one, those of a thread's two rows
@@ -49,11 +43,14 @@ KS_HOST_DEVICE constexpr int PackedScaleOffset(int row, int column) {
   return ((row / 16 * 8 + row % 8) * 2 + row / 8 % 2) * kRowScales + column;
 }
 
-// Of both consumers' threads. Its first row's scales are there, and the second's follow.
+// A thread's scales make one word, and this byte of it is for register i of a fragment.
 KS_HOST_DEVICE constexpr int ThreadScalesOffset(int thread) { return thread / 4 * 2 * kRowScales; }
+KS_HOST_DEVICE constexpr int ThreadScaleByte(int step, int i) {
+  return i % 2 * kRowScales + step * 16 / mxfp8::kBlock;
+}
 
 KS_HOST_DEVICE inline int64_t PackedScaleTiles(const mxfp8::Layout& w) {
-  return w.matrices * CeilDiv(w.rows, kTileRows) * CeilDiv(w.k, kScaledDepth);
+  return w.matrices * CeilDiv(w.rows, kTileRows) * CeilDiv(w.k, kBlockK);
 }
 
 // Between these scale bytes, every element has an exact value in bf16.

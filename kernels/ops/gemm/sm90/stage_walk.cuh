@@ -1,4 +1,4 @@
-// A loader made of one for each operand, where the two differ in kind.
+// For loaders whose operands differ in kind.
 #pragma once
 
 #include <cstdint>
@@ -26,29 +26,6 @@ struct StageWalk {
       shared.empty[at.stage].Wait(at.parity ^ 1);
       fill(block, ring + at.stage * layout.bytes, shared.full[at.stage]);
       __syncwarp();
-    }
-  }
-};
-
-// Each side has Prefetch() and Load(walk).
-template <typename Left, typename Right>
-struct PairedLoader {
-  Left left;
-  Right right;
-
-  __device__ void Prefetch() const {
-    left.Prefetch();
-    right.Prefetch();
-  }
-
-  template <typename Storage>
-  __device__ __forceinline__ void Load(int warp, const Tile& tile, const StageLayout& layout,
-                                       Storage& shared, StageCursor& at) const {
-    const StageWalk<Storage> walk = {tile, layout, shared, at};
-    if (warp == 0) {
-      left.Load(walk);
-    } else {
-      right.Load(walk);
     }
   }
 };
