@@ -175,7 +175,7 @@ TEST_F(HopperPlans, Tf32CopiesAFactorOnlyWhenNeitherIsKMajor) {
   EXPECT_FALSE(Named("gemm.sm90_tf32", {{"a", square}, {"b", square}}).ok());
 }
 
-TEST_F(HopperPlans, Mxfp8ExpandsItsWeightsOnlyForManyRows) {
+TEST_F(HopperPlans, Mxfp8ExpandsOnlyItsActivations) {
   const auto plan = [&](int64_t m, int64_t n, int64_t k) {
     return Default("mm_mxfp8.sm90", {{"a", {DType::kE4M3, {m, k}}},
                                      {"a_scale", {DType::kE8M0, {m, k / 32}}},
@@ -187,7 +187,9 @@ TEST_F(HopperPlans, Mxfp8ExpandsItsWeightsOnlyForManyRows) {
   EXPECT_EQ(few.workspace_bytes, 2 * 16 * 4096);
   EXPECT_EQ(few.packing.value_or(Packing()).bytes, 14336 * 4096 / 32);
   EXPECT_EQ(plan(16, 4096, 14336).config, "128x16_swap_split4");
-  EXPECT_EQ(plan(8192, 8192, 8192).config, "expanded");
+  const Plan many = plan(4096, 8192, 8192);
+  EXPECT_EQ(many.config, "128x256_2x1_swap");
+  EXPECT_EQ(many.workspace_bytes, 2 * 4096 * 8192);
 }
 
 TEST_F(HopperPlans, MoeKeepsOnlyTheActivationsAndTheResults) {
@@ -243,18 +245,20 @@ TEST(HopperLayouts, Tf32FragmentsComeFromTransposedBoxes) {
 }
 
 TEST(HopperLayouts, Mxfp8FragmentsMeetTheirOwnScales) {
-  for (int load = 0; load < 16; ++load) {
-    const int step = load / 4;
+  // The four steps of a stage of one panel, then the eight of a deep one.
+  for (int load = 0; load < 48; ++load) {
+    const int depth = load < 16 ? 64 : 128;
+    const int step = load < 16 ? load / 4 : load / 4 - 4;
     const int i = load % 4;
     const auto address = [&](int thread) {
-      return matmul::ElementPairAddress(kTileAddress, thread, step, i);
+      return matmul::ElementPairAddress(kTileAddress, depth, thread, step, i);
     };
     for (int thread = 0; thread < 256; ++thread) {
       const int row = FragmentRow(thread, i);
       const int k = 16 * step + 2 * (thread % 4) + 8 * (i / 2);
-      ASSERT_EQ(address(thread), Swizzled(kTileAddress + 64 * row + k, 64));
+      ASSERT_EQ(address(thread), Swizzled(kTileAddress + depth * row + k, depth));
       ASSERT_EQ(matmul::ThreadScalesOffset(thread) + matmul::ThreadScaleByte(step, i),
-                matmul::PackedScaleOffset(row, k / 32));
+                matmul::PackedScaleOffset(row, k % 64 / 32));
     }
     ExpectNoBankConflicts(address);
   }

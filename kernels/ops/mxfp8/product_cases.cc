@@ -111,6 +111,13 @@ ProductCase FittingScales() {
           .w_scales = [](int64_t block) { return 8 + block % kBlocks; }};
 }
 
+// An expert for each of the Hopper kernels' loops, and some just past a tile's edge.
+Sizes EveryWidth() {
+  Sizes sizes = {17, 65, 257};
+  for (int width = 16; width <= 256; width += 16) sizes.push_back(width);
+  return sizes;
+}
+
 void AddNumerics(std::vector<ProductCase>& specs) {
   specs.push_back(OppositeScales("opposite_scales", {100, 0, 155}, 0));
   specs.push_back(OppositeScales("least_scales", {2, 2}, 0));
@@ -141,6 +148,13 @@ void AddNumerics(std::vector<ProductCase>& specs) {
                    .x_codes = [=](int64_t index) { return index < 32 ? 0 : codes(index); },
                    .x_scales = Except(UsualScales(3), {{0, 0}, {10, 0xff}}),
                    .w_scales = Except(UsualScales(4), {{7, 0xff}})});
+  // One misfit in each factor, far from the first row and column of a thread's sums.
+  specs.push_back({.name = "lone_misfits",
+                   .sizes = {250},
+                   .n = 128,
+                   .k = 64,
+                   .x_scales = Except(Integers(3, 126, 128), {{2 * 243, 1}}),
+                   .w_scales = Except(Integers(4, 126, 128), {{2 * 77 + 1, 2}})});
   specs.push_back({.name = "tiny_weights",
                    .sizes = {5, 9},
                    .n = 24,
@@ -166,7 +180,7 @@ std::vector<ProductCase> Specs() {
        .k = 2080,
        .tier = Tier::kMedium,
        .repeats = 20},
-      {"every_width", {16, 17, 64, 65, 128, 160, 161, 385}, 264, 416, Tier::kMedium},
+      {"every_width", EveryWidth(), 264, 416, Tier::kMedium},
       {"long_k", {9, 7}, 520, 14368, Tier::kMedium},
       {"floating_waves", {700, 0, 1301}, 1544, 288, Tier::kMedium, kBF16},
       {.name = "repeated",

@@ -44,11 +44,12 @@ struct Slab {
   int stage_offset;
 };
 
-// One warp loads a slab's part of each of the tile's stages.
-template <int kDepth, typename Storage>
+// One warp loads a slab's part of each of the tile's stages, as kPanels panels of kDepth.
+template <int kDepth, int kPanels = 1, typename Storage>
 __device__ __forceinline__ void LoadSlab(const Source& source, const Slab& slab, const Tile& tile,
                                          const StageLayout& layout, Storage& shared,
                                          StageCursor& at) {
+  constexpr int kStep = kPanels * kDepth;
   const uint16_t blocks = (1 << source.sharers) - 1;
   const int box = source.box_rows;
   int loaded = 0;
@@ -61,23 +62,28 @@ __device__ __forceinline__ void LoadSlab(const Source& source, const Slab& slab,
   const int first_row = Uniform(slab.first_row);
   const int matrix = Uniform(slab.matrix);
   const uint32_t ring = Uniform(SharedAddress(shared.ring) + slab.stage_offset);
-  const int end = Uniform((tile.first_k_block + tile.k_blocks) * kDepth);
+  const int end = Uniform((tile.first_k_block + tile.k_blocks) * kStep);
 #pragma unroll 1
-  for (int k = Uniform(tile.first_k_block * kDepth); k < end; k += kDepth, at.Advance(layout)) {
+  for (int k = Uniform(tile.first_k_block * kStep); k < end; k += kStep, at.Advance(layout)) {
     Barrier& full = shared.full[at.stage];
     shared.empty[at.stage].Wait(at.parity ^ 1);
     if (ElectOne()) {
-      full.ArriveExpecting(rows * kRowBytes);
+      full.ArriveExpecting(kPanels * rows * kRowBytes);
 #pragma unroll 1
       for (int offset = first_box; offset < rows; offset += box_step) {
         const bool k_major = source.major == Major::kK;
         const int row = first_row + offset;
-        const int from[] = {k_major ? k : row, k_major ? row : k, matrix};
-        const uint32_t to = ring + at.stage * layout.bytes + offset * kRowBytes;
-        if (source.sharers > 1) {
-          TmaLoadMulticast(to, source.map, from, full, blocks, source.hint);
-        } else {
-          TmaLoad(to, source.map, from, full, source.hint);
+#pragma unroll
+        for (int panel = 0; panel < kPanels; ++panel) {
+          const int at_k = k + panel * kDepth;
+          const int from[] = {k_major ? at_k : row, k_major ? row : at_k, matrix};
+          const uint32_t to =
+              ring + at.stage * layout.bytes + panel * kPanelBytes + offset * kRowBytes;
+          if (source.sharers > 1) {
+            TmaLoadMulticast(to, source.map, from, full, blocks, source.hint);
+          } else {
+            TmaLoad(to, source.map, from, full, source.hint);
+          }
         }
       }
     }

@@ -37,18 +37,19 @@ struct Patch {
 
 // Calls body(square's sums, patch.ForThread(square)), which may change the sums. Registers cannot
 // be indexed at run time, so they are copied in and out: `body` is then compiled only once.
-template <typename Body>
+// Sums past kWidth columns are left alone, which frees their registers.
+template <int kWidth = kMaxWidth, typename Body>
 __device__ __forceinline__ void ForEachSquare(Sums& sums, const Patch& patch, Body body) {
 #pragma unroll 1
   for (int square = 0; square * kSquare < patch.columns; ++square) {
     SquareSums values;
 #pragma unroll
-    for (int i = 0; i < kSums; ++i) {
+    for (int i = 0; i < kWidth / 2; ++i) {
       if (i < kSquareSums || i / kSquareSums == square) values[i % kSquareSums] = sums[i];
     }
     body(values, patch.ForThread(square));
 #pragma unroll
-    for (int i = 0; i < kSums; ++i) {
+    for (int i = 0; i < kWidth / 2; ++i) {
       if (i / kSquareSums == square) sums[i] = values[i % kSquareSums];
     }
   }

@@ -13,6 +13,8 @@ inline constexpr int kConsumerWarps = kConsumers * kWarpgroupSize / kWarpSize;
 inline constexpr int kLoaderWarps = 2;  // One for each operand.
 inline constexpr int kSquare = 64;      // The side of a square swizzled tile.
 inline constexpr int kSquareBytes = kSquare * kRowBytes;
+// A deep stage has several panels of the right operand, each of one k-block and this far apart.
+inline constexpr int kPanelBytes = kSquareBytes;
 inline constexpr int kRingBytes = 210 << 10;
 inline constexpr int kMaxStages = 16;
 inline constexpr int kMaxLookahead = 4;

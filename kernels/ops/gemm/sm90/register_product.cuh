@@ -8,17 +8,17 @@
 namespace kernelserve::sm90::matmul {
 
 // `Left` is made from the two addresses in a stage, and has
-//   Element                   the type of the MMAs
+//   Element, kSteps           the type of the MMAs, and how many make a k-block
 //   Load(words, step)         from shared memory
 //   Convert(words, step)      in place, to the step's fragment
 //
 // A warp cannot get past such an MMA until the matrix unit takes its fragment, and the fragment
 // must stay put until the MMA ends. So wide MMAs go one at a time, and each hides the work on the
-// next. Narrow ones hide little, and go in pairs, which have more independent work.
+// next. Narrow ones hide little, and go in two groups, which have more independent work.
 template <typename Left, int kWidth>
 struct RegisterProduct {
-  static constexpr int kSteps = 4;
-  static constexpr int kGroup = kWidth > kMaxWidth / 2 ? 1 : 2;
+  static constexpr int kSteps = Left::kSteps;
+  static constexpr int kGroup = kWidth > kMaxWidth / 2 ? 1 : kSteps / 2;
 
   // The last group's fragments, whose MMAs run on into the next k-block. ptxas would take them to
   // be in use before the loop too, keep those of every width apart, run out of registers and
@@ -59,7 +59,8 @@ struct RegisterProduct {
       MmaFence();
 #pragma unroll
       for (int step = first; step < next; ++step) {
-        Mma<typename Left::Element>(used, fragments[step], KMajor(right).KStep(step),
+        Mma<typename Left::Element>(used, fragments[step],
+                                    KMajor(right).Offset(step / 4 * kPanelBytes).KStep(step % 4),
                                     step > 0 || accumulate);
       }
       MmaCommit();
@@ -70,7 +71,11 @@ struct RegisterProduct {
   // The compiler cannot tell that `zero` is 0.
   __device__ static void Replace(uint32_t (&old)[4], uint32_t (&fragment)[4], uint32_t zero) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) old[i] = fragment[i] |= old[i] & zero;
+    for (int i = 0; i < 4; ++i) {
+      // fragment | (old & zero)
+      asm("lop3.b32 %0, %0, %1, %2, 0xf8;" : "+r"(fragment[i]) : "r"(old[i]), "r"(zero));
+      old[i] = fragment[i];
+    }
   }
 };
 

@@ -13,6 +13,7 @@ namespace kernelserve::sm90::matmul {
 class TransposedFloats {
  public:
   using Element = float;
+  static constexpr int kSteps = kTf32Depth / kTf32StepDepth;
 
   __device__ TransposedFloats(uint32_t left, uint32_t /*right*/) : left_(left) {}
 

@@ -49,10 +49,11 @@ struct Destination {
 };
 
 // Straight from the registers: in either orientation a warp's store fills whole sectors.
+template <int kWidth>
 __device__ __forceinline__ void StoreFloats(const Destination& to, Sums& sums, const Patch& patch) {
   const int64_t down = to.transposed ? 1 : to.pitch;
   const int64_t across = to.transposed ? to.pitch : 1;
-  ForEachSquare(sums, patch, [&](const SquareSums& values, const Patch& mine) {
+  ForEachSquare<kWidth>(sums, patch, [&](const SquareSums& values, const Patch& mine) {
     float* const out = to.Start<float>(to.Orient(mine));
     if (to.aligned && !to.transposed) {
 #pragma unroll
@@ -87,7 +88,7 @@ class FloatWriter : public ImmediateOutput {
   __device__ FloatWriter(const Destination& to, uint8_t* /*staging*/, int /*consumer*/) : to_(to) {}
 
   __device__ __forceinline__ void Take(Sums& sums, const Patch& patch) const {
-    StoreFloats(to_, sums, patch);
+    StoreFloats<kMaxWidth>(to_, sums, patch);
   }
 
  private:
@@ -95,7 +96,9 @@ class FloatWriter : public ImmediateOutput {
 };
 
 // One per consumer thread. 16-bit results are rounded into spare registers, which frees the sums
-// at once, and then leave square by square, between the next tile's k-blocks.
+// at once, and then leave square by square, between the next tile's k-blocks. No tile may be
+// wider than kWidth.
+template <int kWidth = kMaxWidth>
 class Writer {
  public:
   using Target = Destination;
@@ -106,7 +109,7 @@ class Writer {
 
   // Nothing may be pending.
   __device__ __forceinline__ void Take(Sums& sums, const Patch& patch) {
-    if (to_.dtype == DType::kF32) StoreFloats(to_, sums, patch);
+    if (to_.dtype == DType::kF32) StoreFloats<kWidth>(to_, sums, patch);
     // Rounding even then shows the compiler that the old values are dead.
     if (to_.dtype == DType::kF16) {
       Round<gpu::Half>(sums);
@@ -173,7 +176,7 @@ class Writer {
   __device__ void Close() { WaitStoresRead(); }
 
  private:
-  static constexpr int kFragments = kMaxWidth / 16;
+  static constexpr int kFragments = kWidth / 16;
   static constexpr int kSquareFragments = kSquare / 16;
 
   template <typename T>
@@ -187,7 +190,7 @@ class Writer {
     const int warp = threadIdx.x % kWarpgroupSize / kWarpSize;
     const int lane = LaneIndex();
 #pragma unroll
-    for (int square = 0; square < kSquares; ++square) {
+    for (int square = 0; square < kWidth / kSquare; ++square) {
       if (square * kSquare != done_) continue;
 #pragma unroll
       for (int i = 0; i < kSquareFragments; ++i) {

@@ -16,11 +16,11 @@ struct GroupedGrid {
   bool paired;
   int sms;
 
-  // Narrower tiles leave room for more stages. Only the mean size of an expert is known here, and
-  // a popular one has several times that.
+  // Narrower tiles leave room for more or deeper stages. Only the mean size of an expert is known
+  // here, and a popular one is larger.
   static int WidthFor(const grouped_gemm::Params& params) {
     const int64_t mean = params.rows / std::max<int64_t>(params.groups, 1);
-    return std::clamp<int64_t>(RoundUp(4 * mean, kCoarseWidthStep), kCoarseWidthStep, kMaxWidth);
+    return std::clamp<int64_t>(RoundUp(2 * mean, kCoarseWidthStep), kCoarseWidthStep, kMaxWidth);
   }
 
   // The other methods need this to have passed.
@@ -44,7 +44,7 @@ struct GroupedGrid {
   }
 
   // Whether most experts fit one tile's width, so that L2 need not keep their weights.
-  bool ReadsWeightsOnce() const { return 4 * params.rows <= params.groups * width; }
+  bool ReadsWeightsOnce() const { return 2 * params.rows <= params.groups * width; }
 
   // As if every tile were of the greatest width.
   double EstimatedSeconds() const {
@@ -58,13 +58,13 @@ struct GroupedGrid {
     return {static_cast<grouped_gemm::GroupStart*>(memory), params.groups, width};
   }
 
-  GroupedScheduler Scheduler(const grouped_gemm::GroupTable& table) const {
+  GroupedScheduler Scheduler(const grouped_gemm::GroupTable& table, int panels = 1) const {
     constexpr uint32_t kBand = 8;  // Tiles of an expert's rows.
     return {table,
             static_cast<int>(params.n),
             static_cast<uint32_t>(cell_rows()),
             kBand,
-            static_cast<int>(CeilDiv(params.k, kBlockK)),
+            static_cast<int>(CeilDiv(params.k, panels * kBlockK)),
             static_cast<int>(clusters()),
             paired};
   }

@@ -10,6 +10,7 @@ namespace kernelserve::sm90::matmul {
 
 // A thread's first row is a gate's, and its second the matching row of the up projection. The
 // results are half as many as the sums, and go straight from the registers.
+template <int kWidth>
 class GatedWriter : public ImmediateOutput {
  public:
   struct Target {
@@ -26,7 +27,7 @@ class GatedWriter : public ImmediateOutput {
     uint16_t* const out =
         to_.data + int64_t{mine.column} * to_.inner + StoredRow(mine.row, to_.inner);
 #pragma unroll
-    for (int i = 0; i < kSums; i += 4) {
+    for (int i = 0; i < kWidth / 2; i += 4) {
       if (i % kRunSums == 0 && Patch::ColumnOf(i) >= patch.columns) break;
       const float first = Gated(sums[i], sums[i + 2]);
       const float second = Gated(sums[i + 1], sums[i + 3]);

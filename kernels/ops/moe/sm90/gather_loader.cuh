@@ -12,9 +12,9 @@ namespace kernelserve::sm90::matmul {
 // TMA would need a request for each row, so the lanes copy: eight take a row, and a warp
 // four rows in each pass. One warp could not keep up with the widest tiles, so both take runs in
 // turn.
-template <bool kScaled>
+template <bool kScaled, int kPanels>
 struct GatherLoader {
-  using Weights = WeightLoader<kScaled, true>;
+  using Weights = WeightLoader<kScaled, true, kPanels>;
 
   Weights weights;
   const uint8_t* x;
@@ -41,8 +41,11 @@ struct GatherLoader {
     walk(0, [&](int block, uint32_t stage, Barrier& full) {
       // These bytes may land before they are announced, as the phase still waits for this warp.
       if (warp == 0 && ElectOne()) weights.Request(matrix, row, block, stage, full);
-      CopyBlock(rows, columns - first_column, block,
-                stage + layout.left_bytes + first_column * kRowBytes);
+      const uint32_t to = stage + layout.left_bytes + first_column * kRowBytes;
+#pragma unroll 1
+      for (int panel = 0; panel < kPanels; ++panel) {
+        CopyPanel(rows, columns - first_column, block * kPanels + panel, to + panel * kPanelBytes);
+      }
       HoldForCopies(full);
       __syncwarp();
       if (ElectOne()) full.ArriveExpecting(warp == 0 ? Weights::kStageBytes : 0);
@@ -51,14 +54,14 @@ struct GatherLoader {
 
  private:
   static constexpr int kRunStride = kLoaderWarps * kWarpSize;
-  static constexpr int kRuns = kMaxWidth / kRunStride;
+  static constexpr int kRuns = kWidest<kPanels> / kRunStride;
   static constexpr int kRowLanes = kRowBytes / 16;
   static constexpr int kPassRows = kWarpSize / kRowLanes;
 
-  __device__ __forceinline__ void CopyBlock(const int (&rows)[kRuns], int columns, uint32_t block,
+  __device__ __forceinline__ void CopyPanel(const int (&rows)[kRuns], int columns, uint32_t panel,
                                             uint32_t to) const {
     const int chunk = LaneIndex() % kRowLanes;
-    const uint32_t offset = block * kRowBytes + chunk * 16;
+    const uint32_t offset = panel * kRowBytes + chunk * 16;
     const bool inside = offset < row_bytes;  // Zeros follow the end of k.
     const uint8_t* from = x + (inside ? offset : 0);
     asm("" : "+l"(from));  // Or each copy would load x and add it again.

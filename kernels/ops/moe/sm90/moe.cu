@@ -25,11 +25,12 @@ namespace {
 
 using enum moe::Input;
 
-template <bool kScaled>
+template <bool kScaled, int kPanels>
 using GatedProduct =
-    Product<GroupedScheduler, GatherLoader<kScaled>,
-            AfterGather<std::conditional_t<kScaled, ScaledMultiplier, Multiplier<false>>>,
-            std::conditional_t<kScaled, RedoEpilogue, NoEpilogue>, GatedWriter>;
+    Product<GroupedScheduler, GatherLoader<kScaled, kPanels>,
+            AfterGather<std::conditional_t<kScaled, ScaledMultiplier<kPanels>, Multiplier<false>>>,
+            std::conditional_t<kScaled, RedoEpilogue<kWidest<kPanels>>, NoEpilogue>,
+            GatedWriter<kWidest<kPanels>>>;
 
 // Of the first product's tiles.
 constexpr std::array<int, 5> kWidths = {32, 64, 128, 192, 256};
@@ -93,38 +94,40 @@ struct Launcher {
     KS_RETURN_IF_ERROR(gpu::Launch(ListTokensKernel, gpu::StridingGrid(params.pairs()), args.stream,
                                    params.pairs(), params.choices, b.rows,
                                    args.workspace_at<int>(tokens_at)));
-    KS_RETURN_IF_ERROR(gate_up.scaled ? LaunchGateUp<true>(b, args) : LaunchGateUp<false>(b, args));
+    const auto scaled = [&]<int kPanels>() { return LaunchGateUp<true, kPanels>(b, args); };
+    KS_RETURN_IF_ERROR(gate_up.scaled ? WithPanels(gate_up_grid.width, scaled)
+                                      : LaunchGateUp<false, 1>(b, args));
     KS_RETURN_IF_ERROR(LaunchDown(b, args));
     return moe::CombineOnGpu(params, b, args);
   }
 
-  template <bool kScaled>
+  template <bool kScaled, int kPanels>
   Status LaunchGateUp(const moe::Buffers& b, const LaunchArgs& args) const {
     const GroupedGrid& grid = gate_up_grid;
     const grouped_gemm::GroupTable table = grid.TableAt(args.workspace_at<void>(products_at));
     const int* const tokens = args.workspace_at<int>(tokens_at);
     const auto hidden = static_cast<int>(params.hidden);
     const auto inner = static_cast<int>(params.inner);
-    KS_ASSIGN_OR_RETURN(const auto weights, WeightLoader<kScaled, true>::Make(
+    KS_ASSIGN_OR_RETURN(const auto weights, WeightLoader<kScaled, true, kPanels>::Make(
                                                 args.inputs[kGateUp], gate_up.Packed(args),
                                                 gate_up.layout, grid.ReadsWeightsOnce()));
     const auto launch = [&](StageLayout layout, auto multiplier, auto epilogue) -> Status {
-      const GatedProduct<kScaled> product = {
+      const GatedProduct<kScaled, kPanels> product = {
           .loader = {weights, static_cast<const uint8_t*>(b.x), tokens, 2U * hidden},
           .destination = {static_cast<uint16_t*>(b.activations), inner,
                           params.dtype == DType::kF16},
           .layout = layout,
           .cluster_size = 1,
           .multiplier = {multiplier},
-          .scheduler = grid.Scheduler(table),
+          .scheduler = grid.Scheduler(table, kPanels),
           .epilogue = epilogue};
       KS_RETURN_IF_ERROR(grouped_gemm::LaunchFillTable(grid.params, b.sizes, table, args));
       return LaunchProduct(product, grid.clusters(), true, args.stream);
     };
     if constexpr (kScaled) {
       const ExactProduct given = {{{1, params.tokens, hidden}, b.x}, gate_up.Given(args)};
-      return launch(ScaledStages(grid.width), ScaledMultiplier(),
-                    RedoEpilogue{given, hidden, table, tokens, inner});
+      return launch(ScaledStages(grid.width), ScaledMultiplier<kPanels>(),
+                    RedoEpilogue<kWidest<kPanels>>{given, hidden, table, tokens, inner});
     } else {
       return launch(StageLayout::For(kTileRows, grid.width),
                     Multiplier<false>(params.dtype, Major::kK, Major::kK), NoEpilogue());

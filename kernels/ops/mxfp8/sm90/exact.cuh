@@ -56,7 +56,8 @@ struct ExactProduct {
   }
 };
 
-// The epilogue that replaces each sum that is not finite.
+// The epilogue that replaces each sum that is not finite, in tiles up to kWidth wide.
+template <int kWidth>
 struct RedoEpilogue {
   ExactProduct exact;
   int split_depth;                      // Split s of k goes to matrix s.
@@ -67,14 +68,8 @@ struct RedoEpilogue {
   __device__ void Prefetch(const Patch& /*patch*/) const {}
 
   __device__ __forceinline__ void Apply(Sums& sums, const Patch& patch) const {
-    const int columns = patch.ForThread(0).columns;
-    float probes[4] = {};  // NaN, or else 0.
-#pragma unroll
-    for (int i = 0; i < kSums; ++i) {
-      if (Patch::ColumnOf(i) < columns) probes[i % 4] += 0 * sums[i];
-    }
-    if (!__any_sync(~0U, isnan(probes[0] + probes[1] + probes[2] + probes[3]))) return;
-    ForEachSquare(sums, patch, [&](SquareSums& values, const Patch& mine) {
+    if (!__any_sync(~0U, MayHaveMisfit(sums, patch.columns))) return;
+    ForEachSquare<kWidth>(sums, patch, [&](SquareSums& values, const Patch& mine) {
       uint32_t wanted = 0;
 #pragma unroll
       for (int i = 0; i < kSquareSums; ++i) {
@@ -92,6 +87,18 @@ struct RedoEpilogue {
   }
 
  private:
+  // A misfit spoils a whole row or column, so it is enough to look at a thread's first row and one
+  // sum of its second. A false alarm only costs a closer look.
+  __device__ __forceinline__ static bool MayHaveMisfit(const Sums& sums, int columns) {
+    float probes[2] = {sums[2]};
+#pragma unroll
+    for (int i = 0; i < kWidth / 2; i += 4) {
+      if (i % kSquareSums == 0 && Patch::ColumnOf(i) >= columns) break;
+      if (Patch::ColumnOf(i) < columns) probes[i / 4 % 2] += sums[i] * sums[i + 1];
+    }
+    return !isfinite(probes[0] + probes[1]);
+  }
+
   __device__ float Redo(int split, int row, int column) const {
     const int begin = split * split_depth;
     const int depth = min(split_depth, static_cast<int>(exact.w.layout.k) - begin);

@@ -10,27 +10,29 @@
 namespace kernelserve::sm90::matmul {
 
 // Loads a tile's rows in the order of StoredRow, and if kScaled their packed scales. Otherwise the
-// weights are 16-bit.
-template <bool kScaled, bool kGated>
+// weights are 16-bit, and there is one panel.
+template <bool kScaled, bool kGated, int kPanels>
 struct WeightLoader {
-  static constexpr int kValueBytes = kTileRows * (kScaled ? kElementRowBytes : kRowBytes);
-  static constexpr int kStageBytes = kValueBytes + (kScaled ? kTileScales : 0);
+  static constexpr int kDepth = kPanels * kBlockK;
+  static constexpr int kLineBytes = kScaled ? kDepth : kRowBytes;
+  static constexpr int kScaleBytes = kScaled ? kPanels * kTileScales : 0;
+  static constexpr int kStageBytes = kTileRows * kLineBytes + kScaleBytes;
 
   CUtensorMap map;
   const uint8_t* scales;
   L2Hint hint;
   int row_tiles;  // Of one matrix.
-  int k_blocks;
+  int k_blocks;   // For which there are scales.
 
   // Gated weights have a multiple of 16 rows.
   static Result<WeightLoader> Make(const void* data, const void* scales, const mxfp8::Layout& w,
                                    bool read_once) {
     constexpr DType kDType = kScaled ? DType::kU8 : DType::kBF16;
-    const MapAxis depth = {w.k, 1, kBlockK};
+    const MapAxis depth = {w.k, 1, kDepth};
     const MapAxis matrices = {w.matrices, w.rows * w.k, 1};
     const Fetch fetch = w.k * SizeOf(kDType) % 256 == 0 ? Fetch::kTwoLines : Fetch::kOneLine;
     const auto make = [&](std::initializer_list<MapAxis> axes) {
-      return MakeTensorMap(data, kDType, axes, kScaled ? Swizzle::k64 : Swizzle::k128, fetch);
+      return MakeTensorMap(data, kDType, axes, static_cast<Swizzle>(kLineBytes), fetch);
     };
     KS_ASSIGN_OR_RETURN(const CUtensorMap map,
                         kGated ? make({depth,
@@ -41,7 +43,7 @@ struct WeightLoader {
                                : make({depth, {w.rows, w.k, kTileRows}, matrices}));
     return WeightLoader{
         map, static_cast<const uint8_t*>(scales), read_once ? L2Hint::kEvictFirst : L2Hint::kNormal,
-        static_cast<int>(CeilDiv(w.rows, kTileRows)), static_cast<int>(CeilDiv(w.k, kBlockK))};
+        static_cast<int>(CeilDiv(w.rows, kTileRows)), static_cast<int>(PackedPanels(w) / kPanels)};
   }
 
   __device__ void Prefetch() const { PrefetchMap(map); }
@@ -50,13 +52,13 @@ struct WeightLoader {
   __device__ __forceinline__ void Request(int matrix, int row, int block, uint32_t to,
                                           Barrier& full) const {
     if constexpr (kGated) {
-      TmaLoad(to, map, {block * kBlockK, 0, 0, row / 16, matrix}, full, hint);
+      TmaLoad(to, map, {block * kDepth, 0, 0, row / 16, matrix}, full, hint);
     } else {
-      TmaLoad(to, map, {block * kBlockK, row, matrix}, full, hint);
+      TmaLoad(to, map, {block * kDepth, row, matrix}, full, hint);
     }
     if constexpr (kScaled) {
       const int64_t tile = (int64_t{matrix} * row_tiles + row / kTileRows) * k_blocks + block;
-      BulkLoad(to + kValueBytes, scales + tile * kTileScales, kTileScales, full, hint);
+      BulkLoad(to + kTileRows * kLineBytes, scales + tile * kScaleBytes, kScaleBytes, full, hint);
     }
   }
 
@@ -74,8 +76,9 @@ struct WeightLoader {
 };
 
 // MXFP8 weights on the left, and bf16 rows of x on the right.
+template <int kPanels>
 struct ScaledLoader {
-  WeightLoader<true, false> weights;
+  WeightLoader<true, false, kPanels> weights;
   Source x;
 
   __device__ void Prefetch() const {
@@ -89,8 +92,8 @@ struct ScaledLoader {
     if (warp == 0) {
       weights.Load(StageWalk<Storage>{tile, layout, shared, at});
     } else {
-      LoadSlab<kBlockK>(x, {tile.column, tile.columns, 0, layout.left_bytes}, tile, layout, shared,
-                        at);
+      LoadSlab<kBlockK, kPanels>(x, {tile.column, tile.columns, 0, layout.left_bytes}, tile, layout,
+                                 shared, at);
     }
   }
 };

@@ -9,30 +9,48 @@
 namespace kernelserve::sm90::matmul {
 
 inline StageLayout ScaledStages(int width) {
-  return StageLayout::For(kTileRows * kElementRowBytes / kRowBytes + kScaleRows, width);
+  const int panels = PanelsFor(width);
+  return StageLayout::For(panels * kTileRows * kBlockK / kRowBytes + kScaleRows,
+                          (panels - 1) * kPanelBytes / kRowBytes + width);
+}
+
+// Calls visit.operator()<PanelsFor(width)>().
+template <typename Visit>
+Status WithPanels(int width, const Visit& visit) {
+  return PanelsFor(width) == 1 ? visit.template operator()<1>()
+                               : visit.template operator()<kDeepPanels>();
 }
 
 // For RegisterProduct.
+template <int kPanels>
 class ScaledWeights {
  public:
   using Element = gpu::BFloat16;
+  static constexpr int kDepth = kPanels * kBlockK;
+  static constexpr int kSteps = kDepth / 16;
 
   // The main loop's `left` is for rows of 16-bit values, so both places follow from `right`.
-  __device__ ScaledWeights(uint32_t /*left*/, uint32_t right)
-      : elements_(right - kScaleRows * kRowBytes - kTileRows * kElementRowBytes),
-        scales_(LoadSharedWord(right - kScaleRows * kRowBytes + ThreadScalesOffset(Thread()))) {}
+  __device__ ScaledWeights(uint32_t /*left*/, uint32_t right) {
+    const uint32_t scales = right - kScaleRows * kRowBytes;
+    elements_ = scales - kTileRows * kDepth;
+#pragma unroll
+    for (int panel = 0; panel < kPanels; ++panel) {
+      scales_[panel] = LoadSharedWord(scales + panel * kTileScales + ThreadScalesOffset(Thread()));
+    }
+  }
 
   __device__ __forceinline__ void Load(uint32_t (&words)[4], int step) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      words[i] = LoadSharedWord<16>(ElementPairAddress(elements_, Thread(), step, i));
+      words[i] = LoadSharedWord<16>(ElementPairAddress(elements_, kDepth, Thread(), step, i));
     }
   }
 
   __device__ __forceinline__ void Convert(uint32_t (&words)[4], int step) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      const uint32_t scale = __byte_perm(scales_, 0, 0x4440 + ThreadScaleByte(step, i));
+      const uint32_t scale =
+          __byte_perm(scales_[step * 16 / kBlockK], 0, 0x4440 + ThreadScaleByte(step, i));
       // One factor for both steps would overflow from scale byte 135 on.
       words[i] = Times(Times(AsTinyBf16(SignExtend(words[i])), kTinyToWhole), ScaleAsBf16(scale));
     }
@@ -53,11 +71,12 @@ class ScaledWeights {
   }
 
   uint32_t elements_;
-  uint32_t scales_;
+  uint32_t scales_[kPanels];
 };
 
+template <int kPanels>
 struct ScaledMultiplier {
-  static constexpr int kWidths = kMaxWidth / kWidthStep;
+  static constexpr int kWidths = kWidest<kPanels> / kWidthStep;
 
   __device__ int Choose(int columns) const {
     return columns > 0 ? (columns - 1) / kWidthStep : kWidths;
@@ -67,7 +86,7 @@ struct ScaledMultiplier {
   __device__ __forceinline__ static void With(int choice, Loop& loop) {
     if (choice == kWidths) return loop(NoProduct());
     Bisect<0, kWidths - 1>(choice, [&]<int kChoice>() __attribute__((always_inline)) {
-      RegisterProduct<ScaledWeights, (kChoice + 1) * kWidthStep>::RunIn(loop);
+      RegisterProduct<ScaledWeights<kPanels>, (kChoice + 1) * kWidthStep>::RunIn(loop);
     });
   }
 };

@@ -20,20 +20,27 @@ inline constexpr std::array<Tiling, 7> kScaledTilings = {{
     {256, 1, Share::kRight, true},
 }};
 
-// In clock cycles, counted from the design and not yet fitted to a GPU. It leaves out what all
+// A deep stage has as many values as the k-block of a one-byte dtype.
+inline TileGrid ScaledTileGrid(gemm::Params params, const Tiling& tiling, const Capacity& device) {
+  params.dtype = PanelsFor(tiling.width) == 1 ? DType::kBF16 : DType::kE4M3;
+  return TileGrid::Of(params, tiling, device);
+}
+
+// In clock cycles, fitted to an H100. It leaves out what all
 // tilings have in common, such as reading the weights from memory.
 inline double ScaledCycles(const gemm::Params& params, const Tiling& tiling,
                            const Capacity& device) {
-  constexpr double kDequantizeCycles = 400;
+  constexpr double kStageCycles = 280;
+  constexpr double kDequantizeCycles = 280;  // Of a panel.
   constexpr double kTileCycles = 1500;
   constexpr double kSplitCycles = 8000;
   constexpr double kSplitBytesPerCycle = 1000;
-  const TileGrid grid = TileGrid::Of(params, tiling, device);
-  const double mma = 4 * tiling.width;
-  // Shared memory takes the weights in once and out in half rows, and x in once and out twice.
-  const double shared = 1.5 * kTileRows + 3 * tiling.width;
+  const TileGrid grid = ScaledTileGrid(params, tiling, device);
+  // A warpgroup's work on its fragments hides only the other's MMAs.
+  const double alone =
+      kStageCycles + PanelsFor(tiling.width) * (kDequantizeCycles + 2 * tiling.width);
   const double requests = kTileRows + 1.0 * tiling.width / tiling.cluster_size;
-  const double block = std::max({mma, shared, kDequantizeCycles}) + 0.05 * requests;
+  const double block = std::max(alone, 4.0 * tiling.width) + 0.05 * requests;
   const double waves = CeilDiv(grid.items, grid.clusters);
   const double adding =
       grid.splits > 1 ? kSplitCycles + PartialBytes(params, grid) / kSplitBytesPerCycle : 0;
@@ -48,7 +55,7 @@ inline Tiling ChooseScaledTiling(const gemm::Params& params, const Capacity& dev
   }
   Tiling best = kScaledTilings[0];
   const auto offer = [&](const Tiling& tiling) {
-    if (PartialBytes(params, TileGrid::Of(params, tiling, device)) <= partials_limit &&
+    if (PartialBytes(params, ScaledTileGrid(params, tiling, device)) <= partials_limit &&
         ScaledCycles(params, tiling, device) < ScaledCycles(params, best, device)) {
       best = tiling;
     }
@@ -57,7 +64,7 @@ inline Tiling ChooseScaledTiling(const gemm::Params& params, const Capacity& dev
     for (int size = 1; size <= std::min(2, device.processors); ++size) {
       Tiling tiling = {width, size, Share::kRight, true};
       offer(tiling);
-      const TileGrid grid = TileGrid::Of(params, tiling, device);
+      const TileGrid grid = ScaledTileGrid(params, tiling, device);
       tiling.splits = std::min(device.Clusters(size) / grid.items, grid.k_blocks);
       if (tiling.splits > 1) offer(tiling);
     }

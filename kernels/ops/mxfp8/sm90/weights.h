@@ -12,9 +12,16 @@
 
 namespace kernelserve::sm90::matmul {
 
-inline constexpr int kElementRowBytes = kBlockK;            // In one k-block.
-inline constexpr int kRowScales = kBlockK / mxfp8::kBlock;  // Likewise.
+inline constexpr int kRowScales = kBlockK / mxfp8::kBlock;  // In one panel.
 inline constexpr int kTileScales = kTileRows * kRowScales;
+
+// A stage of narrow tiles takes so little time that waiting for it would count, so it has two
+// panels of kBlockK values. Wide tiles have room for one.
+inline constexpr int kDeepPanels = 2;
+inline constexpr int kDeepWidth = 64;
+constexpr int PanelsFor(int width) { return width <= kDeepWidth ? kDeepPanels : 1; }
+template <int kPanels>
+inline constexpr int kWidest = kPanels == 1 ? kMaxWidth : kDeepWidth;
 
 // A stage holds the elements, their scales, and x. The scales take the room of eight rows of x,
 // which keeps those aligned.
@@ -27,30 +34,36 @@ KS_HOST_DEVICE constexpr int StoredRow(int row, int gate_rows) {
   return gate_rows == 0 ? row : row / 16 * 8 + row % 8 + row / 8 % 2 * gate_rows;
 }
 
-// The two elements for register i of a fragment, for one of both consumers' threads. PTX puts that
-// register in row lane/4 + 8*(i%2) of the warp's 16, at k = 2*(lane%4) + 8*(i/2). Under the 64-byte
-// swizzle, each pair of rows permutes the chunks differently. The step goes in after the tile, or
-// the compiler would keep every offset in a register of its own.
-KS_HOST_DEVICE constexpr uint32_t ElementPairAddress(uint32_t tile, int thread, int step, int i) {
-  const int row = thread / 32 * 16 + thread % 32 / 4;
-  const uint32_t first = tile + row * kElementRowBytes + row / 2 % 4 * 16 + thread % 4 * 2;
-  return (first ^ step * 16) + i % 2 * 8 * kElementRowBytes + i / 2 * 8;
+// The two elements for register i of a fragment, for one of both consumers' threads, in a tile that
+// is swizzled by its 64 or 128 `row_bytes`. PTX puts that register in row lane/4 + 8*(i%2) of the
+// warp's 16, at k = 2*(lane%4) + 8*(i/2). The step goes in after the tile, or the compiler would
+// keep every offset in a register of its own.
+KS_HOST_DEVICE constexpr uint32_t ElementPairAddress(uint32_t tile, uint32_t row_bytes, int thread,
+                                                     int step, int i) {
+  const uint32_t row = (thread / 32 * 16 + thread % 32 / 4) * row_bytes;
+  const uint32_t first = tile + row + (row / 8 & (row_bytes - 16)) + thread % 4 * 2;
+  return (first ^ step * 16) + i % 2 * 8 * row_bytes + i / 2 * 8;
 }
 
-// Scales are packed by matrix, then tile, then k-block. Within one, those of a thread's two rows
+// Scales are packed by matrix, then tile, then panel. Within one, those of a thread's two rows
 // lie together.
 KS_HOST_DEVICE constexpr int PackedScaleOffset(int row, int column) {
   return ((row / 16 * 8 + row % 8) * 2 + row / 8 % 2) * kRowScales + column;
 }
 
-// A thread's scales make one word, and this byte of it is for register i of a fragment.
+// A thread's scales of a panel make one word, and this byte of it is for register i of a fragment.
 KS_HOST_DEVICE constexpr int ThreadScalesOffset(int thread) { return thread / 4 * 2 * kRowScales; }
 KS_HOST_DEVICE constexpr int ThreadScaleByte(int step, int i) {
-  return i % 2 * kRowScales + step * 16 / mxfp8::kBlock;
+  return i % 2 * kRowScales + step * 16 % kBlockK / mxfp8::kBlock;
+}
+
+// Along one row. It suits stages of either depth.
+KS_HOST_DEVICE inline int64_t PackedPanels(const mxfp8::Layout& w) {
+  return RoundUp(CeilDiv(w.k, kBlockK), kDeepPanels);
 }
 
 KS_HOST_DEVICE inline int64_t PackedScaleTiles(const mxfp8::Layout& w) {
-  return w.matrices * CeilDiv(w.rows, kTileRows) * CeilDiv(w.k, kBlockK);
+  return w.matrices * CeilDiv(w.rows, kTileRows) * PackedPanels(w);
 }
 
 // Between these scale bytes, every element has an exact value in bf16.
