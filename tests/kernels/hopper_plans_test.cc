@@ -147,12 +147,14 @@ TEST_F(HopperPlans, EveryPagedHeadSizeHasBothKernels) {
 
 TEST_F(HopperPlans, UnalignedPagesCostTheLesserOfTheTableAndTheCache) {
   constexpr int64_t kPageBytes = 2 * 16 * 8 * 104 * 2;
+  constexpr int64_t kQueryBytes = 2 * 4 * 512 * 32 * 104 * 2;  // Padded, in and out.
   constexpr int64_t kOthers = 1 << 20;
   const std::string prefill = "attention.sm90_unaligned";
   const NamedSpecs vast_cache = PagedInputs(512, 100, 1000000, 64);
-  EXPECT_NEAR(Default(prefill, vast_cache).workspace_bytes, 4 * 64 * kPageBytes, kOthers);
+  EXPECT_NEAR(Default(prefill, vast_cache).workspace_bytes, 4 * 64 * kPageBytes + kQueryBytes,
+              kOthers);
   EXPECT_NEAR(Default(prefill, PagedInputs(512, 100, 300, 100000)).workspace_bytes,
-              300 * kPageBytes, kOthers);
+              300 * kPageBytes + kQueryBytes, kOthers);
   EXPECT_FALSE(Named(prefill, vast_cache, {}, kOthers).ok());
   // The decode kernel copies nothing, however many queries and keys there are.
   const NamedSpecs vast = PagedInputs(8192, 100, 1000000, 100000);
