@@ -33,8 +33,8 @@ target_link_libraries(kernelserve_kernels
   PUBLIC kernelserve_types Threads::Threads
   PRIVATE PkgConfig::OpenBLAS nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
 
-set_source_files_properties(backends/cpu/row_math.cc PROPERTIES
-  COMPILE_OPTIONS "-O3;-fopenmp-simd;-fno-trapping-math" SKIP_PRECOMPILE_HEADERS ON)
+set_source_files_properties(backends/cpu/row_math.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON
+  COMPILE_OPTIONS "-O3;-fopenmp-simd;-fno-trapping-math;$<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed>")
 
 add_executable(kernelserve-selftest harness/main/main.cc)
 target_link_libraries(kernelserve-selftest PRIVATE kernelserve_kernels)
