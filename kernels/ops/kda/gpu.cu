@@ -12,20 +12,29 @@ constexpr int kColumns = kChunk;
 // The state's rows pass through shared memory this many at a time.
 constexpr int kRows = 128;
 
-// One channel of one token. A token past the end neither decays the state nor adds to it.
+// One channel of a chunk. A token past the end neither decays the state nor adds to it.
 struct Channel {
-  float q = 0;
-  float k = 0;
-  float decay = 1;
+  float q[kChunk];
+  float k[kChunk];
+  float g[kChunk];
 };
 
-__device__ Channel LoadChannel(const Params& p, const Sequence& s, int64_t token, int64_t head,
-                               int channel) {
-  const attention::Params& base = p.base;
-  if (token >= s.queries || channel >= base.head_dim) return {};
-  const int64_t at = s.QueryOffset(base.q_strides, token, head) + channel;
-  return {gpu::LoadFloat(base.q, base.dtype, at), gpu::LoadFloat(base.k, base.dtype, at),
-          expf(gpu::LoadFloat(p.g, p.g_dtype, at))};
+// `count` elements that are `step` apart, and then zeros. All the loads start before any is used.
+__device__ void LoadTokens(const void* data, DType dtype, int64_t first, int64_t step,
+                           int64_t count, float (&values)[kChunk]) {
+  if (dtype == DType::kF32) {
+#pragma unroll
+    for (int t = 0; t < kChunk; ++t) {
+      values[t] = t < count ? static_cast<const float*>(data)[first + t * step] : 0;
+    }
+    return;
+  }
+#pragma unroll
+  for (int t = 0; t < kChunk; ++t) {
+    const uint32_t bits = t < count ? static_cast<const uint16_t*>(data)[first + t * step] : 0;
+    const float half = gpu::Unpack2<gpu::Half>(bits).x;
+    values[t] = dtype == DType::kF16 ? half : gpu::Unpack2<gpu::BFloat16>(bits).x;
+  }
 }
 
 struct alignas(Quad) CarryShared {
@@ -72,12 +81,20 @@ class Carrier {
   __device__ static int Token() { return Row() / kColumns; }
   __device__ static int Column() { return Row() % kColumns; }
 
+  __device__ Channel LoadChannel(int64_t first) const {
+    const attention::Params& base = p_.base;
+    const int64_t at = sequence_.QueryOffset(base.q_strides, first, head_) + Row();
+    const int64_t count = Row() < base.head_dim ? sequence_.queries - first : 0;
+    Channel channel;
+    LoadTokens(base.q, base.dtype, at, base.q_strides.token, count, channel.q);
+    LoadTokens(base.k, base.dtype, at, base.q_strides.token, count, channel.k);
+    LoadTokens(p_.g, p_.g_dtype, at, base.q_strides.token, count, channel.g);
+    return channel;
+  }
+
   __device__ void Advance(int64_t first, const ChunkMatrices& matrices) {
     const attention::Params& base = p_.base;
-    Channel channels[kChunk];
-#pragma unroll
-    for (int t = 0; t < kChunk; ++t)
-      channels[t] = LoadChannel(p_, sequence_, first + t, head_, Row());
+    const Channel channel = LoadChannel(first);
     const bool present =
         first + Token() < sequence_.queries && first_column_ + Column() < base.value_dim;
     const int64_t at =
@@ -88,7 +105,7 @@ class Carrier {
     float out = 0;
     for (int rows = 0; rows < base.head_dim; rows += kRows) {
       if (rows > 0) __syncthreads();
-      if (Row() / kRows * kRows == rows) Stage(channels);
+      if (Row() / kRows * kRows == rows) Stage(channel);
       __syncthreads();
       ReadState(base.head_dim - rows < kRows ? base.head_dim - rows : kRows, predicted, out);
     }
@@ -103,24 +120,33 @@ class Carrier {
       out += matrices.read[Token()][s] * shared_.update[s][Column()];
     if (present) gpu::StoreFloat(base.out, base.dtype, at, out * base.scale);
 
-    if (Row() >= base.head_dim) return;
+    if (Row() < base.head_dim) UpdateState(channel);
+  }
+
+  // One exponential for the whole chunk, as the errors of many would add up in a lasting state.
+  __device__ void UpdateState(const Channel& channel) {
+    float added[kColumns] = {};
+    float later = 0;  // The sum of g after token t.
 #pragma unroll
-    for (int t = 0; t < kChunk; ++t) {
+    for (int t = kChunk - 1; t >= 0; --t) {
+      const float k = channel.k[t] * expf(later);
+      later += channel.g[t];
 #pragma unroll
-      for (int j = 0; j < kColumns; ++j) {
-        state_[j] = state_[j] * channels[t].decay + channels[t].k * shared_.update[t][j];
-      }
+      for (int j = 0; j < kColumns; ++j) added[j] += k * shared_.update[t][j];
     }
+    const float decay = expf(later);
+#pragma unroll
+    for (int j = 0; j < kColumns; ++j) state_[j] = state_[j] * decay + added[j];
   }
 
   // This thread's row of the state, and its channel of q and k as faded since the chunk's start.
-  __device__ void Stage(const Channel (&channels)[kChunk]) {
-    float faded = 1;
+  __device__ void Stage(const Channel& channel) {
+    float so_far = 0;
 #pragma unroll
     for (int t = 0; t < kChunk; ++t) {
-      faded *= channels[t].decay;
-      shared_.q[t][Row() % kRows] = channels[t].q * faded;
-      shared_.k[t][Row() % kRows] = channels[t].k * faded;
+      const float faded = expf(so_far += channel.g[t]);
+      shared_.q[t][Row() % kRows] = channel.q[t] * faded;
+      shared_.k[t][Row() % kRows] = channel.k[t] * faded;
     }
 #pragma unroll
     for (int j = 0; j < kColumns; ++j) shared_.state[j][Row() % kRows] = state_[j];
