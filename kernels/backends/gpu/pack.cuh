@@ -34,6 +34,16 @@ __device__ inline bool IsWhole(DType dtype, int64_t first, int count) {
   return count == kPack && (first & (dtype == DType::kF32 ? 3 : 7)) == 0;
 }
 
+__device__ inline Words LoadWords(const Words* at, bool last_use) {
+#ifdef __CUDA_ARCH__
+  if (last_use) {
+    const uint4 words = __ldcs(reinterpret_cast<const uint4*>(at));
+    return {{words.x, words.y, words.z, words.w}};
+  }
+#endif
+  return *at;
+}
+
 template <typename T>
 __device__ inline Pack Widen(const PackBits& bits) {
   Pack pack;
@@ -56,20 +66,36 @@ __device__ inline Words Narrow(const Pack& pack) {
   return words;
 }
 
+__device__ inline Words Narrow(const Pack& pack, DType dtype) {
+  return dtype == DType::kF16 ? Narrow<Half>(pack) : Narrow<BFloat16>(pack);
+}
+
 }  // namespace pack_detail
+
+// A run that the caller knows to be whole, and aligned to 16 bytes. `last_use` asks the
+// caches to drop it before anything else, which spares them writing back what others have stored.
+__device__ inline PackBits FetchWholePack(const void* data, DType dtype, int64_t first,
+                                          bool last_use = false) {
+  using pack_detail::Words;
+  const bool wide = dtype == DType::kF32;
+  const auto* at =
+      reinterpret_cast<const Words*>(static_cast<const char*>(data) + first * (wide ? 4 : 2));
+  const Words low = pack_detail::LoadWords(at, last_use);
+  Words high = {};
+  if (wide) high = pack_detail::LoadWords(at + 1, last_use);
+  PackBits bits;
+#pragma unroll
+  for (int i = 0; i < kPack; ++i) bits.words[i] = i < 4 ? low.values[i % 4] : high.values[i % 4];
+  return bits;
+}
 
 // Reads `count` elements from element `first` on. The rest of the run is zero.
 __device__ inline PackBits FetchPack(const void* data, DType dtype, int64_t first, int count) {
-  using pack_detail::Words;
   PackBits bits = {};
   const bool wide = dtype == DType::kF32;
   const char* at = static_cast<const char*>(data) + first * (wide ? 4 : 2);
   if (pack_detail::IsWhole(dtype, first, count)) {
-    const Words low = reinterpret_cast<const Words*>(at)[0];
-    Words high = {};
-    if (wide) high = reinterpret_cast<const Words*>(at)[1];
-#pragma unroll
-    for (int i = 0; i < kPack; ++i) bits.words[i] = i < 4 ? low.values[i % 4] : high.values[i % 4];
+    bits = FetchWholePack(data, dtype, first);
   } else if (wide) {
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
@@ -98,31 +124,32 @@ __device__ inline Pack LoadPack(const void* data, DType dtype, int64_t first, in
   return DecodePack(FetchPack(data, dtype, first, count), dtype);
 }
 
+__device__ inline void StoreWholePack(void* data, DType dtype, int64_t first, const Pack& pack) {
+  const float (&v)[kPack] = pack.values;
+  if (dtype == DType::kF32) {
+    auto* at = reinterpret_cast<Vector<float>*>(static_cast<float*>(data) + first);
+    at[0] = {{v[0], v[1], v[2], v[3]}};
+    at[1] = {{v[4], v[5], v[6], v[7]}};
+  } else {
+    *reinterpret_cast<pack_detail::Words*>(static_cast<uint16_t*>(data) + first) =
+        pack_detail::Narrow(pack, dtype);
+  }
+}
+
 // Writes the first `count` values, from element `first` on.
 __device__ inline void StorePack(void* data, DType dtype, int64_t first, int count,
                                  const Pack& pack) {
-  const bool whole = pack_detail::IsWhole(dtype, first, count);
-  const float (&v)[kPack] = pack.values;
+  if (pack_detail::IsWhole(dtype, first, count)) return StoreWholePack(data, dtype, first, pack);
   if (dtype == DType::kF32) {
     float* at = static_cast<float*>(data) + first;
-    if (whole) {
-      reinterpret_cast<Vector<float>*>(at)[0] = {{v[0], v[1], v[2], v[3]}};
-      reinterpret_cast<Vector<float>*>(at)[1] = {{v[4], v[5], v[6], v[7]}};
-      return;
-    }
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
-      if (i < count) at[i] = v[i];
+      if (i < count) at[i] = pack.values[i];
     }
     return;
   }
-  const pack_detail::Words words =
-      dtype == DType::kF16 ? pack_detail::Narrow<Half>(pack) : pack_detail::Narrow<BFloat16>(pack);
+  const pack_detail::Words words = pack_detail::Narrow(pack, dtype);
   uint16_t* at = static_cast<uint16_t*>(data) + first;
-  if (whole) {
-    *reinterpret_cast<pack_detail::Words*>(at) = words;
-    return;
-  }
 #pragma unroll
   for (int i = 0; i < kPack; ++i) {
     if (i < count) at[i] = static_cast<uint16_t>(words.values[i / 2] >> (i % 2 * 16));

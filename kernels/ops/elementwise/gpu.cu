@@ -28,38 +28,67 @@ __device__ Pack Operand(const gpu::PackBits& bits, DType dtype, int64_t stride) 
   return pack;
 }
 
-__global__ void __launch_bounds__(kThreads)
-    PointwiseKernel(const Pointwise p, int64_t runs, const void* first, const void* second,
-                    void* out) {
-  const int64_t run = gpu::GlobalThread();
-  if (run >= runs) return;
-  const BinaryLayout& layout = p.layout;
+// Where a thread's run lies.
+struct Run {
+  int64_t index;  // In the output.
+  int count;
+  BinaryLayout::Offsets at;
+};
+
+__device__ Run LocateRun(const BinaryLayout& layout, int64_t run) {
   const BinaryLayout::Axis inner = layout.axes[0];
   const int64_t row = layout.rank == 1 ? 0 : run / RunsPerRow(layout);
   const int64_t column = (run - row * RunsPerRow(layout)) * kPack;
   const int64_t index = row * inner.size + column;
-  const int count = gpu::PackCount(inner.size - column);
-  BinaryLayout::Offsets at = {index * inner.stride.a, index * inner.stride.b};
-  if (layout.rank > 1) at = layout.Locate(index);
+  BinaryLayout::Offsets at = {column * inner.stride.a, column * inner.stride.b};
+  if (layout.rank == 2) {
+    at = {at.a + row * layout.axes[1].stride.a, at.b + row * layout.axes[1].stride.b};
+  } else if (layout.rank > 2) {
+    at = layout.Locate(index);
+  }
+  return {index, gpu::PackCount(inner.size - column), at};
+}
 
-  const gpu::PackBits left =
-      gpu::FetchPack(first, layout.dtype, at.a, inner.stride.a == 0 ? 1 : count);
+// The first `whole_runs` are whole, and lie at the same place in every tensor. For 16-bit values,
+// finding where a run lies and testing it would take as long as most functions do.
+__global__ void __launch_bounds__(kThreads)
+    PointwiseKernel(const Pointwise p, int64_t runs, int64_t whole_runs, const void* first,
+                    const void* second, void* out) {
+  const BinaryLayout& layout = p.layout;
+  const bool binary = p.second == Pointwise::Second::kInput;
+  const bool whole = gpu::GlobalThread() < whole_runs;
+  Run run = {gpu::GlobalThread() * kPack, kPack};
+  Pack a;
   Pack b = {};
-  if (p.second == Pointwise::Second::kInput) {
-    b = Operand(gpu::FetchPack(second, layout.dtype, at.b, inner.stride.b == 0 ? 1 : count),
-                layout.dtype, inner.stride.b);
-  } else if (p.second == Pointwise::Second::kDropout) {
+  if (whole) {
+    const gpu::PackBits left = gpu::FetchWholePack(first, layout.dtype, run.index);
+    if (binary)
+      b = gpu::DecodePack(gpu::FetchWholePack(second, layout.dtype, run.index), layout.dtype);
+    a = gpu::DecodePack(left, layout.dtype);
+  } else {
+    if (gpu::GlobalThread() >= runs) return;
+    run = LocateRun(layout, gpu::GlobalThread());
+    const BinaryLayout::Offsets stride = layout.axes[0].stride;
+    const gpu::PackBits left =
+        gpu::FetchPack(first, layout.dtype, run.at.a, stride.a == 0 ? 1 : run.count);
+    if (binary) {
+      b = Operand(gpu::FetchPack(second, layout.dtype, run.at.b, stride.b == 0 ? 1 : run.count),
+                  layout.dtype, stride.b);
+    }
+    a = Operand(left, layout.dtype, stride.a);
+  }
+  if (p.second == Pointwise::Second::kDropout) {
 #pragma unroll
     for (int i = 0; i < kPack; i += 2) {
-      DropoutFactors(p.dropout, index / 2 + i / 2, b.values[i], b.values[i + 1]);
+      DropoutFactors(p.dropout, run.index / 2 + i / 2, b.values[i], b.values[i + 1]);
     }
   }
-  Pack a = Operand(left, layout.dtype, inner.stride.a);
   WithFunction(p.function, [&](auto function) {
 #pragma unroll
     for (int i = 0; i < kPack; ++i) a.values[i] = function(a.values[i], b.values[i]);
   });
-  gpu::StorePack(out, layout.out_dtype, index, count, a);
+  if (whole) return gpu::StoreWholePack(out, layout.out_dtype, run.index, a);
+  gpu::StorePack(out, layout.out_dtype, run.index, run.count, a);
 }
 
 __global__ void IntegerCastKernel(const void* x, DType from, void* out, DType to,
@@ -110,8 +139,9 @@ Status LaunchPointwise(const Pointwise& p, const LaunchArgs& args) {
                        layout.elements);
   }
   const int64_t runs = layout.elements / layout.axes[0].size * RunsPerRow(layout);
+  const int64_t whole_runs = layout.same_shape() ? layout.elements / kPack : 0;
   return gpu::Launch(PointwiseKernel, {CeilDiv(runs, kThreads), kThreads}, args.stream, p, runs,
-                     args.inputs[0], args.inputs[1], args.outputs[0]);
+                     whole_runs, args.inputs[0], args.inputs[1], args.outputs[0]);
 }
 
 Status LaunchUpdate(const Update& u, const LaunchArgs& args) {
@@ -139,7 +169,7 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
 const bool kRegistered = std::ranges::all_of(kOperators, [](const std::string& op) {
   return RegisterKernel({.op = op,
                          .name = op + ".portable",
-                         .doc = "16-byte loads and stores, for any GPU. Not yet run on a GPU.",
+                         .doc = "16-byte loads and stores, for any GPU.",
                          .backend = gpu::kBackend,
                          .plan = PlanPortable});
 });

@@ -66,10 +66,12 @@ void AddShapes(Cases& cases) {
   cases.Add("several_waves", kF32, {3, 2051});
   cases.Add("whole_block", kF16, {2, 16'384});
   cases.Add("cut_rows", kF32, {2, 16'391});
+  cases.Add("aligned_cut_rows", kBF16, {2, 16'424});
   cases.Add("no_rows", kBF16, {0, 5});
   cases.Add("middle", kF32, {3, 11, 21});
   cases.Add("cut_columns", kF32, {2, 1100, 3});
   cases.Add("aligned_columns", kBF16, {2, 70, 72});
+  cases.Add("cut_aligned_columns", kF16, {3, 1030, 24});
   cases.Add("tall", kF32, {1100, 10});
   cases.Add("no_columns", kF32, {3, 5, 0});
   Case& empty = cases.Add("no_values", kF32, {3, 0});
@@ -84,7 +86,7 @@ void AddShapes(Cases& cases) {
       std::erase_if(test.outputs, [](const std::string& out) { return out != "grad"; });
     return test;
   };
-  add_big("waves", kBF16, {2051, 4096}, Tier::kMedium);
+  add_big("waves", kBF16, {cases.HasAxis() ? 4301 : 2051, 4096}, Tier::kMedium);
   add_big("long_batch", kF32, {70'001, 24}, Tier::kMedium);
   add_big("few_wide_rows", kBF16, {4, 65'536}, Tier::kMedium).repeats = 500;
   add_big("waves_of_columns", kF32, {5, 3001, 264}, Tier::kMedium);
@@ -93,7 +95,7 @@ void AddShapes(Cases& cases) {
 }
 
 void AddSpecialValues(Cases& cases) {
-  for (const Shape& shape : {Shape{4, 40}, {4, 40, 3}, {4, 16'400}}) {
+  for (const Shape& shape : {Shape{4, 40}, {4, 41}, {4, 40, 3}, {4, 40, 8}, {4, 16'400}}) {
     const int64_t slab = Product(shape) / shape[0];
     Case& test = cases.Add("special", kF32, shape);
     if (cases.Is("cross_entropy")) test.attrs["reduction"] = "none";
@@ -141,10 +143,17 @@ void AddNormOptions(Cases& cases) {
   bad.error = "input 'weight' is f32[7]; expected shape";
   cases.Add("bad_eps", kF32, {3, 8}, {{"eps", -1.0}}).error = "attribute 'eps' is -1";
   if (cases.IsRowNorm()) {
+    for (const DType dtype : {kBF16, kF16}) {
+      const std::string name = StrCat(DTypeName(dtype), "_factors");
+      for (CaseInput& input : cases.Add(name, kBF16, {7, 328}).inputs) {
+        if (input.name != "x") input.spec.dtype = dtype;
+      }
+    }
     cases.Add("from_axis", kBF16, {3, 5, 7}, {{"axis", -2}}).inputs.resize(1);
     return;
   }
   cases.Add("inference", kBF16, {3, 5, 7, 7}, {{"training", false}});
+  cases.Add("inference", kF16, {3, 5, 88}, {{"training", false}});
   cases.Add("inference", kF32, {33, 20}).attrs = {};
   cases.Add("one_image", kF16, {1, 5, 64}, {{"momentum", 0.5}});
   Case& missing = cases.Add("no_statistics", kF32, {3, 8}, {{"training", false}});

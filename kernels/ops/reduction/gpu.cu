@@ -5,8 +5,10 @@
 
 #include "kernels/backends/gpu/id_check.cuh"
 #include "kernels/core/registry.h"
+#include "kernels/ops/reduction/aligned_rows.cuh"
 #include "kernels/ops/reduction/columns.cuh"
 #include "kernels/ops/reduction/rows.cuh"
+#include "kernels/ops/reduction/strips.cuh"
 
 namespace kernelserve::reduction {
 namespace {
@@ -16,6 +18,17 @@ constexpr int64_t kPerThread = kHeld * kPack;
 
 __global__ void __launch_bounds__(kMaxTeam) RowKernel(const Job job, const Cut cut) {
   RowPiece(job, cut).Run();
+}
+
+// Two of the largest blocks fit on a multiprocessor, so one loads while the other computes.
+template <typename T>
+__global__ void __launch_bounds__(2 * kMaxTeam) AlignedRowKernel(const Job job, const Cut cut) {
+  AlignedRowPiece<T>(job, cut).Run();
+}
+
+template <typename T>
+__global__ void __launch_bounds__(2 * kMaxTeam) StripKernel(const Job job, const Cut cut) {
+  GatherStrip<T>(job, cut);
 }
 
 __global__ void __launch_bounds__(kThreads) ColumnKernel(const Job job, const Cut cut) {
@@ -114,31 +127,107 @@ gpu::Grid TeamGrid(int64_t teams, int team) {
   return {CeilDiv(teams, threads / team), threads};
 }
 
+int Env(const char* name, int usual) {
+  const char* v = getenv(name);
+  return v ? atoi(v) : usual;
+}
+
+bool IsAligned(const Job& job) {
+  const auto fits = [&](const Array& array) {
+    return !array.present() || array.dtype == job.x.dtype || array.dtype == DType::kF32;
+  };
+  // That bound keeps the number of teams, each with a pack or more, in 32 bits.
+  return job.elements() > 0 && job.elements() / kPack <= INT32_MAX && MapWidth(job) % kPack == 0 &&
+         !job.subtracted.present() && (!job.mapped.present() || job.mapped.dtype == job.x.dtype) &&
+         fits(job.weight) && fits(job.bias);
+}
+
+Cut CutColumns(const Job& job, const DeviceInfo& device) {
+  const auto [outer, length, inner] = job.view;
+  const int64_t threads = std::max<int64_t>(outer * CeilDiv(inner, kPack), 1);
+  if (IsAligned(job) && (job.statistic == Statistic::kSum || job.statistic == Statistic::kMax)) {
+    // As many threads as the device runs at once, as long as each has a turn's worth of rows.
+    const int64_t sharers =
+        std::clamp<int64_t>(int64_t{Env("X_FILL", 2)} * kMaxTeam * device.processors / threads, 1,
+                            std::max<int64_t>(length / kHeld, 1));
+    const int team = static_cast<int>(
+        std::bit_floor<uint64_t>(std::min<int64_t>(sharers, Env("X_TEAM", kMaxStripTeam))));
+    return {.team = team, .pieces = sharers / team, .aligned = true};
+  }
+  // Enough threads to fill the device, as long as each has rows enough to repay its partials.
+  constexpr int64_t kLeastRows = 32;
+  const int64_t wanted = int64_t{kMaxTeam} * device.processors;
+  return {.pieces = std::max<int64_t>(std::min(wanted / threads, length / kLeastRows), 1)};
+}
+
+Cut CutRows(const Job& job, const DeviceInfo& device) {
+  const int64_t length = job.view.length;
+  Cut cut = {.pieces = 1, .piece_length = length, .aligned = IsAligned(job)};
+  if (length <= kMaxTeam * kPerThread) {
+    cut.team = TeamFor(CeilDiv(length, kPerThread));
+    // With rows to spare, a smaller team takes several turns, and has less to combine.
+    constexpr int kLeastTeam = 32;
+    const int turns = Env("X_TURNS", 4);
+    const int64_t filling = int64_t{2} * kMaxTeam * device.processors;
+    if (!HasSpread(job.statistic) && !job.mapped.present() && cut.team > kLeastTeam &&
+        job.lines() * cut.team / turns >= filling) {
+      cut.team = std::max(cut.team / turns, kLeastTeam);
+    }
+    return cut;
+  }
+  // Where a piece may take several turns, the partials stay few enough for one team to merge fast.
+  constexpr int64_t kTurn = kThreads * kPerThread;
+  const int64_t kFewPieces = Env("X_PIECES", 1024);
+  cut.team = kThreads;
+  cut.piece_length = HasSpread(job.statistic) ? kTurn : RoundUp(CeilDiv(length, kFewPieces), kTurn);
+  cut.pieces = CeilDiv(length, cut.piece_length);
+  return cut;
+}
+
 Cut CutOf(const Job& job, const DeviceInfo& device) {
   if (!job.gathers()) return {};
-  const auto [outer, length, inner] = job.view;
-  Cut cut = {.pieces = 1, .piece_length = length};
-  if (inner != 1) {
-    // Enough threads to fill the device, as long as each has rows enough to repay its partials.
-    constexpr int64_t kLeastRows = 32;
-    const int64_t wanted = int64_t{512} * device.processors;
-    const int64_t threads = std::max<int64_t>(outer * CeilDiv(inner, kPack), 1);
-    cut.pieces = std::max<int64_t>(std::min(wanted / threads, length / kLeastRows), 1);
-  } else if (length <= kMaxTeam * kPerThread) {
-    cut.team = TeamFor(CeilDiv(length, kPerThread));
-  } else {
-    // Where a piece may take several turns, the partials stay few enough for one team to merge
-    // fast.
-    constexpr int64_t kTurn = kThreads * kPerThread;
-    constexpr int64_t kFewPieces = 4096;
-    cut.team = kThreads;
-    cut.piece_length =
-        HasSpread(job.statistic) ? kTurn : RoundUp(CeilDiv(length, kFewPieces), kTurn);
-    cut.pieces = CeilDiv(length, cut.piece_length);
-  }
-  cut.whole = job.lines_per_group() * cut.pieces == 1;
-  cut.fused = cut.whole && inner == 1 && job.mapped.present() && !job.affine_by_group;
+  const bool dense = job.view.inner == 1;
+  Cut cut = dense ? CutRows(job, device) : CutColumns(job, device);
+  const bool merges = cut.aligned && (job.target.present() || job.affine_by_group);
+  cut.whole = job.lines_per_group() * cut.pieces == 1 && !merges;
+  cut.fused = cut.whole && dense && job.mapped.present() && !job.affine_by_group;
+  cut.last_use =
+      (Env("X_LAST", 1) >= 1 && !job.shifts.present()) || (Env("X_LAST", 1) >= 2 && cut.fused);
   return cut;
+}
+
+Status LaunchRows(const Job& job, const Cut& cut, Stream* stream) {
+  const gpu::Grid grid = TeamGrid(job.lines() * cut.pieces, cut.team);
+  if (!cut.aligned) return gpu::Launch(RowKernel, grid, stream, job, cut);
+  return gpu::DispatchFloat(job.x.dtype, [&]<typename T>() {
+    return gpu::Launch(AlignedRowKernel<T>, grid, stream, job, cut);
+  });
+}
+
+Status LaunchColumns(const Job& job, const Cut& cut, Stream* stream) {
+  const int64_t bands = job.view.outer * CeilDiv(job.view.inner, kPack);
+  if (!cut.aligned) {
+    return gpu::Launch(ColumnKernel, TeamGrid(bands * cut.pieces, 1), stream, job, cut);
+  }
+  const gpu::Grid grid = {CeilDiv(bands, kMaxTeam / cut.team) * cut.pieces, kMaxTeam};
+  return gpu::DispatchFloat(job.x.dtype, [&]<typename T>() {
+    return gpu::Launch(StripKernel<T>, grid, stream, job, cut);
+  });
+}
+
+Status LaunchMap(const Job& job, Stream* stream) {
+  const int64_t width = MapWidth(job);
+  if (job.view.inner == 1 && IsAligned(job) && job.shifts.present() && !job.target.present()) {
+    const int team = std::min(TeamFor(CeilDiv(width, kPerThread)), kThreads);
+    const Cut cut = {.team = team,
+                     .pieces = CeilDiv(width, team * kPerThread),
+                     .piece_length = team * kPerThread,
+                     .aligned = true,
+                     .only_maps = true};
+    return LaunchRows(job, cut, stream);
+  }
+  const int64_t runs = job.elements() / width * CeilDiv(width, kPack);
+  return gpu::Launch(MapKernel, TeamGrid(runs, 1), stream, job, runs);
 }
 
 Status LaunchJob(const Job& job, const Cut& cut, const LaunchArgs& args) {
@@ -148,13 +237,7 @@ Status LaunchJob(const Job& job, const Cut& cut, const LaunchArgs& args) {
     KS_RETURN_IF_ERROR(
         gpu::Launch(CheckClassesKernel, grid, stream, job.classes, job.target.data, args.error));
   }
-  if (job.view.inner == 1) {
-    KS_RETURN_IF_ERROR(
-        gpu::Launch(RowKernel, TeamGrid(job.lines() * cut.pieces, cut.team), stream, job, cut));
-  } else {
-    const int64_t threads = job.view.outer * cut.pieces * CeilDiv(job.view.inner, kPack);
-    KS_RETURN_IF_ERROR(gpu::Launch(ColumnKernel, TeamGrid(threads, 1), stream, job, cut));
-  }
+  KS_RETURN_IF_ERROR((job.view.inner == 1 ? LaunchRows : LaunchColumns)(job, cut, stream));
   if (job.statistic != Statistic::kNone && !cut.whole) {
     const int64_t each = job.lines_per_group() * cut.pieces;
     const int team = TeamFor(each / 2);
@@ -162,8 +245,7 @@ Status LaunchJob(const Job& job, const Cut& cut, const LaunchArgs& args) {
                                    cut.partials, each, team));
   }
   if (!job.mapped.present() || cut.fused || job.elements() == 0) return {};
-  const int64_t runs = job.elements() / MapWidth(job) * CeilDiv(MapWidth(job), kPack);
-  return gpu::Launch(MapKernel, TeamGrid(runs, 1), stream, job, runs);
+  return LaunchMap(job, stream);
 }
 
 double SecondsOf(const Job& job, const Cut& cut, const DeviceInfo& device) {
@@ -173,7 +255,8 @@ double SecondsOf(const Job& job, const Cut& cut, const DeviceInfo& device) {
   const double bytes = passes * (static_cast<double>(job.elements()) * SizeOf(job.x.dtype) +
                                  kLineBytes * static_cast<double>(job.lines() + job.groups));
   int64_t serial = job.lines_per_group() * cut.pieces / kMaxTeam;
-  if (job.gathers() && job.view.inner != 1) serial += job.view.length / cut.pieces / kHeld;
+  if (job.gathers() && job.view.inner != 1)
+    serial += job.view.length / (cut.pieces * cut.team * kHeld);
   return EstimateSeconds({0, bytes}, device, 1) + kLoadSeconds * static_cast<double>(serial);
 }
 
@@ -203,13 +286,12 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
 }
 
 const bool kRegistered = std::ranges::all_of(kOperators, [](const std::string& op) {
-  return RegisterKernel({.op = op,
-                         .name = op + ".portable",
-                         .doc =
-                             "Holds short rows in registers, and cuts long ones up among blocks. "
-                             "Not yet run on a GPU.",
-                         .backend = gpu::kBackend,
-                         .plan = PlanPortable});
+  return RegisterKernel(
+      {.op = op,
+       .name = op + ".portable",
+       .doc = "Holds short rows in registers, and cuts long ones up among blocks.",
+       .backend = gpu::kBackend,
+       .plan = PlanPortable});
 });
 
 }  // namespace

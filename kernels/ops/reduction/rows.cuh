@@ -6,66 +6,80 @@
 
 namespace kernelserve::reduction {
 
+// Which piece a thread works on. An Index holds the number of any team.
+template <typename Index>
+struct RowPlace {
+  __device__ RowPlace(const Job& job, const Cut& cut)
+      : lane(static_cast<int>(threadIdx.x) & (cut.team - 1)) {
+    const auto task = static_cast<Index>(gpu::GlobalThread() >> (__ffs(cut.team) - 1));
+    const auto pieces = static_cast<Index>(cut.pieces);
+    line = pieces == 1 ? task : task / pieces;
+    piece = static_cast<int>(task - line * pieces);
+    const int64_t start = piece * cut.piece_length;
+    first = line * job.view.length + start;
+    if (line < job.view.outer)
+      size = static_cast<int>(min(job.view.length - start, cut.piece_length));
+  }
+
+  int lane;  // In its team.
+  Index line;
+  int piece;
+  int64_t first;  // The piece's first element.
+  int size = 0;   // Stays so for a team past the last line.
+};
+
 class RowPiece {
  public:
-  __device__ RowPiece(const Job& job, const Cut& cut)
-      : job_(job), cut_(cut), lane_(static_cast<int>(threadIdx.x) & (cut.team - 1)) {
-    const int teams = static_cast<int>(blockDim.x) / cut.team;
-    const int64_t task = int64_t{blockIdx.x} * teams + static_cast<int>(threadIdx.x) / cut.team;
-    line_ = cut.pieces == 1 ? task : task / cut.pieces;
-    piece_ = task - line_ * cut.pieces;
-    const int64_t left = job.view.length - piece_ * cut.piece_length;
-    first_ = line_ * job.view.length + piece_ * cut.piece_length;
-    if (line_ < job.lines()) size_ = left < cut.piece_length ? left : cut.piece_length;
-  }
+  __device__ RowPiece(const Job& job, const Cut& cut) : job_(job), cut_(cut), place_(job, cut) {}
 
   __device__ void Run() {
     const Statistic statistic = job_.statistic;
     // Only a statistic without a spread has pieces that take several turns.
     float center = Neutral(statistic);
-    int64_t start = 0;
+    int start = 0;
     do {
       Load(start);
-      if (statistic == Statistic::kMoments && !cut_.whole && size_ > 0)
-        Shift(Pivot(job_, line_ % job_.groups));
+      if (statistic == Statistic::kMoments && !cut_.whole && place_.size > 0)
+        Shift(Pivot(job_, place_.line % job_.groups));
       center = TakesMax(statistic) ? Larger(center, HeldMax()) : center + HeldSum();
       start += cut_.team * kHeld * kPack;
-    } while (start < size_);
+    } while (start < place_.size);
     Partial partial = {TeamReduce(center, cut_.team, TakesMax(statistic)), 0,
-                       static_cast<float>(size_)};
-    if (statistic == Statistic::kMoments && size_ > 0) partial.center /= partial.count;
+                       static_cast<float>(place_.size)};
+    if (statistic == Statistic::kMoments && place_.size > 0) partial.center /= partial.count;
     if (HasSpread(statistic))
       partial.spread = TeamReduce(HeldSpread(partial.center), cut_.team, false);
 
-    if (line_ >= job_.lines()) return;
+    if (place_.line >= job_.lines()) return;
     if (!cut_.whole) {
-      if (lane_ == 0) cut_.partials[PartialIndex(job_, line_, cut_.pieces, piece_)] = partial;
+      if (place_.lane == 0)
+        cut_.partials[PartialIndex(job_, place_.line, cut_.pieces, place_.piece)] = partial;
       return;
     }
-    const Norm norm = PlainNorm<gpu::DeviceElements>(job_, line_, partial);
+    const Norm norm = PlainNorm<gpu::DeviceElements>(job_, place_.line, partial);
     if (cut_.fused) Map(norm);
-    if (lane_ == 0) Publisher<gpu::DeviceElements>(job_, line_).Publish(partial, norm);
+    if (place_.lane == 0) Publisher<gpu::DeviceElements>(job_, place_.line).Publish(partial, norm);
   }
 
  private:
   // Of this thread's pack number `i`, within a turn.
-  __device__ int Position(int i) const { return (i * cut_.team + lane_) * kPack; }
-  __device__ int Count(int i, int64_t start = 0) const {
-    return gpu::PackCount(size_ - start - Position(i));
+  __device__ int Position(int i) const { return (i * cut_.team + place_.lane) * kPack; }
+  __device__ int Count(int i, int start = 0) const {
+    return gpu::PackCount(place_.size - start - Position(i));
   }
 
-  __device__ void Load(int64_t start) {
+  __device__ void Load(int start) {
     gpu::PackBits bits[kHeld];
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
-      bits[i] =
-          gpu::FetchPack(job_.x.data, job_.x.dtype, first_ + start + Position(i), Count(i, start));
+      bits[i] = gpu::FetchPack(job_.x.data, job_.x.dtype, place_.first + start + Position(i),
+                               Count(i, start));
     }
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
       const int count = Count(i, start);
       held_[i] = gpu::DecodePack(bits[i], job_.x.dtype);
-      Subtract(job_, first_ + start + Position(i), count, held_[i]);
+      Subtract(job_, place_.first + start + Position(i), count, held_[i]);
       if (count == kPack || !TakesMax(job_.statistic)) continue;
 #pragma unroll
       for (int j = 0; j < kPack; ++j) held_[i].values[j] = j < count ? held_[i].values[j] : kLowest;
@@ -122,17 +136,13 @@ class RowPiece {
       if (Count(i) == 0) break;
 #pragma unroll
       for (float& value : held_[i].values) value *= norm.scale;
-      StoreMapped(job_, first_ + Position(i), Position(i), Count(i), held_[i]);
+      StoreMapped(job_, place_.first + Position(i), Position(i), Count(i), held_[i]);
     }
   }
 
   const Job& job_;
   const Cut& cut_;
-  int lane_;
-  int64_t line_;
-  int64_t piece_;
-  int64_t first_;
-  int64_t size_ = 0;
+  const RowPlace<int64_t> place_;
   Pack held_[kHeld];
 };
 

@@ -17,26 +17,39 @@ inline constexpr int kHeld = 4;
 
 // How a job's lines are shared out.
 struct Cut {
-  int team = 1;              // Neighbouring threads on one piece of a dense line: a power of two.
+  int team = 1;              // Threads on one piece: a power of two. Neighbours, on a dense line.
   int64_t pieces = 0;        // Of each line.
   int64_t piece_length = 0;  // For dense lines. The pieces of other lines interleave.
   bool whole = false;        // A piece is a whole group, so it publishes at once.
   bool fused = false;        // And it maps its elements too, from registers.
+  bool aligned = false;      // For the kernels of aligned.cuh.
+  bool only_maps = false;    // With the Norms that were published.
+  bool last_use = false;     // Nothing in the job reads x again.
   Partial* partials = nullptr;
 };
+
+// Larger, in one instruction where there is one.
+__device__ inline float FastLarger(float a, float b) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+  return a;
+#else
+  return Larger(a, b);
+#endif
+}
 
 // Every thread of the team gets the sum or the maximum. Every thread of the block must call.
 __device__ inline float TeamReduce(float value, int team, bool max) {
   constexpr int kLanes = 32;
   __shared__ float of_lanes[kMaxTeam / kLanes];
-  const auto combine = [max](float a, float b) { return max ? Larger(a, b) : a + b; };
-  const auto shuffle = [&](int lanes) {
-#pragma unroll 1
-    for (int distance = lanes / 2; distance > 0; distance /= 2) {
-      value = combine(value, gpu::ShuffleXor<kLanes>(value, distance));
+  const auto shuffle = [&](int lanes, int most_lanes) {
+#pragma unroll
+    for (int distance = most_lanes / 2; distance > 0; distance /= 2) {
+      const float other = gpu::ShuffleXor<kLanes>(value, distance);
+      if (distance < lanes) value = max ? FastLarger(value, other) : value + other;
     }
   };
-  shuffle(team < kLanes ? team : kLanes);
+  shuffle(team, kLanes);
   if (team <= kLanes) return value;
   const int thread = static_cast<int>(threadIdx.x);
   const int parts = team / kLanes;
@@ -44,7 +57,7 @@ __device__ inline float TeamReduce(float value, int team, bool max) {
   if (thread % kLanes == 0) of_lanes[thread / kLanes] = value;
   __syncthreads();
   value = of_lanes[(thread / kLanes & -parts) + (thread & (parts - 1))];
-  shuffle(parts);
+  shuffle(parts, kMaxTeam / kLanes);
   return value;
 }
 
