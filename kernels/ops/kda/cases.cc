@@ -122,7 +122,7 @@ std::vector<Case> Cases() {
   for (const DType dtype : {kF32, kF16, kBF16})
     Add(cases, "ragged", dtype, {37, 0, 1, 16}, 2, 24, 21);
   Add(cases, "widest_keys", kBF16, {20}, 1, 256, 40);
-  Add(cases, "wide_keys", kF16, {20}, 1, 220, 40).attrs = {{"scale", 0.25}};
+  Add(cases, "wide_keys", kF16, {20}, 1, 188, 40).attrs = {{"scale", 0.25}};
   Add(cases, "odd_keys", kF32, {33}, 1, 131, 16).attrs = {{"scale", 0.25}};
   Add(cases, "from_zero", kF16, {50}, 2, 32, 32).inputs.pop_back();
   Case& dense = Add(cases, "dense", kBF16, {19, 19}, 2, 16, 16);

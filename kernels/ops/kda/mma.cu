@@ -10,17 +10,17 @@ namespace {
 
 // A larger block would leave a thread too few registers.
 constexpr int kMaxWarps = 16;
-constexpr int kMaxCarriedDim = (kMaxWarps - kSolvers) * mma::kBlock;
+constexpr int kMaxCarriedDim = (kMaxWarps - kOtherWarps) * mma::kBlock;
 
 __global__ void __launch_bounds__(kMaxWarps* Isa::kLanes, 1)
     CarryMmaKernel(const Params p, const ChunkMatrices* all) {
   const Walk walk(p);
   const int warp = static_cast<int>(threadIdx.x) / Isa::kLanes;
-  if (warp < Walk::Carriers()) {
-    CarrierWarp(p, walk, warp).Run();
-  } else {
-    SolverWarp(p, walk, warp - Walk::Carriers(), all).Run();
-  }
+  if (warp < Walk::Carriers()) return CarrierWarp(p, walk, warp).Run();
+  const int other = warp - Walk::Carriers();
+  const ChunkCursor first(p, walk, other % kGroups, all);
+  if (other < kGroups) return RunSolver(p.base, other, first);
+  RunWriter(p.base, other - kGroups, first);
 }
 
 Result<Plan> PlanCarryMma(const Problem& problem, const DeviceInfo& device,
@@ -38,7 +38,7 @@ Result<Plan> PlanCarryMma(const Problem& problem, const DeviceInfo& device,
   return PlanChunks(problem, device,
                     {.kernel = CarryMmaKernel,
                      .columns = kWalkColumns,
-                     .threads = (carriers + kSolvers) * Isa::kLanes,
+                     .threads = (carriers + kOtherWarps) * Isa::kLanes,
                      .shared_bytes = Walk::SharedBytes(carriers),
                      .chunk_seconds = 4e-6});
 }

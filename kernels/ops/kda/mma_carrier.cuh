@@ -50,7 +50,7 @@ class CarrierWarp {
   __device__ __forceinline__ void ForEachElement(const Visit& visit) {
     const int64_t start = p_.StateOffset(walk_.sequence.index, walk_.head, channel_);
 #pragma unroll
-    for (int i = 0; i < kSolvers * Isa::kRows; ++i) {
+    for (int i = 0; i < kGroups * Isa::kRows; ++i) {
       const int column = walk_.first_column + i / 2 * mma::kBlock + Isa::Row(i % 2);
       if (column >= p_.base.value_dim || channel_ >= p_.base.head_dim) continue;
 #pragma unroll
@@ -171,10 +171,10 @@ class CarrierWarp {
 
   __device__ __forceinline__ void ReadState() {
 #pragma unroll
-    for (int solver = 0; solver < kSolvers; ++solver) {
-      const Split<kStateParts> state = SplitOf<kStateParts>(state_[solver]);
-      shared_.by_key[solver].Put(Product(state, keys_));
-      shared_.by_query[solver].Put(Product(state, queries_));
+    for (int group = 0; group < kGroups; ++group) {
+      const Split<kStateParts> state = SplitOf<kStateParts>(state_[group]);
+      shared_.by_key[group].Put(Product(state, keys_));
+      shared_.by_query[group].Put(Product(state, queries_));
     }
   }
 
@@ -186,12 +186,12 @@ class CarrierWarp {
           Isa::Load<mma::Side::kRight, true>(shared_.late_keys[i], half * mma::kBlock, 0);
     }
 #pragma unroll
-    for (int solver = 0; solver < kSolvers; ++solver) {
+    for (int group = 0; group < kGroups; ++group) {
       // Summed apart from the state, which the units' truncation would drain in the long run.
-      const Block added = Product(Walk::OfSolvers().updates[solver].Get(), keys);
+      const Block added = Product(Walk::OfSolvers().split_updates[group].Get(), keys);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
-        float& value = state_[solver].values[i / 4][i % 4];
+        float& value = state_[group].values[i / 4][i % 4];
         value = fmaf(value, decay.values[i % 4], added.values[i / 4][i % 4]);
       }
     }
@@ -207,7 +207,7 @@ class CarrierWarp {
   Split<kOutputParts> queries_;  // [token][channel], times d(-1,t).
   Split<kStateParts> keys_;
   Quad decay_;                  // Over the whole chunk.
-  Block state_[kSolvers] = {};  // [column][channel].
+  Block state_[kGroups] = {};  // [column][channel].
 };
 
 }  // namespace kernelserve::kda

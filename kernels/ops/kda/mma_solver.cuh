@@ -1,22 +1,33 @@
-// A warp that finds the updates and the outputs of 16 columns. Its blocks are [column][token].
+// The warps that find the updates and the outputs of 16 columns. Their blocks are [column][token].
 #pragma once
 
 #include "kernels/ops/kda/mma_walk.cuh"
 
 namespace kernelserve::kda {
 
+__device__ __forceinline__ bool AllFinite(const Block& block) {
+  float zero = 0;
+#pragma unroll
+  for (int i = 0; i < 8; ++i) zero = fmaf(block.values[i / 4][i % 4], 0, zero);
+#ifdef KS_EMULATOR
+  return gpu::LaneSum<Isa::kLanes>(zero) == 0;
+#else
+  return __all_sync(~0U, zero == 0);
+#endif
+}
+
 // Multiplies by a lower triangle. Zero times NaN would reach earlier tokens, so values that are
 // not finite stay out of the product, and make NaN of their own token and all later ones.
 template <int kParts>
 __device__ __forceinline__ Block CausalProduct(Block x, const Split<kParts>& triangle) {
+  if (AllFinite(x)) return Product(SplitOf<kParts>(x), triangle);
   float first_bad[Isa::kRows] = {kChunk, kChunk};
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     float& value = x.values[i / 4][i % 4];
-    const bool bad = !(fabsf(value) < INFINITY);
-    const auto token = static_cast<float>(TokenOfColumn(i % 4));
-    first_bad[i / 4] = bad ? fminf(first_bad[i / 4], token) : first_bad[i / 4];
-    value = bad ? 0 : value;
+    if (fabsf(value) < INFINITY) continue;
+    first_bad[i / 4] = fminf(first_bad[i / 4], static_cast<float>(TokenOfColumn(i % 4)));
+    value = 0;
   }
   Block product = Product(SplitOf<kParts>(x), triangle);
 #pragma unroll
@@ -30,115 +41,135 @@ __device__ __forceinline__ Block CausalProduct(Block x, const Split<kParts>& tri
   return product;
 }
 
-class SolverWarp {
+// One group of columns in one chunk.
+class ChunkCursor {
  public:
-  __device__ SolverWarp(const Params& p, const Walk& walk, int solver, const ChunkMatrices* all)
+  __device__ ChunkCursor(const Params& p, const Walk& walk, int group, const ChunkMatrices* all)
       : base_(p.base),
-        solver_(solver),
         matrices_(all + FirstMatrices(p.base, walk.sequence, walk.head)),
         left_(static_cast<int>(walk.sequence.queries)) {
-    const int column = walk.first_column + solver * mma::kBlock + Isa::Row(0);
+    const int column = walk.first_column + group * mma::kBlock + Isa::Row(0);
     columns_ = base_.value_dim - column;
     at_ = walk.sequence.QueryOffset(base_.out_strides, TokenOfColumn(0), walk.head) + column;
   }
 
-  __device__ void Run() {
-    if (left_ > 0) Fetch(0);
-#pragma unroll 1
-    for (; left_ > 0; left_ -= kChunk, at_ += kChunk * base_.out_strides.token) {
-      const auto solve = SplitOf<kStateParts>(solve_);
-      const auto read = SplitOf<kOutputParts>(read_);
-      Block residual = DecodeValues();
-      if (left_ > kChunk) Fetch(kChunk);
-      Walk::Meet();
-      const Block predicted = SumOverCarriers(&CarrierShared::by_key);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) residual.values[i / 4][i % 4] -= predicted.values[i / 4][i % 4];
-      const Block updates = CausalProduct(residual, solve);
-      Walk::OfSolvers().updates[solver_].Put(SplitOf<kStateParts>(updates));
-      const Block recalled = SumOverCarriers(&CarrierShared::by_query);
-      Walk::Meet();
-      Store(recalled, CausalProduct(updates, read));
-    }
+  __device__ bool exists() const { return left_ > 0; }
+  __device__ const ChunkMatrices& matrices() const { return *matrices_; }
+
+  __device__ __forceinline__ void Advance() {
+    left_ -= kChunk;
+    at_ += kChunk * base_.out_strides.token;
+    matrices_ += base_.q_heads;
   }
 
- private:
-  // Calls visit(r, c, offset in v and out) for the elements of the chunk that is `ahead` tokens on.
-  template <typename Visit>
-  __device__ __forceinline__ void ForEachElement(int ahead, const Visit& visit) const {
+  // Calls visit(r, c, element) for this lane's part of v or out.
+  template <typename Element, typename Visit>
+  __device__ __forceinline__ void ForEach(Element* tensor, const Visit& visit) const {
+    Element* row = tensor + at_;
 #pragma unroll
-    for (int c = 0; c < 4; ++c) {
-      const int64_t at = at_ + (ahead + c % 2 * 2 + c / 2) * base_.out_strides.token;
+    for (int token = 0; token < 4; ++token, row += base_.out_strides.token) {
+      const int c = token % 2 * 2 + token / 2;
 #pragma unroll
       for (int r = 0; r < Isa::kRows; ++r) {
-        if (ahead + TokenOfColumn(c) < left_ && 8 * r < columns_) visit(r, c, at + 8 * r);
+        if (TokenOfColumn(c) < left_ && 8 * r < columns_) visit(r, c, row[8 * r]);
       }
     }
   }
 
-  __device__ __forceinline__ static Block LoadTriangle(const float (&matrix)[kChunk][kChunk]) {
-    Block block;
-#pragma unroll
-    for (int r = 0; r < Isa::kRows; ++r) {
-      const Quad quad = *reinterpret_cast<const Quad*>(&matrix[TokenOfRow(r)][TokenOfColumn(0)]);
-#pragma unroll
-      for (int c = 0; c < 4; ++c) block.values[r][c] = quad.values[c % 2 * 2 + c / 2];
-    }
-    return block;
-  }
+ private:
+  const attention::Params& base_;
+  const ChunkMatrices* matrices_;
+  int left_;     // Tokens from the chunk's start on.
+  int columns_;  // From this lane's first on.
+  int64_t at_;   // Of this lane's first element.
+};
 
-  __device__ __forceinline__ void Fetch(int ahead) {
-    solve_ = LoadTriangle(matrices_->solve);
-    read_ = LoadTriangle(matrices_->read);
-    matrices_ += base_.q_heads;
+// Indexed [t][s].
+__device__ __forceinline__ Block LoadTriangle(const float (&matrix)[kChunk][kChunk]) {
+  Block block;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) value_bits_[i / 4][i % 4] = 0;
-    ForEachElement(ahead, [&](int r, int c, int64_t at) {
-      value_bits_[r][c] = static_cast<const uint16_t*>(base_.v)[at];
-    });
+  for (int r = 0; r < Isa::kRows; ++r) {
+    const Quad quad = *reinterpret_cast<const Quad*>(&matrix[TokenOfRow(r)][TokenOfColumn(0)]);
+#pragma unroll
+    for (int c = 0; c < 4; ++c) block.values[r][c] = quad.values[c % 2 * 2 + c / 2];
   }
+  return block;
+}
 
-  __device__ __forceinline__ Block DecodeValues() const {
-    Block values;
+using Shares = Handover<Block> (CarrierShared::*)[kGroups];
+
+__device__ __forceinline__ Block SumOverCarriers(Shares shares, int group) {
+  Block sum = {};
+#pragma unroll 4
+  for (int carrier = 0; carrier < Walk::Carriers(); ++carrier) {
+    const Block share = (Walk::OfCarrier(carrier).*shares)[group].Get();
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sum.values[i / 4][i % 4] += share.values[i / 4][i % 4];
+  }
+  return sum;
+}
+
+__device__ __forceinline__ void RunSolver(const attention::Params& base, int group,
+                                          ChunkCursor next) {
+  Block triangle;
+  uint32_t bits[Isa::kRows][4];
+  const auto fetch = [&] {
+    triangle = LoadTriangle(next.matrices().solve);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) bits[i / 4][i % 4] = 0;
+    next.ForEach(static_cast<const uint16_t*>(base.v),
+                 [&](int r, int c, const uint16_t& value) { bits[r][c] = value; });
+  };
+  if (next.exists()) fetch();
+#pragma unroll 1
+  while (next.exists()) {
+    const auto solve = SplitOf<kStateParts>(triangle);
+    Block residual;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const uint32_t bits = value_bits_[i / 4][i % 4];
-      values.values[i / 4][i % 4] = base_.dtype == DType::kF16
-                                        ? gpu::Unpack2<gpu::Half>(bits).x
-                                        : gpu::Unpack2<gpu::BFloat16>(bits).x;
+      const uint32_t value = bits[i / 4][i % 4];
+      residual.values[i / 4][i % 4] = base.dtype == DType::kF16
+                                          ? gpu::Unpack2<gpu::Half>(value).x
+                                          : gpu::Unpack2<gpu::BFloat16>(value).x;
     }
-    return values;
-  }
-
-  __device__ __forceinline__ Block
-  SumOverCarriers(Handover<Block> (CarrierShared::*shares)[kSolvers]) const {
-    Block sum = {};
-#pragma unroll 4
-    for (int carrier = 0; carrier < Walk::Carriers(); ++carrier) {
-      const Block share = (Walk::OfCarrier(carrier).*shares)[solver_].Get();
+    next.Advance();
+    if (next.exists()) fetch();
+    Walk::Meet();
+    const Block predicted = SumOverCarriers(&CarrierShared::by_key, group);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) sum.values[i / 4][i % 4] += share.values[i / 4][i % 4];
-    }
-    return sum;
+    for (int i = 0; i < 8; ++i) residual.values[i / 4][i % 4] -= predicted.values[i / 4][i % 4];
+    const Block updates = CausalProduct(residual, solve);
+    Walk::OfSolvers().updates[group].Put(updates);
+    Walk::OfSolvers().split_updates[group].Put(SplitOf<kStateParts>(updates));
+    Walk::Meet();
   }
+}
 
-  __device__ __forceinline__ void Store(const Block& recalled, const Block& recent) const {
-    ForEachElement(0, [&](int r, int c, int64_t at) {
-      const float value = (recalled.values[r][c] + recent.values[r][c]) * base_.scale;
-      const uint32_t bits = base_.dtype == DType::kF16 ? gpu::Pack2<gpu::Half>(value, 0)
-                                                       : gpu::Pack2<gpu::BFloat16>(value, 0);
-      static_cast<uint16_t*>(base_.out)[at] = static_cast<uint16_t>(bits);
+__device__ __forceinline__ void RunWriter(const attention::Params& base, int group,
+                                          ChunkCursor chunk) {
+#pragma unroll 1
+  for (; chunk.exists(); chunk.Advance()) {
+    const Block triangle = LoadTriangle(chunk.matrices().read);
+    Walk::Meet();
+    const Block recalled = SumOverCarriers(&CarrierShared::by_query, group);
+    Walk::Meet();
+    const Block recent =
+        CausalProduct(Walk::OfSolvers().updates[group].Get(), SplitOf<kOutputParts>(triangle));
+    uint32_t bits[Isa::kRows][2];
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const auto value = [&](int c) {
+        return (recalled.values[i / 2][c] + recent.values[i / 2][c]) * base.scale;
+      };
+      const float low = value(i % 2 * 2);
+      const float high = value(i % 2 * 2 + 1);
+      bits[i / 2][i % 2] = base.dtype == DType::kF16 ? gpu::Pack2<gpu::Half>(low, high)
+                                                     : gpu::Pack2<gpu::BFloat16>(low, high);
+    }
+    chunk.ForEach(static_cast<uint16_t*>(base.out), [&](int r, int c, uint16_t& out) {
+      out = static_cast<uint16_t>(bits[r][c / 2] >> (c % 2 * 16));
     });
   }
-
-  const attention::Params& base_;
-  int solver_;
-  const ChunkMatrices* matrices_;  // The next to fetch.
-  int left_;                       // Tokens from this chunk's start on.
-  int columns_;                    // From this lane's first on.
-  int64_t at_;                     // Of this lane's first element in this chunk.
-  Block solve_, read_;             // As fetched, and indexed [t][s].
-  uint32_t value_bits_[Isa::kRows][4];
-};
+}
 
 }  // namespace kernelserve::kda

@@ -1,10 +1,11 @@
 // What the warps of a block share, as it takes some columns of one state through a sequence.
 //
-// Each carrier warp keeps 16 channels of those columns, and each solver warp finds the updates and
-// outputs of 16 columns. They meet twice in a chunk:
+// Each carrier warp keeps 16 channels of those columns. Each group of 16 columns has a solver warp
+// and a writer warp. All meet twice in a chunk:
 //
 //   carriers   read the state with q and k  |  fade the next q and k  |  update the state
-//   solvers    fetch v and the matrices     |  find the updates       |  store the outputs
+//   solvers    fetch the next v             |  find the updates       |
+//   writers                                 |  add up the readings    |  store the outputs
 #pragma once
 
 #include "kernels/ops/kda/chunks.cuh"
@@ -12,8 +13,9 @@
 
 namespace kernelserve::kda {
 
-inline constexpr int kSolvers = 2;
-inline constexpr int kWalkColumns = kSolvers * mma::kBlock;
+inline constexpr int kGroups = 2;
+inline constexpr int kOtherWarps = 2 * kGroups;  // Than the carriers.
+inline constexpr int kWalkColumns = kGroups * mma::kBlock;
 
 // Tokens and channels may lie in a block in any order, as long as all factors agree. These orders
 // give a lane neighbours, which it can load and scan cheaply.
@@ -50,14 +52,15 @@ class Handover {
 
 // Handed-over blocks are indexed [column][token].
 struct CarrierShared {
-  Handover<Block> by_key[kSolvers];  // These channels' share of Sᵀ(k·d).
-  Handover<Block> by_query[kSolvers];
+  Handover<Block> by_key[kGroups];  // These channels' share of Sᵀ(k·d).
+  Handover<Block> by_query[kGroups];
   // k[s]·d(s,15) on its way to being transposed. Even and odd chunks take a half each.
   mma::Tile<kChunk, 2 * mma::kBlock> late_keys[kStateParts];
 };
 
 struct SolversShared {
-  Handover<Split<kStateParts>> updates[kSolvers];
+  Handover<Block> updates[kGroups];
+  Handover<Split<kStateParts>> split_updates[kGroups];
 };
 
 class Walk {
@@ -70,7 +73,7 @@ class Walk {
     first_column = static_cast<int>(blockIdx.x % bands) * kWalkColumns;
   }
 
-  __device__ static int Carriers() { return static_cast<int>(blockDim.x) / Isa::kLanes - kSolvers; }
+  __device__ static int Carriers() { return static_cast<int>(blockDim.x) / Isa::kLanes - kOtherWarps; }
   __device__ static SolversShared& OfSolvers() { return *gpu::DynamicShared<SolversShared>(); }
   __device__ static CarrierShared& OfCarrier(int carrier) {
     return reinterpret_cast<CarrierShared*>(&OfSolvers() + 1)[carrier];
