@@ -63,7 +63,7 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
 const bool kRegistered = RegisterKernel({
     .op = "grouped_gemm_wgrad",
     .name = "grouped_gemm_wgrad.portable",
-    .doc = "Register-tiled f32 arithmetic, for any GPU and any problem. Not yet run on a GPU.",
+    .doc = "Register-tiled f32 arithmetic, for any GPU and any problem.",
     .backend = gpu::kBackend,
     .plan = PlanPortable,
 });
