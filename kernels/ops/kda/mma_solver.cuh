@@ -96,7 +96,7 @@ __device__ __forceinline__ Block LoadTriangle(const float (&matrix)[kChunk][kChu
   return block;
 }
 
-using Shares = Handover<Block> (CarrierShared::*)[kGroups];
+using Shares = BlockHandover (CarrierShared::*)[kGroups];
 
 __device__ __forceinline__ Block SumOverCarriers(Shares shares, int group) {
   Block sum = {};

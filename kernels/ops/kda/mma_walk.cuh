@@ -24,43 +24,61 @@ __device__ inline int TokenOfRow(int r) { return Lane() / 4 * 2 + r; }
 __device__ inline int TokenOfColumn(int c) { return Lane() % 4 * 4 + c % 2 * 2 + c / 2; }
 __device__ inline int ChannelOfColumn(int c) { return Lane() % 4 * 4 + c; }
 
-// Passes registers to the same lanes of other warps.
-template <typename Value>
-class Handover {
+// These pass registers to the same lanes of other warps. Each 16 bytes are the four registers that
+// one mma.sync gives or takes, so none has to be moved.
+class BlockHandover {
  public:
-  __device__ __forceinline__ void Put(const Value& value) {
-    uint4 pieces[kPieces];
-    memcpy(pieces, &value, sizeof(Value));
-#pragma unroll
-    for (int i = 0; i < kPieces; ++i) pieces_[i][Lane()] = pieces[i];
+  __device__ __forceinline__ void Put(const Block& block) {
+    const auto& [top, bottom] = block.values;
+    halves_[0][Lane()] = {top[0], top[1], bottom[0], bottom[1]};
+    halves_[1][Lane()] = {top[2], top[3], bottom[2], bottom[3]};
   }
 
-  __device__ __forceinline__ Value Get() const {
-    uint4 pieces[kPieces];
-#pragma unroll
-    for (int i = 0; i < kPieces; ++i) pieces[i] = pieces_[i][Lane()];
-    Value value;
-    memcpy(&value, pieces, sizeof(Value));
-    return value;
+  __device__ __forceinline__ Block Get() const {
+    const float4 left = halves_[0][Lane()];
+    const float4 right = halves_[1][Lane()];
+    return {{{left.x, left.y, right.x, right.y}, {left.z, left.w, right.z, right.w}}};
   }
 
  private:
-  static constexpr int kPieces = sizeof(Value) / sizeof(uint4);
+  float4 halves_[2][Isa::kLanes];
+};
 
-  uint4 pieces_[kPieces][Isa::kLanes];
+class SplitHandover {
+ public:
+  __device__ __forceinline__ void Put(const Split<kStateParts>& split) {
+#pragma unroll
+    for (int i = 0; i < kStateParts; ++i) {
+      const auto& [top, bottom] = split.parts[i].pairs;
+      parts_[i][Lane()] = {top[0], bottom[0], top[1], bottom[1]};
+    }
+  }
+
+  __device__ __forceinline__ Split<kStateParts> Get() const {
+    Split<kStateParts> split;
+#pragma unroll
+    for (int i = 0; i < kStateParts; ++i) {
+      const uint4 part = parts_[i][Lane()];
+      split.parts[i] = {{{part.x, part.z}, {part.y, part.w}}};
+    }
+    return split;
+  }
+
+ private:
+  uint4 parts_[kStateParts][Isa::kLanes];
 };
 
 // Handed-over blocks are indexed [column][token].
 struct CarrierShared {
-  Handover<Block> by_key[kGroups];  // These channels' share of Sᵀ(k·d).
-  Handover<Block> by_query[kGroups];
+  BlockHandover by_key[kGroups];  // These channels' share of Sᵀ(k·d).
+  BlockHandover by_query[kGroups];
   // k[s]·d(s,15) on its way to being transposed. Even and odd chunks take a half each.
   mma::Tile<kChunk, 2 * mma::kBlock> late_keys[kStateParts];
 };
 
 struct SolversShared {
-  Handover<Block> updates[kGroups];
-  Handover<Split<kStateParts>> split_updates[kGroups];
+  BlockHandover updates[kGroups];
+  SplitHandover split_updates[kGroups];
 };
 
 class Walk {
