@@ -19,7 +19,7 @@ class AlignedRowPiece {
       MapPublished();
     } else {
       const bool holds = cut_.fused || HasSpread(job_.statistic);
-      if (holds) Load(0, cut_.last_use);
+      if (holds) Load(0, false);
       const Partial partial =
           !holds ? Stream() : (job_.statistic == Statistic::kSoftmax ? Softmax() : Moments());
       if (place_.size == 0) return;

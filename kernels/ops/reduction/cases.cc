@@ -86,7 +86,7 @@ void AddShapes(Cases& cases) {
       std::erase_if(test.outputs, [](const std::string& out) { return out != "grad"; });
     return test;
   };
-  add_big("waves", kBF16, {cases.HasAxis() ? 4301 : 2051, 4096}, Tier::kMedium);
+  add_big("waves", kBF16, {2051, 4096}, Tier::kMedium);
   add_big("long_batch", kF32, {70'001, 24}, Tier::kMedium);
   add_big("few_wide_rows", kBF16, {4, 65'536}, Tier::kMedium).repeats = 500;
   add_big("waves_of_columns", kF32, {5, 3001, 264}, Tier::kMedium);

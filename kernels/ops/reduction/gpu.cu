@@ -59,6 +59,26 @@ __global__ void __launch_bounds__(kMaxTeam)
   if (group < job.groups && lane == 0) PublishMerged(job, group, total);
 }
 
+// The same for plain sums and maxima. After a pass over memory, fetching MergeKernel's code would
+// take longer than running it.
+__global__ void __launch_bounds__(kMaxTeam)
+    MergeCentersKernel(const Job job, const Partial* partials, int64_t each, int team) {
+  const bool max = TakesMax(job.statistic);
+  const int64_t group = gpu::GlobalThread() >> (__ffs(team) - 1);
+  const int lane = static_cast<int>(threadIdx.x) & (team - 1);
+  const int64_t end = group < job.groups ? each : 0;
+  float center = Neutral(job.statistic);
+#pragma unroll 1
+  for (int64_t i = lane; i < end; i += 2 * team) {
+    const float first = partials[group * each + i].center;
+    const float second =
+        i + team < end ? partials[group * each + i + team].center : Neutral(job.statistic);
+    center = max ? FastLarger(center, FastLarger(first, second)) : center + (first + second);
+  }
+  center = TeamReduce(center, team, max);
+  if (group < job.groups && lane == 0) StoreReduced(job, group, center);
+}
+
 // A run of the map lies along the last axis of the view that is longer than 1.
 __host__ __device__ int64_t MapWidth(const Job& job) {
   return job.view.inner == 1 ? job.view.length : job.view.inner;
@@ -127,9 +147,8 @@ gpu::Grid TeamGrid(int64_t teams, int team) {
   return {CeilDiv(teams, threads / team), threads};
 }
 
-int Env(const char* name, int usual) {
-  const char* v = getenv(name);
-  return v ? atoi(v) : usual;
+bool IsPlain(const Job& job) {
+  return job.statistic == Statistic::kSum || job.statistic == Statistic::kMax;
 }
 
 bool IsAligned(const Job& job) {
@@ -145,13 +164,11 @@ bool IsAligned(const Job& job) {
 Cut CutColumns(const Job& job, const DeviceInfo& device) {
   const auto [outer, length, inner] = job.view;
   const int64_t threads = std::max<int64_t>(outer * CeilDiv(inner, kPack), 1);
-  if (IsAligned(job) && (job.statistic == Statistic::kSum || job.statistic == Statistic::kMax)) {
+  if (IsAligned(job) && IsPlain(job)) {
     // As many threads as the device runs at once, as long as each has a turn's worth of rows.
-    const int64_t sharers =
-        std::clamp<int64_t>(int64_t{Env("X_FILL", 2)} * kMaxTeam * device.processors / threads, 1,
-                            std::max<int64_t>(length / kHeld, 1));
-    const int team = static_cast<int>(
-        std::bit_floor<uint64_t>(std::min<int64_t>(sharers, Env("X_TEAM", kMaxStripTeam))));
+    const int64_t sharers = std::clamp<int64_t>(int64_t{2} * kMaxTeam * device.processors / threads,
+                                                1, std::max<int64_t>(length / kHeld, 1));
+    const auto team = static_cast<int>(std::bit_floor<uint64_t>(std::min<int64_t>(sharers, kMaxStripTeam)));
     return {.team = team, .pieces = sharers / team, .aligned = true};
   }
   // Enough threads to fill the device, as long as each has rows enough to repay its partials.
@@ -160,24 +177,16 @@ Cut CutColumns(const Job& job, const DeviceInfo& device) {
   return {.pieces = std::max<int64_t>(std::min(wanted / threads, length / kLeastRows), 1)};
 }
 
-Cut CutRows(const Job& job, const DeviceInfo& device) {
+Cut CutRows(const Job& job) {
   const int64_t length = job.view.length;
   Cut cut = {.pieces = 1, .piece_length = length, .aligned = IsAligned(job)};
   if (length <= kMaxTeam * kPerThread) {
     cut.team = TeamFor(CeilDiv(length, kPerThread));
-    // With rows to spare, a smaller team takes several turns, and has less to combine.
-    constexpr int kLeastTeam = 32;
-    const int turns = Env("X_TURNS", 4);
-    const int64_t filling = int64_t{2} * kMaxTeam * device.processors;
-    if (!HasSpread(job.statistic) && !job.mapped.present() && cut.team > kLeastTeam &&
-        job.lines() * cut.team / turns >= filling) {
-      cut.team = std::max(cut.team / turns, kLeastTeam);
-    }
     return cut;
   }
   // Where a piece may take several turns, the partials stay few enough for one team to merge fast.
   constexpr int64_t kTurn = kThreads * kPerThread;
-  const int64_t kFewPieces = Env("X_PIECES", 1024);
+  constexpr int64_t kFewPieces = 1024;
   cut.team = kThreads;
   cut.piece_length = HasSpread(job.statistic) ? kTurn : RoundUp(CeilDiv(length, kFewPieces), kTurn);
   cut.pieces = CeilDiv(length, cut.piece_length);
@@ -187,12 +196,11 @@ Cut CutRows(const Job& job, const DeviceInfo& device) {
 Cut CutOf(const Job& job, const DeviceInfo& device) {
   if (!job.gathers()) return {};
   const bool dense = job.view.inner == 1;
-  Cut cut = dense ? CutRows(job, device) : CutColumns(job, device);
+  Cut cut = dense ? CutRows(job) : CutColumns(job, device);
   const bool merges = cut.aligned && (job.target.present() || job.affine_by_group);
   cut.whole = job.lines_per_group() * cut.pieces == 1 && !merges;
   cut.fused = cut.whole && dense && job.mapped.present() && !job.affine_by_group;
-  cut.last_use =
-      (Env("X_LAST", 1) >= 1 && !job.shifts.present()) || (Env("X_LAST", 1) >= 2 && cut.fused);
+  cut.last_use = !job.shifts.present();
   return cut;
 }
 
@@ -241,7 +249,7 @@ Status LaunchJob(const Job& job, const Cut& cut, const LaunchArgs& args) {
   if (job.statistic != Statistic::kNone && !cut.whole) {
     const int64_t each = job.lines_per_group() * cut.pieces;
     const int team = TeamFor(each / 2);
-    KS_RETURN_IF_ERROR(gpu::Launch(MergeKernel, TeamGrid(job.groups, team), stream, job,
+    KS_RETURN_IF_ERROR(gpu::Launch(IsPlain(job) ? MergeCentersKernel : MergeKernel, TeamGrid(job.groups, team), stream, job,
                                    cut.partials, each, team));
   }
   if (!job.mapped.present() || cut.fused || job.elements() == 0) return {};

@@ -60,8 +60,7 @@ __device__ void GatherStrip(const Job& job, const Cut& cut) {
   __syncthreads();
 
   for (int i = thread; i < packs * kPack && first_line + i < job.lines(); i += kMaxTeam) {
-    // Only whether a count is zero matters to a sum or a maximum.
-    Partial total = {Neutral(job.statistic), 0, 1};
+    Partial total = {Neutral(job.statistic), 0, 0};
 #pragma unroll 8
     for (int member = 0; member < cut.team; ++member) {
       const float value = totals[member * packs + i / kPack].values[i % kPack];
