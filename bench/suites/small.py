@@ -67,7 +67,13 @@ def _cases_of(dtype: torch.dtype) -> Iterator[Case]:
     row = normal(dtype, WIDTH)
     yield beside_copy("mul", {"a": x, "b": other}, torch.mul)
     yield beside_copy("sub", {"a": x, "b": row}, torch.sub)
-    yield beside_copy("exp", {"x": x}, torch.exp)
+    positive = x.abs() + 0.5
+    yield beside_copy("div", {"a": other, "b": positive}, torch.div)
+    yield beside_copy("pow", {"a": positive, "b": other}, torch.pow)
+    for name in ("exp", "sigmoid", "tanh"):
+        yield beside_copy(name, {"x": x}, getattr(torch, name))
+    for name in ("log", "sqrt"):
+        yield beside_copy(name, {"x": positive}, getattr(torch, name))
     for name in ("relu", "gelu", "silu"):
         yield beside_copy(name, {"x": x}, getattr(functional, name))
     yield beside_copy("sum", {"x": x}, torch.sum)

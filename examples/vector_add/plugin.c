@@ -59,9 +59,8 @@ static const KsKernel kKernels[] = {
     {sizeof(KsKernel), .op = "vector_add", .family = "cpu", .doc = "A task for each block.",
      .backend = KS_BACKEND_CPU, .configs = BLOCK_SIZES, .plan = Plan, .compute = AddOnCpu},
 #ifdef VECTOR_ADD_CUDA
-    {sizeof(KsKernel), .op = "vector_add", .family = "cuda",
-     .doc = "256 threads for each block. Not yet run on a GPU.", .backend = KS_BACKEND_CUDA,
-     .configs = BLOCK_SIZES, .plan = Plan, .enqueue = AddOnCuda},
+    {sizeof(KsKernel), .op = "vector_add", .family = "cuda", .doc = "256 threads for each block.",
+     .backend = KS_BACKEND_CUDA, .configs = BLOCK_SIZES, .plan = Plan, .enqueue = AddOnCuda},
 #endif
 };
 

@@ -28,6 +28,24 @@ __device__ Pack Operand(const gpu::PackBits& bits, DType dtype, int64_t stride) 
   return pack;
 }
 
+// Raises a to the power b through a rough logarithm, if that is close enough for 16-bit results:
+// its error grows with b. powf is too slow to keep up with memory.
+__device__ bool TryRoughPow(Pack& a, const Pack& b) {
+  constexpr float kLargestPower = 64;
+  bool usual = true;
+#pragma unroll
+  for (int i = 0; i < kPack; ++i) {
+    usual &= a.values[i] > 0 && a.values[i] < INFINITY && fabsf(b.values[i]) <= kLargestPower;
+  }
+  if (!usual) return false;
+#pragma unroll
+  for (int i = 0; i < kPack; ++i) {
+    float& x = a.values[i];
+    x = b.values[i] == 2 ? x * x : __expf(b.values[i] * __logf(x));
+  }
+  return true;
+}
+
 // Where a thread's run lies.
 struct Run {
   int64_t index;  // In the output.
@@ -83,7 +101,9 @@ __global__ void __launch_bounds__(kThreads)
       DropoutFactors(p.dropout, run.index / 2 + i / 2, b.values[i], b.values[i + 1]);
     }
   }
-  WithFunction(p.function, [&](auto function) {
+  const bool done =
+      p.function == Function::kPow && layout.out_dtype != DType::kF32 && TryRoughPow(a, b);
+  WithFunction(done ? Function::kIdentity : p.function, [&](auto function) {
 #pragma unroll
     for (int i = 0; i < kPack; ++i) a.values[i] = function(a.values[i], b.values[i]);
   });

@@ -206,7 +206,7 @@ class CarrierWarp {
   Bits bits_[Isa::kRows];
   Split<kOutputParts> queries_;  // [token][channel], times d(-1,t).
   Split<kStateParts> keys_;
-  Quad decay_;                  // Over the whole chunk.
+  Quad decay_;                 // Over the whole chunk.
   Block state_[kGroups] = {};  // [column][channel].
 };
 

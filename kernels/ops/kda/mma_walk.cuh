@@ -91,7 +91,9 @@ class Walk {
     first_column = static_cast<int>(blockIdx.x % bands) * kWalkColumns;
   }
 
-  __device__ static int Carriers() { return static_cast<int>(blockDim.x) / Isa::kLanes - kOtherWarps; }
+  __device__ static int Carriers() {
+    return static_cast<int>(blockDim.x) / Isa::kLanes - kOtherWarps;
+  }
   __device__ static SolversShared& OfSolvers() { return *gpu::DynamicShared<SolversShared>(); }
   __device__ static CarrierShared& OfCarrier(int carrier) {
     return reinterpret_cast<CarrierShared*>(&OfSolvers() + 1)[carrier];

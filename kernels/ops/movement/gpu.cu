@@ -117,7 +117,7 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
 const bool kRegistered = std::ranges::all_of(kOperators, [](const std::string& op) {
   return RegisterKernel({.op = op,
                          .name = op + ".portable",
-                         .doc = "Moves up to 16 bytes at a time, on any GPU. Not yet run on a GPU.",
+                         .doc = "Moves up to 16 bytes at a time, on any GPU.",
                          .backend = gpu::kBackend,
                          .plan = PlanPortable});
 });

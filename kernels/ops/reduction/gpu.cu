@@ -168,7 +168,8 @@ Cut CutColumns(const Job& job, const DeviceInfo& device) {
     // As many threads as the device runs at once, as long as each has a turn's worth of rows.
     const int64_t sharers = std::clamp<int64_t>(int64_t{2} * kMaxTeam * device.processors / threads,
                                                 1, std::max<int64_t>(length / kHeld, 1));
-    const auto team = static_cast<int>(std::bit_floor<uint64_t>(std::min<int64_t>(sharers, kMaxStripTeam)));
+    const auto team =
+        static_cast<int>(std::bit_floor<uint64_t>(std::min<int64_t>(sharers, kMaxStripTeam)));
     return {.team = team, .pieces = sharers / team, .aligned = true};
   }
   // Enough threads to fill the device, as long as each has rows enough to repay its partials.
@@ -249,8 +250,9 @@ Status LaunchJob(const Job& job, const Cut& cut, const LaunchArgs& args) {
   if (job.statistic != Statistic::kNone && !cut.whole) {
     const int64_t each = job.lines_per_group() * cut.pieces;
     const int team = TeamFor(each / 2);
-    KS_RETURN_IF_ERROR(gpu::Launch(IsPlain(job) ? MergeCentersKernel : MergeKernel, TeamGrid(job.groups, team), stream, job,
-                                   cut.partials, each, team));
+    KS_RETURN_IF_ERROR(gpu::Launch(IsPlain(job) ? MergeCentersKernel : MergeKernel,
+                                   TeamGrid(job.groups, team), stream, job, cut.partials, each,
+                                   team));
   }
   if (!job.mapped.present() || cut.fused || job.elements() == 0) return {};
   return LaunchMap(job, stream);
