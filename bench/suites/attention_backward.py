@@ -8,7 +8,7 @@ import torch
 from measure import Case, accuracy_rule
 from suites.attention import dense_inputs, sdpa
 
-SHAPES = ((1024, 64), (8192, 128))
+SHAPES = ((1024, 64), (8192, 64), (1024, 128), (8192, 128))
 
 
 def _scores(q: torch.Tensor, k: torch.Tensor, causal: bool) -> torch.Tensor:
@@ -24,10 +24,12 @@ def _case(tokens: int, dim: int, causal: bool) -> Case:
     heads = zip(*(inputs[name].flatten(0, 1).float() for name in "qk"), strict=True)
     lse = torch.stack([_scores(q, k, causal).logsumexp(-1) for q, k in heads])
 
-    def last_head_dk(dtype: torch.dtype) -> torch.Tensor:
-        q, k, v = (inputs[name][-1, -1].to(dtype).clone().requires_grad_() for name in "qkv")
-        head = _scores(q, k, causal).softmax(-1) @ v
-        return torch.autograd.grad(head, k, d_out[-1, -1].to(dtype))[0]
+    checked = "q" if causal else "k"
+
+    def last_head(dtype: torch.dtype) -> torch.Tensor:
+        x = {name: inputs[name][-1, -1].to(dtype).clone().requires_grad_() for name in "qkv"}
+        head = _scores(x["q"], x["k"], causal).softmax(-1) @ x["v"]
+        return torch.autograd.grad(head, x[checked], d_out[-1, -1].to(dtype))[0]
 
     return Case(
         name=f"S={tokens} D={dim} {'causal' if causal else 'full'}",
@@ -37,11 +39,10 @@ def _case(tokens: int, dim: int, causal: bool) -> Case:
         peers={
             "cuDNN": partial(torch.autograd.grad, out, [*leaves.values()], d_out, retain_graph=True)
         },
-        output="dk",
+        output="d" + checked,
         check=accuracy_rule(
-            last_head_dk(torch.float64), last_head_dk(out.dtype), lambda dk: dk[-1, -1]
+            last_head(torch.float64), last_head(out.dtype), lambda grad: grad[-1, -1]
         ),
-        samples=5,
     )
 
 

@@ -10,6 +10,8 @@
 #include "kernels/backends/open_device.h"
 #include "kernels/core/registry.h"
 #include "kernels/ops/attention/sm90/decode_unaligned.h"
+#include "kernels/ops/attention_relatives/sm90/hstu_rule.h"
+#include "kernels/ops/attention_relatives/visibility.h"
 #include "kernels/ops/gemm/sm90/tf32_layout.h"
 #include "kernels/ops/mxfp8/sm90/weights.h"
 #include "tests/kernels/small_calls.h"
@@ -125,6 +127,29 @@ TEST_F(HopperPlans, EachKernelTakesTheCasesThatNameIt) {
         "mm_mxfp8.sm90", "grouped_gemm_mxfp8.sm90", "moe.sm90"}) {
     EXPECT_TRUE(named.contains(name)) << name;
   }
+}
+
+TEST_F(HopperPlans, AttentionsRelativesRunWhatTheirCasesPromise) {
+  for (const std::string op : relatives::kOperators) {
+    int promised = 0;
+    for (const Case& test : (*FindSuite(op))->cases()) {
+      if (test.must_run.empty() || !test.error.empty()) continue;
+      const Problem problem = *MakeProblem(**Registry::Global().FindOp(op), test);
+      EXPECT_EQ(Registry::Global().Select(problem, h100(), "")->kernel->name, op + ".sm90")
+          << test.name;
+      ++promised;
+    }
+    EXPECT_GT(promised, 24) << op;
+  }
+}
+
+TEST_F(HopperPlans, ABackwardPassWithNoRoomForItsSumsIsPortable) {
+  const TensorSpec x = {kBF16, {1, 4096, 8, 128}};
+  const NamedSpecs inputs = {{"q", x}, {"k", x}, {"v", x}, {"d_out", x}};
+  const int64_t sums = 4 * x.elements();
+  EXPECT_NEAR(Choose("hstu_attn_backward", inputs).plan.workspace_bytes, sums, sums / 50);
+  EXPECT_EQ(Choose("hstu_attn_backward", inputs, {}, sums).kernel->name,
+            "hstu_attn_backward.portable");
 }
 
 NamedSpecs PagedInputs(int64_t queries, int64_t dim, int64_t pages, int64_t table_columns) {
@@ -304,6 +329,30 @@ TEST(HopperLayouts, EveryMxfp8ValueIsExactInBf16OrElseNotFinite) {
           ASSERT_EQ(got, want) << "code " << code << ", scale " << scale;
         }
       }
+    }
+  }
+}
+
+TEST(HopperLayouts, HstuRunsHoldExactlyThePairsThatAreSeen) {
+  constexpr int kLength = 7;
+  constexpr int kChoices = kLength + 2;
+  for (int choice = 0; choice < kChoices * kChoices * kChoices; ++choice) {
+    const int context = choice % kChoices;
+    const int reach = choice / kChoices % kChoices + 1;
+    const int32_t targets = choice / kChoices / kChoices - 1;  // Absent at -1.
+    const relatives::Params p = {
+        .base = {.batch = 1, .kv_batch = 1, .max_queries = kLength, .max_keys = kLength},
+        .hstu_rule = true,
+        .contextual_len = context,
+        .max_attn_len = reach,
+        .num_targets = {.data = &targets, .present = targets >= 0}};
+    const auto rule = relatives::HstuRule::Of(context, reach, kLength - std::max(targets, 0));
+    for (int pair = 0; pair < kLength * kLength; ++pair) {
+      const int query = pair / kLength;
+      const int key = pair % kLength;
+      const bool seen = relatives::Visibility(p, 0).Sees(p, query, key);
+      ASSERT_EQ(rule.KeysOf(query).Contain(key), seen) << choice << " " << pair;
+      ASSERT_EQ(rule.QueriesOf(key, kLength).Contain(query), seen) << choice << " " << pair;
     }
   }
 }

@@ -16,7 +16,11 @@ Result<Problem> AsAttention(const Problem& problem);
 class SharedInputs {
  public:
   explicit SharedInputs(const OpDef& op);
-  attention::Params Bind(const attention::Params& params, const LaunchArgs& args) const;
+  attention::Params Bind(const attention::Params& params, const LaunchArgs& args) const {
+    return attention::Bind(params, Reorder(args));
+  }
+  // The launch with its inputs in attention's order, and no outputs.
+  LaunchArgs Reorder(const LaunchArgs& args) const;
 
  private:
   std::vector<int> sources_;  // For each input of attention: the operator's own, or -1.

@@ -1,7 +1,9 @@
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <utility>
 
+#include "kernels/harness/dice.h"
 #include "kernels/ops/attention/scenario.h"
 #include "kernels/ops/attention_relatives/op.h"
 #include "kernels/ops/attention_relatives/reference.h"
@@ -22,6 +24,7 @@ class Cases {
   explicit Cases(std::string op) : op_(std::move(op)) {}
 
   bool Is(std::string_view prefix) const { return op_.starts_with(prefix); }
+  bool IsBackward() const { return op_.ends_with("_backward"); }
   std::vector<Case> Take() { return std::move(cases_); }
 
   Case& Add(Scenario s, const Attrs& attrs = {}, const std::vector<double>& targets = {}) {
@@ -40,7 +43,8 @@ class Cases {
       test.inputs.push_back(
           {"num_targets", {s.index_dtype, {std::ssize(targets)}}, Values(targets)});
     }
-    if (op_.ends_with("_backward")) AddGradientInputs(s, test);
+    if (IsBackward()) AddGradientInputs(s, test);
+    if (HopperTakes(s)) test.must_run = {op_ + ".sm90"};
     return test;
   }
 
@@ -58,6 +62,18 @@ class Cases {
   }
 
  private:
+  bool HopperTakes(const Scenario& s) const {
+    const auto any = [](const Ints& lengths) {
+      return std::reduce(lengths.begin(), lengths.end()) > 0;
+    };
+    if (s.dtype == kF32 || s.q_heads == 0 || !any(s.queries) || !any(s.keys)) return false;
+    const auto fits = [&](int64_t dim) {
+      return dim > 0 && (IsBackward() ? dim <= 128 && dim % 8 == 0 : dim <= 256);
+    };
+    return fits(s.head_dim) && fits(s.value_dim.value_or(s.head_dim)) && !s.mask &&
+           s.kv_index.empty();
+  }
+
   // attention_backward is a formula in `out` and `lse`, so any values test it, and these cost no
   // forward pass. Every eleventh query is marked as one that saw no key.
   void AddGradientInputs(const Scenario& s, Case& test) const {
@@ -211,6 +227,71 @@ void AddHstuOptions(Cases& cases) {
       "expected at most 2, the heads of q";
 }
 
+Attrs RandomHstuAttrs(const Cases& cases, const Scenario& s, Dice& dice) {
+  Attrs attrs = {{"alpha", dice.Pick({0.125, 0.3, -0.2})}, {"attn_scale", dice.Pick({1.0, 0.01})}};
+  if (cases.Is("hstu_attn")) {
+    if (dice.OneIn(2)) attrs["contextual_len"] = dice.Between(1, dice.Pick({8, 200}));
+    if (dice.OneIn(2)) attrs["max_attn_len"] = dice.Between(1, dice.Pick({8, 250}));
+  } else {
+    if (dice.OneIn(2)) attrs["causal"] = !dice.OneIn(4);
+    if (dice.OneIn(2)) attrs["num_softmax_heads"] = dice.Between(1, s.q_heads);
+  }
+  return attrs;
+}
+
+// 16-bit calls of several tiles each way, with every option that the Hopper kernels take.
+void AddTiled(Cases& cases, uint64_t seed) {
+  Dice dice(seed);
+  // Borrowed for its dtype of indices, its windows, its layout and its softcap.
+  Scenario s = attention::RandomScenario(100 + seed);
+  s.name = StrCat("tiled", seed);
+  s.tier = Tier::kMedium;
+  s.dtype = seed % 3 == 0 ? kF16 : kBF16;
+  s.mask.reset();
+  s.kv_index.clear();
+  s.queries = {dice.Between(140, 330), dice.Between(0, 1), dice.Pick({64, 96, 128, 129})};
+  s.keys = {dice.Between(140, 330), dice.Between(1, 140), dice.Pick({0, 127, 128, 129})};
+  s.kv_heads = dice.Between(1, 2);
+  s.q_heads = s.kv_heads * (s.kv_heads == 1 ? dice.Between(1, 3) : 1);
+  s.head_dim = dice.Pick({8, 16, 64, 72, 128});
+  s.value_dim = dice.OneIn(3) ? dice.Pick({8, 64, 120}) : s.head_dim;
+  if (s.storage == kPaged) s.storage = kPadded;
+  if (cases.Is("attention")) {
+    cases.Add(s);
+    return;
+  }
+  s.storage = s.packed_q ? kPacked : kDense;
+  s.attrs = cases.Is("hstu") ? RandomHstuAttrs(cases, s, dice) : Attrs{{"scale", 0.2}};
+  std::vector<double> targets;
+  if (cases.Is("hstu") && dice.OneIn(2)) {
+    for (const int64_t queries : s.queries) {
+      targets.push_back(static_cast<double>(dice.Between(0, queries)));
+    }
+  }
+  cases.Add(s, {}, targets);
+}
+
+void AddTiledEdges(Cases& cases) {
+  for (uint64_t seed = 0; seed < 24; ++seed) AddTiled(cases, seed);
+  const auto add = [&](Scenario s, const Attrs& attrs = {}) -> Case& {
+    s.tier = Tier::kMedium;
+    return cases.Add(s, attrs);
+  };
+  const Attrs causal =
+      cases.Is("attention") || cases.Is("hstu_cross") ? Attrs{{"causal", true}} : Attrs();
+  add({"tiled_dense_waves", kBF16, Ints(40, 300), Ints(40, 300), 4, 4, 72}, causal);
+  if (!cases.IsBackward()) {
+    add({"tiled_wide", kF16, {200}, {300}, 2, 1, 256});
+    add({"tiled_unaligned", kBF16, {200}, {300}, 2, 1, 61, 35},
+        cases.Is("hstu_cross") ? Attrs{{"num_softmax_heads", 1}} : Attrs());
+  }
+  if (!cases.Is("hstu")) return;
+  // Scores near -6, where silu is the small difference of 1 and a tanh.
+  Case& tail = add({"tiled_silu_tail", kF16, {200}, {200}, 1, 1, 16}, {{"alpha", -0.375}});
+  for (const char* name : {"q", "k"})
+    InputOf(tail, name).fill = Random({.scale = 0.2, .offset = 1});
+}
+
 std::vector<Case> CasesOf(const std::string& op) {
   Cases cases(op);
   AddShapes(cases);
@@ -219,12 +300,18 @@ std::vector<Case> CasesOf(const std::string& op) {
   if (cases.Is("gdpa")) cases.Packed("scaled", kF32, {40}, {70}, 16, {{"scale", 0.25}});
   AddErrors(cases);
   AddBig(cases);
+  AddTiledEdges(cases);
   return cases.Take();
 }
 
 const bool kRegistered = std::ranges::all_of(kOperators, [](const std::string& op) {
-  return RegisterSuite(
-      {.op = op, .cases = [op] { return CasesOf(op); }, .reference = reference::Compute});
+  return RegisterSuite({.op = op,
+                        .cases = [op] { return CasesOf(op); },
+                        .reference = reference::Compute,
+                        .may_vary =
+                            [](std::string_view kernel, std::string_view result) {
+                              return kernel.ends_with(".sm90") && result == "dq";
+                            }});
 });
 
 }  // namespace

@@ -48,12 +48,8 @@ __global__ void CheckTargetsKernel(const Params p) {
 
 Status LaunchSweeps(const Schedule& schedule, const LaunchArgs& args) {
   const Params p = schedule.Bind(args);
-  // In this order, so that bad offsets are reported before the counts that they spoil.
   KS_RETURN_IF_ERROR(attention::LaunchIndexCheck(p.base, args.stream));
-  if (p.num_targets.present) {
-    const int64_t threads = std::min(p.base.batch, attention::kMaxCheckThreads);
-    KS_RETURN_IF_ERROR(gpu::Launch(CheckTargetsKernel, gpu::StridingGrid(threads), args.stream, p));
-  }
+  KS_RETURN_IF_ERROR(LaunchTargetCheck(p, args.stream));
   if (schedule.has_given_out()) {
     const gpu::Grid grid = {CeilDiv(schedule.queries() * kDeltaLanes, kThreads), kThreads};
     KS_RETURN_IF_ERROR(gpu::Launch(DeltaKernel, grid, args.stream, p, schedule.GivenOut(args),
@@ -103,6 +99,13 @@ const bool kRegistered = std::ranges::all_of(kOperators, [](const std::string& o
 });
 
 }  // namespace
+
+Status LaunchTargetCheck(const Params& p, Stream* stream) {
+  if (!p.num_targets.present) return {};
+  const int64_t threads = std::min(p.base.batch, attention::kMaxCheckThreads);
+  return gpu::Launch(CheckTargetsKernel, gpu::StridingGrid(threads), stream, p);
+}
+
 }  // namespace kernelserve::relatives
 
 namespace kernelserve::attention {

@@ -65,10 +65,11 @@ class Schedule {
   Cost WorstCaseCost(int channels) const;
 
   Params Bind(const LaunchArgs& args) const;
+  LaunchArgs AttentionArgs(const LaunchArgs& args) const { return shared_.Reorder(args); }
   void* ResultOf(Sweep sweep, const LaunchArgs& args) const;
   // Whether delta comes from the forward pass's output, which is then an input.
   bool has_given_out() const { return out_ >= 0; }
-  const void* GivenOut(const LaunchArgs& args) const { return Input(args, out_); }
+  void* GivenOut(const LaunchArgs& args) const { return Input(args, out_); }
 
  private:
   static void* Input(const LaunchArgs& args, int index) {
@@ -85,5 +86,9 @@ class Schedule {
   int64_t lse_at_ = 0;
   int64_t delta_at_ = 0;
 };
+
+// On a GPU: reports a bad count of targets. It follows the check of the offsets, so that those are
+// reported before the counts that they spoil.
+Status LaunchTargetCheck(const Params& p, Stream* stream);
 
 }  // namespace kernelserve::relatives

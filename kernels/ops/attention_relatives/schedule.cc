@@ -84,13 +84,12 @@ SharedInputs::SharedInputs(const OpDef& op) {
   for (const InputDef& input : Attention().inputs) sources_.push_back(SourceOf(op, input.name));
 }
 
-attention::Params SharedInputs::Bind(const attention::Params& params,
-                                     const LaunchArgs& args) const {
-  LaunchArgs shared = {.error = args.error};
+LaunchArgs SharedInputs::Reorder(const LaunchArgs& args) const {
+  LaunchArgs shared = {.stream = args.stream, .workspace = args.workspace, .error = args.error};
   for (size_t i = 0; i < sources_.size(); ++i) {
     if (sources_[i] >= 0) shared.inputs[i] = args.inputs[sources_[i]];
   }
-  return attention::Bind(params, shared);
+  return shared;
 }
 
 Schedule::Schedule(const Problem& problem)

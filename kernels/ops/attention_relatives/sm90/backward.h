@@ -1,0 +1,82 @@
+// What the host and the device sides of the Hopper backward pass agree on.
+//
+// A task owns a tile of keys of one KV head, and keeps their dk and dv in registers while it steps
+// through the tiles of queries that see them. Each step adds its share of dq to f32 sums in the
+// workspace.
+#pragma once
+
+#include <span>
+
+#include "kernels/ops/attention/sequence.h"
+#include "kernels/ops/attention/sm90/prefill.h"
+
+namespace kernelserve::relatives::backward {
+
+namespace prefill = attention::prefill;
+
+inline constexpr int kGroups = 2;  // Consumer warpgroups.
+inline constexpr int kTileKeys = kGroups * prefill::kGroupRows;
+inline constexpr int kThreads = (kGroups + 1) * 128;
+
+// The compile-time sizes of one kernel. Smaller heads are filled up with zeros as they load.
+struct Shape {
+  int channels;  // Of q, k and v: 64 or 128.
+  int queries;   // In a tile.
+  int stages;    // Tiles of q, and of d_out, in shared memory.
+
+  // A warpgroup computes a part of each step's dq, transposed: 64 channels by this many queries.
+  KS_HOST_DEVICE constexpr int part_queries() const {
+    return queries * channels / (kGroups * prefill::kChunkColumns);
+  }
+  KS_HOST_DEVICE constexpr int PartChannel(int group) const {
+    return group * prefill::kChunkColumns % channels;
+  }
+  KS_HOST_DEVICE constexpr int PartQuery(int group) const {
+    return group * part_queries() % queries;
+  }
+
+  // The floats that one tile of queries has in Args::sums, and in Args::statistics.
+  KS_HOST_DEVICE constexpr int sums() const { return queries * channels; }
+  KS_HOST_DEVICE constexpr int statistics() const { return 2 * queries; }
+};
+
+struct Args {
+  prefill::TokenMap q, k, v, d_out;
+  attention::Params p;     // Its `out` and `lse` are read, in the softmax heads.
+  attention::Params keys;  // The stored keys in the place of the queries, for the schedule.
+  prefill::Schedule schedule;
+  attention::IndexArray num_targets;
+  prefill::Pointwise pointwise;
+  int softmax_heads;
+  // A score that gets weight 0 and slope 0.
+  float hidden;
+  float scale_over_cap;  // If there is a softcap.
+
+  // Each tile of queries of each head has a slot: head * query_tiles + its QueryTiling number.
+  int query_tiles;
+  // In the order of the accumulators: by warp, then by four registers, then by lane.
+  float* sums;
+  // The tile's lse in base 2, then its delta = d_out·out. Both are negated, to be added.
+  float* statistics;
+
+  const void* d_out_data;
+  void* dq;
+  void* dk;
+  void* dv;
+};
+
+struct Variant {
+  Shape shape;
+  void (*kernel)(Args);
+  int shared_bytes;
+};
+
+// From the narrowest heads to the widest.
+std::span<const Variant> Variants(DType dtype);
+
+// Before the main kernel: writes the statistics, and clears the sums and schedule.claimed.
+Status LaunchPreparing(const Args& args, const Shape& shape, Stream* stream);
+// After it: scales and rounds the sums into dq.
+Status LaunchRounding(const Args& args, const Shape& shape, Stream* stream);
+
+}  // namespace kernelserve::relatives::backward
