@@ -90,7 +90,8 @@ TEST_F(HopperPlans, AttentionGoesByQueriesAndDType) {
 
 TEST_F(HopperPlans, TriMulFallsBackForOtherWidthsAndForExact) {
   EXPECT_EQ(Choose("trimul", TriMulInputs(100, 768, 64)).kernel->name, "trimul.sm90");
-  EXPECT_EQ(Choose("trimul", TriMulInputs(100, 96, 64)).kernel->name, "trimul.portable");
+  EXPECT_EQ(Choose("trimul", TriMulInputs(100, 96, 64)).kernel->name, "trimul.sm80");
+  EXPECT_EQ(Choose("trimul", TriMulInputs(100, 100, 64)).kernel->name, "trimul.portable");
   EXPECT_EQ(Choose("trimul", TriMulInputs(100, 128, 128), {{"precision", "exact"}}).kernel->name,
             "trimul.portable");
 }

@@ -32,10 +32,6 @@ bool RegisterFor(Kernel kernel, PlanFn plan) {
   kernel.doc = StrCat(kernel.doc, " ", Isa::kDoc);
   kernel.backend = gpu::kBackend;
   kernel.priority = kPriority;
-  // On Hopper, every other kernel has been checked on the card.
-  kernel.priority_for = [](const Problem& /*problem*/, const DeviceInfo& device) {
-    return device.arch == "sm_90" ? kUntriedPriority : kPriority;
-  };
 #ifdef KS_EMULATOR
   kernel.arch = StrCat("wave", Isa::kLanes);
   kernel.plan = plan;

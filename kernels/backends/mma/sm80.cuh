@@ -92,7 +92,7 @@ __device__ __forceinline__ float Exp2(float x) {
 
 struct Sm80 {
   static constexpr std::string_view kName = "sm80";
-  static constexpr std::string_view kDoc = "mma.sync, from sm_80 on. Not yet run on a GPU.";
+  static constexpr std::string_view kDoc = "mma.sync, from sm_80 on.";
   static constexpr int kLanes = 32;
   static constexpr int kRows = 2;
   static constexpr int kStages = 4;
