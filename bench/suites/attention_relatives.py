@@ -42,11 +42,12 @@ def _backward_case(op: str, tokens: int, dim: int) -> Case:
     lse = torch.full((BATCH, HEADS, tokens), math.log(tokens), device="cuda")
     given = inputs | {"out": random_tensor(BATCH, tokens, HEADS, dim), "lse": lse}
 
-    @torch.enable_grad()
     def last_head_dq(dtype: torch.dtype) -> torch.Tensor:
         q, k, v, d_out = (x[-1, :, -1].to(dtype).clone() for x in inputs.values())
-        weights = functional.silu(q.requires_grad_() @ k.T * dim**-0.5)
-        return torch.autograd.grad((weights.tril() if causal else weights) @ v, q, d_out)[0]
+        with torch.enable_grad():
+            weights = functional.silu(q.requires_grad_() @ k.T * dim**-0.5)
+            out = (weights.tril() if causal else weights) @ v
+        return torch.autograd.grad(out, q, d_out)[0]
 
     return Case(
         name=f"{op} S={tokens} D={dim}",
