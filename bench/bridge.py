@@ -74,6 +74,7 @@ class Call:
         kernel: str = "",
         outputs: Sequence[str] = (),
         workspace_limit: int = 1 << 62,
+        out: torch.Tensor | None = None,
     ) -> None:
         self._bridge = bridge
         self._inputs = {name: tensor.contiguous() for name, tensor in inputs.items()}
@@ -100,6 +101,8 @@ class Call:
             name: torch.empty(spec["shape"], dtype=DTYPES[spec["dtype"]], device=bridge.device)
             for name, spec in plan["outputs"].items()
         }
+        if out is not None:
+            self.outputs["out"] = out
         for output in self.outputs.values():
             output.reshape(-1).view(torch.uint8).fill_(0xFF)
         bridge.command(

@@ -11,6 +11,7 @@ import re
 import statistics
 import sys
 from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -55,11 +56,13 @@ class Table:
 
     def _plan(self, case: Case) -> list[Call]:
         kernels = self._arguments.kernel or [case.kernel]
-        calls = [Call(self._bridge, case.op, case.inputs, case.attrs, k) for k in kernels]
+        plan = partial(Call, self._bridge, case.op, case.inputs, case.attrs)
+        # Only one may share, or its result could pass for that of the next.
+        calls = [plan(kernels[0], out=case.out), *map(plan, kernels[1:])]
         if self._arguments.sweep:
             for config in self._bridge.configs(case.op, calls[0].kernel.split(":")[0]):
                 try:
-                    calls.append(Call(self._bridge, case.op, case.inputs, case.attrs, config))
+                    calls.append(plan(config))
                 except BridgeError as error:
                     if "declines" not in str(error):
                         raise

@@ -43,6 +43,8 @@ class Case:
     work: float | None = None  # FLOPs or bytes, where not the operator's own count.
     output: str = "out"  # The one that the check takes.
     least_ratio: float = 0  # A lower one fails the run.
+    # The peer's output buffer, for ours to share. Where it lies can move a short time by 5%.
+    out: torch.Tensor | None = None
 
 
 def time_alternating(runs: Sequence[Callable[[], object]], samples: int) -> list[float]:

@@ -28,13 +28,15 @@ def product_case(m: int, n: int, k: int, layout: str = "nt") -> Case:
     b = torch.randn((n, k) if trans_b else (k, n), dtype=torch.bfloat16, device="cuda")
     left, right = a.T if trans_a else a, b.T if trans_b else b
     plain = left @ right
+    out = torch.empty_like(plain)
     return Case(
         name=f"{m}×{n}×{k}" + ("" if layout == "nt" else f" {layout}"),
         op="gemm",
         kernel="sm90",
         inputs={"a": a, "b": b},
         attrs={"trans_a": trans_a, "trans_b": trans_b},
-        peers={"cuBLAS": partial(torch.mm, left, right, out=torch.empty_like(plain))},
+        peers={"cuBLAS": partial(torch.mm, left, right, out=out)},
+        out=out,
         check=accuracy_rule(left.double() @ right.double(), plain),
     )
 

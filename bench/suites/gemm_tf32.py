@@ -40,6 +40,7 @@ def tf32_case(batch: int, m: int, n: int, k: int, layout: str) -> Case:
         inputs={"a": a, "b": b},
         attrs={"trans_a": trans_a, "trans_b": trans_b, "precision": "tf32"},
         peers={"cuBLAS": peer},
+        out=out,
         check=accuracy_rule(left.double() @ right.double(), plain),
     )
 

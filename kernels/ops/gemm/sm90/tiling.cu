@@ -167,7 +167,8 @@ bool RivalsLibrary(const gemm::Params& params, int processors) {
   const bool large = std::min({params.m, params.n, params.k}) >= 512 && volume >= 1e9;
   if (unaligned && large) return true;
   // In TF32 the two are level, except where neither factor is K-major.
-  if (params.dtype == DType::kF32) return large && params.trans_a && !params.trans_b;
+  if (params.dtype == DType::kF32)
+    return large && volume >= 3e9 && params.trans_a && !params.trans_b;
   // It is quicker to start, to add c and to store f32, and has more tiles to fit odd sizes with.
   if (params.k < 2048 || addend != gemm::LtAddend::kNone || params.out_dtype != params.dtype ||
       a_length % kBlockK != 0 || b_length % kBlockK != 0) {
