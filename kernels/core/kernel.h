@@ -85,6 +85,10 @@ struct Kernel {
   // Replaces `priority`, for a kernel that is the best choice on some problems only.
   std::function<int(const Problem&, const DeviceInfo&)> priority_for = nullptr;
 
+  int PriorityOn(const Problem& problem, const DeviceInfo& device) const {
+    return priority_for ? priority_for(problem, device) : priority;
+  }
+
   bool RunsOn(const DeviceInfo& device) const {
     return backend == device.backend && (arch.empty() || arch == device.arch);
   }

@@ -47,14 +47,13 @@ Result<PlannedKernel> SelectNamed(const std::vector<const Kernel*>& kernels, con
 Result<PlannedKernel> SelectBest(std::vector<const Kernel*> kernels, const Problem& problem,
                                  const DeviceInfo& device, const PlanOptions& options) {
   const std::string& op = problem.op->name;
-  std::ranges::stable_sort(kernels, std::greater(), [&](const Kernel* kernel) {
-    return kernel->priority_for ? kernel->priority_for(problem, device) : kernel->priority;
-  });
+  const auto priority = [&](const Kernel* kernel) { return kernel->PriorityOn(problem, device); };
+  std::ranges::stable_sort(kernels, std::greater(), priority);
   std::string reasons;
   std::optional<PlannedKernel> leanest;
   for (const Kernel* kernel : kernels) {
     // Being short of memory is no reason to run a kernel that has never run.
-    if (leanest && kernel->priority <= kUntriedPriority) continue;
+    if (leanest && priority(kernel) <= kUntriedPriority) continue;
     Result<Plan> plan = PlanKernel(*kernel, problem, device, options);
     if (!plan.ok()) {
       if (plan.status().code() != StatusCode::kUnimplemented) return plan.status().WithContext(op);

@@ -35,9 +35,8 @@ std::vector<PlannedKernel> FindCandidates(const Registry& registry, const Proble
   std::vector<PlannedKernel> candidates;
   candidates.push_back(std::move(usual));
   for (const Kernel* kernel : registry.Kernels(problem.op->name, device)) {
-    const int priority =
-        kernel->priority_for ? kernel->priority_for(problem, device) : kernel->priority;
-    if (kernel != usual_kernel && (same_kernel || priority <= kUntriedPriority)) continue;
+    const bool untried = kernel->PriorityOn(problem, device) <= kUntriedPriority;
+    if (kernel != usual_kernel && (same_kernel || untried)) continue;
     std::vector<std::string> configs = {""};
     configs.insert(configs.end(), kernel->configs.begin(), kernel->configs.end());
     for (const std::string& config : configs) {
