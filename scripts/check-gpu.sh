@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # What CI cannot run: checks and timings on an NVIDIA card. Each step has a process, a time limit
 # and a log of its own, so that a hung kernel costs only its step. docs/building.md lists the stages.
-#   [BUILD=build] [LOGS=build/gpu-logs] [ONLY=REGEX] scripts/check-gpu.sh STAGE...
+#   [BUILD=build] [LOGS=build/gpu-logs] [SHARDS=4] [ONLY=REGEX] scripts/check-gpu.sh STAGE...
 set -uo pipefail
 cd "$(dirname "$0")/.." || exit
 build=$(realpath "${BUILD:-build}")
@@ -13,46 +13,43 @@ export PYTHONPATH=$PWD/client/python/src${PYTHONPATH:+:$PYTHONPATH}
 mkdir -p "$logs"
 failed=()
 
-# Hopper kernels that run only by name, each with the suite and the rows that time it.
-BY_NAME="attention.sm90_decode_unaligned attention_unaligned .
-attention.sm90_unaligned attention_unaligned queries
-gemm.sm90_tf32 gemm_tf32 .
-mm_mxfp8.sm90 mxfp8 ^[0-9]
-grouped_gemm_mxfp8.sm90 mxfp8 ^[A-Z]
-moe.sm90 moe ."
+# run NAME SECONDS COMMAND...
+run() { timeout --kill-after 5 "$2" "${@:3}" </dev/null >"$logs/$1.log" 2>&1; }
 
-# step NAME SECONDS COMMAND...
-step() {
-  [[ $1 =~ ${ONLY:-} ]] || return 0
-  timeout --kill-after 5 "$2" "${@:3}" </dev/null >"$logs/$1.log" 2>&1 || failed+=("$1")
+# report NAME EXIT_STATUS
+report() {
+  (($2 == 0)) || failed+=("$1")
   echo "== $1"
   grep -v '^skip' "$logs/$1.log" | tail -n 6
 }
 
-compare() { step "$1" 150 python3 bench/compare.py --build "$build" "${@:2}"; }
-
-stage_kernels() {
-  step sm90 200 "${selftest[@]}" --op gemm,grouped_gemm,attention,trimul --kernel sm90,sm90_decode
-  step portable 300 "${selftest[@]}" --kernel portable,cublaslt,bf16
-  step sm80 300 "${selftest[@]}" --kernel sm80 --all-configs
-  while read -r kernel _; do
-    step "$kernel" 120 "${selftest[@]}" --op "${kernel%%.*}" --kernel "$kernel" --all-configs
-  done <<<"$BY_NAME"
+# step NAME SECONDS COMMAND...
+step() {
+  [[ $1 =~ ${ONLY:-} ]] || return 0
+  run "$@"
+  report "$1" $?
 }
 
-stage_memcheck() {
-  step memcheck 590 compute-sanitizer --error-exitcode 1 "${selftest[@]}" --tier small
-}
-
-stage_speed() {
-  while read -r kernel suite rows; do
-    compare "$kernel.speed" "$suite" --kernel "$kernel" --cases "$rows" --sweep
-  done <<<"$BY_NAME"
-  for suite in gemm grouped_gemm attention trimul; do compare "$suite.sm80" $suite --kernel sm80; done
-  for suite in gemm_default small wide_rows attention_backward attention_relatives kda; do
-    compare $suite $suite
+# The same for a selftest, whose shards run at once.
+sharded() {
+  local shards=${SHARDS:-4} i jobs=()
+  for ((i = 1; i <= shards; i++)); do
+    run "$1.$i" "${@:2}" --shard "$i/$shards" &
+    jobs[i]=$!
+  done
+  for i in "${!jobs[@]}"; do
+    wait "${jobs[i]}"
+    report "$1.$i" $?
   done
 }
+
+stage_kernels() { sharded selftest 600 "${selftest[@]}" --all-configs; }
+
+stage_memcheck() {
+  sharded memcheck 900 compute-sanitizer --error-exitcode 1 "${selftest[@]}" --tier small
+}
+
+stage_speed() { step speed 1800 python3 bench/compare.py --build "$build"; }
 
 stage_server() {
   step e2e 200 "$build/bin/kernelserve-e2e-test"

@@ -21,6 +21,7 @@ constexpr std::string_view kUsage =
   --kernel LIST    only these kernels: gemm.sm90, sm90 or sm90:CONFIG
   --case LIST      only cases whose names contain one of these
   --tier LIST      small, medium, large; by default small, and on a GPU medium too
+  --shard I/N      only the I-th of N parts of the cases, counted from 1
   --all-configs    also every configuration of each kernel
   --rows N         rows to check in medium and large cases (64); 0 checks all
   -v, --verbose    a line for each pass, with the share of the tolerance used
@@ -29,12 +30,13 @@ constexpr std::string_view kUsage =
 A LIST is separated by commas.
 )";
 
-constexpr std::array<option, 12> kFlags = {{{"device", required_argument, nullptr, 'd'},
+constexpr std::array<option, 13> kFlags = {{{"device", required_argument, nullptr, 'd'},
                                             {"plugin", required_argument, nullptr, 'p'},
                                             {"op", required_argument, nullptr, 'o'},
                                             {"kernel", required_argument, nullptr, 'k'},
                                             {"case", required_argument, nullptr, 'c'},
                                             {"tier", required_argument, nullptr, 't'},
+                                            {"shard", required_argument, nullptr, 's'},
                                             {"all-configs", no_argument, nullptr, 'a'},
                                             {"rows", required_argument, nullptr, 'r'},
                                             {"verbose", no_argument, nullptr, 'v'},
@@ -63,6 +65,19 @@ Status ParseRows(std::string_view text, int64_t& rows) {
   return InvalidArgument("--rows is ", Quote(text), "; expected a whole number, 0 or more");
 }
 
+Status ParseShard(const std::string& text, SelftestOptions& options) {
+  std::istringstream in(text);
+  int64_t part = 0;
+  int64_t parts = 0;
+  char slash = 0;
+  if (!(in >> part >> slash >> parts) || !in.eof() || slash != '/' || part < 1 || part > parts) {
+    return InvalidArgument("--shard is ", Quote(text), "; expected I/N, with I from 1 to N");
+  }
+  options.shard = part - 1;
+  options.shards = parts;
+  return {};
+}
+
 Status ApplyFlag(int flag, const std::string& value, SelftestOptions& options) {
   if (flag == 'd') options.device = value;
   if (flag == 'p') options.plugins.push_back(value);
@@ -70,6 +85,7 @@ Status ApplyFlag(int flag, const std::string& value, SelftestOptions& options) {
   if (flag == 'k') AppendList(value, options.kernels);
   if (flag == 'c') AppendList(value, options.cases);
   if (flag == 't') return AppendTiers(value, options.tiers);
+  if (flag == 's') return ParseShard(value, options);
   if (flag == 'a') options.all_configs = true;
   if (flag == 'r') return ParseRows(value, options.sampled_rows);
   if (flag == 'v') options.verbose = true;

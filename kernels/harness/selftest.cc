@@ -51,6 +51,7 @@ bool Selected(const Case& test, const SelftestOptions& options, Backend backend)
   if (options.tiers.empty() ? test.tier > last_default : !Contains(options.tiers, test.tier)) {
     return false;
   }
+  if (std::hash<std::string>()(test.name) % options.shards != options.shard) return false;
   return options.cases.empty() || std::ranges::any_of(options.cases, [&](const std::string& part) {
            return test.name.find(part) != std::string::npos;
          });

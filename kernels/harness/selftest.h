@@ -27,6 +27,9 @@ struct SelftestOptions {
   int64_t sampled_rows = kDefaultSampledRows;  // For medium and large cases; or kAllRows.
   bool verbose = false;                        // A line for each pass too.
   bool json = false;                           // One document at the end, instead of lines.
+  // Only one of `shards` parts of the cases, counted from 0, so that processes can share the work.
+  size_t shard = 0;
+  size_t shards = 1;
 };
 
 // One case on one kernel.

@@ -309,6 +309,16 @@ TEST(Report, NamesTheCaseThatWasInterrupted) {
   EXPECT_EXIT(interrupt(), ::testing::KilledBySignal(SIGTERM), "stopped during gemm.cpu slow");
 }
 
+TEST_F(Harness, RunsEachCaseInOneShard) {
+  constexpr size_t kShards = 3;
+  size_t runs = 0;
+  for (size_t shard = 0; shard < kShards; ++shard) {
+    const Result<SelftestResult> result = RunAll({.shard = shard, .shards = kShards});
+    if (result.ok()) runs += result->outcomes.size();
+  }
+  EXPECT_EQ(runs, RunAll({})->outcomes.size());
+}
+
 class DeviceTools : public OnDevice {};
 
 INSTANTIATE_TEST_SUITE_P(On, DeviceTools, ::testing::Values("cpu", "gpu"), ParameterAsName);
