@@ -64,6 +64,8 @@ void AddShapes(Cases& cases) {
   cases.Add("one_value", kF32, {9, 1});
   cases.Add("one_team", kBF16, {5, 256});
   cases.Add("several_waves", kF32, {3, 2051});
+  cases.Add("half_a_warp", kF32, {5, 504});
+  cases.Add("one_warp", kBF16, {5, 515});
   cases.Add("whole_block", kF16, {2, 16'384});
   cases.Add("cut_rows", kF32, {2, 16'391});
   cases.Add("aligned_cut_rows", kBF16, {2, 16'424});
@@ -95,7 +97,8 @@ void AddShapes(Cases& cases) {
 }
 
 void AddSpecialValues(Cases& cases) {
-  for (const Shape& shape : {Shape{4, 40}, {4, 41}, {4, 40, 3}, {4, 40, 8}, {4, 16'400}}) {
+  for (const Shape& shape :
+       {Shape{4, 40}, {4, 41}, {4, 601}, {4, 40, 3}, {4, 40, 8}, {4, 16'400}}) {
     const int64_t slab = Product(shape) / shape[0];
     Case& test = cases.Add("special", kF32, shape);
     if (cases.Is("cross_entropy")) test.attrs["reduction"] = "none";
@@ -145,7 +148,7 @@ void AddNormOptions(Cases& cases) {
   if (cases.IsRowNorm()) {
     for (const DType dtype : {kBF16, kF16}) {
       const std::string name = StrCat(DTypeName(dtype), "_factors");
-      for (CaseInput& input : cases.Add(name, kBF16, {7, 328}).inputs) {
+      for (CaseInput& input : cases.Add(name, kBF16, {7, dtype == kF16 ? 328 : 777}).inputs) {
         if (input.name != "x") input.spec.dtype = dtype;
       }
     }
@@ -154,6 +157,8 @@ void AddNormOptions(Cases& cases) {
   }
   cases.Add("inference", kBF16, {3, 5, 7, 7}, {{"training", false}});
   cases.Add("inference", kF16, {3, 5, 88}, {{"training", false}});
+  cases.Add("inference", kF16, {2, 3, 27, 27}, {{"training", false}});
+  cases.Add("training", kF32, {2, 3, 27, 27});
   cases.Add("inference", kF32, {33, 20}).attrs = {};
   cases.Add("one_image", kF16, {1, 5, 64}, {{"momentum", 0.5}});
   Case& missing = cases.Add("no_statistics", kF32, {3, 8}, {{"training", false}});

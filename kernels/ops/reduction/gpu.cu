@@ -3,18 +3,18 @@
 #include <algorithm>
 #include <bit>
 
+#include "kernels/backends/gpu/early_start.cuh"
 #include "kernels/backends/gpu/id_check.cuh"
 #include "kernels/core/registry.h"
-#include "kernels/ops/reduction/aligned_rows.cuh"
 #include "kernels/ops/reduction/columns.cuh"
 #include "kernels/ops/reduction/rows.cuh"
 #include "kernels/ops/reduction/strips.cuh"
+#include "kernels/ops/reduction/typed_rows.cuh"
 
 namespace kernelserve::reduction {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int64_t kPerThread = kHeld * kPack;
 
 __global__ void __launch_bounds__(kMaxTeam) RowKernel(const Job job, const Cut cut) {
   RowPiece(job, cut).Run();
@@ -22,12 +22,14 @@ __global__ void __launch_bounds__(kMaxTeam) RowKernel(const Job job, const Cut c
 
 // Two of the largest blocks fit on a multiprocessor, so one loads while the other computes.
 template <typename T>
-__global__ void __launch_bounds__(2 * kMaxTeam) AlignedRowKernel(const Job job, const Cut cut) {
-  AlignedRowPiece<T>(job, cut).Run();
+__global__ void __launch_bounds__(2 * kMaxTeam) TypedRowKernel(const Job job, const Cut cut) {
+  gpu::LetNextKernelStart();
+  TypedRowPiece<T>(job, cut).Run();
 }
 
 template <typename T>
 __global__ void __launch_bounds__(2 * kMaxTeam) StripKernel(const Job job, const Cut cut) {
+  gpu::LetNextKernelStart();
   GatherStrip<T>(job, cut);
 }
 
@@ -68,6 +70,7 @@ __global__ void __launch_bounds__(kMaxTeam)
   const int lane = static_cast<int>(threadIdx.x) & (team - 1);
   const int64_t end = group < job.groups ? each : 0;
   float center = Neutral(job.statistic);
+  gpu::WaitIfStartedEarly();
 #pragma unroll 1
   for (int64_t i = lane; i < end; i += 2 * team) {
     const float first = partials[group * each + i].center;
@@ -151,26 +154,37 @@ bool IsPlain(const Job& job) {
   return job.statistic == Statistic::kSum || job.statistic == Statistic::kMax;
 }
 
-bool IsAligned(const Job& job) {
+bool IsAligned(const Job& job) { return MapWidth(job) % kPack == 0; }
+
+// Combs need a team of kCombStep threads. They also suit a map of f32, whose packs would each take
+// two accesses that coalesce only together.
+bool IsCombed(const Job& job) {
+  return job.view.inner == 1 && job.view.length > kCombStep / 2 * kPerThread &&
+         (!IsAligned(job) || (job.x.dtype == DType::kF32 && job.mapped.present()));
+}
+
+// Whether the kernels of typed.cuh can take the job.
+bool IsTyped(const Job& job) {
   const auto fits = [&](const Array& array) {
     return !array.present() || array.dtype == job.x.dtype || array.dtype == DType::kF32;
   };
   // That bound keeps the number of teams, each with a pack or more, in 32 bits.
-  return job.elements() > 0 && job.elements() / kPack <= INT32_MAX && MapWidth(job) % kPack == 0 &&
-         !job.subtracted.present() && (!job.mapped.present() || job.mapped.dtype == job.x.dtype) &&
-         fits(job.weight) && fits(job.bias);
+  return job.elements() > 0 && job.elements() / kPack <= INT32_MAX &&
+         (IsAligned(job) || IsCombed(job)) && !job.subtracted.present() &&
+         (!job.mapped.present() || job.mapped.dtype == job.x.dtype) && fits(job.weight) &&
+         fits(job.bias);
 }
 
 Cut CutColumns(const Job& job, const DeviceInfo& device) {
   const auto [outer, length, inner] = job.view;
   const int64_t threads = std::max<int64_t>(outer * CeilDiv(inner, kPack), 1);
-  if (IsAligned(job) && IsPlain(job)) {
+  if (IsTyped(job) && IsPlain(job)) {
     // As many threads as the device runs at once, as long as each has a turn's worth of rows.
     const int64_t sharers = std::clamp<int64_t>(int64_t{2} * kMaxTeam * device.processors / threads,
                                                 1, std::max<int64_t>(length / kHeld, 1));
     const auto team =
         static_cast<int>(std::bit_floor<uint64_t>(std::min<int64_t>(sharers, kMaxStripTeam)));
-    return {.team = team, .pieces = sharers / team, .aligned = true};
+    return {.team = team, .pieces = sharers / team, .typed = true};
   }
   // Enough threads to fill the device, as long as each has rows enough to repay its partials.
   constexpr int64_t kLeastRows = 32;
@@ -180,14 +194,14 @@ Cut CutColumns(const Job& job, const DeviceInfo& device) {
 
 Cut CutRows(const Job& job) {
   const int64_t length = job.view.length;
-  Cut cut = {.pieces = 1, .piece_length = length, .aligned = IsAligned(job)};
+  Cut cut = {.pieces = 1, .piece_length = length, .typed = IsTyped(job), .combed = IsCombed(job)};
   if (length <= kMaxTeam * kPerThread) {
     cut.team = TeamFor(CeilDiv(length, kPerThread));
     return cut;
   }
   // Where a piece may take several turns, the partials stay few enough for one team to merge fast.
   constexpr int64_t kTurn = kThreads * kPerThread;
-  constexpr int64_t kFewPieces = 1024;
+  constexpr int64_t kFewPieces = 2048;
   cut.team = kThreads;
   cut.piece_length = HasSpread(job.statistic) ? kTurn : RoundUp(CeilDiv(length, kFewPieces), kTurn);
   cut.pieces = CeilDiv(length, cut.piece_length);
@@ -198,24 +212,25 @@ Cut CutOf(const Job& job, const DeviceInfo& device) {
   if (!job.gathers()) return {};
   const bool dense = job.view.inner == 1;
   Cut cut = dense ? CutRows(job) : CutColumns(job, device);
-  const bool merges = cut.aligned && (job.target.present() || job.affine_by_group);
+  const bool merges = cut.typed && (job.target.present() || job.affine_by_group);
   cut.whole = job.lines_per_group() * cut.pieces == 1 && !merges;
   cut.fused = cut.whole && dense && job.mapped.present() && !job.affine_by_group;
   cut.last_use = !job.shifts.present();
+  cut.merges_early = IsPlain(job) && gpu::CanStartEarly(device);
   return cut;
 }
 
 Status LaunchRows(const Job& job, const Cut& cut, Stream* stream) {
   const gpu::Grid grid = TeamGrid(job.lines() * cut.pieces, cut.team);
-  if (!cut.aligned) return gpu::Launch(RowKernel, grid, stream, job, cut);
+  if (!cut.typed) return gpu::Launch(RowKernel, grid, stream, job, cut);
   return gpu::DispatchFloat(job.x.dtype, [&]<typename T>() {
-    return gpu::Launch(AlignedRowKernel<T>, grid, stream, job, cut);
+    return gpu::Launch(TypedRowKernel<T>, grid, stream, job, cut);
   });
 }
 
 Status LaunchColumns(const Job& job, const Cut& cut, Stream* stream) {
   const int64_t bands = job.view.outer * CeilDiv(job.view.inner, kPack);
-  if (!cut.aligned) {
+  if (!cut.typed) {
     return gpu::Launch(ColumnKernel, TeamGrid(bands * cut.pieces, 1), stream, job, cut);
   }
   const gpu::Grid grid = {CeilDiv(bands, kMaxTeam / cut.team) * cut.pieces, kMaxTeam};
@@ -226,12 +241,13 @@ Status LaunchColumns(const Job& job, const Cut& cut, Stream* stream) {
 
 Status LaunchMap(const Job& job, Stream* stream) {
   const int64_t width = MapWidth(job);
-  if (job.view.inner == 1 && IsAligned(job) && job.shifts.present() && !job.target.present()) {
+  if (job.view.inner == 1 && IsTyped(job) && job.shifts.present() && !job.target.present()) {
     const int team = std::min(TeamFor(CeilDiv(width, kPerThread)), kThreads);
     const Cut cut = {.team = team,
                      .pieces = CeilDiv(width, team * kPerThread),
-                     .piece_length = team * kPerThread,
-                     .aligned = true,
+                     .piece_length = int64_t{team} * kPerThread,
+                     .typed = true,
+                     .combed = IsCombed(job),
                      .only_maps = true};
     return LaunchRows(job, cut, stream);
   }
@@ -250,9 +266,10 @@ Status LaunchJob(const Job& job, const Cut& cut, const LaunchArgs& args) {
   if (job.statistic != Statistic::kNone && !cut.whole) {
     const int64_t each = job.lines_per_group() * cut.pieces;
     const int team = TeamFor(each / 2);
-    KS_RETURN_IF_ERROR(gpu::Launch(IsPlain(job) ? MergeCentersKernel : MergeKernel,
-                                   TeamGrid(job.groups, team), stream, job, cut.partials, each,
-                                   team));
+    gpu::Grid grid = TeamGrid(job.groups, team);
+    grid.early_start = cut.merges_early;
+    KS_RETURN_IF_ERROR(gpu::Launch(IsPlain(job) ? MergeCentersKernel : MergeKernel, grid, stream,
+                                   job, cut.partials, each, team));
   }
   if (!job.mapped.present() || cut.fused || job.elements() == 0) return {};
   return LaunchMap(job, stream);

@@ -3,7 +3,7 @@
 // in shared memory, so that even a full device leaves few partials.
 #pragma once
 
-#include "kernels/ops/reduction/aligned.cuh"
+#include "kernels/ops/reduction/typed.cuh"
 
 namespace kernelserve::reduction {
 

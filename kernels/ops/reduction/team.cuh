@@ -14,17 +14,20 @@ using gpu::Pack;
 inline constexpr int kMaxTeam = 512;
 // The packs that a thread loads before it waits for any.
 inline constexpr int kHeld = 4;
+inline constexpr int kPerThread = kHeld * kPack;
 
 // How a job's lines are shared out.
 struct Cut {
-  int team = 1;              // Threads on one piece: a power of two. Neighbours, on a dense line.
-  int64_t pieces = 0;        // Of each line.
-  int64_t piece_length = 0;  // For dense lines. The pieces of other lines interleave.
-  bool whole = false;        // A piece is a whole group, so it publishes at once.
-  bool fused = false;        // And it maps its elements too, from registers.
-  bool aligned = false;      // For the kernels of aligned.cuh.
-  bool only_maps = false;    // With the Norms that were published.
-  bool last_use = false;     // Nothing in the job reads x again.
+  int team = 1;               // Threads on one piece: a power of two. Neighbours, on a dense line.
+  int64_t pieces = 0;         // Of each line.
+  int64_t piece_length = 0;   // For dense lines. The pieces of other lines interleave.
+  bool whole = false;         // A piece is a whole group, so it publishes at once.
+  bool fused = false;         // And it maps its elements too, from registers.
+  bool typed = false;         // For the kernels of typed.cuh.
+  bool combed = false;        // They then read combs, and not packs.
+  bool only_maps = false;     // With the Norms that were published.
+  bool last_use = false;      // Nothing in the job reads x again.
+  bool merges_early = false;  // See Grid::early_start.
   Partial* partials = nullptr;
 };
 

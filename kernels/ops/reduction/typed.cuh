@@ -1,5 +1,5 @@
-// Whole packs of a dtype that is known at compile time. Choosing the dtype and testing each pack
-// at run time costs more instructions than 16-bit values can afford at full bandwidth.
+// For kernels whose dtype is known at compile time. Choosing the dtype and testing each pack at run
+// time costs more instructions than 16-bit values can afford at full bandwidth.
 #pragma once
 
 #include "kernels/ops/reduction/team.cuh"
@@ -17,6 +17,24 @@ __device__ inline void LoadHeld(const T* first, Step step, int count, bool last_
   }
 #pragma unroll
   for (int i = 0; i < kHeld; ++i) held[i] = gpu::DecodePack(bits[i], gpu::kDTypeOf<T>);
+}
+
+// Where a line does not start on 16 bytes, a thread's elements lie this far apart instead, so that
+// a warp's accesses still coalesce.
+inline constexpr int kCombStep = 32;
+
+// A pack of such elements, of which the first `count` exist.
+template <typename T>
+__device__ inline Pack LoadComb(const T* first, int count) {
+  T elements[kPack] = {};
+#pragma unroll
+  for (int i = 0; i < kPack; ++i) {
+    if (i < count) elements[i] = first[i * kCombStep];
+  }
+  Pack pack;
+#pragma unroll
+  for (int i = 0; i < kPack; ++i) pack.values[i] = gpu::ToFloat(elements[i]);
+  return pack;
 }
 
 // Publishes a sum or a maximum.

@@ -1,16 +1,16 @@
-// RowPiece for aligned lines, in half the registers. It publishes only plain sums and maxima and
+// RowPiece for one dtype, in half the registers. It publishes only plain sums and maxima and
 // what a fused map needs, and leaves the rest to the merge.
 #pragma once
 
-#include "kernels/ops/reduction/aligned.cuh"
 #include "kernels/ops/reduction/rows.cuh"
+#include "kernels/ops/reduction/typed.cuh"
 
 namespace kernelserve::reduction {
 
 template <typename T>
-class AlignedRowPiece {
+class TypedRowPiece {
  public:
-  __device__ AlignedRowPiece(const Job& job, const Cut& cut)
+  __device__ TypedRowPiece(const Job& job, const Cut& cut)
       : job_(job), cut_(cut), place_(job, cut) {}
 
   __device__ void Run() {
@@ -32,13 +32,41 @@ class AlignedRowPiece {
  private:
   __device__ int Step() const { return cut_.team * kPack; }
 
+  // Of this thread's first element in a turn.
+  __device__ int Position() const {
+    const int lane = place_.lane;
+    return cut_.combed ? (lane & -kCombStep) * kPerThread + lane % kCombStep : lane * kPack;
+  }
+
   __device__ void Load(int start, bool last_use) {
-    const int position = start + place_.lane * kPack;
+    const int left = place_.size - start - Position();
+    const T* const first = static_cast<const T*>(job_.x.data) + place_.first + (start + Position());
+    if (cut_.combed) {
+      count_ = CeilDiv(left, kCombStep);
+#pragma unroll
+      for (int i = 0; i < kPerThread; i += kPack) {
+        held_[i / kPack] = LoadComb(first + i * kCombStep, count_ - i);
+      }
+      return;
+    }
     count_ = 0;
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) count_ += position + i * Step() < place_.size ? 1 : 0;
-    LoadHeld(static_cast<const T*>(job_.x.data) + place_.first + position, Step(), count_, last_use,
-             held_);
+    for (int i = 0; i < kHeld; ++i) count_ += i * Step() < left ? kPack : 0;
+    LoadHeld(first, Step(), count_ / kPack, last_use, held_);
+  }
+
+  // Sets the held values that do not exist, which are loaded as zeros.
+  __device__ void Pad(float padding) {
+    if (count_ >= kPerThread) return;
+#pragma unroll
+    for (int i = 0; i < kPerThread; ++i) {
+      if (i >= count_) held_[i / kPack].values[i % kPack] = padding;
+    }
+  }
+
+  __device__ void Shift(float by) {
+    Update([by](float x) { return x - by; });
+    Pad(0);
   }
 
   template <typename Function>
@@ -59,21 +87,17 @@ class AlignedRowPiece {
       float sum = 0;
 #pragma unroll
       for (const float value : held_[i].values) sum += kSquares ? value * value : value;
-      if (i < count_) total += sum;
+      total += sum;
     }
     return total;
   }
 
-  __device__ float HeldMax() const {
-    float total = kLowest;
+  __device__ float HeldMax() {
+    Pad(kLowest);
+    float max = kLowest;
 #pragma unroll
-    for (int i = 0; i < kHeld; ++i) {
-      float max = total;
-#pragma unroll
-      for (const float value : held_[i].values) max = FastLarger(max, value);
-      if (i < count_) total = max;
-    }
-    return total;
+    for (int i = 0; i < kPerThread; ++i) max = FastLarger(max, held_[i / kPack].values[i % kPack]);
+    return max;
   }
 
   // A statistic without a spread, in as many turns as the piece needs.
@@ -105,12 +129,10 @@ class AlignedRowPiece {
     float mean = 0;
     if (job_.statistic == Statistic::kMoments) {
       if (!cut_.whole && place_.size > 0) {
-        const T* x = static_cast<const T*>(job_.x.data);
-        Update(
-            [pivot = gpu::ToFloat(x[Group() * job_.view.length])](float x) { return x - pivot; });
+        Shift(gpu::ToFloat(static_cast<const T*>(job_.x.data)[Group() * job_.view.length]));
       }
       mean = TeamReduce(HeldSum<false>(), cut_.team, false) / count;
-      Update([mean](float x) { return x - mean; });
+      Shift(mean);
     }
     return {mean, TeamReduce(HeldSum<true>(), cut_.team, false), count};
   }
@@ -148,12 +170,15 @@ class AlignedRowPiece {
   __device__ void Apply(const Array& array, const Combine& combine) {
     if (!array.present() || job_.affine_by_group) return;
     const auto apply = [&]<typename U>(const U* elements) {
-      elements += int64_t{place_.piece} * (kHeld * Step()) + place_.lane * kPack;
+      elements += int64_t{place_.piece} * (kHeld * Step()) + Position();
 #pragma unroll
       for (int i = 0; i < kHeld; ++i) {
-        if (i >= count_) break;
-        const Pack other = gpu::DecodePack(
-            gpu::FetchWholePack(elements + i * Step(), gpu::kDTypeOf<U>, 0), gpu::kDTypeOf<U>);
+        if (i * kPack >= count_) break;
+        const Pack other =
+            cut_.combed
+                ? LoadComb(elements + i * kPack * kCombStep, count_ - i * kPack)
+                : gpu::DecodePack(gpu::FetchWholePack(elements + i * Step(), gpu::kDTypeOf<U>, 0),
+                                  gpu::kDTypeOf<U>);
 #pragma unroll
         for (int j = 0; j < kPack; ++j)
           held_[i].values[j] = combine(held_[i].values[j], other.values[j]);
@@ -166,17 +191,26 @@ class AlignedRowPiece {
   __device__ void Store() {
     Apply(job_.weight, [](float x, float weight) { return x * weight; });
     Apply(job_.bias, [](float x, float bias) { return x + bias; });
-    T* const first = static_cast<T*>(job_.mapped.data) + place_.first + place_.lane * kPack;
+    T* const first = static_cast<T*>(job_.mapped.data) + place_.first + Position();
+    if (cut_.combed) {
+#pragma unroll
+      for (int i = 0; i < kPerThread; ++i) {
+        if (i < count_)
+          first[i * kCombStep] = gpu::FromFloat<T>(held_[i / kPack].values[i % kPack]);
+      }
+      return;
+    }
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) {
-      if (i < count_) gpu::StoreWholePack(first + i * Step(), gpu::kDTypeOf<T>, 0, held_[i]);
+      if (i * kPack < count_)
+        gpu::StoreWholePack(first + i * Step(), gpu::kDTypeOf<T>, 0, held_[i]);
     }
   }
 
   const Job& job_;
   const Cut& cut_;
   const RowPlace<uint32_t> place_;
-  int count_ = 0;  // Of the held packs that exist.
+  int count_ = 0;  // The held values below this number exist.
   Pack held_[kHeld];
 };
 
