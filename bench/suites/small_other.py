@@ -1,4 +1,4 @@
-"""Small operators that have no target: odd widths, two passes over the input, and data movement."""
+"""More small operators, with no least ratio: odd widths, two passes, and data movement."""
 
 from collections.abc import Iterator
 from functools import partial

@@ -88,6 +88,18 @@ TEST_F(HopperPlans, AttentionGoesByQueriesAndDType) {
   EXPECT_EQ(AttentionKernel(DType::kF32, 1), "attention.portable");
 }
 
+TEST_F(HopperPlans, KdaAndWeightGradientsUseTheTensorCoresFor16Bits) {
+  for (const DType dtype : {kBF16, kF16, kF32}) {
+    const TensorSpec heads = {dtype, {1, 8192, 32, 128}};
+    const TensorSpec beta = {dtype, {1, 8192, 32}};
+    Default(dtype == kF32 ? "kda.portable" : "kda.sm80",
+            {{"q", heads}, {"k", heads}, {"v", heads}, {"g", heads}, {"beta", beta}});
+    const TensorSpec rows = {dtype, {8192, 2048}};
+    Default(dtype == kF32 ? "grouped_gemm_wgrad.portable" : "grouped_gemm_wgrad.sm90",
+            {{"x", rows}, {"d_out", rows}, {"split_sizes", {kI32, {8}}}});
+  }
+}
+
 TEST_F(HopperPlans, TriMulFallsBackForOtherWidthsAndForExact) {
   EXPECT_EQ(Choose("trimul", TriMulInputs(100, 768, 64)).kernel->name, "trimul.sm90");
   EXPECT_EQ(Choose("trimul", TriMulInputs(100, 96, 64)).kernel->name, "trimul.sm80");
