@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from measure import Case
 from suites.gemm import SHAPES, product_case
+from suites.gemm_options import ACTIVATIONS, linear_case
 from suites.gemm_tf32 import tf32_case
 
 LEAST_RATIO = 0.97
@@ -37,6 +38,9 @@ def _products() -> Iterator[Case]:
     for layout in ("nn", "tn", "tt"):
         yield product_case(4096, 4096, 4096, layout)
         yield product_case(16, 14336, 4096, layout)
+    for activation in ACTIVATIONS:
+        yield linear_case(4096, 4096, 4096, activation)
+        yield linear_case(1024, 1024, 1024, activation)
     yield tf32_case(3, 1024, 1024, 1024, "nn")
     yield tf32_case(1, 4096, 4096, 4096, "nt")
     yield tf32_case(3, 1024, 1024, 1024, "tn")

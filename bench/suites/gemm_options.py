@@ -1,6 +1,7 @@
 """gemm.sm90 against PyTorch beyond plain a·bᵀ: other layouts, unaligned sizes and epilogues."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import torch
 from torch.nn import functional
@@ -12,10 +13,12 @@ ACTIVATIONS: dict[str, Callable[[torch.Tensor], torch.Tensor]] = {
     "none": lambda x: x,
     "relu": functional.relu,
     "gelu": functional.gelu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "silu": functional.silu,
 }
 
 
-def _linear_case(m: int, n: int, k: int, activation: str) -> Case:
+def linear_case(m: int, n: int, k: int, activation: str) -> Case:
     a, b, c = (torch.randn(s, dtype=torch.bfloat16, device="cuda") for s in ((m, k), (n, k), (n,)))
 
     def layer(*operands: torch.Tensor) -> torch.Tensor:
@@ -39,4 +42,4 @@ def cases() -> Iterator[Case]:
     yield product_case(512, 512, 512)
     yield product_case(512, 512, 8192)
     for activation in ACTIVATIONS:
-        yield _linear_case(4096, 4096, 4096, activation)
+        yield linear_case(4096, 4096, 4096, activation)

@@ -18,10 +18,10 @@ KS_HOST_DEVICE inline float Activate(Activation activation, float x) {
       break;
     case Activation::kRelu:
       return x < 0 ? 0 : x;  // Unlike fmaxf, this keeps a NaN.
-    case Activation::kGelu:
-      return 0.5F * x * (1 + erff(x * kSqrtHalf));
+    case Activation::kGelu:  // 1 + erf, and 1 + tanh below, would cancel for a negative x.
+      return 0.5F * x * erfcf(-x * kSqrtHalf);
     case Activation::kGeluTanh:
-      return 0.5F * x * (1 + tanhf(kSqrtTwoOverPi * (x + 0.044715F * x * x * x)));
+      return x / (1 + expf(-2 * kSqrtTwoOverPi * (x + 0.044715F * x * x * x)));
     case Activation::kSilu:
       return Silu(x);
   }

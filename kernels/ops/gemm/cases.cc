@@ -1,4 +1,5 @@
 #include <string>
+#include <tuple>
 #include <utility>
 #include <vector>
 
@@ -161,6 +162,15 @@ void AddEpilogues(std::vector<Case>& cases) {
           .Set("alpha", 0.25)
           .Set("activation", activation)
           .AddTo(cases);
+      // With no large result to hide behind, and then far out on both sides.
+      for (const auto& [name, first, step] :
+           {std::tuple{"_tail", -3.0, -0.02}, {"_far", -680, 10}}) {
+        base(StrCat(activation, name))
+            .With("c", {136}, [=](int64_t i) { return first + step * i; })
+            .Set("alpha", 1e-4)
+            .Set("activation", activation)
+            .AddTo(cases);
+      }
     }
     Gemm("everything", dtype, "tn", 37, 53, 29)
         .Batched({3}, {3})

@@ -6,6 +6,7 @@
 
 #include "kernels/ops/gemm/epilogue.cuh"
 #include "kernels/ops/gemm/sm90/patch.cuh"
+#include "kernels/ops/gemm/sm90/quick_activation.cuh"
 
 namespace kernelserve::sm90::matmul {
 
@@ -58,9 +59,9 @@ class FusedEpilogue {
         for (int i = 0; i < kSquareSums; ++i) x[i] += params_.beta * other[i];
       }
       ActivateIf<kRelu>(x);
-      ActivateIf<kGelu>(x);
-      ActivateIf<kGeluTanh>(x);
-      ActivateIf<kSilu>(x);
+      ActivateIf<kGelu, QuickGelu>(x);
+      ActivateIf<kGeluTanh, QuickGeluTanh>(x);
+      ActivateIf<kSilu, QuickSilu>(x);
       if (params_.has_y) {
         Gather(other, pointers_.y, params_.y_dtype, params_.y, offsets.y, y_in_pairs_, mine);
 #pragma unroll
@@ -110,9 +111,16 @@ class FusedEpilogue {
     });
   }
 
-  template <gemm::Activation kActivation, int kCount>
+  template <gemm::Activation kActivation, float (*kQuick)(float) = nullptr, int kCount>
   __device__ __forceinline__ void ActivateIf(float (&x)[kCount]) const {
     if (params_.activation != kActivation) return;
+    if constexpr (kActivation != kRelu) {
+      if (params_.out_dtype != DType::kF32) {
+#pragma unroll
+        for (float& value : x) value = kQuick(value);
+        return;
+      }
+    }
 #pragma unroll
     for (float& value : x) value = gemm::Activate(kActivation, value);
   }

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "kernels/ops/gemm/sm90/quick_activation.cuh"
 #include "kernels/ops/gemm/sm90/writer.cuh"
 #include "kernels/ops/mxfp8/sm90/weights.h"
 
@@ -29,8 +30,8 @@ class GatedWriter : public ImmediateOutput {
 #pragma unroll
     for (int i = 0; i < kWidth / 2; i += 4) {
       if (i % kRunSums == 0 && Patch::ColumnOf(i) >= patch.columns) break;
-      const float first = Gated(sums[i], sums[i + 2]);
-      const float second = Gated(sums[i + 1], sums[i + 3]);
+      const float first = QuickSilu(sums[i]) * sums[i + 2];
+      const float second = QuickSilu(sums[i + 1]) * sums[i + 3];
       const uint32_t pair =
           to_.f16 ? gpu::Pack2<gpu::Half>(first, second) : gpu::Pack2<gpu::BFloat16>(first, second);
       const int column = Patch::ColumnOf(i);
@@ -41,11 +42,6 @@ class GatedWriter : public ImmediateOutput {
 
  private:
   static constexpr int kRunSums = 16;  // Between looks for the tile's end.
-
-  // No MMA hides this, so it takes the quick forms, whose error is far below a 16-bit step.
-  __device__ static float Gated(float gate, float up) {
-    return __fdividef(gate, 1 + __expf(-gate)) * up;
-  }
 
   const Target& to_;
 };
