@@ -41,6 +41,7 @@ def _products() -> Iterator[Case]:
     for activation in ACTIVATIONS:
         yield linear_case(4096, 4096, 4096, activation)
         yield linear_case(1024, 1024, 1024, activation)
+        yield linear_case(2048, 2048, 2048, activation)
     yield tf32_case(3, 1024, 1024, 1024, "nn")
     yield tf32_case(1, 4096, 4096, 4096, "nt")
     yield tf32_case(3, 1024, 1024, 1024, "tn")

@@ -225,7 +225,7 @@ TEST_F(HopperPlans, Mxfp8ExpandsOnlyItsActivations) {
   const Plan few = plan(16, 14336, 4096);
   EXPECT_EQ(few.config, "128x16_swap");
   EXPECT_EQ(few.workspace_bytes, 2 * 16 * 4096);
-  EXPECT_EQ(few.packing.value_or(Packing()).bytes, 14336 * 4096 / 32);
+  EXPECT_EQ(few.packing.value_or(Packing()).bytes, 14336 * 4096 / 32 + 4);
   EXPECT_EQ(plan(16, 4096, 14336).config, "128x16_swap_split4");
   const Plan many = plan(4096, 8192, 8192);
   EXPECT_EQ(many.config, "128x256_2x1_swap");
@@ -337,6 +337,10 @@ TEST(HopperLayouts, EveryMxfp8ValueIsExactInBf16OrElseNotFinite) {
         const uint16_t bits =
             Bf16Times(Bf16Times(tiny >> shift, matmul::kTinyToWhole >> shift), factors >> shift);
         const double got = LoadElement(&bits, kBF16, 0);
+        if (matmul::PackedScale(scale, block) <= matmul::kGreatestUsualScale) {
+          const uint32_t both = matmul::ScaleAsBf16(scale + matmul::kTinyShift);
+          ASSERT_EQ(Bf16Times(tiny >> shift, both >> shift), bits);
+        }
         const bool usual = (scale >= 3 && scale <= 246) || want == 0;
         if (std::isfinite(got) || (usual && !std::isnan(want))) {
           ASSERT_EQ(got, want) << "code " << code << ", scale " << scale;

@@ -10,18 +10,33 @@ namespace kernelserve::gemm {
 
 KS_HOST_DEVICE inline float Silu(float x) { return x / (1 + expf(-x)); }
 
+// For a negative x, the usual 1 + erf and 1 + tanh would cancel. These forms do not, but they
+// magnify the rounding of their argument, so each puts back what that lost.
+KS_HOST_DEVICE inline float Gelu(float x) {
+  const double exact = -0.7071067811865476 * x;
+  const auto z = static_cast<float>(exact);
+  const float lost = z > 1 && z < 16 ? static_cast<float>(exact - z) : 0;
+  const float tail = erfcf(z);
+  return 0.5F * x * (lost == 0 ? tail : tail - 2 * z * lost * tail);
+}
+
+KS_HOST_DEVICE inline float GeluTanh(float x) {
+  const double exact = -1.5957691216057308 * x * (1 + 0.044715 * x * x);
+  const auto z = static_cast<float>(exact);
+  const float power = expf(z);
+  return x / (1 + (z > 1 && z < 80 ? power + static_cast<float>(exact - z) * power : power));
+}
+
 KS_HOST_DEVICE inline float Activate(Activation activation, float x) {
-  constexpr float kSqrtHalf = 0.70710678F;
-  constexpr float kSqrtTwoOverPi = 0.79788456F;
   switch (activation) {
     case Activation::kNone:
       break;
     case Activation::kRelu:
       return x < 0 ? 0 : x;  // Unlike fmaxf, this keeps a NaN.
-    case Activation::kGelu:  // 1 + erf, and 1 + tanh below, would cancel for a negative x.
-      return 0.5F * x * erfcf(-x * kSqrtHalf);
+    case Activation::kGelu:
+      return Gelu(x);
     case Activation::kGeluTanh:
-      return x / (1 + expf(-2 * kSqrtTwoOverPi * (x + 0.044715F * x * x * x)));
+      return GeluTanh(x);
     case Activation::kSilu:
       return Silu(x);
   }

@@ -155,6 +155,14 @@ void AddNumerics(std::vector<ProductCase>& specs) {
                    .k = 64,
                    .x_scales = Except(Integers(3, 126, 128), {{2 * 243, 1}}),
                    .w_scales = Except(Integers(4, 126, 128), {{2 * 77 + 1, 2}})});
+  // On both sides of the greatest scale that the Hopper kernels take in one multiplication.
+  for (const int greatest : {134, 135}) {
+    specs.push_back({.name = StrCat("scales_to_", greatest),
+                     .sizes = {3, 70, 130, 250},
+                     .n = 24,
+                     .k = 96,
+                     .w_scales = Integers(4, greatest - 2, greatest)});
+  }
   specs.push_back({.name = "tiny_weights",
                    .sizes = {5, 9},
                    .n = 24,

@@ -114,15 +114,26 @@ class FusedEpilogue {
   template <gemm::Activation kActivation, float (*kQuick)(float) = nullptr, int kCount>
   __device__ __forceinline__ void ActivateIf(float (&x)[kCount]) const {
     if (params_.activation != kActivation) return;
-    if constexpr (kActivation != kRelu) {
-      if (params_.out_dtype != DType::kF32) {
+    if constexpr (kActivation == kRelu) {
 #pragma unroll
-        for (float& value : x) value = kQuick(value);
-        return;
+      for (float& value : x) value = gemm::Activate(kRelu, value);
+    } else if (params_.out_dtype != DType::kF32) {
+#pragma unroll
+      for (float& value : x) value = kQuick(value);
+    } else {
+      // The exact forms are long, so they are compiled for a few registers, and the rest rotate in.
+      constexpr int kAtOnce = 4;
+#pragma unroll 1
+      for (int done = 0; done < kCount; done += kAtOnce) {
+        float results[kAtOnce];
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) results[i] = gemm::Activate(kActivation, x[i]);
+#pragma unroll
+        for (int i = 0; i < kCount; ++i) {
+          x[i] = i + kAtOnce < kCount ? x[(i + kAtOnce) % kCount] : results[i % kAtOnce];
+        }
       }
     }
-#pragma unroll
-    for (float& value : x) value = gemm::Activate(kActivation, value);
   }
 
   // All loads are issued before any is used.

@@ -126,7 +126,8 @@ struct Launcher {
     };
     if constexpr (kScaled) {
       const ExactProduct given = {{{1, params.tokens, hidden}, b.x}, gate_up.Given(args)};
-      return launch(ScaledStages(grid.width), ScaledMultiplier<kPanels>(),
+      return launch(ScaledStages(grid.width),
+                    ScaledMultiplier<kPanels>(gate_up.Packed(args), gate_up.layout),
                     RedoEpilogue<kWidest<kPanels>>{given, hidden, table, tokens, inner});
     } else {
       return launch(StageLayout::For(kTileRows, grid.width),

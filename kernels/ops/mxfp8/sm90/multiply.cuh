@@ -21,8 +21,8 @@ Status WithPanels(int width, const Visit& visit) {
                                : visit.template operator()<kDeepPanels>();
 }
 
-// For RegisterProduct.
-template <int kPanels>
+// For RegisterProduct. With kUsual, no scale may be above kGreatestUsualScale.
+template <int kPanels, bool kUsual>
 class ScaledWeights {
  public:
   using Element = gpu::BFloat16;
@@ -51,8 +51,9 @@ class ScaledWeights {
     for (int i = 0; i < 4; ++i) {
       const uint32_t scale =
           __byte_perm(scales_[step * 16 / kBlockK], 0, 0x4440 + ThreadScaleByte(step, i));
-      // One factor for both steps would overflow from scale byte 135 on.
-      words[i] = Times(Times(AsTinyBf16(SignExtend(words[i])), kTinyToWhole), ScaleAsBf16(scale));
+      const uint32_t tiny = AsTinyBf16(SignExtend(words[i]));
+      words[i] = kUsual ? Times(tiny, ScaleAsBf16(scale + kTinyShift))
+                        : Times(Times(tiny, kTinyToWhole), ScaleAsBf16(scale));
     }
   }
 
@@ -74,21 +75,36 @@ class ScaledWeights {
   uint32_t scales_[kPanels];
 };
 
+// Weights with usual scales have a loop for each width. Others have a few, which keeps the compile
+// time down.
 template <int kPanels>
-struct ScaledMultiplier {
-  static constexpr int kWidths = kWidest<kPanels> / kWidthStep;
+class ScaledMultiplier {
+ public:
+  ScaledMultiplier(const void* packed_scales, const mxfp8::Layout& w)
+      : unusual_(static_cast<const int*>(packed_scales) + UnusualFlagOffset(w) / sizeof(int)) {}
 
   __device__ int Choose(int columns) const {
-    return columns > 0 ? (columns - 1) / kWidthStep : kWidths;
+    const bool unusual = __ldg(unusual_) != 0;
+    if (columns <= 0) return kChoices;
+    return unusual ? kFineWidths + (columns - 1) / kCoarseWidthStep : (columns - 1) / kWidthStep;
   }
 
   template <typename Loop>
   __device__ __forceinline__ static void With(int choice, Loop& loop) {
-    if (choice == kWidths) return loop(NoProduct());
-    Bisect<0, kWidths - 1>(choice, [&]<int kChoice>() __attribute__((always_inline)) {
-      RegisterProduct<ScaledWeights<kPanels>, (kChoice + 1) * kWidthStep>::RunIn(loop);
+    if (choice == kChoices) return loop(NoProduct());
+    Bisect<0, kChoices - 1>(choice, [&]<int kChoice>() __attribute__((always_inline)) {
+      constexpr bool kUsual = kChoice < kFineWidths;
+      constexpr int kWidth =
+          kUsual ? (kChoice + 1) * kWidthStep : (kChoice - kFineWidths + 1) * kCoarseWidthStep;
+      RegisterProduct<ScaledWeights<kPanels, kUsual>, kWidth>::RunIn(loop);
     });
   }
+
+ private:
+  static constexpr int kFineWidths = kWidest<kPanels> / kWidthStep;
+  static constexpr int kChoices = kFineWidths + kWidest<kPanels> / kCoarseWidthStep;
+
+  const int* unusual_;
 };
 
 }  // namespace kernelserve::sm90::matmul

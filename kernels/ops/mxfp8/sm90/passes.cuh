@@ -9,6 +9,7 @@
 namespace kernelserve::sm90::matmul {
 
 // A block makes the scales of one tile and panel at a time. Padding gets 0, as its elements do.
+// The flag must be clear.
 static __global__ void __launch_bounds__(kTileScales)
     PackScalesKernel(const GivenFactor w, int gate_rows, uint8_t* packed) {
   const mxfp8::Layout& layout = w.layout;
@@ -16,6 +17,7 @@ static __global__ void __launch_bounds__(kTileScales)
   const int64_t row_tiles = CeilDiv(layout.rows, kTileRows);
   const int down = threadIdx.x / kRowScales;
   const int across = threadIdx.x % kRowScales;
+  bool unusual = false;
   for (int64_t tile = blockIdx.x; tile < PackedScaleTiles(layout); tile += gridDim.x) {
     const int64_t matrix = tile / panels / row_tiles;
     const int row = tile / panels % row_tiles * kTileRows + down;
@@ -31,7 +33,9 @@ static __global__ void __launch_bounds__(kTileScales)
                           {low.x, low.y, low.z, low.w, high.x, high.y, high.z, high.w});
     }
     packed[tile * kTileScales + PackedScaleOffset(down, across)] = scale;
+    unusual |= scale > kGreatestUsualScale;
   }
+  if (unusual) *reinterpret_cast<int*>(packed + UnusualFlagOffset(layout)) = 1;
 }
 
 inline constexpr int kExpandThreads = 256;

@@ -131,6 +131,7 @@ Result<Plan> PlanDense(const Problem& problem, const DeviceInfo& device,
           .destination = destination,
           .layout = ScaledStages(tiling.width),
           .cluster_size = tiling.cluster_size,
+          .multiplier = {call.packed_scales, call.given.w.layout},
           .scheduler = DenseScheduler::For(sizes, tiling, grid),
           .epilogue = {call.given, static_cast<int>(grid.split_k_blocks * kPanels * kBlockK)}};
       KS_RETURN_IF_ERROR(inputs.Expand(args));
@@ -212,8 +213,10 @@ const bool kGroupedRegistered = RegisterKernel({
 }  // namespace
 
 Status LaunchPackScales(const GivenFactor& w, int gate_rows, void* packed, Stream* stream) {
-  return gpu::Launch(PackScalesKernel, gpu::StridingGrid(PackedScaleBytes(w.layout), kTileScales),
-                     stream, w, gate_rows, static_cast<uint8_t*>(packed));
+  const int64_t scales = UnusualFlagOffset(w.layout);
+  KS_RETURN_IF_ERROR(stream->FillBytes(static_cast<uint8_t*>(packed) + scales, 0, sizeof(int)));
+  return gpu::Launch(PackScalesKernel, gpu::StridingGrid(scales, kTileScales), stream, w, gate_rows,
+                     static_cast<uint8_t*>(packed));
 }
 
 GroupedGrid ScaledGrid(const grouped_gemm::Params& params, int sms) {
@@ -238,6 +241,7 @@ Status LaunchScaledGrouped(const GroupedGrid& grid, const ScaledCall& call, cons
         .destination = destination,
         .layout = ScaledStages(grid.width),
         .cluster_size = grid.cluster_size(),
+        .multiplier = {call.packed_scales, call.given.w.layout},
         .scheduler = grid.Scheduler(table, kPanels),
         .epilogue = {call.given, static_cast<int>(params.k), table}};
     KS_RETURN_IF_ERROR(grouped_gemm::LaunchFillTable(params, sizes, table, args));

@@ -9,7 +9,7 @@
 namespace kernelserve::sm90::matmul {
 
 inline int64_t PackedScaleBytes(const mxfp8::Layout& w) {
-  return PackedScaleTiles(w) * kTileScales;
+  return UnusualFlagOffset(w) + sizeof(int);
 }
 
 // For a Packing: it reads all of w. `gate_rows` is StoredRow's.

@@ -9,77 +9,63 @@ namespace kernelserve::sm90::matmul {
 
 // Writer stores between the next tile's k-blocks, behind MMAs that are already queued. Those that
 // read registers cannot queue, so here each pause would idle the matrix units. This stores a whole
-// tile at once, and each warp by itself: its 16 rows fill a sector in each row of the output.
+// tile at once.
 template <int kWidth>
 class PromptWriter : public ImmediateOutput {
  public:
   using Target = Destination;  // Transposed, and of bf16 or f32.
 
-  __device__ PromptWriter(const Destination& to, uint8_t* staging, int /*consumer*/)
-      : to_(to), staging_(staging + Warp() * kFragments * kFragmentBytes) {}
+  __device__ PromptWriter(const Destination& to, uint8_t* staging, int consumer)
+      : to_(to), staging_(staging), consumer_(consumer) {}
 
   __device__ __forceinline__ void Take(Sums& sums, const Patch& patch) const {
     if (to_.dtype == DType::kF32) return StoreFloats<kWidth>(to_, sums, patch);
-    const int lane = LaneIndex();
-    // A piece is eight rows of one column, and each lane copies one from each fragment.
-    const int down = Warp() * 16 + lane % 2 * 8;
-    const int rows = min(patch.rows - down, 8);
-    const uint8_t* const pieces = staging_ + PieceOffset(lane / 2, lane % 2);
-    uint16_t* const out = to_.Start<uint16_t>(to_.Orient(patch)) + down;
 #pragma unroll
-    for (int square = 0; square < kWidth / kSquare; ++square) {
-      if (square * kSquare >= patch.columns) break;
+    for (int done = 0; done < kWidth; done += kSquare) {
+      if (done >= patch.columns) break;
+      uint32_t fragments[kFragments][4];
 #pragma unroll
       for (int i = 0; i < kFragments; ++i) {
-        uint32_t fragment[4];
-        PackFragment<gpu::BFloat16>(fragment, sums, square * kFragments + i);
-        StoreMatrices<true>(SharedAddress(staging_) + i * kFragmentBytes +
-                                PieceOffset(lane / 16 * 8 + lane % 8, lane / 8 % 2),
-                            fragment);
+        PackFragment<gpu::BFloat16>(fragments[i], sums, done / 16 + i);
       }
-      __syncwarp();
-      const int column = square * kSquare + lane / 2;
-      if (rows > 0) Copy(pieces, out + int64_t{column} * to_.pitch, rows, patch.columns - column);
-      __syncwarp();
+      NamedSync(1 + consumer_, kWarpgroupSize);
+#pragma unroll
+      for (int i = 0; i < kFragments; ++i) {
+        StoreMatrices<true>(SharedAddress(staging_) + TransposedFragmentOffset(i), fragments[i]);
+      }
+      NamedSync(1 + consumer_, kWarpgroupSize);
+      Copy(to_.Orient({patch.matrix, patch.row, patch.column + done, patch.rows,
+                       min(patch.columns - done, kSquare)}));
     }
   }
 
  private:
   static constexpr int kFragments = kSquare / 16;
-  static constexpr int kFragmentBytes = kWarpSize * 16;
 
-  __device__ static int Warp() { return threadIdx.x % kWarpgroupSize / kWarpSize; }
-
-  // Free of bank conflicts both for eight columns' halves and for both halves of four columns.
-  __device__ static int PieceOffset(int column, int half) {
-    return ((column / 8 * 16 + half * 8 + column % 8) ^ half * 4) * 16;
-  }
-
-  __device__ __forceinline__ void Copy(const uint8_t* pieces, uint16_t* out, int rows,
-                                       int columns) const {
-    const int64_t stride = int64_t{16} * to_.pitch;
-    if (to_.aligned) {
-      uint4 values[kFragments];
+  // Every load is issued before the first store.
+  __device__ __forceinline__ void Copy(const Patch& square) const {
+    if (!to_.aligned) return CopySquare<uint16_t>(to_, staging_, square);
+    constexpr int kChunks = kRowBytes / 16;
+    constexpr int kPassRows = kWarpgroupSize / kChunks;
+    const int row = threadIdx.x % kWarpgroupSize / kChunks;
+    const int chunk = threadIdx.x % kChunks;
+    uint4 values[kSquare / kPassRows];
 #pragma unroll
-      for (int i = 0; i < kFragments; ++i) {
-        values[i] = *reinterpret_cast<const uint4*>(pieces + i * kFragmentBytes);
-      }
-#pragma unroll
-      for (int i = 0; i < kFragments; ++i) {
-        if (16 * i < columns) *reinterpret_cast<uint4*>(out + i * stride) = values[i];
-      }
-      return;
+    for (int i = 0; i < kSquare / kPassRows; ++i) {
+      values[i] = *reinterpret_cast<const uint4*>(staging_ + SwizzledOffset(row, chunk) +
+                                                  i * kPassRows * kRowBytes);
     }
-#pragma unroll 1
-    for (int i = 0; i < kFragments && 16 * i < columns; ++i) {
-      const auto* const piece = reinterpret_cast<const uint16_t*>(pieces + i * kFragmentBytes);
-#pragma unroll 1
-      for (int row = 0; row < rows; ++row) out[i * stride + row] = piece[row];
+    uint16_t* const out = to_.Start<uint16_t>(square) + int64_t{row} * to_.pitch + 8 * chunk;
+#pragma unroll
+    for (int i = 0; i < kSquare / kPassRows; ++i) {
+      if (8 * chunk >= square.columns || row + i * kPassRows >= square.rows) continue;
+      *reinterpret_cast<uint4*>(out + int64_t{i * kPassRows} * to_.pitch) = values[i];
     }
   }
 
   const Destination& to_;
   uint8_t* staging_;
+  int consumer_;
 };
 
 }  // namespace kernelserve::sm90::matmul

@@ -66,6 +66,11 @@ KS_HOST_DEVICE inline int64_t PackedScaleTiles(const mxfp8::Layout& w) {
   return w.matrices * CeilDiv(w.rows, kTileRows) * PackedPanels(w);
 }
 
+// A word after the scales says whether any is above kGreatestUsualScale.
+KS_HOST_DEVICE inline int64_t UnusualFlagOffset(const mxfp8::Layout& w) {
+  return PackedScaleTiles(w) * kTileScales;
+}
+
 // Between these scale bytes, every element has an exact value in bf16.
 inline constexpr int kLeastExactScale = 3;
 inline constexpr int kGreatestExactScale = 246;
@@ -90,6 +95,10 @@ KS_HOST_DEVICE constexpr uint32_t AsTinyBf16(uint32_t elements) {
 // Scale byte s as two bf16 values, whose exponents have the same bias. kNaNScale gives Inf.
 KS_HOST_DEVICE constexpr uint32_t ScaleAsBf16(uint32_t scale) { return scale * 0x00800080U; }
 
-inline constexpr uint32_t kTinyToWhole = ScaleAsBf16(127 + 120);
+inline constexpr int kTinyShift = 120;
+inline constexpr uint32_t kTinyToWhole = ScaleAsBf16(127 + kTinyShift);
+
+// Up to this scale byte, which holds values to 57,344, one factor does the work of both.
+inline constexpr int kGreatestUsualScale = 254 - kTinyShift;
 
 }  // namespace kernelserve::sm90::matmul
