@@ -99,6 +99,12 @@ class FakeGpu:
             ctypes.memmove(target, ctypes.byref(answer), ctypes.sizeof(answer))
         return 0
 
+    def cuPointerGetAttribute(self, answer, name, address):
+        assert name == _cuda.ATTRIBUTES["BUFFER_ID"]
+        if block := self._block(address.value):
+            answer._obj.value = block.id
+        return 0 if block else 1
+
     def cuCtxPushCurrent_v2(self, context):
         self._contexts.append(context.value)
         return 0

@@ -10,7 +10,7 @@ import pytest
 
 import kernelserve
 from blocks import make_block, reference
-from kernelserve import _cuda, _loan, _regions
+from kernelserve import _cuda, _loan, _regions, _replay
 from support import assert_close, needs, python, wait_until
 
 torch = needs("torch")
@@ -79,6 +79,37 @@ def test_a_freed_allocation_is_unmapped_even_if_its_address_comes_back(gpu, near
     assert len(regions(near) - {old}) == 1
     gpu.blocks.remove(second)
     wait_until(lambda: not regions(near))
+
+
+def test_a_repeated_call_is_replayed_only_while_nothing_has_changed(gpu, near, sent, monkeypatch):
+    block, replays, play = gpu.allocate(), [], _replay.Recording.play
+
+    def counted(*arguments):
+        replays.append(result := play(*arguments))
+        return result
+
+    def is_replayed(a, b=None, **attrs):
+        replays.clear()
+        out, b = block.tensor(torch.zeros(len(a), len(a)), 4096), a if b is None else b
+        result = near.run("gemm", {"a": a, "b": b}, out=out, trans_b=True, **attrs)
+        assert result["out"] is out and result.kernel == "gemm.cpu"
+        assert torch.equal(out, attrs.get("alpha", 1) * a @ (X.T if b is resident else b.T))
+        return any(replays)
+
+    monkeypatch.setattr(_replay.Recording, "play", counted)
+    x, resident = block.tensor(X), near.put(X.numpy())
+    assert not is_replayed(x) and is_replayed(x.add_(1))
+    assert gpu.events[-2:] == ["synchronize", "Run"]
+    assert not is_replayed(x, resident) and is_replayed(x, resident)
+    assert not is_replayed(x, alpha=2) and not is_replayed(x[:2]) and not is_replayed(x[1:])
+    square = block.tensor(X[:, :3], 1024)
+    assert not is_replayed(square) and not is_replayed(square.T) and not is_replayed(square.T)
+    block = gpu.allocate(in_place_of=block)
+    assert not is_replayed(x) and is_replayed(x)
+    near.unshare()
+    assert not is_replayed(x) and is_replayed(x)
+    near._ask("UnregisterRegions", names=regions(near))
+    assert not is_replayed(x) and is_replayed(x)
 
 
 def test_idle_and_surplus_allocations_are_unmapped(gpu, near, monkeypatch):

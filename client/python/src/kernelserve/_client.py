@@ -4,10 +4,11 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 
-from kernelserve import _address, _arrays, _cuda, _dtypes, _errors, _wire
+from kernelserve import _address, _arrays, _cuda, _dtypes, _errors, _replay, _wire
 from kernelserve._arrays import Source
 from kernelserve._credentials import Credentials, File
 from kernelserve._progress import Progress, print_progress
@@ -52,6 +53,8 @@ class Client:
         self.address = address or os.environ.get("KERNELSERVE_SERVER") or "127.0.0.1:50051"
         priority_number(priority)
         self._timeout, self._priority, self._traceparent = timeout, priority, traceparent
+        self._recordings = _replay.Recordings()
+        self._shared_weights: WeakValueDictionary[int, Any] = WeakValueDictionary()  # By address.
         credentials = Credentials(token, token_file, tls_ca, client_cert, client_key)
         connections = connections or min(max((os.cpu_count() or 0) // 2, 2), 8)
         settings = Settings(
@@ -126,13 +129,23 @@ class Client:
         traceparent: str | None = None,
     ) -> Result:
         """Runs the steps as one request. Outputs are PyTorch tensors if an input is one."""
-        request = Request(steps, priority or self._priority, profile)
+        priority = priority or self._priority
+        scope = self._scope(timeout, traceparent)
+        may_replay = len(steps) == 1 and not self._replicas.is_group
+        key = _replay.key_of(steps[0], priority, profile) if may_replay else None
+        recording = self._recordings.get(key)
+        if recording and (result := self._replicas.call(partial(recording.play, *steps), scope)):
+            return result
+        request = Request(steps, priority, profile)
 
         def work(replica: Replica, scope: Scope) -> Result:
-            return Attempt(request, replica, scope, partial(ResidentTensor, self, replica)).run()
+            attempt = Attempt(request, replica, scope, partial(ResidentTensor, self, replica))
+            done = attempt.run()
+            if key and attempt.recording:
+                self._recordings.add(key, attempt.recording)
+            return done
 
         spread = not any(step.keep for step in steps)
-        scope = self._scope(timeout, traceparent)
         return self._replicas.call(work, scope, self._replica_for(request), spread)
 
     def put(
@@ -242,10 +255,14 @@ class Client:
         ours = (r for r in self._replicas.everyone() if r.connection.address in addresses)
         return next(ours, None) if addresses else None
 
-    def _shares_gpu_with(self, value: object) -> bool:
+    def _shares_gpu_with(self, value: Any) -> bool:
+        """A yes is remembered while the tensor lives. A stale one would only cost copies."""
         if self._replicas.is_group or not _cuda.is_on_gpu(value):
             return False
+        if value.data_ptr() in self._shared_weights:
+            return True
         buffer = _cuda.buffer_of(value, "a weight")
-        return isinstance(buffer, _cuda.OnGpu) and bool(
-            self._replicas.home.regions.allocation(buffer)
-        )
+        if not (isinstance(buffer, _cuda.OnGpu) and self._replicas.home.regions.allocation(buffer)):
+            return False
+        self._shared_weights[buffer.address] = value
+        return True

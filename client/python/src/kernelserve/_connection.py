@@ -207,7 +207,7 @@ class Connection:
         reply = None
         try:
             with suppress(CallEnded):
-                reply = link.exchange(request)
+                reply = link.exchange(request, scope.spin_seconds)
             trailers = link.trailers or {}
         except OSError as error:
             raise self.failure("UNAVAILABLE", error.strerror or str(error), "", scope) from None

@@ -58,6 +58,13 @@ class Driver:
         found = Allocation(*values)
         return found if not failed and found.id and found.is_exportable else None
 
+    def still_has(self, allocation: Allocation) -> bool:
+        found = ctypes.c_uint64()
+        failed = self._library.cuPointerGetAttribute(
+            ctypes.byref(found), ATTRIBUTES["BUFFER_ID"], ctypes.c_uint64(allocation.start)
+        )
+        return not failed and found.value == allocation.id
+
     def export(self, allocation: Allocation) -> bytes:
         """Its IPC handle. Any failure is an OSError."""
         handle = ctypes.create_string_buffer(_IPC_HANDLE_BYTES)
@@ -101,7 +108,7 @@ def is_gpu(device: object) -> bool:
 
 def synchronize(device: Any) -> None:
     """Waits for the caller's stream, which wrote the inputs and last used the outputs' blocks."""
-    sys.modules["torch"].cuda.current_stream(device).synchronize()
+    sys.modules["torch"].cuda.current_stream(device.index).synchronize()
 
 
 def current_stream() -> Callable[[], AbstractContextManager[object]]:

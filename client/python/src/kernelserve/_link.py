@@ -104,9 +104,12 @@ class Link:
             block += _timeout_header(seconds)
         self._unsent += _frame(_HEADERS, _END_HEADERS, self._stream, block)
 
-    def exchange(self, request: bytes) -> bytes:
+    def exchange(self, request: bytes, spin_seconds: float = 0) -> bytes:
         """The rest of a unary call."""
         self.send(b"", memoryview(request), last=True)
+        end = time.monotonic() + spin_seconds
+        while time.monotonic() < end and not self._socket.has_input():
+            pass
         return self.finish()
 
     def send(self, head: bytes, tail: memoryview | bytes = b"", last: bool = False) -> None:

@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from kernelserve._shared import Segment
 STAGED_BYTES = 1 << 20  # Less travels as fast in a message.
 _HOLD_SECONDS = 600.0
 _POLL_SECONDS = 1.0
+# As CUDA's own waits do: the GPU stands idle for as long as this thread takes to wake.
+_SPIN_SECONDS = 2e-3
 
 # After these, the server is known to have finished with the request.
 _FINAL = (
@@ -53,7 +56,7 @@ class Loan:
     def __init__(self, regions: Regions, scope: Scope) -> None:
         self.gpu_tensors: list[Any] = []
         self._regions, self._scope = regions, scope
-        self._used: list[Region] = []
+        self.used: list[Region] = []
         self._staged: list[Segment] = []
         self._copies: list[tuple[Array, Array]] = []
         self._is_in_use = False
@@ -62,11 +65,11 @@ class Loan:
         return self
 
     def __exit__(self, _kind: object, failure: BaseException | None, _trace: object) -> None:
-        if not (self._used or self._staged):
+        if not (self.used or self._staged):
             return
         is_abandoned = self._is_in_use and not isinstance(failure, _FINAL)
         is_lost = type(failure) is _errors.NotFound and self._is_in_use
-        for region in self._used:
+        for region in self.used:
             self._regions.release(region, is_lost)
         for segment in self._staged:
             self._regions.staging.give_back(segment, is_reusable=not is_abandoned)
@@ -91,9 +94,19 @@ class Loan:
             self._copies.append((buffer.on_host().array, stage))
         return place
 
+    def lend_again(self, regions: Iterable[Region], tensors: list[Any]) -> bool:
+        """For CUDA tensors at addresses that lay in those regions. False if they no longer do."""
+        for region in regions:
+            if not self._regions.use_again(region, self._scope):
+                return False
+            self.used.append(region)
+        self.gpu_tensors = tensors
+        return True
+
     def run(self, request: bytes) -> bytes:
         if self.gpu_tensors:
             _cuda.synchronize(self.gpu_tensors[0].device)
+            self._scope.spin_seconds = _SPIN_SECONDS
         self._is_in_use = True
         reply = self._regions.session.connection.exchange("Run", request, self._scope)
         self._is_in_use = False
@@ -107,6 +120,10 @@ class Loan:
         """Where the server finds the bytes, and the stand-in that is there if the buffer is not."""
         regions = self._regions
         if isinstance(buffer, OnGpu):
+            for known in self.used:
+                if (whole := known.allocation) and 0 <= buffer.address - whole.start < whole.size:
+                    self.gpu_tensors.append(buffer.tensor)
+                    return Place(known.name, buffer.address - whole.start), None
             if (allocation := regions.allocation(buffer)) is None:
                 return None, None
             region = regions.of_allocation(allocation, self._scope)
@@ -127,7 +144,7 @@ class Loan:
     def _keep(self, region: Region | None, offset: int) -> Place | None:
         if region is None:
             return None
-        self._used.append(region)
+        self.used.append(region)
         return Place(region.name, offset)
 
 

@@ -87,6 +87,15 @@ class Regions:
 
         return self._acquire(("gpu", allocation.id), allocation, describe, scope)
 
+    def use_again(self, region: Region, scope: Scope) -> bool:
+        """As `of_allocation`, if the region is still registered and its memory is still there."""
+        if _is_freed(region):
+            return False
+        with self._lock:
+            is_known = self._known.get(region.key) is region and region.session == scope.session
+            region.users += is_known
+            return is_known
+
     def release(self, region: Region, is_lost: bool = False) -> None:
         with self._lock:
             region.users -= 1
@@ -155,4 +164,4 @@ def _is_freed(region: Region) -> bool:
     driver = _cuda.driver() if region.allocation else None
     if driver is None or region.allocation is None:
         return False
-    return driver.allocation(region.allocation.start) != region.allocation
+    return not driver.still_has(region.allocation)

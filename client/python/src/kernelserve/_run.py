@@ -1,7 +1,6 @@
 """One attempt at a request, on one replica: how each input gets there, and each output back."""
 
 from collections.abc import Callable
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -10,15 +9,15 @@ from kernelserve import _arrays, _cuda, _dtypes, _errors, _loan, _wire
 from kernelserve._cuda import OnGpu
 from kernelserve._dtypes import Array, DType
 from kernelserve._loan import Loan
+from kernelserve._replay import Recording
 from kernelserve._replica import Replica
 from kernelserve._request import Local, Request, Use
 from kernelserve._scope import Scope
-from kernelserve._steps import Launch, Result, Step, StepResult, Timing
+from kernelserve._steps import Result, Step, result_of
 from kernelserve._target import Target
 from kernelserve._tensor import ReplicatedTensor, ResidentTensor
 
 _INLINE_BYTES = 4 << 20
-_timing_fields = attrgetter(*Timing.__match_args__)
 
 
 def _dtype_and_shape(tensor: _wire.Message) -> tuple[DType, tuple[int, ...]]:
@@ -36,6 +35,7 @@ class Attempt:
         adopt: Callable[[_wire.Message], ResidentTensor],
     ) -> None:
         self._request, self._replica, self._scope, self._adopt = request, replica, scope, adopt
+        self.recording: Recording | None = None  # Of a run that could be replayed.
         self._temporaries: list[str] = []
         self._targets: list[dict[str, Target]] = []  # As the request's, with every name in full.
 
@@ -73,7 +73,15 @@ class Attempt:
                         tensor = getattr(output, output.WhichOneof("value"))
                         targets[output.name].check(*_dtype_and_shape(tensor))
             loan.copy_out()
+            if not changes and self._is_all_in_place(loan, reply):
+                self.recording = Recording(data, frozenset(loan.used))
         return reply, outputs
+
+    def _is_all_in_place(self, loan: Loan, reply: _wire.Message) -> bool:
+        """Whether the server mapped every input, and also the one output."""
+        outputs = reply.steps[-1].outputs
+        is_lent = len(loan.gpu_tensors) == len(self._request.locals) + 1
+        return is_lent and len(outputs) == 1 and outputs[0].HasField("shared")
 
     def _is_changed(self, use: Use) -> bool:
         return use[1] in self._replica.session.schema(use[0], self._scope).in_place
@@ -178,22 +186,10 @@ class Attempt:
             self._replica.session.drop(self._temporaries.pop())
 
     def _result(self, reply: _wire.Message, outputs: list[dict[str, Any]]) -> Result:
-        steps = []
-        for done, values, targets in zip(reply.steps, outputs, self._targets, strict=True):
+        for values, targets in zip(outputs, self._targets, strict=True):
             for name, value in values.items():
                 if name in targets:
                     values[name] = targets[name].finish(value)
                 elif self._request.device is not None and isinstance(value, np.ndarray):
                     values[name] = _arrays.to_torch(value, self._request.device)
-            launches = [Launch(launch.name, launch.us) for launch in done.launches]
-            sections = {section.name: section.ticks for section in done.sections}
-            rates = (done.kernel_us, done.tflops, done.gbps)
-            figures = (*rates, launches, sections, done.candidates_timed)
-            steps.append(StepResult(done.op, done.kernel, done.config, *figures, values))
-        return Result(
-            **vars(steps[-1]),
-            server=self._replica.connection.address.target,
-            device=reply.device,
-            timing=Timing(*_timing_fields(reply.timing)),
-            steps=steps,
-        )
+        return result_of(reply, outputs, self._replica.connection.address.target)

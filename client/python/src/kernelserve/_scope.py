@@ -59,6 +59,7 @@ class Scope:
         self.cancellation = CANCELLATION.get()
         # Set once a request that changes a tensor has been sent. The call is then never repeated.
         self.has_changed = False
+        self.spin_seconds = 0.0  # How long a link polls for a reply before it sleeps.
         self._end = None if timeout is None else time.monotonic() + min(timeout, _LONGEST_SECONDS)
 
     def remaining(self) -> float | None:

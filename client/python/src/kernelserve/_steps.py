@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 
@@ -102,3 +103,19 @@ class Result(StepResult):
     device: str
     timing: Timing
     steps: list[StepResult]
+
+
+_timing_fields = attrgetter(*Timing.__match_args__)
+
+
+def result_of(reply: Any, outputs: list[dict[str, Any]], server: str) -> Result:
+    """From a RunResponse, and each step's outputs."""
+    steps = []
+    for done, values in zip(reply.steps, outputs, strict=True):
+        launches = [Launch(launch.name, launch.us) for launch in done.launches]
+        sections = {section.name: section.ticks for section in done.sections}
+        rates = (done.kernel_us, done.tflops, done.gbps)
+        figures = (*rates, launches, sections, done.candidates_timed)
+        steps.append(StepResult(done.op, done.kernel, done.config, *figures, values))
+    timing = Timing(*_timing_fields(reply.timing))
+    return Result(**vars(steps[-1]), server=server, device=reply.device, timing=timing, steps=steps)

@@ -28,6 +28,12 @@ def _own_memory(value: Any, what: str) -> Buffer | None:
     return Source(value, value.dtype) if is_dense else None
 
 
+def note_change(tensor: Any) -> None:
+    """Or autograd would use a tensor that it had saved, not knowing that the server changed it."""
+    if not tensor.is_inference():
+        sys.modules["torch"].autograd.graph.increment_version(tensor)
+
+
 class Target:
     """One that overlaps any of `others` is filled last, so that its call can still be repeated."""
 
@@ -63,7 +69,6 @@ class Target:
         """`values` is None if they are there already."""
         if values is not None:
             _arrays.fill(self.value, values)
-        elif _arrays.is_torch(self.value) and not self.value.is_inference():
-            # Or autograd would use a tensor that it had saved, not knowing that it has changed.
-            sys.modules["torch"].autograd.graph.increment_version(self.value)
+        elif _arrays.is_torch(self.value):
+            note_change(self.value)
         return self.value

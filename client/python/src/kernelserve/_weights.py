@@ -43,9 +43,10 @@ def as_inputs(client: Client, weights: Mapping[tuple[str, ...], Any]) -> dict[st
     in_place = client._shares_gpu_with(next(iter(present.values()), None))
     inputs: dict[str, Any] = {}
     for names, parameter in present.items():
-        if in_place:
-            parts = parameter.tensor_split(len(names)) if len(names) > 1 else [parameter]
+        if not in_place:
+            inputs.update(zip(names, _resident_parts(client, parameter, names), strict=True))
+        elif len(names) > 1:
+            inputs.update(zip(names, parameter.tensor_split(len(names)), strict=True))
         else:
-            parts = _resident_parts(client, parameter, names)
-        inputs.update(zip(names, parts, strict=True))
+            inputs[names[0]] = parameter
     return inputs

@@ -51,6 +51,8 @@ def _broadcast(shapes: Iterable[tuple[int, ...]], what: str) -> tuple[int, ...]:
 
 def _one_batch_axis(tensor: Tensor, batch: tuple[int, ...], rank: int) -> Tensor:
     """Broadcasts all but the last `rank` axes to `batch`, and merges them."""
+    if len(batch) == 1 and tensor.ndim == rank + 1 and len(tensor) == batch[0]:
+        return tensor
     inner = (1,) * (rank - tensor.ndim) + tuple(tensor.shape[-rank:])
     return tensor.expand(*batch, *inner).reshape(math.prod(batch), *inner)
 
@@ -144,6 +146,14 @@ def scaled_dot_product_attention(
     return out.reshape((*batch, *out.shape[1:])[-rank:]).to(q.dtype)
 
 
+def _expand_mask(mask: Tensor, shape: tuple[int, ...]) -> Tensor:
+    if mask.shape == shape:
+        return mask
+    if _broadcast([mask.shape, shape], "x and mask") != shape:
+        raise InvalidArgument(f"mask is {list(mask.shape)}; expected {list(shape)}")
+    return mask.expand(shape)
+
+
 def _trimul(
     x: Tensor,
     mask: Tensor | None,
@@ -156,17 +166,19 @@ def _trimul(
     batch = tuple(x.shape[:-3])
     inputs = {"x": _one_batch_axis(_autocast(x), batch, 3)}
     if mask is not None:
-        if _broadcast([mask.shape, x.shape[:-1]], "x and mask") != x.shape[:-1]:
-            raise InvalidArgument(f"mask is {list(mask.shape)}; expected {list(x.shape[:-1])}")
-        inputs["mask"] = _one_batch_axis(mask.expand(x.shape[:-1]), batch, 2)
+        inputs["mask"] = _one_batch_axis(_expand_mask(mask, x.shape[:-1]), batch, 2)
 
     def compute() -> Tensor:
         server = client or default_client()
         operands = inputs | _weights.as_inputs(server, weights)
         out = output_like(inputs["x"], inputs["x"].shape)
         server.run("trimul", operands, out=out, gate="after_projection", **attrs)
+        if out.shape == x.shape and out.dtype == inputs["x"].dtype:
+            return out
         return out.reshape(x.shape).to(inputs["x"].dtype).detach()
 
+    if not torch.is_grad_enabled():
+        return compute()
     return ForwardOnly.apply(compute, x, mask, *weights.values())
 
 
@@ -258,5 +270,11 @@ class TriMul(torch.nn.Module):
         return cls(weights, direction=direction, **options)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        weights: _Weights = {(name,): value for name, value in self.named_parameters()}
+        # named_parameters() is slow, and would leave out a parameter that two modules share.
+        weights: _Weights = {
+            (f"{name}.{kind}",): value
+            for name, module in self._modules.items()
+            if module is not None
+            for kind, value in module._parameters.items()
+        }
         return _trimul(x, mask, weights, self.client, direction=self.direction, **self.options)

@@ -1,0 +1,68 @@
+"""Sends a request's bytes again, when a call on shared CUDA tensors repeats an earlier one.
+
+Python takes longer to build a request with many inputs than the server takes to launch it, and
+PyTorch's allocator gives a loop the same addresses on every turn.
+"""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Any
+
+from kernelserve import _cuda, _target, _wire
+from kernelserve._loan import Loan
+from kernelserve._regions import Region
+from kernelserve._replica import Replica
+from kernelserve._scope import Scope
+from kernelserve._steps import Result, Step, result_of
+from kernelserve._tensor import ResidentTensor
+
+_MOST_RECORDINGS = 1024
+_PLAIN = frozenset((bool, int, float, str))
+
+
+def key_of(step: Step, *settings: object) -> Hashable:
+    """All that the request's bytes depend on, or None for a step that is never replayed."""
+    out: Any = step.out
+    if not _cuda.is_on_gpu(out) or out.requires_grad or step.outputs or step.keep:
+        return None
+    if not _PLAIN.issuperset(map(type, step.attrs.values())):
+        return None
+    places: list[Hashable] = []
+    values: tuple[Any, ...] = (*step.inputs.values(), out)
+    try:
+        for value in values:
+            if type(value) is ResidentTensor:
+                places.append(value.handle)
+            elif value.is_contiguous() and not value.is_neg():
+                places.append((value.data_ptr(), value.dtype, value.shape))
+            else:
+                return None
+    except (AttributeError, RuntimeError):  # It is no dense tensor of PyTorch's.
+        return None
+    return repr((step.op, step.kernel, step.space, step.attrs, settings)), *step.inputs, *places
+
+
+@dataclass(frozen=True)
+class Recording:
+    """A request that changed no resident tensor, and used each of the caller's where it lay."""
+
+    request: bytes
+    regions: frozenset[Region]
+
+    def play(self, step: Step, replica: Replica, scope: Scope) -> Result | None:
+        """None if the memory at those addresses is no longer what the server maps."""
+        with Loan(replica.regions, scope) as loan:
+            if not loan.lend_again(self.regions, [step.out, *step.inputs.values()]):
+                return None
+            reply = _wire.message("RunResponse")
+            reply.ParseFromString(loan.run(self.request))
+        _target.note_change(step.out)
+        outputs = [{reply.steps[0].outputs[0].name: step.out}]
+        return result_of(reply, outputs, replica.connection.address.target)
+
+
+class Recordings(dict[Hashable, Recording]):
+    def add(self, key: Hashable, recording: Recording) -> None:
+        if len(self) >= _MOST_RECORDINGS:
+            self.clear()
+        self[key] = recording
