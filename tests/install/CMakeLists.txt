@@ -12,5 +12,10 @@ add_test(NAME Install.TarballRunsAnywhere
 add_test(NAME Install.DemoPassesAndStopsItsServer
   COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/demo_test.sh ${CMAKE_BINARY_DIR})
 
+# The tarball takes its libraries and their notices from Debian's packages.
+if(NOT gRPC_LIBDIR MATCHES "^/usr/")
+  set_tests_properties(Install.TarballRunsAnywhere PROPERTIES DISABLED ON)
+endif()
+
 get_directory_property(tests TESTS)
 set_tests_properties(${tests} PROPERTIES TIMEOUT 300 WORKING_DIRECTORY ${KERNELSERVE_ROOT})

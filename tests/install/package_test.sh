@@ -11,7 +11,9 @@ protoc --experimental_allow_proto3_optional -I "$prefix/share/kernelserve/proto"
 
 cp -R client/cpp/example "$folder/example"
 cd "$folder"
-cmake -S example -B example-build -G Ninja -DCMAKE_PREFIX_PATH="$prefix"
+# Those of the build find a gRPC that is not the system's, and its C++ library.
+flags=$(sed -n 's/^CMAKE_EXE_LINKER_FLAGS:[A-Z]*=//p' "$build/CMakeCache.txt")
+LDFLAGS=$flags cmake -S example -B example-build -G Ninja -DCMAKE_PREFIX_PATH="$prefix"
 cmake --build example-build
 # shellcheck disable=SC2016  # The inner shell expands it.
 "$root/scripts/with-server.sh" "$prefix/bin/kernelserve" \

@@ -63,6 +63,8 @@ namespace {
 
 // gRPC's own words for a call that was cut off by a server that stopped or died.
 bool WasDropped(const grpc::Status& status) {
+  // Later releases word a passed deadline so too.
+  if (status.error_code() == grpc::DEADLINE_EXCEEDED) return false;
   const std::string message = status.error_message();
   return status.error_code() == grpc::CANCELLED || message.starts_with("Stream removed") ||
          message.starts_with("Received RST_STREAM");
@@ -132,6 +134,8 @@ class CallDriver {
   Status Explain(const grpc::Status& status) const {
     if (status.ok()) return {};
     if (!cancelled_ && WasDropped(status)) {
+      if (Deadline::clock::now() >= context_.deadline())
+        return DeadlineExceeded("the deadline passed");
       return Unavailable("the server dropped the call, as it does when it stops");
     }
     if (!stalled_) return wire::FromGrpc(status).WithRetryAfterMs(RetryHint());
