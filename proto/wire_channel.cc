@@ -13,9 +13,8 @@ namespace {
 // Pings find a peer that vanished without closing its connection.
 constexpr int kPingIntervalMs = 30'000;
 
-// A fixed, large window: gRPC's own estimate starts small and settles far below a fast link.
+// The probing of bandwidth stays on: nothing else widens a connection's window beyond 64 KiB.
 constexpr auto kSharedSettings = std::to_array<std::pair<const char*, int>>({
-    {GRPC_ARG_HTTP2_BDP_PROBE, 0},
     {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 8 << 20},
     {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, 4 << 20},
     {GRPC_ARG_KEEPALIVE_TIME_MS, kPingIntervalMs},
