@@ -7,7 +7,7 @@ import time
 import kernelserve
 import numpy as np
 
-from python_timing import Work, bare_echo, medians
+from python_timing import Work, bare_echo, medians, through_grpcio
 
 
 def main() -> None:
@@ -19,9 +19,12 @@ def main() -> None:
     with kernelserve.connect(args.server) as ks:
         x = np.ones((16, 16), np.float32)
         resident = ks.put(x)
+        plain = kernelserve.connect(through_grpcio(ks.address), session=ks.session)
+        inputs = {"a": resident, "b": resident}
         works: dict[str, Work] = {
             "bare grpcio echo": bare_echo(ks.address),
-            "16³ GEMM, resident inputs": lambda: ks.run("gemm", {"a": resident, "b": resident}),
+            "16³ GEMM, resident inputs": lambda: ks.run("gemm", inputs),
+            "the same through grpcio": lambda: plain.run("gemm", inputs),
             "16³ GEMM, arrays": lambda: ks.run("gemm", {"a": x, "b": x}),
         }
         result = ks.run("gemm", {"a": resident, "b": x})

@@ -1,5 +1,6 @@
 """What the benchmarks of the Python client share."""
 
+import socket
 import statistics
 import time
 from collections.abc import Callable, Mapping
@@ -27,3 +28,11 @@ def bare_echo(address: str) -> Work:
     """The least that grpcio can do with the server: a health check, as raw bytes both ways."""
     check = grpc.insecure_channel(address).unary_unary("/grpc.health.v1.Health/Check")
     return lambda: check(b"")
+
+
+def through_grpcio(address: str) -> str:
+    """The same server in gRPC's own syntax, for which the package does not use its links."""
+    if address.startswith("unix:"):
+        raise SystemExit("this needs the server's HOST:PORT")
+    host, _, port = address.rpartition(":")
+    return f"ipv4:{socket.gethostbyname(host)}:{port}"

@@ -17,6 +17,8 @@ import kernelserve
 import numpy as np
 from numpy.typing import NDArray
 
+from python_timing import through_grpcio
+
 
 def seconds(work: Callable[[], object], repeats: int) -> list[float]:
     times = []
@@ -29,7 +31,7 @@ def seconds(work: Callable[[], object], repeats: int) -> list[float]:
 
 def report(name: str, size: int, times: list[float]) -> None:
     rates = [size / taken / 1e9 for taken in times]
-    print(f"{name:10} median {statistics.median(rates):5.2f} GB/s, first {rates[0]:.2f}")
+    print(f"{name:22} median {statistics.median(rates):5.2f} GB/s, first {rates[0]:.2f}")
 
 
 def plain_tcp(data: NDArray[Any], connections: int) -> None:
@@ -67,12 +69,24 @@ def main() -> None:
         before = peak_bytes()
         data = np.arange(args.mib << 17, dtype=np.int64)
         report("upload", data.nbytes, seconds(lambda: ks.put(data), args.repeats))
-        print(f"{'':10} peak memory {(peak_bytes() - before) / data.nbytes:.2f}× the array")
+        print(f"{'':22} peak memory {(peak_bytes() - before) / data.nbytes:.2f}× the array")
         tensor = ks.put(data)
         report("download", data.nbytes, seconds(tensor.numpy, args.repeats))
-        print(f"{'':10} peak memory {(peak_bytes() - before) / data.nbytes / 2:.2f}× both arrays")
+        print(f"{'':22} peak memory {(peak_bytes() - before) / data.nbytes / 2:.2f}× both arrays")
         if not np.array_equal(tensor.numpy(), data):
             raise SystemExit("the download differs from the upload")
+        into = np.ones_like(data)
+        report(
+            "download into an array",
+            data.nbytes,
+            seconds(lambda: tensor.numpy(out=into), args.repeats),
+        )
+        plain = kernelserve.connect(
+            through_grpcio(ks.address), connections=args.connections, progress=None
+        )
+        copies = []
+        report("upload by grpcio", data.nbytes, seconds(lambda: copies.append(plain.put(data)), 1))
+        report("download by grpcio", data.nbytes, seconds(copies[0].numpy, 1))
         times = seconds(lambda: plain_tcp(data, args.connections), args.repeats)
         report("plain TCP", data.nbytes, times)
 

@@ -1,5 +1,6 @@
 // Rates and latencies, each beside its baseline.
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 
 #include "bench/transport/baselines.h"
@@ -23,6 +24,13 @@ struct Contender {
   Action after = [] { return Status(); };
   std::vector<double> seconds = {};
 
+  Status Run(bool counts) {
+    const Clock::time_point start = Clock::now();
+    const Status status = action();
+    if (counts) seconds.push_back(SecondsSince(start));
+    return (status.ok() ? after() : status).WithContext(name);
+  }
+
   double Quantile(double share) const {
     return seconds[static_cast<size_t>(share * static_cast<double>(seconds.size()))];
   }
@@ -34,10 +42,7 @@ Status Race(std::span<Contender> contenders, int64_t rounds, int64_t runs_per_tu
   for (int64_t round = 0; round <= rounds; ++round) {
     for (Contender& contender : contenders) {
       for (int64_t run = 0; run < runs_per_turn; ++run) {
-        const Clock::time_point start = Clock::now();
-        const Status status = contender.action();
-        if (round > 0) contender.seconds.push_back(SecondsSince(start));
-        KS_RETURN_IF_ERROR((status.ok() ? contender.after() : status).WithContext(contender.name));
+        KS_RETURN_IF_ERROR(contender.Run(round > 0));
       }
     }
   }
@@ -155,12 +160,17 @@ Status Bulk(const Options& options) {
       {"download: GetInto", [&] { return client.GetInto(*trip.resident, trip.destination); },
        [&] { return trip.CheckAndRefill(); }},
       {"upload: plain TCP", [&] { return tcp.Move(trip.source, /*upload=*/true); }},
-      {"download: plain TCP", [&] { return tcp.Move(trip.destination, /*upload=*/false); }},
-      {"upload: one bytes field", [&] { return grpc.UploadField(trip.source); }},
-      {"download: one bytes field", [&] { return grpc.DownloadField(trip.destination); }}};
-  constexpr int64_t kLargestField = (int64_t{2} << 30) - 16;
-  if (options.bytes > kLargestField) contenders.resize(4);
+      {"download: plain TCP", [&] { return tcp.Move(trip.destination, /*upload=*/false); }}};
   KS_RETURN_IF_ERROR(Race(contenders, options.repeats));
+  // These take seconds each, so they run once.
+  constexpr int64_t kLargestField = (int64_t{2} << 30) - 16;
+  if (options.bytes <= kLargestField) {
+    contenders.push_back(
+        {"upload: one bytes field", [&] { return grpc.UploadField(trip.source); }});
+    contenders.push_back(
+        {"download: one bytes field", [&] { return grpc.DownloadField(trip.destination); }});
+    for (Contender& field : std::span(contenders).last(2)) KS_RETURN_IF_ERROR(field.Run(true));
+  }
   KS_RETURN_IF_ERROR(PrintDevice(client));
   std::printf("%.0f MiB on %d connections\n", Mebibytes(options.bytes), kConnections);
   PrintRates(contenders, options.bytes);
@@ -248,6 +258,8 @@ Status Latency(const Options& options) {
 
 Status Rate(const Options& options) {
   KS_ASSIGN_OR_RETURN(const auto server, Server::Start(options.device));
+  // The callers never use OpenBLAS, whose thread for each core would spin as they start.
+  setenv("OPENBLAS_NUM_THREADS", "1", 1);  // NOLINT(concurrency-mt-unsafe): no other thread runs.
   // As many threads as the server has.
   KS_ASSIGN_OR_RETURN(
       const PeerProcess peer,
