@@ -42,7 +42,8 @@ Status Validate(const ServeOptions& options) {
   KS_RETURN_IF_ERROR(CheckListeners(options));
   for (const Status& status :
        {CheckRange<int64_t>("--device-bytes", options.device_bytes, 0, kMostBytes),
-        CheckRange<int64_t>("--host-bytes", options.host_bytes, 1 << 20, kMostBytes),
+        CheckRange<int64_t>("--host-bytes", options.host_bytes, 64 << 20, kMostBytes),
+        CheckRange("--max-connections", options.max_connections, 1, 1 << 20),
         CheckRange<int64_t>("--session-bytes", options.session_bytes, 0, kMostBytes),
         CheckRange<int64_t>("--shared-bytes", options.shared_bytes, 0, kMostBytes),
         CheckRange("--watchdog-seconds", options.watchdog_seconds, 0.0, kMostSeconds),

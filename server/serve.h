@@ -71,7 +71,7 @@ struct ServeOptions {
   // Device memory for resident tensors, packed weights and running requests together. 0 means
   // 90% of what is free on a GPU, and 60% on the CPU.
   int64_t device_bytes = 0;
-  // Host memory for requests and replies that are waiting or running.
+  // Host memory for requests and replies, gRPC's buffers included.
   int64_t host_bytes = int64_t{1} << 30;
   // The resident tensors of one session. 0 means all of device_bytes.
   int64_t session_bytes = 0;
@@ -82,6 +82,8 @@ struct ServeOptions {
   int streams = 3;
   // Threads that serve the network. 0 means half of the cores, from 2 to 8.
   int rpc_threads = 0;
+  // Over TCP. Fewer if the process may not open twice as many files.
+  int max_connections = 4096;
 
   // A request whose estimated time on the device is longer is refused.
   double request_seconds = 60;

@@ -1,6 +1,7 @@
 #include "server/worker.h"
 
 #include <fcntl.h>
+#include <malloc.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
 #include <unistd.h>
@@ -18,7 +19,9 @@
 #include "proto/wire_channel.h"
 #include "server/address.h"
 #include "server/call_log.h"
+#include "server/crash.h"
 #include "server/engine/engine.h"
+#include "server/engine/periodic.h"
 #include "server/engine/preload.h"
 #include "server/metrics/metrics.h"
 #include "server/rpc/rpc_server.h"
@@ -65,6 +68,21 @@ void AllowManyDescriptors() {
   if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
   limit.rlim_cur = limit.rlim_max;
   setrlimit(RLIMIT_NOFILE, &limit);
+}
+
+// The other half of the descriptors is for regions.
+int MostConnections(const ServeOptions& options) {
+  return static_cast<int>(std::min<int64_t>(options.max_connections, sysconf(_SC_OPEN_MAX) / 2));
+}
+
+// Each thread's arena would otherwise keep the most that it ever held, so that resident memory
+// creeps up for hours.
+std::jthread KeepTrimmingTheHeap() {
+  return engine::Periodically(std::chrono::seconds(10), [] {
+#ifdef __GLIBC__
+    malloc_trim(0);
+#endif
+  });
 }
 
 void Report(const Assignment& assignment, const std::string& line) {
@@ -124,12 +142,17 @@ class Worker {
   Worker& operator=(const Worker&) = delete;
 
   ~Worker() {
+    if (crash::Signal() != 0) {
+      FlushLog();
+      crash::Proceed();
+    }
     if (faulted_) ExitAtOnce();
     if (metrics_) metrics_->set_readiness(nullptr);
   }
 
   Status Run() {
     wire::TuneAllocator();
+    trimmer_ = KeepTrimmingTheHeap();
     AllowManyDescriptors();
     KS_RETURN_IF_ERROR(StartEngine());
     // Before preloading, so that a liveness probe passes while that lasts.
@@ -137,8 +160,9 @@ class Worker {
     KS_RETURN_IF_ERROR(PreloadAll());
     if (signals::StopRequested()) return {};
     KS_RETURN_IF_ERROR(Listen());
+    crash::Delay();
     Announce();
-    while (!faulted_ && !signals::StopRequested()) signals::Wait();
+    while (!HasFailed() && !signals::StopRequested()) signals::Wait();
     Stop();
     return {};
   }
@@ -147,14 +171,14 @@ class Worker {
   Status StartEngine() {
     KS_ASSIGN_OR_RETURN(Hardware hardware, Open(options_, options_.device));
     KS_RETURN_IF_ERROR(LoadPlugins(options_.plugins));
-    const engine::Limits limits = {.device_bytes = options_.device_bytes,
-                                   .host_bytes = options_.host_bytes,
-                                   .session_bytes = options_.session_bytes,
-                                   .shared_bytes = options_.shared_bytes,
-                                   .request_seconds = options_.request_seconds,
-                                   .watchdog_seconds = options_.watchdog_seconds,
-                                   .session_idle_seconds = options_.session_idle_seconds,
-                                   .upload_idle_seconds = options_.stall_seconds};
+    engine::Limits limits = {.device_bytes = options_.device_bytes,
+                             .session_bytes = options_.session_bytes,
+                             .shared_bytes = options_.shared_bytes,
+                             .request_seconds = options_.request_seconds,
+                             .watchdog_seconds = options_.watchdog_seconds,
+                             .session_idle_seconds = options_.session_idle_seconds,
+                             .upload_idle_seconds = options_.stall_seconds};
+    limits.ShareOutHost(options_.host_bytes);
     KS_ASSIGN_OR_RETURN(engine_, engine::Engine::Create(
                                      std::move(hardware.device), *hardware.registry,
                                      {.limits = limits,
@@ -164,9 +188,16 @@ class Worker {
     return {};
   }
 
-  // On one of the engine's threads.
+  bool HasFailed() {
+    if (const int signal = crash::Signal(); signal != 0 && !faulted_) {
+      engine_->Fail(Internal("the server crashed with signal ", signal));
+    }
+    return faulted_;
+  }
+
+  // On any thread.
   void Fault(const Status& fault) {
-    Log(LogLevel::kError, "fault", "not serving: the device failed " + fault.message());
+    Log(LogLevel::kError, "fault", "not serving after a fault " + fault.message());
     faulted_ = true;
     signals::Wake();
     ExitAfter(kFaultExitSeconds);
@@ -204,6 +235,7 @@ class Worker {
         .share_over_network = options_.share_over_network,
         .security = options_.security,
         .threads = options_.rpc_threads > 0 ? options_.rpc_threads : HalfTheCores(),
+        .connections = MostConnections(options_),
         .stall_seconds = options_.stall_seconds,
         .on_answer = CallLogger(options_.log_calls),
         .on_warning = [](const std::string& text) {
@@ -233,7 +265,7 @@ class Worker {
   void Drain() {
     server_->AnnounceStop();
     const auto end = engine::Clock::now() + engine::FromSeconds(options_.drain_seconds);
-    while (!faulted_ && engine::Clock::now() < end) {
+    while (!HasFailed() && engine::Clock::now() < end) {
       signals::WaitAtMost(engine::ToMicros(end - engine::Clock::now()) / 1e6);
     }
   }
@@ -252,6 +284,7 @@ class Worker {
   const Assignment& assignment_;
   Ports ports_;
   std::atomic<bool> faulted_ = false;
+  std::jthread trimmer_;
   std::unique_ptr<engine::Engine> engine_;
   std::unique_ptr<metrics::Metrics> metrics_;
   std::unique_ptr<rpc::RpcServer> server_;

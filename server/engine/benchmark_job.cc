@@ -30,17 +30,17 @@ class BenchmarkJob final : public PlannedJob {
     ErrorWord& error = lane.ClearErrorWords(1)[0];
     KS_RETURN_IF_ERROR(PrepareInputs(lane));
     const LaunchArgs args = Arguments(lane, 0, error);
-    KS_RETURN_IF_ERROR(PackWeights(0, step.planned, args));
+    KS_RETURN_IF_ERROR(PackWeights(0, *step.planned, args));
     const std::span eviction(scratch() + schedule_.eviction.begin,
                              scratch() + schedule_.eviction.end);
-    result_ = {step.planned.kernel, step.planned.plan.config, step.problem.cost,
-               step.planned.plan.workspace_bytes};
+    result_ = {step.planned->kernel, step.planned->plan.config, step.problem->cost,
+               step.planned->plan.workspace_bytes};
     std::vector<double>& times = result_.samples_us;
     const int64_t runs = schedule_.warmups + schedule_.samples;
     while (std::ssize(times) < runs) {
-      KS_RETURN_IF_ERROR(TimeRuns(lane, step.planned, args, eviction,
+      KS_RETURN_IF_ERROR(TimeRuns(lane, *step.planned, args, eviction,
                                   std::min(kBatch, runs - std::ssize(times)), times));
-      KS_RETURN_IF_ERROR(ErrorWordStatus(step.problem, error));
+      KS_RETURN_IF_ERROR(ErrorWordStatus(*step.problem, error));
       KS_RETURN_IF_ERROR(caller().StillWaiting());
     }
     times.erase(times.begin(), times.begin() + schedule_.warmups);

@@ -5,7 +5,10 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <string_view>
 #include <utility>
+
+#include "kernelserve/status.h"
 
 namespace kernelserve::engine {
 
@@ -67,6 +70,13 @@ class Budget {
       if (used_->compare_exchange_weak(used, used + amount)) return Reservation(used_, amount);
     }
     return std::nullopt;
+  }
+
+  // The same with an error, in which `units` follows the amount.
+  Result<Reservation> Reserve(int64_t amount, std::string_view units) {
+    if (std::optional<Reservation> reserved = TryReserve(amount)) return *std::move(reserved);
+    return ResourceExhausted("this needs ", amount, " ", units, ", but ", used(),
+                             " of the server's ", limit_, " are in use");
   }
 
  private:

@@ -71,8 +71,9 @@ Engine::Engine(std::shared_ptr<Device> device, const Registry& registry, EngineO
       regions_(*device_, options_.limits),
       store_(memory_, options_.limits, options_.now),
       tuning_(std::make_unique<TuningCache>(options_.limits.tuned_problems)),
+      steps_(std::make_unique<StepCache>(options_.limits.known_steps)),
       context_(new Context{registry_, device_->info(), options_.limits, memory_, store_, regions_,
-                           *tuning_}) {}
+                           *tuning_, *steps_}) {}
 
 Engine::~Engine() = default;
 
@@ -163,6 +164,10 @@ Status Engine::UnregisterRegions(Caller caller, std::span<const std::string> nam
     return MakeUnregisterJob(*context_, std::move(caller), names, std::move(reply));
   });
 }
+
+void Engine::Help() { scheduler_->Help(); }
+
+void Engine::Fail(const Status& cause) { scheduler_->Fail(cause); }
 
 void Engine::Cancel(std::atomic<bool>& cancelled) {
   cancelled = true;

@@ -21,6 +21,7 @@ namespace kernelserve::engine {
 
 class Job;
 class Scheduler;
+class StepCache;
 class TuningCache;
 struct Context;
 
@@ -43,8 +44,8 @@ struct Usage {
   double queued_seconds = 0;  // The estimated device time of what waits.
 };
 
-// Safe to call from any thread, and only Stop waits for the device. A call that takes a callback
-// either returns an error, or admits the request and calls back exactly once.
+// Safe to call from any thread, and only Help and Stop wait for the device. A call that takes a
+// callback either returns an error, or admits the request and calls back exactly once.
 class Engine {
  public:
   static Result<std::unique_ptr<Engine>> Create(std::shared_ptr<Device> device,
@@ -67,6 +68,12 @@ class Engine {
   // Calls back with their number once earlier requests are done with them, and they are closed.
   Status UnregisterRegions(Caller caller, std::span<const std::string> names,
                            Callback<int64_t> done);
+
+  // If a lane is free and the next run is brief, does it on this thread, callback included: waking
+  // another takes longer than a small kernel. It can wait as long as the device does.
+  void Help();
+  // Does what a device fault does, for a cause that the engine cannot see.
+  void Fail(const Status& cause);
 
   // Sets a Caller's flag. Its queued requests fail and never run. A running one finishes on the
   // device, and its outputs are dropped.
@@ -103,6 +110,7 @@ class Engine {
   RegionMapper regions_;
   TensorStore store_;
   const std::unique_ptr<TuningCache> tuning_;
+  const std::unique_ptr<StepCache> steps_;
   std::unique_ptr<const Context> context_;
   std::unique_ptr<Scheduler> scheduler_;
   std::jthread tidier_;

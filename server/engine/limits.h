@@ -1,6 +1,7 @@
 // What the engine accepts. docs/protocol.md lists these for users.
 #pragma once
 
+#include <algorithm>
 #include <chrono>
 #include <cstdint>
 
@@ -25,7 +26,9 @@ constexpr int64_t ClientShare(int64_t limit) { return limit / 4 * 3; }
 struct Limits {
   // 0 is replaced by a share of the device's free memory.
   int64_t device_bytes = 0;
+  // For admitted requests and their replies, and beyond that for messages that are still arriving.
   int64_t host_bytes = int64_t{1} << 30;
+  int64_t arriving_bytes = int64_t{512} << 20;
   // 0 is replaced by device_bytes.
   int64_t session_bytes = 0;
   // Of all regions that are mapped and pinned.
@@ -38,6 +41,7 @@ struct Limits {
   int steps = 1024;
   int queued_jobs = 8192;
   int tuned_problems = 4096;
+  int known_steps = 4096;
   int benchmark_runs = 10'000;  // For warm-ups and for samples.
 
   double request_seconds = 60;
@@ -47,6 +51,13 @@ struct Limits {
   double session_idle_seconds = 1800;
   // An unsealed tensor that is not written to for this long is released.
   double upload_idle_seconds = 60;
+
+  // Divides one budget between the two uses, so that four of the largest messages can arrive.
+  void ShareOutHost(int64_t total_bytes) {
+    arriving_bytes = total_bytes / 3;
+    host_bytes = total_bytes - arriving_bytes;
+    message_bytes = std::min(message_bytes, arriving_bytes / 4);
+  }
 };
 
 }  // namespace kernelserve::engine

@@ -1,7 +1,6 @@
 #include "server/engine/memory_manager.h"
 
 #include <algorithm>
-#include <string_view>
 
 namespace kernelserve::engine {
 namespace {
@@ -12,12 +11,6 @@ constexpr auto kIdleBlockLifetime = std::chrono::seconds(60);
 int64_t IdleDeviceLimit(const DeviceInfo& device, const Limits& limits) {
   constexpr int64_t kOnHost = int64_t{512} << 20;
   return device.backend == Backend::kCpu ? kOnHost : limits.device_bytes;
-}
-
-Result<Reservation> Reserve(Budget& budget, int64_t bytes, std::string_view what) {
-  if (std::optional<Reservation> reserved = budget.TryReserve(bytes)) return *std::move(reserved);
-  return ResourceExhausted("this needs ", bytes, " bytes of ", what, ", but ", budget.used(),
-                           " of the server's ", budget.limit(), " are in use");
 }
 
 }  // namespace
@@ -35,19 +28,19 @@ MemoryManager::MemoryManager(const std::shared_ptr<Device>& device, const Limits
           limits.host_bytes / 4)) {}
 
 Result<Reservation> MemoryManager::PromiseResident(int64_t block_bytes) {
-  return Reserve(resident_, block_bytes, "device memory");
+  return resident_.Reserve(block_bytes, "bytes of device memory");
 }
 
 Result<Reservation> MemoryManager::ReserveDevice(int64_t bytes) {
   while (device_.left() < bytes && device_.left() + packed_.bytes() >= bytes) {
     if (!packed_.EvictOne()) break;
   }
-  return Reserve(device_, bytes, "device memory");
+  return device_.Reserve(bytes, "bytes of device memory");
 }
 
 Result<Reservation> MemoryManager::ReserveHost(int64_t bytes, const std::string& client) {
   Result<Reservation> reserved =
-      Reserve(host_, bytes, "host memory for waiting requests and replies");
+      host_.Reserve(bytes, "bytes of host memory for waiting requests and replies");
   if (!reserved.ok()) {
     return reserved.status().WithRetryAfterMs(bytes > host_.limit() ? 0 : kLeastRetryMs);
   }

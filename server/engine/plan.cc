@@ -6,8 +6,8 @@ namespace kernelserve::engine {
 
 bool StepPlan::checks_values() const {
   const auto is_index = [](const auto& spec) { return spec && IsIndex(spec->dtype); };
-  return problem.op->describe_error != nullptr &&
-         (!problem.op->checks_only_indices || std::ranges::any_of(problem.inputs, is_index));
+  return problem->op->describe_error != nullptr &&
+         (!problem->op->checks_only_indices || std::ranges::any_of(problem->inputs, is_index));
 }
 
 std::vector<Access> RequestPlan::Accesses() const {
@@ -20,9 +20,10 @@ std::vector<Access> RequestPlan::Accesses() const {
   return accesses;
 }
 
-LaunchArgs RequestPlan::Arguments(const StepPlan& step, std::byte* scratch) const {
+LaunchArgs RequestPlan::Arguments(const StepPlan& step, std::byte* scratch,
+                                  std::byte* reply) const {
   const auto address = [&](int value) {
-    return value == kAbsent ? nullptr : values[value].address(scratch);
+    return value == kAbsent ? nullptr : values[value].address(scratch, reply);
   };
   LaunchArgs args = {.workspace = scratch + step.workspace_offset};
   std::ranges::transform(step.inputs, args.inputs.begin(), address);
@@ -35,8 +36,8 @@ std::string RequestPlan::Describe() const {
   constexpr size_t kShown = 8;
   std::string text;
   for (size_t i = 0; i < std::min(steps.size(), kShown); ++i) {
-    text += StrCat(i == 0 ? "" : "; ", steps[i].problem.ToString(), " on ",
-                   steps[i].planned.kernel->name);
+    text += StrCat(i == 0 ? "" : "; ", steps[i].problem->ToString(), " on ",
+                   steps[i].planned->kernel->name);
   }
   return steps.size() > kShown ? StrCat(text, "; and ", steps.size() - kShown, " more") : text;
 }

@@ -11,6 +11,7 @@
 #include "kernels/core/registry.h"
 #include "server/engine/access_order.h"
 #include "server/engine/request.h"
+#include "server/engine/step_cache.h"
 
 namespace kernelserve::engine {
 
@@ -25,10 +26,11 @@ struct Context {
   TensorStore& store;
   RegionMapper& regions;
   TuningCache& tuning;
+  StepCache& steps;
 };
 
 // A tensor that steps read or write: a resident one, a client's own device memory, or a piece of
-// the job's scratch block.
+// the job's scratch block or reply.
 struct Value {
   int64_t bytes = 0;
   int last_step = 0;  // The number of steps, for one that is downloaded.
@@ -37,8 +39,10 @@ struct Value {
   bool from_handle = false;
   bool changed = false;  // In place, by some step of this request.
   std::byte* in_region = nullptr;
+  std::optional<int64_t> in_reply = std::nullopt;  // Its kernel writes it there, at this offset.
 
-  std::byte* address(std::byte* scratch) const {
+  std::byte* address(std::byte* scratch, std::byte* reply = nullptr) const {
+    if (in_reply) return reply + *in_reply;
     if (in_region != nullptr) return in_region;
     return tensor ? tensor->data() : scratch + offset;
   }
@@ -73,8 +77,8 @@ struct Contest {
 };
 
 struct StepPlan {
-  Problem problem;
-  std::string wanted_kernel;
+  std::shared_ptr<const KnownStep> known;
+  const Problem* problem = nullptr;  // That of `known`.
   // Indices of values, in schema order.
   std::vector<int> inputs;
   std::vector<int> outputs;
@@ -82,7 +86,7 @@ struct StepPlan {
   bool changes_input = false;
   bool tune = false;
 
-  PlannedKernel planned = {};
+  std::shared_ptr<const PlannedKernel> planned = nullptr;
   int64_t workspace_offset = 0;
   // Packed weights are cached when they come from resident tensors alone. Otherwise they are made
   // in scratch, at this offset.
@@ -122,7 +126,7 @@ struct RequestPlan {
   }
   std::vector<Access> Accesses() const;
   // Without the stream, the packed weights and the error word.
-  LaunchArgs Arguments(const StepPlan& step, std::byte* scratch) const;
+  LaunchArgs Arguments(const StepPlan& step, std::byte* scratch, std::byte* reply) const;
   // The operators and shapes, for the log.
   std::string Describe() const;
 };

@@ -18,6 +18,7 @@ class Binder {
         wanted_(request.steps.size()),
         payload_values_(request.payloads.size(), kAbsent) {
     plan_.steps.resize(request.steps.size());
+    plan_.values.reserve(request.steps.size() + 2);
     plan_.profile = request.profile;
   }
 
@@ -33,7 +34,7 @@ class Binder {
  private:
   struct Bound {
     int value = kAbsent;
-    TensorSpec spec;
+    const TensorSpec* spec = nullptr;  // In the request, a tensor or an earlier step.
   };
 
   // Some outputs are computed only if the caller or a later step names them.
@@ -55,21 +56,21 @@ class Binder {
     }
   }
 
-  Status BindStep(Step& step, StepPlan& plan) {
+  Status BindStep(const Step& step, StepPlan& plan) {
     KS_ASSIGN_OR_RETURN(const OpDef* const op, context_.registry.FindOp(step.op));
-    NamedSpecs specs;
+    specs_.clear();
     plan.inputs.assign(op->inputs.size(), kAbsent);
     for (const auto& [name, input] : step.inputs) {
       Result<Bound> bound = std::visit([this](const auto& from) { return BindInput(from); }, input);
       if (!bound.ok()) return bound.status().WithContext(StrCat(op->name, ": input ", Quote(name)));
-      specs[name] = std::move(bound->spec);
+      specs_.push_back(bound->spec);
       plan_.values[bound->value].last_step = std::max(plan_.values[bound->value].last_step, step_);
       if (const int index = op->InputIndex(name); index >= 0) plan.inputs[index] = bound->value;
     }
-    KS_ASSIGN_OR_RETURN(plan.problem, MakeProblem(*op, specs, step.attrs, wanted_[step_]));
-    plan.wanted_kernel = std::move(step.kernel);
+    KS_ASSIGN_OR_RETURN(plan.known, context_.steps.Check(*op, step, specs_, wanted_[step_]));
+    plan.problem = &plan.known->problem();
     plan.tune = step.tune;
-    for (const std::optional<TensorSpec>& spec : plan.problem.outputs) {
+    for (const std::optional<TensorSpec>& spec : plan.problem->outputs) {
       plan.outputs.push_back(spec ? AddValue(*spec) : kAbsent);
     }
     const bool discards = !step.outputs.empty() && step.outputs[0].delivery == Delivery::kDiscard;
@@ -99,7 +100,7 @@ class Binder {
       value = AddValue(input.spec);
       plan_.uploads.push_back({value, payload});
     }
-    return Bound{value, input.spec};
+    return Bound{value, &input.spec};
   }
 
   Result<Bound> BindInput(const ResidentInput& input) {
@@ -111,7 +112,7 @@ class Binder {
       plan_.values[value].tensor = std::move(tensor);
       plan_.values[value].from_handle = true;
     }
-    return Bound{value, plan_.values[value].tensor->spec()};
+    return Bound{value, &plan_.values[value].tensor->spec()};
   }
 
   Result<Bound> BindInput(const StepOutputInput& input) {
@@ -119,20 +120,20 @@ class Binder {
       return InvalidArgument("it names step ", input.step, ", which is not an earlier step");
     }
     const StepPlan& source = plan_.steps[input.step];
-    const OpDef& op = *source.problem.op;
+    const OpDef& op = *source.problem->op;
     const int index = input.output.empty() ? 0 : op.OutputIndex(input.output);
     if (index < 0 || index >= std::ssize(source.outputs) || source.outputs[index] == kAbsent) {
       return InvalidArgument("step ", input.step, " has no such output; ", op.name,
                              "'s outputs are: ", JoinNames(op.outputs, &OutputDef::name));
     }
-    return Bound{source.outputs[index], source.problem.output(index)};
+    return Bound{source.outputs[index], &source.problem->output(index)};
   }
 
   Result<Bound> BindInput(const SharedTensor& input) {
     KS_RETURN_IF_ERROR(input.spec.Validate());
     const int value = AddValue(input.spec);
     KS_RETURN_IF_ERROR(Share(value, input.spec, {input.region, input.offset}, false));
-    return Bound{value, input.spec};
+    return Bound{value, &input.spec};
   }
 
   Status Share(int value, const TensorSpec& spec, const RegionRange& range, bool is_output) {
@@ -157,13 +158,13 @@ class Binder {
     KS_RETURN_IF_ERROR(input.spec.Validate());
     const int value = AddValue(input.spec);
     plan_.fills.push_back({value, input});
-    return Bound{value, input.spec};
+    return Bound{value, &input.spec};
   }
 
   // A benchmark repeats its step, so it changes only tensors of its own.
   Status BindChanges(StepPlan& plan, bool benchmark) {
     for (size_t i = 0; i < plan.inputs.size(); ++i) {
-      const InputDef& def = plan.problem.op->inputs[i];
+      const InputDef& def = plan.problem->op->inputs[i];
       if (!def.in_place || plan.inputs[i] == kAbsent) continue;
       Value& value = plan_.values[plan.inputs[i]];
       if (value.from_handle == benchmark) {
@@ -187,7 +188,7 @@ class Binder {
   }
 
   Status BindDeliveries(const Step& step, StepPlan& plan) {
-    const std::vector<OutputDef>& defs = plan.problem.op->outputs;
+    const std::vector<OutputDef>& defs = plan.problem->op->outputs;
     for (const OutputRequest& output : step.outputs) {
       for (int i = 0; i < std::ssize(defs); ++i) {
         if (output.name.empty() ? defs[i].on_request : output.name != defs[i].name) continue;
@@ -197,7 +198,7 @@ class Binder {
         plan.delivered.push_back({i, output.delivery});
         if (output.delivery != Delivery::kShared) continue;
         plan.delivered.back().shared = static_cast<int>(plan_.shared.size());
-        KS_RETURN_IF_ERROR(Share(plan.outputs[i], plan.problem.output(i), output.range, true)
+        KS_RETURN_IF_ERROR(Share(plan.outputs[i], plan.problem->output(i), output.range, true)
                                .WithContext(StrCat("output '", defs[i].name, "'")));
       }
     }
@@ -210,6 +211,7 @@ class Binder {
   RequestPlan plan_;
   int step_ = 0;
   std::vector<std::vector<std::string>> wanted_;  // By step.
+  std::vector<const TensorSpec*> specs_;          // Of the present step's inputs.
   std::vector<int> payload_values_;
   std::map<std::string_view, int> handle_values_;
 };

@@ -14,6 +14,7 @@ namespace {
 
 // Under the 4 MiB that a stock gRPC client accepts.
 constexpr int64_t kDefaultAutoBytes = int64_t{3} << 20;
+constexpr int64_t kMostDirectBytes = 4096;
 // Room in a reply for all but the payloads: for the whole, and for each step and each output.
 constexpr int64_t kReplyFieldBytes = 2048;
 constexpr int64_t kItemFieldBytes = 256;
@@ -79,8 +80,8 @@ class Placer {
 
   Status PlaceDelivery(const StepPlan& step, DeliveredOutput& output) {
     if (output.delivery == Delivery::kShared) return {};
-    const OpDef& op = *step.problem.op;
-    const TensorSpec& spec = step.problem.output(output.index);
+    const OpDef& op = *step.problem->op;
+    const TensorSpec& spec = step.problem->output(output.index);
     Value& value = plan_.values[step.outputs[output.index]];
     const auto in_output = [&](const Status& status) {
       return status.WithContext(StrCat(op.name, ": output '", op.outputs[output.index].name, "'"));
@@ -104,14 +105,23 @@ class Placer {
     reply_room_ -= value.bytes;
     output.reply_offset = plan_.reply_bytes;
     plan_.reply_bytes += RoundUp(value.bytes, kAlignment);
+    if (MayWriteToReply(step, value)) value.in_reply = output.reply_offset;
     value.last_step = static_cast<int>(plan_.steps.size());
     return {};
+  }
+
+  // A copy costs more than a kernel's own few writes across the bus, unless a later step would
+  // read them back or a contest would time them. HIP's fast atomics do not work on host memory.
+  bool MayWriteToReply(const StepPlan& step, const Value& value) const {
+    return value.bytes > 0 && value.bytes <= kMostDirectBytes && !step.tune &&
+           value.last_step == &step - plan_.steps.data() &&
+           context_.device.backend != Backend::kHip;
   }
 
   void PlaceValue(int index) {
     if (index == kAbsent) return;
     Value& value = plan_.values[index];
-    if (value.tensor || value.in_region != nullptr) return;
+    if (value.tensor || value.in_region != nullptr || value.in_reply) return;
     value.offset = layout_.Place(value.bytes, value.last_step);
   }
 
@@ -121,11 +131,10 @@ class Placer {
     // A quarter is left for packed weights and for the rounding of blocks.
     const int64_t workspace_limit = (available_ - layout_.live_end()) / 4 * 3;
     KS_ASSIGN_OR_RETURN(step.planned,
-                        context_.registry.Select(step.problem, context_.device, step.wanted_kernel,
-                                                 workspace_limit));
+                        step.known->Select(context_.registry, context_.device, workspace_limit));
     if (step.tune) Tune(step, workspace_limit);
     if (step.contest) return PlaceContest(index, step, *step.contest);
-    const Plan& plan = step.planned.plan;
+    const Plan& plan = step.planned->plan;
     plan_.estimated_seconds += plan.estimated_seconds;
     KS_ASSIGN_OR_RETURN(step.workspace_offset, PlaceTemporary(plan.workspace_bytes, index));
     if (!plan.packing) return {};
@@ -137,19 +146,20 @@ class Placer {
   // Takes the known winner, or else sets up a contest. A step that changes an input cannot be run
   // twice, so it keeps the usual choice.
   void Tune(StepPlan& step, int64_t workspace_limit) {
-    if (step.changes_input || step.wanted_kernel.find(':') != std::string::npos) return;
-    std::string key = step.wanted_kernel + " " + step.problem.ToString();
+    const std::string& wanted = step.known->wanted_kernel();
+    if (step.changes_input || wanted.find(':') != std::string::npos) return;
+    std::string key = wanted + " " + step.problem->ToString();
     if (const std::optional<std::string> winner = context_.tuning.Find(key)) {
       Result<PlannedKernel> planned =
-          context_.registry.Select(step.problem, context_.device, *winner, workspace_limit);
+          context_.registry.Select(*step.problem, context_.device, *winner, workspace_limit);
       if (planned.ok() && planned->plan.workspace_bytes <= workspace_limit) {
-        step.planned = *std::move(planned);
+        step.planned = std::make_shared<const PlannedKernel>(*std::move(planned));
       }
       return;
     }
     std::vector<PlannedKernel> candidates =
-        FindCandidates(context_.registry, step.problem, context_.device, step.planned,
-                       !step.wanted_kernel.empty(), workspace_limit);
+        FindCandidates(context_.registry, *step.problem, context_.device, *step.planned,
+                       !wanted.empty(), workspace_limit);
     if (candidates.size() > 1) step.contest = {std::move(key), std::move(candidates)};
   }
 
@@ -160,7 +170,7 @@ class Placer {
       workspace_bytes = std::max(workspace_bytes, plan.workspace_bytes);
       if (plan.packing) packed_bytes = std::max(packed_bytes, plan.packing->bytes);
     }
-    plan_.estimated_seconds += step.planned.plan.estimated_seconds;
+    plan_.estimated_seconds += step.planned->plan.estimated_seconds;
     if (contested_.insert(contest.key).second) {
       plan_.estimated_seconds += TuningSeconds(contest.candidates, context_.device);
     }

@@ -7,7 +7,7 @@ namespace kernelserve::engine {
 namespace {
 
 PackedKey KeyOf(const RequestPlan& plan, const StepPlan& step, const Packing& packing) {
-  PackedKey key = {step.planned.kernel, packing.key, packing.bytes, {}};
+  PackedKey key = {step.planned->kernel, packing.key, packing.bytes, {}};
   for (const int input : packing.inputs) {
     if (step.inputs[input] == kAbsent) continue;
     const Tensor& tensor = *plan.values[step.inputs[input]].tensor;
@@ -52,7 +52,7 @@ void PlannedJob::FindPackedWeights() {
   packed_of_step_.assign(plan_.steps.size(), kAbsent);
   for (size_t i = 0; i < plan_.steps.size(); ++i) {
     const StepPlan& step = plan_.steps[i];
-    const std::optional<Packing>& packing = step.planned.plan.packing;
+    const std::optional<Packing>& packing = step.planned->plan.packing;
     if (!packing || step.packed_offset) continue;
     PackedKey key = KeyOf(plan_, step, *packing);
     const auto known = std::ranges::find(packed_, key, &Packed::key);
@@ -114,8 +114,9 @@ Status PlannedJob::PackWeights(size_t step, const PlannedKernel& planned, const 
   return planned.plan.packing ? planned.plan.packing->pack(args) : Status();
 }
 
-LaunchArgs PlannedJob::Arguments(Lane& lane, size_t step, ErrorWord& error) const {
-  LaunchArgs args = plan_.Arguments(plan_.steps[step], scratch());
+LaunchArgs PlannedJob::Arguments(Lane& lane, size_t step, ErrorWord& error,
+                                 std::byte* reply) const {
+  LaunchArgs args = plan_.Arguments(plan_.steps[step], scratch(), reply);
   args.stream = &lane.stream();
   args.error = &error;
   if (packed_of_step_[step] != kAbsent) args.packed = packed_[packed_of_step_[step]].buffer->data();

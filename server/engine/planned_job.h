@@ -32,7 +32,7 @@ class PlannedJob : public Job {
   // Packs the weights for `planned` unless they are packed already.
   Status PackWeights(size_t step, const PlannedKernel& planned, const LaunchArgs& args);
 
-  LaunchArgs Arguments(Lane& lane, size_t step, ErrorWord& error) const;
+  LaunchArgs Arguments(Lane& lane, size_t step, ErrorWord& error, std::byte* reply = nullptr) const;
 
   // Shares what this job packed. Call after its event, and only on success.
   void CachePackedWeights();

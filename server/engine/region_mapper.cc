@@ -23,12 +23,6 @@ int64_t HalfOfTheFileLimit() {
   return static_cast<int64_t>(std::min<rlim_t>(limit.rlim_cur / 2, kMaxRegions));
 }
 
-Result<Reservation> Reserve(Budget& budget, int64_t amount, std::string_view what) {
-  if (std::optional<Reservation> share = budget.TryReserve(amount)) return *std::move(share);
-  return ResourceExhausted("this needs ", amount, " more ", what, ", but ", budget.used(),
-                           " of the server's ", budget.limit(), " are in use");
-}
-
 Status CheckWithin(const RegionInfo& info, int64_t size, std::string_view what) {
   if (info.offset <= size && info.bytes <= size - info.offset) return {};
   return OutOfRange(info.bytes, " bytes at offset ", info.offset, " pass the end of the ", what,
@@ -91,7 +85,7 @@ Result<std::shared_ptr<Region>> RegionMapper::Open(uint64_t id, const RegionRequ
   region->info_ = {.name = request.name,
                    .offset = static_cast<int64_t>(request.offset),
                    .bytes = static_cast<int64_t>(request.bytes)};
-  KS_ASSIGN_OR_RETURN(region->shares_.emplace_back(), Reserve(regions_, 1, "regions"));
+  KS_ASSIGN_OR_RETURN(region->shares_.emplace_back(), regions_.Reserve(1, "more regions"));
   KS_RETURN_IF_ERROR(
       std::visit([&](const auto& memory) { return Attach(memory, *region); }, request.memory));
   return std::shared_ptr<Region>(region.release(), [this](Region* unused) {
@@ -108,7 +102,7 @@ void RegionMapper::CloseRetired() {
 }
 
 Status RegionMapper::Attach(const PosixKey& key, Region& region) {
-  KS_ASSIGN_OR_RETURN(region.shares_.emplace_back(), Reserve(open_files_, 1, "open objects"));
+  KS_ASSIGN_OR_RETURN(region.shares_.emplace_back(), open_files_.Reserve(1, "more open objects"));
   KS_ASSIGN_OR_RETURN(region.file_, OpenKey(key.key));
   KS_ASSIGN_OR_RETURN(const struct stat facts, Examine(region.file_));
   if (facts.st_uid != geteuid()) {
@@ -124,7 +118,7 @@ Status RegionMapper::Attach(const FileDescriptor& file, Region& region) {
   KS_ASSIGN_OR_RETURN(const struct stat facts, Examine(file));
   KS_RETURN_IF_ERROR(CheckWithin(region.info_, facts.st_size, "memfd"));
   KS_ASSIGN_OR_RETURN(region.shares_.emplace_back(),
-                      Reserve(mapped_bytes_, region.info_.bytes, "bytes of shared memory"));
+                      mapped_bytes_.Reserve(region.info_.bytes, "more bytes of shared memory"));
   const int64_t lead = region.info_.offset % sysconf(_SC_PAGESIZE);
   const int64_t length = lead + region.info_.bytes;
   void* const pages = mmap(nullptr, length, PROT_READ | PROT_WRITE, MAP_SHARED, file.get(),

@@ -21,7 +21,8 @@
 
 namespace kernelserve::engine {
 
-// Called once, on one of the engine's threads, and never from inside a call to the engine.
+// Called once, on one of the engine's threads or from Engine::Help, and never from inside another
+// call to the engine.
 template <typename T>
 using Callback = std::function<void(Result<T>)>;
 
@@ -47,6 +48,8 @@ struct Caller {
   std::string client = {};
   Priority priority = Priority::kNormal;
   Sharing sharing = Sharing::kNone;
+  // It calls Engine::Help right after the request is admitted, so no lane is woken for that.
+  bool helps = false;
 
   Status CheckMayShare() const {
     if (sharing != Sharing::kNone) return {};

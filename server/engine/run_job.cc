@@ -22,6 +22,8 @@ class RunJob final : public PlannedJob {
       reply_ = std::make_shared<Buffer>(std::move(reply));
     }
     errors_ = lane.ClearErrorWords(plan().steps.size());
+    launched_.reserve(plan().steps.size());
+    result_.steps.reserve(plan().steps.size());
     KS_RETURN_IF_ERROR(Enqueue(lane));
     KS_RETURN_IF_ERROR(last_mark_->Wait());
     KS_RETURN_IF_ERROR(CheckErrorWords(plan().steps.size()));
@@ -63,7 +65,7 @@ class RunJob final : public PlannedJob {
       KS_RETURN_IF_ERROR(plan().InStep(i, Launch(lane, i)));
     }
     if (CopiesShared(true)) KS_RETURN_IF_ERROR(AwaitChecks(lane, plan().steps.size()));
-    if (reply_ || CopiesShared(true)) {
+    if (CopiesToReply() || CopiesShared(true)) {
       KS_RETURN_IF_ERROR(Download(lane));
       KS_ASSIGN_OR_RETURN(download_, EndInterval(lane));
     }
@@ -73,6 +75,18 @@ class RunJob final : public PlannedJob {
   Result<Interval> EndInterval(Lane& lane) {
     KS_ASSIGN_OR_RETURN(Event* const end, lane.Mark());
     return Interval{std::exchange(last_mark_, end), end};
+  }
+
+  bool IsCopiedToReply(const StepPlan& step, const DeliveredOutput& output) const {
+    const Value& value = plan().values[step.outputs[output.index]];
+    return output.delivery == Delivery::kInline && value.bytes > 0 && !value.in_reply;
+  }
+
+  bool CopiesToReply() const {
+    return std::ranges::any_of(plan().steps, [&](const StepPlan& step) {
+      return std::ranges::any_of(step.delivered,
+                                 [&](const auto& output) { return IsCopiedToReply(step, output); });
+    });
   }
 
   bool CopiesShared(bool outputs) const {
@@ -96,7 +110,7 @@ class RunJob final : public PlannedJob {
     KS_RETURN_IF_ERROR(AwaitChecks(lane, step));
     const StepPlan& changing = plan().steps[step];
     for (size_t i = 0; i < changing.inputs.size(); ++i) {
-      if (changing.problem.op->inputs[i].in_place && changing.inputs[i] != kAbsent) {
+      if (changing.problem->op->inputs[i].in_place && changing.inputs[i] != kAbsent) {
         plan().values[changing.inputs[i]].tensor->MarkChanged();
       }
     }
@@ -105,10 +119,11 @@ class RunJob final : public PlannedJob {
 
   Status Launch(Lane& lane, size_t index) {
     const StepPlan& step = plan().steps[index];
-    const LaunchArgs args = Arguments(lane, index, errors_[index]);
-    Launched launched = {&step.planned};
+    const LaunchArgs args =
+        Arguments(lane, index, errors_[index], reply_ ? reply_->data() : nullptr);
+    Launched launched = {step.planned.get()};
     if (step.contest) {
-      KS_ASSIGN_OR_RETURN(launched, Decide(lane, step.problem, *step.contest, args));
+      KS_ASSIGN_OR_RETURN(launched, Decide(lane, *step.problem, *step.contest, args));
     }
     const PlannedKernel& planned = *launched.planned;
     const auto enqueue = [&] {
@@ -147,7 +162,7 @@ class RunJob final : public PlannedJob {
     for (const StepPlan& step : plan().steps) {
       for (const DeliveredOutput& output : step.delivered) {
         const Value& value = plan().values[step.outputs[output.index]];
-        if (output.delivery != Delivery::kInline || value.bytes == 0) continue;
+        if (!IsCopiedToReply(step, output)) continue;
         KS_RETURN_IF_ERROR(lane.stream().CopyToHost(reply_->data() + output.reply_offset,
                                                     value.address(scratch()), value.bytes));
       }
@@ -158,7 +173,7 @@ class RunJob final : public PlannedJob {
   // Only the first error counts: later steps saw unwritten inputs, and might quote them.
   Status CheckErrorWords(size_t end) {
     for (; checked_ < end; ++checked_) {
-      const Status status = ErrorWordStatus(plan().steps[checked_].problem, errors_[checked_]);
+      const Status status = ErrorWordStatus(*plan().steps[checked_].problem, errors_[checked_]);
       KS_RETURN_IF_ERROR(plan().InStep(checked_, status));
     }
     return {};
@@ -172,7 +187,7 @@ class RunJob final : public PlannedJob {
       KS_ASSIGN_OR_RETURN(const double micros, interval.Micros());
       result_.steps.push_back({.kernel = planned->kernel,
                                .config = planned->plan.config,
-                               .cost = plan().steps[i].problem.cost,
+                               .cost = plan().steps[i].problem->cost,
                                .kernel_us = micros,
                                .candidates_timed = candidates_timed});
       if (plan().profile) {
@@ -192,18 +207,18 @@ class RunJob final : public PlannedJob {
   }
 
   Output MakeOutput(const StepPlan& step, const DeliveredOutput& output) const {
-    const std::string& name = step.problem.op->outputs[output.index].name;
+    const std::string& name = step.problem->op->outputs[output.index].name;
     const Value& value = plan().values[step.outputs[output.index]];
     if (value.tensor) return {name, value.tensor->info()};
     if (output.shared != kAbsent) {
       const SharedValue& shared = plan().shared[output.shared];
-      return {name, SharedTensor{step.problem.output(output.index), shared.region->info().name,
+      return {name, SharedTensor{step.problem->output(output.index), shared.region->info().name,
                                  static_cast<uint64_t>(shared.offset)}};
     }
     PinnedBytes data;
     if (value.bytes > 0)
       data = {BytePiece(reply_->data() + output.reply_offset, value.bytes), reply_};
-    return {name, InlineOutput{step.problem.output(output.index), std::move(data)}};
+    return {name, InlineOutput{step.problem->output(output.index), std::move(data)}};
   }
 
   Callback<RunResult> done_;

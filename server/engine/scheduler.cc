@@ -1,6 +1,7 @@
 #include "server/engine/scheduler.h"
 
 #include <algorithm>
+#include <cmath>
 #include <iostream>
 
 #include "server/engine/guarded.h"
@@ -11,6 +12,9 @@ namespace {
 
 // The reaper wakes this often by itself, so that only a near deadline costs its job a wake-up.
 constexpr auto kReapInterval = std::chrono::milliseconds(250);
+
+// Beside a longer job, a wake-up is too short to be worth a helper's time.
+constexpr double kBriefSeconds = 10e-3;
 
 bool TakesMemory(JobKind kind) { return kind != JobKind::kCopy; }
 
@@ -32,7 +36,12 @@ Scheduler::Scheduler(Lanes compute, Lanes transfer, const Limits& limits, FaultH
       watchdog_(limits.watchdog_seconds, [this](const Status& hang) { Fault(hang); }) {
   for (Group* group : {&compute_, &transfer_}) {
     for (const std::unique_ptr<Lane>& lane : group->lanes) {
-      threads_.emplace_back([this, group, &lane] { Work(*group, *lane); });
+      group->free_lanes.push_back(lane.get());
+    }
+  }
+  for (Group* group : {&compute_, &transfer_}) {
+    for (size_t i = 0; i < group->lanes.size(); ++i) {
+      threads_.emplace_back([this, group] { Work(*group); });
     }
   }
   threads_.emplace_back([this] { Reap(); });
@@ -53,10 +62,24 @@ Status Scheduler::Submit(std::unique_ptr<Job> job) {
     job->turn_ = {nullptr, [this, id, accesses = job->accesses_](void*) { EndTurn(id, accesses); }};
   }
   if (job->caller().deadline < next_reaping_) wake_reaper_.notify_one();
+  const bool wakes = !job->caller().helps && !group.free_lanes.empty();
   group.queue.Push({id, std::move(job), now});
   lock.unlock();
-  group.wake.notify_one();
+  if (wakes) group.wake.notify_one();
   return {};
+}
+
+void Scheduler::Help() {
+  std::unique_lock lock(mutex_);
+  std::optional<Started> started = Take(compute_, kBriefSeconds);
+  WakeLanes();
+  lock.unlock();
+  if (started) Run(compute_, *std::move(started));
+}
+
+void Scheduler::Fail(const Status& cause) {
+  Fault(cause);
+  watchdog_.GiveUpOnRunning(cause);
 }
 
 void Scheduler::NoticeCancellation() {
@@ -87,22 +110,23 @@ QueueUsage Scheduler::usage() const {
   return {queued.jobs, compute_.running, transfer_.running, queued.seconds};
 }
 
-void Scheduler::Work(Group& group, Lane& lane) {
+void Scheduler::Work(Group& group) {
   std::unique_lock lock(mutex_);
   while (!stopping_) {
-    std::optional<Started> started = Take(group);
+    std::optional<Started> started = Take(group, HUGE_VAL);
     if (!started) {
       group.wake.wait(lock);
       continue;
     }
     WakeLanes();  // One wake-up may stand for several jobs.
     lock.unlock();
-    Run(group, lane, *std::move(started));
+    Run(group, *std::move(started));
     lock.lock();
   }
 }
 
-void Scheduler::Run(Group& group, Lane& lane, Started started) {
+void Scheduler::Run(Group& group, Started started) {
+  Lane& lane = *started.lane;
   QueuedJob& entry = started.entry;
   const JobKind kind = entry.job->kind();
   JobOutcome outcome = {.queued = Clock::now() - entry.admitted};
@@ -112,7 +136,7 @@ void Scheduler::Run(Group& group, Lane& lane, Started started) {
     outcome.status = Guarded([&] { return entry.job->Acquire(); });
     if (outcome.status.code() == StatusCode::kResourceExhausted && !entry.starved) {
       watch.reset();  // Once it is back in the queue, the job may die at any time.
-      Requeue(group, std::move(entry));
+      Requeue(group, std::move(started));
       return;
     }
     if (outcome.status.ok()) {
@@ -128,18 +152,19 @@ void Scheduler::Run(Group& group, Lane& lane, Started started) {
     const std::scoped_lock lock(mutex_);
     outcome.overlapped = started.beside_others || starts_ != started.number;
     if (entry.starved) --starved_;
-    CountEnd(group, kind);
+    CountEnd(group, kind, lane);
   }
   Deliver(reply, outcome);
 }
 
-void Scheduler::Requeue(Group& group, QueuedJob entry) {
+void Scheduler::Requeue(Group& group, Started started) {
+  QueuedJob& entry = started.entry;
   const JobKind kind = entry.job->kind();
   entry.starved = true;
   const std::scoped_lock lock(mutex_);
   ++starved_;
   group.queue.Push(std::move(entry));
-  CountEnd(group, kind);
+  CountEnd(group, kind, *started.lane);
   wake_reaper_.notify_one();
 }
 
@@ -200,7 +225,8 @@ Status Scheduler::CheckRoom(const Group& group, const Job& job) const {
   return ResourceExhausted("this client's ", own, " waiting requests fill its share of the queue");
 }
 
-std::optional<Scheduler::Started> Scheduler::Take(Group& group) {
+std::optional<Scheduler::Started> Scheduler::Take(Group& group, double most_seconds) {
+  if (group.free_lanes.empty()) return std::nullopt;
   if (!refusal_.ok() || exclusive_running_ || group.queue.empty()) return std::nullopt;
   if (&group == &compute_ && std::exchange(exclusive_waiting_, false)) transfer_.wake.notify_one();
   if (exclusive_waiting_) return std::nullopt;
@@ -215,10 +241,13 @@ std::optional<Scheduler::Started> Scheduler::Take(Group& group) {
     exclusive_waiting_ = true;
     return std::nullopt;
   }
+  if (next->job->estimated_seconds() > most_seconds) return std::nullopt;
+  Lane* const lane = group.free_lanes.back();
+  group.free_lanes.pop_back();
   ++group.running;
   if (TakesMemory(kind)) ++holding_memory_;
   exclusive_running_ = kind == JobKind::kExclusive;
-  return Started{group.queue.Start(*next), ++starts_, beside_others};
+  return Started{group.queue.Start(*next), lane, ++starts_, beside_others};
 }
 
 bool Scheduler::MayStart(const QueuedJob& entry) const {
@@ -228,7 +257,8 @@ bool Scheduler::MayStart(const QueuedJob& entry) const {
   return order_.IsTurnOf(entry.id, entry.job->accesses_);
 }
 
-void Scheduler::CountEnd(Group& group, JobKind kind) {
+void Scheduler::CountEnd(Group& group, JobKind kind, Lane& lane) {
+  group.free_lanes.push_back(&lane);
   --group.running;
   if (TakesMemory(kind)) --holding_memory_;
   exclusive_running_ = false;
@@ -262,7 +292,7 @@ std::vector<std::pair<QueuedJob, Status>> Scheduler::TakeUnwanted() {
 // If one idle lane of a group finds nothing to take, none would.
 void Scheduler::WakeLanes() {
   for (Group* group : {&compute_, &transfer_}) {
-    if (!group->queue.empty()) group->wake.notify_one();
+    if (!group->queue.empty() && !group->free_lanes.empty()) group->wake.notify_one();
   }
 }
 

@@ -25,9 +25,10 @@ struct QueueUsage {
   double queued_seconds = 0;
 };
 
-// Each lane has a thread, which takes the next job whose turn it is, enqueues its work, waits
-// for its event and replies. A job starts only after those it must follow have ended, so streams
-// never wait for each other. One more thread fails queued jobs that are no longer wanted.
+// There is a thread for each lane. It takes the next job whose turn it is and a free lane, enqueues
+// the work, waits for its event and replies. A job starts only after those it must follow have
+// ended, so streams never wait for each other. One more thread fails queued jobs that are no longer
+// wanted.
 class Scheduler {
  public:
   using Lanes = std::vector<std::unique_ptr<Lane>>;
@@ -39,6 +40,9 @@ class Scheduler {
 
   // Never waits. After an error the job is gone, and there is no reply.
   Status Submit(std::unique_ptr<Job> job);
+  // As Engine's.
+  void Help();
+  void Fail(const Status& cause);
   // Call after setting a Caller's cancellation flag.
   void NoticeCancellation();
 
@@ -52,20 +56,22 @@ class Scheduler {
  private:
   struct Started {
     QueuedJob entry;
+    Lane* lane = nullptr;
     uint64_t number = 0;
     bool beside_others = false;
   };
 
   struct Group {
     Lanes lanes;
+    std::vector<Lane*> free_lanes = {};  // The last one was used last.
     FairQueue queue = {};
     std::condition_variable wake = {};
     int running = 0;
   };
 
-  void Work(Group& group, Lane& lane);
-  void Run(Group& group, Lane& lane, Started started);
-  void Requeue(Group& group, QueuedJob entry);
+  void Work(Group& group);
+  void Run(Group& group, Started started);
+  void Requeue(Group& group, Started started);
   Status CheckForFault(Lane& lane, Status failure);
   void Fault(const Status& cause);
   void Reap();
@@ -73,9 +79,9 @@ class Scheduler {
 
   // These need the mutex.
   Status CheckRoom(const Group& group, const Job& job) const;
-  std::optional<Started> Take(Group& group);
+  std::optional<Started> Take(Group& group, double most_seconds);
   bool MayStart(const QueuedJob& entry) const;
-  void CountEnd(Group& group, JobKind kind);
+  void CountEnd(Group& group, JobKind kind, Lane& lane);
   std::vector<std::pair<QueuedJob, Status>> TakeUnwanted();
   void WakeLanes();
   int running() const { return compute_.running + transfer_.running; }

@@ -57,12 +57,16 @@ void Watchdog::Look() {
     if (hang_.ok()) return;
     on_hang_(hang_);
   }
+  GiveUpOnRunning(hang_.WithContext("the device failed"));
+}
+
+void Watchdog::GiveUpOnRunning(const Status& answer) const {
   std::vector<Job::GiveUp> callers;
   {
     const std::scoped_lock lock(mutex_);
     for (const Watched& watched : running_) callers.push_back(watched.job->give_up());
   }
-  for (const Job::GiveUp& give_up : callers) give_up(hang_.WithContext("the device failed"));
+  for (const Job::GiveUp& give_up : callers) give_up(answer);
 }
 
 Status Watchdog::FindHung(double passed_seconds) {

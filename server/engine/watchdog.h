@@ -41,6 +41,8 @@ class Watchdog {
   // The operators and shapes of everything that runs. A fault shows on every stream, so any of
   // them may have caused it.
   std::string DescribeRunning() const;
+  // Answers their callers, without waiting for the jobs.
+  void GiveUpOnRunning(const Status& answer) const;
 
  private:
   void Look();

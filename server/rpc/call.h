@@ -16,6 +16,7 @@
 #include "server/metrics/metrics.h"
 #include "server/rpc/gate.h"
 #include "server/rpc/options.h"
+#include "server/rpc/poll_rota.h"
 
 namespace kernelserve::rpc {
 
@@ -35,7 +36,11 @@ struct Service {
   Clock::time_point started = Clock::now();
   std::atomic<bool> leaving = false;   // Not ready, so that balancers look elsewhere.
   std::atomic<bool> draining = false;  // Accepted calls finish, and no more work is taken.
+  PollRota rota{options.threads};
+  std::atomic<int> unanswered_calls = 0;
   std::atomic<uint64_t> unnamed_requests = 0;
+  // Network threads that may run requests at once. The others never wait for the device.
+  engine::Budget helpers{options.threads / 2};
   engine::Budget health_watches{4096};  // They need no token, and last for any time.
 
   Status health() const { return leaving || draining ? ShuttingDown() : engine.health(); }
@@ -73,6 +78,9 @@ class Call : public std::enable_shared_from_this<Call> {
   virtual std::string_view session_name() const = 0;
   // For a request that arrives now.
   virtual Result<engine::Caller> MakeCaller() = 0;
+
+  // From OnMessage, with a run's caller: this thread does the run itself afterwards, if it can.
+  virtual void OfferHelp(engine::Caller& caller) = 0;
 
   // Asks for the next message, unless it is asked for already or there are no more.
   virtual void Read(Patience patience) = 0;
@@ -131,6 +139,15 @@ class Handler {
   virtual Status OnTick() { return {}; }
 
  protected:
+  // A thread that ran such a call's request itself could not read the next one meanwhile.
+  virtual bool is_pipelined() const { return false; }
+
+  Status Run(engine::Caller caller, engine::RunRequest request,
+             engine::Callback<engine::RunResult> done) {
+    if (!is_pipelined()) call_.OfferHelp(caller);
+    return engine().Run(std::move(caller), std::move(request), std::move(done));
+  }
+
   Call& call() const { return call_; }
   engine::Engine& engine() const { return call_.service().engine; }
   bool draining() const { return call_.service().draining; }

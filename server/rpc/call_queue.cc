@@ -6,6 +6,13 @@ namespace {
 // Calls are requested ahead, so that a burst finds them waiting.
 constexpr size_t kListenersPerThread = 8;
 
+// A caller in a loop is back sooner than a sleeping thread wakes. On few cores, polling for it
+// would take the one that it needs.
+Clock::duration SpinTime() {
+  static const bool has_cores = std::thread::hardware_concurrency() >= 4;
+  return std::chrono::microseconds(has_cores ? 150 : 0);
+}
+
 }  // namespace
 
 CallQueue::CallQueue(Service& service, const MethodTable& methods,
@@ -45,22 +52,59 @@ void CallQueue::Listen() {
 }
 
 void CallQueue::Poll() {
-  void* tag = nullptr;
-  bool ok = false;
-  while (queue_->Next(&tag, &ok)) {
-    const auto [call, event] = *static_cast<const GrpcCall::Tag*>(tag);
-    if (event == GrpcCall::Event::kAccepted && ok) {
-      const auto method = methods_.find(call->path());
-      call->Accept(method == methods_.end() ? nullptr : &method->second);
-      Listen();
+  for (std::optional<Completion> next;;) {
+    if (!next) {
+      next.emplace();
+      if (!service_.rota.InTurn([&] { return queue_->Next(&next->tag, &next->ok); })) return;
     }
-    if (call->Handle(event, ok)) {
-      std::shared_ptr<GrpcCall> finished;  // Dies outside the lock.
-      const std::scoped_lock lock(mutex_);
-      finished = std::move(calls_.extract(call).mapped());
-      if (calls_.empty()) emptied_.notify_all();
-    }
+    const bool ended = Dispatch(*next);
+    next = ended && service_.rota.solo() ? LookAfterCall() : std::nullopt;
   }
+}
+
+std::optional<CallQueue::Completion> CallQueue::Look() {
+  Completion found;
+  const auto status = queue_->AsyncNext(&found.tag, &found.ok, gpr_inf_past(GPR_CLOCK_MONOTONIC));
+  if (status != grpc::CompletionQueue::GOT_EVENT) return std::nullopt;
+  return found;
+}
+
+std::optional<CallQueue::Completion> CallQueue::LookAfterCall() {
+  std::optional<Completion> first = Look();
+  if (!first) {
+    if (service_.rota.has_poller()) return std::nullopt;
+    const Clock::time_point end = Clock::now() + SpinTime();
+    while (!first && Clock::now() < end) first = Look();
+    return first;
+  }
+  // One thread never sees short calls overlap, but it can find two of them waiting.
+  std::optional<Completion> second = Look();
+  if (!second) return first;
+  service_.rota.NoteCrowd();
+  Dispatch(*first);
+  return second;
+}
+
+bool CallQueue::Dispatch(const Completion& completion) {
+  const auto [call, event] = *static_cast<const GrpcCall::Tag*>(completion.tag);
+  const bool ok = completion.ok;
+  service_.rota.NoteEvent();
+  if (event == GrpcCall::Event::kAccepted && ok) {
+    const bool alone = service_.unanswered_calls == 0;
+    alone ? service_.rota.NoteLoneCall() : service_.rota.NoteCrowd();
+    // Enough others are listening for this one's replacement to wait until it has been answered.
+    call->set_replaced(!alone);
+    const auto method = methods_.find(call->path());
+    call->Accept(method == methods_.end() ? nullptr : &method->second);
+    if (!alone) Listen();
+  }
+  if (!call->Handle(event, ok)) return false;
+  if (!call->replaced()) Listen();
+  std::shared_ptr<GrpcCall> finished;  // Dies outside the lock.
+  const std::scoped_lock lock(mutex_);
+  finished = std::move(calls_.extract(call).mapped());
+  if (calls_.empty()) emptied_.notify_all();
+  return true;
 }
 
 }  // namespace kernelserve::rpc

@@ -8,6 +8,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string_view>
 #include <thread>
 #include <unordered_map>
@@ -20,9 +21,9 @@ namespace kernelserve::rpc {
 
 using MethodTable = std::map<std::string_view, Method>;  // By path.
 
-// No thread waits for the device or for memory, so a probe is answered however busy the engine is.
-// They share one queue, so the thread that reads a message also handles it, and one that is slow to
-// plan a request holds up no other call.
+// At least half of the threads never wait for the device or for memory, so a probe is answered
+// however busy the engine is. They share one queue, so the thread that reads a message also handles
+// it, and one that is slow to plan a request holds up no other call.
 class CallQueue {
  public:
   CallQueue(Service& service, const MethodTable& methods, grpc::AsyncGenericService& generic,
@@ -38,8 +39,18 @@ class CallQueue {
   std::vector<std::shared_ptr<GrpcCall>> Calls() const;
 
  private:
+  struct Completion {
+    void* tag = nullptr;
+    bool ok = false;
+  };
+
   void Listen();
   void Poll();
+  // These two never sleep.
+  std::optional<Completion> Look();
+  std::optional<Completion> LookAfterCall();
+  // True if that ended the call.
+  bool Dispatch(const Completion& completion);
 
   Service& service_;
   const MethodTable& methods_;

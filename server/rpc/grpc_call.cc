@@ -45,6 +45,7 @@ void GrpcCall::Listen(grpc::AsyncGenericService& generic, grpc::ServerCompletion
 void GrpcCall::Accept(const Method* method) {
   const std::scoped_lock lock(mutex_);
   accepted_ = true;
+  ++service_.unanswered_calls;
   before_drain_ = !service_.draining;
   arrival_ = Clock::now();
   deadline_ = SteadyDeadline(context_.deadline());
@@ -64,14 +65,24 @@ void GrpcCall::Accept(const Method* method) {
 }
 
 bool GrpcCall::Handle(Event event, bool ok) {
-  const std::scoped_lock lock(mutex_);
+  std::unique_lock lock(mutex_);
   if (event == Event::kRead) OnRead(ok);
+  if (const auto helper = std::exchange(help_offered_, std::nullopt)) {
+    lock.unlock();
+    service_.engine.Help();
+    lock.lock();
+  }
   if (event == Event::kWritten) OnWritten(ok);
   if (event == Event::kDone) done_ = true;
   // Another thread may hand over the done tag first. It comes only for a call that was accepted.
   if (done_ && accepted_) OnDone();
   if (event == Event::kAccepted && !ok) --tags_out_;
   return --tags_out_ == 0;
+}
+
+void GrpcCall::NoteSize(const grpc::ByteBuffer& message) {
+  constexpr size_t kHeavyBytes = 16 << 10;
+  if (message.Length() >= kHeavyBytes) service_.rota.NoteHeavyWork();
 }
 
 void GrpcCall::OnRead(bool ok) {
@@ -81,6 +92,7 @@ void GrpcCall::OnRead(bool ok) {
   grpc::ByteBuffer message;
   message.Swap(&incoming_);
   if (ended_ || final_status_) return;
+  if (ok) NoteSize(message);
   Run([&] { return ok ? handler_->OnMessage(message) : handler_->OnHalfClose(); });
 }
 
@@ -140,6 +152,13 @@ Result<engine::Caller> GrpcCall::MakeCaller() {
                         .sharing = peer_.sharing};
 }
 
+void GrpcCall::OfferHelp(engine::Caller& caller) {
+  // Among other calls, this thread is better used for reading them.
+  if (service_.unanswered_calls > 1) return;
+  help_offered_ = service_.helpers.TryReserve(1);
+  caller.helps = help_offered_.has_value();
+}
+
 void GrpcCall::Read(Patience patience) {
   if (reading_ || half_closed_ || ended_ || final_status_) return;
   reading_ = true;
@@ -183,6 +202,7 @@ void GrpcCall::Flush() {
   std::optional<Outgoing> next = std::exchange(outbox_.front(), std::nullopt);
   if (!next) return;
   outbox_.pop_front();
+  NoteSize(next->message);
   writing_since_ = Clock::now();
   ++tags_out_;
   if (outbox_.empty() && final_status_ && final_status_->ok()) {
@@ -212,6 +232,7 @@ void GrpcCall::Abandon() {
 // Counts before the answer leaves, so that a caller who has it also finds it in the metrics.
 void GrpcCall::End(const Status& status) {
   ended_ = true;
+  --service_.unanswered_calls;
   if (rpc_label_.empty()) return;
   const Clock::time_point now = Clock::now();
   // A caller whose deadline passes cancels, a little before the rounded deadline that it sent.

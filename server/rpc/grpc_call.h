@@ -32,6 +32,9 @@ class GrpcCall final : public Call {
   void Accept(const Method* method);
   // True when gRPC holds no more tags of this call.
   bool Handle(Event event, bool ok);
+  // Whether the queue need not listen for another call on account of this one.
+  bool replaced() const { return replaced_; }
+  void set_replaced(bool replaced) { replaced_ = replaced; }
 
   // For the server, from any thread. Tick drops a call that has waited `stall` for its peer.
   void Tick(Clock::duration stall);
@@ -43,6 +46,7 @@ class GrpcCall final : public Call {
   const Peer& peer() const override { return peer_; }
   std::string_view session_name() const override;
   Result<engine::Caller> MakeCaller() override;
+  void OfferHelp(engine::Caller& caller) override;
   void Read(Patience patience) override;
   uint64_t TakeSlot() override;
   void Send(uint64_t slot, Outgoing outgoing) override;
@@ -59,6 +63,7 @@ class GrpcCall final : public Call {
   // These need the mutex.
   template <typename Body>
   void Run(const Body& body);
+  void NoteSize(const grpc::ByteBuffer& message);
   void OnRead(bool ok);
   void OnWritten(bool ok);
   void OnDone();
@@ -76,6 +81,8 @@ class GrpcCall final : public Call {
   Tag finished_tag_ = {this, Event::kFinished};
   Tag done_tag_ = {this, Event::kDone};
 
+  bool replaced_ = true;
+
   std::mutex mutex_;
   int tags_out_ = 0;
   bool accepted_ = false;
@@ -91,6 +98,8 @@ class GrpcCall final : public Call {
   std::string_view rpc_label_ = "unknown";
   std::string_view op_label_;
   std::string request_id_;
+
+  std::optional<engine::Reservation> help_offered_;
 
   grpc::ByteBuffer incoming_;
   bool reading_ = false;

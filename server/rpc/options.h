@@ -40,6 +40,7 @@ struct RpcOptions {
   bool share_over_network = false;  // Otherwise only the Unix socket's callers may use regions.
   SecurityOptions security = {};
   int threads = 2;
+  int connections = 4096;  // Over TCP.
   double stall_seconds = 60;
   // Called on the network's and the engine's threads, so it must not wait.
   std::function<void(const CallRecord&)> on_answer = nullptr;

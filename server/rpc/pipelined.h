@@ -52,6 +52,7 @@ class Pipelined : public Base {
  private:
   static constexpr size_t kMaxUnanswered = 256;
 
+  bool is_pipelined() const final { return true; }
   virtual std::string_view rpc_label() const = 0;
   // The answer to one request, which may have failed. An error here ends the stream.
   virtual Result<Outgoing> Respond(const Ticket& ticket,

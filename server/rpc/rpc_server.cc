@@ -12,6 +12,7 @@
 #include "server/rpc/call_queue.h"
 #include "server/rpc/kserve/methods.h"
 #include "server/rpc/local_socket.h"
+#include "server/rpc/tcp_listener.h"
 #include "server/rpc/tls.h"
 
 namespace kernelserve::rpc {
@@ -34,9 +35,11 @@ MethodTable AllMethods() {
 
 // gRPC counts every received byte that is still held, by it or by an admitted request. Beyond this
 // it resets streams, which their callers see as RESOURCE_EXHAUSTED. Admission refuses first, so
-// that happens only when much is arriving at once.
-size_t ReceiveQuotaBytes(const engine::Limits& limits) {
-  return limits.host_bytes + std::max(limits.host_bytes / 2, 4 * limits.message_bytes);
+// that happens only when much is arriving at once. Replies are in pinned memory, which it cannot
+// see.
+size_t ReceiveQuotaBytes(const engine::Engine& engine) {
+  const engine::Limits& limits = engine.limits();
+  return limits.host_bytes + limits.arriving_bytes - engine.usage().memory.pinned_pool_bytes;
 }
 
 }  // namespace
@@ -46,26 +49,35 @@ struct RpcServer::State {
       : service{engine, metrics, options, std::move(gate)} {}
 
   Status Listen();
+  void StartAccepting();
 
-  void Tick() const {
+  void Warn(const std::string& text) const {
+    if (service.options.on_warning) service.options.on_warning(text);
+  }
+
+  void Tick() {
+    quota.Resize(ReceiveQuotaBytes(service.engine));
     const Clock::duration stall = engine::FromSeconds(service.options.stall_seconds);
     for (const auto& call : queue->Calls()) call->Tick(stall);
   }
 
   void ReloadTokens() {
     std::string problem = service.gate.ReloadTokens().message();
-    if (!problem.empty() && problem != tokens_problem && service.options.on_warning) {
-      service.options.on_warning(problem + "; the earlier tokens stay in force");
+    if (!problem.empty() && problem != tokens_problem) {
+      Warn(problem + "; the earlier tokens stay in force");
     }
     tokens_problem = std::move(problem);
   }
 
   Service service;
   std::unique_ptr<LocalSocket> socket;
+  grpc::ResourceQuota quota;
   MethodTable methods = AllMethods();
   grpc::AsyncGenericService generic;
   std::unique_ptr<CallQueue> queue;
   std::unique_ptr<grpc::Server> server;  // Refers to the queue until it dies.
+  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor;
+  std::unique_ptr<TcpListener> listener;
   int port = 0;
   std::string tokens_problem;
   std::jthread ticker;
@@ -79,8 +91,13 @@ Status RpcServer::State::Listen() {
   grpc::ServerBuilder builder;
   wire::TuneServer(builder);
   builder.SetMaxReceiveMessageSize(static_cast<int>(limits.message_bytes));
-  builder.SetResourceQuota(grpc::ResourceQuota().Resize(ReceiveQuotaBytes(limits)));
-  if (!options.listen.empty()) builder.AddListeningPort(options.listen, credentials, &port);
+  builder.SetResourceQuota(quota.Resize(ReceiveQuotaBytes(service.engine)));
+  if (!options.listen.empty()) {
+    KS_ASSIGN_OR_RETURN(listener, TcpListener::Bind(options.listen));
+    port = listener->port();
+    acceptor = builder.experimental().AddExternalConnectionAcceptor(
+        grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, credentials);
+  }
   if (!options.socket.empty()) {
     KS_ASSIGN_OR_RETURN(socket, LocalSocket::Claim(options.socket, options.socket_mode));
     service.socket = socket.get();
@@ -92,9 +109,22 @@ Status RpcServer::State::Listen() {
   const auto start = [&] { server = builder.BuildAndStart(); };
   socket ? socket->WithMode(start) : start();
   if (server) return {};
-  return Unavailable("cannot listen on ",
-                     Quote(options.listen.empty() ? options.socket : options.listen),
-                     ": the port is in use, or the address is not this machine's");
+  return Unavailable("gRPC cannot serve on ",
+                     Quote(options.socket.empty() ? options.listen : options.socket));
+}
+
+void RpcServer::State::StartAccepting() {
+  const int limit = service.options.connections;
+  const auto take = [this](int from, int connection) {
+    grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters parameters;
+    parameters.listener_fd = from;
+    parameters.fd = connection;
+    acceptor->HandleNewConnection(&parameters);
+  };
+  const auto on_full = [this, limit] {
+    Warn(StrCat("refusing connections: ", limit, " are open, which is --max-connections"));
+  };
+  listener->Start(limit, {take, on_full});
 }
 
 RpcServer::RpcServer(std::unique_ptr<State> state) : state_(std::move(state)) {}
@@ -110,6 +140,7 @@ Result<std::unique_ptr<RpcServer>> RpcServer::Start(engine::Engine& engine,
   auto state = std::make_unique<State>(engine, metrics, options, std::move(gate));
   KS_RETURN_IF_ERROR(state->Listen());
   state->queue->Start();
+  if (state->listener) state->StartAccepting();
   if (!options.security.tokens.empty()) {
     state->reloader =
         engine::Periodically(kReloadInterval, [shared = state.get()] { shared->ReloadTokens(); });
@@ -134,6 +165,7 @@ void RpcServer::StopServing(double grace_seconds) {
   }
   for (const auto& call : state_->queue->Calls()) call->Abort(ShuttingDown());
   state_->ticker = {};
+  state_->listener = nullptr;
   state_->server->Shutdown(std::chrono::system_clock::now() + kGoodbyeTime);
 }
 

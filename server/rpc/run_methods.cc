@@ -51,10 +51,9 @@ class RunHandlerBase : public Handler {
     ticket.session = caller.session;
     KS_ASSIGN_OR_RETURN(engine::RunRequest run, ToEngine(request, std::move(payloads),
                                                          message.Length(), engine().limits()));
-    return engine().Run(std::move(caller), std::move(run),
-                        call().Bind<engine::RunResult>([ticket, done](const RunResult& result) {
-                          return done(ticket, result);
-                        }));
+    return Run(std::move(caller), std::move(run),
+               call().Bind<engine::RunResult>(
+                   [ticket, done](const RunResult& result) { return done(ticket, result); }));
   }
 
   // `response` is `envelope` or a field of it.
@@ -84,7 +83,8 @@ class RunHandler final : public RunHandlerBase {
     Ticket ticket;
     Status status = Submit(message, ticket, [this](const Ticket& done, const RunResult& result) {
       if (!result.ok()) return result.status();
-      v1::RunResponse response;
+      google::protobuf::Arena arena;
+      auto& response = *v1::RunResponse::default_instance().New(&arena);
       call().Reply(Answer(done, *result, response, response));
       return Status();
     });

@@ -3,12 +3,13 @@
 import json
 import os
 import re
+import socket
 import stat
 import threading
 
 import pytest
 from grpc import StatusCode
-from serving import Caller, command, wait_for
+from serving import PATIENCE, Caller, command, wait_for
 
 TOKEN = "a-token-that-no-log-may-hold"
 TRACE, SPAN = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
@@ -52,6 +53,8 @@ def test_these_pass_that_check(serve, flags):
         (["--listen", "localhost:65536"], "HOST:PORT"),
         (["--metrics-listen", "a b:1"], "--metrics-listen: 'a b:1'"),
         (["--streams", "0"], "--streams is 0"),
+        (["--host-bytes", "1MiB"], "--host-bytes is 1048576"),
+        (["--max-connections", "0"], "--max-connections is 0"),
         (["--device-bytes", "1024TiB"], "that cpu has"),
         (["--listen", "127.0.0.1:65535", "--device", "cpu,cpu"], "too few"),
         (["--socket-mode", "rw"], "--socket-mode: 'rw'"),
@@ -64,6 +67,31 @@ def test_a_bad_flag_is_named(serve, flags, cause):
     server = serve(*flags)
     assert server.wait() == 2
     assert cause in server.log_file.read_text()
+
+
+def test_connections_beyond_the_limit_are_closed_until_there_is_room(fake):
+    server = fake("--max-connections", "2")
+    worker = server.worker()
+    caller = Caller(worker)
+    assert caller.works()
+    host, port = worker["listen"].split(":")
+    with socket.create_connection((host, int(port))):
+        with socket.create_connection((host, int(port)), PATIENCE) as third:
+            assert third.recv(1) == b""
+        assert "--max-connections" in server.logged("warning")
+        assert caller.works()
+    wait_for(lambda: Caller(worker).iota().code() == StatusCode.OK)
+
+
+def test_a_name_is_served_on_one_port(fake):
+    assert Caller(fake("--listen", "localhost:0").worker()).works()
+
+
+def test_the_host_budget_covers_messages_that_are_still_arriving(fake):
+    limits = (
+        Caller(fake("--host-bytes", "96MiB").worker()).start("ServerInfo", {}).result()[0].limits
+    )
+    assert (limits.host_bytes, limits.message_bytes) == (64 << 20, 8 << 20)
 
 
 def test_every_flag_has_a_variable_of_its_own():

@@ -1,6 +1,7 @@
 """Faults, crashes and signals, on real processes."""
 
 import os
+import re
 import signal
 import socket
 import subprocess
@@ -68,7 +69,10 @@ def test_a_crash_keeps_its_last_words_and_the_socket_and_preloads_return(serve, 
     server = serve("--plugin", PROBE, "--preload", tmp_path / "weights.npz", "--socket", path)
     first = server.worker()
     step = {"op": "add", "kernel": "crash", "inputs": {name: {"handle": "w"} for name in "ab"}}
-    assert Caller(first).start("Run", {"steps": [step]}).code() == StatusCode.UNAVAILABLE
+    # Clients would retry UNAVAILABLE, and so crash every replica.
+    failed = Caller(first).start("Run", {"steps": [step]})
+    assert failed.code() == StatusCode.INTERNAL and "signal 6" in failed.details()
+    assert "add a=f32[2] b=f32[2]" in server.logged("fault")
     second = server.worker(restarts=1)
     assert where(second) == where(first)
     assert "signal 6" in server.logged("restart")
@@ -247,3 +251,16 @@ def test_a_real_gpu_serves_again(serve, kernel):
     print(f"{kernel}: serving again {time.monotonic() - failed:.2f} s after the error")
     assert "add a=f32[2] b=f32[2]" in server.logged("fault")
     assert "11 22" in add(second).stdout
+
+
+def test_a_real_gpu_reports_its_sensors(serve):
+    server = serve("--device", "auto")
+    worker = server.worker()
+    if not worker["device"].startswith("cuda"):
+        pytest.skip("there is no GPU")
+    lines = re.findall(r"^kernelserve_gpu_(\w+) (.*)", get(worker, "/metrics")[1], re.MULTILINE)
+    gpu = {name: float(value) for name, value in lines}
+    print(gpu)
+    assert 0 < gpu["memory_used_bytes"] < gpu["memory_size_bytes"]
+    assert 0 < gpu["power_watts"] < 2 * gpu["power_limit_watts"]
+    assert 0 < gpu["temperature_celsius"] < 120 and 0 <= gpu["utilization_ratio"] <= 1

@@ -61,6 +61,20 @@ TEST(Health, IsAnsweredWhileTheEngineIsSaturated) {
              kNotFound));
 }
 
+// Calls that come one at a time leave a single thread polling, which then runs the held request.
+TEST(Health, IsAnsweredWhileNetworkThreadsRunRequests) {
+  TestServer server({.streams = 3}, {.threads = 2});
+  for (int i = 0; i < 40; ++i) ASSERT_TRUE(Ok(server.Call(wire::kRunPath, IotaRequest(1))));
+  std::vector<std::unique_ptr<RawCall>> calls;
+  for (int running = 1; running <= 3; ++running) {
+    calls.push_back(server.Send(wire::kRunPath, IotaRequest(1, kHold)));
+    ASSERT_TRUE(HasRequests(server, running, 0));
+    EXPECT_TRUE(IsServing(server));
+  }
+  server.rig.ops.Open();
+  for (const auto& call : calls) EXPECT_TRUE(Ok(call->Finish()));
+}
+
 TEST(Health, TurnsToNotServingOnADeviceFault) {
   TestServer server;
   const auto watch = server.Send(kWatchPath, HealthCheckRequest());

@@ -67,8 +67,7 @@ class InferBase : public Handler {
         Record(ticket, result);
         return done(ticket, result);
       };
-      status =
-          engine().Run(std::move(caller), *std::move(run), call().Bind<engine::RunResult>(finish));
+      status = Run(std::move(caller), *std::move(run), call().Bind<engine::RunResult>(finish));
     }
     if (!status.ok()) Record(ticket, status);
     return status;

@@ -1,0 +1,53 @@
+// Accepts TCP connections in gRPC's place, since gRPC 1.51 cannot limit their number, and stops
+// listening for good when the process runs out of descriptors.
+#pragma once
+
+#include <sys/types.h>
+
+#include <cstddef>
+#include <functional>
+#include <memory>
+#include <string>
+#include <thread>
+#include <unordered_map>
+#include <vector>
+
+#include "kernelserve/status.h"
+#include "server/engine/file_descriptor.h"
+#include "server/engine/limits.h"
+
+namespace kernelserve::rpc {
+
+class TcpListener {
+ public:
+  struct Receiver {
+    // Gets a non-blocking socket, which is its to close.
+    std::function<void(int listener, int connection)> take;
+    // A connection was closed at once. Called at most once a second.
+    std::function<void()> on_full;
+  };
+
+  // Listens on every address of HOST:PORT. A wildcard stands for both IPv4 and IPv6.
+  static Result<std::unique_ptr<TcpListener>> Bind(const std::string& address);
+
+  int port() const { return port_; }
+  // Connections beyond `limit` are closed as they come.
+  void Start(size_t limit, Receiver receiver);
+
+ private:
+  void Serve(const std::stop_token& stop);
+  void AcceptFrom(int listener);
+  bool HasRoom();
+
+  std::vector<engine::FileDescriptor> sockets_;
+  int port_ = 0;
+  size_t limit_ = 0;
+  Receiver receiver_;
+  // Nothing says when a connection closes, but its descriptor then names another inode, or none.
+  std::unordered_map<int, ino_t> handed_over_;
+  engine::Clock::time_point next_count_;
+  engine::Clock::time_point next_warning_;
+  std::jthread thread_;
+};
+
+}  // namespace kernelserve::rpc
