@@ -46,12 +46,24 @@ class CreateJob final : public Job {
   Callback<TensorInfo> done_;
 };
 
+// Writes that may overlap take turns, and others run at once: each block that they touch counts as
+// a tensor of its own. No real one has such an id, and blocks that share one are merely ordered.
+std::vector<Access> BlocksOf(const Tensor& tensor, ByteRange range) {
+  constexpr int64_t kBlockBytes = int64_t{1} << 20;
+  constexpr uint64_t kNoTensor = uint64_t{1} << 63;
+  std::vector<Access> blocks;
+  for (int64_t block = range.begin / kBlockBytes; block * kBlockBytes < range.end; ++block) {
+    blocks.push_back({kNoTensor | (MixBits(tensor.id()) + block), true});
+  }
+  return blocks;
+}
+
 // Between the store's BeginWrite and EndWrite, even if it never runs.
 class WriteJob final : public Job {
  public:
   WriteJob(TensorStore& store, Caller caller, std::shared_ptr<Tensor> tensor, ByteRange range,
            HostBytes bytes, Reservation host, Callback<int64_t> done)
-      : Job(JobKind::kCopy, std::move(caller)),
+      : Job(JobKind::kCopy, std::move(caller), BlocksOf(*tensor, range)),
         store_(store),
         tensor_(std::move(tensor)),
         range_(range),

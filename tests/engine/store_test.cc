@@ -15,6 +15,20 @@ Status Use(Rig& rig, const std::string& handle) {
   return rig.Run({Unary("copy", Handle(handle))}).status();
 }
 
+TEST(Upload, KeepsTheLastOfOverlappingWrites) {
+  Rig rig;
+  const std::string handle = rig.Create(IntsSpec(2))->handle;
+  std::vector<Pending<int64_t>> writes;
+  for (int32_t i = 1; i <= 50; ++i) {
+    writes.emplace_back([&](engine::Callback<int64_t> done) {
+      return rig.engine().Write(rig.caller(), handle, 0, Bytes({i, -i}), std::move(done));
+    });
+  }
+  for (Pending<int64_t>& write : writes) EXPECT_TRUE(Ok(write.status()));
+  ASSERT_TRUE(Ok(rig.Seal(handle)));
+  EXPECT_EQ(rig.Get(handle), Ints({50, -50}));
+}
+
 TEST(Store, ATensorIsUnreadableUntilEveryByteIsWrittenAndSealed) {
   Rig rig;
   const std::string handle = rig.Create(IntsSpec(5))->handle;
