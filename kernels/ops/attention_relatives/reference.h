@@ -41,21 +41,23 @@ class Head {
     }
   }
 
-  // One for each key that the query sees.
-  std::vector<Pair> PairsOf(const Query& query) const {
+  // One for each key that the query sees. Those that are not `wanted` may be left out.
+  std::vector<Pair> PairsOf(const Query& query, const std::vector<bool>& wanted = {}) const {
+    const bool normalised = query.head < Int("num_softmax_heads");
+    const bool every_key = normalised || wanted.empty();
     const Vector q = call_.QueryVector(query);
     const Vector d_out = call_.Has("d_out") ? call_.QueryVector(query, "d_out") : Vector();
     const std::vector<bool> seen = Seen(query.position);
     const double scale = Scale();
     std::vector<Pair> pairs;  // For now with the score, and d_out·v.
     for (int64_t j = 0; j < keys_; ++j) {
-      if (!seen[j]) continue;
+      if (!seen[j] || (!every_key && !wanted[j])) continue;
       pairs.push_back(
           {j, round_.Stored(round_.Stored(Dot(q, k[j])) * scale), round_.Stored(Dot(d_out, v[j]))});
     }
     if (op_ == "attention_backward") {
       ApplyGivenSoftmax(query, d_out, pairs);
-    } else if (query.head < Int("num_softmax_heads")) {
+    } else if (normalised) {
       ApplySoftmax(pairs);
     } else {
       ApplyActivation(pairs);
@@ -201,10 +203,14 @@ class Sums {
     const Head head(request_, sequence, kv_head);
     const bool dv = request_.result == "dv";
     const int64_t group = call_.Heads("q") / call_.Heads("k");
+    std::vector<bool> wanted(head.k.size());
+    for (const Query& key : keys) {
+      if (key.position < std::ssize(wanted)) wanted[key.position] = true;
+    }
     for (int64_t row = 0; row < call_.Queries(sequence) * group; ++row) {
       const Query query = {sequence, row / group, kv_head * group + row % group};
       const Vector factor = call_.QueryVector(query, dv ? "d_out" : "q");
-      const std::vector<Head::Pair> pairs = head.PairsOf(query);
+      const std::vector<Head::Pair> pairs = head.PairsOf(query, wanted);
       for (const Query& key : keys) {
         const auto pair = std::ranges::lower_bound(pairs, key.position, {}, &Head::Pair::key);
         if (pair == pairs.end() || pair->key != key.position) continue;
