@@ -93,7 +93,7 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
 const bool kRegistered = std::ranges::all_of(kOperators, [](const std::string& op) {
   return RegisterKernel({.op = op,
                          .name = op + ".portable",
-                         .doc = "Sweeps over tiles in f32, for any GPU. Not yet run on a GPU.",
+                         .doc = "Sweeps over tiles in f32, for any GPU.",
                          .backend = gpu::kBackend,
                          .plan = PlanPortable});
 });

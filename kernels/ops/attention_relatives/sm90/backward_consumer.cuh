@@ -46,6 +46,7 @@ class Consumer {
   static constexpr int kQuerySteps = kShape.queries / kDepth;
   using Pairs = float[kShape.queries / 2];
   using PackedPairs = uint32_t[kQuerySteps][4];
+  using Columns = ColumnValues<kShape.queries>;
   using KeySums = float[kShape.channels / 2];
   using QueryPart = float[kShape.part_queries() / 2];
 
@@ -73,6 +74,7 @@ class Consumer {
     shared_.step_ring.WaitFull(step_);
     // Before the products, which starve other reads of shared memory.
     const Step step = shared_.steps[stage];
+    const Columns minus_lse(shared_.statistics[stage]);
     const int weighing = prefill::Uniform(step.weighing);
     const bool adjusts = prefill::Uniform(step.edge) != 0 || weighing == Step::kCappedSoftmax;
     const int slot_behind = slot_;
@@ -85,20 +87,23 @@ class Consumer {
 
     Await<1>(scores);
     if (adjusts) Adjust(scores, args_, task, shared_.steps[stage]);
-    Weigh<T>(scores, weights, args_, weighing, shared_.statistics[stage]);
-
-    AwaitTurn();
-    StartKeySums(dv_, weights, shared_.d_out[stage], behind);
-    Await<1>(dp);
-    ScoreGradients<T>(ds, scores, dp, weighing, shared_.statistics[stage] + kShape.queries);
+    Weigh<T>(scores, weights, args_, weighing, minus_lse);
+    Await<0>(dp);
+    ScoreGradients<T>(ds, scores, dp, weighing,
+                      Columns(shared_.statistics[stage] + kShape.queries));
     KeepFragments(ds);
-    StartQueryGradient(dq);
-    StartKeySums(dk_, ds, shared_.q[stage], behind);
-    PassTurn();
 
+    // The stores run beside dv, which leaves half of shared memory's bandwidth free.
+    AwaitTurn();
+    StartQueryGradient(dq);
+    StartKeySums(dv_, weights, shared_.d_out[stage], behind);
     ShareScoreGradients(ds);
     Await<1>(dq);
     StageQueryGradient(dq);
+    StartKeySums(dk_, ds, shared_.q[stage], behind);
+    PassTurn();
+
+    PublishStores();
     if (behind) AddToSums(slot_behind);
     Await<0>(dk_);
     sm90::KeepInRegisters(dv_);
@@ -117,6 +122,7 @@ class Consumer {
     Await<0>(dq);
     prefill::ReleaseAsWarp(shared_.key_ring, keys_);
     StageQueryGradient(dq);
+    PublishStores();
     AddToSums(slot_);
   }
 
@@ -166,12 +172,19 @@ class Consumer {
     sm90::MmaCommit();
   }
 
+  // The row of eight keys that this lane addresses. In one piece, since its parts would each take a
+  // register throughout.
+  __device__ uint32_t OffsetInPairTile() const {
+    const int lane = sm90::LaneIndex();
+    const uint32_t offset =
+        group() * PairTile::kChunkBytes +
+        sm90::SwizzledOffset(lane / 16 * 8 + lane % 8, warp_ % kGroupWarps * 2 + lane / 8 % 2);
+    return __shfl_sync(~0U, offset, lane);
+  }
+
   // Transposed on the way, so that a row of the tile is a query.
   __device__ void ShareScoreGradients(const PackedPairs& ds) {
-    const int lane = sm90::LaneIndex();
-    const uint32_t address =
-        shared_.ds[ds_tile_].address() + group() * PairTile::kChunkBytes +
-        sm90::SwizzledOffset(lane / 16 * 8 + lane % 8, warp_ % kGroupWarps * 2 + lane / 8 % 2);
+    const uint32_t address = shared_.ds[ds_tile_].address() + ds_offset_;
 #pragma unroll
     for (int step = 0; step < kQuerySteps; ++step) {
       sm90::StoreMatrices<true>(address + step * kDepth * sm90::kRowBytes, ds[step]);
@@ -193,7 +206,6 @@ class Consumer {
     sm90::MmaCommit();
   }
 
-  // Its fence serves the step's ds as well.
   __device__ void StageQueryGradient(const QueryPart& dq) {
     auto* staged = reinterpret_cast<float4*>(shared_.dq[warp_]) + sm90::LaneIndex();
     sm90::WaitStoresRead();
@@ -202,6 +214,10 @@ class Consumer {
     for (int i = 0; i < kShape.part_queries() / 2; i += 4) {
       staged[i / 4 * sm90::kWarpSize] = {dq[i], dq[i + 1], dq[i + 2], dq[i + 3]};
     }
+  }
+
+  // Shows the warp's stores to the tensor cores and to TMA.
+  __device__ static void PublishStores() {
     sm90::FenceSharedForAsync();
     __syncwarp();
   }
@@ -235,6 +251,7 @@ class Consumer {
   const Args& args_;
   Storage& shared_;
   const int warp_;  // Among the consumers'.
+  const uint32_t ds_offset_ = OffsetInPairTile();
   sm90::RingCursor<1> keys_;
   sm90::RingCursor<kShape.stages> step_;
   uint32_t ds_tile_ = 0;  // The tile of ds to write next.

@@ -16,11 +16,22 @@ struct Weight {
   float slope;
 };
 
-// The statistics of the queries in elements i and i + 1.
-__device__ inline float2 StatisticsOf(const float* statistics, int i) {
-  return *reinterpret_cast<const float2*>(statistics + prefill::ThreadColumn() +
-                                          prefill::ColumnOf(i));
-}
+// A statistic of each query among the thread's columns.
+template <int kQueries>
+class ColumnValues {
+ public:
+  __device__ explicit ColumnValues(const float* of_tile) {
+    const auto* own = reinterpret_cast<const float2*>(of_tile + prefill::ThreadColumn());
+#pragma unroll
+    for (int i = 0; i < kQueries / 8; ++i) pairs_[i] = own[i * prefill::kQuad];
+  }
+
+  // For elements i and i + 1 of an accumulator.
+  __device__ float2 At(int i) const { return pairs_[i / 4]; }
+
+ private:
+  float2 pairs_[kQueries / 8];
+};
 
 template <int kCount>
 __device__ inline void HideUnseen(float (&scores)[kCount], const Args& args, const Task& task,
@@ -52,10 +63,10 @@ __device__ inline void Adjust(float (&scores)[kCount], const Args& args, const T
 // Packs the weights that weigh(score, -lse) gives, and replaces the scores by the slopes.
 template <typename T, int kCount, typename Weigh>
 __device__ inline void WeighEach(float (&scores)[kCount], uint32_t (&weights)[kCount / 8][4],
-                                 const float* minus_lse, Weigh weigh) {
+                                 const ColumnValues<2 * kCount>& minus_lse, Weigh weigh) {
 #pragma unroll
   for (int i = 0; i < kCount; i += 2) {
-    const float2 shifts = StatisticsOf(minus_lse, i);
+    const float2 shifts = minus_lse.At(i);
     const Weight even = weigh(scores[i], shifts.x);
     const Weight odd = weigh(scores[i + 1], shifts.y);
     weights[i / 8][i / 2 % 4] = gpu::Pack2<T>(even.weight, odd.weight);
@@ -66,7 +77,8 @@ __device__ inline void WeighEach(float (&scores)[kCount], uint32_t (&weights)[kC
 
 template <typename T, int kCount>
 __device__ inline void Weigh(float (&scores)[kCount], uint32_t (&weights)[kCount / 8][4],
-                             const Args& args, int weighing, const float* minus_lse) {
+                             const Args& args, int weighing,
+                             const ColumnValues<2 * kCount>& minus_lse) {
   constexpr float kLog2E = std::numbers::log2e_v<float>;
   const float scale = args.p.scale;
   if (weighing == Step::kSilu) {
@@ -95,11 +107,11 @@ __device__ inline void Weigh(float (&scores)[kCount], uint32_t (&weights)[kCount
 template <typename T, int kCount>
 __device__ inline void ScoreGradients(uint32_t (&ds)[kCount / 8][4], const float (&slopes)[kCount],
                                       const float (&dp)[kCount], int weighing,
-                                      const float* minus_delta) {
+                                      const ColumnValues<2 * kCount>& minus_delta) {
   const float factor = weighing == Step::kSilu ? 0.5F : 1;
 #pragma unroll
   for (int i = 0; i < kCount; i += 2) {
-    const float2 shifts = StatisticsOf(minus_delta, i);
+    const float2 shifts = minus_delta.At(i);
     ds[i / 8][i / 2 % 4] = gpu::Pack2<T>(slopes[i] * fmaf(dp[i], factor, shifts.x),
                                          slopes[i + 1] * fmaf(dp[i + 1], factor, shifts.y));
   }
