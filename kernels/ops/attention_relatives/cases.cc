@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <numeric>
 #include <utility>
@@ -285,11 +286,16 @@ void AddTiledEdges(Cases& cases) {
     add({"tiled_unaligned", kBF16, {200}, {300}, 2, 1, 61, 35},
         cases.Is("hstu_cross") ? Attrs{{"num_softmax_heads", 1}} : Attrs());
   }
-  if (!cases.Is("hstu")) return;
-  // Scores near -6, where silu is the small difference of 1 and a tanh.
-  Case& tail = add({"tiled_silu_tail", kF16, {200}, {200}, 1, 1, 16}, {{"alpha", -0.375}});
-  for (const char* name : {"q", "k"})
-    InputOf(tail, name).fill = Random({.scale = 0.2, .offset = 1});
+  if (cases.Is("attention")) return;
+  // Every score is near `score`, where the activation is the small difference of 1 and a tanh.
+  for (const double score : cases.Is("gdpa") ? std::array{-2.5, -3.5} : std::array{-4.0, -9.0}) {
+    for (const DType dtype : {kF16, kBF16}) {
+      Case& tail = add({StrCat("tiled_tail", score), dtype, {200}, {200}, 1, 1, 16},
+                       {{cases.Is("gdpa") ? "scale" : "alpha", score / 16}});
+      for (const char* name : {"q", "k"})
+        InputOf(tail, name).fill = Random({.scale = 0.1, .offset = 1});
+    }
+  }
 }
 
 std::vector<Case> CasesOf(const std::string& op) {

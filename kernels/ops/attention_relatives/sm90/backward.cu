@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <cmath>
 #include <optional>
+#include <utility>
 
 #include "kernels/backends/sm90/sync.cuh"
 #include "kernels/core/registry.h"
@@ -63,6 +64,7 @@ class Passes {
     KS_RETURN_IF_ERROR(prefill::CheckSizes(as_attention, p.base));
     KS_ASSIGN_OR_RETURN(variant_, ChooseVariant(p.base));
     args_.pointwise = PointwiseOf(p);
+    args_.late_gain = p.softmax_heads == 0 ? std::exchange(args_.pointwise.gain, 1.0F) : 1;
     args_.softmax_heads = static_cast<int>(p.softmax_heads);
     const bool capped = p.base.softcap != 0;
     args_.scale_over_cap = capped ? p.base.scale / p.base.softcap : 0;

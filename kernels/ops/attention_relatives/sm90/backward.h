@@ -50,6 +50,9 @@ struct Args {
   int softmax_heads;
   // A score that gets weight 0 and slope 0.
   float hidden;
+  // Multiplies the finished gradients. It takes over the silu's gain, which could make f16 weights
+  // subnormal, unless softmax heads share the sums.
+  float late_gain;
   float scale_over_cap;  // If there is a softcap.
 
   // Each tile of queries of each head has a slot: head * query_tiles + its QueryTiling number.

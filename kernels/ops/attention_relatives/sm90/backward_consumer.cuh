@@ -237,12 +237,12 @@ class Consumer {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int row = prefill::ThreadRow(r);
-      const float used = task.steps > 0 && row < task.keys ? 1 : 0;
+      const float gain = task.steps > 0 && row < task.keys ? args_.late_gain : 0;
       const bool stored = row < task.stored;
-      prefill::StoreRow(dv_, r, used,
+      prefill::StoreRow(dv_, r, gain,
                         static_cast<T*>(args_.dv) + task.dv_offset + row * p.v_strides.token,
                         stored ? p.value_dim : 0);
-      prefill::StoreRow(dk_, r, used * p.scale,
+      prefill::StoreRow(dk_, r, gain * p.scale,
                         static_cast<T*>(args_.dk) + task.dk_offset + row * p.k_strides.token,
                         stored ? p.head_dim : 0);
     }

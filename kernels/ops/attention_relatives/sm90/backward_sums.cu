@@ -97,6 +97,7 @@ __global__ void Round(const __grid_constant__ Args args, const Shape shape) {
   if (!slot.Has(query) || channel >= args.p.head_dim) return;
   const float4* sums = reinterpret_cast<const float4*>(args.sums + slot.index * shape.sums()) +
                        warp * shape.sums() / 32 + four * 32 + pair;
+  const float factor = args.p.scale * args.late_gain;
   float values[4][kRun];  // The first query, the second, and both again eight channels on.
 #pragma unroll
   for (int c = 0; c < kRun; ++c) {
@@ -111,7 +112,7 @@ __global__ void Round(const __grid_constant__ Args args, const Shape shape) {
     const int first = channel + i / 2 * kRun;
     if (!slot.Has(query + i % 2) || first >= args.p.head_dim) continue;
     const auto pack = [&](int c) {
-      return gpu::Pack2<T>(values[i][c] * args.p.scale, values[i][c + 1] * args.p.scale);
+      return gpu::Pack2<T>(values[i][c] * factor, values[i][c + 1] * factor);
     };
     T* row = static_cast<T*>(args.dq) + slot.Offset(args.p.q_strides, query + i % 2);
     *reinterpret_cast<uint4*>(row + first) = {pack(0), pack(2), pack(4), pack(6)};

@@ -7,6 +7,7 @@
 #include "kernels/ops/attention/sm90/prefill_fragment.cuh"
 #include "kernels/ops/attention/sm90/prefill_shared.cuh"
 #include "kernels/ops/attention_relatives/sm90/backward_tasks.cuh"
+#include "kernels/ops/attention_relatives/sm90/tail.cuh"
 
 namespace kernelserve::relatives::backward {
 
@@ -85,6 +86,14 @@ __device__ inline void Weigh(float (&scores)[kCount], uint32_t (&weights)[kCount
     // With h half the score and t = tanh(h), silu is h(1+t), and twice its slope is
     // (1+t)(1 + h(1-t)). ScoreGradients takes the 2 back.
     const float gain = args.pointwise.gain;
+    if (InTail(scores, scale)) {
+      return WeighEach<T>(scores, weights, minus_lse, [&](float score, float /*shift*/) -> Weight {
+        const float h = score * (0.5F * scale);
+        const float sum = OnePlusTanh(h);
+        const float gate = sum * gain;
+        return {h * gate, fmaf(gate, h * (2 - sum), gate)};
+      });
+    }
     WeighEach<T>(scores, weights, minus_lse, [&](float score, float /*shift*/) -> Weight {
       const float h = score * (0.5F * scale);
       const float t = prefill::FastTanh(h);

@@ -4,6 +4,7 @@
 #include "kernels/backends/activations.h"
 #include "kernels/ops/attention/sm90/prefill_masks.cuh"
 #include "kernels/ops/attention_relatives/sm90/hstu_rule.h"
+#include "kernels/ops/attention_relatives/sm90/tail.cuh"
 
 namespace kernelserve::relatives {
 
@@ -57,12 +58,13 @@ class PointwiseScores {
 
   template <int kCount>
   __device__ bool Weigh(float (&scores)[kCount], float (& /*factors*/)[2]) const {
-    if (args_.pointwise.gelu) {
-      constexpr float kLinear = 2 * gelu_detail::kSqrtTwoOverPi;
-      constexpr float kCubic = 4 * kLinear * gelu_detail::kCubic;
-      Activate(scores, [](float h) { return h * fmaf(h * h, kCubic, kLinear); });
+    const bool gelu = args_.pointwise.gelu;
+    if (InTail(scores, args_.p.scale)) {
+      Activate(scores, [&](float h) { return h * OnePlusTanh(gelu ? GeluInner(h) : h); });
+    } else if (gelu) {
+      Activate(scores, [](float h) { return fmaf(h, prefill::FastTanh(GeluInner(h)), h); });
     } else {
-      Activate(scores, [](float h) { return h; });
+      Activate(scores, [](float h) { return fmaf(h, prefill::FastTanh(h), h); });
     }
     return false;
   }
@@ -76,14 +78,17 @@ class PointwiseScores {
     return HstuRule::Of(args.pointwise.context, args.pointwise.reach, task.first_target);
   }
 
-  template <int kCount, typename Inner>
-  __device__ void Activate(float (&scores)[kCount], Inner inner) const {
+  __device__ static float GeluInner(float h) {
+    constexpr float kLinear = 2 * gelu_detail::kSqrtTwoOverPi;
+    constexpr float kCubic = 4 * kLinear * gelu_detail::kCubic;
+    return h * fmaf(h * h, kCubic, kLinear);
+  }
+
+  template <int kCount, typename OfHalf>
+  __device__ void Activate(float (&scores)[kCount], OfHalf of_half) const {
     const float half_scale = 0.5F * args_.p.scale;
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const float h = scores[i] * half_scale;
-      scores[i] = fmaf(h, prefill::FastTanh(inner(h)), h);
-    }
+    for (int i = 0; i < kCount; ++i) scores[i] = of_half(scores[i] * half_scale);
   }
 
   const Args& args_;
