@@ -2,10 +2,11 @@
 
 #include <algorithm>
 #include <cstdint>
-#include <cstring>
 #include <optional>
 #include <string>
 #include <utility>
+
+#include "kernels/core/bulk_copy.h"
 
 namespace kernelserve::wire {
 namespace {
@@ -214,7 +215,7 @@ void Payload::CopyTo(void* destination, size_t offset, size_t length) const {
     if (length == 0) break;
     const size_t skipped = std::min(offset, slice.size());
     const size_t taken = std::min(length, slice.size() - skipped);
-    if (taken > 0) std::memcpy(out, slice.begin() + skipped, taken);
+    if (taken > 0) BulkCopy(out, slice.begin() + skipped, taken);
     offset -= skipped;
     length -= taken;
     out += taken;

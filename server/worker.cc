@@ -21,7 +21,6 @@
 #include "server/call_log.h"
 #include "server/crash.h"
 #include "server/engine/engine.h"
-#include "server/engine/periodic.h"
 #include "server/engine/preload.h"
 #include "server/metrics/metrics.h"
 #include "server/rpc/rpc_server.h"
@@ -75,14 +74,12 @@ int MostConnections(const ServeOptions& options) {
   return static_cast<int>(std::min<int64_t>(options.max_connections, sysconf(_SC_OPEN_MAX) / 2));
 }
 
-// Each thread's arena would otherwise keep the most that it ever held, so that resident memory
-// creeps up for hours.
-std::jthread KeepTrimmingTheHeap() {
-  return engine::Periodically(std::chrono::seconds(10), [] {
+// With an arena for each thread, each would come to keep the most that it ever held: resident
+// memory would creep up for hours, and uploads would keep touching fresh pages.
+void ShareArenas() {
 #ifdef __GLIBC__
-    malloc_trim(0);
+  mallopt(M_ARENA_MAX, 2);  // NOLINT(concurrency-mt-unsafe): it sets one word, under a lock.
 #endif
-  });
 }
 
 void Report(const Assignment& assignment, const std::string& line) {
@@ -152,7 +149,7 @@ class Worker {
 
   Status Run() {
     wire::TuneAllocator();
-    trimmer_ = KeepTrimmingTheHeap();
+    ShareArenas();
     AllowManyDescriptors();
     KS_RETURN_IF_ERROR(StartEngine());
     // Before preloading, so that a liveness probe passes while that lasts.
@@ -284,7 +281,6 @@ class Worker {
   const Assignment& assignment_;
   Ports ports_;
   std::atomic<bool> faulted_ = false;
-  std::jthread trimmer_;
   std::unique_ptr<engine::Engine> engine_;
   std::unique_ptr<metrics::Metrics> metrics_;
   std::unique_ptr<rpc::RpcServer> server_;

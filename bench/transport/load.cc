@@ -75,7 +75,10 @@ Status Soak(const Options& options) {
     }
     for (int64_t bytes = largest; status.ok() && !failed;) {
       ++trips;
-      moved += 2 * bytes;
+      const int64_t before = moved.fetch_add(2 * bytes);
+      if ((before + (2 * bytes)) * 10 / options.bytes > before * 10 / options.bytes) {
+        std::printf("%.1f GiB after %.1f s\n", Mebibytes(moved) / 1024, SecondsSince(start));
+      }
       if (moved >= options.bytes) break;
       bytes = dice.Size(largest);
       status = RoundTrip(client, dice.Part(*source, bytes), dice);

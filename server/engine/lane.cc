@@ -1,7 +1,8 @@
 #include "server/engine/lane.h"
 
 #include <algorithm>
-#include <cstring>
+
+#include "kernels/core/bulk_copy.h"
 
 namespace kernelserve::engine {
 namespace {
@@ -19,7 +20,7 @@ class PieceReader {
     while (!out.empty()) {
       for (; current_.empty(); pieces_ = pieces_.subspan(1)) current_ = pieces_.front();
       const size_t bytes = std::min(current_.size(), out.size());
-      std::memcpy(out.data(), current_.data(), bytes);
+      BulkCopy(out.data(), current_.data(), bytes);
       out = out.subspan(bytes);
       current_ = current_.subspan(bytes);
     }
