@@ -43,7 +43,7 @@ class Case:
     work: float | None = None  # FLOPs or bytes, where not the operator's own count.
     output: str = "out"  # The one that the check takes.
     least_ratio: float = 0  # A lower one fails the run.
-    # The peer's output buffer, for ours to share. Where it lies can move a short time by 5%.
+    # The peer's output buffer, for ours to share, so that both touch the same addresses.
     out: torch.Tensor | None = None
 
 
@@ -55,7 +55,8 @@ def time_alternating(runs: Sequence[Callable[[], object]], samples: int) -> list
         # Puts the host ahead. If the device caught up, a run would be timed with its dispatch.
         for _ in range(HEAD_START if sample == WARMUPS else 0):
             eviction.zero_()
-        for run, taken in zip(runs, events, strict=True):
+        # A place in the order can be worth 0.6 µs, even to the same call, so the order flips.
+        for run, taken in list(zip(runs, events, strict=True))[:: -1 if sample % 2 else 1]:
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             eviction.zero_()
             start.record()

@@ -8,7 +8,7 @@ from dataclasses import replace
 
 from measure import Case
 from suites.gemm import SHAPES, product_case
-from suites.gemm_options import ACTIVATIONS, linear_case
+from suites.gemm_options import linear_case
 from suites.gemm_tf32 import tf32_case
 
 LEAST_RATIO = 0.97
@@ -38,10 +38,8 @@ def _products() -> Iterator[Case]:
     for layout in ("nn", "tn", "tt"):
         yield product_case(4096, 4096, 4096, layout)
         yield product_case(16, 14336, 4096, layout)
-    for activation in ACTIVATIONS:
-        yield linear_case(4096, 4096, 4096, activation)
-        yield linear_case(1024, 1024, 1024, activation)
-        yield linear_case(2048, 2048, 2048, activation)
+    for size in (1024, 2048, 4096):
+        yield linear_case(size, size, size, "none")
     yield tf32_case(3, 1024, 1024, 1024, "nn")
     yield tf32_case(1, 4096, 4096, 4096, "nt")
     yield tf32_case(3, 1024, 1024, 1024, "tn")

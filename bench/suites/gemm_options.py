@@ -43,3 +43,5 @@ def cases() -> Iterator[Case]:
     yield product_case(512, 512, 8192)
     for activation in ACTIVATIONS:
         yield linear_case(4096, 4096, 4096, activation)
+    for size in (1024, 2048):
+        yield linear_case(size, size, size, "gelu")

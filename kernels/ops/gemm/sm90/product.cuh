@@ -24,7 +24,7 @@ struct NoEpilogue {
 };
 
 template <typename Scheduler, typename Loader, typename Multiplier, typename Epilogue,
-          typename Output = Writer>
+          typename Output = Writer<>>
 struct Product {
   using Storage = SharedStorage<Scheduler>;
   using QueueCursor = RingCursor<Scheduler::kLookahead>;

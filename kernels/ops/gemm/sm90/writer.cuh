@@ -71,29 +71,6 @@ __device__ __forceinline__ void StoreFloats(const Destination& to, Sums& sums, c
   });
 }
 
-// Where this lane's part of a square's i-th fragment goes, for a transposing StoreMatrices.
-__device__ inline uint32_t TransposedFragmentOffset(int i) {
-  const int warp = threadIdx.x % kWarpgroupSize / kWarpSize;
-  const int lane = LaneIndex();
-  return SwizzledOffset(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2) + 16 * i * kRowBytes;
-}
-
-// The whole warpgroup copies a swizzled square out of shared memory.
-template <typename Piece>
-__device__ __forceinline__ void CopySquare(const Destination& to, const uint8_t* buffer,
-                                           const Patch& square) {
-  constexpr int kPerRow = kRowBytes / sizeof(Piece);
-  const int thread = threadIdx.x % kWarpgroupSize;
-  const int byte = thread % kPerRow * sizeof(Piece);
-  if (byte / 2 >= square.columns) return;
-  uint16_t* const out = to.Start<uint16_t>(square) + byte / 2;
-#pragma unroll 1
-  for (int row = thread / kPerRow; row < square.rows; row += kWarpgroupSize / kPerRow) {
-    *reinterpret_cast<Piece*>(out + int64_t{row} * to.pitch) =
-        *reinterpret_cast<const Piece*>(buffer + SwizzledOffset(row, byte / 16) + byte % 16);
-  }
-}
-
 // The base of an output whose Take stores everything at once, so that nothing is ever pending.
 struct ImmediateOutput {
   __device__ static bool pending() { return false; }
@@ -119,7 +96,9 @@ class FloatWriter : public ImmediateOutput {
 };
 
 // One per consumer thread. 16-bit results are rounded into spare registers, which frees the sums
-// at once, and then leave square by square, between the next tile's k-blocks.
+// at once, and then leave square by square, between the next tile's k-blocks. No tile may be
+// wider than kWidth.
+template <int kWidth = kMaxWidth>
 class Writer {
  public:
   using Target = Destination;
@@ -130,7 +109,7 @@ class Writer {
 
   // Nothing may be pending.
   __device__ __forceinline__ void Take(Sums& sums, const Patch& patch) {
-    if (to_.dtype == DType::kF32) StoreFloats<kMaxWidth>(to_, sums, patch);
+    if (to_.dtype == DType::kF32) StoreFloats<kWidth>(to_, sums, patch);
     // Rounding even then shows the compiler that the old values are dead.
     if (to_.dtype == DType::kF16) {
       Round<gpu::Half>(sums);
@@ -174,9 +153,9 @@ class Writer {
                                      min(patch_.columns - done_, kSquare)});
     // TMA would clip a square at the matrix's edge, but not at a tile's.
     if (!to_.aligned) {
-      CopySquare<uint16_t>(to_, buffer, square);
+      Copy<uint16_t>(buffer, square);
     } else if (square.rows < kSquare || square.columns < kSquare) {
-      CopySquare<uint4>(to_, buffer, square);
+      Copy<uint4>(buffer, square);
     } else if (threadIdx.x % kWarpgroupSize == done_ / kSquare * kWarpSize) {
       // The warps take turns, as issuing holds one up.
       TmaStore(to_.map, {square.column, square.row, square.matrix}, SharedAddress(buffer));
@@ -197,7 +176,7 @@ class Writer {
   __device__ void Close() { WaitStoresRead(); }
 
  private:
-  static constexpr int kFragments = kMaxWidth / 16;
+  static constexpr int kFragments = kWidth / 16;
   static constexpr int kSquareFragments = kSquare / 16;
 
   template <typename T>
@@ -211,15 +190,30 @@ class Writer {
     const int warp = threadIdx.x % kWarpgroupSize / kWarpSize;
     const int lane = LaneIndex();
 #pragma unroll
-    for (int square = 0; square < kSquares; ++square) {
+    for (int square = 0; square < kWidth / kSquare; ++square) {
       if (square * kSquare != done_) continue;
 #pragma unroll
       for (int i = 0; i < kSquareFragments; ++i) {
-        const uint32_t offset = kTransposed
-                                    ? TransposedFragmentOffset(i)
-                                    : SwizzledOffset(16 * warp + lane % 16, lane / 16) ^ (32 * i);
+        const uint32_t offset =
+            kTransposed ? SwizzledOffset(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2) +
+                              16 * i * kRowBytes
+                        : SwizzledOffset(16 * warp + lane % 16, lane / 16) ^ (32 * i);
         StoreMatrices<kTransposed>(buffer + offset, held_[square * kSquareFragments + i]);
       }
+    }
+  }
+
+  template <typename Piece>
+  __device__ __forceinline__ void Copy(const uint8_t* buffer, const Patch& square) const {
+    constexpr int kPerRow = kRowBytes / sizeof(Piece);
+    const int thread = threadIdx.x % kWarpgroupSize;
+    const int byte = thread % kPerRow * sizeof(Piece);
+    if (byte / 2 >= square.columns) return;
+    uint16_t* const out = to_.Start<uint16_t>(square) + byte / 2;
+#pragma unroll 1
+    for (int row = thread / kPerRow; row < square.rows; row += kWarpgroupSize / kPerRow) {
+      *reinterpret_cast<Piece*>(out + int64_t{row} * to_.pitch) =
+          *reinterpret_cast<const Piece*>(buffer + SwizzledOffset(row, byte / 16) + byte % 16);
     }
   }
 

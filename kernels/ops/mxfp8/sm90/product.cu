@@ -15,7 +15,6 @@
 #include "kernels/ops/mxfp8/sm90/multiply.cuh"
 #include "kernels/ops/mxfp8/sm90/passes.cuh"
 #include "kernels/ops/mxfp8/sm90/product.cuh"
-#include "kernels/ops/mxfp8/sm90/prompt_writer.cuh"
 #include "kernels/ops/mxfp8/sm90/scaled_tiling.h"
 
 namespace kernelserve::sm90::matmul {
@@ -25,7 +24,7 @@ using mxfp8::ProductParams;
 using enum mxfp8::Input;
 template <typename Scheduler, int kPanels>
 using ScaledProduct = Product<Scheduler, ScaledLoader<kPanels>, ScaledMultiplier<kPanels>,
-                              RedoEpilogue<kWidest<kPanels>>, PromptWriter<kWidest<kPanels>>>;
+                              RedoEpilogue<kWidest<kPanels>>, Writer<kWidest<kPanels>>>;
 
 struct GroupedConfig {
   const char* name;
