@@ -35,15 +35,17 @@ def figure(page: str, row: str, column: str = "µs") -> float:
 
 def links() -> dict[str, tuple[float, float]]:
     """GB/s to the server and back."""
-    text = " ".join((DOCS / "performance/python.md").read_text().split())
-    measured = re.search(r"([\d.]+) GB/s up, ([\d.]+) GB/s down", text)
-    if not measured:
-        raise SystemExit("docs/performance/python.md gives no transfer rates")
+    page = "performance/python.md"
+    up, down = (figure(page, row, "GB/s") for row in ("`put`", "`numpy(out=)`"))
+    text = (DOCS / "performance/transport.md").read_text()
+    shared = re.search(r"`shared`.*?\| ([\d.]+) and ([\d.]+) GB/s", text)
+    if not shared:
+        raise SystemExit("docs/performance/transport.md gives no rates for shared memory")
     return {
         "1 Gb/s": (0.125, 0.125),
         "10 Gb/s": (1.25, 1.25),
-        "loopback": (float(measured[1]), float(measured[2])),
-        "shared memory": (44, 51),
+        "loopback": (up, down),
+        "shared memory": (float(shared[1]), float(shared[2])),
         "CUDA IPC": (float("inf"), float("inf")),
     }
 
@@ -104,12 +106,12 @@ def tables() -> list[str]:
         *map(trimul, [512, 1024]),
         add(),
     ]
-    rates = links()
+    rates, call_us = links(), figure("performance/python.md", "Resident inputs")
     times = [["problem", "MB up", "MB down", *rates]]
     speeds = [["problem", *rates]]
     for p in problems:
         seconds = [
-            p.kernel_us / 1e6 + (p.bytes_up / up + p.bytes_down / down) / 1e9
+            (p.kernel_us + call_us) / 1e6 + (p.bytes_up / up + p.bytes_down / down) / 1e9
             for up, down in rates.values()
         ]
         sizes = (p.bytes_up / 1e6, p.bytes_down / 1e6)
