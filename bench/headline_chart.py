@@ -39,7 +39,7 @@ def draw(readme: str) -> str:
     level = LABELS + unit
     parts += [
         f'<path d="M{level:.0f} 24V{height}" stroke="#1f2328" stroke-dasharray="4 3"/>',
-        _text(level, 17, "the peer's speed on the same H100", ' text-anchor="middle"'),
+        _text(level, 17, "the peer's speed on an H100", ' text-anchor="middle"'),
         "</svg>\n",
     ]
     return "\n".join(parts)
