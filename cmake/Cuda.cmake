@@ -68,11 +68,16 @@ target_link_libraries(kernelserve_cuda PRIVATE kernelserve_cuda_settings)
 # For backends/cuda/preload.cu.
 target_link_options(kernelserve_cuda PRIVATE LINKER:--wrap=__cudaRegisterFunction)
 
-# Machine code for sm_80 to sm_90, and PTX for later cards, all from one pass of the front end.
+# Machine code for sm_80, and PTX for later cards, all from one pass of the front end. Hopper gets
+# machine code if the portable kernels have it.
+set(sm80_code sm_80,compute_80)
+if(KERNELSERVE_CUDA_ARCHITECTURES MATCHES "(^|;)90")
+  set(sm80_code sm_80,sm_90,compute_80)
+endif()
 add_library(kernelserve_sm80 OBJECT ${sm80_sources})
 set_target_properties(kernelserve_sm80 PROPERTIES CUDA_ARCHITECTURES OFF)
 target_compile_options(kernelserve_sm80 PRIVATE
-  -gencode=arch=compute_80,code=[sm_80,sm_90,compute_80] -Xptxas=-warn-lmem-usage)
+  -gencode=arch=compute_80,code=[${sm80_code}] -Xptxas=-warn-lmem-usage)
 if(CMAKE_CXX_FLAGS MATCHES "-Werror")
   target_compile_options(kernelserve_sm80 PRIVATE -Xptxas=--warning-as-error)
 endif()

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kernels/backends/gpu/elements.cuh"
+#include "kernels/backends/sm90/fast_math.cuh"
 #include "kernels/backends/sm90/sync.cuh"
 
 namespace kernelserve::attention::prefill {
@@ -21,10 +22,7 @@ __device__ inline int ThreadRow(int r) {
   return warp * kWarpRows + sm90::LaneIndex() / kQuad + 8 * r;
 }
 
-__device__ inline float FastExp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
+using sm90::FastExp2;
 
 __device__ inline float FastTanh(float x) {
   asm("tanh.approx.f32 %0, %0;" : "+f"(x));

@@ -19,9 +19,8 @@ __device__ inline bool InTail(const float (&scores)[kCount], float scale) {
 
 // Without the cancellation, for two special-function instructions in place of one.
 __device__ inline float OnePlusTanh(float u) {
-  float sum = 0.5F + attention::prefill::FastExp2(fmaf(u, -2 * std::numbers::log2e_v<float>, -1));
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(sum));
-  return sum;
+  return sm90::FastReciprocal(0.5F +
+                              sm90::FastExp2(fmaf(u, -2 * std::numbers::log2e_v<float>, -1)));
 }
 
 }  // namespace kernelserve::relatives

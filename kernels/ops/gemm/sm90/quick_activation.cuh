@@ -2,21 +2,18 @@
 // hides an epilogue, and these errors are far below a rounding step of the result.
 #pragma once
 
-namespace kernelserve::sm90::matmul {
+#include <numbers>
 
-__device__ inline float QuickExp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
+#include "kernels/backends/sm90/fast_math.cuh"
+
+namespace kernelserve::sm90::matmul {
 
 // x / (1 + 2^power)
 __device__ inline float Squash(float x, float power) {
-  float sum = 1 + QuickExp2(power);
-  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(sum));
-  return x * sum;
+  return x * FastReciprocal(1 + FastExp2(power));
 }
 
-inline constexpr float kLog2OfE = 1.44269504F;
+inline constexpr float kLog2OfE = std::numbers::log2e_v<float>;
 
 __device__ inline float QuickSilu(float x) { return Squash(x, -kLog2OfE * x); }
 
@@ -39,7 +36,7 @@ __device__ inline float QuickGelu(float x) {
   float power = -1.38444341e-6F;
 #pragma unroll
   for (const float coefficient : kFit) power = power * fabsf(x) + coefficient;
-  const float tail = QuickExp2(power);
+  const float tail = FastExp2(power);
   return x * (x > 0 ? 1 - tail : tail);
 }
 
