@@ -81,7 +81,10 @@ std::optional<CallQueue::Completion> CallQueue::LookAfterCall() {
   std::optional<Completion> second = Look();
   if (!second) return first;
   service_.rota.NoteCrowd();
+  // The second counts as a call meanwhile, or this thread might wait for the device and hold it up.
+  ++service_.unanswered_calls;
   Dispatch(*first);
+  --service_.unanswered_calls;
   return second;
 }
 
@@ -93,13 +96,18 @@ bool CallQueue::Dispatch(const Completion& completion) {
     const bool alone = service_.unanswered_calls == 0;
     alone ? service_.rota.NoteLoneCall() : service_.rota.NoteCrowd();
     // Enough others are listening for this one's replacement to wait until it has been answered.
-    call->set_replaced(!alone);
+    // Only one may wait so, since a caller who does not read can put that off for long.
+    const bool defers = alone && !deferring_.exchange(true);
+    call->set_replaced(!defers);
     const auto method = methods_.find(call->path());
     call->Accept(method == methods_.end() ? nullptr : &method->second);
-    if (!alone) Listen();
+    if (!defers) Listen();
   }
   if (!call->Handle(event, ok)) return false;
-  if (!call->replaced()) Listen();
+  if (!call->replaced()) {
+    Listen();
+    deferring_ = false;
+  }
   std::shared_ptr<GrpcCall> finished;  // Dies outside the lock.
   const std::scoped_lock lock(mutex_);
   finished = std::move(calls_.extract(call).mapped());

@@ -4,6 +4,7 @@
 #include <grpcpp/completion_queue.h>
 #include <grpcpp/generic/async_generic_service.h>
 
+#include <atomic>
 #include <condition_variable>
 #include <map>
 #include <memory>
@@ -56,6 +57,7 @@ class CallQueue {
   const MethodTable& methods_;
   grpc::AsyncGenericService& generic_;
   const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
+  std::atomic<bool> deferring_ = false;  // A call's listener is yet to be replaced.
 
   mutable std::mutex mutex_;
   std::condition_variable emptied_;

@@ -68,9 +68,11 @@ bool GrpcCall::Handle(Event event, bool ok) {
   std::unique_lock lock(mutex_);
   if (event == Event::kRead) OnRead(ok);
   if (const auto helper = std::exchange(help_offered_, std::nullopt)) {
+    helping_ = true;
     lock.unlock();
     service_.engine.Help();
     lock.lock();
+    helping_ = false;
   }
   if (event == Event::kWritten) OnWritten(ok);
   if (event == Event::kDone) done_ = true;
@@ -136,7 +138,8 @@ void GrpcCall::Abort(const Status& status) {
 
 bool GrpcCall::HoldsUpShutdown() {
   const std::scoped_lock lock(mutex_);
-  return before_drain_ && tags_out_ > 0;
+  // The tag of a thread that is stuck on the device never comes back.
+  return before_drain_ && tags_out_ > (helping_ ? 1 : 0);
 }
 
 std::string_view GrpcCall::session_name() const { return Header(context_, wire::kSessionKey); }

@@ -100,6 +100,7 @@ class GrpcCall final : public Call {
   std::string request_id_;
 
   std::optional<engine::Reservation> help_offered_;
+  bool helping_ = false;
 
   grpc::ByteBuffer incoming_;
   bool reading_ = false;

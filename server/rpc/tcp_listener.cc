@@ -117,7 +117,9 @@ void TcpListener::AcceptFrom(int listener) {
   const int connection = accept4(listener, nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC);
   if (connection < 0) {
     // The connection stays queued, so trying again at once would spin.
-    if (errno == EMFILE || errno == ENFILE) std::this_thread::sleep_for(kCountInterval);
+    if (errno == EMFILE || errno == ENFILE || errno == ENOBUFS || errno == ENOMEM) {
+      std::this_thread::sleep_for(kCountInterval);
+    }
     return;
   }
   handed_over_.erase(connection);

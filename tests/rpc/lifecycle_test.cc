@@ -1,4 +1,6 @@
 // Callers that leave or stall, a device that fails, and a server that stops.
+#include <grpcpp/create_channel.h>
+
 #include <random>
 #include <thread>
 
@@ -142,6 +144,25 @@ TEST(Callers, WhoStallInADownloadHoldLittleAndCannotBlockAChangeForever) {
   EXPECT_TRUE(Ok(change.status()));
   EXPECT_LE(server.rig.usage().memory.pinned_pool_bytes, 16 * kMiB);
   EXPECT_FALSE(download->Finish().ok());
+}
+
+TEST(Callers, WhoLeaveRepliesUnreadKeepNoOneElseOut) {
+  TestServer server({.limits = {.device_bytes = 256 * kMiB}}, {.threads = 1, .stall_seconds = 600});
+  // Without its probe, a client's window stays far smaller than these replies.
+  grpc::ChannelArguments arguments;
+  arguments.SetInt(GRPC_ARG_HTTP2_BDP_PROBE, 0);
+  const auto slow = grpc::CreateCustomChannel(StrCat("127.0.0.1:", server.server->port()),
+                                              grpc::InsecureChannelCredentials(), arguments);
+  const std::string answered = R"(kernelserve_requests_total{op="iota",rpc="Run",status="OK"})";
+  std::vector<std::unique_ptr<RawCall>> calls;
+  while (calls.size() < 12) {  // More than the server listens for at once.
+    calls.push_back(std::make_unique<RawCall>(slow, wire::kRunPath, CallSettings()));
+    calls.back()->Write(IotaRequest(100'000));
+    calls.back()->CloseWrites();
+    ASSERT_TRUE(Eventually([&] { return server.Metric(answered) == calls.size(); }))
+        << calls.size();
+  }
+  EXPECT_TRUE(Ok(server.Call(wire::kRunPath, IotaRequest(1))));
 }
 
 TEST(Callers, MayLeaveARunStreamIdle) {
