@@ -249,6 +249,7 @@ class StreamCall::Impl : public CallDriver {
   std::string path;  // gRPC keeps a pointer to it.
   std::unique_ptr<grpc::GenericClientAsyncReaderWriter> call;
   bool finished = false;
+  std::atomic<bool> ended_late = false;
 };
 
 StreamCall::StreamCall(const CallTarget& target, std::optional<Seconds> stall_timeout)
@@ -276,13 +277,17 @@ bool StreamCall::WritesDone() {
 
 bool StreamCall::Read(grpc::ByteBuffer& message) {
   message.Clear();
-  return impl_->Do([&](void* tag) { impl_->call->Read(&message, tag); });
+  if (impl_->Do([&](void* tag) { impl_->call->Read(&message, tag); })) return true;
+  impl_->ended_late = Deadline::clock::now() >= impl_->context()->deadline();
+  return false;
 }
 
 Status StreamCall::Finish() {
   impl_->finished = true;
   grpc::Status status;
   impl_->Do([&](void* tag) { impl_->call->Finish(&status, tag); });
+  // At the deadline gRPC drops the messages that were not yet read, but keeps a status that came.
+  if (status.ok() && impl_->ended_late) return DeadlineExceeded("the deadline passed");
   return impl_->Explain(status);
 }
 
