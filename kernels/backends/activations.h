@@ -18,7 +18,8 @@ KS_HOST_DEVICE inline float Silu(float x) { return x / (1 + expf(-x)); }
 
 KS_HOST_DEVICE inline float SiluSlope(float x) {
   const float y = Sigmoid(x);
-  return y * (1 + x * (1 - y));
+  const float rest = x > 0 ? expf(-x) * y : 1 - y;  // x would magnify the rounding of 1 - y.
+  return y * (1 + x * rest);
 }
 
 KS_HOST_DEVICE inline float TanhSlope(float x) {

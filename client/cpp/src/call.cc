@@ -70,6 +70,8 @@ bool WasDropped(const grpc::Status& status) {
          message.starts_with("Received RST_STREAM");
 }
 
+Status DeadlinePassed() { return DeadlineExceeded("the deadline passed"); }
+
 // The outcome of one operation, and its tag in the queue.
 using Outcome = std::optional<bool>;
 
@@ -131,11 +133,13 @@ class CallDriver {
     queue_->Next(&tag, &ok);
   }
 
+  // At the deadline gRPC drops the messages that were not yet read, but keeps an OK that has come.
+  bool IsLate() const { return Deadline::clock::now() >= context_.deadline(); }
+
   Status Explain(const grpc::Status& status) const {
     if (status.ok()) return {};
     if (!cancelled_ && WasDropped(status)) {
-      if (Deadline::clock::now() >= context_.deadline())
-        return DeadlineExceeded("the deadline passed");
+      if (IsLate()) return DeadlinePassed();
       return Unavailable("the server dropped the call, as it does when it stops");
     }
     if (!stalled_) return wire::FromGrpc(status).WithRetryAfterMs(RetryHint());
@@ -239,6 +243,7 @@ Result<grpc::ByteBuffer> UnaryCall(const CallTarget& target, const grpc::ByteBuf
   grpc::Status status;
   driver.DoOnly(target.spin, [&](void* tag) { call->Finish(&reply, &status, tag); });
   KS_RETURN_IF_ERROR(driver.Explain(status));
+  if (reply.Length() == 0 && driver.IsLate()) return DeadlinePassed();
   return reply;
 }
 
@@ -278,7 +283,7 @@ bool StreamCall::WritesDone() {
 bool StreamCall::Read(grpc::ByteBuffer& message) {
   message.Clear();
   if (impl_->Do([&](void* tag) { impl_->call->Read(&message, tag); })) return true;
-  impl_->ended_late = Deadline::clock::now() >= impl_->context()->deadline();
+  impl_->ended_late = impl_->IsLate();
   return false;
 }
 
@@ -286,8 +291,7 @@ Status StreamCall::Finish() {
   impl_->finished = true;
   grpc::Status status;
   impl_->Do([&](void* tag) { impl_->call->Finish(&status, tag); });
-  // At the deadline gRPC drops the messages that were not yet read, but keeps a status that came.
-  if (status.ok() && impl_->ended_late) return DeadlineExceeded("the deadline passed");
+  if (status.ok() && impl_->ended_late) return DeadlinePassed();
   return impl_->Explain(status);
 }
 

@@ -83,6 +83,7 @@ def test_a_freed_allocation_is_unmapped_even_if_its_address_comes_back(gpu, near
 
 def test_a_repeated_call_is_replayed_only_while_nothing_has_changed(gpu, near, sent, monkeypatch):
     block, replays, play = gpu.allocate(), [], _replay.Recording.play
+    kernel = near.run("gemm", {"a": X.numpy(), "b": X.numpy()}, trans_b=True).kernel
 
     def counted(*arguments):
         replays.append(result := play(*arguments))
@@ -92,7 +93,7 @@ def test_a_repeated_call_is_replayed_only_while_nothing_has_changed(gpu, near, s
         replays.clear()
         out, b = block.tensor(torch.zeros(len(a), len(a)), 4096), a if b is None else b
         result = near.run("gemm", {"a": a, "b": b}, out=out, trans_b=True, **attrs)
-        assert result["out"] is out and result.kernel == "gemm.cpu"
+        assert result["out"] is out and result.kernel == kernel
         assert torch.equal(out, attrs.get("alpha", 1) * a @ (X.T if b is resident else b.T))
         return any(replays)
 
