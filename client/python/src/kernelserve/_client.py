@@ -134,7 +134,7 @@ class Client:
         may_replay = len(steps) == 1 and not self._replicas.is_group
         key = _replay.key_of(steps[0], priority, profile) if may_replay else None
         recording = self._recordings.get(key)
-        if recording and (result := self._replicas.call(partial(recording.play, *steps), scope)):
+        if recording and (result := self._replicas.call(partial(recording.play, steps[0]), scope)):
             return result
         request = Request(steps, priority, profile)
 

@@ -81,7 +81,8 @@ template <int kPanels>
 class ScaledMultiplier {
  public:
   ScaledMultiplier(const void* packed_scales, const mxfp8::Layout& w)
-      : unusual_(static_cast<const int*>(packed_scales) + UnusualFlagOffset(w) / sizeof(int)) {}
+      : unusual_(reinterpret_cast<const int*>(static_cast<const char*>(packed_scales) +
+                                              UnusualFlagOffset(w))) {}
 
   __device__ int Choose(int columns) const {
     const bool unusual = __ldg(unusual_) != 0;
