@@ -1,5 +1,7 @@
 #include "proto/wire.h"
 
+#include <google/protobuf/io/coded_stream.h>
+
 #include <algorithm>
 #include <cstdint>
 #include <optional>
@@ -203,6 +205,39 @@ grpc::ByteBuffer Encode(const google::protobuf::MessageLite& message,
   }
   if (slices.empty() || !copied.empty()) slices.emplace_back(copied);
   return {slices.data(), slices.size()};
+}
+
+std::string EncodeChunkHead(const google::protobuf::MessageLite& message, size_t payload_bytes) {
+  std::string head = message.SerializeAsString();
+  AppendVarint(PayloadTag(kPayloadField), head);
+  AppendVarint(payload_bytes, head);
+  return head;
+}
+
+Result<size_t> DecodeChunkHead(std::string_view start, size_t message_bytes,
+                               google::protobuf::MessageLite& message) {
+  google::protobuf::io::CodedInputStream input(reinterpret_cast<const uint8_t*>(start.data()),
+                                               static_cast<int>(start.size()));
+  const auto position = [&] { return static_cast<size_t>(input.CurrentPosition()); };
+  size_t field_bytes = 0;
+  uint64_t number = 0;
+  for (; field_bytes < message_bytes; field_bytes = position()) {
+    const uint32_t tag = input.ReadTag();
+    if (!input.ReadVarint64(&number)) break;
+    if (tag == PayloadTag(kPayloadField)) break;
+    const bool skipped = (tag & 7) == kLengthDelimited && number <= start.size() &&
+                         input.Skip(static_cast<int>(number));
+    if (!skipped && (tag & 7) != kVarint) break;
+  }
+  const bool has_payload = field_bytes < start.size() &&
+                           start[field_bytes] == static_cast<char>(PayloadTag(kPayloadField)) &&
+                           number == message_bytes - position();
+  if ((has_payload || field_bytes == message_bytes) &&
+      message.ParseFromArray(start.data(), static_cast<int>(field_bytes))) {
+    return position();
+  }
+  return InvalidArgument("cannot decode ", message.GetTypeName(),
+                         ": it is not a few fields and then the tensor's bytes");
 }
 
 Payload::Payload(std::vector<grpc::Slice> slices) : slices_(std::move(slices)) {

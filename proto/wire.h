@@ -11,6 +11,8 @@
 #include <cstddef>
 #include <memory>
 #include <span>
+#include <string>
+#include <string_view>
 #include <vector>
 
 #include "kernelserve/status.h"
@@ -40,6 +42,14 @@ struct BorrowedBytes {
 grpc::ByteBuffer Encode(const google::protobuf::MessageLite& message,
                         std::span<const BorrowedBytes> payloads = {},
                         uint32_t payload_field = kPayloadField);
+
+// What Encode puts before the bytes of a message's only payload.
+std::string EncodeChunkHead(const google::protobuf::MessageLite& message, size_t payload_bytes);
+
+// The inverse, for a reader that has only the start of a message of `message_bytes`. Returns where
+// the payload begins, which must be within `start`, and run to the message's end.
+Result<size_t> DecodeChunkHead(std::string_view start, size_t message_bytes,
+                               google::protobuf::MessageLite& message);
 
 // Bytes received, in the pieces in which they arrived. Shares them with the buffer, and may
 // outlive it.

@@ -10,9 +10,6 @@
 namespace kernelserve::wire {
 namespace {
 
-// Pings find a peer that vanished without closing its connection.
-constexpr int kPingIntervalMs = 30'000;
-
 // The probing of bandwidth stays on: nothing else widens a connection's window beyond 64 KiB.
 constexpr auto kSharedSettings = std::to_array<std::pair<const char*, int>>({
     {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 8 << 20},

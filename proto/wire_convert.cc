@@ -8,12 +8,12 @@ namespace {
 // Metadata is limited to 8 KiB, and percent-encoding can triple a byte.
 constexpr size_t kMaxMessageBytes = 2400;
 
+}  // namespace
+
 StatusCode CodeFromNumber(int number) {
   const bool known = number >= 0 && number <= static_cast<int>(StatusCode::kUnauthenticated);
   return known ? static_cast<StatusCode>(number) : StatusCode::kUnknown;
 }
-
-}  // namespace
 
 v1::DType ToProto(DType dtype) { return static_cast<v1::DType>(dtype); }
 

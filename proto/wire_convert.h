@@ -29,6 +29,7 @@ Result<AttrValue> FromProto(const v1::AttrValue& value);
 Result<Attrs> FromProto(const AttrMap& attrs);
 Status FromProto(const v1::RunError& error);
 
+StatusCode CodeFromNumber(int number);
 grpc::Status ToGrpc(const Status& status);
 Status FromGrpc(const grpc::Status& status);
 

@@ -148,6 +148,8 @@ Status Bulk(const Options& options) {
   KS_ASSIGN_OR_RETURN(const PeerProcess peer, PeerProcess::Start(1));
   KS_ASSIGN_OR_RETURN(const Client client,
                       Connect(server->address(), {.connections = kConnections}));
+  KS_ASSIGN_OR_RETURN(const Client channels,
+                      Connect(server->address(), {.connections = kConnections, .links = false}));
   TcpLinks tcp;
   KS_RETURN_IF_ERROR(tcp.Connect(peer.tcp_port, kConnections));
   PlainGrpc grpc(peer.grpc_address);
@@ -158,6 +160,9 @@ Status Bulk(const Options& options) {
   std::vector<Contender> contenders = {
       {"upload: Put", [&] { return trip.Keep(client.Put(source)); }},
       {"download: GetInto", [&] { return client.GetInto(*trip.resident, trip.destination); },
+       [&] { return trip.CheckAndRefill(); }},
+      {"upload: on channels", [&] { return trip.Keep(channels.Put(source)); }},
+      {"download: on channels", [&] { return channels.GetInto(*trip.resident, trip.destination); },
        [&] { return trip.CheckAndRefill(); }},
       {"upload: plain TCP", [&] { return tcp.Move(trip.source, /*upload=*/true); }},
       {"download: plain TCP", [&] { return tcp.Move(trip.destination, /*upload=*/false); }}};
@@ -222,6 +227,8 @@ Status Latency(const Options& options) {
       Connect(server->address(), {.session = client.session(), .spin = Seconds(1)}));
   KS_ASSIGN_OR_RETURN(const Client local,
                       Connect(server->socket_address(), {.session = client.session()}));
+  KS_ASSIGN_OR_RETURN(const Client channel,
+                      Connect(server->address(), {.session = client.session(), .links = false}));
   PlainGrpc grpc(peer.grpc_address);
   KS_ASSIGN_OR_RETURN(const Case one, SmallGemms(client, 1));
   KS_ASSIGN_OR_RETURN(const Case chain, SmallGemms(client, 1 + kFurtherSteps));
@@ -237,7 +244,8 @@ Status Latency(const Options& options) {
       {"bare echo, caller polling", [&] { return grpc.Echo(kEchoBytes, /*spin=*/true); }},
       gemm("GEMM, caller polling", spinning, one),
       gemm("GEMM, Unix socket", local, one),
-      gemm("33 GEMMs in one request", client, chain)};
+      gemm("33 GEMMs in one request", client, chain),
+      gemm("GEMM, on a channel", channel, one)};
   const int64_t turn = std::max<int64_t>(options.requests / options.repeats, 1);
   KS_RETURN_IF_ERROR(Race(contenders, options.repeats, turn));
 

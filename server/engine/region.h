@@ -12,8 +12,8 @@
 #include <vector>
 
 #include "kernels/core/device.h"
+#include "kernels/core/file_descriptor.h"
 #include "server/engine/budget.h"
-#include "server/engine/file_descriptor.h"
 #include "server/engine/limits.h"
 
 namespace kernelserve::engine {

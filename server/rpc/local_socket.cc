@@ -16,8 +16,6 @@ namespace kernelserve::rpc {
 namespace {
 
 using engine::Clock;
-using engine::FileDescriptor;
-using engine::LastError;
 
 constexpr auto kPatience = std::chrono::seconds(10);  // For a ticket, and for a silent client.
 constexpr size_t kMaxWaiting = 128;                   // Of each.

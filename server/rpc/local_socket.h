@@ -10,8 +10,8 @@
 #include <thread>
 #include <vector>
 
+#include "kernels/core/file_descriptor.h"
 #include "kernelserve/status.h"
-#include "server/engine/file_descriptor.h"
 #include "server/engine/limits.h"
 
 namespace kernelserve::rpc {
@@ -28,11 +28,11 @@ class LocalSocket {
   void WithMode(const std::function<void()>& bind) const;
 
   // Safe to call from any thread.
-  Result<engine::FileDescriptor> Redeem(std::string_view ticket);
+  Result<FileDescriptor> Redeem(std::string_view ticket);
 
  private:
   struct Waiting {
-    engine::FileDescriptor file;
+    FileDescriptor file;
     engine::Clock::time_point expiry;
   };
 
@@ -40,11 +40,11 @@ class LocalSocket {
 
   Status Listen();
   void Serve(const std::stop_token& stop);
-  Result<std::string> Receive(const engine::FileDescriptor& connection);
+  Result<std::string> Receive(const FileDescriptor& connection);
 
   const std::string path_;
   const unsigned mode_;
-  engine::FileDescriptor listener_;
+  FileDescriptor listener_;
   std::mutex mutex_;
   std::map<std::string, Waiting, std::less<>> tickets_;
   std::jthread thread_;

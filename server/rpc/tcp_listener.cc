@@ -13,7 +13,6 @@ namespace kernelserve::rpc {
 namespace {
 
 using engine::Clock;
-using engine::FileDescriptor;
 
 constexpr auto kCountInterval = std::chrono::milliseconds(20);
 constexpr auto kWarningInterval = std::chrono::seconds(1);
@@ -85,7 +84,7 @@ Result<std::unique_ptr<TcpListener>> TcpListener::Bind(const std::string& addres
     } else if (errno == EADDRINUSE) {
       return failure("the port is in use");
     } else if (errno != EADDRNOTAVAIL && errno != EAFNOSUPPORT) {
-      return failure(engine::LastError());
+      return failure(LastError());
     }
   }
   if (listener->sockets_.empty()) return failure("the address is not this machine's");

@@ -12,8 +12,8 @@
 #include <unordered_map>
 #include <vector>
 
+#include "kernels/core/file_descriptor.h"
 #include "kernelserve/status.h"
-#include "server/engine/file_descriptor.h"
 #include "server/engine/limits.h"
 
 namespace kernelserve::rpc {
@@ -39,7 +39,7 @@ class TcpListener {
   void AcceptFrom(int listener);
   bool HasRoom();
 
-  std::vector<engine::FileDescriptor> sockets_;
+  std::vector<FileDescriptor> sockets_;
   int port_ = 0;
   size_t limit_ = 0;
   Receiver receiver_;

@@ -8,7 +8,7 @@
 #include <algorithm>
 #include <sstream>
 
-#include "server/engine/file_descriptor.h"
+#include "kernels/core/file_descriptor.h"
 
 namespace kernelserve::rpc {
 namespace {
@@ -43,15 +43,15 @@ Result<std::string> ReadSmallFile(std::string_view what, const std::string& path
     return InvalidArgument("cannot read ", what, " ", Quote(path), ": ", reason);
   };
   // It is read again while serving, which a pipe could not bear.
-  const engine::FileDescriptor file(open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC));
+  const FileDescriptor file(open(path.c_str(), O_RDONLY | O_NONBLOCK | O_CLOEXEC));
   struct stat facts = {};
-  if (!file.valid() || fstat(file.get(), &facts) != 0) return failure(engine::LastError());
+  if (!file.valid() || fstat(file.get(), &facts) != 0) return failure(LastError());
   if (!S_ISREG(facts.st_mode)) return failure("it is not a regular file");
   std::string text;
   std::array<char, 4096> block = {};
   while (text.size() <= kMaxFileBytes) {
     const ssize_t bytes = read(file.get(), block.data(), block.size());
-    if (bytes < 0) return failure(engine::LastError());
+    if (bytes < 0) return failure(LastError());
     if (bytes == 0) return text;
     text.append(block.data(), bytes);
   }

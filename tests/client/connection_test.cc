@@ -114,9 +114,14 @@ Status Busy(int32_t milliseconds) {
   return ResourceExhausted("busy").WithRetryAfterMs(milliseconds);
 }
 
-TEST(Connection, SendsTheCallsOptions) {
+// With links, and without.
+using EitherCarrier = testing::TestWithParam<bool>;
+INSTANTIATE_TEST_SUITE_P(Connection, EitherCarrier, testing::Bool());
+
+TEST_P(EitherCarrier, SendsTheCallsOptions) {
   const ScriptedServer server;
-  const Client client = server.Connect({.spin = Seconds(0.001), .token = "0123456789abcdef"});
+  const Client client =
+      server.Connect({.links = GetParam(), .spin = Seconds(0.001), .token = "0123456789abcdef"});
   const std::string trace = "00-0123456789abcdef0123456789abcdef-0123456789abcdef-01";
   const client::RunResult result =
       Must(client.Run(Step{.op = "op", .space = "full"}, {.priority = client::Priority::kHigh,
@@ -129,6 +134,7 @@ TEST(Connection, SendsTheCallsOptions) {
   ASSERT_TRUE(IsOk(client.Run(Step{"op"})));
 
   std::vector<ScriptedServer::Seen> runs = server.runs();
+  EXPECT_NE(runs[0].metadata.contains("user-agent"), GetParam()) << "only channels send one";
   EXPECT_EQ(runs[0].metadata["authorization"], "Bearer 0123456789abcdef");
   EXPECT_EQ(runs[0].metadata["traceparent"], trace);
   EXPECT_EQ(runs[0].request.priority(), v1::PRIORITY_HIGH);
@@ -140,15 +146,16 @@ TEST(Connection, SendsTheCallsOptions) {
   EXPECT_TRUE(IsInvalid(client.Run(Step{"op"}, {.traceparent = "00-12"}), {"traceparent"}));
 }
 
-TEST(Connection, ACallThatTheServerDropsIsUnavailable) {
+TEST_P(EitherCarrier, ACallThatTheServerDropsIsUnavailable) {
   const ScriptedServer server({Cancelled("")});
-  EXPECT_TRUE(
-      Fails(server.Connect({.retries = 0}).Run(Step{"op"}), kUnavailable, {"dropped the call"}));
+  const Client client = server.Connect({.links = GetParam(), .retries = 0});
+  EXPECT_TRUE(Fails(client.Run(Step{"op"}), kUnavailable, {"dropped the call"}));
 }
 
-TEST(Connection, WaitsOutHintedRefusals) {
+TEST_P(EitherCarrier, WaitsOutHintedRefusals) {
   const ScriptedServer server({Busy(20), Busy(20)});
-  EXPECT_TRUE(IsOk(server.Connect({.retry_time = Seconds(200)}).Run(Step{"op"})));
+  const Client client = server.Connect({.links = GetParam(), .retry_time = Seconds(200)});
+  EXPECT_TRUE(IsOk(client.Run(Step{"op"})));
   const std::vector<ScriptedServer::Seen> runs = server.runs();
   ASSERT_EQ(runs.size(), 3);
   EXPECT_GE(runs[1].time - runs[0].time, std::chrono::milliseconds(20));

@@ -100,6 +100,24 @@ TEST(Wire, CopiesAnyRangeOfAPayload) {
   }
 }
 
+TEST(Wire, FindsAChunksBytesFromItsStartAlone) {
+  v1::ReadTensorResponse sent;
+  sent.mutable_tensor()->set_handle("handle");
+  sent.set_offset(uint64_t{1} << 40);
+  const std::string fields = sent.SerializeAsString();
+  const std::string head = wire::EncodeChunkHead(sent, 300);
+  v1::ReadTensorResponse got;
+  EXPECT_EQ(Must(wire::DecodeChunkHead(head + "xx", head.size() + 300, got)), head.size());
+  EXPECT_TRUE(MessageDifferencer::Equals(got, sent));
+  EXPECT_EQ(Must(wire::DecodeChunkHead(fields, fields.size(), got)), fields.size());
+  EXPECT_TRUE(IsInvalid(wire::DecodeChunkHead(head, head.size() + 301, got), {"cannot decode"}));
+  for (size_t size = 0; size < head.size(); ++size) {
+    EXPECT_FALSE(wire::DecodeChunkHead(head.substr(0, size), head.size() + 300, got).ok());
+  }
+  sent.set_data(std::string(300, 'x'));
+  EXPECT_EQ(sent.SerializeAsString(), head + sent.data());
+}
+
 TEST(Wire, AcceptsEveryLegalEncoding) {
   const std::string bytes =
       "\x7a\x02p0"                  // A payload first.

@@ -17,13 +17,13 @@ using client::internal::CallTarget;
 class BadInput : public EndToEnd {
  protected:
   CallTarget Target(const char* path) const {
-    return {client::internal::NewChannel(server().address()), path, client().session(),
-            client::internal::DeadlineAfter(Seconds(60))};
+    return {client::internal::NewChannel({server().address()}),
+            {path, client().session(), client::internal::DeadlineAfter(Seconds(60))}};
   }
 
   static Result<grpc::ByteBuffer> Send(const CallTarget& target, const std::string& bytes) {
     const grpc::Slice slice(bytes);
-    return client::internal::UnaryCall(target, {&slice, 1});
+    return client::internal::UnaryCall(target, {&slice, 1}, Seconds(0));
   }
 
   Result<grpc::ByteBuffer> Send(const char* path, const google::protobuf::Message& request) const {

@@ -78,15 +78,18 @@ TEST(Lifecycle, AKilledClientsUploadIsFreed) {
 
 TEST(Lifecycle, NoCallWaitsForEverOnAFrozenServer) {
   const Server server;
-  const Client client = server.Connect({.stall_timeout = Seconds(1)});
-  const ResidentTensor tensor = Must(client.Put(Floats({1}, {1})));
-  server.Freeze();
-  EXPECT_TRUE(Fails(client.Run(Add(tensor, tensor), {.timeout = Seconds(0.1)}), kLate));
-  EXPECT_TRUE(Fails(client.Get(tensor), kLate, {"no progress"}));
-  EXPECT_TRUE(Fails(Client::Connect(server.address(), {.connect_timeout = Seconds(0.1)}),
-                    kUnavailable, {"no answer within 0.1 s"}));
-  server.Resume();
-  EXPECT_TRUE(Works(client));
+  for (const bool links : {true, false}) {
+    const Client client = server.Connect({.stall_timeout = Seconds(1), .links = links});
+    const ResidentTensor tensor = Must(client.Put(Floats({1}, {1})));
+    server.Freeze();
+    EXPECT_TRUE(Fails(client.Run(Add(tensor, tensor), {.timeout = Seconds(0.1)}), kLate));
+    EXPECT_TRUE(Fails(client.Get(tensor), kLate, {"no progress"}));
+    EXPECT_TRUE(
+        Fails(Client::Connect(server.address(), {.connect_timeout = Seconds(0.1), .links = links}),
+              kUnavailable, {"no answer within 0.1 s"}));
+    server.Resume();
+    EXPECT_TRUE(Works(client));
+  }
 }
 
 TEST(Lifecycle, SigtermUnderLoadAnswersAcceptedCalls) {

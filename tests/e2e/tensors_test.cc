@@ -17,10 +17,19 @@ constexpr int64_t kMiB = 1 << 20;
 constexpr StatusCode kNotFound = StatusCode::kNotFound;
 
 TEST_F(Tensors, RoundTripAtEveryKindOfSize) {
+  const Client on_channels = server().Connect({.links = false});
   for (const int64_t bytes : Shape{0, 1, kMiB - 1, kMiB, kMiB + 1, 8 * kMiB + 1, 33'000'000}) {
     const Tensor tensor = Noise(bytes);
-    EXPECT_TRUE(SameTensor(Must(client().Get(Must(client().Put(tensor)))), tensor));
+    for (const Client* caller : {&client(), &on_channels}) {
+      EXPECT_TRUE(SameTensor(Must(caller->Get(Must(caller->Put(tensor)))), tensor));
+    }
   }
+}
+
+TEST_F(Tensors, RoundTripOnMoreConnectionsThanThereAreLinks) {
+  const Client wide = server().Connect({.connections = 40});
+  const Tensor tensor = Noise(160 * kMiB);
+  EXPECT_TRUE(SameTensor(Must(wide.Get(Must(wide.Put(tensor.view())))), tensor));
 }
 
 TEST_F(Tensors, RoundTripInTheCallersMemoryOverManyConnections) {
@@ -43,16 +52,18 @@ TEST_F(Tensors, RunHidesTheChunksOf33MB) {
 }
 
 TEST_F(Tensors, DeadlinesMayStrikeAtAnyPointOfATransfer) {
-  const Client hurried = server().Connect({.inline_bytes = 1});
   const Tensor x = Normal(kF32, {2'200'000});
   const Step step = Add(x.view(), Floats({}, {0}));
-  const Seconds whole(Must(hurried.Run(step)).transfer.total_us / 1e6);
-  for (int part = 0; part < 30; ++part) {
-    const Result<RunResult> result = hurried.Run(step, {.timeout = whole * part / 30});
-    EXPECT_TRUE(result.ok() ? SameTensor(result->output(), x)
-                            : Fails(result, StatusCode::kDeadlineExceeded));
+  for (const bool links : {true, false}) {
+    const Client hurried = server().Connect({.inline_bytes = 1, .links = links});
+    const Seconds whole(Must(hurried.Run(step)).transfer.total_us / 1e6);
+    for (int part = 0; part < 30; ++part) {
+      const Result<RunResult> result = hurried.Run(step, {.timeout = whole * part / 30});
+      EXPECT_TRUE(result.ok() ? SameTensor(result->output(), x)
+                              : Fails(result, StatusCode::kDeadlineExceeded));
+    }
+    EXPECT_TRUE(Works(hurried));
   }
-  EXPECT_TRUE(Works(hurried));
 }
 
 TEST_F(Tensors, LastAsLongAsTheirLastCopy) {

@@ -12,7 +12,6 @@
 namespace kernelserve::testing {
 namespace {
 
-using engine::FileDescriptor;
 using engine::RegionInfo;
 using engine::RegionRequest;
 using enum StatusCode;

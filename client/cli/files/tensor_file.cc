@@ -14,13 +14,12 @@
 #include "client/cli/files/archives.h"
 #include "client/cli/files/near_names.h"
 #include "client/cli/files/npy.h"
+#include "kernels/core/file_descriptor.h"
 
 namespace kernelserve::cli {
 namespace {
 
 namespace fs = std::filesystem;
-
-std::string LastError() { return std::generic_category().message(errno); }
 
 Result<Bytes> MapOpenFile(int descriptor) {
   struct stat info{};

@@ -12,7 +12,6 @@
 #include <mutex>
 #include <vector>
 
-#include "client/cpp/src/endpoint.h"
 #include "proto/wire_channel.h"
 #include "proto/wire_convert.h"
 
@@ -70,8 +69,6 @@ bool WasDropped(const grpc::Status& status) {
          message.starts_with("Received RST_STREAM");
 }
 
-Status DeadlinePassed() { return DeadlineExceeded("the deadline passed"); }
-
 // The outcome of one operation, and its tag in the queue.
 using Outcome = std::optional<bool>;
 
@@ -80,10 +77,9 @@ class CallDriver {
  public:
   CallDriver(const CallTarget& target, std::optional<Seconds> stall_timeout)
       : channel_(target.channel), stall_timeout_(stall_timeout), queue_(channel_->TakeQueue()) {
-    context_.set_deadline(target.deadline);
-    if (!target.session.empty()) context_.AddMetadata(wire::kSessionKey, target.session);
-    if (!target.token.empty()) context_.AddMetadata("authorization", "Bearer " + target.token);
-    if (!target.traceparent.empty()) context_.AddMetadata("traceparent", target.traceparent);
+    context_.set_deadline(target.head.deadline);
+    target.head.VisitMetadata(
+        [&](const char* name, const std::string& value) { context_.AddMetadata(name, value); });
   }
   CallDriver(const CallDriver&) = delete;
   CallDriver& operator=(const CallDriver&) = delete;
@@ -138,13 +134,9 @@ class CallDriver {
 
   Status Explain(const grpc::Status& status) const {
     if (status.ok()) return {};
-    if (!cancelled_ && WasDropped(status)) {
-      if (IsLate()) return DeadlinePassed();
-      return Unavailable("the server dropped the call, as it does when it stops");
-    }
-    if (!stalled_) return wire::FromGrpc(status).WithRetryAfterMs(RetryHint());
-    return DeadlineExceeded("the transfer made no progress for ",
-                            stall_timeout_.value_or(Seconds()).count(), " s");
+    if (!cancelled_ && WasDropped(status)) return Dropped(context_.deadline());
+    if (stalled_) return Stalled(stall_timeout_.value_or(Seconds()));
+    return wire::FromGrpc(status).WithRetryAfterMs(RetryHint());
   }
 
  private:
@@ -181,11 +173,6 @@ class CallDriver {
   bool polling_ = false;
 };
 
-bool IsLoopback(std::string_view address) {
-  return address.starts_with("localhost:") || address.starts_with("127.") ||
-         address.starts_with("[::1]");
-}
-
 // gRPC takes a URI, in which a socket's path must be escaped.
 std::string TargetOf(const std::string& address) {
   if (SocketPath(address).empty()) return address;
@@ -211,8 +198,25 @@ Deadline DeadlineAfter(std::optional<Seconds> timeout) {
          std::chrono::duration_cast<Deadline::duration>(std::max(*timeout, Seconds(0)));
 }
 
-std::shared_ptr<Channel> NewChannel(const std::string& address, const std::optional<TlsFiles>& tls,
-                                    const std::string& name) {
+void CallHead::VisitMetadata(
+    const std::function<void(const char*, const std::string&)>& visit) const {
+  if (!session.empty()) visit(wire::kSessionKey, session);
+  if (!token.empty()) visit("authorization", "Bearer " + token);
+  if (!traceparent.empty()) visit("traceparent", traceparent);
+}
+
+Status DeadlinePassed() { return DeadlineExceeded("the deadline passed"); }
+
+Status Stalled(Seconds stall_timeout) {
+  return DeadlineExceeded("the transfer made no progress for ", stall_timeout.count(), " s");
+}
+
+Status Dropped(Deadline deadline) {
+  if (Deadline::clock::now() >= deadline) return DeadlinePassed();
+  return Unavailable("the server dropped the call, as it does when it stops");
+}
+
+std::shared_ptr<Channel> NewChannel(const Endpoint& endpoint, const std::optional<TlsFiles>& tls) {
   grpc::ChannelArguments arguments;
   wire::TuneChannel(arguments);
   // Of gRPC's optional filters, which each call passes through, only the deadline's is wanted.
@@ -220,28 +224,28 @@ std::shared_ptr<Channel> NewChannel(const std::string& address, const std::optio
 #ifdef GRPC_ARG_ENABLE_DEADLINE_CHECKS  // Later releases always keep deadlines.
   arguments.SetInt(GRPC_ARG_ENABLE_DEADLINE_CHECKS, 1);
 #endif
-  // gRPC would send even these to $http_proxy.
-  if (IsLoopback(address) || !name.empty()) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
-  if (!name.empty()) arguments.SetString(GRPC_ARG_DEFAULT_AUTHORITY, name);
+  if (!MayBeProxied(endpoint)) arguments.SetInt(GRPC_ARG_ENABLE_HTTP_PROXY, 0);
+  if (!endpoint.name.empty()) arguments.SetString(GRPC_ARG_DEFAULT_AUTHORITY, endpoint.name);
   const auto credentials = tls ? grpc::SslCredentials({tls->ca, tls->key, tls->certificate})
                                : grpc::InsecureChannelCredentials();
   return std::make_shared<Channel>(
-      grpc::CreateCustomChannel(TargetOf(address), credentials, arguments));
+      grpc::CreateCustomChannel(TargetOf(endpoint.address), credentials, arguments));
 }
 
 bool IsBroken(Channel& channel) {
   return channel.get()->GetState(false) == GRPC_CHANNEL_TRANSIENT_FAILURE;
 }
 
-Result<grpc::ByteBuffer> UnaryCall(const CallTarget& target, const grpc::ByteBuffer& request) {
+Result<grpc::ByteBuffer> UnaryCall(const CallTarget& target, const grpc::ByteBuffer& request,
+                                   Seconds spin) {
   CallDriver driver(target, std::nullopt);
-  const std::string path = target.path;  // gRPC keeps a pointer to it.
+  const std::string path = target.head.path;  // gRPC keeps a pointer to it.
   const auto call = grpc::GenericStub(target.channel->get())
                         .PrepareUnaryCall(driver.context(), path, request, driver.queue());
   call->StartCall();
   grpc::ByteBuffer reply;
   grpc::Status status;
-  driver.DoOnly(target.spin, [&](void* tag) { call->Finish(&reply, &status, tag); });
+  driver.DoOnly(spin, [&](void* tag) { call->Finish(&reply, &status, tag); });
   KS_RETURN_IF_ERROR(driver.Explain(status));
   if (reply.Length() == 0 && driver.IsLate()) return DeadlinePassed();
   return reply;
@@ -259,7 +263,7 @@ class StreamCall::Impl : public CallDriver {
 
 StreamCall::StreamCall(const CallTarget& target, std::optional<Seconds> stall_timeout)
     : impl_(std::make_unique<Impl>(target, stall_timeout)) {
-  impl_->path = target.path;
+  impl_->path = target.head.path;
   impl_->call = grpc::GenericStub(target.channel->get())
                     .PrepareCall(impl_->context(), impl_->path, impl_->queue());
   // If this fails, so does every later operation.

@@ -2,11 +2,13 @@
 #pragma once
 
 #include <chrono>
+#include <functional>
 #include <memory>
 #include <optional>
 #include <string>
 
 #include "client/cpp/src/credentials.h"
+#include "client/cpp/src/endpoint.h"
 #include "kernelserve/client/options.h"
 #include "kernelserve/status.h"
 
@@ -23,25 +25,37 @@ Deadline DeadlineAfter(std::optional<Seconds> timeout);
 
 class Channel;
 
-// `address` is HOST:PORT or unix:PATH. Connects at the first call, on a connection of its own.
-// If the address is a record of a DNS name, `name` is that NAME:PORT, for the certificate's check.
-std::shared_ptr<Channel> NewChannel(const std::string& address,
-                                    const std::optional<TlsFiles>& tls = std::nullopt,
-                                    const std::string& name = {});
+// Connects at the first call, on a connection of its own.
+std::shared_ptr<Channel> NewChannel(const Endpoint& endpoint,
+                                    const std::optional<TlsFiles>& tls = std::nullopt);
 // Its last attempt to connect failed.
 bool IsBroken(Channel& channel);
 
-struct CallTarget {
-  std::shared_ptr<Channel> channel;
+// What a call says before its messages.
+struct CallHead {
   const char* path = nullptr;
   std::string session;  // Empty names none.
   Deadline deadline = Deadline::max();
   std::string token = {};
   std::string traceparent = {};
-  Seconds spin{0};  // For unary calls.
+
+  void VisitMetadata(const std::function<void(const char*, const std::string&)>& visit) const;
 };
 
-Result<grpc::ByteBuffer> UnaryCall(const CallTarget& target, const grpc::ByteBuffer& request);
+struct CallTarget {
+  std::shared_ptr<Channel> channel;
+  CallHead head;
+};
+
+// The ways in which a call ends without the server's answer.
+Status DeadlinePassed();
+Status Stalled(Seconds stall_timeout);
+// The server cut it off, which after `deadline` is for that reason.
+Status Dropped(Deadline deadline = Deadline::max());
+
+// Polls for the reply for `spin` before it sleeps.
+Result<grpc::ByteBuffer> UnaryCall(const CallTarget& target, const grpc::ByteBuffer& request,
+                                   Seconds spin);
 
 // A streaming call of any kind. One thread may write while another reads.
 class StreamCall {

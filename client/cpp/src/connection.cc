@@ -8,24 +8,29 @@
 #include "kernelserve/v1/service.pb.h"
 #include "proto/wire.h"
 #include "proto/wire_channel.h"
+#include "proto/wire_convert.h"
 
 namespace kernelserve::client::internal {
 namespace {
 
 // For calls that the user did not ask for, which must not hold up a destructor for long.
 constexpr Seconds kHousekeepingTimeout(2);
+// An idle link answers no ping, and the server's first comes after 30 s.
+constexpr Seconds kLinkIdleTime(10);
 // A server's replies are trusted further than a client's requests.
 constexpr size_t kMaxReplyFieldBytes = size_t{256} << 20;
 
 Scope Housekeeping() { return {DeadlineAfter(kHousekeepingTimeout)}; }
 
-Result<std::vector<wire::Payload>> Send(const CallTarget& target,
-                                        const Connection::Message& request,
-                                        Connection::Message& reply,
-                                        std::span<const wire::BorrowedBytes> payloads = {}) {
-  KS_ASSIGN_OR_RETURN(const grpc::ByteBuffer bytes,
-                      UnaryCall(target, wire::Encode(request, payloads)));
-  return wire::Decode(bytes, reply, kMaxReplyFieldBytes);
+Result<grpc::ByteBuffer> UnaryCall(Link& link, const grpc::ByteBuffer& request, Seconds spin) {
+  std::vector<grpc::Slice> slices;
+  KS_RETURN_IF_ERROR(wire::FromGrpc(request.Dump(&slices)));
+  std::vector<std::string_view> pieces;
+  for (const grpc::Slice& slice : slices) {
+    pieces.emplace_back(reinterpret_cast<const char*>(slice.begin()), slice.size());
+  }
+  KS_RETURN_IF_ERROR(link.Send(pieces, /*last=*/true));
+  return link.AwaitReply(spin);
 }
 
 bool IsTransient(const Status& status) {
@@ -47,6 +52,7 @@ Connection::Connection(Endpoint endpoint, ClientOptions options, const Credentia
       options_(std::move(options)),
       tls_(TlsFor(endpoint_, credentials)),
       token_file_(credentials.token_file),
+      link_pool_(endpoint_),
       session_(options_.session.value_or("")),
       token_(credentials.token) {
   if (options_.connections == 0) {
@@ -54,6 +60,7 @@ Connection::Connection(Endpoint endpoint, ClientOptions options, const Credentia
         std::clamp(static_cast<int>(std::thread::hardware_concurrency() / 2), 2, 8);
   }
   channels_.resize(options_.connections + 1);
+  if (!options_.links || tls_ || MayBeProxied(endpoint_)) links_ = Links::kFail;
 }
 
 Status Connection::Establish(Deadline deadline) {
@@ -78,11 +85,13 @@ void Connection::Close() {
   }
   closing_.notify_all();
   if (keeper_.joinable()) keeper_.join();
-  if (options_.session || session().empty()) return;
-  // If this fails, the session ends when it has been idle.
-  v1::CloseSessionResponse reply;
-  static_cast<void>(
-      Send(Target(wire::kCloseSessionPath, Housekeeping()), v1::CloseSessionRequest(), reply));
+  if (!options_.session && !session().empty()) {
+    // If this fails, the session ends when it has been idle.
+    v1::CloseSessionResponse reply;
+    static_cast<void>(
+        Send(Head(wire::kCloseSessionPath, Housekeeping()), v1::CloseSessionRequest(), reply));
+  }
+  link_pool_.CloseIdle();
 }
 
 std::string Connection::session() const {
@@ -90,18 +99,55 @@ std::string Connection::session() const {
   return session_;
 }
 
-CallTarget Connection::Target(const char* path, const Scope& scope, int lane) {
+CallHead Connection::Head(const char* path, const Scope& scope) const {
+  const std::scoped_lock lock(mutex_);
+  return {path, session_, scope.deadline, token_, scope.traceparent};
+}
+
+std::shared_ptr<Channel> Connection::ChannelOf(int lane) {
   const std::scoped_lock lock(mutex_);
   std::shared_ptr<Channel>& channel = channels_[lane];
   // A broken channel fails calls without trying until its back-off ends. A new one tries at once.
-  if (!channel || IsBroken(*channel)) channel = NewChannel(address(), tls_, endpoint_.name);
-  return {channel, path, session_, scope.deadline, token_, scope.traceparent, options_.spin};
+  if (!channel || IsBroken(*channel)) channel = NewChannel(endpoint_, tls_);
+  return channel;
+}
+
+LinkPool::Loan Connection::StartOnLink(const char* path, const Scope& scope,
+                                       const Patience& patience) {
+  return links_ == Links::kWork ? link_pool_.Start(Head(path, scope), patience) : nullptr;
+}
+
+CallTarget Connection::Target(const char* path, const Scope& scope, int lane) {
+  return {ChannelOf(lane), Head(path, scope)};
+}
+
+Result<std::vector<wire::Payload>> Connection::Send(const CallHead& head, const Message& request,
+                                                    Message& reply,
+                                                    std::span<const wire::BorrowedBytes> payloads) {
+  KS_ASSIGN_OR_RETURN(const grpc::ByteBuffer bytes, Carry(head, wire::Encode(request, payloads)));
+  return wire::Decode(bytes, reply, kMaxReplyFieldBytes);
+}
+
+Result<grpc::ByteBuffer> Connection::Carry(const CallHead& head, const grpc::ByteBuffer& request) {
+  // The greeting is harmless to repeat, so it finds out whether links work.
+  const bool is_trial =
+      links_ == Links::kUntried && std::string_view(head.path) == wire::kServerInfoPath;
+  if (links_ == Links::kWork || is_trial) {
+    if (const LinkPool::Loan link = link_pool_.Start(head, {head.deadline})) {
+      Result<grpc::ByteBuffer> reply = UnaryCall(*link, request, options_.spin);
+      if (is_trial && link->got_status()) links_ = Links::kWork;
+      if (links_ == Links::kWork) return reply;
+    }
+  }
+  Result<grpc::ByteBuffer> reply = UnaryCall({ChannelOf(0), head}, request, options_.spin);
+  if (is_trial && reply.ok()) links_ = Links::kFail;
+  return reply;
 }
 
 Result<std::vector<wire::Payload>> Connection::Exchange(
     const char* path, const Message& request, Message& reply, const Scope& scope,
     std::span<const wire::BorrowedBytes> payloads) {
-  auto result = Send(Target(path, scope), request, reply, payloads);
+  auto result = Send(Head(path, scope), request, reply, payloads);
   if (!result.ok()) return Diagnose(result.status());
   return result;
 }
@@ -113,9 +159,9 @@ Status Connection::Call(const char* path, const Message& request, Message& reply
 
 Status Connection::Query(const char* path, const Message& request, Message& reply,
                          const Scope& scope) {
-  CallTarget target = Target(path, scope);
-  target.session.clear();
-  const Status status = Send(target, request, reply).status();
+  CallHead head = Head(path, scope);
+  head.session.clear();
+  const Status status = Send(head, request, reply).status();
   return status.code() == StatusCode::kNotFound ? status : Diagnose(status);
 }
 
@@ -156,8 +202,9 @@ Status Connection::Diagnose(const Status& status) {
   if (status.code() == StatusCode::kUnauthenticated) ReloadToken();
   if (status.code() != StatusCode::kUnavailable) return status;
   serving_ = false;
+  // The idle ones may be dead too, and would each fail a call to find that out.
+  link_pool_.CloseIdle();
   {
-    // The idle ones may be dead too, and would each fail a call to find that out.
     const std::scoped_lock lock(mutex_);
     std::fill(channels_.begin() + 1, channels_.end(), nullptr);
   }
@@ -232,7 +279,7 @@ Status Connection::ReleaseNow(const std::vector<std::string>& handles) {
   v1::ReleaseTensorsRequest request;
   for (const std::string& handle : handles) request.add_handles(handle);
   v1::ReleaseTensorsResponse reply;
-  Status status = Send(Target(wire::kReleaseTensorsPath, Housekeeping()), request, reply).status();
+  Status status = Send(Head(wire::kReleaseTensorsPath, Housekeeping()), request, reply).status();
   if (status.code() == StatusCode::kUnavailable) serving_ = false;
   if (IsTransient(status) || status.code() == StatusCode::kUnauthenticated) {
     const std::scoped_lock lock(mutex_);
@@ -249,6 +296,7 @@ void Connection::Keep(bool watch) {
   while (!closing_.wait_for(lock, period(), [this] { return closed(); })) {
     const std::vector<std::string> handles = std::exchange(unreleased_, {});
     lock.unlock();
+    link_pool_.CloseIdle(kLinkIdleTime);
     if (Establish().ok()) {
       if ((watch || !serving_) && !CheckHealth(Housekeeping()).ok()) serving_ = false;
       // Releasing nothing is the cheapest call that names the session.

@@ -1,4 +1,4 @@
-// A client's channels to one server, and its session there.
+// A client's links and channels to one server, and its session there.
 #pragma once
 
 #include <atomic>
@@ -13,6 +13,7 @@
 
 #include "client/cpp/src/call.h"
 #include "client/cpp/src/endpoint.h"
+#include "client/cpp/src/link/pool.h"
 #include "kernelserve/client/options.h"
 
 namespace google::protobuf {
@@ -61,6 +62,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   bool serving() const { return serving_; }
   bool closed() const { return closed_; }
 
+  // Starts a call in the session. Null when a channel must carry it.
+  LinkPool::Loan StartOnLink(const char* path, const Scope& scope, const Patience& patience);
   // Lane 0 is for requests. Lanes 1 to options().connections are for chunks, which would delay
   // the requests of other threads.
   CallTarget Target(const char* path, const Scope& scope, int lane = 0);
@@ -89,6 +92,14 @@ class Connection : public std::enable_shared_from_this<Connection> {
   Status Unregister(const std::string& region);
 
  private:
+  CallHead Head(const char* path, const Scope& scope) const;
+  std::shared_ptr<Channel> ChannelOf(int lane);
+  // The one call, with nothing made of its failure.
+  Result<std::vector<wire::Payload>> Send(const CallHead& head, const Message& request,
+                                          Message& reply,
+                                          std::span<const wire::BorrowedBytes> payloads = {});
+  Result<grpc::ByteBuffer> Carry(const CallHead& head, const grpc::ByteBuffer& request);
+
   Status Greet(const Scope& scope);
   Status OpenSession(const Scope& scope);
   void RenewSessionIfLost();
@@ -100,6 +111,11 @@ class Connection : public std::enable_shared_from_this<Connection> {
   ClientOptions options_;
   const std::optional<TlsFiles> tls_;
   const std::string token_file_;
+
+  // Whether a link reaches the server and can read its statuses. A proxy may prevent either.
+  enum class Links : uint8_t { kUntried, kWork, kFail };
+  std::atomic<Links> links_ = Links::kUntried;
+  LinkPool link_pool_;
 
   std::atomic<int64_t> inline_bytes_ = 1;
   std::atomic<uint64_t> session_number_ = 0;

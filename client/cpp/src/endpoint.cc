@@ -1,6 +1,5 @@
 #include "client/cpp/src/endpoint.h"
 
-#include <netdb.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
@@ -52,16 +51,10 @@ Result<Endpoint> Parse(const std::string_view written) {
 // Of one family, since a server with an address in each is still one replica.
 Result<std::vector<std::string>> LookUp(const std::string& address) {
   const size_t colon = address.rfind(':');
-  std::string host = address.substr(0, colon);
-  if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
-  const addrinfo hints = {.ai_family = AF_UNSPEC, .ai_socktype = SOCK_STREAM};
-  addrinfo* records = nullptr;
-  if (const int error = getaddrinfo(host.c_str(), nullptr, &hints, &records); error != 0) {
-    return Unavailable("cannot resolve ", Quote(host), ": ", gai_strerror(error));
-  }
+  KS_ASSIGN_OR_RETURN(const HostRecords records, LookUpHost(address));
   std::vector<std::string> ipv4;
   std::vector<std::string> ipv6;
-  for (const addrinfo* record = records; record != nullptr; record = record->ai_next) {
+  for (const addrinfo* record = records.get(); record != nullptr; record = record->ai_next) {
     std::array<char, NI_MAXHOST> number{};
     if (getnameinfo(record->ai_addr, record->ai_addrlen, number.data(), number.size(), nullptr, 0,
                     NI_NUMERICHOST) != 0) {
@@ -73,7 +66,6 @@ Result<std::vector<std::string>> LookUp(const std::string& address) {
       ipv6.push_back(StrCat("[", number.data(), "]", address.substr(colon)));
     }
   }
-  freeaddrinfo(records);
   return ipv4.empty() ? ipv6 : ipv4;
 }
 
@@ -81,10 +73,8 @@ Result<std::vector<std::string>> LookUp(const std::string& address) {
 // a proxy, the records say nothing of what can be reached.
 bool HasSeveralRecords(Endpoint endpoint, const ClientOptions& options) {
   if (!SocketPath(endpoint.address).empty()) return false;
-  const bool proxied =
-      std::ranges::any_of(std::array{"grpc_proxy", "https_proxy", "http_proxy"},
-                          [](const char* name) { return !Variable(name).empty(); });
-  if (!options.resolver && (proxied || endpoint.address.starts_with("localhost:"))) return false;
+  if (!options.resolver && (MayBeProxied(endpoint) || endpoint.address.starts_with("localhost:")))
+    return false;
   endpoint.every_record = true;
   const Result<std::vector<Endpoint>> records = Resolve(endpoint, options);
   return records.ok() && records->size() > 1;
@@ -122,6 +112,26 @@ Result<std::vector<Endpoint>> Resolve(const Endpoint& endpoint, const ClientOpti
   }
   if (records.empty()) return Unavailable(Quote(endpoint.address), " has no records");
   return records;
+}
+
+bool MayBeProxied(const Endpoint& endpoint) {
+  const auto is_local = [&](const char* start) { return endpoint.address.starts_with(start); };
+  const auto is_set = [](const char* name) { return !Variable(name).empty(); };
+  return endpoint.name.empty() &&
+         std::ranges::none_of(std::array{"unix:", "localhost:", "127.", "[::1]"}, is_local) &&
+         std::ranges::any_of(std::array{"grpc_proxy", "https_proxy", "http_proxy"}, is_set);
+}
+
+Result<HostRecords> LookUpHost(const std::string& address) {
+  const size_t colon = address.rfind(':');
+  std::string host = address.substr(0, colon);
+  if (host.starts_with('[') && host.ends_with(']')) host = host.substr(1, host.size() - 2);
+  const addrinfo hints = {.ai_family = AF_UNSPEC, .ai_socktype = SOCK_STREAM};
+  addrinfo* records = nullptr;
+  if (const int error = getaddrinfo(host.c_str(), &address[colon + 1], &hints, &records)) {
+    return Unavailable("cannot resolve ", Quote(host), ": ", gai_strerror(error));
+  }
+  return HostRecords(records, freeaddrinfo);
 }
 
 std::string_view SocketPath(std::string_view address) {

@@ -1,6 +1,9 @@
 // The addresses that users write, and the servers that they stand for.
 #pragma once
 
+#include <netdb.h>
+
+#include <memory>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -22,6 +25,13 @@ Result<std::vector<Endpoint>> ParseAddresses(std::string_view list, const Client
 
 // The servers that an endpoint stands for now.
 Result<std::vector<Endpoint>> Resolve(const Endpoint& endpoint, const ClientOptions& options);
+
+// Whether gRPC may go through a proxy that the environment names.
+bool MayBeProxied(const Endpoint& endpoint);
+
+// The socket addresses of a HOST:PORT. There is at least one.
+using HostRecords = std::shared_ptr<const addrinfo>;
+Result<HostRecords> LookUpHost(const std::string& address);
 
 // Empty unless the address is unix:PATH.
 std::string_view SocketPath(std::string_view address);

@@ -11,9 +11,9 @@
 #include <array>
 #include <cstring>
 #include <random>
-#include <system_error>
 
 #include "client/cpp/src/replica_set.h"
+#include "kernels/core/file_descriptor.h"
 #include "kernelserve/client.h"
 #include "kernelserve/v1/region.pb.h"
 #include "proto/wire_channel.h"
@@ -61,23 +61,6 @@ using internal::Scope;
 
 constexpr size_t kIpcHandleBytes = 64;
 
-class Descriptor {
- public:
-  explicit Descriptor(int number) : number_(number) {}
-  Descriptor(const Descriptor&) = delete;
-  Descriptor& operator=(const Descriptor&) = delete;
-  ~Descriptor() {
-    if (number_ >= 0) close(number_);
-  }
-
-  int get() const { return number_; }
-
- private:
-  int number_;
-};
-
-std::string LastError() { return std::generic_category().message(errno); }
-
 bool SendDescriptor(int socket, int descriptor) {
   char byte = 0;
   iovec data = {&byte, 1};
@@ -120,7 +103,7 @@ Result<std::string> HandOver(int memfd, Connection& connection, const Scope& sco
       std::chrono::ceil<std::chrono::microseconds>(end - internal::Deadline::clock::now()).count(),
       1);
   const timeval timeout = {micros / 1'000'000, micros % 1'000'000};
-  const Descriptor link(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
+  const FileDescriptor link(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0));
   const auto* const peer = reinterpret_cast<const sockaddr*>(&address);
   if (link.get() < 0 ||
       setsockopt(link.get(), SOL_SOCKET, SO_SNDTIMEO, &timeout, sizeof(timeout)) != 0 ||
@@ -185,7 +168,7 @@ Status Region::Unregister() const { return registration_->Unregister(); }
 
 Result<Region> Client::AllocateRegion(uint64_t bytes, const CallOptions& options) const {
   if (bytes == 0) return InvalidArgument("a region needs at least one byte");
-  const Descriptor memfd(memfd_create("kernelserve", MFD_CLOEXEC | MFD_ALLOW_SEALING));
+  const FileDescriptor memfd(memfd_create("kernelserve", MFD_CLOEXEC | MFD_ALLOW_SEALING));
   void* data = MAP_FAILED;
   if (memfd.get() >= 0 && ftruncate(memfd.get(), static_cast<off_t>(bytes)) == 0 &&
       fcntl(memfd.get(), F_ADD_SEALS, F_SEAL_SHRINK | F_SEAL_GROW) == 0) {

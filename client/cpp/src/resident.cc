@@ -1,11 +1,9 @@
 #include "client/cpp/src/resident.h"
 
-#include <algorithm>
 #include <atomic>
-#include <functional>
 #include <utility>
 
-#include "kernels/core/arith.h"
+#include "client/cpp/src/transfer.h"
 #include "proto/wire_channel.h"
 #include "proto/wire_convert.h"
 
@@ -40,99 +38,6 @@ class Residence {
   TensorSpec spec_;
   std::atomic<bool> owned_ = true;
 };
-
-namespace {
-
-// Less does not repay a thread and a stream.
-constexpr size_t kMinLaneBytes = 4 * wire::kChunkBytes;
-
-// One stream's share of a transfer.
-struct Part {
-  int lane = 0;
-  size_t begin = 0;
-  size_t end = 0;
-  const std::atomic<bool>* abandoned = nullptr;  // Another part has failed.
-};
-
-// Splits the bytes among the lanes, moves the parts at once, and returns the first failure.
-Status MoveInParts(Connection& connection, size_t bytes,
-                   const std::function<Status(const Part&)>& move) {
-  const size_t parts =
-      std::clamp<size_t>(bytes / kMinLaneBytes, 1, connection.options().connections);
-  if (parts > 1 && connection.options().tune_allocator) {
-    static std::once_flag tuned;
-    std::call_once(tuned, wire::TuneAllocator);
-  }
-  const size_t part_bytes = RoundUp(CeilDiv(bytes, parts), wire::kChunkBytes);
-  std::atomic<bool> failed = false;
-  Status first_error;
-  const auto move_part = [&](size_t index) {
-    const size_t begin = index * part_bytes;
-    Status status =
-        move({static_cast<int>(index) + 1, begin, std::min(bytes, begin + part_bytes), &failed});
-    if (!status.ok() && !failed.exchange(true)) first_error = std::move(status);
-  };
-  {
-    std::vector<std::jthread> threads;
-    for (size_t i = 1; i < parts && i * part_bytes < bytes; ++i) threads.emplace_back(move_part, i);
-    move_part(0);
-  }
-  return connection.Diagnose(first_error);
-}
-
-Status WritePart(Connection& connection, const std::string& handle, const HostTensor& tensor,
-                 const Part& part, const Scope& scope) {
-  StreamCall call(connection.Target(wire::kWriteTensorPath, scope, part.lane),
-                  connection.options().stall_timeout);
-  v1::WriteTensorRequest request;
-  request.set_handle(handle);
-  bool open = true;
-  for (size_t offset = part.begin; open && offset < part.end; offset += wire::kChunkBytes) {
-    if (*part.abandoned) return Cancelled("another part failed");
-    request.set_offset(offset);
-    const wire::BorrowedBytes chunk =
-        tensor.Lend(offset, std::min(wire::kChunkBytes, part.end - offset));
-    open = call.Write(wire::Encode(request, {&chunk, 1}));
-    request.clear_handle();
-  }
-  if (open) call.WritesDone();
-  // Sealing checks that every byte arrived, so the reply has nothing to add.
-  for (grpc::ByteBuffer reply; call.Read(reply);) {
-  }
-  return call.Finish();
-}
-
-// Returns the version of the tensor that was read.
-Result<uint64_t> ReadPart(Connection& connection, const std::string& handle, char* destination,
-                          const Part& part, const Scope& scope) {
-  StreamCall call(connection.Target(wire::kReadTensorPath, scope, part.lane),
-                  connection.options().stall_timeout);
-  v1::ReadTensorRequest request;
-  request.set_handle(handle);
-  request.set_offset(part.begin);
-  request.set_length(part.end - part.begin);
-  if (call.Write(wire::Encode(request))) call.WritesDone();
-
-  uint64_t version = 0;
-  size_t next = part.begin;
-  v1::ReadTensorResponse reply;
-  for (grpc::ByteBuffer message; call.Read(message);) {
-    if (*part.abandoned) return Cancelled("another part failed");
-    KS_ASSIGN_OR_RETURN(const wire::Payload chunk, wire::DecodeChunk(message, reply));
-    if (reply.has_tensor()) version = reply.tensor().version();
-    if (chunk.size() > 0 && (reply.offset() != next || chunk.size() > part.end - next)) {
-      return Internal("the server sent ", chunk.size(), " bytes at offset ", reply.offset(),
-                      ", but bytes ", next, " to ", part.end, " were due");
-    }
-    chunk.CopyTo(destination + next);
-    next += chunk.size();
-  }
-  KS_RETURN_IF_ERROR(call.Finish());
-  if (next != part.end) return Internal("the server left out bytes ", next, " to ", part.end);
-  return version;
-}
-
-}  // namespace
 
 Status HostTensor::Validate() const {
   KS_RETURN_IF_ERROR(view.spec.Validate());
@@ -170,9 +75,7 @@ Result<ResidentTensor> Upload(Connection& connection, const HostTensor& tensor,
   if (spec.bytes() == 0) return Create(connection, spec, /*zeros=*/true, scope);
 
   KS_ASSIGN_OR_RETURN(ResidentTensor resident, Create(connection, spec, /*zeros=*/false, scope));
-  KS_RETURN_IF_ERROR(MoveInParts(connection, spec.bytes(), [&](const Part& part) {
-    return WritePart(connection, resident.handle(), tensor, part, scope);
-  }));
+  KS_RETURN_IF_ERROR(WriteBytes(connection, resident.handle(), tensor, scope));
   v1::SealTensorRequest request;
   request.set_handle(resident.handle());
   v1::SealTensorResponse reply;
@@ -193,16 +96,8 @@ Result<ResidentTensor> Find(Connection& connection, const std::string& handle, c
 
 Status DownloadInto(Connection& connection, const ResidentTensor& tensor, void* destination,
                     const Scope& scope) {
-  std::mutex mutex;
-  std::optional<uint64_t> seen;
-  return MoveInParts(connection, tensor.spec().bytes(), [&](const Part& part) -> Status {
-    KS_ASSIGN_OR_RETURN(
-        const uint64_t version,
-        ReadPart(connection, tensor.handle(), static_cast<char*>(destination), part, scope));
-    const std::scoped_lock lock(mutex);
-    if (std::exchange(seen, version).value_or(version) == version) return {};
-    return Aborted("the tensor was changed in place while it was being read");
-  });
+  const std::span bytes(static_cast<char*>(destination), tensor.spec().bytes());
+  return ReadBytes(connection, tensor.handle(), bytes, scope);
 }
 
 Result<Tensor> Download(Connection& connection, const ResidentTensor& tensor, const Scope& scope) {

@@ -8,7 +8,7 @@
 #include <system_error>
 #include <utility>
 
-namespace kernelserve::engine {
+namespace kernelserve {
 
 class FileDescriptor {
  public:
@@ -32,4 +32,4 @@ class FileDescriptor {
 // What errno says.
 inline std::string LastError() { return std::generic_category().message(errno); }
 
-}  // namespace kernelserve::engine
+}  // namespace kernelserve
