@@ -1,4 +1,4 @@
-"""More small operators, with no least ratio: odd widths, two passes, and data movement."""
+"""More small operators, with no least ratio: odd widths, long reductions, and data movement."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -10,18 +10,28 @@ from measure import Case
 from suites.small import ROWS, WIDTH, beside_copy, layer_norm, layer_norm_inputs, normal
 
 
+def _long_reductions(dtype: torch.dtype) -> Iterator[Case]:
+    """Those whose rows, columns or channels do not fit in one block's registers."""
+    for shape in ((2048, 32000), (1024, 50257), (512, 131072), (512, 151936)):
+        yield beside_copy("softmax", {"x": normal(dtype, *shape)}, partial(torch.softmax, dim=1))
+    yield beside_copy("layer_norm", layer_norm_inputs(dtype, 1024, 65536), layer_norm)
+    for rows in (ROWS, ROWS // 8):
+        x = normal(dtype, rows, ROWS * WIDTH // rows)
+        yield beside_copy("softmax", {"x": x}, partial(torch.softmax, dim=0), {"axis": 0})
+    for images in ((256, 256, 32, 32), (128, 128, 56, 56), (128, 512, 28, 28)):
+        yield beside_copy(
+            "batch_norm",
+            {"x": normal(dtype, *images)},
+            lambda x: functional.batch_norm(x, None, None, training=True),
+        )
+
+
 def _cases_of(dtype: torch.dtype) -> Iterator[Case]:
     x, odd = normal(dtype, ROWS, WIDTH), normal(dtype, ROWS, WIDTH - 1)
     yield beside_copy("sum", {"x": odd}, partial(torch.sum, dim=1), {"axis": 1})
     yield beside_copy("softmax", {"x": odd}, partial(torch.softmax, dim=1))
     yield beside_copy("layer_norm", layer_norm_inputs(dtype, ROWS, WIDTH - 1), layer_norm)
-    yield beside_copy("softmax", {"x": x.view(512, -1)}, partial(torch.softmax, dim=1))
-    yield beside_copy("softmax", {"x": x}, partial(torch.softmax, dim=0), {"axis": 0})
-    yield beside_copy(
-        "batch_norm",
-        {"x": x.view(-1, WIDTH // 16, 32, 32)},
-        lambda x: functional.batch_norm(x, None, None, training=True),
-    )
+    yield from _long_reductions(dtype)
     yield beside_copy("transpose", {"x": x}, lambda x: x.T.contiguous())
     ids = torch.randperm(ROWS, device="cuda")
     yield beside_copy("embedding", {"weight": x, "ids": ids}, lambda x, ids: x[ids])

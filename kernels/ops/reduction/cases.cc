@@ -16,6 +16,7 @@ class Cases {
   bool Is(std::string_view op) const { return op_ == op; }
   bool IsRowNorm() const { return Is("layer_norm") || Is("rms_norm"); }
   bool HasAxis() const { return Is("sum") || Is("mean") || Is("max") || Is("softmax"); }
+  const std::string& op() const { return op_; }
   std::vector<Case> Take() { return std::move(cases_); }
 
   // Each operator works along axis 1 of `shape`, but for batch_norm and mse_loss.
@@ -113,6 +114,48 @@ void AddSpecialValues(Cases& cases) {
   }
 }
 
+// For the Hopper kernel, whose clusters hold a row, a channel or a strip of columns. It reads twice
+// what they cannot hold: in the medium "overflowing" cases, and with a small cluster in the others.
+void AddHeldSets(Cases& cases) {
+  const auto add = [&](const char* name, DType dtype, const Shape& shape,
+                       Tier tier = Tier::kSmall) -> Case& {
+    Case& test = cases.Add(StrCat("held_", name), dtype, shape);
+    test.tier = tier;
+    test.must_run = {cases.op() + ".sm90"};
+    return test;
+  };
+  if (cases.Is("batch_norm")) {
+    add("channels", kBF16, {37, 3, 264});
+    add("one_block", kF32, {33, 2, 128});
+    add("ragged_channels", kF16, {19, 3, 23, 23});
+    add("overflowing_channels", kF32, {131, 2, 17, 19});
+    add("far_from_zero", kF32, {20, 2, 300}).inputs[0].fill = Random({.offset = 3000});
+    add("waves", kBF16, {40, 150, 784}, Tier::kMedium).repeats = 20;
+    add("overflowing", kF32, {480, 9, 1031}, Tier::kMedium);
+    return;
+  }
+  add("ragged_rows", kBF16, {8, 16'387});
+  add("overflowing_rows", kF32, {2, 45'001});
+  add("waves", kF16, {300, 20'008}, Tier::kMedium).repeats = 20;
+  add("overflowing", kF32, {9, 480'001}, Tier::kMedium);
+  if (cases.IsRowNorm()) {
+    add("far_from_zero", kF32, {2, 16'500}).inputs[0].fill = Random({.offset = 3000});
+    add("f32_weight", kF16, {2, 16'388}).inputs[kWeight].spec.dtype = kF32;
+    return;
+  }
+  add("large_values", kBF16, {2, 16'392}).inputs[0].fill = Random({.scale = 30, .offset = 1e3});
+  add("all_hidden", kF16, {2, 16'389}).inputs[0].fill = Constant(-kInf);
+  add("columns", kBF16, {2, 301, 72});
+  add("narrow_columns", kF32, {2, 1100, 4});
+  add("overflowing_columns", kF32, {1, 4900, 20});
+  add("overflowing", kBF16, {2, 30'001, 168}, Tier::kMedium);
+  // Column 3 is all -Inf, and column 4 starts so.
+  add("special_columns", kF16, {1, 600, 16}).inputs[0].fill =
+      Except([usual = Random({})](
+                 int64_t i) { return i % 16 == 3 || (i % 16 == 4 && i < 8000) ? -kInf : usual(i); },
+             {{1605, kNaN}, {3209, kInf}});
+}
+
 void AddAxisOptions(Cases& cases) {
   cases.Add("first_axis", kBF16, {33, 5, 8}, {{"axis", -3}});
   cases.Add("scalar", kF32, {}, {{"axis", -1}});
@@ -190,6 +233,7 @@ std::vector<Case> CasesOf(const std::string& op) {
   Cases cases(op);
   AddShapes(cases);
   AddSpecialValues(cases);
+  if (op == "softmax" || op.ends_with("_norm")) AddHeldSets(cases);
   if (cases.HasAxis()) {
     AddAxisOptions(cases);
   } else if (op.ends_with("_norm")) {

@@ -54,9 +54,7 @@ __global__ void __launch_bounds__(kMaxTeam)
       TeamReduce(moments ? own.center * own.count : own.center, team, TakesMax(statistic));
   if (HasSpread(statistic)) {
     if (moments) total.center /= total.count;
-    const float gap = own.center - ExpShift(total.center);
-    const float spread = moments ? own.spread + own.count * gap * gap : own.spread * expf(gap);
-    total.spread = TeamReduce(own.count == 0 ? 0 : spread, team, false);
+    total.spread = TeamReduce(SpreadAbout(statistic, own, total.center), team, false);
   }
   if (group < job.groups && lane == 0) PublishMerged(job, group, total);
 }
@@ -165,14 +163,9 @@ bool IsCombed(const Job& job) {
 
 // Whether the kernels of typed.cuh can take the job.
 bool IsTyped(const Job& job) {
-  const auto fits = [&](const Array& array) {
-    return !array.present() || array.dtype == job.x.dtype || array.dtype == DType::kF32;
-  };
   // That bound keeps the number of teams, each with a pack or more, in 32 bits.
   return job.elements() > 0 && job.elements() / kPack <= INT32_MAX &&
-         (IsAligned(job) || IsCombed(job)) && !job.subtracted.present() &&
-         (!job.mapped.present() || job.mapped.dtype == job.x.dtype) && fits(job.weight) &&
-         fits(job.bias);
+         (IsAligned(job) || IsCombed(job)) && !job.subtracted.present() && job.has_one_dtype();
 }
 
 Cut CutColumns(const Job& job, const DeviceInfo& device) {

@@ -88,6 +88,14 @@ struct Job {
   KS_HOST_DEVICE int64_t elements() const { return lines() * view.length; }
   KS_HOST_DEVICE bool gathers() const { return statistic > Statistic::kGiven; }
   KS_HOST_DEVICE int64_t lines_per_group() const { return groups == 0 ? 0 : lines() / groups; }
+
+  // Whether the map has the dtype of x, and the weight and the bias have that or f32.
+  bool has_one_dtype() const {
+    const auto fits = [&](const Array& array) {
+      return !array.present() || array.dtype == x.dtype || array.dtype == DType::kF32;
+    };
+    return (!mapped.present() || mapped.dtype == x.dtype) && fits(weight) && fits(bias);
+  }
 };
 
 // To be run in order. A kernel adds its own pieces to `workspace`.

@@ -64,6 +64,14 @@ KS_HOST_DEVICE PartialOf<Real> Combine(Statistic statistic, const PartialOf<Real
           count};
 }
 
+// What `part` adds to the spread of a whole whose center is `center`.
+KS_HOST_DEVICE inline float SpreadAbout(Statistic statistic, const Partial& part, float center) {
+  if (part.count == 0) return 0;
+  const float gap = part.center - ExpShift(center);
+  return statistic == Statistic::kMoments ? part.spread + part.count * gap * gap
+                                          : part.spread * expf(gap);
+}
+
 // Where the partial of one piece of a line lies, so that those of a group are neighbours.
 KS_HOST_DEVICE inline int64_t PartialIndex(const Job& job, int64_t line, int64_t pieces,
                                            int64_t piece) {
@@ -81,10 +89,14 @@ KS_HOST_DEVICE inline float Divisor(const Job& job) {
   return job.counted_divisor.present() ? *job.counted_divisor.floats() : job.divisor;
 }
 
+KS_HOST_DEVICE inline Norm SoftmaxNorm(const Partial& total) {
+  return {ExpShift(total.center), 1 / total.spread};
+}
+
 // Of a group whose statistic is `total`, before any weight or bias.
 template <typename Elements>
 KS_HOST_DEVICE Norm PlainNorm(const Job& job, int64_t group, const Partial& total) {
-  if (job.statistic == Statistic::kSoftmax) return {ExpShift(total.center), 1 / total.spread};
+  if (job.statistic == Statistic::kSoftmax) return SoftmaxNorm(total);
   float mean = total.count == 0 ? NAN : total.center;
   float variance = total.spread / total.count;
   if (job.statistic == Statistic::kSquares) {
@@ -95,6 +107,15 @@ KS_HOST_DEVICE Norm PlainNorm(const Job& job, int64_t group, const Partial& tota
     variance = Elements::Load(job.running_var.data, job.running_var.dtype, group);
   }
   return {mean, 1 / sqrtf(variance + job.eps)};
+}
+
+// `norm` with the weight and the bias that a whole group shares, if the job has such.
+template <typename Elements>
+KS_HOST_DEVICE Norm WithGroupFactors(const Job& job, int64_t group, Norm norm) {
+  if (!job.affine_by_group) return norm;
+  if (job.weight.present()) norm.scale *= Elements::Load(job.weight.data, job.weight.dtype, group);
+  if (job.bias.present()) norm.offset = Elements::Load(job.bias.data, job.bias.dtype, group);
+  return norm;
 }
 
 // Writes a group's results, given its statistic and its PlainNorm.
@@ -109,18 +130,23 @@ class Publisher {
     } else if (job_.reduced.present()) {
       Put(job_.reduced, total.center / Divisor(job_));
     }
-    Put(job_.mean, norm.shift);
-    Put(job_.rstd, norm.scale);
-    if (job_.affine_by_group) {
-      Blend(job_.running_mean, job_.new_running_mean, total, total.center);
-      Blend(job_.running_var, job_.new_running_var, total, total.spread / (total.count - 1));
-      if (job_.weight.present()) norm.scale *= Get(job_.weight);
-      if (job_.bias.present()) norm.offset = Get(job_.bias);
-    }
+    PublishNorm(norm);
+    if (job_.affine_by_group) PublishRunning(total);
     if (!job_.shifts.present()) return;
+    norm = WithGroupFactors<Elements>(job_, group_, norm);
     job_.shifts.floats()[group_] = norm.shift;
     job_.scales.floats()[group_] = norm.scale;
     job_.offsets.floats()[group_] = norm.offset;
+  }
+
+  // The parts of Publish that concern the norms' outputs.
+  KS_HOST_DEVICE void PublishNorm(Norm norm) const {
+    Put(job_.mean, norm.shift);
+    Put(job_.rstd, norm.scale);
+  }
+  KS_HOST_DEVICE void PublishRunning(const Partial& total) const {
+    Blend(job_.running_mean, job_.new_running_mean, total, total.center);
+    Blend(job_.running_var, job_.new_running_var, total, total.spread / (total.count - 1));
   }
 
  private:

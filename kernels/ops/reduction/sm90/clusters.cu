@@ -1,0 +1,128 @@
+// softmax and the norms on Hopper, where one block cannot hold a group in registers. A cluster
+// holds it in shared memory instead, so that x is still read from device memory once.
+#include <algorithm>
+#include <array>
+#include <mutex>
+#include <span>
+
+#include "kernels/core/registry.h"
+#include "kernels/ops/reduction/sm90/cluster_block.cuh"
+
+namespace kernelserve::reduction::clustered {
+namespace {
+
+constexpr int kPriority = kUntriedPriority;
+
+// The kernel's own choice is the first of these that holds a whole set, or else the last.
+constexpr std::array kLineConfigs = {Config{3, 256, 16}, Config{2, 512, 16}};
+constexpr std::array kStripConfigs = {Config{3, 256, 16, 128}, Config{3, 256, 16, 64},
+                                      Config{2, 512, 16, 64}};
+// These run only by name.
+constexpr std::array kOtherConfigs = {
+    Config{8, 128, 16},      Config{6, 128, 16},      Config{4, 256, 16},
+    Config{4, 256, 8},       Config{3, 256, 8},       Config{3, 256, 2},
+    Config{2, 512, 8},       Config{2, 256, 8},       Config{1, 512, 8},
+    Config{6, 128, 16, 32},  Config{3, 256, 8, 32},   Config{3, 256, 8, 64},
+    Config{2, 512, 8, 64},   Config{1, 512, 8, 64},   Config{3, 256, 8, 128},
+    Config{2, 256, 16, 128}, Config{1, 512, 16, 128}, Config{1, 512, 8, 128}};
+
+using Configs = std::span<const Config>;
+constexpr std::array<Configs, 3> kAllConfigs = {kLineConfigs, kStripConfigs, kOtherConfigs};
+
+template <typename T, Statistic kStatistic, typename Set>
+__global__ void __launch_bounds__(kMaxThreads, 2)
+    ClusterKernel(const __grid_constant__ Job job, const __grid_constant__ Split split) {
+  ClusterBlock<T, kStatistic, Set>(job, split).Run();
+}
+
+auto KernelFor(const Job& job) {
+  return gpu::DispatchFloat(job.x.dtype, [&]<typename T>() {
+    using enum Statistic;
+    if (job.view.inner != 1) return &ClusterKernel<T, kSoftmax, Strip<T>>;
+    if (job.affine_by_group) return &ClusterKernel<T, kMoments, Channel<T>>;
+    if (job.statistic == kSoftmax) return &ClusterKernel<T, kSoftmax, Row<T>>;
+    return &ClusterKernel<T, kMoments, Row<T>>;
+  });
+}
+
+Status LaunchClusters(const Job& job, const Split& split, Stream* stream) {
+  const auto kernel = KernelFor(job);
+  if (split.cluster > kPortableCluster) {
+    KS_RETURN_IF_ERROR(
+        gpu::Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+                   "allowing large clusters"));
+  }
+  // gpu::Launch sets the kernel's limit of shared memory to this launch's need, so no launch with
+  // another need may come between that and the launch itself.
+  static std::mutex mutex;
+  const std::scoped_lock lock(mutex);
+  return gpu::Launch(kernel, {split.blocks(), split.threads, split.shared_bytes(), split.cluster},
+                     stream, job, split);
+}
+
+Config ChooseConfig(const Job& job, const DeviceInfo& device, const std::string& name) {
+  for (const Configs list : kAllConfigs) {
+    for (const Config& config : list) {
+      if (!name.empty() && config.name() == name) return config;
+    }
+  }
+  const Configs choices = job.view.inner == 1 ? Configs(kLineConfigs) : Configs(kStripConfigs);
+  for (const Config& config : choices) {
+    const Result<Split> split = SplitOf(job, config, device);
+    if (split.ok() && split->holds_all()) return config;
+  }
+  return choices.back();
+}
+
+Result<Plan> PlanClusters(const Problem& problem, const DeviceInfo& device,
+                          const PlanOptions& options) {
+  Job job = JobsOf(problem).jobs.front();
+  job.shifts = job.scales = job.offsets = {};  // No workspace: the Norms stay in shared memory.
+  if (!job.gathers()) return Decline("it needs the batch's own statistics");
+  if (job.view.inner != 1 && job.statistic != Statistic::kSoftmax) {
+    return Decline("it needs more than one value in an image's channel");
+  }
+  if (!job.has_one_dtype()) {
+    return Decline("it needs out in the dtype of x, and weight and bias in that or f32");
+  }
+  if (job.view.inner == 1 && !job.affine_by_group && job.view.length <= kMaxTeam * kPerThread) {
+    return Decline("it needs rows that are too long for one block's registers");
+  }
+  const Config config = ChooseConfig(job, device, options.config);
+  KS_ASSIGN_OR_RETURN(const Split split, SplitOf(job, config, device));
+  // The portable kernel spreads a few huge sets over the whole device.
+  if (options.config.empty() && !split.holds_all() && split.blocks() < device.processors) {
+    return Decline("it needs more rows, channels or columns, or shorter ones");
+  }
+  const double bytes = 3.0 * static_cast<double>(job.elements()) * SizeOf(job.x.dtype);
+  return Plan{.config = config.name(),
+              .estimated_seconds = EstimateSeconds({0, bytes}, device, 1),
+              .launch = [job, split](const LaunchArgs& args) {
+                return LaunchClusters(Bind(job, args), split, args.stream);
+              }};
+}
+
+bool Register(const std::string& op, bool takes_strips) {
+  std::vector<std::string> names;
+  for (const Configs list : kAllConfigs) {
+    for (const Config& config : list) {
+      if (takes_strips || config.strip_bytes == 0) names.push_back(config.name());
+    }
+  }
+  return RegisterKernel({
+      .op = op,
+      .name = op + ".sm90",
+      .doc = "A cluster holds a long row, a channel or a strip of columns in shared memory.",
+      .backend = Backend::kCuda,
+      .arch = sm90::kArch,
+      .priority = kPriority,
+      .configs = names,
+      .plan = PlanClusters,
+  });
+}
+
+const bool kRegistered = Register("softmax", true) && Register("batch_norm", false) &&
+                         Register("layer_norm", false) && Register("rms_norm", false);
+
+}  // namespace
+}  // namespace kernelserve::reduction::clustered

@@ -1,0 +1,55 @@
+// The weight and the bias of layer_norm and rms_norm, which differ along a line.
+#pragma once
+
+#include "kernels/ops/reduction/sm90/held_share.cuh"
+
+namespace kernelserve::reduction::clustered {
+
+// kValues neighbouring factors. A line that does not start on 16 bytes has no aligned ones.
+template <int kValues, bool kAligned, typename U>
+__device__ Pack LoadFactors(const U* first) {
+  if constexpr (!kAligned) {
+    Pack pack;
+#pragma unroll
+    for (int j = 0; j < kValues; ++j) pack.values[j] = gpu::ToFloat(first[j]);
+    return pack;
+  } else if constexpr (kValues == kPerChunk<U>) {
+    return Decode<U>(*reinterpret_cast<const Chunk*>(first));
+  } else {
+    return gpu::DecodePack(gpu::FetchWholePack(first, gpu::kDTypeOf<U>, 0), gpu::kDTypeOf<U>);
+  }
+}
+
+template <bool kAligned, typename U, int kPacks, int kValues, typename Join>
+__device__ void JoinFactors(const U* factors, uint32_t skew, Batch<kPacks, kValues>& batch,
+                            const Join& join) {
+#pragma unroll
+  for (int i = 0; i < kPacks; ++i) {
+    // Without a branch for each pack, their loads are in flight together.
+    const uint32_t position = batch.spots[i].exists ? batch.spots[i].offset - skew : 0;
+    const Pack other = LoadFactors<kValues, kAligned>(factors + position);
+    float (&values)[kPack] = batch.packs[i].values;
+#pragma unroll
+    for (int j = 0; j < kValues; ++j) values[j] = join(values[j], other.values[j]);
+  }
+}
+
+// For a job that has_one_dtype, T. See Lines::skew.
+template <typename T, int kPacks, int kValues>
+__device__ void ApplyFactors(const Job& job, uint32_t skew, Batch<kPacks, kValues>& batch) {
+  const auto apply = [&](const Array& array, const auto& join) {
+    const auto apply_typed = [&](const auto* factors) {
+      if constexpr (kValues > 1) {
+        if (skew == 0) return JoinFactors<true>(factors, skew, batch, join);
+      }
+      JoinFactors<false>(factors, skew, batch, join);
+    };
+    if (!array.present()) return;
+    if (std::is_same_v<T, float> || array.dtype == DType::kF32) return apply_typed(array.floats());
+    apply_typed(static_cast<const T*>(array.data));
+  };
+  apply(job.weight, [](float x, float weight) { return x * weight; });
+  apply(job.bias, [](float x, float bias) { return x + bias; });
+}
+
+}  // namespace kernelserve::reduction::clustered
