@@ -126,7 +126,9 @@ void AddHeldSets(Cases& cases) {
   };
   if (cases.Is("batch_norm")) {
     add("channels", kBF16, {37, 3, 264});
-    add("one_block", kF32, {33, 2, 128});
+    add("one_block", kF32, {32, 2, 128});
+    add("special", kF32, {16, 3, 259}).inputs[0].fill =
+        Except(Random({.offset = 3}), {{2 * 259 - 1, kNaN}});
     add("ragged_channels", kF16, {19, 3, 23, 23});
     add("overflowing_channels", kF32, {131, 2, 17, 19});
     add("far_from_zero", kF32, {20, 2, 300}).inputs[0].fill = Random({.offset = 3000});

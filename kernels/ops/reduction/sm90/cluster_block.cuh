@@ -141,7 +141,6 @@ class ClusterBlock {
     Norm norms[kColumns];
 #pragma unroll
     for (int j = 0; j < kColumns; ++j) norms[j] = Norms()[set_.own_column() + j];
-    if (!kChannel) norms[0].offset = 0;  // As it is already, but now it needs no register.
     const auto map = [&](auto batch) { MapBatch(norms, batch); };
     share.Backward(map);
     ForLoose(map);

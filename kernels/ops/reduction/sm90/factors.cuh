@@ -26,8 +26,9 @@ __device__ void JoinFactors(const U* factors, uint32_t skew, Batch<kPacks, kValu
 #pragma unroll
   for (int i = 0; i < kPacks; ++i) {
     // Without a branch for each pack, their loads are in flight together.
-    const uint32_t position = batch.spots[i].exists ? batch.spots[i].offset - skew : 0;
-    const Pack other = LoadFactors<kValues, kAligned>(factors + position);
+    const uint32_t offset = batch.spots[i].exists ? batch.spots[i].offset : skew;
+    const Pack other =
+        LoadFactors<kValues, kAligned>(factors + (kAligned ? offset : offset - skew));
     float (&values)[kPack] = batch.packs[i].values;
 #pragma unroll
     for (int j = 0; j < kValues; ++j) values[j] = join(values[j], other.values[j]);
