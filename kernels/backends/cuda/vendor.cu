@@ -3,6 +3,8 @@
 
 #include <algorithm>
 #include <array>
+#include <map>
+#include <mutex>
 
 #include "kernels/backends/gpu/vendor.h"
 #include "kernels/backends/gpu_uuid.h"
@@ -14,6 +16,25 @@ double Attribute(KS_GPU(DeviceAttr) attribute, int index) {
   int value = 0;
   (void)KS_GPU(DeviceGetAttribute)(&value, attribute, index);
   return std::max(value, 1);
+}
+
+// The limit belongs to the kernel, not the launch, so it only ever rises: concurrent launches would
+// otherwise undo each other's setting. Remembering it spares each launch a call to the driver.
+Status AllowSharedBytes(const void* kernel, int bytes) {
+  constexpr int kDefaultSharedBytes = 48 << 10;
+  if (bytes <= kDefaultSharedBytes) return {};
+  int device = 0;
+  KS_RETURN_IF_ERROR(Check(cudaGetDevice(&device), "finding the device"));
+  static std::mutex mutex;
+  static std::map<std::pair<int, const void*>, int> limits;
+  const std::scoped_lock lock(mutex);
+  int& limit = limits[{device, kernel}];
+  if (bytes <= limit) return {};
+  KS_RETURN_IF_ERROR(
+      Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+            "reserving shared memory"));
+  limit = bytes;
+  return {};
 }
 
 }  // namespace
@@ -57,7 +78,6 @@ Status CheckPresent(int index) {
 }
 
 Status LaunchNative(const void* kernel, const Grid& grid, NativeStream stream, void** arguments) {
-  constexpr int kDefaultSharedBytes = 48 << 10;
   std::array<cudaLaunchAttribute, 2> attributes = {};
   cudaLaunchConfig_t config = {.gridDim = dim3(grid.blocks),
                                .blockDim = dim3(grid.threads),
@@ -75,14 +95,7 @@ Status LaunchNative(const void* kernel, const Grid& grid, NativeStream stream, v
     early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     early.val.programmaticStreamSerializationAllowed = 1;
   }
-  if (grid.shared_bytes > kDefaultSharedBytes) {
-    // The limit belongs to the kernel, not the launch: a kernel that asks for this much must
-    // always ask for the same, or concurrent launches would undo each other's setting.
-    KS_RETURN_IF_ERROR(
-        Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                   grid.shared_bytes),
-              "reserving shared memory"));
-  }
+  KS_RETURN_IF_ERROR(AllowSharedBytes(kernel, grid.shared_bytes));
   return Check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
 }
 

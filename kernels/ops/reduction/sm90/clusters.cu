@@ -2,7 +2,6 @@
 // holds it in shared memory instead, so that x is still read from device memory once.
 #include <algorithm>
 #include <array>
-#include <mutex>
 #include <span>
 
 #include "kernels/core/registry.h"
@@ -52,10 +51,6 @@ Status LaunchClusters(const Job& job, const Split& split, Stream* stream) {
         gpu::Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
                    "allowing large clusters"));
   }
-  // gpu::Launch sets the kernel's limit of shared memory to this launch's need, so no launch with
-  // another need may come between that and the launch itself.
-  static std::mutex mutex;
-  const std::scoped_lock lock(mutex);
   return gpu::Launch(kernel, {split.blocks(), split.threads, split.shared_bytes(), split.cluster},
                      stream, job, split);
 }
