@@ -53,7 +53,7 @@ list(JOIN hip_targets "," target_names)
 message(STATUS "Building the HIP back end for ${target_names}")
 list(TRANSFORM hip_targets PREPEND --offload-arch= OUTPUT_VARIABLE hip_flags)
 # clang warns when shared memory keeps a kernel from the occupancy that its launch bounds allow.
-list(APPEND hip_flags -x hip -std=c++20 -O2 -DNDEBUG -fPIC -Wall -Wno-pass-failed -fno-strict-aliasing
+list(APPEND hip_flags -x hip -std=c++20 -DNDEBUG -fPIC -Wall -Wno-pass-failed -fno-strict-aliasing
   --rocm-path=${KERNELSERVE_HIP_ROOT} --rocm-device-lib-path=${KERNELSERVE_HIP_BITCODE}
   -I${KERNELSERVE_ROOT} -I${KERNELSERVE_ROOT}/kernels/core/include)
 # clang would otherwise prefer a distribution's HIP headers in /usr/include.
@@ -96,8 +96,12 @@ foreach(bundle IN LISTS hip_bundles)
   string(CONCAT preamble "#define KS_HIP_ARCHITECTURES \"${target_names}\"\n"
     "#include \"kernels/backends/hip/runtime.h\"\n")
   file(CONFIGURE OUTPUT ${file} CONTENT "${preamble}${hip_includes_${bundle}}")
+  set(effort -O2)
+  if(KERNELSERVE_QUICK_GPU_CODE AND NOT bundle STREQUAL "mma")
+    set(effort -O0)
+  endif()
   add_custom_command(OUTPUT ${file}.o
-    COMMAND ${KERNELSERVE_HIP_COMPILER} ${hip_flags} -MD -MF ${file}.d -c ${file} -o ${file}.o
+    COMMAND ${KERNELSERVE_HIP_COMPILER} ${hip_flags} ${effort} -MD -MF ${file}.d -c ${file} -o ${file}.o
     DEPENDS ${file} DEPFILE ${file}.d COMMENT "Building HIP bundle ${bundle}" VERBATIM)
   list(APPEND hip_objects ${file}.o)
 endforeach()

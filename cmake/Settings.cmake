@@ -7,6 +7,8 @@ if(NOT CMAKE_BUILD_TYPE)
 endif()
 set(KERNELSERVE_OPTIMIZE -O2 CACHE STRING "The optimiser's flags for C++ in a Release build")
 set(CMAKE_CXX_FLAGS_RELEASE "${KERNELSERVE_OPTIMIZE} -DNDEBUG")
+option(KERNELSERVE_QUICK_GPU_CODE
+  "Optimise only the GPU code whose disassembly is checked. For builds that never run on a GPU" OFF)
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_CXX_EXTENSIONS OFF)
