@@ -64,7 +64,8 @@ target_compile_options(kernelserve_cuda_settings INTERFACE
   --expt-relaxed-constexpr -Xfatbin=-compress-all -Xcompiler=-Wall)
 set(effort -Xptxas=-warn-spills)
 if(KERNELSERVE_QUICK_GPU_CODE AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 13)
-  set(effort --Ofast-compile=max -O0)
+  set(effort --Ofast-compile=max)
+  set(CMAKE_CUDA_FLAGS_RELEASE -DNDEBUG)
 endif()
 
 add_library(kernelserve_cuda MODULE ${any_card_sources} ${cuda_sources})

@@ -3,6 +3,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <thread>
+
 #include "tests/client/servers.h"
 
 namespace kernelserve::test {
@@ -115,6 +117,18 @@ TEST(Access, ASocketAtAnyPathServesTunedAndProfiledRuns) {
       client.Run(step, {.priority = client::Priority::kLow, .profile = true});
   ASSERT_TRUE(Gives(result, {3}));
   EXPECT_FALSE(result->steps[0].launches.empty());
+}
+
+TEST(Access, ThreadsTakeTurnsOnTheConnectionsThatAServerAllows) {
+  const auto server = StartServer({"--max-connections", "2"});
+  const Client client = Must(Client::Connect(server->address(), {.retries = 0}));
+  const ResidentTensor one = Must(client.Put(Floats({1}, {1})));
+  std::vector<std::jthread> threads;
+  for (int thread = 0; thread < 8; ++thread) {
+    threads.emplace_back([&] {
+      for (int call = 0; call < 25; ++call) EXPECT_TRUE(Gives(client.Run(Add(one, one)), {2}));
+    });
+  }
 }
 
 TEST(Access, AnAllocatedRegionHoldsInputsAndOutputs) {

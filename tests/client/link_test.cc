@@ -5,6 +5,7 @@
 #include <sys/socket.h>
 
 #include <random>
+#include <thread>
 
 #include "proto/wire_channel.h"
 #include "tests/client/support.h"
@@ -137,6 +138,18 @@ TEST(Link, ADeadlineEndsAWaitInsideAFrame) {
   Conversation talk(Data(Message("slow")).substr(0, 12));
   EXPECT_TRUE(Fails(talk.Call("ask", Seconds(0.01)), StatusCode::kDeadlineExceeded));
   EXPECT_FALSE(talk.link().is_idle());
+}
+
+TEST(Link, PingsAreNoProgress) {
+  Conversation talk("");
+  talk.link().Start({.path = "/path"}, {DeadlineAfter(Seconds(60)), Seconds(0.05)});
+  ASSERT_TRUE(IsOk(talk.link().Send({}, /*last=*/true)));
+  const std::jthread pinger([&](const std::stop_token& stop) {
+    for (; !stop.stop_requested(); std::this_thread::sleep_for(Seconds(0.005))) {
+      talk.Say(Frame(6, 1, 0, "12345678"));
+    }
+  });
+  EXPECT_TRUE(Fails(talk.link().NextMessage(), StatusCode::kDeadlineExceeded, {"no progress"}));
 }
 
 TEST(Link, DamagedBytesEndTheCallAndNeverGiveALongerReply) {

@@ -15,8 +15,9 @@ namespace {
 
 // For calls that the user did not ask for, which must not hold up a destructor for long.
 constexpr Seconds kHousekeepingTimeout(2);
-// An idle link answers no ping, and the server's first comes after 30 s.
-constexpr Seconds kLinkIdleTime(10);
+// An idle link answers no ping, and the server's first comes after 30 s. The link that keeps the
+// session alive is used more often than this.
+constexpr Seconds kLinkIdleTime(15);
 // A server's replies are trusted further than a client's requests.
 constexpr size_t kMaxReplyFieldBytes = size_t{256} << 20;
 
@@ -60,6 +61,8 @@ Connection::Connection(Endpoint endpoint, ClientOptions options, const Credentia
         std::clamp(static_cast<int>(std::thread::hardware_concurrency() / 2), 2, 8);
   }
   channels_.resize(options_.connections + 1);
+  // This starts gRPC, which would abort if it were first needed when descriptors have run out.
+  channels_[0] = NewChannel(endpoint_, tls_);
   if (!options_.links || tls_ || MayBeProxied(endpoint_)) links_ = Links::kFail;
 }
 
@@ -112,9 +115,10 @@ std::shared_ptr<Channel> Connection::ChannelOf(int lane) {
   return channel;
 }
 
-LinkPool::Loan Connection::StartOnLink(const char* path, const Scope& scope,
-                                       const Patience& patience) {
-  return links_ == Links::kWork ? link_pool_.Start(Head(path, scope), patience) : nullptr;
+Result<LinkPool::Loan> Connection::StartOnLink(const char* path, const Scope& scope,
+                                               const Patience& patience) {
+  if (links_ != Links::kWork) return LinkPool::Loan();
+  return link_pool_.Start(Head(path, scope), patience);
 }
 
 CallTarget Connection::Target(const char* path, const Scope& scope, int lane) {
@@ -133,7 +137,8 @@ Result<grpc::ByteBuffer> Connection::Carry(const CallHead& head, const grpc::Byt
   const bool is_trial =
       links_ == Links::kUntried && std::string_view(head.path) == wire::kServerInfoPath;
   if (links_ == Links::kWork || is_trial) {
-    if (const LinkPool::Loan link = link_pool_.Start(head, {head.deadline})) {
+    KS_ASSIGN_OR_RETURN(const LinkPool::Loan link, link_pool_.Start(head, {head.deadline}));
+    if (link) {
       Result<grpc::ByteBuffer> reply = UnaryCall(*link, request, options_.spin);
       if (is_trial && link->got_status()) links_ = Links::kWork;
       if (links_ == Links::kWork) return reply;

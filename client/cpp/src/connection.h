@@ -63,7 +63,8 @@ class Connection : public std::enable_shared_from_this<Connection> {
   bool closed() const { return closed_; }
 
   // Starts a call in the session. Null when a channel must carry it.
-  LinkPool::Loan StartOnLink(const char* path, const Scope& scope, const Patience& patience);
+  Result<LinkPool::Loan> StartOnLink(const char* path, const Scope& scope,
+                                     const Patience& patience);
   // Lane 0 is for requests. Lanes 1 to options().connections are for chunks, which would delay
   // the requests of other threads.
   CallTarget Target(const char* path, const Scope& scope, int lane = 0);

@@ -27,7 +27,7 @@ struct Part {
   size_t end = 0;
   const std::atomic<bool>& abandoned;  // Another part has failed.
 
-  LinkPool::Loan StartOnLink(const char* path) const {
+  Result<LinkPool::Loan> StartOnLink(const char* path) const {
     return connection.StartOnLink(path, scope,
                                   {scope.deadline, connection.options().stall_timeout, &abandoned});
   }
@@ -109,7 +109,7 @@ class PartReader {
 
   // Returns the version of the tensor that was read.
   Result<uint64_t> Read() {
-    const LinkPool::Loan link = part_.StartOnLink(wire::kReadTensorPath);
+    KS_ASSIGN_OR_RETURN(const LinkPool::Loan link, part_.StartOnLink(wire::kReadTensorPath));
     KS_RETURN_IF_ERROR(link ? ReadOnLink(*link) : ReadOnChannel());
     if (next_ != part_.end) return Internal("the server left out bytes ", next_, " to ", part_.end);
     return version_;
@@ -167,7 +167,7 @@ class PartReader {
 Status WriteBytes(Connection& connection, const std::string& handle, const HostTensor& tensor,
                   const Scope& scope) {
   return MoveInParts(connection, scope, tensor.view.spec.bytes(), [&](const Part& part) {
-    const LinkPool::Loan link = part.StartOnLink(wire::kWriteTensorPath);
+    KS_ASSIGN_OR_RETURN(const LinkPool::Loan link, part.StartOnLink(wire::kWriteTensorPath));
     if (!link) return WriteOnChannel(part, handle, tensor);
     return WriteOnLink(*link, part, handle, static_cast<const char*>(tensor.view.data));
   });

@@ -101,6 +101,11 @@ Link::Link(FileDescriptor connected, std::string_view authority)
   AppendWindowUpdate(0, kReceiveWindow - kFirstWindow, unsent_);
 }
 
+Status Link::Greet(const Patience& patience) {
+  socket_.set_patience(patience);
+  return ReadFrame();  // A server's first is its settings.
+}
+
 bool Link::Resume() {
   socket_.set_patience({.stall_timeout = Seconds(0)});
   return CatchUp().ok() && is_idle();
@@ -156,6 +161,7 @@ Status Link::Send(std::span<const std::string_view> pieces, bool last) {
       piece.remove_prefix(frame.back().iov_len);
     }
     KS_RETURN_IF_ERROR(Flush(frame));
+    socket_.NoteProgress();
   }
   is_sending_ = !last;
   return {};
@@ -178,6 +184,7 @@ Status Link::Read(std::span<char> destination) {
     while (unread_ == 0) KS_RETURN_IF_ERROR(ReadFrameOfCall());
     const size_t size = std::min(destination.size(), unread_);
     KS_RETURN_IF_ERROR(Spoil(socket_.Read(destination.first(size))));
+    socket_.NoteProgress();
     unread_ -= size;
     destination = destination.subspan(size);
   }

@@ -25,6 +25,8 @@ class Link {
   bool is_idle() const { return ending_ && !is_sending_ && !is_spent_; }
   // The last call got a status that could be read. A proxy may code it in another way.
   bool got_status() const { return got_status_; }
+  // Waits for a sign that the server keeps the new connection.
+  Status Greet(const Patience& patience);
   // Catches up with an idle link. False if the server has closed it.
   bool Resume();
 

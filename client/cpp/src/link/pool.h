@@ -2,6 +2,7 @@
 #pragma once
 
 #include <chrono>
+#include <condition_variable>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -9,6 +10,7 @@
 #include <vector>
 
 #include "client/cpp/src/endpoint.h"
+#include "client/cpp/src/link/dialer.h"
 #include "client/cpp/src/link/link.h"
 
 namespace kernelserve::client::internal {
@@ -21,8 +23,9 @@ class LinkPool {
   explicit LinkPool(const Endpoint& endpoint);
 
   // A link on which the call has started. Null when all are busy or none can be opened: nothing
-  // has then been sent, and a gRPC channel can carry the call or say what is wrong.
-  Loan Start(const CallHead& head, const Patience& patience);
+  // has then been sent, and a gRPC channel can carry the call or say what is wrong. Fails only when
+  // patience runs out.
+  Result<Loan> Start(const CallHead& head, const Patience& patience);
 
   void CloseIdle(Seconds idle_for = Seconds(0));
 
@@ -33,15 +36,20 @@ class LinkPool {
   };
 
   std::unique_ptr<Link> TakeIdle();
-  std::unique_ptr<Link> Open(Deadline deadline) const;
-  // Null for a loan that came to nothing.
+  // RESOURCE_EXHAUSTED when either end has no room for another connection.
+  Result<std::unique_ptr<Link>> Open(const Patience& patience);
+  Result<std::unique_ptr<Link>> Find(const Patience& patience);
+  // Waits a moment for a link to come back. False if none is out.
+  bool AwaitReturn(Deadline deadline);
   void EndLoan(std::unique_ptr<Link> link);
 
-  const std::string address_;
+  Dialer dialer_;
   const std::string authority_;
   std::mutex mutex_;
+  std::condition_variable returned_;
   std::vector<Idle> idle_;  // The newest last.
-  int lent_ = 0;
+  int borrowers_ = 0;       // With those that are still looking for a link.
+  int out_ = 0;             // Open links that are not idle.
 };
 
 }  // namespace kernelserve::client::internal

@@ -5,6 +5,7 @@
 
 #include <array>
 #include <atomic>
+#include <chrono>
 #include <cstddef>
 #include <optional>
 #include <span>
@@ -19,21 +20,31 @@ namespace kernelserve::client::internal {
 
 struct Patience {
   Deadline deadline = Deadline::max();
-  std::optional<Seconds> stall_timeout = std::nullopt;  // For a wait in which no byte moves.
+  std::optional<Seconds> stall_timeout = std::nullopt;  // Since the last NoteProgress.
   const std::atomic<bool>* abandoned = nullptr;
 };
 
-// `address` is HOST:PORT or unix:PATH.
-Result<FileDescriptor> ConnectTo(const std::string& address, Deadline deadline);
+// False if `end` comes first.
+bool AwaitReady(const FileDescriptor& socket, bool reading, Deadline end);
 
 // A broken connection is UNAVAILABLE. After any error the socket is of no more use.
 class Socket {
  public:
+  // The socket's own timeouts must end each wait after this long. That spares a poll before each
+  // read, and lets one read take a whole chunk.
+  static constexpr std::chrono::microseconds kTick{100'000};
+
   // `ping` is written to a peer that has long been silent while a read waits.
   Socket(FileDescriptor connected, std::string ping);
 
-  void set_patience(const Patience& patience) { patience_ = patience; }
+  void set_patience(const Patience& patience) {
+    patience_ = patience;
+    NoteProgress();
+  }
   const Patience& patience() const { return patience_; }
+
+  // Not every byte is progress: a server that is stuck may still answer pings.
+  void NoteProgress() { progress_ = std::chrono::steady_clock::now(); }
 
   // Whether a read would find bytes, or an error, at once.
   bool HasInput();
@@ -46,11 +57,11 @@ class Socket {
   // Repeats `transfer`, which gets flags for the system call, until it has moved some bytes.
   template <typename Transfer>
   Result<size_t> Await(bool reading, const Transfer& transfer);
-  Status CheckSilence(Seconds silence) const;
 
   FileDescriptor socket_;
   std::string ping_;
   Patience patience_;
+  std::chrono::steady_clock::time_point progress_;
   std::array<char, 16 << 10> buffer_;
   std::span<char> unread_;  // Of the buffer.
 };

@@ -108,7 +108,10 @@ class Session:
             if not self._owned:
                 self.collect(scope)
             elif self._is_open:
-                self.connection.call("CloseSession", scope)
+                # A release that came after this would be refused, and logged as a warning.
+                with scope.holding(self._collecting, "closing the session"):
+                    self.connection.call("CloseSession", scope)
+                    self.connection.close()
         self.connection.close()
         self.chores = []  # They refer to this session, and to shared memory.
         self.abandon()

@@ -1,0 +1,85 @@
+#include "client/cpp/src/link/dialer.h"
+
+#include <fcntl.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/un.h>
+
+#include <algorithm>
+#include <cstring>
+
+#include "client/cpp/src/endpoint.h"
+#include "client/cpp/src/link/socket.h"
+
+namespace kernelserve::client::internal {
+namespace {
+
+// For each address of a host. gRPC, which waits longer, gets the call after that.
+constexpr Seconds kConnectTime(2);
+
+template <typename Value>
+bool SetOption(const FileDescriptor& socket, int level, int name, const Value& value) {
+  return setsockopt(socket.get(), level, name, &value, sizeof(value)) == 0;
+}
+
+Result<FileDescriptor> ConnectPeer(const void* address, socklen_t size, Deadline deadline) {
+  const auto* const peer = static_cast<const sockaddr*>(address);
+  FileDescriptor made(socket(peer->sa_family, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
+  if (!made.valid()) {
+    return errno == EMFILE || errno == ENFILE ? ResourceExhausted(LastError())
+                                              : Unavailable(LastError());
+  }
+  if (connect(made.get(), peer, size) != 0) {
+    if (errno != EINPROGRESS) return Unavailable(LastError());
+    int error = 0;
+    socklen_t error_size = sizeof(error);
+    if (!AwaitReady(made, /*reading=*/false, std::min(deadline, DeadlineAfter(kConnectTime))) ||
+        getsockopt(made.get(), SOL_SOCKET, SO_ERROR, &error, &error_size) != 0 || error != 0) {
+      return Unavailable("it took no connection");
+    }
+  }
+  const timeval tick = {0, Socket::kTick.count()};
+  if (fcntl(made.get(), F_SETFL, 0) != 0 || !SetOption(made, SOL_SOCKET, SO_RCVTIMEO, tick) ||
+      !SetOption(made, SOL_SOCKET, SO_SNDTIMEO, tick)) {
+    return Unavailable(LastError());
+  }
+  if (peer->sa_family != AF_UNIX) {
+    SetOption(made, IPPROTO_TCP, TCP_NODELAY, 1);
+    // Closing with a reset frees the port at once, and drops what an abandoned call left unsent.
+    SetOption(made, SOL_SOCKET, SO_LINGER, linger{1, 0});
+  }
+  return made;
+}
+
+}  // namespace
+
+Result<FileDescriptor> Dialer::Connect(Deadline deadline) {
+  if (const std::string_view path = SocketPath(address_); !path.empty()) {
+    sockaddr_un peer = {.sun_family = AF_UNIX};
+    path.copy(peer.sun_path, sizeof(peer.sun_path) - 1);
+    return ConnectPeer(&peer, sizeof(peer), deadline);
+  }
+  std::unique_lock lock(mutex_);
+  const std::optional<Peer> known = known_;
+  lock.unlock();
+  if (known) {
+    Result<FileDescriptor> made = ConnectPeer(&known->address, known->size, deadline);
+    if (made.status().code() == StatusCode::kUnavailable) {
+      lock.lock();
+      known_.reset();
+    }
+    return made;
+  }
+  KS_ASSIGN_OR_RETURN(const HostRecords records, LookUpHost(address_));
+  for (const addrinfo* record = records.get();; record = record->ai_next) {
+    Result<FileDescriptor> made = ConnectPeer(record->ai_addr, record->ai_addrlen, deadline);
+    if (made.ok()) {
+      lock.lock();
+      known_ = Peer{.size = record->ai_addrlen};
+      std::memcpy(&known_->address, record->ai_addr, record->ai_addrlen);
+    }
+    if (made.ok() || record->ai_next == nullptr) return made;
+  }
+}
+
+}  // namespace kernelserve::client::internal
