@@ -10,20 +10,14 @@
 namespace kernelserve::reduction::clustered {
 namespace {
 
-constexpr int kPriority = kUntriedPriority;
-
-// The kernel's own choice is the first of these that holds a whole set, or else the last.
-constexpr std::array kLineConfigs = {Config{3, 256, 16}, Config{2, 512, 16}};
-constexpr std::array kStripConfigs = {Config{3, 256, 16, 128}, Config{3, 256, 16, 64},
+// The kernel's own choice is the first of these that holds a whole set, or else the last. Lines
+// start from the second unless they NeedMoreWarps. The wider strip is for columns so short that the
+// narrower one is too small a set.
+constexpr std::array kLineConfigs = {Config{4, 256, 16}, Config{3, 256, 16}, Config{2, 512, 16}};
+constexpr std::array kStripConfigs = {Config{3, 256, 16, 64}, Config{3, 256, 16, 128},
                                       Config{2, 512, 16, 64}};
-// These run only by name.
-constexpr std::array kOtherConfigs = {
-    Config{8, 128, 16},      Config{6, 128, 16},      Config{4, 256, 16},
-    Config{4, 256, 8},       Config{3, 256, 8},       Config{3, 256, 2},
-    Config{2, 512, 8},       Config{2, 256, 8},       Config{1, 512, 8},
-    Config{6, 128, 16, 32},  Config{3, 256, 8, 32},   Config{3, 256, 8, 64},
-    Config{2, 512, 8, 64},   Config{1, 512, 8, 64},   Config{3, 256, 8, 128},
-    Config{2, 256, 16, 128}, Config{1, 512, 16, 128}, Config{1, 512, 8, 128}};
+// These run only by name. The last two read even the selftest's small cases twice.
+constexpr std::array kOtherConfigs = {Config{2, 256, 8}, Config{3, 256, 2}, Config{3, 256, 8, 128}};
 
 using Configs = std::span<const Config>;
 constexpr std::array<Configs, 3> kAllConfigs = {kLineConfigs, kStripConfigs, kOtherConfigs};
@@ -55,13 +49,20 @@ Status LaunchClusters(const Job& job, const Split& split, Stream* stream) {
                      stream, job, split);
 }
 
+// A row of 16-bit values waits longer for its weight and bias than for x.
+bool NeedMoreWarps(const Job& job) {
+  return !job.affine_by_group && job.x.dtype != DType::kF32 && job.weight.present();
+}
+
 Config ChooseConfig(const Job& job, const DeviceInfo& device, const std::string& name) {
   for (const Configs list : kAllConfigs) {
     for (const Config& config : list) {
       if (!name.empty() && config.name() == name) return config;
     }
   }
-  const Configs choices = job.view.inner == 1 ? Configs(kLineConfigs) : Configs(kStripConfigs);
+  const Configs choices = job.view.inner == 1
+                              ? Configs(kLineConfigs).subspan(NeedMoreWarps(job) ? 0 : 1)
+                              : Configs(kStripConfigs);
   for (const Config& config : choices) {
     const Result<Split> split = SplitOf(job, config, device);
     if (split.ok() && split->holds_all()) return config;
@@ -85,16 +86,28 @@ Result<Plan> PlanClusters(const Problem& problem, const DeviceInfo& device,
   }
   const Config config = ChooseConfig(job, device, options.config);
   KS_ASSIGN_OR_RETURN(const Split split, SplitOf(job, config, device));
-  // The portable kernel spreads a few huge sets over the whole device.
-  if (options.config.empty() && !split.holds_all() && split.blocks() < device.processors) {
-    return Decline("it needs more rows, channels or columns, or shorter ones");
-  }
   const double bytes = 3.0 * static_cast<double>(job.elements()) * SizeOf(job.x.dtype);
   return Plan{.config = config.name(),
               .estimated_seconds = EstimateSeconds({0, bytes}, device, 1),
               .launch = [job, split](const LaunchArgs& args) {
                 return LaunchClusters(Bind(job, args), split, args.stream);
               }};
+}
+
+// The portable kernel spreads any set over the whole device, and its second read costs no more than
+// this one's. Its three launches take as long as a thread here needs for about kMostValues.
+bool BeatsPortable(const Job& job, const Split& split, const DeviceInfo& device) {
+  constexpr int kMostValues = 96;
+  const bool fills_device = split.blocks() >= device.processors;
+  if (job.view.inner != 1) return fills_device || split.holds_all();
+  if (fills_device) return 2 * split.slots >= split.batches;
+  return split.share * (kChunkBytes / SizeOf(job.x.dtype)) <= kMostValues * split.threads;
+}
+
+int PriorityFor(const Problem& problem, const DeviceInfo& device) {
+  const Job job = JobsOf(problem).jobs.front();
+  const Result<Split> split = SplitOf(job, ChooseConfig(job, device, ""), device);
+  return split.ok() && BeatsPortable(job, *split, device) ? kTunedPriority : kPortablePriority - 1;
 }
 
 bool Register(const std::string& op, bool takes_strips) {
@@ -110,9 +123,10 @@ bool Register(const std::string& op, bool takes_strips) {
       .doc = "A cluster holds a long row, a channel or a strip of columns in shared memory.",
       .backend = Backend::kCuda,
       .arch = sm90::kArch,
-      .priority = kPriority,
+      .priority = kTunedPriority,
       .configs = names,
       .plan = PlanClusters,
+      .priority_for = PriorityFor,
   });
 }
 

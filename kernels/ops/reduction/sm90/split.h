@@ -71,6 +71,7 @@ inline Result<Split> SetsOf(const Job& job, int strip_bytes) {
   constexpr int kLeastRaggedLine = 64;
   constexpr int kMaxChunks = 1 << 20;  // So that f32 counts every element.
 
+  if (job.elements() == 0) return Decline("it needs some values");
   const auto [outer, length, inner] = job.view;
   const int64_t per_chunk = kChunkBytes / SizeOf(job.x.dtype);
   Split split = {.sets = job.groups};
