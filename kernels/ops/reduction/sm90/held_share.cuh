@@ -31,8 +31,7 @@ __device__ void StoreChunk(T* at, const Pack& pack, bool evict_first) {
   };
   const Chunk chunk = {{word(0), word(1), word(2), word(3)}};
   if (evict_first) {
-    const auto [a, b, c, d] = chunk.values;
-    __stcs(reinterpret_cast<uint4*>(at), {a, b, c, d});
+    StoreEvictFirst(at, chunk.values);
   } else {
     *reinterpret_cast<Chunk*>(at) = chunk;
   }

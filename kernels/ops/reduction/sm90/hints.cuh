@@ -9,6 +9,12 @@ __device__ inline void PrefetchToL2(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
+__device__ inline void StoreEvictFirst(void* global, const uint32_t (&words)[4]) {
+  asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
 // sm90::ClusterSync for what a block wrote to its own shared memory. A full release makes a round
 // trip to L2, behind the other blocks' stores.
 __device__ inline void ClusterSyncShared() {

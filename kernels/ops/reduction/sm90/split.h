@@ -8,6 +8,7 @@
 #include <bit>
 #include <cstdint>
 #include <string>
+#include <string_view>
 
 #include "kernels/ops/reduction/statistic.h"
 
@@ -48,6 +49,21 @@ struct Config {
   int max_cluster;      // A power of two, up to 16.
   int strip_bytes = 0;  // A power of two up to 128; 0 for dense lines.
   Overlap overlap = {};
+
+  // The inverse of Overlap::suffix, as in With("q75_ef").
+  constexpr Config With(std::string_view suffix) const {
+    const auto has = [&](char letter) { return suffix.find(letter) != std::string_view::npos; };
+    Config config = *this;
+    config.overlap = {.late = has('q'),
+                      .eager = has('e'),
+                      .light_fence = has('f'),
+                      .drops_out = has('o'),
+                      .factors_ahead = has('a')};
+    for (const char c : suffix) {
+      if (c >= '0' && c <= '9') config.overlap.lead = 10 * config.overlap.lead + (c - '0');
+    }
+    return config;
+  }
 
   std::string name() const {
     return StrCat(residents, "x", threads, "_c", max_cluster,
