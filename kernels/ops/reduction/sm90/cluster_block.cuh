@@ -17,9 +17,7 @@ class ClusterBlock {
     auto* const slots = gpu::DynamicShared<Chunk>() + split_.scratch_bytes() / kChunkBytes;
     const Share share(x(), split_, set_, sm90::ClusterRank(), slots);
     const float pivot = LoadPivot();
-    if (!split_.overlap.late) PrefetchLaterSet();
     Gather(share, pivot);
-    if (split_.overlap.late) PrefetchLaterSet();
     const Partial total = MergeColumn(pivot);
     // A block's shared memory must outlive the others' reads of it, which have all returned once
     // they pass this barrier.
@@ -66,15 +64,6 @@ class ClusterBlock {
   }
   __device__ int TeamColumn() const { return thread() >> Log2(Team()); }
   __device__ bool LeadsTeam() const { return (thread() & (Team() - 1)) == 0; }
-
-  // Clusters start in the order of their sets, so the later one will find its x in L2.
-  __device__ void PrefetchLaterSet() const {
-    if (split_.sets_ahead == 0) return;
-    const uint32_t later = (blockIdx.x >> Log2(split_.cluster)) + split_.sets_ahead;
-    if (later >= split_.sets) return;
-    Set(job_, split_, later)
-        .Prefetch(static_cast<const T*>(job_.x.data), sm90::ClusterRank() * split_.share);
-  }
 
   // See PivotIndex.
   __device__ float LoadPivot() const {
@@ -127,11 +116,7 @@ class ClusterBlock {
           MergeInTeam<kStatistic>(Team(), warps(), [&](int warp) { return OfWarp(warp)[column]; });
       if (LeadsTeam()) OfBlock()[column] = of_block;
     }
-    if (split_.overlap.light_fence) {
-      ClusterSyncShared();
-    } else {
-      sm90::ClusterSync();
-    }
+    sm90::ClusterSync();
     if (column >= split_.columns) return {};
     Partial total = MergeInTeam<kStatistic>(Team(), split_.cluster,
                                             [&](int rank) { return OfRank(rank)[column]; });
@@ -156,12 +141,6 @@ class ClusterBlock {
     Norm norms[kColumns];
 #pragma unroll
     for (int j = 0; j < kColumns; ++j) norms[j] = Norms()[set_.own_column() + j];
-    if constexpr (kMoments && !kChannel) {
-      if (split_.overlap.factors_ahead) {
-        return MapWithFactorsAhead(job_, split_, share, norms[0],
-                                   static_cast<T*>(job_.mapped.data) + set_.origin());
-      }
-    }
     const auto map = [&](auto batch) { MapBatch(norms, batch); };
     share.Backward(map);
     ForLoose(map);
@@ -184,7 +163,7 @@ class ClusterBlock {
       if constexpr (kValues == 1) {
         *at = gpu::FromFloat<T>(batch.packs[i].values[0]);
       } else {
-        StoreChunk(at, batch.packs[i], split_.overlap.drops_out);
+        StoreChunk(at, batch.packs[i]);
       }
     }
   }

@@ -18,29 +18,9 @@ constexpr std::array kStripConfigs = {Config{3, 256, 16, 64}, Config{3, 256, 16,
                                       Config{2, 512, 16, 64}};
 // These run only by name. The last two read even the selftest's small cases twice.
 constexpr std::array kOtherConfigs = {Config{2, 256, 8}, Config{3, 256, 2}, Config{3, 256, 8, 128}};
-// So do these, which compare the parts of Overlap.
-constexpr std::array kOverlapConfigs = {
-    Config{3, 256, 16}.With("e"),           Config{3, 256, 16}.With("f"),
-    Config{3, 256, 16}.With("o"),           Config{3, 256, 16}.With("a"),
-    Config{3, 256, 16}.With("efa"),         Config{3, 256, 16}.With("p25"),
-    Config{3, 256, 16}.With("q75"),         Config{3, 256, 16}.With("p25_efa"),
-    Config{3, 256, 16}.With("p50_efa"),     Config{3, 256, 16}.With("q75_efa"),
-    Config{3, 256, 16}.With("q100_efa"),    Config{3, 256, 16}.With("p25_efoa"),
-    Config{3, 256, 16}.With("q75_efoa"),    Config{4, 256, 16}.With("efa"),
-    Config{4, 256, 16}.With("p25_efa"),     Config{4, 256, 16}.With("q75_efa"),
-    Config{2, 512, 16}.With("efa"),         Config{2, 512, 16}.With("p25_efa"),
-    Config{2, 512, 16}.With("q75_efa"),     Config{2, 512, 16}.With("q75_efoa"),
-    Config{3, 256, 16, 64}.With("e"),       Config{3, 256, 16, 64}.With("f"),
-    Config{3, 256, 16, 64}.With("o"),       Config{3, 256, 16, 64}.With("ef"),
-    Config{3, 256, 16, 64}.With("p25"),     Config{3, 256, 16, 64}.With("q75"),
-    Config{3, 256, 16, 64}.With("p25_ef"),  Config{3, 256, 16, 64}.With("p50_ef"),
-    Config{3, 256, 16, 64}.With("q75_ef"),  Config{3, 256, 16, 64}.With("q100_ef"),
-    Config{3, 256, 16, 64}.With("q75_efo"),
-};
 
 using Configs = std::span<const Config>;
-constexpr std::array<Configs, 4> kAllConfigs = {kLineConfigs, kStripConfigs, kOtherConfigs,
-                                                kOverlapConfigs};
+constexpr std::array<Configs, 3> kAllConfigs = {kLineConfigs, kStripConfigs, kOtherConfigs};
 
 template <typename T, Statistic kStatistic, typename Set>
 __global__ void __launch_bounds__(kMaxThreads, 2)

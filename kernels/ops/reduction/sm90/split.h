@@ -8,7 +8,6 @@
 #include <bit>
 #include <cstdint>
 #include <string>
-#include <string_view>
 
 #include "kernels/ops/reduction/statistic.h"
 
@@ -18,29 +17,7 @@ inline constexpr int kChunkBytes = 16;
 inline constexpr int kBatch = 4;     // The chunks that a thread works on at once.
 inline constexpr int kInFlight = 3;  // The batches that it has asked for and not yet used.
 inline constexpr int kMaxThreads = 512;
-inline constexpr int kReservedBytes = 1024;  // Of shared memory, by the system for each block.
-inline constexpr int kPortableCluster = 8;   // A larger one needs the kernel's leave.
-
-// Ways to keep device memory busy while a cluster merges, ends or starts.
-struct Overlap {
-  // Each block asks L2 for its share of a later set: this many percent of the resident sets later.
-  int lead = 0;
-  bool late = false;           // It asks once it has gathered, and not as it starts.
-  bool eager = false;          // It starts the copies into all of its slots at once.
-  bool light_fence = false;    // The cluster's barrier orders only shared memory.
-  bool drops_out = false;      // L2 evicts the map first.
-  bool factors_ahead = false;  // A row's weight and bias are loaded a batch before their use.
-
-  std::string suffix() const {
-    std::string letters;
-    if (eager) letters += 'e';
-    if (light_fence) letters += 'f';
-    if (drops_out) letters += 'o';
-    if (factors_ahead) letters += 'a';
-    return StrCat(lead == 0 ? "" : StrCat(late ? "_q" : "_p", lead), letters.empty() ? "" : "_",
-                  letters);
-  }
-};
+inline constexpr int kPortableCluster = 8;  // A larger one needs the kernel's leave.
 
 // A configuration of the kernel.
 struct Config {
@@ -48,26 +25,10 @@ struct Config {
   int threads;          // A power of two, from 128 to kMaxThreads.
   int max_cluster;      // A power of two, up to 16.
   int strip_bytes = 0;  // A power of two up to 128; 0 for dense lines.
-  Overlap overlap = {};
-
-  // The inverse of Overlap::suffix, as in With("q75_ef").
-  constexpr Config With(std::string_view suffix) const {
-    const auto has = [&](char letter) { return suffix.find(letter) != std::string_view::npos; };
-    Config config = *this;
-    config.overlap = {.late = has('q'),
-                      .eager = has('e'),
-                      .light_fence = has('f'),
-                      .drops_out = has('o'),
-                      .factors_ahead = has('a')};
-    for (const char c : suffix) {
-      if (c >= '0' && c <= '9') config.overlap.lead = 10 * config.overlap.lead + (c - '0');
-    }
-    return config;
-  }
 
   std::string name() const {
     return StrCat(residents, "x", threads, "_c", max_cluster,
-                  strip_bytes == 0 ? "" : StrCat("_w", strip_bytes), overlap.suffix());
+                  strip_bytes == 0 ? "" : StrCat("_w", strip_bytes));
   }
 };
 
@@ -86,10 +47,6 @@ struct Split {
   int share = 0;    // A block's chunks: whole warps of them.
   int batches = 0;  // In a share.
   int slots = 0;    // The batches that stay in shared memory. The others are read twice.
-
-  Overlap overlap = {};  // The parts of the configuration's that suit the job.
-  int sets_ahead = 0;    // Overlap::lead, in sets.
-  int opening = 0;       // The batches that a block asks for as it starts.
 
   KS_HOST_DEVICE int chunks() const { return lines * across; }
   bool holds_all() const { return slots == batches; }
@@ -148,28 +105,10 @@ inline Result<Split> SetsOf(const Job& job, int strip_bytes) {
   return split;
 }
 
-inline void FitOverlap(const Job& job, const Overlap& wanted, const DeviceInfo& device,
-                       Split& split) {
-  // The registers allow two of the largest blocks.
-  const int64_t residents = std::min<int64_t>(
-      2 * kMaxThreads / split.threads,
-      (device.shared_memory_bytes + kReservedBytes) / (split.shared_bytes() + kReservedBytes));
-  const int64_t resident_sets = residents * device.processors / split.cluster;
-  if (split.sets > resident_sets)
-    split.sets_ahead = static_cast<int>(CeilDiv(resident_sets * wanted.lead, 100));
-  split.overlap = wanted;
-  split.opening = wanted.eager ? std::max(split.slots, kInFlight) : kInFlight;
-  const auto like_x = [&](const Array& array) {
-    return array.present() && array.dtype == job.x.dtype;
-  };
-  split.overlap.factors_ahead &= split.holds_all() && like_x(job.weight) &&
-                                 (like_x(job.bias) || !job.bias.present()) &&
-                                 job.view.length * SizeOf(job.x.dtype) % kChunkBytes == 0;
-}
-
 // The smallest cluster that holds a set and leaves no multiprocessor idle, as far as `config`
 // allows.
 inline Result<Split> SplitOf(const Job& job, const Config& config, const DeviceInfo& device) {
+  constexpr int kReservedBytes = 1024;  // By the system, for each block.
   constexpr int kMaxGpcs = 8;
 
   if ((job.view.inner == 1) != (config.strip_bytes == 0)) {
@@ -193,7 +132,6 @@ inline Result<Split> SplitOf(const Job& job, const Config& config, const DeviceI
   split.slots = split.share <= room ? split.batches : room / batch_chunks;
   if (!split.holds_all() && split.slots < kInFlight) return Decline("it needs more shared memory");
   if (split.blocks() > INT32_MAX) return Decline("it needs fewer rows");
-  FitOverlap(job, config.overlap, device, split);
   return split;
 }
 
