@@ -245,7 +245,8 @@ Status Link::ReadFrame() {
       return Spoil(Unusual("a frame is out of place"));
     }
     unread_ = size;
-    if ((received_ += size) < kReceiveWindow / 2) return {};
+    received_ += size;
+    if (received_ < kReceiveWindow / 2) return {};
     AppendWindowUpdate(0, received_, unsent_);
     AppendWindowUpdate(stream_, std::exchange(received_, 0), unsent_);
     return Flush();
