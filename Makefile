@@ -38,6 +38,7 @@ build-tests:
 serve: build
 	$(BUILD)/bin/kernelserve serve $(ARGS)
 
+demo: TARGETS = demo-programs
 demo:
 	$(call compile,build,-DKERNELSERVE_TESTS=OFF $(if $(shell scripts/list-gpus.sh),,-DKERNELSERVE_CUDA=OFF) \
 	  $(if $(wildcard /dev/kfd),,-DKERNELSERVE_HIP=OFF))

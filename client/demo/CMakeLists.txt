@@ -2,3 +2,11 @@
 add_executable(kernelserve-demo demo.cc)
 target_compile_options(kernelserve-demo PRIVATE -O0)
 target_link_libraries(kernelserve-demo PRIVATE kernelserve_client kernelserve_kernels)
+
+# All that `make demo` builds.
+add_custom_target(demo-programs)
+foreach(target IN ITEMS kernelserve-demo kernelserve kernelserve_cuda kernelserve_hip)
+  if(TARGET ${target})
+    add_dependencies(demo-programs ${target})
+  endif()
+endforeach()
