@@ -32,6 +32,11 @@ void AppendVarint(uint64_t value, std::string& out) {
   out += static_cast<char>(value);
 }
 
+void AppendPayloadHead(uint32_t field, size_t payload_bytes, std::string& out) {
+  AppendVarint(PayloadTag(field), out);
+  AppendVarint(payload_bytes, out);
+}
+
 grpc::Slice Borrow(const BorrowedBytes& bytes) {
   using Owner = std::shared_ptr<const void>;
   // gRPC only reads the bytes, but its slices have no constant form.
@@ -194,8 +199,7 @@ grpc::ByteBuffer Encode(const google::protobuf::MessageLite& message,
   std::vector<grpc::Slice> slices;
   std::string copied = message.SerializeAsString();
   for (const BorrowedBytes& payload : payloads) {
-    AppendVarint(PayloadTag(payload_field), copied);
-    AppendVarint(payload.size, copied);
+    AppendPayloadHead(payload_field, payload.size, copied);
     if (payload.size >= kMinBorrowedBytes) {
       slices.emplace_back(std::exchange(copied, {}));
       slices.push_back(Borrow(payload));
@@ -209,8 +213,7 @@ grpc::ByteBuffer Encode(const google::protobuf::MessageLite& message,
 
 std::string EncodeChunkHead(const google::protobuf::MessageLite& message, size_t payload_bytes) {
   std::string head = message.SerializeAsString();
-  AppendVarint(PayloadTag(kPayloadField), head);
-  AppendVarint(payload_bytes, head);
+  AppendPayloadHead(kPayloadField, payload_bytes, head);
   return head;
 }
 

@@ -116,7 +116,6 @@ void Link::Start(const CallHead& head, const Patience& patience) {
   stream_ += 2;
   stream_window_ = initial_window_;
   ending_.reset();
-  got_status_ = false;
   is_sending_ = true;
   is_spent_ = is_spent_ || stream_ > kLastStream;
 
@@ -308,7 +307,6 @@ Status Link::TakeHeaders(const Frame& frame) {
   }
   if (ending_ || frame.stream != stream_ || (frame.flags & kEndStream) == 0) return {};
   if (!code) return Unusual("a call's status cannot be read");
-  got_status_ = true;
   ending_ = Status(wire::CodeFromNumber(*code), message).WithRetryAfterMs(std::max(retry_ms, 0));
   // We did not cancel: gRPC says so of a call that comes as the server stops listening.
   if (ending_->code() == StatusCode::kCancelled) {

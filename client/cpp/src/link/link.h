@@ -23,8 +23,8 @@ class Link {
 
   // Its last call ended cleanly, so it can carry another.
   bool is_idle() const { return ending_ && !is_sending_ && !is_spent_; }
-  // The last call got a status that could be read. A proxy may code it in another way.
-  bool got_status() const { return got_status_; }
+  // The call that was started got a status that could be read. A proxy may code it in another way.
+  bool got_status() const { return ending_.has_value(); }
   // Waits for a sign that the server keeps the new connection.
   Status Greet(const Patience& patience);
   // Catches up with an idle link. False if the server has closed it.
@@ -77,7 +77,6 @@ class Link {
   size_t unread_ = 0;                        // Of the present DATA frame.
   size_t received_ = 0;                      // Since the last window update.
   std::optional<Status> ending_ = Status();  // None during a call.
-  bool got_status_ = false;
   bool is_sending_ = false;
   bool is_spent_ = false;
 };
