@@ -14,7 +14,9 @@ inline const char* LayoutName(bool blocked) { return blocked ? "cublas_blocked" 
 
 // Elements that span most of E4M3's range.
 inline CaseInput RandomElements(std::string name, Shape shape, uint64_t seed) {
-  return {std::move(name), {DType::kE4M3, std::move(shape)}, Random({.scale = 90, .seed = seed})};
+  const RandomFill draws = {.scale = 90, .seed = seed};
+  Fill fill = Product(shape) > (1 << 28) ? Pooled(draws) : Random(draws);
+  return {std::move(name), {DType::kE4M3, std::move(shape)}, std::move(fill)};
 }
 
 // The scales of elements of `shape`, where `bytes` gives each block's. Padding is all NaN.

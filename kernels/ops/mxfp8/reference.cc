@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/backends/cpu/parallel.h"
 #include "kernels/ops/gemm/reference.h"
 #include "kernels/ops/grouped_gemm/reference.h"
 #include "kernels/ops/mxfp8/op.h"
@@ -73,6 +74,26 @@ void ScaleRow(const ReferenceRequest& request, int64_t row, std::span<double> ou
   }
 }
 
+// Requested rows that follow one another and have the same expert.
+struct ExpertRows {
+  int64_t expert = 0;
+  int64_t first = 0;  // Among the requested rows.
+  std::vector<std::vector<double>> x = {};
+};
+
+std::vector<ExpertRows> RowsByExpert(const ReferenceRequest& request) {
+  const int64_t m = request.problem.output(0).dim(0);
+  const bool grouped = request.inputs.size() > kSplitSizes;
+  const auto expert_of = grouped ? grouped_gemm::ExpertFinder(request, kSplitSizes) : nullptr;
+  std::vector<ExpertRows> experts;
+  for (int64_t i = 0; i < std::ssize(request.rows); ++i) {
+    const int64_t expert = grouped ? expert_of(request.rows[i]) : 0;
+    if (experts.empty() || experts.back().expert != expert) experts.push_back({expert, i});
+    experts.back().x.push_back(ReadRow(request, kX, kXScale, m, request.rows[i]));
+  }
+  return experts;
+}
+
 }  // namespace
 
 std::vector<double> ReadRow(const ReferenceRequest& request, int input, int scale,
@@ -124,19 +145,25 @@ std::vector<double> DequantizeReference(const ReferenceRequest& request) {
   });
 }
 
+// Decoding a row of w costs more than a product with it, so each is decoded once for all the rows
+// of x that meet it. The threads share out those of w, since a case may have very few of x.
 std::vector<double> ProductReference(const ReferenceRequest& request) {
   const TensorSpec& spec = request.problem.output(0);
   const int64_t n = spec.dim(1);
-  const bool grouped = request.inputs.size() > kSplitSizes;
-  const auto expert_of = grouped ? grouped_gemm::ExpertFinder(request, kSplitSizes) : nullptr;
-  return gemm::ComputeRows(request, n, [&](int64_t row, std::span<double> out) {
-    const std::vector<double> x = ReadRow(request, kX, kXScale, spec.dim(0), row);
-    const int64_t first = grouped ? expert_of(row) * n : 0;
-    for (int64_t j = 0; j < n; ++j) {
-      const std::vector<double> w = ReadRow(request, kW, kWScale, n, first + j);
-      out[j] = gemm::Dot(request.arithmetic, x, [&](int64_t l) { return w[l]; });
+  const std::vector<ExpertRows> experts = RowsByExpert(request);
+  std::vector<double> values(request.rows.size() * n);
+  ParallelRanges(std::ssize(experts) * n, 16, [&](int64_t begin, int64_t end) {
+    for (int64_t item = begin; item < end; ++item) {
+      const ExpertRows& rows = experts[item / n];
+      const int64_t j = item % n;
+      const std::vector<double> w = ReadRow(request, kW, kWScale, n, rows.expert * n + j);
+      for (int64_t i = 0; i < std::ssize(rows.x); ++i) {
+        values[(rows.first + i) * n + j] =
+            gemm::Dot(request.arithmetic, rows.x[i], [&](int64_t l) { return w[l]; });
+      }
     }
   });
+  return values;
 }
 
 }  // namespace kernelserve::mxfp8
