@@ -1,32 +1,17 @@
 #include "kernelserve/client/tensor.h"
 
-#include <sys/mman.h>
-
 #include <algorithm>
 #include <array>
-#include <cstdlib>
 #include <cstring>
 #include <utility>
 
+#include "kernels/core/host_memory.h"
 #include "kernelserve/convert.h"
 
 namespace kernelserve::client {
 namespace {
 
-constexpr size_t kAlignment = 64;
-constexpr size_t kMappedBytes = size_t{32} << 20;
-
-// Null when there is not enough.
-std::shared_ptr<void> AllocateMemory(size_t bytes) {
-  if (bytes < kMappedBytes) {
-    return {std::aligned_alloc(kAlignment, (bytes / kAlignment + 1) * kAlignment), std::free};
-  }
-  void* data = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (data == MAP_FAILED) return nullptr;
-  // Faulting in small pages is slower than the network.
-  madvise(data, bytes, MADV_HUGEPAGE);
-  return {data, [bytes](void* mapped) { munmap(mapped, bytes); }};
-}
+constexpr size_t kCacheLineBytes = 64;
 
 Result<Tensor> AllocateFor(TensorSpec spec, size_t values) {
   KS_RETURN_IF_ERROR(spec.Validate());
@@ -40,7 +25,7 @@ Result<Tensor> AllocateFor(TensorSpec spec, size_t values) {
 
 Result<Tensor> Tensor::Allocate(TensorSpec spec) {
   KS_RETURN_IF_ERROR(spec.Validate());
-  std::shared_ptr<void> memory = AllocateMemory(spec.bytes());
+  std::shared_ptr<void> memory = AllocateHostMemory(spec.bytes(), kCacheLineBytes);
   if (!memory) {
     return ResourceExhausted("this process cannot allocate ", spec.bytes(), " bytes for ", spec);
   }

@@ -15,6 +15,7 @@
 #include <thread>
 
 #include "kernels/backends/cpu/parallel.h"
+#include "kernels/core/host_memory.h"
 #include "kernelserve/convert.h"
 
 namespace kernelserve {
@@ -186,9 +187,9 @@ class CpuDevice final : public Device {
   }
 
   Result<Memory> Allocate(int64_t bytes) override {
-    void* data = std::aligned_alloc(kAlignment, RoundUp(std::max<int64_t>(bytes, 1), kAlignment));
-    if (data == nullptr) return ResourceExhausted("cannot allocate ", bytes, " bytes on the host");
-    return Memory(data, std::free);
+    Memory memory = AllocateHostMemory(bytes);
+    if (!memory) return ResourceExhausted("cannot allocate ", bytes, " bytes on the host");
+    return memory;
   }
 
   Result<Memory> AllocatePinned(int64_t bytes) override { return Allocate(bytes); }
