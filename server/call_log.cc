@@ -3,10 +3,16 @@
 namespace kernelserve {
 namespace {
 
+// Listing a name is how a client asks whether the server has it, so "no" is an answer.
+bool HasFailed(const rpc::CallRecord& call) {
+  const bool answers_no = call.rpc == "ListTensors" && call.status.code() == StatusCode::kNotFound;
+  return !call.status.ok() && !answers_no;
+}
+
 void LogCall(const rpc::CallRecord& call) {
   const bool our_fault = call.status.code() == StatusCode::kInternal;
   const LogLevel failure = our_fault ? LogLevel::kError : LogLevel::kWarning;
-  LogBulk(call.status.ok() ? LogLevel::kInfo : failure, "call", "call",
+  LogBulk(HasFailed(call) ? failure : LogLevel::kInfo, "call", "call",
           {{"rpc", call.rpc},
            {"op", call.op},
            {"code", StatusCodeName(call.status.code())},
@@ -24,7 +30,7 @@ void LogCall(const rpc::CallRecord& call) {
 std::function<void(const rpc::CallRecord&)> CallLogger(LoggedCalls which) {
   if (which == LoggedCalls::kNone) return nullptr;
   return [which](const rpc::CallRecord& call) {
-    if (which == LoggedCalls::kAll || !call.status.ok()) LogCall(call);
+    if (which == LoggedCalls::kAll || HasFailed(call)) LogCall(call);
   };
 }
 

@@ -135,6 +135,15 @@ def test_a_call_is_logged_with_its_ids_and_without_its_token(fake, tmp_path):
     assert TOKEN not in server.log_file.read_text()
 
 
+def test_asking_whether_a_tensor_exists_logs_no_error(fake):
+    server = fake()
+    caller = Caller(server.worker())
+    for method in ("ListTensors", "ReleaseTensors"):
+        assert caller.start(method, {"handles": ["absent"]}).code() == StatusCode.NOT_FOUND
+    assert server.stop() == 0
+    assert [line["rpc"] for line in server.log("call")] == ["ReleaseTensors"]
+
+
 @pytest.mark.parametrize("form", ["text", "json"])
 def test_a_callers_text_stays_on_its_line(fake, form):
     server = fake("--log-format", form)
