@@ -185,10 +185,14 @@ class Worker {
     return {};
   }
 
-  bool HasFailed() {
+  void NoticeCrash() {
     if (const int signal = crash::Signal(); signal != 0 && !faulted_) {
       engine_->Fail(Internal("the server crashed with signal ", signal));
     }
+  }
+
+  bool HasFailed() {
+    NoticeCrash();
     return faulted_;
   }
 
@@ -273,7 +277,8 @@ class Worker {
       ExitAfter(ExitSeconds(options_));
       Drain();
     }
-    server_->StopServing(faulted_ ? kFaultGraceSeconds : options_.shutdown_seconds);
+    server_->StopServing(faulted_ ? kFaultGraceSeconds : options_.shutdown_seconds,
+                         [this] { NoticeCrash(); });
     if (!faulted_) server_->Shutdown(0);
   }
 

@@ -155,13 +155,14 @@ Status RpcServer::health() const { return state_->service.health(); }
 
 void RpcServer::AnnounceStop() { state_->service.leaving = true; }
 
-void RpcServer::StopServing(double grace_seconds) {
+void RpcServer::StopServing(double grace_seconds, const std::function<void()>& meanwhile) {
   if (state_->service.draining.exchange(true)) return;
   const Clock::time_point deadline = Clock::now() + engine::FromSeconds(grace_seconds);
   state_->Tick();
   while (std::ranges::any_of(state_->queue->Calls(), &GrpcCall::HoldsUpShutdown) &&
          Clock::now() < deadline) {
     std::this_thread::sleep_for(kDrainPollInterval);
+    if (meanwhile) meanwhile();
   }
   for (const auto& call : state_->queue->Calls()) call->Abort(ShuttingDown());
   state_->ticker = {};

@@ -1,6 +1,7 @@
 // The gRPC server over an engine.
 #pragma once
 
+#include <functional>
 #include <memory>
 
 #include "kernelserve/status.h"
@@ -25,7 +26,8 @@ class RpcServer {
   void AnnounceStop();
   // Turns health to not serving, refuses new work, and gives accepted calls `grace_seconds` to
   // finish; the rest are answered UNAVAILABLE. Then stops listening. Never waits for the device.
-  void StopServing(double grace_seconds);
+  // While it waits for those calls, it calls `meanwhile` every few milliseconds.
+  void StopServing(double grace_seconds, const std::function<void()>& meanwhile = nullptr);
   // StopServing, and then stops the engine, which waits for whatever is on the device.
   void Shutdown(double grace_seconds);
 

@@ -200,6 +200,25 @@ def test_while_it_drains_it_is_not_ready_but_serves(fake):
     assert server.wait() == 1 and not server.log("restart")
 
 
+def test_a_crash_while_accepted_calls_finish_fails_its_call(serve, tmp_path):
+    hold, weights = tmp_path / "hold", tmp_path / "weights.npz"
+    hold.touch()
+    np.savez(weights, w=np.float32([5, 6]))
+    flags = ["--plugin", PROBE, "--preload", weights, "--shutdown-seconds", "600"]
+    server = serve(*flags, PROBE_HOLD=str(hold))
+    worker = server.worker()
+    caller = Caller(worker)
+    step = {"op": "add", "kernel": "crash", "inputs": {name: {"handle": "w"} for name in "ab"}}
+    failed = caller.start("Run", {"steps": [step]})
+    wait_for(lambda: caller.usage().running_requests)
+    server.process.terminate()
+    wait_for(lambda: caller.start("Run", {}).code() == StatusCode.UNAVAILABLE)
+    hold.unlink()
+    assert failed.code() == StatusCode.INTERNAL and "signal 6" in failed.details()
+    assert "add a=f32[2] b=f32[2]" in server.logged("fault")
+    assert server.wait() == 1 and not server.log("restart")
+
+
 def test_sigterm_is_bounded_on_a_busy_device_and_on_a_frozen_worker(fake):
     server = fake("--device", "cpu,cpu", "--shutdown-seconds", "0", "--watchdog-seconds", "0")
     busy, frozen = server.workers()

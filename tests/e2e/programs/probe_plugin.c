@@ -3,6 +3,8 @@
 #include <kernelserve/plugin.h>
 #include <signal.h>
 #include <stdlib.h>
+#include <threads.h>
+#include <unistd.h>
 
 // pick: out[i] = scale * x[index[i]], negated if `sign` is "minus"; `taken` is x[index[i]] itself.
 static int InferPick(const KsCall* call, KsCost* cost) {
@@ -78,8 +80,11 @@ static void Add(const KsCall* call, const KsLaunch* launch) {
   }
 }
 
+// It waits while the file that PROBE_HOLD names is there.
 static void Crash(const KsCall* call, const KsLaunch* launch) {
   (void)call, (void)launch;
+  const char* hold = getenv("PROBE_HOLD");  // NOLINT(concurrency-mt-unsafe): nothing sets one.
+  while (hold && access(hold, F_OK) == 0) thrd_yield();
   fputs("last \x1b[31m\xff \"words\"", stderr);
   raise(SIGABRT);
 }
