@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import kernelserve
-from kernelserve import _connection, _hpack, _socket
-from support import MIB, assert_same, normal, wait_until
+from kernelserve import _hpack, _link_pool, _socket
+from support import MIB, Server, assert_same, normal, wait_until
 
 X = normal(4)
 PAIR = {"a": X, "b": X}
@@ -37,13 +37,13 @@ def test_headers_of_any_length_round_trip(size):
 @pytest.mark.parametrize("way", ["address", "local"])
 def test_one_link_carries_calls_and_errors_without_grpcio(server, way):
     with kernelserve.Client(getattr(server, way), staging_bytes=0) as ks:
-        (link,) = connection(ks)._idle
+        (link,) = connection(ks).links._idle
         for size in [*range(0, 9000, 300), MIB // 2] * 2:
             x = normal(size)
             assert_same(ks.run("add", {"a": x, "b": x}, timeout=60 + size)["out"], x + x)
             with pytest.raises(kernelserve.InvalidArgument, match=f"op%{size}"):
                 ks.run(f"op%{size}", {"a": x})
-        assert connection(ks)._idle[-1] is link and not connection(ks)._channels
+        assert connection(ks).links._idle[-1] is link and not connection(ks)._channels
 
 
 def test_grpcio_takes_over_where_statuses_cannot_be_read(monkeypatch):
@@ -57,22 +57,35 @@ def test_grpcio_takes_over_where_statuses_cannot_be_read(monkeypatch):
 
 
 def test_calls_beyond_the_links_share_a_channel(own_server, monkeypatch):
-    monkeypatch.setattr(_connection, "_MOST_LINKS", 2)
+    monkeypatch.setattr(_link_pool, "_MOST_LINKS", 2)
     with kernelserve.Client(own_server.address) as ks, ThreadPoolExecutor(3) as pool:
         with own_server.frozen():
             calls = [pool.submit(ks.run, "add", PAIR) for _ in range(2)]
-            wait_until(lambda: len(connection(ks)._busy) == 2)
+            wait_until(lambda: len(connection(ks).links._busy) == 2)
             calls.append(pool.submit(ks.run, "add", PAIR))
             wait_until(lambda: connection(ks)._channels)
         for call in calls:
             assert_same(call.result()["out"], X + X)
 
 
+def test_threads_take_turns_on_the_connections_that_a_server_allows(tmp_path):
+    big = normal(8 * MIB)
+    with (
+        Server(tmp_path, "--max-connections", "2") as server,
+        kernelserve.Client(server.address, connections=4, retries=0) as ks,
+        ThreadPoolExecutor(8) as pool,
+    ):
+        for result in pool.map(lambda _: ks.run("add", PAIR), range(200)):
+            assert_same(result["out"], X + X)
+        assert_same(ks.put(big).numpy(), big)
+        assert not connection(ks)._channels
+
+
 def test_closing_the_client_ends_a_call(own_server):
     ks = kernelserve.Client(own_server.address, session="")
     with ThreadPoolExecutor(1) as pool, own_server.frozen():
         call = pool.submit(ks.run, "add", PAIR)
-        wait_until(lambda: connection(ks)._busy)
+        wait_until(lambda: connection(ks).links._busy)
         ks.close()
         assert isinstance(call.exception(60), kernelserve.Cancelled)
 

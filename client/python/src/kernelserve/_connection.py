@@ -1,7 +1,6 @@
 """The ways to one server: our own links where they work, and grpcio's channels otherwise."""
 
 import threading
-import time
 from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
@@ -12,6 +11,7 @@ from kernelserve import _errors, _socket, _wire
 from kernelserve._address import Address
 from kernelserve._credentials import Credentials
 from kernelserve._link import CallEnded, Link
+from kernelserve._link_pool import LinkPool
 from kernelserve._scope import Cancellation, Scope
 
 # As in proto/wire_channel.cc, with a smaller window, since grpcio keeps several copies.
@@ -32,8 +32,6 @@ _CODES = {str(code.value[0]): code.name for code in grpc.StatusCode}
 _RETRY_AFTER_KEY = "kernelserve-retry-after-ms"
 _SERVING = b"\x08\x01"  # A HealthCheckResponse.
 _CLOCK_SLACK_SECONDS = 0.02  # The server may reset a call just before we see its deadline.
-_MOST_LINKS = 32  # Further requests share a channel.
-_IDLE_SECONDS = 10  # An idle link answers no ping, and the server's first comes after 30 s.
 
 
 def _path(method: str) -> str:
@@ -53,13 +51,12 @@ class Connection:
         )
         # Whether a link reaches the server and can read its statuses. A proxy may prevent either.
         self.links_work: bool | None = None if self.is_plain else False
+        self.links = LinkPool(address)
         self._credentials = credentials
         self._tls = credentials.for_tls() if address.tls else None
         self._lock = threading.Lock()
         self._channels: dict[int, grpc.Channel] = {}
         self._methods: dict[tuple[str, int], Any] = {}
-        self._idle: list[Link] = []
-        self._busy: set[Link] = set()
 
     def call(self, name: str, scope: Scope, /, **fields: Any) -> _wire.Message:
         request = _wire.encode(_wire.message(f"{name}Request", **fields))
@@ -74,12 +71,14 @@ class Connection:
     def exchange(self, name: str, request: bytes, scope: Scope) -> bytes:
         if self.links_work is None and name in _PROBES:
             return self._probe(name, request, scope)
-        if self.links_work and len(self._busy) < _MOST_LINKS:
+        if self.links_work and not self.links.is_full:
             try:
                 link = self.open_link(name, scope, scope.cancellation)
             except (ConnectionRefusedError, FileNotFoundError) as error:
                 message = f"the server at {self.address.target} is unavailable: {error.strerror}"
                 raise _errors.NotListening(message) from None
+            except _socket.Silent as error:
+                raise self.failure("UNAVAILABLE", str(error), "", scope) from None
             except OSError:
                 pass  # Nothing was sent, and grpcio will say what is wrong.
             else:
@@ -87,33 +86,11 @@ class Connection:
         return self._exchange_on_channel(name, request, scope)
 
     def open_link(self, method: str, scope: Scope, cancellation: Cancellation | None) -> Link:
-        """Starts a call. The link must go to `return_link`, with the same cancellation."""
-        link = self._take_idle_link(scope) or Link(self.address, scope)
-        with self._lock:
-            self._busy.add(link)
-            if self.closed:
-                link.cancel()
-        if cancellation:
-            cancellation.watch(link)
-        link.start(_path(method), self._metadata(scope))
+        """Starts a call. The link must be given back to `links`, with the same cancellation."""
+        metadata = self._metadata(scope)
+        link = self.links.borrow(scope, cancellation)
+        link.start(_path(method), metadata)
         return link
-
-    def return_link(self, link: Link, cancellation: Cancellation | None) -> None:
-        if cancellation:
-            cancellation.forget(link)
-        with self._lock:
-            self._busy.remove(link)
-            if link.is_idle and len(self._idle) < _MOST_LINKS:
-                self._idle.append(link)
-                return
-        link.close()
-
-    def close_idle_links(self, seconds: float = _IDLE_SECONDS) -> None:
-        with self._lock:
-            old = [link for link in self._idle if time.monotonic() - link.started_at >= seconds]
-            self._idle = [link for link in self._idle if link not in old]
-        for link in old:
-            link.close()
 
     def method(self, name: str, channel: int = 0) -> Any:
         """A gRPC callable that takes and gives serialised messages."""
@@ -156,9 +133,7 @@ class Connection:
         with self._lock:
             self.closed = True
             channels, self._channels, self._methods = self._channels, {}, {}
-            for link in self._busy:
-                link.cancel()
-        self.close_idle_links(0)
+        self.links.close()
         for channel in channels.values():
             channel.close()
 
@@ -176,18 +151,6 @@ class Connection:
         if self._tls is None:
             return grpc.insecure_channel(self.address.target, options)
         return grpc.secure_channel(self.address.target, self._tls, options)
-
-    def _take_idle_link(self, scope: Scope) -> Link | None:
-        while True:
-            with self._lock:
-                if self.closed:
-                    raise _errors.Cancelled("the client is closed")
-                if not self._idle:
-                    return None
-                link = self._idle.pop()
-            if link.resume(scope):
-                return link
-            link.close()
 
     def _probe(self, name: str, request: bytes, scope: Scope) -> bytes:
         link = None
@@ -212,7 +175,7 @@ class Connection:
         except OSError as error:
             raise self.failure("UNAVAILABLE", error.strerror or str(error), "", scope) from None
         finally:
-            self.return_link(link, scope.cancellation)
+            self.links.give_back(link, scope.cancellation)
         code = _CODES.get(trailers.get("grpc-status", ""))
         if code == "OK" and reply is not None:
             self.links_work = True

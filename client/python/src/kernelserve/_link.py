@@ -29,6 +29,10 @@ class CallEnded(ConnectionError):
     """The server ended the call before its reply. The link's `trailers` say why."""
 
 
+class TurnedAway(ConnectionError):
+    """The peer closed a new connection without a word, as a server at its limit does."""
+
+
 def _frame_header(size: int, kind: int, flags: int, stream: int) -> bytes:
     return _FRAME_HEADER.pack(size << 8 | kind, flags, stream)
 
@@ -51,6 +55,7 @@ class Link:
     def __init__(self, address: Address, scope: Scope) -> None:
         self.trailers: dict[str, str] | None = {}  # None during a call.
         self.started_at = 0.0
+        self.is_greeted = False
         self._socket = Socket(address, scope.remaining, ping=_frame(_PING, 0, 0, bytes(8)))
         authority = "localhost" if address.path else address.name or address.target
         pseudo = ((":method", "POST"), (":scheme", "http"), (":authority", authority))
@@ -75,6 +80,15 @@ class Link:
     def is_idle(self) -> bool:
         """Whether its last call ended cleanly, so that it can carry another."""
         return not (self.trailers is None or self._is_sending or self._is_spent)
+
+    def greet(self) -> None:
+        """Waits for the server's first frame, its settings. No call is lost if it sends none."""
+        try:
+            self._write(b"")
+            self._read_frame()
+        except (ConnectionResetError, BrokenPipeError) as error:
+            raise TurnedAway(str(error)) from None
+        self.is_greeted = True
 
     def resume(self, scope: Scope) -> bool:
         """False if the server has closed the link since its last call."""

@@ -141,7 +141,7 @@ class Session:
         tick_at, alive_at = 0.0, time.monotonic()
         while True:
             if (now := time.monotonic()) >= tick_at:
-                self.connection.close_idle_links()
+                self.connection.links.close_idle()
                 for chore in self.chores:
                     with suppress(_errors.Error):
                         chore(Scope(CHORE_SECONDS, self.name))

@@ -16,6 +16,10 @@ _PING_TICKS, _DEAD_TICKS = 30, 90  # As gRPC's keepalive is set.
 _BUFFER_BYTES = 16 << 10
 
 
+class Silent(ConnectionError):
+    """The peer has not even answered a ping."""
+
+
 def _connect(address: Address, seconds: float) -> socket.socket:
     if not address.path:
         made = socket.create_connection((address.host, address.port), seconds)
@@ -100,8 +104,8 @@ class Socket:
             try:
                 if moved := move(*arguments):
                     return moved
-                raise ConnectionError("the connection was closed")
+                raise ConnectionResetError("the connection was closed")
             except BlockingIOError:
                 if may_ping and tick == _PING_TICKS:
                     self.write(self._ping)
-        raise ConnectionError(f"it has been silent for {_DEAD_TICKS * _TICK_SECONDS:g} s")
+        raise Silent(f"it has been silent for {_DEAD_TICKS * _TICK_SECONDS:g} s")

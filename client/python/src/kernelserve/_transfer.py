@@ -77,7 +77,7 @@ class _Lane:
         try:
             yield link
         finally:
-            self.connection.return_link(link, self.calls)
+            self.connection.links.give_back(link, self.calls)
 
     def _chunks(self, handle: str, blocks: _Blocks) -> Iterator[tuple[bytes, memoryview]]:
         sent = 0
