@@ -38,7 +38,7 @@ class LinkPool:
         """
         while True:
             try:
-                return self._take_idle(scope, cancellation) or self._open(scope, cancellation)
+                return self._lend(scope, cancellation)
             except OSError as error:
                 cancelled = cancellation is not None and cancellation.cancelled.is_set()
                 if cancelled or not (_means_no_room(error) and self._await_return(scope)):
@@ -69,27 +69,8 @@ class LinkPool:
                 link.cancel()
         self.close_idle(0)
 
-    def _take_idle(self, scope: Scope, cancellation: Cancellation | None) -> Link | None:
-        while True:
-            with self._lock:
-                if self._closed:
-                    raise _errors.Cancelled("the client is closed")
-                if not self._idle:
-                    return None
-                link = self._idle.pop()
-                self._busy.add(link)
-            if cancellation:
-                cancellation.watch(link)
-            try:
-                if link.resume(scope):
-                    return link
-            except BaseException:
-                self._discard(link, cancellation)
-                raise
-            self._discard(link, cancellation)
-
-    def _open(self, scope: Scope, cancellation: Cancellation | None) -> Link:
-        link = Link(self._address, scope)
+    def _lend(self, scope: Scope, cancellation: Cancellation | None) -> Link:
+        link = self._take_idle(scope) or Link(self._address, scope)
         with self._lock:
             self._busy.add(link)
             if self._closed:
@@ -97,11 +78,25 @@ class LinkPool:
         if cancellation:
             cancellation.watch(link)
         try:
-            link.greet()
+            if not link.is_greeted:
+                link.greet()
         except BaseException:
             self._discard(link, cancellation)
             raise
         return link
+
+    def _take_idle(self, scope: Scope) -> Link | None:
+        while True:
+            with self._lock:
+                if self._closed:
+                    raise _errors.Cancelled("the client is closed")
+                if not self._idle:
+                    return None
+                link = self._idle.pop()
+                self._busy.add(link)  # At once, so that others know that it is worth waiting for.
+            if link.resume(scope):
+                return link
+            self._discard(link, None)
 
     def _discard(self, link: Link, cancellation: Cancellation | None) -> None:
         link.cancel()
