@@ -6,6 +6,7 @@
 #include <map>
 #include <mutex>
 
+#include "kernels/backends/cuda/occupancy.h"
 #include "kernels/backends/gpu/vendor.h"
 #include "kernels/backends/gpu_uuid.h"
 
@@ -35,6 +36,37 @@ Status AllowSharedBytes(const void* kernel, int bytes) {
             "reserving shared memory"));
   limit = bytes;
   return {};
+}
+
+using Attributes = std::array<cudaLaunchAttribute, 2>;
+
+// Also lifts the kernel's limits to what the grid needs. The result points into `attributes`.
+Result<cudaLaunchConfig_t> Configure(const void* kernel, const Grid& grid, NativeStream stream,
+                                     Attributes& attributes) {
+  constexpr int kPortableCluster = 8;
+  cudaLaunchConfig_t config = {.gridDim = dim3(grid.blocks),
+                               .blockDim = dim3(grid.threads),
+                               .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
+                               .stream = stream,
+                               .attrs = attributes.data(),
+                               .numAttrs = 0};
+  if (grid.cluster > 1) {
+    cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
+    cluster.id = cudaLaunchAttributeClusterDimension;
+    cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
+  }
+  if (grid.early_start) {
+    cudaLaunchAttribute& early = attributes[config.numAttrs++];
+    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    early.val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (grid.cluster > kPortableCluster) {
+    KS_RETURN_IF_ERROR(
+        Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
+              "allowing large clusters"));
+  }
+  KS_RETURN_IF_ERROR(AllowSharedBytes(kernel, grid.shared_bytes));
+  return config;
 }
 
 }  // namespace
@@ -78,25 +110,18 @@ Status CheckPresent(int index) {
 }
 
 Status LaunchNative(const void* kernel, const Grid& grid, NativeStream stream, void** arguments) {
-  std::array<cudaLaunchAttribute, 2> attributes = {};
-  cudaLaunchConfig_t config = {.gridDim = dim3(grid.blocks),
-                               .blockDim = dim3(grid.threads),
-                               .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
-                               .stream = stream,
-                               .attrs = attributes.data(),
-                               .numAttrs = 0};
-  if (grid.cluster > 1) {
-    cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
-    cluster.id = cudaLaunchAttributeClusterDimension;
-    cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
-  }
-  if (grid.early_start) {
-    cudaLaunchAttribute& early = attributes[config.numAttrs++];
-    early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    early.val.programmaticStreamSerializationAllowed = 1;
-  }
-  KS_RETURN_IF_ERROR(AllowSharedBytes(kernel, grid.shared_bytes));
+  Attributes attributes = {};
+  KS_ASSIGN_OR_RETURN(const cudaLaunchConfig_t config, Configure(kernel, grid, stream, attributes));
   return Check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
+}
+
+int ResidentClusters(const void* kernel, const Grid& grid) {
+  Attributes attributes = {};
+  const Result<cudaLaunchConfig_t> config = Configure(kernel, grid, nullptr, attributes);
+  if (!config.ok()) return 0;
+  int clusters = 0;
+  const cudaError_t error = cudaOccupancyMaxActiveClusters(&clusters, kernel, &*config);
+  return Check(error, "counting clusters").ok() ? clusters : 0;
 }
 
 std::string KernelSymbol(const void* kernel, NativeStream /*stream*/) {

@@ -9,6 +9,7 @@
 //   Output      A consumer's stores, to the Output::Target that it is made from; see Writer
 #pragma once
 
+#include "kernels/backends/cuda/occupancy.h"
 #include "kernels/backends/gpu/launch.cuh"
 #include "kernels/ops/gemm/sm90/loader.cuh"
 #include "kernels/ops/gemm/sm90/main_loop.cuh"
@@ -133,18 +134,10 @@ __global__ void __launch_bounds__(kThreads, 1) ProductKernel(const __grid_consta
   }
 }
 
-// How many clusters the current device can run at once; 0 if it will not say.
 template <typename P>
-int ResidentClusters(unsigned cluster_size) {
-  constexpr int kSharedBytes = sizeof(typename P::Storage);
-  cudaLaunchAttribute cluster = {.id = cudaLaunchAttributeClusterDimension};
-  cluster.val.clusterDim = {cluster_size, 1, 1};
-  const cudaLaunchConfig_t config = {cluster_size, kThreads, kSharedBytes, nullptr, &cluster, 1};
-  int clusters = 0;
-  (void)cudaFuncSetAttribute(ProductKernel<P>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             kSharedBytes);
-  const cudaError_t error = cudaOccupancyMaxActiveClusters(&clusters, ProductKernel<P>, &config);
-  return gpu::Check(error, "counting clusters").ok() ? clusters : 0;
+int ResidentClusters(int cluster_size) {
+  return gpu::ResidentClusters(reinterpret_cast<const void*>(ProductKernel<P>),
+                               {cluster_size, kThreads, sizeof(typename P::Storage), cluster_size});
 }
 
 template <typename P>
