@@ -62,6 +62,15 @@ def layer_norm_inputs(dtype: torch.dtype, rows: int, width: int) -> dict[str, to
     }
 
 
+def rms_norm_case(x: torch.Tensor) -> Case:
+    return beside_copy(
+        "rms_norm",
+        {"x": x, "weight": normal(x.dtype, x.shape[-1])},
+        lambda x, weight: functional.rms_norm(x, weight.shape, weight, 1e-6),
+        {"eps": 1e-6},
+    )
+
+
 def _cases_of(dtype: torch.dtype) -> Iterator[Case]:
     x, other = (normal(dtype, ROWS, WIDTH) for _ in range(2))
     row = normal(dtype, WIDTH)
@@ -83,12 +92,7 @@ def _cases_of(dtype: torch.dtype) -> Iterator[Case]:
     for width in (WIDTH // 32, WIDTH, WIDTH * 4):
         yield beside_copy("softmax", {"x": x.view(-1, width)}, partial(torch.softmax, dim=1))
     yield beside_copy("layer_norm", layer_norm_inputs(dtype, ROWS, WIDTH), layer_norm)
-    yield beside_copy(
-        "rms_norm",
-        {"x": x, "weight": row},
-        lambda x, weight: functional.rms_norm(x, weight.shape, weight, 1e-6),
-        {"eps": 1e-6},
-    )
+    yield rms_norm_case(x)
     yield beside_copy(
         "batch_norm",
         {"x": x.view(-1, WIDTH // 16, 32, 32)}

@@ -7,7 +7,15 @@ import torch
 from torch.nn import functional
 
 from measure import Case
-from suites.small import ROWS, WIDTH, beside_copy, layer_norm, layer_norm_inputs, normal
+from suites.small import (
+    ROWS,
+    WIDTH,
+    beside_copy,
+    layer_norm,
+    layer_norm_inputs,
+    normal,
+    rms_norm_case,
+)
 
 
 def _long_reductions(dtype: torch.dtype) -> Iterator[Case]:
@@ -15,6 +23,7 @@ def _long_reductions(dtype: torch.dtype) -> Iterator[Case]:
     for shape in ((2048, 32000), (1024, 50257), (512, 131072), (512, 151936)):
         yield beside_copy("softmax", {"x": normal(dtype, *shape)}, partial(torch.softmax, dim=1))
     yield beside_copy("layer_norm", layer_norm_inputs(dtype, 1024, 65536), layer_norm)
+    yield rms_norm_case(normal(dtype, 1024, 65536))
     for rows in (ROWS, ROWS // 8):
         x = normal(dtype, rows, ROWS * WIDTH // rows)
         yield beside_copy("softmax", {"x": x}, partial(torch.softmax, dim=0), {"axis": 0})

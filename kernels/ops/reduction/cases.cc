@@ -116,6 +116,7 @@ void AddSpecialValues(Cases& cases) {
 
 // For the Hopper kernel, whose clusters hold a row, a channel or a strip of columns. It reads twice
 // what they cannot hold: in the medium "overflowing" cases, and with a small cluster in the others.
+// The "waves" have more sets than an H100 runs at once, so that blocks prefetch for later ones.
 void AddHeldSets(Cases& cases) {
   const auto add = [&](const char* name, DType dtype, const Shape& shape,
                        Tier tier = Tier::kSmall) -> Case& {
@@ -132,23 +133,26 @@ void AddHeldSets(Cases& cases) {
     add("ragged_channels", kF16, {19, 3, 23, 23});
     add("overflowing_channels", kF32, {131, 2, 17, 19});
     add("far_from_zero", kF32, {20, 2, 300}).inputs[0].fill = Random({.offset = 3000});
-    add("waves", kBF16, {40, 150, 784}, Tier::kMedium).repeats = 20;
+    add("waves", kBF16, {16, 540, 784}, Tier::kMedium).repeats = 20;
     add("overflowing", kF32, {480, 9, 1031}, Tier::kMedium);
     return;
   }
   add("ragged_rows", kBF16, {8, 16'387});
   add("overflowing_rows", kF32, {2, 45'001});
-  add("waves", kF16, {300, 20'008}, Tier::kMedium).repeats = 20;
+  add("waves", kF16, {540, 16'392}, Tier::kMedium).repeats = 20;
   add("overflowing", kF32, {9, 480'001}, Tier::kMedium);
   if (cases.IsRowNorm()) {
     add("far_from_zero", kF32, {2, 16'500}).inputs[0].fill = Random({.offset = 3000});
     add("f32_weight", kF16, {2, 16'388}).inputs[kWeight].spec.dtype = kF32;
+    for (CaseInput& input : add("bf16_factors", kBF16, {2, 40'008}).inputs)
+      input.spec.dtype = kBF16;
     return;
   }
   add("large_values", kBF16, {2, 16'392}).inputs[0].fill = Random({.scale = 30, .offset = 1e3});
   add("all_hidden", kF16, {2, 16'389}).inputs[0].fill = Constant(-kInf);
   add("columns", kBF16, {2, 301, 72});
   add("narrow_columns", kF32, {2, 1100, 4});
+  add("column_waves", kBF16, {3, 260, 6008}, Tier::kMedium);
   add("overflowing_columns", kF32, {1, 4900, 20});
   add("overflowing", kBF16, {2, 30'001, 168}, Tier::kMedium);
   // Column 3 is all -Inf, and column 4 starts so.

@@ -7,7 +7,8 @@
 namespace kernelserve::reduction::clustered {
 
 // kStatistic is kSoftmax or kMoments. The latter serves kSquares too, as the moments around zero.
-template <typename T, Statistic kStatistic, typename Set>
+// kFactorsAhead is Split::factors_ahead: both ways to map would not fit in the registers.
+template <typename T, Statistic kStatistic, typename Set, bool kFactorsAhead>
 class ClusterBlock {
  public:
   __device__ ClusterBlock(const Job& job, const Split& split)
@@ -17,6 +18,7 @@ class ClusterBlock {
     auto* const slots = gpu::DynamicShared<Chunk>() + split_.scratch_bytes() / kChunkBytes;
     const Share share(x(), split_, set_, sm90::ClusterRank(), slots);
     const float pivot = LoadPivot();
+    if constexpr (kLines) PrefetchLaterSet();
     Gather(share, pivot);
     const Partial total = MergeColumn(pivot);
     // A block's shared memory must outlive the others' reads of it, which have all returned once
@@ -34,6 +36,7 @@ class ClusterBlock {
  private:
   using Share = HeldShare<T, Set>;
   static constexpr int kColumns = Set::kColumns;
+  static constexpr bool kLines = kColumns == 1;
   static constexpr bool kMoments = kStatistic == Statistic::kMoments;
   static constexpr bool kChannel = std::is_same_v<Set, Channel<T>>;
 
@@ -65,6 +68,16 @@ class ClusterBlock {
   __device__ int TeamColumn() const { return thread() >> Log2(Team()); }
   __device__ bool LeadsTeam() const { return (thread() & (Team() - 1)) == 0; }
 
+  // Clusters start in the order of their sets, so the later one will find its x in L2. This
+  // keeps device memory busy while clusters merge, end and start. Strips are slower with it.
+  __device__ void PrefetchLaterSet() const {
+    if (split_.sets_ahead == 0) return;
+    const uint32_t later = (blockIdx.x >> Log2(split_.cluster)) + split_.sets_ahead;
+    if (later >= split_.sets) return;
+    Set(job_, split_, later)
+        .Prefetch(static_cast<const T*>(job_.x.data), sm90::ClusterRank() * split_.share);
+  }
+
   // See PivotIndex.
   __device__ float LoadPivot() const {
     if constexpr (kMoments) {
@@ -76,7 +89,7 @@ class ClusterBlock {
   // Calls visit(batch) with each of this thread's loose elements, straight from memory.
   template <typename Visit>
   __device__ void ForLoose(const Visit& visit) const {
-    if constexpr (kColumns == 1) {
+    if constexpr (kLines) {
       set_.ForLoose(sm90::ClusterRank() * split_.threads + thread(),
                     split_.cluster * split_.threads, [&](const Spot& spot) {
                       visit(Batch<1, 1>{{spot}, {{{gpu::ToFloat(x()[spot.offset])}}}});
@@ -116,7 +129,7 @@ class ClusterBlock {
           MergeInTeam<kStatistic>(Team(), warps(), [&](int warp) { return OfWarp(warp)[column]; });
       if (LeadsTeam()) OfBlock()[column] = of_block;
     }
-    sm90::ClusterSync();
+    ClusterSyncShared();
     if (column >= split_.columns) return {};
     Partial total = MergeInTeam<kStatistic>(Team(), split_.cluster,
                                             [&](int rank) { return OfRank(rank)[column]; });
@@ -141,9 +154,14 @@ class ClusterBlock {
     Norm norms[kColumns];
 #pragma unroll
     for (int j = 0; j < kColumns; ++j) norms[j] = Norms()[set_.own_column() + j];
-    const auto map = [&](auto batch) { MapBatch(norms, batch); };
-    share.Backward(map);
-    ForLoose(map);
+    if constexpr (kFactorsAhead) {
+      MapWithFactorsAhead(job_, split_, share, norms[0],
+                          static_cast<T*>(job_.mapped.data) + set_.origin());
+    } else {
+      const auto map = [&](auto batch) { MapBatch(norms, batch); };
+      share.Backward(map);
+      ForLoose(map);
+    }
   }
 
   template <int kPacks, int kValues>
@@ -163,7 +181,7 @@ class ClusterBlock {
       if constexpr (kValues == 1) {
         *at = gpu::FromFloat<T>(batch.packs[i].values[0]);
       } else {
-        StoreChunk(at, batch.packs[i]);
+        StoreChunk</*kEvictFirst=*/kLines>(at, batch.packs[i]);
       }
     }
   }

@@ -10,48 +10,38 @@
 namespace kernelserve::reduction::clustered {
 namespace {
 
-// The kernel's own choice is the first of these that holds a whole set, or else the last. Lines
-// start from the second unless they NeedMoreWarps. The wider strip is for columns so short that the
-// narrower one is too small a set.
+// The kernel's own choice is the first of these that holds a whole set, or else the last. Channels
+// are slower on the first, and start from the second. The wider strip is for columns so short that
+// the narrower one is too small a set.
 constexpr std::array kLineConfigs = {Config{4, 256, 16}, Config{3, 256, 16}, Config{2, 512, 16}};
-constexpr std::array kStripConfigs = {Config{3, 256, 16, 64}, Config{3, 256, 16, 128},
-                                      Config{2, 512, 16, 64}};
+constexpr std::array kStripConfigs = {Config{4, 256, 16, 64}, Config{3, 256, 16, 64},
+                                      Config{3, 256, 16, 128}, Config{2, 512, 16, 64}};
 // These run only by name. The last two read even the selftest's small cases twice.
 constexpr std::array kOtherConfigs = {Config{2, 256, 8}, Config{3, 256, 2}, Config{3, 256, 8, 128}};
 
 using Configs = std::span<const Config>;
 constexpr std::array<Configs, 3> kAllConfigs = {kLineConfigs, kStripConfigs, kOtherConfigs};
 
-template <typename T, Statistic kStatistic, typename Set>
+template <typename T, Statistic kStatistic, typename Set, bool kFactorsAhead = false>
 __global__ void __launch_bounds__(kMaxThreads, 2)
     ClusterKernel(const __grid_constant__ Job job, const __grid_constant__ Split split) {
-  ClusterBlock<T, kStatistic, Set>(job, split).Run();
+  ClusterBlock<T, kStatistic, Set, kFactorsAhead>(job, split).Run();
 }
 
-auto KernelFor(const Job& job) {
+auto KernelFor(const Job& job, const Split& split) {
   return gpu::DispatchFloat(job.x.dtype, [&]<typename T>() {
     using enum Statistic;
     if (job.view.inner != 1) return &ClusterKernel<T, kSoftmax, Strip<T>>;
     if (job.affine_by_group) return &ClusterKernel<T, kMoments, Channel<T>>;
     if (job.statistic == kSoftmax) return &ClusterKernel<T, kSoftmax, Row<T>>;
+    if (split.factors_ahead) return &ClusterKernel<T, kMoments, Row<T>, true>;
     return &ClusterKernel<T, kMoments, Row<T>>;
   });
 }
 
 Status LaunchClusters(const Job& job, const Split& split, Stream* stream) {
-  const auto kernel = KernelFor(job);
-  if (split.cluster > kPortableCluster) {
-    KS_RETURN_IF_ERROR(
-        gpu::Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
-                   "allowing large clusters"));
-  }
-  return gpu::Launch(kernel, {split.blocks(), split.threads, split.shared_bytes(), split.cluster},
-                     stream, job, split);
-}
-
-// A row of 16-bit values waits longer for its weight and bias than for x.
-bool NeedMoreWarps(const Job& job) {
-  return !job.affine_by_group && job.x.dtype != DType::kF32 && job.weight.present();
+  const gpu::Grid grid = {split.blocks(), split.threads, split.shared_bytes(), split.cluster};
+  return gpu::Launch(KernelFor(job, split), grid, stream, job, split);
 }
 
 Config ChooseConfig(const Job& job, const DeviceInfo& device, const std::string& name) {
@@ -61,7 +51,7 @@ Config ChooseConfig(const Job& job, const DeviceInfo& device, const std::string&
     }
   }
   const Configs choices = job.view.inner == 1
-                              ? Configs(kLineConfigs).subspan(NeedMoreWarps(job) ? 0 : 1)
+                              ? Configs(kLineConfigs).subspan(job.affine_by_group ? 1 : 0)
                               : Configs(kStripConfigs);
   for (const Config& config : choices) {
     const Result<Split> split = SplitOf(job, config, device);

@@ -53,4 +53,43 @@ __device__ void ApplyFactors(const Job& job, uint32_t skew, Batch<kPacks, kValue
   apply(job.bias, [](float x, float bias) { return x + bias; });
 }
 
+// Maps a row, if Split::factors_ahead. ApplyFactors has no registers to load the bias until it is
+// done with the weight, so each batch waits for L2 twice. Here only one chunk of x is in registers,
+// and its factors make way for those of the next batch. `out` points to the row.
+template <typename T>
+__device__ void MapWithFactorsAhead(const Job& job, const Split& split,
+                                    const HeldShare<T, Row<T>>& share, const Norm& norm, T* out) {
+  // Adding -0 changes nothing, not even a zero's sign.
+  constexpr uint32_t kNoBias = std::is_same_v<T, float> ? 0x8000'0000 : 0x8000'8000;
+  Chunk weights[kBatch] = {};
+  Chunk biases[kBatch];
+  const auto load = [&](int i, int chunk) {
+    if (chunk >= share.end()) return;
+    weights[i] = static_cast<const Chunk*>(job.weight.data)[chunk];
+    if (job.bias.present()) biases[i] = static_cast<const Chunk*>(job.bias.data)[chunk];
+  };
+#pragma unroll
+  for (int i = 0; i < kBatch; ++i) {
+    biases[i] = {{kNoBias, kNoBias, kNoBias, kNoBias}};
+    load(i, share.first() + i * split.threads);
+  }
+#pragma unroll 1
+  for (int chunk = share.first(); chunk < share.end();) {
+#pragma unroll
+    for (int i = 0; i < kBatch; ++i, chunk += split.threads) {
+      if (chunk >= share.end()) return;
+      Pack pack = Decode<T>(share.held(chunk - share.first()));
+      const Pack weight = Decode<T>(weights[i]);
+      const Pack bias = Decode<T>(biases[i]);
+#pragma unroll
+      for (int j = 0; j < kPerChunk<T>; ++j) {
+        pack.values[j] =
+            Mapped(Formula::kAffine, pack.values[j], norm) * weight.values[j] + bias.values[j];
+      }
+      load(i, chunk + kBatch * split.threads);
+      StoreChunk</*kEvictFirst=*/true>(out + chunk * kPerChunk<T>, pack);
+    }
+  }
+}
+
 }  // namespace kernelserve::reduction::clustered

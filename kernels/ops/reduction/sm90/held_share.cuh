@@ -20,14 +20,30 @@ __device__ Pack Decode(const Chunk& chunk) {
   return gpu::DecodePack({{a, b, c, d}}, gpu::kDTypeOf<T>);
 }
 
-template <typename T>
+// Whole cache lines should leave L2 first, which keeps the prefetched ones there. A strip writes
+// parts of lines, which should wait for the rest.
+template <bool kEvictFirst, typename T>
 __device__ void StoreChunk(T* at, const Pack& pack) {
-  if constexpr (std::is_same_v<T, float>) {
-    const float (&v)[kPack] = pack.values;
-    *reinterpret_cast<gpu::Vector<float>*>(at) = {{v[0], v[1], v[2], v[3]}};
+  const auto word = [&](int i) -> uint32_t {
+    if constexpr (std::is_same_v<T, float>) {
+      return __float_as_uint(pack.values[i]);
+    } else {
+      return gpu::Pack2<T>(pack.values[2 * i], pack.values[2 * i + 1]);
+    }
+  };
+  const Chunk chunk = {{word(0), word(1), word(2), word(3)}};
+  if constexpr (kEvictFirst) {
+    StoreEvictFirst(at, chunk.values);
   } else {
-    gpu::StoreWholePack(at, gpu::kDTypeOf<T>, 0, pack);
+    *reinterpret_cast<Chunk*>(at) = chunk;
   }
+}
+
+// Keeps a shared address in a register. The compiler would work it out again for each chunk.
+__device__ inline uint32_t PinnedAddress(const void* shared) {
+  uint32_t address = sm90::SharedAddress(shared);
+  asm volatile("" : "+r"(address));
+  return address;
 }
 
 // The first kValues values of each pack count, if its spot exists.
@@ -42,16 +58,21 @@ class HeldShare {
  public:
   using Whole = Batch<kBatch, kPerChunk<T>>;
 
-  // Starts the first copies. `x` points to the set's origin.
+  // Starts the copies into all slots. `x` points to the set's origin.
   __device__ HeldShare(const T* x, const Split& split, const Set& set, int rank, Chunk* slots)
       : x_(x),
         split_(split),
         set_(set),
-        own_slots_(slots + threadIdx.x),
+        own_slots_(PinnedAddress(slots + threadIdx.x)),
         first_(rank * split.share + static_cast<int>(threadIdx.x)),
         end_(min((rank + 1) * split.share, split.chunks())) {
 #pragma unroll 1
-    for (int batch = 0; batch < kInFlight; ++batch) Fetch(batch, batch);
+    for (int batch = 0; batch < split.opening; ++batch) {
+      if (batch < split.batches) Copy(batch, batch);
+      // Those past kInFlight join the last group.
+      if (batch < kInFlight - 1) sm90::CommitCopies();
+    }
+    sm90::CommitCopies();
   }
 
   template <typename Visit>
@@ -59,7 +80,7 @@ class HeldShare {
 #pragma unroll 1
     for (int batch = 0, slot = 0; batch < split_.batches; ++batch, slot = Wrapped(slot + 1)) {
       visit(Read(batch, slot));
-      Fetch(batch + kInFlight, Wrapped(slot + kInFlight));
+      Fetch(batch + kInFlight, Wrapped(slot + kInFlight), split_.opening);
     }
   }
 
@@ -69,9 +90,17 @@ class HeldShare {
 #pragma unroll 1
     for (int batch = split_.batches - 1; batch >= 0; --batch) {
       visit(Read(batch, slot));
-      Fetch(batch - split_.slots, slot);
+      Fetch(batch - split_.slots, slot, 0);
       slot = Wrapped(slot + split_.slots - 1);
     }
+  }
+
+  // After Forward, if Split::holds_all: this thread has chunks first() + n below end(), for each
+  // multiple n of the threads, and held(n) is one's value.
+  __device__ int first() const { return first_; }
+  __device__ int end() const { return end_; }
+  __device__ Chunk held(int n) const {
+    return *static_cast<const Chunk*>(__cvta_shared_to_generic(own_slots_ + n * kChunkBytes));
   }
 
  private:
@@ -89,16 +118,18 @@ class HeldShare {
     return spot;
   }
 
-  // Commits a group even for a batch that does not exist, since Read counts groups.
-  __device__ void Fetch(int batch, int slot) const {
-    if (batch >= 0 && batch < split_.batches) {
+  __device__ void Copy(int batch, int slot) const {
 #pragma unroll
-      for (int i = 0; i < kBatch; ++i) {
-        const Spot spot = Locate(batch, i);
-        const uint32_t to = sm90::SharedAddress(own_slots_) + Offset(slot, i) * kChunkBytes;
-        if (spot.exists) sm90::CopyAsync(to, x_ + spot.offset, kChunkBytes);
-      }
+    for (int i = 0; i < kBatch; ++i) {
+      const Spot spot = Locate(batch, i);
+      const uint32_t to = own_slots_ + Offset(slot, i) * kChunkBytes;
+      if (spot.exists) sm90::CopyAsync(to, x_ + spot.offset, kChunkBytes);
     }
+  }
+
+  // Commits a group even for a batch below `least` or past the last, since Read counts groups.
+  __device__ void Fetch(int batch, int slot, int least) const {
+    if (batch >= least && batch < split_.batches) Copy(batch, slot);
     sm90::CommitCopies();
   }
 
@@ -110,7 +141,7 @@ class HeldShare {
     for (int i = 0; i < kBatch; ++i) {
       whole.spots[i] = Locate(batch, i);
       Chunk chunk = {};
-      if (whole.spots[i].exists) chunk = own_slots_[Offset(slot, i)];
+      if (whole.spots[i].exists) chunk = held(Offset(slot, i));
       whole.packs[i] = Decode<T>(chunk);
     }
     return whole;
@@ -119,7 +150,7 @@ class HeldShare {
   const T* const x_;
   const Split& split_;
   const Set& set_;
-  Chunk* const own_slots_;
+  const uint32_t own_slots_;
   const int first_;  // This thread's first chunk.
   const int end_;    // Of the block's chunks.
 };

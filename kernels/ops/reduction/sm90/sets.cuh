@@ -2,6 +2,7 @@
 // index serves both.
 #pragma once
 
+#include "kernels/ops/reduction/sm90/hints.cuh"
 #include "kernels/ops/reduction/sm90/split.h"
 #include "kernels/ops/reduction/team.cuh"
 
@@ -35,7 +36,7 @@ class Lines {
   __device__ int own_column() const { return 0; }
 
   __device__ Spot Locate(uint32_t chunk) const {
-    const uint32_t line = kSeveral ? __umulhi(chunk, split_.reciprocal) >> split_.shift : 0;
+    const uint32_t line = LineOf(chunk);
     const uint32_t offset = RoundUp(Start(line), kStep) + (chunk - line * split_.across) * kStep;
     return {offset, offset + kStep <= Start(line) + length()};
   }
@@ -55,10 +56,29 @@ class Lines {
     }
   }
 
+  // Asks L2 for the chunks of the share from `first`: a run for each warp, cut where lines end.
+  __device__ void Prefetch(const T* x, int first) const {
+    if (sm90::LaneIndex() != 0) return;
+    const int run = split_.share >> Log2(split_.threads / sm90::kWarpSize);
+    int chunk = first + static_cast<int>(threadIdx.x) / sm90::kWarpSize * run;
+    const int end = min(chunk + run, split_.chunks());
+#pragma unroll 1
+    while (chunk < end) {
+      const int next = min(static_cast<int>(LineOf(chunk) + 1) * split_.across, end);
+      // Only a line's last chunk can be missing.
+      const int count = next - chunk - (Locate(next - 1).exists ? 0 : 1);
+      if (count > 0) sm90::BulkPrefetch(x + origin() + Locate(chunk).offset, count * kChunkBytes);
+      chunk = next;
+    }
+  }
+
  private:
   static constexpr uint32_t kStep = kPerChunk<T>;
 
   __device__ uint32_t length() const { return static_cast<uint32_t>(job_.view.length); }
+  __device__ uint32_t LineOf(uint32_t chunk) const {
+    return kSeveral ? __umulhi(chunk, split_.reciprocal) >> split_.shift : 0;
+  }
   __device__ uint32_t Start(uint32_t line) const { return skew() + line * split_.stride; }
 
   const Job& job_;

@@ -17,7 +17,7 @@ inline constexpr int kChunkBytes = 16;
 inline constexpr int kBatch = 4;     // The chunks that a thread works on at once.
 inline constexpr int kInFlight = 3;  // The batches that it has asked for and not yet used.
 inline constexpr int kMaxThreads = 512;
-inline constexpr int kPortableCluster = 8;  // A larger one needs the kernel's leave.
+inline constexpr int kReservedBytes = 1024;  // Of shared memory, by the system for each block.
 
 // A configuration of the kernel.
 struct Config {
@@ -47,6 +47,10 @@ struct Split {
   int share = 0;    // A block's chunks: whole warps of them.
   int batches = 0;  // In a share.
   int slots = 0;    // The batches that stay in shared memory. The others are read twice.
+
+  int opening = 0;             // The batches that a block asks for as it starts.
+  int sets_ahead = 0;          // A block prefetches its share of the set this much later; or 0.
+  bool factors_ahead = false;  // Whether MapWithFactorsAhead suits the job.
 
   KS_HOST_DEVICE int chunks() const { return lines * across; }
   bool holds_all() const { return slots == batches; }
@@ -105,10 +109,29 @@ inline Result<Split> SetsOf(const Job& job, int strip_bytes) {
   return split;
 }
 
+// A quarter of the sets that run at once. From further ahead, the stores in between push the
+// prefetched lines out of L2.
+inline int SetsAhead(const Split& split, const DeviceInfo& device) {
+  // The registers allow two of the largest blocks.
+  const int64_t residents = std::min<int64_t>(
+      2 * kMaxThreads / split.threads,
+      (device.shared_memory_bytes + kReservedBytes) / (split.shared_bytes() + kReservedBytes));
+  const int64_t resident_sets = residents * device.processors / split.cluster;
+  return split.sets > resident_sets ? static_cast<int>(CeilDiv(resident_sets, 4)) : 0;
+}
+
+// Whether a row's weight, and its bias if it has one, divide into the same chunks as x.
+inline bool HasFactorsLikeX(const Job& job) {
+  const auto like_x = [&](const Array& array) {
+    return array.present() && array.dtype == job.x.dtype;
+  };
+  return like_x(job.weight) && (like_x(job.bias) || !job.bias.present()) &&
+         job.view.length * SizeOf(job.x.dtype) % kChunkBytes == 0;
+}
+
 // The smallest cluster that holds a set and leaves no multiprocessor idle, as far as `config`
 // allows.
 inline Result<Split> SplitOf(const Job& job, const Config& config, const DeviceInfo& device) {
-  constexpr int kReservedBytes = 1024;  // By the system, for each block.
   constexpr int kMaxGpcs = 8;
 
   if ((job.view.inner == 1) != (config.strip_bytes == 0)) {
@@ -132,6 +155,9 @@ inline Result<Split> SplitOf(const Job& job, const Config& config, const DeviceI
   split.slots = split.share <= room ? split.batches : room / batch_chunks;
   if (!split.holds_all() && split.slots < kInFlight) return Decline("it needs more shared memory");
   if (split.blocks() > INT32_MAX) return Decline("it needs fewer rows");
+  split.opening = std::max(split.slots, kInFlight);
+  split.sets_ahead = SetsAhead(split, device);
+  split.factors_ahead = split.holds_all() && HasFactorsLikeX(job);
   return split;
 }
 

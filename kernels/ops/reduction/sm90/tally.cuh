@@ -1,6 +1,8 @@
 // A statistic on its way from a thread's batches to the whole cluster.
 #pragma once
 
+#include <numbers>
+
 #include "kernels/backends/sm90/fast_math.cuh"
 #include "kernels/ops/reduction/sm90/held_share.cuh"
 
@@ -10,7 +12,7 @@ namespace kernelserve::reduction::clustered {
 // rounding hides the difference.
 template <typename T>
 __device__ float Exp(float x) {
-  constexpr float kLog2E = 1.44269504F;
+  constexpr float kLog2E = std::numbers::log2e_v<float>;
   return std::is_same_v<T, float> ? expf(x) : sm90::FastExp2(x * kLog2E);
 }
 
