@@ -81,6 +81,14 @@ NamedSpecs TriMulInputs(int64_t n, int64_t d, int64_t h) {
   return inputs;
 }
 
+TEST_F(HopperPlans, TheSmallestProductsTakeTheCheapestLaunch) {
+  for (const DType dtype : {kF32, kBF16}) {
+    Default("gemm.tiny", {{"a", {dtype, {8, 64}}}, {"b", {dtype, {64, 64}}}});
+  }
+  EXPECT_FALSE(Named("gemm.tiny", {{"a", {kBF16, {1, 257}}}, {"b", {kBF16, {257, 1}}}}).ok());
+  EXPECT_FALSE(Named("gemm.tiny", {{"a", {kBF16, {512, 8}}}, {"b", {kBF16, {8, 512}}}}).ok());
+}
+
 TEST_F(HopperPlans, AttentionGoesByQueriesAndDType) {
   EXPECT_EQ(AttentionKernel(kBF16, 1), "attention.sm90_decode");
   EXPECT_EQ(AttentionKernel(DType::kF16, 16), "attention.sm90_decode");

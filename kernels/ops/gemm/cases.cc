@@ -45,6 +45,10 @@ class Gemm {
     if (dtype_ != kF32) case_.must_run.emplace_back("gemm.sm90");
     return *this;
   }
+  Gemm& AsTiny() {
+    case_.must_run.emplace_back("gemm.tiny");
+    return *this;
+  }
   Gemm& AsTf32() {
     case_.must_run.emplace_back("gemm.sm90_tf32");
     return Set("precision", "tf32");
@@ -119,6 +123,15 @@ void AddExtremeSizes(std::vector<Case>& cases) {
     Gemm("small_m", dtype, "nn", 3, 392, 1032).OnHopper().AddTo(cases);
   }
   Gemm("empty_vast_batch", kF32, "nn", 0, 1, 1).Batched({int64_t{1} << 40}, {}).AddTo(cases);
+}
+
+// Each way in which gemm.tiny shares K among its threads.
+void AddTiny(std::vector<Case>& cases) {
+  for (const int64_t k : {8, 9, 31, 64, 65, 256}) {
+    Gemm("tiny", kF16, "nn", 3, 37, k).Exact().AsTiny().AddTo(cases);
+    Gemm("tiny", kF32, "tt", 5, 7, k).Set("alpha", -0.375).AsTiny().AddTo(cases);
+    Gemm("tiny", kBF16, "nt", 2, 9, k).Batched({3}, {}).AsTiny().AddTo(cases);
+  }
 }
 
 void AddBatches(std::vector<Case>& cases) {
@@ -351,7 +364,7 @@ void AddLarge(std::vector<Case>& cases) {
 
 std::vector<Case> Cases() {
   std::vector<Case> cases;
-  for (const auto add : {AddLayouts, AddExtremeSizes, AddBatches, AddEpilogues, AddIndexed,
+  for (const auto add : {AddLayouts, AddExtremeSizes, AddTiny, AddBatches, AddEpilogues, AddIndexed,
                          AddNumerics, AddRandom, AddMedium, AddTf32, AddLarge}) {
     add(cases);
   }
