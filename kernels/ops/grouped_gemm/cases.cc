@@ -27,7 +27,7 @@ Case& Add(std::vector<Case>& cases, std::string_view name, DType dtype, const Si
                  {"split_sizes", {kI32, {groups}}, Values(sizes)}},
       .tier = tier,
   });
-  if (dtype != kF32 && rows > 0 && n > 0 && k > 0 && n % 8 == 0 && k % 8 == 0 && groups <= 512) {
+  if (dtype != kF32 && rows > 0 && n > 0 && k > 0 && n % 8 == 0 && k % 8 == 0) {
     added.must_run = {"grouped_gemm.sm90"};
   }
   return added;
@@ -57,6 +57,7 @@ void AddShapes(std::vector<Case>& cases) {
   }
   Add(cases, "many_experts", kBF16, RandomSizes(1031, 3), 8, 8);
   Add(cases, "many_experts", kF32, RandomSizes(66000, 3), 3, 2);
+  Add(cases, "many_experts", kBF16, RandomSizes(66000, 3), 8, 8, Tier::kMedium);
 }
 
 void AddEmpty(std::vector<Case>& cases) {

@@ -99,6 +99,22 @@ ProductCase AllWeightCodes() {
       .w_scales = [](int64_t block) { return 134 - block / 4 % 128 / 8; }};
 }
 
+// out[i,j] is code i under scale j, times 1 under the opposite scale.
+ProductCase EveryCodeAndScale() {
+  constexpr int64_t kBlocks = 255;
+  constexpr int64_t kDepth = kBlocks * 32;
+  constexpr int64_t kOne = 0x38;
+  return {.name = "every_code_and_scale",
+          .sizes = {200, 56},
+          .n = kBlocks,
+          .k = kDepth,
+          .tier = Tier::kMedium,
+          .x_codes = [](int64_t index) { return index % 32 == 0 ? index / kDepth : 0; },
+          .w_codes = [](int64_t index) { return index % kDepth == index / kDepth * 32 ? kOne : 0; },
+          .x_scales = [](int64_t block) { return block % kBlocks; },
+          .w_scales = [](int64_t block) { return 254 - block % kBlocks; }};
+}
+
 // Opposite scales again, but only those at which every value of both factors fits in bf16. No sum
 // is then left to a kernel's slower path for the extremes.
 ProductCase FittingScales() {
@@ -124,6 +140,7 @@ void AddNumerics(std::vector<ProductCase>& specs) {
   specs.push_back(OppositeScales("greatest_scales", {3, 6}, 246));
   specs.push_back(AllCodes());
   specs.push_back(AllWeightCodes());
+  specs.push_back(EveryCodeAndScale());
   specs.push_back(FittingScales());
   specs.push_back(
       {.name = "extremes_among_waves",
@@ -176,6 +193,7 @@ std::vector<ProductCase> Specs() {
       {"whole_tiles", {128, 128}, 128, 128},
       {"ragged", {0, 130, 1, 0, 0, 33, 0}, 67, 96},
       {"few_rows", {3, 0, 9, 1}, 136, 544},
+      {"all_but_one_empty", {0, 0, 0, 17, 0}, 40, 64},
       {"one_row", {1}, 1, 32},
       {"no_rows", {0, 0}, 8, 32},
       {"no_columns", {2, 3}, 0, 32},
@@ -229,6 +247,9 @@ std::vector<Case> GroupedCases() {
     return cases.emplace_back(Build({name, {140, 0, 20}, 136, 64}, true, true));
   };
   add("flat_weights").inputs[1].spec.shape = {int64_t{3} * 136, 64};
+  Sizes many(66'000);
+  for (size_t group = 0; group < many.size(); ++group) many[group] = static_cast<double>(group % 3);
+  cases.push_back(Build({"many_experts", many, 8, 32, Tier::kMedium}, true, false));
   add("num_sms").attrs["num_sms"] = int64_t{3};
   const auto add_bad = [&](const char* name, const Sizes& sizes, const char* error) {
     Case& bad = add(name);

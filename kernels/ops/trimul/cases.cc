@@ -64,6 +64,8 @@ void AddShapes(Cases& cases) {
   Add(cases, {.name = "long_batch", .n = 2, .d = 5, .h = 3, .batch = 65'537, .mask = kU8});
   Add(cases,
       {.name = "long_batch", .n = 3, .d = 64, .h = 64, .batch = 1100, .tier = Tier::kMedium});
+  Add(cases,
+      {.name = "long_batch", .n = 1, .d = 64, .h = 64, .batch = 65'537, .tier = Tier::kMedium});
 }
 
 // These hold the kernels that keep f32 to the tighter tolerance.
