@@ -78,10 +78,22 @@ def test_flash_attn(causal):
 @pytest.mark.parametrize("causal", [False, True])
 def test_flash_attn_varlen(causal):
     q, k, v = normal(5, 2, 16), normal(9, 2, 16), normal(9, 2, 16)
-    out = ops.flash_attn_varlen(q, k, v, [0, 2, 5], [0, 5, 9], 3, 5, 0.1, causal)
+    out = ops.flash_attn_varlen(q, k, v, [0, 2, 5], [0, 5, 9], 3, 5, sm_scale=0.1, causal=causal)
     for rows, keys in [(slice(0, 2), slice(0, 5)), (slice(2, 5), slice(5, 9))]:
         sequence = (array.swapaxes(0, 1) for array in (q[rows], k[keys], v[keys]))
         assert_close(out[rows].swapaxes(0, 1), attention(*sequence, 0.1, causal))
+
+
+def test_flash_attention_libraries_dropout_is_not_taken_for_a_scale():
+    q = normal(5, 2, 16)
+    with pytest.raises(TypeError, match="positional"):
+        ops.flash_attn_varlen(q, q, q, [0, 5], [0, 5], 5, 5, 0.0)
+
+
+def test_other_outputs_are_refused():
+    q = normal(1, 2, 5, 16)
+    with pytest.raises(kernelserve.InvalidArgument, match="returns only `out`"):
+        ops.flash_attn(q, q, q, outputs=["lse"])
 
 
 def test_addmm_glu_and_bmm_shared_a():

@@ -5,6 +5,7 @@ import pytest
 
 import kernelserve
 from blocks import NAMES, make_block, reference
+from kernelserve.checkpoints import trimul_weights
 from support import assert_close, needs, normal
 
 torch = needs("torch")
@@ -141,6 +142,14 @@ def test_a_module_from_a_state_dict(device, library):
         module = remote.TriMul.from_state_dict(state, "m", direction="incoming", residual=True)
         out = module.to(device)(**tensors({"x": x, "mask": mask}, device))
     assert_close(out.cpu(), x + reference(library, block, x, mask, "incoming"), 2e-2)
+
+
+def test_a_module_takes_either_gate(ks):
+    x = normal(4, 4, 8)
+    weights = trimul_weights(make_block("boltz", h=8), direction="outgoing")
+    for gate in ("before_projection", "after_projection"):
+        out = remote.TriMul(weights, direction="outgoing", gate=gate, client=ks)(torch.tensor(x))
+        assert_close(out, ks.run("trimul", {"x": x, **weights}, gate=gate)["out"])
 
 
 def test_a_module_follows_its_parameters_and_restarts(own_server):

@@ -41,6 +41,8 @@ def _client_for(inputs: Iterable[object], client: Client | None) -> Client:
 def _call(
     op: str, inputs: dict[str, Any], out: Any, /, client: Client | None = None, **options: Any
 ) -> Any:
+    if "outputs" in options:
+        raise InvalidArgument("this function returns only `out`; pass `outputs` to Client.run")
     return _client_for(inputs.values(), client).run(op, inputs, out=out, **options)["out"]
 
 
@@ -158,9 +160,9 @@ def flash_attn_varlen(
     cu_seqlens_k: Any,
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
-    sm_scale: float | None = None,
-    causal: bool = False,
     *,
+    causal: bool = False,
+    sm_scale: float | None = None,
     out: Any = None,
     **options: Any,
 ) -> Any:

@@ -159,6 +159,7 @@ def _trimul(
     mask: Tensor | None,
     weights: _Weights,
     client: Client | None,
+    gate: str = "after_projection",
     **attrs: Any,
 ) -> Tensor:
     if x.ndim < 3:
@@ -172,7 +173,7 @@ def _trimul(
         server = client or default_client()
         operands = inputs | _weights.as_inputs(server, weights)
         out = output_like(inputs["x"], inputs["x"].shape)
-        server.run("trimul", operands, out=out, gate="after_projection", **attrs)
+        server.run("trimul", operands, out=out, gate=gate, **attrs)
         if out.shape == x.shape and out.dtype == inputs["x"].dtype:
             return out
         return out.reshape(x.shape).to(inputs["x"].dtype).detach()
@@ -234,7 +235,8 @@ def triangle_multiplicative_update(
 class TriMul(torch.nn.Module):
     """A triangle multiplicative update. Its parameters are named as the operator's inputs.
 
-    `options` are the operator's attributes, such as `residual` and `eps`, or a `kernel`.
+    `options` are the operator's attributes, such as `residual` and `eps`, or a `kernel`. `gate`
+    defaults to AlphaFold's, and the result always has the dtype of `x`.
     """
 
     def __init__(
