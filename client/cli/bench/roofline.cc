@@ -38,11 +38,19 @@ Result<double> FlopRate(const client::Client& client, DType dtype) {
   });
 }
 
+// Arithmetic can hold a CPU's `add` back, and a GPU's `copy` is not always its fastest.
 Result<double> ByteRate(const client::Client& client) {
-  return BestRate(client, 1 << 20, 1 << 26, 8, &BenchmarkResult::bytes, [](int64_t n) {
-    const client::RandomTensor vector = {{DType::kF32, {n}}, client::Distribution::kUniform};
-    return BenchmarkRequest{"add", {{"a", vector}, {"b", vector}}};
-  });
+  const auto rate = [&](const char* op, const std::vector<std::string>& inputs) {
+    return BestRate(client, 1 << 20, 1 << 26, 8, &BenchmarkResult::bytes, [&](int64_t n) {
+      const client::RandomTensor vector = {{DType::kF32, {n}}, client::Distribution::kUniform};
+      BenchmarkRequest request = {op};
+      for (const std::string& name : inputs) request.inputs.emplace(name, vector);
+      return request;
+    });
+  };
+  KS_ASSIGN_OR_RETURN(const double adding, rate("add", {"a", "b"}));
+  KS_ASSIGN_OR_RETURN(const double copying, rate("copy", {"x"}));
+  return std::max(adding, copying);
 }
 
 double Limit(const Peak& peak) { return peak.per_second * (peak.stated ? 1 : kHeadroom); }
