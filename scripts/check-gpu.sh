@@ -45,6 +45,8 @@ sharded() {
 
 stage_kernels() { sharded selftest 600 "${selftest[@]}" --all-configs; }
 
+stage_large() { sharded large 1800 "${selftest[@]}" --tier large; }
+
 stage_memcheck() {
   sharded memcheck 900 compute-sanitizer --error-exitcode 1 "${selftest[@]}" --tier small
 }
@@ -55,6 +57,8 @@ stage_server() {
   step e2e 200 "$build/bin/kernelserve-e2e-test"
   step faults 120 "$python" -m pytest -s -ra tests/e2e -k real_gpu
   step python 300 python3 -m pytest -q -ra client/python/tests -k 'torch or sharing or ops'
+  step kserve 120 "$python" -m pytest -q -ra -o pythonpath="$PWD/client/python/tests" tests/kserve \
+    -k on_a_card
   step plugin 200 tests/install/plugin_test.sh "$build"
 }
 
@@ -72,7 +76,7 @@ stage_transport() {
 
 for stage in "${@:-none}"; do
   if ! declare -F "stage_$stage" >/dev/null; then
-    echo "Name stages among: kernels memcheck speed server transport" >&2
+    echo "Name stages among: kernels large memcheck speed server transport" >&2
     exit 2
   fi
 done

@@ -1,6 +1,7 @@
 """Triton's shared-memory calls, from unmodified tritonclient."""
 
 import base64
+import importlib
 import secrets
 
 import grpc
@@ -85,6 +86,25 @@ def test_unregistering_all_reaches_only_the_callers_session(server, client, memo
     session = opened[2 : 2 + opened[1]].decode()  # The reply's first field.
     client.unregister_system_shared_memory(headers={"kernelserve-session": session})
     assert list(client.get_system_shared_memory_status().regions) == ["r"]
+
+
+def test_cuda_shared_memory_on_a_card(client):
+    pytest.importorskip("cuda.bindings.runtime", reason="needs cuda-bindings and a GPU")
+    cuda_shm = importlib.import_module("tritonclient.utils.cuda_shared_memory")
+    try:
+        handle = cuda_shm.create_shared_memory_region("r", 4096, 0)
+    except cuda_shm.CudaSharedMemoryException:
+        pytest.skip("needs a GPU")
+    a, b = normal(4, 8), normal(8, 3)
+    cuda_shm.set_shared_memory_region(handle, [np.zeros(64, np.uint8), a])
+    client.register_cuda_shared_memory("r", cuda_shm.get_raw_handle(handle), 0, 4096)
+    assert client.get_cuda_shared_memory_status().regions["r"].byte_size == 4096
+    gemm(client, b)
+    out = cuda_shm.get_contents_as_numpy(handle, np.float32, [1024])[256:268]
+    assert_close(out.reshape(4, 3), a @ b)
+    client.unregister_cuda_shared_memory("r")
+    assert not client.get_cuda_shared_memory_status().regions
+    cuda_shm.destroy_shared_memory_region(handle)
 
 
 def test_a_false_cuda_handle_is_refused(client):
