@@ -3,7 +3,6 @@
 
 #include "kernels/backends/gpu/launch.cuh"
 #include "kernels/backends/gpu/pack.cuh"
-#include "kernels/backends/gpu/quick_gelu.cuh"
 #include "kernels/core/registry.h"
 #include "kernels/ops/elementwise/functions.h"
 
@@ -44,26 +43,6 @@ __device__ bool TryRoughPow(Pack& a, const Pack& b) {
     float& x = a.values[i];
     x = b.values[i] == 2 ? x * x : __expf(b.values[i] * __logf(x));
   }
-  return true;
-}
-
-// Applies a cheaper form of the function, if it has one whose error the result's rounding hides.
-// With 16-bit values the library's forms only just keep up with memory, or not at all.
-__device__ bool TryRoughForm(const Pointwise& p, Pack& a, const Pack& b) {
-  if (p.layout.out_dtype == DType::kF32) return false;
-  if (p.function == Function::kPow) return TryRoughPow(a, b);
-  if (p.function == Function::kGelu) {
-#pragma unroll
-    for (float& x : a.values) x = gpu::QuickGelu(x, [](float power) { return exp2f(power); });
-    return true;
-  }
-  // Near 1 its error is absolute, and only bf16 has no values so near that this would show.
-  if (p.function != Function::kLog || p.layout.dtype != DType::kBF16 ||
-      p.layout.out_dtype != DType::kBF16) {
-    return false;
-  }
-#pragma unroll
-  for (float& x : a.values) x = __logf(x);
   return true;
 }
 
@@ -122,7 +101,9 @@ __global__ void __launch_bounds__(kThreads)
       DropoutFactors(p.dropout, run.index / 2 + i / 2, b.values[i], b.values[i + 1]);
     }
   }
-  WithFunction(TryRoughForm(p, a, b) ? Function::kIdentity : p.function, [&](auto function) {
+  const bool done =
+      p.function == Function::kPow && layout.out_dtype != DType::kF32 && TryRoughPow(a, b);
+  WithFunction(done ? Function::kIdentity : p.function, [&](auto function) {
 #pragma unroll
     for (int i = 0; i < kPack; ++i) a.values[i] = function(a.values[i], b.values[i]);
   });
