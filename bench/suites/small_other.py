@@ -1,4 +1,4 @@
-"""More small operators, with no least ratio: odd widths, long reductions, and data movement."""
+"""With no least ratio: odd widths, more functions, long reductions, and data movement."""
 
 from collections.abc import Iterator
 from functools import partial
@@ -35,11 +35,25 @@ def _long_reductions(dtype: torch.dtype) -> Iterator[Case]:
         )
 
 
+def _other_functions(x: torch.Tensor) -> Iterator[Case]:
+    tanh_form = {"approximate": "tanh"}
+    yield beside_copy("gelu", {"x": x}, partial(functional.gelu, **tanh_form), {**tanh_form})
+    for name in ("gelu", "silu"):
+        slope = getattr(torch.ops.aten, f"{name}_backward")
+        yield beside_copy(
+            "activation_backward",
+            {"x": x, "d_out": torch.randn_like(x)},
+            partial(lambda slope, x, d_out: slope(d_out, x), slope),
+            {"activation": name},
+        )
+
+
 def _cases_of(dtype: torch.dtype) -> Iterator[Case]:
     x, odd = normal(dtype, ROWS, WIDTH), normal(dtype, ROWS, WIDTH - 1)
     yield beside_copy("sum", {"x": odd}, partial(torch.sum, dim=1), {"axis": 1})
     yield beside_copy("softmax", {"x": odd}, partial(torch.softmax, dim=1))
     yield beside_copy("layer_norm", layer_norm_inputs(dtype, ROWS, WIDTH - 1), layer_norm)
+    yield from _other_functions(x)
     yield from _long_reductions(dtype)
     yield beside_copy("transpose", {"x": x}, lambda x: x.T.contiguous())
     ids = torch.randperm(ROWS, device="cuda")

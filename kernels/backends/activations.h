@@ -34,9 +34,6 @@ inline constexpr float kSqrtTwoOverPi = 0.79788456F;
 inline constexpr float kCubic = 0.044715F;
 
 KS_HOST_DEVICE inline float NormalCdf(float x) { return 0.5F * (1 + erff(x * kSqrtHalf)); }
-KS_HOST_DEVICE inline float Squashed(float x) {
-  return tanhf(kSqrtTwoOverPi * (x + kCubic * x * x * x));
-}
 
 }  // namespace gelu_detail
 
@@ -46,10 +43,16 @@ KS_HOST_DEVICE inline float GeluSlope(float x) {
   return gelu_detail::NormalCdf(x) + 0.5F * gelu_detail::kSqrtTwoOverPi * x * expf(-0.5F * x * x);
 }
 
-KS_HOST_DEVICE inline float GeluTanh(float x) { return 0.5F * x * (1 + gelu_detail::Squashed(x)); }
+KS_HOST_DEVICE inline float GeluTanhArgument(float x) {
+  return gelu_detail::kSqrtTwoOverPi * (x + gelu_detail::kCubic * x * x * x);
+}
+
+KS_HOST_DEVICE inline float GeluTanh(float x) {
+  return 0.5F * x * (1 + tanhf(GeluTanhArgument(x)));
+}
 
 KS_HOST_DEVICE inline float GeluTanhSlope(float x) {
-  const float y = gelu_detail::Squashed(x);
+  const float y = tanhf(GeluTanhArgument(x));
   const float inner_slope = gelu_detail::kSqrtTwoOverPi * (1 + 3 * gelu_detail::kCubic * x * x);
   return 0.5F * (1 + y) + 0.5F * x * (1 - y * y) * inner_slope;
 }

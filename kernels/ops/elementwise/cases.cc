@@ -74,11 +74,28 @@ Cases BinaryCases(const std::string& op) {
   return cases;
 }
 
+// Where the 16-bit forms are weakest, with no large result to hide behind.
+void AddRoughCases(Cases& cases, const std::string& op, const std::string& prefix = "",
+                   const Attrs& attrs = {}) {
+  const auto add = [&](const char* name, const TensorSpec& spec, const Fill& fill) {
+    AddCase(cases, prefix + name, {{"x", spec, fill}}, attrs);
+  };
+  for (const auto& [dtype, step] : {std::pair{kF16, 0x1p-11}, {kBF16, 0x1p-8}}) {
+    if (op == "log") add("near_one", {dtype, {3}}, Values({1 - step, 1, 1 + (2 * step)}));
+    if (op == "gelu" || op == "sigmoid" || op == "silu") {
+      add("tail", {dtype, {200}}, Random({Distribution::kUniform, 3, -6, 7}));
+    }
+  }
+  add("extremes", {kBF16, {7}}, Values({0, -1, kNaN, kInf, 1e-39, -88, -3e38}));
+}
+
 Cases UnaryCases(const std::string& op) {
   Cases cases;
   const Fill x = op == "log" || op == "sqrt" ? Positive() : nullptr;
   AddSizes(cases, {{"x", {}, x}});
   AddSpecial(cases, {{"x"}}, "values", kSpecial.size());
+  AddRoughCases(cases, op);
+  if (op == "gelu") AddRoughCases(cases, op, "tanh_", {{"approximate", "tanh"}});
   AddCase(cases, "to_f32", {{"x", {kBF16, {9, 31}}, x}}, {{"out_dtype", "f32"}});
   AddCase(cases, "integers", {{"x", {kI32, {4}}}}).error = "input 'x' has dtype i32";
   if (op == "gelu") AddCase(cases, "tanh", {{"x", {kF32, {500}}}}, {{"approximate", "tanh"}});

@@ -11,12 +11,38 @@
 
 namespace kernelserve::elementwise {
 
-// Calls run(f) with the function as a callable, so that the choice stays outside run's loop.
+// Calls run(f) with a function of one operand as a callable, so that the choice stays outside run's
+// loop. The identity, and a function of two operands, call nothing.
+template <typename Run>
+KS_HOST_DEVICE void WithUnaryFunction(Function function, const Run& run) {
+  switch (function) {
+    case Function::kExp:
+      return run([](float a) { return expf(a); });
+    case Function::kLog:
+      return run([](float a) { return logf(a); });
+    case Function::kSqrt:
+      return run([](float a) { return sqrtf(a); });
+    case Function::kRelu:
+      return run([](float a) { return a < 0 ? 0 : a; });  // Unlike fmaxf, it keeps a NaN.
+    case Function::kSigmoid:
+      return run([](float a) { return Sigmoid(a); });
+    case Function::kTanh:
+      return run([](float a) { return tanhf(a); });
+    case Function::kGelu:
+      return run([](float a) { return Gelu(a); });
+    case Function::kGeluTanh:
+      return run([](float a) { return GeluTanh(a); });
+    case Function::kSilu:
+      return run([](float a) { return Silu(a); });
+    default:
+      return;
+  }
+}
+
+// The same for any function, as a callable of two operands.
 template <typename Run>
 KS_HOST_DEVICE void WithFunction(Function function, const Run& run) {
   switch (function) {
-    case Function::kIdentity:
-      return;
     case Function::kSub:
       return run([](float a, float b) { return a - b; });
     case Function::kMul:
@@ -25,24 +51,6 @@ KS_HOST_DEVICE void WithFunction(Function function, const Run& run) {
       return run([](float a, float b) { return a / b; });
     case Function::kPow:
       return run([](float a, float b) { return b == 2 ? a * a : powf(a, b); });
-    case Function::kExp:
-      return run([](float a, float) { return expf(a); });
-    case Function::kLog:
-      return run([](float a, float) { return logf(a); });
-    case Function::kSqrt:
-      return run([](float a, float) { return sqrtf(a); });
-    case Function::kRelu:
-      return run([](float a, float) { return a < 0 ? 0 : a; });  // Unlike fmaxf, it keeps a NaN.
-    case Function::kSigmoid:
-      return run([](float a, float) { return Sigmoid(a); });
-    case Function::kTanh:
-      return run([](float a, float) { return tanhf(a); });
-    case Function::kGelu:
-      return run([](float a, float) { return Gelu(a); });
-    case Function::kGeluTanh:
-      return run([](float a, float) { return GeluTanh(a); });
-    case Function::kSilu:
-      return run([](float a, float) { return Silu(a); });
     case Function::kReluSlope:
       return run([](float a, float b) { return a <= 0 ? 0 : b; });
     case Function::kSigmoidSlope:
@@ -55,6 +63,9 @@ KS_HOST_DEVICE void WithFunction(Function function, const Run& run) {
       return run([](float a, float b) { return b * GeluTanhSlope(a); });
     case Function::kSiluSlope:
       return run([](float a, float b) { return b * SiluSlope(a); });
+    default:
+      return WithUnaryFunction(
+          function, [&](auto unary) { run([unary](float a, float) { return unary(a); }); });
   }
 }
 

@@ -5,6 +5,7 @@
 #include "kernels/backends/gpu/pack.cuh"
 #include "kernels/core/registry.h"
 #include "kernels/ops/elementwise/functions.h"
+#include "kernels/ops/elementwise/narrow.cuh"
 
 namespace kernelserve::elementwise {
 namespace {
@@ -158,6 +159,7 @@ Status LaunchPointwise(const Pointwise& p, const LaunchArgs& args) {
                        args.inputs[0], layout.dtype, args.outputs[0], layout.out_dtype,
                        layout.elements);
   }
+  if (narrow::Suits(p)) return narrow::Launch(p, args);
   const int64_t runs = layout.elements / layout.axes[0].size * RunsPerRow(layout);
   const int64_t whole_runs = layout.same_shape() ? layout.elements / kPack : 0;
   return gpu::Launch(PointwiseKernel, {CeilDiv(runs, kThreads), kThreads}, args.stream, p, runs,

@@ -4,6 +4,7 @@
 
 #include <numbers>
 
+#include "kernels/backends/gpu/quick_gelu.cuh"
 #include "kernels/backends/sm90/fast_math.cuh"
 
 namespace kernelserve::sm90::matmul {
@@ -23,21 +24,8 @@ __device__ inline float QuickGeluTanh(float x) {
   return Squash(x, x * (kLinear + kLinear * 0.044715F * (x * x)));
 }
 
-// The polynomial is a fit to log2 of the normal distribution's tail beyond |x|. The tail's relative
-// error is 5e-6 up to 3, and 2e-4 up to 6. From there on the fit keeps falling.
 __device__ inline float QuickGelu(float x) {
-  constexpr float kFit[] = {5.37435735e-5F,
-                            -8.77915649e-4F,
-                            8.33699945e-3F,
-                            -5.36801629e-2F,
-                            -0.458681911F,
-                            -1.15118468F,
-                            -1};
-  float power = -1.38444341e-6F;
-#pragma unroll
-  for (const float coefficient : kFit) power = power * fabsf(x) + coefficient;
-  const float tail = FastExp2(power);
-  return x * (x > 0 ? 1 - tail : tail);
+  return gpu::QuickGelu(x, [](float power) { return FastExp2(power); });
 }
 
 }  // namespace kernelserve::sm90::matmul
