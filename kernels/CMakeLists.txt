@@ -14,6 +14,7 @@ pkg_check_modules(OpenBLAS REQUIRED IMPORTED_TARGET openblas)
 # The value types that the kernels, the server and the client share.
 add_library(kernelserve_types SHARED
   core/attrs.cc core/convert.cc core/dtype.cc core/status.cc core/tensor.cc)
+target_include_directories(kernelserve_types PRIVATE ${KERNELSERVE_ROOT})
 target_include_directories(kernelserve_types PUBLIC
   $<BUILD_INTERFACE:${CMAKE_CURRENT_SOURCE_DIR}/core/include>
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)

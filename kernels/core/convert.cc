@@ -5,6 +5,8 @@
 #include <cstring>
 #include <limits>
 
+#include "kernels/core/e4m3.h"
+
 namespace kernelserve {
 namespace {
 
@@ -49,15 +51,8 @@ float E4M3ToFloat(uint8_t bits) {
 }
 
 uint8_t FloatToE4M3(float value) {
-  const uint32_t sign = std::bit_cast<uint32_t>(value) >> 24 & 0x80;
-  if (std::isnan(value)) return static_cast<uint8_t>(sign | 0x7f);
-  const float magnitude = std::min(std::fabs(value), 448.0F);
-  // f32's own step at 2^14 is that of the subnormal codes, so adding it does their rounding.
-  const uint32_t subnormal = std::bit_cast<uint32_t>(magnitude + 0x1p14F) & 15;
-  // Codes are consecutive in value, so a mantissa that rounds up carries by itself.
-  const auto bits = std::bit_cast<uint32_t>(magnitude);
-  const uint32_t normal = ((bits + 0x7ffff + (bits >> 20 & 1)) >> 20) - (127 - 7) * 8;
-  return static_cast<uint8_t>(sign | (magnitude < 0x1p-6F ? subnormal : normal));
+  if (std::isnan(value)) return std::signbit(value) ? 0xff : 0x7f;
+  return NumberToE4M3(value);
 }
 
 float E8M0ToFloat(uint8_t bits) { return bits == 0xff ? kNaN : std::ldexp(1.0F, bits - 127); }

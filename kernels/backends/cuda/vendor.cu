@@ -5,6 +5,7 @@
 #include <array>
 #include <map>
 #include <mutex>
+#include <tuple>
 
 #include "kernels/backends/cuda/occupancy.h"
 #include "kernels/backends/gpu/vendor.h"
@@ -19,22 +20,18 @@ double Attribute(KS_GPU(DeviceAttr) attribute, int index) {
   return std::max(value, 1);
 }
 
-// The limit belongs to the kernel, not the launch, so it only ever rises: concurrent launches would
+// A limit belongs to the kernel, not the launch, so it only ever rises: concurrent launches would
 // otherwise undo each other's setting. Remembering it spares each launch a call to the driver.
-Status AllowSharedBytes(const void* kernel, int bytes) {
-  constexpr int kDefaultSharedBytes = 48 << 10;
-  if (bytes <= kDefaultSharedBytes) return {};
+Status RaiseLimit(const void* kernel, cudaFuncAttribute attribute, int value, const char* what) {
   int device = 0;
   KS_RETURN_IF_ERROR(Check(cudaGetDevice(&device), "finding the device"));
   static std::mutex mutex;
-  static std::map<std::pair<int, const void*>, int> limits;
+  static std::map<std::tuple<int, const void*, cudaFuncAttribute>, int> limits;
   const std::scoped_lock lock(mutex);
-  int& limit = limits[{device, kernel}];
-  if (bytes <= limit) return {};
-  KS_RETURN_IF_ERROR(
-      Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
-            "reserving shared memory"));
-  limit = bytes;
+  int& limit = limits[{device, kernel, attribute}];
+  if (value <= limit) return {};
+  KS_RETURN_IF_ERROR(Check(cudaFuncSetAttribute(kernel, attribute, value), what));
+  limit = value;
   return {};
 }
 
@@ -44,6 +41,7 @@ using Attributes = std::array<cudaLaunchAttribute, 2>;
 Result<cudaLaunchConfig_t> Configure(const void* kernel, const Grid& grid, NativeStream stream,
                                      Attributes& attributes) {
   constexpr int kPortableCluster = 8;
+  constexpr int kDefaultSharedBytes = 48 << 10;
   cudaLaunchConfig_t config = {.gridDim = dim3(grid.blocks),
                                .blockDim = dim3(grid.threads),
                                .dynamicSmemBytes = static_cast<size_t>(grid.shared_bytes),
@@ -61,11 +59,13 @@ Result<cudaLaunchConfig_t> Configure(const void* kernel, const Grid& grid, Nativ
     early.val.programmaticStreamSerializationAllowed = 1;
   }
   if (grid.cluster > kPortableCluster) {
-    KS_RETURN_IF_ERROR(
-        Check(cudaFuncSetAttribute(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1),
-              "allowing large clusters"));
+    KS_RETURN_IF_ERROR(RaiseLimit(kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1,
+                                  "allowing large clusters"));
   }
-  KS_RETURN_IF_ERROR(AllowSharedBytes(kernel, grid.shared_bytes));
+  if (grid.shared_bytes > kDefaultSharedBytes) {
+    KS_RETURN_IF_ERROR(RaiseLimit(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                  grid.shared_bytes, "reserving shared memory"));
+  }
   return config;
 }
 

@@ -6,6 +6,8 @@
 #include <cstdint>
 #include <type_traits>
 
+#include "kernels/core/e4m3.h"
+
 #ifdef KS_EMULATOR
 #include "kernelserve/convert.h"
 #endif
@@ -63,13 +65,7 @@ __device__ inline float2 Unpack2(uint32_t pair) {
 // conversion, whose FP8 has another bias.
 __device__ inline uint16_t PackE4M3(float low, float high) {
   const auto encode = [](float value) -> uint32_t {
-    if (__builtin_isnan(value)) return 0x7f;
-    const uint32_t sign = std::bit_cast<uint32_t>(value) >> 24 & 0x80;
-    const float magnitude = fminf(fabsf(value), 448);
-    // Subnormal: at 2^14 an f32's last place is E4M3's smallest step, so the addition rounds.
-    if (magnitude < 0x1p-6F) return sign | (std::bit_cast<uint32_t>(magnitude + 0x1p14F) & 0xf);
-    const auto bits = std::bit_cast<uint32_t>(magnitude);
-    return sign | (bits - (120U << 23) + 0x7ffffU + (bits >> 20 & 1)) >> 20;
+    return __builtin_isnan(value) ? 0x7f : NumberToE4M3(value);
   };
   return static_cast<uint16_t>(encode(low) | encode(high) << 8);
 }

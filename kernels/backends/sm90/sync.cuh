@@ -166,7 +166,18 @@ __device__ inline void ClusterSyncRelaxed() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
-// The same in two halves. A kernel that was launched without clusters syncs its block.
+// ClusterSync for what a block wrote to its own shared memory. A full release makes a round trip to
+// L2, behind the other blocks' stores.
+__device__ inline void ClusterSyncShared() {
+#if CUDART_VERSION >= 12080
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+  ClusterSyncRelaxed();
+#else
+  ClusterSync();
+#endif
+}
+
+// ClusterSyncRelaxed in two halves. A kernel that was launched without clusters syncs its block.
 __device__ inline void ClusterArriveRelaxed() {
   asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
 }

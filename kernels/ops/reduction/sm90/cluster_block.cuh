@@ -129,7 +129,7 @@ class ClusterBlock {
           MergeInTeam<kStatistic>(Team(), warps(), [&](int warp) { return OfWarp(warp)[column]; });
       if (LeadsTeam()) OfBlock()[column] = of_block;
     }
-    ClusterSyncShared();
+    sm90::ClusterSyncShared();
     if (column >= split_.columns) return {};
     Partial total = MergeInTeam<kStatistic>(Team(), split_.cluster,
                                             [&](int rank) { return OfRank(rank)[column]; });

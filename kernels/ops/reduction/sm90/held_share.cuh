@@ -20,6 +20,12 @@ __device__ Pack Decode(const Chunk& chunk) {
   return gpu::DecodePack({{a, b, c, d}}, gpu::kDTypeOf<T>);
 }
 
+__device__ inline void StoreEvictFirst(void* global, const uint32_t (&words)[4]) {
+  asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};" ::"l"(global), "r"(words[0]),
+               "r"(words[1]), "r"(words[2]), "r"(words[3])
+               : "memory");
+}
+
 // Whole cache lines should leave L2 first, which keeps the prefetched ones there. A strip writes
 // parts of lines, which should wait for the rest.
 template <bool kEvictFirst, typename T>

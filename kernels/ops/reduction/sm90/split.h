@@ -156,7 +156,7 @@ inline Result<Split> SplitOf(const Job& job, const Config& config, const DeviceI
   if (!split.holds_all() && split.slots < kInFlight) return Decline("it needs more shared memory");
   if (split.blocks() > INT32_MAX) return Decline("it needs fewer rows");
   split.opening = std::max(split.slots, kInFlight);
-  split.sets_ahead = SetsAhead(split, device);
+  if (split.columns == 1) split.sets_ahead = SetsAhead(split, device);
   split.factors_ahead = split.holds_all() && HasFactorsLikeX(job);
   return split;
 }
