@@ -1,16 +1,21 @@
 #include "server/rpc/call_queue.h"
 
+#include <algorithm>
+
 namespace kernelserve::rpc {
 namespace {
 
 // Calls are requested ahead, so that a burst finds them waiting.
 constexpr size_t kListenersPerThread = 8;
 
-// A caller in a loop is back sooner than a sleeping thread wakes. On few cores, polling for it
+// A caller in a loop is soon back, and a sleeping thread is slow to wake. After a longer call the
+// caller's own caches are cold, so it gets as long as that call took. On few cores, polling for it
 // would take the one that it needs.
-Clock::duration SpinTime() {
+Clock::duration SpinTime(Clock::duration last_call) {
+  constexpr Clock::duration kLeast = std::chrono::microseconds(150);
+  constexpr Clock::duration kMost = std::chrono::milliseconds(1);
   static const bool has_cores = std::thread::hardware_concurrency() >= 4;
-  return std::chrono::microseconds(has_cores ? 150 : 0);
+  return has_cores ? std::clamp(last_call, kLeast, kMost) : Clock::duration();
 }
 
 }  // namespace
@@ -57,8 +62,8 @@ void CallQueue::Poll() {
       next.emplace();
       if (!service_.rota.InTurn([&] { return queue_->Next(&next->tag, &next->ok); })) return;
     }
-    const bool ended = Dispatch(*next);
-    next = ended && service_.rota.solo() ? LookAfterCall() : std::nullopt;
+    const std::optional<Clock::duration> ended = Dispatch(*next);
+    next = ended && service_.rota.solo() ? LookAfterCall(*ended) : std::nullopt;
   }
 }
 
@@ -69,11 +74,11 @@ std::optional<CallQueue::Completion> CallQueue::Look() {
   return found;
 }
 
-std::optional<CallQueue::Completion> CallQueue::LookAfterCall() {
+std::optional<CallQueue::Completion> CallQueue::LookAfterCall(Clock::duration call) {
   std::optional<Completion> first = Look();
   if (!first) {
     if (service_.rota.has_poller()) return std::nullopt;
-    const Clock::time_point end = Clock::now() + SpinTime();
+    const Clock::time_point end = Clock::now() + SpinTime(call);
     while (!first && Clock::now() < end) first = Look();
     return first;
   }
@@ -88,7 +93,7 @@ std::optional<CallQueue::Completion> CallQueue::LookAfterCall() {
   return second;
 }
 
-bool CallQueue::Dispatch(const Completion& completion) {
+std::optional<Clock::duration> CallQueue::Dispatch(const Completion& completion) {
   const auto [call, event] = *static_cast<const GrpcCall::Tag*>(completion.tag);
   const bool ok = completion.ok;
   service_.rota.NoteEvent();
@@ -103,7 +108,7 @@ bool CallQueue::Dispatch(const Completion& completion) {
     call->Accept(method == methods_.end() ? nullptr : &method->second);
     if (!defers) Listen();
   }
-  if (!call->Handle(event, ok)) return false;
+  if (!call->Handle(event, ok)) return std::nullopt;
   if (!call->replaced()) {
     Listen();
     deferring_ = false;
@@ -112,7 +117,7 @@ bool CallQueue::Dispatch(const Completion& completion) {
   const std::scoped_lock lock(mutex_);
   finished = std::move(calls_.extract(call).mapped());
   if (calls_.empty()) emptied_.notify_all();
-  return true;
+  return Clock::now() - finished->arrival();
 }
 
 }  // namespace kernelserve::rpc

@@ -49,9 +49,9 @@ class CallQueue {
   void Poll();
   // These two never sleep.
   std::optional<Completion> Look();
-  std::optional<Completion> LookAfterCall();
-  // True if that ended the call.
-  bool Dispatch(const Completion& completion);
+  std::optional<Completion> LookAfterCall(Clock::duration call);
+  // How long the call took, if that ended it.
+  std::optional<Clock::duration> Dispatch(const Completion& completion);
 
   Service& service_;
   const MethodTable& methods_;

@@ -28,6 +28,7 @@ class GrpcCall final : public Call {
   // For the queue.
   void Listen(grpc::AsyncGenericService& generic, grpc::ServerCompletionQueue& queue);
   std::string_view path() const { return context_.method(); }
+  Clock::time_point arrival() const { return arrival_; }
   // `method` is null for an unknown path.
   void Accept(const Method* method);
   // True when gRPC holds no more tags of this call.

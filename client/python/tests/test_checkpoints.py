@@ -59,16 +59,16 @@ def test_a_bad_checkpoint_is_explained(state, prefix, message):
 
 
 def test_weights_upload_once_and_follow_changes_and_restarts(own_server):
-    x, weights = normal(4), {("b",): normal(4)}
+    x, weights = normal(4), {"b": normal(4)}
 
     def handles_after_a_call():
-        assert_same(ks.run("add", {"a": x, **as_inputs(ks, weights)})["out"], x + weights["b",])
+        assert_same(ks.run("add", {"a": x, **as_inputs(ks, weights)})["out"], x + weights["b"])
         return [tensor.handle for tensor in ks.tensors()]
 
     with kernelserve.connect(own_server.address) as ks:
         first = handles_after_a_call()
         assert len(first) == 1 and handles_after_a_call() == first
-        weights["b",][2] += 1
+        weights["b"][2] += 1
         second = handles_after_a_call()
         assert len(second) == 1 and second != first
         own_server.restart()

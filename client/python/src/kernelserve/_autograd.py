@@ -148,14 +148,16 @@ class Attention(torch.autograd.Function):
         attrs: dict[str, Any],
         is_training: bool,
     ) -> Tensor:
-        outputs = {"out": output_like(q, (*q.shape[:-1], v.shape[-1]))}
-        if is_training:
-            outputs["lse"] = q.new_empty(q.shape[:-1], dtype=torch.float32)
-        client.run("attention", {"q": q, "k": k, "v": v, "mask": mask}, out=outputs, **attrs)
-        if is_training:
-            context.save_for_backward(q, k, v, mask, *outputs.values())
-            context.client, context.attrs = client, attrs
-        return outputs["out"]
+        inputs = {"q": q, "k": k, "v": v, "mask": mask}
+        out = output_like(q, (*q.shape[:-1], v.shape[-1]))
+        if not is_training:
+            client._perform([Step("attention", inputs, out=out, **attrs)])
+            return out
+        lse = q.new_empty(q.shape[:-1], dtype=torch.float32)
+        client.run("attention", inputs, out={"out": out, "lse": lse}, **attrs)
+        context.save_for_backward(q, k, v, mask, out, lse)
+        context.client, context.attrs = client, attrs
+        return out
 
     @staticmethod
     @once_differentiable

@@ -129,24 +129,7 @@ class Client:
         traceparent: str | None = None,
     ) -> Result:
         """Runs the steps as one request. Outputs are PyTorch tensors if an input is one."""
-        priority = priority or self._priority
-        scope = self._scope(timeout, traceparent)
-        may_replay = len(steps) == 1 and not self._replicas.is_group
-        key = _replay.key_of(steps[0], priority, profile) if may_replay else None
-        recording = self._recordings.get(key)
-        if recording and (result := self._replicas.call(partial(recording.play, steps[0]), scope)):
-            return result
-        request = Request(steps, priority, profile)
-
-        def work(replica: Replica, scope: Scope) -> Result:
-            attempt = Attempt(request, replica, scope, partial(ResidentTensor, self, replica))
-            done = attempt.run()
-            if key and attempt.recording:
-                self._recordings.add(key, attempt.recording)
-            return done
-
-        spread = not any(step.keep for step in steps)
-        return self._replicas.call(work, scope, self._replica_for(request), spread)
+        return self._perform(steps, timeout, priority, profile, traceparent)()
 
     def put(
         self,
@@ -220,6 +203,35 @@ class Client:
         for entry in (entry for schema in schemas.values() for entry in schema["inputs"]):
             entry["dtypes"] = [_dtypes.NAMES[_dtypes.BY_NUMBER[n]] for n in entry["dtypes"]]
         return schemas
+
+    def _perform(
+        self,
+        steps: Sequence[Step],
+        timeout: float | None = None,
+        priority: str | None = None,
+        profile: bool = False,
+        traceparent: str | None = None,
+    ) -> Callable[[], Result]:
+        """Gives a way to the result, which a caller who wants only its `out` filled can skip."""
+        priority = priority or self._priority
+        scope = self._scope(timeout, traceparent)
+        may_replay = len(steps) == 1 and not self._replicas.is_group
+        key = _replay.key_of(steps[0], priority, profile) if may_replay else None
+        recording = self._recordings.get(key)
+        if recording and (read := self._replicas.call(partial(recording.play, steps[0]), scope)):
+            return read
+        request = Request(steps, priority, profile)
+
+        def work(replica: Replica, scope: Scope) -> Result:
+            attempt = Attempt(request, replica, scope, partial(ResidentTensor, self, replica))
+            done = attempt.run()
+            if key and attempt.recording:
+                self._recordings.add(key, attempt.recording)
+            return done
+
+        spread = not any(step.keep for step in steps)
+        done = self._replicas.call(work, scope, self._replica_for(request), spread)
+        return lambda: done
 
     def _scope(self, timeout: float | None, traceparent: str | None) -> Scope:
         trace = traceparent or self._traceparent

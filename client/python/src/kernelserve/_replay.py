@@ -4,8 +4,9 @@ Python takes longer to build a request with many inputs than the server takes to
 PyTorch's allocator gives a loop the same addresses on every turn.
 """
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from kernelserve import _cuda, _target, _wire
@@ -42,6 +43,13 @@ def key_of(step: Step, *settings: object) -> Hashable:
     return repr((step.op, step.kernel, step.space, step.attrs, settings)), *step.inputs, *places
 
 
+def _read_reply(data: bytes, out: object, replica: Replica) -> Result:
+    reply = _wire.message("RunResponse")
+    reply.ParseFromString(data)
+    outputs = [{reply.steps[0].outputs[0].name: out}]
+    return result_of(reply, outputs, replica.connection.address.target)
+
+
 @dataclass(frozen=True)
 class Recording:
     """A request that changed no resident tensor, and used each of the caller's where it lay."""
@@ -49,16 +57,14 @@ class Recording:
     request: bytes
     regions: frozenset[Region]
 
-    def play(self, step: Step, replica: Replica, scope: Scope) -> Result | None:
+    def play(self, step: Step, replica: Replica, scope: Scope) -> Callable[[], Result] | None:
         """None if the memory at those addresses is no longer what the server maps."""
         with Loan(replica.regions, scope) as loan:
             if not loan.lend_again(self.regions, [step.out, *step.inputs.values()]):
                 return None
-            reply = _wire.message("RunResponse")
-            reply.ParseFromString(loan.run(self.request))
+            data = loan.run(self.request)
         _target.note_change(step.out)
-        outputs = [{reply.steps[0].outputs[0].name: step.out}]
-        return result_of(reply, outputs, replica.connection.address.target)
+        return partial(_read_reply, data, step.out, replica)
 
 
 class Recordings(dict[Hashable, Recording]):

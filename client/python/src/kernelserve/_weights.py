@@ -21,7 +21,7 @@ def _is_copy_of(part: Source, tensor: Any) -> bool:
     )
 
 
-def _resident_parts(client: Client, parameter: Any, names: tuple[str, ...]) -> list[ResidentTensor]:
+def _resident_parts(client: Client, parameter: Any, names: list[str]) -> list[ResidentTensor]:
     source = Source.of(parameter, f"input {names[0]!r}")
     arrays = np.array_split(np.atleast_1d(source.array), len(names))
     parts = [Source(array, source.dtype) for array in arrays]
@@ -34,19 +34,21 @@ def _resident_parts(client: Client, parameter: Any, names: tuple[str, ...]) -> l
     return _copies[key]
 
 
-def as_inputs(client: Client, weights: Mapping[tuple[str, ...], Any]) -> dict[str, Any]:
-    """For an operator that changes none of them. A weight with several names is split among them.
+def as_inputs(client: Client, weights: Mapping[str, Any]) -> Mapping[str, Any]:
+    """For an operator that changes none of them. Names joined by "+" split a weight among them.
 
     Weights on a GPU that the server shares are read where they lie, and so are always current.
     """
-    present = {names: value for names, value in weights.items() if value is not None}
-    in_place = client._shares_gpu_with(next(iter(present.values()), None))
+    in_place = client._shares_gpu_with(next(iter(weights.values()), None))
+    if in_place and "+" not in "".join(weights):
+        return weights
     inputs: dict[str, Any] = {}
-    for names, parameter in present.items():
+    for key, parameter in weights.items():
+        names = key.split("+")
         if not in_place:
             inputs.update(zip(names, _resident_parts(client, parameter, names), strict=True))
         elif len(names) > 1:
             inputs.update(zip(names, parameter.tensor_split(len(names)), strict=True))
         else:
-            inputs[names[0]] = parameter
+            inputs[key] = parameter
     return inputs

@@ -17,6 +17,7 @@ from kernelserve._autograd import Attention, ForwardOnly, Gemm, GroupedGemm, out
 from kernelserve._client import Client
 from kernelserve._default import default_client
 from kernelserve._errors import InvalidArgument, Unimplemented
+from kernelserve._steps import Step
 
 __all__ = [
     "TriMul",
@@ -28,15 +29,13 @@ __all__ = [
     "triangle_multiplicative_update",
 ]
 
-_Weights = Mapping[tuple[str, ...], Tensor | None]
-
 # cuEquivariance's precisions, and ours.
 _PRECISIONS = {"none": "default", "default": "default", "tf32": "default"}
 _PRECISIONS |= {"tf32x3": "exact", "ieee": "exact", "exact": "exact"}
 
 
 def _autocast(tensor: Tensor) -> Tensor:
-    kind = tensor.device.type
+    kind = "cuda" if tensor.is_cuda else tensor.device.type  # Making a device object is slow.
     if torch.is_autocast_enabled(kind) and tensor.dtype != torch.float64:
         return tensor.to(torch.get_autocast_dtype(kind))
     return tensor
@@ -51,7 +50,7 @@ def _broadcast(shapes: Iterable[tuple[int, ...]], what: str) -> tuple[int, ...]:
 
 def _one_batch_axis(tensor: Tensor, batch: tuple[int, ...], rank: int) -> Tensor:
     """Broadcasts all but the last `rank` axes to `batch`, and merges them."""
-    if len(batch) == 1 and tensor.ndim == rank + 1 and len(tensor) == batch[0]:
+    if len(batch) == 1 and tensor.ndim == rank + 1 and tensor.shape[0] == batch[0]:
         return tensor
     inner = (1,) * (rank - tensor.ndim) + tuple(tensor.shape[-rank:])
     return tensor.expand(*batch, *inner).reshape(math.prod(batch), *inner)
@@ -157,7 +156,7 @@ def _expand_mask(mask: Tensor, shape: tuple[int, ...]) -> Tensor:
 def _trimul(
     x: Tensor,
     mask: Tensor | None,
-    weights: _Weights,
+    weights: Mapping[str, Tensor],
     client: Client | None,
     gate: str = "after_projection",
     **attrs: Any,
@@ -171,9 +170,9 @@ def _trimul(
 
     def compute() -> Tensor:
         server = client or default_client()
-        operands = inputs | _weights.as_inputs(server, weights)
+        operands = {**inputs, **_weights.as_inputs(server, weights)}
         out = output_like(inputs["x"], inputs["x"].shape)
-        server.run("trimul", operands, out=out, gate=gate, **attrs)
+        server._perform([Step("trimul", operands, out=out, gate=gate, **attrs)])
         if out.shape == x.shape and out.dtype == inputs["x"].dtype:
             return out
         return out.reshape(x.shape).to(inputs["x"].dtype).detach()
@@ -223,9 +222,10 @@ def triangle_multiplicative_update(
         ("out_gate",): (g_out_weight, g_out_bias),
     }
     weights = {
-        tuple(f"{module}.{kind}" for module in names): parameter
+        "+".join(f"{module}.{kind}" for module in names): parameter
         for names, pair in modules.items()
         for kind, parameter in zip(("weight", "bias"), pair, strict=True)
+        if parameter is not None
     }
     return _trimul(
         x, mask, weights, client, direction=direction, eps=eps, precision=_PRECISIONS[name]
@@ -273,10 +273,11 @@ class TriMul(torch.nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         # named_parameters() is slow, and would leave out a parameter that two modules share.
-        weights: _Weights = {
-            (f"{name}.{kind}",): value
+        weights = {
+            f"{name}.{kind}": value
             for name, module in self._modules.items()
             if module is not None
             for kind, value in module._parameters.items()
+            if value is not None
         }
         return _trimul(x, mask, weights, self.client, direction=self.direction, **self.options)
