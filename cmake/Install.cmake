@@ -27,7 +27,7 @@ set_target_properties(kernelserve_types PROPERTIES EXPORT_NAME types)
 set_target_properties(kernelserve_proto PROPERTIES EXPORT_NAME proto)
 install(EXPORT kernelserve NAMESPACE kernelserve:: DESTINATION ${package_dir}
   FILE kernelserveConfig.cmake)
-write_basic_package_version_file(kernelserveConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(kernelserveConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
 install(FILES ${CMAKE_BINARY_DIR}/kernelserveConfigVersion.cmake DESTINATION ${package_dir})
 
 # Only on request: cmake --install build --component e2e-test
