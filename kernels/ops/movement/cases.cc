@@ -94,6 +94,8 @@ Cases TransposeCases() {
     OnX(cases, "narrow", dtype, {41, 3});
     OnX(cases, "heads", dtype, {2, 9, 10, 4}, {{"axis0", 1}, {"axis1", 2}});
   }
+  OnX(cases, "pairs", kBF16, {3, 70, 134});
+  OnX(cases, "pairs_reversed", kF16, {10, 3, 66}, {{"perm", "2,1,0"}});
   OnX(cases, "channels_last", kF16, {2, 9, 3, 5}, {{"perm", "(0, 2, 3, 1)"}});
   OnX(cases, "reversed", kF32, {9, 2, 3, 11}, {{"perm", "3,2,1,0"}});
   OnX(cases, "every_axis", kU8, {2, 3, 2, 3, 2, 3, 2, 3}, {{"perm", "7,5,3,1,6,4,2,0"}});
@@ -104,6 +106,8 @@ Cases TransposeCases() {
   OnX(cases, "vector", kF32, {5}).error = "'axis0' is -2; expected one of the 1 axes of 'x'";
   OnX(cases, "repeated_axis", kF32, {5, 7}, {{"perm", "1,1"}}).error = "each of the 2 axes";
   OnX(cases, "waves", kBF16, {2051, 4099}).tier = Tier::kMedium;
+  OnX(cases, "waves_of_pairs", kBF16, {2050, 4098}).tier = Tier::kMedium;
+  OnX(cases, "long_pairs", kBF16, {65'538, 32'770}).tier = Tier::kLarge;
   OnX(cases, "long_batch", kF32, {70'001, 9, 8}).tier = Tier::kMedium;
   OnX(cases, "long_offsets", kU8, {65'539, 32'771}).tier = Tier::kLarge;
   return cases;

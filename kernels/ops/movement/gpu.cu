@@ -55,6 +55,46 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
+// The same for 2-byte units, which would take too many accesses alone. A thread reads a pair from
+// each of two rows, and writes a pair to each of two.
+__global__ void __launch_bounds__(kThreads)
+    PairTiledKernel(const Copy copy, const uint16_t* from, uint16_t* to) {
+  constexpr int kPairs = Copy::kTile / 2;
+  constexpr int kStep = kThreads / kPairs;
+  __shared__ uint32_t square[2][kPairs][kPairs + 1];  // The even rows, then the odd ones.
+  const Copy::Tile tile = copy.TileAt(blockIdx.x);
+  const int lane = static_cast<int>(threadIdx.x) % kPairs;
+  const int first = static_cast<int>(threadIdx.x) / kPairs;
+#pragma unroll
+  for (int step = 0; step < Copy::kTile; step += kStep) {
+    const int row = first + step;
+    if (row >= tile.size0 || 2 * lane >= tile.size1) continue;
+    const uint16_t* source = from + tile.at.from + row * copy.axes[0].stride.from;
+    square[row % 2][row / 2][lane] = reinterpret_cast<const uint32_t*>(source)[lane];
+  }
+  __syncthreads();
+  const int64_t stride = copy.axes[1].stride.to;
+#pragma unroll
+  for (int step = 0; step < kPairs; step += kStep) {
+    const int pair = first + step;
+    if (2 * pair >= tile.size1 || 2 * lane >= tile.size0) continue;
+    const uint32_t even = square[0][lane][pair];
+    const uint32_t odd = square[1][lane][pair];
+    uint16_t* target = to + tile.at.to + 2 * pair * stride;
+    reinterpret_cast<uint32_t*>(target)[lane] = (even & 0xffffU) | odd << 16;
+    reinterpret_cast<uint32_t*>(target + stride)[lane] = even >> 16 | (odd & 0xffff0000U);
+  }
+}
+
+// Whether each row of each tile, at both ends, is whole pairs of 2-byte units on 4-byte boundaries.
+bool MovesPairs(const Copy& copy) {
+  const Copy::Axis* const axes = copy.axes;
+  int64_t all = copy.start.from | copy.start.to | axes[0].size | axes[1].size |
+                axes[0].stride.from | axes[1].stride.to;
+  for (int i = 2; i < copy.rank; ++i) all |= axes[i].stride.from | axes[i].stride.to;
+  return copy.unit == 2 && all % 2 == 0;
+}
+
 __global__ void LookupKernel(const Lookup lookup, const void* weight, const void* ids, void* out,
                              ErrorWord* error) {
   gpu::CheckIdsOnGrid(lookup.ids, ids, error);
@@ -80,6 +120,10 @@ Status LaunchCopy(const Copy& copy, const LaunchArgs& args) {
   }
   if (!copy.tiled) {
     return gpu::Launch(StridedKernel, gpu::StridingGrid(copy.units), args.stream, copy, from, to);
+  }
+  if (MovesPairs(copy)) {
+    return gpu::Launch(PairTiledKernel, {copy.tiles(), kThreads}, args.stream, copy,
+                       static_cast<const uint16_t*>(from), static_cast<uint16_t*>(to));
   }
   auto* kernel = copy.unit == 1 ? TiledKernel<uint8_t> : TiledKernel<uint16_t>;
   if (copy.unit > 2) kernel = copy.unit == 4 ? TiledKernel<uint32_t> : TiledKernel<uint64_t>;

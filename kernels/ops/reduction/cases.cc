@@ -67,6 +67,13 @@ void AddShapes(Cases& cases) {
   cases.Add("several_waves", kF32, {3, 2051});
   cases.Add("half_a_warp", kF32, {5, 504});
   cases.Add("one_warp", kBF16, {5, 515});
+  if (cases.Is("max") || cases.Is("sum")) {
+    // Rows start at every offset within a pack, and each has its one value at an end.
+    cases.Add("ragged_ends", kBF16, {16, 515}).inputs[0].fill = [](int64_t i) {
+      const int64_t row = i / 515;
+      return i % 515 == (row < 8 ? 0 : 514) ? static_cast<double>(row + 1) : 0;
+    };
+  }
   cases.Add("whole_block", kF16, {2, 16'384});
   cases.Add("cut_rows", kF32, {2, 16'391});
   cases.Add("aligned_cut_rows", kBF16, {2, 16'424});

@@ -19,7 +19,7 @@ class TypedRowPiece {
       MapPublished();
     } else {
       const bool holds = cut_.fused || HasSpread(job_.statistic);
-      if (holds) Load(0, false);
+      if (holds) Load();
       const Partial partial =
           !holds ? Stream() : (job_.statistic == Statistic::kSoftmax ? Softmax() : Moments());
       if (place_.size == 0) return;
@@ -32,27 +32,32 @@ class TypedRowPiece {
  private:
   __device__ int Step() const { return cut_.team * kPack; }
 
-  // Of this thread's first element in a turn.
+  __device__ const T* x() const { return static_cast<const T*>(job_.x.data) + place_.first; }
+
+  // Of this thread's first element.
   __device__ int Position() const {
     const int lane = place_.lane;
     return cut_.combed ? (lane & -kCombStep) * kPerThread + lane % kCombStep : lane * kPack;
   }
 
-  __device__ void Load(int start, bool last_use) {
-    const int left = place_.size - start - Position();
-    const T* const first = static_cast<const T*>(job_.x.data) + place_.first + (start + Position());
-    if (cut_.combed) {
-      count_ = CeilDiv(left, kCombStep);
-#pragma unroll
-      for (int i = 0; i < kPerThread; i += kPack) {
-        held_[i / kPack] = LoadComb(first + i * kCombStep, count_ - i);
-      }
-      return;
-    }
+  // Those that begin within `left` elements of `first`.
+  __device__ void LoadPacks(const T* first, int left, bool last_use) {
     count_ = 0;
 #pragma unroll
     for (int i = 0; i < kHeld; ++i) count_ += i * Step() < left ? kPack : 0;
     LoadHeld(first, Step(), count_ / kPack, last_use, held_);
+  }
+
+  // A piece that the team holds whole.
+  __device__ void Load() {
+    const int left = place_.size - Position();
+    const T* const first = x() + Position();
+    if (!cut_.combed) return LoadPacks(first, left, false);
+    count_ = CeilDiv(left, kCombStep);
+#pragma unroll
+    for (int i = 0; i < kPerThread; i += kPack) {
+      held_[i / kPack] = LoadComb(first + i * kCombStep, count_ - i);
+    }
   }
 
   // Sets the held values that do not exist, which are loaded as zeros.
@@ -100,18 +105,32 @@ class TypedRowPiece {
     return max;
   }
 
-  // A statistic without a spread, in as many turns as the piece needs.
+  // A statistic without a spread, in as many turns as the piece needs. Places do not matter here,
+  // so even a ragged piece is read as packs. The few elements around those take a thread each.
   __device__ Partial Stream() {
+    static_assert(kCombStep >= 2 * kPack, "A ragged piece has a team of at least kCombStep.");
     const Statistic statistic = job_.statistic;
+    const int head = min(static_cast<int>(-place_.first & (kPack - 1)), place_.size);
+    const int packed = (place_.size - head) & -kPack;
+    const int loose_at = place_.lane < head ? place_.lane : place_.lane + packed;
+    const bool has_loose = loose_at < place_.size;
+    const T loose = has_loose ? x()[loose_at] : T();
+
     float center = Neutral(statistic);
 #pragma unroll 1
-    for (int start = 0; start < place_.size; start += kHeld * Step()) {
-      Load(start, cut_.last_use);
+    for (int start = 0; start < packed; start += kHeld * Step()) {
+      const int position = start + place_.lane * kPack;
+      LoadPacks(x() + head + position, packed - position, cut_.last_use);
       if (statistic == Statistic::kMax) {
         center = FastLarger(center, HeldMax());
       } else {
         center += statistic == Statistic::kSquares ? HeldSum<true>() : HeldSum<false>();
       }
+    }
+    if (has_loose) {
+      const float value = gpu::ToFloat(loose);
+      const float term = statistic == Statistic::kSquares ? value * value : value;
+      center = statistic == Statistic::kMax ? FastLarger(center, value) : center + term;
     }
     return {TeamReduce(center, cut_.team, TakesMax(statistic)), 0, static_cast<float>(place_.size)};
   }
@@ -154,7 +173,7 @@ class TypedRowPiece {
   }
 
   __device__ void MapPublished() {
-    Load(0, false);
+    Load();
     const uint32_t group = Group();
     const Norm norm = {job_.shifts.floats()[group], job_.scales.floats()[group],
                        job_.offsets.floats()[group]};
