@@ -34,6 +34,8 @@ def test_calls_run_concurrently():
             assert_same(await (await ks.put(data)).numpy(), data)
             with pytest.raises(kernelserve.InvalidArgument, match="gemm"):
                 await ks.run("gemm", {"a": await ks.zeros(2)})
+            assert not ks.closed and ks.replicas == {ks.address: True}
+        assert ks.closed
 
     asyncio.run(main())
 

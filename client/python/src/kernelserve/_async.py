@@ -63,6 +63,14 @@ class AsyncClient:
         self._client = client
 
     @property
+    def address(self) -> str:
+        return self._client.address
+
+    @property
+    def closed(self) -> bool:
+        return self._client.closed
+
+    @property
     def session(self) -> str:
         return self._client.session
 

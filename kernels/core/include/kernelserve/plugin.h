@@ -2,10 +2,10 @@
 // library that defines KernelservePlugin and links to nothing of ours. docs/plugins.md is the
 // guide.
 //
-// Every struct starts with its own size, and only ever grows at its end. So a plug-in works with
-// any server of its KS_PLUGIN_VERSION: a field that the plug-in's header lacked counts as zero, and
-// one that the server lacks must be zero. Before reading a field that was added later, check the
-// struct_size that the server gave.
+// Every struct but KsErrorWord, which never changes, starts with its own size, and only ever grows
+// at its end. So a plug-in works with any server of its KS_PLUGIN_VERSION: a field that the
+// plug-in's header lacked counts as zero, and one that the server lacks must be zero. Before
+// reading a field that was added later, check the struct_size that the server gave.
 //
 // Callbacks are called from many threads at once, and must not throw. What the server passes to one
 // is valid until it returns.
