@@ -1,3 +1,4 @@
+import copy
 import enum
 
 import numpy as np
@@ -150,6 +151,30 @@ def test_a_module_takes_either_gate(ks):
     for gate in ("before_projection", "after_projection"):
         out = remote.TriMul(weights, direction="outgoing", gate=gate, client=ks)(torch.tensor(x))
         assert_close(out, ks.run("trimul", {"x": x, **weights}, gate=gate)["out"])
+
+
+def test_a_module_keeps_its_call_options_and_client_when_copied(ks, sent):
+    options = {"direction": "outgoing", "client": ks, "timeout": 60, "priority": "high"}
+    module, x = remote.TriMul.from_state_dict(make_block("boltz"), **options), torch.randn(4, 4, 8)
+    twin = copy.deepcopy(module)
+    assert twin.client is ks and torch.equal(twin(x), module(x))
+    assert [run.priority for run in sent["Run"]] == [2, 2]
+
+
+def test_missing_norms_upload_once_and_go_with_their_matrices(ks, sent):
+    block, x = make_block("boltz", h=8), normal(5, 5, 8)
+    for norm in ("norm_in", "norm_out"):
+        block[f"{norm}.weight"][:] = 1
+    given = tensors({name.replace(".", "_"): a for name, a in block.items()}, "cpu")
+    del given["norm_in_weight"], given["norm_out_weight"]
+    expected = reference("boltz", block, x, x[..., 0] * 0 + 1, "outgoing")
+    for _ in range(2):
+        sent.clear()
+        out = remote.triangle_multiplicative_update(torch.tensor(x), client=ks, **given)
+        assert_close(out, expected, 2e-2)
+    assert not sent["CreateTensor"] and len(sent["Run"]) == 1
+    del given, out
+    assert ks.tensors() == []
 
 
 def test_a_module_follows_its_parameters_and_restarts(own_server):

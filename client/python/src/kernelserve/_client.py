@@ -101,6 +101,10 @@ class Client:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __deepcopy__(self, _memo: object) -> "Client":
+        """The copy of a model that holds a client goes on using that client."""
+        return self
+
     def run(
         self,
         op: str,

@@ -45,6 +45,12 @@ class Step:
         return StepOutput(self, output)
 
 
+def take_request_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Removes the keywords of `Client.run` that are not a step's, and gives them."""
+    names = options.keys() & {"timeout", "priority", "profile", "traceparent"}
+    return {name: options.pop(name) for name in names}
+
+
 @dataclass(frozen=True)
 class StepOutput:
     step: Step

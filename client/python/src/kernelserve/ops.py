@@ -12,7 +12,7 @@ from typing import Any
 from kernelserve._client import Client
 from kernelserve._default import default_client
 from kernelserve._errors import InvalidArgument
-from kernelserve._steps import Step
+from kernelserve._steps import Step, take_request_options
 from kernelserve._tensor import ResidentTensor
 
 __all__ = [
@@ -29,8 +29,6 @@ __all__ = [
     "mm",
     "mm_mxfp8",
 ]
-
-_REQUEST_OPTIONS = ("timeout", "priority", "profile", "traceparent")
 
 
 def _client_for(inputs: Iterable[object], client: Client | None) -> Client:
@@ -95,7 +93,7 @@ def ikbo_lce(
 
     Each user's product is computed once, and stays on the device in f32.
     """
-    of_request = {name: options.pop(name) for name in _REQUEST_OPTIONS if name in options}
+    of_request = take_request_options(options)
     of_both: dict[str, Any] = {name: options.get(name) for name in ("precision", "space")}
     users = Step("gemm", {"a": w_user, "b": e_user}, out_dtype="f32", **of_both)
     inputs = {"a": w_cand, "b": e_cand, "c": users, "c_index": cand_to_user_index}

@@ -5,6 +5,7 @@ input's device. `client` defaults to `kernelserve.default_client()`.
 """
 
 import math
+import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
@@ -17,7 +18,7 @@ from kernelserve._autograd import Attention, ForwardOnly, Gemm, GroupedGemm, out
 from kernelserve._client import Client
 from kernelserve._default import default_client
 from kernelserve._errors import InvalidArgument, Unimplemented
-from kernelserve._steps import Step
+from kernelserve._steps import Step, take_request_options
 
 __all__ = [
     "TriMul",
@@ -32,6 +33,8 @@ __all__ = [
 # cuEquivariance's precisions, and ours.
 _PRECISIONS = {"none": "default", "default": "default", "tf32": "default"}
 _PRECISIONS |= {"tf32x3": "exact", "ieee": "exact", "exact": "exact"}
+
+_unit_scales: dict[int, Tensor] = {}  # By the identity of a matrix.
 
 
 def _autocast(tensor: Tensor) -> Tensor:
@@ -168,11 +171,13 @@ def _trimul(
     if mask is not None:
         inputs["mask"] = _one_batch_axis(_expand_mask(mask, x.shape[:-1]), batch, 2)
 
+    of_request = take_request_options(attrs)
+
     def compute() -> Tensor:
         server = client or default_client()
         operands = {**inputs, **_weights.as_inputs(server, weights)}
         out = output_like(inputs["x"], inputs["x"].shape)
-        server._perform([Step("trimul", operands, out=out, gate=gate, **attrs)])
+        server._perform([Step("trimul", operands, out=out, gate=gate, **attrs)], **of_request)
         if out.shape == x.shape and out.dtype == inputs["x"].dtype:
             return out
         return out.reshape(x.shape).to(inputs["x"].dtype).detach()
@@ -180,6 +185,16 @@ def _trimul(
     if not torch.is_grad_enabled():
         return compute()
     return ForwardOnly.apply(compute, x, mask, *weights.values())
+
+
+def _unit_scale(matrix: Tensor) -> Tensor:
+    """For a missing norm before the matrix: on its device, and kept for as long as it lives."""
+    scale = _unit_scales.get(id(matrix))
+    if scale is None:
+        weakref.finalize(matrix, _unit_scales.pop, id(matrix), None)
+    if scale is None or (scale.device, scale.shape) != (matrix.device, matrix.shape[-1:]):
+        scale = _unit_scales[id(matrix)] = torch.ones(matrix.shape[-1:], device=matrix.device)
+    return scale
 
 
 def triangle_multiplicative_update(
@@ -210,9 +225,9 @@ def triangle_multiplicative_update(
     if name not in _PRECISIONS:
         raise InvalidArgument(f"precision is {name!r}; expected one of {', '.join(_PRECISIONS)}")
     if norm_in_weight is None:
-        norm_in_weight = torch.ones(p_in_weight.shape[-1])
+        norm_in_weight = _unit_scale(p_in_weight)
     if norm_out_weight is None:
-        norm_out_weight = torch.ones(p_out_weight.shape[-1])
+        norm_out_weight = _unit_scale(p_out_weight)
     modules = {
         ("norm",): (norm_in_weight, norm_in_bias),
         ("left_proj", "right_proj"): (p_in_weight, p_in_bias),
@@ -235,8 +250,9 @@ def triangle_multiplicative_update(
 class TriMul(torch.nn.Module):
     """A triangle multiplicative update. Its parameters are named as the operator's inputs.
 
-    `options` are the operator's attributes, such as `residual` and `eps`, or a `kernel`. `gate`
-    defaults to AlphaFold's, and the result always has the dtype of `x`.
+    `options` are the operator's attributes, such as `residual` and `eps`, or keywords of
+    `Client.run`, such as `kernel` and `timeout`. `gate` defaults to AlphaFold's, and the result
+    always has the dtype of `x`.
     """
 
     def __init__(
