@@ -22,7 +22,8 @@ inline bool Suits(const Pointwise& p) {
 // value · sigmoid(x)
 __device__ inline float Gated(float value, float x) { return __fdividef(value, 1 + __expf(-x)); }
 
-// WithUnaryFunction, with cheaper forms where the rounding to T hides their error.
+// WithUnaryFunction, with cheaper forms. Rounding to T hides their error, but for vanishing
+// results.
 template <typename T, typename Run>
 __device__ void WithRoughFunction(Function function, const Run& run) {
   switch (function) {

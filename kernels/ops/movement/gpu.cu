@@ -65,12 +65,19 @@ __global__ void __launch_bounds__(kThreads)
   const Copy::Tile tile = copy.TileAt(blockIdx.x);
   const int lane = static_cast<int>(threadIdx.x) % kPairs;
   const int first = static_cast<int>(threadIdx.x) / kPairs;
+  // Through registers, so that all the loads are in flight before the first is waited for.
+  uint32_t words[Copy::kTile / kStep];
+  const uint32_t* const source = reinterpret_cast<const uint32_t*>(from + tile.at.from) + lane;
 #pragma unroll
-  for (int step = 0; step < Copy::kTile; step += kStep) {
-    const int row = first + step;
-    if (row >= tile.size0 || 2 * lane >= tile.size1) continue;
-    const uint16_t* source = from + tile.at.from + row * copy.axes[0].stride.from;
-    square[row % 2][row / 2][lane] = reinterpret_cast<const uint32_t*>(source)[lane];
+  for (int i = 0; i < Copy::kTile / kStep; ++i) {
+    const int row = first + i * kStep;
+    const bool exists = row < tile.size0 && 2 * lane < tile.size1;
+    words[i] = exists ? source[row * (copy.axes[0].stride.from >> 1)] : 0;
+  }
+#pragma unroll
+  for (int i = 0; i < Copy::kTile / kStep; ++i) {
+    const int row = first + i * kStep;
+    square[row % 2][row / 2][lane] = words[i];
   }
   __syncthreads();
   const int64_t stride = copy.axes[1].stride.to;
