@@ -68,6 +68,20 @@ def device(request):
 
 
 @pytest.fixture
+def gpu(monkeypatch, sent):
+    monkeypatch.setattr("kernelserve._regions._IDLE_SECONDS", 600)
+    return needs("fake_gpu").FakeGpu(monkeypatch)
+
+
+@pytest.fixture
+def card(local):
+    has_cuda = needs("torch").cuda.is_available()
+    if not has_cuda or not local.info()["device"]["id"].startswith("cuda"):
+        pytest.skip("needs CUDA")
+    return local
+
+
+@pytest.fixture
 def no_cycle_collector():
     gc.disable()
     yield

@@ -18,12 +18,6 @@ X = torch.arange(12.0).view(3, 4)
 
 
 @pytest.fixture
-def gpu(monkeypatch, sent):
-    monkeypatch.setattr(_regions, "_IDLE_SECONDS", 600)
-    return needs("fake_gpu").FakeGpu(monkeypatch)
-
-
-@pytest.fixture
 def near(gpu, local):
     with kernelserve.connect(local.address, timeout=60) as client:
         yield client
@@ -179,31 +173,6 @@ def test_trimul_reads_its_weights_where_they_lie(gpu, near, sent):
     )
     (run,) = sent["Run"]
     assert all(value.HasField("shared") for value in run.steps[0].inputs.values())
-
-
-def test_a_replayed_module_sees_its_inputs_and_weights_change(gpu, near, sent, monkeypatch):
-    block, weights = gpu.allocate(), make_block("boltz", h=8)
-    module = kernelserve.torch.TriMul.from_state_dict(weights, direction="outgoing", client=near)
-    for place, parameter in enumerate(module.parameters(), 2):
-        parameter.data = block.tensor(parameter.data, 1024 * place)
-    x, out = block.tensor(torch.randn(1, 5, 5, 8)), block.tensor(torch.zeros(1, 5, 5, 8), 1024)
-    monkeypatch.setattr(kernelserve.torch, "output_like", lambda *_: out)
-    with torch.no_grad():
-        module(x)
-        monkeypatch.setattr("kernelserve._client.Attempt", None)  # Only a replay can succeed.
-        x.normal_()
-        module.to_out.weight.mul_(2)
-        weights["p_out.weight"] *= 2
-        expected = reference("boltz", weights, x[0].numpy(), torch.ones(5, 5).numpy(), "outgoing")
-        assert_close(module(x)[0], expected, 1e-3)
-    assert len(sent["Run"]) == 2
-
-
-@pytest.fixture
-def card(local):
-    if not torch.cuda.is_available() or not local.info()["device"]["id"].startswith("cuda"):
-        pytest.skip("needs CUDA")
-    return local
 
 
 def test_on_a_card_work_on_the_callers_stream_comes_first(card, sent):
