@@ -74,6 +74,12 @@ def gpu(monkeypatch, sent):
 
 
 @pytest.fixture
+def near(gpu, local):
+    with kernelserve.connect(local.address, timeout=60) as client:
+        yield client
+
+
+@pytest.fixture
 def card(local):
     has_cuda = needs("torch").cuda.is_available()
     if not has_cuda or not local.info()["device"]["id"].startswith("cuda"):

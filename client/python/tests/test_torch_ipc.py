@@ -17,12 +17,6 @@ torch = needs("torch")
 X = torch.arange(12.0).view(3, 4)
 
 
-@pytest.fixture
-def near(gpu, local):
-    with kernelserve.connect(local.address, timeout=60) as client:
-        yield client
-
-
 def double(ks, x, **options):
     return ks.run("add", {"a": x, "b": x}, **options)["out"]
 

@@ -2,6 +2,7 @@
 
 import itertools
 
+import numpy as np
 import pytest
 
 import kernelserve
@@ -28,18 +29,22 @@ class Loop:
 
 
 @pytest.fixture(params=["fake", "on_a_card"])
-def loop(request, local, monkeypatch):
+def loop(request, monkeypatch):
+    fixture = request.getfixturevalue
     with torch.no_grad():
         if request.param == "on_a_card":
-            yield Loop(request.getfixturevalue("card"), torch.Tensor.cuda, monkeypatch)
-            return
-        block, offsets = request.getfixturevalue("gpu").allocate(), itertools.count(0, 2048)
-        with kernelserve.connect(local.address, timeout=60) as client:
-            yield Loop(client, lambda values: block.tensor(values, next(offsets)), monkeypatch)
+            yield Loop(fixture("card"), torch.Tensor.cuda, monkeypatch)
+        else:
+            near, block, offsets = (
+                fixture("near"),
+                fixture("gpu").allocate(),
+                itertools.count(0, 2048),
+            )
+            yield Loop(near, lambda values: block.tensor(values, next(offsets)), monkeypatch)
 
 
 def outgoing(weights, x):
-    return reference("boltz", weights, x.cpu().numpy(), torch.ones(1, 5, 5).numpy(), "outgoing")
+    return reference("boltz", weights, x.cpu().numpy(), np.ones((1, 5, 5), np.float32), "outgoing")
 
 
 def test_attention_sees_its_inputs_and_mask_change(loop, sent):
@@ -79,13 +84,12 @@ def test_missing_norms_are_shared_like_the_other_weights(loop, sent, monkeypatch
         del given[f"{norm}_weight"]
     x = loop.to_gpu(torch.zeros(1, 5, 5, 8))
     loop.expect_results(*x.shape)
+    if not x.is_cuda:  # The fake card is no device that PyTorch could allocate on.
+        monkeypatch.setattr(torch, "ones", lambda shape, device: loop.to_gpu(ones(shape)))
     for _ in range(3):
-        with monkeypatch.context() as patch:
-            if not x.is_cuda:  # The fake card is no device that PyTorch could allocate on.
-                patch.setattr(torch, "ones", lambda shape, device: loop.to_gpu(ones(shape)))
-            out = remote.triangle_multiplicative_update(
-                x.normal_(), precision="ieee", client=loop.client, **given
-            )
+        out = remote.triangle_multiplicative_update(
+            x.normal_(), precision="ieee", client=loop.client, **given
+        )
         assert_close(out.cpu(), outgoing(weights, x), 1e-3)
         loop.allow_only_replays()
     assert all(value.HasField("shared") for value in sent["Run"][0].steps[0].inputs.values())
