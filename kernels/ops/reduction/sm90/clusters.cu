@@ -11,13 +11,14 @@ namespace kernelserve::reduction::clustered {
 namespace {
 
 // The kernel's own choice is the first of these that holds a whole set, or else the last. Channels
-// are slower on the first, and start from the second. The wider strip is for columns so short that
-// the narrower one is too small a set.
+// start from the second, as do columns so short that the narrower strip leaves a block little work.
 constexpr std::array kLineConfigs = {Config{4, 256, 16}, Config{3, 256, 16}, Config{2, 512, 16}};
-constexpr std::array kStripConfigs = {Config{4, 256, 16, 64}, Config{3, 256, 16, 64},
-                                      Config{3, 256, 16, 128}, Config{2, 512, 16, 64}};
+constexpr std::array kStripConfigs = {Config{3, 256, 16, 64}, Config{3, 256, 16, 128},
+                                      Config{2, 512, 16, 64}};
+constexpr int kShortColumn = 512;
 // These run only by name. The last two read even the selftest's small cases twice.
-constexpr std::array kOtherConfigs = {Config{2, 256, 8}, Config{3, 256, 2}, Config{3, 256, 8, 128}};
+constexpr std::array kOtherConfigs = {Config{4, 256, 16, 64}, Config{2, 256, 8}, Config{3, 256, 2},
+                                      Config{3, 256, 8, 128}};
 
 using Configs = std::span<const Config>;
 constexpr std::array<Configs, 3> kAllConfigs = {kLineConfigs, kStripConfigs, kOtherConfigs};
@@ -50,9 +51,9 @@ Config ChooseConfig(const Job& job, const DeviceInfo& device, const std::string&
       if (!name.empty() && config.name() == name) return config;
     }
   }
-  const Configs choices = job.view.inner == 1
-                              ? Configs(kLineConfigs).subspan(job.affine_by_group ? 1 : 0)
-                              : Configs(kStripConfigs);
+  const Configs choices =
+      job.view.inner == 1 ? Configs(kLineConfigs).subspan(job.affine_by_group ? 1 : 0)
+                          : Configs(kStripConfigs).subspan(job.view.length < kShortColumn ? 1 : 0);
   for (const Config& config : choices) {
     const Result<Split> split = SplitOf(job, config, device);
     if (split.ok() && split->holds_all()) return config;
