@@ -24,8 +24,9 @@ def _long_reductions(dtype: torch.dtype) -> Iterator[Case]:
         yield beside_copy("softmax", {"x": normal(dtype, *shape)}, partial(torch.softmax, dim=1))
     yield beside_copy("layer_norm", layer_norm_inputs(dtype, 1024, 65536), layer_norm)
     yield rms_norm_case(normal(dtype, 1024, 65536))
-    for rows in (256, 2048, 8192, ROWS, 65536):
-        x = normal(dtype, rows, ROWS * WIDTH // rows)
+    equal_sizes = [(rows, ROWS * WIDTH // rows) for rows in (256, 2048, 8192, ROWS, 65536)]
+    for shape in (*equal_sizes, (12000, 5000)):
+        x = normal(dtype, *shape)
         yield beside_copy("softmax", {"x": x}, partial(torch.softmax, dim=0), {"axis": 0})
     for images in ((256, 256, 32, 32), (128, 128, 56, 56), (128, 512, 28, 28)):
         yield beside_copy(

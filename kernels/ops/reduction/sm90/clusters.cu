@@ -11,14 +11,15 @@ namespace kernelserve::reduction::clustered {
 namespace {
 
 // The kernel's own choice is the first of these that holds a whole set, or else the last. Channels
-// start from the second, as do columns so short that the narrower strip leaves a block little work.
+// are slower on the first, and skip it. So do short columns, where the narrower strip would leave a
+// block little work.
 constexpr std::array kLineConfigs = {Config{4, 256, 16}, Config{3, 256, 16}, Config{2, 512, 16}};
 constexpr std::array kStripConfigs = {Config{3, 256, 16, 64}, Config{3, 256, 16, 128},
-                                      Config{2, 512, 16, 64}};
+                                      Config{2, 256, 16, 64}};
 constexpr int kShortColumn = 512;
 // These run only by name. The last two read even the selftest's small cases twice.
-constexpr std::array kOtherConfigs = {Config{4, 256, 16, 64}, Config{2, 256, 8}, Config{3, 256, 2},
-                                      Config{3, 256, 8, 128}};
+constexpr std::array kOtherConfigs = {Config{4, 256, 16, 64}, Config{2, 512, 16, 64},
+                                      Config{2, 256, 8}, Config{3, 256, 2}, Config{3, 256, 8, 128}};
 
 using Configs = std::span<const Config>;
 constexpr std::array<Configs, 3> kAllConfigs = {kLineConfigs, kStripConfigs, kOtherConfigs};
@@ -51,9 +52,10 @@ Config ChooseConfig(const Job& job, const DeviceInfo& device, const std::string&
       if (!name.empty() && config.name() == name) return config;
     }
   }
+  const bool lines = job.view.inner == 1;
+  const bool skips_first = lines ? job.affine_by_group : job.view.length < kShortColumn;
   const Configs choices =
-      job.view.inner == 1 ? Configs(kLineConfigs).subspan(job.affine_by_group ? 1 : 0)
-                          : Configs(kStripConfigs).subspan(job.view.length < kShortColumn ? 1 : 0);
+      Configs(lines ? kLineConfigs : kStripConfigs).subspan(skips_first ? 1 : 0);
   for (const Config& config : choices) {
     const Result<Split> split = SplitOf(job, config, device);
     if (split.ok() && split->holds_all()) return config;
