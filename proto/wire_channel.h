@@ -26,6 +26,7 @@ inline constexpr const char* kUnregisterRegionsPath =
     "/kernelserve.v1.KernelServe/UnregisterRegions";
 inline constexpr const char* kListRegionsPath = "/kernelserve.v1.KernelServe/ListRegions";
 inline constexpr const char* kOpenSessionPath = "/kernelserve.v1.KernelServe/OpenSession";
+inline constexpr const char* kHoldSessionPath = "/kernelserve.v1.KernelServe/HoldSession";
 inline constexpr const char* kCloseSessionPath = "/kernelserve.v1.KernelServe/CloseSession";
 inline constexpr const char* kListOpsPath = "/kernelserve.v1.KernelServe/ListOps";
 inline constexpr const char* kServerInfoPath = "/kernelserve.v1.KernelServe/ServerInfo";
@@ -35,6 +36,8 @@ inline constexpr const char* kHealthCheckPath = "/grpc.health.v1.Health/Check";
 inline constexpr const char* kSessionKey = "kernelserve-session";
 // The trailing metadata key of Status::retry_after_ms.
 inline constexpr const char* kRetryAfterKey = "kernelserve-retry-after-ms";
+// The trailing metadata key of Status::reason.
+inline constexpr const char* kReasonKey = "kernelserve-reason";
 
 // Added to the Unix socket's path, it gives the socket that takes file descriptors.
 inline constexpr const char* kDescriptorSocketSuffix = ".fd";

@@ -41,7 +41,8 @@ Result<PlannedKernel> SelectNamed(const std::vector<const Kernel*>& kernels, con
   if (plan.ok()) return PlannedKernel{&kernel, *std::move(plan)};
   if (plan.status().code() != StatusCode::kUnimplemented) return plan.status().WithContext(op);
   return InvalidArgument(op, ": kernel ", kernel.name,
-                         " declines this problem: ", plan.status().message());
+                         " declines this problem: ", plan.status().message())
+      .WithReason(ErrorReason::kKernelDeclined);
 }
 
 Result<PlannedKernel> SelectBest(std::vector<const Kernel*> kernels, const Problem& problem,

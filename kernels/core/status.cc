@@ -1,8 +1,25 @@
 #include "kernelserve/status.h"
 
+#include <algorithm>
 #include <array>
 
 namespace kernelserve {
+namespace {
+
+constexpr std::array<std::string_view, 5> kReasonNames = {"", "SESSION_LOST", "KERNEL_DECLINED",
+                                                          "NOT_RUN", "OUTPUT_UNSAFE"};
+
+}  // namespace
+
+std::string_view ErrorReasonName(ErrorReason reason) {
+  return kReasonNames.at(static_cast<size_t>(reason));
+}
+
+ErrorReason ParseErrorReason(std::string_view name) {
+  const auto* found = std::ranges::find(kReasonNames, name);
+  if (found == kReasonNames.end()) return ErrorReason::kNone;
+  return static_cast<ErrorReason>(found - kReasonNames.begin());
+}
 
 std::string_view StatusCodeName(StatusCode code) {
   static constexpr std::array<std::string_view, 17> kNames = {"OK",
@@ -48,6 +65,12 @@ Status Status::WithRetryAfterMs(int32_t milliseconds) const {
   Status hinted = *this;
   hinted.retry_after_ms_ = ok() ? 0 : milliseconds;
   return hinted;
+}
+
+Status Status::WithReason(ErrorReason reason) const {
+  Status explained = *this;
+  explained.reason_ = ok() ? ErrorReason::kNone : reason;
+  return explained;
 }
 
 Status Status::WithContext(std::string_view context) const {

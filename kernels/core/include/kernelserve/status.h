@@ -36,6 +36,21 @@ enum class StatusCode : uint8_t {
 // "INVALID_ARGUMENT" and so on.
 std::string_view StatusCodeName(StatusCode code);
 
+// What a program can act on when the code alone does not say enough. A message's wording may change
+// with any release; a reason does not. docs/protocol.md lists them.
+enum class ErrorReason : uint8_t {
+  kNone = 0,
+  kSessionLost,     // The server does not know the call's session, so it did nothing.
+  kKernelDeclined,  // The kernel that the call names does not take the problem.
+  kNotRun,          // The call was refused before any of it ran, so it is safe to send again.
+  kOutputUnsafe,    // The server may still write to shared memory that the call named.
+};
+
+// "SESSION_LOST" and so on, as on the wire. Empty for kNone.
+std::string_view ErrorReasonName(ErrorReason reason);
+// kNone for a name that this release does not know.
+ErrorReason ParseErrorReason(std::string_view name);
+
 template <typename... Parts>
 std::string StrCat(const Parts&... parts) {
   std::ostringstream out;
@@ -60,12 +75,16 @@ class [[nodiscard]] Status {
   int32_t retry_after_ms() const { return retry_after_ms_; }
   Status WithRetryAfterMs(int32_t milliseconds) const;
 
+  ErrorReason reason() const { return reason_; }
+  Status WithReason(ErrorReason reason) const;
+
   // The same error as "context: message". Success stays success.
   Status WithContext(std::string_view context) const;
   std::string ToString() const;
 
  private:
   StatusCode code_ = StatusCode::kOk;
+  ErrorReason reason_ = ErrorReason::kNone;
   int32_t retry_after_ms_ = 0;
   std::string message_;
 };
