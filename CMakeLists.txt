@@ -10,6 +10,7 @@ add_subdirectory(kernels)
 add_subdirectory(proto)
 add_subdirectory(server)
 add_subdirectory(client)
+add_subdirectory(cli)
 add_subdirectory(bench)
 
 if(KERNELSERVE_TESTS)

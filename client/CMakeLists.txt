@@ -1,3 +1,2 @@
 add_subdirectory(cpp)
-add_subdirectory(cli)
 add_subdirectory(demo)

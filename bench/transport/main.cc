@@ -4,7 +4,7 @@
 #include <span>
 
 #include "bench/transport/baselines.h"
-#include "client/cli/arguments.h"
+#include "cli/arguments.h"
 
 namespace kernelserve::bench {
 namespace {

@@ -1,6 +1,6 @@
-#include "client/cli/arguments.h"
+#include "cli/arguments.h"
 
-#include "client/cli/inputs.h"
+#include "cli/inputs.h"
 #include "tests/client/support.h"
 
 namespace kernelserve::test {

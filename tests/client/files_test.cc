@@ -3,7 +3,7 @@
 #include <numeric>
 #include <random>
 
-#include "client/cli/files/tensor_file.h"
+#include "cli/files/tensor_file.h"
 #include "kernelserve/convert.h"
 #include "tests/client/support.h"
 

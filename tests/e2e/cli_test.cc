@@ -1,7 +1,7 @@
 // The `kernelserve` command as its users type it.
 #include <nlohmann/json.hpp>
 
-#include "client/cli/files/tensor_file.h"
+#include "cli/files/tensor_file.h"
 #include "tests/e2e/fixture.h"
 
 namespace kernelserve::test {

@@ -4,7 +4,7 @@
 #include <future>
 #include <thread>
 
-#include "client/cli/files/npy.h"
+#include "cli/files/npy.h"
 #include "tests/e2e/fixture.h"
 
 namespace kernelserve::test {

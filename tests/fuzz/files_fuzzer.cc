@@ -1,6 +1,6 @@
 // The readers of .npy, .npz and .safetensors files. An input is a file, and each reader gets it.
-#include "client/cli/files/archives.h"
-#include "client/cli/files/npy.h"
+#include "cli/files/archives.h"
+#include "cli/files/npy.h"
 #include "tests/fuzz/fuzzer.h"
 
 namespace kernelserve::fuzz {

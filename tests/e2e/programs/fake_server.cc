@@ -1,6 +1,6 @@
 // The `kernelserve` command on the fake device, with the fake operators, which fault and hang on
 // request. It claims to have two GPUs.
-#include "client/cli/program.h"
+#include "cli/program.h"
 #include "tests/engine/support/fake_ops.h"
 
 namespace kernelserve::testing {

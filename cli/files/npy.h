@@ -1,0 +1,24 @@
+// NumPy's .npy format, versions 1 to 3.
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "cli/files/stored_array.h"
+
+namespace kernelserve::cli {
+
+inline constexpr std::string_view kNpyMagic = "\x93NUMPY";
+
+Result<Tensor> ParseNpy(const Bytes& file, Notes& notes);
+
+// A .npy file is the header, then the tensor's bytes.
+struct NpyImage {
+  std::string header;
+  Tensor data;
+};
+
+// NumPy has no bf16, which is widened to float32, and no 8-bit floats, whose codes become uint8.
+Result<NpyImage> MakeNpy(const Tensor& tensor, Notes& notes);
+
+}  // namespace kernelserve::cli

@@ -1,0 +1,201 @@
+#include <nlohmann/json.hpp>
+
+#include "cli/bench/results.h"
+#include "cli/report.h"
+
+namespace kernelserve::cli {
+namespace {
+
+using Json = nlohmann::json;
+
+// A file's name need not be UTF-8.
+std::string Dump(const Json& json) {
+  return json.dump(2, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace) + '\n';
+}
+
+Json ToJson(const client::InputSchema& input) {
+  Json dtypes = Json::array();
+  for (const DType dtype : input.dtypes) dtypes.push_back(DTypeName(dtype));
+  return {{"name", input.name},
+          {"doc", input.doc},
+          {"dtypes", dtypes},
+          {"optional", input.optional},
+          {"in_place", input.in_place}};
+}
+
+Json ToJson(const client::OutputSchema& output) {
+  return {{"name", output.name}, {"doc", output.doc}, {"on_request", output.on_request}};
+}
+
+Json ToJson(const client::AttrSchema& attr) {
+  const auto to_json = [](const auto& value) { return Json(value); };
+  return {{"name", attr.name},
+          {"doc", attr.doc},
+          {"type", attr.type},
+          {"default", attr.default_value ? std::visit(to_json, *attr.default_value) : Json()},
+          {"choices", attr.choices}};
+}
+
+Json ToJson(const client::KernelSchema& kernel) {
+  return {{"name", kernel.name}, {"doc", kernel.doc}, {"configs", kernel.configs}};
+}
+
+Json ToJson(const client::LaunchTime& launch) { return {{"name", launch.name}, {"us", launch.us}}; }
+
+Json ToJson(const client::SectionTicks& section) {
+  return {{"name", section.name}, {"ticks", section.ticks}};
+}
+
+template <typename Item>
+Json ToJson(const std::vector<Item>& items) {
+  Json list = Json::array();
+  for (const Item& item : items) list.push_back(ToJson(item));
+  return list;
+}
+
+Json ToJson(const client::Timing& timing) {
+  return {{"queue_us", timing.queue_us},   {"upload_us", timing.upload_us},
+          {"kernel_us", timing.kernel_us}, {"download_us", timing.download_us},
+          {"total_us", timing.total_us},   {"overlapped", timing.overlapped}};
+}
+
+Json ToJson(const client::Transfer& transfer) {
+  return {{"upload_bytes", transfer.upload_bytes},
+          {"upload_us", transfer.upload_us},
+          {"download_bytes", transfer.download_bytes},
+          {"download_us", transfer.download_us},
+          {"total_us", transfer.total_us}};
+}
+
+Json ToJson(const client::DeviceDescription& device) {
+  return {{"id", device.id},
+          {"name", device.name},
+          {"arch", device.arch},
+          {"uuid", device.uuid},
+          {"processors", device.processors},
+          {"memory_bytes", device.memory_bytes}};
+}
+
+Json ToJson(const client::Limits& limits) {
+  return {{"message_bytes", limits.message_bytes},
+          {"device_bytes", limits.device_bytes},
+          {"host_bytes", limits.host_bytes},
+          {"session_bytes", limits.session_bytes},
+          {"shared_bytes", limits.shared_bytes},
+          {"session_regions", limits.session_regions},
+          {"session_tensors", limits.session_tensors},
+          {"sessions", limits.sessions},
+          {"steps", limits.steps},
+          {"rank", limits.rank},
+          {"request_seconds", limits.request_seconds},
+          {"session_idle_seconds", limits.session_idle_seconds}};
+}
+
+Json ToJson(const client::Usage& usage) {
+  return {{"device_bytes", usage.device_bytes},
+          {"resident_bytes", usage.resident_bytes},
+          {"host_bytes", usage.host_bytes},
+          {"tensors", usage.tensors},
+          {"regions", usage.regions},
+          {"sessions", usage.sessions},
+          {"queued_requests", usage.queued_requests},
+          {"running_requests", usage.running_requests}};
+}
+
+Json ToJson(const Roofline& roofline) {
+  return {{"f32_tflops", roofline.f32_flops.per_second / 1e12},
+          {"bf16_tflops", roofline.bf16_flops.per_second / 1e12},
+          {"gbps", roofline.bytes.per_second / 1e9}};
+}
+
+Json ToJson(const Measurement& one) {
+  Json json = {{"variant", one.variant}, {"result", one.outcome_name()}, {"message", one.message}};
+  if (const auto& timing = one.timing) {
+    json.update({{"kernel", timing->kernel},
+                 {"config", timing->config},
+                 {"samples_us", timing->samples_us},
+                 {"median_us", timing->median_us},
+                 {"tflops", timing->tflops},
+                 {"gbps", timing->gbps},
+                 {"flops", timing->flops},
+                 {"bytes", timing->bytes},
+                 {"workspace_bytes", timing->workspace_bytes}});
+  }
+  if (one.roof) {
+    json.update({{"roofline_share", one.share()},
+                 {"bound", one.roof->bound()},
+                 {"floor_us", one.roof->floor_us},
+                 {"below_floor", one.below_floor()}});
+  }
+  return json;
+}
+
+}  // namespace
+
+std::string RunJson(const client::RunResult& result, const std::string& file) {
+  const client::StepResult& step = result.steps[0];
+  Json outputs = Json::object();
+  for (const auto& [name, tensor] : step.outputs) {
+    outputs[name] = {{"dtype", DTypeName(tensor.spec().dtype)}, {"shape", tensor.spec().shape}};
+  }
+  return Dump({{"op", step.op},
+               {"kernel", step.kernel},
+               {"config", step.config},
+               {"device", result.device},
+               {"tflops", step.tflops},
+               {"gbps", step.gbps},
+               {"launches", ToJson(step.launches)},
+               {"sections", ToJson(step.sections)},
+               {"candidates_timed", step.candidates_timed},
+               {"timing", ToJson(result.timing)},
+               {"transfer", ToJson(result.transfer)},
+               {"outputs", outputs},
+               {"file", file.empty() ? Json() : Json(file)}});
+}
+
+std::string BenchJson(const BenchResults& results) {
+  Json json = {{"op", results.op},
+               {"device", results.device.id},
+               {"device_name", results.device.name},
+               {"peaks", results.roofline ? ToJson(*results.roofline) : Json()}};
+  if (!results.is_sweep) {
+    json.update(ToJson(results.measurements[0]));
+    return Dump(json);
+  }
+  for (const Measurement& one : results.measurements) {
+    Json& row = json["results"].emplace_back(ToJson(one));
+    row["point"] = Json::object();
+    for (size_t i = 0; i < results.sweep.names.size(); ++i) {
+      row["point"][results.sweep.names[i]] = results.sweep.points[one.point][i];
+    }
+  }
+  return Dump(json);
+}
+
+std::string OpsJson(std::span<const client::OpSchema> ops) {
+  Json list = Json::array();
+  for (const client::OpSchema& op : ops) {
+    list.push_back({{"name", op.name},
+                    {"doc", op.doc},
+                    {"inputs", ToJson(op.inputs)},
+                    {"outputs", ToJson(op.outputs)},
+                    {"attrs", ToJson(op.attrs)},
+                    {"kernels", ToJson(op.kernels)}});
+  }
+  return Dump({{"ops", list}});
+}
+
+std::string StatusJson(const std::string& server, const client::ServerInfo& info) {
+  return Dump({{"server", server},
+               {"version", info.version},
+               {"epoch", info.epoch},
+               {"identity", info.identity},
+               {"may_share", info.may_share},
+               {"uptime_seconds", info.uptime_seconds},
+               {"device", ToJson(info.device)},
+               {"streams", info.streams},
+               {"limits", ToJson(info.limits)},
+               {"usage", ToJson(info.usage)}});
+}
+
+}  // namespace kernelserve::cli

@@ -1,3 +1,0 @@
-#include "client/cli/program.h"
-
-int main(int argc, char** argv) { return kernelserve::cli::Main(argc, argv); }
