@@ -12,7 +12,7 @@ add_library(kernelserve_cli STATIC
 target_include_directories(kernelserve_cli PUBLIC ${KERNELSERVE_ROOT})
 target_link_libraries(kernelserve_cli
   PUBLIC kernelserve_client
-  PRIVATE kernelserve_kernels nlohmann_json::nlohmann_json PkgConfig::libzip)
+  PRIVATE kernelserve_harness nlohmann_json::nlohmann_json PkgConfig::libzip)
 
 # All but main, so that tests can run it on a fake device.
 add_library(kernelserve_program STATIC parser.cc preload.cc program.cc subcommands.cc)

@@ -50,8 +50,9 @@ set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG")
 
-# An operator's Hopper sources are its sm90*.cu and everything in its sm90/ folder.
-file(GLOB sm90_sources CONFIGURE_DEPENDS backends/sm90/*.cu ops/*/sm90*.cu ops/*/sm90/*.cu)
+# The Hopper sources are the files named sm90*.cu, and everything in an sm90/ folder.
+set(sm90_sources ${gpu_sources})
+list(FILTER sm90_sources INCLUDE REGEX "/kernels/.*/sm90")
 file(GLOB cuda_sources CONFIGURE_DEPENDS backends/cuda/*.cu ops/*/cublaslt*.cu)
 set(any_card_sources ${portable_sources})
 set(sm80_sources ${portable_sources})

@@ -10,7 +10,7 @@ endif()
 set(emulated_sources ${portable_sources})
 if(KERNELSERVE_EMULATOR_OPS)
   list(JOIN KERNELSERVE_EMULATOR_OPS "|" folders)
-  list(FILTER emulated_sources INCLUDE REGEX "/kernels/(backends|harness|ops/(${folders}))/")
+  list(FILTER emulated_sources INCLUDE REGEX "/kernels/(backends|lib|ops/(${folders}))/")
 endif()
 
 # Each is compiled through a C++ file that includes it, since a source has only one language. The

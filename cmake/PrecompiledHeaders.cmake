@@ -30,7 +30,7 @@ set(standard_headers
 
 share_headers(kernelserve_pch_standard
   HEADERS ${standard_headers}
-  TARGETS kernelserve_types kernelserve_kernels kernelserve_engine kernelserve_cli)
+  TARGETS kernelserve_types kernelserve_kernels kernelserve_harness kernelserve_engine kernelserve_cli)
 
 share_headers(kernelserve_pch_rpc
   HEADERS ${standard_headers} <google/protobuf/map_field.h> <google/protobuf/message.h>

@@ -5,8 +5,8 @@
 # They build without the optimiser, which compiles several times as fast and hides no bad access.
 # Arithmetic would crawl, though, and its loops have nothing to teach a fuzzer.
 file(GLOB arithmetic CONFIGURE_DEPENDS
-  kernels/backends/cpu/row_math.cc kernels/backends/cpu/tiled_product.cc kernels/core/convert.cc
-  kernels/harness/accuracy.cc kernels/harness/compare.cc
+  kernels/lib/cpu/row_math.cc kernels/lib/cpu/tiled_gemm.cc kernels/core/convert.cc
+  kernels/harness/accuracy.cc kernels/backends/compare.cc
   kernels/ops/*/cpu*.cc kernels/ops/*/reference*.cc)
 if(CMAKE_CXX_FLAGS MATCHES "fuzzer-no-link")
   set_source_files_properties(${arithmetic} DIRECTORY kernels PROPERTIES

@@ -22,27 +22,41 @@ target_compile_features(kernelserve_types PUBLIC cxx_std_20)
 
 # Sources are globbed and register themselves, so that a new operator is one new folder. The
 # libraries are shared, so that the linker keeps those registrations.
-file(GLOB host_sources CONFIGURE_DEPENDS backends/*.cc backends/cpu/*.cc harness/*.cc ops/*/*.cc)
+file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS lib/*.cc ops/*.cc plugin/*.cc harness/*.cc)
+list(FILTER host_sources EXCLUDE REGEX "/harness/main/")
 option(KERNELSERVE_OPERATORS "Build the operators; the engine's and RPC tests bring their own" ON)
 if(NOT KERNELSERVE_OPERATORS)
-  list(FILTER host_sources EXCLUDE REGEX "/kernels/ops/[^/]+/[^/]+$")
+  list(FILTER host_sources EXCLUDE REGEX "/kernels/(lib|ops)/")
 endif()
+# What only the selftest needs: the harness, and each operator's cases and reference.
+set(test_only "/kernels/(harness/|.*/testing/|.*[/_](cases|reference|scenario)[^/]*$)")
+set(harness_sources ${host_sources})
+list(FILTER harness_sources INCLUDE REGEX ${test_only})
+list(FILTER host_sources EXCLUDE REGEX ${test_only})
+
+file(GLOB backend_sources CONFIGURE_DEPENDS backends/*.cc backends/cpu/*.cc)
 add_library(kernelserve_kernels SHARED
-  core/attr_coercion.cc core/op.cc core/registry.cc core/shape_checks.cc ${host_sources})
+  core/attr_coercion.cc core/op.cc core/registry.cc core/shape_checks.cc core/timing.cc
+  ${backend_sources} ${host_sources})
 target_include_directories(kernelserve_kernels PUBLIC ${KERNELSERVE_ROOT})
 target_link_libraries(kernelserve_kernels
   PUBLIC kernelserve_types Threads::Threads
-  PRIVATE PkgConfig::OpenBLAS nlohmann_json::nlohmann_json ${CMAKE_DL_LIBS})
+  PRIVATE PkgConfig::OpenBLAS ${CMAKE_DL_LIBS})
 
-set_source_files_properties(backends/cpu/row_math.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON
+add_library(kernelserve_harness SHARED ${harness_sources})
+target_link_libraries(kernelserve_harness
+  PUBLIC kernelserve_kernels PRIVATE nlohmann_json::nlohmann_json)
+
+set_source_files_properties(lib/cpu/row_math.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON
   COMPILE_OPTIONS "-O3;-fopenmp-simd;-fno-trapping-math;$<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed>")
 
 add_executable(kernelserve-selftest harness/main/main.cc)
-target_link_libraries(kernelserve-selftest PRIVATE kernelserve_kernels)
+target_link_libraries(kernelserve-selftest PRIVATE kernelserve_harness)
 
 # The sources that every GPU back end compiles. Those of one vendor are named for it.
-file(GLOB portable_sources CONFIGURE_DEPENDS backends/gpu/*.cu harness/*.cu ops/*/*.cu)
-list(FILTER portable_sources EXCLUDE REGEX "/(sm90|cublaslt)[^/]*\\.cu$")
+file(GLOB_RECURSE gpu_sources CONFIGURE_DEPENDS backends/gpu/*.cu lib/*.cu ops/*.cu)
+set(portable_sources ${gpu_sources})
+list(FILTER portable_sources EXCLUDE REGEX "/kernels/.*/(sm90|cublaslt)")
 
 include(../cmake/Cuda.cmake)
 include(../cmake/Hip.cmake)

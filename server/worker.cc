@@ -15,7 +15,7 @@
 #include <thread>
 
 #include "kernels/backends/open_device.h"
-#include "kernels/backends/plugin.h"
+#include "kernels/plugin/loader.h"
 #include "proto/wire_channel.h"
 #include "server/address.h"
 #include "server/call_log.h"

@@ -14,8 +14,8 @@ using client::ResidentTensor;
 using client::RunResult;
 
 // There and back, in one of three ways.
-Result<Tensor> SendAndFetch(const Client& client, const Tensor& tensor, Dice& dice) {
-  const int64_t way = dice.Below(3);
+Result<Tensor> SendAndFetch(const Client& client, const Tensor& tensor, Rng& rng) {
+  const int64_t way = rng.Below(3);
   if (way == 0) {
     KS_ASSIGN_OR_RETURN(const RunResult result, client.Run(client::Step{"copy", {{"x", tensor}}}));
     return result.output();
@@ -27,7 +27,7 @@ Result<Tensor> SendAndFetch(const Client& client, const Tensor& tensor, Dice& di
 
 }  // namespace
 
-Status UnderLoad(int64_t clients, const std::function<void(int64_t, Dice&)>& work,
+Status UnderLoad(int64_t clients, const std::function<void(int64_t, Rng&)>& work,
                  const std::function<Status()>& watch) {
   std::atomic<bool> done = false;
   return InThreads(clients + 1, [&](int64_t index) {
@@ -36,7 +36,7 @@ Status UnderLoad(int64_t clients, const std::function<void(int64_t, Dice&)>& wor
       done = true;
       return status;
     }
-    for (Dice dice(index); !done;) work(index, dice);
+    for (Rng rng(index); !done;) work(index, rng);
     return Status();
   });
 }
@@ -47,8 +47,8 @@ void AwaitPart(const Options& options, const Tally& tally, int parts) {
   while (tally.total() < end) std::this_thread::sleep_for(std::chrono::milliseconds(5));
 }
 
-Status RoundTrip(const Client& client, const Tensor& tensor, Dice& dice) {
-  KS_ASSIGN_OR_RETURN(const Tensor back, SendAndFetch(client, tensor, dice));
+Status RoundTrip(const Client& client, const Tensor& tensor, Rng& rng) {
+  KS_ASSIGN_OR_RETURN(const Tensor back, SendAndFetch(client, tensor, rng));
   return Compare(back, tensor);
 }
 
@@ -65,11 +65,11 @@ Status Soak(const Options& options) {
   std::atomic<bool> failed = false;
   const Clock::time_point start = Clock::now();
   KS_RETURN_IF_ERROR(InThreads(options.clients, [&](int64_t index) -> Status {
-    Dice dice(index);
+    Rng rng(index);
     const Result<Tensor> source = Noise(largest, index);
     Status status = source.status();
     {
-      const Result<Tensor> back = status.ok() ? SendAndFetch(client, *source, dice) : status;
+      const Result<Tensor> back = status.ok() ? SendAndFetch(client, *source, rng) : status;
       status = back.ok() ? Compare(*back, *source) : back.status();
       all_at_their_peak.arrive_and_wait();
     }
@@ -80,8 +80,8 @@ Status Soak(const Options& options) {
         std::printf("%.1f GiB after %.1f s\n", Mebibytes(moved) / 1024, SecondsSince(start));
       }
       if (moved >= options.bytes) break;
-      bytes = dice.Size(largest);
-      status = RoundTrip(client, dice.Part(*source, bytes), dice);
+      bytes = rng.Size(largest);
+      status = RoundTrip(client, rng.Part(*source, bytes), rng);
     }
     if (!status.ok()) failed = true;
     return status;
@@ -112,8 +112,8 @@ Status Replicas(const Options& options) {
   const std::vector<Case> cases = ReadOnlyCases(kCases);
 
   Tally tally;
-  const auto call = [&](int64_t /*client*/, Dice& dice) {
-    const Case& run = dice.Pick(cases);
+  const auto call = [&](int64_t /*client*/, Rng& rng) {
+    const Case& run = rng.Pick(cases);
     const Result<RunResult> result = client.Run(run.steps);
     tally.Count(result.ok() ? labels.at(result->replica) : "a read-only call", Check(result, run));
   };

@@ -16,9 +16,9 @@ inline constexpr int kCases = 100;
 // Far above any call here, so reaching it is a hang.
 inline constexpr Seconds kHang(120);
 
-class Dice {
+class Rng {
  public:
-  explicit Dice(uint64_t seed) : seed_(seed) {}
+  explicit Rng(uint64_t seed) : seed_(seed) {}
 
   int64_t Below(int64_t limit) { return static_cast<int64_t>(RandomBits(seed_, ++rolls_) % limit); }
   // From 1 to `most`, with each doubling equally likely.
@@ -74,13 +74,13 @@ class Tally {
 };
 
 // Calls `work` again and again on each client's thread, until `watch` returns.
-Status UnderLoad(int64_t clients, const std::function<void(int64_t, Dice&)>& work,
+Status UnderLoad(int64_t clients, const std::function<void(int64_t, Rng&)>& work,
                  const std::function<Status()>& watch);
 
 // Waits for one of `parts` equal parts of the load, by time if there is one and else by count.
 void AwaitPart(const Options& options, const Tally& tally, int parts);
 
 // Sends it in one of three ways, fetches it, and compares.
-Status RoundTrip(const Client& client, const Tensor& tensor, Dice& dice);
+Status RoundTrip(const Client& client, const Tensor& tensor, Rng& rng);
 
 }  // namespace kernelserve::bench

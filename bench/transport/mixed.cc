@@ -41,32 +41,32 @@ struct MixedClient {
   const std::vector<BadCase>& bad_cases;
   const Tensor& noise;
 
-  void Request(Dice& dice, Tally& tally) const {
-    const Case& run = dice.Pick(cases);
-    const int64_t roll = dice.Below(100);
+  void Request(Rng& rng, Tally& tally) const {
+    const Case& run = rng.Pick(cases);
+    const int64_t roll = rng.Below(100);
     if (roll < 75) return tally.Count("runs", Check(client.Run(run.steps), run));
     if (roll < 80) return tally.Count("runs with a kept output", RunAndKeep(client, run));
-    if (roll < 85) return tally.Count("streams", Pipeline(client, run, dice.Pick(cases), false));
+    if (roll < 85) return tally.Count("streams", Pipeline(client, run, rng.Pick(cases), false));
     if (roll < 90) {
-      const Tensor part = dice.Part(noise, dice.Size(noise.spec().bytes()));
-      return tally.Count("round trips", RoundTrip(client, part, dice));
+      const Tensor part = rng.Part(noise, rng.Size(noise.spec().bytes()));
+      return tally.Count("round trips", RoundTrip(client, part, rng));
     }
     if (roll < 93) {
-      const BadCase& bad = dice.Pick(bad_cases);
+      const BadCase& bad = rng.Pick(bad_cases);
       return tally.Count("invalid runs", ExpectRefusal(client.Run(bad.step).status(), bad.code));
     }
     if (roll < 95) {
       // A step that claims 127 bytes, and has fewer.
-      const Tensor part = dice.Part(noise, dice.Below(127));
+      const Tensor part = rng.Part(noise, rng.Below(127));
       const std::string bytes =
           "\x0a\x7f" + std::string(static_cast<const char*>(part.data()), part.bytes());
       return tally.Count("malformed messages", ExpectRefusal(raw.Send(wire::kRunPath, bytes),
                                                              StatusCode::kInvalidArgument));
     }
     if (roll < 97) {
-      return tally.Count("cancelled streams", Pipeline(client, run, dice.Pick(cases), true));
+      return tally.Count("cancelled streams", Pipeline(client, run, rng.Pick(cases), true));
     }
-    const Seconds timeout = std::chrono::microseconds(dice.Size(2000));
+    const Seconds timeout = std::chrono::microseconds(rng.Size(2000));
     const Status status = Check(client.Run(run.steps, {.timeout = timeout}), run);
     if (status.code() == StatusCode::kDeadlineExceeded) return tally.Count("deadlines missed");
     tally.Count("tight deadlines met", status);
@@ -115,7 +115,7 @@ Status Mixed(const Options& options) {
     return {};
   };
   KS_RETURN_IF_ERROR(UnderLoad(
-      options.clients, [&](int64_t i, Dice& dice) { clients[i].Request(dice, tally); }, sample));
+      options.clients, [&](int64_t i, Rng& rng) { clients[i].Request(rng, tally); }, sample));
   KS_RETURN_IF_ERROR(tally.Report());
   if (server->worker() != worker) return Internal("the server restarted under the load");
   clients.clear();

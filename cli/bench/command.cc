@@ -7,7 +7,7 @@
 #include "cli/bench/results.h"
 #include "cli/bench/subject.h"
 #include "cli/calls.h"
-#include "kernels/backends/plugin.h"
+#include "kernels/harness/plugin_suites.h"
 
 namespace kernelserve::cli {
 namespace {
@@ -86,7 +86,7 @@ Result<bool> BenchCommand(const Flags& flags) {
   for (const std::string& path : {bench.csv, bench.svg}) {
     if (!path.empty()) KS_RETURN_IF_ERROR(CheckWritable(path));
   }
-  KS_RETURN_IF_ERROR(LoadPlugins(bench.plugins));
+  KS_RETURN_IF_ERROR(LoadPluginsWithSuites(bench.plugins));
   KS_ASSIGN_OR_RETURN(const client::Client client, Connect(flags, Session::kOwn));
   if (client.replicas().size() > 1) {
     return InvalidArgument("bench times one device, and ", Quote(flags.server), " names several");

@@ -9,8 +9,8 @@
 #include <string>
 #include <vector>
 
+#include "kernels/backends/compare.h"
 #include "kernels/core/kernel.h"
-#include "kernels/harness/compare.h"
 #include "kernels/harness/host_call.h"
 
 namespace kernelserve {

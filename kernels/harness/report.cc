@@ -4,8 +4,8 @@
 #include <nlohmann/json.hpp>
 
 #include "kernels/backends/open_device.h"
-#include "kernels/backends/plugin.h"
-#include "kernels/harness/last_words.h"
+#include "kernels/harness/crash_report.h"
+#include "kernels/harness/plugin_suites.h"
 #include "kernels/harness/selftest.h"
 
 namespace kernelserve {
@@ -57,9 +57,9 @@ std::ostream& operator<<(std::ostream& out, const CaseOutcome& outcome) {
 Result<SelftestResult> RunSelftest(const SelftestOptions& options, std::ostream& out) {
   std::string why_no_gpu;
   KS_ASSIGN_OR_RETURN(const auto device, OpenDevice(options.device, &why_no_gpu));
-  KS_RETURN_IF_ERROR(LoadPlugins(options.plugins));
-  const LastWords last_words;
-  SelftestObserver observer = {.on_start = LastWords::Set};
+  KS_RETURN_IF_ERROR(LoadPluginsWithSuites(options.plugins));
+  const CrashReport crash_report;
+  SelftestObserver observer = {.on_start = CrashReport::Set};
   if (!options.json) {
     out << "selftest on " << device->info().id << " (" << device->info().name << ")"
         << (why_no_gpu.empty() ? "" : "; no GPU: " + why_no_gpu) << '\n'

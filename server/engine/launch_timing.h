@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "kernels/core/registry.h"
-#include "kernels/harness/timing.h"
+#include "kernels/core/timing.h"
 #include "server/engine/lane.h"
 
 namespace kernelserve::engine {

@@ -1,5 +1,5 @@
 if(TARGET kernelserve_emulator)
-  kernelserve_test(backends_test kernelserve_kernels ${CMAKE_DL_LIBS})
+  kernelserve_test(backends_test kernelserve_harness ${CMAKE_DL_LIBS})
   add_dependencies(backends_test kernelserve_emulator)
   # Shared memory is emulated only inside that library.
   target_sources(kernelserve_emulator PRIVATE probes/probes.cc)
@@ -8,7 +8,7 @@ if(TARGET kernelserve_emulator)
 endif()
 
 add_executable(hardware_table table/hardware_table.cc)
-target_link_libraries(hardware_table PRIVATE kernelserve_kernels)
+target_link_libraries(hardware_table PRIVATE kernelserve_harness)
 set(page ${KERNELSERVE_ROOT}/docs/hardware.md)
 add_test(NAME HardwareTable.IsCurrent COMMAND hardware_table --check ${page})
 set_tests_properties(HardwareTable.IsCurrent PROPERTIES SKIP_RETURN_CODE 77)

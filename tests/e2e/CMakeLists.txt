@@ -1,7 +1,7 @@
 find_package(nlohmann_json REQUIRED)
 
 kernelserve_test(kernelserve-e2e-test
-  kernelserve_cli kernelserve_kernels kernelserve_proto nlohmann_json::nlohmann_json)
+  kernelserve_cli kernelserve_harness kernelserve_proto nlohmann_json::nlohmann_json)
 add_dependencies(kernelserve-e2e-test kernelserve)
 
 # The Python tests here find these beside the command.

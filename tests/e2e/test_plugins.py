@@ -78,8 +78,6 @@ FLAWS = {
     "infer": "no `infer`",
     "unknown_op": "unknown operator 'ad'",
     "compute": "needs `compute`",
-    "reference": "no operator 'pick' has a reference",
-    "case": "'x=f32[7;2]' is not an input",
 }
 
 
@@ -88,6 +86,15 @@ def test_a_flawed_plugin_is_refused(serve, flaw):
     server = serve("--plugin", PROBE, PROBE_FLAW=flaw)
     assert server.wait() == 2
     assert FLAWS[flaw] in server.logged("failed") and PROBE.name in server.logged("failed")
+
+
+@pytest.mark.parametrize(
+    ("flaw", "cause"),
+    [("reference", "no operator 'pick' has a reference"), ("case", "'x=f32[7;2]' is not an input")],
+)
+def test_the_selftest_refuses_flawed_cases(flaw, cause):
+    _, report = selftest(PROBE_FLAW=flaw)
+    assert cause in report["error"]["message"] and PROBE.name in report["error"]["message"]
 
 
 @pytest.mark.parametrize(

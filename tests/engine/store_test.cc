@@ -1,7 +1,7 @@
 // Resident tensors, sessions, and the bookkeeping under them.
 #include <random>
 
-#include "kernels/harness/dice.h"
+#include "kernels/harness/rng.h"
 #include "server/engine/preload.h"
 #include "server/engine/scratch_layout.h"
 #include "tests/engine/support/rig.h"
@@ -230,13 +230,13 @@ TEST(ScratchLayout, NeverOverlapsLiveBuffers) {
     int64_t begin, end;
     int last_step;
   };
-  Dice dice(1);
+  Rng rng(1);
   engine::ScratchLayout layout;
   std::vector<Placed> placed;
   for (int step = 0; step < 300; ++step) {
     for (int i = 0; i < 3; ++i) {
-      const int64_t bytes = dice.Between(1, 3000);
-      const int last_step = step + static_cast<int>(dice.Between(0, 5));
+      const int64_t bytes = rng.Between(1, 3000);
+      const int last_step = step + static_cast<int>(rng.Between(0, 5));
       const int64_t begin = layout.Place(bytes, last_step);
       ASSERT_EQ(begin % kAlignment, 0);
       ASSERT_LE(begin + bytes, layout.bytes());

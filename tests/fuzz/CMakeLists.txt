@@ -1,7 +1,7 @@
 # libFuzzer comes with clang, and needs the asan preset's instrumentation. Other builds define the
 # targets for clang-tidy alone.
 add_library(kernelserve_fuzzer OBJECT EXCLUDE_FROM_ALL fuzzer.cc)
-target_link_libraries(kernelserve_fuzzer PUBLIC kernelserve_kernels)
+target_link_libraries(kernelserve_fuzzer PUBLIC kernelserve_harness)
 
 # kernelserve_fuzzer(NAME MUTANTS LIBRARIES...): NAME_fuzzer, and a test that tries its seeds and so
 # many fixed changes of them.

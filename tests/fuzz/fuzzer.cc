@@ -8,7 +8,7 @@
 #include <span>
 
 #include "kernels/core/registry.h"
-#include "kernels/harness/dice.h"
+#include "kernels/harness/rng.h"
 
 namespace kernelserve::fuzz {
 
@@ -52,12 +52,12 @@ namespace {
 void WriteSeeds(const std::filesystem::path& folder, int mutants) {
   std::vector<std::string> seeds = Seeds();
   const auto last_seed = std::ssize(seeds) - 1;
-  Dice dice(1);
+  Rng rng(1);
   for (int i = 0; i < mutants; ++i) {
-    std::string mutant = seeds[dice.Between(0, last_seed)];
-    for (int64_t left = dice.Between(1, 4); left > 0; --left) {
-      const int64_t at = dice.Between(0, std::ssize(mutant) - 1);
-      mutant[at] = static_cast<char>(dice.Between(0, dice.OneIn(2) ? 9 : 255));
+    std::string mutant = seeds[rng.Between(0, last_seed)];
+    for (int64_t left = rng.Between(1, 4); left > 0; --left) {
+      const int64_t at = rng.Between(0, std::ssize(mutant) - 1);
+      mutant[at] = static_cast<char>(rng.Between(0, rng.OneIn(2) ? 9 : 255));
     }
     seeds.push_back(std::move(mutant));
   }

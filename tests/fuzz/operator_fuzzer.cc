@@ -28,11 +28,11 @@ const std::vector<OpCase>& Cases() {
 class Changer {
  public:
   explicit Changer(std::string_view input)
-      : dice_(reinterpret_cast<const uint8_t*>(input.data()), input.size()) {}
+      : rng_(reinterpret_cast<const uint8_t*>(input.data()), input.size()) {}
 
   OpCase MakeCase() {
-    OpCase call = Cases()[dice_.ConsumeIntegral<uint16_t>() % Cases().size()];
-    for (int left = dice_.ConsumeIntegralInRange(0, 6); left > 0; --left) Change(call);
+    OpCase call = Cases()[rng_.ConsumeIntegral<uint16_t>() % Cases().size()];
+    for (int left = rng_.ConsumeIntegralInRange(0, 6); left > 0; --left) Change(call);
     return call;
   }
 
@@ -40,7 +40,7 @@ class Changer {
   void ChangeElements(const HostTensors& inputs) {
     for (const auto& [name, tensor] : inputs) {
       const int64_t elements = tensor.spec().elements();
-      if (elements == 0 || !dice_.ConsumeBool()) continue;
+      if (elements == 0 || !rng_.ConsumeBool()) continue;
       const int64_t size = SizeOf(tensor.spec().dtype);
       const int64_t value = Integer();
       std::memcpy(tensor.data() + (Below(elements) * size), &value, size);
@@ -48,23 +48,23 @@ class Changer {
   }
 
  private:
-  size_t Below(size_t bound) { return dice_.ConsumeIntegralInRange<size_t>(0, bound - 1); }
+  size_t Below(size_t bound) { return rng_.ConsumeIntegralInRange<size_t>(0, bound - 1); }
   auto& Pick(auto& list) { return list[Below(list.size())]; }
 
   // Mostly small, else beside a power of two.
   int64_t Integer() {
-    if (Below(4) != 3) return dice_.ConsumeIntegralInRange(-2, 40);
+    if (Below(4) != 3) return rng_.ConsumeIntegralInRange(-2, 40);
     return static_cast<int64_t>((uint64_t{1} << Below(64)) + Below(3) - 1);
   }
 
   AttrValue Value(const AttrDef& attr) {
     if (!attr.choices.empty()) return Pick(attr.choices);
-    if (attr.type == AttrType::kBool) return dice_.ConsumeBool();
+    if (attr.type == AttrType::kBool) return rng_.ConsumeBool();
     if (attr.type == AttrType::kInt) return Integer();
-    if (attr.type != AttrType::kFloat) return dice_.ConsumeRandomLengthString(24);
+    if (attr.type != AttrType::kFloat) return rng_.ConsumeRandomLengthString(24);
     using Range = std::numeric_limits<double>;
-    return dice_.PickValueInArray({0.0, -1.0, 0.5, 3.0, 1e-300, 1e30, 1e300, Range::infinity(),
-                                   -Range::infinity(), Range::quiet_NaN()});
+    return rng_.PickValueInArray({0.0, -1.0, 0.5, 3.0, 1e-300, 1e30, 1e300, Range::infinity(),
+                                  -Range::infinity(), Range::quiet_NaN()});
   }
 
   void Change(OpCase& call) {
@@ -107,7 +107,7 @@ class Changer {
     }
   }
 
-  FuzzedDataProvider dice_;
+  FuzzedDataProvider rng_;
 };
 
 // A case's own values, such as page tables, suit its own shapes alone.

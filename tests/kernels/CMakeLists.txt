@@ -1,4 +1,4 @@
-kernelserve_test(kernels_test kernelserve_kernels)
+kernelserve_test(kernels_test kernelserve_harness)
 if(TARGET kernelserve_cuda)
   add_dependencies(kernels_test kernelserve_cuda)
 endif()

@@ -5,13 +5,13 @@
 
 #include <cmath>
 
-#include "kernels/backends/binary_layout.h"
 #include "kernels/backends/cpu/cpu_device.h"
-#include "kernels/harness/dice.h"
 #include "kernels/harness/fills.h"
+#include "kernels/harness/rng.h"
 #include "kernels/harness/run_call.h"
-#include "kernels/ops/trimul/case_builder.h"
+#include "kernels/lib/binary_layout.h"
 #include "kernels/ops/trimul/pipeline.h"
+#include "kernels/ops/trimul/testing/case_builder.h"
 #include "tests/kernels/devices.h"
 
 namespace kernelserve {
@@ -37,11 +37,11 @@ class AddAndTrimul : public OnDevice {
     return values;
   }
 
-  void ExpectRandomCasesPass(const char* op, int count, Case (*make)(Dice&)) {
-    Dice dice(count);
+  void ExpectRandomCasesPass(const char* op, int count, Case (*make)(Rng&)) {
+    Rng rng(count);
     std::vector<Case> cases;
     for (int i = 0; i < count; ++i) {
-      cases.push_back(make(dice));
+      cases.push_back(make(rng));
       cases.back().name += StrCat("_", i);
     }
     OpSuite suite = **FindSuite(op);
@@ -59,19 +59,19 @@ TEST_P(AddAndTrimul, AddBroadcastsBothWays) {
 }
 
 TEST_P(AddAndTrimul, AddTakesRandomShapes) {
-  ExpectRandomCasesPass("add", 300, [](Dice& dice) {
-    const DType dtype = dice.FloatDType();
-    Shape out(dice.Between(0, 5));
-    for (int64_t& size : out) size = dice.Between(dice.OneIn(20) ? 0 : 1, 5);
-    if (!out.empty()) out.back() = dice.Size(70);
+  ExpectRandomCasesPass("add", 300, [](Rng& rng) {
+    const DType dtype = rng.FloatDType();
+    Shape out(rng.Between(0, 5));
+    for (int64_t& size : out) size = rng.Between(rng.OneIn(20) ? 0 : 1, 5);
+    if (!out.empty()) out.back() = rng.Size(70);
     Case test;
     for (const char* name : {"a", "b"}) {
-      Shape shape(out.begin() + (dice.OneIn(3) ? dice.Between(0, std::ssize(out)) : 0), out.end());
-      for (int64_t& size : shape) size = dice.OneIn(4) ? 1 : size;
+      Shape shape(out.begin() + (rng.OneIn(3) ? rng.Between(0, std::ssize(out)) : 0), out.end());
+      for (int64_t& size : shape) size = rng.OneIn(4) ? 1 : size;
       test.inputs.push_back({name, {dtype, shape}});
       test.name += StrCat(name, test.inputs.back().spec);
     }
-    if (dice.OneIn(4)) test.attrs["out_dtype"] = StrCat(dice.FloatDType());
+    if (rng.OneIn(4)) test.attrs["out_dtype"] = StrCat(rng.FloatDType());
     return test;
   });
 }
@@ -109,24 +109,24 @@ TEST_P(AddAndTrimul, TrimulFollowsItsFormulas) {
 }
 
 TEST_P(AddAndTrimul, TrimulTakesRandomShapes) {
-  ExpectRandomCasesPass("trimul", 120, [](Dice& dice) {
+  ExpectRandomCasesPass("trimul", 120, [](Rng& rng) {
     // Fewer than 8 channels can have so small a variance that f32 itself misses the tolerance.
-    const auto width = [&] { return dice.OneIn(5) ? 64 : 8 + dice.Size(40); };
+    const auto width = [&] { return rng.OneIn(5) ? 64 : 8 + rng.Size(40); };
     trimul::Recipe recipe = {.name = "random",
-                             .n = dice.Size(20),
+                             .n = rng.Size(20),
                              .d = width(),
                              .h = width(),
-                             .batch = dice.Between(1, 3),
-                             .dtype = dice.FloatDType(),
-                             .incoming = dice.OneIn(2),
-                             .gate_after = dice.OneIn(2),
-                             .biases = dice.OneIn(2),
-                             .residual = dice.OneIn(2),
-                             .exact = !dice.OneIn(3),
-                             .weight_dtype = dice.FloatDType()};
-    if (dice.OneIn(2)) recipe.mask = dice.Pick({kBool, kU8, kI32, kI64, kF32, kF16, kBF16});
+                             .batch = rng.Between(1, 3),
+                             .dtype = rng.FloatDType(),
+                             .incoming = rng.OneIn(2),
+                             .gate_after = rng.OneIn(2),
+                             .biases = rng.OneIn(2),
+                             .residual = rng.OneIn(2),
+                             .exact = !rng.OneIn(3),
+                             .weight_dtype = rng.FloatDType()};
+    if (rng.OneIn(2)) recipe.mask = rng.Pick({kBool, kU8, kI32, kI64, kF32, kF16, kBF16});
     Case test = trimul::MakeCase(recipe);
-    if (recipe.exact && dice.OneIn(2)) test.workspace_limit = dice.Between(500, 900) * 1024;
+    if (recipe.exact && rng.OneIn(2)) test.workspace_limit = rng.Between(500, 900) * 1024;
     return test;
   });
 }
@@ -136,14 +136,14 @@ Problem TrimulProblem(const trimul::Recipe& recipe) {
 }
 
 TEST(TrimulPipeline, KeepsToAnyLimitThatHoldsAFewLines) {
-  Dice dice(2);
+  Rng rng(2);
   for (int i = 0; i < 500; ++i) {
-    const trimul::Recipe r = {.n = dice.Between(1, 5000),
-                              .d = dice.Between(1, 800),
-                              .h = dice.Between(1, 400),
-                              .batch = dice.Between(1, 40),
-                              .gate_after = dice.OneIn(2)};
-    const int64_t limit = (16 * (r.n * r.h + r.d) + 4096) << dice.Between(0, 14);
+    const trimul::Recipe r = {.n = rng.Between(1, 5000),
+                              .d = rng.Between(1, 800),
+                              .h = rng.Between(1, 400),
+                              .batch = rng.Between(1, 40),
+                              .gate_after = rng.OneIn(2)};
+    const int64_t limit = (16 * (r.n * r.h + r.d) + 4096) << rng.Between(0, 14);
     EXPECT_LE(trimul::Pipeline::Make(TrimulProblem(r), limit, 1 << 17)->workspace_bytes(), limit)
         << trimul::MakeCase(r).name;
   }

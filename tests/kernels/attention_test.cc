@@ -8,7 +8,7 @@
 #include <set>
 
 #include "kernels/backends/cpu/cpu_device.h"
-#include "kernels/harness/dice.h"
+#include "kernels/harness/rng.h"
 #include "kernels/harness/run_call.h"
 #include "kernels/harness/selftest.h"
 #include "kernels/ops/attention/reference.h"
@@ -177,11 +177,11 @@ TEST(AttentionTest, WorkspaceDoesNotGrowWithTheLengths) {
 
 TEST(SequenceTest, TilesCoverEachPackedRowOnce) {
   for (uint64_t seed = 0; seed < 200; ++seed) {
-    Dice dice(seed);
-    const QueryTiling tiling = {dice.Between(1, 16), dice.Between(1, 5)};
+    Rng rng(seed);
+    const QueryTiling tiling = {rng.Between(1, 16), rng.Between(1, 5)};
     std::vector<int64_t> offsets = {0};
-    for (int64_t i = dice.Between(0, 9); i > 0; --i) {
-      offsets.push_back(offsets.back() + (dice.OneIn(3) ? 0 : dice.Between(1, 20)));
+    for (int64_t i = rng.Between(0, 9); i > 0; --i) {
+      offsets.push_back(offsets.back() + (rng.OneIn(3) ? 0 : rng.Between(1, 20)));
     }
     Params p = {.batch = std::ssize(offsets) - 1, .q_tokens = offsets.back()};
     p.max_queries = p.q_tokens;
@@ -208,8 +208,8 @@ TEST(AttentionTest, WildIndicesAreRefusedOrHarmless) {
     for (CaseInput& input : test.inputs) {
       if (IsFloat(input.spec.dtype) || input.name == "mask") continue;
       input.fill = [seed, sound = input.fill](int64_t i) {
-        Dice dice(seed * 1000 + i);
-        return dice.OneIn(4) ? dice.Pick({-0x1p63, -1.0, 0.0, 7.0, 0x1p31, 0x1p63}) : sound(i);
+        Rng rng(seed * 1000 + i);
+        return rng.OneIn(4) ? rng.Pick({-0x1p63, -1.0, 0.0, 7.0, 0x1p31, 0x1p63}) : sound(i);
       };
     }
     const HostTensors inputs = MakeInputs(test);

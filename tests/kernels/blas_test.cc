@@ -1,4 +1,4 @@
-#include "kernels/backends/cpu/blas.h"
+#include "kernels/lib/cpu/blas.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

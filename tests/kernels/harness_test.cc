@@ -7,12 +7,12 @@
 #include <nlohmann/json.hpp>
 #include <sstream>
 
+#include "kernels/backends/compare.h"
 #include "kernels/backends/cpu/cpu_device.h"
-#include "kernels/harness/compare.h"
+#include "kernels/core/timing.h"
+#include "kernels/harness/crash_report.h"
 #include "kernels/harness/fills.h"
-#include "kernels/harness/last_words.h"
 #include "kernels/harness/sampling.h"
-#include "kernels/harness/timing.h"
 #include "tests/kernels/devices.h"
 
 namespace kernelserve {
@@ -302,8 +302,8 @@ TEST(Report, EndsWithTheCountsOrIsOneJsonDocument) {
 TEST(Report, NamesTheCaseThatWasInterrupted) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
   const auto interrupt = [] {
-    const LastWords last_words;
-    LastWords::Set("gemm.cpu slow");
+    const CrashReport crash_report;
+    CrashReport::Set("gemm.cpu slow");
     static_cast<void>(raise(SIGTERM));
   };
   EXPECT_EXIT(interrupt(), ::testing::KilledBySignal(SIGTERM), "stopped during gemm.cpu slow");

@@ -9,7 +9,7 @@
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/core/registry.h"
 #include "kernels/core/shape_checks.h"
-#include "kernels/harness/dice.h"
+#include "kernels/harness/rng.h"
 #include "kernels/ops/gemm/op.h"
 #include "kernels/ops/grouped_gemm/group_table.h"
 #include "kernels/ops/grouped_gemm/op.h"
@@ -64,13 +64,13 @@ TEST(GemmTest, NamesWhatIsWrongWithACall) {
 
 TEST(GemmTest, MergedBatchAxesReachTheSameMatrices) {
   for (uint64_t seed = 0; seed < 300; ++seed) {
-    Dice dice(seed);
+    Rng rng(seed);
     Shape a = {2, 3};
     Shape b = {3, 5};
-    for (int64_t axes = dice.Between(0, gemm::kMaxBatchRank); axes > 0; --axes) {
-      const int64_t size = dice.Between(1, 3);
-      a.insert(a.begin(), dice.OneIn(3) ? 1 : size);
-      b.insert(b.begin(), dice.OneIn(3) ? 1 : size);
+    for (int64_t axes = rng.Between(0, gemm::kMaxBatchRank); axes > 0; --axes) {
+      const int64_t size = rng.Between(1, 3);
+      a.insert(a.begin(), rng.OneIn(3) ? 1 : size);
+      b.insert(b.begin(), rng.OneIn(3) ? 1 : size);
     }
     const Problem problem = *Make("gemm", {{"a", {kF32, a}}, {"b", {kF32, b}}});
     const Shape& out = problem.output(0).shape;
@@ -140,12 +140,12 @@ TEST(GroupedGemmTest, NumSmsStopsAtTheDevicesCount) {
 TEST(GroupedGemmTest, TilesCoverEachRowOnceWithinItsExpert) {
   using grouped_gemm::GroupTable;
   for (uint64_t seed = 0; seed < 300; ++seed) {
-    Dice dice(seed);
-    const int64_t tile_rows = dice.Between(1, 9);
+    Rng rng(seed);
+    const int64_t tile_rows = rng.Between(1, 9);
     std::vector<grouped_gemm::GroupStart> starts = {{0, 0}};
     std::vector<int64_t> experts;
-    for (int64_t group = 0, groups = dice.Between(0, 12); group < groups; ++group) {
-      const int64_t size = dice.OneIn(3) ? 0 : dice.Between(1, 20);
+    for (int64_t group = 0, groups = rng.Between(0, 12); group < groups; ++group) {
+      const int64_t size = rng.OneIn(3) ? 0 : rng.Between(1, 20);
       experts.insert(experts.end(), size, group);
       starts.push_back({std::ssize(experts), starts.back().tile + CeilDiv(size, tile_rows)});
     }

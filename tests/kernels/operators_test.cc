@@ -6,7 +6,7 @@
 #include <limits>
 #include <set>
 
-#include "kernels/harness/dice.h"
+#include "kernels/harness/rng.h"
 #include "tests/kernels/devices.h"
 
 namespace kernelserve {
@@ -35,23 +35,23 @@ TEST_P(Operator, PassesItsSelftest) {
   ExpectSuitePasses(suite());
 }
 
-int64_t OddSize(Dice& dice) {
+int64_t OddSize(Rng& rng) {
   constexpr int64_t kOne = 1;
-  return dice.Pick<int64_t>({0, 1, 2, 3, 64, 65'537, -1, kOne << 20, kOne << 22, (kOne << 31) + 1,
-                             kOne << 32, kOne << 40, kOne << 44, kOne << 62,
-                             std::numeric_limits<int64_t>::max(),
-                             std::numeric_limits<int64_t>::min()});
+  return rng.Pick<int64_t>({0, 1, 2, 3, 64, 65'537, -1, kOne << 20, kOne << 22, (kOne << 31) + 1,
+                            kOne << 32, kOne << 40, kOne << 44, kOne << 62,
+                            std::numeric_limits<int64_t>::max(),
+                            std::numeric_limits<int64_t>::min()});
 }
 
 template <typename Items>
-auto& AnyOf(Dice& dice, Items& items) {
-  return items[dice.Between(0, std::ssize(items) - 1)];
+auto& AnyOf(Rng& rng, Items& items) {
+  return items[rng.Between(0, std::ssize(items) - 1)];
 }
 
-AttrValue OddValue(Dice& dice, const AttrDef& attr) {
-  if (!attr.choices.empty() && !dice.OneIn(4)) return AnyOf(dice, attr.choices);
-  return dice.Pick<AttrValue>({dice.OneIn(2), OddSize(dice), OddSize(dice), -0.5, 1e300, 1e-300,
-                               std::nan(""), "", "i64", "\xff\n"});
+AttrValue OddValue(Rng& rng, const AttrDef& attr) {
+  if (!attr.choices.empty() && !rng.OneIn(4)) return AnyOf(rng, attr.choices);
+  return rng.Pick<AttrValue>({rng.OneIn(2), OddSize(rng), OddSize(rng), -0.5, 1e300, 1e-300,
+                              std::nan(""), "", "i64", "\xff\n"});
 }
 
 // The same change wherever a size occurs, so that the call often stays valid.
@@ -59,27 +59,27 @@ void ReplaceSize(int64_t from, int64_t to, Case& test) {
   for (CaseInput& input : test.inputs) std::ranges::replace(input.spec.shape, from, to);
 }
 
-void Damage(Dice& dice, const OpDef& op, Case& test) {
+void Damage(Rng& rng, const OpDef& op, Case& test) {
   if (test.inputs.empty()) return;
-  CaseInput& input = AnyOf(dice, test.inputs);
+  CaseInput& input = AnyOf(rng, test.inputs);
   Shape& shape = input.spec.shape;
-  const int64_t kind = dice.Between(0, 11);
+  const int64_t kind = rng.Between(0, 11);
   if (kind == 0) {
-    input.spec.dtype = static_cast<DType>(dice.Between(0, 10));
+    input.spec.dtype = static_cast<DType>(rng.Between(0, 10));
   } else if (kind == 1) {
-    input.name = AnyOf(dice, op.inputs).name;
+    input.name = AnyOf(rng, op.inputs).name;
   } else if (kind == 2) {
-    const InputDef& other = AnyOf(dice, op.inputs);
-    test.inputs.push_back({other.name, {AnyOf(dice, other.dtypes), shape}});
+    const InputDef& other = AnyOf(rng, op.inputs);
+    test.inputs.push_back({other.name, {AnyOf(rng, other.dtypes), shape}});
   } else if (kind <= 4 && !op.attrs.empty()) {
-    const AttrDef& attr = AnyOf(dice, op.attrs);
-    test.attrs[attr.name] = OddValue(dice, attr);
+    const AttrDef& attr = AnyOf(rng, op.attrs);
+    test.attrs[attr.name] = OddValue(rng, attr);
   } else if (kind == 5 || shape.empty()) {
-    shape.resize(dice.Between(0, kMaxRank + 1), 1);
+    shape.resize(rng.Between(0, kMaxRank + 1), 1);
   } else if (kind == 6) {
-    AnyOf(dice, shape) = OddSize(dice);
+    AnyOf(rng, shape) = OddSize(rng);
   } else {
-    ReplaceSize(AnyOf(dice, shape), OddSize(dice), test);
+    ReplaceSize(AnyOf(rng, shape), OddSize(rng), test);
   }
 }
 
@@ -107,11 +107,11 @@ TEST_P(Operator, RefusesOrPlansDamagedCalls) {
   // An operator with few cases has few ways to go wrong.
   const int64_t calls = std::clamp<int64_t>(200 * std::ssize(cases), 4'000, 20'000);
   const DeviceInfo& info = device().info();
-  Dice dice(1);
+  Rng rng(1);
   int accepted = 0;
   for (int call = 0; call < calls && !HasFailure(); ++call) {
-    Case test = AnyOf(dice, cases);
-    for (int64_t n = dice.Between(1, 3); n > 0; --n) Damage(dice, op(), test);
+    Case test = AnyOf(rng, cases);
+    for (int64_t n = rng.Between(1, 3); n > 0; --n) Damage(rng, op(), test);
     const Result<Problem> problem = MakeProblem(op(), test);
     if (!problem.ok()) {
       EXPECT_EQ(problem.status().code(), StatusCode::kInvalidArgument) << problem.status();
@@ -123,7 +123,7 @@ TEST_P(Operator, RefusesOrPlansDamagedCalls) {
         << problem->ToString();
     for (const Kernel* kernel : Registry::Global().Kernels(op().name, info)) {
       ExpectSoundPlan(*kernel, *problem, info,
-                      dice.Pick<int64_t>({0, 1 << 20, PlanOptions().workspace_limit}));
+                      rng.Pick<int64_t>({0, 1 << 20, PlanOptions().workspace_limit}));
     }
   }
   // Otherwise one side of the property goes untested.

@@ -1,4 +1,4 @@
-#include "kernels/backends/cpu/row_math.h"
+#include "kernels/lib/cpu/row_math.h"
 
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>

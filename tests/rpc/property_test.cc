@@ -6,7 +6,7 @@
 #include <limits>
 #include <map>
 
-#include "kernels/harness/dice.h"
+#include "kernels/harness/rng.h"
 #include "tests/rpc/test_server.h"
 
 namespace kernelserve::testing {
@@ -17,7 +17,7 @@ using google::protobuf::FieldDescriptor;
 // Changes messages through reflection, so that a new field is covered without a change here.
 class Mutator {
  public:
-  Mutator(uint32_t seed, std::vector<std::string> words) : dice_(seed), words_(std::move(words)) {}
+  Mutator(uint32_t seed, std::vector<std::string> words) : rng_(seed), words_(std::move(words)) {}
 
   std::string MutateFields(const Message& valid) {
     const std::unique_ptr<Message> message(valid.New());
@@ -31,28 +31,28 @@ class Mutator {
     for (size_t i = 1 + Below(3); i > 0; --i) {
       const size_t at = Below(bytes.size() + 1);
       const auto byte = static_cast<char>(Below(256));
-      const auto inserted = dice_.Pick<std::string>(
+      const auto inserted = rng_.Pick<std::string>(
           {"", {byte}, {byte}, std::string(9, '\xff'), bytes.substr(Below(at + 1), 24)});
-      bytes.replace(at, dice_.Pick<size_t>({0, 1, 1, 1, 4, std::string::npos}), inserted);
+      bytes.replace(at, rng_.Pick<size_t>({0, 1, 1, 1, 4, std::string::npos}), inserted);
     }
     return bytes;
   }
 
  private:
-  size_t Below(size_t bound) { return dice_.Between(0, static_cast<int64_t>(bound) - 1); }
+  size_t Below(size_t bound) { return rng_.Between(0, static_cast<int64_t>(bound) - 1); }
   const std::string& Word() { return words_[Below(words_.size())]; }
 
   int64_t Integer() {
     using Range = std::numeric_limits<int64_t>;
-    if (dice_.OneIn(2)) return dice_.Between(0, 4);
-    return dice_.Pick<int64_t>({-1, 9, 255, 100'000, 1 << 26, int64_t{1} << 31,
-                                (int64_t{1} << 32) - 1, int64_t{1} << 44, Range::max(),
-                                Range::min()});
+    if (rng_.OneIn(2)) return rng_.Between(0, 4);
+    return rng_.Pick<int64_t>({-1, 9, 255, 100'000, 1 << 26, int64_t{1} << 31,
+                               (int64_t{1} << 32) - 1, int64_t{1} << 44, Range::max(),
+                               Range::min()});
   }
 
   double Real() {
     using Range = std::numeric_limits<double>;
-    return dice_.Pick<double>({0, 1, -1, 1e-300, 1e300, Range::infinity(), Range::quiet_NaN()});
+    return rng_.Pick<double>({0, 1, -1, 1e-300, 1e300, Range::infinity(), Range::quiet_NaN()});
   }
 
   // NOLINTNEXTLINE(misc-no-recursion): as deep as the schema, which has no cycles.
@@ -98,7 +98,7 @@ class Mutator {
     EXPECT_TRUE(fields.SerializeToString(&bytes) && message.MergeFromString(bytes));
   }
 
-  Dice dice_;
+  Rng rng_;
   std::vector<std::string> words_;
 };
 

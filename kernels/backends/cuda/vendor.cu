@@ -53,7 +53,7 @@ Result<cudaLaunchConfig_t> Configure(const void* kernel, const Grid& grid, Nativ
     cluster.id = cudaLaunchAttributeClusterDimension;
     cluster.val.clusterDim = {static_cast<unsigned>(grid.cluster), 1, 1};
   }
-  if (grid.early_start) {
+  if (grid.pdl) {
     cudaLaunchAttribute& early = attributes[config.numAttrs++];
     early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
     early.val.programmaticStreamSerializationAllowed = 1;

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <utility>
 
+#include "kernels/backends/gpu/pdl.cuh"
 #include "kernels/backends/gpu/runtime.h"
 #include "kernels/core/kernel.h"
 
@@ -16,9 +17,9 @@ struct Grid {
   int threads = 0;
   int shared_bytes = 0;  // Dynamic; may pass 48 KB where the device allows.
   int cluster = 1;       // Blocks per cluster (sm_90).
-  // Lets the kernel start while the one before it drains (sm_90). It must call
-  // sm90::WaitForEarlierKernel before touching global memory.
-  bool early_start = false;
+  // Programmatic dependent launch (sm_90): the kernel may start while the one before it drains. It
+  // must call PdlWait before it touches global memory.
+  bool pdl = false;
 };
 
 Status LaunchUntyped(const void* kernel, const Grid& grid, Stream* stream, void** arguments);
@@ -54,13 +55,6 @@ __device__ inline T* DynamicShared() {
 #else
   extern __shared__ __attribute__((aligned(128))) char dynamic_shared[];
   return reinterpret_cast<T*>(dynamic_shared);
-#endif
-}
-
-// Lets a kernel that follows with Grid::early_start begin. Does nothing before sm_90.
-__device__ inline void LetNextKernelStart() {
-#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 900
-  asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 

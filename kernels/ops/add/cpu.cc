@@ -1,7 +1,7 @@
 #include <functional>
 
-#include "kernels/backends/cpu/binary.h"
 #include "kernels/core/registry.h"
+#include "kernels/lib/cpu/binary.h"
 
 namespace kernelserve::add {
 namespace {

@@ -1,5 +1,5 @@
-#include "kernels/backends/gpu/binary.cuh"
 #include "kernels/core/registry.h"
+#include "kernels/lib/gpu/binary.cuh"
 
 namespace kernelserve::add {
 namespace {

@@ -4,11 +4,11 @@
 #include <cmath>
 #include <limits>
 
-#include "kernels/backends/cpu/blas.h"
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/backends/cpu/parallel.h"
-#include "kernels/backends/cpu/row_math.h"
 #include "kernels/core/registry.h"
+#include "kernels/lib/cpu/blas.h"
+#include "kernels/lib/cpu/row_math.h"
 #include "kernels/ops/attention/check.h"
 #include "kernels/ops/attention/mxfp8.h"
 #include "kernelserve/convert.h"

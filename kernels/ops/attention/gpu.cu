@@ -1,6 +1,6 @@
 // attention.portable: an online softmax over tiles in f32, for any GPU and any shape.
-#include "kernels/backends/gpu/reduce.cuh"
 #include "kernels/core/registry.h"
+#include "kernels/lib/reduce/warp.cuh"
 #include "kernels/ops/attention/device.cuh"
 #include "kernels/ops/attention/mxfp8.h"
 

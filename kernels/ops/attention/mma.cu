@@ -1,5 +1,5 @@
 // attention on the matrix units of every GPU that has them.
-#include "kernels/backends/mma/planning.cuh"
+#include "kernels/lib/mma/planning.cuh"
 #include "kernels/ops/attention/mma_block.cuh"
 #include "kernels/ops/attention/mxfp8.h"
 

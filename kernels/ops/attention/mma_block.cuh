@@ -3,7 +3,7 @@
 // registers. The values load while the keys are multiplied, and the next keys while the values are.
 #pragma once
 
-#include "kernels/backends/mma/tile.cuh"
+#include "kernels/lib/mma/tile.cuh"
 #include "kernels/ops/attention/mma_softmax.cuh"
 
 namespace kernelserve::attention {

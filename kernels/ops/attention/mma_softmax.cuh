@@ -3,7 +3,7 @@
 
 #include <numbers>
 
-#include "kernels/backends/mma/tile.cuh"
+#include "kernels/lib/mma/tile.cuh"
 #include "kernels/ops/attention/device.cuh"
 
 namespace kernelserve::attention {

@@ -5,8 +5,8 @@
 #include <numeric>
 
 #include "kernels/core/arith.h"
-#include "kernels/harness/dice.h"
 #include "kernels/harness/fills.h"
+#include "kernels/harness/rng.h"
 
 namespace kernelserve::attention {
 namespace {
@@ -168,21 +168,21 @@ class Builder {
   Case case_;
 };
 
-Ints RandomLengths(Dice& dice, int64_t count, int64_t longest) {
+Ints RandomLengths(Rng& rng, int64_t count, int64_t longest) {
   Ints lengths(count);
-  for (int64_t& length : lengths) length = dice.OneIn(8) ? 0 : dice.Between(1, longest);
+  for (int64_t& length : lengths) length = rng.OneIn(8) ? 0 : rng.Between(1, longest);
   return lengths;
 }
 
-Attrs RandomAttrs(Dice& dice) {
+Attrs RandomAttrs(Rng& rng) {
   Attrs attrs;
-  if (dice.OneIn(2)) attrs["layout"] = "bhsd";
-  if (dice.OneIn(2)) attrs["causal"] = true;
-  if (dice.OneIn(4)) attrs["causal_align"] = "top_left";
-  if (dice.OneIn(3)) attrs["window_left"] = dice.Between(0, 150);
-  if (dice.OneIn(4)) attrs["window_right"] = dice.Between(0, 50);
-  if (dice.OneIn(4)) attrs["softcap"] = dice.Pick({1.5, 30.0});
-  if (dice.OneIn(4)) attrs["scale"] = dice.Pick({0.0625, 0.25, -0.125});
+  if (rng.OneIn(2)) attrs["layout"] = "bhsd";
+  if (rng.OneIn(2)) attrs["causal"] = true;
+  if (rng.OneIn(4)) attrs["causal_align"] = "top_left";
+  if (rng.OneIn(3)) attrs["window_left"] = rng.Between(0, 150);
+  if (rng.OneIn(4)) attrs["window_right"] = rng.Between(0, 50);
+  if (rng.OneIn(4)) attrs["softcap"] = rng.Pick({1.5, 30.0});
+  if (rng.OneIn(4)) attrs["scale"] = rng.Pick({0.0625, 0.25, -0.125});
   return attrs;
 }
 
@@ -191,30 +191,30 @@ Attrs RandomAttrs(Dice& dice) {
 Case MakeCase(const Scenario& scenario) { return Builder(scenario).Build(); }
 
 Scenario RandomScenario(uint64_t seed) {
-  Dice dice(seed);
+  Rng rng(seed);
   Scenario s = {.name = StrCat("random", seed)};
-  s.dtype = dice.Pick({DType::kF32, DType::kF16, DType::kBF16, DType::kBF16});
-  const int64_t batch = dice.Between(1, 4);
-  s.queries = RandomLengths(dice, batch, dice.Pick({1, 4, 40, 140}));
-  const int64_t kv_batch = dice.OneIn(4) ? dice.Between(1, 4) : batch;
-  s.keys = RandomLengths(dice, kv_batch, dice.Pick({20, 150, 300}));
+  s.dtype = rng.Pick({DType::kF32, DType::kF16, DType::kBF16, DType::kBF16});
+  const int64_t batch = rng.Between(1, 4);
+  s.queries = RandomLengths(rng, batch, rng.Pick({1, 4, 40, 140}));
+  const int64_t kv_batch = rng.OneIn(4) ? rng.Between(1, 4) : batch;
+  s.keys = RandomLengths(rng, kv_batch, rng.Pick({20, 150, 300}));
   for (int64_t i = 0; i < batch && kv_batch != batch; ++i) {
-    s.kv_index.push_back(dice.Between(0, kv_batch - 1));
+    s.kv_index.push_back(rng.Between(0, kv_batch - 1));
   }
-  s.kv_heads = dice.Between(1, 2);
-  s.q_heads = s.kv_heads * dice.Pick({1, 1, 2, 3, 4});
-  s.head_dim = dice.OneIn(4) ? dice.Between(1, 100) : 8 * dice.Between(1, 16);
-  if (dice.OneIn(4)) s.value_dim = dice.OneIn(2) ? dice.Between(1, 100) : 8 * dice.Between(1, 20);
-  s.packed_q = dice.OneIn(2);
-  s.storage = static_cast<KeyStorage>(dice.Between(0, 4));
-  s.page_size = dice.Pick({1, 3, 16, 48, 64});
-  if (dice.OneIn(3)) {
-    s.mask = {dice.Pick({DType::kBool, DType::kU8, DType::kI32, DType::kF32, s.dtype}),
-              dice.Pick({"bhqk", "qk", "b11k", "h1k", "b1q1"})};
+  s.kv_heads = rng.Between(1, 2);
+  s.q_heads = s.kv_heads * rng.Pick({1, 1, 2, 3, 4});
+  s.head_dim = rng.OneIn(4) ? rng.Between(1, 100) : 8 * rng.Between(1, 16);
+  if (rng.OneIn(4)) s.value_dim = rng.OneIn(2) ? rng.Between(1, 100) : 8 * rng.Between(1, 20);
+  s.packed_q = rng.OneIn(2);
+  s.storage = static_cast<KeyStorage>(rng.Between(0, 4));
+  s.page_size = rng.Pick({1, 3, 16, 48, 64});
+  if (rng.OneIn(3)) {
+    s.mask = {rng.Pick({DType::kBool, DType::kU8, DType::kI32, DType::kF32, s.dtype}),
+              rng.Pick({"bhqk", "qk", "b11k", "h1k", "b1q1"})};
   }
-  s.index_dtype = dice.Pick({DType::kI32, DType::kI64});
-  s.attrs = RandomAttrs(dice);
-  s.lse = dice.OneIn(2);
+  s.index_dtype = rng.Pick({DType::kI32, DType::kI64});
+  s.attrs = RandomAttrs(rng);
+  s.lse = rng.OneIn(2);
   return s;
 }
 

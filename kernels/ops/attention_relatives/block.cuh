@@ -1,8 +1,8 @@
 // The GPU's main loop: one block runs one task of a sweep, in f32, on any GPU.
 #pragma once
 
-#include "kernels/backends/gpu/pack.cuh"
-#include "kernels/backends/gpu/tile_loaders.cuh"
+#include "kernels/lib/gpu/pack.cuh"
+#include "kernels/lib/simt/tile_loaders.cuh"
 #include "kernels/ops/attention_relatives/pair.h"
 
 namespace kernelserve::relatives {

@@ -4,7 +4,7 @@
 #include <numeric>
 #include <utility>
 
-#include "kernels/harness/dice.h"
+#include "kernels/harness/rng.h"
 #include "kernels/ops/attention/scenario.h"
 #include "kernels/ops/attention_relatives/op.h"
 #include "kernels/ops/attention_relatives/reference.h"
@@ -228,21 +228,21 @@ void AddHstuOptions(Cases& cases) {
       "expected at most 2, the heads of q";
 }
 
-Attrs RandomHstuAttrs(const Cases& cases, const Scenario& s, Dice& dice) {
-  Attrs attrs = {{"alpha", dice.Pick({0.125, 0.3, -0.2})}, {"attn_scale", dice.Pick({1.0, 0.01})}};
+Attrs RandomHstuAttrs(const Cases& cases, const Scenario& s, Rng& rng) {
+  Attrs attrs = {{"alpha", rng.Pick({0.125, 0.3, -0.2})}, {"attn_scale", rng.Pick({1.0, 0.01})}};
   if (cases.Is("hstu_attn")) {
-    if (dice.OneIn(2)) attrs["contextual_len"] = dice.Between(1, dice.Pick({8, 200}));
-    if (dice.OneIn(2)) attrs["max_attn_len"] = dice.Between(1, dice.Pick({8, 250}));
+    if (rng.OneIn(2)) attrs["contextual_len"] = rng.Between(1, rng.Pick({8, 200}));
+    if (rng.OneIn(2)) attrs["max_attn_len"] = rng.Between(1, rng.Pick({8, 250}));
   } else {
-    if (dice.OneIn(2)) attrs["causal"] = !dice.OneIn(4);
-    if (dice.OneIn(2)) attrs["num_softmax_heads"] = dice.Between(1, s.q_heads);
+    if (rng.OneIn(2)) attrs["causal"] = !rng.OneIn(4);
+    if (rng.OneIn(2)) attrs["num_softmax_heads"] = rng.Between(1, s.q_heads);
   }
   return attrs;
 }
 
 // 16-bit calls of several tiles each way, with every option that the Hopper kernels take.
 void AddTiled(Cases& cases, uint64_t seed) {
-  Dice dice(seed);
+  Rng rng(seed);
   // Borrowed for its dtype of indices, its windows, its layout and its softcap.
   Scenario s = attention::RandomScenario(100 + seed);
   s.name = StrCat("tiled", seed);
@@ -250,23 +250,23 @@ void AddTiled(Cases& cases, uint64_t seed) {
   s.dtype = seed % 3 == 0 ? kF16 : kBF16;
   s.mask.reset();
   s.kv_index.clear();
-  s.queries = {dice.Between(140, 330), dice.Between(0, 1), dice.Pick({64, 96, 128, 129})};
-  s.keys = {dice.Between(140, 330), dice.Between(1, 140), dice.Pick({0, 127, 128, 129})};
-  s.kv_heads = dice.Between(1, 2);
-  s.q_heads = s.kv_heads * (s.kv_heads == 1 ? dice.Between(1, 3) : 1);
-  s.head_dim = dice.Pick({8, 16, 64, 72, 128});
-  s.value_dim = dice.OneIn(3) ? dice.Pick({8, 64, 120}) : s.head_dim;
+  s.queries = {rng.Between(140, 330), rng.Between(0, 1), rng.Pick({64, 96, 128, 129})};
+  s.keys = {rng.Between(140, 330), rng.Between(1, 140), rng.Pick({0, 127, 128, 129})};
+  s.kv_heads = rng.Between(1, 2);
+  s.q_heads = s.kv_heads * (s.kv_heads == 1 ? rng.Between(1, 3) : 1);
+  s.head_dim = rng.Pick({8, 16, 64, 72, 128});
+  s.value_dim = rng.OneIn(3) ? rng.Pick({8, 64, 120}) : s.head_dim;
   if (s.storage == kPaged) s.storage = kPadded;
   if (cases.Is("attention")) {
     cases.Add(s);
     return;
   }
   s.storage = s.packed_q ? kPacked : kDense;
-  s.attrs = cases.Is("hstu") ? RandomHstuAttrs(cases, s, dice) : Attrs{{"scale", 0.2}};
+  s.attrs = cases.Is("hstu") ? RandomHstuAttrs(cases, s, rng) : Attrs{{"scale", 0.2}};
   std::vector<double> targets;
-  if (cases.Is("hstu") && dice.OneIn(2)) {
+  if (cases.Is("hstu") && rng.OneIn(2)) {
     for (const int64_t queries : s.queries) {
-      targets.push_back(static_cast<double>(dice.Between(0, queries)));
+      targets.push_back(static_cast<double>(rng.Between(0, queries)));
     }
   }
   cases.Add(s, {}, targets);

@@ -2,11 +2,11 @@
 #include <algorithm>
 #include <array>
 
-#include "kernels/backends/cpu/blas.h"
 #include "kernels/backends/cpu/cpu_device.h"
-#include "kernels/backends/cpu/host_elements.h"
 #include "kernels/backends/cpu/parallel.h"
 #include "kernels/core/registry.h"
+#include "kernels/lib/cpu/blas.h"
+#include "kernels/lib/cpu/host_elements.h"
 #include "kernels/ops/attention/mxfp8.h"
 #include "kernels/ops/attention_relatives/pair.h"
 

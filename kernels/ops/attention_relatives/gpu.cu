@@ -1,8 +1,8 @@
 // The sweeps on any GPU.
 #include <algorithm>
 
-#include "kernels/backends/gpu/reduce.cuh"
 #include "kernels/core/registry.h"
+#include "kernels/lib/reduce/warp.cuh"
 #include "kernels/ops/attention/device.cuh"
 #include "kernels/ops/attention/mxfp8.h"
 #include "kernels/ops/attention_relatives/block.cuh"

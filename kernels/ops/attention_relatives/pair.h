@@ -3,7 +3,7 @@
 
 #include <cmath>
 
-#include "kernels/backends/activations.h"
+#include "kernels/lib/activations.h"
 #include "kernels/ops/attention_relatives/sweep.h"
 
 namespace kernelserve::relatives {

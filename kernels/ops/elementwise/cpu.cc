@@ -1,9 +1,9 @@
 #include <algorithm>
 #include <array>
 
-#include "kernels/backends/cpu/binary.h"
-#include "kernels/backends/cpu/host_elements.h"
 #include "kernels/core/registry.h"
+#include "kernels/lib/cpu/binary.h"
+#include "kernels/lib/cpu/host_elements.h"
 #include "kernels/ops/elementwise/functions.h"
 
 namespace kernelserve::elementwise {

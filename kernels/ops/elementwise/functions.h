@@ -4,9 +4,9 @@
 #include <cmath>
 #include <cstdint>
 
-#include "kernels/backends/activations.h"
 #include "kernels/core/index.h"
 #include "kernels/core/random.h"
+#include "kernels/lib/activations.h"
 #include "kernels/ops/elementwise/op.h"
 
 namespace kernelserve::elementwise {

@@ -2,8 +2,8 @@
 #include <algorithm>
 
 #include "kernels/backends/gpu/launch.cuh"
-#include "kernels/backends/gpu/pack.cuh"
 #include "kernels/core/registry.h"
+#include "kernels/lib/gpu/pack.cuh"
 #include "kernels/ops/elementwise/functions.h"
 #include "kernels/ops/elementwise/narrow.cuh"
 

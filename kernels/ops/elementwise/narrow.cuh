@@ -5,8 +5,8 @@
 #include <type_traits>
 
 #include "kernels/backends/gpu/launch.cuh"
-#include "kernels/backends/gpu/pack.cuh"
-#include "kernels/backends/gpu/quick_gelu.cuh"
+#include "kernels/lib/gpu/fast_gelu.cuh"
+#include "kernels/lib/gpu/pack.cuh"
 #include "kernels/ops/elementwise/functions.h"
 
 namespace kernelserve::elementwise::narrow {

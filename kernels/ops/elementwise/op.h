@@ -5,7 +5,7 @@
 #include <array>
 #include <cstdint>
 
-#include "kernels/backends/binary_layout.h"
+#include "kernels/lib/binary_layout.h"
 
 namespace kernelserve::elementwise {
 

@@ -3,8 +3,8 @@
 #include <utility>
 #include <vector>
 
-#include "kernels/harness/dice.h"
 #include "kernels/harness/fills.h"
+#include "kernels/harness/rng.h"
 #include "kernels/harness/suite.h"
 #include "kernels/ops/gemm/reference.h"
 
@@ -252,41 +252,41 @@ void AddNumerics(std::vector<Case>& cases) {
 }
 
 // Some last axes of `shape`, and some of those as 1.
-Shape BroadcastingPart(Dice& dice, const Shape& shape) {
-  Shape part(shape.begin() + (dice.OneIn(2) ? 0 : dice.Between(0, std::ssize(shape))), shape.end());
-  for (int64_t& size : part) size = dice.OneIn(4) ? 1 : size;
+Shape BroadcastingPart(Rng& rng, const Shape& shape) {
+  Shape part(shape.begin() + (rng.OneIn(2) ? 0 : rng.Between(0, std::ssize(shape))), shape.end());
+  for (int64_t& size : part) size = rng.OneIn(4) ? 1 : size;
   return part;
 }
 
 Gemm RandomGemm(uint64_t seed) {
-  Dice dice(seed);
-  Shape batch(dice.Between(0, 2));
-  for (int64_t& size : batch) size = dice.Between(1, 3);
-  const Shape size = {dice.Size(140), dice.Size(140), dice.Size(80)};
+  Rng rng(seed);
+  Shape batch(rng.Between(0, 2));
+  for (int64_t& size : batch) size = rng.Between(1, 3);
+  const Shape size = {rng.Size(140), rng.Size(140), rng.Size(80)};
   Gemm gemm{StrCat("random_", seed),
-            dice.FloatDType(),
-            dice.Pick({"nn", "nt", "tn", "tt"}),
+            rng.FloatDType(),
+            rng.Pick({"nn", "nt", "tn", "tt"}),
             size[0],
             size[1],
             size[2]};
-  const Shape part = BroadcastingPart(dice, batch);
-  const bool a_is_whole = dice.OneIn(2);
+  const Shape part = BroadcastingPart(rng, batch);
+  const bool a_is_whole = rng.OneIn(2);
   gemm.Batched(a_is_whole ? batch : part, a_is_whole ? part : batch).Exact();
   Shape out = batch;
   out.insert(out.end(), {size[0], size[1]});
-  const DType c_dtype = dice.FloatDType();
-  if (dice.OneIn(5)) {
-    Shape c = BroadcastingPart(dice, {size[0], size[1]});
+  const DType c_dtype = rng.FloatDType();
+  if (rng.OneIn(5)) {
+    Shape c = BroadcastingPart(rng, {size[0], size[1]});
     c.insert(c.begin(), 3);
     gemm.WithTyped("c", c_dtype, c, Integers(3, -9, 9));
     gemm.WithTyped("c_index", kI64, batch, Integers(seed, 0, 2));
-  } else if (dice.OneIn(2)) {
-    gemm.WithTyped("c", c_dtype, BroadcastingPart(dice, out), Integers(3, -9, 9));
+  } else if (rng.OneIn(2)) {
+    gemm.WithTyped("c", c_dtype, BroadcastingPart(rng, out), Integers(3, -9, 9));
   }
-  if (dice.OneIn(4)) gemm.With("y", BroadcastingPart(dice, out), Integers(4, -2, 2));
-  if (dice.OneIn(4)) gemm.Set("out_dtype", std::string(DTypeName(dice.FloatDType())));
-  if (dice.OneIn(4)) gemm.Set("activation", "relu");
-  if (dice.OneIn(3)) gemm.Set("alpha", 0.5).Set("beta", -2.0);
+  if (rng.OneIn(4)) gemm.With("y", BroadcastingPart(rng, out), Integers(4, -2, 2));
+  if (rng.OneIn(4)) gemm.Set("out_dtype", std::string(DTypeName(rng.FloatDType())));
+  if (rng.OneIn(4)) gemm.Set("activation", "relu");
+  if (rng.OneIn(3)) gemm.Set("alpha", 0.5).Set("beta", -2.0);
   return gemm;
 }
 

@@ -2,10 +2,10 @@
 #include <array>
 
 #include "kernels/backends/cpu/cpu_device.h"
-#include "kernels/backends/cpu/row_math.h"
-#include "kernels/backends/cpu/tiled_product.h"
 #include "kernels/core/index.h"
 #include "kernels/core/registry.h"
+#include "kernels/lib/cpu/row_math.h"
+#include "kernels/lib/cpu/tiled_gemm.h"
 #include "kernels/ops/gemm/activation.h"
 #include "kernels/ops/gemm/op.h"
 

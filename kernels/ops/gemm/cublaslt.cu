@@ -3,8 +3,8 @@
 #include <optional>
 
 #include "kernels/backends/gpu/launch.cuh"
-#include "kernels/backends/gpu/tile_loaders.cuh"
 #include "kernels/core/registry.h"
+#include "kernels/lib/simt/tile_loaders.cuh"
 #include "kernels/ops/gemm/cublaslt.h"
 #include "kernels/ops/gemm/epilogue.cuh"
 #include "kernels/ops/gemm/op.h"

@@ -1,6 +1,6 @@
 // gemm on the matrix units of every GPU that has them.
-#include "kernels/backends/gpu/tile_loaders.cuh"
-#include "kernels/backends/mma/planning.cuh"
+#include "kernels/lib/mma/planning.cuh"
+#include "kernels/lib/simt/tile_loaders.cuh"
 #include "kernels/ops/gemm/epilogue.cuh"
 
 namespace kernelserve::gemm {

@@ -5,8 +5,8 @@
 
 #include "kernels/backends/gpu/elements.cuh"
 #include "kernels/backends/gpu/launch.cuh"
-#include "kernels/backends/gpu/reduce.cuh"
 #include "kernels/core/registry.h"
+#include "kernels/lib/reduce/warp.cuh"
 #include "kernels/ops/gemm/op.h"
 
 namespace kernelserve::gemm {

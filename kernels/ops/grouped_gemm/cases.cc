@@ -3,8 +3,8 @@
 #include <utility>
 #include <vector>
 
-#include "kernels/harness/dice.h"
 #include "kernels/harness/fills.h"
+#include "kernels/harness/rng.h"
 #include "kernels/harness/suite.h"
 #include "kernels/ops/grouped_gemm/op.h"
 #include "kernels/ops/grouped_gemm/reference.h"
@@ -115,12 +115,12 @@ void AddBadSizes(std::vector<Case>& cases) {
 
 void AddRandom(std::vector<Case>& cases) {
   for (uint64_t seed = 0; seed < 20; ++seed) {
-    Dice dice(seed);
-    Sizes sizes(dice.Between(1, 7));
-    for (double& size : sizes) size = dice.OneIn(4) ? 0 : static_cast<double>(dice.Size(140));
-    const int64_t n = dice.Size(140);
-    const int64_t k = dice.Size(80);
-    Case& added = Add(cases, StrCat("random_", seed), dice.FloatDType(), sizes, n, k);
+    Rng rng(seed);
+    Sizes sizes(rng.Between(1, 7));
+    for (double& size : sizes) size = rng.OneIn(4) ? 0 : static_cast<double>(rng.Size(140));
+    const int64_t n = rng.Size(140);
+    const int64_t k = rng.Size(80);
+    Case& added = Add(cases, StrCat("random_", seed), rng.FloatDType(), sizes, n, k);
     added.inputs[kX].fill = Integers(1, -3, 3);
     added.inputs[kW].fill = Integers(2, -3, 3);
   }

@@ -3,8 +3,8 @@
 
 #include <functional>
 
-#include "kernels/backends/cpu/tiled_product.h"
 #include "kernels/core/kernel.h"
+#include "kernels/lib/cpu/tiled_gemm.h"
 #include "kernels/ops/grouped_gemm/group_table.h"
 #include "kernels/ops/grouped_gemm/op.h"
 

@@ -9,8 +9,8 @@
 #include <functional>
 
 #include "kernels/backends/gpu/launch.cuh"
-#include "kernels/backends/gpu/tile_choice.cuh"
-#include "kernels/backends/gpu/tile_loaders.cuh"
+#include "kernels/lib/simt/tile_choice.cuh"
+#include "kernels/lib/simt/tile_loaders.cuh"
 #include "kernels/ops/grouped_gemm/group_table.h"
 #include "kernels/ops/grouped_gemm/op.h"
 #include "kernels/ops/grouped_gemm/scan.h"

@@ -6,8 +6,8 @@
 
 #include <functional>
 
-#include "kernels/backends/gpu/tile_loaders.cuh"
-#include "kernels/backends/mma/planning.cuh"
+#include "kernels/lib/mma/planning.cuh"
+#include "kernels/lib/simt/tile_loaders.cuh"
 #include "kernels/ops/grouped_gemm/scan.h"
 
 namespace kernelserve::grouped_gemm {

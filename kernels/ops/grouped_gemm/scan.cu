@@ -1,5 +1,5 @@
 #include "kernels/backends/gpu/launch.cuh"
-#include "kernels/backends/gpu/scan.cuh"
+#include "kernels/lib/reduce/scan.cuh"
 #include "kernels/ops/grouped_gemm/scan.h"
 
 namespace kernelserve::grouped_gemm {
@@ -14,7 +14,7 @@ __global__ void __launch_bounds__(kThreads)
                     ErrorWord* error) {
   __shared__ GroupStart sums[kThreads];
   __shared__ int first_bad;
-  gpu::LetNextKernelStart();
+  gpu::PdlLaunchDependents();
   const int groups = static_cast<int>(params.groups);
   const int run = CeilDiv(groups, kThreads);
   const int begin = static_cast<int>(threadIdx.x) * run;

@@ -1,7 +1,7 @@
 #include "kernels/backends/gpu/launch.cuh"
-#include "kernels/backends/gpu/tile_choice.cuh"
-#include "kernels/backends/gpu/tile_loaders.cuh"
 #include "kernels/core/registry.h"
+#include "kernels/lib/simt/tile_choice.cuh"
+#include "kernels/lib/simt/tile_loaders.cuh"
 #include "kernels/ops/grouped_gemm/scan.h"
 #include "kernels/ops/grouped_gemm_wgrad/op.h"
 

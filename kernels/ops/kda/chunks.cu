@@ -1,8 +1,8 @@
 // Finds every chunk's matrices, and then launches the kernel that carries the states.
 #include <algorithm>
 
-#include "kernels/backends/gpu/pack.cuh"
-#include "kernels/backends/gpu/reduce.cuh"
+#include "kernels/lib/gpu/pack.cuh"
+#include "kernels/lib/reduce/warp.cuh"
 #include "kernels/ops/attention/device.cuh"
 #include "kernels/ops/kda/chunks.cuh"
 

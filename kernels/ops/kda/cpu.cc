@@ -5,9 +5,9 @@
 #include <cmath>
 
 #include "kernels/backends/cpu/cpu_device.h"
-#include "kernels/backends/cpu/host_elements.h"
 #include "kernels/backends/cpu/parallel.h"
 #include "kernels/core/registry.h"
+#include "kernels/lib/cpu/host_elements.h"
 #include "kernels/ops/attention/check.h"
 #include "kernels/ops/kda/op.h"
 

@@ -1,7 +1,7 @@
 // kda.sm80: carries the states on the tensor cores, and keeps them as accurate as f32.
 #ifndef __HIP__  // The scans rely on where mma.sync keeps each element.
 
-#include "kernels/backends/mma/planning.cuh"
+#include "kernels/lib/mma/planning.cuh"
 #include "kernels/ops/kda/mma_carrier.cuh"
 #include "kernels/ops/kda/mma_solver.cuh"
 

@@ -2,7 +2,7 @@
 // holding what the ones before it left over, and the products of the larger parts are summed.
 #pragma once
 
-#include "kernels/backends/mma/sm80.cuh"
+#include "kernels/lib/mma/sm80.cuh"
 
 namespace kernelserve::kda {
 

@@ -2,8 +2,8 @@
 #include <string>
 #include <vector>
 
-#include "kernels/harness/dice.h"
 #include "kernels/harness/fills.h"
+#include "kernels/harness/rng.h"
 #include "kernels/ops/moe/op.h"
 #include "kernels/ops/moe/reference.h"
 #include "kernels/ops/mxfp8/case_inputs.h"
@@ -73,10 +73,10 @@ void AddShapes(std::vector<Case>& cases) {
   typed.inputs[kIds].spec.dtype = kI64;
   typed.inputs[kWeights].spec.dtype = kF16;
   for (uint64_t seed = 0; seed < 8; ++seed) {
-    Dice dice(seed);
-    const Sizes sizes = {dice.Between(20, 60), dice.Between(1, 4), dice.Between(1, 9),
-                         24 + dice.Size(60), 8 + dice.Size(40)};
-    Add(cases, StrCat("random_", seed), dice.FloatDType(), sizes);
+    Rng rng(seed);
+    const Sizes sizes = {rng.Between(20, 60), rng.Between(1, 4), rng.Between(1, 9),
+                         24 + rng.Size(60), 8 + rng.Size(40)};
+    Add(cases, StrCat("random_", seed), rng.FloatDType(), sizes);
   }
 }
 

@@ -2,8 +2,8 @@
 
 #include "kernels/backends/gpu/elements.cuh"
 #include "kernels/backends/gpu/launch.cuh"
-#include "kernels/backends/gpu/scan.cuh"
 #include "kernels/core/registry.h"
+#include "kernels/lib/reduce/scan.cuh"
 #include "kernels/ops/gemm/activation.h"
 #include "kernels/ops/moe/gpu.h"
 

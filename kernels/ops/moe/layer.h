@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <functional>
 
-#include "kernels/backends/inner_call.h"
 #include "kernels/core/kernel.h"
+#include "kernels/lib/inner_call.h"
 #include "kernels/ops/moe/op.h"
 
 namespace kernelserve::moe {

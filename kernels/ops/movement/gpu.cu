@@ -1,8 +1,8 @@
 #include <algorithm>
 
 #include "kernels/backends/gpu/elements.cuh"
-#include "kernels/backends/gpu/id_check.cuh"
 #include "kernels/core/registry.h"
+#include "kernels/lib/gpu/id_check.cuh"
 #include "kernels/ops/movement/op.h"
 
 namespace kernelserve::movement {

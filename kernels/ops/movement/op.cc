@@ -4,9 +4,9 @@
 #include <charconv>
 #include <numeric>
 
-#include "kernels/backends/axis.h"
 #include "kernels/core/registry.h"
 #include "kernels/core/shape_checks.h"
+#include "kernels/lib/axis.h"
 #include "kernels/ops/movement/copy_planner.h"
 
 namespace kernelserve::movement {

@@ -5,8 +5,8 @@
 #include <cstdint>
 #include <vector>
 
-#include "kernels/backends/id_range.h"
 #include "kernels/core/op.h"
+#include "kernels/lib/id_range.h"
 
 namespace kernelserve::movement {
 

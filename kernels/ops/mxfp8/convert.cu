@@ -1,6 +1,6 @@
 #include "kernels/backends/gpu/launch.cuh"
-#include "kernels/backends/gpu/reduce.cuh"
 #include "kernels/core/registry.h"
+#include "kernels/lib/reduce/warp.cuh"
 #include "kernels/ops/mxfp8/convert.cuh"
 #include "kernels/ops/mxfp8/op.h"
 

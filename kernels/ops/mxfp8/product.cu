@@ -1,8 +1,8 @@
 #include <optional>
 #include <string>
 
-#include "kernels/backends/inner_call.h"
 #include "kernels/core/registry.h"
+#include "kernels/lib/inner_call.h"
 #include "kernels/ops/grouped_gemm/gpu.cuh"
 #include "kernels/ops/mxfp8/convert.cuh"
 #include "kernels/ops/mxfp8/product.h"

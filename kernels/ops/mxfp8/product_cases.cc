@@ -2,7 +2,7 @@
 #include <string>
 #include <vector>
 
-#include "kernels/harness/dice.h"
+#include "kernels/harness/rng.h"
 #include "kernels/ops/mxfp8/case_inputs.h"
 #include "kernels/ops/mxfp8/reference.h"
 
@@ -225,10 +225,10 @@ std::vector<ProductCase> Specs() {
   }
   AddNumerics(specs);
   for (uint64_t seed = 0; seed < 8; ++seed) {
-    Dice dice(seed);
-    Sizes sizes(dice.Between(1, 5));
-    for (double& size : sizes) size = static_cast<double>(dice.Size(70));
-    specs.push_back({StrCat("random_", seed), sizes, dice.Size(140), 32 * dice.Between(1, 6)});
+    Rng rng(seed);
+    Sizes sizes(rng.Between(1, 5));
+    for (double& size : sizes) size = static_cast<double>(rng.Size(70));
+    specs.push_back({StrCat("random_", seed), sizes, rng.Size(140), 32 * rng.Between(1, 6)});
   }
   return specs;
 }

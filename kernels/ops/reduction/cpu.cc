@@ -3,9 +3,9 @@
 #include <array>
 
 #include "kernels/backends/cpu/cpu_device.h"
-#include "kernels/backends/cpu/host_elements.h"
 #include "kernels/backends/cpu/parallel.h"
 #include "kernels/core/registry.h"
+#include "kernels/lib/cpu/host_elements.h"
 #include "kernels/ops/reduction/statistic.h"
 
 namespace kernelserve::reduction {

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <bit>
 
-#include "kernels/backends/gpu/early_start.cuh"
-#include "kernels/backends/gpu/id_check.cuh"
+#include "kernels/backends/gpu/pdl.cuh"
 #include "kernels/core/registry.h"
+#include "kernels/lib/gpu/id_check.cuh"
 #include "kernels/ops/reduction/columns.cuh"
 #include "kernels/ops/reduction/rows.cuh"
 #include "kernels/ops/reduction/strips.cuh"
@@ -23,13 +23,13 @@ __global__ void __launch_bounds__(kMaxTeam) RowKernel(const Job job, const Cut c
 // Two of the largest blocks fit on a multiprocessor, so one loads while the other computes.
 template <typename T>
 __global__ void __launch_bounds__(2 * kMaxTeam) TypedRowKernel(const Job job, const Cut cut) {
-  gpu::LetNextKernelStart();
+  gpu::PdlLaunchDependents();
   TypedRowPiece<T>(job, cut).Run();
 }
 
 template <typename T>
 __global__ void __launch_bounds__(2 * kMaxTeam) StripKernel(const Job job, const Cut cut) {
-  gpu::LetNextKernelStart();
+  gpu::PdlLaunchDependents();
   GatherStrip<T>(job, cut);
 }
 
@@ -68,7 +68,7 @@ __global__ void __launch_bounds__(kMaxTeam)
   const int lane = static_cast<int>(threadIdx.x) & (team - 1);
   const int64_t end = group < job.groups ? each : 0;
   float center = Neutral(job.statistic);
-  gpu::WaitIfStartedEarly();
+  gpu::PdlWait();
 #pragma unroll 1
   for (int64_t i = lane; i < end; i += 2 * team) {
     const float first = partials[group * each + i].center;
@@ -209,7 +209,7 @@ Cut CutOf(const Job& job, const DeviceInfo& device) {
   cut.whole = job.lines_per_group() * cut.pieces == 1 && !merges;
   cut.fused = cut.whole && dense && job.mapped.present() && !job.affine_by_group;
   cut.last_use = !job.shifts.present();
-  cut.merges_early = IsPlain(job) && gpu::CanStartEarly(device);
+  cut.merges_early = IsPlain(job) && gpu::SupportsPdl(device);
   return cut;
 }
 
@@ -260,7 +260,7 @@ Status LaunchJob(const Job& job, const Cut& cut, const LaunchArgs& args) {
     const int64_t each = job.lines_per_group() * cut.pieces;
     const int team = TeamFor(each / 2);
     gpu::Grid grid = TeamGrid(job.groups, team);
-    grid.early_start = cut.merges_early;
+    grid.pdl = cut.merges_early;
     KS_RETURN_IF_ERROR(gpu::Launch(IsPlain(job) ? MergeCentersKernel : MergeKernel, grid, stream,
                                    job, cut.partials, each, team));
   }

@@ -9,9 +9,9 @@
 #include <cstdint>
 #include <vector>
 
-#include "kernels/backends/axis.h"
-#include "kernels/backends/id_range.h"
 #include "kernels/core/kernel.h"
+#include "kernels/lib/axis.h"
+#include "kernels/lib/id_range.h"
 
 namespace kernelserve::reduction {
 

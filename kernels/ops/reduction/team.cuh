@@ -2,8 +2,8 @@
 #pragma once
 
 #include "kernels/backends/gpu/launch.cuh"
-#include "kernels/backends/gpu/pack.cuh"
-#include "kernels/backends/gpu/reduce.cuh"
+#include "kernels/lib/gpu/pack.cuh"
+#include "kernels/lib/reduce/warp.cuh"
 #include "kernels/ops/reduction/statistic.h"
 
 namespace kernelserve::reduction {
@@ -27,7 +27,7 @@ struct Cut {
   bool combed = false;        // They then read combs, and not packs.
   bool only_maps = false;     // With the Norms that were published.
   bool last_use = false;      // Nothing in the job reads x again.
-  bool merges_early = false;  // See Grid::early_start.
+  bool merges_early = false;  // See Grid::pdl.
   Partial* partials = nullptr;
 };
 

@@ -1,7 +1,7 @@
 #include <vector>
 
-#include "kernels/harness/dice.h"
 #include "kernels/harness/fills.h"
+#include "kernels/harness/rng.h"
 #include "kernels/ops/topk_softmax/reference.h"
 
 namespace kernelserve::topk_softmax {
@@ -32,11 +32,11 @@ void AddCases(std::vector<Case>& cases, bool renormalize) {
   add("many_experts", kF32, {40, 70001}, 6).tier = Tier::kMedium;
   add("vast", kBF16, {(int64_t{1} << 23) + 5, 256}, 2).tier = Tier::kLarge;
   for (uint64_t seed = 0; seed < 8; ++seed) {
-    Dice dice(seed);
-    const int64_t experts = dice.Between(1, 200);
-    const Shape shape = {dice.Between(20, 60), experts};
-    const DType dtype = dice.FloatDType();
-    add(StrCat("random_", seed), dtype, shape, dice.Between(1, experts));
+    Rng rng(seed);
+    const int64_t experts = rng.Between(1, 200);
+    const Shape shape = {rng.Between(20, 60), experts};
+    const DType dtype = rng.FloatDType();
+    add(StrCat("random_", seed), dtype, shape, rng.Between(1, experts));
   }
 }
 

@@ -1,7 +1,7 @@
 #include "kernels/backends/gpu/elements.cuh"
 #include "kernels/backends/gpu/launch.cuh"
-#include "kernels/backends/gpu/reduce.cuh"
 #include "kernels/core/registry.h"
+#include "kernels/lib/reduce/warp.cuh"
 #include "kernels/ops/topk_softmax/op.h"
 
 namespace kernelserve::topk_softmax {

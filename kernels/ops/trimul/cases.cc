@@ -3,8 +3,8 @@
 #include <cmath>
 
 #include "kernels/harness/fills.h"
-#include "kernels/ops/trimul/case_builder.h"
 #include "kernels/ops/trimul/reference.h"
+#include "kernels/ops/trimul/testing/case_builder.h"
 
 namespace kernelserve::trimul {
 namespace {

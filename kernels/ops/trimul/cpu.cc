@@ -4,9 +4,9 @@
 
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/backends/cpu/parallel.h"
-#include "kernels/backends/cpu/row_math.h"
-#include "kernels/backends/cpu/tiled_product.h"
 #include "kernels/core/registry.h"
+#include "kernels/lib/cpu/row_math.h"
+#include "kernels/lib/cpu/tiled_gemm.h"
 #include "kernels/ops/trimul/pipeline.h"
 #include "kernelserve/convert.h"
 

@@ -1,8 +1,8 @@
 #include "kernels/backends/gpu/launch.cuh"
-#include "kernels/backends/gpu/reduce.cuh"
-#include "kernels/backends/gpu/tile_choice.cuh"
-#include "kernels/backends/gpu/tile_loaders.cuh"
 #include "kernels/core/registry.h"
+#include "kernels/lib/reduce/warp.cuh"
+#include "kernels/lib/simt/tile_choice.cuh"
+#include "kernels/lib/simt/tile_loaders.cuh"
 #include "kernels/ops/trimul/pipeline.h"
 
 namespace kernelserve::trimul {

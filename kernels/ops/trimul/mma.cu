@@ -3,8 +3,8 @@
 #include <bit>
 #include <numbers>
 
-#include "kernels/backends/gpu/tile_loaders.cuh"
-#include "kernels/backends/mma/planning.cuh"
+#include "kernels/lib/mma/planning.cuh"
+#include "kernels/lib/simt/tile_loaders.cuh"
 #include "kernels/ops/trimul/mma_norms.cuh"
 
 namespace kernelserve::trimul::on_mma {

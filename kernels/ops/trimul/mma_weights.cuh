@@ -6,8 +6,8 @@
 
 #include "kernels/backends/gpu/elements.cuh"
 #include "kernels/backends/gpu/launch.cuh"
-#include "kernels/backends/gpu/reduce.cuh"
-#include "kernels/backends/mma/tile.cuh"
+#include "kernels/lib/mma/tile.cuh"
+#include "kernels/lib/reduce/warp.cuh"
 #include "kernels/ops/trimul/op.h"
 #include "kernels/ops/trimul/steps.h"
 

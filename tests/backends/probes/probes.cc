@@ -1,7 +1,7 @@
 #include "tests/backends/probes/probes.h"
 
 #include "kernels/backends/gpu/launch.cuh"
-#include "kernels/backends/gpu/reduce.cuh"
+#include "kernels/lib/reduce/warp.cuh"
 
 namespace kernelserve::gpu {
 namespace {

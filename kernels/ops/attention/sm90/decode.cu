@@ -129,7 +129,7 @@ gpu::Grid MergeGrid(const Params& p, const ScheduleLayout& layout, const DeviceI
   const int64_t blocks = CeilDiv(std::max(tasks, checks), kMergeThreads);
   return {.blocks = Clamp(blocks, 1, kBlocksPerProcessor * device.processors),
           .threads = kMergeThreads,
-          .early_start = true};
+          .pdl = true};
 }
 
 template <bool kAligned>
@@ -144,7 +144,7 @@ Result<Plan> PlanDecode(const Problem& problem, const DeviceInfo& device,
   const gpu::Grid attend_grid = {.blocks = Clamp(layout.pieces() * params.kv_heads, 1, blocks),
                                  .threads = kThreads,
                                  .shared_bytes = variant.shared_bytes,
-                                 .early_start = true};
+                                 .pdl = true};
   const gpu::Grid merge_grid = MergeGrid(params, layout, device);
   // At worst each row of a tile has its keys to itself: two FLOPs for each 16-bit value read.
   const Cost worst = WorstCaseCost(problem);

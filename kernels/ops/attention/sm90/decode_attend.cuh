@@ -74,8 +74,8 @@ template <typename T, int kDim, bool kAligned>
 __global__ void __launch_bounds__(kThreads, kBlocksPerProcessor<kDim>)
     AttendToPieces(const Params p, const Schedule s, const Strides rows) {
   auto& shared = sm90::DynamicShared<SharedFor<kDim, kAligned>>();
-  sm90::LetNextKernelStart();
-  sm90::WaitForEarlierKernel();
+  sm90::PdlLaunchDependents();
+  sm90::PdlWait();
   const int items = s.counters->pieces * static_cast<int>(p.kv_heads);
   for (int index = static_cast<int>(blockIdx.x); index < items; index = shared.next_item) {
     const Item item = Item::At(p, s, index);

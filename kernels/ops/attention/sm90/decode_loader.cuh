@@ -3,8 +3,8 @@
 
 #include <type_traits>
 
-#include "kernels/backends/sm90/copy_async.cuh"
-#include "kernels/backends/sm90/tile.cuh"
+#include "kernels/lib/sm90/copy_async.cuh"
+#include "kernels/lib/sm90/tile.cuh"
 #include "kernels/ops/attention/sm90/decode_ptx.cuh"
 #include "kernels/ops/attention/sm90/decode_schedule.cuh"
 #include "kernels/ops/attention/sm90/decode_unaligned.h"

@@ -127,7 +127,7 @@ __device__ void Merge(const Params& p, const Schedule& s, int lanes, uint32_t ta
 template <typename T, bool kAligned>
 __global__ void __launch_bounds__(kMergeThreads) MergeSplits(const Params p, const Schedule s) {
   CheckIndicesOnGrid(p);
-  sm90::WaitForEarlierKernel();
+  sm90::PdlWait();
   const Counters counters = *s.counters;
   const int lanes = SplitLanes(counters.most_splits);
   const int64_t tasks = counters.split_tiles * p.kv_heads * s.partial_rows *

@@ -5,7 +5,7 @@
 
 #include <cstdint>
 
-#include "kernels/backends/sm90/sync.cuh"
+#include "kernels/lib/sm90/sync.cuh"
 #include "kernels/ops/attention/device.cuh"
 
 namespace kernelserve::attention::decode {
@@ -108,7 +108,7 @@ static __global__ void __launch_bounds__(kScheduleThreads)
     MakeSchedule(const Params p, const Schedule s) {
   __shared__ unsigned long long total_steps;
   __shared__ int pieces, partials, split_tiles, most_splits;
-  sm90::LetNextKernelStart();
+  sm90::PdlLaunchDependents();
   if (threadIdx.x == 0) total_steps = pieces = partials = split_tiles = most_splits = 0;
   __syncthreads();
 

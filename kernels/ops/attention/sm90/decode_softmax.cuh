@@ -1,7 +1,7 @@
 // What one warp of the decode kernel does with the keys and values in shared memory.
 #pragma once
 
-#include "kernels/backends/gpu/reduce.cuh"
+#include "kernels/lib/reduce/warp.cuh"
 #include "kernels/ops/attention/sm90/decode_loader.cuh"
 
 namespace kernelserve::attention::decode {

@@ -1,6 +1,6 @@
 // Registers the Hopper prefill kernel.
-#include "kernels/backends/sm90/sync.cuh"
 #include "kernels/core/registry.h"
+#include "kernels/lib/sm90/sync.cuh"
 #include "kernels/ops/attention/mxfp8.h"
 #include "kernels/ops/attention/sm90/prefill_launcher.h"
 

@@ -5,7 +5,7 @@
 #include <span>
 
 #include "kernels/backends/sections.h"
-#include "kernels/backends/sm90/tensor_map.h"
+#include "kernels/lib/sm90/tensor_map.h"
 #include "kernels/ops/attention/op.h"
 
 namespace kernelserve::attention::prefill {

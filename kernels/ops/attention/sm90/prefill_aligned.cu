@@ -2,7 +2,7 @@
 #include <utility>
 
 #include "kernels/backends/gpu/launch.cuh"
-#include "kernels/backends/sm90/sync.cuh"
+#include "kernels/lib/sm90/sync.cuh"
 #include "kernels/ops/attention/sequence.h"
 #include "kernels/ops/attention/sm90/prefill_aligned.h"
 #include "kernels/ops/gemm/sm90/factor.cuh"

@@ -6,8 +6,8 @@
 // which keeps the tensor cores busy with one while the others work on their weights.
 #pragma once
 
-#include "kernels/backends/sm90/section_clock.cuh"
-#include "kernels/backends/sm90/wgmma.cuh"
+#include "kernels/lib/sm90/section_clock.cuh"
+#include "kernels/lib/sm90/wgmma.cuh"
 #include "kernels/ops/attention/sm90/prefill_masks.cuh"
 #include "kernels/ops/attention/sm90/prefill_shared.cuh"
 

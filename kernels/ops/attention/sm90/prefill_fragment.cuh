@@ -2,8 +2,8 @@
 #pragma once
 
 #include "kernels/backends/gpu/elements.cuh"
-#include "kernels/backends/sm90/fast_math.cuh"
-#include "kernels/backends/sm90/sync.cuh"
+#include "kernels/lib/sm90/fast_math.cuh"
+#include "kernels/lib/sm90/sync.cuh"
 
 namespace kernelserve::attention::prefill {
 

@@ -35,7 +35,7 @@ __global__ void __launch_bounds__(Sizes::kValue.threads(), 1)
   const int warpgroup = sm90::WarpgroupIndex();
   if (warpgroup == 0) {
     sm90::ShrinkRegisters<kProducerRegisters>();
-    sm90::WaitForEarlierKernel();  // Consumers touch global memory only for a task from here.
+    sm90::PdlWait();  // Consumers touch global memory only for a task from here.
     RunProducer<kShape, ScoreFunction>(args, shared);
   } else {
     sm90::GrowRegisters<kConsumerRegisters>();

@@ -2,7 +2,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "kernels/backends/sm90/section_clock.cuh"
+#include "kernels/lib/sm90/section_clock.cuh"
 #include "kernels/ops/attention/sm90/prefill_launcher.h"
 
 namespace kernelserve::attention::prefill {
@@ -159,7 +159,7 @@ Status Launcher::PlanSchedule(Range heads, const DeviceInfo& device) {
   grid_ = {.blocks = std::min<int64_t>(tasks, device.processors),
            .threads = shape.threads(),
            .shared_bytes = variant_.shared_bytes,
-           .early_start = p.has_indices()};
+           .pdl = p.has_indices()};
   return {};
 }
 

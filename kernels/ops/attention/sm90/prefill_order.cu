@@ -1,5 +1,5 @@
 // Orders sequences of unequal lengths, so that the prefill kernel ends on its shortest tasks.
-#include "kernels/backends/sm90/sync.cuh"
+#include "kernels/lib/sm90/sync.cuh"
 #include "kernels/ops/attention/device.cuh"
 #include "kernels/ops/attention/sm90/prefill.h"
 
@@ -49,7 +49,7 @@ __device__ void OrderSequences(const Params& p, const Schedule& schedule, int ti
 
 __global__ void __launch_bounds__(kThreads)
     OrderAndCheck(const Params checked, const Params p, const Schedule schedule, int tile_rows) {
-  sm90::LetNextKernelStart();
+  sm90::PdlLaunchDependents();
   if (blockIdx.x == gridDim.x - 1) OrderSequences(p, schedule, tile_rows);
   CheckIndicesOnGrid(checked);
 }

@@ -2,7 +2,7 @@
 // loads values, so that none of them waits behind another's full buffer.
 #pragma once
 
-#include "kernels/backends/sm90/tma.cuh"
+#include "kernels/lib/sm90/tma.cuh"
 #include "kernels/ops/attention/sm90/prefill_shared.cuh"
 
 namespace kernelserve::attention::prefill {

@@ -1,8 +1,8 @@
 // The prefill kernel's shared memory.
 #pragma once
 
-#include "kernels/backends/sm90/sync.cuh"
-#include "kernels/backends/sm90/wgmma.cuh"
+#include "kernels/lib/sm90/sync.cuh"
+#include "kernels/lib/sm90/wgmma.cuh"
 #include "kernels/ops/attention/sm90/prefill_tasks.cuh"
 
 namespace kernelserve::attention::prefill {

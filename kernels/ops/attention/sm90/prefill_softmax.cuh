@@ -3,7 +3,7 @@
 
 #include <numbers>
 
-#include "kernels/backends/sm90/wgmma.cuh"
+#include "kernels/lib/sm90/wgmma.cuh"
 #include "kernels/ops/attention/device.cuh"
 #include "kernels/ops/attention/sm90/prefill_fragment.cuh"
 #include "kernels/ops/attention/sm90/prefill_masks.cuh"

@@ -4,8 +4,8 @@
 #include <optional>
 #include <utility>
 
-#include "kernels/backends/sm90/sync.cuh"
 #include "kernels/core/registry.h"
+#include "kernels/lib/sm90/sync.cuh"
 #include "kernels/ops/attention_relatives/sm90/backward.h"
 #include "kernels/ops/attention_relatives/sm90/planning.h"
 
@@ -142,7 +142,7 @@ class Passes {
     grid_ = {.blocks = std::min<int64_t>(key_tiles * p.kv_heads, device.processors),
              .threads = kThreads,
              .shared_bytes = variant_.shared_bytes,
-             .early_start = true};
+             .pdl = true};
     return {};
   }
 

@@ -8,8 +8,8 @@
 // second turn a warpgroup knows that the other has finished the step before.
 #pragma once
 
-#include "kernels/backends/sm90/bulk_add.cuh"
-#include "kernels/backends/sm90/tma.cuh"
+#include "kernels/lib/sm90/bulk_add.cuh"
+#include "kernels/lib/sm90/tma.cuh"
 #include "kernels/ops/attention_relatives/sm90/backward_shared.cuh"
 #include "kernels/ops/attention_relatives/sm90/backward_weights.cuh"
 

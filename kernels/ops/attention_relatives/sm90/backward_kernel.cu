@@ -21,10 +21,10 @@ __global__ void __launch_bounds__(kThreads, 1) Backward(const __grid_constant__ 
     sm90::PrefetchMap(args.v.map);
   }
   __syncthreads();
-  sm90::LetNextKernelStart();
+  sm90::PdlLaunchDependents();
   if (sm90::WarpgroupIndex() == 0) {
     sm90::ShrinkRegisters<kProducerRegisters>();
-    sm90::WaitForEarlierKernel();  // Consumers touch global memory only for a task from here.
+    sm90::PdlWait();  // Consumers touch global memory only for a task from here.
     if (sm90::WarpIndex() == 0 && sm90::ElectOne()) Producer<kShape>(args, shared).Run();
   } else {
     sm90::GrowRegisters<kConsumerRegisters>();

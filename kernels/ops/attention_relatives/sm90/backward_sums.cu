@@ -2,8 +2,8 @@
 #include <numbers>
 
 #include "kernels/backends/gpu/elements.cuh"
-#include "kernels/backends/gpu/reduce.cuh"
-#include "kernels/backends/sm90/sync.cuh"
+#include "kernels/lib/reduce/warp.cuh"
+#include "kernels/lib/sm90/sync.cuh"
 #include "kernels/ops/attention_relatives/sm90/backward.h"
 
 namespace kernelserve::relatives::backward {
@@ -60,7 +60,7 @@ __device__ float PartialDelta(const Args& args, int64_t offset) {
 
 template <typename T>
 __global__ void Prepare(const __grid_constant__ Args args, const Shape shape) {
-  sm90::LetNextKernelStart();
+  sm90::PdlLaunchDependents();
   if (gpu::GlobalThread() == 0 && args.schedule.claimed != nullptr) *args.schedule.claimed = 0;
   const Slot slot(args, shape);
   if (!slot.Has(0)) return;
@@ -93,7 +93,7 @@ __global__ void Round(const __grid_constant__ Args args, const Shape shape) {
   const int four = threadIdx.x / 32;
   const int query = shape.PartQuery(warp / 4) + 8 * four + 2 * pair;
   const int channel = shape.PartChannel(warp / 4) + 16 * (warp % 4);
-  sm90::WaitForEarlierKernel();
+  sm90::PdlWait();
   if (!slot.Has(query) || channel >= args.p.head_dim) return;
   const float4* sums = reinterpret_cast<const float4*>(args.sums + slot.index * shape.sums()) +
                        warp * shape.sums() / 32 + four * 32 + pair;
@@ -130,7 +130,7 @@ Status LaunchPreparing(const Args& args, const Shape& shape, Stream* stream) {
 
 Status LaunchRounding(const Args& args, const Shape& shape, Stream* stream) {
   const gpu::Grid grid = {
-      .blocks = CountSlots(args), .threads = shape.sums() / (4 * kRun), .early_start = true};
+      .blocks = CountSlots(args), .threads = shape.sums() / (4 * kRun), .pdl = true};
   return gpu::Launch(args.p.dtype == DType::kF16 ? Round<gpu::Half> : Round<gpu::BFloat16>, grid,
                      stream, args, shape);
 }

@@ -3,7 +3,7 @@
 
 #include <numbers>
 
-#include "kernels/backends/sm90/wgmma.cuh"
+#include "kernels/lib/sm90/wgmma.cuh"
 #include "kernels/ops/attention/sm90/prefill_fragment.cuh"
 #include "kernels/ops/attention/sm90/prefill_shared.cuh"
 #include "kernels/ops/attention_relatives/sm90/backward_tasks.cuh"

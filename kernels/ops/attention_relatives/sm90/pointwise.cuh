@@ -1,7 +1,7 @@
 // silu and gelu_tanh, as a score function of attention's main loop.
 #pragma once
 
-#include "kernels/backends/activations.h"
+#include "kernels/lib/activations.h"
 #include "kernels/ops/attention/sm90/prefill_masks.cuh"
 #include "kernels/ops/attention_relatives/sm90/hstu_rule.h"
 #include "kernels/ops/attention_relatives/sm90/tail.cuh"

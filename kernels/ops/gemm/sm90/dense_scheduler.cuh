@@ -4,7 +4,7 @@
 #include <array>
 #include <cstdint>
 
-#include "kernels/backends/sm90/sync.cuh"
+#include "kernels/lib/sm90/sync.cuh"
 #include "kernels/ops/gemm/op.h"
 #include "kernels/ops/gemm/sm90/tiling.h"
 

@@ -1,5 +1,5 @@
 #include "kernels/backends/gpu/launch.cuh"
-#include "kernels/backends/sm90/sync.cuh"
+#include "kernels/lib/sm90/sync.cuh"
 #include "kernels/ops/gemm/sm90/factor.cuh"
 
 namespace kernelserve::sm90::matmul {
@@ -9,7 +9,7 @@ using Piece = gpu::Vector<uint16_t>;
 
 __global__ void RepackKernel(const uint16_t* __restrict__ from, Piece* __restrict__ to,
                              int64_t length, int64_t line_pieces, int64_t pieces) {
-  LetNextKernelStart();
+  PdlLaunchDependents();
   for (int64_t index = gpu::GlobalThread(); index < pieces; index += gpu::GridThreads()) {
     const int64_t line = index / line_pieces;
     const int64_t first = (index - line * line_pieces) * Piece::kSize;
@@ -30,7 +30,7 @@ __global__ void __launch_bounds__(kTransposeThreads)
     TransposeKernel(const float* __restrict__ from, float* __restrict__ to, int64_t rows, int64_t k,
                     int64_t pitch, int64_t squares) {
   __shared__ float square[kSide][kSide + 1];
-  LetNextKernelStart();
+  PdlLaunchDependents();
   const int lane = threadIdx.x % kSide;
   const int64_t across = CeilDiv(rows, kSide);
   const int64_t per_matrix = across * CeilDiv(k, kSide);

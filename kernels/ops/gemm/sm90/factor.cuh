@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "kernels/backends/sm90/wgmma.cuh"
 #include "kernels/core/kernel.h"
+#include "kernels/lib/sm90/wgmma.cuh"
 
 namespace kernelserve::sm90::matmul {
 

@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "kernels/backends/sm90/tma.cuh"
-#include "kernels/backends/sm90/wgmma.cuh"
+#include "kernels/lib/sm90/tma.cuh"
+#include "kernels/lib/sm90/wgmma.cuh"
 #include "kernels/ops/gemm/sm90/factor.cuh"
 #include "kernels/ops/gemm/sm90/pipeline.cuh"
 

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "kernels/backends/sm90/section_clock.cuh"
+#include "kernels/lib/sm90/section_clock.cuh"
 #include "kernels/ops/gemm/sm90/multiply.cuh"
 
 namespace kernelserve::sm90::matmul {

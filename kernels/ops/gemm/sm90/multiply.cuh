@@ -8,7 +8,7 @@
 #include <cstdint>
 #include <type_traits>
 
-#include "kernels/backends/sm90/wgmma.cuh"
+#include "kernels/lib/sm90/wgmma.cuh"
 #include "kernels/ops/gemm/sm90/pipeline.cuh"
 
 namespace kernelserve::sm90::matmul {

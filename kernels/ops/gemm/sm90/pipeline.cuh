@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "kernels/backends/sm90/sync.cuh"
-#include "kernels/backends/sm90/tile.cuh"
+#include "kernels/lib/sm90/sync.cuh"
+#include "kernels/lib/sm90/tile.cuh"
 #include "kernels/ops/gemm/sm90/work.h"
 
 namespace kernelserve::sm90::matmul {

@@ -116,8 +116,8 @@ __global__ void __launch_bounds__(kThreads, 1) ProductKernel(const __grid_consta
     shared.Init(warp - kFirstConsumerWarp, product.cluster_size);
   }
   ClusterArriveRelaxed();
-  LetNextKernelStart();
-  WaitForEarlierKernel();
+  PdlLaunchDependents();
+  PdlWait();
 
   if (const int warpgroup = WarpgroupIndex(); warpgroup == 0) {
     ShrinkRegisters<40>();
@@ -141,13 +141,13 @@ int ResidentClusters(int cluster_size) {
 }
 
 template <typename P>
-Status LaunchProduct(P product, int64_t clusters, bool early_start, Stream* stream) {
+Status LaunchProduct(P product, int64_t clusters, bool pdl, Stream* stream) {
   KS_RETURN_IF_ERROR(BindSectionCounters(product.counters));
   const gpu::Grid grid = {.blocks = clusters * product.cluster_size,
                           .threads = kThreads,
                           .shared_bytes = sizeof(typename P::Storage),
                           .cluster = product.cluster_size,
-                          .early_start = early_start};
+                          .pdl = pdl};
   return gpu::Launch(ProductKernel<P>, grid, stream, product);
 }
 

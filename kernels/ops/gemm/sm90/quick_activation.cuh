@@ -4,8 +4,8 @@
 
 #include <numbers>
 
-#include "kernels/backends/gpu/quick_gelu.cuh"
-#include "kernels/backends/sm90/fast_math.cuh"
+#include "kernels/lib/gpu/fast_gelu.cuh"
+#include "kernels/lib/sm90/fast_math.cuh"
 
 namespace kernelserve::sm90::matmul {
 

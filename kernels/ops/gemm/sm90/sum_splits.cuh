@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "kernels/backends/sm90/sync.cuh"
+#include "kernels/lib/sm90/sync.cuh"
 #include "kernels/ops/gemm/epilogue.cuh"
 #include "kernels/ops/gemm/sm90/tiling.h"
 
@@ -29,7 +29,7 @@ static __global__ void SumSplitsKernel(const gemm::Params params, const gemm::Po
   const int elements = params.batch * params.m * params.n;
   const int first = blockIdx.x * blockDim.x * kSumRun + threadIdx.x;
   float sums[kSumRun] = {};
-  WaitForEarlierKernel();
+  PdlWait();
 #pragma unroll 4
   for (int split = 0; split < splits; ++split, partials += elements) {
 #pragma unroll
@@ -58,7 +58,7 @@ inline Status LaunchSumSplits(const gemm::Params& params, const float* partials,
   constexpr int kThreads = 128;
   const gpu::Grid grid = {.blocks = CeilDiv(params.batch * params.m * params.n, kThreads * kSumRun),
                           .threads = kThreads,
-                          .early_start = true};
+                          .pdl = true};
   return gpu::Launch(SumSplitsKernel, grid, args.stream, params, gemm::PointersOf(args), partials,
                      splits, has_epilogue);
 }

@@ -4,7 +4,7 @@
 
 #include <cstdint>
 
-#include "kernels/backends/sm90/swizzle.h"
+#include "kernels/lib/sm90/swizzle.h"
 
 namespace kernelserve::sm90::matmul {
 

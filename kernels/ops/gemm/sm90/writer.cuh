@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "kernels/backends/sm90/tma.cuh"
+#include "kernels/lib/sm90/tma.cuh"
 #include "kernels/ops/gemm/sm90/patch.cuh"
 
 namespace kernelserve::sm90::matmul {

@@ -6,7 +6,7 @@
 
 #include <cstdint>
 
-#include "kernels/backends/sm90/sync.cuh"
+#include "kernels/lib/sm90/sync.cuh"
 #include "kernels/ops/gemm/sm90/work.h"
 #include "kernels/ops/grouped_gemm/group_table.h"
 

@@ -3,7 +3,7 @@
 
 #include <cstdint>
 
-#include "kernels/backends/sm90/copy_async.cuh"
+#include "kernels/lib/sm90/copy_async.cuh"
 #include "kernels/ops/gemm/sm90/multiply.cuh"
 #include "kernels/ops/mxfp8/sm90/loaders.cuh"
 

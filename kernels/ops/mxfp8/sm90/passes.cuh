@@ -61,7 +61,7 @@ __device__ inline uint2 Expanded(uint32_t elements, uint8_t scale) {
 
 static __global__ void __launch_bounds__(kExpandThreads)
     ExpandKernel(const GivenFactor x, uint4* out) {
-  LetNextKernelStart();
+  PdlLaunchDependents();
   const int64_t count = PiecesOf(x.layout);
   for (int64_t first = int64_t{blockIdx.x} * kExpandThreads * kPiecesPerThread + threadIdx.x;
        first < count; first += gpu::GridThreads() * kPiecesPerThread) {

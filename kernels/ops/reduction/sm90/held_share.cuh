@@ -6,7 +6,7 @@
 // thread reads only the chunks that it copied itself, so the slots need no barriers.
 #pragma once
 
-#include "kernels/backends/sm90/copy_async.cuh"
+#include "kernels/lib/sm90/copy_async.cuh"
 #include "kernels/ops/reduction/sm90/sets.cuh"
 
 namespace kernelserve::reduction::clustered {

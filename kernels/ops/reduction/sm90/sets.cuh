@@ -2,7 +2,7 @@
 // index serves both.
 #pragma once
 
-#include "kernels/backends/sm90/tma.cuh"
+#include "kernels/lib/sm90/tma.cuh"
 #include "kernels/ops/reduction/sm90/split.h"
 #include "kernels/ops/reduction/team.cuh"
 

@@ -3,7 +3,7 @@
 
 #include <numbers>
 
-#include "kernels/backends/sm90/fast_math.cuh"
+#include "kernels/lib/sm90/fast_math.cuh"
 #include "kernels/ops/reduction/sm90/held_share.cuh"
 
 namespace kernelserve::reduction::clustered {

@@ -1,8 +1,8 @@
 // The middle pass: one f16 matrix product for each batch and channel. The sums are short, so a
 // finished tile is rounded into spare registers and written out during the next tile's products.
 #include "kernels/backends/gpu/launch.cuh"
-#include "kernels/backends/sm90/tma.cuh"
-#include "kernels/backends/sm90/wgmma.cuh"
+#include "kernels/lib/sm90/tma.cuh"
+#include "kernels/lib/sm90/wgmma.cuh"
 #include "kernels/ops/trimul/sm90/pair_tile.cuh"
 
 namespace kernelserve::trimul {
@@ -201,8 +201,8 @@ __global__ void __launch_bounds__(kThreads, 1)
     sm90::FenceBarrierInit();
   }
   sm90::ClusterSync();
-  sm90::LetNextKernelStart();
-  sm90::WaitForEarlierKernel();
+  sm90::PdlLaunchDependents();
+  sm90::PdlWait();
   const int group = sm90::WarpgroupIndex();
   if (group == kGroups) {
     sm90::ShrinkRegisters<40>();
@@ -236,7 +236,7 @@ Status LaunchContract(const Job& job, ContractArgs& args, const Window& window) 
       .threads = kThreads,
       .shared_bytes = sizeof(ContractShared<kSquares>),
       .cluster = args.cluster,
-      .early_start = true};
+      .pdl = true};
   return gpu::Launch(
       job.params.incoming ? ContractKernel<kSquares, true> : ContractKernel<kSquares, false>, grid,
       job.stream, args);

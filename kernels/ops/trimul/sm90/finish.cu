@@ -80,7 +80,7 @@ class FinishWorker {
       : args_(args), shared_(shared), weights_(shared.ring, args.weights), group_(group) {}
 
   __device__ void Run() {
-    sm90::WaitForEarlierKernel();
+    sm90::PdlWait();
     for (int round = 0; round < Config::kDepth; ++round) Request(round);
     eps_ = ScaledEps(args_);
     Pass::ForEachTile(args_.tiling, group_, weights_,
@@ -247,7 +247,7 @@ Status LaunchFinish(const Job& job, FinishArgs& args) {
       Config::kRecomputesGate ? layout.input_offset(layout.gate_chunk()) : layout.output_offset(0);
   gpu::Grid grid = Config::Pass::template Plan<typename Config::Shared>(
       job, args.tiling.tiles, begin, layout.tables_offset(), /*lag=*/0, args.weights);
-  grid.early_start = true;
+  grid.pdl = true;
   return gpu::Launch(FinishKernel<Config>, grid, job.stream, args);
 }
 

@@ -3,8 +3,8 @@
 // take in turn. The norm's weight and bias are in the packed weights.
 #pragma once
 
-#include "kernels/backends/sm90/tma.cuh"
-#include "kernels/backends/sm90/wgmma.cuh"
+#include "kernels/lib/sm90/tma.cuh"
+#include "kernels/lib/sm90/wgmma.cuh"
 #include "kernels/ops/trimul/sm90/pair_tile.cuh"
 
 namespace kernelserve::trimul {

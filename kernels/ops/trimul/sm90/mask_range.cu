@@ -1,8 +1,8 @@
 // Finds the mask's magnitude, so that any mask can be scaled to keep a and b within f16.
 #include "kernels/backends/gpu/elements.cuh"
 #include "kernels/backends/gpu/launch.cuh"
-#include "kernels/backends/gpu/reduce.cuh"
-#include "kernels/backends/sm90/sync.cuh"
+#include "kernels/lib/reduce/warp.cuh"
+#include "kernels/lib/sm90/sync.cuh"
 #include "kernels/ops/trimul/sm90/passes.h"
 
 namespace kernelserve::trimul {
@@ -15,7 +15,7 @@ constexpr int kThreads = kWarpSize * kWarpSize;
 __global__ void __launch_bounds__(kThreads)
     MaskMaxima(const void* mask, DType dtype, int64_t count, float* maxima) {
   __shared__ float by_warp[kWarpSize];
-  sm90::LetNextKernelStart();
+  sm90::PdlLaunchDependents();
   float largest = 0;
 #pragma unroll 4
   for (int64_t i = gpu::GlobalThread(); i < count; i += kMaskSlots * kThreads) {

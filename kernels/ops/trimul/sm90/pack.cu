@@ -3,9 +3,9 @@
 
 #include "kernels/backends/gpu/elements.cuh"
 #include "kernels/backends/gpu/launch.cuh"
-#include "kernels/backends/gpu/reduce.cuh"
-#include "kernels/backends/sm90/sync.cuh"
-#include "kernels/backends/sm90/tile.cuh"
+#include "kernels/lib/reduce/warp.cuh"
+#include "kernels/lib/sm90/sync.cuh"
+#include "kernels/lib/sm90/tile.cuh"
 #include "kernels/ops/trimul/sm90/packed.h"
 
 namespace kernelserve::trimul {

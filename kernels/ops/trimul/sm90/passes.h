@@ -8,8 +8,8 @@
 #include <bit>
 #include <cstdint>
 
-#include "kernels/backends/sm90/tensor_map.h"
 #include "kernels/core/kernel.h"
+#include "kernels/lib/sm90/tensor_map.h"
 #include "kernels/ops/trimul/op.h"
 #include "kernels/ops/trimul/sm90/packed.h"
 

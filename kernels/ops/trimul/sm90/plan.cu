@@ -5,8 +5,8 @@
 #include <cmath>
 #include <utility>
 
-#include "kernels/backends/sm90/sync.cuh"
 #include "kernels/core/registry.h"
+#include "kernels/lib/sm90/sync.cuh"
 #include "kernels/ops/trimul/sm90/passes.h"
 
 namespace kernelserve::trimul {

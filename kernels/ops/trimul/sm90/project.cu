@@ -82,7 +82,7 @@ class ProjectWorker {
       : args_(args), shared_(shared), weights_(shared.ring, args.weights), group_(group) {}
 
   __device__ void Run() {
-    sm90::WaitForEarlierKernel();
+    sm90::PdlWait();
     Pass::ForEachTile(args_.tiling, group_, weights_,
                       [&](int index, int round) { RunTile(index, round); });
     if (IsGroupLeader()) sm90::WaitStoresDone();
@@ -176,7 +176,7 @@ __global__ void __launch_bounds__(ProjectConfig<kD>::Pass::kThreads, 1)
   Config::Pass::Run(
       shared, args.weights,
       [&](int warp, int warps) {
-        sm90::WaitForEarlierKernel();
+        sm90::PdlWait();
         shared.norm.Produce(args.input, args.tiling, warp, warps);
       },
       [&](int group) { ProjectWorker<kD>(args, shared, group).Run(); });
@@ -191,7 +191,7 @@ Status LaunchProject(const Job& job, ProjectArgs& args, bool follows_pass) {
   gpu::Grid grid = Config::Pass::template Plan<typename Config::Shared>(
       job, args.tiling.tiles, job.layout.input_offset(chunks.begin),
       job.layout.input_offset(chunks.begin + chunks.size), lag, args.weights);
-  grid.early_start = follows_pass;
+  grid.pdl = follows_pass;
   return gpu::Launch(ProjectKernel<kD>, grid, job.stream, args);
 }
 

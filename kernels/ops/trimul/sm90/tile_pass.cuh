@@ -63,7 +63,7 @@ struct TilePass {
     if (threadIdx.x == 0) shared.ring.Init(kGroups);
     sm90::FenceBarrierInit();
     __syncthreads();
-    sm90::LetNextKernelStart();
+    sm90::PdlLaunchDependents();
     const int group = sm90::WarpgroupIndex();
     if (group == kGroups) {
       if constexpr (kTradesRegisters) sm90::ShrinkRegisters<kHelperRegisters>();

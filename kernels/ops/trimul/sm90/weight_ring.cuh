@@ -3,8 +3,8 @@
 // per round of tiles.
 #pragma once
 
-#include "kernels/backends/sm90/tma.cuh"
-#include "kernels/backends/sm90/wgmma.cuh"
+#include "kernels/lib/sm90/tma.cuh"
+#include "kernels/lib/sm90/wgmma.cuh"
 #include "kernels/ops/trimul/sm90/pair_tile.cuh"
 
 namespace kernelserve::trimul {

@@ -1,0 +1,132 @@
+// The GPU kernel of any elementwise operator on two broadcast inputs.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <string>
+#include <vector>
+
+#include "kernels/backends/gpu/elements.cuh"
+#include "kernels/backends/gpu/launch.cuh"
+#include "kernels/lib/binary_layout.h"
+
+namespace kernelserve::gpu {
+namespace binary_detail {
+
+template <typename Op, typename T>
+__device__ float Combine(T a, T b) {
+  return Op()(ToFloat(a), ToFloat(b));
+}
+
+// Tensors of one shape and dtype. A thread loads all its 16-byte vectors before it stores any.
+template <typename Op, typename T, int kVectors>
+__global__ void FlatKernel(const T* a, const T* b, T* out, int64_t elements) {
+  using V = Vector<T>;
+  const int64_t vectors = elements / V::kSize;
+  const int64_t first = int64_t{blockIdx.x} * blockDim.x * kVectors + threadIdx.x;
+  V left[kVectors];
+  V right[kVectors];
+#pragma unroll
+  for (int v = 0; v < kVectors; ++v) {
+    const int64_t index = first + v * blockDim.x;
+    if (index >= vectors) break;
+    left[v] = reinterpret_cast<const V*>(a)[index];
+    right[v] = reinterpret_cast<const V*>(b)[index];
+  }
+#pragma unroll
+  for (int v = 0; v < kVectors; ++v) {
+    const int64_t index = first + v * blockDim.x;
+    if (index >= vectors) break;
+    V result;
+#pragma unroll
+    for (int i = 0; i < V::kSize; ++i) {
+      result.values[i] = FromFloat<T>(Combine<Op>(left[v].values[i], right[v].values[i]));
+    }
+    reinterpret_cast<V*>(out)[index] = result;
+  }
+  const int64_t tail = vectors * V::kSize + GlobalThread();
+  if (tail < elements) out[tail] = FromFloat<T>(Combine<Op>(a[tail], b[tail]));
+}
+
+template <int kWidth, typename T>
+__device__ Vector<T, kWidth> LoadRun(const T* at, int64_t stride) {
+  if (stride == 1) return *reinterpret_cast<const Vector<T, kWidth>*>(at);
+  Vector<T, kWidth> repeated;
+#pragma unroll
+  for (T& value : repeated.values) value = *at;
+  return repeated;
+}
+
+// Any layout whose innermost size is a multiple of kWidth, which keeps every run aligned.
+template <typename Op, typename T, int kWidth>
+__global__ void BroadcastKernel(const T* a, const T* b, void* out, const BinaryLayout layout) {
+  for (int64_t run = GlobalThread(); run < layout.elements / kWidth; run += GridThreads()) {
+    const BinaryLayout::Offsets at = layout.Locate(run * kWidth);
+    const auto left = LoadRun<kWidth>(a + at.a, layout.axes[0].stride.a);
+    const auto right = LoadRun<kWidth>(b + at.b, layout.axes[0].stride.b);
+    const bool converts = layout.out_dtype != layout.dtype;
+    Vector<T, kWidth> result;
+#pragma unroll
+    for (int i = 0; i < kWidth; ++i) {
+      const float value = Combine<Op>(left.values[i], right.values[i]);
+      result.values[i] = FromFloat<T>(value);
+      if (converts) StoreFloat(out, layout.out_dtype, run * kWidth + i, value);
+    }
+    if (!converts) static_cast<Vector<T, kWidth>*>(out)[run] = result;
+  }
+}
+
+struct BlockShape {
+  int threads;
+  int vectors;  // 1 or 2 for each thread, on tensors of one shape.
+
+  std::string name() const { return StrCat(threads, "x", vectors); }
+};
+
+// The first is the default. On an H100 they lie within 1% of each other.
+inline constexpr std::array<BlockShape, 3> kBlockShapes = {{{256, 1}, {1024, 1}, {128, 2}}};
+
+template <typename Op, typename T>
+Status LaunchBinary(const BinaryLayout& layout, BlockShape shape, const LaunchArgs& args) {
+  constexpr int kWidth = Vector<T>::kSize;
+  const auto* a = static_cast<const T*>(args.inputs[0]);
+  const auto* b = static_cast<const T*>(args.inputs[1]);
+  if (layout.same_shape() && layout.out_dtype == layout.dtype) {
+    auto* kernel = shape.vectors == 1 ? FlatKernel<Op, T, 1> : FlatKernel<Op, T, 2>;
+    const int64_t blocks = CeilDiv(layout.elements, shape.threads * shape.vectors * kWidth);
+    return Launch(kernel, {blocks, shape.threads}, args.stream, a, b,
+                  static_cast<T*>(args.outputs[0]), layout.elements);
+  }
+  const bool wide = layout.axes[0].size % kWidth == 0;
+  return Launch(wide ? BroadcastKernel<Op, T, kWidth> : BroadcastKernel<Op, T, 1>,
+                StridingGrid(layout.elements / (wide ? kWidth : 1), shape.threads), args.stream, a,
+                b, args.outputs[0], layout);
+}
+
+}  // namespace binary_detail
+
+// For Kernel::configs.
+inline std::vector<std::string> BinaryConfigs() {
+  std::vector<std::string> names;
+  for (const auto& shape : binary_detail::kBlockShapes) names.push_back(shape.name());
+  return names;
+}
+
+// For Kernel::plan. Op()(float, float) gives an element, in device code.
+template <typename Op>
+Result<Plan> PlanBinary(const Problem& problem, const DeviceInfo& device,
+                        const PlanOptions& options) {
+  binary_detail::BlockShape shape = binary_detail::kBlockShapes[0];
+  for (const auto& other : binary_detail::kBlockShapes) {
+    if (!options.config.empty() && other.name() == options.config) shape = other;
+  }
+  return Plan{.config = shape.name(),
+              .estimated_seconds = EstimateSeconds(problem.cost, device, 0.002),
+              .launch = [layout = BinaryLayoutOf(problem), shape](const LaunchArgs& args) {
+                return DispatchFloat(layout.dtype, [&]<typename T>() {
+                  return binary_detail::LaunchBinary<Op, T>(layout, shape, args);
+                });
+              }};
+}
+
+}  // namespace kernelserve::gpu

@@ -1,0 +1,303 @@
+// One tile of a 16-bit matrix product on the matrix units, computed by one block.
+//
+// A factor is read as lines of k values, a slab of kDepth at a time. A loader has
+//   Slab, kAcross           the slab's Tile: [line][l], or [l][line] if kAcross
+//   Start(slab), Finish()   as in TileCopy; each Start takes the next kDepth values
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/core/arith.h"
+#include "kernels/lib/mma/tile.cuh"
+#include "kernels/lib/simt/gemm.cuh"
+
+namespace kernelserve::mma {
+
+inline constexpr int kDepth = 32;
+inline constexpr int kWaveColumns = 64;
+// These keep counts of k, of tiles and of a launch's threads in 32 bits.
+inline constexpr int64_t kMaxDepth = int64_t{1} << 30;
+inline constexpr int64_t kMaxTiles = int64_t{1} << 22;
+
+template <int kRowsIn, int kColumnsIn, int kWaveRowsIn>
+struct ProductShape {
+  static constexpr int kRows = kRowsIn;
+  static constexpr int kColumns = kColumnsIn;
+  static constexpr int kWaveRows = kWaveRowsIn;
+  static constexpr int kWavesAcross = kColumns / kWaveColumns;
+  static constexpr int kWaves = kRows / kWaveRows * kWavesAcross;
+};
+
+using LargeShape = ProductShape<128, 256, 64>;
+// Two fit on a multiprocessor, so one's epilogue hides behind the other. For a short k.
+using MediumShape = ProductShape<128, 128, 64>;
+// It wastes less on few rows, and spreads small problems.
+using SmallShape = ProductShape<64, 128, 32>;
+
+// A factor in memory. Its start and `pitch` are multiples of kChunk, and a chunk that begins
+// inside the matrix is read whole.
+template <typename Isa, int kLines, int kThreads, bool kAcrossIn = false>
+class MatrixLoader {
+ public:
+  static constexpr bool kAcross = kAcrossIn;
+  using Slab = std::conditional_t<kAcross, Tile<kDepth, kLines>, Tile<kLines, kDepth>>;
+
+  __device__ __forceinline__ MatrixLoader(const void* data, int64_t first, int64_t pitch,
+                                          int64_t lines, int64_t k)
+      : next_(static_cast<const uint16_t*>(data) + first + Copy::Row(0) * pitch + Copy::Column()),
+        pitch_(pitch),
+        lines_(static_cast<int>(lines < kLines ? lines : kLines)),
+        depth_left_(static_cast<int>(k)) {}
+
+  __device__ __forceinline__ void Start(Slab& slab) {
+    const int rows = kAcross ? depth_left_ : lines_;
+    const bool in_row = Copy::Column() < (kAcross ? lines_ : depth_left_);
+    copy_.Start(slab, [&](int i) {
+      return Source{next_ + i * Copy::kStep * pitch_, in_row && Copy::Row(i) < rows};
+    });
+    next_ += kAcross ? kDepth * pitch_ : kDepth;
+    depth_left_ -= kDepth;
+  }
+
+  __device__ __forceinline__ void Finish(Slab& slab) const { copy_.Finish(slab); }
+
+ private:
+  using Copy = TileCopy<Isa, Slab, kThreads>;
+
+  const uint16_t* next_;
+  int64_t pitch_;
+  int lines_;
+  int depth_left_;
+  Copy copy_;
+};
+
+// Every thread of a block of kThreads makes one, and calls Multiply and then Drain or Write.
+template <typename IsaIn, typename T, typename ShapeIn>
+class Product {
+ public:
+  using Isa = IsaIn;
+  using Element = T;
+  using Shape = ShapeIn;
+  static constexpr int kThreads = Shape::kWaves * Isa::kLanes;
+  static constexpr int kBlocksDown = Shape::kWaveRows / kBlock;
+  static constexpr int kBlocksAcross = kWaveColumns / kBlock;
+
+  using LeftLoader = MatrixLoader<Isa, Shape::kRows, kThreads>;
+  template <bool kAcross = false>
+  using RightLoader = MatrixLoader<Isa, Shape::kColumns, kThreads, kAcross>;
+
+  union Storage {
+    struct {
+      Tile<Shape::kRows, kDepth> left;
+      Tile<Shape::kColumns, kDepth> right;
+    } stages[Isa::kStages];
+    // One row of blocks for each wave. The padding spreads its stores over the banks.
+    gpu::Quad sums[Shape::kWaves][kBlock][kWaveColumns / 4 + 2];
+    Tile<kBlock, kWaveColumns> rounded[Shape::kWaves];
+  };
+  static_assert(sizeof(Storage) < Isa::kSharedBytes);
+
+  __device__ __forceinline__ explicit Product(Storage& storage) : storage_(storage) {}
+
+  // Where this wave's sums start in the tile.
+  __device__ __forceinline__ static int WaveRow() {
+    return Wave() / Shape::kWavesAcross * Shape::kWaveRows;
+  }
+  __device__ __forceinline__ static int WaveColumn() {
+    return Wave() % Shape::kWavesAcross * kWaveColumns;
+  }
+  // The first of the four columns that Drain gives this thread, in every row.
+  __device__ __forceinline__ static int DrainColumn() {
+    return WaveColumn() + threadIdx.x % kRowQuads * 4;
+  }
+
+  // While a slab is multiplied, kStages - 1 more are on their way to shared memory, and each
+  // step's factors are read from there during the step before, across the barrier too.
+  template <typename Left, typename Right>
+  __device__ __forceinline__ void Multiply(Left left, Right right, int64_t k) {
+    constexpr int kAhead = Isa::kStages - 1;
+    const int slabs = CeilDiv(static_cast<int>(k), kDepth);
+    const auto start = [&](int slab) {
+      if (slab < slabs) {
+        left.Start(LeftSlab<Left>(slab));
+        right.Start(RightSlab<Right>(slab));
+      }
+      Isa::Commit();
+    };
+    const auto finish = [&](int slab) {
+      if (slab >= slabs) return;
+      left.Finish(LeftSlab<Left>(slab));
+      right.Finish(RightSlab<Right>(slab));
+    };
+#pragma unroll
+    for (int slab = 0; slab < kAhead; ++slab) {
+      start(slab);
+      finish(slab);
+    }
+    Isa::template Wait<kAhead - 1>();
+    __syncthreads();
+    Step even = LoadStep<Left, Right>(0, 0);
+#pragma unroll 1
+    for (int slab = 0; slab < slabs; ++slab) {
+      const Step odd = LoadStep<Left, Right>(slab, kBlock);
+      start(slab + kAhead);
+      Accumulate(even);
+      finish(slab + kAhead);
+      Isa::template Wait<kAhead - 1>();
+      __syncthreads();
+      even = LoadStep<Left, Right>(slab + 1, 0);  // Never used after the last slab.
+      Accumulate(odd);
+    }
+  }
+
+  // Calls epilogue(row, Quad) for the sums at DrainColumn(), in every row.
+  // Going through shared memory gives whole rows to neighbouring threads, and one copy of the
+  // epilogue's code. It ends with a barrier.
+  template <int kUnroll = 1, typename Epilogue>
+  __device__ __forceinline__ void Drain(const Epilogue& epilogue) const {
+    constexpr int kRowsAtOnce = Isa::kLanes / kRowQuads;
+    const auto& rows = storage_.sums[Wave()];
+    __syncthreads();
+#pragma unroll 1
+    for (int down = 0; down < kBlocksDown; ++down) {
+      Isa::SyncWave();
+#pragma unroll
+      for (int i = 0; i < kBlocksDown; ++i) {
+        if (i == down) Store(sums[i]);  // Constant indices keep the sums in registers.
+      }
+      Isa::SyncWave();
+#pragma unroll kUnroll
+      for (int first = 0; first < kBlock; first += kRowsAtOnce) {
+        const int row = first + threadIdx.x % Isa::kLanes / kRowQuads;
+        epilogue(WaveRow() + down * kBlock + row, rows[row][threadIdx.x % kRowQuads]);
+      }
+    }
+    __syncthreads();
+  }
+
+  // Calls update(sum, column) on each of this lane's sums.
+  template <typename Update>
+  __device__ __forceinline__ void ForEachSum(const Update& update) {
+#pragma unroll
+    for (int j = 0; j < 4 * kBlocksAcross; ++j) {
+#pragma unroll
+      for (int n = 0; n < kBlocksDown * Isa::kRows; ++n) {
+        update(sums[n / Isa::kRows][j / 4].values[n % Isa::kRows][j % 4],
+               WaveColumn() + j / 4 * kBlock + Isa::Column(j % 4));
+      }
+    }
+  }
+
+  // Rounds the sums to T and writes them to a matrix of `rows` and `columns`, in a tenth of the
+  // instructions that Drain takes. Its start, `pitch` and `columns` are multiples of kChunk. Only
+  // every kEvery-th row of blocks goes there, without gaps. It ends with a barrier.
+  template <int kEvery = 1>
+  __device__ __forceinline__ void Write(T* out, int64_t pitch, int64_t rows,
+                                        int64_t columns) const {
+    constexpr int kRowsAtOnce = Isa::kLanes / kRowChunks;
+    auto& staged = storage_.rounded[Wave()];
+    const unsigned own_row = threadIdx.x % Isa::kLanes / kRowChunks;
+    const unsigned chunk = threadIdx.x % kRowChunks;
+    const int row = WaveRow() / kEvery + own_row;
+    const int column = WaveColumn() + chunk * kChunk;
+    const int left =
+        column < columns ? static_cast<int>(min(rows, int64_t{Shape::kRows})) - row : 0;
+    out += row * pitch + column;
+    __syncthreads();
+#pragma unroll
+    for (int down = 0; down < kBlocksDown / kEvery; ++down) {
+      Isa::SyncWave();
+#pragma unroll
+      for (int j = 0; j < kBlocksAcross; ++j) {
+        StoreBlock<Isa>(sums[down * kEvery][j].template Rounded<T>(), staged, 0, j * kBlock);
+      }
+      Isa::SyncWave();
+#pragma unroll
+      for (int i = 0; i < kBlock; i += kRowsAtOnce, out += kRowsAtOnce * pitch) {
+        const uint4 values = *staged.At(own_row + i, chunk);
+        if (down * kBlock + i < left) *reinterpret_cast<uint4*>(out) = values;
+      }
+    }
+    __syncthreads();
+  }
+
+  typename Isa::Sums sums[kBlocksDown][kBlocksAcross] = {};
+
+ private:
+  static constexpr unsigned kRowQuads = kWaveColumns / 4;
+  static constexpr unsigned kRowChunks = kWaveColumns / kChunk;
+
+  // This wave's factors for 16 values of k.
+  struct Step {
+    typename Isa::Factor left[kBlocksDown];
+    typename Isa::Factor right[kBlocksAcross];
+  };
+
+  __device__ __forceinline__ static unsigned Wave() { return threadIdx.x / Isa::kLanes; }
+
+  template <typename Loader>
+  __device__ __forceinline__ typename Loader::Slab& LeftSlab(unsigned slab) const {
+    return storage_.stages[slab % Isa::kStages].left;
+  }
+  template <typename Loader>
+  __device__ __forceinline__ typename Loader::Slab& RightSlab(unsigned slab) const {
+    return reinterpret_cast<typename Loader::Slab&>(storage_.stages[slab % Isa::kStages].right);
+  }
+
+  template <typename Left, typename Right>
+  __device__ __forceinline__ Step LoadStep(int slab, int l) const {
+    Step step;
+#pragma unroll
+    for (int i = 0; i < kBlocksDown; ++i) {
+      step.left[i] =
+          Isa::template Load<Side::kLeft, false>(LeftSlab<Left>(slab), WaveRow() + i * kBlock, l);
+    }
+#pragma unroll
+    for (int j = 0; j < kBlocksAcross; ++j) {
+      step.right[j] = Isa::template Load<Side::kRight, Right::kAcross>(
+          RightSlab<Right>(slab), WaveColumn() + j * kBlock, l);
+    }
+    return step;
+  }
+
+  __device__ __forceinline__ void Accumulate(const Step& step) {
+#pragma unroll
+    for (int i = 0; i < kBlocksDown; ++i) {
+#pragma unroll
+      for (int j = 0; j < kBlocksAcross; ++j) {
+        Isa::template Multiply<T>(sums[i][j], step.left[i], step.right[j]);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void Store(const typename Isa::Sums (&blocks)[kBlocksAcross]) const {
+#pragma unroll
+    for (int r = 0; r < Isa::kRows; ++r) {
+      auto* row = reinterpret_cast<float2*>(storage_.sums[Wave()][Isa::Row(r)]);
+#pragma unroll
+      for (int j = 0; j < kBlocksAcross; ++j) {
+        const float (&values)[4] = blocks[j].values[r];
+        row[(j * kBlock + Isa::Column(0)) / 2] = float2{values[0], values[1]};
+        row[(j * kBlock + Isa::Column(2)) / 2] = float2{values[2], values[3]};
+      }
+    }
+  }
+
+  Storage& storage_;
+};
+
+struct TilePlace {
+  int down;
+  int across;
+};
+
+// Goes down bands of a few rows of tiles, so that blocks that run together share their factors.
+__device__ inline TilePlace PlaceInBands(int tile, int tiles_down, int tiles_across) {
+  constexpr int kBand = 16;
+  const int top = tile / (kBand * tiles_across) * kBand;
+  const int height = min(kBand, tiles_down - top);
+  const int within = tile - top * tiles_across;
+  return {top + within % height, within / height};
+}
+
+}  // namespace kernelserve::mma

@@ -1,0 +1,170 @@
+// The instruction set of NVIDIA's tensor cores from sm_80 on: mma.sync, ldmatrix and cp.async.
+// tile.cuh describes the interface.
+#pragma once
+
+#include <cstdlib>
+#include <string_view>
+
+#include "kernels/core/device.h"
+#include "kernels/lib/mma/tile.cuh"
+#include "kernels/lib/reduce/warp.cuh"
+
+#ifdef KS_EMULATOR
+#include "kernels/backends/emulator/matrix.h"
+#endif
+
+namespace kernelserve::mma {
+namespace ptx {
+
+#ifdef KS_EMULATOR
+using emulator::AnyLane;
+using emulator::CommitCopies;
+using emulator::CopyAsync;
+using emulator::LoadMatrices;
+using emulator::MmaSync;
+
+template <int kGroupsLeft>
+void WaitForCopies() {
+  emulator::WaitForCopies(kGroupsLeft);
+}
+
+inline void SyncWave() { AnyLane(false); }
+inline float Exp2(float x) { return exp2f(x); }
+#else
+__device__ __forceinline__ uint32_t SharedAddress(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+__device__ __forceinline__ void MmaSync(float (&c)[4], const uint32_t (&a)[4],
+                                        const uint32_t (&b)[2], bool bf16) {
+#define KS_MMA_SYNC(type)                                          \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
+      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])             \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+  if (bf16) {
+    KS_MMA_SYNC("bf16");
+  } else {
+    KS_MMA_SYNC("f16");
+  }
+#undef KS_MMA_SYNC
+}
+
+__device__ __forceinline__ void LoadMatrices(uint32_t (&out)[4], const void* row, bool transposed) {
+#define KS_LDMATRIX(form)                                                              \
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0,%1,%2,%3}, [%4];" \
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])                \
+               : "r"(SharedAddress(row))                                               \
+               : "memory")
+  if (transposed) {
+    KS_LDMATRIX(".trans");
+  } else {
+    KS_LDMATRIX("");
+  }
+#undef KS_LDMATRIX
+}
+
+__device__ __forceinline__ void CopyAsync(void* to, const void* from, bool present) {
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(SharedAddress(to)),
+               "l"(from), "r"(present ? 16 : 0)
+               : "memory");
+}
+
+__device__ __forceinline__ void CommitCopies() {
+  asm volatile("cp.async.commit_group;" ::: "memory");
+}
+
+template <int kGroupsLeft>
+__device__ __forceinline__ void WaitForCopies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kGroupsLeft) : "memory");
+}
+
+__device__ __forceinline__ bool AnyLane(bool vote) { return __any_sync(~0U, vote); }
+__device__ __forceinline__ void SyncWave() { __syncwarp(); }
+
+__device__ __forceinline__ float Exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+#endif
+
+}  // namespace ptx
+
+struct Sm80 {
+  static constexpr std::string_view kName = "sm80";
+  static constexpr std::string_view kDoc = "mma.sync, from sm_80 on.";
+  static constexpr int kLanes = 32;
+  static constexpr int kRows = 2;
+  static constexpr int kStages = 4;
+  static constexpr int kSharedBytes = 99 << 10;  // Of sm_86, sm_89 and sm_120.
+
+  using Factor = FactorBlock<kRows>;
+  using Sums = SumBlock<kRows>;
+
+  static bool RunsOn(const DeviceInfo& device) {
+    return device.arch.starts_with("sm_") && std::strtol(&device.arch[3], nullptr, 10) >= 80;
+  }
+
+  __device__ __forceinline__ static int Row(int r) { return threadIdx.x % kLanes / 4 + 8 * r; }
+  __device__ __forceinline__ static int Column(int c) {
+    return threadIdx.x % 4 * 2 + c % 2 + c / 2 * 8;
+  }
+
+  // The four quarters load in the order in which mma takes this side's registers.
+  template <Side kSide, bool kAcross, typename From>
+  __device__ __forceinline__ static Factor Load(const From& tile, int line, int l) {
+    const unsigned quarter = threadIdx.x % kLanes / 8;
+    const unsigned line_half = kSide == Side::kLeft ? quarter % 2 : quarter / 2;
+    const unsigned depth_half = kSide == Side::kLeft ? quarter / 2 : quarter % 2;
+    const unsigned row = threadIdx.x % 8;
+    uint32_t r[4];
+    ptx::LoadMatrices(r,
+                      kAcross ? tile.InBlock(l, line, 8 * depth_half + row, line_half)
+                              : tile.InBlock(line, l, 8 * line_half + row, depth_half),
+                      kAcross);
+    if constexpr (kSide == Side::kLeft) return {{{r[0], r[2]}, {r[1], r[3]}}};
+    return {{{r[0], r[1]}, {r[2], r[3]}}};
+  }
+
+  template <typename T>
+  __device__ __forceinline__ static void Multiply(Sums& sums, const Factor& left,
+                                                  const Factor& right) {
+    const uint32_t a[4] = {left.pairs[0][0], left.pairs[1][0], left.pairs[0][1], left.pairs[1][1]};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float* top = &sums.values[0][2 * half];
+      float* bottom = &sums.values[1][2 * half];
+      float c[4] = {top[0], top[1], bottom[0], bottom[1]};
+      ptx::MmaSync(c, a, right.pairs[half], std::is_same_v<T, gpu::BFloat16>);
+      top[0] = c[0];
+      top[1] = c[1];
+      bottom[0] = c[2];
+      bottom[1] = c[3];
+    }
+  }
+
+  template <typename Combine>
+  __device__ __forceinline__ static float ReduceRow(float value, Combine combine) {
+    return gpu::LaneReduce<4>(value, combine);
+  }
+
+  __device__ __forceinline__ static bool Any(bool vote) { return ptx::AnyLane(vote); }
+  __device__ __forceinline__ static void SyncWave() { ptx::SyncWave(); }
+  __device__ __forceinline__ static float Exp2(float x) { return ptx::Exp2(x); }
+
+  struct Copy {
+    __device__ __forceinline__ void Start(uint4* to, Source from) {
+      ptx::CopyAsync(to, from.at, from.present);
+    }
+    __device__ __forceinline__ void Finish(uint4* /*to*/) const {}
+  };
+
+  __device__ __forceinline__ static void Commit() { ptx::CommitCopies(); }
+
+  template <int kGroupsLeft>
+  __device__ __forceinline__ static void Wait() {
+    ptx::WaitForCopies<kGroupsLeft>();
+  }
+};
+
+}  // namespace kernelserve::mma
