@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "kernels/harness/fills.h"
-#include "kernels/ops/mxfp8/format.h"
+#include "kernels/lib/mxfp8/format.h"
 #include "tests/kernels/small_calls.h"
 
 namespace kernelserve {

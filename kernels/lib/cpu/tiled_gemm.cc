@@ -18,8 +18,8 @@ int64_t BufferFloats(int64_t rows, int64_t columns) {
 
 }  // namespace
 
-Factor DenseFactor(const void* data, DType dtype, int64_t offset, int64_t line_stride,
-                   int64_t depth_stride) {
+GemmOperand DenseOperand(const void* data, DType dtype, int64_t offset, int64_t line_stride,
+                         int64_t depth_stride) {
   return [=](IndexRange lines, IndexRange depth, float* buffer) -> MatrixView {
     const int64_t first = offset + lines.first * line_stride + depth.first * depth_stride;
     const bool transposed = depth_stride != 1;
@@ -35,8 +35,7 @@ Factor DenseFactor(const void* data, DType dtype, int64_t offset, int64_t line_s
   };
 }
 
-TiledProduct::TiledProduct(int64_t m, int64_t n, int64_t k, int64_t max_tiles,
-                           int64_t workspace_limit)
+TiledGemm::TiledGemm(int64_t m, int64_t n, int64_t k, int64_t max_tiles, int64_t workspace_limit)
     : k_(k),
       a_floats_(BufferFloats(std::min(m, kTile), std::min(k, kDepth))),
       b_floats_(BufferFloats(std::min(n, kTile), std::min(k, kDepth))),
@@ -45,13 +44,13 @@ TiledProduct::TiledProduct(int64_t m, int64_t n, int64_t k, int64_t max_tiles,
           std::min(max_tiles, workspace_limit / (worker_floats() * int64_t{sizeof(float)})), 1,
           ThreadCount())) {}
 
-double TiledProduct::EstimateSeconds(const Cost& cost, const DeviceInfo& device) const {
+double TiledGemm::EstimateSeconds(const Cost& cost, const DeviceInfo& device) const {
   const double busy_share = static_cast<double>(workers_) / ThreadCount();
   return kernelserve::EstimateSeconds(cost, device, 0.3) / busy_share;
 }
 
-void TiledProduct::ForEachTile(int64_t tiles, void* workspace,
-                               const std::function<void(int64_t, float*)>& body) const {
+void TiledGemm::ForEachTile(int64_t tiles, void* workspace,
+                            const std::function<void(int64_t, float*)>& body) const {
   std::atomic<int64_t> next = 0;
   ParallelFor(std::min(workers_, tiles), [&](int64_t slot, int /*worker*/) {
     float* scratch = static_cast<float*>(workspace) + slot * worker_floats();
@@ -59,8 +58,8 @@ void TiledProduct::ForEachTile(int64_t tiles, void* workspace,
   });
 }
 
-float* TiledProduct::Sum(const Factor& a, IndexRange rows, const Factor& b, IndexRange columns,
-                         float* scratch) const {
+float* TiledGemm::Accumulate(const GemmOperand& a, IndexRange rows, const GemmOperand& b,
+                             IndexRange columns, float* scratch) const {
   float* sums = scratch + a_floats_ + b_floats_;
   if (k_ == 0) std::fill_n(sums, rows.count * columns.count, 0.0F);
   for (int64_t first = 0; first < k_; first += kDepth) {

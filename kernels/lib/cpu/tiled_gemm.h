@@ -18,13 +18,13 @@ struct IndexRange {
 
 // A factor is read as lines of k values: the rows of the left one, the columns of the right one.
 // It gives a block of them as an f32 [lines.count, depth.count] matrix, in `buffer` if need be.
-using Factor = std::function<MatrixView(IndexRange lines, IndexRange depth, float* buffer)>;
+using GemmOperand = std::function<MatrixView(IndexRange lines, IndexRange depth, float* buffer)>;
 
 // Value l of line i is element offset + i * line_stride + l * depth_stride. One stride must be 1.
-Factor DenseFactor(const void* data, DType dtype, int64_t offset, int64_t line_stride,
-                   int64_t depth_stride);
+GemmOperand DenseOperand(const void* data, DType dtype, int64_t offset, int64_t line_stride,
+                         int64_t depth_stride);
 
-class TiledProduct {
+class TiledGemm {
  public:
   // The most rows, and the most columns, of a tile.
   static constexpr int64_t kTile = 256;
@@ -36,7 +36,7 @@ class TiledProduct {
 
   // Sizes the scratch memory for up to `max_tiles` tiles of [m,k]·[k,n] products. It takes fewer
   // threads where that keeps it within `workspace_limit`.
-  TiledProduct(int64_t m, int64_t n, int64_t k, int64_t max_tiles, int64_t workspace_limit);
+  TiledGemm(int64_t m, int64_t n, int64_t k, int64_t max_tiles, int64_t workspace_limit);
 
   int64_t workspace_bytes() const { return workers_ * worker_floats() * int64_t{sizeof(float)}; }
 
@@ -48,8 +48,8 @@ class TiledProduct {
                    const std::function<void(int64_t tile, float* scratch)>& body) const;
 
   // One tile's dense [rows.count, columns.count] sums, which lie in `scratch`.
-  float* Sum(const Factor& a, IndexRange rows, const Factor& b, IndexRange columns,
-             float* scratch) const;
+  float* Accumulate(const GemmOperand& a, IndexRange rows, const GemmOperand& b, IndexRange columns,
+                    float* scratch) const;
 
  private:
   int64_t worker_floats() const { return a_floats_ + b_floats_ + sum_floats_; }

@@ -20,7 +20,7 @@ inline constexpr int64_t kMaxDepth = int64_t{1} << 30;
 inline constexpr int64_t kMaxTiles = int64_t{1} << 22;
 
 template <int kRowsIn, int kColumnsIn, int kWaveRowsIn>
-struct ProductShape {
+struct GemmShape {
   static constexpr int kRows = kRowsIn;
   static constexpr int kColumns = kColumnsIn;
   static constexpr int kWaveRows = kWaveRowsIn;
@@ -28,11 +28,11 @@ struct ProductShape {
   static constexpr int kWaves = kRows / kWaveRows * kWavesAcross;
 };
 
-using LargeShape = ProductShape<128, 256, 64>;
+using LargeShape = GemmShape<128, 256, 64>;
 // Two fit on a multiprocessor, so one's epilogue hides behind the other. For a short k.
-using MediumShape = ProductShape<128, 128, 64>;
+using MediumShape = GemmShape<128, 128, 64>;
 // It wastes less on few rows, and spreads small problems.
-using SmallShape = ProductShape<64, 128, 32>;
+using SmallShape = GemmShape<64, 128, 32>;
 
 // A factor in memory. Its start and `pitch` are multiples of kChunk, and a chunk that begins
 // inside the matrix is read whole.
@@ -71,9 +71,9 @@ class MatrixLoader {
   Copy copy_;
 };
 
-// Every thread of a block of kThreads makes one, and calls Multiply and then Drain or Write.
+// Every thread of a block of kThreads makes one, and calls Multiply and then RunEpilogue or Write.
 template <typename IsaIn, typename T, typename ShapeIn>
-class Product {
+class BlockGemm {
  public:
   using Isa = IsaIn;
   using Element = T;
@@ -82,9 +82,9 @@ class Product {
   static constexpr int kBlocksDown = Shape::kWaveRows / kBlock;
   static constexpr int kBlocksAcross = kWaveColumns / kBlock;
 
-  using LeftLoader = MatrixLoader<Isa, Shape::kRows, kThreads>;
+  using LoaderA = MatrixLoader<Isa, Shape::kRows, kThreads>;
   template <bool kAcross = false>
-  using RightLoader = MatrixLoader<Isa, Shape::kColumns, kThreads, kAcross>;
+  using LoaderB = MatrixLoader<Isa, Shape::kColumns, kThreads, kAcross>;
 
   union Storage {
     struct {
@@ -97,7 +97,7 @@ class Product {
   };
   static_assert(sizeof(Storage) < Isa::kSharedBytes);
 
-  __device__ __forceinline__ explicit Product(Storage& storage) : storage_(storage) {}
+  __device__ __forceinline__ explicit BlockGemm(Storage& storage) : storage_(storage) {}
 
   // Where this wave's sums start in the tile.
   __device__ __forceinline__ static int WaveRow() {
@@ -106,8 +106,8 @@ class Product {
   __device__ __forceinline__ static int WaveColumn() {
     return Wave() % Shape::kWavesAcross * kWaveColumns;
   }
-  // The first of the four columns that Drain gives this thread, in every row.
-  __device__ __forceinline__ static int DrainColumn() {
+  // The first of the four columns that RunEpilogue gives this thread, in every row.
+  __device__ __forceinline__ static int EpilogueColumn() {
     return WaveColumn() + threadIdx.x % kRowQuads * 4;
   }
 
@@ -150,11 +150,11 @@ class Product {
     }
   }
 
-  // Calls epilogue(row, Quad) for the sums at DrainColumn(), in every row.
+  // Calls epilogue(row, Quad) for the sums at EpilogueColumn(), in every row.
   // Going through shared memory gives whole rows to neighbouring threads, and one copy of the
   // epilogue's code. It ends with a barrier.
   template <int kUnroll = 1, typename Epilogue>
-  __device__ __forceinline__ void Drain(const Epilogue& epilogue) const {
+  __device__ __forceinline__ void RunEpilogue(const Epilogue& epilogue) const {
     constexpr int kRowsAtOnce = Isa::kLanes / kRowQuads;
     const auto& rows = storage_.sums[Wave()];
     __syncthreads();
@@ -163,7 +163,7 @@ class Product {
       Isa::SyncWave();
 #pragma unroll
       for (int i = 0; i < kBlocksDown; ++i) {
-        if (i == down) Store(sums[i]);  // Constant indices keep the sums in registers.
+        if (i == down) Store(accum[i]);  // Constant indices keep the sums in registers.
       }
       Isa::SyncWave();
 #pragma unroll kUnroll
@@ -177,20 +177,20 @@ class Product {
 
   // Calls update(sum, column) on each of this lane's sums.
   template <typename Update>
-  __device__ __forceinline__ void ForEachSum(const Update& update) {
+  __device__ __forceinline__ void ForEachAccumulator(const Update& update) {
 #pragma unroll
     for (int j = 0; j < 4 * kBlocksAcross; ++j) {
 #pragma unroll
       for (int n = 0; n < kBlocksDown * Isa::kRows; ++n) {
-        update(sums[n / Isa::kRows][j / 4].values[n % Isa::kRows][j % 4],
+        update(accum[n / Isa::kRows][j / 4].values[n % Isa::kRows][j % 4],
                WaveColumn() + j / 4 * kBlock + Isa::Column(j % 4));
       }
     }
   }
 
   // Rounds the sums to T and writes them to a matrix of `rows` and `columns`, in a tenth of the
-  // instructions that Drain takes. Its start, `pitch` and `columns` are multiples of kChunk. Only
-  // every kEvery-th row of blocks goes there, without gaps. It ends with a barrier.
+  // instructions that RunEpilogue takes. Its start, `pitch` and `columns` are multiples of kChunk.
+  // Only every kEvery-th row of blocks goes there, without gaps. It ends with a barrier.
   template <int kEvery = 1>
   __device__ __forceinline__ void Write(T* out, int64_t pitch, int64_t rows,
                                         int64_t columns) const {
@@ -209,7 +209,7 @@ class Product {
       Isa::SyncWave();
 #pragma unroll
       for (int j = 0; j < kBlocksAcross; ++j) {
-        StoreBlock<Isa>(sums[down * kEvery][j].template Rounded<T>(), staged, 0, j * kBlock);
+        StoreBlock<Isa>(accum[down * kEvery][j].template Rounded<T>(), staged, 0, j * kBlock);
       }
       Isa::SyncWave();
 #pragma unroll
@@ -221,7 +221,7 @@ class Product {
     __syncthreads();
   }
 
-  typename Isa::Sums sums[kBlocksDown][kBlocksAcross] = {};
+  typename Isa::Accumulator accum[kBlocksDown][kBlocksAcross] = {};
 
  private:
   static constexpr unsigned kRowQuads = kWaveColumns / 4;
@@ -229,8 +229,8 @@ class Product {
 
   // This wave's factors for 16 values of k.
   struct Step {
-    typename Isa::Factor left[kBlocksDown];
-    typename Isa::Factor right[kBlocksAcross];
+    typename Isa::Fragment left[kBlocksDown];
+    typename Isa::Fragment right[kBlocksAcross];
   };
 
   __device__ __forceinline__ static unsigned Wave() { return threadIdx.x / Isa::kLanes; }
@@ -250,12 +250,12 @@ class Product {
 #pragma unroll
     for (int i = 0; i < kBlocksDown; ++i) {
       step.left[i] =
-          Isa::template Load<Side::kLeft, false>(LeftSlab<Left>(slab), WaveRow() + i * kBlock, l);
+          Isa::template Load<Side::kA, false>(LeftSlab<Left>(slab), WaveRow() + i * kBlock, l);
     }
 #pragma unroll
     for (int j = 0; j < kBlocksAcross; ++j) {
-      step.right[j] = Isa::template Load<Side::kRight, Right::kAcross>(
-          RightSlab<Right>(slab), WaveColumn() + j * kBlock, l);
+      step.right[j] = Isa::template Load<Side::kB, Right::kAcross>(RightSlab<Right>(slab),
+                                                                   WaveColumn() + j * kBlock, l);
     }
     return step;
   }
@@ -265,12 +265,13 @@ class Product {
     for (int i = 0; i < kBlocksDown; ++i) {
 #pragma unroll
       for (int j = 0; j < kBlocksAcross; ++j) {
-        Isa::template Multiply<T>(sums[i][j], step.left[i], step.right[j]);
+        Isa::template Multiply<T>(accum[i][j], step.left[i], step.right[j]);
       }
     }
   }
 
-  __device__ __forceinline__ void Store(const typename Isa::Sums (&blocks)[kBlocksAcross]) const {
+  __device__ __forceinline__ void Store(
+      const typename Isa::Accumulator (&blocks)[kBlocksAcross]) const {
 #pragma unroll
     for (int r = 0; r < Isa::kRows; ++r) {
       auto* row = reinterpret_cast<float2*>(storage_.sums[Wave()][Isa::Row(r)]);

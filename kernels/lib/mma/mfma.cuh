@@ -67,8 +67,8 @@ struct Mfma {
   static constexpr int kStages = 2;  // Registers are a third.
   static constexpr int kSharedBytes = 64 << 10;
 
-  using Factor = FactorBlock<kRows>;
-  using Sums = SumBlock<kRows>;
+  using Fragment = OperandFragment<kRows>;
+  using Accumulator = AccumulatorFragment<kRows>;
 
   static bool RunsOn(const DeviceInfo& device) {
     return device.arch == "gfx90a" || device.arch == "gfx942" || device.arch == "gfx950";
@@ -80,7 +80,7 @@ struct Mfma {
   }
 
   template <Side kSide, bool kAcross, typename From>
-  __device__ __forceinline__ static Factor Load(const From& tile, int line, int l) {
+  __device__ __forceinline__ static Fragment Load(const From& tile, int line, int l) {
     const unsigned row = Row(0);
     const unsigned column = Column(0);
     if constexpr (kAcross) {
@@ -98,8 +98,8 @@ struct Mfma {
 
   // MFMA gives a lane four rows of one column. With the factors swapped, that is a row's four.
   template <typename T>
-  __device__ __forceinline__ static void Multiply(Sums& sums, const Factor& left,
-                                                  const Factor& right) {
+  __device__ __forceinline__ static void Multiply(Accumulator& sums, const Fragment& left,
+                                                  const Fragment& right) {
     cdna::Mfma(sums.values[0], right.pairs[0], left.pairs[0], std::is_same_v<T, gpu::BFloat16>);
   }
 

@@ -98,8 +98,8 @@ struct Sm80 {
   static constexpr int kStages = 4;
   static constexpr int kSharedBytes = 99 << 10;  // Of sm_86, sm_89 and sm_120.
 
-  using Factor = FactorBlock<kRows>;
-  using Sums = SumBlock<kRows>;
+  using Fragment = OperandFragment<kRows>;
+  using Accumulator = AccumulatorFragment<kRows>;
 
   static bool RunsOn(const DeviceInfo& device) {
     return device.arch.starts_with("sm_") && std::strtol(&device.arch[3], nullptr, 10) >= 80;
@@ -112,23 +112,23 @@ struct Sm80 {
 
   // The four quarters load in the order in which mma takes this side's registers.
   template <Side kSide, bool kAcross, typename From>
-  __device__ __forceinline__ static Factor Load(const From& tile, int line, int l) {
+  __device__ __forceinline__ static Fragment Load(const From& tile, int line, int l) {
     const unsigned quarter = threadIdx.x % kLanes / 8;
-    const unsigned line_half = kSide == Side::kLeft ? quarter % 2 : quarter / 2;
-    const unsigned depth_half = kSide == Side::kLeft ? quarter / 2 : quarter % 2;
+    const unsigned line_half = kSide == Side::kA ? quarter % 2 : quarter / 2;
+    const unsigned depth_half = kSide == Side::kA ? quarter / 2 : quarter % 2;
     const unsigned row = threadIdx.x % 8;
     uint32_t r[4];
     ptx::LoadMatrices(r,
                       kAcross ? tile.InBlock(l, line, 8 * depth_half + row, line_half)
                               : tile.InBlock(line, l, 8 * line_half + row, depth_half),
                       kAcross);
-    if constexpr (kSide == Side::kLeft) return {{{r[0], r[2]}, {r[1], r[3]}}};
+    if constexpr (kSide == Side::kA) return {{{r[0], r[2]}, {r[1], r[3]}}};
     return {{{r[0], r[1]}, {r[2], r[3]}}};
   }
 
   template <typename T>
-  __device__ __forceinline__ static void Multiply(Sums& sums, const Factor& left,
-                                                  const Factor& right) {
+  __device__ __forceinline__ static void Multiply(Accumulator& sums, const Fragment& left,
+                                                  const Fragment& right) {
     const uint32_t a[4] = {left.pairs[0][0], left.pairs[1][0], left.pairs[0][1], left.pairs[1][1]};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {

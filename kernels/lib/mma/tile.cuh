@@ -23,20 +23,20 @@ namespace kernelserve::mma {
 inline constexpr int kBlock = 16;
 inline constexpr int kChunk = 8;  // The values in 16 bytes.
 
-enum class Side : uint8_t { kLeft, kRight };
+enum class Side : uint8_t { kA, kB };
 
 template <int kRows>
-struct FactorBlock {
+struct OperandFragment {
   uint32_t pairs[kRows][2];
 };
 
 template <int kRows>
-struct SumBlock {
+struct AccumulatorFragment {
   float values[kRows][4];
 
   template <typename T>
-  __device__ __forceinline__ FactorBlock<kRows> Rounded() const {
-    FactorBlock<kRows> factor;
+  __device__ __forceinline__ OperandFragment<kRows> Rounded() const {
+    OperandFragment<kRows> factor;
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       factor.pairs[r][0] = gpu::Pack2<T>(values[r][0], values[r][1]);
@@ -81,7 +81,7 @@ class alignas(128) Tile {
 
 // Puts a wave's block at (top, left) in a tile.
 template <typename Isa, typename Target>
-__device__ __forceinline__ void StoreBlock(const typename Isa::Factor& block, Target& tile,
+__device__ __forceinline__ void StoreBlock(const typename Isa::Fragment& block, Target& tile,
                                            unsigned top, unsigned left) {
 #pragma unroll
   for (int n = 0; n < 2 * Isa::kRows; ++n) {

@@ -131,7 +131,7 @@ class MmaBlock {
   static constexpr int kKeyBlocks = kKeys / mma::kBlock;
   static constexpr int kWidthBlocks = Shape::kWidth / mma::kBlock;
 
-  using Scores = typename Isa::Sums[kRowBlocks][kKeyBlocks];
+  using Scores = typename Isa::Accumulator[kRowBlocks][kKeyBlocks];
   using QueryCopy = mma::TileCopy<Isa, QueryTile, Shape::kThreads>;
   using KeyCopy = mma::TileCopy<Isa, KeyTile, Shape::kThreads>;
 
@@ -239,16 +239,15 @@ class MmaBlock {
     for (int n = 0; n < kRowBlocks * kKeyBlocks; ++n) scores[n / kKeyBlocks][n % kKeyBlocks] = {};
 #pragma unroll
     for (int l = 0; l < Shape::kWidth; l += mma::kBlock) {
-      typename Isa::Factor queries[kRowBlocks];
+      typename Isa::Fragment queries[kRowBlocks];
 #pragma unroll
       for (int i = 0; i < kRowBlocks; ++i) {
         queries[i] =
-            Isa::template Load<mma::Side::kLeft, false>(shared_.q, WaveRow() + i * mma::kBlock, l);
+            Isa::template Load<mma::Side::kA, false>(shared_.q, WaveRow() + i * mma::kBlock, l);
       }
 #pragma unroll
       for (int j = 0; j < kKeyBlocks; ++j) {
-        const auto keys =
-            Isa::template Load<mma::Side::kRight, false>(shared_.k, j * mma::kBlock, l);
+        const auto keys = Isa::template Load<mma::Side::kB, false>(shared_.k, j * mma::kBlock, l);
 #pragma unroll
         for (int i = 0; i < kRowBlocks; ++i)
           Isa::template Multiply<T>(scores[i][j], queries[i], keys);
@@ -307,13 +306,13 @@ class MmaBlock {
   __device__ __forceinline__ void AddValues(const Scores& weights) {
 #pragma unroll
     for (int l = 0; l < kKeyBlocks; ++l) {
-      typename Isa::Factor rounded[kRowBlocks];
+      typename Isa::Fragment rounded[kRowBlocks];
 #pragma unroll
       for (int i = 0; i < kRowBlocks; ++i) rounded[i] = weights[i][l].template Rounded<T>();
 #pragma unroll
       for (int j = 0; j < kWidthBlocks; ++j) {
-        const auto values = Isa::template Load<mma::Side::kRight, true>(shared_.v, j * mma::kBlock,
-                                                                        l * mma::kBlock);
+        const auto values =
+            Isa::template Load<mma::Side::kB, true>(shared_.v, j * mma::kBlock, l * mma::kBlock);
 #pragma unroll
         for (int i = 0; i < kRowBlocks; ++i)
           Isa::template Multiply<T>(out_[i][j], rounded[i], values);
@@ -355,7 +354,7 @@ class MmaBlock {
   const Params& p_;
   Shared& shared_;
   WaveSoftmax<Isa, kRowBlocks> softmax_;
-  typename Isa::Sums out_[kRowBlocks][kWidthBlocks] = {};
+  typename Isa::Accumulator out_[kRowBlocks][kWidthBlocks] = {};
 };
 
 }  // namespace kernelserve::attention

@@ -13,7 +13,7 @@ namespace kernelserve::attention {
 template <typename Isa, int kRowBlocks>
 class WaveSoftmax {
  public:
-  using Sums = typename Isa::Sums;
+  using Sums = typename Isa::Accumulator;
 
   __device__ __forceinline__ WaveSoftmax() {
 #pragma unroll

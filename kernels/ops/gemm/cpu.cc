@@ -21,8 +21,8 @@ struct OutputTile {
 };
 
 struct Tiling {
-  int64_t rows = TiledProduct::kTile;
-  int64_t columns = TiledProduct::kTile;
+  int64_t rows = TiledGemm::kTile;
+  int64_t columns = TiledGemm::kTile;
 
   int64_t Count(const Params& p) const {
     return p.batch * CeilDiv(p.m, rows) * CeilDiv(p.n, columns);
@@ -54,9 +54,8 @@ Tiling FastestTiling(const Params& p, int64_t threads) {
            static_cast<double>(rows * columns + kCopyCost * (rows + columns));
   };
   Tiling best;
-  for (int64_t rows = TiledProduct::kTile; rows <= kMaxTileSide; rows += TiledProduct::kTile) {
-    for (int64_t columns = TiledProduct::kTile; columns <= kMaxTileSide;
-         columns += TiledProduct::kTile) {
+  for (int64_t rows = TiledGemm::kTile; rows <= kMaxTileSide; rows += TiledGemm::kTile) {
+    for (int64_t columns = TiledGemm::kTile; columns <= kMaxTileSide; columns += TiledGemm::kTile) {
       const Tiling tiling = {even(p.m, rows), even(p.n, columns)};
       if (cost(tiling) < cost(best)) best = tiling;
     }
@@ -121,14 +120,14 @@ int64_t FirstOutput(const Params& params, const OutputTile& tile) {
   return (tile.batch * params.m + tile.rows.first) * params.n + tile.columns.first;
 }
 
-Factor LeftFactor(const Params& params, const LaunchArgs& args, int64_t batch) {
-  return DenseFactor(args.inputs[kA], params.dtype, params.BatchOffset(params.a, batch),
-                     params.a.row, params.a.column);
+GemmOperand LeftFactor(const Params& params, const LaunchArgs& args, int64_t batch) {
+  return DenseOperand(args.inputs[kA], params.dtype, params.BatchOffset(params.a, batch),
+                      params.a.row, params.a.column);
 }
 
-Factor RightFactor(const Params& params, const LaunchArgs& args, int64_t batch) {
-  return DenseFactor(args.inputs[kB], params.dtype, params.BatchOffset(params.b, batch),
-                     params.b.column, params.b.row);
+GemmOperand RightFactor(const Params& params, const LaunchArgs& args, int64_t batch) {
+  return DenseOperand(args.inputs[kB], params.dtype, params.BatchOffset(params.b, batch),
+                      params.b.column, params.b.row);
 }
 
 // With f32 throughout, nothing is converted, and the sums go straight to the output.
@@ -148,10 +147,10 @@ void RunInPlace(const Params& params, const LaunchArgs& args, const OutputTile& 
 }
 
 void RunConverting(const Params& params, const LaunchArgs& args, const OutputTile& tile,
-                   const TiledProduct& product, float* scratch) {
+                   const TiledGemm& product, float* scratch) {
   const int64_t width = tile.columns.count;
-  float* sums = product.Sum(LeftFactor(params, args, tile.batch), tile.rows,
-                            RightFactor(params, args, tile.batch), tile.columns, scratch);
+  float* sums = product.Accumulate(LeftFactor(params, args, tile.batch), tile.rows,
+                                   RightFactor(params, args, tile.batch), tile.columns, scratch);
   if (!FinishTile(params, args, tile, sums, width)) return;
   for (int64_t i = 0; i < tile.rows.count; ++i) {
     row_math::Store(row_math::Row(sums + i * width, width), args.outputs[0], params.out_dtype,
@@ -166,9 +165,9 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device, const Pla
   const Tiling tiling = in_place ? FastestTiling(params, device.processors) : Tiling();
   const int64_t tiles = tiling.Count(params);
   // In place, it only shares out the tiles.
-  const TiledProduct product =
-      in_place ? TiledProduct(0, 0, 0, tiles, options.workspace_limit)
-               : TiledProduct(params.m, params.n, params.k, tiles, options.workspace_limit);
+  const TiledGemm product =
+      in_place ? TiledGemm(0, 0, 0, tiles, options.workspace_limit)
+               : TiledGemm(params.m, params.n, params.k, tiles, options.workspace_limit);
   return Plan{
       .workspace_bytes = product.workspace_bytes(),
       .estimated_seconds = product.EstimateSeconds(problem.cost, device) +

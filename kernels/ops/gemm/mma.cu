@@ -113,23 +113,23 @@ __global__ void __launch_bounds__(P::kThreads)
   __syncthreads();
   P product(storage);
   product.Multiply(
-      typename P::LeftLoader(pointers.a, task.a_first, params.a.row, params.m - task.row, params.k),
-      typename P::template RightLoader<kAcross>(pointers.b, task.b_first,
-                                                kAcross ? params.b.row : params.b.column,
-                                                params.n - task.column, params.k),
+      typename P::LoaderA(pointers.a, task.a_first, params.a.row, params.m - task.row, params.k),
+      typename P::template LoaderB<kAcross>(pointers.b, task.b_first,
+                                            kAcross ? params.b.row : params.b.column,
+                                            params.n - task.column, params.k),
       params.k);
   const MmaTask own = task;
   const bool plain = !params.has_c && !params.has_y && params.activation == Activation::kNone;
   if (plain && params.out_dtype == params.dtype && params.n % mma::kChunk == 0) {
-    product.ForEachSum([&](float& sum, int /*column*/) { sum *= params.alpha; });
+    product.ForEachAccumulator([&](float& sum, int /*column*/) { sum *= params.alpha; });
     const int64_t first = (own.batch * params.m + own.row) * params.n + own.column;
     product.Write(static_cast<typename P::Element*>(pointers.out) + first, params.n,
                   params.m - own.row, params.n - own.column);
     return;
   }
-  const int64_t column = own.column + P::DrainColumn();
+  const int64_t column = own.column + P::EpilogueColumn();
   const int64_t left = params.n - column;
-  product.Drain([&](int i, gpu::Quad quad) {
+  product.RunEpilogue([&](int i, gpu::Quad quad) {
     const int64_t row = own.row + i;
     if (row >= params.m || left <= 0) return;
     const int64_t index = (own.batch * params.m + row) * params.n + column;
@@ -214,7 +214,7 @@ Result<Plan> PlanMma(const Problem& problem, const DeviceInfo& device, const Pla
   return mma::ChooseShape(options, [&]<typename Shape>() {
     const int64_t tiles = CountTiles<Shape>(params);
     return gpu::Dispatch16Bit(params.dtype, [&]<typename T>() {
-      using P = mma::Product<Isa, T, Shape>;
+      using P = mma::BlockGemm<Isa, T, Shape>;
       const auto kernel = arranged.b_across ? GemmMmaKernel<P, true> : GemmMmaKernel<P, false>;
       const gpu::Grid grid = {tiles, P::kThreads, sizeof(MmaShared<P>)};
       return Plan{

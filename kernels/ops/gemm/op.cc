@@ -25,7 +25,7 @@ int64_t InnerSize(const Problem& problem) {
   return problem.input(kA).dim(problem.GetBool("trans_a") ? -2 : -1);
 }
 
-Result<Shape> ProductShape(const Problem& problem) {
+Result<Shape> OutputShape(const Problem& problem) {
   const TensorSpec& a = problem.input(kA);
   const TensorSpec& b = problem.input(kB);
   const bool trans_a = problem.GetBool("trans_a");
@@ -68,7 +68,7 @@ Status CheckAddend(const Problem& problem, const TensorSpec& out) {
 Result<Inferred> Infer(const Problem& problem) {
   KS_RETURN_IF_ERROR(ExpectSameDType(problem, kB, kA));
   TensorSpec out = {.dtype = problem.GetDType("out_dtype", problem.input(kA).dtype)};
-  KS_ASSIGN_OR_RETURN(out.shape, ProductShape(problem));
+  KS_ASSIGN_OR_RETURN(out.shape, OutputShape(problem));
   KS_RETURN_IF_ERROR(out.Validate().WithContext("output 'out'"));
   KS_RETURN_IF_ERROR(CheckAddend(problem, out));
   KS_RETURN_IF_ERROR(ExpectBroadcastsTo(problem, kY, out.shape, "[...,M,N]"));

@@ -8,20 +8,20 @@
 namespace kernelserve::grouped_gemm {
 namespace {
 
-constexpr int64_t kTile = TiledProduct::kTile;
+constexpr int64_t kTile = TiledGemm::kTile;
 
-void Run(const Params& params, const CpuFactors& factors, const TiledProduct& product,
+void Run(const Params& params, const CpuFactors& factors, const TiledGemm& product,
          const LaunchArgs& args) {
   const GroupTable table = {args.workspace_at<GroupStart>(product.workspace_bytes()), params.groups,
                             kTile};
   if (!FillTable(params, args.inputs[factors.split_sizes], table, args.error)) return;
-  const Factor x = factors.x(args);
+  const GemmOperand x = factors.x(args);
   const int64_t across = CeilDiv(params.n, kTile);
   product.ForEachTile(table.tiles() * across, args.workspace, [&](int64_t index, float* scratch) {
     const RowTile tile = table.Find(index / across);
-    const IndexRange columns = TiledProduct::TileRange(index % across, params.n);
-    float* sums =
-        product.Sum(x, {tile.first_row, tile.rows}, factors.w(args, tile.group), columns, scratch);
+    const IndexRange columns = TiledGemm::TileRange(index % across, params.n);
+    float* sums = product.Accumulate(x, {tile.first_row, tile.rows}, factors.w(args, tile.group),
+                                     columns, scratch);
     for (int64_t i = 0; i < tile.rows * columns.count; ++i) sums[i] *= factors.sum_scale;
     for (int64_t i = 0; i < tile.rows; ++i) {
       FromFloats(sums + i * columns.count, columns.count, args.outputs[0], params.out_dtype,
@@ -35,12 +35,12 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device, const Pla
   const CpuFactors factors = {
       .x =
           [=](const LaunchArgs& args) {
-            return DenseFactor(args.inputs[kX], params.dtype, 0, params.k, 1);
+            return DenseOperand(args.inputs[kX], params.dtype, 0, params.k, 1);
           },
       .w =
           [=](const LaunchArgs& args, int64_t group) {
-            return DenseFactor(args.inputs[kW], params.dtype, group * params.n * params.k, params.k,
-                               1);
+            return DenseOperand(args.inputs[kW], params.dtype, group * params.n * params.k,
+                                params.k, 1);
           },
   };
   return PlanOnCpu(params, factors, problem.cost, device, options);
@@ -76,8 +76,8 @@ Plan PlanOnCpu(const Params& params, const CpuFactors& factors, const Cost& cost
   const int64_t table_bytes = GroupTable::Bytes(params.groups);
   const int64_t max_tiles =
       GroupTable::MaxTiles(params.groups, params.rows, kTile) * CeilDiv(params.n, kTile);
-  const TiledProduct product(params.rows, params.n, params.k, max_tiles,
-                             options.workspace_limit - table_bytes);
+  const TiledGemm product(params.rows, params.n, params.k, max_tiles,
+                          options.workspace_limit - table_bytes);
   return {
       .workspace_bytes = product.workspace_bytes() + table_bytes,
       .estimated_seconds = product.EstimateSeconds(cost, device),

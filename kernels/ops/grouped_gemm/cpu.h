@@ -12,8 +12,8 @@ namespace kernelserve::grouped_gemm {
 
 struct CpuFactors {
   int split_sizes = kSplitSizes;  // The input that holds them.
-  std::function<Factor(const LaunchArgs&)> x;
-  std::function<Factor(const LaunchArgs&, int64_t group)> w;
+  std::function<GemmOperand(const LaunchArgs&)> x;
+  std::function<GemmOperand(const LaunchArgs&, int64_t group)> w;
   float sum_scale = 1;
 };
 

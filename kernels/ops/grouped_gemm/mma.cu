@@ -9,13 +9,13 @@ struct MmaFactors {
 
   template <typename P>
   __device__ auto X(const Params& params, int64_t first_row, int64_t rows) const {
-    return typename P::LeftLoader(x, first_row * params.k, params.k, rows, params.k);
+    return typename P::LoaderA(x, first_row * params.k, params.k, rows, params.k);
   }
 
   template <typename P>
   __device__ auto W(const Params& params, int64_t group, int64_t first_column) const {
-    return typename P::template RightLoader<>(w, (group * params.n + first_column) * params.k,
-                                              params.k, params.n - first_column, params.k);
+    return typename P::template LoaderB<>(w, (group * params.n + first_column) * params.k, params.k,
+                                          params.n - first_column, params.k);
   }
 };
 
@@ -30,7 +30,7 @@ Result<Plan> PlanMma(const Problem& problem, const DeviceInfo& device, const Pla
   };
   return mma::ChooseShape(options, [&]<typename Shape>() {
     return gpu::Dispatch16Bit(params.dtype, [&]<typename T>() {
-      return PlanOnMatrixUnits<mma::Product<Isa, T, Shape>, MmaFactors>(
+      return PlanOnMatrixUnits<mma::BlockGemm<Isa, T, Shape>, MmaFactors>(
           problem, params, kSplitSizes, sms, factors_of, device);
     });
   });

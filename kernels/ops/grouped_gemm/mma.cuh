@@ -1,7 +1,7 @@
 // The grouped product on the matrix units, for any operator that can give its factors.
 //
 // `Factors` is plain data with X<P>(params, first_row, rows) and W<P>(params, group, first_column),
-// which give loaders for the mma::Product P.
+// which give loaders for the mma::BlockGemm P.
 #pragma once
 
 #include <functional>
@@ -39,8 +39,8 @@ __global__ void __launch_bounds__(P::kThreads)
                      factors.template W<P>(params, shared.tile.group, shared.first_column),
                      params.k);
     const RowTile tile = shared.tile;
-    const int64_t column = shared.first_column + P::DrainColumn();
-    product.Drain([&](int i, const gpu::Quad& quad) {
+    const int64_t column = shared.first_column + P::EpilogueColumn();
+    product.RunEpilogue([&](int i, const gpu::Quad& quad) {
       if (i >= tile.rows) return;
       gpu::StoreQuad(out, params.out_dtype, (tile.first_row + i) * params.n + column,
                      params.n - column, quad);

@@ -182,8 +182,7 @@ class CarrierWarp {
     Split<kStateParts> keys;
 #pragma unroll
     for (int i = 0; i < kStateParts; ++i) {
-      keys.parts[i] =
-          Isa::Load<mma::Side::kRight, true>(shared_.late_keys[i], half * mma::kBlock, 0);
+      keys.parts[i] = Isa::Load<mma::Side::kB, true>(shared_.late_keys[i], half * mma::kBlock, 0);
     }
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {

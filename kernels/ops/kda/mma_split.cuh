@@ -7,21 +7,21 @@
 namespace kernelserve::kda {
 
 using Isa = mma::Sm80;
-using Block = Isa::Sums;  // 16 x 16 values in f32, eight in each lane.
+using Block = Isa::Accumulator;  // 16 x 16 values in f32, eight in each lane.
 
 inline constexpr int kStateParts = 3;   // All 24 bits, for whatever reaches the f32 state.
 inline constexpr int kOutputParts = 2;  // 16 bits, for what reaches only the 16-bit output.
 
 template <int kParts>
 struct Split {
-  Isa::Factor parts[kParts];
+  Isa::Fragment parts[kParts];
 };
 
 template <int kParts>
 __device__ __forceinline__ Split<kParts> SplitOf(Block rest) {
   Split<kParts> split;
 #pragma unroll
-  for (Isa::Factor& part : split.parts) {
+  for (Isa::Fragment& part : split.parts) {
     part = rest.Rounded<gpu::BFloat16>();
 #pragma unroll
     for (int i = 0; i < 4; ++i) {

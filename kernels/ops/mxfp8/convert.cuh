@@ -5,7 +5,7 @@
 
 #include "kernels/backends/gpu/elements.cuh"
 #include "kernels/core/kernel.h"
-#include "kernels/ops/mxfp8/format.h"
+#include "kernels/lib/mxfp8/format.h"
 
 namespace kernelserve::mxfp8 {
 

@@ -82,9 +82,9 @@ Result<Plan> PlanDequantize(const Problem& problem, const DeviceInfo& device,
   });
 }
 
-// One matrix's values times kHeadroom. TiledProduct's steps along k are whole blocks.
-Factor ScaledFactor(const void* elements, const void* scales, const Layout& layout,
-                    int64_t matrix) {
+// One matrix's values times kHeadroom. TiledGemm's steps along k are whole blocks.
+GemmOperand ScaledFactor(const void* elements, const void* scales, const Layout& layout,
+                         int64_t matrix) {
   return [=](IndexRange lines, IndexRange depth, float* buffer) -> MatrixView {
     for (int64_t i = 0; i < lines.count; ++i) {
       const int64_t row = lines.first + i;
@@ -109,7 +109,7 @@ Result<Plan> PlanProduct(const Problem& problem, const DeviceInfo& device,
           [=](const LaunchArgs& args) {
             return params.x_is_quantized
                        ? ScaledFactor(args.inputs[kX], args.inputs[kXScale], params.x, 0)
-                       : DenseFactor(args.inputs[kX], params.shape.dtype, 0, params.shape.k, 1);
+                       : DenseOperand(args.inputs[kX], params.shape.dtype, 0, params.shape.k, 1);
           },
       .w =
           [=](const LaunchArgs& args, int64_t group) {

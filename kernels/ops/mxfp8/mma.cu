@@ -85,7 +85,7 @@ struct QuantizedFactors {
     if constexpr (kQuantizedX) {
       return DequantizingLoader<P, P::Shape::kRows>(x, 0, first_row, rows);
     } else {
-      return typename P::LeftLoader(x.elements, first_row * shape.k, shape.k, rows, shape.k);
+      return typename P::LoaderA(x.elements, first_row * shape.k, shape.k, rows, shape.k);
     }
   }
 
@@ -108,7 +108,7 @@ Plan PlanFused(const Problem& problem, const ProductParams& params, int sms, int
     };
     return Factors{matrices(params.x, kX, kXScale), matrices(params.w, kW, kWScale)};
   };
-  return grouped_gemm::PlanOnMatrixUnits<mma::Product<Isa, gpu::BFloat16, mma::SmallShape>,
+  return grouped_gemm::PlanOnMatrixUnits<mma::BlockGemm<Isa, gpu::BFloat16, mma::SmallShape>,
                                          Factors>(problem, params.shape, kSplitSizes, sms,
                                                   factors_of, device);
 }

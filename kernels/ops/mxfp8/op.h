@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "kernels/core/op.h"
+#include "kernels/lib/mxfp8/format.h"
 #include "kernels/ops/grouped_gemm/op.h"
-#include "kernels/ops/mxfp8/format.h"
 
 namespace kernelserve::mxfp8 {
 

@@ -13,7 +13,7 @@
 namespace kernelserve::trimul {
 namespace {
 
-constexpr int64_t kTile = TiledProduct::kTile;
+constexpr int64_t kTile = TiledGemm::kTile;
 using Buffer = std::array<float, kTile>;
 using row_math::Row;
 
@@ -79,9 +79,9 @@ void FinishRow(const ProductStep& step, int64_t batch, int64_t row, int64_t firs
   row_math::Store(values, step.out, step.out_dtype, index);
 }
 
-Factor FactorOf(const Operand& operand, int64_t batch) {
-  return DenseFactor(operand.array.data, operand.array.dtype, operand.Start(batch, 0), operand.line,
-                     operand.depth);
+GemmOperand GemmOperandOf(const Operand& operand, int64_t batch) {
+  return DenseOperand(operand.array.data, operand.array.dtype, operand.Start(batch, 0),
+                      operand.line, operand.depth);
 }
 
 class CpuSteps final : public Steps {
@@ -108,13 +108,13 @@ class CpuSteps final : public Steps {
     const int64_t across = CeilDiv(step.n, kTile);
     const int64_t tiles = step.batches * down * across;
     if (tiles == 0) return {};
-    const TiledProduct product(step.m, step.n, step.k, tiles, scratch_bytes_);
+    const TiledGemm product(step.m, step.n, step.k, tiles, scratch_bytes_);
     product.ForEachTile(tiles, scratch_, [&](int64_t tile, float* scratch) {
       const int64_t batch = tile / across / down;
-      const IndexRange rows = TiledProduct::TileRange(tile / across % down, step.m);
-      const IndexRange columns = TiledProduct::TileRange(tile % across, step.n);
-      float* sums =
-          product.Sum(FactorOf(step.a, batch), rows, FactorOf(step.b, batch), columns, scratch);
+      const IndexRange rows = TiledGemm::TileRange(tile / across % down, step.m);
+      const IndexRange columns = TiledGemm::TileRange(tile % across, step.n);
+      float* sums = product.Accumulate(GemmOperandOf(step.a, batch), rows,
+                                       GemmOperandOf(step.b, batch), columns, scratch);
       for (int64_t i = 0; i < rows.count; ++i) {
         FinishRow(step, batch, rows.first + i, columns.first,
                   Row(sums + i * columns.count, columns.count));
@@ -137,7 +137,7 @@ class CpuSteps final : public Steps {
 // Enough for the largest tile of any of the products.
 int64_t ScratchBytes(const Params& p, int64_t limit) {
   const int64_t side = std::max({p.batch * p.n * p.n, p.d, p.h});
-  const TiledProduct largest(side, side, std::max({p.n, p.d, p.h}), ThreadCount(), limit);
+  const TiledGemm largest(side, side, std::max({p.n, p.d, p.h}), ThreadCount(), limit);
   return RoundUp(largest.workspace_bytes(), kAlignment);
 }
 

@@ -12,7 +12,7 @@ namespace {
 
 using Shape = mma::MediumShape;
 template <typename Isa>
-using Product = mma::Product<Isa, gpu::Half, Shape>;
+using Gemm = mma::BlockGemm<Isa, gpu::Half, Shape>;
 
 template <typename Isa>
 __device__ __forceinline__ float Sigmoid(float x) {
@@ -23,12 +23,12 @@ __device__ __forceinline__ float Sigmoid(float x) {
 template <typename P>
 __device__ __forceinline__ void MultiplyDense(P& product, const gpu::Half* a, const gpu::Half* b,
                                               int m, int n, int k, int row, int column) {
-  product.Multiply(typename P::LeftLoader(a, int64_t{row} * k, k, m - row, k),
-                   typename P::template RightLoader<>(b, int64_t{column} * k, k, n - column, k), k);
+  product.Multiply(typename P::LoaderA(a, int64_t{row} * k, k, m - row, k),
+                   typename P::template LoaderB<>(b, int64_t{column} * k, k, n - column, k), k);
 }
 
 // z to a and b. Neighbouring blocks share their pairs.
-template <typename Isa, typename P = Product<Isa>>
+template <typename Isa, typename P = Gemm<Isa>>
 __global__ void __launch_bounds__(P::kThreads) ProjectMmaKernel(const Slice s) {
   const int rows = 4 * s.h;
   const int top = blockIdx.x % CeilDiv(rows, Shape::kRows) * Shape::kRows;
@@ -44,20 +44,21 @@ __global__ void __launch_bounds__(P::kThreads) ProjectMmaKernel(const Slice s) {
     const float gate_bias = s.weights.sides.biases[row + mma::kBlock];
 #pragma unroll
     for (int j = 0; j < 4 * P::kBlocksAcross; ++j) {
-      float& value = product.sums[i][j / 4].values[r][j % 4];
+      float& value = product.accum[i][j / 4].values[r][j % 4];
       value =
-          (value + bias) * Sigmoid<Isa>(product.sums[i + 1][j / 4].values[r][j % 4] + gate_bias);
+          (value + bias) * Sigmoid<Isa>(product.accum[i + 1][j / 4].values[r][j % 4] + gate_bias);
     }
   }
   const int columns = s.positions - first;
-  product.ForEachSum([&](float& sum, int j) { sum *= s.masks[first + min(j, columns - 1)]; });
+  product.ForEachAccumulator(
+      [&](float& sum, int j) { sum *= s.masks[first + min(j, columns - 1)]; });
   product.template Write<2>(s.sides + int64_t{top / 2} * s.positions + first, s.positions,
                             (rows - top) / 2, columns);
 }
 
 // a and b to t, for each channel of each batch. Incoming, all three are transposed, so the factors
 // change places.
-template <typename Isa, typename P = Product<Isa>>
+template <typename Isa, typename P = Gemm<Isa>>
 __global__ void __launch_bounds__(P::kThreads) ContractMmaKernel(const Slice s) {
   const int side = CeilDiv(s.n, Shape::kRows);
   const int64_t plane = int64_t{blockIdx.x / (side * side)} * s.n * s.pitch;
@@ -69,7 +70,7 @@ __global__ void __launch_bounds__(P::kThreads) ContractMmaKernel(const Slice s) 
   P product(*gpu::DynamicShared<typename P::Storage>());
   MultiplyDense(product, s.incoming ? b : a, s.incoming ? a : b, s.n, s.n, s.pitch, top, left);
   const float scale = ldexpf(1, -s.sum_shift);
-  product.ForEachSum([&](float& sum, int /*column*/) { sum *= scale; });
+  product.ForEachAccumulator([&](float& sum, int /*column*/) { sum *= scale; });
   product.Write(s.t + plane + top * s.pitch + left, s.pitch, s.n - top, s.pitch - left);
 }
 
@@ -84,14 +85,14 @@ struct LayerTile {
 };
 
 // z to the output gate.
-template <typename Isa, typename P = Product<Isa>>
+template <typename Isa, typename P = Gemm<Isa>>
 __global__ void __launch_bounds__(P::kThreads) GateMmaKernel(const Slice s) {
   const int width = s.gate_after ? s.d : s.h;
   const LayerTile tile(width);
   P product(*gpu::DynamicShared<typename P::Storage>());
   MultiplyDense(product, s.z, s.weights.gate.weights, s.positions, width, s.d, tile.first,
                 tile.left);
-  product.ForEachSum([&](float& sum, int j) {
+  product.ForEachAccumulator([&](float& sum, int j) {
     sum = Sigmoid<Isa>(sum + s.weights.gate.biases[min(tile.left + j, width - 1)]);
   });
   product.Write(s.gate + int64_t{tile.first} * width + tile.left, width, s.positions - tile.first,
@@ -105,19 +106,19 @@ struct OutputShared {
 };
 
 // The normalised t to the output.
-template <typename Isa, typename P = Product<Isa>>
+template <typename Isa, typename P = Gemm<Isa>>
 __global__ void __launch_bounds__(P::kThreads) OutputMmaKernel(const Slice s) {
   const LayerTile tile(s.d);
   auto& shared = *gpu::DynamicShared<OutputShared<P>>();
   const int own = tile.first + threadIdx.x;
   const int own_pair = own < s.positions ? s.pairs[own] : -1;
-  const int column = tile.left + P::DrainColumn();
+  const int column = tile.left + P::EpilogueColumn();
   const auto biases = *reinterpret_cast<const Floats*>(s.weights.out.biases + min(column, s.d - 4));
   P product(shared.product);
   MultiplyDense(product, s.sides, s.weights.out.weights, s.positions, s.d, s.h, tile.first,
                 tile.left);
   if (threadIdx.x < Shape::kRows) shared.pairs[threadIdx.x] = own_pair;
-  product.template Drain<4>([&](int i, Floats quad) {
+  product.template RunEpilogue<4>([&](int i, Floats quad) {
     const int pair = shared.pairs[i];
     if (pair < 0 || column >= s.d) return;
     const auto combine = [&](const Floats& other, const auto& operation) {
@@ -142,7 +143,7 @@ Status RunSlice(const Slice& s, int64_t gate_width, Stream* stream) {
   constexpr int kUsualBytes = 48 << 10;  // Above this, a kernel must always ask for the same.
   const auto product = [](int64_t m, int64_t n, int64_t batches = 1) {
     return gpu::Grid{CeilDiv(m, Shape::kRows) * CeilDiv(n, Shape::kColumns) * batches,
-                     Product<Isa>::kThreads, sizeof(OutputShared<Product<Isa>>)};
+                     Gemm<Isa>::kThreads, sizeof(OutputShared<Gemm<Isa>>)};
   };
   int norm_bytes = s.h * sizeof(ChannelRun);
   if (norm_bytes > kUsualBytes) norm_bytes = kMaxH * sizeof(ChannelRun);

@@ -2,15 +2,15 @@
 #include <utility>
 
 #include "kernels/backends/gpu/launch.cuh"
+#include "kernels/lib/sm90/gemm/operand.cuh"
 #include "kernels/lib/sm90/sync.cuh"
 #include "kernels/ops/attention/sequence.h"
 #include "kernels/ops/attention/sm90/prefill_aligned.h"
-#include "kernels/ops/gemm/sm90/factor.cuh"
 
 namespace kernelserve::attention::prefill {
 namespace {
 
-sm90::matmul::FactorLayout LayoutOf(int64_t rows, int64_t dim) { return {.rows = rows, .k = dim}; }
+sm90::matmul::OperandLayout LayoutOf(int64_t rows, int64_t dim) { return {.rows = rows, .k = dim}; }
 
 void Widen(Strides& strides, int64_t dim, int64_t pitch) {
   strides = {strides.outer / dim * pitch, strides.token / dim * pitch, strides.head / dim * pitch};

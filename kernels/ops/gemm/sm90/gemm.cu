@@ -23,7 +23,7 @@ using Tf32Product =
 // One operand's part of the plan.
 struct Side {
   int input;
-  FactorLayout layout;
+  OperandLayout layout;
   std::array<int64_t, gemm::kMaxBatchRank> batch_strides;  // In matrices.
   int tile_rows;                                           // Loaded, in whole boxes.
   int box_rows;

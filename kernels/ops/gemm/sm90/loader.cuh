@@ -3,9 +3,9 @@
 
 #include <cstdint>
 
+#include "kernels/lib/sm90/gemm/operand.cuh"
 #include "kernels/lib/sm90/tma.cuh"
 #include "kernels/lib/sm90/wgmma.cuh"
-#include "kernels/ops/gemm/sm90/factor.cuh"
 #include "kernels/ops/gemm/sm90/pipeline.cuh"
 
 namespace kernelserve::sm90::matmul {
@@ -18,7 +18,7 @@ struct Source {
   Major major;
   int sharers;  // Blocks that need the same rows: 1, or the whole cluster.
 
-  static Result<Source> Make(const void* data, const FactorLayout& layout, int box_rows,
+  static Result<Source> Make(const void* data, const OperandLayout& layout, int box_rows,
                              int sharers, L2Hint hint, Fetch fetch) {
     const bool k_major = layout.major == Major::kK;
     const int depth = BlockDepth(layout.element_bytes);

@@ -71,8 +71,8 @@ class Launcher {
 
   Params params_;
   GroupedGrid grid_;
-  FactorLayout w_;
-  FactorLayout x_;
+  OperandLayout w_;
+  OperandLayout x_;
   BufferLayout workspace_;
   int64_t w_offset_;
   int64_t x_offset_;

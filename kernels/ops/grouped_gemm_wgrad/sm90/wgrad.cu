@@ -66,7 +66,7 @@ class WgradLauncher {
   int64_t cell_rows() const { return CeilDiv(params_.n, kTileRows * cluster_size_); }
   int64_t cell_columns() const { return CeilDiv(params_.k, kMaxWidth); }
 
-  static Result<CUtensorMap> Map(int input, const FactorLayout& layout, int64_t offset,
+  static Result<CUtensorMap> Map(int input, const OperandLayout& layout, int64_t offset,
                                  const LaunchArgs& args) {
     KS_ASSIGN_OR_RETURN(const void* data, Repacked(args.inputs[input], layout,
                                                    args.workspace_at<void>(offset), args.stream));
@@ -74,8 +74,8 @@ class WgradLauncher {
   }
 
   grouped_gemm::Params params_;
-  FactorLayout d_out_;
-  FactorLayout x_;
+  OperandLayout d_out_;
+  OperandLayout x_;
   int cluster_size_;
   int64_t clusters_;
   BufferLayout workspace_;

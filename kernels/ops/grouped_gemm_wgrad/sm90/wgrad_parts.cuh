@@ -44,7 +44,7 @@ struct WindowLoader {
   CUtensorMap right;
   int sharers;  // Of the right operand.
 
-  static Result<CUtensorMap> Map(const void* data, const FactorLayout& layout) {
+  static Result<CUtensorMap> Map(const void* data, const OperandLayout& layout) {
     return MakeTensorMap(data, DType::kBF16,
                          {{layout.rows, 1, kSquare},
                           {kBlockK, layout.pitch(), kBlockK},

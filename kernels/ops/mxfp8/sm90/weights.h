@@ -7,8 +7,8 @@
 
 #include <cstdint>
 
+#include "kernels/lib/mxfp8/format.h"
 #include "kernels/ops/gemm/sm90/work.h"
-#include "kernels/ops/mxfp8/format.h"
 
 namespace kernelserve::sm90::matmul {
 

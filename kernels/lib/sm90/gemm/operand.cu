@@ -1,6 +1,6 @@
 #include "kernels/backends/gpu/launch.cuh"
+#include "kernels/lib/sm90/gemm/operand.cuh"
 #include "kernels/lib/sm90/sync.cuh"
-#include "kernels/ops/gemm/sm90/factor.cuh"
 
 namespace kernelserve::sm90::matmul {
 namespace {
@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kTransposeThreads)
   }
 }
 
-Status LaunchTranspose(const void* data, const FactorLayout& layout, void* to, Stream* stream) {
+Status LaunchTranspose(const void* data, const OperandLayout& layout, void* to, Stream* stream) {
   constexpr int64_t kMaxBlocks = int64_t{1} << 20;
   const int64_t squares = layout.matrices * CeilDiv(layout.rows, kSide) * CeilDiv(layout.k, kSide);
   return gpu::Launch(TransposeKernel, {std::min(squares, kMaxBlocks), kTransposeThreads}, stream,
@@ -66,7 +66,7 @@ Status LaunchTranspose(const void* data, const FactorLayout& layout, void* to, S
 
 }  // namespace
 
-Result<const void*> Repacked(const void* data, const FactorLayout& layout, void* scratch,
+Result<const void*> Repacked(const void* data, const OperandLayout& layout, void* scratch,
                              Stream* stream) {
   const int64_t pieces = layout.repacked_bytes() / sizeof(Piece);
   if (pieces == 0) return data;

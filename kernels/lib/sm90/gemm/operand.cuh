@@ -9,7 +9,7 @@
 namespace kernelserve::sm90::matmul {
 
 // A dense stack of matrices, each `rows` by k, stored as lines along `major`.
-struct FactorLayout {
+struct OperandLayout {
   Major major = Major::kK;
   int64_t rows = 0;
   int64_t k = 0;
@@ -33,7 +33,7 @@ struct FactorLayout {
 
 // Returns where the factor lies with layout.pitch(): at `data` if it already does, or else in
 // `scratch`, once the copy that this enqueues has run.
-Result<const void*> Repacked(const void* data, const FactorLayout& layout, void* scratch,
+Result<const void*> Repacked(const void* data, const OperandLayout& layout, void* scratch,
                              Stream* stream);
 
 }  // namespace kernelserve::sm90::matmul
