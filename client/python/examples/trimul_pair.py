@@ -16,14 +16,6 @@ MODULES = {"outgoing": "tri_mul_out", "incoming": "tri_mul_in"}
 random = np.random.default_rng(0)
 
 
-def load(path: Path) -> dict[str, Any]:
-    if path.suffix == ".npz":
-        return dict(np.load(path))
-    from safetensors.numpy import load_file
-
-    return load_file(path)
-
-
 def made_up_checkpoint(block: str, width: int = 64) -> dict[str, Any]:
     """In Boltz's layout."""
     state: dict[str, Any] = {}
@@ -38,12 +30,12 @@ def made_up_checkpoint(block: str, width: int = 64) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser()
-    parser.add_argument("checkpoint", nargs="?", type=Path, help="a .safetensors or .npz file")
+    parser.add_argument("checkpoint", nargs="?", type=Path, help="a file, or a model's folder")
     parser.add_argument("--block", default="pairformer_module.layers.0")
     parser.add_argument("--tokens", type=int, default=48)
     parser.add_argument("--out", type=Path, help="a .npz file for the input and the result")
     args = parser.parse_args()
-    state = load(args.checkpoint) if args.checkpoint else made_up_checkpoint(args.block)
+    state = args.checkpoint or made_up_checkpoint(args.block)
 
     with kernelserve.connect() as ks:
         weights = {}

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import kernelserve
+from kernelserve import Step
 from support import MIB, assert_same, noise, normal, python
 
 DTYPES = [np.float32, np.float16, np.int32, np.int64, np.uint8]
@@ -84,6 +85,7 @@ def test_f32_rounds_to_the_nearest_even_bf16(ks):
         ("BF16", ml_dtypes.bfloat16),
         (ml_dtypes.bfloat16, ml_dtypes.bfloat16),
         ("torch.float16", np.float16),
+        (np.dtype(ml_dtypes.bfloat16), ml_dtypes.bfloat16),
         ("half", np.float16),
         (np.dtype("f2"), np.float16),
     ],
@@ -97,3 +99,60 @@ def test_dtype_spellings(ks, spelling, dtype):
 def test_an_unknown_dtype_lists_the_known_ones(ks):
     with pytest.raises(kernelserve.InvalidArgument, match="'f64'; expected one of f32, f16"):
         ks.zeros(MIB, "f64")
+
+
+class WithUnits(np.ndarray):
+    def __array_ufunc__(self, *_, **__):
+        return NotImplemented
+
+
+@pytest.mark.parametrize(
+    ("array", "message"),
+    [
+        (np.ma.array(normal(2), mask=[0, 1]), "is a masked array"),
+        (normal(2).view(WithUnits), "is a WithUnits"),
+        ([[np.ma.array(normal(2), mask=[0, 1])]], "a list that holds a masked array"),
+    ],
+)
+def test_an_array_that_means_more_than_its_elements_is_refused(ks, array, message):
+    for call in (
+        lambda: ks.put(array),
+        lambda: ks.put(array, replicate=True),
+        lambda: ks.run("relu", {"x": array}),
+        lambda: ks.run("relu", {"x": normal(2)}, out=array),
+        lambda: kernelserve.ops.mm(array, array),
+    ):
+        with pytest.raises(kernelserve.InvalidArgument, match=message):
+            call()
+
+
+def test_harmless_subclasses_are_arrays(ks, tmp_path):
+    x = normal(2, 3)
+    np.save(tmp_path / "x.npy", x)
+    for array in (np.load(tmp_path / "x.npy", "r"), np.ma.array(x, mask=False), list(x)):
+        assert_same(ks.put(array).numpy(), x)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("number", [3, 0.1, np.float64(0.1)])
+def test_a_number_takes_the_dtype_of_the_tensor_beside_it(ks, dtype, number):
+    x, typed = np.abs(normal(5, dtype=dtype)), np.array(number, dtype)
+    for op in ("add", "sub", "mul", "div", "pow"):
+        for name, other in ("ab", "ba"):
+            expected = ks.run(op, {name: typed, other: x})["out"]
+            assert_same(ks.run(op, {name: number, other: x})["out"], expected)
+    expected = ks.run("mul", {"a": x, "b": typed})["out"]
+    assert_same(ks.run("mul", {"a": ks.put(x), "b": number})["out"], expected)
+    for first in (Step("relu", {"x": x}), Step("cast", {"x": np.float32(x)}, out_dtype=dtype)):
+        assert_same(ks.run_steps([first, Step("mul", {"a": first, "b": number})])["out"], expected)
+
+
+@pytest.mark.parametrize("number", [1e5, 1e-9])
+def test_a_number_that_the_dtype_cannot_hold_is_refused(ks, number):
+    with pytest.raises(kernelserve.InvalidArgument, match="out of the range of f16"):
+        ks.run("div", {"a": normal(2, dtype=np.float16), "b": number})
+
+
+def test_an_index_stays_an_integer(ks):
+    weight = normal(3, 2, dtype=ml_dtypes.bfloat16)
+    assert_same(ks.run("embedding", {"weight": weight, "ids": 2})["out"], weight[2])

@@ -1,11 +1,13 @@
+import json
+
+import ml_dtypes
 import numpy as np
 import pytest
 
 import kernelserve
 from blocks import NAMES, as_haiku, make_block, reference
-from kernelserve._weights import as_inputs
 from kernelserve.checkpoints import trimul_weights
-from support import assert_close, assert_same, normal
+from support import assert_close, assert_same, needs, normal
 
 
 def check(ks, weights, library, block, direction):
@@ -58,20 +60,51 @@ def test_a_bad_checkpoint_is_explained(state, prefix, message):
         trimul_weights(state, prefix, direction="outgoing")
 
 
-def test_weights_upload_once_and_follow_changes_and_restarts(own_server):
-    x, weights = normal(4), {"b": normal(4)}
+@pytest.fixture
+def model(tmp_path):
+    """A bf16 block across two shards, beside a tensor of a dtype that the server lacks."""
+    save = needs("safetensors.numpy").save_file
+    state = {f"m.{key}": a.astype(ml_dtypes.bfloat16) for key, a in make_block("boltz").items()}
+    state["other.p_in.weight"] = np.ones(2, np.complex64)
+    shards = {name: f"model-{i % 2}.safetensors" for i, name in enumerate(state)}
+    for shard in set(shards.values()):
+        save({name: state[name] for name in state if shards[name] == shard}, tmp_path / shard)
+    (tmp_path / "model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
+    (tmp_path / "whole").mkdir()
+    save(state, tmp_path / "whole/model.safetensors")
+    save(state, tmp_path / "copy.safetensors")
+    return state
 
-    def handles_after_a_call():
-        assert_same(ks.run("add", {"a": x, **as_inputs(ks, weights)})["out"], x + weights["b"])
-        return [tensor.handle for tensor in ks.tensors()]
 
-    with kernelserve.connect(own_server.address) as ks:
-        first = handles_after_a_call()
-        assert len(first) == 1 and handles_after_a_call() == first
-        weights["b"][2] += 1
-        second = handles_after_a_call()
-        assert len(second) == 1 and second != first
-        own_server.restart()
-        assert len(handles_after_a_call()) == 1
-        weights.clear()
-        assert ks.tensors() == []
+@pytest.mark.parametrize("path", ["", "model.safetensors.index.json", "whole", "copy.safetensors"])
+def test_a_checkpoint_is_read_from_its_path(model, tmp_path, path):
+    expected = trimul_weights(model, "m", direction="outgoing")
+    weights = trimul_weights(str(tmp_path / path), "m", direction="outgoing")
+    assert weights.keys() == expected.keys()
+    for name in expected:
+        assert_same(weights[name], expected[name])
+
+
+def test_only_the_blocks_tensors_are_read(tmp_path):
+    block, path = make_block("boltz"), tmp_path / "MODEL.NPZ"
+    state = {f"{at}.{key}": array for at in ("good", "bad") for key, array in block.items()}
+    with path.open("wb") as file:
+        np.savez(file, **state | {"bad.norm_in.bias": np.array([None])})
+    weights = trimul_weights(path, "good", direction="outgoing")
+    assert_same(weights["to_out.weight"], block["p_out.weight"])
+    with pytest.raises(kernelserve.InvalidArgument, match=r"cannot read .*'bad\.norm_in\.bias'"):
+        trimul_weights(path, "bad", direction="outgoing")
+
+
+def test_a_bad_path_is_explained(model, tmp_path):
+    def read(path):
+        trimul_weights(tmp_path / path, "m", direction="outgoing")
+
+    with pytest.raises(kernelserve.InvalidArgument, match=r"model\.ckpt.*torch\.load"):
+        read("model.ckpt")
+    (tmp_path / "model-1.safetensors").unlink()
+    with pytest.raises(kernelserve.InvalidArgument, match=r"model-1\.safetensors"):
+        read("")
+    (tmp_path / "model.safetensors.index.json").unlink()
+    with pytest.raises(kernelserve.InvalidArgument, match="twice"):
+        read("")

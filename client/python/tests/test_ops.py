@@ -1,10 +1,13 @@
+import gc
+import weakref
+
 import ml_dtypes
 import numpy as np
 import pytest
 
 import kernelserve
 from kernelserve import ops
-from support import assert_close, normal
+from support import assert_close, assert_same, normal
 
 pytestmark = pytest.mark.usefixtures("ks")
 
@@ -39,6 +42,19 @@ def test_a_resident_input_chooses_the_client():
         assert square.client is other
         assert_close(square.numpy(), a @ a)
         assert ops.mm(a, a, client=other, keep=True).client is other
+
+
+def test_dropped_clients_go_and_the_default_still_returns_to_their_server(ks, server):
+    dropped = [weakref.ref(kernelserve.connect(server.local)) for _ in range(3)]
+    with kernelserve.connect(server.address) as newest:
+        gc.collect()
+        assert kernelserve.default_client() is newest
+        assert [reference() for reference in dropped] == [None] * 3
+    while (client := kernelserve.default_client()) is not ks:
+        with client:
+            assert client.address == server.local and client.info()
+        dropped.pop()
+    assert len(dropped) < 3
 
 
 def test_out_is_filled_or_refused():
@@ -79,15 +95,26 @@ def test_flash_attn(causal):
 def test_flash_attn_varlen(causal):
     q, k, v = normal(5, 2, 16), normal(9, 2, 16), normal(9, 2, 16)
     out = ops.flash_attn_varlen(q, k, v, [0, 2, 5], [0, 5, 9], 3, 5, sm_scale=0.1, causal=causal)
+    assert_same(ops.flash_attn_varlen(q, k, v, [0, 2, 5], [0, 5, 9], 3, 5, 0.1, causal), out)
     for rows, keys in [(slice(0, 2), slice(0, 5)), (slice(2, 5), slice(5, 9))]:
         sequence = (array.swapaxes(0, 1) for array in (q[rows], k[keys], v[keys]))
         assert_close(out[rows].swapaxes(0, 1), attention(*sequence, 0.1, causal))
 
 
-def test_flash_attention_libraries_dropout_is_not_taken_for_a_scale():
+@pytest.mark.parametrize(
+    ("arguments", "keywords"),
+    [
+        ([0.0], {"causal": True}),
+        ([0.1, 0.25], {}),
+        ([0.1, None], {"causal": True}),
+        ([0.1, 1, True], {}),
+        ([0.1], {"softmax_scale": None}),
+    ],
+)
+def test_flash_attentions_dropout_is_not_taken_for_a_scale(arguments, keywords):
     q = normal(5, 2, 16)
-    with pytest.raises(TypeError, match="positional"):
-        ops.flash_attn_varlen(q, q, q, [0, 5], [0, 5], 5, 5, 0.0)
+    with pytest.raises(kernelserve.InvalidArgument, match="dropout_p"):
+        ops.flash_attn_varlen(q, q, q, [0, 5], [0, 5], 5, 5, *arguments, **keywords)
 
 
 def test_other_outputs_are_refused():

@@ -1,13 +1,15 @@
+import asyncio
 import re
 import runpy
 
 import pytest
 
 import kernelserve
+from kernelserve import Step
 from support import PACKAGE, needs
 
 torch = needs("torch")
-remote, functional = kernelserve.torch, torch.nn.functional
+remote, ops, functional = kernelserve.torch, kernelserve.ops, torch.nn.functional
 pytestmark = pytest.mark.usefixtures("ks")
 
 ACTIVATIONS = {
@@ -121,6 +123,165 @@ def test_attention(device, sent, dtype, q, kv, options):
     assert [run.steps[0].op for run in sent["Run"]] == ["attention", "attention_backward"]
 
 
+def attend(q, k, v, causal=False):
+    """On `[...,H,S,D]`, with the last query beside the last key."""
+    k, v = (t.repeat_interleave(q.shape[-3] // t.shape[-3], dim=-3) for t in (k, v))
+    scores = q @ k.mT * 0.25
+    rows, columns = scores.shape[-2:]
+    visible = torch.ones(rows, columns).tril(columns - rows if causal else columns) > 0
+    return scores.where(visible, -torch.inf).softmax(-1) @ v
+
+
+def tokens_first(function, *tensors):
+    return function(*(t.transpose(-2, -3) for t in tensors)).transpose(-2, -3)
+
+
+def packed(function):
+    """Two sequences, with `OFFSETS`."""
+
+    def over_sequences(q, k, v):
+        parts = zip(q[:5].split([2, 3]), k[:9].split([5, 4]), v[:9].split([5, 4]), strict=True)
+        out = torch.cat([tokens_first(function, *part) for part in parts])
+        return functional.pad(out, (0, 0, 0, 0, 0, len(q) - 5))
+
+    return over_sequences
+
+
+OFFSETS, INDEX = ([0, 2, 5], [0, 5, 9]), [1, 0, 1, 1]
+# Ours, PyTorch's, and the inputs' shapes.
+OPS = {
+    "mm": (ops.mm, torch.mm, [(5, 9), (9, 7)]),
+    "text flags": (
+        lambda a, b: ops.mm(a, b, trans_a="false", attrs={"trans_b": "true"}),
+        lambda a, b: a @ b.T,
+        [(9, 9), (9, 9)],
+    ),
+    "bmm": (ops.bmm, torch.bmm, [(2, 5, 9), (2, 9, 7)]),
+    "bmm_shared_a": (ops.bmm_shared_a, torch.matmul, [(5, 9), (2, 9, 7)]),
+    "addmm": (
+        lambda *t: ops.addmm(*t, beta=2, alpha=0.5, activation="silu"),
+        lambda *t: functional.silu(torch.addmm(*t, beta=2, alpha=0.5)),
+        [(7,), (5, 9), (9, 7)],
+    ),
+    "addmm_glu": (
+        ops.addmm_glu,
+        lambda c, a, b, y: (x := c + a @ b) + x * y,
+        [(7,), (5, 9), (9, 7), (5, 1)],
+    ),
+    "ikbo_lce": (
+        lambda *t: ops.ikbo_lce(*t, INDEX),
+        lambda w_cand, w_user, e_cand, e_user: w_cand @ e_cand + w_user @ e_user[INDEX],
+        [(3, 5), (3, 7), (4, 5, 6), (3, 7, 6)],
+    ),
+    "flash_attn": (
+        lambda *t: ops.flash_attn(*t, True),
+        lambda *t: attend(*t, True),
+        [(2, 4, 5, 16), (2, 2, 7, 16), (2, 2, 7, 8)],
+    ),
+    "flash_attn bshd": (
+        lambda *t: ops.flash_attn(*t, layout="bshd"),
+        lambda *t: tokens_first(attend, *t),
+        [(2, 5, 4, 16), (2, 7, 4, 16), (2, 7, 4, 16)],
+    ),
+    "flash_attn_varlen": (
+        lambda *t: ops.flash_attn_varlen(*t, *OFFSETS, 3, 5, None, True),
+        packed(lambda *t: attend(*t, True)),
+        [(5, 2, 16), (9, 2, 16), (9, 2, 16)],
+    ),
+    "ikbo_fa": (
+        lambda *t: ops.ikbo_fa(*t, INDEX),
+        lambda q, k, v: tokens_first(attend, q, k[INDEX], v[INDEX]),
+        [(4, 3, 2, 16), (3, 6, 2, 16), (3, 6, 2, 16)],
+    ),
+    "cross_attention": (
+        lambda *t: ops.cross_attention(*t, *OFFSETS, 8),
+        packed(lambda q, k, v: functional.silu(q @ k.mT * 0.25) @ v / 8),
+        [(5, 2, 16), (9, 2, 16), (9, 2, 16)],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", OPS)
+@pytest.mark.parametrize(
+    ("dtype", "frozen"), [(torch.float32, []), (torch.bfloat16, []), (torch.float32, [0])]
+)
+def test_ops_have_gradients(device, name, dtype, frozen):
+    check(*OPS[name], device, dtype, frozen)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("layout", ["natural", "cublas_blocked"])
+def test_mxfp8_weights_pass_gradients_to_a_floating_factor(ks, device, dtype, layout):
+    w = torch.randn(2, 6, 64)
+    natural = ks.run("quantize_mxfp8", {"x": w})
+    values = ks.run("dequantize_mxfp8", {"x": natural["out"], "scale": natural["scale"]})["out"]
+    elements, scale = ks.run("quantize_mxfp8", {"x": w}, sf_layout=layout).values()
+
+    def dense(x):
+        return ops.mm_mxfp8(x, None, elements[1], scale[1], sf_layout=layout)
+
+    def grouped(x):
+        stacked = elements.flatten(0, 1), scale.flatten(0, 1)
+        return ops.grouped_gemm_mxfp8(x, None, *stacked, [2, 3], sf_layout=layout)
+
+    def each_expert(x):
+        return torch.cat([x[:2] @ values[0].to(x).T, x[2:] @ values[1].to(x).T])
+
+    check(dense, lambda x: x @ values[1].to(x).T, [(5, 64)], device, dtype)
+    check(grouped, each_expert, [(5, 64)], device, dtype)
+
+
+def test_arrays_and_resident_tensors_are_constants(ks):
+    x, w = torch.randn(3, 4, requires_grad=True), torch.randn(4, 5)
+    array, resident = w.numpy().copy(), ks.put(w)
+    out = ops.mm(x, array) + ops.mm(x, resident, out_dtype="f16")
+    array[:] = 0
+    out.sum().backward(retain_graph=True)
+    torch.testing.assert_close(x.grad, 2 * w.sum(1).expand(3, 4))
+    ks.run("sgd_step", {"param": resident, "grad": w})
+    with pytest.raises(kernelserve.InvalidArgument, match="'b', a resident tensor that has been"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda ks, x: ks.run("relu", {"x": x})["out"],
+        lambda ks, x: ks.run_steps([s := Step("relu", {"x": x}), Step("exp", {"x": s})])["out"],
+        lambda ks, x: ops.mm(x, x, out=torch.empty(32, 32)),
+        lambda ks, x: ops.mm(x, x, out=torch.empty(2, 32, 32)[1]),
+        lambda ks, x: ops.mm(x.detach(), x.detach(), alpha=x[0, 0]),
+        lambda ks, x: ops.flash_attn(*[x[None, None]] * 3, precision="mxfp8"),
+        lambda ks, x: torch.autograd.grad(ops.mm(x, x).sum(), x, create_graph=True)[0],
+    ],
+    ids=["run", "run_steps", "out", "view as out", "attribute", "mxfp8", "second derivative"],
+)
+def test_a_missing_gradient_is_an_error(ks, call):
+    x = torch.randn(32, 32, requires_grad=True)
+    loss = (x + call(ks, x)).sum()
+    with pytest.raises(kernelserve.Unimplemented, match=r"has no (gradient|second derivatives)"):
+        torch.autograd.grad(loss, x)
+
+
+def test_a_loop_fills_one_out_without_growing_its_history(ks):
+    x, out = torch.randn(3, requires_grad=True), torch.empty(3)
+    for _ in range(3):
+        assert ks.run("relu", {"x": x}, out=out)["out"] is out
+        assert [node.variable for node, _ in out.grad_fn.next_functions if node] == [x]
+    ks.run("relu", {"x": x.detach()}, out=out)
+    assert not out.requires_grad and torch.equal(out, x.relu())
+
+
+@pytest.mark.parametrize("is_enabled", [False, True])
+def test_asyncio_follows_the_callers_grad_mode(is_enabled):
+    async def run():
+        async with kernelserve.connect_async() as ks:
+            return (await ks.run("relu", {"x": torch.ones(2, requires_grad=True)}))["out"]
+
+    with torch.set_grad_enabled(is_enabled):
+        assert asyncio.run(run()).requires_grad == is_enabled
+
+
 def test_a_product_may_be_changed_in_place():
     def ours(a, b):
         return remote.gemm(a, b).relu_()
@@ -134,7 +295,7 @@ def test_gradients_follow_autocast_and_stop_at_the_first_order():
         out = remote.linear(x, w)
     (gradient,) = torch.autograd.grad(out.square().sum(), w, create_graph=True)
     assert (out.dtype, gradient.dtype) == (torch.bfloat16, torch.float32)
-    with pytest.raises(RuntimeError, match="differentiate twice"):
+    with pytest.raises(RuntimeError, match="no second derivatives"):
         gradient.sum().backward()
     with pytest.raises(kernelserve.InvalidArgument, match=r"expected \[\.\.\.,K\] and \[N,K\]"):
         remote.linear(x, w[0])

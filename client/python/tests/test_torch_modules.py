@@ -1,5 +1,7 @@
 import copy
 import enum
+import gc
+import weakref
 
 import numpy as np
 import pytest
@@ -87,6 +89,24 @@ def test_attention_matches_pytorch(device, q, k, v, mask, options):
         assert_close(out.cpu(), expected)
 
 
+@pytest.mark.filterwarnings("ignore:Lower right causal bias")
+@pytest.mark.parametrize("name", ["causal_upper_left", "causal_lower_right"])
+@pytest.mark.parametrize(("queries", "keys"), [(4, 6), (5, 5), (6, 4), (1, 6)])
+def test_attention_takes_pytorchs_causal_biases(device, name, queries, keys):
+    bias = getattr(needs("torch.nn.attention.bias"), name)(queries, keys)
+    inputs = [torch.randn(2, 3, length, 8) for length in (queries, keys, keys)]
+    out = remote.scaled_dot_product_attention(*(tensor.to(device) for tensor in inputs), bias)
+    assert_close(out.cpu(), torch.nn.functional.scaled_dot_product_attention(*inputs, bias))
+    with pytest.raises(kernelserve.InvalidArgument, match="excludes is_causal"):
+        remote.scaled_dot_product_attention(*inputs, bias, is_causal=True)
+
+
+def test_a_causal_bias_of_other_lengths_is_refused():
+    bias, q = needs("torch.nn.attention.bias").causal_lower_right(2, 3), torch.randn(1, 1, 4, 8)
+    with pytest.raises(kernelserve.InvalidArgument, match=r"of \[2, 3\]; expected \[4, 4\]"):
+        remote.scaled_dot_product_attention(q, q, q, bias)
+
+
 def test_attention_follows_autocast():
     q = torch.randn(1, 2, 5, 8)
     with torch.autocast("cpu", torch.bfloat16):
@@ -102,7 +122,7 @@ def test_attention_refuses_what_it_cannot_do():
     with pytest.raises(kernelserve.InvalidArgument, match="enable_gqa"):
         remote.scaled_dot_product_attention(q, k, k)
     out = remote.scaled_dot_product_attention(q, q, q, torch.zeros(5, 5, requires_grad=True))
-    with pytest.raises(kernelserve.Unimplemented, match="no gradient for attn_mask"):
+    with pytest.raises(kernelserve.Unimplemented, match="no gradient for 'mask'"):
         out.sum().backward()
 
 
@@ -121,13 +141,50 @@ def test_the_cuequivariance_function(ks, device, direction, batch):
     assert handles and {tensor.handle for tensor in ks.tensors()} == handles
 
 
-def test_trimul_has_no_gradients():
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_training_through_trimul_is_an_error(is_frozen):
     module = remote.TriMul.from_state_dict(make_block("boltz"), direction="outgoing")
-    x = torch.randn(4, 4, 8, requires_grad=True)
+    x, head = torch.randn(4, 4, 8), torch.nn.Linear(8, 1)
+    if is_frozen:
+        head(module.requires_grad_(False)(x)).sum().backward()
+        x.requires_grad_()
     out = module(x)
     out += x
     with pytest.raises(kernelserve.Unimplemented, match="no gradients"):
-        out.sum().backward()
+        head(out).sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "autocast", "allow_tf32", "options", "expected"),
+    [
+        (torch.float32, False, False, {}, "exact"),
+        (torch.float32, False, True, {}, "default"),
+        (torch.float32, True, False, {}, "default"),
+        (torch.bfloat16, False, False, {}, "default"),
+        (torch.float32, False, False, {"precision": "default"}, "default"),
+        (torch.float32, True, True, {"precision": "exact"}, "exact"),
+    ],
+)
+def test_trimul_keeps_f32_unless_tf32_is_allowed(
+    sent, request, dtype, autocast, allow_tf32, options, expected
+):
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.backends.cuda.matmul.allow_tf32 = allow_tf32
+    block, x = make_block("boltz", h=8), torch.randn(4, 4, 8, dtype=dtype)
+    weights = tensors({name.replace(".", "_"): array for name, array in block.items()})
+    with torch.autocast("cpu", enabled=autocast):
+        remote.triangle_multiplicative_update(x, **weights, **options)
+        remote.TriMul.from_state_dict(block, direction="outgoing", **options)(x)
+    assert [run.steps[0].attrs["precision"].string_value for run in sent["Run"]] == [expected] * 2
+
+
+@torch.no_grad()
+def test_f32_trimul_is_accurate_at_a_width_that_the_f16_kernels_take(device):
+    block, x = make_block("boltz", d=128, h=128), normal(1, 9, 9, 128)
+    block = {name: array / 5 if array.ndim == 2 else array for name, array in block.items()}
+    weights = tensors({name.replace(".", "_"): array for name, array in block.items()}, device)
+    out = remote.triangle_multiplicative_update(torch.tensor(x, device=device), **weights)
+    assert_close(out.cpu(), reference("boltz", block, x, np.ones((9, 9)), "outgoing"), 2e-5)
 
 
 def test_the_cuequivariance_function_makes_up_no_matrices():
@@ -145,6 +202,7 @@ def test_a_module_from_a_state_dict(device, library):
     assert_close(out.cpu(), x + reference(library, block, x, mask, "incoming"), 2e-2)
 
 
+@torch.no_grad()
 def test_a_module_takes_either_gate(ks):
     x = normal(4, 4, 8)
     weights = trimul_weights(make_block("boltz", h=8), direction="outgoing")
@@ -177,6 +235,7 @@ def test_missing_norms_upload_once_and_go_with_their_matrices(ks, sent):
     assert ks.tensors() == []
 
 
+@torch.no_grad()
 def test_a_module_follows_its_parameters_and_restarts(own_server):
     x = torch.randn(4, 4, 8)
     with kernelserve.Client(own_server.address) as ks:
@@ -190,3 +249,23 @@ def test_a_module_follows_its_parameters_and_restarts(own_server):
         assert_close(module(x), 2 * first)
         del module
         assert ks.tensors() == []
+
+
+@pytest.mark.parametrize("is_closed", [False, True], ids=["dropped", "closed"])
+def test_weights_leave_with_their_client(server, is_closed):
+    block, x = make_block("boltz", h=8), torch.randn(4, 4, 8)
+    weights = tensors({name.replace(".", "_"): array for name, array in block.items()})
+
+    def use_a_client():
+        client = kernelserve.Client(server.address)
+        remote.triangle_multiplicative_update(x, client=client, **weights)
+        copies = [weakref.ref(t) for copy in client._weight_copies.values() for t in copy.parts]
+        if is_closed:
+            client.close()
+            assert copies and not any(copy() for copy in copies)
+        return [weakref.ref(client), *copies]
+
+    references = use_a_client()
+    gc.collect()
+    assert not any(reference() for reference in references)
+    assert not any(weakref.getweakrefcount(weight) for weight in weights.values())

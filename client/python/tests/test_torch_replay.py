@@ -21,8 +21,7 @@ class Loop:
 
     def expect_results(self, *shape):
         out = self.to_gpu(torch.zeros(shape))
-        for module in ("torch", "_autograd"):
-            self._monkeypatch.setattr(f"kernelserve.{module}.output_like", lambda *_: out.detach())
+        self._monkeypatch.setattr("kernelserve.torch.operands.output_like", lambda *_: out.detach())
 
     def allow_only_replays(self):
         self._monkeypatch.setattr("kernelserve._client.Attempt", None)

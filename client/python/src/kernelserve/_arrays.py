@@ -14,11 +14,64 @@ from kernelserve._dtypes import Array, DType
 from kernelserve._errors import InvalidArgument
 
 _STAND_INS = {"float64": "f32", "int8": "i32", "int16": "i32", "uint16": "i32", "uint32": "i64"}
+_NUMBERS = frozenset((bool, int, float))
 
 
 def is_torch(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def _special_tensor(tensor: Any) -> str | None:
+    torch, kind = sys.modules["torch"], type(tensor)
+    if kind is not torch.Tensor and kind is not torch.nn.Parameter:
+        # These two hooks are how a subclass changes what PyTorch's functions do with it.
+        hooks = {"__torch_function__", "__torch_dispatch__"}
+        own = [base for base in kind.__mro__ if base not in torch.nn.Parameter.__mro__]
+        inert = (None, torch.nn.Parameter.__torch_function__)
+        if any(vars(base).get(hook) not in inert for base in own for hook in hooks):
+            return f"a {kind.__name__}, a tensor subclass with rules of its own"
+    if tensor.is_nested:
+        return "a nested tensor"
+    if tensor.layout is not torch.strided:
+        return f"a tensor of layout {tensor.layout}"
+    if tensor.is_quantized:
+        return "a quantized tensor"
+    if tensor.is_meta:
+        return "a tensor on the meta device"
+    if torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+        return "a dual tensor of forward-mode differentiation"
+    return None
+
+
+def _special_array(value: Any) -> str | None:
+    if is_torch(value):
+        return _special_tensor(value)
+    if isinstance(value, list | tuple) and not _NUMBERS.issuperset(map(type, value)):
+        return next(
+            (f"a list that holds {kind}" for kind in map(_special_array, value) if kind), None
+        )
+    if isinstance(value, np.ndarray) and (kind := type(value)) is not np.ndarray:
+        if np.ma.is_masked(value):
+            return "a masked array"
+        if kind.__array_ufunc__ is not np.ndarray.__array_ufunc__:
+            return f"a {kind.__name__}, an array subclass with rules of its own"
+    return None
+
+
+def require_plain(value: object, what: str) -> None:
+    """Refuses an array whose meaning is more than its elements, since only those travel."""
+    if type(value) is not np.ndarray and (kind := _special_array(value)):
+        raise InvalidArgument(f"{what} is {kind}; convert it to a plain dense array or tensor")
+
+
+def floating_dtype(value: object) -> DType:
+    """The dtype in which an array or a resident tensor of floating values travels."""
+    try:
+        dtype = _dtypes.parse(getattr(value, "dtype", "f32"))
+    except InvalidArgument:
+        return _dtypes.FLOATING[0]
+    return dtype if dtype in _dtypes.FLOATING else _dtypes.FLOATING[0]
 
 
 def torch_device(values: Iterable[Any]) -> Any:
@@ -47,6 +100,7 @@ def _from_torch(tensor: Any) -> Array:
 
 def to_numpy(value: Any, what: str) -> Array:
     """Copies only what is not in the host's memory."""
+    require_plain(value, what)
     try:
         if is_torch(value):
             return _from_torch(value)

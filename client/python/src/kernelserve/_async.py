@@ -6,7 +6,7 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from kernelserve import _cuda
+from kernelserve import _cuda, _grad
 from kernelserve._client import Client
 from kernelserve._dtypes import Array
 from kernelserve._scope import CANCELLATION, Cancellation
@@ -23,10 +23,10 @@ async def _offload(work: Callable[[], T]) -> T:
     cancellation = Cancellation()
     context = contextvars.copy_context()
     context.run(CANCELLATION.set, cancellation)
-    callers_stream = _cuda.current_stream()
+    callers_stream, callers_grad_mode = _cuda.current_stream(), _grad.callers_mode()
 
     def on_worker() -> T:
-        with callers_stream():
+        with callers_stream(), callers_grad_mode():
             return work()
 
     try:

@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from kernelserve import _address, _arrays, _cuda, _dtypes, _errors, _replay, _wire
+from kernelserve import _address, _arrays, _cuda, _dtypes, _errors, _grad, _replay, _wire
 from kernelserve._arrays import Source
 from kernelserve._credentials import Credentials, File
 from kernelserve._progress import Progress, print_progress
@@ -55,6 +55,7 @@ class Client:
         self._timeout, self._priority, self._traceparent = timeout, priority, traceparent
         self._recordings = _replay.Recordings()
         self._shared_weights: WeakValueDictionary[int, Any] = WeakValueDictionary()  # By address.
+        self._weight_copies: dict[object, Any] = {}  # kernelserve.torch keeps its own here.
         credentials = Credentials(token, token_file, tls_ca, client_cert, client_key)
         connections = connections or min(max((os.cpu_count() or 0) // 2, 2), 8)
         settings = Settings(
@@ -94,6 +95,7 @@ class Client:
     def close(self) -> None:
         """Ends the client's own sessions, which frees its tensors."""
         self._replicas.close()
+        self._weight_copies.clear()
 
     def __enter__(self) -> "Client":
         return self
@@ -133,7 +135,9 @@ class Client:
         traceparent: str | None = None,
     ) -> Result:
         """Runs the steps as one request. Outputs are PyTorch tensors if an input is one."""
-        return self._perform(steps, timeout, priority, profile, traceparent)()
+        result = self._perform(steps, timeout, priority, profile, traceparent)()
+        _grad.guard_results(steps, result)
+        return result
 
     def put(
         self,

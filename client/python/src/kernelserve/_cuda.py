@@ -159,8 +159,9 @@ Buffer = Source | OnGpu
 
 def buffer_of(value: Any, what: str, dtype: object = None) -> Buffer:
     """Leaves a tensor on its GPU, unless it needs converting."""
-    if is_on_gpu(value) and value.layout == sys.modules["torch"].strided and value.numel():
-        own = wire_dtype(value.dtype)
+    if is_on_gpu(value):
+        _arrays.require_plain(value, what)
+        own = wire_dtype(value.dtype) if value.numel() else None
         if own is not None and (dtype is None or _dtypes.parse(dtype) == own):
             return OnGpu(value.resolve_neg().contiguous(), own)
     return Source.of(value, what, dtype)

@@ -1,12 +1,24 @@
 """The client that `kernelserve.ops` and `kernelserve.torch` use when they are given none."""
 
 import threading
+import weakref
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from kernelserve._client import Client
 
 _lock = threading.RLock()
-_clients: list[Client] = []
+_default: Client | None = None
+# The clients that nobody has closed, oldest first. Only the default one is kept alive, so each
+# comes with a way to connect again, for the case that it was dropped and its turn comes back.
+_unclosed: dict[weakref.ref[Client], Callable[[], Client]] = {}
+
+
+class _ConnectedClient(Client):
+    def close(self) -> None:
+        _unclosed.pop(weakref.ref(self), None)
+        super().close()
 
 
 def connect(address: str | None = None, **options: Any) -> Client:
@@ -14,15 +26,27 @@ def connect(address: str | None = None, **options: Any) -> Client:
 
     The address defaults to $KERNELSERVE_SERVER, and then to 127.0.0.1:50051.
     """
-    client = Client(address, **options)
+    global _default
+    client = _ConnectedClient(address, **options)
     with _lock:
-        _clients[:] = [*(other for other in _clients if not other.closed), client]
+        _default = client
+        _unclosed[weakref.ref(client)] = partial(connect, client.address, **options)
+        # Nobody can close a dropped client, so the turn never passes from it to an older one.
+        for dropped in [reference for reference in list(_unclosed) if reference() is None][:-1]:
+            del _unclosed[dropped]
     return client
 
 
 def default_client() -> Client:
     """The newest open client from `connect`, which is called if there is none."""
+    global _default
     with _lock:
-        return (
-            next((client for client in reversed(_clients) if not client.closed), None) or connect()
-        )
+        if _default is None or _default.closed:
+            newest = list(_unclosed)[-1:]
+            if not newest:
+                return connect()
+            if (client := newest[0]()) is None:
+                client = _unclosed[newest[0]]()
+                _unclosed.pop(newest[0], None)
+            _default = client
+        return _default

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelserve import _arrays, _cuda, _dtypes, _wire
+from kernelserve import _arrays, _cuda, _dtypes, _scalars, _wire
 from kernelserve._cuda import Buffer
 from kernelserve._errors import InvalidArgument
 from kernelserve._steps import Step, StepOutput
@@ -46,7 +46,7 @@ def _set_attribute(target: _wire.Message, value: Any, op: str, name: str) -> Non
         target.string_value = value
     elif isinstance(value, tuple | list) and all(isinstance(n, int | np.integer) for n in value):
         target.string_value = f"[{','.join(map(str, value))}]"  # A shape, or an order of axes.
-    elif isinstance(value, type) or "dtype" in type(value).__name__.lower():
+    elif isinstance(value, type | np.dtype) or "dtype" in type(value).__name__.lower():
         target.string_value = _dtypes.NAMES[_dtypes.parse(value)]
     else:
         raise InvalidArgument(
@@ -77,7 +77,7 @@ class Request:
 
     def _add(self, step: Step) -> None:
         target = self.message.steps.add(op=step.op, kernel=step.kernel, space=step.space)
-        for name, value in step.inputs.items():
+        for name, value in _scalars.typed_inputs(step).items():
             self._set_input(value, (step.op, name, target.inputs[name]))
         for name, value in step.attrs.items():
             _set_attribute(target.attrs[name], value, step.op, name)

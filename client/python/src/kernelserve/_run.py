@@ -97,6 +97,7 @@ class Attempt:
                         " so it cannot be a replicated tensor"
                     )
                 changes = True
+                tensor._version += 1
             use[2].handle = tensor._handle_on(self._replica, self._scope)
         return changes
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from kernelserve import _arrays, _cuda, _dtypes
+from kernelserve import _arrays, _cuda, _dtypes, _grad
 from kernelserve._arrays import Source
 from kernelserve._cuda import Buffer
 from kernelserve._dtypes import DType
@@ -38,8 +38,9 @@ class Target:
     """One that overlaps any of `others` is filled last, so that its call can still be repeated."""
 
     def __init__(self, value: Any, what: str, others: Iterable[Buffer]) -> None:
+        _arrays.require_plain(value, what)
         if _arrays.is_torch(value):
-            if value.requires_grad and sys.modules["torch"].is_grad_enabled():
+            if _grad.tracked([value]) and (value if value._base is None else value._base).is_leaf:
                 raise InvalidArgument(f"{what} requires a gradient, so it cannot be filled")
         elif not isinstance(value, np.ndarray):
             raise InvalidArgument(f"{what} must be a NumPy array or a PyTorch tensor")

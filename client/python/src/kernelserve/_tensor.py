@@ -58,6 +58,7 @@ class ResidentTensor(Resident):
         self.client = client
         self._replica = replica  # None if every replica has it, or can be given it.
         self._drop: Any = None
+        self._version = 0  # Counts the requests that change it, so that autograd can tell.
         if owned and replica:
             self._drop = weakref.finalize(self, replica.session.drop, self.handle)
 

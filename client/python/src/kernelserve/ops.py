@@ -3,12 +3,14 @@
 Inputs are arrays or resident tensors, and a result is a PyTorch tensor if an input is one. `out`
 is an array to fill. Every function also takes `client`, the keywords of `Client.run` and the
 operator's other attributes. The client defaults to that of a resident input, and then to
-`kernelserve.default_client()`.
+`kernelserve.default_client()`. PyTorch tensors get their gradients under autograd.
 """
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from functools import wraps
+from typing import Any, ParamSpec
 
+from kernelserve import _grad
 from kernelserve._client import Client
 from kernelserve._default import default_client
 from kernelserve._errors import InvalidArgument
@@ -30,10 +32,25 @@ __all__ = [
     "mm_mxfp8",
 ]
 
+P = ParamSpec("P")
+
 
 def _client_for(inputs: Iterable[object], client: Client | None) -> Client:
     owners = (value.client for value in inputs if isinstance(value, ResidentTensor))
     return client or next(owners, None) or default_client()
+
+
+def _is_differentiated(steps: Sequence[Step]) -> bool:
+    """With `out` the call is a plain request, and a backward pass through it fails."""
+    return steps[-1].out is None and not steps[-1].keep and bool(_grad.tracked_operands(steps))
+
+
+def _run(client: Client, step: Step, of_request: dict[str, Any]) -> Any:
+    if not _is_differentiated([step]):
+        return client.run_steps([step], **of_request)["out"]
+    from kernelserve.torch import autograd
+
+    return autograd.run(client, step, of_request)
 
 
 def _call(
@@ -41,7 +58,9 @@ def _call(
 ) -> Any:
     if "outputs" in options:
         raise InvalidArgument("this function returns only `out`; pass `outputs` to Client.run")
-    return _client_for(inputs.values(), client).run(op, inputs, out=out, **options)["out"]
+    of_request = take_request_options(options)
+    step = Step(op, inputs, out=out, **options)
+    return _run(_client_for(inputs.values(), client), step, of_request)
 
 
 def mm(a: Any, b: Any, *, out: Any = None, **options: Any) -> Any:
@@ -99,7 +118,11 @@ def ikbo_lce(
     inputs = {"a": w_cand, "b": e_cand, "c": users, "c_index": cand_to_user_index}
     steps = [users, Step("gemm", inputs, out=out, **options)]
     client = _client_for([*inputs.values(), w_user, e_user], client)
-    return client.run_steps(steps, **of_request)["out"]
+    if not _is_differentiated(steps):
+        return client.run_steps(steps, **of_request)["out"]
+    # Autograd needs the users' product as a tensor of its own.
+    steps[1].inputs["c"] = _run(client, users, of_request)
+    return _run(client, steps[1], of_request)
 
 
 def mm_mxfp8(
@@ -150,6 +173,23 @@ def flash_attn(
     return _call("attention", inputs, out, causal=causal, scale=sm_scale, layout=layout, **options)
 
 
+def _refuses_flash_attention_order(function: Callable[P, Any]) -> Callable[P, Any]:
+    """FlashAttention has `dropout_p, softmax_scale` where TLX has `sm_scale, causal`."""
+
+    @wraps(function)
+    def checked(*args: P.args, **options: P.kwargs) -> Any:
+        has_scale_for_causal = any(flag is None or isinstance(flag, float) for flag in args[8:9])
+        if 0 in args[7:8] or has_scale_for_causal or args[9:] or "softmax_scale" in options:
+            raise InvalidArgument(
+                "after max_seqlen_k, flash_attn_varlen takes sm_scale and causal, and not"
+                " FlashAttention's dropout_p and softmax_scale; it has no dropout"
+            )
+        return function(*args, **options)
+
+    return checked
+
+
+@_refuses_flash_attention_order
 def flash_attn_varlen(
     q: Any,
     k: Any,
@@ -158,9 +198,9 @@ def flash_attn_varlen(
     cu_seqlens_k: Any,
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
-    *,
-    causal: bool = False,
     sm_scale: float | None = None,
+    causal: bool = False,
+    *,
     out: Any = None,
     **options: Any,
 ) -> Any:

@@ -2,7 +2,8 @@
 
 import weakref
 from collections.abc import Mapping
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,8 +11,15 @@ from kernelserve._arrays import Source
 from kernelserve._client import Client
 from kernelserve._tensor import ResidentTensor
 
-# By the identities of the client and the parameter, and the count of parts.
-_copies: dict[tuple[int, int, int], list[Any]] = {}
+
+class _Copy(NamedTuple):
+    parameter: weakref.ref[Any]  # Its callback removes this entry.
+    parts: list[ResidentTensor]
+
+
+def _forget(owner: weakref.ref[Client], key: object, _parameter: object) -> None:
+    if client := owner():
+        client._weight_copies.pop(key, None)
 
 
 def _is_copy_of(part: Source, tensor: Any) -> bool:
@@ -25,13 +33,17 @@ def _resident_parts(client: Client, parameter: Any, names: list[str]) -> list[Re
     source = Source.of(parameter, f"input {names[0]!r}")
     arrays = np.array_split(np.atleast_1d(source.array), len(names))
     parts = [Source(array, source.dtype) for array in arrays]
-    key = (id(client), id(parameter), len(names))
-    if key not in _copies:
-        weakref.finalize(parameter, _copies.pop, key, None)
-    elif all(map(_is_copy_of, parts, _copies[key])):
-        return _copies[key]
-    _copies[key] = [client.put(part.array, part.dtype, replicate=True) for part in parts]
-    return _copies[key]
+    key = (id(parameter), len(names))
+    copy: _Copy | None = client._weight_copies.get(key)
+    if copy and all(map(_is_copy_of, parts, copy.parts)):
+        return copy.parts
+    tensors = [client.put(part.array, part.dtype, replicate=True) for part in parts]
+    # The client holds these, so nothing in them may keep it alive once its user has dropped it.
+    for tensor in tensors:
+        tensor.client = weakref.proxy(client)
+    watch = weakref.ref(parameter, partial(_forget, weakref.ref(client), key))
+    client._weight_copies[key] = _Copy(watch, tensors)
+    return tensors
 
 
 def as_inputs(client: Client, weights: Mapping[str, Any]) -> Mapping[str, Any]:

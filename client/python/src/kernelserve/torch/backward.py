@@ -1,0 +1,207 @@
+"""Each operator's backward pass, as the steps of one request."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kernelserve import _arrays
+from kernelserve._client import Client
+from kernelserve._errors import Unimplemented
+from kernelserve._steps import Step
+from kernelserve.torch import operands
+
+Gradients = dict[str, Tensor]
+
+
+@dataclass
+class Pass:
+    """What the forward call had, and the steps that have been collected for its gradients."""
+
+    client: Client
+    options: dict[str, Any]
+    inputs: dict[str, Any]
+    attrs: dict[str, Any]
+    wanted: list[str]
+    steps: list[Step] = field(default_factory=list)
+
+    def step(self, op: str, inputs: Mapping[str, object], **options: Any) -> Step:
+        self.steps.append(Step(op, inputs, **options))
+        return self.steps[-1]
+
+    def cast(self, value: object, have: object, want: object) -> object:
+        return value if have == want else self.step("cast", {"x": value}, out_dtype=want)
+
+    def gradient(
+        self,
+        of: Tensor,
+        shape: Sequence[int],
+        op: str,
+        inputs: Mapping[str, object],
+        **options: Any,
+    ) -> Tensor:
+        """Has the step's result, of `shape`, summed over the axes along which `of` was broadcast.
+
+        The tensor is filled by `run`.
+        """
+        padded = [*[1] * (len(shape) - of.ndim), *of.shape]
+        for axis in (axis for axis, size in enumerate(shape) if size != padded[axis]):
+            inputs = {"x": self.step(op, inputs, **options, out_dtype="f32")}
+            op, options = "sum", {"axis": axis, "keepdim": True}
+        out = operands.output_like(of, padded)
+        self.step(op, inputs, **options, out_dtype=out.dtype, out=out)
+        return out.view(of.shape)
+
+    def run(self) -> None:
+        self.client.run_steps(self.steps, **self.options)
+
+
+def _is_true(value: Any) -> bool:
+    """Reads a flag as the server does, which also takes it as text."""
+    if isinstance(value, str):
+        return value.lower() == "true" or (value.lower() != "false" and float(value) != 0)
+    return bool(value)
+
+
+def _gemm(work: Pass, d_out: Tensor) -> Gradients:
+    inputs, attrs, gradients = dict(work.inputs), work.attrs, {}
+    a, b, y = inputs["a"], inputs["b"], inputs.pop("y", None)
+    dtype = _arrays.floating_dtype(d_out)
+
+    # Running the forward product again costs less than fetching its result and returning it.
+    d_sum: object = d_out
+    if "y" in work.wanted:
+        x = work.step("gemm", inputs, attrs=attrs)
+        gradients["y"] = work.gradient(y, d_out.shape, "mul", {"a": d_out, "b": x})
+    if y is not None:
+        gated = work.step("mul", {"a": d_out, "b": work.cast(y, _arrays.floating_dtype(y), dtype)})
+        d_sum = work.step("add", {"a": d_out, "b": gated})
+    if (activation := attrs.get("activation", "none")) != "none":
+        x = work.step("gemm", inputs, attrs=attrs | {"activation": "none"})
+        d_sum = work.step("activation_backward", {"x": x, "d_out": d_sum}, activation=activation)
+
+    def product(of: Tensor, is_transposed: bool, *factors: tuple[object, bool]) -> Tensor:
+        """Each factor comes with whether to transpose it."""
+        if is_transposed:
+            factors = tuple((factor, not swap) for factor, swap in reversed(factors))
+        (left, trans_a), (right, trans_b) = factors
+        options: dict[str, Any] = {name: attrs.get(name) for name in ("alpha", "precision")}
+        options |= {"trans_a": trans_a, "trans_b": trans_b}
+        shape = (*d_out.shape[:-2], *of.shape[-2:])
+        return work.gradient(of, shape, "gemm", {"a": left, "b": right}, **options)
+
+    trans_a, trans_b = _is_true(attrs.get("trans_a")), _is_true(attrs.get("trans_b"))
+    d_product = work.cast(d_sum, dtype, _arrays.floating_dtype(a))
+    if "a" in work.wanted:
+        gradients["a"] = product(a, trans_a, (d_product, False), (b, not trans_b))
+    if "b" in work.wanted:
+        gradients["b"] = product(b, trans_b, (a, not trans_a), (d_product, False))
+    is_gathered = "c" in work.wanted and "c_index" in inputs
+    if "c" in work.wanted:
+        c = inputs["c"]
+        if is_gathered:
+            entry = (1, 1, *c.shape[1:])[-2:]
+            c = c.new_empty((), dtype=torch.float32).expand(*d_out.shape[:-2], *entry)
+        wide = work.step("cast", {"x": d_sum}, out_dtype="f32")
+        scaled = {"a": wide, "b": np.float32(attrs.get("beta", 1))}
+        gradients["c"] = work.gradient(c, d_out.shape, "mul", scaled)
+    work.run()
+    if is_gathered:
+        gradients["c"] = _scatter_add(gradients["c"], inputs["c_index"], inputs["c"].shape)
+    return gradients
+
+
+def _scatter_add(entries: Tensor, index: object, shape: Sequence[int]) -> Tensor:
+    """The gradient of a gather along the first axis, for which the server has no operator."""
+    rows = torch.tensor(_arrays.to_numpy(index, "c_index"), dtype=torch.int64).flatten()
+    entries = entries.reshape(len(rows), *shape[1:])
+    return entries.new_zeros(shape).index_add_(0, rows.to(entries.device), entries)
+
+
+def _grouped_input_gradient(work: Pass, d_out: object, experts: Step) -> Tensor:
+    """`experts` is `[G,N,K]`."""
+    x, sizes = work.inputs["x"], work.inputs["split_sizes"]
+    inputs = {"x": d_out, "w": work.step("transpose", {"x": experts}), "split_sizes": sizes}
+    return work.gradient(x, x.shape, "grouped_gemm", inputs, num_sms=work.attrs.get("num_sms"))
+
+
+def _experts_shape(work: Pass, d_out: Tensor) -> tuple[int, int, int]:
+    return work.inputs["split_sizes"].shape[0], d_out.shape[1], work.inputs["x"].shape[1]
+
+
+def _grouped_gemm(work: Pass, d_out: Tensor) -> Gradients:
+    x, w, sizes = (work.inputs[name] for name in ("x", "w", "split_sizes"))
+    shape, gradients = _experts_shape(work, d_out), {}
+    experts = w.reshape(shape)
+    if "x" in work.wanted:
+        gradients["x"] = _grouped_input_gradient(work, d_out, experts)
+    if "w" in work.wanted:
+        inputs = {"x": x, "d_out": d_out, "split_sizes": sizes}
+        gradients["w"] = work.gradient(experts, shape, "grouped_gemm_wgrad", inputs).view(w.shape)
+    work.run()
+    return gradients
+
+
+def _dequantized(work: Pass, d_out: Tensor, elements: object, scale: object) -> tuple[object, Step]:
+    """`d_out` and MXFP8 weights in one dtype. f16 would lack the range for the weights."""
+    have = _arrays.floating_dtype(d_out)
+    want = have if d_out.dtype == torch.bfloat16 else np.dtype(np.float32)
+    options: dict[str, Any] = {"sf_layout": work.attrs.get("sf_layout"), "out_dtype": want}
+    weights = work.step("dequantize_mxfp8", {"x": elements, "scale": scale}, **options)
+    return work.cast(d_out, have, want), weights
+
+
+def _mm_mxfp8(work: Pass, d_out: Tensor) -> Gradients:
+    a = work.inputs["a"]
+    d_product, b = _dequantized(work, d_out, work.inputs["b"], work.inputs["b_scale"])
+    gradient = work.gradient(a, a.shape, "gemm", {"a": d_product, "b": b})
+    work.run()
+    return {"a": gradient}
+
+
+def _grouped_gemm_mxfp8(work: Pass, d_out: Tensor) -> Gradients:
+    groups, rows, columns = _experts_shape(work, d_out)
+    w = work.step("reshape", {"x": work.inputs["w"]}, shape=(groups, rows, columns))
+    scale = work.inputs["w_scale"]
+    if work.attrs.get("sf_layout", "natural") == "natural":
+        scale = work.step("reshape", {"x": scale}, shape=(groups, rows, columns // 32))
+    gradient = _grouped_input_gradient(work, *_dequantized(work, d_out, w, scale))
+    work.run()
+    return {"x": gradient}
+
+
+def _attention(op: str) -> Callable[[Pass, Tensor], Gradients]:
+    def rule(work: Pass, d_out: Tensor) -> Gradients:
+        attrs = dict(work.attrs)
+        if (precision := attrs.pop("precision", "none")) != "none":
+            raise Unimplemented(f"attention has no gradients with precision={precision!r}")
+        wanted = {name: work.inputs[name] for name in work.wanted}
+        gradients = {name: operands.output_like(x, x.shape) for name, x in wanted.items()}
+        out = {f"d{name}": gradient for name, gradient in gradients.items()}
+        work.step(op, work.inputs | {"d_out": d_out}, outputs=list(out), out=out, attrs=attrs)
+        work.run()
+        return gradients
+
+    return rule
+
+
+# Each operator's rule, and the inputs that it gives gradients for.
+_RULES: dict[str, tuple[Callable[[Pass, Tensor], Gradients], set[str]]] = {
+    "gemm": (_gemm, {"a", "b", "c", "y"}),
+    "grouped_gemm": (_grouped_gemm, {"x", "w"}),
+    "mm_mxfp8": (_mm_mxfp8, {"a"}),
+    "grouped_gemm_mxfp8": (_grouped_gemm_mxfp8, {"x"}),
+    "attention": (_attention("attention_backward"), {"q", "k", "v"}),
+    "hstu_cross_attn": (_attention("hstu_cross_attn_backward"), {"q", "k", "v"}),
+}
+
+
+def compute(op: str, work: Pass, d_out: Tensor) -> Gradients:
+    rule, differentiable = _RULES[op]
+    for name in work.wanted:
+        if name not in differentiable or work.inputs[name].element_size() == 1:
+            raise Unimplemented(f"{op} has no gradient for {name!r}; detach that tensor")
+    return rule(work, d_out)
