@@ -65,6 +65,65 @@ def test_attention_backward_with_a_window_and_a_cap(run):
     check_backward(run, "attention", inputs, packed(inputs, KEYS, weigh), attrs, saved)
 
 
+def attend(inputs):
+    scores = inputs["q"] @ inputs["k"].mT / inputs["q"].shape[-1] ** 0.5
+    return (scores + inputs.get("mask", 0)).softmax(-1) @ inputs["v"]
+
+
+def saved_by(run, inputs, attrs):
+    forward = run("attention", inputs, outputs=["out", "lse"], **attrs)
+    return {name: forward[name] for name in ("out", "lse")}
+
+
+@pytest.mark.parametrize("hidden", [torch.finfo().min, -1e9])
+def test_gradients_of_rows_that_a_finite_bias_hides(run, hidden):
+    inputs = operands((1, 2, 9, 16), (1, 2, 150, 16), (1, 2, 150, 8))
+    inputs["mask"] = torch.full((9, 150), hidden).tril(-1)
+    inputs["mask"][::4] = hidden
+    attrs = {"layout": "bhsd"}
+    saved = saved_by(run, inputs, attrs)
+    close(saved["out"], attend(inputs).detach())
+    check_backward(run, "attention", inputs, attend(inputs), attrs, saved)
+
+
+def test_gradients_of_huge_equal_scores(run):
+    q, v, d_out = torch.full((1, 7, 1, 64), 4096.0), *torch.randn(2, 1, 7, 1, 4)
+    inputs = {"q": q, "k": q, "v": v}
+    ours = run("attention_backward", inputs | saved_by(run, inputs, {}) | {"d_out": d_out})
+    close(ours["dv"], d_out.mean(1, keepdim=True).expand_as(v))
+
+
+def test_an_lse_merged_over_parts_of_the_keys_stands(run):
+    inputs = operands((1, 2, 9, 16), (1, 2, 20, 16), (1, 2, 20, 8))
+    inputs["mask"] = torch.tensor(50.0)
+    d_out = torch.randn(1, 2, 9, 8)
+    attend(inputs).backward(d_out)
+    given = inputs | saved_by(run, inputs, {"layout": "bhsd"}) | {"d_out": d_out}
+    parts = [
+        run("attention_backward", given | {"k": k, "v": v}, layout="bhsd")
+        for k, v in zip(inputs["k"].chunk(2, 2), inputs["v"].chunk(2, 2), strict=True)
+    ]
+    close(sum(part["dq"] for part in parts), inputs["q"].grad)
+    close(torch.cat([part["dk"] for part in parts], 2), inputs["k"].grad)
+
+
+def test_tokens_after_the_last_offset_get_zeros(run):
+    def padded(x, value):
+        return F.pad(x.detach(), (0, 0, 0, 0, 0, 3), value=value)
+
+    used = operands((22, 4, 8), (40, 2, 8), (40, 2, 6))
+    out = packed(used, KEYS, lambda _, scores: (scores / 8**0.5).softmax(-1))
+    d_out = torch.randn_like(out)
+    out.backward(d_out)
+    inputs = {name: padded(x, torch.nan) for name, x in used.items()}
+    inputs |= {"cu_seqlens_q": torch.tensor(QUERIES), "cu_seqlens_k": torch.tensor(KEYS)}
+    saved = saved_by(run, inputs, {})
+    close(saved["out"], padded(out, 0))
+    assert saved["lse"][:, 22:].isneginf().all()
+    ours = run("attention_backward", inputs | saved | {"d_out": padded(d_out, torch.nan)})
+    close([ours[f"d{name}"] for name in used], [padded(x.grad, 0) for x in used.values()])
+
+
 def test_hstu_attn(run):
     inputs = operands((22, 2, 8), (22, 2, 8), (22, 2, 6))
     inputs |= {"cu_seqlens_q": torch.tensor(QUERIES), "num_targets": torch.tensor(TARGETS)}

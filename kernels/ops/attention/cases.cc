@@ -132,15 +132,58 @@ void AddMasks(Cases& cases) {
     Scenario hidden = Named(base, "all_masked");
     hidden.mask = {kBool, "qk", [](int64_t) { return 0; }};
     Add(cases, hidden);
-    // Model code hides keys with the lowest finite value. A row of nothing else is an average.
-    Scenario lowest = Named(base, "lowest_finite_mask");
-    lowest.mask = {kF32, "qk", [keys = base.keys[0]](int64_t i) {
-                     const bool shown = i / keys % 2 == 0 && i % 3 == 0;
-                     return shown ? 0 : std::numeric_limits<float>::lowest();
-                   }};
-    lowest.lse = false;
-    Add(cases, lowest);
+    // Model code hides keys with a finite value. A row of nothing else is not a row without keys.
+    for (const auto& [dtype, value] : HidingValues()) {
+      Scenario finite = Named(base, StrCat("finite_mask_", dtype, value));
+      finite.mask = {dtype, "qk", FiniteBias(base.keys[0], value)};
+      Add(cases, finite);
+    }
   }
+}
+
+void AddHugeScores(Cases& cases, DType dtype) {
+  for (Scenario s :
+       {Scenario{"prefill", dtype, {150}, {150}}, Scenario{"decode", dtype, {9}, {9}}}) {
+    s.lse = false;
+    MakeScoresOneHot(s, Add(cases, Named(s, "one_hot")));
+    s.keys = {300};
+    s.lse = true;
+    MakeScoresHugeAndEqual(Add(cases, Named(s, "huge_equal_scores")));
+  }
+}
+
+// Tokens after the last offset.
+void AddPadding(Cases& cases, DType dtype) {
+  for (Scenario base : {Scenario{"prefill", dtype, {70, 0, 9}, {33, 5, 140}},
+                        Scenario{"decode", dtype, {1, 2, 1}, {33, 5, 300}}}) {
+    base.packed_q = true;
+    base.storage = kPacked;
+    base.padding = 131;
+    Add(cases, Named(base, "padding"));
+    Scenario odd = Named(base, "padding_odd_heads");
+    odd.q_heads = 3;
+    odd.head_dim = 13;
+    odd.padding = 3;
+    Add(cases, odd);
+    Scenario paged = Named(base, "padding_paged");
+    paged.storage = kPaged;
+    Add(cases, paged);
+    Scenario keys_only = Named(base, "padding_keys");
+    keys_only.packed_q = false;
+    Add(cases, keys_only);
+    Scenario empty = Named(base, "padding_only");
+    empty.queries = empty.keys = {0, 0};
+    Add(cases, empty);
+    Scenario most = Named(base, "padding_waves");
+    most.padding = 40000;
+    most.tier = Tier::kMedium;
+    Add(cases, most);
+  }
+  Add(cases, {.name = "padding_no_sequences",
+              .dtype = dtype,
+              .packed_q = true,
+              .storage = kPacked,
+              .padding = 5});
 }
 
 void AddHeadSizes(Cases& cases) {
@@ -411,6 +454,8 @@ Cases AllCases() {
   for (const DType dtype : {kF32, kBF16}) {
     AddEdges(cases, dtype);
     AddNaNs(cases, dtype);
+    AddHugeScores(cases, dtype);
+    AddPadding(cases, dtype);
   }
   AddWideGrids(cases);
   for (uint64_t seed = 0; seed < 40; ++seed) Add(cases, RandomScenario(seed));

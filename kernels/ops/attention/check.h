@@ -23,7 +23,7 @@ KS_HOST_DEVICE void CheckOffsets(const IndexArray& offsets, int64_t batch, int64
     // An offset past the end is blamed itself, not the one that follows it.
     const int64_t before = i == 0 ? 0 : offsets[i - 1];
     const bool in_order = i == 0 ? offset == 0 : offset >= before || before > tokens;
-    if (!in_order || offset > tokens || (i == batch && offset != tokens)) report(code, i, offset);
+    if (!in_order || offset > tokens) report(code, i, offset);
   }
 }
 

@@ -2,15 +2,14 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
-#include <limits>
 
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/backends/cpu/parallel.h"
 #include "kernels/core/registry.h"
 #include "kernels/lib/cpu/blas.h"
 #include "kernels/lib/cpu/row_math.h"
-#include "kernels/ops/attention/check.h"
 #include "kernels/ops/attention/mxfp8.h"
+#include "kernels/ops/attention/padding.h"
 #include "kernelserve/convert.h"
 
 namespace kernelserve::attention {
@@ -20,7 +19,6 @@ namespace {
 constexpr int64_t kTileRows = 256;
 constexpr int64_t kBlockKeys = 512;
 constexpr int64_t kScoreStride = kBlockKeys + 16;  // So that rows fall in different cache sets.
-constexpr float kHidden = -std::numeric_limits<float>::infinity();
 
 QueryTiling TilingOf(const Params& p) { return {kTileRows, p.group}; }
 
@@ -134,7 +132,7 @@ class Tile {
     Score(row, block.begin + begin, scores);
 
     const float max = row_math::Max(scores, max_[row]);
-    const float sum = row_math::ExpAndSum(scores, max == kHidden ? 0 : max);
+    const float sum = row_math::ExpAndSum(scores, SoftmaxShift(max));
     if (max != max_[row]) {
       const float decay = std::exp(max_[row] - max);
       row_math::Affine(row_math::Row(out_ + row * p_.value_dim, p_.value_dim), decay);
@@ -176,6 +174,7 @@ void Run(const Params& p, float* scratch) {
   CheckIndices(p, {}, [&](Error code, int64_t position, int64_t value) {
     ReportError(p.error, code, position, value);
   });
+  FillPadding(p, ForwardResults(p), {});
   const QueryTiling tiling = TilingOf(p);
   const int64_t tiles = tiling.Count(p);
   ParallelFor(tiles * p.kv_heads, [&](int64_t task, int worker) {

@@ -1,19 +1,14 @@
 // What the GPU kernels of attention share, beyond sequence.h.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 
 #include "kernels/backends/gpu/elements.cuh"
 #include "kernels/backends/gpu/launch.cuh"
-#include "kernels/ops/attention/check.h"
+#include "kernels/ops/attention/padding.h"
 
 namespace kernelserve::attention {
-
-// The score of a key that a query does not see.
-inline constexpr float kHidden = -INFINITY;
-
-// What to subtract from scores whose maximum is `max`: hiding every key must not make a NaN.
-__device__ inline float SoftmaxShift(float max) { return max == kHidden ? 0 : max; }
 
 // `score` under the mask's element for a key in the row at `mask_row`.
 __device__ inline float ApplyMask(const Mask& mask, int64_t mask_row, int64_t key, float score) {
@@ -25,8 +20,10 @@ __device__ inline float ApplyMask(const Mask& mask, int64_t mask_row, int64_t ke
 // A report crosses PCIe, so few threads check indices, and each reports once.
 inline constexpr int64_t kMaxCheckThreads = 1 << 14;
 
-// CheckIndices, shared among the threads of the grid's first blocks. All threads may call it.
-__device__ inline void CheckIndicesOnGrid(const Params& p) {
+// What a call with index inputs needs beside its main kernel: it checks those inputs, and fills the
+// results' padding. Every thread of the grid calls it.
+__device__ inline void CheckAndPad(const Params& p, const Results& results) {
+  FillPadding(p, results, {gpu::GlobalThread(), gpu::GridThreads()});
   const int64_t threads = Clamp(gpu::GridThreads(), 1, kMaxCheckThreads);
   if (gpu::GlobalThread() >= threads) return;
   ErrorWord found;
@@ -36,7 +33,18 @@ __device__ inline void CheckIndicesOnGrid(const Params& p) {
   if (found.code != 0) gpu::ReportError(p.error, found.code, found.position, found.value);
 }
 
-// The same as a launch of its own. It launches nothing for a problem without index inputs.
-Status LaunchIndexCheck(const Params& p, Stream* stream);
+// How many threads CheckAndPad can use. The host does not know how much padding there is, so this
+// allows for all of it, up to a grid that fills memory at about its full rate.
+inline int64_t CheckAndPadThreads(const Params& p) {
+  constexpr int64_t kThreadElements = 256;
+  const int64_t indices = p.batch * std::max<int64_t>(p.max_pages, 1) + p.kv_batch + 1;
+  const int64_t rows = std::max(p.packed_q() ? p.q_tokens * p.q_heads : 0,
+                                p.packed_k() ? p.kv_tokens * p.kv_heads : 0);
+  const int64_t filling = rows / kThreadElements * std::max(p.head_dim, p.value_dim);
+  return std::max(std::min(indices, kMaxCheckThreads), std::min(filling, 2 * kMaxCheckThreads));
+}
+
+// CheckAndPad as a launch of its own. It launches nothing for a problem without index inputs.
+Status LaunchCheckAndPad(const Params& p, const Results& results, Stream* stream);
 
 }  // namespace kernelserve::attention

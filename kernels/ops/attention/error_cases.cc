@@ -25,7 +25,7 @@ constexpr auto kDamages = std::to_array<Damage>({
     {"last_query_offset", kPacked, "cu_seqlens_q", 3, 9999, "cu_seqlens_q[3] is 9999"},
     {"falling_key_offset", kPacked, "cu_seqlens_k", 2, 39, "cu_seqlens_k[2] is 39"},
     {"huge_key_offset", kPacked, "cu_seqlens_k", 2, 1e9, "cu_seqlens_k[2] is 1000000000"},
-    {"last_key_offset", kPacked, "cu_seqlens_k", 3, 159, "end at 160"},
+    {"last_key_offset", kPacked, "cu_seqlens_k", 3, 161, "do not pass 160"},
     {"negative_length", kPadded, "kv_lens", 0, -1, "kv_lens[0] is -1"},
     {"long_length", kPadded, "kv_lens", 2, 101,
      "kv_lens[2] is 101; expected a length from 0 to 100"},

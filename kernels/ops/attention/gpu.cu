@@ -274,7 +274,9 @@ __global__ void __launch_bounds__(kThreads) Attend(const Params p) {
       .Run();
 }
 
-__global__ void CheckIndexInputs(const Params p) { CheckIndicesOnGrid(p); }
+__global__ void CheckAndPadKernel(const Params p, const Results results) {
+  CheckAndPad(p, results);
+}
 
 double EstimateTime(const Problem& problem, const Params& p, const DeviceInfo& device,
                     int64_t blocks) {
@@ -296,7 +298,7 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
       .launch =
           [=](const LaunchArgs& args) {
             const Params bound = Bind(p, args);
-            KS_RETURN_IF_ERROR(LaunchIndexCheck(bound, args.stream));
+            KS_RETURN_IF_ERROR(LaunchCheckAndPad(bound, ForwardResults(bound), args.stream));
             return gpu::Launch(kernel, grid, args.stream, bound);
           },
   };
@@ -312,11 +314,10 @@ const bool kRegistered = RegisterKernel({
 
 }  // namespace
 
-Status LaunchIndexCheck(const Params& p, Stream* stream) {
+Status LaunchCheckAndPad(const Params& p, const Results& results, Stream* stream) {
   if (!p.has_indices()) return {};
-  const int64_t values = std::max(p.batch * std::max<int64_t>(p.max_pages, 1), p.kv_batch) + 1;
-  return gpu::Launch(CheckIndexInputs, gpu::StridingGrid(std::min(values, kMaxCheckThreads)),
-                     stream, p);
+  return gpu::Launch(CheckAndPadKernel, gpu::StridingGrid(CheckAndPadThreads(p)), stream, p,
+                     results);
 }
 
 }  // namespace kernelserve::attention

@@ -42,7 +42,7 @@ Result<Plan> PlanWidth(const Problem& problem, const Params& p, const DeviceInfo
                 .estimated_seconds = EstimateMmaTime<Shape>(problem, p, device, grid.blocks),
                 .launch = [=](const LaunchArgs& args) {
                   const Params bound = Bind(p, args);
-                  KS_RETURN_IF_ERROR(LaunchIndexCheck(bound, args.stream));
+                  KS_RETURN_IF_ERROR(LaunchCheckAndPad(bound, ForwardResults(bound), args.stream));
                   return gpu::Launch(kernel, grid, args.stream, bound, static_cast<int>(tiles));
                 }};
   });

@@ -23,6 +23,12 @@ inline void AddMxfp8Cases(std::vector<Case>& cases) {
   add({"paged", kF32, {1, 3, 2}, {50, 0, 37}, 2, 1, 32, 8, true, kPaged, 3});
   add({"causal", kBF16, {140}, {100}, 2, 2, 32}, {{"causal", true}, {"layout", "bhsd"}});
   add({"padded", kF16, {20, 20}, {33, 64}, 2, 1, 32, 136, false, kPadded}, {{"softcap", 2.0}});
+  add({.name = "padding",
+       .queries = {20, 3},
+       .keys = {33, 9},
+       .packed_q = true,
+       .storage = kPacked,
+       .padding = 7});
   add({"no_keys", kBF16, {3}, {0}});
   Case& bad = add({"bad_length", kBF16, {3}, {9}, 2, 1, 32, 32, false, kPadded});
   InputOf(bad, "kv_lens").fill = Values({10});

@@ -168,8 +168,8 @@ std::string DescribeError(const Problem& problem, const ErrorWord& word) {
     return StrCat(input, "[", word.position, "] is ", word.value, "; expected ");
   };
   const auto offset = [&](const char* input, int64_t tokens, const char* tensor) {
-    return StrCat(element(input), "offsets that start at 0, never decrease and end at ", tokens,
-                  ", the tokens in ", tensor);
+    return StrCat(element(input), "offsets that start at 0, never decrease and do not pass ",
+                  tokens, ", the tokens in ", tensor);
   };
   const auto length = [&](const char* input, int64_t longest, const char* attr) {
     return StrCat(input, " gives sequence ", word.position, " a length of ", word.value,

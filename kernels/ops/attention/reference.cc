@@ -165,10 +165,11 @@ std::vector<double> Compute(const ReferenceRequest& request) {
   const Call call(request);
   const bool lse = request.result == "lse";
   const int64_t width = lse ? call.Tokens("q") : call.Spec("v").dim(-1);
-  std::vector<double> results(request.rows.size() * width);
+  std::vector<double> results(request.rows.size() * width, lse ? -kInfinity : 0);
 
   std::map<std::pair<int64_t, int64_t>, std::vector<Query>> by_head;
   const auto add = [&](Query query, int64_t result) {
+    if (query.sequence == Query::kPadding) return;
     query.result = result;
     by_head[{query.sequence, query.head / (call.Heads("q") / call.Heads("k"))}].push_back(query);
   };

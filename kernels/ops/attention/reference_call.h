@@ -12,6 +12,8 @@
 namespace kernelserve::attention::reference {
 
 struct Query {
+  static constexpr int64_t kPadding = -1;  // The sequence of a token after the last offset.
+
   int64_t sequence = 0;
   int64_t position = 0;  // Inside the sequence.
   int64_t head = 0;
@@ -118,6 +120,8 @@ class Call {
 
   Query OfPackedToken(std::string_view input, int64_t token, int64_t head) const {
     const int offsets = Index(input == "q" ? "cu_seqlens_q" : key_offsets_);
+    const int64_t batch = request_.problem.input(offsets).dim(0) - 1;
+    if (request_.Load(offsets, batch) <= static_cast<double>(token)) return {Query::kPadding};
     int64_t sequence = 0;
     while (request_.Load(offsets, sequence + 1) <= static_cast<double>(token)) ++sequence;
     return {sequence, token - static_cast<int64_t>(request_.Load(offsets, sequence)), head};

@@ -75,8 +75,8 @@ class Builder {
   Tokens QueryTokens() {
     const Ints offsets = Offsets(s_.queries);
     if (s_.packed_q) AddIndices("cu_seqlens_q", offsets);
-    Tokens tokens =
-        s_.packed_q ? Tokens(std::nullopt, offsets.back()) : Tokens(batch_, Longest(s_.queries));
+    Tokens tokens = s_.packed_q ? Tokens(std::nullopt, offsets.back() + s_.padding)
+                                : Tokens(batch_, Longest(s_.queries));
     for (int64_t i = 0; i < batch_; ++i) {
       if (s_.keys[Source(i)] > 0) tokens.Use(offsets[i], s_.queries[i]);
     }
@@ -94,8 +94,8 @@ class Builder {
     }
     const Ints offsets = Offsets(stored);
     if (packed) AddIndices("cu_seqlens_k", offsets);
-    Tokens tokens =
-        packed ? Tokens(std::nullopt, offsets.back()) : Tokens(stored.size(), Longest(stored));
+    Tokens tokens = packed ? Tokens(std::nullopt, offsets.back() + s_.padding)
+                           : Tokens(stored.size(), Longest(stored));
     for (size_t i = 0; i < stored.size(); ++i) tokens.Use(offsets[i], used_keys_[i]);
     return tokens;
   }
@@ -216,6 +216,33 @@ Scenario RandomScenario(uint64_t seed) {
   s.attrs = RandomAttrs(rng);
   s.lse = rng.OneIn(2);
   return s;
+}
+
+void MakeScoresOneHot(const Scenario& s, Case& test) {
+  const auto scale = s.attrs.find("scale");
+  const double sign = scale != s.attrs.end() && std::get<double>(scale->second) < 0 ? -1 : 1;
+  const auto fill = [&](int64_t group, double factor) -> Fill {
+    return [=, dim = s.head_dim](int64_t i) {
+      return factor * RandomValue({}, i / dim / group * dim + i % dim);
+    };
+  };
+  InputOf(test, "q").fill = fill(s.q_heads / s.kv_heads, 3000 * sign);
+  InputOf(test, "k").fill = fill(1, 3000);
+}
+
+void MakeScoresHugeAndEqual(Case& test) {
+  InputOf(test, "q").fill = InputOf(test, "k").fill = Constant(4096);
+}
+
+Fill FiniteBias(int64_t keys, double hidden) {
+  return [=](int64_t i) { return i / keys % 3 != 0 && i % keys % 3 == 0 ? 0 : hidden; };
+}
+
+std::vector<std::pair<DType, double>> HidingValues() {
+  return {{DType::kF32, std::numeric_limits<float>::lowest()},
+          {DType::kF32, -1e9},
+          {DType::kF16, -0x1.ffcp15},
+          {DType::kBF16, -0x1.fep127}};
 }
 
 CaseInput& InputOf(Case& test, std::string_view name) {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <optional>
 #include <string>
+#include <utility>
 #include <vector>
 
 #include "kernels/harness/suite.h"
@@ -44,6 +45,7 @@ struct Scenario {
   Attrs attrs = {};
   bool lse = true;
   Tier tier = Tier::kSmall;
+  int64_t padding = 0;  // Tokens after the last offset, in whatever is packed.
 };
 
 // Whatever the call must not use is NaN: padding, page tails, idle pages, keys that no query
@@ -52,6 +54,21 @@ Case MakeCase(const Scenario& scenario);
 
 // A small scenario with any shape and any mix of options, as a pure function of `seed`.
 Scenario RandomScenario(uint64_t seed);
+
+// Scores of about 10^8, whose last bits depend on how they are summed. Each query matches the key
+// at its own position so much better than any other that its softmax is exactly 1 there. The
+// scenario must have as many keys as queries, in a layout with tokens before heads.
+void MakeScoresOneHot(const Scenario& scenario, Case& test);
+
+// Every score is the same, and about 10^8.
+void MakeScoresHugeAndEqual(Case& test);
+
+// A bias for `keys` keys that hides every third row as a whole with the finite `hidden`, and two in
+// three keys of the other rows.
+Fill FiniteBias(int64_t keys, double hidden);
+
+// The lowest finite value of each floating dtype, and the -1e9 that models also hide keys with.
+std::vector<std::pair<DType, double>> HidingValues();
 
 // The input of that name, which the case must have.
 CaseInput& InputOf(Case& test, std::string_view name);

@@ -2,6 +2,7 @@
 // hold, the results stay inside the tensors; check.h reports the values that had to be clamped.
 #pragma once
 
+#include <cmath>
 #include <cstdint>
 
 #include "kernels/core/arith.h"
@@ -13,6 +14,12 @@ KS_HOST_DEVICE constexpr int64_t Clamp(int64_t value, int64_t low, int64_t high)
   if (value < low) return low;
   return value > high ? high : value;
 }
+
+// The score of a key that a query does not see.
+inline constexpr float kHidden = -INFINITY;
+
+// What to subtract from scores whose maximum is `max`: hiding every key must not make a NaN.
+KS_HOST_DEVICE inline float SoftmaxShift(float max) { return max == kHidden ? 0 : max; }
 
 // [begin, end), with begin <= end.
 struct Range {

@@ -40,7 +40,8 @@ class Block {
       : p_(p), tasks_(tasks), task_(p, tasks, blockIdx.x), shared_(shared) {}
 
   __device__ void Run(void* result) {
-    if (task_.idle()) return;
+    const bool writes = task_.Writes(Thread());
+    if (__syncthreads_or(writes) == 0) return;
     task_.ForEachTile([&](const Visibility& seen, Range rows, Range keys) {
       Locate(seen, rows, keys);
       MultiplySides();
@@ -54,7 +55,7 @@ class Block {
     });
     if (tasks_.sweep != Sweep::kStatistics) {
       Store(result);
-    } else if (Thread() < task_.lines()) {
+    } else if (writes) {
       softmax_.Store(p_, task_.ResultOffset(Thread()));
     }
   }

@@ -1,10 +1,13 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <memory>
+#include <mutex>
 #include <numeric>
 #include <utility>
 
 #include "kernels/harness/rng.h"
+#include "kernels/ops/attention/reference.h"
 #include "kernels/ops/attention/scenario.h"
 #include "kernels/ops/attention_relatives/op.h"
 #include "kernels/ops/attention_relatives/reference.h"
@@ -118,6 +121,138 @@ void AddShapes(Cases& cases) {
     if (input.name == "q" || input.name == "d_out" || input.name == "out") input.fill = nullptr;
   }
   if (cases.Is("attention")) InputOf(poisoned, "lse").fill = Constant(2);
+}
+
+// Replaces the made-up `out` and `lse` by those of the forward pass, computed when first read.
+void GiveForwardPass(Case& test) {
+  Case forward = test;
+  std::erase_if(forward.inputs, [](const CaseInput& in) {
+    return in.name == "out" || in.name == "lse" || in.name == "d_out";
+  });
+  for (const char* result : {"out", "lse"}) {
+    CaseInput& input = InputOf(test, result);
+    const auto once = std::make_shared<std::once_flag>();
+    const auto values = std::make_shared<std::vector<double>>();
+    input.fill = [=, row_count = input.spec.elements() / RowLength(input.spec)](int64_t i) {
+      std::call_once(*once, [&] {
+        const HostTensors inputs = MakeInputs(forward);
+        const HostCall call = *MakeCall("attention", ViewsOf(inputs), forward.attrs);
+        Ints rows(row_count);
+        std::iota(rows.begin(), rows.end(), 0);
+        *values =
+            attention::Reference({call.problem, call.inputs, Arithmetic::kExact, result, rows});
+      });
+      return (*values)[i];
+    };
+  }
+}
+
+// Softmaxes whose sum an f32 lse cannot hold beside their maximum.
+void AddLargeScores(Cases& cases) {
+  const bool attention = cases.Is("attention");
+  const char* const scale = attention ? "scale" : "alpha";
+  const auto add = [&](Scenario s, const auto& adjust) {
+    if (!attention) s.attrs["num_softmax_heads"] = s.q_heads;
+    Case& test = cases.Add(s);
+    adjust(s, test);
+    if (attention) GiveForwardPass(test);
+  };
+  const auto equal = [](const Scenario& /*s*/, Case& test) {
+    attention::MakeScoresHugeAndEqual(test);
+  };
+  // Every third query has huge and equal scores, from a channel that is 0 in the other queries.
+  const auto mixed = [](const Scenario& s, Case& test) {
+    InputOf(test, "q").fill = [dim = s.head_dim](int64_t i) -> double {
+      if (i / dim % 3 == 0) return i % dim == 0 ? -8192 : 0;
+      return i % dim == 0 ? 0 : RandomValue({}, i);
+    };
+    InputOf(test, "k").fill = [dim = s.head_dim](int64_t i) -> double {
+      return i % dim == 0 ? 4 : RandomValue({.seed = 1}, i);
+    };
+  };
+  const Attrs causal = {{"causal", true}};
+  for (const DType dtype : {kF32, kF16, kBF16}) {
+    const int64_t dim = dtype == kF16 ? 128 : 56;
+    add({.name = "large_one_hot", .dtype = dtype, .queries = {140}, .keys = {140}, .head_dim = dim},
+        attention::MakeScoresOneHot);
+    add({.name = "large_one_hot_negative_scale",
+         .dtype = dtype,
+         .queries = {101, 3},
+         .keys = {101, 3},
+         .q_heads = 4,
+         .kv_heads = 2,
+         .head_dim = 184 - dim,
+         .value_dim = 24,
+         .packed_q = true,
+         .storage = kPacked,
+         .attrs = {{scale, -0.3}, {"causal", true}}},
+        attention::MakeScoresOneHot);
+    add({.name = "large_mixed",
+         .dtype = dtype,
+         .queries = {100},
+         .keys = {150},
+         .head_dim = dim,
+         .attrs = causal},
+        mixed);
+    if (!attention) continue;
+    add({.name = "large_equal_capped",
+         .dtype = dtype,
+         .queries = {20},
+         .keys = {150},
+         .head_dim = dim,
+         .attrs = {{"softcap", dtype == kF32 ? 8192.0 : 1024.0}, {"window_left", 70}}},
+        equal);
+  }
+  if (!attention) return;
+  for (const auto& [dtype, value] : attention::HidingValues()) {
+    add({.name = StrCat("large_bias", value),
+         .dtype = dtype,
+         .queries = {40},
+         .keys = {150},
+         .head_dim = 16,
+         .mask = MaskScenario{dtype, "qk", attention::FiniteBias(150, value)}},
+        [](const Scenario& /*s*/, Case& /*test*/) {});
+  }
+}
+
+// Tokens after the last offset, with NaN in every input.
+void AddPadding(Cases& cases) {
+  const auto add = [&](Scenario s) {
+    s.packed_q = true;
+    s.storage = kPacked;
+    if (cases.Is("hstu_cross")) s.attrs["num_softmax_heads"] = int64_t{1};
+    for (CaseInput& input : cases.Add(s).inputs) {
+      if (input.name != "d_out" && input.name != "out" && input.name != "lse") continue;
+      const int64_t used = std::reduce(s.queries.begin(), s.queries.end());
+      const int64_t step = input.name == "lse" ? 1 : input.spec.dim(1) * input.spec.dim(2);
+      input.fill = [=, tokens = used + s.padding, clean = input.fill ? input.fill : Random({})](
+                       int64_t i) { return i / step % tokens < used ? clean(i) : kNaN; };
+    }
+  };
+  for (const DType dtype : {kF32, kBF16}) {
+    add({.name = "padding",
+         .dtype = dtype,
+         .queries = {70, 0, 19},
+         .keys = {33, 5, 70},
+         .head_dim = 24,
+         .value_dim = 8,
+         .padding = 131});
+  }
+  add({.name = "padding_odd_heads",
+       .queries = {21},
+       .keys = {37},
+       .q_heads = 3,
+       .head_dim = 13,
+       .padding = 3});
+  add({.name = "padding_only", .queries = {0}, .keys = {0}, .head_dim = 8, .padding = 5});
+  add({.name = "padding_no_sequences", .head_dim = 8, .padding = 5});
+  add({.name = "padding_waves",
+       .dtype = kF16,
+       .queries = {200, 130},
+       .keys = {150, 260},
+       .head_dim = 128,
+       .tier = Tier::kMedium,
+       .padding = 40000});
 }
 
 void AddBig(Cases& cases) {
@@ -304,6 +439,8 @@ std::vector<Case> CasesOf(const std::string& op) {
   if (cases.Is("attention")) AddAttentionOptions(cases);
   if (cases.Is("hstu")) AddHstuOptions(cases);
   if (cases.Is("gdpa")) cases.Packed("scaled", kF32, {40}, {70}, 16, {{"scale", 0.25}});
+  if (cases.Is("attention") || cases.Is("hstu_cross")) AddLargeScores(cases);
+  AddPadding(cases);
   AddErrors(cases);
   AddBig(cases);
   AddTiledEdges(cases);

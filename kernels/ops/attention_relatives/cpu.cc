@@ -1,6 +1,9 @@
 // The sweeps on the CPU: a task converts its tiles to f32, and OpenBLAS multiplies them.
 #include <algorithm>
 #include <array>
+#include <cmath>
+#include <numeric>
+#include <ranges>
 
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/backends/cpu/parallel.h"
@@ -31,6 +34,18 @@ void RoundBlocks(float* data, int lines, int line_stride, int length, int stride
   }
 }
 
+// In an order that depends on nothing but the length.
+float Dot(const float* a, const float* b, int length) {
+  constexpr int kChains = 8;
+  std::array<double, kChains> sums = {};
+  int i = 0;
+  for (; i + kChains <= length; i += kChains) {
+    for (int j = 0; j < kChains; ++j) sums[j] += double{a[i + j]} * b[i + j];
+  }
+  for (; i < length; ++i) sums[0] += double{a[i]} * b[i];
+  return static_cast<float>(std::accumulate(sums.begin(), sums.end(), 0.0));
+}
+
 // One side's lines, with their vectors as rows of f32 matrices.
 struct Lines {
   std::array<Line, kTile> line;
@@ -54,7 +69,8 @@ class Worker {
   }
 
   void Run(void* result) {
-    if (task_.idle()) return;
+    const auto writes = [&](int i) { return task_.Writes(i); };
+    if (std::ranges::none_of(std::views::iota(0, task_.lines()), writes)) return;
     std::fill_n(sums_, task_.lines() * channels_, 0.0F);
     int64_t loaded = kAbsent;  // The sequence for which the task's own lines were loaded.
     task_.ForEachTile([&](const Visibility& seen, Range rows, Range keys) {
@@ -66,6 +82,7 @@ class Worker {
       AddTile(seen);
     });
     for (int i = 0; i < task_.lines(); ++i) {
+      if (!writes(i)) continue;
       if (sweep_ == Sweep::kStatistics) {
         softmax_[i].Store(p_, task_.ResultOffset(i));
       } else {
@@ -104,14 +121,24 @@ class Worker {
 
   void AddTile(const Visibility& seen) {
     const bool paired = NeedsPairedProduct(p_, sweep_);
-    MultiplySides(own_.scored, other_.scored, p_.base.head_dim, terms_);
-    if (paired) MultiplySides(own_.paired, other_.paired, p_.base.value_dim, paired_);
+    const auto [dim, value_dim] = std::pair(p_.base.head_dim, p_.base.value_dim);
+    const float large_score = LargestSafeScore(p_.base.dtype) / 2;
+    MultiplySides(own_.scored, other_.scored, dim, terms_);
+    if (paired) MultiplySides(own_.paired, other_.paired, value_dim, paired_);
     for (int i = 0; i < own_.count; ++i) {
       float* terms = terms_ + i * kTile;
-      const float* products = paired ? paired_ + i * kTile : nullptr;
+      float* products = paired ? paired_ + i * kTile : nullptr;
       for (int j = 0; j < other_.count; ++j) {
         const Line& query = task_.owns_keys() ? other_.line[j] : own_.line[i];
         const Line& key = task_.owns_keys() ? own_.line[i] : other_.line[j];
+        // OpenBLAS may round a product differently in each sweep, which a large score cannot bear.
+        if (query.statistic != kAbsent && std::abs(terms[j] * p_.base.scale) > large_score) {
+          terms[j] = Dot(own_.scored + i * dim, other_.scored + j * dim, dim);
+          if (paired) {
+            products[j] =
+                Dot(own_.paired + i * value_dim, other_.paired + j * value_dim, value_dim);
+          }
+        }
         terms[j] = PairTerm<HostElements>(p_, sweep_, seen, query, key, terms[j],
                                           paired ? products[j] : 0);
       }
@@ -141,17 +168,16 @@ class Worker {
   std::array<RunningSoftmax, kTile> softmax_;
 };
 
-void ComputeDelta(const Params& p, const void* out, int64_t queries) {
+// The statistics that the given lse and out imply.
+void TakeGivenStatistics(const Params& p, int64_t queries) {
   ParallelRanges(queries, 256, [&](int64_t begin, int64_t end) {
     std::array<float, attention::kMaxHeadDim> left;
     std::array<float, attention::kMaxHeadDim> right;
     for (int64_t i = begin; i < end; ++i) {
       const int64_t offset = OutOffsetOf(p.base, i);
-      ToFloats(out, p.base.dtype, offset, p.base.value_dim, left.data());
+      ToFloats(p.given_out, p.base.dtype, offset, p.base.value_dim, left.data());
       ToFloats(p.d_out, p.base.dtype, offset, p.base.value_dim, right.data());
-      double sum = 0;
-      for (int c = 0; c < p.base.value_dim; ++c) sum += double{left[c]} * right[c];
-      p.delta[i] = static_cast<float>(sum);
+      p.statistics[i] = {p.given_lse[i], 1, Dot(left.data(), right.data(), p.base.value_dim)};
     }
   });
 }
@@ -164,7 +190,8 @@ void Run(const Schedule& schedule, const LaunchArgs& args) {
   CheckIndices(p.base, {}, report);
   CheckTargets(p, {}, report);
   if (args.error->code != 0) return;
-  if (schedule.has_given_out()) ComputeDelta(p, schedule.GivenOut(args), schedule.queries());
+  FillPadding(p.base, schedule.ResultsOf(args), {});
+  if (schedule.has_given_out()) TakeGivenStatistics(p, schedule.queries());
   auto* const scratch = args.workspace_at<float>(schedule.workspace_bytes());
   for (const Sweep sweep : schedule.sweeps()) {
     const Tasks tasks(p, sweep, kTile, attention::kMaxHeadDim);

@@ -18,8 +18,8 @@ __global__ void __launch_bounds__(kThreads)
 
 constexpr int kDeltaLanes = 8;
 
-// delta = d_out·out, with a few lanes for each query.
-__global__ void DeltaKernel(const Params p, const void* out, int64_t queries) {
+// The statistics that the given lse and out imply, with a few lanes for each query's d_out·out.
+__global__ void GivenStatisticsKernel(const Params p, int64_t queries) {
   const int64_t query = gpu::GlobalThread() / kDeltaLanes;
   const int lane = static_cast<int>(threadIdx.x) % kDeltaLanes;
   float sum = 0;
@@ -27,14 +27,14 @@ __global__ void DeltaKernel(const Params p, const void* out, int64_t queries) {
     const int64_t offset = OutOffsetOf(p.base, query);
     for (int c = lane * gpu::kPack; c < p.base.value_dim; c += kDeltaLanes * gpu::kPack) {
       const int count = gpu::PackCount(p.base.value_dim - c);
-      const gpu::Pack left = gpu::LoadPack(out, p.base.dtype, offset + c, count);
+      const gpu::Pack left = gpu::LoadPack(p.given_out, p.base.dtype, offset + c, count);
       const gpu::Pack right = gpu::LoadPack(p.d_out, p.base.dtype, offset + c, count);
 #pragma unroll
       for (int i = 0; i < gpu::kPack; ++i) sum += left.values[i] * right.values[i];
     }
   }
   sum = gpu::LaneSum<kDeltaLanes>(sum);
-  if (query < queries && lane == 0) p.delta[query] = sum;
+  if (query < queries && lane == 0) p.statistics[query] = {p.given_lse[query], 1, sum};
 }
 
 __global__ void CheckTargetsKernel(const Params p) {
@@ -48,12 +48,12 @@ __global__ void CheckTargetsKernel(const Params p) {
 
 Status LaunchSweeps(const Schedule& schedule, const LaunchArgs& args) {
   const Params p = schedule.Bind(args);
-  KS_RETURN_IF_ERROR(attention::LaunchIndexCheck(p.base, args.stream));
+  KS_RETURN_IF_ERROR(LaunchCheckAndPad(p.base, schedule.ResultsOf(args), args.stream));
   KS_RETURN_IF_ERROR(LaunchTargetCheck(p, args.stream));
   if (schedule.has_given_out()) {
     const gpu::Grid grid = {CeilDiv(schedule.queries() * kDeltaLanes, kThreads), kThreads};
-    KS_RETURN_IF_ERROR(gpu::Launch(DeltaKernel, grid, args.stream, p, schedule.GivenOut(args),
-                                   schedule.queries()));
+    KS_RETURN_IF_ERROR(
+        gpu::Launch(GivenStatisticsKernel, grid, args.stream, p, schedule.queries()));
   }
   for (const Sweep sweep : schedule.sweeps()) {
     const Tasks tasks(p, sweep, kTile, kPartChannels);

@@ -5,8 +5,9 @@
 #include <cstdint>
 #include <vector>
 
-#include "kernels/ops/attention/op.h"
+#include "kernels/ops/attention/padding.h"
 #include "kernels/ops/attention_relatives/as_attention.h"
+#include "kernels/ops/attention_relatives/statistics.h"
 
 namespace kernelserve::relatives {
 
@@ -20,7 +21,7 @@ inline constexpr uint32_t kBadTargets = 64;
 
 // With s = q·k and dp = d_out·v, a pair has a weight w(s) and a gradient ds(s, dp).
 enum class Sweep : uint8_t {
-  kStatistics,     // A softmax's lse, and delta = Σ w·dp, for each query.
+  kStatistics,     // Each query's RowStatistics.
   kOut,            // out = Σ w·v
   kQueryGradient,  // dq = Σ ds·k
   kKeyGradient,    // dk = Σ ds·q
@@ -30,7 +31,7 @@ enum class Sweep : uint8_t {
 enum class Activation : uint8_t { kSilu, kGeluTanh };
 
 struct Params {
-  attention::Params base;  // Its `out` and `lse` are not used.
+  attention::Params base;  // Its `out` is not used. Its `lse` is written, unless null.
 
   // Heads below this take a softmax of the scores. The others take gain·activation(score).
   int64_t softmax_heads = 0;
@@ -45,9 +46,11 @@ struct Params {
   attention::IndexArray num_targets;
 
   const void* d_out = nullptr;
-  // For each query, laid out like attention's lse. Given, or written by kStatistics.
-  float* lse = nullptr;
-  float* delta = nullptr;
+  // The forward pass's outputs, if the call has them. The statistics then come from those, and
+  // kStatistics replaces only the ones whose lse has lost its sum.
+  const void* given_out = nullptr;
+  const float* given_lse = nullptr;
+  RowStatistics* statistics = nullptr;  // Laid out like attention's lse.
 };
 
 // What a kernel has to do for one problem.
@@ -57,7 +60,7 @@ class Schedule {
 
   const Params& params() const { return params_; }
   const std::vector<Sweep>& sweeps() const { return sweeps_; }
-  // The size of lse and of delta.
+  // Under every head.
   int64_t queries() const { return params_.base.total_queries() * params_.base.q_heads; }
   // The start of the workspace, which holds the statistics.
   int64_t workspace_bytes() const { return layout_.bytes(); }
@@ -67,9 +70,9 @@ class Schedule {
   Params Bind(const LaunchArgs& args) const;
   LaunchArgs AttentionArgs(const LaunchArgs& args) const { return shared_.Reorder(args); }
   void* ResultOf(Sweep sweep, const LaunchArgs& args) const;
-  // Whether delta comes from the forward pass's output, which is then an input.
+  attention::Results ResultsOf(const LaunchArgs& args) const;
+  // Whether the forward pass's out and lse are inputs.
   bool has_given_out() const { return out_ >= 0; }
-  void* GivenOut(const LaunchArgs& args) const { return Input(args, out_); }
 
  private:
   static void* Input(const LaunchArgs& args, int index) {
@@ -83,8 +86,6 @@ class Schedule {
   int out_, lse_, d_out_, num_targets_;  // The inputs of these names, or -1.
   bool lse_is_output_;
   BufferLayout layout_;
-  int64_t lse_at_ = 0;
-  int64_t delta_at_ = 0;
 };
 
 // On a GPU: reports a bad count of targets. It follows the check of the offsets, so that those are

@@ -8,7 +8,17 @@
 
 namespace kernelserve::relatives {
 
-inline constexpr float kHidden = -INFINITY;
+using attention::kHidden;
+using attention::SoftmaxShift;
+
+// Every sweep must round a score alike, so the compiler may not fuse this product with a later sum.
+KS_HOST_DEVICE inline float RoundedProduct(float a, float b) {
+#if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__) || defined(FP_FAST_FMAF)
+  return fmaf(a, b, 0);
+#else
+  return a * b;
+#endif
+}
 
 // What a pair adds to its sweep: a weight or a gradient, or for kStatistics the score. `product` is
 // q·k and `paired` is d_out·v. A pair that is not seen gives 0 or kHidden, whatever they hold.
@@ -19,7 +29,7 @@ KS_HOST_DEVICE float PairTerm(const Params& p, Sweep sweep, const Visibility& se
   if (query.scored == kAbsent || key.scored == kAbsent) return unseen;
   if (!seen.Sees(p, query.position, key.position)) return unseen;
   const attention::Params& base = p.base;
-  float score = product * base.scale;
+  float score = RoundedProduct(product, base.scale);
   float slope = base.scale;
   if (query.statistic == kAbsent) {
     if (!SumsValues(sweep)) return paired * p.gain * slope * SiluSlope(score);
@@ -27,7 +37,7 @@ KS_HOST_DEVICE float PairTerm(const Params& p, Sweep sweep, const Visibility& se
   }
   if (base.softcap > 0) {
     const float squashed = tanhf(score / base.softcap);
-    score = base.softcap * squashed;
+    score = RoundedProduct(base.softcap, squashed);
     slope *= 1 - squashed * squashed;
   }
   if (base.mask.present) {
@@ -38,9 +48,10 @@ KS_HOST_DEVICE float PairTerm(const Params& p, Sweep sweep, const Visibility& se
   if (sweep == Sweep::kStatistics) return score;
   // A subnormal weight changes nothing, and makes a CPU's next product many times slower.
   constexpr float kSmallestExponent = -80;
-  if (query.lse == kHidden || score - query.lse < kSmallestExponent) return 0;
-  const float weight = expf(score - query.lse);
-  return SumsValues(sweep) ? weight : weight * (paired - query.delta) * slope;
+  const RowStatistics& softmax = query.softmax;
+  if (softmax.max == kHidden || score - softmax.max < kSmallestExponent) return 0;
+  const float weight = expf(score - softmax.max) * softmax.inverse_sum;
+  return SumsValues(sweep) ? weight : weight * (paired - softmax.delta) * slope;
 }
 
 // One query's softmax, gathered a tile of keys at a time.
@@ -50,7 +61,7 @@ class RunningSoftmax {
   KS_HOST_DEVICE void Add(const float* scores, const float* paired, int keys, int stride) {
     float max = max_;
     for (int j = 0; j < keys; ++j) max = fmaxf(max, scores[j * stride]);
-    const float shift = max == kHidden ? 0 : max;
+    const float shift = SoftmaxShift(max);
     float sum = 0;
     float weighted = 0;
     for (int j = 0; j < keys; ++j) {
@@ -66,8 +77,13 @@ class RunningSoftmax {
   }
 
   KS_HOST_DEVICE void Store(const Params& p, int64_t offset) const {
-    p.lse[offset] = max_ + logf(sum_);
-    if (p.backward) p.delta[offset] = sum_ == 0 ? 0 : weighted_ / sum_;
+    const float lse = max_ + logf(sum_);
+    if (p.base.lse != nullptr) p.base.lse[offset] = lse;
+    if (p.given_lse != nullptr && CoversOtherKeys(p.given_lse[offset], lse)) return;
+    // A NaN among the scores is in the sum but not in the maximum.
+    p.statistics[offset] = sum_ == 0
+                               ? RowStatistics{kHidden, 0, 0}
+                               : RowStatistics{SoftmaxShift(max_), 1 / sum_, weighted_ / sum_};
   }
 
  private:

@@ -25,6 +25,7 @@ class Head {
     int64_t key = 0;
     double weight = 0;
     double gradient = 0;
+    double cap_slope = 1;
   };
 
   Head(const ReferenceRequest& request, int64_t sequence, int64_t kv_head)
@@ -43,7 +44,8 @@ class Head {
 
   // One for each key that the query sees. Those that are not `wanted` may be left out.
   std::vector<Pair> PairsOf(const Query& query, const std::vector<bool>& wanted = {}) const {
-    const bool normalised = query.head < Int("num_softmax_heads");
+    const bool attention = op_ == "attention_backward";
+    const bool normalised = attention ? !IsGiven(query) : query.head < Int("num_softmax_heads");
     const bool every_key = normalised || wanted.empty();
     const Vector q = call_.QueryVector(query);
     const Vector d_out = call_.Has("d_out") ? call_.QueryVector(query, "d_out") : Vector();
@@ -55,14 +57,16 @@ class Head {
       pairs.push_back(
           {j, round_.Stored(round_.Stored(Dot(q, k[j])) * scale), round_.Stored(Dot(d_out, v[j]))});
     }
-    if (op_ == "attention_backward") {
-      ApplyGivenSoftmax(query, d_out, pairs);
-    } else if (normalised) {
+    if (attention) CapAndMask(query, pairs);
+    if (normalised) {
       ApplySoftmax(pairs);
+    } else if (attention) {
+      ApplyGivenSoftmax(query, d_out, pairs);
     } else {
       ApplyActivation(pairs);
     }
-    for (Pair& pair : pairs) pair.gradient = round_.Stored(round_.Stored(pair.gradient) * scale);
+    for (Pair& pair : pairs)
+      pair.gradient = round_.Stored(round_.Stored(pair.gradient * pair.cap_slope) * scale);
     return pairs;
   }
 
@@ -124,23 +128,38 @@ class Head {
     }
   }
 
-  // The softmax whose lse and output the call gives.
-  void ApplyGivenSoftmax(const Query& query, const Vector& d_out, std::vector<Pair>& pairs) const {
-    const double lse = call_.Lse(query);
-    const double delta = Dot(d_out, call_.QueryVector(query, "out"));
+  // Most cases make up a small lse and any out, and so stand for a softmax over further keys that
+  // the call does not have. A large lse is the query's own, and the gradients are then those of its
+  // softmax, whatever rounding has left of `lse` and `out`.
+  bool IsGiven(const Query& query) const {
+    constexpr double kLargeLse = 16;
+    return call_.Lse(query) == -kInf || std::abs(call_.Lse(query)) < kLargeLse;
+  }
+
+  void CapAndMask(const Query& query, std::vector<Pair>& pairs) const {
     const double cap = problem_.GetFloat("softcap");
     const std::vector<double> mask =
         call_.Has("mask") ? call_.MaskRow(query, keys_) : std::vector<double>();
     const bool additive = !mask.empty() && IsFloat(call_.Spec("mask").dtype);
-    std::erase_if(pairs, [&](const Pair& pair) {
-      return lse == -kInf || (!mask.empty() && !additive && mask[pair.key] == 0);
-    });
+    std::erase_if(
+        pairs, [&](const Pair& pair) { return !mask.empty() && !additive && mask[pair.key] == 0; });
     for (Pair& pair : pairs) {
-      const double squashed = cap > 0 ? round_.Stored(std::tanh(pair.weight / cap)) : 0;
-      double score = cap > 0 ? round_.Stored(cap * squashed) : pair.weight;
-      if (additive) score = round_.F32(score + mask[pair.key]);
-      pair.weight = round_.Stored(std::exp(round_.F32(score - lse)));
-      pair.gradient = pair.weight * round_.F32(pair.gradient - delta) * (1 - squashed * squashed);
+      if (cap > 0) {
+        const double squashed = round_.Stored(std::tanh(pair.weight / cap));
+        pair.weight = round_.Stored(cap * squashed);
+        pair.cap_slope = 1 - squashed * squashed;
+      }
+      if (additive) pair.weight = round_.F32(pair.weight + mask[pair.key]);
+    }
+  }
+
+  void ApplyGivenSoftmax(const Query& query, const Vector& d_out, std::vector<Pair>& pairs) const {
+    const double lse = call_.Lse(query);
+    const double delta = Dot(d_out, call_.QueryVector(query, "out"));
+    if (lse == -kInf) pairs.clear();
+    for (Pair& pair : pairs) {
+      pair.weight = round_.Stored(std::exp(round_.F32(pair.weight - lse)));
+      pair.gradient = pair.weight * round_.F32(pair.gradient - delta);
     }
   }
 
@@ -239,6 +258,7 @@ inline std::vector<double> Compute(const ReferenceRequest& request) {
   std::map<std::pair<int64_t, int64_t>, std::vector<Query>> by_head;
   for (int64_t i = 0; i < std::ssize(request.rows); ++i) {
     Query row = call.OfRow(of_keys ? "k" : "q", request.rows[i]);
+    if (row.sequence == Query::kPadding) continue;
     row.result = i * width;
     by_head[{row.sequence, row.head / group}].push_back(row);
   }

@@ -104,10 +104,10 @@ Schedule::Schedule(const Problem& problem)
   params_.base = attention::ParamsOf(forward);
   SetWeighting(problem, params_);
 
-  const int64_t bytes = params_.softmax_heads > 0 ? queries() * int64_t{sizeof(float)} : 0;
-  if (lse_ < 0 && !lse_is_output_) lse_at_ = layout_.Add(bytes);
-  if (params_.backward) delta_at_ = layout_.Add(bytes);
-  if (params_.softmax_heads > 0 && lse_ < 0) sweeps_.push_back(Sweep::kStatistics);
+  if (params_.softmax_heads > 0) {
+    layout_.Add(queries() * int64_t{sizeof(RowStatistics)});
+    sweeps_.push_back(Sweep::kStatistics);
+  }
   if (params_.backward) {
     sweeps_.insert(sweeps_.end(),
                    {Sweep::kQueryGradient, Sweep::kKeyGradient, Sweep::kValueGradient});
@@ -141,11 +141,18 @@ Params Schedule::Bind(const LaunchArgs& args) const {
   p.base = shared_.Bind(p.base, args);
   p.num_targets.data = Input(args, num_targets_);
   p.d_out = Input(args, d_out_);
-  p.lse = args.workspace_at<float>(lse_at_);
-  if (lse_ >= 0) p.lse = static_cast<float*>(args.inputs[lse_]);
-  if (lse_is_output_) p.lse = static_cast<float*>(args.outputs[attention::kLse]);
-  p.delta = args.workspace_at<float>(delta_at_);
+  p.given_out = Input(args, out_);
+  p.given_lse = static_cast<const float*>(Input(args, lse_));
+  p.statistics = args.workspace_at<RowStatistics>(0);
+  p.base.lse = ResultsOf(args).lse;
   return p;
+}
+
+attention::Results Schedule::ResultsOf(const LaunchArgs& args) const {
+  if (params_.backward)
+    return {.dq = args.outputs[0], .dk = args.outputs[1], .dv = args.outputs[2]};
+  return {.out = args.outputs[attention::kOut],
+          .lse = lse_is_output_ ? static_cast<float*>(args.outputs[attention::kLse]) : nullptr};
 }
 
 void* Schedule::ResultOf(Sweep sweep, const LaunchArgs& args) const {

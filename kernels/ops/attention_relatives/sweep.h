@@ -34,9 +34,8 @@ struct Line {
   int64_t paired;     // The offset of its d_out or v; likewise.
   int64_t position;   // Inside its sequence.
   int64_t mask;       // Its part of an offset into the mask.
-  int64_t statistic;  // For a query under a softmax, its offset in lse and delta; else kAbsent.
-  float lse;
-  float delta;
+  int64_t statistic;  // For a query under a softmax, its offset in the statistics; else kAbsent.
+  RowStatistics softmax;
 };
 
 // The tensors that one side's lines lie in.
@@ -139,7 +138,7 @@ class Task {
 
   // Line `i` of a tile of rows.
   KS_HOST_DEVICE Line QueryLine(const Visibility& seen, Range rows, int i) const {
-    Line line = {kAbsent, kAbsent, 0, 0, kAbsent, 0, 0};
+    Line line = {kAbsent, kAbsent, 0, 0, kAbsent, {}};
     if (i >= rows.size()) return line;
     const attention::Params& base = p_.base;
     const int64_t head = Head(rows.begin + i);
@@ -149,14 +148,12 @@ class Task {
     line.mask = base.mask.Row(seen.sequence.index, head, line.position);
     if (head >= p_.softmax_heads) return line;
     line.statistic = seen.sequence.QueryOffset(base.lse_strides, line.position, head);
-    if (tasks_.sweep == Sweep::kStatistics) return line;
-    line.lse = p_.lse[line.statistic];
-    if (p_.backward) line.delta = p_.delta[line.statistic];
+    if (tasks_.sweep != Sweep::kStatistics) line.softmax = p_.statistics[line.statistic];
     return line;
   }
 
   KS_HOST_DEVICE Line KeyLine(const Visibility& seen, Range keys, int i) const {
-    if (i >= keys.size()) return {kAbsent, kAbsent, 0, 0, kAbsent, 0, 0};
+    if (i >= keys.size()) return {kAbsent, kAbsent, 0, 0, kAbsent, {}};
     const attention::Params& base = p_.base;
     const int64_t key = keys.begin + i;
     const attention::KeyPlace place = LocateKey(base, seen.sequence, key);
@@ -165,8 +162,7 @@ class Task {
             key,
             key * base.mask.key_stride,
             kAbsent,
-            0,
-            0};
+            {}};
   }
 
   // Where channel 0 of the result of the task's line `i` goes; for kStatistics, its lse.
@@ -183,10 +179,12 @@ class Task {
     return strides.At(sequence_, first_token_ + line / base.group, Head(line));
   }
 
-  // A statistics task whose heads all lack a softmax has nothing to do.
-  KS_HOST_DEVICE bool idle() const {
-    return lines() == 0 ||
-           (tasks_.sweep == Sweep::kStatistics && kv_head_ * p_.base.group >= p_.softmax_heads);
+  // Whether the task has a result to write for its line `i`. A task with none does nothing.
+  KS_HOST_DEVICE bool Writes(int i) const {
+    if (i >= lines()) return false;
+    if (tasks_.sweep != Sweep::kStatistics) return true;
+    if (Head(own_.begin + i) >= p_.softmax_heads) return false;
+    return p_.given_lse == nullptr || LosesSum(p_.given_lse[ResultOffset(i)], p_.base.dtype);
   }
 
  private:

@@ -2,6 +2,7 @@
 #include <cmath>
 #include <map>
 #include <numeric>
+#include <span>
 
 #include "kernels/harness/fills.h"
 #include "kernels/harness/reference_tools.h"
@@ -81,6 +82,7 @@ std::vector<double> Reference(const ReferenceRequest& request) {
   std::map<int64_t, std::map<int64_t, double*>> wanted;
   for (int64_t i = 0; i < std::ssize(request.rows); ++i) {
     const int64_t row = request.rows[i];
+    if (out && row / heads >= starts.back()) continue;  // Padding gives zeros.
     const int64_t sequence = std::ranges::upper_bound(starts, row / heads) - starts.begin() - 1;
     wanted[out ? sequence * heads + row % heads : row / q.dim(-1)][row] = &results[i * width];
   }
@@ -146,6 +148,22 @@ std::vector<Case> Cases() {
       Except(Random({}), {{9 * 8 + 2, kNaN}});
   Add(cases, "nan_key", kBF16, {5, 14, 6}, 1, 8, 8).inputs[kK].fill =
       Except(Random({.scale = 0.3F}), {{9 * 8 + 2, kNaN}});
+  // The last length is padding, which holds NaN.
+  for (const DType dtype : {kF32, kBF16}) {
+    for (const Lengths& lengths : {Lengths{21, 4, 37}, Lengths{5}}) {
+      Case& padded = Add(cases, "padding", dtype, lengths, 3, 8, 7);
+      --padded.inputs[kCuSeqlens].spec.shape[0];
+      --padded.inputs[kInitialState].spec.shape[0];
+      for (CaseInput& input : std::span(padded.inputs).first(kCuSeqlens)) {
+        const int64_t tokens = input.spec.dim(0);
+        const int64_t used =
+            (tokens - std::llround(lengths.back())) * input.spec.elements() / tokens;
+        input.fill = [used, clean = input.fill ? input.fill : Random({})](int64_t i) {
+          return i < used ? clean(i) : kNaN;
+        };
+      }
+    }
+  }
   Add(cases, "no_sequences", kF32, {}, 2, 8, 8);
   Add(cases, "no_tokens", kF32, {0, 0}, 2, 8, 8);
   Add(cases, "no_key_channels", kF32, {5}, 2, 0, 8);

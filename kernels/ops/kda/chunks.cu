@@ -165,7 +165,7 @@ Plan PlanChunks(const Problem& problem, const DeviceInfo& device, const Carry& c
       .launch = [=](const LaunchArgs& args) -> Status {
         const Params p = binder.Bind(args);
         auto* const matrices = args.workspace_at<ChunkMatrices>(0);
-        KS_RETURN_IF_ERROR(attention::LaunchIndexCheck(p.base, args.stream));
+        KS_RETURN_IF_ERROR(LaunchCheckAndPad(p.base, {.out = p.base.out}, args.stream));
         KS_RETURN_IF_ERROR(
             gpu::Launch(MatricesKernel, {chunks, kMatrixThreads}, args.stream, p, matrices));
         return gpu::Launch(carry.kernel, grid, args.stream, p, matrices);

@@ -8,7 +8,7 @@
 #include "kernels/backends/cpu/parallel.h"
 #include "kernels/core/registry.h"
 #include "kernels/lib/cpu/host_elements.h"
-#include "kernels/ops/attention/check.h"
+#include "kernels/ops/attention/padding.h"
 #include "kernels/ops/kda/op.h"
 
 namespace kernelserve::kda {
@@ -74,6 +74,7 @@ void Run(const Params& p) {
     ReportError(base.error, code, position, value);
   });
   if (base.error->code != 0) return;
+  FillPadding(base, {.out = base.out}, {});
   ParallelFor(base.batch * base.q_heads * Bands(base), [&](int64_t task, int /*worker*/) {
     const int64_t stream = task / Bands(base);
     RunColumns(p, stream / base.q_heads, stream % base.q_heads,

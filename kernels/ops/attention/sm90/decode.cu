@@ -125,8 +125,7 @@ gpu::Grid MergeGrid(const Params& p, const ScheduleLayout& layout, const DeviceI
   constexpr int kBlocksPerProcessor = 8;
   const int64_t tasks = layout.split_rows() * p.kv_heads * CeilDiv(p.value_dim, kPartialChannels) *
                         SplitLanes(CeilDiv(p.max_keys, kShortestPiece * kStepKeys));
-  const int64_t checks = std::min(p.batch * std::max<int64_t>(p.max_pages, 1), kMaxCheckThreads);
-  const int64_t blocks = CeilDiv(std::max(tasks, checks), kMergeThreads);
+  const int64_t blocks = CeilDiv(std::max(tasks, CheckAndPadThreads(p)), kMergeThreads);
   return {.blocks = Clamp(blocks, 1, kBlocksPerProcessor * device.processors),
           .threads = kMergeThreads,
           .pdl = true};

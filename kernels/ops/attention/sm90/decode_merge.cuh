@@ -122,11 +122,11 @@ __device__ void Merge(const Params& p, const Schedule& s, int lanes, uint32_t ta
   }
 }
 
-// Also checks the index inputs, in time that would otherwise go to waiting. They are safe to read
-// early: this kernel cannot start before MakeSchedule has, which waits for all earlier work.
+// Also checks the index inputs and fills the padding, in time that would otherwise go to waiting.
+// That is safe: this kernel cannot start before MakeSchedule has, which waits for all earlier work.
 template <typename T, bool kAligned>
 __global__ void __launch_bounds__(kMergeThreads) MergeSplits(const Params p, const Schedule s) {
-  CheckIndicesOnGrid(p);
+  CheckAndPad(p, ForwardResults(p));
   sm90::PdlWait();
   const Counters counters = *s.counters;
   const int lanes = SplitLanes(counters.most_splits);

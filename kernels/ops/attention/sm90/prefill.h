@@ -6,7 +6,7 @@
 
 #include "kernels/backends/sections.h"
 #include "kernels/lib/sm90/tensor_map.h"
-#include "kernels/ops/attention/op.h"
+#include "kernels/ops/attention/padding.h"
 
 namespace kernelserve::attention::prefill {
 
@@ -91,9 +91,9 @@ struct Variant {
 std::span<const Variant> BFloat16Variants();
 std::span<const Variant> HalfVariants();
 
-// Checks the index inputs of `checked`, fills schedule.order with the sequences of `p`, and clears
-// schedule.claimed.
-Status LaunchOrdering(const Params& checked, const Params& p, const Schedule& schedule,
-                      int tile_rows, Stream* stream);
+// Runs CheckAndPad on `checked` and its `results`, fills schedule.order with the sequences of `p`,
+// and clears schedule.claimed.
+Status LaunchOrdering(const Params& checked, const Results& results, const Params& p,
+                      const Schedule& schedule, int tile_rows, Stream* stream);
 
 }  // namespace kernelserve::attention::prefill

@@ -193,8 +193,8 @@ Status Launcher::operator()(const LaunchArgs& launch, const IndexArray& num_targ
   if (claims_) bound.schedule.claimed = launch.workspace_at<int>(claimed_at_);
   if (bound.p.has_indices()) {
     bound.schedule.order = launch.workspace_at<OrderEntry>(order_at_);
-    KS_RETURN_IF_ERROR(
-        LaunchOrdering(given, given, bound.schedule, variant_.shape.rows(), launch.stream));
+    KS_RETURN_IF_ERROR(LaunchOrdering(given, ForwardResults(given), given, bound.schedule,
+                                      variant_.shape.rows(), launch.stream));
   } else if (claims_) {
     KS_RETURN_IF_ERROR(launch.stream->FillBytes(bound.schedule.claimed, 0, sizeof(int)));
   }

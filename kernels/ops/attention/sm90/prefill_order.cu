@@ -48,20 +48,20 @@ __device__ void OrderSequences(const Params& p, const Schedule& schedule, int ti
 }
 
 __global__ void __launch_bounds__(kThreads)
-    OrderAndCheck(const Params checked, const Params p, const Schedule schedule, int tile_rows) {
+    OrderAndCheck(const Params checked, const Results results, const Params p,
+                  const Schedule schedule, int tile_rows) {
   sm90::PdlLaunchDependents();
   if (blockIdx.x == gridDim.x - 1) OrderSequences(p, schedule, tile_rows);
-  CheckIndicesOnGrid(checked);
+  CheckAndPad(checked, results);
 }
 
 }  // namespace
 
-Status LaunchOrdering(const Params& checked, const Params& p, const Schedule& schedule,
-                      int tile_rows, Stream* stream) {
-  const int64_t values = checked.batch * std::max<int64_t>(checked.max_pages, 1) + checked.kv_batch;
-  const int64_t checking_blocks = CeilDiv(std::min(values, kMaxCheckThreads), kThreads);
-  return gpu::Launch(OrderAndCheck, {checking_blocks + 1, kThreads}, stream, checked, p, schedule,
-                     tile_rows);
+Status LaunchOrdering(const Params& checked, const Results& results, const Params& p,
+                      const Schedule& schedule, int tile_rows, Stream* stream) {
+  const int64_t checking_blocks = CeilDiv(CheckAndPadThreads(checked), kThreads);
+  return gpu::Launch(OrderAndCheck, {checking_blocks + 1, kThreads}, stream, checked, results, p,
+                     schedule, tile_rows);
 }
 
 }  // namespace kernelserve::attention::prefill

@@ -14,9 +14,12 @@ namespace {
 
 Result<Variant> ChooseVariant(const attention::Params& p) {
   if (p.mask.present || p.kv_index.present) return Decline("it takes no mask and no kv_index");
-  const auto moderate = [](float x) { return std::abs(x) >= 0x1p-24F && std::abs(x) <= 0x1p24F; };
-  if (!moderate(p.scale) || (p.softcap != 0 && !moderate(p.softcap))) {
-    return Decline("it needs a scale and a softcap between 2^-24 and 2^24 in size");
+  if (std::abs(p.scale) < 0x1p-24F || std::abs(p.scale) > 0x1p24F) {
+    return Decline("it needs a scale between 2^-24 and 2^24 in size");
+  }
+  // Capped scores are never shifted by their maximum, so the cap must keep the lse accurate.
+  if (p.softcap != 0 && (p.softcap < 0x1p-24F || p.softcap > 1024)) {
+    return Decline("it needs a softcap between 2^-24 and 1024");
   }
   for (const Variant& variant : Variants(p.dtype)) {
     const auto fits = [&](int dim) { return dim % 8 == 0 && dim <= variant.shape.channels; };
@@ -115,8 +118,8 @@ class Passes {
     }
     KS_RETURN_IF_ERROR(MakeTokenMaps(variant_.shape, args));
     if (args.schedule.order != nullptr) {
-      KS_RETURN_IF_ERROR(
-          prefill::LaunchOrdering(args.p, args.keys, args.schedule, kTileKeys, launch.stream));
+      KS_RETURN_IF_ERROR(prefill::LaunchOrdering(args.p, call_.ResultsOf(launch), args.keys,
+                                                 args.schedule, kTileKeys, launch.stream));
     }
     KS_RETURN_IF_ERROR(LaunchPreparing(args, variant_.shape, launch.stream));
     KS_RETURN_IF_ERROR(gpu::Launch(variant_.kernel, grid_, launch.stream, args));
@@ -149,8 +152,8 @@ class Passes {
   Args Bind(const Params& p, const LaunchArgs& launch) const {
     Args args = args_;
     args.p = p.base;
-    args.p.out = forward_ ? launch.workspace_at<void>(out_at_) : call_.GivenOut(launch);
-    args.p.lse = forward_ ? launch.workspace_at<float>(lse_at_) : p.lse;
+    args.p.out = forward_ ? launch.workspace_at<void>(out_at_) : const_cast<void*>(p.given_out);
+    args.p.lse = forward_ ? launch.workspace_at<float>(lse_at_) : const_cast<float*>(p.given_lse);
     args.keys = KeysAsQueries(p.base);
     args.num_targets = p.num_targets;
     args.schedule.claimed = launch.workspace_at<int>(claimed_at_);

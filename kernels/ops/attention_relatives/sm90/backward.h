@@ -35,9 +35,26 @@ struct Shape {
     return group * part_queries() % queries;
   }
 
-  // The floats that one tile of queries has in Args::sums, and in Args::statistics.
+  // The floats that one tile of queries has in Args::sums.
   KS_HOST_DEVICE constexpr int sums() const { return queries * channels; }
-  KS_HOST_DEVICE constexpr int statistics() const { return 2 * queries; }
+
+  // A tile's words in Args::statistics: three arrays over its queries, and then its Scoring.
+  KS_HOST_DEVICE constexpr int minus_lse_at() const { return 0; }  // In base 2.
+  KS_HOST_DEVICE constexpr int minus_delta_at() const { return queries; }
+  KS_HOST_DEVICE constexpr int row_max_at() const { return 2 * queries; }
+  KS_HOST_DEVICE constexpr int scoring_at() const { return 3 * queries; }
+  KS_HOST_DEVICE constexpr int statistics() const { return scoring_at() + 4; }  // Whole 16 bytes.
+};
+
+// How the scores of a tile of queries become probabilities.
+enum Scoring : uint8_t {
+  kSoftmax,
+  kSilu,
+  kCappedSoftmax,
+  // Some query's lse has lost its sum (see statistics.h). Its row maximum is subtracted before the
+  // scale is applied, and its lse is that of the differences. The tile's other queries keep their
+  // lse, with a maximum of 0.
+  kShiftedSoftmax,
 };
 
 struct Args {
@@ -59,8 +76,7 @@ struct Args {
   int query_tiles;
   // In the order of the accumulators: by warp, then by four registers, then by lane.
   float* sums;
-  // The tile's lse in base 2, then its delta = d_out·out. Both are negated, to be added.
-  float* statistics;
+  float* statistics;  // See Shape.
 
   const void* d_out_data;
   void* dq;

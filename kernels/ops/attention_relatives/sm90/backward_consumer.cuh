@@ -74,9 +74,10 @@ class Consumer {
     shared_.step_ring.WaitFull(step_);
     // Before the products, which starve other reads of shared memory.
     const Step step = shared_.steps[stage];
-    const Columns minus_lse(shared_.statistics[stage]);
-    const int weighing = prefill::Uniform(step.weighing);
-    const bool adjusts = prefill::Uniform(step.edge) != 0 || weighing == Step::kCappedSoftmax;
+    const float* statistics = shared_.statistics[stage];
+    const int weighing = prefill::Uniform(__float_as_int(statistics[kShape.scoring_at()]));
+    const Columns minus_lse(statistics + kShape.minus_lse_at());
+    const bool adjusts = prefill::Uniform(step.edge) != 0 || weighing >= kCappedSoftmax;
     const int slot_behind = slot_;
     slot_ = prefill::Uniform(step.slot);
 
@@ -86,11 +87,12 @@ class Consumer {
     PassTurn();
 
     Await<1>(scores);
-    if (adjusts) Adjust(scores, args_, task, shared_.steps[stage]);
+    if (adjusts) {
+      Adjust(scores, args_, task, shared_.steps[stage], weighing, statistics + kShape.row_max_at());
+    }
     Weigh<T>(scores, weights, args_, weighing, minus_lse);
     Await<0>(dp);
-    ScoreGradients<T>(ds, scores, dp, weighing,
-                      Columns(shared_.statistics[stage] + kShape.queries));
+    ScoreGradients<T>(ds, scores, dp, weighing, Columns(statistics + kShape.minus_delta_at()));
     KeepFragments(ds);
 
     // The stores run beside dv, which leaves half of shared memory's bandwidth free.

@@ -69,12 +69,10 @@ class Producer {
     const int slot = head * args_.query_tiles + route.first_slot + tile;
     const prefill::Box box = {route.sequence, route.first_query_token + first, task.queries - first,
                               head};
-    const auto softmax = args_.p.softcap == 0 ? Step::kSoftmax : Step::kCappedSoftmax;
     shared_.step_ring.empty[step_.stage].Wait(step_.parity ^ 1);
     shared_.steps[step_.stage] = {
         .first_query = first,
         .slot = slot,
-        .weighing = head < args_.softmax_heads ? softmax : Step::kSilu,
         .edge = first < route.clear_begin || first + kShape.queries > route.clear_end};
     sm90::Barrier& done = shared_.step_ring.full[step_.stage];
     done.ArriveExpecting(2 * sizeof(typename Storage::QueryTile) + kStatisticsBytes);

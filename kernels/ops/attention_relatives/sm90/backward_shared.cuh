@@ -23,7 +23,7 @@ struct Shared {
   // The gradients of the scores, for this step and the one before. A warpgroup writes one chunk.
   PairTile ds[2];
   float dq[kConsumerWarps][kShape.sums() / kConsumerWarps];  // On its way to Args::sums.
-  float statistics[kShape.stages][kShape.statistics()];
+  alignas(16) float statistics[kShape.stages][kShape.statistics()];
   Step steps[kShape.stages];
   Task tasks[kTaskSlots];
 

@@ -4,13 +4,13 @@
 #include "kernels/backends/gpu/elements.cuh"
 #include "kernels/lib/reduce/warp.cuh"
 #include "kernels/lib/sm90/sync.cuh"
-#include "kernels/ops/attention_relatives/sm90/backward.h"
+#include "kernels/ops/attention_relatives/sm90/backward_recompute.cuh"
 
 namespace kernelserve::relatives::backward {
 namespace {
 
-constexpr int kQueryLanes = 4;  // That share one query's delta.
-constexpr int kRun = 8;         // The channels in 16 bytes.
+constexpr int kQueryLanes = prefill::kQuad;  // That share one query's delta.
+constexpr int kRun = 8;                      // The channels in 16 bytes.
 
 struct Slot {
   attention::Sequence sequence;
@@ -58,8 +58,11 @@ __device__ float PartialDelta(const Args& args, int64_t offset) {
   return sum;
 }
 
+// The bounds keep the rare recomputation from taking registers that the usual path needs for its
+// occupancy.
 template <typename T>
-__global__ void Prepare(const __grid_constant__ Args args, const Shape shape) {
+__global__ void __launch_bounds__(96 * kQueryLanes, 3)
+    Prepare(const __grid_constant__ Args args, const Shape shape) {
   sm90::PdlLaunchDependents();
   if (gpu::GlobalThread() == 0 && args.schedule.claimed != nullptr) *args.schedule.claimed = 0;
   const Slot slot(args, shape);
@@ -75,12 +78,30 @@ __global__ void Prepare(const __grid_constant__ Args args, const Shape shape) {
     delta = PartialDelta<T>(args, slot.Offset(args.p.out_strides, query));
   }
   delta = gpu::LaneSum<kQueryLanes>(delta);
-  if (threadIdx.x % kQueryLanes != 0) return;
+  float* statistics = args.statistics + slot.index * shape.statistics();
+  const auto store = [&](float lse_in_base_2, float row_delta, float row_max) {
+    if (threadIdx.x % kQueryLanes != 0) return;
+    statistics[shape.minus_lse_at() + query] = -lse_in_base_2;
+    statistics[shape.minus_delta_at() + query] = -row_delta;
+    statistics[shape.row_max_at() + query] = row_max;
+  };
   // A query that saw no key gives every pair the weight 0.
   const bool blind = lse == -INFINITY;
-  float* statistics = args.statistics + slot.index * shape.statistics();
-  statistics[query] = blind ? -INFINITY : -lse * std::numbers::log2e_v<float>;
-  statistics[shape.queries + query] = blind ? 0 : -delta;
+  store(blind ? INFINITY : lse * std::numbers::log2e_v<float>, blind ? 0 : delta, 0);
+
+  Scoring scoring = args.p.softcap == 0 ? kSoftmax : kCappedSoftmax;
+  if (slot.head >= args.softmax_heads) scoring = kSilu;
+  const bool lost = scoring == kSoftmax && LosesSum(lse, gpu::kDTypeOf<T>);
+  if (__syncthreads_or(lost) != 0) scoring = kShiftedSoftmax;
+  if (threadIdx.x < shape.statistics() - shape.scoring_at()) {
+    statistics[shape.scoring_at() + threadIdx.x] = __int_as_float(scoring);
+  }
+
+  if (!__any_sync(~0U, lost)) return;
+  const RecomputedRow row = RecomputeRow<T>(args, slot.sequence, slot.head,
+                                            slot.first_query + query / kWarpQueries * kWarpQueries);
+  if (lost && row.sum != 0 && !CoversOtherKeys(lse, row.lse))
+    store(log2f(row.sum), row.delta, row.max);
 }
 
 // Eight lanes of a consumer warp, four apart, hold 16 channels of two queries in each four of their

@@ -37,11 +37,8 @@ struct Task {
 
 // One tile of queries of one head.
 struct alignas(16) Step {
-  enum Weighing : uint8_t { kSoftmax, kSilu, kCappedSoftmax };
-
   int first_query;
   int slot;
-  int weighing;
   int edge;  // Whether some pairs are hidden.
 };
 

@@ -53,10 +53,14 @@ __device__ inline void HideUnseen(float (&scores)[kCount], const Args& args, con
 // Under a softcap, a score becomes its tanh here, so that hiding can follow it.
 template <int kCount>
 __device__ inline void Adjust(float (&scores)[kCount], const Args& args, const Task& task,
-                              const Step& step) {
-  if (args.p.softcap != 0) {
+                              const Step& step, int weighing, const float* row_max) {
+  if (weighing == kCappedSoftmax) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) scores[i] = prefill::FastTanh(scores[i] * args.scale_over_cap);
+  } else if (weighing == kShiftedSoftmax) {
+    const ColumnValues<2 * kCount> max(row_max);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) scores[i] -= i % 2 == 0 ? max.At(i).x : max.At(i).y;
   }
   if (prefill::Uniform(step.edge) != 0) HideUnseen(scores, args, task, step.first_query);
 }
@@ -82,7 +86,7 @@ __device__ inline void Weigh(float (&scores)[kCount], uint32_t (&weights)[kCount
                              const ColumnValues<2 * kCount>& minus_lse) {
   constexpr float kLog2E = std::numbers::log2e_v<float>;
   const float scale = args.p.scale;
-  if (weighing == Step::kSilu) {
+  if (weighing == kSilu) {
     // With h half the score and t = tanh(h), silu is h(1+t), and twice its slope is
     // (1+t)(1 + h(1-t)). ScoreGradients takes the 2 back.
     const float gain = args.pointwise.gain;
@@ -100,7 +104,7 @@ __device__ inline void Weigh(float (&scores)[kCount], uint32_t (&weights)[kCount
       const float gate = fmaf(t, gain, gain);
       return {h * gate, fmaf(gate, fmaf(-h, t, h), gate)};
     });
-  } else if (weighing == Step::kSoftmax) {
+  } else if (weighing != kCappedSoftmax) {
     WeighEach<T>(scores, weights, minus_lse, [&](float score, float shift) -> Weight {
       const float weight = prefill::FastExp2(fmaf(score, scale * kLog2E, shift));
       return {weight, weight};
@@ -117,7 +121,7 @@ template <typename T, int kCount>
 __device__ inline void ScoreGradients(uint32_t (&ds)[kCount / 8][4], const float (&slopes)[kCount],
                                       const float (&dp)[kCount], int weighing,
                                       const ColumnValues<2 * kCount>& minus_delta) {
-  const float factor = weighing == Step::kSilu ? 0.5F : 1;
+  const float factor = weighing == kSilu ? 0.5F : 1;
 #pragma unroll
   for (int i = 0; i < kCount; i += 2) {
     const float2 shifts = minus_delta.At(i);
