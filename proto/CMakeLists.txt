@@ -7,6 +7,13 @@ endif()
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(gRPC REQUIRED IMPORTED_TARGET GLOBAL grpc++)
 
+# The parts of Abseil that the server and the client's implementation use.
+find_package(absl CONFIG REQUIRED GLOBAL)
+add_library(kernelserve_abseil INTERFACE)
+target_link_libraries(kernelserve_abseil INTERFACE
+  absl::btree absl::cleanup absl::flat_hash_map absl::flat_hash_set absl::random_random
+  absl::str_format absl::strings absl::synchronization absl::time)
+
 file(GLOB protos CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} kernelserve/v1/*.proto)
 list(TRANSFORM protos REPLACE "\\.proto$" ".pb.cc" OUTPUT_VARIABLE generated_sources)
 list(TRANSFORM protos REPLACE "\\.proto$" ".pb.h" OUTPUT_VARIABLE generated_headers)

@@ -5,6 +5,7 @@
 #include <malloc.h>
 
 #include <array>
+#include <climits>
 #include <utility>
 
 namespace kernelserve::wire {
@@ -14,8 +15,6 @@ namespace {
 constexpr auto kSharedSettings = std::to_array<std::pair<const char*, int>>({
     {GRPC_ARG_HTTP2_STREAM_LOOKAHEAD_BYTES, 8 << 20},
     {GRPC_ARG_HTTP2_MAX_FRAME_SIZE, 4 << 20},
-    {GRPC_ARG_KEEPALIVE_TIME_MS, kPingIntervalMs},
-    {GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 2 * kPingIntervalMs},
     {GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0},
     {GRPC_ARG_ENABLE_CHANNELZ, 0},  // Nothing reads its counters.
 });
@@ -24,6 +23,8 @@ constexpr auto kSharedSettings = std::to_array<std::pair<const char*, int>>({
 
 void TuneChannel(grpc::ChannelArguments& arguments) {
   for (const auto& [key, value] : kSharedSettings) arguments.SetInt(key, value);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, kPingIntervalMs);
+  arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 2 * kPingIntervalMs);
   arguments.SetInt(GRPC_ARG_USE_LOCAL_SUBCHANNEL_POOL, 1);
   arguments.SetInt(GRPC_ARG_ENABLE_RETRIES, 0);
   // A restarted server is found again within a second.
@@ -34,6 +35,10 @@ void TuneChannel(grpc::ChannelArguments& arguments) {
 
 void TuneServer(grpc::ServerBuilder& builder) {
   for (const auto& [key, value] : kSharedSettings) builder.AddChannelArgument(key, value);
+  // The server sends no keep-alive pings, because a paused client could not answer them, and would
+  // lose its session with its connection. TCP's own keep-alive finds a host that has vanished.
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, INT_MAX);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, INT_MAX);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS,
                              kPingIntervalMs / 6);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);

@@ -45,7 +45,7 @@ inline constexpr const char* kDescriptorSocketSuffix = ".fd";
 // Small enough to stay in cache between the socket and its destination.
 inline constexpr size_t kChunkBytes = size_t{1} << 20;
 
-// Pings find a peer that vanished without closing its connection.
+// A client's pings find a server that vanished without closing its connection.
 inline constexpr int kPingIntervalMs = 30'000;
 
 // Each channel made with these has a connection of its own, takes messages of any size, and

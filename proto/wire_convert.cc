@@ -44,6 +44,7 @@ v1::RunError ToProto(const Status& status) {
   proto.set_code(static_cast<int>(status.code()));
   proto.set_message(SafeMessage(status.message()));
   proto.set_retry_after_ms(status.retry_after_ms());
+  proto.set_reason(std::string(ErrorReasonName(status.reason())));
   return proto;
 }
 
@@ -89,7 +90,8 @@ Result<Attrs> FromProto(const AttrMap& attrs) {
 
 Status FromProto(const v1::RunError& error) {
   return Status(CodeFromNumber(error.code()), error.message())
-      .WithRetryAfterMs(error.retry_after_ms());
+      .WithRetryAfterMs(error.retry_after_ms())
+      .WithReason(ParseErrorReason(error.reason()));
 }
 
 grpc::Status ToGrpc(const Status& status) {

@@ -73,6 +73,17 @@ install_perf_analyzer() {
     tritonclient==2.51.0 nvidia-cuda-runtime-cu12==12.9.79
 }
 
+# KServe's SDK asks for an older protobuf than the tests have, and for much that only its model
+# server uses. So it has a folder of its own, with just what importing it takes.
+install_kserve_sdk() {
+  [[ -d .venv/kserve/kserve ]] && return
+  echo "Installing with pip, into .venv: kserve"
+  local install=(.venv/bin/pip install --quiet --no-compile --target .venv/kserve)
+  "${install[@]}" 'cloudevents<2' fastapi httpx 'kubernetes<34' orjson prometheus-client psutil \
+    pytz six tabulate timing-asgi uvicorn watchfiles
+  "${install[@]}" --no-deps kserve==0.21.0 grpc-interceptor 'pandas<3'
+}
+
 # conda WHAT MICROMAMBA_ARGUMENT...: without micromamba, says so and goes on, except in CI.
 conda() {
   if ! command -v micromamba >/dev/null; then
@@ -122,6 +133,9 @@ if ((${#missing_conda[@]} > 0)); then install_conda_packages "${missing_conda[@]
 for group in lint test; do
   if [[ " $* " == *" $group "* ]]; then install_python_packages "$group"; fi
 done
-if [[ " $* " == *" test "* ]]; then install_perf_analyzer; fi
+if [[ " $* " == *" test "* ]]; then
+  install_perf_analyzer
+  install_kserve_sdk
+fi
 if [[ " $* " == *" torch "* ]]; then install_torch; fi
 if [[ " $* " == *" current-grpc "* ]]; then install_current_grpc; fi

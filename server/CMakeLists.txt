@@ -1,6 +1,6 @@
 file(GLOB engine_sources CONFIGURE_DEPENDS engine/*.cc)
 add_library(kernelserve_engine STATIC ${engine_sources})
-target_link_libraries(kernelserve_engine PUBLIC kernelserve_kernels ${CMAKE_DL_LIBS})
+target_link_libraries(kernelserve_engine PUBLIC kernelserve_kernels kernelserve_abseil ${CMAKE_DL_LIBS})
 
 # NVTX is headers alone: it loads a profiler's library only when one is attached.
 find_path(KERNELSERVE_NVTX_INCLUDE nvtx3/nvToolsExt.h

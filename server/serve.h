@@ -33,6 +33,8 @@ struct PreloadedTensor {
   std::string name;
   // Called once. Each content is dropped before the next is read.
   std::function<Result<Content>()> read;
+  // If not empty, says why the tensor cannot be loaded. It is never read, and using it is an error.
+  std::string unusable = {};
 };
 
 enum class LoggedCalls : uint8_t { kNone, kErrors, kAll };

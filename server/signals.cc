@@ -31,7 +31,7 @@ void Catch() {
   if (wake_descriptor < 0) throw std::system_error(errno, std::generic_category(), "eventfd");
   struct sigaction action = {};
   action.sa_handler = OnSignal;
-  action.sa_flags = SA_RESTART | SA_NOCLDSTOP;
+  action.sa_flags = SA_RESTART;
   for (const int signal : {SIGTERM, SIGINT, SIGCHLD}) sigaction(signal, &action, nullptr);
   action.sa_handler = SIG_IGN;
   sigaction(SIGPIPE, &action, nullptr);

@@ -1,4 +1,5 @@
-// Waiting for SIGTERM, SIGINT or a child's end. All of it is the process's, and lasts for its life.
+// Waiting for SIGTERM, SIGINT or news of a child. All of it is the process's, and lasts for its
+// life.
 #pragma once
 
 namespace kernelserve::signals {

@@ -35,6 +35,7 @@ struct Slot {
   std::unique_ptr<Child> child = nullptr;
   Clock::time_point start_at = Clock::now();
   Clock::time_point serving_since = kNever;
+  Clock::time_point hung_at = kNever;  // Set while the worker is stopped, as by SIGSTOP.
   bool has_served = false;
   int failures = 0;  // In a row.
 };
@@ -58,6 +59,7 @@ class Supervisor {
         KS_RETURN_IF_ERROR(Assign(*std::exchange(gpus_, std::nullopt)));
       }
       for (Slot& slot : slots_) {
+        if (Clock::now() >= slot.hung_at) KillStopped(slot);
         if (Clock::now() >= slot.start_at) Start(slot);
       }
     }
@@ -79,7 +81,7 @@ class Supervisor {
     std::vector<pollfd> watched = {{.fd = signals::WakeDescriptor(), .events = POLLIN}};
     Clock::time_point due = std::min(kill_at_, Clock::now() + std::chrono::hours(1));
     for (const Slot& slot : slots_) {
-      due = std::min(due, slot.start_at);
+      due = std::min({due, slot.start_at, slot.hung_at});
       if (!slot.child) continue;
       for (const int fd : slot.child->descriptors())
         watched.push_back({.fd = fd, .events = POLLIN});
@@ -124,14 +126,27 @@ class Supervisor {
   // Any child, not just a worker: as process 1 of a container, this one inherits every orphan.
   void Reap() {
     int status = 0;
-    for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG)) > 0;) {
+    for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG | WUNTRACED | WCONTINUED)) > 0;) {
       for (Slot& slot : slots_) {
         if (!slot.child || slot.child->pid() != pid) continue;
+        slot.hung_at = WIFSTOPPED(status) && options_.watchdog_seconds > 0
+                           ? Clock::now() + engine::FromSeconds(options_.watchdog_seconds)
+                           : kNever;
+        if (WIFSTOPPED(status) || WIFCONTINUED(status)) continue;
         Listen(slot);
         slot.child.reset();
         Ended(slot, status);
       }
     }
+  }
+
+  // A stopped worker's watchdog is stopped with it, so the supervisor stands in.
+  void KillStopped(Slot& slot) const {
+    slot.hung_at = kNever;
+    Log(LogLevel::kError, "fault",
+        StrCat("the worker for ", slot.assignment.device, " has been stopped for ",
+               options_.watchdog_seconds, " seconds; killing it"));
+    kill(slot.child->pid(), SIGKILL);
   }
 
   void Ended(Slot& slot, int status) {

@@ -117,6 +117,7 @@ Result<std::string> ListGpus(const ServeOptions& options) {
 }
 
 Status Preload(engine::Engine& engine, const PreloadedTensor& tensor) {
+  if (!tensor.unusable.empty()) return engine.store().PreloadUnusable(tensor.name, tensor.unusable);
   KS_ASSIGN_OR_RETURN(const PreloadedTensor::Content content, tensor.read());
   return engine::Preload(engine, tensor.name, {content.spec, content.bytes.get()});
 }
@@ -223,7 +224,7 @@ class Worker {
           Preload(*engine_, tensor).WithContext("cannot preload " + Quote(tensor.name)));
     }
     Log(LogLevel::kInfo, "preloaded",
-        StrCat("preloaded ", tensors.size(), " tensors, in ",
+        StrCat("preloaded ", engine_->usage().store.tensors, " tensors, in ",
                engine_->usage().memory.resident_bytes >> 20, " MiB"));
     return {};
   }

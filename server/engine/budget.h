@@ -75,8 +75,8 @@ class Budget {
   // The same with an error, in which `units` follows the amount.
   Result<Reservation> Reserve(int64_t amount, std::string_view units) {
     if (std::optional<Reservation> reserved = TryReserve(amount)) return *std::move(reserved);
-    return ResourceExhausted("this needs ", amount, " ", units, ", but ", used(),
-                             " of the server's ", limit_, " are in use");
+    return ResourceExhausted("this needs ", amount, " ", units, ", but only ", left(),
+                             " of the server's ", limit_, " are free");
   }
 
  private:

@@ -90,7 +90,7 @@ Status Engine::Start() {
 
 template <typename T, typename MakeJob>
 Status Engine::Admit(Callback<T> done, const MakeJob& make_job) {
-  return WithRetryHint(Guarded([&] {
+  const Status admitted = Guarded([&] {
     const auto answer = std::make_shared<FirstAnswer<T>>(std::move(done));
     Result<std::unique_ptr<Job>> job =
         make_job([answer](Result<T> result) { answer->Give(std::move(result)); });
@@ -101,7 +101,8 @@ Status Engine::Admit(Callback<T> done, const MakeJob& make_job) {
     }
     (*job)->set_give_up([answer](const Status& status) { answer->Give(status); });
     return scheduler_->Submit(*std::move(job));
-  }));
+  });
+  return admitted.ok() ? admitted : WithRetryHint(NotRun(admitted));
 }
 
 // By then a good part of the queue has gone, and the device has not run dry.
@@ -173,6 +174,8 @@ void Engine::Cancel(std::atomic<bool>& cancelled) {
   cancelled = true;
   scheduler_->NoticeCancellation();
 }
+
+void Engine::StopAdmitting() { scheduler_->StopAdmitting(); }
 
 void Engine::Stop() { scheduler_->Stop(); }
 

@@ -79,7 +79,9 @@ class Engine {
   // device, and its outputs are dropped.
   void Cancel(std::atomic<bool>& cancelled);
 
-  // Fails queued requests with UNAVAILABLE, waits for running ones, and refuses new ones.
+  // Fails queued requests with UNAVAILABLE, on this thread, and refuses new ones.
+  void StopAdmitting();
+  // Does the same, and waits for the running ones.
   void Stop();
 
   // UNAVAILABLE after a device fault or Stop.

@@ -1,6 +1,5 @@
 // The second pass of planning: where everything goes, and whether it fits.
 #include <algorithm>
-#include <iomanip>
 #include <set>
 
 #include "server/engine/launch_profile.h"
@@ -23,8 +22,10 @@ constexpr int64_t kRegionNameBytes = 256;
 // Twice the names leaves room for the times, and for every step's sections.
 constexpr int64_t kProfileBytes = 2 * kMaxProfiledLaunches * kMaxLaunchNameBytes;
 
-// Every size that is added here is at most 2^47 or already checked against the device's memory,
-// and each sum is checked before it grows again, so none can overflow.
+// Far beyond any device. Each size and each running sum is checked against it, so none overflows.
+constexpr int64_t kAbsurdBytes = int64_t{1} << 56;
+
+// A request that does not fit is still laid out to its end, so that the error gives its whole need.
 class Placer {
  public:
   Placer(const Context& context, Session& session, RequestPlan& plan)
@@ -39,17 +40,18 @@ class Placer {
       PlaceValue(fill.value);
       plan_.fill_seconds += kFillFlopsPerElement * static_cast<double>(fill.input.spec.elements()) /
                             context_.device.f32_flops_per_second;
-      KS_RETURN_IF_ERROR(CheckFits(0));
+      KS_RETURN_IF_ERROR(CheckCountable(0));
     }
     for (const SharedValue& shared : plan_.shared) {
       if (shared.is_output) continue;
       PlaceValue(shared.value);
-      KS_RETURN_IF_ERROR(CheckFits(0));
+      KS_RETURN_IF_ERROR(CheckCountable(0));
     }
     for (int i = 0; i < std::ssize(plan_.steps); ++i) {
       KS_RETURN_IF_ERROR(plan_.InStep(i, PlaceStep(i, plan_.steps[i])));
       layout_.EndStep(i);
     }
+    if (!Fits()) return Shortage(0);
     plan_.scratch_bytes = layout_.bytes();
     return CheckEstimate(context_.limits, plan_.estimated_seconds);
   }
@@ -86,14 +88,23 @@ class Placer {
     const auto in_output = [&](const Status& status) {
       return status.WithContext(StrCat(op.name, ": output '", op.outputs[output.index].name, "'"));
     };
-    if (output.delivery == Delivery::kAuto) {
+    const bool automatic = output.delivery == Delivery::kAuto;
+    if (automatic) {
       const bool fits = value.bytes <= std::min(auto_room_, reply_room_);
       output.delivery = fits ? Delivery::kInline : Delivery::kResident;
       if (fits) auto_room_ -= value.bytes;
     }
     if (output.delivery == Delivery::kResident) {
-      Result<std::shared_ptr<Tensor>> tensor = context_.store.NewTensor(session_, spec);
+      const int64_t block_bytes = BlockBytes(value.bytes);
+      if (block_bytes > context_.memory.unpromised_bytes()) {
+        // It is counted as if it lay in scratch until the end.
+        value.last_step = static_cast<int>(plan_.steps.size());
+        output_is_short_ = true;
+        return {};
+      }
+      Result<std::shared_ptr<Tensor>> tensor = context_.store.NewTensor(session_, spec, automatic);
       if (!tensor.ok()) return in_output(tensor.status());
+      promised_bytes_ += block_bytes;
       value.tensor = plan_.new_tensors.emplace_back(*std::move(tensor));
       return {};
     }
@@ -127,18 +138,23 @@ class Placer {
 
   Status PlaceStep(int index, StepPlan& step) {
     for (const int output : step.outputs) PlaceValue(output);
-    KS_RETURN_IF_ERROR(CheckFits(0));
+    KS_RETURN_IF_ERROR(CheckCountable(0));
     // A quarter is left for packed weights and for the rounding of blocks.
-    const int64_t workspace_limit = (available_ - layout_.live_end()) / 4 * 3;
-    KS_ASSIGN_OR_RETURN(step.planned,
-                        step.known->Select(context_.registry, context_.device, workspace_limit));
-    if (step.tune) Tune(step, workspace_limit);
+    const int64_t workspace_limit = std::max<int64_t>(available_ - layout_.live_end(), 0) / 4 * 3;
+    auto planned = step.known->Select(context_.registry, context_.device, workspace_limit);
+    if (!planned.ok()) return Fits() ? planned.status() : Shortage(0);
+    step.planned = *std::move(planned);
+    if (step.tune && Fits()) Tune(step, workspace_limit);
     if (step.contest) return PlaceContest(index, step, *step.contest);
     const Plan& plan = step.planned->plan;
     plan_.estimated_seconds += plan.estimated_seconds;
     KS_ASSIGN_OR_RETURN(step.workspace_offset, PlaceTemporary(plan.workspace_bytes, index));
     if (!plan.packing) return {};
-    if (IsCacheable(step, *plan.packing)) return CheckFits(plan.packing->bytes);
+    if (IsCacheable(step, *plan.packing)) {
+      KS_RETURN_IF_ERROR(CheckCountable(plan.packing->bytes));
+      packed_bytes_ = std::max(packed_bytes_, plan.packing->bytes);
+      return {};
+    }
     KS_ASSIGN_OR_RETURN(step.packed_offset, PlaceTemporary(plan.packing->bytes, index));
     return {};
   }
@@ -187,10 +203,8 @@ class Placer {
 
   Result<int64_t> PlaceTemporary(int64_t bytes, int step) {
     if (bytes < 0) return Internal("a kernel asked for ", bytes, " bytes");
-    if (bytes > available_) return Shortage(static_cast<double>(bytes));
-    const int64_t offset = layout_.Place(bytes, step);
-    KS_RETURN_IF_ERROR(CheckFits(0));
-    return offset;
+    KS_RETURN_IF_ERROR(CheckCountable(bytes));
+    return layout_.Place(bytes, step);
   }
 
   bool IsCacheable(const StepPlan& step, const Packing& packing) const {
@@ -204,16 +218,18 @@ class Placer {
     return any;
   }
 
-  Status CheckFits(int64_t extra_bytes) const {
-    const int64_t scratch = BlockBytes(layout_.bytes());
-    if (extra_bytes <= available_ - scratch) return {};
-    return Shortage(static_cast<double>(scratch) + static_cast<double>(extra_bytes));
+  int64_t RunningBytes() const { return BlockBytes(layout_.bytes()) + packed_bytes_; }
+  bool Fits() const { return !output_is_short_ && RunningBytes() <= available_; }
+
+  Status CheckCountable(int64_t more_bytes) const {
+    return more_bytes < kAbsurdBytes - layout_.bytes() ? Status() : Shortage(more_bytes);
   }
 
-  Status Shortage(double needed) const {
-    return ResourceExhausted("the request needs at least ", std::fixed, std::setprecision(0),
-                             needed, " bytes of device memory to run, but resident tensors leave ",
-                             available_, " of the server's ", context_.limits.device_bytes);
+  Status Shortage(int64_t more_bytes) const {
+    const int64_t needed = promised_bytes_ + RunningBytes() + std::min(more_bytes, kAbsurdBytes);
+    return ResourceExhausted("the request needs at least ", needed,
+                             " bytes of device memory, but only ", available_ + promised_bytes_,
+                             " of the server's ", context_.limits.device_bytes, " are free");
   }
 
   const Context& context_;
@@ -221,7 +237,10 @@ class Placer {
   RequestPlan& plan_;
   ScratchLayout layout_;
   std::set<std::string> contested_;
-  int64_t available_ = 0;
+  int64_t available_ = 0;       // What resident tensors leave, this request's outputs included.
+  int64_t promised_bytes_ = 0;  // For those outputs.
+  int64_t packed_bytes_ = 0;    // The largest packing that goes to the cache.
+  bool output_is_short_ = false;
   int64_t reply_room_ = 0;
   int64_t auto_room_ = 0;
 };

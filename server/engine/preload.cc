@@ -20,7 +20,6 @@ Result<T> Await(const Submit& submit) {
 }  // namespace
 
 Status Preload(Engine& engine, const std::string& name, const TensorView& tensor) {
-  if (name.empty()) return InvalidArgument("a preloaded tensor needs a name");
   const Caller caller = {.session = engine.store().NewStagingSession()};
   const auto create = [&](Callback<TensorInfo> done) {
     return engine.CreateTensor(caller, tensor.spec, false, std::move(done));

@@ -26,6 +26,14 @@ namespace kernelserve::engine {
 template <typename T>
 using Callback = std::function<void(Result<T>)>;
 
+// For an error that comes before any of a request has run. A shortage or an outage could also come
+// afterwards, so those two get the reason that tells a client that it is safe to try again.
+inline Status NotRun(const Status& status) {
+  const bool retriable =
+      status.code() == StatusCode::kResourceExhausted || status.code() == StatusCode::kUnavailable;
+  return retriable ? status.WithReason(ErrorReason::kNotRun) : status;
+}
+
 enum class Priority : uint8_t { kLow, kNormal, kHigh };
 
 // Which shared memory a caller may register and use.
@@ -50,6 +58,8 @@ struct Caller {
   Sharing sharing = Sharing::kNone;
   // It calls Engine::Help right after the request is admitted, so no lane is woken for that.
   bool helps = false;
+  // Marks the tensors that the request makes, for TensorStore::ReleaseByKeys.
+  std::string release_key = {};
 
   Status CheckMayShare() const {
     if (sharing != Sharing::kNone) return {};

@@ -31,7 +31,8 @@ class RunJob final : public PlannedJob {
     CachePackedWeights();
     // Nobody would learn the handles of an abandoned request's outputs.
     KS_RETURN_IF_ERROR(caller().StillWaiting());
-    KS_RETURN_IF_ERROR(context().store.Publish(*caller().session, plan().new_tensors, true));
+    KS_RETURN_IF_ERROR(
+        context().store.Publish(*caller().session, plan().new_tensors, true, caller().release_key));
     CollectOutputs();
     return {};
   }

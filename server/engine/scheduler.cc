@@ -87,10 +87,18 @@ void Scheduler::NoticeCancellation() {
   wake_reaper_.notify_one();
 }
 
+void Scheduler::StopAdmitting() {
+  std::unique_lock lock(mutex_);
+  if (refusal_.ok()) refusal_ = NotRun(Unavailable("the server is shutting down"));
+  std::vector<std::pair<QueuedJob, Status>> unwanted = TakeUnwanted();
+  lock.unlock();
+  Dismiss(std::move(unwanted));
+}
+
 void Scheduler::Stop() {
+  StopAdmitting();
   {
     const std::scoped_lock lock(mutex_);
-    if (refusal_.ok()) refusal_ = Unavailable("the server is shutting down");
     stopping_ = true;
   }
   compute_.wake.notify_all();
@@ -133,7 +141,7 @@ void Scheduler::Run(Group& group, Started started) {
   {
     const NvtxRange range(*entry.job);
     std::optional<Watchdog::Watch> watch(std::in_place, watchdog_, *entry.job);
-    outcome.status = Guarded([&] { return entry.job->Acquire(); });
+    outcome.status = NotRun(Guarded([&] { return entry.job->Acquire(); }));
     if (outcome.status.code() == StatusCode::kResourceExhausted && !entry.starved) {
       watch.reset();  // Once it is back in the queue, the job may die at any time.
       Requeue(group, std::move(started));
@@ -181,7 +189,7 @@ void Scheduler::Fault(const Status& cause) {
   std::call_once(fault_once_, [&] {
     {
       const std::scoped_lock lock(mutex_);
-      refusal_ = Unavailable("the device has failed, so the server is restarting");
+      refusal_ = NotRun(Unavailable("the device has failed, so the server is restarting"));
       wake_reaper_.notify_one();
     }
     if (on_fault_) on_fault_(cause.WithContext("while running " + watchdog_.DescribeRunning()));
@@ -200,12 +208,16 @@ void Scheduler::Reap() {
     exclusive_waiting_ = false;  // The next look at the queue sets it again if it still holds.
     WakeLanes();
     lock.unlock();
-    for (auto& [entry, status] : unwanted) {
-      const Job::Reply reply = entry.job->TakeReply();
-      entry.job.reset();
-      Deliver(reply, {status});
-    }
+    Dismiss(std::move(unwanted));
     lock.lock();
+  }
+}
+
+void Scheduler::Dismiss(std::vector<std::pair<QueuedJob, Status>> unwanted) {
+  for (auto& [entry, status] : unwanted) {
+    const Job::Reply reply = entry.job->TakeReply();
+    entry.job.reset();
+    Deliver(reply, {status});
   }
 }
 

@@ -46,7 +46,9 @@ class Scheduler {
   // Call after setting a Caller's cancellation flag.
   void NoticeCancellation();
 
-  // Fails queued jobs with UNAVAILABLE, waits for running ones, and refuses new ones.
+  // Fails queued jobs with UNAVAILABLE, on this thread, and refuses new ones.
+  void StopAdmitting();
+  // Does the same, and waits for the running ones.
   void Stop();
 
   // UNAVAILABLE after a fault or Stop.
@@ -75,6 +77,7 @@ class Scheduler {
   Status CheckForFault(Lane& lane, Status failure);
   void Fault(const Status& cause);
   void Reap();
+  static void Dismiss(std::vector<std::pair<QueuedJob, Status>> unwanted);
   void EndTurn(uint64_t id, const std::vector<Access>& accesses);
 
   // These need the mutex.

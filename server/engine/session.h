@@ -1,6 +1,7 @@
 // What a session holds. Only TensorStore's own sources include this.
 #pragma once
 
+#include <deque>
 #include <map>
 #include <memory>
 #include <set>
@@ -21,15 +22,17 @@ struct Quota {
 // All but the quota is guarded by the store's mutex.
 class Session {
  public:
-  Session(std::string owner, std::shared_ptr<Quota> shared_quota, double idle_seconds,
+  Session(Owner opener, std::shared_ptr<Quota> shared_quota, double idle_seconds,
           Clock::time_point now)
-      : identity(std::move(owner)),
+      : owner(std::move(opener)),
         quota(std::move(shared_quota)),
         idle_limit(FromSeconds(idle_seconds)),
         last_use(now) {}
 
   // For whoever is short of quota.
-  const char* quota_holder() const { return identity.empty() ? "the session" : "this identity"; }
+  const char* quota_holder() const {
+    return owner.identity.empty() ? "the session" : "this identity";
+  }
 
   void End() {
     ended = true;
@@ -39,14 +42,17 @@ class Session {
     regions.clear();
   }
 
-  const std::string identity;
+  const Owner owner;
   const std::shared_ptr<Quota> quota;
   Reservation slot;
   Clock::duration idle_limit;
   Clock::time_point last_use;
+  bool is_default = false;
+  Clock::time_point next_sweep;  // None of a default session's contents expires before this.
   bool ended = false;
   std::map<std::string, std::shared_ptr<Tensor>, std::less<>> tensors;
   std::set<std::string, std::less<>> unsealed;
+  std::deque<std::string> released_keys;  // The latest ones.
   std::map<std::string, std::shared_ptr<Region>, std::less<>> regions;
 };
 

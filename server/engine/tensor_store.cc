@@ -1,5 +1,9 @@
 #include "server/engine/tensor_store.h"
 
+#include <absl/container/flat_hash_set.h>
+
+#include <algorithm>
+
 #include "server/engine/secret.h"
 #include "server/engine/session.h"
 
@@ -23,7 +27,8 @@ void Tensor::MarkChanged() {
 TensorStore::TensorStore(MemoryManager& memory, const Limits& limits, NowFn now)
     : memory_(memory), limits_(limits), now_(std::move(now)), epoch_(RandomHex<kEpochBytes>()) {}
 
-Result<std::shared_ptr<Tensor>> TensorStore::NewTensor(Session& session, const TensorSpec& spec) {
+Result<std::shared_ptr<Tensor>> TensorStore::NewTensor(Session& session, const TensorSpec& spec,
+                                                       bool undelivered) {
   KS_RETURN_IF_ERROR(spec.Validate());
   KS_ASSIGN_OR_RETURN(Reservation promise, memory_.PromiseResident(BlockBytes(spec.bytes())));
   Quota& quota = *session.quota;
@@ -42,17 +47,24 @@ Result<std::shared_ptr<Tensor>> TensorStore::NewTensor(Session& session, const T
   tensor->promise_ = std::move(promise);
   tensor->quota_bytes_ = *std::move(bytes);
   tensor->quota_slot_ = *std::move(slot);
+  if (undelivered) {
+    KS_ASSIGN_OR_RETURN(tensor->undelivered_, undelivered_.Reserve(1, "undelivered results"));
+  }
   return tensor;
 }
 
 Status TensorStore::Publish(Session& session, std::span<const std::shared_ptr<Tensor>> tensors,
-                            bool sealed) {
+                            bool sealed, const std::string& release_key) {
   if (tensors.empty()) return {};
   const std::scoped_lock lock(mutex_);
   if (session.ended) return NotFound("the session was closed while the call ran");
+  if (!release_key.empty() && std::ranges::count(session.released_keys, release_key) > 0) {
+    return Cancelled("the call's release_key has been released");
+  }
   for (const std::shared_ptr<Tensor>& tensor : tensors) {
     tensor->sealed_ = sealed;
-    tensor->last_write_ = now_();
+    tensor->release_key_ = release_key;
+    tensor->last_write_ = tensor->last_use_ = now_();
     session.tensors[tensor->handle_] = tensor;
     if (!sealed) session.unsealed.insert(tensor->handle_);
   }
@@ -71,12 +83,21 @@ Result<std::vector<TensorInfo>> TensorStore::List(Session& session,
                                                   std::span<const std::string> handles) {
   std::vector<TensorInfo> infos;
   const std::scoped_lock lock(mutex_);
-  if (handles.empty()) {
+  if (handles.empty() && (!session.is_default || session.owner.authenticated())) {
     for (const auto& [handle, tensor] : session.tensors) infos.push_back(tensor->info());
   }
   for (const std::string& handle : handles) {
     KS_ASSIGN_OR_RETURN(const std::shared_ptr<Tensor> tensor, FindLocked(session, handle));
     infos.push_back(tensor->info());
+  }
+  return infos;
+}
+
+std::vector<TensorInfo> TensorStore::ListPreloaded() const {
+  std::vector<TensorInfo> infos;
+  const std::scoped_lock lock(mutex_);
+  for (const auto& [name, tensor] : preloaded_) {
+    if (tensor.ok()) infos.push_back((*tensor)->info());
   }
   return infos;
 }
@@ -94,6 +115,23 @@ Status TensorStore::Release(Session& session, std::span<const std::string> handl
     session.unsealed.erase(handle);
   }
   return status;
+}
+
+void TensorStore::ReleaseByKeys(Session& session, std::span<const std::string> keys) {
+  constexpr size_t kRememberedKeys = 256;
+  if (keys.empty()) return;
+  absl::flat_hash_set<std::string> wanted(keys.begin(), keys.end());
+  wanted.erase("");
+  const std::scoped_lock lock(mutex_);
+  std::erase_if(session.tensors, [&](const auto& entry) {
+    if (!wanted.contains(entry.second->release_key_)) return false;
+    session.unsealed.erase(entry.first);
+    return true;
+  });
+  for (const std::string& key : keys) {
+    session.released_keys.push_back(key);
+    if (session.released_keys.size() > kRememberedKeys) session.released_keys.pop_front();
+  }
 }
 
 Result<std::shared_ptr<Tensor>> TensorStore::BeginWrite(Session& session, std::string_view handle,
@@ -138,9 +176,7 @@ Result<TensorInfo> TensorStore::Seal(Session& session, std::string_view handle) 
 Status TensorStore::Preload(Session& staging, std::string_view handle, const std::string& name) {
   KS_ASSIGN_OR_RETURN(const std::shared_ptr<Tensor> tensor, FindSealed(staging, handle));
   const std::scoped_lock lock(mutex_);
-  if (!preloaded_.emplace(name, tensor).second) {
-    return InvalidArgument("another preloaded tensor has this name");
-  }
+  KS_RETURN_IF_ERROR(AddPreloaded(name, tensor));
   staging.tensors.erase(tensor->handle_);
   tensor->handle_ = name;
   tensor->preloaded_ = true;
@@ -149,34 +185,54 @@ Status TensorStore::Preload(Session& staging, std::string_view handle, const std
   return {};
 }
 
+Status TensorStore::PreloadUnusable(const std::string& name, std::string_view why) {
+  const std::scoped_lock lock(mutex_);
+  return AddPreloaded(
+      name, FailedPrecondition("preloaded tensor ", Quote(name), " cannot be used: ", why));
+}
+
+Status TensorStore::AddPreloaded(const std::string& name, Result<std::shared_ptr<Tensor>> tensor) {
+  if (name.empty()) return InvalidArgument("a preloaded tensor needs a name");
+  if (preloaded_.emplace(name, std::move(tensor)).second) return {};
+  return InvalidArgument("another preloaded tensor has this name");
+}
+
 std::string TensorStore::NewName(char kind) const {
   return std::string{kind, '-'} + epoch_ + '-' + RandomHex();
 }
 
 Status TensorStore::Missing(std::string_view what, std::string_view name,
-                            std::string_view reasons) const {
+                            std::string_view causes) const {
+  const auto because = [&](const auto&... cause) {
+    return NotFound(what, " ", Quote(name), " was not found: ", cause...);
+  };
   if (name.size() != kNameLength || name[1] != '-') {
-    reasons = "it is not a name that this server gives out or has preloaded";
-  } else if (name.substr(2, epoch_.size()) != epoch_) {
-    reasons = "the server restarted since it was made, or it was made by another server";
+    return because("it is not a name that this server gives out or has preloaded");
   }
-  return NotFound(what, " ", Quote(name), " was not found: ", reasons);
+  if (name.substr(2, epoch_.size()) != epoch_) {
+    return because("the server restarted since it was made, or it was made by another server");
+  }
+  if (const auto idle_limit = expired_.Find(name)) return because(ExpiredAfter(*idle_limit));
+  return because(causes, expired_.has_forgotten() ? ", or it expired long ago" : "");
 }
 
 Result<std::shared_ptr<Tensor>> TensorStore::FindLocked(Session& session,
                                                         std::string_view handle) const {
-  const auto found = session.tensors.find(handle);
-  if (found != session.tensors.end()) return found->second;
+  if (const auto own = session.tensors.find(handle); own != session.tensors.end()) {
+    if (session.is_default) own->second->last_use_ = now_();
+    return own->second;
+  }
   const auto shared = preloaded_.find(handle);
   if (shared != preloaded_.end()) return shared->second;
-  return Missing("tensor", handle, "it was released, expired, or belongs to another session");
+  return Missing("tensor", handle, "it was released, or belongs to another session");
 }
 
-void TensorStore::DropAbandonedUploads(Session& session, Clock::time_point now) const {
-  const Clock::time_point cutoff = now - FromSeconds(limits_.upload_idle_seconds);
+void TensorStore::DropAbandonedUploads(Session& session, Clock::time_point now) {
+  const Clock::duration idle_limit = FromSeconds(limits_.upload_idle_seconds);
   std::erase_if(session.unsealed, [&](const std::string& handle) {
     const Tensor& tensor = *session.tensors.at(handle);
-    if (tensor.writes_in_flight_ > 0 || tensor.last_write_ >= cutoff) return false;
+    if (tensor.writes_in_flight_ > 0 || now - tensor.last_write_ <= idle_limit) return false;
+    expired_.Add(handle, idle_limit);
     session.tensors.erase(handle);
     return true;
   });

@@ -7,6 +7,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -15,6 +16,7 @@
 #include "kernelserve/tensor.h"
 #include "server/engine/budget.h"
 #include "server/engine/coverage.h"
+#include "server/engine/expiry_log.h"
 #include "server/engine/limits.h"
 #include "server/engine/memory_manager.h"
 #include "server/engine/region.h"
@@ -41,6 +43,8 @@ class Tensor {
   uint64_t version() const { return version_; }
   // Shared by every session, so nothing may change it.
   bool preloaded() const { return preloaded_; }
+  // It is an output that its caller wanted in the reply, where it did not fit.
+  bool undelivered() const { return undelivered_.amount() > 0; }
   TensorInfo info() const { return {handle_, spec_, sealed_, version_}; }
 
   // For the job that makes the tensor, before it is published.
@@ -58,20 +62,34 @@ class Tensor {
   Reservation promise_;
   Reservation quota_bytes_;
   Reservation quota_slot_;
+  Reservation undelivered_;
   Buffer memory_;
   bool preloaded_ = false;
   std::atomic<bool> sealed_ = false;
   std::atomic<uint64_t> version_ = 0;
 
   // Guarded by the store's mutex.
+  std::string release_key_;
   Coverage written_;
   int writes_in_flight_ = 0;
   Clock::time_point last_write_;
+  Clock::time_point last_use_;
 };
 
 // Whoever holds one keeps it from expiring. Only the store looks inside.
 class Session;
 struct Quota;
+
+// Whom a call comes from, as far as the server can tell.
+struct Owner {
+  // From a token or a certificate; empty without authentication.
+  std::string identity = {};
+  // Set for a caller of the Unix socket who showed no token.
+  std::optional<uint32_t> unix_user = std::nullopt;
+
+  bool authenticated() const { return !identity.empty() && !unix_user; }
+  auto operator<=>(const Owner&) const = default;
+};
 
 struct SessionInfo {
   std::string name;
@@ -96,11 +114,10 @@ class TensorStore {
   const std::string& epoch() const { return epoch_; }
 
   // A session belongs to the identity that opened it, which is empty without authentication.
-  Result<SessionInfo> OpenSession(double idle_seconds, std::string_view identity = {});
-  // The identity's default session for an empty name. Counts as use.
-  Result<std::shared_ptr<Session>> FindSession(std::string_view name,
-                                               std::string_view identity = {});
-  Status CloseSession(std::string_view name, std::string_view identity = {});
+  Result<SessionInfo> OpenSession(double idle_seconds, const Owner& owner = {});
+  // An empty name stands for the owner's default session. Finding a session counts as using it.
+  Result<std::shared_ptr<Session>> FindSession(std::string_view name, const Owner& owner = {});
+  Status CloseSession(std::string_view name, const Owner& owner = {});
 
   // For a tensor or a region.
   uint64_t NewId() { return next_id_++; }
@@ -111,15 +128,22 @@ class TensorStore {
   void RemoveRegion(Session& session, Region& region);
 
   // A tensor that counts against the quotas, but has no memory and cannot be found yet.
-  Result<std::shared_ptr<Tensor>> NewTensor(Session& session, const TensorSpec& spec);
-  // Makes all of them findable, or none if the session has ended.
-  Status Publish(Session& session, std::span<const std::shared_ptr<Tensor>> tensors, bool sealed);
+  Result<std::shared_ptr<Tensor>> NewTensor(Session& session, const TensorSpec& spec,
+                                            bool undelivered = false);
+  // A server that is shutting down waits for these to be fetched and released.
+  bool has_undelivered() const { return undelivered_.used() > 0; }
+  // Makes all of them findable, or none if the session has ended or their key was released.
+  Status Publish(Session& session, std::span<const std::shared_ptr<Tensor>> tensors, bool sealed,
+                 const std::string& release_key);
 
   Result<std::shared_ptr<Tensor>> FindSealed(Session& session, std::string_view handle);
-  // All of the session's when `handles` is empty.
+  // With no `handles` it lists all of the session's, unless strangers share that session.
   Result<std::vector<TensorInfo>> List(Session& session, std::span<const std::string> handles);
+  std::vector<TensorInfo> ListPreloaded() const;
   // Releases every known handle, and reports the first unknown one.
   Status Release(Session& session, std::span<const std::string> handles);
+  // Releases the tensors that were published under these keys, and refuses those still to come.
+  void ReleaseByKeys(Session& session, std::span<const std::string> keys);
 
   // Checks a chunk, and keeps the tensor from being sealed or reclaimed until EndWrite.
   Result<std::shared_ptr<Tensor>> BeginWrite(Session& session, std::string_view handle,
@@ -133,37 +157,43 @@ class TensorStore {
   // Takes a sealed tensor that no job uses out of its session. From then on every session finds it,
   // read-only, with `name` as its handle.
   Status Preload(Session& staging, std::string_view handle, const std::string& name);
+  // Takes a name for a tensor that could not be loaded. Using it is an error that says `why`.
+  Status PreloadUnusable(const std::string& name, std::string_view why);
 
-  // Ends idle sessions, default ones included, and releases abandoned uploads.
+  // Ends idle sessions, and releases abandoned uploads. A default session may have many callers, so
+  // each of its tensors and regions also expires by its own idle time.
   void Expire();
 
   StoreUsage usage() const;
 
  private:
-  using Sessions = std::map<std::string, std::shared_ptr<Session>, std::less<>>;
-
   std::string NewName(char kind) const;
-  Status Missing(std::string_view what, std::string_view name, std::string_view reasons) const;
 
   // These need the mutex.
+  Status Missing(std::string_view what, std::string_view name, std::string_view causes) const;
+  Status AddPreloaded(const std::string& name, Result<std::shared_ptr<Tensor>> tensor);
   Result<std::shared_ptr<Tensor>> FindLocked(Session& session, std::string_view handle) const;
-  Result<std::shared_ptr<Session>> FindSessionLocked(std::string_view name,
-                                                     std::string_view identity);
-  std::shared_ptr<Session> NewSession(std::string_view identity, double idle_seconds);
-  bool IsSharedByAnother(std::string_view identity, std::string_view object) const;
-  void DropAbandonedUploads(Session& session, Clock::time_point now) const;
+  Result<std::shared_ptr<Session>> FindSessionLocked(std::string_view name, const Owner& owner);
+  std::shared_ptr<Session> NewSession(const Owner& owner, double idle_seconds);
+  std::vector<const Session*> AllSessions() const;
+  bool IsSharedByAnother(const Owner& owner, std::string_view object) const;
+  bool ExpireIfIdle(const std::shared_ptr<Session>& session, Clock::time_point now);
+  void DropIdleContents(Session& session, Clock::time_point now);
+  void DropAbandonedUploads(Session& session, Clock::time_point now);
 
   MemoryManager& memory_;
   const Limits limits_;
   const NowFn now_;
   const std::string epoch_;
   std::atomic<uint64_t> next_id_ = 1;
+  Budget undelivered_{INT64_MAX};
 
   mutable std::mutex mutex_;
-  Sessions sessions_;          // By name.
-  Sessions default_sessions_;  // By identity.
-  std::map<std::string, std::weak_ptr<Quota>> quotas_;
-  std::map<std::string, std::shared_ptr<Tensor>, std::less<>> preloaded_;
+  std::map<std::string, std::shared_ptr<Session>, std::less<>> sessions_;
+  std::map<Owner, std::shared_ptr<Session>> default_sessions_;
+  std::map<std::string, std::weak_ptr<Quota>> quotas_;  // By identity.
+  std::map<std::string, Result<std::shared_ptr<Tensor>>, std::less<>> preloaded_;
+  ExpiryLog expired_;
 };
 
 }  // namespace kernelserve::engine

@@ -34,7 +34,7 @@ class CreateJob final : public Job {
       KS_RETURN_IF_ERROR(lane.Drain());
     }
     KS_RETURN_IF_ERROR(caller().StillWaiting());
-    return context_.store.Publish(*caller().session, {&tensor_, 1}, zeros_);
+    return context_.store.Publish(*caller().session, {&tensor_, 1}, zeros_, caller().release_key);
   }
 
   Reply TakeReply() override { return ReplyWith(std::move(done_), tensor_->info()); }

@@ -24,7 +24,7 @@ using engine::Clock;
 
 class LocalSocket;
 
-inline Status ShuttingDown() { return Unavailable("the server is shutting down"); }
+inline Status ShuttingDown() { return engine::NotRun(Unavailable("the server is shutting down")); }
 
 // What all calls share.
 struct Service {
@@ -44,6 +44,8 @@ struct Service {
   engine::Budget health_watches{4096};  // They need no token, and last for any time.
 
   Status health() const { return leaving || draining ? ShuttingDown() : engine.health(); }
+  // A result can be fetched only from a device that still works.
+  bool delivering() const { return engine.store().has_undelivered() && engine.health().ok(); }
 };
 
 // For the metrics and the log. Both labels come from fixed sets.
@@ -59,6 +61,8 @@ struct Outgoing {
   grpc::ByteBuffer message;
   // Called if the call ends before the message is handed to gRPC.
   std::function<void()> on_dropped = nullptr;
+  // An error here ends the call in place of the message, when its turn comes.
+  Status error = {};
 };
 
 // Its functions may be called only from a Handler's, or from a callback made by Bind: those hold
@@ -76,6 +80,10 @@ class Call : public std::enable_shared_from_this<Call> {
   virtual const Peer& peer() const = 0;
   // Empty for the default session.
   virtual std::string_view session_name() const = 0;
+  // The first value of a metadata key; empty if there is none.
+  virtual std::string_view header(const char* key) const = 0;
+  // True if the call came after the shutdown began, and so may only fetch a result.
+  virtual bool is_late() const = 0;
   // For a request that arrives now.
   virtual Result<engine::Caller> MakeCaller() = 0;
 
@@ -144,6 +152,7 @@ class Handler {
 
   Status Run(engine::Caller caller, engine::RunRequest request,
              engine::Callback<engine::RunResult> done) {
+    if (call_.is_late() && !OnlyFetchesResults(caller, request)) return ShuttingDown();
     if (!is_pipelined()) call_.OfferHelp(caller);
     return engine().Run(std::move(caller), std::move(request), std::move(done));
   }
@@ -153,6 +162,9 @@ class Handler {
   bool draining() const { return call_.service().draining; }
 
  private:
+  // True if the request has resident inputs, and all of them are undelivered results.
+  bool OnlyFetchesResults(const engine::Caller& caller, const engine::RunRequest& request) const;
+
   Call& call_;
 };
 

@@ -98,14 +98,16 @@ std::optional<Clock::duration> CallQueue::Dispatch(const Completion& completion)
   const bool ok = completion.ok;
   service_.rota.NoteEvent();
   if (event == GrpcCall::Event::kAccepted && ok) {
+    const auto found = methods_.find(call->path());
+    const Method* const method = found == methods_.end() ? nullptr : &found->second;
     const bool alone = service_.unanswered_calls == 0;
     alone ? service_.rota.NoteLoneCall() : service_.rota.NoteCrowd();
     // Enough others are listening for this one's replacement to wait until it has been answered.
     // Only one may wait so, since a caller who does not read can put that off for long.
-    const bool defers = alone && !deferring_.exchange(true);
+    const bool brief = method == nullptr || !method->is_background;
+    const bool defers = alone && brief && !deferring_.exchange(true);
     call->set_replaced(!defers);
-    const auto method = methods_.find(call->path());
-    call->Accept(method == methods_.end() ? nullptr : &method->second);
+    call->Accept(method);
     if (!defers) Listen();
   }
   if (!call->Handle(event, ok)) return std::nullopt;

@@ -48,10 +48,11 @@ Result<Gate> Gate::Create(const RpcOptions& options) {
 Status Gate::Admit(const grpc::ServerContext& context, Peer& peer) const {
   const bool on_socket = peer.address.starts_with("unix");
   if (tokens_) {
-    KS_ASSIGN_OR_RETURN(peer.identity, tokens_->Identify(Header(context, "authorization")));
+    KS_ASSIGN_OR_RETURN(peer.owner.identity, tokens_->Identify(Header(context, "authorization")));
+  } else if (on_socket) {
+    peer.owner = {checks_certificates_ ? kSocketIdentity : "", 0};
   } else if (checks_certificates_) {
-    KS_ASSIGN_OR_RETURN(peer.identity, on_socket ? Result<std::string>(kSocketIdentity)
-                                                 : NameInCertificate(context));
+    KS_ASSIGN_OR_RETURN(peer.owner.identity, NameInCertificate(context));
   }
   peer.sharing = on_socket ? on_socket_ : on_network_;
   return {};

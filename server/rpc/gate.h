@@ -16,8 +16,8 @@ class ServerContext;
 namespace kernelserve::rpc {
 
 struct Peer {
-  std::string address = {};   // "ipv4:10.0.0.7:41234" or "unix:".
-  std::string identity = {};  // Empty without authentication.
+  std::string address = {};  // "ipv4:10.0.0.7:41234" or "unix:".
+  engine::Owner owner = {};
   engine::Sharing sharing = engine::Sharing::kNone;
 };
 

@@ -19,7 +19,7 @@ void Drop(const Outgoing& outgoing) {
 
 // One host's connections count as one client.
 std::string ClientOf(const Peer& peer, std::string_view session) {
-  if (!peer.identity.empty()) return peer.identity;
+  if (!peer.owner.identity.empty()) return peer.owner.identity;
   return session.empty() ? peer.address.substr(0, peer.address.rfind(':')) : std::string(session);
 }
 
@@ -45,23 +45,31 @@ void GrpcCall::Listen(grpc::AsyncGenericService& generic, grpc::ServerCompletion
 void GrpcCall::Accept(const Method* method) {
   const std::scoped_lock lock(mutex_);
   accepted_ = true;
-  ++service_.unanswered_calls;
-  before_drain_ = !service_.draining;
+  background_ = method != nullptr && method->is_background;
+  if (!background_) ++service_.unanswered_calls;
+  late_ = service_.draining;
+  holds_up_shutdown_ = !late_ && !background_;
   arrival_ = Clock::now();
   deadline_ = SteadyDeadline(context_.deadline());
   peer_.address = context_.peer();
   Run([&]() -> Status {
     if (method == nullptr) return Unimplemented("unknown method ", Quote(path()));
     rpc_label_ = method->path.substr(method->path.rfind('/') + 1);
-    if (!method->is_probe) {
-      KS_RETURN_IF_ERROR(service_.gate.Admit(context_, peer_));
-      authenticated_ = true;
-    }
-    if (!before_drain_ && !method->while_draining) return ShuttingDown();
+    KS_RETURN_IF_ERROR(Admit(*method));
     handler_ = method->make_handler(*this);
     handler_->OnStart();
     return {};
   });
+}
+
+Status GrpcCall::Admit(const Method& method) {
+  if (!method.is_probe) {
+    KS_RETURN_IF_ERROR(service_.gate.Admit(context_, peer_));
+    authenticated_ = true;
+  }
+  if (!late_ || method.while_draining == WhileDraining::kAlways) return {};
+  holds_up_shutdown_ = method.while_draining == WhileDraining::kToDeliver && service_.delivering();
+  return holds_up_shutdown_ ? Status() : ShuttingDown();
 }
 
 bool GrpcCall::Handle(Event event, bool ok) {
@@ -95,7 +103,7 @@ void GrpcCall::OnRead(bool ok) {
   message.Swap(&incoming_);
   if (ended_ || final_status_) return;
   if (ok) NoteSize(message);
-  Run([&] { return ok ? handler_->OnMessage(message) : handler_->OnHalfClose(); });
+  Run([&] { return ok ? engine::NotRun(handler_->OnMessage(message)) : handler_->OnHalfClose(); });
 }
 
 void GrpcCall::OnWritten(bool ok) {
@@ -115,7 +123,7 @@ void GrpcCall::Tick(Clock::duration stall) {
   const std::scoped_lock lock(mutex_);
   if (!accepted_) return;
   const Clock::time_point cutoff = Clock::now() - stall;
-  if (writing_since_ && *writing_since_ < cutoff) {
+  if (writing_since_ && *writing_since_ < cutoff && !background_) {
     // A status cannot pass a message that the caller does not read.
     Abandon();
     if (!ended_) End(DeadlineExceeded("the caller does not read its reply"));
@@ -139,14 +147,14 @@ void GrpcCall::Abort(const Status& status) {
 bool GrpcCall::HoldsUpShutdown() {
   const std::scoped_lock lock(mutex_);
   // The tag of a thread that is stuck on the device never comes back.
-  return before_drain_ && tags_out_ > (helping_ ? 1 : 0);
+  return holds_up_shutdown_ && tags_out_ > (helping_ ? 1 : 0);
 }
 
 std::string_view GrpcCall::session_name() const { return Header(context_, wire::kSessionKey); }
 
 Result<engine::Caller> GrpcCall::MakeCaller() {
   KS_ASSIGN_OR_RETURN(std::shared_ptr<engine::Session> session,
-                      service_.engine.store().FindSession(session_name(), peer_.identity));
+                      service_.engine.store().FindSession(session_name(), peer_.owner));
   if (!cancelled_) cancelled_ = std::make_shared<std::atomic<bool>>(abandoned_);
   return engine::Caller{.session = std::move(session),
                         .deadline = deadline_,
@@ -198,6 +206,9 @@ void GrpcCall::Flush() {
     if (const int32_t wait_ms = final_status_->retry_after_ms(); wait_ms > 0) {
       context_.AddTrailingMetadata(wire::kRetryAfterKey, std::to_string(wait_ms));
     }
+    if (const ErrorReason reason = final_status_->reason(); reason != ErrorReason::kNone) {
+      context_.AddTrailingMetadata(wire::kReasonKey, std::string(ErrorReasonName(reason)));
+    }
     ++tags_out_;
     stream_.Finish(wire::ToGrpc(*final_status_), &finished_tag_);
     return;
@@ -205,6 +216,7 @@ void GrpcCall::Flush() {
   std::optional<Outgoing> next = std::exchange(outbox_.front(), std::nullopt);
   if (!next) return;
   outbox_.pop_front();
+  if (!next->error.ok()) return Fail(next->error);
   NoteSize(next->message);
   writing_since_ = Clock::now();
   ++tags_out_;
@@ -235,7 +247,7 @@ void GrpcCall::Abandon() {
 // Counts before the answer leaves, so that a caller who has it also finds it in the metrics.
 void GrpcCall::End(const Status& status) {
   ended_ = true;
-  --service_.unanswered_calls;
+  if (!background_) --service_.unanswered_calls;
   if (rpc_label_.empty()) return;
   const Clock::time_point now = Clock::now();
   // A caller whose deadline passes cancels, a little before the rounded deadline that it sent.
@@ -257,7 +269,7 @@ void GrpcCall::Report(const Answered& answered) {
     id = made;
   }
   const TraceContext trace = ParseTraceParent(Header(context_, "traceparent"));
-  service_.options.on_answer({answered.rpc, answered.op, peer_.identity, peer_.address, id,
+  service_.options.on_answer({answered.rpc, answered.op, peer_.owner.identity, peer_.address, id,
                               trace.trace_id, trace.span_id, answered.status, seconds});
 }
 

@@ -40,12 +40,14 @@ class GrpcCall final : public Call {
   // For the server, from any thread. Tick drops a call that has waited `stall` for its peer.
   void Tick(Clock::duration stall);
   void Abort(const Status& status);
-  // True while a call that was accepted before the drain is unanswered.
+  // True while a call that a shutdown must wait for is unanswered.
   bool HoldsUpShutdown();
 
   Service& service() override { return service_; }
   const Peer& peer() const override { return peer_; }
   std::string_view session_name() const override;
+  std::string_view header(const char* key) const override { return Header(context_, key); }
+  bool is_late() const override { return late_; }
   Result<engine::Caller> MakeCaller() override;
   void OfferHelp(engine::Caller& caller) override;
   void Read(Patience patience) override;
@@ -65,6 +67,7 @@ class GrpcCall final : public Call {
   template <typename Body>
   void Run(const Body& body);
   void NoteSize(const grpc::ByteBuffer& message);
+  Status Admit(const Method& method);
   void OnRead(bool ok);
   void OnWritten(bool ok);
   void OnDone();
@@ -88,7 +91,9 @@ class GrpcCall final : public Call {
   int tags_out_ = 0;
   bool accepted_ = false;
   bool done_ = false;
-  bool before_drain_ = false;
+  bool background_ = false;
+  bool late_ = false;
+  bool holds_up_shutdown_ = false;
   bool abandoned_ = false;  // No further message is sent or handled.
   bool ended_ = false;      // No further operation starts.
   bool authenticated_ = false;

@@ -10,7 +10,7 @@ namespace {
 Result<v1::OpenSessionResponse> OpenSession(Call& call, const v1::OpenSessionRequest& request) {
   KS_ASSIGN_OR_RETURN(
       const engine::SessionInfo info,
-      call.service().engine.store().OpenSession(request.idle_seconds(), call.peer().identity));
+      call.service().engine.store().OpenSession(request.idle_seconds(), call.peer().owner));
   v1::OpenSessionResponse response;
   response.set_session(info.name);
   response.set_idle_seconds(info.idle_seconds);
@@ -21,9 +21,46 @@ Result<v1::OpenSessionResponse> OpenSession(Call& call, const v1::OpenSessionReq
 Result<v1::CloseSessionResponse> CloseSession(Call& call,
                                               const v1::CloseSessionRequest& /*empty*/) {
   KS_RETURN_IF_ERROR(
-      call.service().engine.store().CloseSession(call.session_name(), call.peer().identity));
+      call.service().engine.store().CloseSession(call.session_name(), call.peer().owner));
   return v1::CloseSessionResponse();
 }
+
+// Its reference to the session keeps that from expiring, and asks nothing of the caller's process.
+class HoldHandler final : public Handler {
+ public:
+  using Handler::Handler;
+
+  Status OnMessage(const grpc::ByteBuffer& message) override {
+    v1::HoldSessionRequest request;
+    KS_RETURN_IF_ERROR(wire::Decode(message, request).status());
+    if (call().session_name().empty()) {
+      return InvalidArgument("the call names no session, and the default one cannot be held");
+    }
+    KS_ASSIGN_OR_RETURN(session_, FindSession());
+    call().set_rpc_label({});  // However it ends from here on, that is no failure.
+    return OnTick();
+  }
+
+  Status OnTick() override {
+    if (!session_) return {};
+    KS_RETURN_IF_ERROR(FindSession().status());
+    if (Clock::now() < next_heartbeat_ || call().unsent() > 0) return {};
+    next_heartbeat_ = Clock::now() + kHeartbeatInterval;
+    call().Send(call().TakeSlot(), {wire::Encode(v1::HoldSessionResponse())});
+    return {};
+  }
+
+ private:
+  // Proxies end a stream that is silent for 30 or 60 seconds.
+  static constexpr auto kHeartbeatInterval = std::chrono::seconds(20);
+
+  Result<std::shared_ptr<engine::Session>> FindSession() const {
+    return engine().store().FindSession(call().session_name(), call().peer().owner);
+  }
+
+  std::shared_ptr<engine::Session> session_;
+  Clock::time_point next_heartbeat_;
+};
 
 // For calls that need no session: a caller whose session is gone may still ask why.
 void KeepSessionAlive(Call& call) {
@@ -117,7 +154,7 @@ Result<v1::ServerInfoResponse> ServerInfo(Call& call, const v1::ServerInfoReques
   response.set_epoch(engine.store().epoch());
   response.set_uptime_seconds(engine::ToMicros(Clock::now() - call.service().started) * 1e-6);
   response.set_streams(engine.streams());
-  response.set_identity(call.peer().identity);
+  response.set_identity(call.peer().owner.identity);
   response.set_may_share(call.peer().sharing != engine::Sharing::kNone);
   Describe(engine.device(), *response.mutable_device());
   Describe(engine.limits(), *response.mutable_limits());
@@ -129,7 +166,12 @@ Result<v1::ServerInfoResponse> ServerInfo(Call& call, const v1::ServerInfoReques
 
 std::vector<Method> InfoMethods() {
   return {{wire::kOpenSessionPath, Make<Immediate<v1::OpenSessionRequest, OpenSession>>},
-          {wire::kCloseSessionPath, Make<Immediate<v1::CloseSessionRequest, CloseSession>>},
+          {wire::kCloseSessionPath, Make<Immediate<v1::CloseSessionRequest, CloseSession>>,
+           WhileDraining::kToDeliver},
+          {.path = wire::kHoldSessionPath,
+           .make_handler = Make<HoldHandler>,
+           .while_draining = WhileDraining::kAlways,
+           .is_background = true},
           {wire::kListOpsPath, Make<Immediate<v1::ListOpsRequest, ListOps>>},
           {wire::kServerInfoPath, Make<Immediate<v1::ServerInfoRequest, ServerInfo>>}};
 }

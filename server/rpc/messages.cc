@@ -154,6 +154,13 @@ Status CheckId(std::string_view id) {
                          kMaxIdBytes);
 }
 
+Status CheckReleaseKey(std::string_view key) {
+  constexpr size_t kMaxBytes = 64;
+  if (key.size() <= kMaxBytes) return {};
+  return InvalidArgument("a release key has ", key.size(), " bytes, above the limit of ",
+                         kMaxBytes);
+}
+
 engine::HostBytes ToHostBytes(wire::Payload payload) {
   const auto owner = std::make_shared<const wire::Payload>(std::move(payload));
   engine::HostBytes bytes = {.owner = owner};

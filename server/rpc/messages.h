@@ -13,6 +13,7 @@ namespace kernelserve::rpc {
 
 inline constexpr size_t kMaxIdBytes = 1024;
 Status CheckId(std::string_view id);
+Status CheckReleaseKey(std::string_view key);
 
 engine::HostBytes ToHostBytes(wire::Payload payload);
 wire::BorrowedBytes Borrow(engine::PinnedBytes pinned);

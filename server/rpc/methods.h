@@ -11,11 +11,21 @@
 
 namespace kernelserve::rpc {
 
+// When a server that is shutting down still takes a new call.
+enum class WhileDraining : uint8_t {
+  kNever,
+  kToDeliver,  // While some result has yet to be fetched. The shutdown then waits for the call.
+  kAlways,
+};
+
 struct Method {
   std::string_view path;  // "/package.Service/Method".
   std::function<std::unique_ptr<Handler>(Call&)> make_handler = nullptr;
-  bool while_draining = false;
+  WhileDraining while_draining = WhileDraining::kNever;
   bool is_probe = false;  // It needs no token, and so must tell nothing but the server's health.
+  // It stays open for as long as its caller lives, and is no work: it does not count among the
+  // calls in progress, and neither a caller who does not read nor a shutdown waits for it.
+  bool is_background = false;
 };
 
 std::vector<Method> RunMethods();

@@ -29,7 +29,7 @@ class Pipelined : public Base {
     };
     Ticket ticket;
     Status status = engine::Guarded([&] { return this->Submit(message, ticket, respond); });
-    if (!status.ok()) status = respond(ticket, status);
+    if (!status.ok()) status = respond(ticket, engine::NotRun(status));
     ReadMore();
     return status;
   }

@@ -61,11 +61,14 @@ Result<std::vector<engine::RegionInfo>> ListRegions(Call& call) {
 
 std::vector<Method> RegionMethods() {
   return {{wire::kRegisterRegionPath,
-           Make<RegisterHandler<v1::RegisterRegionRequest, ReadRegistration, Registered>>},
+           Make<RegisterHandler<v1::RegisterRegionRequest, ReadRegistration, Registered>>,
+           WhileDraining::kToDeliver},
           {wire::kUnregisterRegionsPath,
            Make<UnregisterHandler<v1::UnregisterRegionsRequest, v1::UnregisterRegionsResponse,
-                                  ReadNames>>},
-          {wire::kListRegionsPath, Make<Immediate<v1::ListRegionsRequest, List>>}};
+                                  ReadNames>>,
+           WhileDraining::kToDeliver},
+          {wire::kListRegionsPath, Make<Immediate<v1::ListRegionsRequest, List>>,
+           WhileDraining::kToDeliver}};
 }
 
 }  // namespace kernelserve::rpc

@@ -61,6 +61,14 @@ struct RpcServer::State {
     for (const auto& call : queue->Calls()) call->Tick(stall);
   }
 
+  // A call may leave a result, and another call releases that, so calls are looked at twice.
+  bool OwesAnswers() const {
+    const auto has_calls = [&] {
+      return std::ranges::any_of(queue->Calls(), &GrpcCall::HoldsUpShutdown);
+    };
+    return has_calls() || service.delivering() || has_calls();
+  }
+
   void ReloadTokens() {
     std::string problem = service.gate.ReloadTokens().message();
     if (!problem.empty() && problem != tokens_problem) {
@@ -124,7 +132,7 @@ void RpcServer::State::StartAccepting() {
   const auto on_full = [this, limit] {
     Warn(StrCat("refusing connections: ", limit, " are open, which is --max-connections"));
   };
-  listener->Start(limit, {take, on_full});
+  listener->Start(limit, service.engine.limits().session_idle_seconds, {take, on_full});
 }
 
 RpcServer::RpcServer(std::unique_ptr<State> state) : state_(std::move(state)) {}
@@ -159,12 +167,15 @@ void RpcServer::StopServing(double grace_seconds, const std::function<void()>& m
   if (state_->service.draining.exchange(true)) return;
   const Clock::time_point deadline = Clock::now() + engine::FromSeconds(grace_seconds);
   state_->Tick();
-  while (std::ranges::any_of(state_->queue->Calls(), &GrpcCall::HoldsUpShutdown) &&
-         Clock::now() < deadline) {
+  while (state_->OwesAnswers() && Clock::now() < deadline) {
     std::this_thread::sleep_for(kDrainPollInterval);
     if (meanwhile) meanwhile();
   }
-  for (const auto& call : state_->queue->Calls()) call->Abort(ShuttingDown());
+  // Queued requests learn that they never ran. Any other call may have, so it gets no such reason.
+  state_->service.engine.StopAdmitting();
+  for (const auto& call : state_->queue->Calls()) {
+    call->Abort(ShuttingDown().WithReason(ErrorReason::kNone));
+  }
   state_->ticker = {};
   state_->listener = nullptr;
   state_->server->Shutdown(std::chrono::system_clock::now() + kGoodbyeTime);

@@ -25,8 +25,9 @@ class RpcServer {
   // Turns health to not serving, while calls are still accepted.
   void AnnounceStop();
   // Turns health to not serving, refuses new work, and gives accepted calls `grace_seconds` to
-  // finish; the rest are answered UNAVAILABLE. Then stops listening. Never waits for the device.
-  // While it waits for those calls, it calls `meanwhile` every few milliseconds.
+  // finish and to have their results fetched; the rest are answered UNAVAILABLE. Then stops
+  // listening. Never waits for the device. While it waits for those calls, it calls `meanwhile`
+  // every few milliseconds.
   void StopServing(double grace_seconds, const std::function<void()>& meanwhile = nullptr);
   // StopServing, and then stops the engine, which waits for whatever is on the device.
   void Shutdown(double grace_seconds);

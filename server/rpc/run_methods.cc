@@ -48,6 +48,8 @@ class RunHandlerBase : public Handler {
     KS_ASSIGN_OR_RETURN(engine::Caller caller, call().MakeCaller());
     caller.arrival = ticket.arrival;
     KS_ASSIGN_OR_RETURN(caller.priority, ToEngine(request.priority()));
+    KS_RETURN_IF_ERROR(CheckReleaseKey(request.release_key()));
+    caller.release_key = request.release_key();
     ticket.session = caller.session;
     KS_ASSIGN_OR_RETURN(engine::RunRequest run, ToEngine(request, std::move(payloads),
                                                          message.Length(), engine().limits()));
@@ -138,8 +140,23 @@ class BenchmarkHandler final : public Handler {
 
 }  // namespace
 
+bool Handler::OnlyFetchesResults(const engine::Caller& caller,
+                                 const engine::RunRequest& request) const {
+  bool any = false;
+  for (const engine::Step& step : request.steps) {
+    for (const auto& [name, input] : step.inputs) {
+      const auto* resident = std::get_if<engine::ResidentInput>(&input);
+      if (resident == nullptr) continue;
+      const auto tensor = engine().store().FindSealed(*caller.session, resident->handle);
+      if (!tensor.ok() || !(*tensor)->undelivered()) return false;
+      any = true;
+    }
+  }
+  return any;
+}
+
 std::vector<Method> RunMethods() {
-  return {{wire::kRunPath, Make<RunHandler>},
+  return {{wire::kRunPath, Make<RunHandler>, WhileDraining::kToDeliver},
           {wire::kRunStreamPath, Make<RunStreamHandler>},
           {wire::kBenchmarkPath, Make<BenchmarkHandler>}};
 }

@@ -155,11 +155,11 @@ std::vector<Method> StandardMethods() {
   return {
       {.path = wire::kHealthCheckPath,
        .make_handler = Make<Immediate<HealthCheckRequest, Check>>,
-       .while_draining = true,
+       .while_draining = WhileDraining::kAlways,
        .is_probe = true},
       {.path = "/grpc.health.v1.Health/Watch",
        .make_handler = Make<WatchHandler>,
-       .while_draining = true,
+       .while_draining = WhileDraining::kAlways,
        .is_probe = true},
       {"/grpc.reflection.v1.ServerReflection/ServerReflectionInfo", Make<ReflectionHandler>},
       {"/grpc.reflection.v1alpha.ServerReflection/ServerReflectionInfo", Make<ReflectionHandler>}};

@@ -7,6 +7,8 @@
 #include <sys/socket.h>
 #include <sys/stat.h>
 
+#include <algorithm>
+
 #include "server/address.h"
 
 namespace kernelserve::rpc {
@@ -16,6 +18,7 @@ using engine::Clock;
 
 constexpr auto kCountInterval = std::chrono::milliseconds(20);
 constexpr auto kWarningInterval = std::chrono::seconds(1);
+constexpr int kProbeSeconds = 30;
 
 void SetOption(int socket, int level, int option, int value) {
   setsockopt(socket, level, option, &value, sizeof(value));
@@ -91,7 +94,8 @@ Result<std::unique_ptr<TcpListener>> TcpListener::Bind(const std::string& addres
   return listener;
 }
 
-void TcpListener::Start(size_t limit, Receiver receiver) {
+void TcpListener::Start(size_t limit, double silent_seconds, Receiver receiver) {
+  silent_ms_ = static_cast<int>(std::clamp(silent_seconds, 60.0, 1e6) * 1e3);
   limit_ = limit;
   receiver_ = std::move(receiver);
   thread_ = std::jthread([this](const std::stop_token& stop) { Serve(stop); });
@@ -129,6 +133,11 @@ void TcpListener::AcceptFrom(int listener) {
     return receiver_.on_full();
   }
   SetOption(connection, IPPROTO_TCP, TCP_NODELAY, 1);
+  // The peer's kernel answers these probes even while its process is paused.
+  SetOption(connection, SOL_SOCKET, SO_KEEPALIVE, 1);
+  SetOption(connection, IPPROTO_TCP, TCP_KEEPIDLE, kProbeSeconds);
+  SetOption(connection, IPPROTO_TCP, TCP_KEEPINTVL, kProbeSeconds);
+  SetOption(connection, IPPROTO_TCP, TCP_USER_TIMEOUT, silent_ms_);
   handed_over_[connection] = InodeOf(connection);
   receiver_.take(listener, connection);
 }

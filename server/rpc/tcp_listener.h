@@ -31,8 +31,9 @@ class TcpListener {
   static Result<std::unique_ptr<TcpListener>> Bind(const std::string& address);
 
   int port() const { return port_; }
-  // Connections beyond `limit` are closed as they come.
-  void Start(size_t limit, Receiver receiver);
+  // Connections beyond `limit` are closed as they come. One whose host has not answered for
+  // `silent_seconds`, and for at least a minute, is dropped.
+  void Start(size_t limit, double silent_seconds, Receiver receiver);
 
  private:
   void Serve(const std::stop_token& stop);
@@ -42,6 +43,7 @@ class TcpListener {
   std::vector<FileDescriptor> sockets_;
   int port_ = 0;
   size_t limit_ = 0;
+  int silent_ms_ = 0;
   Receiver receiver_;
   // Nothing says when a connection closes, but its descriptor then names another inode, or none.
   std::unordered_map<int, ino_t> handed_over_;

@@ -23,6 +23,8 @@ class CreateHandler final : public Handler {
     KS_RETURN_IF_ERROR(wire::Decode(message, request).status());
     KS_ASSIGN_OR_RETURN(const TensorSpec spec, wire::FromProto(request.spec()));
     KS_ASSIGN_OR_RETURN(engine::Caller caller, call().MakeCaller());
+    KS_RETURN_IF_ERROR(CheckReleaseKey(request.release_key()));
+    caller.release_key = request.release_key();
     session_ = caller.session;
     return engine().CreateTensor(
         std::move(caller), spec, request.zeros(),
@@ -169,8 +171,11 @@ Result<v1::SealTensorResponse> Seal(Call& call, const v1::SealTensorRequest& req
 Result<v1::ListTensorsResponse> List(Call& call, const v1::ListTensorsRequest& request) {
   KS_ASSIGN_OR_RETURN(const engine::Caller caller, call.MakeCaller());
   const std::vector<std::string> handles(request.handles().begin(), request.handles().end());
+  engine::TensorStore& store = call.service().engine.store();
   KS_ASSIGN_OR_RETURN(const std::vector<engine::TensorInfo> infos,
-                      call.service().engine.store().List(*caller.session, handles));
+                      request.preloaded() && handles.empty()
+                          ? store.ListPreloaded()
+                          : store.List(*caller.session, handles));
   v1::ListTensorsResponse response;
   for (const engine::TensorInfo& info : infos) *response.add_tensors() = ToProto(info);
   return response;
@@ -179,7 +184,12 @@ Result<v1::ListTensorsResponse> List(Call& call, const v1::ListTensorsRequest& r
 Result<v1::ReleaseTensorsResponse> Release(Call& call, const v1::ReleaseTensorsRequest& request) {
   KS_ASSIGN_OR_RETURN(const engine::Caller caller, call.MakeCaller());
   const std::vector<std::string> handles(request.handles().begin(), request.handles().end());
-  KS_RETURN_IF_ERROR(call.service().engine.store().Release(*caller.session, handles));
+  const std::vector<std::string> keys(request.release_keys().begin(), request.release_keys().end());
+  for (const std::string& key : keys) KS_RETURN_IF_ERROR(CheckReleaseKey(key));
+  engine::TensorStore& store = call.service().engine.store();
+  const Status by_handle = store.Release(*caller.session, handles);
+  store.ReleaseByKeys(*caller.session, keys);
+  KS_RETURN_IF_ERROR(by_handle);
   return v1::ReleaseTensorsResponse();
 }
 
@@ -196,10 +206,12 @@ std::function<void()> ReleaseLater(engine::Engine& engine, std::shared_ptr<engin
 std::vector<Method> TensorMethods() {
   return {{wire::kCreateTensorPath, Make<CreateHandler>},
           {wire::kWriteTensorPath, Make<WriteHandler>},
-          {wire::kReadTensorPath, Make<ReadHandler>},
+          {wire::kReadTensorPath, Make<ReadHandler>, WhileDraining::kToDeliver},
           {wire::kSealTensorPath, Make<Immediate<v1::SealTensorRequest, Seal>>},
-          {wire::kListTensorsPath, Make<Immediate<v1::ListTensorsRequest, List>>},
-          {wire::kReleaseTensorsPath, Make<Immediate<v1::ReleaseTensorsRequest, Release>>}};
+          {wire::kListTensorsPath, Make<Immediate<v1::ListTensorsRequest, List>>,
+           WhileDraining::kToDeliver},
+          {wire::kReleaseTensorsPath, Make<Immediate<v1::ReleaseTensorsRequest, Release>>,
+           WhileDraining::kToDeliver}};
 }
 
 }  // namespace kernelserve::rpc

@@ -1,12 +1,15 @@
 #include "server/rpc/tokens.h"
 
+#include <absl/strings/match.h>
+#include <absl/strings/str_replace.h>
+#include <absl/strings/str_split.h>
+#include <absl/strings/strip.h>
 #include <fcntl.h>
 #include <openssl/sha.h>
-#include <strings.h>
 #include <sys/stat.h>
 
 #include <algorithm>
-#include <sstream>
+#include <vector>
 
 #include "kernels/core/file_descriptor.h"
 
@@ -23,8 +26,10 @@ bool IsNameCharacter(char c) {
          std::string_view("._@:/-").find(c) != std::string_view::npos;
 }
 
-Status CheckLine(std::string_view name, std::string_view token, std::string_view more) {
-  if (token.empty() || !more.empty()) return InvalidArgument("expected NAME TOKEN");
+Status CheckLine(const std::vector<std::string>& words) {
+  if (words.size() != 2) return InvalidArgument("expected NAME TOKEN");
+  const std::string& name = words[0];
+  const std::string& token = words[1];
   if (name.size() > kMaxNameBytes || !std::ranges::all_of(name, IsNameCharacter)) {
     return InvalidArgument("a name is up to ", kMaxNameBytes, " letters, digits and ._@:/-");
   }
@@ -67,8 +72,7 @@ Result<std::unique_ptr<Tokens>> Tokens::Load(const std::string& path) {
 Result<std::string> Tokens::Identify(std::string_view header) const {
   constexpr std::string_view kScheme = "bearer ";
   if (header.size() <= kScheme.size() ||
-      strncasecmp(std::string(header.substr(0, kScheme.size())).c_str(), "bearer ",
-                  kScheme.size()) != 0) {
+      !absl::StartsWithIgnoreCase({header.data(), header.size()}, "bearer ")) {
     return Unauthenticated(
         "this server needs a token; send \"authorization: Bearer TOKEN\", or set "
         "KERNELSERVE_TOKEN");
@@ -99,20 +103,17 @@ Tokens::Digest Tokens::Hash(std::string_view text) {
 }
 
 Result<Tokens::Names> Tokens::Parse(const std::string& text) {
-  constexpr std::string_view kByteOrderMark = "\xEF\xBB\xBF";
-  std::istringstream lines(
-      text.substr(text.starts_with(kByteOrderMark) ? kByteOrderMark.size() : 0));
+  const std::string lines =
+      absl::StrReplaceAll(absl::StripPrefix(text, "\xEF\xBB\xBF"), {{"\r\n", "\n"}});
   Names names;
   int number = 0;
-  for (std::string line; std::getline(lines, line);) {
+  for (const absl::string_view line : absl::StrSplit(lines, absl::ByAnyChar("\r\n"))) {
     ++number;
-    std::string name;
-    std::string token;
-    std::string more;
-    std::istringstream(line) >> name >> token >> more;
-    if (name.empty() || name.starts_with('#')) continue;
-    KS_RETURN_IF_ERROR(CheckLine(name, token, more).WithContext(StrCat("line ", number)));
-    if (names.try_emplace(Hash(token), name).first->second != name) {
+    const std::vector<std::string> words =
+        absl::StrSplit(line, absl::ByAnyChar(" \t\v\f"), absl::SkipEmpty());
+    if (words.empty() || words[0].starts_with('#')) continue;
+    KS_RETURN_IF_ERROR(CheckLine(words).WithContext(StrCat("line ", number)));
+    if (names.try_emplace(Hash(words[1]), words[0]).first->second != words[0]) {
       return InvalidArgument("line ", number, ": another name has the same token");
     }
   }

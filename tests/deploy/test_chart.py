@@ -140,6 +140,12 @@ def test_the_autoscaler_owns_the_replicas_and_reads_the_adapters_metric(rendered
     assert metric["pods"]["metric"]["name"] == adapter["rules"]["custom"][0]["name"]["as"]
 
 
+@pytest.mark.parametrize(("variant", "protocol"), [("cuda", "grpc"), ("everything", "tls")])
+def test_the_service_tells_a_mesh_whether_its_port_has_tls(rendered, variant, protocol):
+    ports = rendered[variant]["Service"]["spec"]["ports"]
+    assert {p["name"]: p["appProtocol"] for p in ports} == {"grpc": protocol, "metrics": "http"}
+
+
 def test_monitoring_covers_this_release_alone(rendered, tmp_path):
     objects = rendered["everything"]
     service, monitor = objects["Service"], objects["ServiceMonitor"]

@@ -63,6 +63,17 @@ def test_the_watchdog_ends_a_hang_and_the_calls_behind_it(fake):
     assert "n=78" in server.logged("fault")
 
 
+def test_a_stopped_worker_is_replaced_and_a_briefly_paused_one_is_not(fake):
+    server = fake("--device", "cpu,cpu", "--watchdog-seconds", "2")
+    paused, stopped = server.workers()
+    os.kill(paused["pid"], signal.SIGSTOP)
+    os.kill(stopped["pid"], signal.SIGSTOP)
+    os.kill(paused["pid"], signal.SIGCONT)
+    assert Caller(server.worker(1, restarts=1)).works()
+    assert "has been stopped" in server.logged("fault")
+    assert is_gone(stopped["pid"]) and server.worker(0) == paused
+
+
 def test_a_crash_keeps_its_last_words_and_the_socket_and_preloads_return(serve, tmp_path):
     np.savez(tmp_path / "weights.npz", w=np.float32([5, 6]))
     path = tmp_path / "socket"

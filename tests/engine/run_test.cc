@@ -107,6 +107,20 @@ TEST(Run, WhatCouldNeverFinishIsRefusedUpFront) {
   EXPECT_EQ(InlineInts(rig.Run({Iota(2, {{"seconds", 9.0}})})), Ints({0, 1}));
 }
 
+TEST(Run, AShortageGivesTheWholeRequestsNeedAndWhatIsFree) {
+  Rig rig({.limits = {.device_bytes = 4 * kMiB}});
+  rig.Put(Ints(kMiB / 4));
+  const auto shortage = [](int64_t needed) {
+    return StrCat(needed, " bytes of device memory, but only ", 3 * kMiB, " of the server's");
+  };
+  // The first step alone is already too large.
+  const Status in_scratch = rig.Run({Iota(kMiB), Iota(10 * kMiB), Iota(0)}).status();
+  EXPECT_TRUE(Failed(in_scratch, kResourceExhausted, shortage(40 * kMiB)));
+  EXPECT_EQ(in_scratch.reason(), ErrorReason::kNotRun);
+  const std::vector kept(9, Delivering(Iota(kMiB / 2), Delivery::kResident));
+  EXPECT_TRUE(Failed(rig.Run(kept).status(), kResourceExhausted, shortage(18 * kMiB)));
+}
+
 TEST(Run, AutomaticOutputsAreInlineWhileThereIsRoom) {
   Rig rig;
   const engine::Step both = Delivering(Delivering(Unary("copy", From(0)), Delivery::kAuto, "out"),

@@ -125,7 +125,7 @@ TEST(Store, AnAbandonedUploadIsReclaimedEvenInABusyDefaultSession) {
     rig.Advance(6);
     EXPECT_TRUE(Ok(rig.Write(slow, 4 * i, {1})));
   }
-  EXPECT_TRUE(Failed(rig.Seal(abandoned), kNotFound));
+  EXPECT_TRUE(Failed(rig.Seal(abandoned), kNotFound, "expired after 10 seconds"));
   EXPECT_LT(rig.usage().memory.device_bytes, kMiB);
   EXPECT_TRUE(Ok(rig.Seal(slow)));
   EXPECT_TRUE(Ok(Use(rig, sealed)));
@@ -180,11 +180,36 @@ TEST(Sessions, ExpireOnlyWhenIdle) {
   EXPECT_EQ(rig.usage().store.tensors, 2);
 
   rig.Advance(11);
-  EXPECT_TRUE(Failed(rig.store().FindSession(rig.session).status(), kNotFound, "expired"));
+  EXPECT_TRUE(Failed(rig.store().FindSession(rig.session).status(), kNotFound, "expired after 10"));
+  rig.session = rig.store().OpenSession(0)->name;
+  EXPECT_TRUE(Failed(Use(rig, handle), kNotFound, "expired after 10"));
   EXPECT_EQ(rig.usage().store.tensors, 1);
   rig.Advance(20);  // The default session is emptied, but stays.
   EXPECT_EQ(rig.usage().memory.device_bytes, 0);
   EXPECT_TRUE(Ok(rig.store().FindSession("").status()));
+}
+
+TEST(DefaultSession, LetsEachTensorExpireByItsOwnIdleTime) {
+  Rig rig({.limits = {.session_idle_seconds = 100}});
+  const std::string busy = rig.Put({1});
+  const std::string idle = rig.Put({2});
+  auto long_call = rig.StartHeld(Unary("copy", Handle(rig.Put({3}))));
+  for (const int tensors : {3, 2, 2}) {
+    EXPECT_TRUE(Ok(Use(rig, busy)));
+    rig.Advance(60);
+    EXPECT_EQ(rig.usage().store.tensors, tensors);
+  }
+  EXPECT_TRUE(Failed(Use(rig, idle), kNotFound, "expired after 100 seconds"));
+}
+
+TEST(DefaultSession, ListsItsTensorsOnlyToAnAuthenticatedOwner) {
+  Rig rig;
+  const std::string handle = rig.Put({1});
+  EXPECT_TRUE(rig.store().List(*rig.caller().session, {})->empty());
+  EXPECT_EQ(rig.store().List(*rig.caller().session, {&handle, 1})->size(), 1);
+  rig.identity = "alice";
+  rig.Put({1});
+  EXPECT_EQ(rig.store().List(*rig.caller().session, {})->size(), 1);
 }
 
 TEST(Sessions, ClosingOneDropsTheOutputsOfItsRunningRequests) {
@@ -303,6 +328,17 @@ TEST(Preloaded, CannotBeChangedReleasedOrReplaced) {
   EXPECT_TRUE(Failed(Preload(rig, "w", {9}), StatusCode::kInvalidArgument, "has this name"));
   EXPECT_TRUE(Failed(Preload(rig, "", {9}), StatusCode::kInvalidArgument, "needs a name"));
   EXPECT_EQ(rig.Get("w"), Ints({1, 2}));
+}
+
+TEST(Preloaded, AreListedAndAnUnusableOneFailsOnlyWhenUsed) {
+  Rig rig;
+  ASSERT_TRUE(Ok(Preload(rig, "w", {1, 2})));
+  ASSERT_TRUE(Ok(rig.store().PreloadUnusable("odd", "its dtype is F8_E5M2")));
+  ASSERT_EQ(rig.store().ListPreloaded().size(), 1);
+  EXPECT_EQ(rig.store().ListPreloaded()[0].handle, "w");
+  EXPECT_TRUE(
+      Failed(Use(rig, "odd"), kFailedPrecondition, "'odd' cannot be used: its dtype is F8"));
+  EXPECT_TRUE(Failed(Preload(rig, "odd", {1}), kInvalidArgument, "has this name"));
 }
 
 TEST(Preloaded, CountsAgainstTheDeviceAlone) {

@@ -18,29 +18,29 @@ TEST(Identities, SeeOnlyTheirOwnSessions) {
   Rig rig;
   rig.identity = "alice";
   const std::string in_default = rig.Put({1});
-  const std::string session = rig.store().OpenSession(0, "alice")->name;
+  const std::string session = rig.store().OpenSession(0, {"alice"})->name;
   for (const char* other : {"bob", ""}) {
     rig.identity = other;
     EXPECT_TRUE(Failed(rig.Run({Unary("copy", Handle(in_default))}).status(), kNotFound));
-    EXPECT_TRUE(Failed(rig.store().FindSession(session, other).status(), kNotFound));
-    EXPECT_TRUE(Failed(rig.store().CloseSession(session, other), kNotFound));
+    EXPECT_TRUE(Failed(rig.store().FindSession(session, {other}).status(), kNotFound));
+    EXPECT_TRUE(Failed(rig.store().CloseSession(session, {other}), kNotFound));
   }
   rig.identity = "alice";
   EXPECT_EQ(rig.Get(in_default), Ints{1});
-  EXPECT_TRUE(Ok(rig.store().CloseSession(session, "alice")));
+  EXPECT_TRUE(Ok(rig.store().CloseSession(session, {"alice"})));
 }
 
 TEST(Identities, HaveOneQuotaForAllTheirSessions) {
   Rig rig({.limits = {.session_bytes = 100, .sessions = 4}});
   rig.identity = "alice";
   ASSERT_TRUE(Ok(rig.Create(IntsSpec(20), true).status()));
-  rig.session = rig.store().OpenSession(0, "alice")->name;
+  rig.session = rig.store().OpenSession(0, {"alice"})->name;
   EXPECT_TRUE(Failed(rig.Create(IntsSpec(6)).status(), kResourceExhausted, "this identity"));
-  EXPECT_TRUE(Ok(rig.store().OpenSession(0, "alice").status()));
+  EXPECT_TRUE(Ok(rig.store().OpenSession(0, {"alice"}).status()));
   EXPECT_TRUE(
-      Failed(rig.store().OpenSession(0, "alice").status(), kResourceExhausted, "2 sessions"));
-  EXPECT_TRUE(Ok(rig.store().CloseSession(rig.session, "alice")));
-  EXPECT_TRUE(Ok(rig.store().OpenSession(0, "alice").status()));
+      Failed(rig.store().OpenSession(0, {"alice"}).status(), kResourceExhausted, "2 sessions"));
+  EXPECT_TRUE(Ok(rig.store().CloseSession(rig.session, {"alice"})));
+  EXPECT_TRUE(Ok(rig.store().OpenSession(0, {"alice"}).status()));
   rig.identity = "bob";
   rig.session = "";
   EXPECT_TRUE(Ok(rig.Create(IntsSpec(25)).status()));

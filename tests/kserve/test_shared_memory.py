@@ -63,6 +63,13 @@ def test_shared_and_raw_tensors_mix(client, memory):
         gemm(client, b)
 
 
+def test_an_unknown_region_can_be_unregistered_but_has_no_status(client):
+    client.unregister_system_shared_memory("absent")
+    client.unregister_cuda_shared_memory("absent")
+    with pytest.raises(InferenceServerException, match="no system region 'absent'"):
+        client.get_system_shared_memory_status("absent")
+
+
 def test_the_network_neither_shares_nor_reaches_regions(server, client, memory):
     client.register_system_shared_memory("r", memory[0], 4096)
     with triton.InferenceServerClient(server.address) as remote:

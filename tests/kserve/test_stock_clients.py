@@ -1,9 +1,10 @@
-"""Unmodified tritonclient and perf_analyzer against a server process."""
+"""Unmodified tritonclient, perf_analyzer and KServe's SDK against a server process."""
 
 import csv
 import os
 import queue
 import subprocess
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -157,6 +158,15 @@ def test_models_are_listed_and_described(client):
     config = client.get_model_config("attention").config
     assert [port.name for port in config.input if not port.optional] == ["q", "k", "v"]
     assert [port.name for port in config.output] == ["out", "lse"]
+
+
+def test_the_kserve_sdk_sends_numpy_arrays_and_lists(server):
+    home = ROOT / ".venv/kserve"
+    if not (home / "kserve").exists():
+        assert "CI" not in os.environ
+        pytest.skip("KServe's SDK is not installed; run scripts/setup.sh test")
+    command = [sys.executable, ROOT / "tests/kserve/sdk_client.py", server.address]
+    subprocess.run(command, env={**os.environ, "PYTHONPATH": str(home)}, check=True, timeout=120)
 
 
 @pytest.mark.parametrize("mode", [[], ["--streaming"], ["--shared-memory", "system"]])

@@ -82,7 +82,7 @@ TEST_F(KServe, NamesTheCauseOfBadInput) {
            {"", kInvalidArgument, "'x'"},
            {x + x, kInvalidArgument, "given twice"},
            {x + Text("resident.x", "h"), kInvalidArgument, "given twice"},
-           {x + kFour, kInvalidArgument, "1 inputs without parameters, but 2 raw"},
+           {x + kFour, kInvalidArgument, "1 inputs outside shared memory, but 2 raw"},
            {StrCat(kX, "} raw_input_contents: 'odd'"), kInvalidArgument, "takes 4 bytes"},
            {StrCat(kX, "contents { int_contents: 1 } }", kFour), kInvalidArgument, "has contents"},
            {StrCat(kX, "contents { fp32_contents: 1 } }"), kInvalidArgument, "have 0 of that"},
@@ -144,6 +144,7 @@ TEST_F(KServe, AStreamAnswersInOrderSurvivesErrorsAndIsCounted) {
     ASSERT_TRUE(stream->Read(answer));
     const ModelInferResponse& response = answer.infer_response();
     EXPECT_EQ(response.id(), id);
+    EXPECT_TRUE(response.parameters().at("triton_final_response").bool_param());
     EXPECT_TRUE(answer.error_message().starts_with(error)) << answer.error_message();
     EXPECT_EQ(answer.error_message().empty() ? response.raw_output_contents().at(0) : "", bytes);
   }
@@ -163,6 +164,28 @@ TEST_F(KServe, AStreamAnswersInOrderSurvivesErrorsAndIsCounted) {
       "ModelStatistics", FromText<inference::ModelRequest>("name: 'iota'"));
   EXPECT_EQ(statistics.model_stats().at(0).inference_stats().queue().count(), 3);
   EXPECT_EQ(statistics.model_stats().at(0).inference_stats().fail().count(), 1);
+}
+
+TEST_F(KServe, AStreamEndsAtItsFirstErrorIfTheCallerAsksForThat) {
+  const auto stream =
+      server.Open(Path("ModelStreamInfer"), {.headers = {{"triton_grpc_error", "true"}}});
+  stream->Write(Request("iota", "id: 'slow' " + Text("hold", "true")));
+  stream->Write(Request("iota", Text("n", "many")));
+  stream->Write(Request("iota", "id: 'late'"));
+  ASSERT_TRUE(Eventually([&] { return server.rig.ops.started == 2; }));
+  server.rig.ops.Open();
+  inference::ModelStreamInferResponse answer;
+  ASSERT_TRUE(stream->Read(answer));
+  EXPECT_EQ(answer.infer_response().id(), "slow");
+  EXPECT_FALSE(stream->Read(answer));
+  EXPECT_TRUE(Failed(stream->Finish(), kInvalidArgument, "'many'"));
+}
+
+TEST_F(KServe, APrefixDoesNotSkipATensorThatCannotBeUsed) {
+  ASSERT_TRUE(Ok(server.rig.store().PreloadUnusable("p.digits", "its dtype is F64")));
+  const std::string state = Text("resident.state", server.rig.Put({1}));
+  const auto request = Request("append", state + Text("resident_prefix", "p"));
+  EXPECT_TRUE(Failed(server.Call(Path("ModelInfer"), request), kFailedPrecondition, "F64"));
 }
 
 TEST_F(KServe, ARequestThatOutwaitsItsTimeoutNeverRuns) {

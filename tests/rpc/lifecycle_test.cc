@@ -36,6 +36,11 @@ bool HasRequests(TestServer& server, int running, int queued) {
   });
 }
 
+::testing::AssertionResult WasRefused(const Status& status) {
+  if (status.reason() == ErrorReason::kNotRun) return Failed(status, kUnavailable);
+  return ::testing::AssertionFailure() << status << " lacks the reason NOT_RUN";
+}
+
 bool HoldsNothing(TestServer& server) {
   return Eventually([&] {
     const engine::MemoryUsage memory = server.rig.usage().memory;
@@ -56,6 +61,7 @@ TEST(Health, IsAnsweredWhileTheEngineIsSaturated) {
   const Status refused = server.Call(wire::kRunPath, IotaRequest(1));
   EXPECT_TRUE(Failed(refused, kResourceExhausted));
   EXPECT_EQ(refused.retry_after_ms(), engine::kLeastRetryMs);
+  EXPECT_EQ(refused.reason(), ErrorReason::kNotRun);
   EXPECT_TRUE(IsServing(server));
   EXPECT_EQ(server.Metric("kernelserve_queued_requests"), 20);
   EXPECT_TRUE(
@@ -86,7 +92,7 @@ TEST(Health, TurnsToNotServingOnADeviceFault) {
   EXPECT_TRUE(Failed(server.Call(wire::kRunPath, faulting), kInternal, "device failed"));
   EXPECT_FALSE(IsServing(server));
   EXPECT_EQ(NextStatus(*watch), HealthCheckResponse::NOT_SERVING);
-  EXPECT_TRUE(Failed(server.Call(wire::kRunPath, IotaRequest(1)), kUnavailable));
+  EXPECT_TRUE(WasRefused(server.Call(wire::kRunPath, IotaRequest(1))));
   EXPECT_EQ(server.Metric("kernelserve_device_healthy"), 0);
 }
 
@@ -225,7 +231,7 @@ TEST(Shutdown, AnswersEveryAcceptedCallAndEndsIdleStreams) {
 
   const std::jthread stopper([&] { server.server->Shutdown(1000); });
   EXPECT_EQ(NextStatus(*watch), HealthCheckResponse::NOT_SERVING);
-  EXPECT_TRUE(Failed(idle->Finish(), kUnavailable, "shutting down"));
+  EXPECT_TRUE(WasRefused(idle->Finish()));
   EXPECT_FALSE(IsServing(server));
   EXPECT_TRUE(Failed(server.Call(wire::kRunPath, IotaRequest(1)), kUnavailable, "shutting down"));
   server.rig.ops.Open();
@@ -244,9 +250,104 @@ TEST(Shutdown, AnswersWhatOutlastsTheGraceTime) {
   const auto queued = server.Send(wire::kRunPath, IotaRequest(1));
   ASSERT_TRUE(HasRequests(server, 1, 1));
   const std::jthread stopper([&] { server.server->Shutdown(0.05); });
-  EXPECT_TRUE(Failed(running->Finish(), kUnavailable, "shutting down"));
-  EXPECT_TRUE(Failed(queued->Finish(), kUnavailable, "shutting down"));
+  const Status cut_short = running->Finish();
+  EXPECT_TRUE(Failed(cut_short, kUnavailable, "shutting down"));
+  EXPECT_EQ(cut_short.reason(), ErrorReason::kNone);
+  EXPECT_TRUE(WasRefused(queued->Finish()));
   server.rig.ops.Open();
+}
+
+v1::RunRequest CopyRequest(const std::string& handle) {
+  return FromText<v1::RunRequest>(
+      StrCat("steps { op: 'copy' inputs { key: 'x' value { handle: '", handle, "' } } }"));
+}
+
+TEST(Shutdown, WaitsForAResultThatDidNotFitItsReplyAndForNothingElse) {
+  TestServer server;
+  const CallSettings own = {server.rig.session = server.rig.store().OpenSession(0)->name};
+  const std::string weights = server.rig.Put({1});
+  const auto hold = server.Send(wire::kHoldSessionPath, v1::HoldSessionRequest(), own);
+  v1::RunRequest request = IotaRequest(3, StrCat(kHold, "outputs { delivery: DELIVERY_AUTO }"));
+  request.set_max_inline_bytes(1);
+  const auto running = server.Send(wire::kRunPath, request, own);
+  ASSERT_TRUE(HasRequests(server, 1, 0));
+  const std::jthread stopper([&] { server.server->Shutdown(1000); });
+  ASSERT_TRUE(Eventually([&] { return !IsServing(server); }));
+  server.rig.ops.Open();
+  v1::RunResponse response;
+  ASSERT_TRUE(running->Read(response));
+  ASSERT_TRUE(Ok(running->Finish()));
+  const std::string result = response.steps(0).outputs(0).resident().handle();
+
+  EXPECT_TRUE(WasRefused(server.Call(wire::kRunPath, IotaRequest(1), nullptr, own)));
+  EXPECT_TRUE(WasRefused(server.Call(wire::kRunPath, CopyRequest(weights), nullptr, own)));
+  EXPECT_TRUE(WasRefused(server.Call(wire::kOpenSessionPath, v1::OpenSessionRequest())));
+  ASSERT_TRUE(Ok(server.Call(wire::kRunPath, CopyRequest(result), &response, own)));
+  EXPECT_EQ(response.payloads(0), AsBytes({0, 1, 2}));
+  v1::ReadTensorResponse chunk;
+  const auto read = FromText<v1::ReadTensorRequest>(StrCat("handle: '", result, "'"));
+  ASSERT_TRUE(Ok(server.Call(wire::kReadTensorPath, read, &chunk, own)));
+  EXPECT_EQ(chunk.data(), AsBytes({0, 1, 2}));
+
+  const auto release = FromText<v1::ReleaseTensorsRequest>(StrCat("handles: '", result, "'"));
+  EXPECT_TRUE(Ok(server.Call(wire::kReleaseTensorsPath, release, nullptr, own)));
+  EXPECT_TRUE(Failed(hold->Finish(), kUnavailable, "shutting down"));
+}
+
+TEST(Hold, KeepsASessionUntilItIsDroppedAndEndsWithIt) {
+  TestServer server;
+  const auto start = [&](const std::string& session) {
+    auto hold = server.Send(wire::kHoldSessionPath, v1::HoldSessionRequest(), {session});
+    v1::HoldSessionResponse heartbeat;
+    hold->Read(heartbeat);
+    return hold;
+  };
+  const std::string dropped = server.rig.store().OpenSession(10)->name;
+  const std::string closed = server.rig.store().OpenSession(10)->name;
+  auto first = start(dropped);
+  const auto second = start(closed);
+  server.rig.Advance(1e6);
+  EXPECT_EQ(server.rig.usage().store.sessions, 2);
+
+  first.reset();
+  EXPECT_TRUE(Eventually([&] {
+    server.rig.Advance(11);
+    return server.rig.usage().store.sessions == 1;
+  }));
+  const Status expired = start(dropped)->Finish();
+  EXPECT_TRUE(Failed(expired, kNotFound, "expired after 10 seconds"));
+  EXPECT_EQ(expired.reason(), ErrorReason::kSessionLost);
+
+  EXPECT_TRUE(Ok(server.rig.store().CloseSession(closed)));
+  EXPECT_EQ(second->Finish().reason(), ErrorReason::kSessionLost);
+  EXPECT_TRUE(Failed(start("")->Finish(), kInvalidArgument, "names no session"));
+}
+
+TEST(Callers, OnAStreamLearnEachErrorsReason) {
+  TestServer server({.limits = {.request_seconds = 1}});
+  const auto stream = server.Open(wire::kRunStreamPath);
+  stream->Write(IotaRequest(1, R"(attrs { key: "seconds" value { float_value: 2 } })"));
+  v1::RunStreamResponse response;
+  ASSERT_TRUE(stream->Read(response));
+  EXPECT_EQ(response.error().reason(), "NOT_RUN");
+}
+
+TEST(Callers, WhoMissAReplyReleaseItsOutputsByKey) {
+  TestServer server;
+  const std::string other = server.rig.Put({1});
+  v1::RunRequest request = IotaRequest(1, kKeep);
+  request.set_release_key("secret");
+  ASSERT_TRUE(Ok(server.Call(wire::kRunPath, request)));
+  ASSERT_TRUE(Ok(server.Call(
+      wire::kCreateTensorPath,
+      FromText<v1::CreateTensorRequest>("spec { dtype: I32 shape: 1 } release_key: 'secret'"))));
+  EXPECT_EQ(server.rig.usage().store.tensors, 3);
+  const auto release = FromText<v1::ReleaseTensorsRequest>("release_keys: ['secret', '', 'none']");
+  EXPECT_TRUE(Ok(server.Call(wire::kReleaseTensorsPath, release)));
+  // A request that its own release has overtaken keeps nothing.
+  EXPECT_TRUE(Failed(server.Call(wire::kRunPath, request), kCancelled, "release_key"));
+  EXPECT_EQ(server.rig.usage().store.tensors, 1);
+  EXPECT_EQ(server.rig.Get(other), Ints{1});
 }
 
 TEST(Start, ASecondServerOnThePortIsRefused) {

@@ -11,6 +11,7 @@ namespace kernelserve::testing {
 RawCall::RawCall(const std::shared_ptr<grpc::Channel>& channel, const std::string& path,
                  const CallSettings& settings) {
   if (!settings.session.empty()) context_.AddMetadata(wire::kSessionKey, settings.session);
+  for (const auto& [key, value] : settings.headers) context_.AddMetadata(key, value);
   context_.set_deadline(std::chrono::system_clock::now() +
                         engine::FromSeconds(settings.timeout_seconds));
   stream_ = grpc::GenericStub(channel).PrepareCall(&context_, path, &queue_);
@@ -53,10 +54,13 @@ Status RawCall::Finish() {
   Await();
   finished_ = true;
   const auto& trailers = context_.GetServerTrailingMetadata();
-  const auto hint = trailers.find(wire::kRetryAfterKey);
-  if (hint == trailers.end()) return wire::FromGrpc(status);
-  return wire::FromGrpc(status).WithRetryAfterMs(
-      std::stoi(std::string(hint->second.begin(), hint->second.end())));
+  const auto trailer = [&](const char* key) {
+    const auto found = trailers.find(key);
+    return found == trailers.end() ? "0" : std::string(found->second.begin(), found->second.end());
+  };
+  return wire::FromGrpc(status)
+      .WithRetryAfterMs(std::stoi(trailer(wire::kRetryAfterKey)))
+      .WithReason(ParseErrorReason(trailer(wire::kReasonKey)));
 }
 
 bool RawCall::Await() {

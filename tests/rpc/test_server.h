@@ -4,6 +4,7 @@
 #include <grpcpp/channel.h>
 #include <grpcpp/generic/generic_stub.h>
 
+#include <map>
 #include <optional>
 #include <string>
 
@@ -20,6 +21,7 @@ using google::protobuf::Message;
 struct CallSettings {
   std::string session = {};
   double timeout_seconds = 60;
+  std::map<std::string, std::string> headers = {};
 };
 
 // A blocking call of any shape. It uses plain protobuf, as a generated stub would.

@@ -72,6 +72,20 @@ def test_every_method_but_the_probes_needs_a_token(tmp_path, tokens):
         )
 
 
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\r"], ids=["LF", "CRLF", "CR"])
+def test_a_tokens_file_may_have_any_line_ends(tmp_path, tokens, end):
+    lines = ["# staff", f"alice {ALICE}", "", f"bob {BOB}", ""]
+    tokens.write_bytes(end.join(lines).encode())
+    with Server(tmp_path, "--tokens", tokens) as server:
+        channel = grpc.insecure_channel(server.address)
+        assert b"alice" in call(channel, NATIVE + "ServerInfo", bearer(ALICE))[1]
+        assert b"bob" in call(channel, NATIVE + "ServerInfo", bearer(BOB))[1]
+    tokens.write_bytes(end.join([*lines, "carol"]).encode())
+    flags = ["--device=cpu", "--listen=127.0.0.1:0", "--metrics-listen=off", "--tokens", tokens]
+    done = subprocess.run([PROGRAM, "serve", *flags], capture_output=True, timeout=60)
+    assert b"line 6: expected NAME TOKEN" in done.stderr
+
+
 def test_tokens_are_rotated_while_serving(tmp_path, tokens, capfd):
     fresh = "c" * 32
     with Server(tmp_path, "--tokens", tokens) as server:

@@ -110,7 +110,10 @@ class InferBase : public Handler {
             ReleaseLater(engine(), ticket.session, std::move(handles))};
   }
 
-  static void Identify(const Ticket& ticket, ModelInferResponse& response) {
+  void Identify(const Ticket& ticket, ModelInferResponse& response) const {
+    // Triton's clients wait for this on a stream, where a request could have several responses.
+    if (is_pipelined())
+      (*response.mutable_parameters())["triton_final_response"].set_bool_param(true);
     response.set_id(ticket.id);
     if (ticket.model.op == nullptr) return;
     response.set_model_name(ticket.model.name());
@@ -180,6 +183,10 @@ class StreamInferHandler final : public Pipelined<InferBase, Ticket> {
           Nest(answer.message, ModelStreamInferResponse::kInferResponseFieldNumber));
       return answer;
     }
+    if (call().header("triton_grpc_error") == "true") {
+      // Later requests of the stream may have run, so the request's own reason would mislead.
+      return Outgoing{.error = result.status().WithReason(ErrorReason::kNone)};
+    }
     ModelStreamInferResponse response;
     response.set_error_message(wire::SafeMessage(
         StrCat(StatusCodeName(result.status().code()), ": ", result.status().message())));
@@ -191,7 +198,8 @@ class StreamInferHandler final : public Pipelined<InferBase, Ticket> {
 }  // namespace
 
 std::vector<Method> InferMethods(const std::shared_ptr<Statistics>& statistics) {
-  return {{"/inference.GRPCInferenceService/ModelInfer", MakeWith<InferHandler>(statistics)},
+  return {{"/inference.GRPCInferenceService/ModelInfer", MakeWith<InferHandler>(statistics),
+           WhileDraining::kToDeliver},
           {"/inference.GRPCInferenceService/ModelStreamInfer",
            MakeWith<StreamInferHandler>(statistics)}};
 }

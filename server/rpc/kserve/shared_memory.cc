@@ -36,7 +36,14 @@ Result<std::vector<engine::RegionInfo>> Matching(Call& call, const RegionRequest
   std::erase_if(infos, [&](const engine::RegionInfo& info) {
     return info.on_device != on_device || (!request.name().empty() && info.name != request.name());
   });
-  if (!infos.empty() || request.name().empty()) return infos;
+  return infos;
+}
+
+// Asking about an unknown region is an error, as in Triton, though unregistering one is not.
+Result<std::vector<engine::RegionInfo>> Existing(Call& call, const RegionRequest& request,
+                                                 bool on_device) {
+  Result<std::vector<engine::RegionInfo>> infos = Matching(call, request, on_device);
+  if (!infos.ok() || !infos->empty() || request.name().empty()) return infos;
   return NotFound("this session has no ", on_device ? "CUDA" : "system", " region ",
                   Quote(request.name()));
 }
@@ -52,7 +59,7 @@ Result<std::vector<std::string>> ReadNames(Call& call, const RegionRequest& requ
 }
 
 Result<inference::SystemStatusResponse> SystemStatus(Call& call, const RegionRequest& request) {
-  KS_ASSIGN_OR_RETURN(const std::vector<engine::RegionInfo> infos, Matching(call, request, false));
+  KS_ASSIGN_OR_RETURN(const std::vector<engine::RegionInfo> infos, Existing(call, request, false));
   inference::SystemStatusResponse response;
   for (const engine::RegionInfo& info : infos) {
     inference::SystemRegion& region = (*response.mutable_regions())[info.name];
@@ -65,7 +72,7 @@ Result<inference::SystemStatusResponse> SystemStatus(Call& call, const RegionReq
 }
 
 Result<inference::CudaStatusResponse> CudaStatus(Call& call, const RegionRequest& request) {
-  KS_ASSIGN_OR_RETURN(const std::vector<engine::RegionInfo> infos, Matching(call, request, true));
+  KS_ASSIGN_OR_RETURN(const std::vector<engine::RegionInfo> infos, Existing(call, request, true));
   inference::CudaStatusResponse response;
   for (const engine::RegionInfo& info : infos) {
     inference::CudaRegion& region = (*response.mutable_regions())[info.name];
@@ -80,17 +87,21 @@ Result<inference::CudaStatusResponse> CudaStatus(Call& call, const RegionRequest
 
 std::vector<Method> SharedMemoryMethods() {
   return {{"/inference.GRPCInferenceService/SystemSharedMemoryRegister",
-           Make<RegisterHandler<inference::SystemRegion, ReadSystem, Registered>>},
+           Make<RegisterHandler<inference::SystemRegion, ReadSystem, Registered>>,
+           WhileDraining::kToDeliver},
           {"/inference.GRPCInferenceService/SystemSharedMemoryStatus",
-           Make<Immediate<RegionRequest, SystemStatus>>},
+           Make<Immediate<RegionRequest, SystemStatus>>, WhileDraining::kToDeliver},
           {"/inference.GRPCInferenceService/SystemSharedMemoryUnregister",
-           Make<UnregisterHandler<RegionRequest, RegionResponse, ReadNames<false>>>},
+           Make<UnregisterHandler<RegionRequest, RegionResponse, ReadNames<false>>>,
+           WhileDraining::kToDeliver},
           {"/inference.GRPCInferenceService/CudaSharedMemoryRegister",
-           Make<RegisterHandler<inference::CudaRegisterRequest, ReadCuda, Registered>>},
+           Make<RegisterHandler<inference::CudaRegisterRequest, ReadCuda, Registered>>,
+           WhileDraining::kToDeliver},
           {"/inference.GRPCInferenceService/CudaSharedMemoryStatus",
-           Make<Immediate<RegionRequest, CudaStatus>>},
+           Make<Immediate<RegionRequest, CudaStatus>>, WhileDraining::kToDeliver},
           {"/inference.GRPCInferenceService/CudaSharedMemoryUnregister",
-           Make<UnregisterHandler<RegionRequest, RegionResponse, ReadNames<true>>>}};
+           Make<UnregisterHandler<RegionRequest, RegionResponse, ReadNames<true>>>,
+           WhileDraining::kToDeliver}};
 }
 
 }  // namespace kernelserve::rpc::kserve

@@ -19,6 +19,17 @@ using Parameters = google::protobuf::Map<std::string, InferParameter>;
 constexpr std::string_view kKeep = "keep.";
 constexpr std::string_view kRelease = "release.";
 
+// KServe's own SDK puts these on the tensors of gRPC requests too, though they say only how an HTTP
+// body is encoded.
+bool IsHttpParameter(std::string_view name) {
+  return name == "binary_data_size" || name == "binary_data";
+}
+
+bool IsInMessage(const Parameters& parameters) {
+  return std::all_of(parameters.begin(), parameters.end(),
+                     [](const auto& parameter) { return IsHttpParameter(parameter.first); });
+}
+
 Result<AttrValue> ValueOf(const InferParameter& parameter) {
   if (parameter.has_bool_param()) return AttrValue(parameter.bool_param());
   if (parameter.has_int64_param()) return AttrValue(parameter.int64_param());
@@ -52,10 +63,10 @@ Status ReadRangeParameter(const std::string& name, const InferParameter& paramet
   return {};
 }
 
-// A tensor has parameters only to place it in shared memory.
 Result<engine::RegionRange> ReadRange(const Parameters& parameters) {
   engine::RegionRange range;
   for (const auto& [name, parameter] : parameters) {
+    if (IsHttpParameter(name)) continue;
     KS_RETURN_IF_ERROR(
         ReadRangeParameter(name, parameter, range).WithContext("parameter " + Quote(name)));
   }
@@ -149,10 +160,12 @@ class Translator {
   }
 
   Status AddTensors(const inference::ModelInferRequest& request, std::vector<wire::Payload> raw) {
-    const auto in_message = [](const InferTensor& tensor) { return tensor.parameters().empty(); };
+    const auto in_message = [](const InferTensor& tensor) {
+      return IsInMessage(tensor.parameters());
+    };
     const int64_t slots = std::ranges::count_if(request.inputs(), in_message);
     if (!raw.empty() && std::ssize(raw) != slots) {
-      return InvalidArgument("the request has ", slots, " inputs without parameters, but ",
+      return InvalidArgument("the request has ", slots, " inputs outside shared memory, but ",
                              raw.size(), " raw_input_contents");
     }
     size_t slot = 0;
@@ -167,7 +180,7 @@ class Translator {
     KS_ASSIGN_OR_RETURN(const DType dtype, ParseDatatype(tensor.datatype()));
     const TensorSpec spec = {dtype, {tensor.shape().begin(), tensor.shape().end()}};
     KS_RETURN_IF_ERROR(spec.Validate());
-    if (!tensor.parameters().empty()) {
+    if (!IsInMessage(tensor.parameters())) {
       KS_ASSIGN_OR_RETURN(engine::Input shared, ReadShared(tensor, spec));
       return AddInput(tensor.name(), std::move(shared));
     }
@@ -186,7 +199,7 @@ class Translator {
 
   Status AddParameter(const std::string& name, const InferParameter& parameter) {
     KS_ASSIGN_OR_RETURN(AttrValue value, ValueOf(parameter));
-    if (name.starts_with("triton_")) return {};
+    if (name.starts_with("triton_") || name == "binary_data_output") return {};
     if (name == "timeout" || name == "priority") {
       KS_ASSIGN_OR_RETURN(const int64_t number, As<int64_t>(AttrType::kInt, name, value));
       if (number < 0) return InvalidArgument("it is negative");
@@ -237,7 +250,9 @@ class Translator {
     bool any = false;
     for (const InputDef& def : op_.inputs) {
       const std::string name = prefix + def.name;
-      if (!store_.FindSealed(*caller_.session, name).ok()) continue;
+      // One that cannot be used must fail the request, and not pass for an absent optional input.
+      if (store_.FindSealed(*caller_.session, name).status().code() == StatusCode::kNotFound)
+        continue;
       any = true;
       if (FindInput(def.name) == nullptr)
         step_.inputs.emplace_back(def.name, engine::ResidentInput{name});
@@ -254,7 +269,7 @@ class Translator {
           {name, kept_.erase(name) > 0 ? engine::Delivery::kResident : engine::Delivery::kInline});
     };
     for (const auto& output : request.outputs()) {
-      if (output.parameters().empty()) {
+      if (IsInMessage(output.parameters())) {
         add(output.name());
         continue;
       }

@@ -93,7 +93,7 @@ Rig::~Rig() {
 }
 
 engine::Caller Rig::caller() {
-  return {.session = Must(store().FindSession(session, identity)),
+  return {.session = Must(store().FindSession(session, {identity})),
           .sharing = engine::Sharing::kAny};
 }
 

@@ -8,5 +8,6 @@ spec:
   selector:
     {{- include "kernelserve.selector" . | nindent 4 }}
   ports:
-    - {name: grpc, port: 50051, targetPort: grpc}
-    - {name: metrics, port: 9400, targetPort: metrics}
+    # Without appProtocol, a mesh would go by the port's name, and take TLS for plaintext gRPC.
+    - {name: grpc, port: 50051, targetPort: grpc, appProtocol: {{ empty .Values.tls.secretName | ternary "grpc" "tls" }}}
+    - {name: metrics, port: 9400, targetPort: metrics, appProtocol: http}
