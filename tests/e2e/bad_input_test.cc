@@ -72,7 +72,7 @@ TEST_F(BadInput, InSteps) {
       {Add(m, FromStep{0}), {"step"}},
       {Add(m, TensorView{{kF32, {2}}, nullptr}), {"'b'", "null"}},
       {Grouped(Ints({9, -1})), {"split_sizes"}},
-      {Grouped(Ints({4, 3})), {"split_sizes", "7", "8"}},
+      {Grouped(Ints({4, 5})), {"split_sizes", "9", "8"}},
       {Grouped(Must(client().Put(Ints({-1, 8})))), {"split_sizes", "-1"}},
   };
   for (const auto& [step, causes] : cases) {

@@ -3,6 +3,7 @@
 #include <gmock/gmock.h>
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <string>
 #include <vector>
 
@@ -113,6 +114,16 @@ TEST(GroupedGemmTest, GivesEachExpertItsRows) {
                                 Given("w", {3, 2}, {1, 1, 9, 9, 1, -2}),
                                 Given("split_sizes", {3}, {1, 0, 2}, kI64)}};
   EXPECT_THAT(OnCpu("grouped_gemm", test), ElementsAre(3, -5, -7));
+}
+
+TEST(GroupedGemmTest, RowsAfterTheLastExpertGiveZerosAndNoGradient) {
+  const CaseInput x = Given("x", {3, 1}, {2, 3, NAN});
+  const CaseInput sizes = Given("split_sizes", {2}, {1, 1}, kI32);
+  EXPECT_THAT(OnCpu("grouped_gemm", {.inputs = {x, Given("w", {2, 1}, {5, 7}), sizes}}),
+              ElementsAre(10, 21, 0));
+  EXPECT_THAT(
+      OnCpu("grouped_gemm_wgrad", {.inputs = {x, Given("d_out", {3, 1}, {5, 7, NAN}), sizes}}),
+      ElementsAre(10, 21));
 }
 
 TEST(GroupedGemmTest, NamesWhatIsWrongWithACall) {

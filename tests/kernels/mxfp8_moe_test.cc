@@ -105,6 +105,14 @@ TEST(MoeTest, GatesWithTheFirstRows) {
   EXPECT_THAT(OnCpu("moe", test), ElementsAre(FloatNear(1.5F * 0.7310586F, 1e-6F)));
 }
 
+TEST(MoeTest, ExpertMinusOneAddsNothing) {
+  const Case test = {
+      .inputs = {Given("x", {2, 1}, {2, NAN}), Given("w_gate_up", {1, 2, 1}, {0.5, 1}),
+                 Given("w_down", {1, 1, 1}, {3}), Given("ids", {2, 2}, {-1, 0, -1, -1}, kI32),
+                 Given("weights", {2, 2}, {NAN, 0.25, NAN, 1})}};
+  EXPECT_THAT(OnCpu("moe", test), ElementsAre(FloatNear(1.5F * 0.7310586F, 1e-6F), 0));
+}
+
 TEST(MoeTest, NamesWhatIsWrongWithACall) {
   const auto refusal = [](NamedSpecs changed) {
     changed.insert({{"x", {kF16, {9, 64}}},

@@ -81,7 +81,7 @@ def test_mxfp8_products(ks, layout):
     expected = np.vstack([x_values[:2] @ w_values[0].T, x_values[2:] @ w_values[2].T])
     assert_close(out, expected, 2**-8)
     with pytest.raises(kernelserve.InvalidArgument, match="split_sizes"):
-        ops.grouped_gemm_mxfp8(x, x_scale, w, w_scale, [2, 0, 2], sf_layout=layout)
+        ops.grouped_gemm_mxfp8(x, x_scale, w, w_scale, [2, 0, 4], sf_layout=layout)
 
 
 @pytest.mark.parametrize("causal", [False, True])

@@ -69,7 +69,7 @@ KS_HOST_DEVICE inline float InverseScale(uint8_t scale) {
 }
 
 // Values run from 2^-136 to nearly 2^136, which passes f32's range at the top only. Times this,
-// every one is an exact f32, so a product in f32 takes any scales and restores the sum at the end.
+// every one is an exact f32.
 inline constexpr float kHeadroom = 0x1p-8F;
 
 }  // namespace kernelserve::mxfp8

@@ -4,11 +4,10 @@
 #include <cmath>
 
 #include "kernels/core/arith.h"
+#include "kernels/lib/activations.h"
 #include "kernels/ops/gemm/op.h"
 
 namespace kernelserve::gemm {
-
-KS_HOST_DEVICE inline float Silu(float x) { return x / (1 + expf(-x)); }
 
 // For a negative x, the usual 1 + erf and 1 + tanh would cancel. These forms do not, but they
 // magnify the rounding of their argument, so each puts back what that lost.

@@ -89,6 +89,30 @@ void AddNumerics(std::vector<Case>& cases) {
   wide.must_run.clear();
 }
 
+// x has more rows than the experts take, and those hold NaN.
+void AddPadding(std::vector<Case>& cases) {
+  const auto add = [&](const char* name, DType dtype, const Sizes& sizes, int64_t padding,
+                       int64_t n, int64_t k, Tier tier = Tier::kSmall) -> Case& {
+    Case& test = Add(cases, StrCat("padding_", name), dtype, sizes, n, k, tier);
+    CaseInput& x = test.inputs[kX];
+    x.fill = NaNFrom(x.spec.elements(), Random({}));
+    x.spec.shape[0] += padding;
+    return test;
+  };
+  for (const DType dtype : {kF32, kF16, kBF16}) {
+    add("ragged", dtype, {33, 0, 70, 0}, 150, 136, 72);
+    add("odd", dtype, {20, 5}, 2, 67, 40);
+  }
+  add("within_a_chunk", kBF16, {2, 1}, 3, 1, 8);
+  add("to_f32", kBF16, {20, 5}, 9, 41, 24).attrs = {{"out_dtype", "f32"}};
+  add("on_one_sm", kBF16, {20, 5}, 300, 264, 24).attrs = {{"num_sms", int64_t{1}}};
+  add("only", kBF16, {0, 0}, 37, 40, 24).must_run = {"grouped_gemm.sm90"};
+  add("without_experts", kBF16, {}, 37, 40, 24);
+  add("without_depth", kBF16, {3, 4}, 5, 40, 0);
+  add("waves", kBF16, {1500, 0, 129, 700}, 3000, 1544, 136, Tier::kMedium).repeats = 20;
+  add("vast", kBF16, {1000, 200}, 261000, 8200, 16, Tier::kLarge);
+}
+
 void AddBadSizes(std::vector<Case>& cases) {
   const auto add = [&](std::string_view name, const Sizes& sizes, int64_t rows, const char* error,
                        DType index_dtype = kI32, int64_t n = 40) {
@@ -98,14 +122,13 @@ void AddBadSizes(std::vector<Case>& cases) {
     bad.error = error;
   };
   add("negative_size", {20, -4, 16}, 32, "'split_sizes' holds -4 at position 1");
-  add("sum_too_small", {10, 10, 11}, 32, "'split_sizes' sums to 31; expected 32");
-  add("sum_too_large", {32, 32, 32}, 32, "'split_sizes' sums to 96; expected 32");
+  add("one_row_too_many", {10, 10, 13}, 32, "'split_sizes' sums to 33; expected at most 32");
+  add("sum_too_large", {32, 32, 32}, 32, "'split_sizes' sums to 96; expected at most 32");
   add("sum_wraps_i32", {0x1p31 - 1, 0x1p31 - 1, 34}, 32, "holds 2147483647 at position 0");
   add("size_wraps_i32", {16, 0x1p32 + 16}, 32, "holds 4294967312 at position 1", kI64);
   add("sum_wraps_i64", {32, 0x1p62, 0x1p62, 0x1p62, 0x1p62}, 32, "at position 1", kI64);
-  add("rows_without_experts", {}, 32, "sums to 0; expected 32");
   add("sizes_without_rows", {0, 1}, 0, "holds 1 at position 1");
-  add("bad_sum_without_columns", {1, 2}, 32, "sums to 3", kI32, 0);
+  add("bad_sum_without_columns", {31, 2}, 32, "sums to 33", kI32, 0);
   Sizes late(700, 0);
   late[0] = 32;
   late[333] = -1;
@@ -142,7 +165,8 @@ void AddBig(std::vector<Case>& cases) {
 
 std::vector<Case> Cases() {
   std::vector<Case> cases;
-  for (const auto add : {AddShapes, AddEmpty, AddNumerics, AddBadSizes, AddRandom, AddBig})
+  for (const auto add :
+       {AddShapes, AddEmpty, AddNumerics, AddPadding, AddBadSizes, AddRandom, AddBig})
     add(cases);
   return cases;
 }

@@ -1,5 +1,8 @@
 #include "kernels/ops/grouped_gemm/cpu.h"
 
+#include <algorithm>
+#include <cmath>
+
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/core/registry.h"
 #include "kernels/ops/grouped_gemm/group_table.h"
@@ -15,6 +18,9 @@ void Run(const Params& params, const CpuFactors& factors, const TiledGemm& produ
   const GroupTable table = {args.workspace_at<GroupStart>(product.workspace_bytes()), params.groups,
                             kTile};
   if (!FillTable(params, args.inputs[factors.split_sizes], table, args.error)) return;
+  const int64_t row_bytes = params.n * SizeOf(params.out_dtype);
+  std::fill_n(static_cast<std::byte*>(args.outputs[0]) + table.rows() * row_bytes,
+              (params.rows - table.rows()) * row_bytes, std::byte{0});
   const GemmOperand x = factors.x(args);
   const int64_t across = CeilDiv(params.n, kTile);
   product.ForEachTile(table.tiles() * across, args.workspace, [&](int64_t index, float* scratch) {
@@ -22,7 +28,11 @@ void Run(const Params& params, const CpuFactors& factors, const TiledGemm& produ
     const IndexRange columns = TiledGemm::TileRange(index % across, params.n);
     float* sums = product.Accumulate(x, {tile.first_row, tile.rows}, factors.w(args, tile.group),
                                      columns, scratch);
-    for (int64_t i = 0; i < tile.rows * columns.count; ++i) sums[i] *= factors.sum_scale;
+    for (int64_t i = 0; factors.redo && i < tile.rows * columns.count; ++i) {
+      if (std::isfinite(sums[i])) continue;
+      sums[i] = factors.redo(args, tile.first_row + i / columns.count, tile.group,
+                             columns.first + i % columns.count);
+    }
     for (int64_t i = 0; i < tile.rows; ++i) {
       FromFloats(sums + i * columns.count, columns.count, args.outputs[0], params.out_dtype,
                  (tile.first_row + i) * params.n + columns.first);
@@ -67,8 +77,8 @@ bool FillTable(const Params& params, const void* sizes, const GroupTable& table,
     next = {next.row + size, next.tile + CeilDiv(size, table.tile_rows)};
   }
   table.starts[params.groups] = next;
-  if (next.row != params.rows) ReportError(error, kBadSum, 0, next.row);
-  return next.row == params.rows;
+  if (next.row > params.rows) ReportError(error, kBadSum, 0, next.row);
+  return next.row <= params.rows;
 }
 
 Plan PlanOnCpu(const Params& params, const CpuFactors& factors, const Cost& cost,

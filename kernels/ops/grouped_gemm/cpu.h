@@ -14,7 +14,9 @@ struct CpuFactors {
   int split_sizes = kSplitSizes;  // The input that holds them.
   std::function<GemmOperand(const LaunchArgs&)> x;
   std::function<GemmOperand(const LaunchArgs&, int64_t group)> w;
-  float sum_scale = 1;
+  // If given, it replaces each result that is not finite.
+  std::function<float(const LaunchArgs&, int64_t row, int64_t group, int64_t column)> redo =
+      nullptr;
 };
 
 // False after reporting bad sizes.

@@ -5,12 +5,15 @@ namespace kernelserve::grouped_gemm {
 namespace {
 
 struct DenseFactors {
-  static constexpr float sum_scale = 1;
-
   const void* x;
   const void* w;
 
   __device__ bool Needed() const { return true; }
+
+  __device__ float Finish(float value, int64_t /*row*/, int64_t /*group*/,
+                          int64_t /*column*/) const {
+    return value;
+  }
 
   __device__ gpu::DenseLoader X(const Params& params, int64_t first_row, int64_t rows) const {
     return {x, params.dtype, first_row * params.k, params.k, 1, rows, params.k};

@@ -2,13 +2,14 @@
 //
 // `Factors` is plain data with
 //   X(params, first_row, rows), W(params, group, first_column)   loaders, for MultiplyTile
-//   sum_scale                                                    multiplies every sum
+//   Finish(value, row, group, column)                            the result for an accumulator
 //   Needed()                                                     false to leave the output alone
 #pragma once
 
 #include <functional>
 
 #include "kernels/backends/gpu/launch.cuh"
+#include "kernels/lib/grouped/padding.cuh"
 #include "kernels/lib/simt/tile_choice.cuh"
 #include "kernels/lib/simt/tile_loaders.cuh"
 #include "kernels/ops/grouped_gemm/group_table.h"
@@ -19,12 +20,14 @@ namespace kernelserve::grouped_gemm {
 
 template <typename Tile, typename Factors>
 __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerProcessor)
-    GroupedKernel(const Params params, const Factors factors, const GroupTable table, void* out) {
+    GroupedKernel(const Params params, const Factors factors, const GroupTable table, void* out,
+                  const Padding padding) {
   __shared__ gpu::TileStorage<Tile> storage;
   // The sums leave no registers for these.
   __shared__ RowTile tile;
   __shared__ int64_t first_column;
   if (!factors.Needed()) return;
+  padding.Zero(table, gpu::GlobalThread(), gpu::GridThreads());
   const int64_t across = CeilDiv(params.n, Tile::kColumns);
   for (int64_t index = blockIdx.x; index < table.tiles() * across; index += gridDim.x) {
     if (threadIdx.x == 0) {
@@ -34,8 +37,12 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerProcessor)
     __syncthreads();
     const auto store = [&](int i, int j, gpu::Quad quad) {
       if (i >= tile.rows) return;
-      for (float& sum : quad.values) sum *= factors.sum_scale;
       const int64_t column = first_column + j;
+#pragma unroll
+      for (int v = 0; v < 4; ++v) {
+        if (column + v >= params.n) break;
+        quad.values[v] = factors.Finish(quad.values[v], tile.first_row + i, tile.group, column + v);
+      }
       gpu::StoreQuad(out, params.out_dtype, (tile.first_row + i) * params.n + column,
                      params.n - column, quad);
     };
@@ -62,7 +69,8 @@ Result<Plan> PlanOnGpu(const Params& params, int split_sizes,
           const GroupTable table = {args.workspace_at<GroupStart>(0), params.groups, Tile::kRows};
           KS_RETURN_IF_ERROR(LaunchFillTable(params, args.inputs[split_sizes], table, args));
           return gpu::Launch(GroupedKernel<Tile, Factors>, {blocks, Tile::kThreads}, args.stream,
-                             params, factors_of(args), table, args.outputs[0]);
+                             params, factors_of(args), table, args.outputs[0],
+                             Padding::Of(params, args.outputs[0]));
         },
     };
   });

@@ -41,6 +41,8 @@ struct GroupTable {
   }
 
   KS_HOST_DEVICE int64_t tiles() const { return starts[groups].tile; }
+  // Of all experts. Any later rows of x are padding.
+  KS_HOST_DEVICE int64_t rows() const { return starts[groups].row; }
 
   // For a GPU kernel that deals out its tiles as it runs. LaunchFillTable sets it to 0.
   KS_HOST_DEVICE int* counter() const { return reinterpret_cast<int*>(starts + groups + 1); }
@@ -53,7 +55,7 @@ struct GroupTable {
     return {group, first_row, left < tile_rows ? left : tile_rows};
   }
 
-  // The expert of a row of x, in a table that has tiles.
+  // `row` must be below rows().
   KS_HOST_DEVICE int64_t GroupOfRow(int64_t row) const {
     return LastStartingBy<&GroupStart::row>(row);
   }

@@ -6,6 +6,7 @@
 
 #include <functional>
 
+#include "kernels/lib/grouped/padding.cuh"
 #include "kernels/lib/mma/planning.cuh"
 #include "kernels/lib/simt/tile_loaders.cuh"
 #include "kernels/ops/grouped_gemm/scan.h"
@@ -22,9 +23,10 @@ struct MmaShared {
 
 template <typename P, typename Factors>
 __global__ void __launch_bounds__(P::kThreads)
-    GroupedMmaKernel(const Params params, const Factors factors, const GroupTable table,
-                     void* out) {
+    GroupedMmaKernel(const Params params, const Factors factors, const GroupTable table, void* out,
+                     const Padding padding) {
   auto& shared = *gpu::DynamicShared<MmaShared<P>>();
+  padding.Zero(table, gpu::GlobalThread(), gpu::GridThreads());
   const auto down = static_cast<int>(table.tiles());
   const auto across = static_cast<int>(CeilDiv(params.n, P::Shape::kColumns));
   for (int index = blockIdx.x; index < down * across; index += gridDim.x) {
@@ -82,7 +84,8 @@ Plan PlanOnMatrixUnits(const Problem& problem, const Params& params, int split_s
         const GroupTable table = {args.workspace_at<GroupStart>(0), params.groups, Shape::kRows};
         KS_RETURN_IF_ERROR(LaunchFillTable(params, args.inputs[split_sizes], table, args));
         return gpu::Launch(GroupedMmaKernel<P, Factors>, grid, args.stream, params,
-                           factors_of(args), table, args.outputs[0]);
+                           factors_of(args), table, args.outputs[0],
+                           Padding::Of(params, args.outputs[0]));
       },
   };
 }

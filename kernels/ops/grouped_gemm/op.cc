@@ -44,9 +44,9 @@ const bool kRegistered = RegisterOp({
         {
             {"x", FloatDTypes(), "[T,K], with the rows in expert order."},
             {"w", FloatDTypes(), "[G,N,K] or [G*N,K], in the dtype of x."},
-            {"split_sizes", IndexDTypes(), "[G]: each expert's rows. They add up to T."},
+            {"split_sizes", IndexDTypes(), "[G]: each expert's rows. They add up to at most T."},
         },
-    .outputs = {{"out", "[T,N]"}},
+    .outputs = {{"out", "[T,N]. Zero in any rows after the last expert's."}},
     .attrs = {NumSmsAttr(),
               {"out_dtype",
                AttrType::kDType,
@@ -102,7 +102,7 @@ AttrDef NumSmsAttr() {
 std::string DescribeSplitError(const Problem& problem, const ErrorWord& word) {
   const int64_t rows = problem.input(kX).dim(0);
   if (word.code == kBadSum) {
-    return StrCat("input 'split_sizes' sums to ", word.value, "; expected ", rows,
+    return StrCat("input 'split_sizes' sums to ", word.value, "; expected at most ", rows,
                   ", the rows of 'x'");
   }
   return StrCat("input 'split_sizes' holds ", word.value, " at position ", word.position,

@@ -15,7 +15,7 @@ enum Input : uint8_t { kX, kW, kSplitSizes };
 // ErrorWord::code for a size outside [0, rows]. The position is the first such expert, and the
 // value its size. It comes before kBadSum, so that a reported sum cannot have wrapped around.
 inline constexpr uint32_t kBadSize = 1;
-// ErrorWord::code for sizes that do not add up to `rows`. The value is their sum.
+// ErrorWord::code for sizes that add up to more than `rows`. The value is their sum.
 inline constexpr uint32_t kBadSum = 2;
 
 // Keeps the sum of sizes that are each at most kMaxElements below 2^63.

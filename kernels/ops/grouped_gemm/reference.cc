@@ -27,6 +27,7 @@ std::vector<double> Reference(const ReferenceRequest& request) {
   const auto expert_of = ExpertFinder(request, kSplitSizes);
   return gemm::ComputeRows(request, n, [&](int64_t row, std::span<double> out) {
     const int64_t expert = expert_of(row);
+    if (expert == request.problem.input(kSplitSizes).dim(0)) return;
     std::vector<double> left(k);
     for (int64_t l = 0; l < k; ++l) left[l] = request.Load(kX, row * k + l);
     for (int64_t j = 0; j < n; ++j) {

@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kThreads)
   gpu::BlockPrefixSums(sum, sums);
 
   const GroupStart total = sums[kThreads - 1];
-  const bool valid = first_bad == groups && total.row == params.rows;
+  const bool valid = first_bad == groups && total.row <= params.rows;
   if (threadIdx.x == 0) {
     table.starts[groups] = valid ? total : GroupStart{};
     *table.counter() = 0;

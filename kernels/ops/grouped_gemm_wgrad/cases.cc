@@ -53,9 +53,21 @@ std::vector<Case> Cases() {
   add("to_f32", kBF16, {20, 0, 31}, 40, 24).attrs = {{"out_dtype", "f32"}};
   add("nan_neighbour", kBF16, {5, 9, 6}, 24, 40).inputs[kX].fill =
       Except(Integers(1, -3, 3), {{5 * 40, kNaN}, {13 * 40 + 1, kInf}});
+  // x and d_out have more rows than the experts take, and those hold NaN.
+  const auto pad = [](Case& test, int64_t used_rows) {
+    for (const Input input : {kX, kDOut}) {
+      CaseInput& padded = test.inputs[input];
+      padded.fill = NaNFrom(used_rows * padded.spec.dim(1), Random({.seed = input}));
+    }
+  };
+  for (const DType dtype : {kF32, kF16, kBF16}) {
+    pad(add("padding", dtype, {33, 0, 70, 0}, 136, 72, 200), 103);
+  }
+  pad(add("padding_odd", kBF16, {20, 5}, 67, 45, 26), 25);
+  pad(add("padding_only", kBF16, {0, 0}, 40, 24, 37), 0);
 
   add("negative_size", kBF16, {20, -4, 16}, 40, 24).error = "holds -4 at position 1";
-  add("wrong_sum", kBF16, {32, 32}, 40, 24, 32).error = "sums to 64; expected 32";
+  add("wrong_sum", kBF16, {32, 32}, 40, 24, 32).error = "sums to 64; expected at most 32";
   add("sizes_without_rows", kBF16, {0, 1}, 40, 24, 0).error = "holds 1 at position 1";
   Case& mismatch = add("other_rows", kBF16, {4}, 8, 8);
   mismatch.inputs[kDOut].spec.shape[0] = 5;

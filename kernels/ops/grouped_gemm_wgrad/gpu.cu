@@ -22,7 +22,7 @@ __global__ void __launch_bounds__(Tile::kThreads)
                          void* out) {
   __shared__ gpu::TileStorage<Tile> storage;
   // Bad sizes leave the table with no rows, and its other entries unfit to read.
-  const bool has_rows = table.starts[p.groups].row > 0;
+  const bool has_rows = table.rows() > 0;
   const int64_t across = CeilDiv(p.k, Tile::kColumns);
   for (int64_t tile = blockIdx.x; tile < p.groups * TilesPerExpert(p); tile += gridDim.x) {
     const int64_t group = tile / TilesPerExpert(p);

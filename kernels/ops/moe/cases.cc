@@ -94,9 +94,48 @@ void AddValues(std::vector<Case>& cases) {
     bad.error = error;
   };
   add_bad("id_past_end", 5, "'ids' holds 5 at [10,1]; expected an expert from 0 to 4");
-  add_bad("negative_id", -1, "holds -1");
+  add_bad("negative_id", -2, "holds -2");
+  add_bad("id_wraps_to_minus_one", 0x1p32 - 1, "holds 4294967295");
   add_bad("id_wraps_i32", 0x1p32, "holds 4294967296");
   add_bad("bad_id_without_hidden", 5, "holds 5", 0);
+}
+
+// Every third token is padding, with NaN in x, and the others have some choices of -1. The weight
+// of each such choice is NaN.
+void MarkPadding(Case& test) {
+  const int64_t hidden = test.inputs[kX].spec.dim(1);
+  const int64_t choices = test.inputs[kIds].spec.dim(1);
+  const Fill ids = [=, given = test.inputs[kIds].fill](int64_t pair) {
+    return pair / choices % 3 == 0 || pair % 5 == 0 ? -1 : given(pair);
+  };
+  test.inputs[kIds].fill = ids;
+  test.inputs[kX].fill = [=, normal = Random({})](int64_t index) {
+    return index / hidden % 3 == 0 ? kNaN : normal(index);
+  };
+  test.inputs[kWeights].fill = [=, given = test.inputs[kWeights].fill](int64_t pair) {
+    return ids(pair) < 0 ? kNaN : given(pair);
+  };
+}
+
+void AddMinusOne(std::vector<Case>& cases) {
+  const auto add = [&](const char* name, DType dtype, const Sizes& sizes,
+                       Tier tier = Tier::kSmall) -> Case& {
+    Case& test = Add(cases, StrCat("minus_one", name), dtype, sizes, tier);
+    MarkPadding(test);
+    return test;
+  };
+  for (const DType dtype : {kF32, kF16, kBF16}) {
+    add("", dtype, {41, 3, 5, 72, 40});
+    Quantize(add("_mxfp8", dtype, {41, 3, 4, 64, 32}), {kGateUp, kDown}, false);
+  }
+  add("_odd", kBF16, {41, 3, 5, 67, 45}).inputs[kIds].spec.dtype = kI64;
+  add("_everywhere", kBF16, {}).inputs[kIds].fill = Constant(-1);
+  Case& idle = add("_everywhere_mxfp8", kBF16, {});
+  idle.inputs[kIds].fill = Constant(-1);
+  Quantize(idle, {kGateUp, kDown}, false);
+  add("_waves", kBF16, {3001, 8, 16, 520, 136}, Tier::kMedium).repeats = 20;
+  Quantize(add("_waves_mxfp8", kBF16, {1001, 4, 16, 544, 160}, Tier::kMedium), {kGateUp, kDown},
+           true);
 }
 
 // For kernels that fuse the steps, or dequantise inside their products.
@@ -125,6 +164,7 @@ std::vector<Case> Cases() {
   std::vector<Case> cases;
   AddShapes(cases);
   AddValues(cases);
+  AddMinusOne(cases);
   AddFused(cases);
   Add(cases, "prefill", kBF16, {3001, 8, 64, 520, 136}, Tier::kMedium).repeats = 20;
   Add(cases, "decode", kF16, {16, 8, 128, 520, 264}, Tier::kMedium).repeats = 20;

@@ -7,7 +7,7 @@
 #include "kernels/backends/cpu/parallel.h"
 #include "kernels/core/index.h"
 #include "kernels/core/registry.h"
-#include "kernels/ops/gemm/activation.h"
+#include "kernels/lib/activations.h"
 #include "kernels/ops/moe/layer.h"
 #include "kernelserve/convert.h"
 
@@ -37,13 +37,14 @@ void Sort(const Params& params, const Buffers& buffers) {
   for (int64_t pair = 0; pair < params.pairs(); ++pair) {
     const int64_t id = LoadIndex(buffers.ids, params.id_dtype, pair);
     const bool valid = id >= 0 && id < params.experts;
-    if (!valid) ReportError(buffers.error, kBadId, pair, id);
-    buffers.experts[pair] = valid ? static_cast<int32_t>(id) : 0;
-    ++sizes[buffers.experts[pair]];
+    if (!valid && id != kNoExpert) ReportError(buffers.error, kBadId, pair, id);
+    buffers.experts[pair] = static_cast<int32_t>(valid ? id : params.experts);
+    if (valid) ++sizes[id];
   }
   std::exclusive_scan(sizes, sizes + params.experts, sizes, int64_t{0});
   for (int64_t pair = 0; pair < params.pairs(); ++pair) {
-    buffers.rows[pair] = sizes[buffers.experts[pair]]++;
+    const int32_t expert = buffers.experts[pair];
+    buffers.rows[pair] = expert < params.experts ? sizes[expert]++ : kNoRow;
   }
   std::adjacent_difference(sizes, sizes + params.experts, sizes);
 }
@@ -52,6 +53,7 @@ void Scatter(const Params& params, const Buffers& buffers) {
   Sort(params, buffers);
   const int64_t size = SizeOf(params.dtype);
   ForEachPiece(params.pairs(), params.hidden, [&](int64_t pair, int64_t column, int64_t count) {
+    if (buffers.rows[pair] == kNoRow) return;
     const int64_t from = pair / params.choices * params.hidden + column;
     const int64_t to = buffers.rows[pair] * params.hidden + column;
     std::memcpy(static_cast<std::byte*>(buffers.hidden) + to * size,
@@ -66,7 +68,7 @@ void Activate(const Params& params, const Buffers& buffers) {
     const int64_t first = 2 * row * params.inner + column;
     ToFloats(buffers.gate_up, params.dtype, first, count, gate.data());
     ToFloats(buffers.gate_up, params.dtype, first + params.inner, count, up.data());
-    for (int64_t i = 0; i < count; ++i) up[i] *= gemm::Silu(gate[i]);
+    for (int64_t i = 0; i < count; ++i) up[i] *= Silu(gate[i]);
     FromFloats(up.data(), count, buffers.activations, params.dtype, row * params.inner + column);
   });
 }
@@ -76,6 +78,7 @@ void Combine(const Params& params, const Buffers& buffers) {
     Piece sums = {};
     Piece result = {};
     for (int64_t pair = token * params.choices; pair < (token + 1) * params.choices; ++pair) {
+      if (buffers.rows[pair] == kNoRow) continue;
       const auto weight =
           static_cast<float>(LoadElement(buffers.weights, params.weight_dtype, pair));
       ToFloats(buffers.hidden, params.dtype, buffers.rows[pair] * params.hidden + column, count,

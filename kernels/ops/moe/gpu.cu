@@ -3,8 +3,8 @@
 #include "kernels/backends/gpu/elements.cuh"
 #include "kernels/backends/gpu/launch.cuh"
 #include "kernels/core/registry.h"
+#include "kernels/lib/activations.h"
 #include "kernels/lib/reduce/scan.cuh"
-#include "kernels/ops/gemm/activation.h"
 #include "kernels/ops/moe/gpu.h"
 
 namespace kernelserve::moe {
@@ -20,8 +20,12 @@ __global__ void CheckIdsKernel(const Params params, const Buffers buffers) {
   for (int64_t pair = gpu::GlobalThread(); pair < params.pairs(); pair += gpu::GridThreads()) {
     const int64_t id = LoadIndex(buffers.ids, params.id_dtype, pair);
     const bool valid = id >= 0 && id < params.experts;
-    if (!valid && atomicExch(&reported, 1) == 0) gpu::ReportError(buffers.error, kBadId, pair, id);
-    buffers.experts[pair] = valid ? static_cast<int32_t>(id) : 0;
+    buffers.experts[pair] = static_cast<int32_t>(valid ? id : params.experts);
+    if (valid) continue;
+    buffers.rows[pair] = kNoRow;
+    if (id != kNoExpert && atomicExch(&reported, 1) == 0) {
+      gpu::ReportError(buffers.error, kBadId, pair, id);
+    }
   }
 }
 
@@ -69,7 +73,9 @@ __global__ void ScatterKernel(const Params params, const Buffers buffers, int64_
     const int64_t* rows = buffers.rows + i / width * params.choices;
     V* column = static_cast<V*>(buffers.hidden) + i % width;
 #pragma unroll 4
-    for (int64_t j = 0; j < params.choices; ++j) column[rows[j] * width] = values;
+    for (int64_t j = 0; j < params.choices; ++j) {
+      if (rows[j] != kNoRow) column[rows[j] * width] = values;
+    }
   }
 }
 
@@ -81,7 +87,7 @@ __global__ void ActivateKernel(const Params params, const Buffers buffers, int64
     V values = from[width];
 #pragma unroll
     for (int v = 0; v < V::kSize; ++v) {
-      values.values[v] = gpu::FromFloat<ElementOf<V>>(gemm::Silu(gpu::ToFloat(gate.values[v])) *
+      values.values[v] = gpu::FromFloat<ElementOf<V>>(Silu(gpu::ToFloat(gate.values[v])) *
                                                       gpu::ToFloat(values.values[v]));
     }
     static_cast<V*>(buffers.activations)[i] = values;
@@ -96,10 +102,15 @@ __global__ void CombineKernel(const Params params, const Buffers buffers, int64_
     float sums[V::kSize] = {};
 #pragma unroll 4
     for (int64_t pair = first; pair < first + params.choices; ++pair) {
-      const V result = column[buffers.rows[pair] * width];
+      // A pair without a row reads row 0 and drops it, since a branch would hold up later loads.
+      const int64_t row = buffers.rows[pair];
+      const V result = column[(row == kNoRow ? 0 : row) * width];
       const float weight = gpu::LoadFloat(buffers.weights, params.weight_dtype, pair);
 #pragma unroll
-      for (int v = 0; v < V::kSize; ++v) sums[v] += weight * gpu::ToFloat(result.values[v]);
+      for (int v = 0; v < V::kSize; ++v) {
+        const float sum = sums[v] + weight * gpu::ToFloat(result.values[v]);
+        sums[v] = row == kNoRow ? sums[v] : sum;
+      }
     }
     V out;
 #pragma unroll

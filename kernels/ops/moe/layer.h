@@ -11,6 +11,8 @@
 
 namespace kernelserve::moe {
 
+inline constexpr int64_t kNoRow = -1;
+
 // The data of one launch. Matrices have the dtype of x.
 struct Buffers {
   const void* x;
@@ -19,9 +21,9 @@ struct Buffers {
   void* out;
   ErrorWord* error;
 
-  int32_t* experts;   // [pairs]: ids, read once and checked. A bad one counts as expert 0.
+  int32_t* experts;   // [pairs]: ids, read once and checked. Params::experts stands for none.
   int64_t* sizes;     // [experts]: how many pairs each has.
-  int64_t* rows;      // [pairs]: each pair's row below, where an expert's rows lie together.
+  int64_t* rows;      // [pairs]: each pair's row below, sorted by expert; or kNoRow.
   void* hidden;       // [pairs,hidden]: first the tokens, later the experts' results.
   void* gate_up;      // [pairs,2*inner]
   void* activations;  // [pairs,inner]

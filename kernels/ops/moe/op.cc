@@ -57,7 +57,7 @@ std::string DescribeError(const Problem& problem, const ErrorWord& word) {
   const Params params = ParamsOf(problem);
   return StrCat("input 'ids' holds ", word.value, " at [", word.position / params.choices, ",",
                 word.position % params.choices, "]; expected an expert from 0 to ",
-                params.experts - 1);
+                params.experts - 1, ", or -1 for none");
 }
 
 const bool kRegistered = RegisterOp({
@@ -70,7 +70,7 @@ const bool kRegistered = RegisterOp({
             {"w_gate_up", mxfp8::ElementOrFloatDTypes(),
              "[G,2I,H], the gate's rows first. In the dtype of x, or MXFP8."},
             {"w_down", mxfp8::ElementOrFloatDTypes(), "[G,H,I]. In the dtype of x, or MXFP8."},
-            {"ids", IndexDTypes(), "[T,k]: each token's experts."},
+            {"ids", IndexDTypes(), "[T,k]: each token's experts. An id of -1 adds nothing."},
             {"weights", FloatDTypes(), "[T,k]"},
             {"w_gate_up_scale", mxfp8::ScaleDTypes(), "The scales of an MXFP8 w_gate_up.", true},
             {"w_down_scale", mxfp8::ScaleDTypes(), "The scales of an MXFP8 w_down.", true},

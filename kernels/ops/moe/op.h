@@ -13,6 +13,9 @@ enum Input : uint8_t { kX, kGateUp, kDown, kIds, kWeights, kGateUpScale, kDownSc
 // ErrorWord::code. The position is a flat index into ids, and the value what stood there.
 inline constexpr uint32_t kBadId = 1;
 
+// The id of a choice that adds nothing, such as padding or another shard's expert.
+inline constexpr int64_t kNoExpert = -1;
+
 struct Params {
   int64_t tokens = 0;
   int64_t choices = 0;  // Experts for each token.

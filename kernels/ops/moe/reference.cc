@@ -40,8 +40,9 @@ void ComputeToken(const ReferenceRequest& request, int64_t token, std::span<doub
   std::vector<double> x(out.size());
   for (int64_t l = 0; l < std::ssize(x); ++l) x[l] = request.Load(kX, token * std::ssize(x) + l);
   for (int64_t pair = token * choices; pair < (token + 1) * choices; ++pair) {
-    const std::vector<double> result =
-        RunExpert(request, static_cast<int64_t>(request.Load(kIds, pair)), x);
+    const auto expert = static_cast<int64_t>(request.Load(kIds, pair));
+    if (expert == -1) continue;
+    const std::vector<double> result = RunExpert(request, expert, x);
     for (size_t l = 0; l < out.size(); ++l) {
       out[l] += Stored(request, request.Load(kWeights, pair) * result[l]);
       if (request.arithmetic == Arithmetic::kPlain) out[l] = static_cast<float>(out[l]);

@@ -5,16 +5,9 @@
 
 #include "kernels/backends/gpu/elements.cuh"
 #include "kernels/core/kernel.h"
-#include "kernels/lib/mxfp8/format.h"
+#include "kernels/lib/mxfp8/decode.cuh"
 
 namespace kernelserve::mxfp8 {
-
-// Four elements, the first in the lowest byte, times `scale`.
-__device__ inline gpu::Vector<float, 4> DecodeElements(uint32_t elements, float scale) {
-  const float2 low = gpu::UnpackE4M3(static_cast<uint16_t>(elements));
-  const float2 high = gpu::UnpackE4M3(static_cast<uint16_t>(elements >> 16));
-  return {{low.x * scale, low.y * scale, high.x * scale, high.y * scale}};
-}
 
 // Saturates, and gives kNaNElement for a NaN.
 __device__ inline uint16_t EncodeElements(float low, float high) {

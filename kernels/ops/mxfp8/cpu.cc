@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
+#include <functional>
 
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/backends/cpu/parallel.h"
@@ -82,9 +84,9 @@ Result<Plan> PlanDequantize(const Problem& problem, const DeviceInfo& device,
   });
 }
 
-// One matrix's values times kHeadroom. TiledGemm's steps along k are whole blocks.
+// One matrix's values times `gain`. TiledGemm's steps along k are whole blocks.
 GemmOperand ScaledFactor(const void* elements, const void* scales, const Layout& layout,
-                         int64_t matrix) {
+                         int64_t matrix, float gain) {
   return [=](IndexRange lines, IndexRange depth, float* buffer) -> MatrixView {
     for (int64_t i = 0; i < lines.count; ++i) {
       const int64_t row = lines.first + i;
@@ -92,7 +94,7 @@ GemmOperand ScaledFactor(const void* elements, const void* scales, const Layout&
       const uint8_t* row_scales = Bytes(scales) + layout.RowOffset(matrix, row);
       for (int64_t l = 0; l < depth.count; l += kBlock) {
         const uint8_t scale = row_scales[layout.ColumnOffset((depth.first + l) / kBlock)];
-        DecodeBlock(row_elements + depth.first + l, ScaleValue(scale) * kHeadroom,
+        DecodeBlock(row_elements + depth.first + l, ScaleValue(scale) * gain,
                     buffer + i * depth.count + l);
       }
     }
@@ -100,22 +102,42 @@ GemmOperand ScaledFactor(const void* elements, const void* scales, const Layout&
   };
 }
 
+// An x that is floating has no gain.
+GemmOperand OperandX(const ProductParams& params, const LaunchArgs& args, float gain) {
+  return params.x_is_quantized
+             ? ScaledFactor(args.inputs[kX], args.inputs[kXScale], params.x, 0, gain)
+             : DenseOperand(args.inputs[kX], params.shape.dtype, 0, params.shape.k, 1);
+}
+
+GemmOperand OperandW(const ProductParams& params, const LaunchArgs& args, int64_t group,
+                     float gain) {
+  return ScaledFactor(args.inputs[kW], args.inputs[kWScale], params.w, group, gain);
+}
+
+// One result in f64, for where a value past f32's range was decoded as Inf.
+float ExactDot(const ProductParams& params, const LaunchArgs& args, int64_t row, int64_t group,
+               int64_t column) {
+  const GemmOperand x = OperandX(params, args, kHeadroom);
+  const GemmOperand w = OperandW(params, args, group, kHeadroom);
+  std::array<float, kBlock> x_buffer = {};
+  std::array<float, kBlock> w_buffer = {};
+  double sum = 0;
+  for (int64_t l = 0; l < params.shape.k && !std::isnan(sum); l += kBlock) {
+    const float* a = x({row, 1}, {l, kBlock}, x_buffer.data()).data;
+    const float* b = w({column, 1}, {l, kBlock}, w_buffer.data()).data;
+    for (int i = 0; i < kBlock; ++i) sum += double{a[i]} * b[i];
+  }
+  return static_cast<float>(sum / (params.x_is_quantized ? kHeadroom * kHeadroom : kHeadroom));
+}
+
 Result<Plan> PlanProduct(const Problem& problem, const DeviceInfo& device,
                          const PlanOptions& options) {
   const ProductParams params = ProductParamsOf(problem);
   const grouped_gemm::CpuFactors factors = {
       .split_sizes = kSplitSizes,
-      .x =
-          [=](const LaunchArgs& args) {
-            return params.x_is_quantized
-                       ? ScaledFactor(args.inputs[kX], args.inputs[kXScale], params.x, 0)
-                       : DenseOperand(args.inputs[kX], params.shape.dtype, 0, params.shape.k, 1);
-          },
-      .w =
-          [=](const LaunchArgs& args, int64_t group) {
-            return ScaledFactor(args.inputs[kW], args.inputs[kWScale], params.w, group);
-          },
-      .sum_scale = params.sum_scale(),
+      .x = [=](const LaunchArgs& args) { return OperandX(params, args, 1); },
+      .w = [=](const LaunchArgs& args, int64_t group) { return OperandW(params, args, group, 1); },
+      .redo = std::bind_front(ExactDot, params),
   };
   return grouped_gemm::PlanOnCpu(params.shape, factors, problem.cost, device, options);
 }

@@ -24,9 +24,6 @@ struct ProductParams {
   Layout x;
   Layout w;
   bool x_is_quantized = true;  // Otherwise it has the floating dtype shape.dtype, and no scales.
-
-  // Undoes kHeadroom.
-  float sum_scale() const { return 1 / (x_is_quantized ? kHeadroom * kHeadroom : kHeadroom); }
 };
 
 ProductParams ProductParamsOf(const Problem& problem);

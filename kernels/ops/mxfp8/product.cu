@@ -12,17 +12,10 @@ namespace {
 
 using ShapeParams = grouped_gemm::Params;
 
-struct ScaledMatrices {
-  Layout layout;
-  const void* elements;
-  const void* scales;
-};
-
-// Gives values times kHeadroom.
 struct ScaledLoader {
   static constexpr bool along_depth = true;
 
-  const ScaledMatrices& source;
+  const InputOperand& source;
   int64_t matrix;
   int64_t first_row;
   int64_t rows;
@@ -34,35 +27,38 @@ struct ScaledLoader {
     const int64_t row = first_row + line;
     const int64_t element = (matrix * layout.rows + row) * layout.k + l;
     const int64_t scale = layout.RowOffset(matrix, row) + layout.ColumnOffset(l >> 5);
-    return {static_cast<const uint32_t*>(source.elements)[element >> 2],
+    return {static_cast<const uint32_t*>(source.values)[element >> 2],
             static_cast<const uint8_t*>(source.scales)[scale]};
   }
 
   __device__ gpu::Quad Decode(uint2 fetched) const {
-    return DecodeElements(fetched.x, ScaleValue(fetched.y) * kHeadroom);
+    return DecodeElements(fetched.x, ScaleValue(fetched.y));
   }
 };
 
 template <bool kQuantizedX>
 struct ScaledFactors {
-  ScaledMatrices x;
-  ScaledMatrices w;
-  float sum_scale;
+  ExactGemm given;
   const uint32_t* only_if;  // If given, there is nothing to do while it holds 0.
 
   __device__ bool Needed() const { return only_if == nullptr || *only_if != 0; }
 
+  // A value past f32's range was loaded as Inf.
+  __device__ float Finish(float value, int64_t row, int64_t group, int64_t column) const {
+    return isfinite(value) ? value : given.Dot<int64_t>(row, group, column, 0, given.w.layout.k);
+  }
+
   __device__ auto X(const ShapeParams& shape, int64_t first_row, int64_t rows) const {
     if constexpr (kQuantizedX) {
-      return ScaledLoader{x, 0, first_row, rows};
+      return ScaledLoader{given.x, 0, first_row, rows};
     } else {
-      return gpu::DenseLoader(x.elements, shape.dtype, first_row * shape.k, shape.k, 1, rows,
+      return gpu::DenseLoader(given.x.values, shape.dtype, first_row * shape.k, shape.k, 1, rows,
                               shape.k);
     }
   }
 
   __device__ ScaledLoader W(const ShapeParams& shape, int64_t group, int64_t first_column) const {
-    return {w, group, first_column, shape.n - first_column};
+    return {given.w, group, first_column, shape.n - first_column};
   }
 };
 
@@ -72,9 +68,8 @@ Result<Plan> PlanInF32(const ProductParams& params, std::optional<int64_t> only_
                        const DeviceInfo& device, const PlanOptions& options) {
   using Factors = ScaledFactors<kQuantizedX>;
   const auto factors_of = [=](const LaunchArgs& args) {
-    return Factors{{params.x, args.inputs[kX], args.inputs[kXScale]},
-                   {params.w, args.inputs[kW], args.inputs[kWScale]},
-                   params.sum_scale(),
+    return Factors{{{params.x, args.inputs[kX], args.inputs[kXScale], params.shape.dtype},
+                    {params.w, args.inputs[kW], args.inputs[kWScale]}},
                    only_if_at ? args.workspace_at<uint32_t>(*only_if_at) : nullptr};
   };
   return grouped_gemm::PlanOnGpu<Factors>(params.shape, kSplitSizes, factors_of, device, options);

@@ -186,6 +186,30 @@ void AddNumerics(std::vector<ProductCase>& specs) {
                    .k = 64,
                    .x_scales = Integers(3, 230, 240),
                    .w_scales = Integers(4, 0, 2)});
+  // Results among the least values of their dtype, from scales that fit in bf16 and that do not.
+  for (const int scale : {1, 54}) {
+    specs.push_back({.name = StrCat("tiny_results_", scale),
+                     .sizes = {5, 9},
+                     .n = 24,
+                     .k = 512,
+                     .x_scales = Constant(108 - scale),
+                     .w_scales = Constant(scale)});
+  }
+  specs.push_back({.name = "tiny_results_f32",
+                   .sizes = {5, 9},
+                   .n = 24,
+                   .k = 512,
+                   .x_dtype = kF32,
+                   .w_codes = Integers(5, 1, 15),
+                   .w_scales = Constant(0)});
+  // The first block has weights past f32's range, which only zeros meet.
+  specs.push_back({.name = "tiny_results_beside_huge_weights",
+                   .sizes = {5, 9},
+                   .n = 24,
+                   .k = 512,
+                   .x_codes = [=](int64_t index) { return index % 512 < 32 ? 0 : codes(index); },
+                   .x_scales = Constant(54),
+                   .w_scales = [](int64_t block) { return block % 16 == 0 ? 254 : 54; }});
 }
 
 std::vector<ProductCase> Specs() {
@@ -251,13 +275,35 @@ std::vector<Case> GroupedCases() {
   for (size_t group = 0; group < many.size(); ++group) many[group] = static_cast<double>(group % 3);
   cases.push_back(Build({"many_experts", many, 8, 32, Tier::kMedium}, true, false));
   add("num_sms").attrs["num_sms"] = int64_t{3};
+  // The last of `sizes` is padding: rows of x that hold NaN, and that no expert takes.
+  const auto add_padded = [&](ProductCase spec) {
+    const auto used = static_cast<int64_t>(std::reduce(spec.sizes.begin(), spec.sizes.end() - 1));
+    spec.x_scales = [=, usual = spec.x_scales](int64_t block) {
+      return block >= used * spec.k / 32 ? 0xff : usual(block);
+    };
+    Case& test = cases.emplace_back(Build(spec, true, false));
+    if (IsFloat(spec.x_dtype)) test.inputs[0].fill = NaNFrom(used * spec.k, Random({}));
+    spec.sizes.back() = 0;
+    test.inputs.back().fill = Values(spec.sizes);
+  };
+  for (const DType dtype : {kE4M3, kF32, kF16, kBF16}) {
+    add_padded({StrCat("padding_", dtype), {20, 0, 5, 38}, 67, 64, Tier::kSmall, dtype});
+  }
+  add_padded({"padding_only", {0, 37}, 40, 32});
+  add_padded({.name = "padding_after_misfits",
+              .sizes = {5, 9, 20},
+              .n = 24,
+              .k = 64,
+              .x_scales = Integers(3, 230, 240),
+              .w_scales = Integers(4, 0, 2)});
+  add_padded({"padding_waves", {1500, 0, 129, 3000}, 1544, 160, Tier::kMedium});
   const auto add_bad = [&](const char* name, const Sizes& sizes, const char* error) {
     Case& bad = add(name);
     bad.inputs.back() = {"split_sizes", {kI64, {3}}, Values(sizes)};
     bad.error = error;
   };
   add_bad("negative_size", {160, -1, 1}, "'split_sizes' holds -1 at position 1");
-  add_bad("wrong_sum", {160, 160, 160}, "'split_sizes' sums to 480; expected 160");
+  add_bad("wrong_sum", {160, 160, 160}, "'split_sizes' sums to 480; expected at most 160");
   return cases;
 }
 

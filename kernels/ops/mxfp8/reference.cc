@@ -88,6 +88,7 @@ std::vector<ExpertRows> RowsByExpert(const ReferenceRequest& request) {
   std::vector<ExpertRows> experts;
   for (int64_t i = 0; i < std::ssize(request.rows); ++i) {
     const int64_t expert = grouped ? expert_of(request.rows[i]) : 0;
+    if (grouped && expert == request.problem.input(kSplitSizes).dim(0)) break;  // Padding.
     if (experts.empty() || experts.back().expert != expert) experts.push_back({expert, i});
     experts.back().x.push_back(ReadRow(request, kX, kXScale, m, request.rows[i]));
   }

@@ -127,6 +127,7 @@ __global__ void __launch_bounds__(kThreads, 1) ProductKernel(const __grid_consta
       product.Load(shared, warp);
     } else {
       ClusterWait();
+      if constexpr (requires { product.scheduler.ZeroPadding(); }) product.scheduler.ZeroPadding();
     }
   } else {
     GrowRegisters<232>();

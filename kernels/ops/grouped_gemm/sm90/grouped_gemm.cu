@@ -13,7 +13,7 @@ namespace {
 
 using grouped_gemm::GroupTable;
 using grouped_gemm::Params;
-using GroupedProduct = Product<GroupedScheduler, TmaLoader<kBlockK>, Multiplier<false>, NoEpilogue>;
+using GroupedProduct = Product<PaddedScheduler, TmaLoader<kBlockK>, Multiplier<false>, NoEpilogue>;
 
 constexpr const char* kSingle = "128x256";
 constexpr const char* kPair = "128x256_2x1";
@@ -45,7 +45,7 @@ class Launcher {
         .layout = StageLayout::For(kTileRows, kMaxWidth),
         .cluster_size = grid_.cluster_size(),
         .multiplier = {params_.dtype, Major::kK, Major::kK},
-        .scheduler = grid_.Scheduler(table),
+        .scheduler = {grid_.Scheduler(table), grouped_gemm::Padding::Of(params_, args.outputs[0])},
     };  // NOLINT(bugprone-invalid-enum-default-initialization): the rest is set below.
     KS_ASSIGN_OR_RETURN(product.loader, PrepareLoader(args));
     KS_ASSIGN_OR_RETURN(product.destination, Destination::Make(args.outputs[0], params_.out_dtype,

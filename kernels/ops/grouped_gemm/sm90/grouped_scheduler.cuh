@@ -6,6 +6,7 @@
 
 #include <cstdint>
 
+#include "kernels/lib/grouped/padding.cuh"
 #include "kernels/lib/sm90/sync.cuh"
 #include "kernels/ops/gemm/sm90/work.h"
 #include "kernels/ops/grouped_gemm/group_table.h"
@@ -94,6 +95,16 @@ struct GroupedScheduler {
                 min((each + (cell.column < wider)) * kWidthStep, static_cast<int>(size) - offset),
             .left_matrix = group,
             .k_blocks = k_blocks};
+  }
+};
+
+// For an output whose rows after the last expert's must be zeros.
+struct PaddedScheduler : GroupedScheduler {
+  grouped_gemm::Padding padding;
+
+  // Called by the spare warp of each block, beside the GEMM.
+  __device__ void ZeroPadding() const {
+    padding.Zero(table, blockIdx.x * kWarpSize + LaneIndex(), gridDim.x * kWarpSize);
   }
 };
 

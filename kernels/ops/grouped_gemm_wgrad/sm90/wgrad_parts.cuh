@@ -19,7 +19,7 @@ struct WgradScheduler : GroupedScheduler {
     const int group = Quotient(index, cells);
     if (group >= table.groups) return {};
     // Bad sizes leave the table with no rows, and its other entries unfit to read.
-    const bool has_rows = table.starts[table.groups].row > 0;
+    const bool has_rows = table.rows() > 0;
     const int first = has_rows ? table.starts[group].row : 0;
     const int depth = has_rows ? table.starts[group + 1].row - first : 0;
     const Cell cell = BandedCell(index - group * cells, cell_rows, cell_columns, band);

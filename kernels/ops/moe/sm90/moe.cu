@@ -38,7 +38,7 @@ constexpr std::array<int, 5> kWidths = {32, 64, 128, 192, 256};
 __global__ void ListTokensKernel(int pairs, int choices, const int64_t* __restrict__ rows,
                                  int* __restrict__ tokens) {
   for (int64_t pair = gpu::GlobalThread(); pair < pairs; pair += gpu::GridThreads()) {
-    tokens[rows[pair]] = static_cast<int>(pair) / choices;
+    if (rows[pair] != moe::kNoRow) tokens[rows[pair]] = static_cast<int>(pair) / choices;
   }
 }
 
@@ -61,10 +61,12 @@ struct Weights {
             .rows = params.pairs(),
             .n = layout.rows,
             .k = layout.k,
+            .dtype = params.dtype,
+            .out_dtype = params.dtype,
             .index_dtype = DType::kI64};
   }
 
-  GivenFactor Given(const LaunchArgs& args) const {
+  mxfp8::InputOperand Given(const LaunchArgs& args) const {
     return {layout, args.inputs[values], args.inputs[scales]};
   }
 
@@ -125,7 +127,7 @@ struct Launcher {
       return LaunchProduct(product, grid.clusters(), true, args.stream);
     };
     if constexpr (kScaled) {
-      const ExactProduct given = {{{1, params.tokens, hidden}, b.x}, gate_up.Given(args)};
+      const mxfp8::ExactGemm given = {{{1, params.tokens, hidden}, b.x}, gate_up.Given(args)};
       return launch(ScaledStages(grid.width),
                     ScaledMultiplier<kPanels>(gate_up.Packed(args), gate_up.layout),
                     RedoEpilogue<kWidest<kPanels>>{given, hidden, table, tokens, inner});
@@ -137,8 +139,8 @@ struct Launcher {
 
   Status LaunchDown(const moe::Buffers& b, const LaunchArgs& args) const {
     if (down_call) return down_call->Launch(args, b.activations, b.sizes, b.hidden, products_at);
-    const ExactProduct given = {{{1, params.pairs(), params.inner}, b.activations},
-                                down.Given(args)};
+    const mxfp8::ExactGemm given = {{{1, params.pairs(), params.inner}, b.activations},
+                                    down.Given(args)};
     return LaunchScaledGrouped(down_grid, {given, b.activations, down.Packed(args), b.hidden},
                                b.sizes, args.workspace_at<void>(products_at), args);
   }

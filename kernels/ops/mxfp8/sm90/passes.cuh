@@ -11,7 +11,7 @@ namespace kernelserve::sm90::matmul {
 // A block makes the scales of one tile and panel at a time. Padding gets 0, as its elements do.
 // The flag must be clear.
 static __global__ void __launch_bounds__(kTileScales)
-    PackScalesKernel(const GivenFactor w, int gate_rows, uint8_t* packed) {
+    PackScalesKernel(const mxfp8::InputOperand w, int gate_rows, uint8_t* packed) {
   const mxfp8::Layout& layout = w.layout;
   const int64_t panels = PackedPanels(layout);
   const int64_t row_tiles = CeilDiv(layout.rows, kTileRows);
@@ -60,7 +60,7 @@ __device__ inline uint2 Expanded(uint32_t elements, uint8_t scale) {
 }
 
 static __global__ void __launch_bounds__(kExpandThreads)
-    ExpandKernel(const GivenFactor x, uint4* out) {
+    ExpandKernel(const mxfp8::InputOperand x, uint4* out) {
   PdlLaunchDependents();
   const int64_t count = PiecesOf(x.layout);
   for (int64_t first = int64_t{blockIdx.x} * kExpandThreads * kPiecesPerThread + threadIdx.x;

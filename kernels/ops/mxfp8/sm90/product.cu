@@ -211,7 +211,7 @@ const bool kGroupedRegistered = RegisterKernel({
 
 }  // namespace
 
-Status LaunchPackScales(const GivenFactor& w, int gate_rows, void* packed, Stream* stream) {
+Status LaunchPackScales(const mxfp8::InputOperand& w, int gate_rows, void* packed, Stream* stream) {
   const int64_t scales = UnusualFlagOffset(w.layout);
   KS_RETURN_IF_ERROR(stream->FillBytes(static_cast<uint8_t*>(packed) + scales, 0, sizeof(int)));
   return gpu::Launch(PackScalesKernel, gpu::StridingGrid(scales, kTileScales), stream, w, gate_rows,
@@ -235,13 +235,13 @@ Status LaunchScaledGrouped(const GroupedGrid& grid, const ScaledCall& call, cons
   return WithPanels(grid.width, [&]<int kPanels>() -> Status {
     KS_ASSIGN_OR_RETURN(const auto loader, MakeLoader<kPanels>(call, box_rows, grid.cluster_size(),
                                                                grid.ReadsWeightsOnce()));
-    const ScaledProduct<GroupedScheduler, kPanels> product = {
+    const ScaledProduct<PaddedScheduler, kPanels> product = {
         .loader = loader,
         .destination = destination,
         .layout = ScaledStages(grid.width),
         .cluster_size = grid.cluster_size(),
         .multiplier = {call.packed_scales, call.given.w.layout},
-        .scheduler = grid.Scheduler(table, kPanels),
+        .scheduler = {grid.Scheduler(table, kPanels), grouped_gemm::Padding::Of(params, call.out)},
         .epilogue = {call.given, static_cast<int>(params.k), table}};
     KS_RETURN_IF_ERROR(grouped_gemm::LaunchFillTable(params, sizes, table, args));
     return LaunchProduct(product, grid.clusters(), true, args.stream);

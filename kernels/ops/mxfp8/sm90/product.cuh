@@ -13,7 +13,7 @@ inline int64_t PackedScaleBytes(const mxfp8::Layout& w) {
 }
 
 // For a Packing: it reads all of w. `gate_rows` is StoredRow's.
-Status LaunchPackScales(const GivenFactor& w, int gate_rows, void* packed, Stream* stream);
+Status LaunchPackScales(const mxfp8::InputOperand& w, int gate_rows, void* packed, Stream* stream);
 
 // With the width and the cluster that suit the mean size of an expert.
 GroupedGrid ScaledGrid(const grouped_gemm::Params& params, int sms);
@@ -22,11 +22,11 @@ GroupedGrid ScaledGrid(const grouped_gemm::Params& params, int sms);
 // The watchdog allows 200 times the estimate.
 inline double RedoSeconds(const grouped_gemm::Params& params, int64_t blocks) {
   constexpr double kShare = 0.02;
-  return kShare * ExactProduct::kStepSeconds * params.rows * params.n * params.k / blocks;
+  return kShare * mxfp8::ExactGemm::kStepSeconds * params.rows * params.n * params.k / blocks;
 }
 
 struct ScaledCall {
-  ExactProduct given;
+  mxfp8::ExactGemm given;
   const void* x;  // As bf16.
   const void* packed_scales;
   void* out;
