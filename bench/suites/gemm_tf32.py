@@ -1,4 +1,7 @@
-"""gemm.sm90_tf32 against cuBLAS, on f32 factors as TF32, in all four layouts."""
+"""gemm's default choice against cuBLAS, on f32 operands as TF32, in all four layouts.
+
+`--kernel sm90_tf32` times our own kernel on every case instead.
+"""
 
 from collections.abc import Iterator
 
@@ -36,7 +39,6 @@ def tf32_case(batch: int, m: int, n: int, k: int, layout: str) -> Case:
     return Case(
         name=("" if batch == 1 else f"{batch} of ") + f"{m}×{n}×{k} {layout} TF32",
         op="gemm",
-        kernel="sm90_tf32",
         inputs={"a": a, "b": b},
         attrs={"trans_a": trans_a, "trans_b": trans_b, "precision": "tf32"},
         peers={"cuBLAS": peer},
@@ -46,7 +48,7 @@ def tf32_case(batch: int, m: int, n: int, k: int, layout: str) -> Case:
 
 
 def _rounded(x: torch.Tensor) -> torch.Tensor:
-    """To the nearest TF32. Factors that were cut short would have over twice the error."""
+    """To the nearest TF32. Operands that were cut short would have over twice the error."""
     return ((x.view(torch.int32) + 0x1000) & ~0x1FFF).view(torch.float32)
 
 
