@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import kernelserve
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -99,6 +100,14 @@ def test_batch_norm(run, training, shape):
     close([ours[name] for name in renewed], [inputs[name] for name in names[:2]])
 
 
+def test_batch_norm_refuses_a_batch_that_would_make_running_var_nan(run):
+    inputs = {"x": torch.ones(1, 4), "running_mean": torch.zeros(4), "running_var": torch.ones(4)}
+    with pytest.raises(ValueError, match="more than 1 value"):
+        F.batch_norm(*inputs.values(), training=True)
+    with pytest.raises(kernelserve.InvalidArgument, match="more than one value"):
+        run("batch_norm", inputs, training=True, outputs=["new_running_var"])
+
+
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
 def test_losses_and_their_gradients(run, reduction):
     classes = torch.randint(5, (6, 3))
@@ -123,6 +132,21 @@ def test_dropout(run):
     # Elements are dropped independently of their neighbours, and of other seeds.
     for pair in (first[::2] + first[1::2], first + other):
         assert (pair == 0).float().mean() == pytest.approx(0.25**2, abs=0.005)
+
+
+def test_dropout_needs_a_seed_in_training(run):
+    x = torch.ones(256)
+    with pytest.raises(kernelserve.InvalidArgument, match="'seed' is missing"):
+        run("dropout", {"x": x})
+    assert torch.equal(run("dropout", {"x": x}, training=False)["out"], x)
+
+
+def test_dropout_takes_its_seed_from_a_tensor(ks, run):
+    x = torch.ones(256)
+    for seed in (-1, 7, 2**62 + 1):
+        expected = run("dropout", {"x": x}, seed=seed)["out"]
+        for given in (seed, torch.tensor([seed]), ks.put(torch.tensor(seed))):
+            assert torch.equal(run("dropout", {"x": x, "seed": given})["out"], expected)
 
 
 @pytest.mark.parametrize(

@@ -134,8 +134,15 @@ Cases CastCases() {
 Cases DropoutCases() {
   Cases cases;
   AddSizes(cases, {{"x"}}, {{"p", 0.3}, {"seed", 12345}});
-  AddSpecial(cases, {{"x"}}, "values", kSpecial.size());
+  AddSpecial(cases, {{"x"}}, "values", kSpecial.size(), {{"seed", 0}});
   const CaseInput x = {"x", {kF32, {301}}};
+  const CaseInput seed = {"seed", {kI64, {}}, Constant(0x1p40 + 7)};
+  AddCase(cases, "i64_seed", {x, seed});
+  AddCase(cases, "i32_seed", {{"x", {kBF16, {9, 64}}}, {"seed", {kI32, {1}}, Constant(-3)}});
+  AddCase(cases, "unused_seed", {x, seed}, {{"training", false}});
+  AddCase(cases, "no_seed", {x}).error = "'seed' is missing";
+  AddCase(cases, "two_seeds", {x, seed}, {{"seed", 1}}).error = "expected only one";
+  AddCase(cases, "long_seed", {x, {"seed", {kI64, {2}}}}).error = "expected one element";
   AddCase(cases, "none", {x}, {{"p", 0.0}});
   AddCase(cases, "all", {x}, {{"p", 1.0}, {"seed", -1}});
   AddCase(cases, "not_training", {x}, {{"training", false}});

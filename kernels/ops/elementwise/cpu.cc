@@ -27,8 +27,9 @@ void ApplyToRange(const Pointwise& p, const LaunchArgs& args, int64_t begin, int
     if (p.second == Pointwise::Second::kInput) {
       binary_detail::Load(args.inputs[1], layout.dtype, at.b, inner.stride.b, count, b);
     } else if (p.second == Pointwise::Second::kDropout) {
+      const uint64_t seed = SeedOf(p.dropout, args.inputs[kSeedInput]);
       for (int64_t i = 0; i < count; i += 2) {
-        DropoutFactors(p.dropout, (begin + i) / 2, b[i], b[i + 1]);
+        DropoutFactors(p.dropout, seed, (begin + i) / 2, b[i], b[i + 1]);
       }
     }
     WithFunction(p.function, [&](auto function) {

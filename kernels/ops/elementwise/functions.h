@@ -69,10 +69,16 @@ KS_HOST_DEVICE void WithFunction(Function function, const Run& run) {
   }
 }
 
+// `input` is null when the seed is an attribute.
+KS_HOST_DEVICE inline uint64_t SeedOf(const Dropout& dropout, const void* input) {
+  if (input == nullptr) return dropout.seed;
+  return static_cast<uint64_t>(LoadIndex(input, dropout.seed_dtype, 0));
+}
+
 // What dropout multiplies elements 2·pair and 2·pair + 1 by. They share one draw.
-KS_HOST_DEVICE inline void DropoutFactors(const Dropout& dropout, int64_t pair, float& even,
-                                          float& odd) {
-  const uint64_t bits = RandomBits(dropout.seed, pair);
+KS_HOST_DEVICE inline void DropoutFactors(const Dropout& dropout, uint64_t seed, int64_t pair,
+                                          float& even, float& odd) {
+  const uint64_t bits = RandomBits(seed, pair);
   even = (bits & 0xffffffffU) >= dropout.threshold ? dropout.gain : 0;
   odd = (bits >> 32) >= dropout.threshold ? dropout.gain : 0;
 }

@@ -97,9 +97,10 @@ __global__ void __launch_bounds__(kThreads)
     a = Operand(left, layout.dtype, stride.a);
   }
   if (p.second == Pointwise::Second::kDropout) {
+    const uint64_t seed = SeedOf(p.dropout, second);
 #pragma unroll
     for (int i = 0; i < kPack; i += 2) {
-      DropoutFactors(p.dropout, run.index / 2 + i / 2, b.values[i], b.values[i + 1]);
+      DropoutFactors(p.dropout, seed, run.index / 2 + i / 2, b.values[i], b.values[i + 1]);
     }
   }
   const bool done =

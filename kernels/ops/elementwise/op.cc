@@ -60,6 +60,22 @@ Status ExpectUpTo(const Problem& problem, const char* attr, double most, const c
   return InvalidArgument("attribute '", attr, "' is ", value, "; expected ", expected);
 }
 
+Status CheckDropout(const Problem& problem) {
+  KS_RETURN_IF_ERROR(ExpectUpTo(problem, "p", 1, "a probability, from 0 to 1"));
+  if (problem.has_input(kSeedInput)) {
+    if (problem.has_attr("seed")) {
+      return InvalidArgument("'seed' is given as an input and as an attribute; expected only one");
+    }
+    if (problem.input(kSeedInput).elements() == 1) return {};
+    return BadInput(problem, kSeedInput, "one element");
+  }
+  const double p = problem.GetFloat("p");
+  if (problem.has_attr("seed") || !problem.GetBool("training") || p == 0 || p == 1) return {};
+  return InvalidArgument(
+      "'seed' is missing; pass it as an attribute or as an input. The same seed always drops the "
+      "same elements, so give each step and layer its own");
+}
+
 Result<Inferred> InferLikeX(const Problem& problem) {
   const std::string& op = problem.op->name;
   const TensorSpec& x = problem.input(0);
@@ -69,7 +85,7 @@ Result<Inferred> InferLikeX(const Problem& problem) {
     KS_RETURN_IF_ERROR(ExpectSameDType(problem, 1, 0));
     KS_RETURN_IF_ERROR(ExpectShape(problem, 1, x.shape, "that of x"));
   }
-  KS_RETURN_IF_ERROR(ExpectUpTo(problem, "p", 1, "a probability, from 0 to 1"));
+  if (op == "dropout") KS_RETURN_IF_ERROR(CheckDropout(problem));
   return Inferred{.outputs = {{problem.GetDType("out_dtype", x.dtype), x.shape}},
                   .flops = static_cast<double>(x.elements())};
 }
@@ -112,9 +128,11 @@ bool RegisterPointwise() {
   return RegisterOnX(
       {.name = "dropout",
        .doc = "Zeroes each element with probability p, and divides the others by 1 - p.",
+       .inputs = {{"x", FloatDTypes(), "Any shape."},
+                  {"seed", IndexDTypes(), "One element, in place of the attribute.", true}},
        .attrs = {{"p", AttrType::kFloat, 0.5, "From 0 to 1."},
-                 {"seed", AttrType::kInt, int64_t{0},
-                  "One seed always drops the same elements, so change it at each step."},
+                 {"seed", AttrType::kInt, std::nullopt,
+                  "Needed in training, unless it is an input. Change it at each step."},
                  {"training", AttrType::kBool, true, "False copies x."}}});
 }
 
@@ -188,7 +206,7 @@ const bool kRegistered = RegisterAll();
 
 Pointwise PointwiseOf(const Problem& problem) {
   const std::string& op = problem.op->name;
-  if (problem.inputs.size() == 2) {
+  if (problem.inputs.size() == 2 && op != "dropout") {
     return {.function = problem.has_attr("activation")
                             ? Find(kSlopes, problem.GetString("activation"))
                             : Find(kBinary, op),
@@ -206,9 +224,10 @@ Pointwise PointwiseOf(const Problem& problem) {
     const double chance = problem.GetFloat("p");
     p.function = kMul;
     p.second = Pointwise::Second::kDropout;
-    p.dropout = {.seed = static_cast<uint64_t>(problem.GetInt("seed")),
-                 .threshold = static_cast<uint64_t>(std::ceil(chance * 0x1p32)),
+    p.dropout = {.threshold = static_cast<uint64_t>(std::ceil(chance * 0x1p32)),
                  .gain = chance == 1 ? 0 : static_cast<float>(1 / (1 - chance))};
+    if (problem.has_attr("seed")) p.dropout.seed = static_cast<uint64_t>(problem.GetInt("seed"));
+    if (problem.has_input(kSeedInput)) p.dropout.seed_dtype = problem.input(kSeedInput).dtype;
   }
   return p;
 }

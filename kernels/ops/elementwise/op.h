@@ -39,9 +39,12 @@ enum class Function : uint8_t {
   kSiluSlope,
 };
 
+inline constexpr int kSeedInput = 1;
+
 struct Dropout {
-  uint64_t seed = 0;
-  uint64_t threshold = 0;  // An element is kept when its 32 random bits reach this.
+  uint64_t seed = 0;               // The attribute, for a call without the input.
+  DType seed_dtype = DType::kI64;  // Of the input.
+  uint64_t threshold = 0;          // An element is kept when its 32 random bits reach this.
   float gain = 1;
 };
 

@@ -93,10 +93,12 @@ inline std::vector<double> Cast(const ReferenceRequest& request) {
 inline std::vector<double> Dropout(const ReferenceRequest& request) {
   const Problem& problem = request.problem;
   const double p = problem.GetBool("training") ? problem.GetFloat("p") : 0;
-  const auto seed = static_cast<uint64_t>(problem.GetInt("seed"));
+  int64_t seed = problem.has_attr("seed") ? problem.GetInt("seed") : 0;
+  if (problem.has_input(1)) seed = static_cast<int64_t>(request.Load(1, 0));
   const Rounding round(request);
   return ComputeElements(request, [&](int64_t i) {
-    const auto draw = static_cast<uint32_t>(RandomBits(seed, i / 2) >> (i % 2 * 32));
+    const auto draw =
+        static_cast<uint32_t>(RandomBits(static_cast<uint64_t>(seed), i / 2) >> (i % 2 * 32));
     return request.Load(0, i) * (draw * 0x1p-32 < p ? 0 : round.F32(1 / (1 - p)));
   });
 }

@@ -217,6 +217,7 @@ void AddNormOptions(Cases& cases) {
   cases.Add("training", kF32, {2, 3, 27, 27});
   cases.Add("inference", kF32, {33, 20}).attrs = {};
   cases.Add("one_image", kF16, {1, 5, 64}, {{"momentum", 0.5}});
+  cases.Add("one_sample", kF32, {1, 5}).error = "expected more than one value in each channel";
   Case& missing = cases.Add("no_statistics", kF32, {3, 8}, {{"training", false}});
   missing.inputs.resize(1);
   missing.error = "input 'running_mean' is missing";

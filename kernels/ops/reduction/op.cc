@@ -62,6 +62,9 @@ Result<Inferred> InferNorm(const Problem& problem) {
         "input '", running ? "running_var" : "running_mean",
         "' is missing; expected both running statistics, or neither in training");
   }
+  if (running && IsTraining(problem) && x.elements() > 0 && x.elements() == x.dim(1)) {
+    return BadInput(problem, kX, "more than one value in each channel, to estimate running_var");
+  }
   const auto renewed = [&](int input) {
     return running ? problem.input(input) : TensorSpec{DType::kF32, {0}};
   };
