@@ -9,7 +9,7 @@
 #include "kernels/harness/fills.h"
 #include "kernels/harness/rng.h"
 #include "kernels/harness/run_call.h"
-#include "kernels/lib/binary_layout.h"
+#include "kernels/ops/elementwise/binary_layout.h"
 #include "kernels/ops/trimul/pipeline.h"
 #include "kernels/ops/trimul/testing/case_builder.h"
 #include "tests/kernels/devices.h"
@@ -165,7 +165,7 @@ TEST(TrimulEstimate, CountsManyTinyProducts) {
 
 TEST(BinaryLayoutTest, MergesAxesThatBroadcastAlike) {
   const auto layout = [](const Shape& a, const Shape& b) {
-    return BinaryLayoutOf(
+    return elementwise::BinaryLayoutOf(
         *MakeProblem(**Registry::Global().FindOp("add"), {{"a", {kF32, a}}, {"b", {kF32, b}}}, {}));
   };
   EXPECT_TRUE(layout({2, 3, 4}, {1, 2, 3, 4}).same_shape());

@@ -75,8 +75,8 @@ Cases BinaryCases(const std::string& op) {
 }
 
 // Where the 16-bit forms are weakest, with no large result to hide behind.
-void AddRoughCases(Cases& cases, const std::string& op, const std::string& prefix = "",
-                   const Attrs& attrs = {}) {
+void AddApproximationCases(Cases& cases, const std::string& op, const std::string& prefix = "",
+                           const Attrs& attrs = {}) {
   const auto add = [&](const char* name, const TensorSpec& spec, const Fill& fill) {
     AddCase(cases, prefix + name, {{"x", spec, fill}}, attrs);
   };
@@ -94,15 +94,15 @@ Cases UnaryCases(const std::string& op) {
   const Fill x = op == "log" || op == "sqrt" ? Positive() : nullptr;
   AddSizes(cases, {{"x", {}, x}});
   AddSpecial(cases, {{"x"}}, "values", kSpecial.size());
-  AddRoughCases(cases, op);
-  if (op == "gelu") AddRoughCases(cases, op, "tanh_", {{"approximate", "tanh"}});
+  AddApproximationCases(cases, op);
+  if (op == "gelu") AddApproximationCases(cases, op, "tanh_", {{"approximate", "tanh"}});
   AddCase(cases, "to_f32", {{"x", {kBF16, {9, 31}}, x}}, {{"out_dtype", "f32"}});
   AddCase(cases, "integers", {{"x", {kI32, {4}}}}).error = "input 'x' has dtype i32";
   if (op == "gelu") AddCase(cases, "tanh", {{"x", {kF32, {500}}}}, {{"approximate", "tanh"}});
   return cases;
 }
 
-Cases SlopeCases() {
+Cases BackwardCases() {
   Cases cases;
   AddSizes(cases, {{"x"}, {"d_out"}}, {{"activation", "relu"}});
   const std::vector<CaseInput> inputs = {{"x", {kF32, {1001}}}, {"d_out", {kF32, {1001}}}};
@@ -190,7 +190,7 @@ OpSuite SuiteOf(const std::string& op) {
   if (op == "cast")
     return {op, CastCases, reference::Cast, [](const Problem&) { return Tolerance(); }};
   if (op == "dropout") return {op, DropoutCases, reference::Dropout};
-  if (op == "activation_backward") return {op, SlopeCases, reference::Pointwise};
+  if (op == "activation_backward") return {op, BackwardCases, reference::Pointwise};
   if (op == "sgd_step") return {op, [] { return UpdateCases(false); }, reference::Sgd};
   if (op == "adam_step") return {op, [] { return UpdateCases(true); }, reference::Adam};
   const bool binary = op == "sub" || op == "mul" || op == "div" || op == "pow";

@@ -1,19 +1,27 @@
 #include <algorithm>
 #include <array>
 
+#include "kernels/backends/cpu/cpu_device.h"
+#include "kernels/backends/cpu/parallel.h"
 #include "kernels/core/registry.h"
-#include "kernels/lib/cpu/binary.h"
 #include "kernels/lib/cpu/host_elements.h"
 #include "kernels/ops/elementwise/functions.h"
 
 namespace kernelserve::elementwise {
 namespace {
 
-using binary_detail::kRun;
-using binary_detail::Run;
+constexpr int64_t kRun = 1024;
+using Run = std::array<float, kRun>;
 
 // Even, as are the runs, so that no pair of dropout is split.
 constexpr int64_t kGrain = 1 << 16;
+
+// A stride of 0 repeats one element.
+void LoadRun(const void* data, DType dtype, int64_t first, int64_t stride, int64_t count,
+             Run& run) {
+  ToFloats(data, dtype, first, stride == 0 ? 1 : count, run.data());
+  if (stride == 0) std::fill_n(run.begin() + 1, count - 1, run[0]);
+}
 
 void ApplyToRange(const Pointwise& p, const LaunchArgs& args, int64_t begin, int64_t end) {
   const BinaryLayout& layout = p.layout;
@@ -23,9 +31,9 @@ void ApplyToRange(const Pointwise& p, const LaunchArgs& args, int64_t begin, int
   while (begin < end) {
     const int64_t count = std::min({kRun, end - begin, inner.size - begin % inner.size});
     const BinaryLayout::Offsets at = layout.Locate(begin);
-    binary_detail::Load(args.inputs[0], layout.dtype, at.a, inner.stride.a, count, a);
+    LoadRun(args.inputs[0], layout.dtype, at.a, inner.stride.a, count, a);
     if (p.second == Pointwise::Second::kInput) {
-      binary_detail::Load(args.inputs[1], layout.dtype, at.b, inner.stride.b, count, b);
+      LoadRun(args.inputs[1], layout.dtype, at.b, inner.stride.b, count, b);
     } else if (p.second == Pointwise::Second::kDropout) {
       const uint64_t seed = SeedOf(p.dropout, args.inputs[kSeedInput]);
       for (int64_t i = 0; i < count; i += 2) {
@@ -75,8 +83,9 @@ LaunchFn OverRanges(const Params& params, int64_t elements,
 
 Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device,
                      const PlanOptions& /*options*/) {
-  // About 17 ns for an element of the slowest functions, on one thread.
-  Plan plan = {.estimated_seconds = EstimateSeconds(problem.cost, device, 0.001)};
+  // On one thread, an element of the slowest functions takes about 17 ns, and one of add a fifth.
+  const double flops_share = problem.op->name == "add" ? 0.005 : 0.001;
+  Plan plan = {.estimated_seconds = EstimateSeconds(problem.cost, device, flops_share)};
   if (IsUpdate(problem)) {
     const Update u = UpdateOf(problem);
     plan.launch = OverRanges(u, u.elements, UpdateRange);
@@ -87,10 +96,12 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device,
   return plan;
 }
 
-const bool kRegistered = std::ranges::all_of(kOperators, [](const std::string& op) {
+bool Register(const std::string& op) {
   return RegisterKernel(
       {.op = op, .name = op + ".cpu", .doc = "Threaded, in f32.", .plan = PlanCpu});
-});
+}
+
+const bool kRegistered = Register("add") && std::ranges::all_of(kOperators, Register);
 
 }  // namespace
 }  // namespace kernelserve::elementwise

@@ -43,6 +43,8 @@ KS_HOST_DEVICE void WithUnaryFunction(Function function, const Run& run) {
 template <typename Run>
 KS_HOST_DEVICE void WithFunction(Function function, const Run& run) {
   switch (function) {
+    case Function::kAdd:
+      return run([](float a, float b) { return a + b; });
     case Function::kSub:
       return run([](float a, float b) { return a - b; });
     case Function::kMul:
@@ -51,17 +53,17 @@ KS_HOST_DEVICE void WithFunction(Function function, const Run& run) {
       return run([](float a, float b) { return a / b; });
     case Function::kPow:
       return run([](float a, float b) { return b == 2 ? a * a : powf(a, b); });
-    case Function::kReluSlope:
+    case Function::kReluBackward:
       return run([](float a, float b) { return a <= 0 ? 0 : b; });
-    case Function::kSigmoidSlope:
+    case Function::kSigmoidBackward:
       return run([](float a, float b) { return b * SigmoidSlope(a); });
-    case Function::kTanhSlope:
+    case Function::kTanhBackward:
       return run([](float a, float b) { return b * TanhSlope(a); });
-    case Function::kGeluSlope:
+    case Function::kGeluBackward:
       return run([](float a, float b) { return b * GeluSlope(a); });
-    case Function::kGeluTanhSlope:
+    case Function::kGeluTanhBackward:
       return run([](float a, float b) { return b * GeluTanhSlope(a); });
-    case Function::kSiluSlope:
+    case Function::kSiluBackward:
       return run([](float a, float b) { return b * SiluSlope(a); });
     default:
       return WithUnaryFunction(
@@ -79,8 +81,8 @@ KS_HOST_DEVICE inline uint64_t SeedOf(const Dropout& dropout, const void* input)
 KS_HOST_DEVICE inline void DropoutFactors(const Dropout& dropout, uint64_t seed, int64_t pair,
                                           float& even, float& odd) {
   const uint64_t bits = RandomBits(seed, pair);
-  even = (bits & 0xffffffffU) >= dropout.threshold ? dropout.gain : 0;
-  odd = (bits >> 32) >= dropout.threshold ? dropout.gain : 0;
+  even = (bits & 0xffffffffU) >= dropout.threshold ? dropout.scale : 0;
+  odd = (bits >> 32) >= dropout.threshold ? dropout.scale : 0;
 }
 
 // Truncates and saturates; NaN gives 0.
@@ -117,14 +119,14 @@ KS_HOST_DEVICE inline void Step(const Update& u, float& param, float grad, float
                                 float& second) {
   if (u.weight_decay != 0) grad += u.weight_decay * param;
   if (u.inputs > kSecondMoment) {
-    first += u.first_share * (grad - first);
-    second = u.beta2 * second + u.second_share * grad * grad;
+    first += u.one_minus_beta1 * (grad - first);
+    second = u.beta2 * second + u.one_minus_beta2 * grad * grad;
     grad = first / (sqrtf(second) * u.root_correction + u.eps);
   } else if (u.inputs > kFirstMoment) {
     first = u.momentum * first + grad;
     grad = u.nesterov ? grad + u.momentum * first : first;
   }
-  param = param * u.shrink - u.rate * grad;
+  param = param * u.shrink - u.lr * grad;
 }
 
 }  // namespace kernelserve::elementwise

@@ -5,7 +5,7 @@
 #include "kernels/core/registry.h"
 #include "kernels/lib/gpu/pack.cuh"
 #include "kernels/ops/elementwise/functions.h"
-#include "kernels/ops/elementwise/narrow.cuh"
+#include "kernels/ops/elementwise/unary16.cuh"
 
 namespace kernelserve::elementwise {
 namespace {
@@ -29,9 +29,9 @@ __device__ Pack Operand(const gpu::PackBits& bits, DType dtype, int64_t stride) 
   return pack;
 }
 
-// Raises a to the power b through a rough logarithm, if that is close enough for 16-bit results:
-// its error grows with b. powf is too slow to keep up with memory.
-__device__ bool TryRoughPow(Pack& a, const Pack& b) {
+// Raises a to the power b through an approximate logarithm, if that is close enough for 16-bit
+// results: its error grows with b. powf is too slow to keep up with memory.
+__device__ bool TryFastPow(Pack& a, const Pack& b) {
   constexpr float kLargestPower = 64;
   bool usual = true;
 #pragma unroll
@@ -104,7 +104,7 @@ __global__ void __launch_bounds__(kThreads)
     }
   }
   const bool done =
-      p.function == Function::kPow && layout.out_dtype != DType::kF32 && TryRoughPow(a, b);
+      p.function == Function::kPow && layout.out_dtype != DType::kF32 && TryFastPow(a, b);
   WithFunction(done ? Function::kIdentity : p.function, [&](auto function) {
 #pragma unroll
     for (int i = 0; i < kPack; ++i) a.values[i] = function(a.values[i], b.values[i]);
@@ -160,7 +160,7 @@ Status LaunchPointwise(const Pointwise& p, const LaunchArgs& args) {
                        args.inputs[0], layout.dtype, args.outputs[0], layout.out_dtype,
                        layout.elements);
   }
-  if (narrow::Suits(p)) return narrow::Launch(p, args);
+  if (unary16::Suits(p)) return unary16::Launch(p, args);
   const int64_t runs = layout.elements / layout.axes[0].size * RunsPerRow(layout);
   const int64_t whole_runs = layout.same_shape() ? layout.elements / kPack : 0;
   return gpu::Launch(PointwiseKernel, {CeilDiv(runs, kThreads), kThreads}, args.stream, p, runs,

@@ -6,7 +6,7 @@
 
 #include "kernels/core/registry.h"
 #include "kernels/core/shape_checks.h"
-#include "kernels/ops/elementwise/binary_schema.h"
+#include "kernels/lib/out_dtype.h"
 
 namespace kernelserve::elementwise {
 namespace {
@@ -19,7 +19,8 @@ struct Named {
   const char* formula = "";
 };
 
-constexpr auto kBinary = std::to_array<Named>({{"sub", kSub, "a - b"},
+constexpr auto kBinary = std::to_array<Named>({{"add", kAdd, "a + b"},
+                                               {"sub", kSub, "a - b"},
                                                {"mul", kMul, "a * b"},
                                                {"div", kDiv, "a / b"},
                                                {"pow", kPow, "a to the power b"}});
@@ -35,12 +36,12 @@ constexpr auto kUnary = std::to_array<Named>({
     {"silu", kSilu, "x * sigmoid(x)"},
 });
 
-constexpr auto kSlopes = std::to_array<Named>({{"relu", kReluSlope},
-                                               {"gelu", kGeluSlope},
-                                               {"gelu_tanh", kGeluTanhSlope},
-                                               {"silu", kSiluSlope},
-                                               {"sigmoid", kSigmoidSlope},
-                                               {"tanh", kTanhSlope}});
+constexpr auto kBackward = std::to_array<Named>({{"relu", kReluBackward},
+                                                 {"gelu", kGeluBackward},
+                                                 {"gelu_tanh", kGeluTanhBackward},
+                                                 {"silu", kSiluBackward},
+                                                 {"sigmoid", kSigmoidBackward},
+                                                 {"tanh", kTanhBackward}});
 
 Function Find(std::span<const Named> table, std::string_view name) {
   const auto found = std::ranges::find(table, name, &Named::name);
@@ -90,6 +91,19 @@ Result<Inferred> InferLikeX(const Problem& problem) {
                   .flops = static_cast<double>(x.elements())};
 }
 
+Result<Inferred> InferBroadcast(const Problem& problem) {
+  const TensorSpec& a = problem.input(0);
+  KS_RETURN_IF_ERROR(ExpectSameDType(problem, 1, 0));
+  const std::optional<Shape> shape = BroadcastShapes(a.shape, problem.input(1).shape);
+  if (!shape) {
+    return BadInput(problem, 1,
+                    StrCat("a shape that broadcasts with that of 'a', ", ShapeToString(a.shape)));
+  }
+  const TensorSpec out = {problem.GetDType("out_dtype", a.dtype), *shape};
+  KS_RETURN_IF_ERROR(out.Validate().WithContext("output 'out'"));
+  return Inferred{.outputs = {out}, .flops = static_cast<double>(out.elements())};
+}
+
 bool RegisterOnX(OpDef op) {
   if (op.inputs.empty()) op.inputs = {{"x", FloatDTypes(), "Any shape."}};
   op.outputs = {{"out", "Shaped like x."}};
@@ -98,7 +112,17 @@ bool RegisterOnX(OpDef op) {
 }
 
 bool RegisterPointwise() {
-  for (const Named& op : kBinary) RegisterOp(BinarySchema(op.name, op.formula));
+  for (const Named& binary : kBinary) {
+    RegisterOp({
+        .name = std::string(binary.name),
+        .doc = StrCat("out = ", binary.formula, ", with NumPy's broadcasting."),
+        .inputs = {{"a", FloatDTypes(), "Any shape."},
+                   {"b", FloatDTypes(), "The dtype of a, and a shape that broadcasts with it."}},
+        .outputs = {{"out", "The broadcast shape."}},
+        .attrs = {OutDTypeAttr()},
+        .infer = InferBroadcast,
+    });
+  }
   for (const Named& unary : kUnary) {
     OpDef op = {.name = std::string(unary.name),
                 .doc = StrCat("out = ", unary.formula, "."),
@@ -115,7 +139,7 @@ bool RegisterPointwise() {
   AttrDef to = {"out_dtype", AttrType::kDType, std::nullopt, "Required: the dtype of out."};
   for (const DType dtype : MaskDTypes()) to.choices.emplace_back(DTypeName(dtype));
   AttrDef activation = {"activation", AttrType::kString, std::nullopt, "Required: the function f."};
-  for (const Named& slope : kSlopes) activation.choices.emplace_back(slope.name);
+  for (const Named& backward : kBackward) activation.choices.emplace_back(backward.name);
   RegisterOnX({.name = "cast",
                .doc = "x in another dtype.",
                .inputs = {{"x", MaskDTypes(), "Any shape."}},
@@ -208,7 +232,7 @@ Pointwise PointwiseOf(const Problem& problem) {
   const std::string& op = problem.op->name;
   if (problem.inputs.size() == 2 && op != "dropout") {
     return {.function = problem.has_attr("activation")
-                            ? Find(kSlopes, problem.GetString("activation"))
+                            ? Find(kBackward, problem.GetString("activation"))
                             : Find(kBinary, op),
             .second = Pointwise::Second::kInput,
             .layout = BinaryLayoutOf(problem)};
@@ -225,7 +249,7 @@ Pointwise PointwiseOf(const Problem& problem) {
     p.function = kMul;
     p.second = Pointwise::Second::kDropout;
     p.dropout = {.threshold = static_cast<uint64_t>(std::ceil(chance * 0x1p32)),
-                 .gain = chance == 1 ? 0 : static_cast<float>(1 / (1 - chance))};
+                 .scale = chance == 1 ? 0 : static_cast<float>(1 / (1 - chance))};
     if (problem.has_attr("seed")) p.dropout.seed = static_cast<uint64_t>(problem.GetInt("seed"));
     if (problem.has_input(kSeedInput)) p.dropout.seed_dtype = problem.input(kSeedInput).dtype;
   }
@@ -239,7 +263,7 @@ Update UpdateOf(const Problem& problem) {
   }
   const double rate = problem.GetFloat("lr");
   const double decay = problem.GetFloat("weight_decay");
-  u.rate = static_cast<float>(rate);
+  u.lr = static_cast<float>(rate);
   u.weight_decay = static_cast<float>(decay);
   if (problem.op->name == "sgd_step") {
     u.momentum = static_cast<float>(problem.GetFloat("momentum"));
@@ -253,9 +277,9 @@ Update UpdateOf(const Problem& problem) {
   const double beta1 = problem.GetFloat("beta1");
   const double beta2 = problem.GetFloat("beta2");
   const auto step = static_cast<double>(problem.GetInt("step"));
-  u.rate = static_cast<float>(rate / (1 - std::pow(beta1, step)));
-  u.first_share = static_cast<float>(1 - beta1);
-  u.second_share = static_cast<float>(1 - beta2);
+  u.lr = static_cast<float>(rate / (1 - std::pow(beta1, step)));
+  u.one_minus_beta1 = static_cast<float>(1 - beta1);
+  u.one_minus_beta2 = static_cast<float>(1 - beta2);
   u.beta2 = static_cast<float>(beta2);
   u.root_correction = static_cast<float>(1 / std::sqrt(1 - std::pow(beta2, step)));
   u.eps = static_cast<float>(problem.GetFloat("eps"));

@@ -5,19 +5,21 @@
 #include <array>
 #include <cstdint>
 
-#include "kernels/lib/binary_layout.h"
+#include "kernels/ops/elementwise/binary_layout.h"
 
 namespace kernelserve::elementwise {
 
+// All but add, which has its own GPU kernel and its own cases.
 inline constexpr std::array kOperators = {
     "sub",      "mul",      "div",  "pow",     "exp",
     "log",      "sqrt",     "relu", "sigmoid", "tanh",
     "gelu",     "silu",     "cast", "dropout", "activation_backward",
     "sgd_step", "adam_step"};
 
-// Of the operands a and b. Those that end in Slope give b times the derivative at a.
+// Of the operands a and b. Those that end in Backward give b times the derivative at a.
 enum class Function : uint8_t {
   kIdentity,
+  kAdd,
   kSub,
   kMul,
   kDiv,
@@ -31,12 +33,12 @@ enum class Function : uint8_t {
   kGelu,
   kGeluTanh,
   kSilu,
-  kReluSlope,
-  kSigmoidSlope,
-  kTanhSlope,
-  kGeluSlope,
-  kGeluTanhSlope,
-  kSiluSlope,
+  kReluBackward,
+  kSigmoidBackward,
+  kTanhBackward,
+  kGeluBackward,
+  kGeluTanhBackward,
+  kSiluBackward,
 };
 
 inline constexpr int kSeedInput = 1;
@@ -45,7 +47,7 @@ struct Dropout {
   uint64_t seed = 0;               // The attribute, for a call without the input.
   DType seed_dtype = DType::kI64;  // Of the input.
   uint64_t threshold = 0;          // An element is kept when its 32 random bits reach this.
-  float gain = 1;
+  float scale = 1;
 };
 
 // out = function(a, b).
@@ -71,13 +73,13 @@ struct Update {
   int inputs = 0;  // How many of them are given.
   // NOLINTNEXTLINE(modernize-avoid-c-arrays): also device code.
   DType dtypes[kUpdateInputs] = {DType::kF32, DType::kF32, DType::kF32, DType::kF32};
-  float rate = 0;          // For Adam, over the first moment's bias correction.
+  float lr = 0;            // For Adam, over the first moment's bias correction.
   float weight_decay = 0;  // Added to the gradient.
   float shrink = 1;        // Multiplies the parameter: a decoupled weight decay.
   float momentum = 0;
   bool nesterov = false;
-  float first_share = 0;  // 1 - beta1, and so on.
-  float second_share = 0;
+  float one_minus_beta1 = 0;
+  float one_minus_beta2 = 0;
   float beta2 = 0;
   float root_correction = 1;  // Multiplies the root of the second moment.
   float eps = 0;

@@ -8,7 +8,6 @@
 #include <string>
 
 #include "kernels/harness/reference_tools.h"
-#include "kernels/ops/add/reference.h"
 
 namespace kernelserve::elementwise::reference {
 
@@ -29,6 +28,7 @@ inline double CubicTanh(const Rounding& r, double x) {
 inline Formula FormulaOf(const std::string& name) {
   using R = const Rounding&;
   static const std::map<std::string, Formula> formulas = {
+      {"add", [](R, double a, double b) { return a + b; }},
       {"sub", [](R, double a, double b) { return a - b; }},
       {"mul", [](R, double a, double b) { return a * b; }},
       {"div", [](R, double a, double b) { return a / b; }},
@@ -65,6 +65,20 @@ inline Formula FormulaOf(const std::string& name) {
   return formulas.at(name);
 }
 
+// The input's element that broadcasts to element `index` of the output.
+inline double Operand(const ReferenceRequest& request, int input, int64_t index) {
+  const TensorSpec& in = request.problem.input(input);
+  const TensorSpec& out = request.problem.output(0);
+  int64_t offset = 0;
+  int64_t stride = 1;
+  for (int axis = -1; axis >= -in.rank(); --axis) {
+    if (in.dim(axis) != 1) offset += index % out.dim(axis) * stride;
+    index /= out.dim(axis);
+    stride *= in.dim(axis);
+  }
+  return request.Load(input, offset);
+}
+
 inline std::vector<double> Pointwise(const ReferenceRequest& request) {
   const Problem& problem = request.problem;
   std::string name = problem.op->name;
@@ -73,8 +87,8 @@ inline std::vector<double> Pointwise(const ReferenceRequest& request) {
   const Formula formula = FormulaOf(name);
   const Rounding round(request);
   return ComputeElements(request, [&](int64_t i) {
-    const double b = problem.inputs.size() > 1 ? add::Operand(request, 1, i) : 0;
-    return formula(round, add::Operand(request, 0, i), b);
+    const double b = problem.inputs.size() > 1 ? Operand(request, 1, i) : 0;
+    return formula(round, Operand(request, 0, i), b);
   });
 }
 

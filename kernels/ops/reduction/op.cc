@@ -4,7 +4,7 @@
 
 #include "kernels/core/registry.h"
 #include "kernels/core/shape_checks.h"
-#include "kernels/ops/elementwise/binary_schema.h"
+#include "kernels/lib/out_dtype.h"
 #include "kernels/ops/reduction/jobs.h"
 
 namespace kernelserve::reduction {
@@ -103,7 +103,7 @@ bool RegisterReduced(const char* name, const char* doc) {
       .outputs = {{"out", "The shape of x without the axis."}},
       .attrs = {{"axis", AttrType::kInt, std::nullopt, "By default, all of them."},
                 {"keepdim", AttrType::kBool, false, "Keeps each reduced axis, with a size of 1."},
-                elementwise::OutDTypeAttr()},
+                OutDTypeAttr()},
       .infer = InferReduced,
   });
 }
@@ -151,7 +151,7 @@ bool RegisterLoss(OpDef op) {
   op.attrs.insert(
       op.attrs.begin(),
       {{"reduction", AttrType::kString, "mean", "Over the losses.", {"mean", "sum", "none"}},
-       elementwise::OutDTypeAttr()});
+       OutDTypeAttr()});
   op.infer = InferLoss;
   return RegisterOp(std::move(op));
 }
@@ -166,7 +166,7 @@ bool RegisterAll() {
        .inputs = {X()},
        .outputs = {{"out", "Shaped like x."}},
        .attrs = {{"axis", AttrType::kInt, int64_t{-1}, "A negative axis counts from the end."},
-                 elementwise::OutDTypeAttr()},
+                 OutDTypeAttr()},
        .infer = InferSoftmax});
   RegisterNorms();
   RegisterLoss({.name = "mse_loss",

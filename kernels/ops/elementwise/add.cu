@@ -1,25 +1,26 @@
-// The GPU kernel of any elementwise operator on two broadcast inputs.
-#pragma once
-
-#include <algorithm>
+// add on any GPU. Unlike the other elementwise operators, it is compiled for each dtype, and has a
+// choice of block shapes.
 #include <array>
 #include <string>
 #include <vector>
 
 #include "kernels/backends/gpu/elements.cuh"
 #include "kernels/backends/gpu/launch.cuh"
-#include "kernels/lib/binary_layout.h"
+#include "kernels/core/registry.h"
+#include "kernels/ops/elementwise/binary_layout.h"
 
-namespace kernelserve::gpu {
-namespace binary_detail {
+namespace kernelserve::elementwise::add {
+namespace {
 
-template <typename Op, typename T>
-__device__ float Combine(T a, T b) {
-  return Op()(ToFloat(a), ToFloat(b));
+using gpu::Vector;
+
+template <typename T>
+__device__ float Add(T a, T b) {
+  return gpu::ToFloat(a) + gpu::ToFloat(b);
 }
 
 // Tensors of one shape and dtype. A thread loads all its 16-byte vectors before it stores any.
-template <typename Op, typename T, int kVectors>
+template <typename T, int kVectors>
 __global__ void FlatKernel(const T* a, const T* b, T* out, int64_t elements) {
   using V = Vector<T>;
   const int64_t vectors = elements / V::kSize;
@@ -40,12 +41,12 @@ __global__ void FlatKernel(const T* a, const T* b, T* out, int64_t elements) {
     V result;
 #pragma unroll
     for (int i = 0; i < V::kSize; ++i) {
-      result.values[i] = FromFloat<T>(Combine<Op>(left[v].values[i], right[v].values[i]));
+      result.values[i] = gpu::FromFloat<T>(Add(left[v].values[i], right[v].values[i]));
     }
     reinterpret_cast<V*>(out)[index] = result;
   }
-  const int64_t tail = vectors * V::kSize + GlobalThread();
-  if (tail < elements) out[tail] = FromFloat<T>(Combine<Op>(a[tail], b[tail]));
+  const int64_t tail = vectors * V::kSize + gpu::GlobalThread();
+  if (tail < elements) out[tail] = gpu::FromFloat<T>(Add(a[tail], b[tail]));
 }
 
 template <int kWidth, typename T>
@@ -58,9 +59,10 @@ __device__ Vector<T, kWidth> LoadRun(const T* at, int64_t stride) {
 }
 
 // Any layout whose innermost size is a multiple of kWidth, which keeps every run aligned.
-template <typename Op, typename T, int kWidth>
+template <typename T, int kWidth>
 __global__ void BroadcastKernel(const T* a, const T* b, void* out, const BinaryLayout layout) {
-  for (int64_t run = GlobalThread(); run < layout.elements / kWidth; run += GridThreads()) {
+  for (int64_t run = gpu::GlobalThread(); run < layout.elements / kWidth;
+       run += gpu::GridThreads()) {
     const BinaryLayout::Offsets at = layout.Locate(run * kWidth);
     const auto left = LoadRun<kWidth>(a + at.a, layout.axes[0].stride.a);
     const auto right = LoadRun<kWidth>(b + at.b, layout.axes[0].stride.b);
@@ -68,9 +70,9 @@ __global__ void BroadcastKernel(const T* a, const T* b, void* out, const BinaryL
     Vector<T, kWidth> result;
 #pragma unroll
     for (int i = 0; i < kWidth; ++i) {
-      const float value = Combine<Op>(left.values[i], right.values[i]);
-      result.values[i] = FromFloat<T>(value);
-      if (converts) StoreFloat(out, layout.out_dtype, run * kWidth + i, value);
+      const float value = Add(left.values[i], right.values[i]);
+      result.values[i] = gpu::FromFloat<T>(value);
+      if (converts) gpu::StoreFloat(out, layout.out_dtype, run * kWidth + i, value);
     }
     if (!converts) static_cast<Vector<T, kWidth>*>(out)[run] = result;
   }
@@ -84,49 +86,53 @@ struct BlockShape {
 };
 
 // The first is the default. On an H100 they lie within 1% of each other.
-inline constexpr std::array<BlockShape, 3> kBlockShapes = {{{256, 1}, {1024, 1}, {128, 2}}};
+constexpr std::array<BlockShape, 3> kBlockShapes = {{{256, 1}, {1024, 1}, {128, 2}}};
 
-template <typename Op, typename T>
-Status LaunchBinary(const BinaryLayout& layout, BlockShape shape, const LaunchArgs& args) {
+template <typename T>
+Status LaunchAdd(const BinaryLayout& layout, BlockShape shape, const LaunchArgs& args) {
   constexpr int kWidth = Vector<T>::kSize;
   const auto* a = static_cast<const T*>(args.inputs[0]);
   const auto* b = static_cast<const T*>(args.inputs[1]);
   if (layout.same_shape() && layout.out_dtype == layout.dtype) {
-    auto* kernel = shape.vectors == 1 ? FlatKernel<Op, T, 1> : FlatKernel<Op, T, 2>;
+    auto* kernel = shape.vectors == 1 ? FlatKernel<T, 1> : FlatKernel<T, 2>;
     const int64_t blocks = CeilDiv(layout.elements, shape.threads * shape.vectors * kWidth);
-    return Launch(kernel, {blocks, shape.threads}, args.stream, a, b,
-                  static_cast<T*>(args.outputs[0]), layout.elements);
+    return gpu::Launch(kernel, {blocks, shape.threads}, args.stream, a, b,
+                       static_cast<T*>(args.outputs[0]), layout.elements);
   }
   const bool wide = layout.axes[0].size % kWidth == 0;
-  return Launch(wide ? BroadcastKernel<Op, T, kWidth> : BroadcastKernel<Op, T, 1>,
-                StridingGrid(layout.elements / (wide ? kWidth : 1), shape.threads), args.stream, a,
-                b, args.outputs[0], layout);
+  return gpu::Launch(wide ? BroadcastKernel<T, kWidth> : BroadcastKernel<T, 1>,
+                     gpu::StridingGrid(layout.elements / (wide ? kWidth : 1), shape.threads),
+                     args.stream, a, b, args.outputs[0], layout);
 }
 
-}  // namespace binary_detail
-
-// For Kernel::configs.
-inline std::vector<std::string> BinaryConfigs() {
+std::vector<std::string> ConfigNames() {
   std::vector<std::string> names;
-  for (const auto& shape : binary_detail::kBlockShapes) names.push_back(shape.name());
+  for (const auto& shape : kBlockShapes) names.push_back(shape.name());
   return names;
 }
 
-// For Kernel::plan. Op()(float, float) gives an element, in device code.
-template <typename Op>
-Result<Plan> PlanBinary(const Problem& problem, const DeviceInfo& device,
-                        const PlanOptions& options) {
-  binary_detail::BlockShape shape = binary_detail::kBlockShapes[0];
-  for (const auto& other : binary_detail::kBlockShapes) {
+Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
+                          const PlanOptions& options) {
+  BlockShape shape = kBlockShapes[0];
+  for (const auto& other : kBlockShapes) {
     if (!options.config.empty() && other.name() == options.config) shape = other;
   }
   return Plan{.config = shape.name(),
               .estimated_seconds = EstimateSeconds(problem.cost, device, 0.002),
               .launch = [layout = BinaryLayoutOf(problem), shape](const LaunchArgs& args) {
-                return DispatchFloat(layout.dtype, [&]<typename T>() {
-                  return binary_detail::LaunchBinary<Op, T>(layout, shape, args);
-                });
+                return gpu::DispatchFloat(
+                    layout.dtype, [&]<typename T>() { return LaunchAdd<T>(layout, shape, args); });
               }};
 }
 
-}  // namespace kernelserve::gpu
+const bool kRegistered = RegisterKernel({
+    .op = "add",
+    .name = "add.portable",
+    .doc = "16-byte loads and stores wherever the innermost size allows, for any GPU.",
+    .backend = gpu::kBackend,
+    .configs = ConfigNames(),
+    .plan = PlanPortable,
+});
+
+}  // namespace
+}  // namespace kernelserve::elementwise::add

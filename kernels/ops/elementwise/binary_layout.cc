@@ -1,10 +1,10 @@
-#include "kernels/lib/binary_layout.h"
+#include "kernels/ops/elementwise/binary_layout.h"
 
 #include <algorithm>
 
 #include "kernels/core/shape_checks.h"
 
-namespace kernelserve {
+namespace kernelserve::elementwise {
 
 BinaryLayout BinaryLayoutOf(const Problem& problem) {
   const TensorSpec& out = problem.output(0);
@@ -27,4 +27,4 @@ BinaryLayout BinaryLayoutOf(const Problem& problem) {
   return layout;
 }
 
-}  // namespace kernelserve
+}  // namespace kernelserve::elementwise

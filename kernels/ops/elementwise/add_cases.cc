@@ -1,10 +1,9 @@
 #include <utility>
 
 #include "kernels/harness/fills.h"
-#include "kernels/ops/add/op.h"
-#include "kernels/ops/add/reference.h"
+#include "kernels/ops/elementwise/reference.h"
 
-namespace kernelserve::add {
+namespace kernelserve::elementwise::add {
 namespace {
 
 using enum DType;
@@ -48,8 +47,8 @@ void AddValues(Cases& cases, DType dtype) {
   const std::vector<double> special = {0, 1, -1, kInf, -kInf, kNaN, 6e4, 3e38, 6e-8, 1e-39};
   const int64_t count = std::ssize(special);
   Case& test = Add(cases, "special", dtype, {count, count}, {count, count});
-  test.inputs[kA].fill = [=](int64_t index) { return special[index / count]; };
-  test.inputs[kB].fill = [=](int64_t index) { return special[index % count]; };
+  test.inputs[0].fill = [=](int64_t index) { return special[index / count]; };
+  test.inputs[1].fill = [=](int64_t index) { return special[index % count]; };
   for (const DType out : FloatDTypes()) {
     if (out == dtype) continue;
     Add(cases, StrCat("to_", out), dtype, {9, 8}, {9, 8}).attrs["out_dtype"] = StrCat(out);
@@ -72,20 +71,20 @@ Cases AllCases() {
   Add(cases, "mismatch", kF32, {2, 3}, {4}).error = "input 'b' is f32[4]; expected a shape that";
   Add(cases, "overflow", kF32, {1 << 30, 1}, {1 << 30}).error = "overflows";
   Case& mixed = Add(cases, "mixed_dtypes", kF32, {4}, {4});
-  mixed.inputs[kB].spec.dtype = kF16;
+  mixed.inputs[1].spec.dtype = kF16;
   mixed.error = "expected dtype f32";
   return cases;
 }
 
 // Half a rounding step, element by element: stricter than the common rule.
 std::optional<Tolerance> ToleranceOf(const Problem& problem) {
-  const DType dtype = problem.output(kOut).dtype;
+  const DType dtype = problem.output(0).dtype;
   if (dtype == kF32) return Tolerance{0, 0x1p-24};
   return dtype == kF16 ? Tolerance{0x1p-25, 0x1p-11} : Tolerance{0x1p-134, 0x1p-8};
 }
 
 const bool kRegistered = RegisterSuite(
-    {.op = "add", .cases = AllCases, .reference = Reference, .tolerance = ToleranceOf});
+    {.op = "add", .cases = AllCases, .reference = reference::Pointwise, .tolerance = ToleranceOf});
 
 }  // namespace
-}  // namespace kernelserve::add
+}  // namespace kernelserve::elementwise::add

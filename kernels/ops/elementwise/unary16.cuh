@@ -9,7 +9,7 @@
 #include "kernels/lib/gpu/pack.cuh"
 #include "kernels/ops/elementwise/functions.h"
 
-namespace kernelserve::elementwise::narrow {
+namespace kernelserve::elementwise::unary16 {
 
 inline constexpr int kThreads = 128;
 
@@ -25,7 +25,7 @@ __device__ inline float Gated(float value, float x) { return __fdividef(value, 1
 // WithUnaryFunction, with cheaper forms. Rounding to T hides their error, but for vanishing
 // results.
 template <typename T, typename Run>
-__device__ void WithRoughFunction(Function function, const Run& run) {
+__device__ void WithFastFunction(Function function, const Run& run) {
   switch (function) {
     case Function::kSigmoid:
       return run([](float x) { return Gated(1, x); });
@@ -51,7 +51,7 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t first = gpu::GlobalThread() * gpu::kPack;
   const int count = gpu::PackCount(elements - first);
   gpu::Pack pack = gpu::LoadPack(x, kDType, first, count);
-  WithRoughFunction<T>(function, [&](auto unary) {
+  WithFastFunction<T>(function, [&](auto unary) {
 #pragma unroll
     for (float& value : pack.values) value = unary(value);
   });
@@ -66,4 +66,4 @@ inline Status Launch(const Pointwise& p, const LaunchArgs& args) {
                      p.function, elements, args.inputs[0], args.outputs[0]);
 }
 
-}  // namespace kernelserve::elementwise::narrow
+}  // namespace kernelserve::elementwise::unary16

@@ -6,7 +6,7 @@
 #include "kernels/core/arith.h"
 #include "kernels/core/op.h"
 
-namespace kernelserve {
+namespace kernelserve::elementwise {
 
 // Axes of size 1 are dropped and neighbours that broadcast alike are merged, so inputs of one
 // shape have one axis. The innermost axis comes first, and its strides are 0 or 1.
@@ -45,4 +45,4 @@ struct BinaryLayout {
 // For inputs 0 and 1, and output 0.
 BinaryLayout BinaryLayoutOf(const Problem& problem);
 
-}  // namespace kernelserve
+}  // namespace kernelserve::elementwise
