@@ -84,6 +84,13 @@ def test_linear(device, activation, dtype):
     check(ours, theirs, [(4, 9), (7, 9)], device, dtype, frozen=[0])
 
 
+@pytest.mark.parametrize(
+    "shapes", [[(2, 3, 4), (4,)], [(4,), (4,)], [(2, 3, 4), (5, 4), (3, 5)], [(0, 4), (5, 4), (5,)]]
+)
+def test_linear_takes_pytorchs_shapes(device, shapes):
+    check(remote.linear, functional.linear, shapes, device)
+
+
 @pytest.mark.parametrize("w", [(4, 6, 9), (24, 9)])
 @pytest.mark.parametrize(("dtype", "frozen"), [(torch.float32, []), (torch.bfloat16, [1])])
 def test_grouped_gemm(device, sent, w, dtype, frozen):
@@ -209,10 +216,62 @@ def test_ops_have_gradients(device, name, dtype, frozen):
     check(*OPS[name], device, dtype, frozen)
 
 
+@pytest.mark.parametrize("name", ["flash_attn_varlen", "cross_attention"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_tokens_after_the_last_offset_get_zeros(device, name, dtype):
+    ours, theirs, _ = OPS[name]
+    shapes = [(8, 2, 16), (12, 2, 16), (12, 2, 16)]
+    check(ours, theirs, shapes, device, dtype)
+    values, used = [torch.randn(shape) for shape in shapes], [5, 9, 9]
+    for value, count in zip(values, used, strict=True):
+        value[count:] = torch.nan
+    for result, count in zip(results(ours, values, device, dtype, ()), [5, *used], strict=True):
+        assert result.isfinite().all() and not result[count:].any()
+
+
+@pytest.mark.parametrize("hidden", [torch.finfo().min, -1e9])
+def test_rows_that_a_finite_bias_hides_have_the_plain_gradients(device, hidden):
+    """In f32 such a bias absorbs the scores, so each of those rows is a uniform average."""
+    values = torch.randn(3, 2, 2, 20, 16, generator=torch.Generator().manual_seed(0))
+    bias = torch.zeros(2, 1, 20, 20)
+    bias[0, :, :6] = bias[1, :, :, 15:] = hidden
+
+    def ours(*inputs):
+        return remote.scaled_dot_product_attention(*inputs, bias.to(device))
+
+    def theirs(q, k, v):
+        return (q @ k.mT / 4 + bias).softmax(-1) @ v
+
+    actual = [result.cpu() for result in results(ours, values, device, torch.float32, ())]
+    torch.testing.assert_close(actual, results(theirs, values, "cpu", torch.float32, ()))
+
+
+@pytest.mark.parametrize("function", [remote.scaled_dot_product_attention, ops.flash_attn])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("spread", [0, 1], ids=["equal", "different"])
+def test_huge_scores_have_the_plain_gradients(device, function, dtype, spread):
+    # Every product and sum of these is exact, so each kernel sees the same scores.
+    q = torch.full((1, 2, 70, 16), 4096.0)
+    k = q * (1 + spread * (torch.arange(70) % 2)[:, None])
+    check(
+        lambda v: function(q.to(v), k.to(v), v),
+        lambda v: attend(q.to(v), k.to(v), v),
+        [q.shape],
+        device,
+        dtype,
+    )
+    values = [q, k, torch.randn(q.shape, generator=torch.Generator().manual_seed(0)).to(dtype)]
+    _, d_q, d_k, _ = results(function, values, device, dtype, ())
+    expected = results(attend, values, "cpu", torch.float64, ())[2]
+    # The keys that count are equal, so d_q is a sum that cancels, and only its rounding is left.
+    limit = 16 * torch.finfo(dtype).eps * expected.abs().max()
+    assert (d_k.cpu() - expected).abs().max() <= limit and d_q.abs().max() <= limit
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 @pytest.mark.parametrize("layout", ["natural", "cublas_blocked"])
 def test_mxfp8_weights_pass_gradients_to_a_floating_factor(ks, device, dtype, layout):
-    w = torch.randn(2, 6, 64)
+    w = torch.randn(2, 6, 64, generator=torch.Generator().manual_seed(2))
     natural = ks.run("quantize_mxfp8", {"x": w})
     values = ks.run("dequantize_mxfp8", {"x": natural["out"], "scale": natural["scale"]})["out"]
     elements, scale = ks.run("quantize_mxfp8", {"x": w}, sf_layout=layout).values()
@@ -282,6 +341,34 @@ def test_asyncio_follows_the_callers_grad_mode(is_enabled):
         assert asyncio.run(run()).requires_grad == is_enabled
 
 
+def block(x, w):
+    x = remote.linear(x.sin(), w)
+    return remote.scaled_dot_product_attention(x, x, x).cos()
+
+
+@pytest.mark.parametrize(
+    "ours",
+    [
+        lambda *t: torch.compile(block, backend="eager")(*t),
+        lambda *t: needs("torch.utils.checkpoint").checkpoint(block, *t, use_reentrant=False),
+    ],
+    ids=["compile", "checkpoint"],
+)
+def test_a_model_may_be_compiled_or_checkpointed(ours):
+    for _ in range(2):
+        values = [torch.randn(2, 5, 8), torch.randn(8, 8)]
+        actual, expected = (results(f, values, "cpu", torch.float32, ()) for f in (ours, block))
+        assert all(map(torch.equal, actual, expected))
+
+
+def test_an_input_that_changes_before_the_backward_pass_is_an_error():
+    x, w = torch.randn(3, 4, requires_grad=True), torch.randn(4, 5)
+    out = ops.mm(x, w)
+    w += 1
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        out.sum().backward()
+
+
 def test_a_product_may_be_changed_in_place():
     def ours(a, b):
         return remote.gemm(a, b).relu_()
@@ -297,8 +384,8 @@ def test_gradients_follow_autocast_and_stop_at_the_first_order():
     assert (out.dtype, gradient.dtype) == (torch.bfloat16, torch.float32)
     with pytest.raises(RuntimeError, match="no second derivatives"):
         gradient.sum().backward()
-    with pytest.raises(kernelserve.InvalidArgument, match=r"expected \[\.\.\.,K\] and \[N,K\]"):
-        remote.linear(x, w[0])
+    with pytest.raises(kernelserve.InvalidArgument, match=r"expected \[\.\.\.,K\], and \[N,K\]"):
+        remote.linear(x, w[None])
 
 
 def test_the_training_example_follows_pytorch(capsys):

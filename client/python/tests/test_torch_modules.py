@@ -211,6 +211,34 @@ def test_a_module_takes_either_gate(ks):
         assert_close(out, ks.run("trimul", {"x": x, **weights}, gate=gate)["out"])
 
 
+@torch.no_grad()
+def test_a_residual_stream_stays_f32_under_autocast(sent):
+    block, x = make_block("boltz"), normal(4, 4, 8) + 1000
+    module = remote.TriMul.from_state_dict(block, direction="outgoing", residual=True)
+    with torch.autocast("cpu"):
+        out = module(torch.tensor(x))
+    assert out.dtype == torch.float32
+    assert_close(out.numpy() - x, reference("boltz", block, x, np.ones((4, 4)), "outgoing"), 2e-2)
+    assert sent["Run"][0].steps[0].attrs["precision"].string_value == "default"
+
+
+@torch.no_grad()
+def test_a_module_uses_a_parametrized_weight():
+    module = remote.TriMul.from_state_dict(make_block("boltz"), direction="outgoing")
+    twin, x = copy.deepcopy(module), torch.randn(4, 4, 8)
+    torch.nn.utils.parametrize.register_parametrization(module.norm, "bias", torch.nn.Tanh())
+    twin.norm.bias.tanh_()
+    assert torch.equal(module(x), twin(x))
+
+
+@torch.no_grad()
+def test_a_module_may_be_compiled():
+    module = remote.TriMul.from_state_dict(make_block("boltz"), direction="outgoing")
+    compiled = torch.compile(lambda x: x + module(x), backend="eager")
+    for x in torch.randn(2, 4, 4, 8):
+        assert torch.equal(compiled(x), x + module(x))
+
+
 def test_a_module_keeps_its_call_options_and_client_when_copied(ks, sent):
     options = {"direction": "outgoing", "client": ks, "timeout": 60, "priority": "high"}
     module, x = remote.TriMul.from_state_dict(make_block("boltz"), **options), torch.randn(4, 4, 8)

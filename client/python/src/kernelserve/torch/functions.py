@@ -14,6 +14,7 @@ from kernelserve._default import default_client
 from kernelserve._errors import InvalidArgument, Unimplemented
 from kernelserve._steps import Step
 from kernelserve.torch import autograd, operands
+from kernelserve.torch.compiler import graph_break
 from kernelserve.torch.operands import autocast, broadcast, flatten_batch
 
 
@@ -22,6 +23,7 @@ def shared_tensor(shape: int | Sequence[int], dtype: object = torch.float32) -> 
     return _arrays.to_torch(_shared.shared_array(shape, dtype))
 
 
+@graph_break
 def gemm(
     a: Tensor,
     b: Tensor,
@@ -43,17 +45,23 @@ def gemm(
     return autograd.run(client or default_client(), step).to(a.dtype)
 
 
+@graph_break
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None, **options: Any) -> Tensor:
     """`torch.nn.functional.linear`, with the keywords of `gemm`."""
     input, weight = autocast(input, "input"), autocast(weight, "weight")
-    if input.ndim < 1 or weight.ndim != 2:
+    if input.ndim < 1 or weight.ndim not in (1, 2):
         shapes = f"{list(input.shape)} and {list(weight.shape)}"
-        raise InvalidArgument(f"input and weight are {shapes}; expected [...,K] and [N,K]")
+        raise InvalidArgument(f"input and weight are {shapes}; expected [...,K], and [N,K] or [K]")
     # As one matrix, so that the weight's gradient is one product.
-    rows = input.reshape(math.prod(input.shape[:-1]), input.shape[-1])
-    return gemm(rows, weight, bias, trans_b=True, **options).reshape(*input.shape[:-1], len(weight))
+    batch = tuple(input.shape[:-1])
+    rows = input.reshape(math.prod(batch), input.shape[-1])
+    if isinstance(bias, Tensor) and bias.ndim > 1:
+        bias = flatten_batch(autocast(bias, "bias"), batch, 1)
+    out = gemm(rows, torch.atleast_2d(weight), bias, trans_b=True, **options)
+    return out.reshape((*batch, *weight.shape[:-1]))
 
 
+@graph_break
 def grouped_gemm(
     x: Tensor,
     w: Tensor,
@@ -83,6 +91,7 @@ def _causal_alignment(mask: Any, queries: int, keys: int) -> str | None:
     return "bottom_right"
 
 
+@graph_break
 def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,

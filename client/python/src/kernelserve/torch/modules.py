@@ -11,12 +11,19 @@ from kernelserve._client import Client
 from kernelserve.torch.trimul import trimul
 
 
+def _weights_of(module: torch.nn.Module) -> dict[str, Tensor | None]:
+    """named_parameters() is slow, and would leave out a parameter that two modules share."""
+    # `torch.nn.utils.parametrize` turns a parameter into an attribute that it computes.
+    computed = module._modules.get("parametrizations", ())
+    return {**module._parameters, **{kind: getattr(module, kind) for kind in computed}}
+
+
 class TriMul(torch.nn.Module):
     """A triangle multiplicative update. Its parameters are named as the operator's inputs.
 
     `options` are the operator's attributes, such as `residual` and `eps`, or keywords of
-    `Client.run`, such as `kernel` and `timeout`. `gate` defaults to AlphaFold's, and the result
-    always has the dtype of `x`. With an f32 `x`, `precision` follows PyTorch's `allow_tf32`.
+    `Client.run`, such as `kernel` and `timeout`. `gate` defaults to AlphaFold's. With an f32 `x`,
+    `precision` follows PyTorch's `allow_tf32`.
     """
 
     def __init__(
@@ -53,12 +60,11 @@ class TriMul(torch.nn.Module):
         return cls(weights, direction=direction, **options)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        # named_parameters() is slow, and would leave out a parameter that two modules share.
         weights = {
             f"{name}.{kind}": value
             for name, module in self._modules.items()
             if module is not None
-            for kind, value in module._parameters.items()
+            for kind, value in _weights_of(module).items()
             if value is not None
         }
         return trimul(x, mask, weights, self.client, direction=self.direction, **self.options)

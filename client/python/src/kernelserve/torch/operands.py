@@ -11,14 +11,19 @@ from kernelserve import _arrays
 from kernelserve._errors import InvalidArgument
 
 
-def autocast(tensor: Tensor, name: str) -> Tensor:
-    """Also refuses a tensor that the server cannot take, before anything reshapes it."""
-    _arrays.require_plain(tensor, name)
+def autocast_dtype(tensor: Tensor) -> torch.dtype:
     kind = "cuda" if tensor.is_cuda else tensor.device.type  # Making a device object is slow.
     is_cast = torch.is_autocast_enabled(kind) and tensor.is_floating_point()
     if is_cast and tensor.dtype != torch.float64:
-        return tensor.to(torch.get_autocast_dtype(kind))
-    return tensor
+        return torch.get_autocast_dtype(kind)
+    return tensor.dtype
+
+
+def autocast(tensor: Tensor, name: str) -> Tensor:
+    """Also refuses a tensor that the server cannot take, before anything reshapes it."""
+    _arrays.require_plain(tensor, name)
+    dtype = autocast_dtype(tensor)
+    return tensor if dtype == tensor.dtype else tensor.to(dtype)
 
 
 def broadcast(shapes: Iterable[tuple[int, ...]], what: str) -> tuple[int, ...]:

@@ -13,7 +13,8 @@ from kernelserve._default import default_client
 from kernelserve._errors import InvalidArgument
 from kernelserve._steps import Step, take_request_options
 from kernelserve.torch import operands
-from kernelserve.torch.operands import autocast, broadcast, flatten_batch
+from kernelserve.torch.compiler import graph_break
+from kernelserve.torch.operands import broadcast, flatten_batch
 from kernelserve.torch.weights import as_inputs
 
 # cuEquivariance's precisions, and ours. None leaves the choice to `_precision_for`.
@@ -23,15 +24,15 @@ _PRECISIONS |= {"bfloat16": "default", "tf32x3": "exact", "ieee": "exact", "exac
 _unit_scales: dict[int, Tensor] = {}  # By the identity of a matrix.
 
 
-def _precision_for(x: Tensor) -> str:
+def _precision_for(dtype: torch.dtype) -> str:
     """f16 intermediates have the 11 bits of TF32, so f32 input gets them where TF32 is allowed."""
-    if x.element_size() == 2:
+    if dtype.itemsize == 2:
         return "default"
     # PyTorch 2.9 added `fp32_precision`. Once that has been set, reading `allow_tf32` raises.
     matmul = torch.backends.cuda.matmul
     setting = getattr(matmul, "fp32_precision", None)
     allows_tf32 = setting == "tf32" if setting else matmul.allow_tf32
-    return "default" if allows_tf32 and x.dtype == torch.float32 else "exact"
+    return "default" if allows_tf32 and dtype == torch.float32 else "exact"
 
 
 def _expand_mask(mask: Tensor, shape: tuple[int, ...]) -> Tensor:
@@ -43,6 +44,7 @@ def _expand_mask(mask: Tensor, shape: tuple[int, ...]) -> Tensor:
     return mask.expand(shape)
 
 
+@graph_break
 def trimul(
     x: Tensor,
     mask: Tensor | None,
@@ -52,7 +54,11 @@ def trimul(
     **options: Any,
 ) -> Tensor:
     """`weights` are what `as_inputs` takes, and `options` are keywords of `Client.run`."""
-    x = autocast(x, "x")
+    _arrays.require_plain(x, "x")
+    dtype = operands.autocast_dtype(x)
+    # Autocast leaves the sum `x + update` in f32, since a 16-bit residual stream drifts.
+    if not options.get("residual") and dtype != x.dtype:
+        x = x.to(dtype)
     if x.ndim < 3:
         raise InvalidArgument(f"x has shape {list(x.shape)}; expected [...,N,N,D]")
     batch = tuple(x.shape[:-3])
@@ -65,7 +71,7 @@ def trimul(
     step = Step("trimul", {**inputs, **as_inputs(client, weights)}, out=out, gate=gate, **options)
     # Whoever names a kernel has chosen its precision.
     if step.kernel is None:
-        step.attrs.setdefault("precision", _precision_for(x))
+        step.attrs.setdefault("precision", _precision_for(dtype))
     client._perform([step], **of_request)
     if sources := _grad.tracked([x, mask, *weights.values()]):
         _grad.forbid_backward(out, sources, "kernelserve.torch computes no gradients for TriMul")
@@ -82,6 +88,7 @@ def _unit_scale(matrix: Tensor) -> Tensor:
     return scale
 
 
+@graph_break
 def triangle_multiplicative_update(
     x: Tensor,
     direction: str = "outgoing",
