@@ -31,7 +31,7 @@ def bare_echo(address: str) -> Work:
 
 
 def through_grpcio(address: str) -> str:
-    """The same server in gRPC's own syntax, for which the package does not use its links."""
+    """The same server in gRPC's own syntax, which the package leaves to grpcio."""
     if address.startswith("unix:"):
         raise SystemExit("this needs the server's HOST:PORT")
     host, _, port = address.rpartition(":")

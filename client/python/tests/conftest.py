@@ -8,9 +8,13 @@ import pytest
 
 import kernelserve
 from kernelserve import _wire
-from kernelserve._connection import Connection
+from kernelserve.transport.endpoint import Endpoint
 from proxy import Proxy
 from support import Server, needs
+
+
+def pytest_addoption(parser):
+    parser.addoption("--interrupts", type=int, default=2000, help="real SIGINTs to send in all")
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -49,14 +53,14 @@ def proxy(server):
 @pytest.fixture
 def sent(monkeypatch):
     """The unary calls that any client makes: by method, each request without its payloads."""
-    requests, exchange = defaultdict(list), Connection.exchange
+    requests, exchange = defaultdict(list), Endpoint.exchange
 
-    def spy(connection, name, request, scope):
+    def spy(endpoint, name, request, call):
         if name != "Check":
             requests[name].append(_wire.decode(f"{name}Request", request)[0])
-        return exchange(connection, name, request, scope)
+        return exchange(endpoint, name, request, call)
 
-    monkeypatch.setattr(Connection, "exchange", spy)
+    monkeypatch.setattr(Endpoint, "exchange", spy)
     return requests
 
 
@@ -69,7 +73,7 @@ def device(request):
 
 @pytest.fixture
 def gpu(monkeypatch, sent):
-    monkeypatch.setattr("kernelserve._regions._IDLE_SECONDS", 600)
+    monkeypatch.setattr("kernelserve.sharing.regions._IDLE_SECONDS", 600)
     return needs("fake_gpu").FakeGpu(monkeypatch)
 
 

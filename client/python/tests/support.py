@@ -11,6 +11,7 @@ import time
 from contextlib import contextmanager
 from pathlib import Path
 
+import grpc
 import numpy as np
 import pytest
 
@@ -67,6 +68,20 @@ class Server:
 
     def drain(self):
         self._process.terminate()
+        self.await_exit()
+
+    def begin_shutdown(self):
+        """Returns once the server refuses new calls."""
+
+        def refuses():
+            with grpc.insecure_channel(self.address) as channel:
+                ask = channel.unary_unary("/kernelserve.v1.KernelServe/ServerInfo")
+                return ask.future(b"").exception() is not None
+
+        self._process.terminate()
+        wait_until(refuses)
+
+    def await_exit(self):
         assert self._process.wait(120) == 0
 
     def restart(self):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import kernelserve
-from kernelserve._replicas import Replicas
+from kernelserve._balancer import Balancer
 from support import MIB, assert_same, noise, normal
 
 
@@ -41,9 +41,9 @@ def test_calls_run_concurrently():
 
 
 @pytest.mark.parametrize("call", ["run", "numpy"])
-@pytest.mark.parametrize("scheme", ["", "ipv4:"], ids=["link", "grpcio"])
+@pytest.mark.parametrize("scheme", ["", "ipv4:"], ids=["direct", "grpcio"])
 def test_cancelling_a_task_ends_its_call(own_server, monkeypatch, call, scheme):
-    ended, original = threading.Event(), Replicas.call
+    ended, original = threading.Event(), Balancer.perform
 
     def observed(*arguments, **keywords):
         try:
@@ -63,5 +63,5 @@ def test_cancelling_a_task_ends_its_call(own_server, monkeypatch, call, scheme):
         assert (await x.numpy()).shape == (2,)
         await ks.close()
 
-    monkeypatch.setattr(Replicas, "call", observed)
+    monkeypatch.setattr(Balancer, "perform", observed)
     asyncio.run(main())

@@ -1,19 +1,20 @@
-"""What a call carries besides its steps, and when it is repeated."""
+"""What a call carries besides its steps, and how it waits out a refusal."""
 
 import asyncio
 
 import pytest
 
 import kernelserve
-from kernelserve._scope import Scope
-from support import assert_close, assert_same, kv_append_inputs, normal, wait_until
+from kernelserve.transport.call import Call
+from proxy import status
+from support import MIB, assert_close, assert_same, normal, wait_until
 
 X = normal(4, 4)
 PAIR = {"a": X, "b": X}
 TRACE = "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-01"
 
 
-@pytest.fixture(params=["", "ipv4:"], ids=["link", "grpcio"])
+@pytest.fixture(params=["", "ipv4:"], ids=["direct", "grpcio"])
 def address(request, proxy):
     return request.param + proxy.address
 
@@ -21,7 +22,7 @@ def address(request, proxy):
 @pytest.fixture
 def waits(monkeypatch):
     seconds = []
-    monkeypatch.setattr(Scope, "sleep", lambda _, taken: seconds.append(taken))
+    monkeypatch.setattr(Call, "sleep", lambda _, taken: seconds.append(taken))
     return seconds
 
 
@@ -32,7 +33,7 @@ def test_a_traceparent_comes_from_the_call_or_the_client(proxy, address):
         ks.run("add", PAIR)
         with pytest.raises(kernelserve.InvalidArgument, match="traceparent"):
             ks.run("add", PAIR, traceparent=TRACE + "\r\nx: y")
-    assert [call["traceparent"] for call in proxy.metadata["Run"]] == [TRACE, other]
+    assert [call["traceparent"] for call in proxy.calls["Run"]] == [TRACE, other]
 
 
 def test_a_priority_comes_from_the_call_or_the_client(sent):
@@ -61,55 +62,39 @@ def test_a_profile_lists_the_launches(ks):
 
 
 def test_a_hinted_refusal_is_retried_after_growing_waits(proxy, address, waits):
-    proxy.spoil_runs(3, "RESOURCE_EXHAUSTED", retry_ms=100)
+    proxy.spoil(status("RESOURCE_EXHAUSTED", "NOT_RUN", 100), 3)
     with kernelserve.Client(address) as ks:
         assert_same(ks.run("add", {"a": ks.zeros(1), "b": X})["out"], X)
     assert len(set(waits)) == 3
     assert all(0.1 * 2**i <= seconds <= 0.15 * 2**i for i, seconds in enumerate(waits))
 
 
-@pytest.mark.parametrize(
-    ("retry_ms", "options", "attempts"),
-    [(5, {"retries": 2}, 3), (5, {"retries": 0}, 1), (0, {}, 1), (9000, {"timeout": 8}, 1)],
-    ids=["bounded", "off", "unhinted", "past the deadline"],
-)
-def test_retries_end(proxy, address, waits, retry_ms, options, attempts):
-    proxy.spoil_runs(9, "RESOURCE_EXHAUSTED", retry_ms)
-    with kernelserve.Client(address, **options) as ks:
-        with pytest.raises(kernelserve.ResourceExhausted, match=r"^spoilt: 100% é$") as caught:
-            ks.run("add", PAIR)
-        assert caught.value.retry_after == (retry_ms / 1000 or None)
-    assert len(proxy.metadata["Run"]) == attempts == len(waits) + 1
-
-
-@pytest.mark.parametrize("code", ["UNAVAILABLE", "CANCELLED"])
-def test_a_lost_reply_is_asked_for_again_unless_a_tensor_changed(ks, proxy, address, code):
-    with kernelserve.Client(address, session=ks.session) as other:
-        inputs = kv_append_inputs(ks)
-        proxy.spoil_runs(1, code, after_running=True)
-        assert_same(other.run("add", {"a": ks.zeros(1), "b": X})["out"], X)
-        proxy.spoil_runs(1, code, retry_ms=1, after_running=True)
-        with pytest.raises(kernelserve.Unavailable, match="spoilt"):
-            other.run("kv_append", inputs)
-    assert len(proxy.metadata["Run"]) == 3
-    assert_same(inputs["k_cache"].numpy()[0, 1], inputs["k"][0])
-
-
-def test_a_request_that_may_have_hurt_its_server_is_not_repeated(proxy):
-    proxy.spoil_runs(1, "INTERNAL")
-    with kernelserve.Client(proxy.address) as ks, pytest.raises(kernelserve.Error) as caught:
+def test_an_error_has_the_servers_message_reason_and_hint(proxy, address):
+    proxy.spoil(status("RESOURCE_EXHAUSTED", "NOT_RUN", 5))
+    with (
+        kernelserve.Client(address, retries=0) as ks,
+        pytest.raises(kernelserve.ResourceExhausted, match=r"^spoilt: 100% é$") as caught,
+    ):
         ks.run("add", PAIR)
-    assert caught.value.code == "INTERNAL" and len(proxy.metadata["Run"]) == 1
+    assert (caught.value.reason, caught.value.retry_after) == ("NOT_RUN", 0.005)
+
+
+def test_a_refused_fetch_is_repeated_without_its_request(proxy, address, waits):
+    x = normal(MIB)
+    proxy.spoil(status("RESOURCE_EXHAUSTED", "NOT_RUN", 5), 2, "ReadTensor")
+    with kernelserve.Client(address) as ks:
+        assert_same(ks.run("relu", {"x": x})["out"], x.clip(0) + 0)
+    assert len(proxy.calls["Run"]) == 1 and len(waits) == 2
 
 
 def test_cancelling_a_task_ends_its_wait(proxy):
     async def main():
         async with kernelserve.connect_async(proxy.address) as ks:
             task = asyncio.ensure_future(ks.run("add", PAIR, traceparent=TRACE))
-            await asyncio.to_thread(wait_until, lambda: proxy.metadata["Run"])
+            await asyncio.to_thread(wait_until, lambda: proxy.calls["Run"])
             task.cancel()
-            await asyncio.to_thread(wait_until, lambda: not ks._client._replicas.home.calls)
+            await asyncio.to_thread(wait_until, lambda: not ks._client._balancer.home.calls)
 
-    proxy.spoil_runs(9, "RESOURCE_EXHAUSTED", retry_ms=10_000)
+    proxy.spoil(status("RESOURCE_EXHAUSTED", "NOT_RUN", 10_000), 9)
     asyncio.run(main())
-    assert [call["traceparent"] for call in proxy.metadata["Run"]] == [TRACE]
+    assert [call["traceparent"] for call in proxy.calls["Run"]] == [TRACE]

@@ -103,11 +103,14 @@ def test_an_idle_client_frees_dropped_tensors_too(ks):
         wait_until(lambda: not other.tensors())
 
 
-def test_preloaded_tensors_are_attached_by_name(tmp_path):
+def test_preloaded_tensors_are_listed_and_attached_by_name(tmp_path):
     x, file = normal(3), tmp_path / "weights.npz"
     np.savez(file, **{"head.bias": x})
     with Server(tmp_path, "--preload", file) as server, kernelserve.Client(server.address) as ks:
         bias = ks.attach("head.bias")
+        assert {name: tensor.shape for name, tensor in ks.preloaded().items()} == {
+            "head.bias": (3,)
+        }
         with pytest.raises(kernelserve.Error, match="preloaded"):
             bias.release()
         assert_same(ks.run("add", {"a": x, "b": bias})["out"], x + x)

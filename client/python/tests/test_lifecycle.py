@@ -1,10 +1,12 @@
-import time
+import subprocess
+import sys
+import threading
+import weakref
 
-import numpy as np
 import pytest
 
 import kernelserve
-from support import assert_same, normal, python, wait_until
+from support import MIB, PACKAGE, assert_same, normal, python, wait_until
 
 
 @pytest.mark.parametrize("listening", [False, True], ids=["refused", "silent"])
@@ -22,8 +24,9 @@ def test_a_client_outlives_a_restart_and_its_tensors_do_not(own_server):
         stale = ks.put(x)
         own_server.restart()
         assert_same(ks.run("add", {"a": x, "b": x})["out"], x + x)
-        with pytest.raises(kernelserve.NotFound, match="restarted"):
+        with pytest.raises(kernelserve.NotFound, match="restarted") as caught:
             stale.numpy()
+        assert caught.value.reason == "SESSION_LOST"
         own_server.kill()
         with pytest.raises(kernelserve.Unavailable):
             ks.put(x)
@@ -31,20 +34,13 @@ def test_a_client_outlives_a_restart_and_its_tensors_do_not(own_server):
         assert_same(ks.put(x).numpy(), x)
 
 
-@pytest.mark.parametrize("scheme", ["", "ipv4:"], ids=["link", "grpcio"])
+@pytest.mark.parametrize("scheme", ["", "ipv4:"], ids=["direct", "grpcio"])
 def test_a_timeout_covers_the_call(own_server, scheme):
     x = normal(4)
     with kernelserve.connect(scheme + own_server.address, timeout=float("inf")) as ks:
         with own_server.frozen(), pytest.raises(kernelserve.DeadlineExceeded):
             ks.run("add", {"a": x, "b": x}, timeout=0.1)
         assert_same(ks.run("add", {"a": x, "b": x})["out"], x + x)
-
-
-def test_an_idle_client_keeps_its_session():
-    with kernelserve.connect(session_idle=1) as ks:
-        tensor = ks.zeros(2)
-        time.sleep(2.5)
-        assert_same(tensor.numpy(), np.zeros(2, np.float32))
 
 
 def has_ended(session):
@@ -65,14 +61,47 @@ def test_closing_ends_the_session(ks):
         tensor.numpy()
 
 
-def test_dropping_a_client_ends_the_session():
-    session = kernelserve.Client().session
-    wait_until(lambda: has_ended(session))
+def background_threads():
+    return {thread for thread in threading.enumerate() if thread.name == "kernelserve"}
 
 
-def test_exiting_ends_the_session():
-    script = "import kernelserve as k; t = k.connect().zeros(1); print(t.client.session)"
-    assert has_ended(python("-c", script).strip())
+@pytest.mark.parametrize("end", ["closed", "dropped"])
+@pytest.mark.parametrize("way", ["{0.address}", "ipv4:{0.address}", "{0.local}"])
+def test_a_client_that_is_gone_leaves_nothing(server, no_cycle_collector, way, end):
+    before, x = background_threads(), kernelserve.shared_array(MIB)
+    ks = kernelserve.Client(way.format(server))
+    ks.run("add", {"a": x, "b": ks.put(x, replicate=True)})
+    with pytest.raises(kernelserve.InvalidArgument):
+        ks.run("nonesuch", {"x": x})
+    name, session = ks.session, weakref.ref(ks._balancer.home.session)
+    if end == "closed":
+        ks.close()
+    del ks
+    wait_until(lambda: has_ended(name))
+    wait_until(lambda: background_threads() <= before and session() is None)
+
+
+@pytest.mark.parametrize("scheme", ["", "ipv4:"], ids=["direct", "grpcio"])
+def test_exiting_ends_the_session(server, scheme):
+    script = "import kernelserve as k, sys; print(k.connect(sys.argv[1]).zeros(1).client.session)"
+    assert has_ended(python("-c", script, scheme + server.address).strip())
+
+
+def test_a_forked_child_does_not_hold_its_dead_parents_session(own_server):
+    script = """
+import kernelserve, os, sys
+tensor = kernelserve.connect(sys.argv[1], session_idle=0.5).zeros(1)
+if os.fork() == 0:
+    sys.stdin.read()
+os._exit(0)
+"""
+    command = [sys.executable, "-c", script, own_server.address]
+    with (
+        subprocess.Popen(command, cwd=PACKAGE / "src", stdin=subprocess.PIPE) as parent,
+        kernelserve.Client(own_server.address, session="") as observer,
+    ):
+        assert parent.wait(60) == 0
+        wait_until(lambda: observer.info()["usage"]["tensors"] == 0)
 
 
 def test_the_default_client_is_the_newest_open_one(ks):

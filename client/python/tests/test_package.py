@@ -1,3 +1,5 @@
+import ast
+import graphlib
 import shutil
 import subprocess
 import zipfile
@@ -33,6 +35,35 @@ def test_hand_encoding_is_ordinary_protobuf(size):
     whole = _wire.message("WriteTensorRequest", handle="h", offset=2**40, data=data.tobytes())
     assert _wire.encode(head, [data]) == whole.SerializeToString()
     assert _wire.decode("WriteTensorRequest", whole.SerializeToString()) == (head, [data.tobytes()])
+
+
+# From the bottom up, as docs/python.md lists them. A module imports only from earlier entries.
+LAYERS = [
+    *("_errors", "_dtypes", "_dlpack", "_arrays", "_wire", "_steps", "_scalars", "_grad"),
+    *("transport", "sharing", "_replica", "_balancer"),
+    *("_target", "_tensor", "_request", "_replay", "_run", "_client", "_async", "_default"),
+    *("checkpoints", "torch", "ops", "__init__"),
+]
+
+
+def test_imports_point_one_way():
+    source = PACKAGE / "src"
+    files = {".".join(f.relative_to(source).with_suffix("").parts): f for f in source.rglob("*.py")}
+    graph = {module: set() for module in files}
+    for module, file in files.items():
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                graph[module] |= {alias.name for alias in node.names} & files.keys()
+            elif isinstance(node, ast.ImportFrom):
+                assert node.level == 0, f"{module} has a relative import"
+                for name in (f"{node.module}.{alias.name}" for alias in node.names):
+                    candidates = name, f"{name}.__init__", node.module, f"{node.module}.__init__"
+                    graph[module].update([each for each in candidates if each in files][:1])
+    for module, imported in graph.items():
+        for other in imported:
+            assert LAYERS.index(other.split(".")[1]) <= LAYERS.index(module.split(".")[1]), module
+    assert graph["kernelserve._client"]
+    graphlib.TopologicalSorter(graph).prepare()  # Raises for a cycle within a subpackage.
 
 
 def test_the_version_is_the_servers(ks):

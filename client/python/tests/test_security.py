@@ -87,7 +87,7 @@ def test_a_token_is_needed(with_tokens, way):
 
 def test_a_token_comes_from_arguments_before_variables(with_tokens, tmp_path, monkeypatch):
     file = tmp_path / "token"
-    file.write_text(ALICE + "\n")
+    file.write_text(ALICE + "\r\n", "utf-8-sig")
     monkeypatch.setenv("KERNELSERVE_TOKEN_FILE", str(file))
     assert identity(with_tokens.address) == "alice"
     monkeypatch.setenv("KERNELSERVE_TOKEN", BOB)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import kernelserve
-from kernelserve import Step, _regions
+from kernelserve import Step
 from support import MIB, Server, assert_close, assert_same, noise, normal, wait_until
 
 
@@ -71,7 +71,7 @@ def test_a_region_lasts_as_long_as_its_array(local, no_cycle_collector):
     del x
     assert len(regions(local)) == 1
     del view
-    assert regions(local) == []
+    wait_until(lambda: not regions(local))
 
 
 def test_large_ordinary_arrays_pass_through_segments_that_are_reused(local, sent):
@@ -140,7 +140,7 @@ def test_memory_that_the_server_refuses_is_copied(tmp_path, sent, monkeypatch):
         Server(tmp_path, "--shared-bytes", "1MiB", socket=True) as own,
         kernelserve.Client(own.local) as ks,
     ):
-        monkeypatch.setattr(_regions, "_IDLE_SECONDS", 600)
+        monkeypatch.setattr("kernelserve.sharing.regions._IDLE_SECONDS", 600)
         with pytest.warns(RuntimeWarning, match="could not share"):
             for _ in range(2):
                 assert_same(ks.run("add", {"a": x, "b": x})["out"], x + x)

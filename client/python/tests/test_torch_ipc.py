@@ -10,7 +10,9 @@ import pytest
 
 import kernelserve
 from blocks import make_block, reference
-from kernelserve import _cuda, _loan, _regions, _replay
+from kernelserve import _replay
+from kernelserve.sharing import cuda
+from proxy import Proxy
 from support import assert_close, needs, python, wait_until
 
 torch = needs("torch")
@@ -34,7 +36,7 @@ def test_the_attribute_numbers_are_cudas():
     if not header.exists():
         pytest.skip("needs the CUDA toolkit")
     numbers = dict(re.findall(r"CU_POINTER_ATTRIBUTE_(\w+) += (\d+),", header.read_text()))
-    assert {name: int(numbers[name]) for name in _cuda.ATTRIBUTES} == _cuda.ATTRIBUTES
+    assert {name: int(numbers[name]) for name in cuda.ATTRIBUTES} == cuda.ATTRIBUTES
 
 
 def test_an_allocation_is_registered_once_for_all_its_tensors(gpu, near, sent):
@@ -50,23 +52,73 @@ def test_an_allocation_is_registered_once_for_all_its_tensors(gpu, near, sent):
 def test_results_and_resident_tensors_never_visit_the_host(gpu, near, sent):
     x = gpu.allocate().tensor(X)
     for out, expected in [(double(near, x), X + X), (near.put(x).torch("cuda"), X)]:
-        assert _cuda.is_on_gpu(out) and torch.equal(out, expected)
+        assert cuda.is_on_gpu(out) and torch.equal(out, expected)
     assert [run.steps[0].op for run in sent["Run"]] == ["add", "copy", "copy", "copy"]
     assert double(near, x, out=x) is x and torch.equal(x, X + X)
     assert not sent["CreateTensor"] and near.tensors() == []
 
 
-def test_a_freed_allocation_is_unmapped_even_if_its_address_comes_back(gpu, near, sent):
-    first = gpu.allocate()
-    near.put(first.tensor(X))
-    (old,) = regions(near)
-    second = gpu.allocate(in_place_of=first)
-    near.put(second.tensor(X))
-    changes = [event for event in gpu.events if "egister" in event]
-    assert changes == ["RegisterRegion", "UnregisterRegions", "RegisterRegion"]
-    assert len(regions(near) - {old}) == 1
-    gpu.blocks.remove(second)
-    wait_until(lambda: not regions(near))
+def test_an_allocation_stays_alive_until_it_is_unmapped(gpu, near, own_server):
+    block = gpu.allocate()
+    x = block.tensor(X)
+    with kernelserve.Client(own_server.local) as ks:
+        ks.put(x)
+        with own_server.frozen():
+            del x
+            wait_until(lambda: "UnregisterRegions" in gpu.events)
+            assert not block.is_free
+        wait_until(lambda: block.is_free)
+        assert not regions(ks)
+
+
+@pytest.mark.parametrize("end", ["unshare", "close", "drop", "server's death"])
+def test_a_dropped_tensors_memory_comes_back(gpu, own_server, monkeypatch, end):
+    is_prompt = end in ("unshare", "close")
+    if end != "server's death":
+        monkeypatch.setattr("kernelserve.sharing.regions._DROPPED_SECONDS", 600)
+    block, ks = gpu.allocate(), kernelserve.Client(own_server.local)
+    x = block.tensor(X)
+    ks.put(x).release()
+    if end == "server's death":
+        own_server.kill()
+    del x
+    if is_prompt:
+        assert not block.is_free
+        getattr(ks, end)()
+        assert block.is_free and "UnregisterRegions" in gpu.events
+    elif end == "drop":
+        del ks
+    wait_until(lambda: block.is_free)
+
+
+def test_a_loop_of_fresh_large_tensors_maps_no_more_memory(gpu, near, sent, monkeypatch):
+    monkeypatch.setattr("kernelserve.sharing.regions._OWN_ALLOCATION_BYTES", 1)
+    monkeypatch.setattr("kernelserve.sharing.regions._DROPPED_SECONDS", 600)
+    for turn in range(12):
+        x, out = gpu.empty(X.shape, X.dtype).copy_(X + turn), gpu.empty(X.shape, X.dtype)
+        assert torch.equal(double(near, x, out=out), x + x)
+        assert torch.equal(double(near, x), x + x)
+        del x, out
+        if turn == 3:
+            registered, allocated = len(sent["RegisterRegion"]), len(gpu.blocks)
+    assert (len(sent["RegisterRegion"]), len(gpu.blocks)) == (registered, allocated)
+    assert sum(not block.is_free for block in gpu.blocks) == len(regions(near))
+
+
+def test_dropped_tensors_are_unmapped_before_they_pile_up(gpu, near, monkeypatch):
+    monkeypatch.setattr("kernelserve.sharing.regions._MOST_DROPPED_BYTES", 2 << 16)
+    for _ in range(8):
+        near.put(gpu.empty(X.shape, X.dtype))
+    assert len(gpu.blocks) <= 3
+
+
+def test_a_result_for_the_gpu_is_delivered_while_the_server_stops(gpu, own_server):
+    x = gpu.allocate().tensor(X)
+    with Proxy(own_server.local) as proxy, kernelserve.Client(proxy.address) as ks:
+        proxy.before_reply = own_server.begin_shutdown
+        out = double(ks, x)
+        assert cuda.is_on_gpu(out) and torch.equal(out, X + X)
+        own_server.await_exit()
 
 
 def test_a_repeated_call_is_replayed_only_while_nothing_has_changed(gpu, near, sent, monkeypatch):
@@ -102,13 +154,13 @@ def test_a_repeated_call_is_replayed_only_while_nothing_has_changed(gpu, near, s
 
 
 def test_idle_and_surplus_allocations_are_unmapped(gpu, near, monkeypatch):
-    monkeypatch.setattr(_regions, "_MOST_ALLOCATIONS", 1)
+    monkeypatch.setattr("kernelserve.sharing.regions._MOST_ALLOCATIONS", 1)
     a, b, c = (gpu.allocate().tensor(X) for _ in range(3))
     assert torch.equal(near.run("add", {"a": a, "b": b}, out=c)["out"], X + X)
     wait_until(lambda: len(regions(near)) == 1)
     near.unshare()
     assert not regions(near)
-    monkeypatch.setattr(_regions, "_IDLE_SECONDS", 0)
+    monkeypatch.setattr("kernelserve.sharing.regions._IDLE_SECONDS", 0)
     near.put(a)
     wait_until(lambda: not regions(near))
 
@@ -116,7 +168,7 @@ def test_idle_and_surplus_allocations_are_unmapped(gpu, near, monkeypatch):
 @pytest.mark.parametrize("why", ["expandable segment", "another card", "network", "no driver"])
 def test_memory_that_cannot_be_shared_is_copied(gpu, server, sent, monkeypatch, why):
     if why == "no driver":
-        monkeypatch.setattr(_cuda, "driver", lambda: None)
+        monkeypatch.setattr(cuda, "driver", lambda: None)
     block = gpu.allocate(int(why != "another card"), is_exportable=why != "expandable segment")
     x, out = block.tensor(X), block.tensor(X, 512)
     with kernelserve.Client(server.address if why == "network" else server.local) as ks:
@@ -132,26 +184,22 @@ def test_a_failed_export_is_said_once(gpu, near, sent):
     assert len(said) == 1 and last_input(sent).HasField("tensor")
 
 
-def test_an_abandoned_calls_tensors_are_held_while_it_may_run(gpu, own_server, monkeypatch):
-    monkeypatch.setattr(_loan, "_POLL_SECONDS", 0.01)
+@pytest.mark.parametrize("is_replayed", [False, True])
+def test_an_abandoned_calls_tensors_are_held_while_it_may_run(
+    gpu, own_server, monkeypatch, is_replayed
+):
+    monkeypatch.setattr("kernelserve.sharing.regions.BACKGROUND_SECONDS", 0.1)
     block = gpu.allocate()
     x, out = block.tensor(X), block.tensor(X, 512)
     with kernelserve.Client(own_server.local) as ks:
-        double(ks, x, out=out)
+        double(ks, x, out=out if is_replayed else block.tensor(X, 1024))
         with own_server.frozen():
-            with pytest.raises(kernelserve.DeadlineExceeded):
+            with pytest.raises(kernelserve.DeadlineExceeded, match="`out` is unsafe"):
                 double(ks, x, out=out, timeout=0.5)
             held = weakref.ref(out)
             del out
             assert held() is not None
         wait_until(lambda: held() is None)
-
-        own_server.kill()
-        with pytest.raises(kernelserve.Unavailable):
-            double(ks, x)
-        unsent = weakref.ref(x)
-        del x
-        assert unsent() is None
 
 
 def test_trimul_reads_its_weights_where_they_lie(gpu, near, sent):
@@ -185,16 +233,30 @@ def test_on_a_card_work_on_the_callers_stream_comes_first(card, sent):
             assert (run() == 2 * value).all() and last_input(sent).HasField("shared")
 
 
-def test_on_a_card_freed_memory_comes_back(card, sent):
-    torch.cuda.empty_cache()
-    free = torch.cuda.mem_get_info()[0]
+def test_on_a_card_freed_memory_comes_back_once_it_is_unmapped(card, sent):
+    def reserved():
+        torch.cuda.empty_cache()
+        return torch.cuda.memory_reserved()
+
+    before, free = reserved(), torch.cuda.mem_get_info()[0]
     for value in range(8):
         x = torch.full((1 << 28,), float(value), device="cuda")
         assert (double(card, x[1:1000]) == 2 * value).all() and last_input(sent).HasField("shared")
+        name = last_input(sent).shared.region
         del x
-        torch.cuda.empty_cache()
-    card.unshare()
+        assert reserved() - before >= 1 << 30 or name not in regions(card)
+        assert reserved() - before < 3 << 30
+    wait_until(lambda: reserved() - before < 1 << 30)
     assert free - torch.cuda.mem_get_info()[0] < 1 << 30
+
+
+def test_on_a_card_a_loop_of_fresh_large_tensors_reuses_its_regions(card, sent, monkeypatch):
+    monkeypatch.setattr("kernelserve.sharing.regions._DROPPED_SECONDS", 600)
+    for value in range(40):
+        x = torch.full((8 << 20,), float(value), device="cuda")
+        assert (double(card, x) == 2 * value).all()
+        assert (double(card, x, out=torch.empty_like(x)) == 2 * value).all()
+    assert len(sent["RegisterRegion"]) <= 10
 
 
 @pytest.mark.parametrize("setting", ["expandable_segments:True", "backend:cudaMallocAsync"])

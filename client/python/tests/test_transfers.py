@@ -1,26 +1,27 @@
 import os
-from collections import Counter
 
 import numpy as np
 import pytest
 
 import kernelserve
-from kernelserve import _link
 from kernelserve._arrays import Source
-from kernelserve._connection import Connection
+from kernelserve.transport import http2
+from kernelserve.transport.channels import Channels
+from kernelserve.transport.progress import print_progress
+from proxy import status
 from support import MIB, assert_same, noise, normal
 
 
 @pytest.fixture
 def through_grpcio(monkeypatch):
     """The names of the methods that grpcio was asked for."""
-    names, method = set(), Connection.method
+    names, stub = set(), Channels.stub
 
-    def spy(connection, name, *channel):
+    def spy(channels, name, key):
         names.add(name)
-        return method(connection, name, *channel)
+        return stub(channels, name, key)
 
-    monkeypatch.setattr(Connection, "method", spy)
+    monkeypatch.setattr(Channels, "stub", spy)
     return names
 
 
@@ -38,7 +39,7 @@ def test_a_large_tensor_round_trips_with_progress(server, through_grpcio, scheme
 
 
 def test_a_download_renews_its_window(through_grpcio, monkeypatch):
-    monkeypatch.setattr(_link, "_RECEIVE_WINDOW", 100_003)
+    monkeypatch.setattr(http2, "_RECEIVE_WINDOW", 100_003)
     data = noise(4 * MIB + 1)
     with kernelserve.connect() as ks:
         for _ in range(2):
@@ -46,24 +47,14 @@ def test_a_download_renews_its_window(through_grpcio, monkeypatch):
     assert "ReadTensor" not in through_grpcio
 
 
-def test_grpcio_finishes_a_broken_direct_transfer(ks, through_grpcio, monkeypatch):
-    uses = Counter()
-
-    def breaking(method):
-        def wrapper(link, *arguments, **keywords):
-            uses[link, link._stream] += 1
-            if uses[link, link._stream] == 3:
-                link.cancel()
-                link.close()
-            return method(link, *arguments, **keywords)
-
-        return wrapper
-
-    for name in ("send", "next_message_size"):
-        monkeypatch.setattr(_link.Link, name, breaking(getattr(_link.Link, name)))
-    data = noise(20 * MIB)
-    assert_same(ks.put(data).numpy(), data)
-    assert through_grpcio >= {"WriteTensor", "ReadTensor"}
+@pytest.mark.parametrize("scheme", ["", "ipv4:"], ids=["direct", "grpcio"])
+def test_a_part_whose_stream_breaks_is_moved_again(proxy, scheme):
+    for method in ("WriteTensor", "ReadTensor"):
+        proxy.spoil(status("UNAVAILABLE"), method=method, after_running=True)
+    data = noise(MIB // 2)
+    with kernelserve.Client(scheme + proxy.address) as ks:
+        assert_same(ks.put(data).numpy(), data)
+    assert [len(proxy.calls[name]) for name in ("CreateTensor", "ReadTensor")] == [1, 2]
 
 
 def test_a_refused_transfer_has_the_servers_message(ks):
@@ -73,7 +64,7 @@ def test_a_refused_transfer_has_the_servers_message(ks):
         tensor.numpy()
     source, sealed = Source.of(noise(40 * MIB), "x"), ks.zeros(40 * MIB, "u8")
     with pytest.raises(kernelserve.Error, match="sealed") as caught:
-        ks._call(lambda replica, scope: replica.mover.upload(source, sealed.handle, scope))
+        ks._call(lambda replica, call: replica.transfers.upload(source, sealed.handle, call))
     assert caught.value.code == "FAILED_PRECONDITION"
 
 
@@ -90,16 +81,6 @@ def test_a_failed_run_leaves_nothing(ks, no_cycle_collector):
     assert ks.tensors() == [], caught
 
 
-def test_an_interrupted_upload_leaves_nothing(no_cycle_collector):
-    def interrupt(_):
-        raise KeyboardInterrupt
-
-    with kernelserve.connect(progress=interrupt) as ks:
-        with pytest.raises(KeyboardInterrupt) as caught:
-            ks.put(noise(32 * MIB))
-        assert ks.tensors() == [], caught
-
-
 @pytest.mark.parametrize("scheme", ["", "ipv4:"], ids=["direct", "grpcio"])
 def test_a_stalled_or_late_transfer_fails(own_server, scheme):
     with kernelserve.connect(scheme + own_server.address, stall_timeout=0.5) as ks:
@@ -112,12 +93,11 @@ def test_a_stalled_or_late_transfer_fails(own_server, scheme):
 
 
 def test_the_default_report_is_for_long_transfers_on_terminals(capsys, monkeypatch):
-    report = kernelserve._progress.print_progress
-    report(kernelserve.Progress("upload", MIB, 8 * MIB, 2))
+    print_progress(kernelserve.Progress("upload", MIB, 8 * MIB, 2))
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
-    report(kernelserve.Progress("upload", MIB, 8 * MIB, 0.5))
+    print_progress(kernelserve.Progress("upload", MIB, 8 * MIB, 0.5))
     assert capsys.readouterr().err == ""
-    report(kernelserve.Progress("upload", MIB, 8 * MIB, 2))
+    print_progress(kernelserve.Progress("upload", MIB, 8 * MIB, 2))
     assert "upload 1 of 8 MiB" in capsys.readouterr().err
 
 

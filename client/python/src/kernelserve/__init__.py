@@ -24,10 +24,10 @@ from kernelserve._errors import (
     Unavailable,
     Unimplemented,
 )
-from kernelserve._progress import Progress
-from kernelserve._shared import shared_array
 from kernelserve._steps import Launch, Result, Step, StepResult, Timing
 from kernelserve._tensor import ResidentTensor
+from kernelserve.sharing.segments import shared_array
+from kernelserve.transport.progress import Progress
 
 __version__ = "0.1.0"
 

@@ -3,15 +3,17 @@
 import asyncio
 import contextvars
 from collections.abc import Callable, Generator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any, TypeVar
 
-from kernelserve import _cuda, _grad
+from kernelserve import _errors, _grad
 from kernelserve._client import Client
 from kernelserve._dtypes import Array
-from kernelserve._scope import CANCELLATION, Cancellation
 from kernelserve._steps import Result, Step
 from kernelserve._tensor import Resident, ResidentTensor
+from kernelserve.sharing import cuda
+from kernelserve.transport.call import CANCELLATION, Cancellation
 
 T = TypeVar("T")
 
@@ -19,21 +21,35 @@ T = TypeVar("T")
 _workers = ThreadPoolExecutor(256, "kernelserve")
 
 
-async def _offload(work: Callable[[], T]) -> T:
+async def _offload(work: Callable[[], T], touches_arrays: bool = False) -> T:
+    """With `touches_arrays`, a cancelled task ends only once the work has let go of them."""
     cancellation = Cancellation()
     context = contextvars.copy_context()
     context.run(CANCELLATION.set, cancellation)
-    callers_stream, callers_grad_mode = _cuda.current_stream(), _grad.callers_mode()
+    callers_stream, callers_grad_mode = cuda.current_stream(), _grad.callers_mode()
 
     def on_worker() -> T:
         with callers_stream(), callers_grad_mode():
             return work()
 
+    future = _workers.submit(context.run, on_worker)
     try:
-        return await asyncio.wrap_future(_workers.submit(context.run, on_worker))
+        return await asyncio.wrap_future(future)
     except asyncio.CancelledError:
         cancellation.cancel()
+        if touches_arrays and not future.cancel():
+            failure = await _await_end(future)
+            if isinstance(failure, _errors.Error) and failure.reason == _errors.OUTPUT_UNSAFE:
+                raise failure from None
         raise
+
+
+async def _await_end(future: Future[T]) -> BaseException | None:
+    ended = asyncio.wrap_future(future)
+    while not ended.done():
+        with suppress(asyncio.CancelledError):  # The caller raises the first one.
+            await asyncio.wait([ended])
+    return ended.exception()
 
 
 class AsyncResidentTensor(Resident):
@@ -44,7 +60,9 @@ class AsyncResidentTensor(Resident):
         self._tensor = tensor
 
     async def numpy(self, *, out: Any = None, timeout: float | None = None) -> Array:
-        return await _offload(lambda: self._tensor.numpy(out=out, timeout=timeout))
+        return await _offload(
+            lambda: self._tensor.numpy(out=out, timeout=timeout), touches_arrays=True
+        )
 
     async def torch(self, device: Any = "cpu", *, timeout: float | None = None) -> Any:
         return await _offload(lambda: self._tensor.torch(device, timeout=timeout))
@@ -116,7 +134,8 @@ class AsyncClient:
         result = await _offload(
             lambda: self._client.run_steps(
                 steps, timeout=timeout, priority=priority, profile=profile, traceparent=traceparent
-            )
+            ),
+            touches_arrays=True,
         )
         for step in result.steps:
             for name, value in step.items():
@@ -145,6 +164,10 @@ class AsyncClient:
 
     async def tensors(self) -> list[AsyncResidentTensor]:
         return [AsyncResidentTensor(tensor) for tensor in await _offload(self._client.tensors)]
+
+    async def preloaded(self) -> dict[str, AsyncResidentTensor]:
+        tensors = await _offload(self._client.preloaded)
+        return {name: AsyncResidentTensor(tensor) for name, tensor in tensors.items()}
 
     async def unshare(self) -> None:
         await _offload(self._client.unshare)

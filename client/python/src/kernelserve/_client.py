@@ -2,23 +2,26 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
 
-from kernelserve import _address, _arrays, _cuda, _dtypes, _errors, _grad, _replay, _wire
+from kernelserve import _arrays, _dtypes, _errors, _grad, _replay, _wire
 from kernelserve._arrays import Source
-from kernelserve._credentials import Credentials, File
-from kernelserve._progress import Progress, print_progress
+from kernelserve._balancer import Balancer
 from kernelserve._replica import Replica, Settings
-from kernelserve._replicas import Replicas
 from kernelserve._request import Request, priority_number
 from kernelserve._run import Attempt
-from kernelserve._scope import Scope
 from kernelserve._steps import Result, Step
 from kernelserve._tensor import ReplicatedTensor, ResidentTensor
+from kernelserve.sharing import cuda
+from kernelserve.transport.address import parse_addresses
+from kernelserve.transport.call import CANCELLATION, Call
+from kernelserve.transport.credentials import Credentials, File
+from kernelserve.transport.progress import Progress, print_progress
 
 T = TypeVar("T")
 
@@ -53,6 +56,7 @@ class Client:
         self.address = address or os.environ.get("KERNELSERVE_SERVER") or "127.0.0.1:50051"
         priority_number(priority)
         self._timeout, self._priority, self._traceparent = timeout, priority, traceparent
+        self._retries = retries
         self._recordings = _replay.Recordings()
         self._shared_weights: WeakValueDictionary[int, Any] = WeakValueDictionary()  # By address.
         self._weight_copies: dict[object, Any] = {}  # kernelserve.torch keeps its own here.
@@ -61,12 +65,12 @@ class Client:
         settings = Settings(
             credentials, connections, stall_timeout, progress, session, session_idle, staging_bytes
         )
-        addresses = _address.parse(self.address, credentials.wants_tls)
-        scope = self._scope(connect_timeout, None)
-        self._replicas = Replicas(addresses, settings, retries)
+        addresses = parse_addresses(self.address, credentials.wants_tls)
+        call = self._new_call(connect_timeout, None)
+        self._balancer = Balancer(addresses, settings)
         try:
-            self._replicas.await_health(scope)
-            self._replicas.call(lambda *_: None, scope)
+            self._balancer.await_health(call)
+            self._balancer.perform(lambda *_: None, call)
         except BaseException as error:
             self.close()
             if isinstance(error, _errors.DeadlineExceeded):
@@ -77,24 +81,24 @@ class Client:
     @property
     def session(self) -> str:
         """The session's name, with which another client can join it. Of replicas, the home's."""
-        return self._replicas.home.session.name
+        return self._balancer.home.session.name
 
     @property
     def replicas(self) -> dict[str, bool]:
         """Each replica's address, and whether calls go to it. A lone server always gets them."""
         return {
-            replica.connection.address.target: bool(replica.connection.is_serving)
-            or not self._replicas.is_group
-            for replica in self._replicas.members
+            replica.endpoint.address.target: bool(replica.endpoint.is_serving)
+            or not self._balancer.is_group
+            for replica in self._balancer.members
         }
 
     @property
     def closed(self) -> bool:
-        return self._replicas.closed
+        return self._balancer.closed
 
     def close(self) -> None:
         """Ends the client's own sessions, which frees its tensors."""
-        self._replicas.close()
+        self._balancer.close()
         self._weight_copies.clear()
 
     def __enter__(self) -> "Client":
@@ -156,10 +160,10 @@ class Client:
             tensor = ReplicatedTensor(self, Source.of(array, "the array", dtype))
             self._call(tensor._handle_on, timeout)
             return tensor
-        buffer = _cuda.buffer_of(array, "the array", dtype)
+        buffer = cuda.buffer_of(array, "the array", dtype)
 
-        def work(replica: Replica, scope: Scope) -> ResidentTensor:
-            return ResidentTensor(self, replica, replica.upload(buffer, scope))
+        def work(replica: Replica, call: Call) -> ResidentTensor:
+            return ResidentTensor(self, replica, replica.upload(buffer, call))
 
         return self._call(work, timeout)
 
@@ -167,39 +171,39 @@ class Client:
         """Makes a resident tensor without a transfer."""
         spec = _arrays.spec(_dtypes.parse(dtype), np.atleast_1d(shape).tolist())
 
-        def work(replica: Replica, scope: Scope) -> ResidentTensor:
-            created = replica.connection.call("CreateTensor", scope, spec=spec, zeros=True)
-            return ResidentTensor(self, replica, created.tensor)
+        def work(replica: Replica, call: Call) -> ResidentTensor:
+            return ResidentTensor(self, replica, replica.create(call, spec=spec, zeros=True))
 
         return self._call(work)
 
     def attach(self, handle: str) -> ResidentTensor:
         """Finds a tensor of this session, or a preloaded one by name, without owning it."""
-        if self._replicas.is_group:
-            for tensor in self.tensors():
-                if tensor.handle == handle:
-                    return tensor
+        if self._balancer.is_group and handle not in self.preloaded():
+            for replica in self._serving():
+                with suppress(_errors.NotFound):
+                    message = self._ask("ListTensors", replica, handles=[handle]).tensors[0]
+                    return ResidentTensor(self, replica, message, owned=False)
         # Replicas are taken to preload the same tensors.
         message = self._ask("ListTensors", handles=[handle]).tensors[0]
         return ResidentTensor(self, None, message, owned=False)
 
     def tensors(self) -> list[ResidentTensor]:
         """Attaches every tensor of this session, on each replica that is serving."""
-        home = self._call(lambda replica, _: replica)
-        others = [r for r in self._replicas.everyone() if r is not home and r.connection.is_serving]
         return [
             ResidentTensor(self, replica, message, owned=False)
-            for replica in (home, *others)
+            for replica in self._serving()
             for message in self._ask("ListTensors", replica).tensors
         ]
 
+    def preloaded(self) -> dict[str, ResidentTensor]:
+        """Attaches every tensor that the server has preloaded, by name."""
+        listed = self._ask("ListTensors", preloaded=True).tensors
+        return {each.handle: ResidentTensor(self, None, each, owned=False) for each in listed}
+
     def unshare(self) -> None:
         """Has the servers unmap what no call is using, so that PyTorch can free its memory."""
-        for replica in self._replicas.everyone():
-            replica.regions.staging.clear()
-            replica.regions.sweep(everything=True)
-            if replica.connection.is_serving or not self._replicas.is_group:
-                self._call(lambda *_: None, only=replica)
+        for replica in self._balancer.everyone():
+            replica.regions.unshare(self._new_call(None, None))
 
     def info(self) -> dict[str, Any]:
         """The server's version, device, limits and usage, and who it takes the caller for."""
@@ -222,67 +226,76 @@ class Client:
     ) -> Callable[[], Result]:
         """Gives a way to the result, which a caller who wants only its `out` filled can skip."""
         priority = priority or self._priority
-        scope = self._scope(timeout, traceparent)
-        may_replay = len(steps) == 1 and not self._replicas.is_group
+        call = self._new_call(timeout, traceparent)
+        may_replay = len(steps) == 1 and not self._balancer.is_group
         key = _replay.key_of(steps[0], priority, profile) if may_replay else None
         recording = self._recordings.get(key)
-        if recording and (read := self._replicas.call(partial(recording.play, steps[0]), scope)):
-            return read
+        if recording:
+            read = self._balancer.perform(partial(recording.play, steps[0]), call)
+            if read:
+                return read
         request = Request(steps, priority, profile)
 
-        def work(replica: Replica, scope: Scope) -> Result:
-            attempt = Attempt(request, replica, scope, partial(ResidentTensor, self, replica))
+        def work(replica: Replica, call: Call) -> Result:
+            attempt = Attempt(request, replica, call, partial(ResidentTensor, self, replica))
             done = attempt.run()
             if key and attempt.recording:
                 self._recordings.add(key, attempt.recording)
             return done
 
         spread = not any(step.keep for step in steps)
-        done = self._replicas.call(work, scope, self._replica_for(request), spread)
+        done = self._balancer.perform(work, call, self._replica_for(request), spread)
         return lambda: done
 
-    def _scope(self, timeout: float | None, traceparent: str | None) -> Scope:
+    def _new_call(self, timeout: float | None, traceparent: str | None) -> Call:
         trace = traceparent or self._traceparent
         seconds = self._timeout if timeout is None else timeout
-        return Scope(seconds, traceparent=trace() if callable(trace) else trace)
+        trace = trace() if callable(trace) else trace
+        return Call(seconds, "", CANCELLATION.get(), trace, self._retries)
 
     def _call(
         self,
-        work: Callable[[Replica, Scope], T],
+        work: Callable[[Replica, Call], T],
         timeout: float | None = None,
         only: Replica | None = None,
     ) -> T:
-        return self._replicas.call(work, self._scope(timeout, None), only)
+        return self._balancer.perform(work, self._new_call(timeout, None), only)
 
     def _ask(self, method: str, only: Replica | None = None, /, **fields: Any) -> _wire.Message:
-        def work(replica: Replica, scope: Scope) -> _wire.Message:
-            return replica.connection.call(method, scope, **fields)
+        def work(replica: Replica, call: Call) -> _wire.Message:
+            return replica.endpoint.ask(method, call, **fields)
 
         return self._call(work, only=only)
 
+    def _serving(self) -> list[Replica]:
+        """The home comes first."""
+        home = self._call(lambda replica, _: replica)
+        others = (replica for replica in self._balancer.everyone() if replica is not home)
+        return [home, *(replica for replica in others if replica.endpoint.is_serving)]
+
     def _replica_for(self, request: Request) -> Replica | None:
         """The one that holds the request's tensors, if it matters."""
-        if not self._replicas.is_group:
+        if not self._balancer.is_group:
             return None
         holders = {tensor._replica for tensor, _ in request.residents if tensor._replica}
-        addresses = {replica.connection.address for replica in holders}
+        addresses = {replica.endpoint.address for replica in holders}
         if len(addresses) > 1:
             names = " and ".join(sorted(address.target for address in addresses))
             raise _errors.InvalidArgument(
                 f"the request's tensors are on different servers: {names}"
             )
         # By address, since a tensor may come from another client of the same session.
-        ours = (r for r in self._replicas.everyone() if r.connection.address in addresses)
+        ours = (r for r in self._balancer.everyone() if r.endpoint.address in addresses)
         return next(ours, None) if addresses else None
 
     def _shares_gpu_with(self, value: Any) -> bool:
         """A yes is remembered while the tensor lives. A stale one would only cost copies."""
-        if self._replicas.is_group or not _cuda.is_on_gpu(value):
+        if self._balancer.is_group or not cuda.is_on_gpu(value):
             return False
         if value.data_ptr() in self._shared_weights:
             return True
-        buffer = _cuda.buffer_of(value, "a weight")
-        if not (isinstance(buffer, _cuda.OnGpu) and self._replicas.home.regions.allocation(buffer)):
+        buffer = cuda.buffer_of(value, "a weight")
+        if not (isinstance(buffer, cuda.OnGpu) and self._balancer.home.regions.allocation(buffer)):
             return False
         self._shared_weights[buffer.address] = value
         return True

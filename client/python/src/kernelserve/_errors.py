@@ -1,13 +1,20 @@
 """The exceptions. Their text is the server's message, where the server refused the call."""
 
+# Values of `Error.reason`.
+NOT_RUN = "NOT_RUN"
+OUTPUT_UNSAFE = "OUTPUT_UNSAFE"
+SESSION_LOST = "SESSION_LOST"
+
 
 class Error(Exception):
     """Any failure. `code` is the name of a gRPC status code.
 
+    `reason` is a name for programs to act on, such as "NOT_RUN", if there is one.
     `retry_after` is the seconds after which the server expects to take the call, if it said so.
     """
 
     code = "UNKNOWN"
+    reason: str | None = None
     retry_after: float | None = None
 
 
@@ -31,6 +38,10 @@ class CopyLost(NotFound):
     """The server has lost a region or a replicated tensor, which the client can supply again."""
 
 
+class RegionRevoked(CopyLost):
+    """Another thread unregistered a region before the server had admitted this request."""
+
+
 class Unauthenticated(Error, PermissionError):
     """The server needs a token, and got none that it knows."""
 
@@ -38,7 +49,7 @@ class Unauthenticated(Error, PermissionError):
 
 
 class ResourceExhausted(Error):
-    """A limit on memory, time or queue length. Nothing ran."""
+    """A limit on memory, time or queue length. The request may have run, unless `NOT_RUN`."""
 
     code = "RESOURCE_EXHAUSTED"
 
@@ -50,13 +61,15 @@ class Unimplemented(Error, NotImplementedError):
 
 
 class Unavailable(Error, ConnectionError):
-    """The server cannot be reached, or is not serving. The request may have run."""
+    """The server is unreachable or not serving. The request may have run, unless `NOT_RUN`."""
 
     code = "UNAVAILABLE"
 
 
 class NotListening(Unavailable):
     """The connection was refused, so nothing was sent."""
+
+    reason = NOT_RUN
 
 
 class DeadlineExceeded(Error, TimeoutError):
@@ -74,12 +87,21 @@ class Cancelled(Error):
 _BY_CODE = {kind.code: kind for kind in Error.__subclasses__()}
 
 
-def from_status(code: str, message: str, retry_ms: str) -> Error:
-    kind = _BY_CODE.get(code, Error)
-    if kind is NotFound and message.startswith("session "):
-        kind = SessionLost
-    error = kind(message)
-    error.code = code
+def from_status(code: str, message: str, reason: str | None = None, retry_ms: str = "") -> Error:
+    error = (SessionLost if reason == SESSION_LOST else _BY_CODE.get(code, Error))(message)
+    error.code, error.reason = code, reason
     if retry_ms.isdecimal() and int(retry_ms) > 0:
         error.retry_after = int(retry_ms) / 1000
     return error
+
+
+def proves_not_run(error: Error) -> bool:
+    """The server checks the caller and looks up every name before it admits a request."""
+    return error.reason == NOT_RUN or isinstance(error, NotFound | Unauthenticated)
+
+
+def proves_finished(error: BaseException | None) -> bool:
+    """Whether the server is known to have finished with the request, and kept no output."""
+    return isinstance(error, Error) and (
+        proves_not_run(error) or isinstance(error, InvalidArgument | Unimplemented)
+    )

@@ -9,13 +9,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from kernelserve import _cuda, _target, _wire
-from kernelserve._loan import Loan
-from kernelserve._regions import Region
+from kernelserve import _target, _wire
 from kernelserve._replica import Replica
-from kernelserve._scope import Scope
 from kernelserve._steps import Result, Step, result_of
 from kernelserve._tensor import ResidentTensor
+from kernelserve.sharing import cuda
+from kernelserve.sharing.lease import Lease
+from kernelserve.sharing.regions import Region
+from kernelserve.transport.call import Call
 
 _MOST_RECORDINGS = 1024
 _PLAIN = frozenset((bool, int, float, str))
@@ -24,7 +25,7 @@ _PLAIN = frozenset((bool, int, float, str))
 def key_of(step: Step, *settings: object) -> Hashable:
     """All that the request's bytes depend on, or None for a step that is never replayed."""
     out: Any = step.out
-    if not _cuda.is_on_gpu(out) or out.requires_grad or step.outputs or step.keep:
+    if not cuda.is_on_gpu(out) or out.requires_grad or step.outputs or step.keep:
         return None
     if not _PLAIN.issuperset(map(type, step.attrs.values())):
         return None
@@ -47,7 +48,7 @@ def _read_reply(data: bytes, out: object, replica: Replica) -> Result:
     reply = _wire.message("RunResponse")
     reply.ParseFromString(data)
     outputs = [{reply.steps[0].outputs[0].name: out}]
-    return result_of(reply, outputs, replica.connection.address.target)
+    return result_of(reply, outputs, replica.endpoint.address.target)
 
 
 @dataclass(frozen=True)
@@ -56,13 +57,14 @@ class Recording:
 
     request: bytes
     regions: frozenset[Region]
+    output_region: Region
 
-    def play(self, step: Step, replica: Replica, scope: Scope) -> Callable[[], Result] | None:
+    def play(self, step: Step, replica: Replica, call: Call) -> Callable[[], Result] | None:
         """None if the memory at those addresses is no longer what the server maps."""
-        with Loan(replica.regions, scope) as loan:
-            if not loan.lend_again(self.regions, [step.out, *step.inputs.values()]):
-                return None
-            data = loan.run(self.request)
+        lease, tensors = Lease(replica.regions, call), [step.out, *step.inputs.values()]
+        if not lease.lend_again(self.regions, self.output_region, tensors):
+            return None
+        data = lease.run(self.request)
         _target.note_change(step.out)
         return partial(_read_reply, data, step.out, replica)
 

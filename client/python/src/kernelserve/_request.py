@@ -6,12 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from kernelserve import _arrays, _cuda, _dtypes, _scalars, _wire
-from kernelserve._cuda import Buffer
+from kernelserve import _arrays, _dtypes, _scalars, _wire
 from kernelserve._errors import InvalidArgument
 from kernelserve._steps import Step, StepOutput
 from kernelserve._target import Target
 from kernelserve._tensor import Resident, ResidentTensor
+from kernelserve.sharing import cuda
+from kernelserve.sharing.cuda import Buffer
 
 _PRIORITIES = {"normal": 0, "low": 1, "high": 2}
 
@@ -97,7 +98,7 @@ class Request:
             self.residents.append((value._blocking(), use))
         else:
             if id(value) not in self._locals:
-                self._locals[id(value)] = Local(_cuda.buffer_of(value, f"{op}: input {name!r}"))
+                self._locals[id(value)] = Local(cuda.buffer_of(value, f"{op}: input {name!r}"))
             self._locals[id(value)].uses.append(use)
 
     def _add_targets(self, step: Step) -> None:

@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from kernelserve import _arrays, _cuda, _dtypes, _grad
+from kernelserve import _arrays, _dtypes, _grad
 from kernelserve._arrays import Source
-from kernelserve._cuda import Buffer
 from kernelserve._dtypes import DType
 from kernelserve._errors import InvalidArgument
 from kernelserve._replica import Replica
-from kernelserve._scope import Scope
+from kernelserve.sharing import cuda
+from kernelserve.sharing.cuda import Buffer
+from kernelserve.transport.call import Call
 
 
 def _own_memory(value: Any, what: str) -> Buffer | None:
@@ -21,9 +22,9 @@ def _own_memory(value: Any, what: str) -> Buffer | None:
         is_usable = value.is_contiguous() and not value.is_neg()
         if not (is_usable and value.device.type in ("cpu", "cuda")):
             return None
-        if _cuda.wire_dtype(value.dtype) is None:
+        if cuda.wire_dtype(value.dtype) is None:
             return None
-        return _cuda.buffer_of(value, what)
+        return cuda.buffer_of(value, what)
     is_dense = value.dtype in _dtypes.NAMES and value.flags.c_contiguous
     return Source(value, value.dtype) if is_dense else None
 
@@ -58,13 +59,13 @@ class Target:
             raise InvalidArgument(f"{self._what} is {given}; expected {wanted}")
 
     def download(
-        self, replica: Replica, handle: str, dtype: DType, shape: tuple[int, ...], scope: Scope
+        self, replica: Replica, handle: str, dtype: DType, shape: tuple[int, ...], call: Call
     ) -> Any:
         """Gives what `finish` takes."""
         if self.buffer:
-            return replica.download_into(handle, self.buffer, scope)
-        gpu = self.value.device if _cuda.is_on_gpu(self.value) else None
-        return replica.download(handle, dtype, shape, scope, gpu)
+            return replica.download_into(handle, self.buffer, call, is_callers=True)
+        gpu = self.value.device if cuda.is_on_gpu(self.value) else None
+        return replica.download(handle, dtype, shape, call, gpu)
 
     def finish(self, values: Any) -> Any:
         """`values` is None if they are there already."""

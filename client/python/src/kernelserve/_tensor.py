@@ -4,20 +4,20 @@ import math
 import threading
 import weakref
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NoReturn
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NoReturn
 
 import numpy as np
 
-from kernelserve import _arrays, _cuda, _dlpack, _dtypes, _errors, _wire
+from kernelserve import _arrays, _dlpack, _dtypes, _errors, _wire
 from kernelserve._arrays import Source
 from kernelserve._dtypes import Array, DType
 from kernelserve._replica import Replica
-from kernelserve._scope import Scope
-from kernelserve._session import CHORE_SECONDS, Session
 from kernelserve._target import Target
-
-if TYPE_CHECKING:
-    from kernelserve._client import Client
+from kernelserve.sharing import cuda
+from kernelserve.transport.call import BACKGROUND_SECONDS, Call
+from kernelserve.transport.session import Session
 
 
 class Resident:
@@ -51,16 +51,16 @@ class ResidentTensor(Resident):
     """A tensor on the server's device. It is released when the last reference to it goes."""
 
     def __init__(
-        self, client: "Client", replica: Replica | None, message: _wire.Message, owned: bool = True
+        self, client: Any, replica: Replica | None, message: _wire.Message, owned: bool = True
     ) -> None:
         spec = message.spec
         super().__init__(message.handle, _dtypes.BY_NUMBER[spec.dtype], tuple(spec.shape))
-        self.client = client
+        self.client = client  # A `Client`, whose module imports this one.
         self._replica = replica  # None if every replica has it, or can be given it.
-        self._drop: Any = None
+        self._session = replica.session.name if replica else ""
         self._version = 0  # Counts the requests that change it, so that autograd can tell.
         if owned and replica:
-            self._drop = weakref.finalize(self, replica.session.drop, self.handle)
+            replica.session.own(self, self.handle)
 
     def numpy(self, *, out: Any = None, timeout: float | None = None) -> Array:
         """Downloads the tensor, into `out` if that is given."""
@@ -71,7 +71,7 @@ class ResidentTensor(Resident):
 
     def torch(self, device: Any = "cpu", *, timeout: float | None = None) -> Any:
         """Downloads the tensor, as a PyTorch tensor."""
-        if _cuda.is_gpu(device):
+        if cuda.is_gpu(device):
             return self._download(None, device, timeout)
         return _arrays.to_torch(self.numpy(timeout=timeout), device)
 
@@ -80,8 +80,8 @@ class ResidentTensor(Resident):
         if not self.client.closed:
             with suppress(_errors.NotFound):
                 self.client._ask("ReleaseTensors", self._replica, handles=[self.handle])
-        if self._drop:
-            self._drop.detach()
+        if self._replica:
+            self._replica.session.disown(self.handle)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         if copy is False:
@@ -97,10 +97,14 @@ class ResidentTensor(Resident):
     def _blocking(self) -> "ResidentTensor":
         return self
 
-    def _handle_on(self, replica: Replica, scope: Scope) -> str:
+    def _handle_on(self, replica: Replica, call: Call) -> str:
+        if replica is self._replica and call.session != self._session:
+            error = _errors.NotFound(f"the tensor went with its session: {replica.session.loss}")
+            error.reason = _errors.SESSION_LOST
+            raise error
         return self.handle
 
-    def _note_if_lost(self, replica: Replica, scope: Scope) -> bool:
+    def _note_if_lost(self, replica: Replica, call: Call) -> bool:
         """After a NOT_FOUND: whether this tensor was the cause, and can be supplied again."""
         return False
 
@@ -109,14 +113,14 @@ class ResidentTensor(Resident):
         if target:
             target.check(self.dtype, self.shape)
 
-        def work(replica: Replica, scope: Scope) -> Any:
-            handle = self._handle_on(replica, scope)
+        def work(replica: Replica, call: Call) -> Any:
+            handle = self._handle_on(replica, call)
             try:
                 if target:
-                    return target.download(replica, handle, self.dtype, self.shape, scope)
-                return replica.download(handle, self.dtype, self.shape, scope, gpu)
+                    return target.download(replica, handle, self.dtype, self.shape, call)
+                return replica.download(handle, self.dtype, self.shape, call, gpu)
             except _errors.NotFound as error:
-                if self._note_if_lost(replica, scope):
+                if self._note_if_lost(replica, call):
                     raise _errors.CopyLost(str(error)) from None
                 raise
 
@@ -124,60 +128,66 @@ class ResidentTensor(Resident):
         return target.finish(values) if target else values
 
 
-def _drop_copies(copies: dict[Session, tuple[str, str]]) -> None:
-    while copies:
-        session, (_, handle) = copies.popitem()
-        session.drop(handle)
+@dataclass(frozen=True)
+class _Copy:
+    """A replicated tensor's copy on one server, which is released when this is dropped."""
+
+    session: str
+    handle: str
 
 
 class ReplicatedTensor(ResidentTensor):
     """A constant that is uploaded, from a private copy, to whichever replica needs it."""
 
-    def __init__(self, client: "Client", source: Source) -> None:
+    def __init__(self, client: Any, source: Source) -> None:
         spec = _arrays.spec(source.dtype, source.shape)
         super().__init__(client, None, _wire.message("ResidentTensor", spec=spec))
         self._source: Source | None = Source(
             np.array(source.array, source.dtype, order="C"), source.dtype
         )
-        self._copies: dict[Session, tuple[str, str]] = {}  # The session's name, and the handle.
+        self._copies: dict[Session, _Copy] = {}
         self._uploading: weakref.WeakKeyDictionary[Replica, Any] = weakref.WeakKeyDictionary()
-        weakref.finalize(self, _drop_copies, self._copies)
 
     def release(self) -> None:
         """Frees every copy, at the latest before the next call to its replica."""
         self._source = None
         sessions = list(self._copies)
-        _drop_copies(self._copies)
-        for session in (
-            session for session in sessions if session.connection.is_serving is not False
-        ):
-            with suppress(_errors.Error):
-                session.collect(Scope(CHORE_SECONDS, session.name))
+        self._copies.clear()
+        for session in sessions:
+            if session.endpoint.is_serving is not False:
+                with suppress(_errors.Error):
+                    session.collect(Call(BACKGROUND_SECONDS, session.name))
 
-    def _handle_on(self, replica: Replica, scope: Scope) -> str:
-        if handle := self._copy_on(replica, scope):
+    def _handle_on(self, replica: Replica, call: Call) -> str:
+        if handle := self._copy_on(replica, call):
             return handle
-        lock = self._uploading.setdefault(replica, threading.Lock())
-        with scope.holding(lock, "uploading a replicated tensor"):
-            if handle := self._copy_on(replica, scope):
-                return handle
-            if (source := self._source) is None:
-                raise _errors.NotFound("the replicated tensor was released")
-            handle = self.handle = str(replica.upload(source, scope).handle)
-            for gone in [session for session in list(self._copies) if session.connection.closed]:
-                self._copies.pop(gone, None)
-            self._copies[replica.session] = (scope.session, handle)
+        lock = self._uploading.setdefault(replica, threading.RLock())
+        return call.under(
+            lock, "uploading a replicated tensor", partial(self._upload, replica, call)
+        )
+
+    def _upload(self, replica: Replica, call: Call) -> str:
+        if handle := self._copy_on(replica, call):
             return handle
+        if (source := self._source) is None:
+            raise _errors.NotFound("the replicated tensor was released")
+        copy = _Copy(call.session, replica.upload(source, call).handle)
+        replica.session.own(copy, copy.handle, is_copy=True)
+        call.release_keys.pop()  # The copy stays even if the rest of the call fails.
+        for gone in [session for session in list(self._copies) if session.endpoint.closed]:
+            self._copies.pop(gone, None)
+        self._copies[replica.session], self.handle = copy, copy.handle
+        return copy.handle
 
-    def _copy_on(self, replica: Replica, scope: Scope) -> str:
-        session, handle = self._copies.get(replica.session, ("", ""))
-        return handle if session == scope.session else ""
+    def _copy_on(self, replica: Replica, call: Call) -> str:
+        copy = self._copies.get(replica.session)
+        return copy.handle if copy and copy.session == call.session else ""
 
-    def _note_if_lost(self, replica: Replica, scope: Scope) -> bool:
-        if not (handle := self._copy_on(replica, scope)):
+    def _note_if_lost(self, replica: Replica, call: Call) -> bool:
+        if not (handle := self._copy_on(replica, call)):
             return self._source is not None
         try:
-            replica.connection.call("ListTensors", scope, handles=[handle])
+            replica.endpoint.ask("ListTensors", call, handles=[handle])
         except _errors.SessionLost:
             raise
         except _errors.NotFound:

@@ -14,22 +14,20 @@ from kernelserve._dtypes import Array
 
 Message = Any
 
-INLINE, RESIDENT, AUTO, SHARED = range(4)  # Delivery
+RESIDENT, AUTO, SHARED = 1, 2, 3  # Of the enum Delivery.
 _BULK_TAG = 15 << 3 | 2
 
 
 def _load_classes(pool: Any) -> dict[str, Any]:
     """Of nested messages too, which protobuf would otherwise make anew after each collection."""
-    factory: Any = message_factory
-    # protobuf 4.22 brought the first, and later dropped the second.
-    make = getattr(factory, "GetMessageClass", None) or factory.MessageFactory(pool).GetPrototype
     data = files("kernelserve").joinpath("protocol.binpb").read_bytes()
     classes = {}
     for file in descriptor_pb2.FileDescriptorSet.FromString(data).file:
         pool.AddSerializedFile(file.SerializeToString())
         for outer in pool.FindFileByName(file.name).message_types_by_name.values():
             for descriptor in (outer, *outer.nested_types):
-                classes[descriptor.full_name.removeprefix("kernelserve.v1.")] = make(descriptor)
+                name = descriptor.full_name.removeprefix("kernelserve.v1.")
+                classes[name] = message_factory.GetMessageClass(descriptor)
     return classes
 
 

@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelserve import _arrays, _grad, _shared
+from kernelserve import _arrays, _grad
 from kernelserve._client import Client
 from kernelserve._default import default_client
 from kernelserve._errors import InvalidArgument, Unimplemented
 from kernelserve._steps import Step
+from kernelserve.sharing.segments import shared_array
 from kernelserve.torch import autograd, operands
 from kernelserve.torch.compiler import graph_break
 from kernelserve.torch.operands import autocast, broadcast, flatten_batch
@@ -20,7 +21,7 @@ from kernelserve.torch.operands import autocast, broadcast, flatten_batch
 
 def shared_tensor(shape: int | Sequence[int], dtype: object = torch.float32) -> Tensor:
     """`kernelserve.shared_array`, as a tensor on the CPU."""
-    return _arrays.to_torch(_shared.shared_array(shape, dtype))
+    return _arrays.to_torch(shared_array(shape, dtype))
 
 
 @graph_break

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kernelserve import _arrays
 from kernelserve._errors import InvalidArgument
+from kernelserve.sharing.regions import new_output
 
 
 def autocast_dtype(tensor: Tensor) -> torch.dtype:
@@ -44,4 +45,6 @@ def flatten_batch(tensor: Tensor, batch: tuple[int, ...], rank: int) -> Tensor:
 def output_like(tensor: Tensor, shape: Sequence[int]) -> Tensor:
     """Given as `out`, it saves a second call where memory is shared."""
     dtype = torch.float32 if tensor.dtype == torch.float64 else tensor.dtype
+    if tensor.is_cuda:
+        return new_output(shape, dtype, tensor.device)
     return tensor.new_empty(tuple(shape), dtype=dtype)

@@ -27,6 +27,7 @@ _MFD_CLOEXEC, _MFD_ALLOW_SEALING, _F_ADD_SEALS, _F_SEAL_SHRINK = 1, 2, 1033, 2
 IS_SUPPORTED = _memfd_create is not None
 
 _STAGING_STEP = 2 << 20
+_HAND_OVER_SECONDS = 90.0
 
 
 class Segment(mmap.mmap):
@@ -103,10 +104,10 @@ def find(array: Array) -> tuple[Segment, int] | None:
     return segment, address - segment.address
 
 
-def hand_over(segment: Segment, socket_path: str, seconds: float) -> str:
+def hand_over(segment: Segment, socket_path: str) -> str:
     """Gives the server the descriptor, for a ticket. Any failure is an OSError."""
     with socket.socket(socket.AF_UNIX) as peer:
-        peer.settimeout(seconds)
+        peer.settimeout(_HAND_OVER_SECONDS)
         peer.connect(f"{socket_path}.fd")
         socket.send_fds(peer, [b"\0"], [segment.descriptor])
         with peer.makefile("r", encoding="ascii", errors="replace") as answer:
@@ -120,39 +121,36 @@ class Staging:
     """Segments that ordinary arrays pass through. They are reused, since pinning is slow."""
 
     def __init__(self, limit_bytes: int) -> None:
-        self._room = limit_bytes if IS_SUPPORTED else 0
+        self._limit = limit_bytes if IS_SUPPORTED else 0
         self._lock = threading.Lock()
-        self._free: list[Segment] = []  # The smallest first.
+        self._users: dict[Segment, object] = {}  # None for a segment that is free.
 
-    def take(self, size: int) -> Segment | None:
+    def take(self, size: int, user: object) -> Segment | None:
         """None if there is no room."""
         size = -(-size // _STAGING_STEP) * _STAGING_STEP
         with self._lock:
-            index = bisect.bisect_left(self._free, size, key=len)
+            room = self._limit - sum(map(len, self._users))
+            free = sorted((s for s, taker in self._users.items() if taker is None), key=len)
+            segment = next((segment for segment in free if len(segment) >= size), None)
             # A much larger one is left for the array that needs it, while there is room.
-            if index < len(self._free) and (
-                len(self._free[index]) <= 2 * size or size > self._room
-            ):
-                return self._free.pop(index)
-            if size > self._room + sum(map(len, self._free)):
-                return None
-            while size > self._room:
-                self._room += len(self._free.pop(0))
-            try:
-                segment = _make_segment(size)
-            except OSError:
-                return None
-            self._room -= size
+            if segment is None or (len(segment) > 2 * size and size <= room):
+                if size > room + sum(map(len, free)):
+                    return None
+                while size > room:
+                    room += len(free[0])
+                    del self._users[free.pop(0)]
+                try:
+                    segment = _make_segment(size)
+                except OSError:
+                    return None
+            self._users[segment] = user
             return segment
 
-    def give_back(self, segment: Segment, is_reusable: bool) -> None:
+    def give_back(self, user: object) -> None:
         with self._lock:
-            if is_reusable:
-                bisect.insort(self._free, segment, key=len)
-            else:
-                self._room += len(segment)
+            self._users = {s: None if taker is user else taker for s, taker in self._users.items()}
 
-    def clear(self) -> None:
+    def discard(self, user: object = None) -> None:
+        """Drops the segments that the user took, or else the free ones."""
         with self._lock:
-            self._room += sum(map(len, self._free))
-            self._free.clear()
+            self._users = {s: taker for s, taker in self._users.items() if taker is not user}

@@ -6,18 +6,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from kernelserve._address import Address
+from kernelserve.transport.address import Address
 
 IS_SUPPORTED = hasattr(socket, "MSG_DONTWAIT")
 
 _CONNECT_SECONDS = 2.0
-_TICK_SECONDS = 1.0
+_TICK_SECONDS = 1.0  # How often a wait looks at the deadline.
 _PING_TICKS, _DEAD_TICKS = 30, 90  # As gRPC's keepalive is set.
 _BUFFER_BYTES = 16 << 10
-
-
-class Silent(ConnectionError):
-    """The peer has not even answered a ping."""
 
 
 def _connect(address: Address, seconds: float) -> socket.socket:
@@ -108,4 +104,4 @@ class Socket:
             except BlockingIOError:
                 if may_ping and tick == _PING_TICKS:
                     self.write(self._ping)
-        raise Silent(f"it has been silent for {_DEAD_TICKS * _TICK_SECONDS:g} s")
+        raise ConnectionError(f"it has been silent for {_DEAD_TICKS * _TICK_SECONDS:g} s")

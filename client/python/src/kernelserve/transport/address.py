@@ -65,6 +65,6 @@ def _parse_entry(entry: str, tls: bool) -> Address:
     return address
 
 
-def parse(text: str, tls: bool) -> list[Address]:
+def parse_addresses(text: str, tls: bool) -> list[Address]:
     """`tls` turns TLS on for every entry but a Unix socket."""
     return [_parse_entry(entry.strip(), tls) for entry in text.split(",")]

@@ -89,5 +89,5 @@ class Credentials:
         self._read_at = time.monotonic()
         what = f"the token file {self._token_file!r}"
         with _reading(what):
-            text = Path(self._token_file).read_text("ascii", "replace")
+            text = Path(self._token_file).read_text("utf-8-sig", "replace")
         self._token = _checked_token(text.strip(), f"the contents of {what}")

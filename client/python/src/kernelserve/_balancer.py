@@ -10,57 +10,48 @@ from contextlib import suppress
 from typing import TypeVar
 
 from kernelserve import _errors
-from kernelserve._address import Address
 from kernelserve._replica import Replica, Settings
-from kernelserve._scope import Scope
+from kernelserve.sharing.lease import UNSAFE, unsafe_output
+from kernelserve.transport.address import Address
+from kernelserve.transport.call import Call
+from kernelserve.transport.threads import Task
 
 T = TypeVar("T")
 
 _RESOLVE_SECONDS = 5.0
-_LONGEST_WAIT_SECONDS = 10.0
 
 
 class _Attempts:
     """What has gone wrong with one call so far."""
 
-    def __init__(self, retries: int) -> None:
+    def __init__(self) -> None:
         self.avoided: set[Replica] = set()
-        self.waits = 0
-        self._retries = retries
-        self._excused: set[object] = set()
+        self._seen: set[object] = set()
 
-    def excuse(self, reason: object) -> bool:
-        """True the first time."""
-        is_new = reason not in self._excused
-        self._excused.add(reason)
+    def is_first(self, mishap: object) -> bool:
+        is_new = mishap not in self._seen
+        self._seen.add(mishap)
         return is_new
 
-    def wait(self, hint: float | None, scope: Scope) -> bool:
-        """False, at once, if the call should fail instead."""
-        if hint is None or hint > _LONGEST_WAIT_SECONDS or self.waits >= self._retries:
-            return False
-        # The jitter parts clients that were refused together.
-        seconds = min(hint * 2 ** min(self.waits, 20), _LONGEST_WAIT_SECONDS)
-        seconds *= random.uniform(1, 1.5)
-        remaining = scope.remaining()
-        if remaining is not None and seconds >= remaining:
-            return False
-        scope.sleep(seconds)
-        self.waits += 1
-        self.avoided.clear()
-        return True
+
+def _correct_reason(error: _errors.Error, call: Call) -> None:
+    """The error describes one RPC, but the caller reads it as describing the whole call."""
+    if call.is_output_unsafe:
+        error.args, error.reason = (f"{error}; {UNSAFE}",), _errors.OUTPUT_UNSAFE
+    elif call.may_have_run and error.reason == _errors.NOT_RUN:
+        error.reason = None
 
 
-class Replicas:
+class Balancer:
     """Calls that make resident tensors go to one `home` replica, so that those can meet."""
 
-    def __init__(self, addresses: list[Address], settings: Settings, retries: int) -> None:
+    def __init__(self, addresses: list[Address], settings: Settings) -> None:
         self.closed = False
         self.is_group = len(addresses) > 1 or addresses[0].is_group
         if self.is_group and settings.session:
             raise _errors.InvalidArgument("a session is on one server, so join it at that address")
         self.members: list[Replica] = []
-        self._addresses, self._settings, self._retries = addresses, settings, retries
+        self._addresses, self._settings = addresses, settings
         self._records: dict[Address, list[Address]] = {}
         # Also those that have left DNS, for as long as they hold a tensor.
         self._alive: weakref.WeakValueDictionary[Address, Replica] = weakref.WeakValueDictionary()
@@ -70,17 +61,17 @@ class Replicas:
         self._resolve()
         self.home = random.choice(self.members)
 
-    def await_health(self, scope: Scope) -> None:
+    def await_health(self, call: Call) -> None:
         """Until one replica is known to serve, or none can."""
-        while self.is_group and scope.remaining() != 0:
-            states = {replica.connection.is_serving for replica in self.members}
+        while self.is_group and call.remaining() != 0:
+            states = {replica.endpoint.is_serving for replica in self.members}
             if True in states or None not in states:
                 break
-            scope.sleep(0.005)
+            call.sleep(0.005)
         # The others get a moment too, or every client's home would be the nearest replica.
         for _ in range(20 if self.is_group else 0):
-            if self.home.connection.is_serving is None:
-                scope.sleep(0.005)
+            if self.home.endpoint.is_serving is None:
+                call.sleep(0.005)
 
     def everyone(self) -> list[Replica]:
         with self._lock:
@@ -91,10 +82,10 @@ class Replicas:
         for replica in self.everyone():
             replica.close()
 
-    def call(
+    def perform(
         self,
-        work: Callable[[Replica, Scope], T],
-        scope: Scope,
+        work: Callable[[Replica, Call], T],
+        call: Call,
         only: Replica | None = None,
         spread: bool = False,
     ) -> T:
@@ -102,71 +93,90 @@ class Replicas:
         attempts = None
         while True:
             replica = only or self._choose(spread, attempts.avoided if attempts else ())
-            replica.calls.add(scope)
             try:
-                replica.session.enter(scope)
-                return work(replica, scope)
-            except _errors.Error as error:
-                if isinstance(error, _errors.SessionLost):
-                    replica.session.note_loss(scope.session)
-                elif isinstance(error, _errors.Unavailable):
-                    replica.connection.is_serving = False
-                attempts = attempts or _Attempts(self._retries)
-                may_move = only is None and (spread or isinstance(error, _errors.Unavailable))
-                if scope.has_changed or not self._recover(
-                    error, replica, may_move, attempts, scope
-                ):
+                try:
+                    replica.calls.add(call)
+                    replica.session.enter(call)
+                    result = work(replica, call)
+                    replica.finish(call)
+                    return result
+                except _errors.Error as error:
+                    replica.finish(call, error)
+                    attempts = attempts or _Attempts()
+                    if not self._recover(error, replica, only is None, spread, attempts, call):
+                        _correct_reason(error, call)
+                        raise
+                except BaseException as failure:
+                    replica.finish(call, failure)
                     raise
-            finally:
-                replica.calls.discard(scope)
+            except BaseException as failure:
+                # Ctrl-C may have come in the middle of a clean-up above.
+                replica.finish(call, failure)
+                if call.is_output_unsafe and not isinstance(failure, _errors.Error):
+                    raise failure from unsafe_output()
+                raise
 
     def _recover(
         self,
         error: _errors.Error,
         replica: Replica,
         may_move: bool,
+        spread: bool,
         attempts: _Attempts,
-        scope: Scope,
+        call: Call,
     ) -> bool:
         """Whether to try again, after any wait that is due."""
-        if isinstance(error, _errors.SessionLost | _errors.CopyLost):
-            return attempts.excuse((type(error), replica))
         is_down = isinstance(error, _errors.Unavailable)
+        if isinstance(error, _errors.SessionLost):
+            replica.session.note_loss(call.session, error)
+        elif is_down:
+            replica.endpoint.is_serving = False
+        if call.may_have_changed or call.is_output_unsafe:
+            return False
+        if isinstance(error, _errors.RegionRevoked):
+            return True
+        if isinstance(error, _errors.SessionLost | _errors.CopyLost):
+            return attempts.is_first((type(error), replica))
         if not is_down and error.retry_after is None:
             return False
-        if may_move:
+        if may_move and (spread or is_down):
+            # One broken connection must not part new tensors from the old ones.
+            if not spread and replica.session.has_tensors and attempts.is_first(replica):
+                return True
             attempts.avoided.add(replica)
             others = (other for other in self.members if other not in attempts.avoided)
-            if any(is_down or other.connection.is_serving for other in others):
+            if any(is_down or other.endpoint.is_serving for other in others):
                 return True
         # It may be only the connection that died, or the list that is old.
-        if is_down and attempts.excuse("down"):
+        if is_down and attempts.is_first("down"):
             with suppress(_errors.Unavailable):
                 self._resolve()
             return True
-        return attempts.wait(error.retry_after, scope)
+        attempts.avoided.clear()
+        return call.back_off(error.retry_after)
 
     def _choose(self, spread: bool, avoided: Collection[Replica]) -> Replica:
         if not self.is_group:
             return self.home
         if self._resolve_at is not None and time.monotonic() >= self._resolve_at:
             self._resolve_at = time.monotonic() + _RESOLVE_SECONDS
-            threading.Thread(target=self._refresh, name="kernelserve", daemon=True).start()
+            Task(self._resolve)
         members = self.members
         untried = [replica for replica in members if replica not in avoided] or members
-        fit = [replica for replica in untried if replica.connection.is_serving] or untried
+        fit = [replica for replica in untried if replica.endpoint.is_serving] or untried
         turn = next(self._turns) % len(fit)
         idlest = min(fit[turn:] + fit[:turn], key=lambda replica: len(replica.calls))
         if spread:
             return idlest
-        with self._lock:
-            if self.home not in fit:
-                self.home = idlest
+        # A home that holds tensors stays through a stall, in which it fails its health checks and
+        # may leave DNS. It moves only once a call has failed there.
+        if self.home not in avoided and self.home.session.has_tensors:
             return self.home
-
-    def _refresh(self) -> None:
-        with suppress(_errors.Error):
-            self._resolve()
+        with self._lock:
+            holders = [replica for replica in fit if replica.session.has_tensors]
+            if holders or self.home not in fit:
+                self.home = holders[0] if holders else idlest
+            return self.home
 
     def _resolve(self) -> None:
         """A name that fails to resolve keeps its last records."""

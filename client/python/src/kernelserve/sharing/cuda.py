@@ -6,7 +6,7 @@ The driver is loaded only once a caller has brought such a tensor.
 import ctypes
 import sys
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
 from typing import Any, NamedTuple
@@ -41,6 +41,9 @@ class Allocation(NamedTuple):
     context: int
     # Not so for expandable segments, cudaMallocAsync's pools, and managed memory.
     is_exportable: int
+
+    def holds(self, address: int) -> bool:
+        return 0 <= address - self.start < self.size
 
 
 class Driver:
@@ -111,6 +114,26 @@ def synchronize(device: Any) -> None:
     sys.modules["torch"].cuda.current_stream(device.index).synchronize()
 
 
+def allocate(shape: Sequence[int], element: object, device: Any) -> Any:
+    return sys.modules["torch"].empty(shape, dtype=element, device=device)
+
+
+def resolve(device: Any) -> object:
+    """With its index, which "cuda" lacks."""
+    return sys.modules["torch"].empty(0, device=device).device
+
+
+def is_dropped(storage: Any) -> bool:
+    """Whether every tensor on the storage is gone, so that only this reference keeps it."""
+    return bool(sys.modules["torch"]._C._storage_Use_Count(storage._cdata) <= 1)
+
+
+def copy(target: Any, source: Any) -> None:
+    """Autograd records nothing, as it would not if the server had made the copy."""
+    with sys.modules["torch"].inference_mode():
+        target.copy_(source)
+
+
 def current_stream() -> Callable[[], AbstractContextManager[object]]:
     """What makes this thread's stream current on another."""
     cuda = getattr(sys.modules.get("torch"), "cuda", None)
@@ -121,9 +144,15 @@ def current_stream() -> Callable[[], AbstractContextManager[object]]:
 
 
 @cache
-def wire_dtype(torch_dtype: object) -> DType | None:
-    name = str(torch_dtype).removeprefix("torch.")
+def wire_dtype(element: object) -> DType | None:
+    name = str(element).removeprefix("torch.")
     return next((dtype for dtype in _dtypes.NAMES if dtype.name == name), None)
+
+
+def torch_dtype(dtype: DType) -> object:
+    import torch
+
+    return getattr(torch, dtype.name, torch.uint8)  # An older PyTorch has no e8m0.
 
 
 class OnGpu:
@@ -134,14 +163,6 @@ class OnGpu:
         self.shape: tuple[int, ...] = tuple(tensor.shape)
         self.nbytes: int = tensor.numel() * dtype.itemsize
         self.address: int = tensor.data_ptr()
-
-    @staticmethod
-    def empty(dtype: DType, shape: tuple[int, ...], device: Any) -> "OnGpu":
-        import torch
-
-        # An older PyTorch has no e8m0.
-        element = getattr(torch, dtype.name, torch.uint8)
-        return OnGpu(torch.empty(shape, dtype=element, device=device), dtype)
 
     def on_host(self) -> Source:
         return Source.of(self.tensor, "a tensor")

@@ -1,0 +1,1 @@
+"""Reaches one server: connections, calls, sessions and transfers. Not a public interface."""

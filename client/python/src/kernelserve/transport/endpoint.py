@@ -1,0 +1,187 @@
+"""Makes RPCs to one server, and turns whatever goes wrong into the package's exceptions."""
+
+import threading
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, TypeVar
+
+import grpc
+
+from kernelserve import _errors, _wire
+from kernelserve.transport import sockets
+from kernelserve.transport.address import Address
+from kernelserve.transport.call import Call
+from kernelserve.transport.channels import Channels, path
+from kernelserve.transport.credentials import Credentials
+from kernelserve.transport.http2 import CallFailed, Connection, StreamRefused
+from kernelserve.transport.pool import ConnectionPool
+
+T = TypeVar("T")
+
+_REASON_KEY = "kernelserve-reason"
+_RETRY_AFTER_KEY = "kernelserve-retry-after-ms"
+_NOT_RUN = {_REASON_KEY: _errors.NOT_RUN}
+_SERVING = b"\x08\x01"  # A HealthCheckResponse.
+_CLOCK_SLACK_SECONDS = 0.02  # The server may reset a call just before we see its deadline.
+_MOST_REFUSED_STREAMS = 3
+# Ctrl-C can leave a lock held inside grpcio, so no other thread shares the main thread's channel.
+_MAIN_THREAD, _OTHER_THREADS = "main", "others"
+
+
+class Endpoint:
+    """RPCs go on the package's own connections, or through grpcio where those cannot serve.
+
+    grpcio is needed for TLS, for gRPC's own address syntax, and for a server that can be reached
+    only through the HTTP proxy that the environment names.
+    """
+
+    def __init__(self, address: Address, credentials: Credentials, tls: Any = None) -> None:
+        self.address = address
+        self.closed = False
+        self.is_serving: bool | None = None  # As last seen.
+        self.pool = ConnectionPool(address)
+        self._credentials = credentials
+        self._tls = tls or (credentials.for_tls() if address.tls else None)
+        self._channels = Channels(address, self._tls)
+        self._is_plain = (
+            sockets.IS_SUPPORTED and not address.tls and bool(address.path or address.host)
+        )
+        # Whether our own connections reach the server. None until a call has found out.
+        self._is_direct = (bool(address.path) or None) if self._is_plain else False
+
+    def sibling(self) -> "Endpoint":
+        """Another way to the same server, which shares no connection with this one."""
+        other = Endpoint(self.address, self._credentials, self._tls)
+        other._is_direct = self._is_direct
+        return other
+
+    def ask(self, method: str, call: Call, /, **fields: Any) -> _wire.Message:
+        request = _wire.encode(_wire.message(f"{method}Request", **fields))
+        return _wire.decode(f"{method}Response", self.exchange(method, request, call))[0]
+
+    def check_health(self, call: Call) -> None:
+        try:
+            self.is_serving = self.exchange("Check", b"", call) == _SERVING
+        except _errors.Error:
+            self.is_serving = False
+
+    def exchange(self, method: str, request: bytes, call: Call) -> bytes:
+        """A unary RPC, of serialised messages."""
+
+        def through_grpcio(stub: Any, options: dict[str, Any]) -> bytes:
+            # A future can be cancelled, but costs a thread.
+            if call.cancellation is None:
+                return bytes(stub(request, **options))
+            return bytes(call.cancellation.watch(stub.future(request, **options)).result())
+
+        def directly(connection: Connection) -> bytes:
+            return connection.exchange(request, call.spin_seconds)
+
+        if self.pool.is_full:
+            return self._on_channel(method, call, through_grpcio, None)
+        return self.perform(method, call, directly, through_grpcio)
+
+    def perform(
+        self,
+        method: str,
+        call: Call,
+        directly: Callable[[Connection], T],
+        through_grpcio: Callable[[Any, dict[str, Any]], T],
+        channel: Hashable = None,
+    ) -> T:
+        """Any RPC. The first function finishes it on a connection, or the second makes it."""
+        refusals = 0
+        while connection := self._borrow(call):
+            try:
+                connection.start(path(method), self._metadata(call))
+                result = directly(connection)
+            except OSError as error:
+                self.pool.give_back(connection, call)
+                refusals += 1
+                is_refused = isinstance(error, StreamRefused)
+                if is_refused and refusals < _MOST_REFUSED_STREAMS:
+                    continue
+                if isinstance(error, CallFailed):
+                    raise self._failure(error.code, str(error), error.trailers, call) from None
+                proof = _NOT_RUN if is_refused or connection.is_sending else {}
+                message = error.strerror or str(error)
+                raise self._failure("UNAVAILABLE", message, proof, call) from None
+            self.pool.give_back(connection, call)
+            return result
+        result = self._on_channel(method, call, through_grpcio, channel)
+        self._is_direct = self._is_direct or False
+        return result
+
+    def close(self) -> None:
+        self.closed = True
+        self.pool.close()
+        self._channels.close()
+
+    def _borrow(self, call: Call) -> Connection | None:
+        """None if grpcio is to make the RPC."""
+        if self._is_direct is False:
+            return None
+        try:
+            connection = self.pool.borrow(call)
+        except OSError as error:
+            # grpcio tries a proxy, and waits longer for a connection than we do.
+            may_be_slow = isinstance(error, TimeoutError) and call.remaining() != 0
+            if self._is_direct is None or may_be_slow:
+                return None
+            if isinstance(error, ConnectionRefusedError | FileNotFoundError):
+                raise _errors.NotListening(self._unavailable(str(error.strerror))) from None
+            message = error.strerror or str(error)
+            raise self._failure("UNAVAILABLE", message, _NOT_RUN, call) from None
+        self._is_direct = True
+        return connection
+
+    def _on_channel(
+        self, method: str, call: Call, work: Callable[[Any, dict[str, Any]], T], key: Hashable
+    ) -> T:
+        if key is None:
+            is_main = threading.get_ident() == threading.main_thread().ident
+            key = _MAIN_THREAD if is_main else _OTHER_THREADS
+        try:
+            options = {"timeout": call.remaining(), "metadata": self._metadata(call)}
+            return work(self._channels.stub(method, key), options)
+        except grpc.FutureCancelledError:
+            raise _errors.Cancelled("the call was cancelled") from None
+        except grpc.RpcError as error:
+            error.__traceback__ = None  # It forms a cycle that would hold the caller's tensors.
+            pairs: Any = error.trailing_metadata() or ()
+            code, message = error.code().name, error.details() or ""
+            raise self._failure(code, message, dict(pairs), call) from None
+        except BaseException as error:
+            if type(error) is ValueError and self.closed:  # Just now, by another thread.
+                raise _errors.Cancelled("the client is closed") from None
+            if key == _MAIN_THREAD:
+                self._channels.discard(key)
+            raise
+
+    def _metadata(self, call: Call) -> tuple[tuple[str, str], ...]:
+        metadata = [("kernelserve-session", call.session)] if call.session else []
+        if token := self._credentials.token():
+            metadata.append(("authorization", f"Bearer {token}"))
+        if call.traceparent:
+            metadata.append(("traceparent", call.traceparent))
+        return tuple(metadata)
+
+    def _unavailable(self, cause: str) -> str:
+        return f"the server at {self.address.target} is unavailable: {cause}"
+
+    def _failure(
+        self, code: str, message: str, trailers: Mapping[str, str], call: Call
+    ) -> _errors.Error:
+        if code in ("CANCELLED", "UNAVAILABLE"):
+            if self.closed:
+                return _errors.Cancelled("the client is closed")
+            if call.is_cancelled:
+                return _errors.Cancelled("the call was cancelled")
+            if (left := call.remaining()) is not None and left < _CLOCK_SLACK_SECONDS:
+                return _errors.DeadlineExceeded("the call timed out")
+            # We did not cancel: gRPC says so of a call that comes as the server stops listening.
+            code, message = "UNAVAILABLE", self._unavailable(message)
+            self._channels.forget_all()
+            if self._is_plain and not self._is_direct:
+                self._is_direct = None
+        hint = trailers.get(_RETRY_AFTER_KEY, "")
+        return _errors.from_status(code, message, trailers.get(_REASON_KEY), hint)
