@@ -1,0 +1,54 @@
+from contextlib import ExitStack
+
+import pytest
+from harness import Driver, reverse_proxy
+from proxy import Proxy
+from support import Server
+
+
+def pytest_collection_modifyitems(items):
+    """The asyncio client puts the same bytes on the wire as the blocking one, so skips proxies."""
+
+    def is_repeat(params):
+        return params.get("client") == "asyncio" and params.get("route", "direct") != "direct"
+
+    items[:] = [item for item in items if not is_repeat(item.callspec.params)]
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    with Server(tmp_path_factory.mktemp("server")) as shared:
+        yield shared
+
+
+@pytest.fixture
+def own_server(tmp_path):
+    with Server(tmp_path, "--shutdown-seconds", "600", socket=True) as own:
+        yield own
+
+
+@pytest.fixture
+def relay(server):
+    """Stands in front of the shared server, and spoils calls on demand."""
+    with Proxy(server.address) as running:
+        yield running
+
+
+@pytest.fixture(params=["blocking", "asyncio", "grpcio", "cpp"])
+def client(request):
+    with Driver(request.param) as driver:
+        yield driver
+
+
+@pytest.fixture(params=["direct", "nginx", "haproxy"])
+def route(request, tmp_path_factory):
+    """A function from a server's address to the address that the client is given."""
+
+    def to(target):
+        if request.param == "direct":
+            return target
+        folder = tmp_path_factory.mktemp(request.param)
+        return stack.enter_context(reverse_proxy(request.param, target, folder))
+
+    with ExitStack() as stack:
+        yield to

@@ -1,0 +1,112 @@
+"""A client's driver, and nginx and HAProxy with the settings that docs/proxies.md gives."""
+
+import os
+import re
+import select
+import shutil
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+from support import PACKAGE, ROOT, wait_until
+
+
+def _missing(what):
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {what}")
+
+
+class Failure(Exception):
+    def __init__(self, code, reason, *words):
+        super().__init__(" ".join([code, reason, *words]))
+        self.status = code, None if reason == "-" else reason
+
+
+class Driver:
+    """A process that speaks the line protocol of driver.py."""
+
+    def __init__(self, kind):
+        self.kind = kind
+        command = [sys.executable, Path(__file__).with_name("driver.py"), kind]
+        if kind == "cpp":
+            built = ROOT / "build/bin/conformance_driver"
+            command = [os.environ.get("KERNELSERVE_CONFORMANCE_DRIVER", built)]
+            if not os.path.exists(command[0]):
+                _missing(command[0])
+        environment = os.environ | {"PYTHONPATH": str(PACKAGE / "src")}
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self.process = subprocess.Popen(command, env=environment, text=True, **pipes)
+
+    def __call__(self, line):
+        """The words after `ok`."""
+        print(line, file=self.process.stdin, flush=True)
+        assert select.select([self.process.stdout], [], [], 120)[0], f"no answer to: {line}"
+        verdict, *words = self.process.stdout.readline().split()
+        if verdict != "ok":
+            raise Failure(*words)
+        return words
+
+    def value(self, line):
+        """The one value that fills the tensor which the command gives."""
+        low, high = map(float, self(line)[-2:])
+        assert low == high
+        return low
+
+    def failure(self, line):
+        """The code and the reason."""
+        with pytest.raises(Failure) as caught:
+            self(line)
+        return caught.value.status
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.communicate()
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return f"127.0.0.1:{listener.getsockname()[1]}"
+
+
+def _listens(address):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", int(address.rpartition(":")[2]))) == 0
+
+
+def _documented(name):
+    return re.search(f"```{name}\n(.*?)```", (ROOT / "docs/proxies.md").read_text(), re.S)[1]
+
+
+def _nginx(settings, folder):
+    kinds = ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
+    paths = "".join(f"{kind}_temp_path {folder};" for kind in kinds)
+    process = f"daemon off; master_process off; pid {folder}/pid; events {{}}"
+    (folder / "conf").write_text(f"{process} http {{ access_log off; {paths}\n{settings} }}")
+    return ["-e", "stderr", "-c", folder / "conf"]
+
+
+def _haproxy(settings, folder):
+    (folder / "conf").write_text(f"global\n  nbthread 1\n  maxconn 256\n{settings}")
+    return ["-db", "-f", folder / "conf"]
+
+
+@contextmanager
+def reverse_proxy(name, target, folder):
+    """Gives its address."""
+    program = shutil.which(name, path=os.environ["PATH"] + ":/usr/sbin") or _missing(name)
+    address = free_address()
+    places = {"127.0.0.1:50050": address, "127.0.0.1:50051": target}
+    settings = re.sub("|".join(places), lambda found: places[found[0]], _documented(name))
+    arguments = {"nginx": _nginx, "haproxy": _haproxy}[name](settings, folder)
+    with subprocess.Popen([program, *arguments]) as process:
+        try:
+            wait_until(lambda: process.poll() is not None or _listens(address))
+            assert process.poll() is None, f"{name} did not start"
+            yield address
+        finally:
+            process.kill()

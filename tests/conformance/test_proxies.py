@@ -1,0 +1,23 @@
+"""Ordinary work, directly and through each proxy."""
+
+import pytest
+
+
+def test_tensors_of_any_size_and_errors_pass(client, server, route):
+    client(f"connect {route(server.address)}")
+    for rows in (1, 300, 4200):
+        client(f"array x {rows} 1024 2")
+        client(f"put w {rows} 1024 3")
+        assert client("get w")[0] == str(rows * 1024)
+        assert client.value("run add a=x b=w") == 5
+        assert client.failure("run nonesuch x=w") == ("INVALID_ARGUMENT", None)
+
+
+@pytest.mark.parametrize("route", ["nginx"], indirect=True)
+def test_each_change_runs_once_although_nginx_renews_its_connections(client, server, route):
+    client(f"connect {route(server.address)}")
+    client("put w 1 1 0")
+    client("put g 1 1 1")
+    for _ in range(1050):  # nginx sends a GOAWAY after 1,000 requests.
+        client("run sgd_step param=w grad=g lr:1")
+    assert client.value("get w") == -1050

@@ -1,0 +1,88 @@
+"""How long a client's tensors last, and that its work is delivered."""
+
+import signal
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import kernelserve
+import numpy as np
+import pytest
+from proxy import Proxy
+from support import wait_until
+
+
+def tensors_on(server):
+    with kernelserve.Client(server.address, session="") as observer:
+        return observer.info()["usage"]["tensors"]
+
+
+def test_a_paused_client_keeps_its_tensors_and_a_killed_one_loses_them(client, own_server, route):
+    client(f"connect {route(own_server.address)} session_idle=1")
+    client("put w 1 1 3")
+    client.process.send_signal(signal.SIGSTOP)
+    time.sleep(2.5)
+    client.process.send_signal(signal.SIGCONT)
+    assert client.value("get w") == 3
+    client.process.kill()
+    wait_until(lambda: tensors_on(own_server) == 0)
+
+
+def test_a_broken_hold_is_opened_again(client, relay):
+    client(f"connect {relay.address}")
+    client("put w 1 1 3")
+    assert len(relay.calls["HoldSession"]) == 1
+    relay.break_connections()
+    wait_until(lambda: len(relay.calls["HoldSession"]) == 2)
+    assert client.value("get w") == 3
+
+
+def test_a_lost_session_is_replaced_but_its_tensors_are_not(client, own_server, route):
+    client(f"connect {route(own_server.address)}")
+    client("put w 1 1 3")
+    (session,) = client("session")
+    own_server.restart()
+    assert client.failure("get w")[0] == "NOT_FOUND"
+    client("put v 1 1 4")
+    assert client.value("get v") == 4 and client("session") != [session]
+    client("close")
+    assert tensors_on(own_server) == 0
+    joining = f"connect {route(own_server.address)} session={session}"
+    assert client.failure(joining) == ("NOT_FOUND", "SESSION_LOST")
+
+
+def deliver_while_stopping(client, server, relay, address):
+    client(f"connect {address}")
+    client("put x 1024 1024 2")
+    relay.before_reply = server.begin_shutdown
+    assert client.value("run add a=x b=x") == 4
+    assert relay.before_reply is None
+    server.await_exit()  # So the result was released too.
+
+
+def test_a_large_result_is_delivered_while_the_server_stops(client, own_server, route):
+    with Proxy(own_server.address) as relay:
+        deliver_while_stopping(client, own_server, relay, route(relay.address))
+
+
+def test_it_is_delivered_through_shared_memory_too(client, own_server):
+    with Proxy(own_server.local) as relay:
+        deliver_while_stopping(client, own_server, relay, relay.address)
+
+
+@pytest.mark.parametrize("way", ["address", "local"])
+def test_a_download_is_one_version_of_a_tensor_that_is_changing(client, own_server, way):
+    def train():
+        while not done:
+            ks.run("sgd_step", {"param": w, "grad": g}, lr=1)
+
+    done = []
+    with kernelserve.Client(own_server.address) as ks, ThreadPoolExecutor(1) as thread:
+        w, g = ks.zeros((2048, 2048)), ks.put(np.ones((2048, 2048), np.float32))
+        client(f"connect {getattr(own_server, way)} session={ks.session}")
+        client(f"attach w {w.handle}")
+        training, seen = thread.submit(train), set()
+        try:
+            wait_until(lambda: seen.add(client.value("get w")) or len(seen) == 6)
+        finally:
+            done.append(True)
+        training.result()
