@@ -69,6 +69,7 @@ def _maintain(replica: "weakref.ref[Replica]", regions: Regions, checks_health: 
         with suppress(queue.Empty):
             session.wakeups.get(timeout=max(tick_at - time.monotonic(), 0))
     _close(regions)
+    regions.close()  # Another thread may have shared memory while the client was closing.
     atexit.unregister(session.close)
 
 

@@ -55,7 +55,8 @@ class Region:
         self.used_at = self.stored_at = time.monotonic()
         self.users: set[Call] = set()
         self.lock = threading.Lock()  # Held while it is being registered or unregistered.
-        self.was_sent = self.is_mapped = self.is_refused = False
+        self.was_sent = False  # From its RegisterRegion until the server has let go of it.
+        self.is_mapped = self.is_refused = False  # The answer to that call.
 
     @property
     def is_dropped(self) -> bool:
@@ -179,7 +180,8 @@ class Regions:
                 self._forget(regions)
 
         self.staging.discard()
-        self._current = {}
+        with self._lock:
+            self._current = {}
         if self._all:
             with suppress(_errors.Error):
                 Task(unmap_all).wait(BACKGROUND_SECONDS)
@@ -278,7 +280,7 @@ class Regions:
             for region in sorted(set(regions), key=lambda region: region.name):
                 locks.enter_context(region.lock)
             self._forget([r for r in regions if r.is_refused or not r.was_sent])
-            mapped = self._all.intersection(regions)
+            mapped = {r for r in regions if r.was_sent and not r.is_refused}
             for session in {region.session for region in mapped}:
                 self._unregister([r for r in mapped if r.session == session], session)
 
@@ -292,6 +294,8 @@ class Regions:
             now = time.monotonic()
             self._forget([r for r in regions if now - r.abandoned_at > _EXIT_SECONDS])
             raise
+        for region in regions:
+            region.was_sent = False
         self._forget(regions)
 
     def _forget(self, regions: Collection[Region]) -> None:
