@@ -29,7 +29,7 @@ if(NOT KERNELSERVE_OPERATORS)
   list(FILTER host_sources EXCLUDE REGEX "/kernels/(lib|ops)/")
 endif()
 # What only the selftest needs: the harness, and each operator's cases and reference.
-set(test_only "/kernels/(harness/|.*/testing/|.*[/_](cases|reference|scenario)[^/]*$)")
+set(test_only "/kernels/(harness/|.*/testing/|.*[/_](cases|reference)[^/]*$)")
 set(harness_sources ${host_sources})
 list(FILTER harness_sources INCLUDE REGEX ${test_only})
 list(FILTER host_sources EXCLUDE REGEX ${test_only})

@@ -11,9 +11,9 @@
 #include "kernels/harness/rng.h"
 #include "kernels/harness/run_call.h"
 #include "kernels/harness/selftest.h"
+#include "kernels/lib/attention/sequence.h"
+#include "kernels/lib/attention/testing/scenario.h"
 #include "kernels/ops/attention/reference.h"
-#include "kernels/ops/attention/scenario.h"
-#include "kernels/ops/attention/sequence.h"
 
 namespace kernelserve::attention {
 namespace {

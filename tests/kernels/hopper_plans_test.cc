@@ -9,9 +9,9 @@
 
 #include "kernels/backends/open_device.h"
 #include "kernels/core/registry.h"
+#include "kernels/lib/attention/visibility.h"
+#include "kernels/lib/sm90/attention/hstu_mask.h"
 #include "kernels/ops/attention/sm90/decode_unaligned.h"
-#include "kernels/ops/attention_relatives/sm90/hstu_rule.h"
-#include "kernels/ops/attention_relatives/visibility.h"
 #include "kernels/ops/gemm/sm90/tf32_layout.h"
 #include "kernels/ops/mxfp8/sm90/weights.h"
 #include "tests/kernels/small_calls.h"
@@ -150,8 +150,9 @@ TEST_F(HopperPlans, EachKernelTakesTheCasesThatNameIt) {
   }
 }
 
-TEST_F(HopperPlans, AttentionsRelativesRunWhatTheirCasesPromise) {
-  for (const std::string op : relatives::kOperators) {
+TEST_F(HopperPlans, AttentionsVariantsRunWhatTheirCasesPromise) {
+  for (const std::string op : {"attention_backward", "hstu_attn", "hstu_attn_backward",
+                               "hstu_cross_attn", "hstu_cross_attn_backward", "gdpa"}) {
     int promised = 0;
     for (const Case& test : (*FindSuite(op))->cases()) {
       if (test.must_run.empty() || !test.error.empty()) continue;
@@ -365,19 +366,20 @@ TEST(HopperLayouts, HstuRunsHoldExactlyThePairsThatAreSeen) {
     const int context = choice % kChoices;
     const int reach = choice / kChoices % kChoices + 1;
     const int32_t targets = choice / kChoices / kChoices - 1;  // Absent at -1.
-    const relatives::Params p = {
+    const attention::VariantParams p = {
         .base = {.batch = 1, .kv_batch = 1, .max_queries = kLength, .max_keys = kLength},
-        .hstu_rule = true,
+        .hstu_mask = true,
         .contextual_len = context,
         .max_attn_len = reach,
         .num_targets = {.data = &targets, .present = targets >= 0}};
-    const auto rule = relatives::HstuRule::Of(context, reach, kLength - std::max(targets, 0));
+    const auto rule =
+        attention::hopper::HstuMask::Of(context, reach, kLength - std::max(targets, 0));
     for (int pair = 0; pair < kLength * kLength; ++pair) {
       const int query = pair / kLength;
       const int key = pair % kLength;
-      const bool seen = relatives::Visibility(p, 0).Sees(p, query, key);
-      ASSERT_EQ(rule.KeysOf(query).Contain(key), seen) << choice << " " << pair;
-      ASSERT_EQ(rule.QueriesOf(key, kLength).Contain(query), seen) << choice << " " << pair;
+      const bool seen = attention::Visibility(p, 0).Sees(p, query, key);
+      ASSERT_EQ(rule.KeysOf(query).Contains(key), seen) << choice << " " << pair;
+      ASSERT_EQ(rule.QueriesOf(key, kLength).Contains(query), seen) << choice << " " << pair;
     }
   }
 }

@@ -2,10 +2,10 @@
 #include <algorithm>
 #include <limits>
 
+#include "kernels/lib/attention/testing/scenario.h"
 #include "kernels/ops/attention/error_cases.h"
 #include "kernels/ops/attention/mxfp8_cases.h"
 #include "kernels/ops/attention/reference.h"
-#include "kernels/ops/attention/scenario.h"
 
 namespace kernelserve::attention {
 namespace {

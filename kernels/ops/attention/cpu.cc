@@ -6,10 +6,11 @@
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/backends/cpu/parallel.h"
 #include "kernels/core/registry.h"
+#include "kernels/lib/attention/padding.h"
+#include "kernels/lib/attention/tile_loop/plan.h"
 #include "kernels/lib/cpu/blas.h"
 #include "kernels/lib/cpu/row_math.h"
-#include "kernels/ops/attention/mxfp8.h"
-#include "kernels/ops/attention/padding.h"
+#include "kernels/ops/attention/op.h"
 #include "kernelserve/convert.h"
 
 namespace kernelserve::attention {
@@ -64,7 +65,7 @@ class Tile {
                      row_math::Row(q_ + row * p_.head_dim, p_.head_dim));
     }
     std::fill_n(out_, rows_ * p_.value_dim, 0.0F);
-    max_.fill(kHidden);
+    row_max_.fill(kHidden);
   }
 
   // Some keys or values as f32 rows: where they lie, if they can be, or else in `buffer`.
@@ -92,7 +93,7 @@ class Tile {
               .b = keys,
               .out = scores_,
               .out_stride = kScoreStride});
-    for (int64_t row = 0; row < rows_; ++row) WeighRow(row, block);
+    for (int64_t row = 0; row < rows_; ++row) SoftmaxRow(row, block);
     Multiply({.m = rows_,
               .n = p_.value_dim,
               .k = block.size(),
@@ -104,7 +105,7 @@ class Tile {
   }
 
   // Scales, caps and masks the products of one row with the keys from `first_key` on.
-  void Score(int64_t row, int64_t first_key, std::span<float> scores) const {
+  void ScaleAndMask(int64_t row, int64_t first_key, std::span<float> scores) const {
     row_math::Affine(scores, p_.scale);
     if (p_.softcap > 0) {
       for (float& score : scores) score = p_.softcap * std::tanh(score / p_.softcap);
@@ -120,8 +121,9 @@ class Tile {
     }
   }
 
-  // Turns a row of products into weights, and brings the row's sums to the same scale.
-  void WeighRow(int64_t row, Range block) {
+  // Turns a row of products into probabilities, and brings the row's accumulators to the same
+  // scale.
+  void SoftmaxRow(int64_t row, Range block) {
     const Range visible = VisibleKeys(p_, sequence_, Query(row));
     const int64_t begin = Clamp(visible.begin - block.begin, 0, block.size());
     const int64_t end = Clamp(visible.end - block.begin, begin, block.size());
@@ -129,22 +131,22 @@ class Tile {
     std::fill(whole, whole + begin, 0.0F);
     std::fill(whole + end, whole + block.size(), 0.0F);
     const std::span<float> scores(whole + begin, whole + end);
-    Score(row, block.begin + begin, scores);
+    ScaleAndMask(row, block.begin + begin, scores);
 
-    const float max = row_math::Max(scores, max_[row]);
+    const float max = row_math::Max(scores, row_max_[row]);
     const float sum = row_math::ExpAndSum(scores, SoftmaxShift(max));
-    if (max != max_[row]) {
-      const float decay = std::exp(max_[row] - max);
-      row_math::Affine(row_math::Row(out_ + row * p_.value_dim, p_.value_dim), decay);
-      sum_[row] *= decay;
-      max_[row] = max;
+    if (max != row_max_[row]) {
+      const float rescale = std::exp(row_max_[row] - max);
+      row_math::Affine(row_math::Row(out_ + row * p_.value_dim, p_.value_dim), rescale);
+      row_sum_[row] *= rescale;
+      row_max_[row] = max;
     }
-    sum_[row] += sum;
+    row_sum_[row] += sum;
   }
 
   void StoreRow(int64_t row) {
     const std::span<float> out(out_ + row * p_.value_dim, p_.value_dim);
-    const double sum = sum_[row];
+    const double sum = row_sum_[row];
     if (sum == 0) {
       std::ranges::fill(out, 0.0F);
     } else {
@@ -152,7 +154,7 @@ class Tile {
     }
     row_math::Store(out, p_.out, p_.dtype, Offset(p_.out_strides, row));
     if (p_.lse != nullptr) {
-      p_.lse[Offset(p_.lse_strides, row)] = static_cast<float>(max_[row] + std::log(sum));
+      p_.lse[Offset(p_.lse_strides, row)] = static_cast<float>(row_max_[row] + std::log(sum));
     }
   }
 
@@ -166,8 +168,8 @@ class Tile {
   float* v_;
   float* out_;
   float* scores_;
-  std::array<float, kTileRows> max_ = {};
-  std::array<double, kTileRows> sum_ = {};
+  std::array<float, kTileRows> row_max_ = {};
+  std::array<double, kTileRows> row_sum_ = {};
 };
 
 void Run(const Params& p, float* scratch) {
@@ -186,7 +188,7 @@ void Run(const Params& p, float* scratch) {
 
 Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device,
                      const PlanOptions& /*options*/) {
-  if (WantsMxfp8(problem)) return PlanMxfp8OnCpu(problem, device);
+  if (WantsMxfp8(problem)) return tile_loop::PlanOnCpu(Mxfp8Variant(problem), device);
   const Params p = ParamsOf(problem);
   // With few rows to a tile, converting the keys takes longer than the products.
   const auto rows = static_cast<double>(std::clamp<int64_t>(p.max_queries * p.group, 1, 32));

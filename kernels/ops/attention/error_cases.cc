@@ -1,6 +1,6 @@
 #include "kernels/ops/attention/error_cases.h"
 
-#include "kernels/ops/attention/scenario.h"
+#include "kernels/lib/attention/testing/scenario.h"
 
 namespace kernelserve::attention {
 namespace {

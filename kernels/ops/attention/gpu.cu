@@ -1,17 +1,18 @@
 // attention.portable: an online softmax over tiles in f32, for any GPU and any shape.
 #include "kernels/core/registry.h"
+#include "kernels/lib/attention/device.cuh"
+#include "kernels/lib/attention/tile_loop/plan.h"
 #include "kernels/lib/reduce/warp.cuh"
-#include "kernels/ops/attention/device.cuh"
-#include "kernels/ops/attention/mxfp8.h"
+#include "kernels/ops/attention/op.h"
 
 namespace kernelserve::attention {
 namespace {
 
 // A block takes kTile rows (queries under the heads of one group) through kTile keys at a time.
-// Its threads form a square, and each holds a patch of every kTile by kTile matrix.
+// Its threads form a square, and each holds a 4 by 4 part of every kTile by kTile matrix.
 constexpr int kTile = 64;
-constexpr int kPatch = 4;
-constexpr int kSide = kTile / kPatch;
+constexpr int kThreadTile = 4;
+constexpr int kSide = kTile / kThreadTile;
 constexpr int kThreads = kSide * kSide;
 // Queries and keys pass through shared memory in slices of this many channels.
 constexpr int kSlice = 32;
@@ -20,24 +21,24 @@ constexpr int kOutTiles = 4;
 constexpr int kOutChannels = kOutTiles * kTile;
 constexpr int64_t kAbsent = -1;
 
-using Patch = float[kPatch][kPatch];
-using Quad = gpu::Vector<float, kPatch>;
+using ThreadTile = float[kThreadTile][kThreadTile];
+using Quad = gpu::Vector<float, kThreadTile>;
 
-// A factor of a product, with the summed axis first. The padding spreads a column over banks.
+// An operand of a product, with the summed axis first. The padding spreads a column over banks.
 template <int kDepth>
-struct alignas(Quad) Panel {
-  float at[kDepth][kTile + kPatch];
+struct alignas(Quad) SharedTile {
+  float at[kDepth][kTile + kThreadTile];
 };
 
-struct Shared {
+struct SharedStorage {
   union {
     struct {
-      Panel<kSlice> q;
-      Panel<kSlice> k;
+      SharedTile<kSlice> q;
+      SharedTile<kSlice> k;
     } slice;
-    Panel<kTile> v;
+    SharedTile<kTile> v;
   };
-  Panel<kTile> weights;
+  SharedTile<kTile> probs;
   // The element offsets of the tile's rows, or kAbsent for those that must read as zero.
   int64_t q_offsets[kTile];
   int64_t k_offsets[kTile];
@@ -45,7 +46,7 @@ struct Shared {
   int64_t mask_offsets[kTile];
   Range visible[kTile];
 };
-static_assert(sizeof(Shared) <= 48 << 10);
+static_assert(sizeof(SharedStorage) <= 48 << 10);
 
 __host__ __device__ QueryTiling TilingOf(const Params& p) { return {kTile, p.group}; }
 
@@ -53,8 +54,8 @@ __host__ __device__ int OutBlocks(const Params& p) {
   return p.value_dim == 0 ? 1 : CeilDiv(p.value_dim, kOutChannels);
 }
 
-__device__ int PatchRow() { return static_cast<int>(threadIdx.x) / kSide * kPatch; }
-__device__ int PatchColumn() { return static_cast<int>(threadIdx.x) % kSide * kPatch; }
+__device__ int ThreadRow() { return static_cast<int>(threadIdx.x) / kSide * kThreadTile; }
+__device__ int ThreadColumn() { return static_cast<int>(threadIdx.x) % kSide * kThreadTile; }
 
 // Calls store(row, channel, value) for kWidth channels from `first`, of the rows at `offsets`.
 template <typename T, int kWidth, typename Store>
@@ -70,29 +71,32 @@ __device__ void Gather(const void* tensor, const int64_t* offsets, int first, in
   }
 }
 
-// sum += this thread's patch of aᵀ·b. Adding each panel's product whole keeps long sums accurate.
+// sum += this thread's part of aᵀ·b. Adding each slice's product whole keeps long sums
+// accurate.
 template <int kDepth>
-__device__ void AddProduct(const Panel<kDepth>& a, const Panel<kDepth>& b, Patch& sum) {
-  Patch product = {};
+__device__ void AddProduct(const SharedTile<kDepth>& a, const SharedTile<kDepth>& b,
+                           ThreadTile& sum) {
+  ThreadTile product = {};
 #pragma unroll 8
   for (int depth = 0; depth < kDepth; ++depth) {
-    const Quad left = *reinterpret_cast<const Quad*>(&a.at[depth][PatchRow()]);
-    const Quad right = *reinterpret_cast<const Quad*>(&b.at[depth][PatchColumn()]);
+    const Quad left = *reinterpret_cast<const Quad*>(&a.at[depth][ThreadRow()]);
+    const Quad right = *reinterpret_cast<const Quad*>(&b.at[depth][ThreadColumn()]);
 #pragma unroll
-    for (int i = 0; i < kPatch * kPatch; ++i) {
-      product[i / kPatch][i % kPatch] += left.values[i / kPatch] * right.values[i % kPatch];
+    for (int i = 0; i < kThreadTile * kThreadTile; ++i) {
+      product[i / kThreadTile][i % kThreadTile] +=
+          left.values[i / kThreadTile] * right.values[i % kThreadTile];
     }
   }
 #pragma unroll
-  for (int i = 0; i < kPatch * kPatch; ++i) {
-    sum[i / kPatch][i % kPatch] += product[i / kPatch][i % kPatch];
+  for (int i = 0; i < kThreadTile * kThreadTile; ++i) {
+    sum[i / kThreadTile][i % kThreadTile] += product[i / kThreadTile][i % kThreadTile];
   }
 }
 
 template <typename T>
 class Block {
  public:
-  __device__ Block(const Params& p, Shared& shared, QueryTiling::Tile tile, int64_t kv_head,
+  __device__ Block(const Params& p, SharedStorage& shared, QueryTiling::Tile tile, int64_t kv_head,
                    int first_channel)
       : p_(p),
         shared_(shared),
@@ -108,11 +112,11 @@ class Block {
     const Range keys = VisibleKeys(p_, sequence_, Query(0), Query(rows_ - 1));
     for (int64_t first = keys.begin; first < keys.end; first += kTile) {
       LocateKeys({first, keys.end});
-      Patch scores = {};
-      MultiplyKeys(scores);
-      Score(first, scores);
-      Weigh(scores);
-      AddValues();
+      ThreadTile scores = {};
+      MultiplyQK(scores);
+      ScaleAndMask(first, scores);
+      Softmax(scores);
+      MultiplyPV();
     }
     Store();
   }
@@ -145,7 +149,7 @@ class Block {
     shared_.v_offsets[j] = place.Offset(p_.v_strides, kv_head_);
   }
 
-  __device__ void MultiplyKeys(Patch& scores) {
+  __device__ void MultiplyQK(ThreadTile& scores) {
     auto& slice = shared_.slice;
     for (int first = 0; first < p_.head_dim; first += kSlice) {
       __syncthreads();
@@ -154,67 +158,68 @@ class Block {
       Gather<T, kSlice>(p_.k, shared_.k_offsets, first, p_.head_dim,
                         [&](int key, int channel, float x) { slice.k.at[channel][key] = x; });
       __syncthreads();
-      if (PatchRow() < rows_) AddProduct(slice.q, slice.k, scores);
+      if (ThreadRow() < rows_) AddProduct(slice.q, slice.k, scores);
     }
   }
 
-  // Scales, caps and masks. The rare steps go through this thread's own cells of `weights`, so
+  // Scales, caps and masks. The rare steps go through this thread's own cells of `probs`, so
   // that they can be a loop and not sixteen copies.
-  __device__ void Score(int64_t first_key, Patch& scores) {
+  __device__ void ScaleAndMask(int64_t first_key, ThreadTile& scores) {
     const bool plain = p_.softcap == 0 && !p_.mask.present;
 #pragma unroll
-    for (int i = 0; i < kPatch * kPatch; ++i) {
-      float& score = scores[i / kPatch][i % kPatch];
+    for (int i = 0; i < kThreadTile * kThreadTile; ++i) {
+      float& score = scores[i / kThreadTile][i % kThreadTile];
       const bool visible = Visible(first_key, i);
       score = visible ? score * p_.scale : kHidden;
-      if (!plain) Weight(i) = score;
+      if (!plain) Probability(i) = score;
     }
     if (plain) return;
 #pragma unroll 1
-    for (int i = 0; i < kPatch * kPatch; ++i) {
+    for (int i = 0; i < kThreadTile * kThreadTile; ++i) {
       if (!Visible(first_key, i)) continue;
-      float& score = Weight(i);
+      float& score = Probability(i);
       if (p_.softcap > 0) score = p_.softcap * tanhf(score / p_.softcap);
       if (!p_.mask.present) continue;
-      score = ApplyMask(p_.mask, shared_.mask_offsets[PatchRow() + i / kPatch],
-                        first_key + PatchColumn() + i % kPatch, score);
+      score = ApplyMask(p_.mask, shared_.mask_offsets[ThreadRow() + i / kThreadTile],
+                        first_key + ThreadColumn() + i % kThreadTile, score);
     }
 #pragma unroll
-    for (int i = 0; i < kPatch * kPatch; ++i) scores[i / kPatch][i % kPatch] = Weight(i);
+    for (int i = 0; i < kThreadTile * kThreadTile; ++i)
+      scores[i / kThreadTile][i % kThreadTile] = Probability(i);
   }
 
-  // Of cell i of this thread's patch.
+  // These take cell i of the thread tile.
   __device__ bool Visible(int64_t first_key, int i) const {
-    return shared_.visible[PatchRow() + i / kPatch].Contains(first_key + PatchColumn() +
-                                                             i % kPatch);
+    return shared_.visible[ThreadRow() + i / kThreadTile].Contains(first_key + ThreadColumn() +
+                                                                   i % kThreadTile);
   }
-  __device__ float& Weight(int i) {
-    return shared_.weights.at[PatchColumn() + i % kPatch][PatchRow() + i / kPatch];
+  __device__ float& Probability(int i) {
+    return shared_.probs.at[ThreadColumn() + i % kThreadTile][ThreadRow() + i / kThreadTile];
   }
 
-  // Writes the tile's weights, and brings the sums so far to the same scale.
-  __device__ void Weigh(const Patch& scores) {
+  // Writes the tile's probabilities, and brings the accumulators to the same scale.
+  __device__ void Softmax(const ThreadTile& scores) {
 #pragma unroll
-    for (int i = 0; i < kPatch; ++i) {
-      float max = max_[i];
+    for (int i = 0; i < kThreadTile; ++i) {
+      float max = row_max_[i];
       for (const float score : scores[i]) max = fmaxf(max, score);
       max = gpu::LaneMax<kSide>(max);
       const float shift = SoftmaxShift(max);
-      const float decay = expf(max_[i] - shift);
-      max_[i] = max;
-      sum_[i] *= decay;
+      const float rescale = expf(row_max_[i] - shift);
+      row_max_[i] = max;
+      row_sum_[i] *= rescale;
 #pragma unroll
-      for (int j = 0; j < kPatch; ++j) {
-        const float weight = expf(scores[i][j] - shift);
-        Weight(i * kPatch + j) = weight;
-        sum_[i] += weight;
+      for (int j = 0; j < kThreadTile; ++j) {
+        const float probability = expf(scores[i][j] - shift);
+        Probability(i * kThreadTile + j) = probability;
+        row_sum_[i] += probability;
 #pragma unroll
-        for (Patch& out : out_) out[i][j] *= decay;
+        for (ThreadTile& out : accum_o_) out[i][j] *= rescale;
       }
     }
   }
 
-  __device__ void AddValues() {
+  __device__ void MultiplyPV() {
 #pragma unroll
     for (int tile = 0; tile < kOutTiles; ++tile) {
       const int first = first_channel_ + tile * kTile;
@@ -223,59 +228,57 @@ class Block {
       Gather<T, kTile>(p_.v, shared_.v_offsets, first, p_.value_dim,
                        [&](int key, int channel, float x) { shared_.v.at[key][channel] = x; });
       __syncthreads();
-      if (PatchRow() < rows_) AddProduct(shared_.weights, shared_.v, out_[tile]);
+      if (ThreadRow() < rows_) AddProduct(shared_.probs, shared_.v, accum_o_[tile]);
     }
   }
 
   __device__ void Store() {
 #pragma unroll
-    for (int i = 0; i < kPatch; ++i) {
-      const float sum = gpu::LaneSum<kSide>(sum_[i]);
-      const int row = PatchRow() + i;
+    for (int i = 0; i < kThreadTile; ++i) {
+      const float sum = gpu::LaneSum<kSide>(row_sum_[i]);
+      const int row = ThreadRow() + i;
       if (row >= rows_) continue;
       const int64_t query = Query(row);
       const int64_t head = Head(row);
-      if (p_.lse != nullptr && first_channel_ == 0 && PatchColumn() == 0) {
-        p_.lse[sequence_.QueryOffset(p_.lse_strides, query, head)] = max_[i] + logf(sum);
+      if (p_.lse != nullptr && first_channel_ == 0 && ThreadColumn() == 0) {
+        p_.lse[sequence_.QueryOffset(p_.lse_strides, query, head)] = row_max_[i] + logf(sum);
       }
       T* out = static_cast<T*>(p_.out) + sequence_.QueryOffset(p_.out_strides, query, head);
       const float inverse = 1 / sum;
 #pragma unroll
-      for (int j = 0; j < kOutTiles * kPatch; ++j) {
-        const int channel = first_channel_ + j / kPatch * kTile + PatchColumn() + j % kPatch;
-        const float value = sum == 0 ? 0 : out_[j / kPatch][i][j % kPatch] * inverse;
+      for (int j = 0; j < kOutTiles * kThreadTile; ++j) {
+        const int channel =
+            first_channel_ + j / kThreadTile * kTile + ThreadColumn() + j % kThreadTile;
+        const float value = sum == 0 ? 0 : accum_o_[j / kThreadTile][i][j % kThreadTile] * inverse;
         if (channel < p_.value_dim) out[channel] = gpu::FromFloat<T>(value);
       }
     }
   }
 
   const Params& p_;
-  Shared& shared_;
+  SharedStorage& shared_;
   Sequence sequence_;
   int64_t kv_head_;
   int64_t first_row_;
   int rows_;
   int first_channel_;
-  float max_[kPatch] = {kHidden, kHidden, kHidden, kHidden};
-  float sum_[kPatch] = {};  // Over this thread's columns only.
-  Patch out_[kOutTiles] = {};
+  float row_max_[kThreadTile] = {kHidden, kHidden, kHidden, kHidden};
+  float row_sum_[kThreadTile] = {};  // Over this thread's columns only.
+  ThreadTile accum_o_[kOutTiles] = {};
 };
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads) Attend(const Params p) {
   // Raw storage, as shared variables may not have initialisers.
-  alignas(Shared) __shared__ char storage[sizeof(Shared)];
+  alignas(SharedStorage) __shared__ char storage[sizeof(SharedStorage)];
   const QueryTiling tiling = TilingOf(p);
   const int64_t tiles = tiling.Count(p);
   const int64_t task = blockIdx.x / OutBlocks(p);
   // Backwards, as the last tile of a causal sequence takes longest.
-  Block<T>(p, *reinterpret_cast<Shared*>(storage), tiling.Locate(p, tiles - 1 - task % tiles),
-           task / tiles, static_cast<int>(blockIdx.x) % OutBlocks(p) * kOutChannels)
+  Block<T>(p, *reinterpret_cast<SharedStorage*>(storage),
+           tiling.Locate(p, tiles - 1 - task % tiles), task / tiles,
+           static_cast<int>(blockIdx.x) % OutBlocks(p) * kOutChannels)
       .Run();
-}
-
-__global__ void CheckAndPadKernel(const Params p, const Results results) {
-  CheckAndPad(p, results);
 }
 
 double EstimateTime(const Problem& problem, const Params& p, const DeviceInfo& device,
@@ -289,7 +292,7 @@ double EstimateTime(const Problem& problem, const Params& p, const DeviceInfo& d
 
 Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
                           const PlanOptions& /*options*/) {
-  if (WantsMxfp8(problem)) return PlanMxfp8OnGpu(problem, device);
+  if (WantsMxfp8(problem)) return tile_loop::PlanOnGpu(Mxfp8Variant(problem), device);
   const Params p = ParamsOf(problem);
   const gpu::Grid grid = {TilingOf(p).Count(p) * p.kv_heads * OutBlocks(p), kThreads};
   const auto kernel = gpu::DispatchFloat(p.dtype, [&]<typename T>() { return &Attend<T>; });
@@ -313,11 +316,5 @@ const bool kRegistered = RegisterKernel({
 });
 
 }  // namespace
-
-Status LaunchCheckAndPad(const Params& p, const Results& results, Stream* stream) {
-  if (!p.has_indices()) return {};
-  return gpu::Launch(CheckAndPadKernel, gpu::StridingGrid(CheckAndPadThreads(p)), stream, p,
-                     results);
-}
 
 }  // namespace kernelserve::attention

@@ -1,7 +1,7 @@
 // attention on the matrix units of every GPU that has them.
 #include "kernels/lib/mma/planning.cuh"
 #include "kernels/ops/attention/mma_block.cuh"
-#include "kernels/ops/attention/mxfp8.h"
+#include "kernels/ops/attention/op.h"
 
 namespace kernelserve::attention {
 namespace {
@@ -11,7 +11,7 @@ __global__ void __launch_bounds__(Shape::kThreads) AttendMmaKernel(const Params 
   using Block = MmaBlock<T, Shape>;
   const auto task = static_cast<int>(blockIdx.x);
   // Backwards, as the last tile of a causal sequence takes longest.
-  Block(p, *gpu::DynamicShared<typename Block::Shared>())
+  Block(p, *gpu::DynamicShared<typename Block::SharedStorage>())
       .Run(QueryTiling{Shape::kRows, p.group}.Locate(p, tiles - 1 - task % tiles), task / tiles);
 }
 
@@ -36,7 +36,7 @@ Result<Plan> PlanWidth(const Problem& problem, const Params& p, const DeviceInfo
   }
   return gpu::Dispatch16Bit(p.dtype, [&]<typename T>() {
     const gpu::Grid grid = {tiles * p.kv_heads, Shape::kThreads,
-                            sizeof(typename MmaBlock<T, Shape>::Shared)};
+                            sizeof(typename MmaBlock<T, Shape>::SharedStorage)};
     const auto kernel = AttendMmaKernel<T, Shape>;
     return Plan{.config = StrCat(Shape::kRows, "x", Shape::kKeys, "x", Shape::kWidth),
                 .estimated_seconds = EstimateMmaTime<Shape>(problem, p, device, grid.blocks),

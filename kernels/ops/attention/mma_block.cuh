@@ -1,5 +1,5 @@
 // One block of the matrix-unit attention kernel. It takes a tile of rows (queries under the heads
-// of one group) through the keys. Each wave keeps its own rows' scores, weights and output in
+// of one group) through the keys. Each wave keeps its own rows' scores, probabilities and output in
 // registers. The values load while the keys are multiplied, and the next keys while the values are.
 #pragma once
 
@@ -32,7 +32,7 @@ KS_HOST_DEVICE inline bool AdjustsScores(const Params& p) {
 template <int kKeys>
 struct KeySource {
   int64_t first;            // Of key 0, unless they are paged.
-  int64_t paged[2][kKeys];  // Of each key of the even and the odd turns.
+  int64_t paged[2][kKeys];  // Of each key of the even and the odd steps.
 };
 
 template <typename T, typename Shape>
@@ -52,15 +52,15 @@ class MmaBlock {
     int end_key;
   };
 
-  // A turn that starts at a key from `first` to `last` has no score to adjust or to hide.
-  struct alignas(16) Shortcut {
+  // A step that starts at a key from `first` to `last` has no score to adjust or to hide.
+  struct alignas(16) UnmaskedRange {
     int first;
     int last;
     float scale;  // What is left for the softmax to apply.
   };
 
-  // The sums leave no registers for anything that can wait here.
-  struct Shared {
+  // The accumulators leave no registers for anything that can wait here.
+  struct SharedStorage {
     QueryTile q;  // And the output, at the end.
     KeyTile k;
     KeyTile v;
@@ -69,14 +69,15 @@ class MmaBlock {
     KeySource<Shape::kKeys> k_source;
     KeySource<Shape::kKeys> v_source;
     float cells[4 * Isa::kRows][Shape::kThreads];
-    Shortcut shortcut;
+    UnmaskedRange unmasked;
     Sequence sequence;
     int64_t first_row;
     int64_t kv_head;
   };
-  static_assert(sizeof(Shared) <= Isa::kSharedBytes);
+  static_assert(sizeof(SharedStorage) <= Isa::kSharedBytes);
 
-  __device__ __forceinline__ MmaBlock(const Params& p, Shared& shared) : p_(p), shared_(shared) {}
+  __device__ __forceinline__ MmaBlock(const Params& p, SharedStorage& shared)
+      : p_(p), shared_(shared) {}
 
   __device__ __forceinline__ void Run(QueryTiling::Tile tile, int64_t kv_head) {
     const int rows = LocateRows(tile, kv_head);
@@ -88,9 +89,9 @@ class MmaBlock {
     const bool has_rows = WaveRow() < rows;
     LocatePagedKeys(top.first_key);
     if (threadIdx.x == 0) {
-      shared_.shortcut = AdjustsScores(p_)
-                             ? Shortcut{0, -1, 1}
-                             : Shortcut{bottom.first_key, top.end_key - kKeys, p_.scale};
+      shared_.unmasked = AdjustsScores(p_)
+                             ? UnmaskedRange{0, -1, 1}
+                             : UnmaskedRange{bottom.first_key, top.end_key - kKeys, p_.scale};
     }
     LoadQueries();
     __syncthreads();
@@ -103,19 +104,19 @@ class MmaBlock {
       StartValues(copy, first);
       LocatePagedKeys(first + kKeys);
       Scores scores;
-      if (has_rows) MultiplyKeys(scores);
+      if (has_rows) MultiplyQK(scores);
       copy.Finish(shared_.v);
       Isa::template Wait<0>();
       __syncthreads();
-      const Shortcut shortcut = shared_.shortcut;
+      const UnmaskedRange unmasked = shared_.unmasked;
       StartKeys(copy, first + kKeys);
       if (has_rows) {
-        if (first < shortcut.first || first > shortcut.last) {
-          if (AdjustsScores(p_)) Adjust(scores, first);
-          Hide(scores, first);
+        if (first < unmasked.first || first > unmasked.last) {
+          if (AdjustsScores(p_)) ScaleAndMask(scores, first);
+          MaskOutsideWindow(scores, first);
         }
-        softmax_.Weigh(scores, out_, shortcut.scale);
-        AddValues(scores);
+        softmax_.ToProbabilities(scores, accum_o_, unmasked.scale);
+        MultiplyPV(scores);
       }
       copy.Finish(shared_.k);
     }
@@ -234,7 +235,7 @@ class MmaBlock {
     Start(copy, shared_.v, p_.v, p_.v_strides.token, p_.value_dim, shared_.v_source, first);
   }
 
-  __device__ __forceinline__ void MultiplyKeys(Scores& scores) const {
+  __device__ __forceinline__ void MultiplyQK(Scores& scores) const {
 #pragma unroll
     for (int n = 0; n < kRowBlocks * kKeyBlocks; ++n) scores[n / kKeyBlocks][n % kKeyBlocks] = {};
 #pragma unroll
@@ -257,7 +258,7 @@ class MmaBlock {
 
   // Scales, caps and masks. The scores go through this thread's own cells of shared memory, a
   // block at a time, so that this can be a loop.
-  __device__ __forceinline__ void Adjust(Scores& scores, int first_key) {
+  __device__ __forceinline__ void ScaleAndMask(Scores& scores, int first_key) {
     constexpr int kCells = 4 * Isa::kRows;
     const auto cell = [&](int n) -> float& { return shared_.cells[n][threadIdx.x]; };
     // Calls body(score, cell) over one block. Constant indices keep the scores in registers.
@@ -286,7 +287,7 @@ class MmaBlock {
     }
   }
 
-  __device__ __forceinline__ void Hide(Scores& scores, int first_key) const {
+  __device__ __forceinline__ void MaskOutsideWindow(Scores& scores, int first_key) const {
 #pragma unroll
     for (int n = 0; n < kRowBlocks * Isa::kRows; ++n) {
       const int i = n / Isa::kRows;
@@ -303,19 +304,19 @@ class MmaBlock {
     }
   }
 
-  __device__ __forceinline__ void AddValues(const Scores& weights) {
+  __device__ __forceinline__ void MultiplyPV(const Scores& probs) {
 #pragma unroll
     for (int l = 0; l < kKeyBlocks; ++l) {
       typename Isa::Fragment rounded[kRowBlocks];
 #pragma unroll
-      for (int i = 0; i < kRowBlocks; ++i) rounded[i] = weights[i][l].template Rounded<T>();
+      for (int i = 0; i < kRowBlocks; ++i) rounded[i] = probs[i][l].template Rounded<T>();
 #pragma unroll
       for (int j = 0; j < kWidthBlocks; ++j) {
         const auto values =
             Isa::template Load<mma::Side::kB, true>(shared_.v, j * mma::kBlock, l * mma::kBlock);
 #pragma unroll
         for (int i = 0; i < kRowBlocks; ++i)
-          Isa::template Multiply<T>(out_[i][j], rounded[i], values);
+          Isa::template Multiply<T>(accum_o_[i][j], rounded[i], values);
       }
     }
   }
@@ -329,12 +330,12 @@ class MmaBlock {
       const float sum = softmax_.Sum(i, r);
       const int64_t lse = shared_.rows[OwnRow(i, r)].lse;
       if (p_.lse != nullptr && lse != kAbsent && Isa::Column(0) == 0) {
-        p_.lse[lse] = softmax_.Max(i, r) * shared_.shortcut.scale + logf(sum);
+        p_.lse[lse] = softmax_.Max(i, r) * shared_.unmasked.scale + logf(sum);
       }
       const float inverse = __fdividef(1, sum);
 #pragma unroll
       for (int j = 0; j < 2 * kWidthBlocks; ++j) {
-        const float* pair = &out_[i][j / 2].values[r][j % 2 * 2];
+        const float* pair = &accum_o_[i][j / 2].values[r][j % 2 * 2];
         const unsigned column = j / 2 * mma::kBlock + Isa::Column(j % 2 * 2);
         auto* chunk = reinterpret_cast<uint32_t*>(shared_.q.At(OwnRow(i, r), column / mma::kChunk));
         chunk[column % mma::kChunk / 2] =
@@ -352,9 +353,9 @@ class MmaBlock {
   }
 
   const Params& p_;
-  Shared& shared_;
+  SharedStorage& shared_;
   WaveSoftmax<Isa, kRowBlocks> softmax_;
-  typename Isa::Accumulator out_[kRowBlocks][kWidthBlocks] = {};
+  typename Isa::Accumulator accum_o_[kRowBlocks][kWidthBlocks] = {};
 };
 
 }  // namespace kernelserve::attention

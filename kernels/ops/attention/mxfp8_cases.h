@@ -4,7 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "kernels/ops/attention/scenario.h"
+#include "kernels/lib/attention/testing/scenario.h"
 
 namespace kernelserve::attention {
 

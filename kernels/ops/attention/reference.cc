@@ -7,7 +7,7 @@
 #include <map>
 
 #include "kernels/backends/cpu/parallel.h"
-#include "kernels/ops/attention/reference_call.h"
+#include "kernels/lib/attention/testing/reference_call.h"
 
 namespace kernelserve::attention {
 namespace {
@@ -52,22 +52,22 @@ class Head {
   }
 
   void WriteLse(const Query& query, double* lse) const {
-    const Weights weights = WeightsOf(query);
-    *lse = weights.sum == 0 ? -kInfinity : weights.max + std::log(weights.sum);
+    const SoftmaxRow row = SoftmaxOf(query);
+    *lse = row.sum == 0 ? -kInfinity : row.max + std::log(row.sum);
   }
 
   void WriteOut(const Query& query, double* out) const {
-    Weights weights = WeightsOf(query);
-    std::vector<Real>& probabilities = weights.of_key;
-    for (Real& weight : probabilities) weight = Round(weight / weights.sum);
+    SoftmaxRow row = SoftmaxOf(query);
+    std::vector<Real>& probabilities = row.exps;
+    for (Real& probability : probabilities) probability = Round(probability / row.sum);
     if (mxfp8_) {
-      ThroughMxfp8(weights.first, weights.first + std::ssize(probabilities),
-                   [&](int64_t j) -> Real& { return probabilities[j - weights.first]; });
+      ThroughMxfp8(row.first, row.first + std::ssize(probabilities),
+                   [&](int64_t j) -> Real& { return probabilities[j - row.first]; });
     }
     std::vector<Real> sums(call_.Spec("v").dim(-1));
-    for (size_t j = 0; j < probabilities.size() && weights.sum != 0; ++j) {
+    for (size_t j = 0; j < probabilities.size() && row.sum != 0; ++j) {
       const Real probability = probabilities[j];
-      const std::vector<float>& value = values_[weights.first + j];
+      const std::vector<float>& value = values_[row.first + j];
       for (size_t c = 0; c < sums.size(); ++c) sums[c] += probability * value[c];
     }
     std::ranges::transform(sums, out, [this](Real sum) { return Round(sum); });
@@ -75,9 +75,9 @@ class Head {
 
  private:
   // exp(score - max) of the keys from `first` on that the window shows.
-  struct Weights {
+  struct SoftmaxRow {
     int64_t first = 0;
-    std::vector<Real> of_key;
+    std::vector<Real> exps;
     Real max = -std::numeric_limits<Real>::infinity();
     Real sum = 0;
   };
@@ -131,25 +131,25 @@ class Head {
     return scores;
   }
 
-  Weights WeightsOf(const Query& query) const {
+  SoftmaxRow SoftmaxOf(const Query& query) const {
     const auto [first, end] = Window(query);
-    Weights weights = {.first = first, .of_key = Scores(query, first, end)};
+    SoftmaxRow row = {.first = first, .exps = Scores(query, first, end)};
     if (call_.Has("mask")) {
       const std::vector<double> mask = call_.MaskRow(query, keys_);
       const bool additive = IsFloat(call_.Spec("mask").dtype);
       for (int64_t j = first; j < end; ++j) {
-        Real& score = weights.of_key[j - first];
+        Real& score = row.exps[j - first];
         if (additive) score += static_cast<Real>(mask[j]);
         if (!additive && mask[j] == 0) score = -std::numeric_limits<Real>::infinity();
       }
     }
-    for (const Real score : weights.of_key) weights.max = std::fmax(weights.max, score);
-    if (weights.max == -kInfinity) weights.max = 0;
-    for (Real& score : weights.of_key) {
-      score = std::exp(score - weights.max);
-      weights.sum += score;
+    for (const Real score : row.exps) row.max = std::fmax(row.max, score);
+    if (row.max == -kInfinity) row.max = 0;
+    for (Real& score : row.exps) {
+      score = std::exp(score - row.max);
+      row.sum += score;
     }
-    return weights;
+    return row;
   }
 
   const Problem& problem_;

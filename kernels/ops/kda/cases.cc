@@ -17,7 +17,7 @@ using Lengths = std::vector<double>;
 // The recurrence, a token at a time, for one sequence and head.
 class Recurrence {
  public:
-  Recurrence(const ReferenceRequest& request, int64_t stream)
+  Recurrence(const ReferenceRequest& request, int64_t sequence_head)
       : request_(request),
         r_(request),
         dim_(request.problem.input(kQ).dim(-1)),
@@ -25,7 +25,7 @@ class Recurrence {
         state_(dim_ * width_) {
     if (!request.problem.has_input(kInitialState)) return;
     for (int64_t i = 0; i < dim_ * width_; ++i)
-      state_[i] = request.Load(kInitialState, stream * dim_ * width_ + i);
+      state_[i] = request.Load(kInitialState, sequence_head * dim_ * width_ + i);
   }
 
   // Takes the token and head in row `row` of q, and gives their output.
@@ -86,12 +86,13 @@ std::vector<double> Reference(const ReferenceRequest& request) {
     const int64_t sequence = std::ranges::upper_bound(starts, row / heads) - starts.begin() - 1;
     wanted[out ? sequence * heads + row % heads : row / q.dim(-1)][row] = &results[i * width];
   }
-  const std::vector<decltype(wanted)::value_type> streams(wanted.begin(), wanted.end());
-  ParallelFor(std::ssize(streams), [&](int64_t task, int /*worker*/) {
-    const auto& [stream, rows] = streams[task];
-    Recurrence recurrence(request, stream);
-    for (int64_t token = starts[stream / heads]; token < starts[stream / heads + 1]; ++token) {
-      const int64_t row = token * heads + stream % heads;
+  const std::vector<decltype(wanted)::value_type> tasks(wanted.begin(), wanted.end());
+  ParallelFor(std::ssize(tasks), [&](int64_t task, int /*worker*/) {
+    const auto& [sequence_head, rows] = tasks[task];
+    Recurrence recurrence(request, sequence_head);
+    for (int64_t token = starts[sequence_head / heads]; token < starts[sequence_head / heads + 1];
+         ++token) {
+      const int64_t row = token * heads + sequence_head % heads;
       const std::vector<double> values = recurrence.Step(row);
       if (out && rows.contains(row)) std::ranges::copy(values, rows.at(row));
     }
@@ -158,9 +159,7 @@ std::vector<Case> Cases() {
         const int64_t tokens = input.spec.dim(0);
         const int64_t used =
             (tokens - std::llround(lengths.back())) * input.spec.elements() / tokens;
-        input.fill = [used, clean = input.fill ? input.fill : Random({})](int64_t i) {
-          return i < used ? clean(i) : kNaN;
-        };
+        input.fill = NaNFrom(used, input.fill ? input.fill : Random({}));
       }
     }
   }

@@ -1,9 +1,9 @@
 // Finds every chunk's matrices, and then launches the kernel that carries the states.
 #include <algorithm>
 
+#include "kernels/lib/attention/device.cuh"
 #include "kernels/lib/gpu/pack.cuh"
 #include "kernels/lib/reduce/warp.cuh"
-#include "kernels/ops/attention/device.cuh"
 #include "kernels/ops/kda/chunks.cuh"
 
 namespace kernelserve::kda {
@@ -72,7 +72,7 @@ __device__ float ScatteredSum(float (&values)[2 * kBandColumns]) {
 // Adds the slab's share to the columns from `first` on, a row at a time.
 __device__ void AddBand(int first, MatrixShared& shared) {
   const int lane = static_cast<int>(threadIdx.x) % kTeamLanes;
-  Quad faded[kBandColumns] = {};  // k[s]·d(s,t).
+  Quad decayed[kBandColumns] = {};  // k[s]·d(s,t).
   const auto add_row = [&](int t, int starting_column) {
     const Quad q = shared.q[t][lane];
     const Quad k = shared.k[t][lane];
@@ -83,7 +83,7 @@ __device__ void AddBand(int first, MatrixShared& shared) {
       if (s > starting_column) break;
 #pragma unroll
       for (int c = 0; c < Quad::kSize; ++c) {
-        float& value = faded[s].values[c];
+        float& value = decayed[s].values[c];
         value = s == starting_column ? k.values[c] : value * decay.values[c];
         sums[s] += k.values[c] * value;
         sums[kBandColumns + s] += q.values[c] * value;
@@ -149,26 +149,28 @@ __global__ void __launch_bounds__(kMatrixThreads)
 
 }  // namespace
 
-Plan PlanChunks(const Problem& problem, const DeviceInfo& device, const Carry& carry) {
+Plan PlanChunks(const Problem& problem, const DeviceInfo& device,
+                const RecurrenceLaunch& recurrence) {
   const Binder binder(problem);
   const attention::Params& base = binder.params().base;
-  const int64_t bands = CeilDiv(base.value_dim, carry.columns);
-  const int64_t chunks = bands == 0 ? 0 : Chunks().Count(base) * base.q_heads;
-  const gpu::Grid grid = {bands * base.batch * base.q_heads, carry.threads, carry.shared_bytes};
+  const int64_t value_slices = CeilDiv(base.value_dim, recurrence.columns);
+  const int64_t chunks = value_slices == 0 ? 0 : Chunks().Count(base) * base.q_heads;
+  const gpu::Grid grid = {value_slices * base.batch * base.q_heads, recurrence.threads,
+                          recurrence.shared_bytes};
   // A sequence's chunks come one after another.
-  const int64_t steps = std::max((chunks * (bands + 1) + grid.blocks) / device.processors,
+  const int64_t steps = std::max((chunks * (value_slices + 1) + grid.blocks) / device.processors,
                                  std::min(chunks, CeilDiv(base.max_queries, kChunk)));
   return {
       .workspace_bytes = chunks * int64_t{sizeof(ChunkMatrices)},
       .estimated_seconds = EstimateSeconds(problem.cost, device, 1) +
-                           carry.chunk_seconds * static_cast<double>(steps),
+                           recurrence.chunk_seconds * static_cast<double>(steps),
       .launch = [=](const LaunchArgs& args) -> Status {
         const Params p = binder.Bind(args);
         auto* const matrices = args.workspace_at<ChunkMatrices>(0);
         KS_RETURN_IF_ERROR(LaunchCheckAndPad(p.base, {.out = p.base.out}, args.stream));
         KS_RETURN_IF_ERROR(
             gpu::Launch(MatricesKernel, {chunks, kMatrixThreads}, args.stream, p, matrices));
-        return gpu::Launch(carry.kernel, grid, args.stream, p, matrices);
+        return gpu::Launch(recurrence.kernel, grid, args.stream, p, matrices);
       },
   };
 }

@@ -39,7 +39,7 @@ __device__ inline int64_t FirstMatrices(const attention::Params& base, const Seq
 }
 
 // The second kernel. Each block takes `columns` columns of one state through its sequence.
-struct Carry {
+struct RecurrenceLaunch {
   void (*kernel)(Params, const ChunkMatrices*);
   int columns;
   int threads;
@@ -47,6 +47,7 @@ struct Carry {
   double chunk_seconds;  // At most about this long for one block and chunk.
 };
 
-Plan PlanChunks(const Problem& problem, const DeviceInfo& device, const Carry& carry);
+Plan PlanChunks(const Problem& problem, const DeviceInfo& device,
+                const RecurrenceLaunch& recurrence);
 
 }  // namespace kernelserve::kda

@@ -7,8 +7,8 @@
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/backends/cpu/parallel.h"
 #include "kernels/core/registry.h"
+#include "kernels/lib/attention/padding.h"
 #include "kernels/lib/cpu/host_elements.h"
-#include "kernels/ops/attention/padding.h"
 #include "kernels/ops/kda/op.h"
 
 namespace kernelserve::kda {
@@ -17,7 +17,7 @@ namespace {
 constexpr int kColumns = 32;
 using Row = std::array<float, kColumns>;
 
-int64_t Bands(const attention::Params& base) { return CeilDiv(base.value_dim, kColumns); }
+int64_t ValueSlices(const attention::Params& base) { return CeilDiv(base.value_dim, kColumns); }
 
 void RunColumns(const Params& p, int64_t sequence, int64_t head, int first) {
   const attention::Params& base = p.base;
@@ -75,10 +75,10 @@ void Run(const Params& p) {
   });
   if (base.error->code != 0) return;
   FillPadding(base, {.out = base.out}, {});
-  ParallelFor(base.batch * base.q_heads * Bands(base), [&](int64_t task, int /*worker*/) {
-    const int64_t stream = task / Bands(base);
-    RunColumns(p, stream / base.q_heads, stream % base.q_heads,
-               static_cast<int>(task % Bands(base)) * kColumns);
+  ParallelFor(base.batch * base.q_heads * ValueSlices(base), [&](int64_t task, int /*worker*/) {
+    const int64_t sequence_head = task / ValueSlices(base);
+    RunColumns(p, sequence_head / base.q_heads, sequence_head % base.q_heads,
+               static_cast<int>(task % ValueSlices(base)) * kColumns);
   });
 }
 
@@ -89,7 +89,7 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device,
   // The tokens of a sequence come one after another, however many threads there are.
   const double step_seconds = 1e-7 + 3e-8 * base.head_dim;
   const double steps = static_cast<double>(base.total_queries() + base.batch) *
-                       static_cast<double>(base.q_heads) * static_cast<double>(Bands(base));
+                       static_cast<double>(base.q_heads) * static_cast<double>(ValueSlices(base));
   const double longest = std::min(steps, static_cast<double>(base.max_queries));
   return Plan{.estimated_seconds = EstimateSeconds(problem.cost, device, 1) +
                                    step_seconds * std::max(steps / device.processors, longest),

@@ -37,7 +37,7 @@ __device__ void LoadTokens(const void* data, DType dtype, int64_t first, int64_t
   }
 }
 
-struct alignas(Quad) CarryShared {
+struct alignas(Quad) StateShared {
   // Each has the state's rows along its last axis. The spare quad spreads a column over banks.
   float q[kChunk][kRows + 4];
   float k[kChunk][kRows + 4];
@@ -48,13 +48,14 @@ struct alignas(Quad) CarryShared {
 
 // Carries kColumns columns of one state through its sequence. A thread keeps one row of them, and
 // also gives one token's output in one column.
-class Carrier {
+class StateBlock {
  public:
-  __device__ Carrier(const Params& p, CarryShared& shared, int64_t stream, int first_column)
+  __device__ StateBlock(const Params& p, StateShared& shared, int64_t sequence_head,
+                        int first_column)
       : p_(p),
         shared_(shared),
-        sequence_(ResolveSequence(p.base, stream / p.base.q_heads)),
-        head_(stream % p.base.q_heads),
+        sequence_(ResolveSequence(p.base, sequence_head / p.base.q_heads)),
+        head_(sequence_head % p.base.q_heads),
         first_column_(first_column) {}
 
   __device__ void Run(const ChunkMatrices* all) {
@@ -139,14 +140,14 @@ class Carrier {
     for (int j = 0; j < kColumns; ++j) state_[j] = state_[j] * decay + added[j];
   }
 
-  // This thread's row of the state, and its channel of q and k as faded since the chunk's start.
+  // This thread's row of the state, and its channel of q and k as decayed since the chunk's start.
   __device__ void Stage(const Channel& channel) {
     float so_far = 0;
 #pragma unroll
     for (int t = 0; t < kChunk; ++t) {
-      const float faded = expf(so_far += channel.g[t]);
-      shared_.q[t][Row() % kRows] = channel.q[t] * faded;
-      shared_.k[t][Row() % kRows] = channel.k[t] * faded;
+      const float decayed = expf(so_far += channel.g[t]);
+      shared_.q[t][Row() % kRows] = channel.q[t] * decayed;
+      shared_.k[t][Row() % kRows] = channel.k[t] * decayed;
     }
 #pragma unroll
     for (int j = 0; j < kColumns; ++j) shared_.state[j][Row() % kRows] = state_[j];
@@ -167,7 +168,7 @@ class Carrier {
   }
 
   const Params& p_;
-  CarryShared& shared_;
+  StateShared& shared_;
   Sequence sequence_;
   int64_t head_;
   int first_column_;
@@ -175,17 +176,21 @@ class Carrier {
 };
 
 __global__ void __launch_bounds__(kThreads, 1)
-    CarryKernel(const Params p, const ChunkMatrices* all) {
-  __shared__ CarryShared shared;
-  const int bands = CeilDiv(p.base.value_dim, kColumns);
-  Carrier(p, shared, blockIdx.x / bands, static_cast<int>(blockIdx.x % bands) * kColumns).Run(all);
+    RecurrenceKernel(const Params p, const ChunkMatrices* all) {
+  __shared__ StateShared shared;
+  const int value_slices = CeilDiv(p.base.value_dim, kColumns);
+  StateBlock(p, shared, blockIdx.x / value_slices,
+             static_cast<int>(blockIdx.x % value_slices) * kColumns)
+      .Run(all);
 }
 
 Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
                           const PlanOptions& /*options*/) {
-  return PlanChunks(
-      problem, device,
-      {.kernel = CarryKernel, .columns = kColumns, .threads = kThreads, .chunk_seconds = 1e-5});
+  return PlanChunks(problem, device,
+                    {.kernel = RecurrenceKernel,
+                     .columns = kColumns,
+                     .threads = kThreads,
+                     .chunk_seconds = 1e-5});
 }
 
 const bool kRegistered = RegisterKernel({

@@ -2,50 +2,50 @@
 #ifndef __HIP__  // The scans rely on where mma.sync keeps each element.
 
 #include "kernels/lib/mma/planning.cuh"
-#include "kernels/ops/kda/mma_carrier.cuh"
 #include "kernels/ops/kda/mma_solver.cuh"
+#include "kernels/ops/kda/mma_state.cuh"
 
 namespace kernelserve::kda {
 namespace {
 
 // A larger block would leave a thread too few registers.
 constexpr int kMaxWarps = 16;
-constexpr int kMaxCarriedDim = (kMaxWarps - kOtherWarps) * mma::kBlock;
+constexpr int kMaxMmaDim = (kMaxWarps - kOtherWarps) * mma::kBlock;
 
 __global__ void __launch_bounds__(kMaxWarps* Isa::kLanes, 1)
-    CarryMmaKernel(const Params p, const ChunkMatrices* all) {
-  const Walk walk(p);
+    RecurrenceMmaKernel(const Params p, const ChunkMatrices* all) {
+  const BlockContext context(p);
   const int warp = static_cast<int>(threadIdx.x) / Isa::kLanes;
-  if (warp < Walk::Carriers()) return CarrierWarp(p, walk, warp).Run();
-  const int other = warp - Walk::Carriers();
-  const ChunkCursor first(p, walk, other % kGroups, all);
+  if (warp < BlockContext::StateWarps()) return StateWarp(p, context, warp).Run();
+  const int other = warp - BlockContext::StateWarps();
+  const ChunkCursor first(p, context, other % kGroups, all);
   if (other < kGroups) return RunSolver(p.base, other, first);
   RunWriter(p.base, other - kGroups, first);
 }
 
-Result<Plan> PlanCarryMma(const Problem& problem, const DeviceInfo& device,
-                          const PlanOptions& /*options*/) {
+Result<Plan> PlanMma(const Problem& problem, const DeviceInfo& device,
+                     const PlanOptions& /*options*/) {
   const attention::Params base = Binder(problem).params().base;
   if (base.dtype == DType::kF32) return Decline("it needs f16 or bf16 input");
-  if (base.head_dim % Quad::kSize != 0 || base.head_dim > kMaxCarriedDim) {
-    return Decline("it needs D that is a multiple of 4, up to ", kMaxCarriedDim);
+  if (base.head_dim % Quad::kSize != 0 || base.head_dim > kMaxMmaDim) {
+    return Decline("it needs D that is a multiple of 4, up to ", kMaxMmaDim);
   }
   if (base.max_queries > mma::kMaxDepth) return Decline("it takes at most 2^30 tokens at a time");
-  const int carriers = CeilDiv(base.head_dim, mma::kBlock);
-  if (Walk::SharedBytes(carriers) > device.shared_memory_bytes) {
+  const int state_warps = CeilDiv(base.head_dim, mma::kBlock);
+  if (BlockContext::SharedBytes(state_warps) > device.shared_memory_bytes) {
     return Decline("D is too large for this device's shared memory");
   }
   return PlanChunks(problem, device,
-                    {.kernel = CarryMmaKernel,
-                     .columns = kWalkColumns,
-                     .threads = (carriers + kOtherWarps) * Isa::kLanes,
-                     .shared_bytes = Walk::SharedBytes(carriers),
+                    {.kernel = RecurrenceMmaKernel,
+                     .columns = kBlockColumns,
+                     .threads = (state_warps + kOtherWarps) * Isa::kLanes,
+                     .shared_bytes = BlockContext::SharedBytes(state_warps),
                      .chunk_seconds = 4e-6});
 }
 
 const bool kMmaRegistered = mma::RegisterFor<Isa>(
     {.op = "kda", .doc = "Chunks of 16 tokens for f16 and bf16, with factors split for accuracy."},
-    PlanCarryMma);
+    PlanMma);
 
 }  // namespace
 }  // namespace kernelserve::kda

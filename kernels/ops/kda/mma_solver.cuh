@@ -1,7 +1,7 @@
 // The warps that find the updates and the outputs of 16 columns. Their blocks are [column][token].
 #pragma once
 
-#include "kernels/ops/kda/mma_walk.cuh"
+#include "kernels/ops/kda/mma_block.cuh"
 
 namespace kernelserve::kda {
 
@@ -19,8 +19,8 @@ __device__ __forceinline__ bool AllFinite(const Block& block) {
 // Multiplies by a lower triangle. Zero times NaN would reach earlier tokens, so values that are
 // not finite stay out of the product, and make NaN of their own token and all later ones.
 template <int kParts>
-__device__ __forceinline__ Block CausalProduct(Block x, const Split<kParts>& triangle) {
-  if (AllFinite(x)) return Product(SplitOf<kParts>(x), triangle);
+__device__ __forceinline__ Block CausalMma(Block x, const Split<kParts>& triangle) {
+  if (AllFinite(x)) return SplitMma(SplitOf<kParts>(x), triangle);
   float first_bad[Isa::kRows] = {kChunk, kChunk};
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
@@ -29,7 +29,7 @@ __device__ __forceinline__ Block CausalProduct(Block x, const Split<kParts>& tri
     first_bad[i / 4] = fminf(first_bad[i / 4], static_cast<float>(TokenOfColumn(i % 4)));
     value = 0;
   }
-  Block product = Product(SplitOf<kParts>(x), triangle);
+  Block product = SplitMma(SplitOf<kParts>(x), triangle);
 #pragma unroll
   for (int r = 0; r < Isa::kRows; ++r) {
     const float first = Isa::ReduceRow(first_bad[r], [](float a, float b) { return fminf(a, b); });
@@ -44,13 +44,14 @@ __device__ __forceinline__ Block CausalProduct(Block x, const Split<kParts>& tri
 // One group of columns in one chunk.
 class ChunkCursor {
  public:
-  __device__ ChunkCursor(const Params& p, const Walk& walk, int group, const ChunkMatrices* all)
+  __device__ ChunkCursor(const Params& p, const BlockContext& context, int group,
+                         const ChunkMatrices* all)
       : base_(p.base),
-        matrices_(all + FirstMatrices(p.base, walk.sequence, walk.head)),
-        left_(static_cast<int>(walk.sequence.queries)) {
-    const int column = walk.first_column + group * mma::kBlock + Isa::Row(0);
+        matrices_(all + FirstMatrices(p.base, context.sequence, context.head)),
+        left_(static_cast<int>(context.sequence.queries)) {
+    const int column = context.first_column + group * mma::kBlock + Isa::Row(0);
     columns_ = base_.value_dim - column;
-    at_ = walk.sequence.QueryOffset(base_.out_strides, TokenOfColumn(0), walk.head) + column;
+    at_ = context.sequence.QueryOffset(base_.out_strides, TokenOfColumn(0), context.head) + column;
   }
 
   __device__ bool exists() const { return left_ > 0; }
@@ -96,13 +97,13 @@ __device__ __forceinline__ Block LoadTriangle(const float (&matrix)[kChunk][kChu
   return block;
 }
 
-using Shares = BlockHandover (CarrierShared::*)[kGroups];
+using Shares = AccumulatorExchange (StateWarpShared::*)[kGroups];
 
-__device__ __forceinline__ Block SumOverCarriers(Shares shares, int group) {
+__device__ __forceinline__ Block SumOverStateWarps(Shares shares, int group) {
   Block sum = {};
 #pragma unroll 4
-  for (int carrier = 0; carrier < Walk::Carriers(); ++carrier) {
-    const Block share = (Walk::OfCarrier(carrier).*shares)[group].Get();
+  for (int state_warp = 0; state_warp < BlockContext::StateWarps(); ++state_warp) {
+    const Block share = (BlockContext::OfStateWarp(state_warp).*shares)[group].Get();
 #pragma unroll
     for (int i = 0; i < 8; ++i) sum.values[i / 4][i % 4] += share.values[i / 4][i % 4];
   }
@@ -134,14 +135,14 @@ __device__ __forceinline__ void RunSolver(const attention::Params& base, int gro
     }
     next.Advance();
     if (next.exists()) fetch();
-    Walk::Meet();
-    const Block predicted = SumOverCarriers(&CarrierShared::by_key, group);
+    BlockContext::Sync();
+    const Block predicted = SumOverStateWarps(&StateWarpShared::by_key, group);
 #pragma unroll
     for (int i = 0; i < 8; ++i) residual.values[i / 4][i % 4] -= predicted.values[i / 4][i % 4];
-    const Block updates = CausalProduct(residual, solve);
-    Walk::OfSolvers().updates[group].Put(updates);
-    Walk::OfSolvers().split_updates[group].Put(SplitOf<kStateParts>(updates));
-    Walk::Meet();
+    const Block updates = CausalMma(residual, solve);
+    BlockContext::OfSolvers().updates[group].Put(updates);
+    BlockContext::OfSolvers().split_updates[group].Put(SplitOf<kStateParts>(updates));
+    BlockContext::Sync();
   }
 }
 
@@ -150,11 +151,11 @@ __device__ __forceinline__ void RunWriter(const attention::Params& base, int gro
 #pragma unroll 1
   for (; chunk.exists(); chunk.Advance()) {
     const Block triangle = LoadTriangle(chunk.matrices().read);
-    Walk::Meet();
-    const Block recalled = SumOverCarriers(&CarrierShared::by_query, group);
-    Walk::Meet();
+    BlockContext::Sync();
+    const Block recalled = SumOverStateWarps(&StateWarpShared::by_query, group);
+    BlockContext::Sync();
     const Block recent =
-        CausalProduct(Walk::OfSolvers().updates[group].Get(), SplitOf<kOutputParts>(triangle));
+        CausalMma(BlockContext::OfSolvers().updates[group].Get(), SplitOf<kOutputParts>(triangle));
     uint32_t bits[Isa::kRows][2];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {

@@ -1,4 +1,4 @@
-// Products as accurate as f32 on 16-bit matrix units. A factor is split into bf16 parts, each
+// Products as accurate as f32 on 16-bit matrix units. An operand is split into bf16 parts, each
 // holding what the ones before it left over, and the products of the larger parts are summed.
 #pragma once
 
@@ -36,8 +36,8 @@ __device__ __forceinline__ Split<kParts> SplitOf(Block rest) {
 // product[i][j] is the sum over l of left[i][l]·right[j][l], to the precision of `right`. The units
 // truncate their sums, so the smallest terms go first.
 template <int kLeftParts, int kParts>
-__device__ __forceinline__ Block Product(const Split<kLeftParts>& left,
-                                         const Split<kParts>& right) {
+__device__ __forceinline__ Block SplitMma(const Split<kLeftParts>& left,
+                                          const Split<kParts>& right) {
   static_assert(kLeftParts >= kParts);
   Block product = {};
 #pragma unroll

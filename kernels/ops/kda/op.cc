@@ -13,7 +13,7 @@ Result<Inferred> Infer(const Problem& problem) {
   if (q.rank() > 0 && q.dim(-1) > kMaxKeyDim) {
     return BadInput(problem, kQ, StrCat("a head size of at most ", kMaxKeyDim));
   }
-  KS_ASSIGN_OR_RETURN(const Problem call, relatives::AsAttention(problem));
+  KS_ASSIGN_OR_RETURN(const Problem call, attention::AsAttention(problem));
   const attention::Params p = attention::ParamsOf(call);
   const TensorSpec state = {DType::kF32, {p.batch, p.q_heads, p.head_dim, p.value_dim}};
   KS_RETURN_IF_ERROR(ExpectShape(problem, kBeta, Shape(q.shape.begin(), q.shape.end() - 1),
@@ -39,13 +39,13 @@ const bool kRegistered = RegisterOp({
               {"max_seqlen_q", AttrType::kInt, std::nullopt,
                "A checked bound on the lengths in cu_seqlens_q, for planning."}},
     .infer = Infer,
-    .describe_error = relatives::DescribeSequenceError,
+    .describe_error = attention::DescribeSequenceError,
 });
 
 }  // namespace
 
 Binder::Binder(const Problem& problem)
-    : params_{.base = attention::ParamsOf(*relatives::AsAttention(problem)),
+    : params_{.base = attention::ParamsOf(*attention::AsAttention(problem)),
               .g_dtype = problem.input(kG).dtype,
               .beta_dtype = problem.input(kBeta).dtype},
       shared_(*problem.op) {

@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "kernels/ops/attention/sequence.h"
-#include "kernels/ops/attention_relatives/as_attention.h"
+#include "kernels/lib/attention/schema.h"
+#include "kernels/lib/attention/sequence.h"
 
 namespace kernelserve::kda {
 
@@ -43,7 +43,7 @@ class Binder {
 
  private:
   Params params_;
-  relatives::SharedInputs shared_;
+  attention::SharedInputs shared_;
 };
 
 }  // namespace kernelserve::kda

@@ -5,7 +5,7 @@
 
 #include "kernels/core/arith.h"
 #include "kernels/core/kernel.h"
-#include "kernels/ops/attention/op.h"
+#include "kernels/lib/attention/params.h"
 
 namespace kernelserve::kv_append {
 

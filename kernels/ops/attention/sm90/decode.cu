@@ -1,44 +1,44 @@
 // attention.sm90_decode, for few queries against many keys. It is bound by reading the keys, so it
-// splits them over the whole device: MakeSchedule, then AttendToPieces, then MergeSplits.
+// splits them over the whole device: MakeSchedule, then AttendToSplits, then CombineSplits.
 #include <algorithm>
 
 #include "kernels/core/registry.h"
-#include "kernels/ops/attention/mxfp8.h"
-#include "kernels/ops/attention/sm90/decode_attend.cuh"
+#include "kernels/ops/attention/op.h"
+#include "kernels/ops/attention/sm90/decode_kernel.cuh"
 
 namespace kernelserve::attention::decode {
 namespace {
 
 constexpr int kMaxDim = 256;
 constexpr int kTileRows = kWarps * kWarpRows;
-// A large call is cut into this many pieces for each block that can run at once.
+// A large call is cut into this many splits for each block that can run at once.
 constexpr int kWaves = 4;
 // Positions and counts are 32-bit in these kernels.
 constexpr int64_t kMaxCount = int64_t{1} << 30;
 
 using AttendFn = void (*)(Params, Schedule, Strides);
-using MergeFn = void (*)(Params, Schedule);
+using CombineFn = void (*)(Params, Schedule);
 
-struct Variant {
+struct KernelConfig {
   int blocks_per_processor;
   int shared_bytes;
   AttendFn attend;
-  MergeFn merge;
+  CombineFn combine;
 };
 
 template <int kDim, bool kAligned>
-Variant VariantOf(DType dtype) {
+KernelConfig ConfigOf(DType dtype) {
   return gpu::Dispatch16Bit(dtype, [&]<typename T>() {
-    return Variant{kBlocksPerProcessor<kDim>, sizeof(SharedFor<kDim, kAligned>),
-                   AttendToPieces<T, kDim, kAligned>, MergeSplits<T, kAligned>};
+    return KernelConfig{kBlocksPerProcessor<kDim>, sizeof(StorageFor<kDim, kAligned>),
+                        AttendToSplits<T, kDim, kAligned>, CombineSplits<T, kAligned>};
   });
 }
 
 template <bool kAligned>
-Variant ChooseVariant(const Params& p) {
+KernelConfig ChooseConfig(const Params& p) {
   const int dim = std::max(p.head_dim, p.value_dim);
-  if (dim <= 64) return VariantOf<64, kAligned>(p.dtype);
-  return dim <= 128 ? VariantOf<128, kAligned>(p.dtype) : VariantOf<kMaxDim, kAligned>(p.dtype);
+  if (dim <= 64) return ConfigOf<64, kAligned>(p.dtype);
+  return dim <= 128 ? ConfigOf<128, kAligned>(p.dtype) : ConfigOf<kMaxDim, kAligned>(p.dtype);
 }
 
 QueryTiling TilingOf(const Params& p) { return {kTileRows, p.group}; }
@@ -80,33 +80,33 @@ class ScheduleLayout {
     const int64_t target = std::max<int64_t>(kWaves * blocks / p.kv_heads, 1);
     sizes_ = {.tiling = TilingOf(p),
               .tile_count = static_cast<int>(tiles),
-              .wave_pieces = static_cast<int>(std::max<int64_t>(blocks / p.kv_heads, 1)),
-              .target_pieces = static_cast<int>(target),
+              .wave_splits = static_cast<int>(std::max<int64_t>(blocks / p.kv_heads, 1)),
+              .target_splits = static_cast<int>(target),
               .partial_rows = static_cast<int>(Clamp(p.max_queries * p.group, 1, kTileRows))};
-    // A split tile is longer than a piece, so there are fewer of them than `target`, and rounding
-    // up adds less than a piece to each.
-    const int64_t most_splits = CeilDiv(p.max_keys, kShortestPiece * kStepKeys);
+    // A tile with several splits is longer than one split, so there are fewer such tiles than
+    // `target`, and rounding up adds less than a split to each.
+    const int64_t most_splits = CeilDiv(p.max_keys, kShortestSplit * kStepKeys);
     split_tiles_ = most_splits > 1 ? std::min(tiles, target - 1) : 0;
     const int64_t partials = std::min(target + split_tiles_, split_tiles_ * most_splits);
-    pieces_ = tiles + std::min(target, partials);
+    total_splits_ = tiles + std::min(target, partials);
     const int64_t partial_rows = partials * p.kv_heads * sizes_.partial_rows;
     counters_at_ = buffer_.Add(sizeof(Counters));
     tiles_at_ = buffer_.Add(tiles * sizeof(Tile));
-    pieces_at_ = buffer_.Add(pieces_ * sizeof(Piece));
+    splits_at_ = buffer_.Add(total_splits_ * sizeof(Split));
     split_tiles_at_ = buffer_.Add(split_tiles_ * sizeof(Tile));
     stats_at_ = buffer_.Add(partial_rows * sizeof(float2));
     values_at_ = buffer_.Add(partial_rows * PartialWidth<false>(p) * sizeof(float));
   }
 
   int64_t bytes() const { return buffer_.bytes(); }
-  int64_t pieces() const { return pieces_; }
+  int64_t total_splits() const { return total_splits_; }
   int64_t split_rows() const { return split_tiles_ * sizes_.partial_rows; }
 
   Schedule In(const LaunchArgs& args) const {
     Schedule s = sizes_;
     s.counters = args.workspace_at<Counters>(counters_at_);
     s.tiles = args.workspace_at<Tile>(tiles_at_);
-    s.pieces = args.workspace_at<Piece>(pieces_at_);
+    s.splits = args.workspace_at<Split>(splits_at_);
     s.split_tiles = args.workspace_at<Tile>(split_tiles_at_);
     s.partial_stats = args.workspace_at<float2>(stats_at_);
     s.partial_values = args.workspace_at<float>(values_at_);
@@ -115,19 +115,19 @@ class ScheduleLayout {
 
  private:
   Schedule sizes_;
-  int64_t pieces_;
+  int64_t total_splits_;
   int64_t split_tiles_;
   BufferLayout buffer_;
-  int64_t counters_at_, tiles_at_, pieces_at_, split_tiles_at_, stats_at_, values_at_;
+  int64_t counters_at_, tiles_at_, splits_at_, split_tiles_at_, stats_at_, values_at_;
 };
 
-gpu::Grid MergeGrid(const Params& p, const ScheduleLayout& layout, const DeviceInfo& device) {
+gpu::Grid CombineGrid(const Params& p, const ScheduleLayout& layout, const DeviceInfo& device) {
   constexpr int kBlocksPerProcessor = 8;
   const int64_t tasks = layout.split_rows() * p.kv_heads * CeilDiv(p.value_dim, kPartialChannels) *
-                        SplitLanes(CeilDiv(p.max_keys, kShortestPiece * kStepKeys));
-  const int64_t blocks = CeilDiv(std::max(tasks, CheckAndPadThreads(p)), kMergeThreads);
+                        SplitLanes(CeilDiv(p.max_keys, kShortestSplit * kStepKeys));
+  const int64_t blocks = CeilDiv(std::max(tasks, CheckAndPadThreads(p)), kCombineThreads);
   return {.blocks = Clamp(blocks, 1, kBlocksPerProcessor * device.processors),
-          .threads = kMergeThreads,
+          .threads = kCombineThreads,
           .pdl = true};
 }
 
@@ -136,15 +136,16 @@ Result<Plan> PlanDecode(const Problem& problem, const DeviceInfo& device,
                         const PlanOptions& /*options*/) {
   const Params params = ParamsOf(problem);
   KS_RETURN_IF_ERROR(CheckSupported(problem, params, kAligned));
-  const Variant variant = ChooseVariant<kAligned>(params);
-  const int64_t blocks = int64_t{variant.blocks_per_processor} * device.processors;
+  const KernelConfig config = ChooseConfig<kAligned>(params);
+  const int64_t blocks = int64_t{config.blocks_per_processor} * device.processors;
   const ScheduleLayout layout(params, blocks);
   const Strides rows = RowStrides(params);
-  const gpu::Grid attend_grid = {.blocks = Clamp(layout.pieces() * params.kv_heads, 1, blocks),
-                                 .threads = kThreads,
-                                 .shared_bytes = variant.shared_bytes,
-                                 .pdl = true};
-  const gpu::Grid merge_grid = MergeGrid(params, layout, device);
+  const gpu::Grid attend_grid = {
+      .blocks = Clamp(layout.total_splits() * params.kv_heads, 1, blocks),
+      .threads = kThreads,
+      .shared_bytes = config.shared_bytes,
+      .pdl = true};
+  const gpu::Grid combine_grid = CombineGrid(params, layout, device);
   // At worst each row of a tile has its keys to itself: two FLOPs for each 16-bit value read.
   const Cost worst = WorstCaseCost(problem);
   const auto sharing = static_cast<double>(Clamp(RowsPerSequence(params), 1, kTileRows));
@@ -157,15 +158,15 @@ Result<Plan> PlanDecode(const Problem& problem, const DeviceInfo& device,
             const Params p = Bind(params, args);
             const Schedule s = layout.In(args);
             KS_RETURN_IF_ERROR(gpu::Launch(MakeSchedule, {1, kScheduleThreads}, args.stream, p, s));
-            KS_RETURN_IF_ERROR(gpu::Launch(variant.attend, attend_grid, args.stream, p, s, rows));
-            return gpu::Launch(variant.merge, merge_grid, args.stream, p, s);
+            KS_RETURN_IF_ERROR(gpu::Launch(config.attend, attend_grid, args.stream, p, s, rows));
+            return gpu::Launch(config.combine, combine_grid, args.stream, p, s);
           },
   };
 }
 
-// Ahead of the prefill kernel while a sequence's rows fit one tile. With more rows it still wins on
-// long keys where that kernel, which gives each query head's tile to one processor, would run
-// mostly empty tiles or leave processors idle.
+// This kernel goes ahead of the prefill kernel while a sequence's rows fit one tile. With more rows
+// it still wins on long keys where that kernel, which gives each query head's tile to one
+// processor, would run mostly empty tiles or leave processors idle.
 int PriorityFor(const Problem& problem, const DeviceInfo& device) {
   constexpr int kPrefillTileRows = 128;
   constexpr int kPrefillTilesPerTile = 3;  // As many take the time of one tile here.

@@ -1,20 +1,20 @@
 // Divides a decode call among blocks. Only the device knows the lengths, so a first kernel cuts
-// each tile's keys into pieces of about equal length: one long sequence among short ones, or a
+// each tile's keys into splits of about equal length: one long sequence among short ones, or a
 // block table far wider than its contents, then still loads every processor alike.
 #pragma once
 
 #include <cstdint>
 
+#include "kernels/lib/attention/device.cuh"
 #include "kernels/lib/sm90/sync.cuh"
-#include "kernels/ops/attention/device.cuh"
 
 namespace kernelserve::attention::decode {
 
-// A block goes through its piece this many keys at a time.
+// A block goes through its split this many keys at a time.
 inline constexpr int kStepKeys = 64;
-// In steps: the shortest piece worth a merge, and the shortest that hides its own set-up.
-inline constexpr int kShortestPiece = 2;
-inline constexpr int kEfficientPiece = 16;
+// In steps: the shortest split worth combining, and the shortest that hides its own set-up.
+inline constexpr int kShortestSplit = 2;
+inline constexpr int kEfficientSplit = 16;
 
 // Some rows of one sequence, where a row is a query under one head of a group. The same tile
 // serves every KV head.
@@ -30,31 +30,31 @@ struct Tile {
   __device__ int Steps() const { return CeilDiv(end_key - first_key, kStepKeys); }
 };
 
-struct Piece {
+struct Split {
   int tile;
   int split;
 };
 
 struct Counters {
-  int pieces;
+  int total_splits;
   int split_tiles;
   int most_splits;
-  int taken;  // Work items (a piece under one KV head) handed out after each block's first.
+  int taken;  // Work items (a split under one KV head) handed out after each block's first.
 };
 
 struct Schedule {
   QueryTiling tiling;
   int tile_count = 0;
-  int wave_pieces = 0;    // As many as the device runs at once.
-  int target_pieces = 0;  // Splitting adds at most this many.
+  int wave_splits = 0;    // As many as the device runs at once.
+  int target_splits = 0;  // Splitting adds at most this many.
   int partial_rows = 0;   // The most rows that a tile has.
 
   Counters* counters = nullptr;
   Tile* tiles = nullptr;
-  Piece* pieces = nullptr;
+  Split* splits = nullptr;
   Tile* split_tiles = nullptr;  // Copies of those with several splits.
-  // By [partial, KV head, row]: the greatest score with the sum of weights, and the weighted sum
-  // of values. Both sums are relative to that score.
+  // By [partial, KV head, row]: the greatest score with the sum of probabilities, and the weighted
+  // sum of values. Both sums are relative to that score.
   float2* partial_stats = nullptr;
   float* partial_values = nullptr;
 
@@ -92,24 +92,24 @@ __device__ inline Tile ResolveTile(const Params& p, const QueryTiling& tiling, i
   return tile;
 }
 
-// Short pieces fill the device on a small call. On a large one they are kept long enough to be
+// Short splits fill the device on a small call. On a large one they are kept long enough to be
 // efficient, and numerous enough that the last to finish hardly matters.
-__device__ inline int StepsPerPiece(const Schedule& s, int64_t total_steps) {
+__device__ inline int StepsPerSplit(const Schedule& s, int64_t total_steps) {
   const int64_t to_fill =
-      Clamp(CeilDiv(total_steps, s.wave_pieces), kShortestPiece, kEfficientPiece);
+      Clamp(CeilDiv(total_steps, s.wave_splits), kShortestSplit, kEfficientSplit);
   constexpr int64_t kWholeTile = INT32_MAX / kStepKeys;
-  return static_cast<int>(Clamp(CeilDiv(total_steps, s.target_pieces), to_fill, kWholeTile));
+  return static_cast<int>(Clamp(CeilDiv(total_steps, s.target_splits), to_fill, kWholeTile));
 }
 
 inline constexpr int kScheduleThreads = 256;
 
-// One block. The atomics decide where things are stored, never what is computed.
+// It runs as one block. The atomics decide where things are stored, never what is computed.
 static __global__ void __launch_bounds__(kScheduleThreads)
     MakeSchedule(const Params p, const Schedule s) {
   __shared__ unsigned long long total_steps;
-  __shared__ int pieces, partials, split_tiles, most_splits;
+  __shared__ int total_splits, partials, split_tiles, most_splits;
   sm90::PdlLaunchDependents();
-  if (threadIdx.x == 0) total_steps = pieces = partials = split_tiles = most_splits = 0;
+  if (threadIdx.x == 0) total_steps = total_splits = partials = split_tiles = most_splits = 0;
   __syncthreads();
 
   unsigned long long steps = 0;
@@ -123,20 +123,20 @@ static __global__ void __launch_bounds__(kScheduleThreads)
   if (sm90::LaneIndex() == 0 && steps > 0) atomicAdd(&total_steps, steps);
   __syncthreads();
 
-  const int piece_steps = StepsPerPiece(s, static_cast<int64_t>(total_steps));
+  const int split_steps = StepsPerSplit(s, static_cast<int64_t>(total_steps));
   for (int i = static_cast<int>(threadIdx.x); i < s.tile_count; i += kScheduleThreads) {
     Tile& tile = s.tiles[i];
     if (tile.rows == 0) continue;
-    const int splits = tile.splits = max(CeilDiv(tile.Steps(), piece_steps), 1);
-    const int first_piece = atomicAdd(&pieces, splits);
-    for (int split = 0; split < splits; ++split) s.pieces[first_piece + split] = {i, split};
+    const int splits = tile.splits = max(CeilDiv(tile.Steps(), split_steps), 1);
+    const int first_split = atomicAdd(&total_splits, splits);
+    for (int split = 0; split < splits; ++split) s.splits[first_split + split] = {i, split};
     if (splits == 1) continue;
     tile.first_partial = atomicAdd(&partials, splits);
     s.split_tiles[atomicAdd(&split_tiles, 1)] = tile;
     atomicMax(&most_splits, splits);
   }
   __syncthreads();
-  if (threadIdx.x == 0) *s.counters = {pieces, split_tiles, most_splits, 0};
+  if (threadIdx.x == 0) *s.counters = {total_splits, split_tiles, most_splits, 0};
 }
 
 }  // namespace kernelserve::attention::decode

@@ -1,10 +1,10 @@
 // Registers the Hopper prefill kernel.
 #include "kernels/core/registry.h"
+#include "kernels/lib/sm90/attention/prefill_launcher.h"
 #include "kernels/lib/sm90/sync.cuh"
-#include "kernels/ops/attention/mxfp8.h"
-#include "kernels/ops/attention/sm90/prefill_launcher.h"
+#include "kernels/ops/attention/op.h"
 
-namespace kernelserve::attention::prefill {
+namespace kernelserve::attention::hopper::prefill {
 namespace {
 
 Status CheckSupported(const Problem& problem, const Params& p, bool copies_pages) {
@@ -22,9 +22,9 @@ Result<Plan> PlanPrefill(const Problem& problem, const DeviceInfo& device,
                          const PlanOptions& options) {
   const Params p = ParamsOf(problem);
   KS_RETURN_IF_ERROR(CheckSupported(problem, p, kCopiesPages));
-  const auto variants = p.dtype == DType::kF16 ? HalfVariants() : BFloat16Variants();
-  KS_ASSIGN_OR_RETURN(const Launcher launcher,
-                      Launcher::Make(problem, p, {0, p.q_heads}, variants, device, options.config));
+  KS_ASSIGN_OR_RETURN(
+      const Launcher launcher,
+      Launcher::Make(problem, p, {0, p.q_heads}, SoftmaxConfigs(p.dtype), device, options.config));
   const int64_t workspace_bytes = launcher.workspace_bytes();
   if (kCopiesPages && workspace_bytes > options.workspace_limit) {
     return Decline("its copy of the pages needs ", workspace_bytes, " bytes of workspace");
@@ -44,7 +44,7 @@ const bool kRegistered = RegisterKernel({
     .backend = gpu::kBackend,
     .arch = sm90::kArch,
     .priority = kTunedPriority,
-    .configs = ConfigNames(BFloat16Variants()),
+    .configs = ConfigNames(BFloat16Configs()),
     .plan = PlanPrefill<false>,
 });
 
@@ -57,9 +57,9 @@ const bool kUnalignedRegistered = RegisterKernel({
     .backend = gpu::kBackend,
     .arch = sm90::kArch,
     .priority = kTunedPriority,
-    .configs = ConfigNames(BFloat16Variants()),
+    .configs = ConfigNames(BFloat16Configs()),
     .plan = PlanPrefill<true>,
 });
 
 }  // namespace
-}  // namespace kernelserve::attention::prefill
+}  // namespace kernelserve::attention::hopper::prefill

@@ -1,0 +1,93 @@
+#include "kernels/lib/attention/variant.h"
+
+#include <algorithm>
+
+#include "kernels/core/shape_checks.h"
+
+namespace kernelserve::attention {
+
+Variant::Variant(const Problem& problem, const Attrs& defaults)
+    : as_attention_(*AsAttention(problem, defaults)),
+      shared_(*problem.op),
+      out_(problem.op->InputIndex("out")),
+      lse_(problem.op->InputIndex("lse")),
+      d_out_(problem.op->InputIndex("d_out")),
+      num_targets_(problem.op->InputIndex("num_targets")) {
+  params.base = ParamsOf(as_attention_);
+  params.backward = d_out_ >= 0;
+  if (num_targets_ >= 0 && problem.has_input(num_targets_)) {
+    params.num_targets = {.present = true,
+                          .wide = problem.input(num_targets_).dtype == DType::kI64};
+  }
+}
+
+VariantParams Variant::Bind(const LaunchArgs& args) const {
+  const auto input = [&](int index) { return index < 0 ? nullptr : args.inputs[index]; };
+  VariantParams p = params;
+  p.base = shared_.Bind(p.base, args);
+  p.base.lse = ResultsOf(args).lse;
+  p.num_targets.data = input(num_targets_);
+  p.d_out = input(d_out_);
+  p.given_out = input(out_);
+  p.given_lse = static_cast<const float*>(input(lse_));
+  return p;
+}
+
+Results Variant::ResultsOf(const LaunchArgs& args) const {
+  if (params.backward) {
+    return {.dq = args.outputs[0], .dk = args.outputs[1], .dv = args.outputs[2]};
+  }
+  return {.out = args.outputs[kOut], .lse = static_cast<float*>(args.outputs[kLse])};
+}
+
+std::vector<InputDef> PackedInputs(bool separate_keys) {
+  std::vector<InputDef> inputs = {
+      {"q", FloatDTypes(), "Queries [Tq,Hq,D] with cu_seqlens_q, or else [B,Sq,Hq,D]."},
+      {"k", FloatDTypes(),
+       separate_keys ? "Keys [Tk,Hk,D] with cu_seqlens_k, or else [B,Sk,Hk,D]. Hk divides Hq."
+                     : "Keys, shaped like q."},
+      {"v", FloatDTypes(), "Values, shaped like k but with a head size of Dv."},
+      Schema().inputs[kCuSeqlensQ]};
+  if (separate_keys) inputs.push_back(Schema().inputs[kCuSeqlensK]);
+  return inputs;
+}
+
+std::vector<AttrDef> WithAttentionAttrs(std::vector<AttrDef> attrs,
+                                        std::initializer_list<std::string_view> names) {
+  for (const AttrDef& attr : Schema().attrs) {
+    if (std::ranges::find(names, attr.name) != names.end()) attrs.push_back(attr);
+  }
+  return attrs;
+}
+
+OpDef BackwardOf(OpDef forward) {
+  OpDef op = std::move(forward);
+  op.doc = "The gradients of " + op.name + "'s q, k and v, given that of its output.";
+  op.name += "_backward";
+  op.inputs.push_back({"d_out", FloatDTypes(), "The gradient of out, in its shape and dtype."});
+  op.outputs = {{"dq", "Shaped like q."}, {"dk", "Shaped like k."}, {"dv", "Shaped like v."}};
+  return op;
+}
+
+Result<Inferred> InferVariant(const Problem& problem, const Problem& as_attention) {
+  const TensorSpec& out = as_attention.output(kOut);
+  const double flops = as_attention.cost.flops;
+  if (problem.op->InputIndex("d_out") < 0) return Inferred{.outputs = {out}, .flops = flops};
+  for (const char* input : {"out", "d_out"}) {
+    KS_RETURN_IF_ERROR(ExpectLike(problem, input, out, "as the forward pass's out is"));
+  }
+  KS_RETURN_IF_ERROR(
+      ExpectLike(problem, "lse", as_attention.output(kLse), "as the forward pass's lse is"));
+  // By convention five products against the forward pass's two, however many a kernel takes.
+  return Inferred{.outputs = {problem.input(kQ), problem.input(kK), problem.input(kV)},
+                  .flops = 2.5 * flops};
+}
+
+Status ExpectLike(const Problem& problem, std::string_view input, const TensorSpec& like,
+                  std::string_view meaning) {
+  const int index = problem.op->InputIndex(input);
+  if (index < 0 || problem.input(index) == like) return {};
+  return BadInput(problem, index, StrCat(like, ", ", meaning));
+}
+
+}  // namespace kernelserve::attention

@@ -1,0 +1,142 @@
+#include <algorithm>
+#include <memory>
+#include <mutex>
+#include <numeric>
+
+#include "kernels/harness/fills.h"
+#include "kernels/harness/host_call.h"
+#include "kernels/lib/attention/testing/variant_cases.h"
+#include "kernels/ops/attention_backward/reference.h"
+
+namespace kernelserve::attention_backward {
+namespace {
+
+using attention::InputOf;
+using attention::Ints;
+using attention::MaskScenario;
+using attention::Scenario;
+using attention::VariantCases;
+using enum attention::KeyStorage;
+using enum DType;
+
+// Where `lse` is small the gradients are a formula in it and `out`, so any values test them, and
+// these cost no forward pass. Every eleventh query is marked as one that saw no key.
+void MakeUpForwardPass(const Scenario& s, Case& test) {
+  const TensorSpec out = InputOf(test, "d_out").spec;
+  test.inputs.push_back({"out", out, Pooled({.scale = 0.5})});
+  const int64_t longest = s.queries.empty() ? 0 : std::ranges::max(s.queries);
+  const Shape lse =
+      s.packed_q ? Shape{s.q_heads, out.dim(0)} : Shape{out.dim(0), s.q_heads, longest};
+  test.inputs.push_back({"lse", {kF32, lse}, [](int64_t i) {
+                           return i % 11 == 10 ? -kInf : 4 + RandomValue({.scale = 0.5}, i);
+                         }});
+}
+
+// Replaces the made-up `out` and `lse` by those of the forward pass, computed when first read.
+void GiveForwardPass(Case& test) {
+  Case forward = test;
+  std::erase_if(forward.inputs, [](const CaseInput& in) {
+    return in.name == "out" || in.name == "lse" || in.name == "d_out";
+  });
+  for (const char* result : {"out", "lse"}) {
+    CaseInput& input = InputOf(test, result);
+    const auto once = std::make_shared<std::once_flag>();
+    const auto values = std::make_shared<std::vector<double>>();
+    input.fill = [=, row_count = input.spec.elements() / RowLength(input.spec)](int64_t i) {
+      std::call_once(*once, [&] {
+        const HostTensors inputs = MakeInputs(forward);
+        const HostCall call = *MakeCall("attention", ViewsOf(inputs), forward.attrs);
+        Ints rows(row_count);
+        std::iota(rows.begin(), rows.end(), 0);
+        *values = (*FindSuite("attention"))
+                      ->reference({call.problem, call.inputs, Arithmetic::kExact, result, rows});
+      });
+      return (*values)[i];
+    };
+  }
+}
+
+void AddLargeLse(VariantCases& cases) {
+  attention::AddLargeScores("scale", [&](const Scenario& s, attention::FillScores fill) {
+    Case& test = cases.Add(s);
+    fill(s, test);
+    GiveForwardPass(test);
+  });
+  for (const DType dtype : {kF32, kF16, kBF16}) {
+    Case& capped =
+        cases.Add({"large_equal_capped", dtype, {20}, {150}, 2, 1, dtype == kF16 ? 128 : 56},
+                  {{"softcap", dtype == kF32 ? 8192.0 : 1024.0}, {"window_left", 70}});
+    attention::MakeScoresHugeAndEqual(capped);
+    GiveForwardPass(capped);
+  }
+  for (const auto& [dtype, value] : attention::HidingValues()) {
+    Scenario hidden = {StrCat("large_bias", value), dtype, {40}, {150}, 2, 1, 16};
+    hidden.mask = {dtype, "qk", attention::FiniteBias(150, value)};
+    GiveForwardPass(cases.Add(hidden));
+  }
+}
+
+void AddOptions(VariantCases& cases) {
+  const Attrs causal = {{"causal", true}};
+  cases.Packed("causal_more_queries", kF32, {150, 9}, {70, 30}, 16, causal);
+  cases.Packed("window", kF32, {140}, {200}, 8, {{"window_left", 20}, {"window_right", 3}});
+  cases.Packed("softcap", kF32, {30}, {40}, 16, {{"softcap", 1.5}, {"scale", 0.5}});
+  cases.Add({"top_left_bhsd", kF16, {40, 40}, {70, 70}, 4, 2, 16},
+            {{"causal", true}, {"causal_align", "top_left"}, {"layout", "bhsd"}});
+  for (const auto storage : {kPadded, kPackedPadded}) {
+    Scenario shared = {storage == kPadded ? "shared_padded" : "shared_packed",
+                       kF32,
+                       {9, 9, 9, 9},
+                       {70, 12, 0, 33}};
+    shared.head_dim = 16;
+    shared.storage = storage;
+    shared.kv_index = {3, 0, 3, 2};
+    cases.Add(shared, causal);
+  }
+  for (const DType mask : {kBool, kF32}) {
+    Scenario masked = {StrCat("mask_", mask), kF32, {20, 20}, {70, 70}, 2, 1, 16};
+    masked.mask = MaskScenario{mask};
+    cases.Add(masked);
+  }
+  for (uint64_t seed = 0; seed < 40; ++seed) {
+    Scenario random = attention::RandomScenario(seed);
+    if (random.storage == kPaged) random.storage = kPadded;
+    random.head_dim = random.head_dim % 41 + 1;
+    // A few pairs would pass or fail by the luck of the plain computation's rounding.
+    if (std::ranges::max(random.queries) <= 4) {
+      random.q_heads *= 8;
+      random.kv_heads *= 8;
+    }
+    random.tier = seed < 12 ? Tier::kSmall : Tier::kMedium;
+    cases.Add(random);
+  }
+  Scenario bad = {"bad_kv_index", kBF16, {3, 3}, {5, 6}, 2, 1, 8, 8, false, kPadded};
+  bad.kv_index = {1, 0};
+  Case& index = cases.Add(bad);
+  InputOf(index, "kv_index").fill = Values({1, 2});
+  index.error = "kv_index[1] is 2";
+  bad.name = "bad_lse";
+  Case& lse = cases.Add(bad);
+  InputOf(lse, "lse").spec.shape = {2, 3, 2};
+  lse.error = "input 'lse' is f32[2,3,2]; expected f32[2,2,3]";
+}
+
+std::vector<Case> Cases() {
+  VariantCases cases("attention_backward", MakeUpForwardPass);
+  AddCommonCases(cases, {.causal = {{"causal", true}}});
+  AddOptions(cases);
+  AddLargeLse(cases);
+  for (uint64_t seed = 0; seed < attention::kTiledSeeds; ++seed) {
+    Rng rng(seed);
+    cases.Add(attention::TiledScenario(seed, rng));
+  }
+  return cases.Take();
+}
+
+const bool kRegistered = RegisterSuite({.op = "attention_backward",
+                                        .cases = Cases,
+                                        .reference = Reference,
+                                        .may_vary = attention::IsAtomicGradient});
+
+}  // namespace
+}  // namespace kernelserve::attention_backward

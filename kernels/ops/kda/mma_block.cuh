@@ -1,0 +1,119 @@
+// What the warps of a block share, as it takes some columns of one state through a sequence.
+//
+// Each state warp keeps 16 channels of those columns. Each group of 16 columns has a solver warp
+// and a writer warp. All synchronise twice in a chunk:
+//
+//   state warps   read the state with q and k  |  decay the next q and k  |  update the state
+//   solvers       fetch the next v             |  find the updates        |
+//   writers                                    |  add up the readings     |  store the outputs
+#pragma once
+
+#include "kernels/ops/kda/chunks.cuh"
+#include "kernels/ops/kda/mma_split.cuh"
+
+namespace kernelserve::kda {
+
+inline constexpr int kGroups = 2;
+inline constexpr int kOtherWarps = 2 * kGroups;  // The solvers and the writers.
+inline constexpr int kBlockColumns = kGroups * mma::kBlock;
+
+// Tokens and channels may lie in a block in any order, as long as all operands agree. These orders
+// give a lane neighbours, which it can load and scan cheaply.
+__device__ inline int Lane() { return static_cast<int>(threadIdx.x) % Isa::kLanes; }
+__device__ inline int TokenOfRow(int r) { return Lane() / 4 * 2 + r; }
+__device__ inline int TokenOfColumn(int c) { return Lane() % 4 * 4 + c % 2 * 2 + c / 2; }
+__device__ inline int ChannelOfColumn(int c) { return Lane() % 4 * 4 + c; }
+
+// These pass registers to the same lanes of other warps. Each 16 bytes are the four registers that
+// one mma.sync gives or takes, so none has to be moved.
+class AccumulatorExchange {
+ public:
+  __device__ __forceinline__ void Put(const Block& block) {
+    const auto& [top, bottom] = block.values;
+    halves_[0][Lane()] = {top[0], top[1], bottom[0], bottom[1]};
+    halves_[1][Lane()] = {top[2], top[3], bottom[2], bottom[3]};
+  }
+
+  __device__ __forceinline__ Block Get() const {
+    const float4 left = halves_[0][Lane()];
+    const float4 right = halves_[1][Lane()];
+    return {{{left.x, left.y, right.x, right.y}, {left.z, left.w, right.z, right.w}}};
+  }
+
+ private:
+  float4 halves_[2][Isa::kLanes];
+};
+
+class SplitExchange {
+ public:
+  __device__ __forceinline__ void Put(const Split<kStateParts>& split) {
+#pragma unroll
+    for (int i = 0; i < kStateParts; ++i) {
+      const auto& [top, bottom] = split.parts[i].pairs;
+      parts_[i][Lane()] = {top[0], bottom[0], top[1], bottom[1]};
+    }
+  }
+
+  __device__ __forceinline__ Split<kStateParts> Get() const {
+    Split<kStateParts> split;
+#pragma unroll
+    for (int i = 0; i < kStateParts; ++i) {
+      const uint4 part = parts_[i][Lane()];
+      split.parts[i] = {{{part.x, part.z}, {part.y, part.w}}};
+    }
+    return split;
+  }
+
+ private:
+  uint4 parts_[kStateParts][Isa::kLanes];
+};
+
+// Exchanged blocks are indexed [column][token].
+struct StateWarpShared {
+  AccumulatorExchange by_key[kGroups];  // These channels' share of Sᵀ(k·d).
+  AccumulatorExchange by_query[kGroups];
+  // k[s]·d(s,15) on its way to being transposed. Even and odd chunks take a half each.
+  mma::Tile<kChunk, 2 * mma::kBlock> late_keys[kStateParts];
+};
+
+struct SolversShared {
+  AccumulatorExchange updates[kGroups];
+  SplitExchange split_updates[kGroups];
+};
+
+class BlockContext {
+ public:
+  __device__ explicit BlockContext(const Params& p) {
+    const auto value_slices = static_cast<unsigned>(CeilDiv(p.base.value_dim, kBlockColumns));
+    const auto heads = static_cast<unsigned>(p.base.q_heads);
+    sequence = ResolveSequence(p.base, blockIdx.x / value_slices / heads);
+    head = blockIdx.x / value_slices % heads;
+    first_column = static_cast<int>(blockIdx.x % value_slices) * kBlockColumns;
+  }
+
+  __device__ static int StateWarps() {
+    return static_cast<int>(blockDim.x) / Isa::kLanes - kOtherWarps;
+  }
+  __device__ static SolversShared& OfSolvers() { return *gpu::DynamicShared<SolversShared>(); }
+  __device__ static StateWarpShared& OfStateWarp(int state_warp) {
+    return reinterpret_cast<StateWarpShared*>(&OfSolvers() + 1)[state_warp];
+  }
+  static int SharedBytes(int state_warps) {
+    return static_cast<int>(sizeof(SolversShared) + state_warps * sizeof(StateWarpShared));
+  }
+
+  // Unlike __syncthreads, warps may reach it from different code.
+  __device__ static void Sync() {
+#ifdef KS_EMULATOR
+    __syncthreads();
+#else
+    asm volatile("bar.sync 1, %0;" ::"r"(blockDim.x) : "memory");
+#endif
+  }
+
+  Sequence sequence;
+  int64_t head;
+  int first_column;
+};
+
+}  // namespace kernelserve::kda
