@@ -1,8 +1,9 @@
 #include "cli/arguments.h"
 
+#include <absl/strings/ascii.h>
+
 #include <algorithm>
 #include <array>
-#include <cctype>
 #include <charconv>
 #include <cmath>
 #include <iomanip>
@@ -30,8 +31,7 @@ Result<std::vector<Number>> ParseList(std::string_view text) {
 
 // 0 for an unknown unit.
 double UnitBytes(std::string_view text) {
-  std::string unit(text);
-  std::ranges::transform(unit, unit.begin(), [](unsigned char c) { return std::tolower(c); });
+  const std::string unit = absl::AsciiStrToLower(std::string(text));
   if (unit.empty() || unit == "b") return 1;
   const size_t index = kUnitLetters.find(unit[0]);
   if (index == std::string_view::npos) return 0;
@@ -65,7 +65,8 @@ std::vector<std::string_view> Split(std::string_view text, char separator) {
 template <typename Number>
 Result<Number> ParseNumber(std::string_view text) {
   Number number{};
-  const auto [end, error] = std::from_chars(text.begin(), text.end(), number);
+  const size_t sign = text.starts_with('+') && !text.starts_with("+-") ? 1 : 0;
+  const auto [end, error] = std::from_chars(text.begin() + sign, text.end(), number);
   if (error == std::errc() && end == text.end()) return number;
   return InvalidArgument(Quote(text), " is not ",
                          std::is_integral_v<Number> ? "a 64-bit integer" : "a number");

@@ -56,22 +56,28 @@ Result<std::vector<std::string>> WantedOutputs(const OpSchema& op, const Flags& 
 
 Result<client::RunResult> RunOnce(const Client& client, const OpSchema& op, client::Step step,
                                   const NamedTensors& tensors, const client::CallOptions& options) {
-  client::ByName<ResidentTensor> changed;
+  // The same request copies out what the operator changes. A server that is shutting down delivers
+  // a request's outputs, but would refuse a separate download.
+  std::vector<client::Step> steps = {std::move(step)};
+  std::vector<std::string> changed;
   for (const client::InputSchema& input : op.inputs) {
     const auto tensor = tensors.find(input.name);
     if (tensor == tensors.end()) continue;
-    if (input.in_place) {
-      KS_ASSIGN_OR_RETURN(const ResidentTensor resident, client.Put(tensor->second));
-      changed.emplace(input.name, resident);
-      step.inputs.emplace(input.name, resident);
-    } else {
-      step.inputs.emplace(input.name, tensor->second);
+    if (!input.in_place) {
+      steps[0].inputs.emplace(input.name, tensor->second);
+      continue;
     }
+    KS_ASSIGN_OR_RETURN(const ResidentTensor resident, client.Put(tensor->second));
+    steps[0].inputs.emplace(input.name, resident);
+    steps.push_back({.op = "copy", .inputs = {{"x", resident}}, .outputs = {"out"}});
+    changed.push_back(input.name);
   }
-  KS_ASSIGN_OR_RETURN(client::RunResult result, client.Run(step, options));
-  for (const auto& [name, resident] : changed) {
-    KS_ASSIGN_OR_RETURN(result.steps[0].outputs[name], client.Get(resident));
+  KS_ASSIGN_OR_RETURN(client::RunResult result, client.Run(steps, options));
+  for (size_t i = 0; i < changed.size(); ++i) {
+    result.steps[0].outputs[changed[i]] = result.steps[i + 1].outputs.at("out");
   }
+  result.steps.resize(1);
+  result.timing.kernel_us = result.steps[0].kernel_us;
   return result;
 }
 

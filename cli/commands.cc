@@ -66,6 +66,16 @@ Status OpsCommand(const Flags& flags) {
   return {};
 }
 
+Status PreloadedCommand(const Flags& flags) {
+  KS_ASSIGN_OR_RETURN(const Client client, Connect(flags, Session::kNone));
+  KS_ASSIGN_OR_RETURN(std::vector<client::TensorInfo> tensors, client.ListPreloaded());
+  std::erase_if(tensors, [&](const client::TensorInfo& tensor) {
+    return !tensor.handle.starts_with(flags.inputs.prefix);
+  });
+  std::cout << (flags.json ? PreloadedJson(tensors) : PreloadedText(tensors));
+  return {};
+}
+
 Status HealthCommand(const Flags& flags) {
   KS_RETURN_IF_ERROR(Client::Probe(flags.server, ForProbing(flags).connection));
   std::cout << (flags.json ? "{\"serving\": true}\n" : "serving\n");

@@ -48,13 +48,13 @@ struct Flags {
   client::CallOptions call;
 
   BenchFlags bench;
-  std::vector<std::string> preload;
 };
 
 Status RunCommand(const Flags& flags);
 // An error if nothing could be timed. Otherwise it has reported, and says whether all went well.
 Result<bool> BenchCommand(const Flags& flags);
 Status OpsCommand(const Flags& flags);
+Status PreloadedCommand(const Flags& flags);
 Status StatusCommand(const Flags& flags);
 Status HealthCommand(const Flags& flags);
 

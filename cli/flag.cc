@@ -1,7 +1,8 @@
 #include "cli/flag.h"
 
-#include <algorithm>
-#include <cctype>
+#include <absl/strings/ascii.h>
+#include <absl/strings/str_replace.h>
+
 #include <charconv>
 #include <limits>
 
@@ -19,8 +20,7 @@ std::function<Status(std::string_view)> Storing(Value& value, Parse parse) {
 }
 
 Result<bool> ParseSwitch(std::string_view text) {
-  std::string word(text);
-  std::ranges::transform(word, word.begin(), [](unsigned char c) { return std::tolower(c); });
+  const std::string word = absl::AsciiStrToLower(std::string(text));
   if (word == "true" || word == "1" || word == "yes" || word == "on") return true;
   if (word == "false" || word == "0" || word == "no" || word == "off") return false;
   return InvalidArgument(Quote(text), " is neither true nor false");
@@ -51,6 +51,12 @@ Result<Integer> ParseInteger(std::string_view text) {
 
 }  // namespace
 
+FlagList Joined(std::initializer_list<FlagList> lists) {
+  FlagList all;
+  for (const FlagList& list : lists) all.insert(all.end(), list.begin(), list.end());
+  return all;
+}
+
 Flag Flag::WithVariable() && {
   has_variable = true;
   return std::move(*this);
@@ -63,10 +69,7 @@ Flag Flag::Required() && {
 
 std::string Flag::Variable() const {
   if (!has_variable) return {};
-  std::string variable = "KERNELSERVE_" + name.substr(2);
-  std::ranges::transform(variable, variable.begin(),
-                         [](unsigned char c) { return c == '-' ? '_' : std::toupper(c); });
-  return variable;
+  return "KERNELSERVE_" + absl::AsciiStrToUpper(absl::StrReplaceAll(name.substr(2), {{"-", "_"}}));
 }
 
 Flag TextFlag(std::string name, std::string type, std::string& value, std::string help) {

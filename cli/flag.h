@@ -32,10 +32,14 @@ struct Flag {
   bool required = false;
 };
 
+using FlagList = std::vector<Flag>;
+
+FlagList Joined(std::initializer_list<FlagList> lists);
+
 struct Subcommand {
   std::string name;
   std::string help;
-  std::vector<Flag> flags;
+  FlagList flags;
   std::string footer = {};
 };
 

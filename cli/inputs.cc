@@ -87,7 +87,8 @@ class Loader {
   Result<Inputs> Load() {
     for (const std::string& argument : arguments_.named) KS_RETURN_IF_ERROR(AddNamed(argument));
     for (const std::string& path : arguments_.archives) {
-      KS_RETURN_IF_ERROR(IsPreloaded(path) ? AddPreloaded(path.substr(1)) : OpenArchive(path));
+      KS_RETURN_IF_ERROR(IsPreloaded(path) ? AddPreloaded(WithSeparator(path.substr(1)))
+                                           : OpenArchive(path));
     }
     const auto prefixed = [](const Archive& archive) { return !archive.prefix.empty(); };
     if (!arguments_.prefix.empty() && std::ranges::none_of(archives_, prefixed)) {
@@ -127,7 +128,7 @@ class Loader {
     if (IsPreloaded(source)) {
       KS_ASSIGN_OR_RETURN(const client::ResidentTensor tensor, find_(source.substr(1)));
       inputs_.preloaded.emplace(input.name, tensor);
-    } else if (!is_file && LooksLikeValues(source)) {
+    } else if (LooksLikeValues(source)) {
       KS_ASSIGN_OR_RETURN(inputs_.tensors[input.name], ParseValues(source, input.dtypes));
     } else if (!is_file && LooksLikeSpec(source)) {
       KS_ASSIGN_OR_RETURN(inputs_.random[input.name], ParseRandomTensor(source));
@@ -138,19 +139,20 @@ class Loader {
   }
 
   // Each remaining input for which the server has a tensor with this prefix.
-  Status AddPreloaded(std::string prefix) {
-    if (!prefix.empty() && !prefix.ends_with('.') && !prefix.ends_with('/')) prefix += '.';
+  Status AddPreloaded(const std::string& prefix) {
     bool any = false;
     for (const InputSchema& input : op_.inputs) {
       const Result<client::ResidentTensor> tensor = find_(prefix + input.name);
       if (tensor.status().code() == StatusCode::kNotFound) continue;
-      KS_RETURN_IF_ERROR(tensor.status());
       any = true;
-      if (!Has(input.name)) inputs_.preloaded.emplace(input.name, *tensor);
+      if (Has(input.name)) continue;
+      KS_RETURN_IF_ERROR(tensor.status());
+      inputs_.preloaded.emplace(input.name, *tensor);
     }
     if (any) return {};
     return InvalidArgument("no preloaded tensor is named ", Quote(prefix), " and then an input of ",
-                           op_.name, ": ", JoinNames(op_.inputs, &InputSchema::name));
+                           op_.name, ": ", JoinNames(op_.inputs, &InputSchema::name),
+                           "; see `kernelserve preloaded`");
   }
 
   Status OpenArchive(const std::string& path) {
@@ -233,6 +235,11 @@ class Loader {
 };
 
 }  // namespace
+
+std::string WithSeparator(std::string prefix) {
+  if (!prefix.empty() && !prefix.ends_with('.') && !prefix.ends_with('/')) prefix += '.';
+  return prefix;
+}
 
 Result<Inputs> LoadInputs(const OpSchema& op, const InputArguments& arguments, Notes& notes,
                           const FindPreloaded& find) {

@@ -27,6 +27,9 @@ struct Inputs {
   client::ByName<client::ResidentTensor> preloaded;
 };
 
+// The prefix as it stands before a name: with a dot, unless it is empty or has a separator.
+std::string WithSeparator(std::string prefix);
+
 // Looks a name up on the server.
 using FindPreloaded = std::function<Result<client::ResidentTensor>(const std::string&)>;
 

@@ -35,7 +35,8 @@ Status Apply(const Flag& flag, const std::vector<std::string>& given) {
 
 }  // namespace
 
-Result<std::string> ParseCommandLine(int argc, char** argv, std::span<const Subcommand> commands) {
+Result<std::string> ParseCommandLine(std::span<char* const> arguments,
+                                     std::span<const Subcommand> commands) {
   CLI::App app("Serves GPU kernels over gRPC, and runs them from files.", "kernelserve");
   app.set_version_flag("--version", "kernelserve " KERNELSERVE_VERSION, "Print the version");
   app.get_formatter()->column_width(36);
@@ -47,7 +48,7 @@ Result<std::string> ParseCommandLine(int argc, char** argv, std::span<const Subc
   }
   app.footer("`kernelserve SUBCOMMAND --help` lists a subcommand's flags.");
   try {
-    app.parse(argc, argv);
+    app.parse(static_cast<int>(arguments.size()), arguments.data());
   } catch (const CLI::Success& done) {
     app.exit(done);
     return std::string();

@@ -10,6 +10,7 @@ namespace kernelserve::cli {
 
 // The name of the chosen subcommand, whose flags have been set. It is empty if there is nothing
 // more to do, as help or the version has been printed.
-Result<std::string> ParseCommandLine(int argc, char** argv, std::span<const Subcommand> commands);
+Result<std::string> ParseCommandLine(std::span<char* const> arguments,
+                                     std::span<const Subcommand> commands);
 
 }  // namespace kernelserve::cli

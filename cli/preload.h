@@ -8,7 +8,7 @@
 
 namespace kernelserve::cli {
 
-// Every tensor of these archives, none of them read yet.
-Result<std::vector<PreloadedTensor>> OpenPreloads(const std::vector<std::string>& paths);
+// Each argument is PATH or PREFIX=PATH. Returns every tensor there, none of them read yet.
+Result<std::vector<PreloadedTensor>> OpenPreloads(const std::vector<std::string>& arguments);
 
 }  // namespace kernelserve::cli

@@ -1,70 +1,62 @@
 #include "cli/program.h"
 
-#include <algorithm>
-#include <iostream>
+#include <unistd.h>
+
+#include <filesystem>
 
 #include "cli/commands.h"
+#include "cli/exit_status.h"
 #include "cli/parser.h"
-#include "cli/preload.h"
-#include "cli/report.h"
+#include "cli/serve.h"
 #include "cli/subcommands.h"
-#include "kernels/harness/selftest.h"
+#include "kernels/core/file_descriptor.h"
 
 namespace kernelserve::cli {
 namespace {
 
-enum ExitStatus : uint8_t { kSuccess = 0, kFailure = 1, kBadInput = 2, kUnreachable = 3 };
+// `bench` and `selftest` need the operators' references and cases, which the program that serves
+// does not link. So each is a program of its own, installed beside this one. Returns only an error.
+Status ExecSubcommand(std::span<char*> arguments) {
+  std::string program = std::filesystem::read_symlink("/proc/self/exe")
+                            .replace_filename(StrCat("kernelserve-", arguments[0]));
+  std::vector<char*> argv = {program.data()};
+  argv.insert(argv.end(), arguments.begin() + 1, arguments.end());
+  argv.push_back(nullptr);
+  execv(program.c_str(), argv.data());
+  const std::string error = LastError();
+  return FailedPrecondition("cannot run ", Quote(program), ": ", error);
+}
 
 Status Dispatch(const std::string& command, const Flags& flags) {
   if (command == "run") return RunCommand(flags);
   if (command == "ops") return OpsCommand(flags);
+  if (command == "preloaded") return PreloadedCommand(flags);
   if (command == "status") return StatusCommand(flags);
   if (command == "health") return HealthCommand(flags);
   return InvalidArgument(command, " must be the first argument");
 }
 
-int ServeCommand(ServeOptions options, const Flags& flags, char** argv) {
-  if (options.listen == "off") options.listen.clear();
-  if (options.metrics_listen == "off") options.metrics_listen.clear();
-  if (!flags.preload.empty()) options.open_preloads = [&] { return OpenPreloads(flags.preload); };
-  return Serve(options, argv);
-}
-
-int Report(const Status& status, bool json) {
-  if (status.ok()) return std::cout.flush() ? kSuccess : kFailure;
-  std::cerr << "kernelserve: " << status << '\n';
-  if (json) std::cout << ErrorJson(status);
-  if (status.code() == StatusCode::kUnavailable) return kUnreachable;
-  return status.code() == StatusCode::kInvalidArgument ? kBadInput : kFailure;
-}
-
-int Run(int argc, char** argv, ServeOptions& options) {
-  // The selftest parses its own flags, as it is also a program of its own.
-  if (argc > 1 && std::string_view(argv[1]) == "selftest") return SelftestMain(argc - 1, argv + 1);
-
+int Run(std::span<char*> arguments, ServeFlags& serve) {
+  const std::string_view first = arguments.size() > 1 ? arguments[1] : "";
+  if (first == "bench" || first == "selftest") {
+    return Report(ExecSubcommand(arguments.subspan(1)), AsksForJson(arguments));
+  }
   Flags flags;
-  const Result<std::string> parsed = ParseCommandLine(argc, argv, Subcommands(options, flags));
-  if (!parsed.ok() || parsed->empty()) {
-    return Report(parsed.status(), std::count(argv, argv + argc, std::string_view("--json")) > 0);
-  }
-  if (*parsed == "serve") return ServeCommand(options, flags, argv);
-  if (*parsed == "bench") {
-    const Result<bool> passed = BenchCommand(flags);
-    const int status = Report(passed.status(), flags.json);
-    return passed.ok() && !*passed ? kFailure : status;
-  }
-  return Report(Dispatch(*parsed, flags), flags.json);
+  std::vector<Subcommand> commands = ClientSubcommands(flags);
+  commands.insert(commands.begin(), ServeSubcommand(serve));
+  commands.push_back(BenchSubcommand(flags));
+  commands.push_back({"selftest", "Check this machine's kernels against their references", {}});
+  const Result<std::string> chosen = ParseCommandLine(arguments, commands);
+  if (!chosen.ok() || chosen->empty()) return Report(chosen.status(), AsksForJson(arguments));
+  if (*chosen == "serve") return ServeCommand(serve, arguments.data());
+  return Report(Dispatch(*chosen, flags), flags.json);
 }
 
 }  // namespace
 
 int Main(int argc, char** argv, ServeOptions options) {
-  try {
-    return Run(argc, argv, options);
-  } catch (const std::exception& error) {
-    std::cerr << "kernelserve: " << error.what() << '\n';
-    return kFailure;
-  }
+  ServeFlags serve = {std::move(options)};
+  return CatchingExceptions([&] { return Run(std::span(argv, argc), serve); });
 }
 
 }  // namespace kernelserve::cli

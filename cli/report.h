@@ -17,6 +17,11 @@ std::string OpsText(std::span<const client::OpSchema> ops);
 std::string OpText(const client::OpSchema& op);
 std::string OpsJson(std::span<const client::OpSchema> ops);
 
+std::string PreloadedText(std::span<const client::TensorInfo> tensors);
+std::string PreloadedJson(std::span<const client::TensorInfo> tensors);
+
+std::string FailureJson(const Status& error);
+
 std::string StatusText(const std::string& server, const client::ServerInfo& info);
 std::string StatusJson(const std::string& server, const client::ServerInfo& info);
 

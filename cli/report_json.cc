@@ -2,6 +2,7 @@
 
 #include "cli/bench/results.h"
 #include "cli/report.h"
+#include "cli/text.h"
 
 namespace kernelserve::cli {
 namespace {
@@ -38,6 +39,14 @@ Json ToJson(const client::AttrSchema& attr) {
 
 Json ToJson(const client::KernelSchema& kernel) {
   return {{"name", kernel.name}, {"doc", kernel.doc}, {"configs", kernel.configs}};
+}
+
+Json ToJson(const TensorSpec& spec) {
+  return {{"dtype", DTypeName(spec.dtype)}, {"shape", spec.shape}};
+}
+
+Json ToJson(const Element& element) {
+  return std::visit([](auto value) { return Json(value); }, element);
 }
 
 Json ToJson(const client::LaunchTime& launch) { return {{"name", launch.name}, {"us", launch.us}}; }
@@ -136,7 +145,8 @@ std::string RunJson(const client::RunResult& result, const std::string& file) {
   const client::StepResult& step = result.steps[0];
   Json outputs = Json::object();
   for (const auto& [name, tensor] : step.outputs) {
-    outputs[name] = {{"dtype", DTypeName(tensor.spec().dtype)}, {"shape", tensor.spec().shape}};
+    outputs[name] = ToJson(tensor.spec());
+    outputs[name]["first_values"] = ToJson(FirstElements(tensor));
   }
   return Dump({{"op", step.op},
                {"kernel", step.kernel},
@@ -183,6 +193,20 @@ std::string OpsJson(std::span<const client::OpSchema> ops) {
                     {"kernels", ToJson(op.kernels)}});
   }
   return Dump({{"ops", list}});
+}
+
+std::string PreloadedJson(std::span<const client::TensorInfo> tensors) {
+  Json list = Json::array();
+  for (const client::TensorInfo& tensor : tensors) {
+    list.emplace_back(ToJson(tensor.spec))["name"] = tensor.handle;
+  }
+  return Dump({{"tensors", list}});
+}
+
+std::string FailureJson(const Status& error) {
+  Json json = {{"code", StatusCodeName(error.code())}, {"message", error.message()}};
+  if (error.reason() != ErrorReason::kNone) json["reason"] = ErrorReasonName(error.reason());
+  return Dump({{"error", json}});
 }
 
 std::string StatusJson(const std::string& server, const client::ServerInfo& info) {

@@ -1,10 +1,11 @@
+#include <absl/strings/escaping.h>
+
 #include <algorithm>
 #include <vector>
 
 #include "cli/report.h"
 #include "cli/text.h"
 #include "kernels/core/names.h"
-#include "kernelserve/convert.h"
 
 namespace kernelserve::cli {
 namespace {
@@ -20,13 +21,12 @@ std::string Moved(std::string_view verb, int64_t bytes, double us) {
 }
 
 std::string FirstValues(const client::Tensor& tensor) {
-  constexpr int64_t kShown = 6;
-  const TensorSpec& spec = tensor.spec();
+  const std::vector<Element> elements = FirstElements(tensor);
   std::string text;
-  for (int64_t i = 0; i < std::min(kShown, spec.elements()); ++i) {
-    text += StrCat(' ', LoadElement(tensor.data(), spec.dtype, i));
+  for (const Element& element : elements) {
+    text += ' ' + std::visit([](auto value) { return Exact(value); }, element);
   }
-  return spec.elements() > kShown ? text + " ..." : text;
+  return tensor.spec().elements() > std::ssize(elements) ? text + " ..." : text;
 }
 
 std::string AttrKind(const client::AttrSchema& attr) {
@@ -102,6 +102,15 @@ std::string OpText(const client::OpSchema& op) {
   }
   return StrCat(op.name, ": ", op.doc, '\n', Section("Inputs", inputs), Section("Outputs", outputs),
                 Section("Attributes", attrs), Section("Kernels", kernels));
+}
+
+std::string PreloadedText(std::span<const client::TensorInfo> tensors) {
+  std::vector<Row> rows = {{"NAME", "TENSOR", "SIZE"}};
+  for (const client::TensorInfo& tensor : tensors) {
+    rows.push_back(
+        {absl::Utf8SafeCHexEscape(tensor.handle), StrCat(tensor.spec), Size(tensor.spec.bytes())});
+  }
+  return Table(rows);
 }
 
 std::string StatusText(const std::string& server, const client::ServerInfo& info) {

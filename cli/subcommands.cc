@@ -3,12 +3,6 @@
 namespace kernelserve::cli {
 namespace {
 
-using FlagList = std::vector<Flag>;
-
-constexpr const char* kServeFooter =
-    R"(A SIZE is like 512MiB, 8GiB or 8g. Each flag is also an environment variable:
---host-bytes is KERNELSERVE_HOST_BYTES. A flag wins over its variable.)";
-
 constexpr const char* kRunExamples = R"(Examples:
   kernelserve run gemm a=a.npy b=b.npy --attr trans_b=true --out result.npz
   kernelserve run grouped_gemm x=x.npy w=moe.safetensors:up split_sizes=3,0,5 --out y.npy
@@ -22,84 +16,6 @@ Examples:
   kernelserve bench gemm 'a=bf16[4096,4096]' 'b=bf16[4096,4096]'
   kernelserve bench gemm 'a=bf16[N,N]' 'b=bf16[N,N]' --sweep N=256..8192 --all-kernels --svg gemm.svg
   kernelserve bench grouped_gemm 'x=bf16[96,512]' 'w=bf16[3,256,512]' split_sizes=32,0,64)";
-
-FlagList Joined(std::initializer_list<FlagList> lists) {
-  FlagList all;
-  for (const FlagList& list : lists) all.insert(all.end(), list.begin(), list.end());
-  return all;
-}
-
-FlagList ListenerFlags(ServeOptions& options) {
-  rpc::SecurityOptions& security = options.security;
-  return {
-      TextFlag("--listen", "HOST:PORT", options.listen,
-               "For gRPC; port 0 picks a free one, and 'off' leaves only the socket"),
-      TextFlag("--metrics-listen", "HOST:PORT", options.metrics_listen,
-               "For /metrics; 'off' serves none"),
-      TextFlag("--socket", "PATH", options.socket, "A Unix socket, whose callers may share memory"),
-      ModeFlag("--socket-mode", options.socket_mode, "The socket's file mode"),
-      SwitchFlag("--share-over-network", options.share_over_network,
-                 "Let every caller use shared memory"),
-      TextFlag("--tls-cert", "FILE", security.tls_cert, "The server's certificate chain, as PEM"),
-      TextFlag("--tls-key", "FILE", security.tls_key, "Its private key"),
-      TextFlag("--tls-client-ca", "FILE", security.tls_client_ca,
-               "Callers must show a certificate that this CA signed"),
-      TextFlag("--tokens", "FILE", security.tokens,
-               "Callers must show a token from this file of NAME TOKEN lines"),
-      SwitchFlag("--insecure", options.insecure, "Listen beyond loopback without authentication")};
-}
-
-FlagList LimitFlags(ServeOptions& options) {
-  return {SizeFlag("--device-bytes", options.device_bytes,
-                   "For tensors and running requests; by default most of what is free"),
-          SizeFlag("--host-bytes", options.host_bytes, "For requests, replies and gRPC's buffers"),
-          SizeFlag("--session-bytes", options.session_bytes,
-                   "For one session's tensors; by default all of --device-bytes"),
-          SizeFlag("--shared-bytes", options.shared_bytes, "For all mapped shared regions"),
-          IntegerFlag("--streams", options.streams, "Requests that run on the device at once"),
-          IntegerFlag("--rpc-threads", options.rpc_threads,
-                      "Threads for the network; 0 means half of the cores, from 2 to 8"),
-          IntegerFlag("--max-connections", options.max_connections,
-                      "Over TCP; more are closed at once"),
-          SecondsFlag("--request-seconds", options.request_seconds,
-                      "Refuse a request that is estimated to take longer"),
-          SecondsFlag("--watchdog-seconds", options.watchdog_seconds,
-                      "A request this far past its allowance has hung; 0 means never"),
-          SecondsFlag("--session-idle-seconds", options.session_idle_seconds,
-                      "End a session that has made no call for this long"),
-          SecondsFlag("--stall-seconds", options.stall_seconds,
-                      "Drop a transfer that has made no progress for this long"),
-          SecondsFlag("--drain-seconds", options.drain_seconds,
-                      "After a signal, report not ready but take calls for this long"),
-          SecondsFlag("--shutdown-seconds", options.shutdown_seconds,
-                      "How long accepted calls then have to finish")};
-}
-
-FlagList ServeFlags(ServeOptions& options, Flags& flags) {
-  FlagList all =
-      Joined({{TextFlag("--device", "LIST", options.device,
-                        "auto, cpu, cuda:N, hip:N, several with commas, or all"),
-               IntegerFlag("--max-restarts", options.max_restarts,
-                           "Give up on a device after this many restarts in a row"),
-               ListFlag("--plugin", "FILE", options.plugins,
-                        "A shared library with more operators or kernels"),
-               ListFlag("--preload", "FILE", flags.preload,
-                        "A .safetensors or .npz file whose tensors every client can use by name")},
-              ListenerFlags(options),
-              LimitFlags(options),
-              {TextFlag("--ready-file", "FILE", options.ready_file,
-                        "Appears once the server is serving, with its addresses as JSON"),
-               ChoiceFlag("--log-format", options.log_format,
-                          {{"text", LogFormat::kText}, {"json", LogFormat::kJson}},
-                          "Of the log on stderr"),
-               ChoiceFlag("--log-calls", options.log_calls,
-                          {{"none", LoggedCalls::kNone},
-                           {"errors", LoggedCalls::kErrors},
-                           {"all", LoggedCalls::kAll}},
-                          "The calls that get a line in the log")}});
-  for (Flag& flag : all) flag.has_variable = true;
-  return all;
-}
 
 // The client reads its credentials' variables itself. A token has no flag, as `ps` would show it.
 FlagList ClientFlags(Flags& flags) {
@@ -121,8 +37,8 @@ FlagList OperatorFlags(Flags& flags, const std::string& sources) {
       TextFlag("OPERATOR", "", flags.op, "As `kernelserve ops` lists it").Required(),
       ListFlag("INPUT", "", flags.inputs.named, sources),
       ListFlag("--inputs", "FILE", flags.inputs.archives,
-               "A .npz or .safetensors file with inputs under their names, or @PREFIX for "
-               "preloaded tensors"),
+               "A .npz or .safetensors file, or a checkpoint's folder or index.json, with "
+               "inputs under their names; or @PREFIX for preloaded tensors"),
       TextFlag("--prefix", "TEXT", flags.inputs.prefix,
                "What those names start with in a checkpoint"),
       ListFlag("--attr", "NAME=VALUE", flags.attrs, "An attribute"),
@@ -175,17 +91,22 @@ FlagList BenchmarkFlags(Flags& flags) {
 
 }  // namespace
 
-std::vector<Subcommand> Subcommands(ServeOptions& options, Flags& flags) {
+std::vector<Subcommand> ClientSubcommands(Flags& flags) {
   return {
-      {"serve", "Serve until SIGTERM or SIGINT", ServeFlags(options, flags), kServeFooter},
       {"run", "Run an operator on tensors from files", RunFlags(flags), kRunExamples},
-      {"bench", "Time and check an operator on a server's device", BenchmarkFlags(flags),
-       kBenchExamples},
       {"ops", "List a server's operators, or describe one",
        Joined({ClientFlags(flags), {TextFlag("OPERATOR", "", flags.op, "The one to describe")}})},
+      {"preloaded", "List a server's preloaded tensors",
+       Joined({ClientFlags(flags),
+               {TextFlag("PREFIX", "", flags.inputs.prefix,
+                         "Only those whose names start with it")}})},
       {"status", "Show a server's health, device, usage and limits", ClientFlags(flags)},
-      {"health", "Exit with 0 if a server is serving, and else with 3", ClientFlags(flags)},
-      {"selftest", "Check this machine's kernels against their references", {}}};
+      {"health", "Exit with 0 if a server is serving, and else with 3", ClientFlags(flags)}};
+}
+
+Subcommand BenchSubcommand(Flags& flags) {
+  return {"bench", "Time and check an operator on a server's device", BenchmarkFlags(flags),
+          kBenchExamples};
 }
 
 }  // namespace kernelserve::cli

@@ -1,15 +1,16 @@
-// Every subcommand's flags. docs/cli.md is the manual.
+// The flags of the subcommands that talk to a server. docs/cli.md is the manual.
 #pragma once
 
 #include <vector>
 
 #include "cli/commands.h"
 #include "cli/flag.h"
-#include "server/serve.h"
 
 namespace kernelserve::cli {
 
-// The flags store into `options` and `flags`.
-std::vector<Subcommand> Subcommands(ServeOptions& options, Flags& flags);
+// Their flags store into `flags`.
+std::vector<Subcommand> ClientSubcommands(Flags& flags);
+// `bench` is a program of its own.
+Subcommand BenchSubcommand(Flags& flags);
 
 }  // namespace kernelserve::cli

@@ -1,9 +1,12 @@
 #include "cli/text.h"
 
 #include <algorithm>
+#include <array>
+#include <charconv>
 #include <iomanip>
 
 #include "cli/arguments.h"
+#include "kernelserve/convert.h"
 
 namespace kernelserve::cli {
 
@@ -23,6 +26,33 @@ std::string Table(const std::vector<Row>& rows, std::string_view indent) {
     text += '\n';
   }
   return text;
+}
+
+template <typename Number>
+std::string Exact(Number value) {
+  std::array<char, 32> text{};
+  return {text.data(), std::to_chars(text.data(), text.data() + text.size(), value).ptr};
+}
+
+template std::string Exact(int64_t);
+template std::string Exact(float);
+template std::string Exact(double);
+
+std::vector<Element> FirstElements(const client::Tensor& tensor) {
+  constexpr int64_t kShown = 6;
+  const DType dtype = tensor.spec().dtype;
+  std::vector<Element> elements;
+  for (int64_t i = 0; i < std::min(kShown, tensor.spec().elements()); ++i) {
+    const double value = LoadElement(tensor.data(), dtype, i);
+    if (dtype == DType::kI64) {
+      elements.emplace_back(static_cast<const int64_t*>(tensor.data())[i]);
+    } else if (dtype == DType::kI32 || dtype == DType::kU8 || dtype == DType::kBool) {
+      elements.emplace_back(static_cast<int64_t>(value));
+    } else {
+      elements.emplace_back(static_cast<float>(value));
+    }
+  }
+  return elements;
 }
 
 std::string Digits(double value) { return StrCat(std::setprecision(value < 9999 ? 4 : 6), value); }

@@ -1,7 +1,7 @@
 # The installed tree, and the package that find_package(kernelserve) reads.
 include(CMakePackageConfigHelpers)
 
-install(TARGETS kernelserve kernelserve-selftest kernelserve_harness kernelserve_kernels)
+install(TARGETS kernelserve kernelserve-bench kernelserve-selftest kernelserve_harness kernelserve_kernels)
 install(TARGETS kernelserve_client kernelserve_proto kernelserve_types EXPORT kernelserve)
 # A plug-in needs only the header.
 add_library(kernelserve_plugin INTERFACE)

@@ -49,7 +49,7 @@ inline constexpr size_t kChunkBytes = size_t{1} << 20;
 inline constexpr int kPingIntervalMs = 30'000;
 
 // Each channel made with these has a connection of its own, takes messages of any size, and
-// never retries a call.
+// repeats only a call that the server never saw.
 void TuneChannel(grpc::ChannelArguments& arguments);
 
 // The matching settings, and no sharing of ports. Message limits are left to the caller.

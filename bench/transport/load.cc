@@ -41,10 +41,10 @@ Status UnderLoad(int64_t clients, const std::function<void(int64_t, Rng&)>& work
   });
 }
 
-void AwaitPart(const Options& options, const Tally& tally, int parts) {
+void AwaitPart(const Options& options, const Outcomes& outcomes, int parts) {
   if (options.seconds > 0) return std::this_thread::sleep_for(Seconds(options.seconds / parts));
-  const int64_t end = tally.total() + ((options.requests + parts - 1) / parts);
-  while (tally.total() < end) std::this_thread::sleep_for(std::chrono::milliseconds(5));
+  const int64_t end = outcomes.total() + ((options.requests + parts - 1) / parts);
+  while (outcomes.total() < end) std::this_thread::sleep_for(std::chrono::milliseconds(5));
 }
 
 Status RoundTrip(const Client& client, const Tensor& tensor, Rng& rng) {
@@ -111,21 +111,22 @@ Status Replicas(const Options& options) {
                       Connect(addresses, {.timeout = kHang, .inline_bytes = 64 << 10}));
   const std::vector<Case> cases = ReadOnlyCases(kCases);
 
-  Tally tally;
+  Outcomes outcomes;
   const auto call = [&](int64_t /*client*/, Rng& rng) {
     const Case& run = rng.Pick(cases);
     const Result<RunResult> result = client.Run(run.steps);
-    tally.Count(result.ok() ? labels.at(result->replica) : "a read-only call", Check(result, run));
+    outcomes.Count(result.ok() ? labels.at(result->replica) : "a read-only call",
+                   Check(result, run));
   };
   KS_RETURN_IF_ERROR(UnderLoad(options.clients, call, [&]() -> Status {
-    AwaitPart(options, tally, 3);
+    AwaitPart(options, outcomes, 3);
     KS_RETURN_IF_ERROR(servers[0]->Kill());
-    AwaitPart(options, tally, 3);
+    AwaitPart(options, outcomes, 3);
     KS_RETURN_IF_ERROR(servers[1]->Drain());
-    AwaitPart(options, tally, 3);
+    AwaitPart(options, outcomes, 3);
     return {};
   }));
-  return tally.Report();
+  return outcomes.Report();
 }
 
 }  // namespace kernelserve::bench

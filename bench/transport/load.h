@@ -20,7 +20,7 @@ class Rng {
  public:
   explicit Rng(uint64_t seed) : seed_(seed) {}
 
-  int64_t Below(int64_t limit) { return static_cast<int64_t>(RandomBits(seed_, ++rolls_) % limit); }
+  int64_t Below(int64_t limit) { return static_cast<int64_t>(RandomBits(seed_, ++draws_) % limit); }
   // From 1 to `most`, with each doubling equally likely.
   int64_t Size(int64_t most) {
     const double share = static_cast<double>(Below(1001)) / 1000;
@@ -38,11 +38,11 @@ class Rng {
 
  private:
   uint64_t seed_;
-  int64_t rolls_ = 0;
+  int64_t draws_ = 0;
 };
 
 // Outcomes by name, from any thread.
-class Tally {
+class Outcomes {
  public:
   void Count(const std::string& name, const Status& status = {}) {
     const std::scoped_lock lock(mutex_);
@@ -78,7 +78,7 @@ Status UnderLoad(int64_t clients, const std::function<void(int64_t, Rng&)>& work
                  const std::function<Status()>& watch);
 
 // Waits for one of `parts` equal parts of the load, by time if there is one and else by count.
-void AwaitPart(const Options& options, const Tally& tally, int parts);
+void AwaitPart(const Options& options, const Outcomes& outcomes, int parts);
 
 // Sends it in one of three ways, fetches it, and compares.
 Status RoundTrip(const Client& client, const Tensor& tensor, Rng& rng);

@@ -41,35 +41,35 @@ struct MixedClient {
   const std::vector<BadCase>& bad_cases;
   const Tensor& noise;
 
-  void Request(Rng& rng, Tally& tally) const {
+  void Request(Rng& rng, Outcomes& outcomes) const {
     const Case& run = rng.Pick(cases);
     const int64_t roll = rng.Below(100);
-    if (roll < 75) return tally.Count("runs", Check(client.Run(run.steps), run));
-    if (roll < 80) return tally.Count("runs with a kept output", RunAndKeep(client, run));
-    if (roll < 85) return tally.Count("streams", Pipeline(client, run, rng.Pick(cases), false));
+    if (roll < 75) return outcomes.Count("runs", Check(client.Run(run.steps), run));
+    if (roll < 80) return outcomes.Count("runs with a kept output", RunAndKeep(client, run));
+    if (roll < 85) return outcomes.Count("streams", Pipeline(client, run, rng.Pick(cases), false));
     if (roll < 90) {
       const Tensor part = rng.Part(noise, rng.Size(noise.spec().bytes()));
-      return tally.Count("round trips", RoundTrip(client, part, rng));
+      return outcomes.Count("round trips", RoundTrip(client, part, rng));
     }
     if (roll < 93) {
       const BadCase& bad = rng.Pick(bad_cases);
-      return tally.Count("invalid runs", ExpectRefusal(client.Run(bad.step).status(), bad.code));
+      return outcomes.Count("invalid runs", ExpectRefusal(client.Run(bad.step).status(), bad.code));
     }
     if (roll < 95) {
       // A step that claims 127 bytes, and has fewer.
       const Tensor part = rng.Part(noise, rng.Below(127));
       const std::string bytes =
           "\x0a\x7f" + std::string(static_cast<const char*>(part.data()), part.bytes());
-      return tally.Count("malformed messages", ExpectRefusal(raw.Send(wire::kRunPath, bytes),
-                                                             StatusCode::kInvalidArgument));
+      return outcomes.Count("malformed messages", ExpectRefusal(raw.Send(wire::kRunPath, bytes),
+                                                                StatusCode::kInvalidArgument));
     }
     if (roll < 97) {
-      return tally.Count("cancelled streams", Pipeline(client, run, rng.Pick(cases), true));
+      return outcomes.Count("cancelled streams", Pipeline(client, run, rng.Pick(cases), true));
     }
     const Seconds timeout = std::chrono::microseconds(rng.Size(2000));
     const Status status = Check(client.Run(run.steps, {.timeout = timeout}), run);
-    if (status.code() == StatusCode::kDeadlineExceeded) return tally.Count("deadlines missed");
-    tally.Count("tight deadlines met", status);
+    if (status.code() == StatusCode::kDeadlineExceeded) return outcomes.Count("deadlines missed");
+    outcomes.Count("tight deadlines met", status);
   }
 };
 
@@ -101,22 +101,22 @@ Status Mixed(const Options& options) {
     clients.push_back({std::move(client), *channel, cases, bad_cases, noise});
   }
 
-  Tally tally;
+  Outcomes outcomes;
   const Clock::time_point start = Clock::now();
   const auto sample = [&]() -> Status {
     std::printf("%10s %8s %16s %18s\n", "requests", "seconds", "server RSS, MiB",
                 "device used, MiB");
     for (int i = 0; i < kSamples; ++i) {
-      AwaitPart(options, tally, kSamples);
+      AwaitPart(options, outcomes, kSamples);
       KS_ASSIGN_OR_RETURN(const client::ServerInfo info, clients[0].client.GetServerInfo());
-      std::printf("%10ld %8.1f %16.1f %18.1f\n", tally.total(), SecondsSince(start),
+      std::printf("%10ld %8.1f %16.1f %18.1f\n", outcomes.total(), SecondsSince(start),
                   Mebibytes(MemoryOf(worker, "VmRSS")), Mebibytes(info.usage.device_bytes));
     }
     return {};
   };
   KS_RETURN_IF_ERROR(UnderLoad(
-      options.clients, [&](int64_t i, Rng& rng) { clients[i].Request(rng, tally); }, sample));
-  KS_RETURN_IF_ERROR(tally.Report());
+      options.clients, [&](int64_t i, Rng& rng) { clients[i].Request(rng, outcomes); }, sample));
+  KS_RETURN_IF_ERROR(outcomes.Report());
   if (server->worker() != worker) return Internal("the server restarted under the load");
   clients.clear();
   KS_RETURN_IF_ERROR(CheckNothingIsHeld(*server));

@@ -5,7 +5,7 @@
 #include <iostream>
 
 #include "cli/bench/results.h"
-#include "cli/bench/subject.h"
+#include "cli/bench/workload.h"
 #include "cli/calls.h"
 #include "kernels/harness/plugin_suites.h"
 
@@ -14,18 +14,18 @@ namespace {
 
 using Outcome = Measurement::Outcome;
 
-// The protocol has no code of its own for a named kernel that declines.
+// The named kernel declines the problem, or else every kernel does.
 bool IsDecline(const Status& status) {
   return status.code() == StatusCode::kUnimplemented ||
-         status.message().find(" declines this problem: ") != std::string::npos;
+         status.reason() == ErrorReason::kKernelDeclined;
 }
 
-Status Measure(const Subject& subject, const std::optional<Roofline>& roofline, bool warm_cache,
+Status Measure(const Workload& workload, const std::optional<Roofline>& roofline, bool warm_cache,
                Measurement& one) {
-  KS_ASSIGN_OR_RETURN(one.timing, subject.Time(one.variant));
-  if (roofline) one.roof = roofline->Judge(*one.timing, subject.dtype(), warm_cache);
-  if (!subject.checkable()) return {};
-  KS_ASSIGN_OR_RETURN(one.message, subject.Check(one.variant));
+  KS_ASSIGN_OR_RETURN(one.timing, workload.Time(one.variant));
+  if (roofline) one.roof = roofline->Judge(*one.timing, workload.dtype(), warm_cache);
+  if (!workload.checkable()) return {};
+  KS_ASSIGN_OR_RETURN(one.message, workload.Check(one.variant));
   one.outcome = one.message.empty() ? Outcome::kOk : Outcome::kWrong;
   return {};
 }
@@ -45,16 +45,16 @@ Status MeasureAll(const client::Client& client, const client::OpSchema& op, cons
     Flags applied = flags;
     applied.inputs.named = results.sweep.Apply(point, flags.inputs.named);
     applied.attrs = results.sweep.Apply(point, flags.attrs);
-    const Result<Subject> subject = Subject::Prepare(client, op, applied, noted);
-    if (subject.ok() && !flags.bench.no_roofline && !results.roofline) {
+    const Result<Workload> workload = Workload::Prepare(client, op, applied, noted);
+    if (workload.ok() && !flags.bench.no_roofline && !results.roofline) {
       KS_ASSIGN_OR_RETURN(results.roofline, Roofline::Measure(client, flags.bench.peak_tflops,
                                                               flags.bench.peak_gbps));
     }
     for (const std::string& variant : variants) {
       Measurement& one = results.measurements.emplace_back(Measurement{point, variant});
-      const Status status = subject.ok()
-                                ? Measure(*subject, results.roofline, flags.bench.warm_cache, one)
-                                : subject.status();
+      const Status status = workload.ok()
+                                ? Measure(*workload, results.roofline, flags.bench.warm_cache, one)
+                                : workload.status();
       ShowProgress(results.measurements.size(), total);
       if (status.ok()) continue;
       one.outcome = IsDecline(status) ? Outcome::kDeclined : Outcome::kFailed;

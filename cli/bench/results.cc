@@ -3,8 +3,10 @@
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <iomanip>
 
+#include "cli/arguments.h"
 #include "cli/text.h"
 
 namespace kernelserve::cli {
@@ -71,34 +73,41 @@ std::string SweepText(const BenchResults& results) {
                 Table(rows));
 }
 
-// By RFC 4180.
+// A spreadsheet runs a cell that starts with one of these as a formula, even in quotes. An
+// apostrophe before it keeps it text.
+std::string AsText(const std::string& cell) {
+  const Result<double> number = ParseNumber<double>(cell);
+  const bool is_number = number.ok() && std::isfinite(*number);
+  return cell.find_first_of("=+-@\t\r\n") == 0 && !is_number ? "'" + cell : cell;
+}
+
+// By RFC 4180. Some spreadsheets also split at semicolons and tabs.
 std::string CsvLine(const Row& row) {
   std::ostringstream line;
   for (const std::string& cell : row) {
     if (&cell != row.data()) line << ',';
-    if (cell.find_first_of(",\"\r\n") == std::string::npos) {
-      line << cell;
+    if (cell.find_first_of(",;\t\"\r\n") == std::string::npos) {
+      line << AsText(cell);
     } else {
-      line << std::quoted(cell, '"', '"');
+      line << std::quoted(AsText(cell), '"', '"');
     }
   }
   return line.str() + "\r\n";
 }
 
 Row CsvFigures(const Measurement& one) {
-  const auto number = [](double value) { return StrCat(std::setprecision(9), value); };
   Row cells;
   if (const auto& timing = one.timing) {
     const auto [fastest, slowest] = std::ranges::minmax(timing->samples_us);
     cells = {timing->kernel, timing->config};
     for (const double value : {timing->median_us, fastest, slowest, timing->tflops, timing->gbps,
                                timing->flops, timing->bytes}) {
-      cells.push_back(number(value));
+      cells.push_back(Exact(value));
     }
   }
   if (one.roof) {
-    cells.insert(cells.end(), {number(one.share()), std::string(one.roof->bound()),
-                               number(one.roof->floor_us), one.below_floor() ? "true" : "false"});
+    cells.insert(cells.end(), {Exact(one.share()), std::string(one.roof->bound()),
+                               Exact(one.roof->floor_us), one.below_floor() ? "true" : "false"});
   }
   return cells;
 }

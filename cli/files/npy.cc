@@ -183,18 +183,30 @@ std::string MakeHeader(const TensorSpec& spec) {
                 static_cast<char>(text.size() >> 8), text);
 }
 
-}  // namespace
-
-Result<Tensor> ParseNpy(const Bytes& file, Notes& notes) {
-  KS_ASSIGN_OR_RETURN(const std::string_view text, FindHeader(file.view()));
+// The array has no data yet.
+Result<StoredArray> ParseHeader(std::string_view text, Notes& notes) {
   KS_ASSIGN_OR_RETURN(const Header header, HeaderParser(text).Parse());
   if (!header.descr || !header.fortran_order || !header.shape) {
     return InvalidArgument("the .npy header lacks one of descr, fortran_order and shape");
   }
   KS_ASSIGN_OR_RETURN(const StoredType type, ParseDescr(*header.descr, notes));
+  return StoredArray{type, *header.shape, *header.fortran_order};
+}
+
+}  // namespace
+
+Result<Tensor> ParseNpy(const Bytes& file, Notes& notes) {
+  KS_ASSIGN_OR_RETURN(const std::string_view text, FindHeader(file.view()));
+  KS_ASSIGN_OR_RETURN(StoredArray array, ParseHeader(text, notes));
   const size_t offset = text.data() + text.size() - file.view().data();
-  return ToTensor(
-      {type, *header.shape, *header.fortran_order, file.Sub(offset, file.size - offset)}, notes);
+  array.data = file.Sub(offset, file.size - offset);
+  return ToTensor(array, notes);
+}
+
+Status CheckNpyHeader(std::string_view start) {
+  KS_ASSIGN_OR_RETURN(const std::string_view text, FindHeader(start));
+  Notes ignored;
+  return ParseHeader(text, ignored).status();
 }
 
 Result<NpyImage> MakeNpy(const Tensor& tensor, Notes& notes) {

@@ -11,6 +11,8 @@ namespace kernelserve::cli {
 inline constexpr std::string_view kNpyMagic = "\x93NUMPY";
 
 Result<Tensor> ParseNpy(const Bytes& file, Notes& notes);
+// Whether the header at the start of a file describes a tensor.
+Status CheckNpyHeader(std::string_view start);
 
 // A .npy file is the header, then the tensor's bytes.
 struct NpyImage {

@@ -7,11 +7,13 @@
 
 #include "cli/files/archives.h"
 #include "cli/files/npy.h"
+#include "cli/files/temp_file.h"
 
 namespace kernelserve::cli {
 namespace {
 
 constexpr std::string_view kSuffix = ".npy";
+constexpr uint64_t kAmpleHeaderBytes = 64 << 10;
 
 struct Archive {
   Bytes file;
@@ -41,7 +43,8 @@ Status CheckEntry(const zip_stat_t& entry, size_t file_size) {
   return {};
 }
 
-Result<Bytes> ReadEntry(const Archive& archive, zip_uint64_t index) {
+// Reads no more than `limit` bytes.
+Result<Bytes> ReadEntry(const Archive& archive, zip_uint64_t index, uint64_t limit = UINT64_MAX) {
   constexpr size_t kBlock = size_t{1} << 20;
   zip_stat_t entry;
   if (zip_stat_index(archive.zip.get(), index, 0, &entry) != 0) {
@@ -53,8 +56,8 @@ Result<Bytes> ReadEntry(const Archive& archive, zip_uint64_t index) {
   if (!in) return InvalidArgument("it is damaged: ", zip_strerror(archive.zip.get()));
 
   // One byte more, as libzip compares the checksum only when a read reaches the end.
-  KS_ASSIGN_OR_RETURN(Tensor buffer,
-                      Tensor::Allocate({DType::kU8, {static_cast<int64_t>(entry.size) + 1}}));
+  const auto wanted = static_cast<int64_t>(std::min<uint64_t>(entry.size + 1, limit));
+  KS_ASSIGN_OR_RETURN(Tensor buffer, Tensor::Allocate({DType::kU8, {wanted}}));
   size_t filled = 0;
   while (filled < buffer.bytes()) {
     const zip_int64_t count = zip_fread(in.get(), static_cast<char*>(buffer.data()) + filled,
@@ -63,7 +66,7 @@ Result<Bytes> ReadEntry(const Archive& archive, zip_uint64_t index) {
     if (count == 0) break;
     filled += count;
   }
-  if (filled != entry.size) {
+  if (filled != std::min<uint64_t>(entry.size, limit)) {
     return InvalidArgument("it does not have the ", entry.size, " bytes that the archive claims");
   }
   return Bytes{buffer.memory(), filled};
@@ -111,9 +114,15 @@ Result<Readers> OpenNpz(const Bytes& file) {
     }
     if (!name.ends_with(kSuffix)) continue;
     name.remove_suffix(kSuffix.size());
-    readers[std::string(name)] = [archive, index](Notes& notes) -> Result<Tensor> {
+    Reader& reader = readers[std::string(name)];
+    reader.read = [archive, index](Notes& notes) -> Result<Tensor> {
       KS_ASSIGN_OR_RETURN(const Bytes npy, ReadEntry(*archive, index));
       return ParseNpy(npy, notes);
+    };
+    reader.check_usable = [archive, index] {
+      // A damaged archive is for `read` to report.
+      const Result<Bytes> start = ReadEntry(*archive, index, kAmpleHeaderBytes);
+      return start.ok() ? CheckNpyHeader(start->view()) : Status();
     };
   }
   return readers;
@@ -125,6 +134,8 @@ Status WriteNpz(const std::string& path, const NamedTensors& tensors, Notes& not
   std::unique_ptr<zip_t, void (*)(zip_t*)> zip(
       zip_open(path.c_str(), ZIP_CREATE | ZIP_TRUNCATE, &code), zip_discard);
   if (!zip) return FailedPrecondition(ErrorText(code));
+  const auto is_interrupted = [](zip_t*, void*) { return TempFile::Interrupted() ? 1 : 0; };
+  zip_register_cancel_callback_with_state(zip.get(), is_interrupted, nullptr, nullptr);
   for (const auto& [name, tensor] : tensors) {
     KS_ASSIGN_OR_RETURN(images.emplace_back(), MakeNpy(tensor, notes));
     if (!AddEntry(zip.get(), name, images.back())) return Internal(zip_strerror(zip.get()));

@@ -54,6 +54,13 @@ Result<Entry> ParseEntry(const Json& entry, const Bytes& data) {
                data.Sub(offsets[0], offsets[1] - offsets[0])};
 }
 
+// Fails for a dtype or a shape that no tensor can have.
+Result<StoredType> TypeOf(const Entry& entry) {
+  KS_ASSIGN_OR_RETURN(const StoredType type, ParseStoredType(entry.dtype));
+  KS_RETURN_IF_ERROR(TensorSpec{type.dtype, entry.shape}.Validate());
+  return type;
+}
+
 Result<std::string_view> FindHeader(std::string_view file) {
   if (file.size() < kLengthBytes) return InvalidArgument("it is truncated before its header");
   uint64_t length = 0;
@@ -82,10 +89,12 @@ Result<Readers> OpenSafetensors(const Bytes& file) {
     if (name == "__metadata__") continue;
     Result<Entry> parsed = ParseEntry(fields, data);
     if (!parsed.ok()) return parsed.status().WithContext("tensor " + Quote(name));
-    readers[name] = [entry = *std::move(parsed)](Notes& notes) -> Result<Tensor> {
-      KS_ASSIGN_OR_RETURN(const StoredType type, ParseStoredType(entry.dtype));
-      return ToTensor({.type = type, .shape = entry.shape, .data = entry.data}, notes);
+    const auto entry = std::make_shared<const Entry>(*std::move(parsed));
+    readers[name].read = [entry](Notes& notes) -> Result<Tensor> {
+      KS_ASSIGN_OR_RETURN(const StoredType type, TypeOf(*entry));
+      return ToTensor({.type = type, .shape = entry->shape, .data = entry->data}, notes);
     };
+    readers[name].check_usable = [entry] { return TypeOf(*entry).status(); };
   }
   return readers;
 }

@@ -1,5 +1,6 @@
 #include "cli/files/tensor_file.h"
 
+#include <absl/strings/match.h>
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
@@ -7,13 +8,13 @@
 
 #include <cerrno>
 #include <filesystem>
-#include <fstream>
-#include <random>
 #include <system_error>
 
 #include "cli/files/archives.h"
+#include "cli/files/checkpoint.h"
 #include "cli/files/near_names.h"
 #include "cli/files/npy.h"
+#include "cli/files/temp_file.h"
 #include "kernels/core/file_descriptor.h"
 
 namespace kernelserve::cli {
@@ -36,15 +37,13 @@ Result<Bytes> MapOpenFile(int descriptor) {
 
 Result<Bytes> MapFile(const std::string& path) {
   // Opening a pipe would otherwise wait for a writer.
-  const int descriptor = open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK);
-  if (descriptor < 0) return InvalidArgument(LastError());
-  Result<Bytes> bytes = MapOpenFile(descriptor);
-  close(descriptor);
-  return bytes;
+  const FileDescriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
+  if (!file.valid()) return InvalidArgument(LastError());
+  return MapOpenFile(file.get());
 }
 
 Result<Readers> OpenNpy(const Bytes& file) {
-  return Readers{{"", [file](Notes& notes) { return ParseNpy(file, notes); }}};
+  return Readers{{"", {[file](Notes& notes) { return ParseNpy(file, notes); }}}};
 }
 
 Result<Readers> OpenAnyFormat(const std::string& path) {
@@ -57,54 +56,30 @@ Result<Readers> OpenAnyFormat(const std::string& path) {
     return InvalidArgument("it is a Git LFS pointer; fetch the file with `git lfs pull`");
   }
   // It is none of them. The format that it was meant to be can best say why.
-  if (path.ends_with(".npy")) return OpenNpy(file);
-  if (path.ends_with(".safetensors")) return OpenSafetensors(file);
+  if (absl::EndsWithIgnoreCase(path, ".npy")) return OpenNpy(file);
+  if (absl::EndsWithIgnoreCase(path, ".safetensors")) return OpenSafetensors(file);
   return InvalidArgument("it is not a .npy, .npz or .safetensors file");
 }
 
-// A new file beside its destination, which is removed unless it is moved there.
-class Draft {
- public:
-  explicit Draft(const std::string& destination) {
-    // A symbolic link stays a link.
-    std::error_code error;
-    destination_ = fs::weakly_canonical(destination, error);
-    if (error) destination_ = destination;
-    path_ = destination_.parent_path() / StrCat(".kernelserve-", std::random_device()(), ".tmp");
+Result<Readers> OpenFileOrIndex(const std::string& path) {
+  if (!absl::EndsWithIgnoreCase(path, ".json")) return OpenAnyFormat(path);
+  KS_ASSIGN_OR_RETURN(const Bytes index, MapFile(path));
+  return OpenIndex(path, index.view(), OpenAnyFormat);
+}
+
+Result<Readers> OpenFolder(const std::string& folder) {
+  KS_ASSIGN_OR_RETURN(const std::vector<std::string> paths, FindCheckpointFiles(folder));
+  Readers all;
+  for (const std::string& path : paths) {
+    Result<Readers> readers = OpenFileOrIndex(path);
+    if (!readers.ok()) return readers.status().WithContext(Quote(path));
+    all.merge(*readers);
+    if (readers->empty()) continue;
+    return InvalidArgument(Quote(readers->begin()->first), " is in ", Quote(path),
+                           " and in another of its files; name the file that you want");
   }
-  Draft(const Draft&) = delete;
-  Draft& operator=(const Draft&) = delete;
-
-  ~Draft() {
-    std::error_code ignored;
-    fs::remove(path_, ignored);
-  }
-
-  const fs::path& path() const { return path_; }
-
-  Status Write(std::string_view header, std::span<const Tensor> data) const {
-    std::ofstream out(path_, std::ios::binary);
-    if (!out) return InvalidArgument(LastError());
-    out << header;
-    for (const Tensor& tensor : data) {
-      out.write(static_cast<const char*>(tensor.data()), tensor.spec().bytes());
-    }
-    out.close();
-    return out ? Status() : FailedPrecondition(LastError());
-  }
-
-  Status Commit() const {
-    std::error_code error;
-    const fs::file_status replaced = fs::status(destination_, error);
-    if (fs::exists(replaced)) fs::permissions(path_, replaced.permissions(), error);
-    fs::rename(path_, destination_, error);
-    return error ? FailedPrecondition(error.message()) : Status();
-  }
-
- private:
-  fs::path destination_;
-  fs::path path_;
-};
+  return all;
+}
 
 Status CheckReplaceable(const std::string& path) {
   std::error_code error;
@@ -116,11 +91,12 @@ Status CheckReplaceable(const std::string& path) {
 }
 
 Status CheckDestination(const std::string& path, size_t count) {
-  if (!path.ends_with(".npy") && !path.ends_with(".npz") && !path.ends_with(".safetensors")) {
+  if (!absl::EndsWithIgnoreCase(path, ".npy") && !absl::EndsWithIgnoreCase(path, ".npz") &&
+      !absl::EndsWithIgnoreCase(path, ".safetensors")) {
     return InvalidArgument("its name must end in .npy, .npz or .safetensors");
   }
   if (count == 0) return InvalidArgument("there are no outputs to put in it");
-  if (count > 1 && path.ends_with(".npy")) {
+  if (count > 1 && absl::EndsWithIgnoreCase(path, ".npy")) {
     return InvalidArgument("a .npy file holds one tensor, but there are ", count,
                            " outputs; use .npz or .safetensors");
   }
@@ -129,23 +105,25 @@ Status CheckDestination(const std::string& path, size_t count) {
 
 Status WriteAnyFormat(const std::string& path, const NamedTensors& tensors, Notes& notes) {
   KS_RETURN_IF_ERROR(CheckDestination(path, tensors.size()));
-  const Draft draft(path);
-  if (path.ends_with(".npz")) {
-    KS_RETURN_IF_ERROR(WriteNpz(draft.path(), tensors, notes));
-  } else if (path.ends_with(".npy")) {
+  const TempFile temp(path);
+  if (absl::EndsWithIgnoreCase(path, ".npz")) {
+    KS_RETURN_IF_ERROR(WriteNpz(temp.path(), tensors, notes));
+  } else if (absl::EndsWithIgnoreCase(path, ".npy")) {
     KS_ASSIGN_OR_RETURN(const NpyImage image, MakeNpy(tensors.begin()->second, notes));
-    KS_RETURN_IF_ERROR(draft.Write(image.header, {&image.data, 1}));
+    KS_RETURN_IF_ERROR(temp.Write(image.header, {&image.data, 1}));
   } else {
     const SafetensorsImage image = MakeSafetensors(tensors);
-    KS_RETURN_IF_ERROR(draft.Write(image.header, image.data));
+    KS_RETURN_IF_ERROR(temp.Write(image.header, image.data));
   }
-  return draft.Commit();
+  return temp.Commit();
 }
 
 }  // namespace
 
 Result<TensorFile> TensorFile::Open(const std::string& path) {
-  Result<Readers> readers = OpenAnyFormat(path);
+  std::error_code ignored;
+  Result<Readers> readers =
+      fs::is_directory(path, ignored) ? OpenFolder(path) : OpenFileOrIndex(path);
   if (!readers.ok()) return readers.status().WithContext("cannot read " + Quote(path));
   TensorFile file;
   file.path_ = path;
@@ -167,7 +145,7 @@ Result<Tensor> TensorFile::Read(std::string_view name, Notes& notes) const {
     return InvalidArgument(Quote(path_), " has no tensor ", Quote(name),
                            "; the nearest names: ", NearNames(name, name, names()));
   }
-  Result<Tensor> tensor = reader->second(notes);
+  Result<Tensor> tensor = reader->second.read(notes);
   if (tensor.ok()) return tensor;
   return tensor.status().WithContext(
       StrCat("cannot read ", name.empty() ? "" : Quote(name) + " in ", Quote(path_)));
@@ -184,14 +162,14 @@ Status WriteTensors(const std::string& path, const NamedTensors& tensors, Notes&
 
 Status CheckWritable(const std::string& path) {
   Status status = CheckReplaceable(path);
-  if (status.ok()) status = Draft(path).Write("", {});
+  if (status.ok()) status = TempFile(path).Write("", {});
   return status.WithContext("cannot write " + Quote(path));
 }
 
 Status WriteText(const std::string& path, std::string_view text) {
-  const Draft draft(path);
-  Status status = draft.Write(text, {});
-  if (status.ok()) status = draft.Commit();
+  const TempFile temp(path);
+  Status status = temp.Write(text, {});
+  if (status.ok()) status = temp.Commit();
   return status.WithContext("cannot write " + Quote(path));
 }
 

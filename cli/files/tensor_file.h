@@ -12,14 +12,21 @@ namespace kernelserve::cli {
 
 using NamedTensors = client::ByName<Tensor>;
 
-// A file's tensors, each as the function that reads it.
-using Readers = client::ByName<std::function<Result<Tensor>(Notes&)>>;
+// One of a file's tensors.
+struct Reader {
+  std::function<Result<Tensor>(Notes&)> read;
+  // Fails if its header describes what no tensor can be, such as a dtype that kernelserve lacks.
+  std::function<Status()> check_usable = [] { return Status(); };
+};
+
+using Readers = client::ByName<Reader>;
 
 // Reads a tensor only when it is asked for, so a checkpoint's other tensors cost nothing and may
 // be of any dtype. Tensors may outlive the TensorFile.
 class TensorFile {
  public:
-  // Goes by the file's content, whatever its extension.
+  // Goes by the file's content, whatever its extension. A checkpoint's folder or .json index opens
+  // as one file.
   static Result<TensorFile> Open(const std::string& path);
 
   const std::string& path() const { return path_; }
@@ -27,6 +34,8 @@ class TensorFile {
   std::vector<std::string> names() const;
   bool contains(std::string_view name) const { return readers_.contains(name); }
 
+  // For one of names(). It reads none of the elements.
+  Status CheckUsable(const std::string& name) const { return readers_.at(name).check_usable(); }
   // On a miss, the error lists the nearest names.
   Result<Tensor> Read(std::string_view name, Notes& notes) const;
 

@@ -1,4 +1,5 @@
-kernelserve_test(kernelserve-client-test kernelserve_child kernelserve_cli kernelserve_proto)
+kernelserve_test(kernelserve-client-test
+  kernelserve_abseil kernelserve_child kernelserve_cli kernelserve_proto PkgConfig::nghttp2)
 target_compile_definitions(kernelserve-client-test PRIVATE
   KERNELSERVE_FIXTURES="${CMAKE_CURRENT_SOURCE_DIR}/fixtures")
 add_dependencies(kernelserve-client-test kernelserve)

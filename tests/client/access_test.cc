@@ -3,6 +3,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <csignal>
 #include <thread>
 
 #include "tests/client/servers.h"
@@ -162,6 +163,56 @@ TEST(Access, AnAllocatedRegionHoldsInputsAndOutputs) {
   EXPECT_TRUE(Fails(client.Put(RegionTensor{gone, {kF32, {1}}}), kNotFound));
   EXPECT_TRUE(IsInvalid(client.AllocateRegion(0), {"one byte"}));
   EXPECT_TRUE(Fails(client.AllocateRegion(UINT64_MAX), kResourceExhausted, {"cannot share"}));
+}
+
+Step FillWithThrees(const Client& client, const Region& region) {
+  const std::vector<float> ones(FloatsIn(region).size(), 1);
+  Step step = Add(Must(client.Put(Floats({std::ssize(ones)}, ones))), Floats({}, {2}));
+  step.into = {{"out", {region}}};
+  return step;
+}
+
+TEST(Access, NothingIsWrittenToARegionAfterItsCallHasFailed) {
+  const auto server = StartServer();
+  const Client client = Must(Client::Connect(server->socket_address()));
+  const Region region = Must(client.AllocateRegion(8 << 20));
+  const std::span<float> values = FloatsIn(region);
+  const Step fill = FillWithThrees(client, region);
+  const Seconds whole(Must(client.Run(fill)).transfer.total_us / 1e6);
+  for (int part = 0; part < 20; ++part) {
+    const Status status = client.Run(fill, {.timeout = whole * part / 20}).status();
+    EXPECT_TRUE(status.ok() || Fails(status, kDeadlineExceeded));
+    EXPECT_NE(status.reason(), ErrorReason::kOutputUnsafe);
+    std::ranges::fill(values, 7);
+    ASSERT_TRUE(
+        Eventually([&] { return Must(client.GetServerInfo()).usage.running_requests == 0; }));
+    EXPECT_EQ(std::ranges::count(values, 7), values.size());
+    ASSERT_TRUE(IsOk(client.Run(fill))) << "the region must stay usable";
+    EXPECT_EQ(std::ranges::count(values, 3), values.size());
+  }
+  const std::vector<client::RegionInfo> regions = Must(client.ListRegions());
+  ASSERT_EQ(regions.size(), 1);
+  EXPECT_EQ(regions[0].name, region.info().name);
+}
+
+TEST(Access, ARegionIsCalledUnsafeWhenTheServerCannotLetGo) {
+  const auto server = StartServer();
+  const Client client =
+      Must(Client::Connect(server->socket_address(), {.connect_timeout = Seconds(3)}));
+  const Region region = Must(client.AllocateRegion(4));
+  const Step fill = FillWithThrees(client, region);
+  const pid_t worker = server->worker();
+  ASSERT_GT(worker, 0);
+  kill(worker, SIGSTOP);
+  ASSERT_TRUE(Eventually([&] {
+    return ReadFile(StrCat("/proc/", worker, "/stat")).find(") T ") != std::string::npos;
+  }));
+  const Status status = client.Run(fill, {.timeout = Seconds(0.5)}).status();
+  kill(worker, SIGCONT);
+  EXPECT_TRUE(Fails(status, kDeadlineExceeded, {"unsafe"}));
+  EXPECT_EQ(status.reason(), ErrorReason::kOutputUnsafe);
+  EXPECT_TRUE(IsOk(client.Run(fill)));
+  EXPECT_TRUE(Eventually([&] { return Must(client.ListRegions()).size() == 1; }));
 }
 
 TEST(Access, OtherRegionsAreRegisteredByKeyOrHandle) {

@@ -20,6 +20,7 @@ namespace {
 using client::Client;
 using client::Seconds;
 using client::Step;
+using enum ErrorReason;
 using enum StatusCode;
 using Clock = std::chrono::steady_clock;
 
@@ -47,6 +48,10 @@ class ScriptedServer : public grpc::CallbackGenericService {
     const std::scoped_lock lock(mutex_);
     return runs_;
   }
+  std::vector<std::string> released_keys() const {
+    const std::scoped_lock lock(mutex_);
+    return released_keys_;
+  }
 
  private:
   struct Reactor : grpc::ServerGenericBidiReactor {
@@ -58,6 +63,7 @@ class ScriptedServer : public grpc::CallbackGenericService {
       const Status status = server.Answer(context, message);
       if (status.ok()) return StartWriteAndFinish(&message, {}, {});
       context.AddTrailingMetadata(wire::kRetryAfterKey, StrCat(status.retry_after_ms()));
+      context.AddTrailingMetadata(wire::kReasonKey, StrCat(ErrorReasonName(status.reason())));
       Finish(wire::ToGrpc(status));
     }
     void OnDone() override { delete this; }
@@ -86,6 +92,11 @@ class ScriptedServer : public grpc::CallbackGenericService {
       v1::CreateTensorResponse created;
       created.mutable_tensor()->mutable_spec()->set_dtype(v1::F32);
       message = wire::Encode(created);
+    } else if (context.method() == wire::kReleaseTensorsPath) {
+      v1::ReleaseTensorsRequest release;
+      KS_RETURN_IF_ERROR(wire::Decode(request, release).status());
+      const std::scoped_lock lock(mutex_);
+      for (const std::string& key : release.release_keys()) released_keys_.push_back(key);
     } else if (context.method() == wire::kRunPath) {
       const std::scoped_lock lock(mutex_);
       Seen& seen = runs_.emplace_back();
@@ -106,6 +117,7 @@ class ScriptedServer : public grpc::CallbackGenericService {
   const std::deque<Status> script_;
   mutable std::mutex mutex_;
   std::vector<Seen> runs_;
+  std::vector<std::string> released_keys_;
   int port_ = 0;
   std::unique_ptr<grpc::Server> server_;
 };
@@ -162,6 +174,34 @@ TEST_P(EitherCarrier, WaitsOutHintedRefusals) {
   EXPECT_GE(runs[2].time - runs[1].time, std::chrono::milliseconds(40));
 }
 
+TEST_P(EitherCarrier, RepeatsAChangeThatHasNotRun) {
+  const ScriptedServer server(
+      {Busy(1).WithReason(kNotRun), Unavailable("going").WithReason(kNotRun)});
+  const Client client = server.Connect({.links = GetParam()});
+  EXPECT_TRUE(IsOk(client.Run(Step{"op", {{"state", Must(client.Zeros({}))}}})));
+  EXPECT_EQ(server.runs().size(), 3);
+}
+
+TEST_P(EitherCarrier, SaysNotRunOnlyIfNoAttemptMayHave) {
+  const Status refusal = Unavailable("going").WithReason(kNotRun);
+  const ScriptedServer server({refusal, refusal, Unavailable("reset"), refusal});
+  const Client client = server.Connect({.links = GetParam()});
+  EXPECT_EQ(client.Run(Step{"op"}).status().reason(), kNotRun);
+  EXPECT_EQ(client.Run(Step{"op"}).status().reason(), kNone);
+  EXPECT_EQ(server.runs().size(), 4);
+  EXPECT_EQ(Client::Connect("unix:" + TempDir() / "none", {.links = GetParam()}).status().reason(),
+            kNotRun);
+}
+
+TEST(Connection, ReleasesWhatARequestWithNoReplyMayHaveKept) {
+  const ScriptedServer server({InvalidArgument("bad"), DeadlineExceeded("late")});
+  {
+    const Client client = server.Connect({.session = client::kDefaultSession});
+    for (int i = 0; i < 2; ++i) EXPECT_FALSE(client.Run(Step{.op = "op", .keep = true}).ok());
+  }
+  EXPECT_THAT(server.released_keys(), ElementsAre(server.runs().at(1).request.release_key()));
+}
+
 TEST(Connection, RetriesAreBounded) {
   constexpr int32_t kHour = 3'600'000;
   const ScriptedServer server({Busy(1), Busy(1), Busy(1), Busy(0), Busy(kHour), Busy(kHour)});
@@ -175,7 +215,7 @@ TEST(Connection, RetriesAreBounded) {
   EXPECT_EQ(server.runs().size(), 6) << "by the deadline, and by retry_time";
 }
 
-TEST(Connection, NeverRetriesAChangingRequest) {
+TEST(Connection, NeverRepeatsAChangeThatMayHaveRun) {
   const ScriptedServer server({Busy(1), Unavailable("gone"), Busy(1)});
   const Client client = server.Connect();
   const client::ResidentTensor tensor = Must(client.Zeros({}));
@@ -204,6 +244,15 @@ TEST(Connection, AFaultIsNotTakenToTheOtherReplicas) {
   EXPECT_EQ(first.runs().size() + second.runs().size(), 1);
 }
 
+TEST(Connection, ReadsTokenFilesAsEditorsSaveThem) {
+  const ScriptedServer server;
+  const TempDir dir;
+  for (const char* content : {"token", "token\r", " token \r\n\r\n", "\xEF\xBB\xBFtoken\r\n"}) {
+    ASSERT_TRUE(IsOk(server.Connect({.token_file = dir.Write("token", content)}).Run(Step{"op"})));
+    EXPECT_EQ(server.runs().back().metadata["authorization"], "Bearer token");
+  }
+}
+
 TEST(Connection, BadSettingsAreNamed) {
   const ScriptedServer server;
   const std::string good = server.address();
@@ -221,6 +270,8 @@ TEST(Connection, BadSettingsAreNamed) {
   EXPECT_THAT(connect({.token = "two words"}).message(), testing::Not(HasSubstr("two")));
   EXPECT_TRUE(IsInvalid(connect({.token_file = dir / "none"}), {"none", "No such file"}));
   EXPECT_TRUE(IsInvalid(connect({.token_file = dir.Write("blank", "\n")}), {"is empty"}));
+  EXPECT_TRUE(IsInvalid(connect({.token_file = dir.Write("utf16", std::string("\xff\xfet\0", 4))}),
+                        {"saved as UTF-8"}));
   EXPECT_TRUE(IsInvalid(connect({.tls_ca = dir.Write("ca", "text")}), {"no PEM CERTIFICATE"}));
   EXPECT_TRUE(IsInvalid(connect({.client_cert = dir / "ca"}), {"key is not given"}));
   EXPECT_TRUE(IsInvalid(connect({.refresh_period = Seconds(0)}), {"refresh_period"}));

@@ -12,6 +12,12 @@ using client::Weights;
 using enum StatusCode;
 using Addresses = std::set<std::string>;
 
+bool IsServing(const Client& client, const std::string& address) {
+  return std::ranges::any_of(client.replicas(), [&](const client::ReplicaInfo& replica) {
+    return replica.address == address && replica.serving;
+  });
+}
+
 class Replicas : public testing::Test {
  protected:
   Replicas() {
@@ -120,15 +126,45 @@ TEST_F(Replicas, OneThatStopsAnsweringIsSkippedUntilItAnswers) {
   const pid_t worker = servers[late]->worker();
   ASSERT_GT(worker, 0);
   kill(worker, SIGSTOP);
-  EXPECT_TRUE(Eventually([&] {
-    return std::ranges::any_of(client.replicas(), [&](const client::ReplicaInfo& replica) {
-      return replica.address == late && !replica.serving;
-    });
-  }));
+  EXPECT_TRUE(Eventually([&] { return !IsServing(client, late); }));
   EXPECT_FALSE(Spread(client).contains(late));
   kill(worker, SIGCONT);
   EXPECT_TRUE(Eventually([&] { return Spread(client) == all; }));
   EXPECT_EQ(uploads[late], 1);
+}
+
+TEST_F(Replicas, TheHomeStaysWithItsTensorsThroughAStall) {
+  const Client client = Must(Client::Connect(list, {.refresh_period = Seconds(0.05)}));
+  ASSERT_TRUE(Eventually([&] { return Spread(client) == all; }));
+  const ResidentTensor old = Must(client.Put(x));
+  const pid_t worker = servers[old.replica()]->worker();
+  ASSERT_GT(worker, 0);
+  kill(worker, SIGSTOP);
+  EXPECT_TRUE(Eventually([&] { return !IsServing(client, old.replica()); }));
+  EXPECT_TRUE(Fails(client.Put(x, {.timeout = Seconds(0.05)}), kDeadlineExceeded));
+  kill(worker, SIGCONT);
+  EXPECT_TRUE(Gives(client.Run(Add(old, Must(client.Put(x)))), {2, 4}));
+}
+
+TEST_F(Replicas, WeightsKeepNothingOfAClientThatIsGone) {
+  const std::string address = *all.begin();
+  const auto come_and_go = [&] {
+    EXPECT_EQ(Spread(Must(Client::Connect(address))).size(), 1);
+    EXPECT_EQ(Spread(Must(Client::Connect(address, {.session = client::kDefaultSession}))).size(),
+              1);
+  };
+  const auto sockets = [] {
+    return std::ranges::count_if(std::filesystem::directory_iterator("/proc/self/fd"),
+                                 [](const auto& entry) {
+                                   std::error_code closed;
+                                   return entry.is_socket(closed);
+                                 });
+  };
+  come_and_go();
+  const auto before = sockets();
+  for (int i = 0; i < 10; ++i) come_and_go();
+  EXPECT_TRUE(Eventually([&] { return sockets() <= before; }));
+  EXPECT_EQ(UsageOf(address).tensors, 0);
 }
 
 TEST_F(Replicas, ASingleServerGetsWeightsAgainInEitherKindOfSession) {

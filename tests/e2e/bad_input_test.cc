@@ -1,7 +1,7 @@
 // Each bad request gets a status that names the cause, and the next request works.
 #include <random>
 
-#include "client/cpp/src/call.h"
+#include "client/cpp/src/channel.h"
 #include "proto/wire.h"
 #include "proto/wire_channel.h"
 #include "proto/wire_convert.h"
@@ -23,7 +23,7 @@ class BadInput : public EndToEnd {
 
   static Result<grpc::ByteBuffer> Send(const CallTarget& target, const std::string& bytes) {
     const grpc::Slice slice(bytes);
-    return client::internal::UnaryCall(target, {&slice, 1}, Seconds(0));
+    return client::internal::UnaryCall(target, {&slice, 1});
   }
 
   Result<grpc::ByteBuffer> Send(const char* path, const google::protobuf::Message& request) const {

@@ -99,6 +99,16 @@ def test_declines_and_errors_cost_only_their_own_rows(bench, tmp_path):
     assert "add.right (one) N=8" in svg_texts(tmp_path / "out.svg")
 
 
+def test_no_cell_of_the_csv_is_a_formula(bench, tmp_path):
+    formulas = ["=1+1", "+A1", "-2+3", "@SUM(A1)", "-inf"]
+    sweep = "S=" + ",".join(["-2", *formulas])
+    flags = ["--sweep", sweep, "--no-roofline", "--no-check", "--csv", "out.csv"]
+    bench("add", "a=f32[8]", "b=f32[1]:normal:S", *flags)
+    with open(tmp_path / "out.csv", newline="") as file:
+        rows = list(csv.DictReader(file))
+    assert [row["S"] for row in rows] == ["-2", *("'" + text for text in formulas)]
+
+
 def test_a_plugins_operator_is_checked_by_its_reference(bench):
     call = ["pick", "x=f32[9]", "index=8,0,3", "--no-roofline", "--json"]
     done = bench(*call)

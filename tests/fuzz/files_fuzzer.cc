@@ -28,7 +28,7 @@ void CheckRead(const Result<cli::Tensor>& tensor) {
   const Result<cli::Readers> readers = cli::OpenSafetensors(OnHeap(AsSafetensors(*tensor)));
   Require(readers.ok(), readers.status().message());
   cli::Notes notes;
-  const Result<cli::Tensor> again = readers->begin()->second(notes);
+  const Result<cli::Tensor> again = readers->begin()->second.read(notes);
   Require(again.ok() && again->spec() == tensor->spec() && BytesOf(*again) == BytesOf(*tensor),
           "a tensor does not survive writing and reading");
 }
@@ -43,7 +43,10 @@ void Fuzz(std::string_view input) {
   for (const Result<cli::Readers>& readers : {cli::OpenNpz(file), cli::OpenSafetensors(file)}) {
     RequirePlainAnswer(readers.status());
     if (!readers.ok()) continue;
-    for (const auto& [name, read] : *readers) CheckRead(read(notes));
+    for (const auto& [name, reader] : *readers) {
+      RequirePlainAnswer(reader.check_usable());
+      CheckRead(reader.read(notes));
+    }
   }
 }
 

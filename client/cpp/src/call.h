@@ -1,85 +1,61 @@
-// Blocking gRPC calls on raw bytes, built on completion queues.
+// What a gRPC call consists of, and how it can end, whether a link or a channel carries it.
 #pragma once
 
-#include <chrono>
-#include <functional>
-#include <memory>
+#include <absl/time/clock.h>
+#include <absl/time/time.h>
+
+#include <array>
 #include <optional>
 #include <string>
+#include <string_view>
+#include <utility>
 
-#include "client/cpp/src/credentials.h"
-#include "client/cpp/src/endpoint.h"
 #include "kernelserve/client/options.h"
 #include "kernelserve/status.h"
 
-namespace grpc {
-class ByteBuffer;
-}  // namespace grpc
-
 namespace kernelserve::client::internal {
 
-using Deadline = std::chrono::system_clock::time_point;
+inline constexpr absl::Time kNoDeadline = absl::InfiniteFuture();
 
-// Deadline::max() when there is no timeout.
-Deadline DeadlineAfter(std::optional<Seconds> timeout);
+inline absl::Duration ToDuration(Seconds seconds) { return absl::Seconds(seconds.count()); }
 
-class Channel;
+// kNoDeadline when there is no timeout.
+absl::Time DeadlineAfter(std::optional<Seconds> timeout);
 
-// Connects at the first call, on a connection of its own.
-std::shared_ptr<Channel> NewChannel(const Endpoint& endpoint,
-                                    const std::optional<TlsFiles>& tls = std::nullopt);
-// Its last attempt to connect failed.
-bool IsBroken(Channel& channel);
-
-// What a call says before its messages.
-struct CallHead {
+// What a call sends before its messages.
+struct CallHeaders {
   const char* path = nullptr;
   std::string session;  // Empty names none.
-  Deadline deadline = Deadline::max();
-  std::string token = {};
+  absl::Time deadline = kNoDeadline;
+  std::string authorization = {};
   std::string traceparent = {};
 
-  void VisitMetadata(const std::function<void(const char*, const std::string&)>& visit) const;
+  // Names and values. An empty value is not to be sent.
+  std::array<std::pair<std::string_view, std::string_view>, 3> Metadata() const;
 };
 
-struct CallTarget {
-  std::shared_ptr<Channel> channel;
-  CallHead head;
+// The trailing metadata that a server adds to an error.
+class ErrorDetails {
+ public:
+  // Ignores any other metadata.
+  void Add(std::string_view name, std::string_view value);
+  Status ApplyTo(const Status& status) const;
+
+ private:
+  int32_t retry_after_ms_ = 0;
+  ErrorReason reason_ = ErrorReason::kNone;
 };
 
 // The ways in which a call ends without the server's answer.
 Status DeadlinePassed();
-Status Stalled(Seconds stall_timeout);
-// The server cut it off, which after `deadline` is for that reason.
-Status Dropped(Deadline deadline = Deadline::max());
+Status Stalled(absl::Duration stall_timeout);
+// The server cut the call off. Around the deadline, that is taken to be the cause.
+Status Dropped(absl::Time deadline = kNoDeadline);
 
-// Polls for the reply for `spin` before it sleeps.
-Result<grpc::ByteBuffer> UnaryCall(const CallTarget& target, const grpc::ByteBuffer& request,
-                                   Seconds spin);
+// Whether the request may be running, or still on its way, although its call has failed.
+bool MayStillRun(const Status& status);
 
-// A streaming call of any kind. One thread may write while another reads.
-class StreamCall {
- public:
-  // The call is cancelled when one read or write takes longer than `stall_timeout`.
-  StreamCall(const CallTarget& target, std::optional<Seconds> stall_timeout);
-  StreamCall(const StreamCall&) = delete;
-  StreamCall& operator=(const StreamCall&) = delete;
-  // Cancels the call unless it has finished.
-  ~StreamCall();
-
-  // Each returns false once the call has ended; Finish says why.
-  bool Write(const grpc::ByteBuffer& message);
-  bool WritesDone();
-  bool Read(grpc::ByteBuffer& message);
-
-  // Call it once, after the last read.
-  Status Finish();
-  // From any thread.
-  void Cancel();
-
- private:
-  class Impl;
-  std::unique_ptr<Impl> impl_;
-};
+// For an error that came before the request was sent. Adds NOT_RUN where the code leaves that open.
+Status MarkNotRun(const Status& status);
 
 }  // namespace kernelserve::client::internal

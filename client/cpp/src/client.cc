@@ -4,6 +4,7 @@
 
 #include "client/cpp/src/replica_set.h"
 #include "client/cpp/src/request.h"
+#include "client/cpp/src/transfer.h"
 #include "kernelserve/v1/info.pb.h"
 #include "proto/wire_channel.h"
 #include "proto/wire_convert.h"
@@ -11,34 +12,35 @@
 namespace kernelserve::client {
 namespace {
 
+using internal::CallContext;
 using internal::Connection;
+using internal::Owner;
 using internal::Placement;
 using internal::ReplicaSet;
-using internal::Scope;
 
 constexpr Placement kAtHome = {.at_home = true};
 
 Result<RunResult> RunSteps(ReplicaSet& replicas, std::span<const Step> steps,
                            const CallOptions& options) {
-  const auto attempt = [&](Connection& connection, const Scope& scope) -> Result<RunResult> {
+  const auto attempt = [&](Connection& connection,
+                           const CallContext& context) -> Result<RunResult> {
     KS_ASSIGN_OR_RETURN(internal::PendingRun run,
-                        internal::PendingRun::Prepare(connection, steps, options, scope));
+                        internal::PendingRun::Prepare(connection, steps, options, context));
     v1::RunResponse& reply = run.NewReply();
     const Result<std::vector<wire::Payload>> payloads =
-        connection.Exchange(wire::kRunPath, run.request(), reply, scope, run.payloads());
+        connection.Exchange(wire::kRunPath, run.request(), reply, context, run.payloads());
     if (payloads.ok()) return run.Finish(reply, *payloads);
-    run.NoteFailure(payloads.status());
-    return payloads.status();
+    return run.Fail(payloads.status());
   };
   return replicas.Call<RunResult>(Placement::Of(steps), options, attempt);
 }
 
 Result<ResidentTensor> Upload(ReplicaSet& replicas, const internal::HostTensor& tensor,
                               const CallOptions& options) {
-  return replicas.Call<ResidentTensor>(kAtHome, options,
-                                       [&](Connection& connection, const Scope& scope) {
-                                         return internal::Upload(connection, tensor, scope);
-                                       });
+  return replicas.Call<ResidentTensor>(
+      kAtHome, options, [&](Connection& connection, const CallContext& context) {
+        return internal::Upload(connection, tensor, Owner::kUser, context);
+      });
 }
 
 InputSchema FromProto(const v1::InputSchema& input) {
@@ -103,12 +105,29 @@ Result<std::vector<OpSchema>> QueryOps(ReplicaSet& replicas, const std::string& 
   request.set_op(op);
   v1::ListOpsResponse reply;
   KS_RETURN_IF_ERROR(
-      replicas.Route(kAtHome, options, [&](Connection& connection, const Scope& scope) {
-        return connection.Query(wire::kListOpsPath, request, reply, scope);
+      replicas.Route(kAtHome, options, [&](Connection& connection, const CallContext& context) {
+        return connection.Query(wire::kListOpsPath, request, reply, context);
       }));
   std::vector<OpSchema> ops;
   for (const v1::OpSchema& schema : reply.ops()) ops.push_back(FromProto(schema));
   return ops;
+}
+
+Result<std::vector<TensorInfo>> QueryTensors(ReplicaSet& replicas, bool preloaded,
+                                             const CallOptions& options) {
+  v1::ListTensorsRequest request;
+  request.set_preloaded(preloaded);
+  v1::ListTensorsResponse reply;
+  KS_RETURN_IF_ERROR(
+      replicas.Route(kAtHome, options, [&](Connection& connection, const CallContext& context) {
+        return connection.Call(wire::kListTensorsPath, request, reply, context);
+      }));
+  std::vector<TensorInfo> tensors;
+  for (const v1::ResidentTensor& tensor : reply.tensors()) {
+    KS_ASSIGN_OR_RETURN(TensorSpec spec, wire::FromProto(tensor.spec()));
+    tensors.push_back({tensor.handle(), std::move(spec), tensor.sealed(), tensor.version()});
+  }
+  return tensors;
 }
 
 }  // namespace
@@ -147,8 +166,8 @@ Result<BenchmarkResult> Client::Benchmark(const BenchmarkRequest& request,
     if (const auto* tensor = std::get_if<ResidentTensor>(&input)) placement.Bind(tensor->replica());
   }
   return replicas_->Call<BenchmarkResult>(
-      placement, options, [&](Connection& connection, const Scope& scope) {
-        return internal::RunBenchmark(connection, request, scope);
+      placement, options, [&](Connection& connection, const CallContext& context) {
+        return internal::RunBenchmark(connection, request, context);
       });
 }
 
@@ -162,8 +181,8 @@ Result<ResidentTensor> Client::Put(const TensorView& tensor, const CallOptions& 
 
 Result<ResidentTensor> Client::Zeros(const TensorSpec& spec, const CallOptions& options) const {
   return replicas_->Call<ResidentTensor>(
-      kAtHome, options, [&](Connection& connection, const Scope& scope) {
-        return internal::Create(connection, spec, /*zeros=*/true, scope);
+      kAtHome, options, [&](Connection& connection, const CallContext& context) {
+        return internal::Create(connection, spec, /*zeros=*/true, Owner::kUser, context);
       });
 }
 
@@ -182,30 +201,26 @@ Status Client::GetInto(const ResidentTensor& tensor, std::span<std::byte> destin
   }
   Placement placement;
   placement.Bind(tensor.replica());
-  return replicas_->Route(placement, options, [&](Connection& connection, const Scope& scope) {
-    return internal::DownloadInto(connection, tensor, destination.data(), scope);
-  });
+  return replicas_->Route(
+      placement, options, [&](Connection& connection, const CallContext& context) {
+        const std::span bytes(reinterpret_cast<char*>(destination.data()), destination.size());
+        return internal::ReadBytes(connection, tensor.handle(), bytes, context);
+      });
 }
 
 Result<ResidentTensor> Client::Attach(const std::string& handle, const CallOptions& options) const {
   return replicas_->Call<ResidentTensor>(kAtHome, options,
-                                         [&](Connection& connection, const Scope& scope) {
-                                           return internal::Find(connection, handle, scope);
+                                         [&](Connection& connection, const CallContext& context) {
+                                           return internal::Find(connection, handle, context);
                                          });
 }
 
 Result<std::vector<TensorInfo>> Client::ListTensors(const CallOptions& options) const {
-  v1::ListTensorsResponse reply;
-  KS_RETURN_IF_ERROR(
-      replicas_->Route(kAtHome, options, [&](Connection& connection, const Scope& scope) {
-        return connection.Call(wire::kListTensorsPath, v1::ListTensorsRequest(), reply, scope);
-      }));
-  std::vector<TensorInfo> tensors;
-  for (const v1::ResidentTensor& tensor : reply.tensors()) {
-    KS_ASSIGN_OR_RETURN(TensorSpec spec, wire::FromProto(tensor.spec()));
-    tensors.push_back({tensor.handle(), std::move(spec), tensor.sealed(), tensor.version()});
-  }
-  return tensors;
+  return QueryTensors(*replicas_, /*preloaded=*/false, options);
+}
+
+Result<std::vector<TensorInfo>> Client::ListPreloaded(const CallOptions& options) const {
+  return QueryTensors(*replicas_, /*preloaded=*/true, options);
 }
 
 Result<std::vector<OpSchema>> Client::ListOps(const CallOptions& options) const {
@@ -222,14 +237,17 @@ Result<OpSchema> Client::GetOp(const std::string& op, const CallOptions& options
 Result<ServerInfo> Client::GetServerInfo(const CallOptions& options) const {
   v1::ServerInfoResponse reply;
   KS_RETURN_IF_ERROR(
-      replicas_->Route(kAtHome, options, [&](Connection& connection, const Scope& scope) {
-        return connection.Query(wire::kServerInfoPath, v1::ServerInfoRequest(), reply, scope);
+      replicas_->Route(kAtHome, options, [&](Connection& connection, const CallContext& context) {
+        return connection.Query(wire::kServerInfoPath, v1::ServerInfoRequest(), reply, context);
       }));
   return FromProto(reply);
 }
 
 Status Client::CheckHealth(const CallOptions& options) const {
-  return replicas_->Route({.may_wait = false}, options, &Connection::CheckHealth);
+  return replicas_->Route({.may_wait = false}, options,
+                          [](Connection& connection, const CallContext& context) {
+                            return connection.CheckHealth(context);
+                          });
 }
 
 }  // namespace kernelserve::client

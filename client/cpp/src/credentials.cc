@@ -1,5 +1,8 @@
 #include "client/cpp/src/credentials.h"
 
+#include <absl/strings/ascii.h>
+#include <absl/strings/strip.h>
+
 #include <algorithm>
 #include <cerrno>
 #include <cstdio>
@@ -54,16 +57,17 @@ std::string Variable(const char* name) {
 }
 
 bool IsPrintableWord(std::string_view text) {
-  return std::ranges::all_of(text, [](char c) { return c > ' ' && c <= '~'; });
+  return std::ranges::all_of(text, absl::ascii_isgraph);
 }
 
 Result<std::string> ReadTokenFile(const std::string& path) {
-  constexpr const char* kSpace = " \t\r\n";
-  KS_ASSIGN_OR_RETURN(std::string token, ReadFile("the token file", path));
-  token.erase(token.find_last_not_of(kSpace) + 1);
-  token.erase(0, token.find_first_not_of(kSpace));
+  // Windows' editors start a file with this.
+  constexpr absl::string_view kByteOrderMark = "\xEF\xBB\xBF";
+  KS_ASSIGN_OR_RETURN(const std::string content, ReadFile("the token file", path));
+  const std::string token(absl::StripAsciiWhitespace(absl::StripPrefix(content, kByteOrderMark)));
   if (token.empty()) return InvalidArgument("the token file ", Quote(path), " is empty");
-  KS_RETURN_IF_ERROR(CheckToken(token).WithContext("the token file " + Quote(path)));
+  KS_RETURN_IF_ERROR(CheckToken(token).WithContext(
+      StrCat("the token file ", Quote(path), " must hold only the token, saved as UTF-8")));
   return token;
 }
 

@@ -1,5 +1,8 @@
 #include "client/cpp/src/endpoint.h"
 
+#include <absl/strings/ascii.h>
+#include <absl/strings/str_split.h>
+#include <absl/strings/strip.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 
@@ -12,13 +15,7 @@
 namespace kernelserve::client::internal {
 namespace {
 
-constexpr std::string_view kUnix = "unix:";
-
-bool TakePrefix(std::string_view& text, std::string_view prefix) {
-  if (!text.starts_with(prefix)) return false;
-  text.remove_prefix(prefix.size());
-  return true;
-}
+constexpr const char* kUnix = "unix:";
 
 bool IsHostAndPort(std::string_view address) {
   const size_t colon = address.rfind(':');
@@ -29,19 +26,20 @@ bool IsHostAndPort(std::string_view address) {
          address.find('/') == std::string_view::npos;
 }
 
-Result<Endpoint> Parse(const std::string_view written) {
-  std::string_view rest = written;
-  if (TakePrefix(rest, kUnix) && !rest.empty()) {
-    if (rest.starts_with("///")) rest.remove_prefix(2);  // gRPC's other spelling.
+Result<Endpoint> Parse(const std::string& written) {
+  absl::string_view rest = written;
+  if (absl::ConsumePrefix(&rest, kUnix) && !rest.empty()) {
+    if (absl::StartsWith(rest, "///")) rest.remove_prefix(2);  // gRPC's other spelling.
     if (rest.size() < sizeof(sockaddr_un::sun_path)) return Endpoint{StrCat(kUnix, rest)};
-    return InvalidArgument("the socket's path ", Quote(rest), " is longer than the limit of ",
-                           sizeof(sockaddr_un::sun_path) - 1, " bytes");
+    return InvalidArgument("the socket's path ", Quote(std::string(rest)),
+                           " is longer than the limit of ", sizeof(sockaddr_un::sun_path) - 1,
+                           " bytes");
   }
-  const bool tls = TakePrefix(rest, "tls://");
+  const bool tls = absl::ConsumePrefix(&rest, "tls://");
   // "dns:PORT" is a host of that name.
-  const bool every_record =
-      TakePrefix(rest, "dns:///") || (rest.rfind(':') > 3 && TakePrefix(rest, "dns:"));
-  if (IsHostAndPort(rest)) return Endpoint{std::string(rest), tls, every_record};
+  const bool every_record = absl::ConsumePrefix(&rest, "dns:///") ||
+                            (rest.rfind(':') > 3 && absl::ConsumePrefix(&rest, "dns:"));
+  if (IsHostAndPort(std::string(rest))) return Endpoint{std::string(rest), tls, every_record};
   return InvalidArgument(
       "the server's address must be HOST:PORT, tls://HOST:PORT, dns:///NAME:PORT or unix:PATH, "
       "but is ",
@@ -84,15 +82,10 @@ bool HasSeveralRecords(Endpoint endpoint, const ClientOptions& options) {
 
 Result<std::vector<Endpoint>> ParseAddresses(std::string_view list, const ClientOptions& options) {
   std::vector<Endpoint> endpoints;
-  for (size_t begin = 0; begin <= list.size();) {
-    const size_t end = std::min(list.find(',', begin), list.size());
-    std::string_view written = list.substr(begin, end - begin);
-    while (written.starts_with(' ')) written.remove_prefix(1);
-    while (written.ends_with(' ')) written.remove_suffix(1);
-    KS_ASSIGN_OR_RETURN(Endpoint endpoint, Parse(written));
+  for (const absl::string_view written : absl::StrSplit(std::string(list), ',')) {
+    KS_ASSIGN_OR_RETURN(Endpoint endpoint, Parse(std::string(absl::StripAsciiWhitespace(written))));
     endpoint.every_record = endpoint.every_record || HasSeveralRecords(endpoint, options);
     endpoints.push_back(std::move(endpoint));
-    begin = end + 1;
   }
   return endpoints;
 }
@@ -135,7 +128,7 @@ Result<HostRecords> LookUpHost(const std::string& address) {
 }
 
 std::string_view SocketPath(std::string_view address) {
-  return TakePrefix(address, kUnix) ? address : std::string_view();
+  return address.starts_with(kUnix) ? address.substr(address.find(':') + 1) : std::string_view();
 }
 
 }  // namespace kernelserve::client::internal

@@ -17,8 +17,9 @@ Status InputPacker::Pack(const HostTensor& tensor, v1::Input& input) {
     return {};
   }
   if (NeedsUpload(tensor)) {
-    const Clock::time_point start = Clock::now();
-    KS_ASSIGN_OR_RETURN(const ResidentTensor resident, Upload(*connection_, tensor, *scope_));
+    const absl::Time start = absl::Now();
+    KS_ASSIGN_OR_RETURN(const ResidentTensor resident,
+                        Upload(*connection_, tensor, Owner::kLibrary, *context_));
     transfer_.upload_us += MicrosSince(start);
     transfer_.upload_bytes += spec.bytes();
     KS_RETURN_IF_ERROR(Pack(resident, input));
@@ -40,29 +41,31 @@ Status InputPacker::Pack(const ResidentTensor& tensor, v1::Input& input) {
 
 Status InputPacker::Pack(const Weights& weights, v1::Input& input) {
   weights_.push_back(weights);
-  const Clock::time_point start = Clock::now();
+  const absl::Time start = absl::Now();
   KS_ASSIGN_OR_RETURN(const WeightCopies::Found copy,
-                      WeightCopies::Of(weights).FindOrUpload(*connection_, *scope_));
+                      WeightCopies::Of(weights).FindOrUpload(*connection_, *context_));
   if (copy.uploaded) {
     transfer_.upload_us += MicrosSince(start);
-    transfer_.upload_bytes += copy.tensor.spec().bytes();
+    transfer_.upload_bytes += weights.tensor().spec().bytes();
   }
-  return Pack(copy.tensor, input);
+  input.set_handle(copy.handle);
+  return {};
 }
 
 Status InputPacker::Pack(const RegionTensor& tensor, v1::Input& input) {
-  regions_.push_back(tensor.region);
+  KS_ASSIGN_OR_RETURN(RegionUse use, RegionUse::Of(tensor.region, *context_));
   v1::RegionTensor& shared = *input.mutable_shared();
   *shared.mutable_spec() = wire::ToProto(tensor.spec);
-  shared.set_region(tensor.region.info().name);
+  shared.set_region(use.name);
   shared.set_offset(tensor.offset);
+  regions_.push_back(std::move(use));
   return {};
 }
 
 void InputPacker::NoteFailure(const Status& status) const {
   if (status.code() != StatusCode::kNotFound) return;
   for (const Weights& weights : weights_) {
-    WeightCopies::Of(weights).ForgetIfLost(*connection_, *scope_);
+    WeightCopies::Of(weights).ForgetIfLost(*connection_, *context_);
   }
 }
 

@@ -35,11 +35,11 @@ Status Placement::CheckAgreement() const {
                             "; its resident tensors and regions must be where it runs");
 }
 
-bool Placement::MayChangeATensor(Connection& connection, const Scope& scope) const {
+bool Placement::MayChangeATensor(Connection& connection, const CallContext& context) const {
   for (const Step& step : steps) {
     for (const auto& [name, input] : step.inputs) {
       if (!std::holds_alternative<ResidentTensor>(input)) continue;
-      const Result<bool> changes = connection.ChangesInPlace(step.op, name, scope);
+      const Result<bool> changes = connection.ChangesInPlace(step.op, name, context);
       if (!changes.ok() || *changes) return true;
     }
   }

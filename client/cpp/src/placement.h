@@ -25,7 +25,7 @@ struct Placement {
   void Bind(std::string_view address);
   Status CheckAgreement() const;
   // An operator whose schema cannot be had may change anything.
-  bool MayChangeATensor(Connection& connection, const Scope& scope) const;
+  bool MayChangeATensor(Connection& connection, const CallContext& context) const;
 };
 
 }  // namespace kernelserve::client::internal

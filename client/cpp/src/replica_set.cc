@@ -1,19 +1,16 @@
 #include "client/cpp/src/replica_set.h"
 
 #include <algorithm>
-#include <cmath>
 #include <random>
 #include <tuple>
 #include <utility>
 
+#include "client/cpp/src/backoff.h"
+
 namespace kernelserve::client::internal {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
 constexpr int kMaxConnections = 64;
-// Before a retry that no server gave a hint for.
-constexpr Seconds kFirstWait(0.1);
 
 Status CheckOptions(const ClientOptions& options) {
   if (options.connections < 0 || options.connections > kMaxConnections) {
@@ -45,13 +42,9 @@ Status CheckTraceparent(std::string_view text) {
                          ", in lower-case hexadecimal");
 }
 
-// Never less than the server's hint. It doubles, and is spread so that refused clients do not all
-// come back at once.
-Seconds WaitAfter(const Status& refusal, int earlier_waits) {
-  std::random_device random;
-  const Seconds hint = std::chrono::milliseconds(refusal.retry_after_ms());
-  return (hint > Seconds(0) ? hint : kFirstWait) * std::exp2(earlier_waits) *
-         std::uniform_real_distribution(1.0, 1.5)(random);
+// Whether the error proves that the attempt had no effect.
+bool DidNotRun(const Status& status) {
+  return status.reason() == ErrorReason::kNotRun || status.reason() == ErrorReason::kSessionLost;
 }
 
 }  // namespace
@@ -61,7 +54,7 @@ struct ReplicaSet::Replica {
   std::atomic<int> calls = 0;  // Under way.
   // Under the set's mutex. One that its name no longer lists takes only the calls that need it.
   bool listed = true;
-  Clock::time_point last_serving = Clock::now();
+  absl::Time last_serving = absl::Now();
 
   bool usable() const { return listed && connection->serving(); }
 };
@@ -111,10 +104,9 @@ ReplicaSet::ReplicaSet(std::vector<Endpoint> endpoints, ClientOptions options,
 
 ReplicaSet::~ReplicaSet() {
   {
-    const std::scoped_lock lock(mutex_);
+    const absl::MutexLock lock(&mutex_);
     closed_ = true;
   }
-  closing_.notify_all();
   if (refresher_.joinable()) refresher_.join();
   for (const auto& replica : replicas_) replica->connection->Close();
 }
@@ -123,17 +115,17 @@ std::shared_ptr<Connection> ReplicaSet::Home() { return Pick(/*at_home=*/true, {
 
 std::vector<ReplicaInfo> ReplicaSet::Describe() const {
   std::vector<ReplicaInfo> infos;
-  const std::scoped_lock lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   for (const auto& replica : replicas_) {
     if (replica->listed) infos.push_back({replica->connection->address(), replica->usable()});
   }
   return infos;
 }
 
-Status ReplicaSet::Route(Placement placement, const CallOptions& options, const Attempt& attempt) {
+Status ReplicaSet::Route(Placement placement, const CallOptions& options, Attempt attempt) {
   KS_RETURN_IF_ERROR(CheckTraceparent(options.traceparent));
-  const Scope scope = {DeadlineAfter(options.timeout ? options.timeout : options_.timeout),
-                       options.traceparent};
+  const CallContext context = {DeadlineAfter(options.timeout ? options.timeout : options_.timeout),
+                               options.traceparent};
   // A single server judges for itself whose tensors it has.
   if (!replicated_) placement.replica = placement.other = {};
   placement.Require(options.replica);
@@ -142,39 +134,46 @@ Status ReplicaSet::Route(Placement placement, const CallOptions& options, const 
   Replicas tried;
   const auto choose = [&] { return required ? required : Pick(placement.at_home, tried); };
   std::shared_ptr<Replica> replica = choose();
-  Deadline patience = scope.deadline;
-  for (int retries = 0, waits = 0;; ++retries) {
+  const bool can_move = replicated_ && !required;
+  Backoff backoff(options_, context.deadline);
+  bool may_have_run = false;
+  bool has_reconnected = false;
+  for (int retries = 0;; ++retries) {
     Connection& connection = *replica->connection;
     const uint64_t renewals = connection.renewals();
     ++replica->calls;
-    Status status = connection.Establish(scope.deadline);
-    if (status.ok()) status = attempt(connection, scope);
+    Status status = MarkNotRun(connection.Establish(context.deadline));
+    if (status.ok()) status = attempt(connection, context);
     --replica->calls;
-    if (status.ok() || retries == options_.retries) return status;
+    if (status.ok()) return status;
+
+    const bool did_not_run = DidNotRun(status);
+    // The error speaks for the whole call, so it may not deny an earlier attempt.
+    if (may_have_run && status.reason() == ErrorReason::kNotRun) {
+      status = status.WithReason(ErrorReason::kNone);
+    }
+    if (retries == options_.retries || status.reason() == ErrorReason::kOutputUnsafe) return status;
 
     const bool lost = status.code() == StatusCode::kNotFound && !placement.bound;
     const bool renewed = (lost || status.code() == StatusCode::kUnauthenticated) &&
                          connection.renewals() != renewals;
-    const bool down = !required && !placement.bound &&
-                      (status.code() == StatusCode::kUnavailable ||
-                       (lost && replicated_ && !connection.serving()));
+    const bool down =
+        status.code() == StatusCode::kUnavailable || (lost && can_move && !connection.serving());
     const bool hinted = status.retry_after_ms() > 0;
     if (!renewed && !down && !hinted) return status;
-    if (placement.MayChangeATensor(connection, scope)) return status;
+    if (!did_not_run && placement.MayChangeATensor(connection, context)) return status;
     if (renewed) continue;
+    may_have_run = may_have_run || !did_not_run;
 
     tried.push_back(replica);
     replica = choose();
     if (std::ranges::count(tried, replica) == 0) continue;
-    if (!replicated_ && !hinted) {
+    if (!can_move && !hinted) {
       // Only the connection may have been dead, and the server back already.
-      if (tried.size() == 1) continue;
-      return status;
+      if (std::exchange(has_reconnected, true)) return status;
+      continue;
     }
-    if (waits == 0) patience = std::min(patience, DeadlineAfter(options_.retry_time));
-    const Seconds wait = WaitAfter(status, waits++);
-    if (!placement.may_wait || DeadlineAfter(wait) >= patience) return status;
-    std::this_thread::sleep_for(wait);
+    if (!placement.may_wait || !backoff.Wait(status)) return status;
     replica = choose();
   }
 }
@@ -182,7 +181,7 @@ Status ReplicaSet::Route(Placement placement, const CallOptions& options, const 
 Result<std::shared_ptr<ReplicaSet::Replica>> ReplicaSet::Find(const Placement& placement) const {
   if (placement.replica.empty()) return nullptr;
   KS_RETURN_IF_ERROR(placement.CheckAgreement());
-  const std::scoped_lock lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   for (const auto& replica : replicas_) {
     if (replica->connection->address() == placement.replica) return replica;
   }
@@ -192,9 +191,10 @@ Result<std::shared_ptr<ReplicaSet::Replica>> ReplicaSet::Find(const Placement& p
 // The one with the fewest calls under way, in turns where they tie. When none is serving, any may
 // have come back since it was last checked.
 std::shared_ptr<ReplicaSet::Replica> ReplicaSet::Pick(bool at_home, const Replicas& tried) {
-  const std::scoped_lock lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   if (replicas_.size() == 1) return replicas_.front();
-  if (at_home && home_ && home_->usable()) return home_;
+  // New tensors must be able to meet the old ones, even if that means waiting out a stall.
+  if (at_home && home_ && (home_->usable() || home_->connection->has_user_data())) return home_;
   const auto rank = [&](const std::shared_ptr<Replica>& replica) {
     return std::tuple(!replica->usable(), !replica->listed, std::ranges::count(tried, replica),
                       replica->calls.load());
@@ -222,7 +222,7 @@ Status ReplicaSet::Refresh() {
 
   std::vector<std::shared_ptr<Connection>> added;
   {
-    const std::scoped_lock lock(mutex_);
+    const absl::MutexLock lock(&mutex_);
     for (const auto& replica : replicas_) replica->listed = false;
     for (const Endpoint& endpoint : listed) {
       const auto known = std::ranges::find(replicas_, endpoint.address, [](const auto& replica) {
@@ -239,7 +239,7 @@ Status ReplicaSet::Refresh() {
   std::vector<Status> outcomes(added.size());
   const auto connect = [&](size_t i) {
     outcomes[i] = added[i]->Establish();
-    added[i]->StartKeeper(/*watch=*/replicated_);
+    added[i]->StartMaintenance(/*check_health=*/replicated_);
   };
   {
     std::vector<std::jthread> threads;
@@ -254,13 +254,13 @@ Status ReplicaSet::Refresh() {
 void ReplicaSet::CloseUnlisted() {
   Replicas gone;
   {
-    const std::scoped_lock lock(mutex_);
-    if (home_ && !home_->listed) home_ = nullptr;
-    const Clock::time_point now = Clock::now();
+    const absl::MutexLock lock(&mutex_);
+    if (home_ && !home_->listed && !home_->connection->has_user_data()) home_ = nullptr;
+    const absl::Time now = absl::Now();
     std::erase_if(replicas_, [&](const std::shared_ptr<Replica>& replica) {
       if (replica->connection->serving()) replica->last_serving = now;
       const bool unused = replica.use_count() == 1 && replica->connection.use_count() == 1;
-      const bool expired = now - replica->last_serving > options_.session_idle;
+      const bool expired = now - replica->last_serving > ToDuration(options_.session_idle);
       if (replica->listed || !(unused || expired)) return false;
       gone.push_back(replica);
       return true;
@@ -269,13 +269,15 @@ void ReplicaSet::CloseUnlisted() {
   for (const auto& replica : gone) replica->connection->Close();
 }
 
+bool ReplicaSet::AwaitNextRefresh() {
+  const absl::MutexLock lock(&mutex_);
+  return !mutex_.AwaitWithTimeout(absl::Condition(&closed_), ToDuration(options_.refresh_period));
+}
+
 void ReplicaSet::KeepRefreshing() {
-  std::unique_lock lock(mutex_);
-  while (!closing_.wait_for(lock, options_.refresh_period, [this] { return closed_; })) {
-    lock.unlock();
+  while (AwaitNextRefresh()) {
     static_cast<void>(Refresh());  // A replica's own thread goes on trying to reach it.
     CloseUnlisted();
-    lock.lock();
   }
 }
 

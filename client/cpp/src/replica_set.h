@@ -1,8 +1,11 @@
 // A client's servers: which one takes a call, and whether a failed call is sent again.
 #pragma once
 
-#include <functional>
+#include <absl/functional/function_ref.h>
+#include <absl/synchronization/mutex.h>
+
 #include <memory>
+#include <thread>
 #include <vector>
 
 #include "client/cpp/src/connection.h"
@@ -14,7 +17,7 @@ namespace kernelserve::client::internal {
 // Thread-safe. A single server is a set of one.
 class ReplicaSet {
  public:
-  using Attempt = std::function<Status(Connection&, const Scope&)>;
+  using Attempt = absl::FunctionRef<Status(Connection&, const CallContext&)>;
 
   // Succeeds if any server answers.
   static Result<std::shared_ptr<ReplicaSet>> Open(const std::string& addresses,
@@ -33,19 +36,19 @@ class ReplicaSet {
   std::vector<ReplicaInfo> Describe() const;
 
   // Makes attempts until one succeeds or no more are allowed, and returns the last one's status.
-  Status Route(Placement placement, const CallOptions& options, const Attempt& attempt);
+  Status Route(Placement placement, const CallOptions& options, Attempt attempt);
 
   // The same for attempts that return a Result<T>.
   template <typename T, typename Body>
   Result<T> Call(const Placement& placement, const CallOptions& options, const Body& body) {
     std::optional<T> value;
-    const auto attempt = [&](Connection& connection, const Scope& scope) -> Status {
-      Result<T> result = body(connection, scope);
+    const auto attempt = [&](Connection& connection, const CallContext& context) -> Status {
+      Result<T> result = body(connection, context);
       if (!result.ok()) return result.status();
       value.emplace(*std::move(result));
       return {};
     };
-    KS_RETURN_IF_ERROR(Route(placement, options, std::cref(attempt)));
+    KS_RETURN_IF_ERROR(Route(placement, options, attempt));
     return *std::move(value);
   }
 
@@ -57,6 +60,8 @@ class ReplicaSet {
   // could reach none of those.
   Status Refresh();
   void CloseUnlisted();
+  // False once the set is closed.
+  bool AwaitNextRefresh();
   void KeepRefreshing();
   Result<std::shared_ptr<Replica>> Find(const Placement& placement) const;
   std::shared_ptr<Replica> Pick(bool at_home, const Replicas& tried);
@@ -67,12 +72,11 @@ class ReplicaSet {
   const bool replicated_;
   std::vector<std::vector<Endpoint>> records_;  // By endpoint: the last answer. For Refresh alone.
 
-  mutable std::mutex mutex_;
-  Replicas replicas_;  // Never empty once open.
-  std::shared_ptr<Replica> home_;
-  size_t turn_;
-  bool closed_ = false;
-  std::condition_variable closing_;
+  mutable absl::Mutex mutex_;
+  Replicas replicas_ ABSL_GUARDED_BY(mutex_);  // Never empty once open.
+  std::shared_ptr<Replica> home_ ABSL_GUARDED_BY(mutex_);
+  size_t turn_ ABSL_GUARDED_BY(mutex_);
+  bool closed_ ABSL_GUARDED_BY(mutex_) = false;
   std::thread refresher_;
 };
 

@@ -1,5 +1,6 @@
 #include "client/cpp/src/request.h"
 
+#include <algorithm>
 #include <utility>
 
 #include "proto/wire_channel.h"
@@ -11,8 +12,8 @@ namespace {
 // The server would see only a handle, and change a copy that nobody reads. This also finds out
 // before an upload, not after, that the operator does not exist.
 Status CheckUploadable(Connection& connection, const std::string& op, const std::string& input,
-                       const Scope& scope) {
-  KS_ASSIGN_OR_RETURN(const bool changed, connection.ChangesInPlace(op, input, scope));
+                       const CallContext& context) {
+  KS_ASSIGN_OR_RETURN(const bool changed, connection.ChangesInPlace(op, input, context));
   if (!changed) return {};
   return InvalidArgument(op, " changes it in place, so it must be a resident tensor");
 }
@@ -54,13 +55,16 @@ Result<v1::BenchmarkInput> PackBenchmarkInput(InputPacker& packer, const Benchma
 }  // namespace
 
 Result<PendingRun> PendingRun::Prepare(Connection& connection, std::span<const Step> steps,
-                                       const CallOptions& options, const Scope& scope) {
-  PendingRun run(connection, scope);
+                                       const CallOptions& options, const CallContext& context) {
+  PendingRun run(connection, context);
   run.request_->set_max_inline_bytes(connection.inline_bytes());
   run.request_->set_priority(static_cast<v1::Priority>(options.priority));
+  run.request_->set_release_key(connection.NewReleaseKey());
   run.request_->set_profile(options.profile);
   if (!options.request_id.empty()) run.request_->set_id(options.request_id);
-  for (const Step& step : steps) KS_RETURN_IF_ERROR(run.AddStep(step, &step == &steps.back()));
+  for (const Step& step : steps) {
+    KS_RETURN_IF_ERROR(MarkNotRun(run.AddStep(step, &step == &steps.back())));
+  }
   return run;
 }
 
@@ -84,13 +88,14 @@ Status PendingRun::AddStep(const Step& step, bool last) {
     output.set_delivery(step.keep ? v1::DELIVERY_RESIDENT : v1::DELIVERY_AUTO);
   }
   for (const auto& [name, range] : step.into) {
+    KS_ASSIGN_OR_RETURN(RegionUse use, RegionUse::Of(range.region, *context_));
     v1::OutputRequest& output = *proto.add_outputs();
     output.set_name(name);
     output.set_delivery(v1::DELIVERY_SHARED);
-    output.mutable_range()->set_region(range.region.info().name);
+    output.mutable_range()->set_region(use.name);
     output.mutable_range()->set_offset(range.offset);
     if (range.bytes) output.mutable_range()->set_bytes(*range.bytes);
-    destinations_.push_back(range.region);
+    destinations_.push_back(std::move(use));
   }
   keep_.push_back(step.keep);
   return {};
@@ -101,7 +106,7 @@ Status PendingRun::PackInput(const Step& step, const std::string& name, const In
   if (const auto* kept = std::get_if<ResidentTensor>(&input)) return inputs_.Pack(*kept, packed);
   if (const auto* shared = std::get_if<RegionTensor>(&input)) return inputs_.Pack(*shared, packed);
   if (const auto* weights = std::get_if<Weights>(&input)) {
-    KS_RETURN_IF_ERROR(CheckUploadable(*connection_, step.op, name, *scope_));
+    KS_RETURN_IF_ERROR(CheckUploadable(*connection_, step.op, name, *context_));
     return inputs_.Pack(*weights, packed);
   }
   if (const auto* preloaded = std::get_if<Preloaded>(&input)) {
@@ -118,9 +123,32 @@ Status PendingRun::PackInput(const Step& step, const std::string& name, const In
       owned != nullptr ? HostTensor::Of(*owned) : HostTensor{std::get<TensorView>(input)};
   KS_RETURN_IF_ERROR(tensor.Validate());
   if (inputs_.NeedsUpload(tensor)) {
-    KS_RETURN_IF_ERROR(CheckUploadable(*connection_, step.op, name, *scope_));
+    KS_RETURN_IF_ERROR(CheckUploadable(*connection_, step.op, name, *context_));
   }
   return inputs_.Pack(tensor, packed);
+}
+
+Status PendingRun::Fail(const Status& status) const {
+  inputs_.NoteFailure(status);
+  connection_->ReleaseIfOrphaned(status, request_->release_key());
+  if (status.code() == StatusCode::kNotFound &&
+      (std::ranges::any_of(destinations_, &RegionUse::was_revoked) ||
+       std::ranges::any_of(inputs_.regions(), &RegionUse::was_revoked))) {
+    // Another call was abandoned and took the region's name with it. A new attempt gets the new
+    // one.
+    return status.WithReason(ErrorReason::kNotRun).WithRetryAfterMs(1);
+  }
+  if (!MayStillRun(status)) return status;
+  Status unconfirmed;
+  for (const RegionUse& use : destinations_) {
+    const Status revoked = Registration::Of(use.region).Revoke(use.name);
+    if (unconfirmed.ok()) unconfirmed = revoked;
+  }
+  if (unconfirmed.ok()) return status;
+  return Status(status.code(), StrCat(status.message(),
+                                      "; the outputs in shared memory are unsafe, as the server ",
+                                      "may still write to them: ", unconfirmed.message()))
+      .WithReason(ErrorReason::kOutputUnsafe);
 }
 
 Result<RunResult> PendingRun::Finish(const v1::RunResponse& reply,
@@ -136,7 +164,8 @@ Result<RunResult> PendingRun::Finish(const v1::RunResponse& reply,
   Status error;
   result.steps.reserve(reply.steps_size());
   for (const v1::StepResult& step : reply.steps()) {
-    result.steps.push_back(UnpackStep(step, payloads, error));
+    const size_t index = result.steps.size();
+    result.steps.push_back(UnpackStep(step, index < keep_.size() && keep_[index], payloads, error));
   }
   KS_RETURN_IF_ERROR(error);
   if (result.steps.size() != keep_.size() || keep_.empty()) {
@@ -150,7 +179,7 @@ Result<RunResult> PendingRun::Finish(const v1::RunResponse& reply,
 }
 
 // Goes on after an error, so that every resident output has an owner to release it.
-StepResult PendingRun::UnpackStep(const v1::StepResult& step,
+StepResult PendingRun::UnpackStep(const v1::StepResult& step, bool keep,
                                   std::span<const wire::Payload> payloads, Status& error) const {
   StepResult result{step.op(),        step.kernel(), step.config(),
                     step.kernel_us(), step.tflops(), step.gbps()};
@@ -167,7 +196,8 @@ StepResult PendingRun::UnpackStep(const v1::StepResult& step,
   };
   for (const v1::Output& output : step.outputs()) {
     if (output.has_resident()) {
-      store(result.kept, output.name(), Adopt(*connection_, output.resident()));
+      store(result.kept, output.name(),
+            Adopt(*connection_, output.resident(), keep ? Owner::kUser : Owner::kLibrary));
     } else if (output.has_shared()) {
       store(result.shared, output.name(), UnpackShared(output.shared()));
     } else {
@@ -179,18 +209,23 @@ StepResult PendingRun::UnpackStep(const v1::StepResult& step,
 
 Result<RegionTensor> PendingRun::UnpackShared(const v1::RegionTensor& tensor) const {
   KS_ASSIGN_OR_RETURN(TensorSpec spec, wire::FromProto(tensor.spec()));
-  for (const Region& region : destinations_) {
-    if (region.info().name != tensor.region()) continue;
-    return RegionTensor{region, std::move(spec), tensor.offset()};
+  for (const RegionUse& use : destinations_) {
+    if (use.name != tensor.region()) continue;
+    return RegionTensor{use.region, std::move(spec), tensor.offset()};
   }
   return Internal("the server wrote to region ", Quote(tensor.region()), ", which was not offered");
 }
 
 Status PendingRun::DownloadOutputs(StepResult& step, Transfer& transfer) {
   for (const auto& [name, resident] : std::exchange(step.kept, {})) {
-    const Clock::time_point start = Clock::now();
-    Result<Tensor> tensor = Download(*connection_, resident, *scope_);
-    if (!tensor.ok()) return tensor.status().WithContext("downloading output " + Quote(name));
+    const absl::Time start = absl::Now();
+    Result<Tensor> tensor = DownloadOutput(*connection_, resident, *context_);
+    if (!tensor.ok()) {
+      // The download's own reason would say that the request has not run.
+      return tensor.status()
+          .WithReason(ErrorReason::kNone)
+          .WithContext("the request ran, but downloading output " + Quote(name) + " failed");
+    }
     transfer.download_us += MicrosSince(start);
     transfer.download_bytes += resident.spec().bytes();
     step.outputs.emplace(name, *std::move(tensor));
@@ -199,7 +234,7 @@ Status PendingRun::DownloadOutputs(StepResult& step, Transfer& transfer) {
 }
 
 Result<BenchmarkResult> RunBenchmark(Connection& connection, const BenchmarkRequest& benchmark,
-                                     const Scope& scope) {
+                                     const CallContext& context) {
   // The protocol would take it to mean the default.
   if (benchmark.samples == 0) return InvalidArgument("samples is 0; expected 1 or more");
   v1::BenchmarkRequest request;
@@ -211,16 +246,17 @@ Result<BenchmarkResult> RunBenchmark(Connection& connection, const BenchmarkRequ
   request.set_samples(benchmark.samples);
   request.set_warm_cache(benchmark.warm_cache);
   request.set_seed(benchmark.seed);
-  InputPacker packer(connection, scope);
+  InputPacker packer(connection, context);
   for (const auto& [name, input] : benchmark.inputs) {
     Result<v1::BenchmarkInput> packed = PackBenchmarkInput(packer, input);
-    if (!packed.ok()) return packed.status().WithContext("input " + Quote(name));
+    if (!packed.ok()) return MarkNotRun(packed.status()).WithContext("input " + Quote(name));
     (*request.mutable_inputs())[name] = *std::move(packed);
   }
 
   v1::BenchmarkResponse reply;
   KS_RETURN_IF_ERROR(
-      connection.Exchange(wire::kBenchmarkPath, request, reply, scope, packer.payloads()).status());
+      connection.Exchange(wire::kBenchmarkPath, request, reply, context, packer.payloads())
+          .status());
   return BenchmarkResult{.kernel = reply.kernel(),
                          .config = reply.config(),
                          .device = reply.device(),

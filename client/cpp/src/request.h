@@ -32,41 +32,43 @@ class PendingRun {
  public:
   // Uploads the large inputs. They are released by Finish, or else on destruction.
   static Result<PendingRun> Prepare(Connection& connection, std::span<const Step> steps,
-                                    const CallOptions& options, const Scope& scope);
+                                    const CallOptions& options, const CallContext& context);
 
   const v1::RunRequest& request() const { return *request_; }
   // An empty message, which lives as long as this.
   v1::RunResponse& NewReply() { return arena_->Make<v1::RunResponse>(); }
   std::span<const wire::BorrowedBytes> payloads() const { return inputs_.payloads(); }
 
-  void NoteFailure(const Status& status) const { inputs_.NoteFailure(status); }
+  // For a request that was sent and failed. Makes sure that the server will not write to the
+  // request's regions later, and returns the error for the caller.
+  Status Fail(const Status& status) const;
 
   // Downloads and releases the large outputs.
   Result<RunResult> Finish(const v1::RunResponse& reply, std::span<const wire::Payload> payloads);
 
  private:
-  PendingRun(Connection& connection, const Scope& scope)
-      : connection_(&connection), scope_(&scope), inputs_(connection, scope) {}
+  PendingRun(Connection& connection, const CallContext& context)
+      : connection_(&connection), context_(&context), inputs_(connection, context) {}
 
   Status AddStep(const Step& step, bool last);
   Status PackInput(const Step& step, const std::string& name, const Input& input,
                    v1::Input& packed);
-  StepResult UnpackStep(const v1::StepResult& step, std::span<const wire::Payload> payloads,
-                        Status& error) const;
+  StepResult UnpackStep(const v1::StepResult& step, bool keep,
+                        std::span<const wire::Payload> payloads, Status& error) const;
   Result<RegionTensor> UnpackShared(const v1::RegionTensor& tensor) const;
   Status DownloadOutputs(StepResult& step, Transfer& transfer);
 
   Connection* connection_;
-  const Scope* scope_;
-  Clock::time_point start_ = Clock::now();
+  const CallContext* context_;
+  absl::Time start_ = absl::Now();
   InputPacker inputs_;
   std::unique_ptr<MessageArena> arena_ = std::make_unique<MessageArena>();
   v1::RunRequest* request_ = &arena_->Make<v1::RunRequest>();
   std::vector<bool> keep_;  // By step.
-  std::vector<Region> destinations_;
+  std::vector<RegionUse> destinations_;
 };
 
 Result<BenchmarkResult> RunBenchmark(Connection& connection, const BenchmarkRequest& benchmark,
-                                     const Scope& scope);
+                                     const CallContext& context);
 
 }  // namespace kernelserve::client::internal

@@ -1,4 +1,4 @@
-// Resident tensors: their ownership, and their transfer in chunks over several connections.
+// Making, finding and releasing resident tensors.
 #pragma once
 
 #include <memory>
@@ -22,21 +22,28 @@ struct HostTensor {
   wire::BorrowedBytes Lend(size_t offset, size_t size) const;
 };
 
+// The user's tensors keep a client's home replica where it is. Temporaries and the copies of
+// Weights do not, as they can be made anywhere.
+enum class Owner : uint8_t { kUser, kLibrary };
+
 // The result releases the tensor when it is destroyed.
-Result<ResidentTensor> Adopt(Connection& connection, const v1::ResidentTensor& tensor);
+Result<ResidentTensor> Adopt(Connection& connection, const v1::ResidentTensor& tensor, Owner owner);
 
 // Unsealed, unless `zeros`.
 Result<ResidentTensor> Create(Connection& connection, const TensorSpec& spec, bool zeros,
-                              const Scope& scope);
+                              Owner owner, const CallContext& context);
 
 // Leaves nothing on the server if it fails.
-Result<ResidentTensor> Upload(Connection& connection, const HostTensor& tensor, const Scope& scope);
+Result<ResidentTensor> Upload(Connection& connection, const HostTensor& tensor, Owner owner,
+                              const CallContext& context);
 
 // The result does not release the tensor.
-Result<ResidentTensor> Find(Connection& connection, const std::string& handle, const Scope& scope);
+Result<ResidentTensor> Find(Connection& connection, const std::string& handle,
+                            const CallContext& context);
 
-Status DownloadInto(Connection& connection, const ResidentTensor& tensor, void* destination,
-                    const Scope& scope);
-Result<Tensor> Download(Connection& connection, const ResidentTensor& tensor, const Scope& scope);
+// For the output of a request that has run. Since that request may not be repeatable, this has
+// retries of its own.
+Result<Tensor> DownloadOutput(Connection& connection, const ResidentTensor& tensor,
+                              const CallContext& context);
 
 }  // namespace kernelserve::client::internal

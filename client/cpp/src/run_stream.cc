@@ -1,5 +1,7 @@
 #include "kernelserve/client/run_stream.h"
 
+#include <absl/synchronization/mutex.h>
+
 #include <deque>
 #include <utility>
 
@@ -16,12 +18,12 @@ namespace kernelserve::client {
 class RunStream::Impl {
  public:
   Impl(std::shared_ptr<internal::Connection> connection, bool among_replicas, CallOptions options,
-       internal::Scope scope)
+       internal::CallContext context)
       : connection_(std::move(connection)),
         among_replicas_(among_replicas),
         options_(std::move(options)),
-        scope_(std::move(scope)),
-        call_(connection_->Target(wire::kRunStreamPath, scope_), std::nullopt),
+        context_(std::move(context)),
+        call_(connection_->Target(wire::kRunStreamPath, context_)),
         reader_(&Impl::ReadReplies, this) {}
   Impl(const Impl&) = delete;
   Impl& operator=(const Impl&) = delete;
@@ -30,6 +32,10 @@ class RunStream::Impl {
     call_.WritesDone();
     reader_.join();
     for (const grpc::ByteBuffer& message : replies_) Discard(message);
+    // After Cancel, the requests without a reply may still be running.
+    for (size_t i = replies_.size(); i < pending_.size(); ++i) {
+      static_cast<void>(pending_[i].Fail(end_));
+    }
   }
 
   Status Send(std::span<const Step> steps) {
@@ -38,52 +44,59 @@ class RunStream::Impl {
       placement.Require(connection_->address());
       KS_RETURN_IF_ERROR(placement.CheckAgreement());
     }
-    const std::scoped_lock sending(send_mutex_);
+    const absl::MutexLock sending(&send_mutex_);
     KS_ASSIGN_OR_RETURN(internal::PendingRun run,
-                        internal::PendingRun::Prepare(*connection_, steps, options_, scope_));
-    const bool written = call_.Write(wire::Encode(run.request(), run.payloads()));
-    std::unique_lock lock(mutex_);
-    if (!written) {
-      changed_.wait(lock, [this] { return !end_.ok(); });
-      return end_;
-    }
+                        internal::PendingRun::Prepare(*connection_, steps, options_, context_));
+    if (!call_.Write(wire::Encode(run.request(), run.payloads()))) return run.Fail(AwaitEnd());
+    const absl::MutexLock lock(&mutex_);
     pending_.push_back(std::move(run));
     return {};
   }
 
   Result<RunResult> Receive() {
-    std::unique_lock lock(mutex_);
-    changed_.wait(lock, [this] { return pending_.empty() || !replies_.empty() || !end_.ok(); });
+    absl::ReleasableMutexLock lock(&mutex_);
+    mutex_.Await(absl::Condition(this, &Impl::CanReceive));
     if (pending_.empty()) return FailedPrecondition("every request has been received");
     internal::PendingRun run = std::move(pending_.front());
     pending_.pop_front();
-    if (replies_.empty()) return end_;
+    if (replies_.empty()) {
+      lock.Release();
+      return run.Fail(AwaitEnd());
+    }
     const grpc::ByteBuffer message = replies_.front();
     replies_.pop_front();
-    lock.unlock();
+    lock.Release();
 
     v1::RunStreamResponse reply;
     KS_ASSIGN_OR_RETURN(const std::vector<wire::Payload> payloads, wire::Decode(message, reply));
     if (reply.error().code() == 0) return run.Finish(reply.result(), payloads);
-    Status status = connection_->Diagnose(wire::FromProto(reply.error()));
-    run.NoteFailure(status);
-    return status;
+    return run.Fail(connection_->HandleError(wire::FromProto(reply.error())));
   }
 
   void Cancel() { call_.Cancel(); }
 
  private:
+  bool HasEnded() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) { return !end_.ok(); }
+  bool CanReceive() const ABSL_SHARED_LOCKS_REQUIRED(mutex_) {
+    return pending_.empty() || !replies_.empty() || HasEnded();
+  }
+
+  Status AwaitEnd() {
+    const absl::MutexLock lock(&mutex_);
+    mutex_.Await(absl::Condition(this, &Impl::HasEnded));
+    return end_;
+  }
+
   void ReadReplies() {
     for (grpc::ByteBuffer message; call_.Read(message);) {
-      const std::scoped_lock lock(mutex_);
+      const absl::MutexLock lock(&mutex_);
       replies_.push_back(message);
-      changed_.notify_all();
     }
     const Status status = call_.Finish();
-    Status end = connection_->Diagnose(status.ok() ? Unavailable("it ended the stream") : status);
-    const std::scoped_lock lock(mutex_);
+    Status end =
+        connection_->HandleError(status.ok() ? Unavailable("it ended the stream") : status);
+    const absl::MutexLock lock(&mutex_);
     end_ = std::move(end);
-    changed_.notify_all();
   }
 
   // Releases the resident outputs of a reply that nobody received.
@@ -101,15 +114,14 @@ class RunStream::Impl {
   const std::shared_ptr<internal::Connection> connection_;
   const bool among_replicas_;
   const CallOptions options_;
-  const internal::Scope scope_;
+  const internal::CallContext context_;
   internal::StreamCall call_;
 
-  std::mutex send_mutex_;  // Taken before mutex_.
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::deque<internal::PendingRun> pending_;  // Sent, and not yet received.
-  std::deque<grpc::ByteBuffer> replies_;
-  Status end_;  // An error once the stream has ended.
+  absl::Mutex send_mutex_ ABSL_ACQUIRED_BEFORE(mutex_);
+  absl::Mutex mutex_;
+  std::deque<internal::PendingRun> pending_ ABSL_GUARDED_BY(mutex_);  // Sent, and not yet received.
+  std::deque<grpc::ByteBuffer> replies_ ABSL_GUARDED_BY(mutex_);
+  Status end_ ABSL_GUARDED_BY(mutex_);  // An error once the stream has ended.
 
   std::thread reader_;
 };
@@ -126,10 +138,11 @@ void RunStream::Cancel() { impl_->Cancel(); }
 
 Result<RunStream> Client::OpenRunStream(const CallOptions& options) const {
   return replicas_->Call<RunStream>(
-      {.at_home = true}, options, [&](internal::Connection& connection, internal::Scope scope) {
-        scope.deadline = internal::DeadlineAfter(options.timeout);
+      {.at_home = true}, options,
+      [&](internal::Connection& connection, internal::CallContext context) {
+        context.deadline = internal::DeadlineAfter(options.timeout);
         return RunStream(std::make_unique<RunStream::Impl>(
-            connection.shared_from_this(), replicas_->replicated(), options, std::move(scope)));
+            connection.shared_from_this(), replicas_->replicated(), options, std::move(context)));
       });
 }
 

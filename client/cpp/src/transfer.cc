@@ -1,9 +1,11 @@
 #include "client/cpp/src/transfer.h"
 
+#include <absl/base/call_once.h>
+#include <absl/synchronization/mutex.h>
+
 #include <algorithm>
 #include <array>
 #include <atomic>
-#include <functional>
 #include <utility>
 
 #include "kernels/core/arith.h"
@@ -14,46 +16,49 @@ namespace kernelserve::client::internal {
 namespace {
 
 // Less does not repay a thread and a stream.
-constexpr size_t kMinLaneBytes = 4 * wire::kChunkBytes;
+constexpr size_t kMinPartBytes = 4 * wire::kChunkBytes;
 // Ample for a chunk's fields other than its bytes.
 constexpr size_t kChunkHeadBytes = 1024;
 
 // One stream's share of a transfer.
 struct Part {
   Connection& connection;
-  const Scope& scope;
-  int lane = 0;
+  const CallContext& context;
+  int channel = 0;
   size_t begin = 0;
   size_t end = 0;
   const std::atomic<bool>& abandoned;  // Another part has failed.
 
-  Result<LinkPool::Loan> StartOnLink(const char* path) const {
-    return connection.StartOnLink(path, scope,
-                                  {scope.deadline, connection.options().stall_timeout, &abandoned});
+  absl::Duration stall_timeout() const { return ToDuration(connection.options().stall_timeout); }
+
+  std::optional<Status> CallOnLink(const char* path,
+                                   absl::FunctionRef<Status(Link&)> exchange) const {
+    return connection.CallOnLink(connection.Headers(path, context),
+                                 {context.deadline, stall_timeout(), &abandoned}, exchange);
   }
 
   StreamCall StartOnChannel(const char* path) const {
-    if (lane > 1 && connection.options().tune_allocator) {
-      static std::once_flag tuned;
-      std::call_once(tuned, wire::TuneAllocator);
+    if (channel > 1 && connection.options().tune_allocator) {
+      static absl::once_flag tuned;
+      absl::call_once(tuned, wire::TuneAllocator);
     }
-    return {connection.Target(path, scope, lane), connection.options().stall_timeout};
+    return StreamCall(connection.Target(path, context, channel), stall_timeout());
   }
 
   size_t ChunkBytesAt(size_t offset) const { return std::min(wire::kChunkBytes, end - offset); }
 };
 
-// Splits the bytes among the lanes, moves the parts at once, and returns the first failure.
-Status MoveInParts(Connection& connection, const Scope& scope, size_t bytes,
-                   const std::function<Status(const Part&)>& move) {
-  const size_t parts =
-      std::clamp<size_t>(bytes / kMinLaneBytes, 1, connection.options().connections);
+// Splits the bytes into at most `max_parts`, moves the parts at once, and returns the first
+// failure.
+Status MoveInParts(Connection& connection, const CallContext& context, size_t bytes, int max_parts,
+                   absl::FunctionRef<Status(const Part&)> move) {
+  const size_t parts = std::clamp<size_t>(bytes / kMinPartBytes, 1, max_parts);
   const size_t part_bytes = RoundUp(CeilDiv(bytes, parts), wire::kChunkBytes);
   std::atomic<bool> failed = false;
   Status first_error;
   const auto move_part = [&](size_t index) {
     const size_t begin = index * part_bytes;
-    Status status = move({connection, scope, static_cast<int>(index) + 1, begin,
+    Status status = move({connection, context, static_cast<int>(index) + 1, begin,
                           std::min(bytes, begin + part_bytes), failed});
     if (!status.ok() && !failed.exchange(true)) first_error = std::move(status);
   };
@@ -62,7 +67,7 @@ Status MoveInParts(Connection& connection, const Scope& scope, size_t bytes,
     for (size_t i = 1; i < parts && i * part_bytes < bytes; ++i) threads.emplace_back(move_part, i);
     move_part(0);
   }
-  return connection.Diagnose(first_error);
+  return connection.HandleError(first_error);
 }
 
 v1::WriteTensorRequest WriteRequest(const Part& part, const std::string& handle, size_t offset) {
@@ -109,8 +114,9 @@ class PartReader {
 
   // Returns the version of the tensor that was read.
   Result<uint64_t> Read() {
-    KS_ASSIGN_OR_RETURN(const LinkPool::Loan link, part_.StartOnLink(wire::kReadTensorPath));
-    KS_RETURN_IF_ERROR(link ? ReadOnLink(*link) : ReadOnChannel());
+    const std::optional<Status> status =
+        part_.CallOnLink(wire::kReadTensorPath, [this](Link& link) { return ReadOnLink(link); });
+    KS_RETURN_IF_ERROR(status ? *status : ReadOnChannel());
     if (next_ != part_.end) return Internal("the server left out bytes ", next_, " to ", part_.end);
     return version_;
   }
@@ -162,28 +168,42 @@ class PartReader {
   v1::ReadTensorResponse reply_;
 };
 
+// ABORTED if the parts are of different versions of the tensor.
+Status ReadInParts(Connection& connection, const std::string& handle, std::span<char> destination,
+                   int max_parts, const CallContext& context) {
+  absl::Mutex mutex;
+  std::optional<uint64_t> seen;
+  const auto read = [&](const Part& part) -> Status {
+    KS_ASSIGN_OR_RETURN(const uint64_t version,
+                        PartReader(part, handle, destination.data()).Read());
+    const absl::MutexLock lock(&mutex);
+    if (std::exchange(seen, version).value_or(version) == version) return {};
+    return Aborted("the tensor was changed in place while it was being read");
+  };
+  return MoveInParts(connection, context, destination.size(), max_parts, read);
+}
+
 }  // namespace
 
 Status WriteBytes(Connection& connection, const std::string& handle, const HostTensor& tensor,
-                  const Scope& scope) {
-  return MoveInParts(connection, scope, tensor.view.spec.bytes(), [&](const Part& part) {
-    KS_ASSIGN_OR_RETURN(const LinkPool::Loan link, part.StartOnLink(wire::kWriteTensorPath));
-    if (!link) return WriteOnChannel(part, handle, tensor);
-    return WriteOnLink(*link, part, handle, static_cast<const char*>(tensor.view.data));
-  });
+                  const CallContext& context) {
+  const auto write = [&](const Part& part) {
+    const std::optional<Status> status = part.CallOnLink(wire::kWriteTensorPath, [&](Link& link) {
+      return WriteOnLink(link, part, handle, static_cast<const char*>(tensor.view.data));
+    });
+    return status ? *status : WriteOnChannel(part, handle, tensor);
+  };
+  return MoveInParts(connection, context, tensor.view.spec.bytes(),
+                     connection.options().connections, write);
 }
 
 Status ReadBytes(Connection& connection, const std::string& handle, std::span<char> destination,
-                 const Scope& scope) {
-  std::mutex mutex;
-  std::optional<uint64_t> seen;
-  return MoveInParts(connection, scope, destination.size(), [&](const Part& part) -> Status {
-    KS_ASSIGN_OR_RETURN(const uint64_t version,
-                        PartReader(part, handle, destination.data()).Read());
-    const std::scoped_lock lock(mutex);
-    if (std::exchange(seen, version).value_or(version) == version) return {};
-    return Aborted("the tensor was changed in place while it was being read");
-  });
+                 const CallContext& context) {
+  Status status =
+      ReadInParts(connection, handle, destination, connection.options().connections, context);
+  if (status.code() != StatusCode::kAborted) return status;
+  // The server holds changes back while one stream reads.
+  return ReadInParts(connection, handle, destination, /*max_parts=*/1, context);
 }
 
 }  // namespace kernelserve::client::internal

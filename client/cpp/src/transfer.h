@@ -9,10 +9,10 @@
 namespace kernelserve::client::internal {
 
 Status WriteBytes(Connection& connection, const std::string& handle, const HostTensor& tensor,
-                  const Scope& scope);
+                  const CallContext& context);
 
-// `destination` has the tensor's size.
+// Reads one whole version of the tensor. `destination` has the tensor's size.
 Status ReadBytes(Connection& connection, const std::string& handle, std::span<char> destination,
-                 const Scope& scope);
+                 const CallContext& context);
 
 }  // namespace kernelserve::client::internal

@@ -18,62 +18,69 @@ size_t Fingerprint(const Tensor& tensor) {
 WeightCopies::WeightCopies(Tensor tensor)
     : tensor_(std::move(tensor)), fingerprint_(Fingerprint(tensor_)) {}
 
-// The server no longer has it, so there is nothing to release.
-void WeightCopies::Copy::Forget() {
-  if (tensor) tensor->Detach();
-  tensor.reset();
-}
-
-std::shared_ptr<WeightCopies::Copy> WeightCopies::CopyOn(Connection& connection) {
+WeightCopies::~WeightCopies() {
   for (const auto& copy : copies_) {
-    if (copy->connection.lock().get() == &connection) return copy;
+    const std::shared_ptr<Connection> connection = copy->connection.lock();
+    if (connection && !copy->handle.empty()) static_cast<void>(connection->Release(copy->handle));
   }
-  // A joined session outlives its client, so its copies are kept, to be released in the end.
-  std::erase_if(copies_, [](const auto& copy) {
-    const std::shared_ptr<Connection> owner = copy->connection.lock();
-    return !owner || (owner->closed() && !owner->options().session);
-  });
-  return copies_.emplace_back(std::make_shared<Copy>(Copy{connection.weak_from_this()}));
 }
 
-Result<WeightCopies::Found> WeightCopies::FindOrUpload(Connection& connection, const Scope& scope) {
-  std::unique_lock lock(mutex_);
-  const std::shared_ptr<Copy> copy = CopyOn(connection);
-  if (!uploaded_.wait_until(lock, scope.deadline, [&] { return !copy->uploading; })) {
-    return DeadlineExceeded("another call is still uploading these weights");
+WeightCopies::Copy& WeightCopies::CopyOn(Connection& connection) {
+  for (const auto& copy : copies_) {
+    if (copy->connection.lock().get() == &connection) return *copy;
   }
-  if (copy->tensor && copy->session_number == connection.session_number()) {
-    return Found{*copy->tensor};
-  }
-  copy->Forget();
-  copy->uploading = true;
-  lock.unlock();
-
-  const Result<ResidentTensor> tensor =
-      Fingerprint(tensor_) == fingerprint_
-          ? Upload(connection, HostTensor::Of(tensor_), scope)
-          : FailedPrecondition(
-                "the memory of these weights has changed since they were made, so "
-                "servers would disagree on them; make new Weights");
-  lock.lock();
-  copy->uploading = false;
-  uploaded_.notify_all();
-  if (!tensor.ok()) return tensor.status();
-  copy->tensor = *tensor;
-  copy->session_number = connection.session_number();
-  return Found{*tensor, /*uploaded=*/true};
+  std::erase_if(copies_, [](const auto& copy) { return copy->connection.expired(); });
+  return *copies_.emplace_back(std::make_unique<Copy>(Copy{connection.weak_from_this()}));
 }
 
-void WeightCopies::ForgetIfLost(Connection& connection, const Scope& scope) {
-  std::unique_lock lock(mutex_);
-  const std::shared_ptr<Copy> copy = CopyOn(connection);
-  if (!copy->tensor) return;
-  const std::string handle = copy->tensor->handle();
-  lock.unlock();
-  if (Find(connection, handle, scope).status().code() != StatusCode::kNotFound) return;
-  lock.lock();
+Result<std::string> WeightCopies::UploadTo(Connection& connection,
+                                           const CallContext& context) const {
+  if (Fingerprint(tensor_) != fingerprint_) {
+    return FailedPrecondition(
+        "the memory of these weights has changed since they were made, so servers would disagree "
+        "on them; make new Weights");
+  }
+  KS_ASSIGN_OR_RETURN(const ResidentTensor resident,
+                      Upload(connection, HostTensor::Of(tensor_), Owner::kLibrary, context));
+  resident.Detach();
+  connection.ReleaseOnClose(resident.handle());
+  return resident.handle();
+}
+
+Result<WeightCopies::Found> WeightCopies::FindOrUpload(Connection& connection,
+                                                       const CallContext& context) {
+  const absl::MutexLock lock(&mutex_);
+  Copy& copy = CopyOn(connection);
+  while (copy.uploading) {
+    if (uploaded_.WaitWithDeadline(&mutex_, context.deadline)) {
+      return DeadlineExceeded("another call is still uploading these weights");
+    }
+  }
+  if (!copy.handle.empty() && copy.session_number == connection.session_number()) {
+    return Found{copy.handle};
+  }
+  copy.handle.clear();
+  copy.uploading = true;
+  mutex_.Unlock();
+  const Result<std::string> handle = UploadTo(connection, context);
+  mutex_.Lock();
+  copy.uploading = false;
+  uploaded_.SignalAll();
+  KS_ASSIGN_OR_RETURN(copy.handle, handle);
+  copy.session_number = connection.session_number();
+  return Found{copy.handle, /*uploaded=*/true};
+}
+
+void WeightCopies::ForgetIfLost(Connection& connection, const CallContext& context) {
+  mutex_.Lock();
+  Copy& copy = CopyOn(connection);
+  const std::string handle = copy.handle;
+  mutex_.Unlock();
+  if (handle.empty()) return;
+  if (Find(connection, handle, context).status().code() != StatusCode::kNotFound) return;
+  const absl::MutexLock lock(&mutex_);
   connection.NoteRenewal();
-  if (copy->tensor && copy->tensor->handle() == handle) copy->Forget();
+  if (copy.handle == handle) copy.handle.clear();
 }
 
 }  // namespace internal

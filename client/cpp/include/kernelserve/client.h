@@ -22,8 +22,9 @@ namespace internal {
 class ReplicaSet;
 }  // namespace internal
 
-// Thread-safe. Calls block, and take tensors of any size. One that changes a tensor in place is
-// never retried; others are, when a server asks for that or another replica can take them.
+// Thread-safe. Calls block, and take tensors of any size. A failed call is sent again when a server
+// asks for that or another replica can take it. One that changes a tensor in place is sent again
+// only if it is known not to have run.
 //
 // When a server has lost the client's own session, as in a restart, the client opens a new one.
 // The old session's resident tensors and regions are NOT_FOUND from then on.
@@ -64,6 +65,8 @@ class Client {
   // A tensor of this session, by its handle. The result does not release it on destruction.
   Result<ResidentTensor> Attach(const std::string& handle, const CallOptions& options = {}) const;
   Result<std::vector<TensorInfo>> ListTensors(const CallOptions& options = {}) const;
+  // The tensors of `serve --preload`, sorted by name. Their handles are their names.
+  Result<std::vector<TensorInfo>> ListPreloaded(const CallOptions& options = {}) const;
 
   // New memory, filled with zeros, that the server maps and pins. Needs a unix:PATH address.
   Result<Region> AllocateRegion(uint64_t bytes, const CallOptions& options = {}) const;

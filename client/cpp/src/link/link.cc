@@ -1,327 +1,355 @@
 #include "client/cpp/src/link/link.h"
 
+#include <absl/strings/str_cat.h>
+#include <arpa/inet.h>
 #include <grpcpp/support/byte_buffer.h>
+#include <nghttp2/nghttp2.h>
 
 #include <algorithm>
-#include <charconv>
-#include <vector>
-
-#include "proto/wire_channel.h"
-#include "proto/wire_convert.h"
+#include <cstring>
+#include <new>
+#include <utility>
 
 namespace kernelserve::client::internal {
 namespace {
 
-enum FrameType : uint8_t {
-  kData = 0,
-  kHeaders = 1,
-  kResetStream = 3,
-  kSettings = 4,
-  kPing = 6,
-  kGoAway = 7,
-  kWindowUpdate = 8,
-};
-enum Flag : uint8_t { kEndStream = 1, kAck = 1, kEndHeaders = 4, kPadded = 8, kHasPriority = 32 };
-enum Setting : uint8_t { kInitialWindowSize = 4, kMaxFrameSize = 5 };
-
-constexpr std::string_view kPreface = "PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n";
-constexpr size_t kFrameHeadBytes = 9;
-constexpr size_t kMessageHeadBytes = 5;
-constexpr size_t kSettingBytes = 6;
-constexpr size_t kMostControlBytes = 16 << 10;
-constexpr uint32_t kReceiveWindow = 1U << 30;  // TCP's own window does the pacing.
+constexpr int32_t kReceiveWindow = 1 << 30;  // TCP's own window does the pacing.
 constexpr uint32_t kReceiveFrameBytes = 4U << 20;
-constexpr int64_t kLastStream = int64_t{1} << 30;
-// The server may end a call for its deadline just before this clock gets there.
-constexpr std::chrono::milliseconds kClockSlack(20);
+constexpr size_t kFrameHeaderBytes = 9;
 
-void AppendNumber(uint64_t number, int bytes, std::string& out) {
-  while (bytes-- > 0) out += static_cast<char>(number >> (8 * bytes));
-}
+// Before each gRPC message: whether it is compressed, and its size in four big-endian bytes.
+using MessagePrefix = std::array<char, 5>;
 
-uint32_t NumberIn(std::string_view bytes) {
-  uint32_t number = 0;
-  for (const char byte : bytes) number = (number << 8) | static_cast<uint8_t>(byte);
-  return number;
-}
-
-void AppendFrameHead(size_t size, FrameType type, int flags, int64_t stream, std::string& out) {
-  AppendNumber(size, 3, out);
-  AppendNumber(type, 1, out);
-  AppendNumber(flags, 1, out);
-  AppendNumber(stream, 4, out);
-}
-
-void AppendWindowUpdate(int64_t stream, size_t size, std::string& out) {
-  AppendFrameHead(4, kWindowUpdate, 0, stream, out);
-  AppendNumber(size, 4, out);
-}
-
-std::string PingFrame(int flags, std::string_view body) {
-  std::string frame;
-  AppendFrameHead(body.size(), kPing, flags, 0, frame);
-  return frame += body;
-}
-
-// gRPC allows eight digits.
-std::string TimeoutHeader(Deadline deadline) {
+// The header allows eight digits.
+std::string GrpcTimeout(absl::Time deadline) {
   const int64_t milliseconds = std::max<int64_t>(
-      std::chrono::ceil<std::chrono::milliseconds>(deadline - Deadline::clock::now()).count(), 1);
-  return milliseconds < 100'000'000 ? std::to_string(milliseconds) + "m"
-                                    : std::to_string((milliseconds / 60'000) + 1) + "M";
+      absl::ToInt64Milliseconds(absl::Ceil(deadline - absl::Now(), absl::Milliseconds(1))), 1);
+  return milliseconds < 100'000'000 ? absl::StrCat(milliseconds, "m")
+                                    : absl::StrCat((milliseconds / 60'000) + 1, "M");
 }
 
-std::string DecodePercents(std::string_view text) {
-  std::string decoded;
-  for (size_t i = 0; i < text.size(); ++i) {
-    uint8_t byte = 0;
-    const bool is_coded =
-        text[i] == '%' && i + 2 < text.size() &&
-        std::from_chars(&text[i + 1], &text[i + 1] + 2, byte, 16).ptr == &text[i + 1] + 2;
-    decoded += is_coded ? static_cast<char>(byte) : text[i];
-    if (is_coded) i += 2;
-  }
-  return decoded;
+std::string_view AsText(const uint8_t* bytes, size_t size) {
+  return {reinterpret_cast<const char*>(bytes), size};
 }
 
-Status Unusual(const char* what) { return Unavailable("it does not speak plain gRPC: ", what); }
+nghttp2_nv Header(std::string_view name, std::string_view value, uint8_t flags = 0) {
+  // nghttp2 copies both, but does not declare them constant.
+  const auto bytes = [](std::string_view text) {
+    return reinterpret_cast<uint8_t*>(const_cast<char*>(text.data()));
+  };
+  return {bytes(name), bytes(value), name.size(), value.size(), flags};
+}
+
+Status ProtocolError(std::string_view what) {
+  return Unavailable("it does not speak gRPC: ", what);
+}
 
 }  // namespace
 
-Link::Link(FileDescriptor connected, std::string_view authority)
-    : socket_(std::move(connected), PingFrame(0, "kernelsv")), unsent_(kPreface) {
-  AppendHeader(":method", "POST", common_headers_);
-  AppendHeader(":scheme", "http", common_headers_);
-  AppendHeader(":authority", authority, common_headers_);
-  AppendFrameHead(2 * kSettingBytes, kSettings, 0, 0, unsent_);
-  AppendNumber(kInitialWindowSize, 2, unsent_);
-  AppendNumber(kReceiveWindow, 4, unsent_);
-  AppendNumber(kMaxFrameSize, 2, unsent_);
-  AppendNumber(kReceiveFrameBytes, 4, unsent_);
-  AppendWindowUpdate(0, kReceiveWindow - kFirstWindow, unsent_);
+struct Link::Callbacks {
+  static Link& Of(void* link) { return *static_cast<Link*>(link); }
+
+  static int OnBeginFrame(nghttp2_session*, const nghttp2_frame_hd* header, void* link) {
+    Call& call = Of(link).call_;
+    const bool is_all_message = header->type == NGHTTP2_DATA && header->stream_id == call.stream &&
+                                (header->flags & NGHTTP2_FLAG_PADDED) == 0;
+    call.frame_bytes_due = is_all_message ? header->length : 0;
+    return 0;
+  }
+
+  static int OnData(nghttp2_session*, uint8_t, int32_t stream, const uint8_t* bytes, size_t size,
+                    void* self) {
+    Link& link = Of(self);
+    if (stream != link.call_.stream || link.call_.status) return 0;
+    link.call_.frame_bytes_due -= std::min(size, link.call_.frame_bytes_due);
+    if (!link.receiving_in_place_) link.inbox_ += AsText(bytes, size);
+    link.socket_.NoteProgress();
+    return 0;
+  }
+
+  static int OnHeader(nghttp2_session*, const nghttp2_frame* frame, const uint8_t* name,
+                      size_t name_size, const uint8_t* value, size_t value_size, uint8_t,
+                      void* link) {
+    Call& call = Of(link).call_;
+    if (frame->hd.stream_id != call.stream) return 0;
+    call.response.Add(AsText(name, name_size), AsText(value, value_size));
+    return 0;
+  }
+
+  static int OnFrameEnd(nghttp2_session*, const nghttp2_frame* frame, void* self) {
+    Link& link = Of(self);
+    Call& call = link.call_;
+    const nghttp2_frame_hd& header = frame->hd;
+    if (header.type == NGHTTP2_SETTINGS) link.has_settings_ = true;
+    const bool is_response = header.stream_id == call.stream &&
+                             (header.type == NGHTTP2_HEADERS || header.type == NGHTTP2_DATA);
+    if (!is_response || call.status) return 0;
+    if ((header.flags & NGHTTP2_FLAG_END_STREAM) != 0 || !call.response.is_grpc()) {
+      call.status = call.response.ToStatus(link.socket_.timeouts().deadline);
+    }
+    return 0;
+  }
+
+  // nghttp2 also reports REFUSED_STREAM for a stream above a GOAWAY's last one.
+  static int OnStreamClose(nghttp2_session*, int32_t stream, uint32_t error_code, void* self) {
+    Link& link = Of(self);
+    Call& call = link.call_;
+    if (stream != call.stream) return 0;
+    call.stream_is_open = false;
+    if (call.status) return 0;
+    call.refused = error_code == NGHTTP2_REFUSED_STREAM;
+    call.status = StatusOfReset(error_code, link.socket_.timeouts().deadline);
+    return 0;
+  }
+
+  // Without this, frames would have 16 KiB. nghttp2 cuts the size down to what the peer allows.
+  static ssize_t LargestFrame(nghttp2_session*, uint8_t, int32_t, int32_t, int32_t, uint32_t,
+                              void* link) {
+    return static_cast<ssize_t>(std::max<size_t>(Of(link).call_.unsent_bytes, 1));
+  }
+
+  // Gives only the size of the next DATA frame. SendFrame then writes it from the caller's memory.
+  static ssize_t PlanFrame(nghttp2_session*, int32_t, uint8_t*, size_t room, uint32_t* flags,
+                           nghttp2_data_source*, void* link) {
+    const Call& call = Of(link).call_;
+    if (call.unsent_bytes == 0) return NGHTTP2_ERR_DEFERRED;
+    *flags |= NGHTTP2_DATA_FLAG_NO_COPY;
+    if (call.sending_last && room >= call.unsent_bytes) *flags |= NGHTTP2_DATA_FLAG_EOF;
+    return static_cast<ssize_t>(std::min(room, call.unsent_bytes));
+  }
+
+  static int SendFrame(nghttp2_session*, nghttp2_frame*, const uint8_t* header, size_t size,
+                       nghttp2_data_source*, void* self) {
+    Link& link = Of(self);
+    link.outbox_ += AsText(header, kFrameHeaderBytes);
+    link.Write(size);
+    // Any other error would end the session, which must still read the peer's last words.
+    return link.write_error_.ok() ? 0 : NGHTTP2_ERR_WOULDBLOCK;
+  }
+
+  static nghttp2_session* NewSession(Link& link) {
+    nghttp2_session_callbacks* callbacks = nullptr;
+    if (nghttp2_session_callbacks_new(&callbacks) != 0) throw std::bad_alloc();
+    nghttp2_session_callbacks_set_on_begin_frame_callback(callbacks, OnBeginFrame);
+    nghttp2_session_callbacks_set_on_data_chunk_recv_callback(callbacks, OnData);
+    nghttp2_session_callbacks_set_on_header_callback(callbacks, OnHeader);
+    nghttp2_session_callbacks_set_on_frame_recv_callback(callbacks, OnFrameEnd);
+    nghttp2_session_callbacks_set_on_stream_close_callback(callbacks, OnStreamClose);
+    nghttp2_session_callbacks_set_data_source_read_length_callback(callbacks, LargestFrame);
+    nghttp2_session_callbacks_set_send_data_callback(callbacks, SendFrame);
+    nghttp2_session* session = nullptr;
+    const int error = nghttp2_session_client_new(&session, callbacks, &link);
+    nghttp2_session_callbacks_del(callbacks);
+    if (error != 0) throw std::bad_alloc();
+    return session;
+  }
+};
+
+Link::Link(FileDescriptor connected, std::string authority)
+    : socket_(std::move(connected)),
+      authority_(std::move(authority)),
+      session_(Callbacks::NewSession(*this), nghttp2_session_del) {}
+
+Status Link::Handshake(const Timeouts& timeouts) {
+  socket_.set_timeouts(timeouts);
+  constexpr auto kSettings = std::to_array<nghttp2_settings_entry>(
+      {{NGHTTP2_SETTINGS_ENABLE_PUSH, 0},
+       {NGHTTP2_SETTINGS_INITIAL_WINDOW_SIZE, kReceiveWindow},
+       {NGHTTP2_SETTINGS_MAX_FRAME_SIZE, kReceiveFrameBytes}});
+  nghttp2_submit_settings(session_.get(), NGHTTP2_FLAG_NONE, kSettings.data(), kSettings.size());
+  nghttp2_session_set_local_window_size(session_.get(), NGHTTP2_FLAG_NONE, 0, kReceiveWindow);
+  KS_RETURN_IF_ERROR(Flush());
+  while (!has_settings_) KS_RETURN_IF_ERROR(AwaitInput());
+  return {};
 }
 
-Status Link::Greet(const Patience& patience) {
-  socket_.set_patience(patience);
-  return ReadFrame();  // A server's first is its settings.
+bool Link::is_idle() const {
+  return !poisoned_ && write_error_.ok() && !call_.stream_is_open &&
+         nghttp2_session_check_request_allowed(session_.get()) != 0;
 }
 
 bool Link::Resume() {
-  socket_.set_patience({.stall_timeout = Seconds(0)});
-  return CatchUp().ok() && is_idle();
+  socket_.set_timeouts({.stall = absl::ZeroDuration()});
+  return TakeWaitingInput().ok() && is_idle();
 }
 
-void Link::Start(const CallHead& head, const Patience& patience) {
-  socket_.set_patience(patience);
-  stream_ += 2;
-  stream_window_ = initial_window_;
-  ending_.reset();
-  is_sending_ = true;
-  is_spent_ = is_spent_ || stream_ > kLastStream;
+void Link::Start(const CallHeaders& headers, const Timeouts& timeouts) {
+  socket_.set_timeouts(timeouts);
+  call_ = {};
+  inbox_.clear();
+  inbox_read_ = 0;
 
-  std::string block = common_headers_;
-  AppendHeader(":path", head.path, block);
-  AppendHeader("content-type", "application/grpc", block);
-  AppendHeader("te", "trailers", block);
-  head.VisitMetadata(
-      [&](const char* name, std::string_view value) { AppendHeader(name, value, block); });
-  if (head.deadline != Deadline::max()) {
-    AppendHeader("grpc-timeout", TimeoutHeader(head.deadline), block);
+  absl::InlinedVector<nghttp2_nv, 10> fields = {
+      Header(":method", "POST"),        Header(":scheme", "http"),
+      Header(":authority", authority_), Header(":path", headers.path),
+      Header("te", "trailers"),         Header("content-type", "application/grpc")};
+  const bool has_deadline = headers.deadline != kNoDeadline;
+  const std::string timeout = has_deadline ? GrpcTimeout(headers.deadline) : "";
+  // It differs in each call, so it would only push the other headers out of HPACK's table.
+  if (has_deadline) fields.push_back(Header("grpc-timeout", timeout, NGHTTP2_NV_FLAG_NO_INDEX));
+  for (const auto& [name, value] : headers.Metadata()) {
+    if (!value.empty()) fields.push_back(Header(name, value));
   }
-  AppendFrameHead(block.size(), kHeaders, kEndHeaders, stream_, unsent_);
-  unsent_ += block;
+
+  const nghttp2_data_provider body = {.read_callback = Callbacks::PlanFrame};
+  call_.stream =
+      nghttp2_submit_request(session_.get(), nullptr, fields.data(), fields.size(), &body, nullptr);
+  call_.stream_is_open = call_.stream > 0;
+  if (!call_.stream_is_open) call_.status = Poison(Unavailable(nghttp2_strerror(call_.stream)));
 }
 
 Status Link::Send(std::span<const std::string_view> pieces, bool last) {
   // A long series of messages must notice a refusal, and answer the pings that widen its window.
-  if (unsent_.empty()) KS_RETURN_IF_ERROR(CatchUp());
-  int64_t left = 0;
-  for (const std::string_view piece : pieces) left += std::ssize(piece);
-  std::string head(1, '\0');  // Not compressed.
-  AppendNumber(left, 4, head);
-  left += kMessageHeadBytes;
+  if (call_.sent_a_message) KS_RETURN_IF_ERROR(TakeWaitingInput());
+  if (call_.status) return EndedEarly();
 
-  std::string_view piece = head;
-  std::vector<iovec> frame;
-  while (left > 0) {
-    const int64_t size = std::min({left, largest_frame_, window_, stream_window_});
-    if (size <= 0 || ending_) {
-      KS_RETURN_IF_ERROR(ReadFrameOfCall());
-      continue;
-    }
-    window_ -= size;
-    stream_window_ -= size;
-    left -= size;
-    AppendFrameHead(size, kData, last && left == 0 ? kEndStream : 0, stream_, unsent_);
-    frame.assign(1, {});
-    for (size_t wanted = size; wanted > 0; wanted -= frame.back().iov_len) {
-      for (; piece.empty(); pieces = pieces.subspan(1)) piece = pieces.front();
-      frame.push_back({const_cast<char*>(piece.data()), std::min(wanted, piece.size())});
-      piece.remove_prefix(frame.back().iov_len);
-    }
-    KS_RETURN_IF_ERROR(Flush(frame));
-    socket_.NoteProgress();
-  }
-  is_sending_ = !last;
-  return {};
+  size_t size = 0;
+  for (const std::string_view piece : pieces) size += piece.size();
+  MessagePrefix prefix{};
+  const uint32_t big_endian_size = htonl(size);
+  std::memcpy(&prefix[1], &big_endian_size, sizeof(big_endian_size));
+  call_.unsent_pieces.assign(pieces.rbegin(), pieces.rend());
+  call_.unsent_pieces.emplace_back(prefix.data(), prefix.size());
+  call_.unsent_bytes = prefix.size() + size;
+  call_.sending_last = last;
+
+  // Each window update that arrives lets more of the message leave.
+  nghttp2_session_resume_data(session_.get(), call_.stream);
+  Status status = Flush();
+  while (status.ok() && call_.unsent_bytes > 0 && !call_.status) status = AwaitInput();
+  // The pieces are the caller's again, so nothing more may be sent from them.
+  const bool is_whole = std::exchange(call_.unsent_bytes, 0) == 0;
+  return is_whole || !status.ok() ? status : EndedEarly();
 }
 
 Result<std::optional<size_t>> Link::NextMessage() {
-  while (unread_ == 0 && !ending_) KS_RETURN_IF_ERROR(ReadFrame());
-  if (unread_ == 0) {
-    KS_RETURN_IF_ERROR(*ending_);
+  while (inbox_.empty() && !call_.status) KS_RETURN_IF_ERROR(AwaitInput());
+  if (inbox_.empty()) {
+    KS_RETURN_IF_ERROR(*call_.status);
     return std::optional<size_t>();
   }
-  std::array<char, kMessageHeadBytes> head{};
-  KS_RETURN_IF_ERROR(Read(head));
-  if (head[0] != 0) return Spoil(Unusual("a message is compressed"));
-  return std::optional<size_t>(NumberIn({&head[1], 4}));
+  MessagePrefix prefix{};
+  KS_RETURN_IF_ERROR(Read(prefix));
+  if (prefix[0] != 0) return Poison(ProtocolError("a message is compressed"));
+  uint32_t big_endian_size = 0;
+  std::memcpy(&big_endian_size, &prefix[1], sizeof(big_endian_size));
+  return std::optional<size_t>(ntohl(big_endian_size));
 }
 
 Status Link::Read(std::span<char> destination) {
   while (!destination.empty()) {
-    while (unread_ == 0) KS_RETURN_IF_ERROR(ReadFrameOfCall());
-    const size_t size = std::min(destination.size(), unread_);
-    KS_RETURN_IF_ERROR(Spoil(socket_.Read(destination.first(size))));
-    socket_.NoteProgress();
-    unread_ -= size;
+    size_t size = 0;
+    if (!inbox_.empty()) {
+      size = inbox_.copy(destination.data(), destination.size(), inbox_read_);
+      inbox_read_ += size;
+      if (inbox_read_ == inbox_.size()) inbox_.erase(0, std::exchange(inbox_read_, 0));
+    } else if (call_.status) {
+      return EndedEarly();
+    } else if (const size_t due = std::min(destination.size(), call_.frame_bytes_due);
+               due >= buffer_.size()) {
+      KS_ASSIGN_OR_RETURN(size, ReceiveInPlace(destination.first(due)));
+    } else {
+      KS_RETURN_IF_ERROR(AwaitInput());
+    }
     destination = destination.subspan(size);
   }
   return {};
 }
 
-Result<grpc::ByteBuffer> Link::AwaitReply(Seconds spin) {
-  const Deadline end = std::min(DeadlineAfter(spin), socket_.patience().deadline);
-  while (Deadline::clock::now() < end && !socket_.HasInput()) {
+Result<grpc::ByteBuffer> Link::AwaitReply(absl::Duration spin) {
+  if (spin > absl::ZeroDuration()) {
+    const absl::Time end = std::min(absl::Now() + spin, socket_.timeouts().deadline);
+    while (inbox_.empty() && !call_.status && absl::Now() < end) {
+      KS_RETURN_IF_ERROR(TakeWaitingInput());
+    }
   }
   KS_ASSIGN_OR_RETURN(const std::optional<size_t> size, NextMessage());
   if (!size) return Internal("the server sent no reply");
   const grpc::Slice reply(*size);
   KS_RETURN_IF_ERROR(Read({reinterpret_cast<char*>(const_cast<uint8_t*>(reply.begin())), *size}));
   KS_ASSIGN_OR_RETURN(const std::optional<size_t> another, NextMessage());
-  if (another) return Spoil(Unusual("a call has two replies"));
+  if (another) return Poison(ProtocolError("a call has two replies"));
   return grpc::ByteBuffer(&reply, 1);
 }
 
-Status Link::Spoil(Status status) {
-  is_spent_ = is_spent_ || !status.ok();
-  return status;
-}
-
-Status Link::Flush(std::span<iovec> pieces) {
-  pieces.front() = {unsent_.data(), unsent_.size()};
-  Status status = Spoil(socket_.Write(pieces));
-  unsent_.clear();
+Status Link::Poison(Status status) {
+  poisoned_ = true;
   return status;
 }
 
 Status Link::Flush() {
-  iovec piece = {};
-  return Flush({&piece, 1});
+  while (write_error_.ok()) {
+    const uint8_t* frames = nullptr;
+    const ssize_t size = nghttp2_session_mem_send(session_.get(), &frames);
+    if (size < 0) return Poison(ProtocolError(nghttp2_strerror(static_cast<int>(size))));
+    if (size == 0) break;
+    outbox_ += AsText(frames, size);
+  }
+  if (write_error_.ok() && !outbox_.empty()) Write(0);
+  // A peer that has hung up may first have sent a GOAWAY or a whole response, so reading goes on.
+  if (write_error_.ok() || write_error_.code() == StatusCode::kUnavailable) return {};
+  return Poison(write_error_);
 }
 
-Status Link::CatchUp() {
-  while (socket_.HasInput()) KS_RETURN_IF_ERROR(ReadFrame());
-  return {};
+void Link::Write(size_t message_bytes) {
+  absl::InlinedVector<iovec, 8> pieces = {{outbox_.data(), outbox_.size()}};
+  for (size_t wanted = message_bytes; wanted > 0; wanted -= pieces.back().iov_len) {
+    std::string_view& piece = call_.unsent_pieces.back();
+    pieces.push_back({const_cast<char*>(piece.data()), std::min(wanted, piece.size())});
+    piece.remove_prefix(pieces.back().iov_len);
+    if (piece.empty()) call_.unsent_pieces.pop_back();
+  }
+  write_error_ = socket_.Send(pieces);
+  outbox_.clear();
+  if (!write_error_.ok() || message_bytes == 0) return;
+  socket_.NoteProgress();
+  call_.unsent_bytes -= message_bytes;
+  if (call_.unsent_bytes == 0) call_.sent_a_message = true;
 }
 
-Status Link::ReadFrameOfCall() {
-  if (!ending_) return ReadFrame();
-  return ending_->ok() ? Internal("the server ended the call too soon") : *ending_;
-}
-
-Status Link::ReadFrame() {
-  if (unread_ > 0) return Spoil(Unusual("it answers a call that is still sending"));
-  // The server may be waiting for these bytes.
-  if (!unsent_.empty()) KS_RETURN_IF_ERROR(Flush());
-  std::array<char, kFrameHeadBytes> head{};
-  KS_RETURN_IF_ERROR(Spoil(socket_.Read(head)));
-  const size_t size = NumberIn({head.data(), 3});
-  Frame frame = {static_cast<uint8_t>(head[3]), static_cast<uint8_t>(head[4]),
-                 NumberIn({&head[5], 4})};
-  if (frame.type == kData) {
-    if (ending_ || frame.stream != stream_ || (frame.flags & (kPadded | kEndStream)) != 0) {
-      return Spoil(Unusual("a frame is out of place"));
-    }
-    unread_ = size;
-    received_ += size;
-    if (received_ < kReceiveWindow / 2) return {};
-    AppendWindowUpdate(0, received_, unsent_);
-    AppendWindowUpdate(stream_, std::exchange(received_, 0), unsent_);
+Status Link::Process(std::span<const char> received) {
+  if (received.empty()) {
+    nghttp2_submit_ping(session_.get(), NGHTTP2_FLAG_NONE, nullptr);
     return Flush();
   }
-  if (size > kMostControlBytes || frame.stream > std::max<int64_t>(stream_, 0)) {
-    return Spoil(Unusual("a frame is malformed"));
-  }
-  std::string body(size, '\0');
-  KS_RETURN_IF_ERROR(Spoil(socket_.Read(body)));
-  frame.body = body;
-  return Spoil(ActOn(frame));
+  const ssize_t result = nghttp2_session_mem_recv(
+      session_.get(), reinterpret_cast<const uint8_t*>(received.data()), received.size());
+  if (result < 0) return Poison(ProtocolError(nghttp2_strerror(static_cast<int>(result))));
+  KS_RETURN_IF_ERROR(Flush());
+  if (call_.status || nghttp2_session_want_read(session_.get()) != 0) return {};
+  return Poison(ProtocolError("it broke or ended the HTTP/2 connection"));
 }
 
-Status Link::ActOn(const Frame& frame) {
-  const bool is_ack = (frame.flags & kAck) != 0;
-  const uint32_t word = NumberIn(frame.body.substr(0, 4));
-  switch (frame.type) {
-    case kHeaders:
-      return TakeHeaders(frame);
-    case kWindowUpdate:
-      if (frame.stream == 0) window_ += word;
-      if (frame.stream == stream_) stream_window_ += word;
-      return {};
-    case kPing:
-      if (is_ack) return {};
-      unsent_ += PingFrame(kAck, frame.body);
-      return Flush();
-    case kSettings:
-      if (is_ack) return {};
-      TakeSettings(frame.body);
-      AppendFrameHead(0, kSettings, kAck, 0, unsent_);
-      return Flush();
-    case kGoAway:
-      is_spent_ = true;
-      return !ending_ && word < stream_ ? Dropped() : Status();
-    case kResetStream:
-      if (ending_ || frame.stream != stream_) return {};
-      return Dropped(socket_.patience().deadline - kClockSlack);
-    default:
-      return {};
-  }
+Status Link::AwaitInput() {
+  const Result<size_t> size = socket_.Receive(buffer_, /*fill=*/false);
+  return size.ok() ? Process(std::span(buffer_).first(*size)) : Poison(size.status());
 }
 
-Status Link::TakeHeaders(const Frame& frame) {
-  std::optional<int> code;
-  std::string message;
-  int32_t retry_ms = 0;
-  const auto note = [&](std::string_view name, std::string_view value) {
-    if (name == "grpc-message") message = DecodePercents(value);
-    if (name == wire::kRetryAfterKey) std::from_chars(value.begin(), value.end(), retry_ms);
-    if (int number = 0; name == "grpc-status" &&
-                        std::from_chars(value.begin(), value.end(), number).ec == std::errc()) {
-      code = number;
-    }
-  };
-  if ((frame.flags & (kEndHeaders | kPadded | kHasPriority)) != kEndHeaders ||
-      !decoder_.Decode(frame.body, note)) {
-    return Unusual("its headers are malformed");
-  }
-  if (ending_ || frame.stream != stream_ || (frame.flags & kEndStream) == 0) return {};
-  if (!code) return Unusual("a call's status cannot be read");
-  ending_ = Status(wire::CodeFromNumber(*code), message).WithRetryAfterMs(std::max(retry_ms, 0));
-  // We did not cancel: gRPC says so of a call that comes as the server stops listening.
-  if (ending_->code() == StatusCode::kCancelled) {
-    ending_ = Dropped(socket_.patience().deadline - kClockSlack);
+Status Link::TakeWaitingInput() {
+  const bool was_running = !call_.status;
+  // It stops at the response's first bytes, so that the rest can be received in place.
+  while (!was_running || (!call_.status && inbox_.empty())) {
+    const Result<size_t> size = socket_.ReceiveWithoutWaiting(buffer_);
+    if (!size.ok()) return Poison(size.status());
+    if (*size == 0) break;
+    KS_RETURN_IF_ERROR(Process(std::span(buffer_).first(*size)));
   }
   return {};
 }
 
-void Link::TakeSettings(std::string_view settings) {
-  for (; settings.size() >= kSettingBytes; settings.remove_prefix(kSettingBytes)) {
-    const uint32_t name = NumberIn(settings.substr(0, 2));
-    const int64_t value = NumberIn(settings.substr(2, 4));
-    if (name == kMaxFrameSize) largest_frame_ = std::clamp<int64_t>(value, 16'384, (1 << 24) - 1);
-    if (name == kInitialWindowSize) stream_window_ += value - std::exchange(initial_window_, value);
-  }
+// nghttp2 only counts a DATA frame's bytes, so it can be shown them where they already lie.
+Result<size_t> Link::ReceiveInPlace(std::span<char> destination) {
+  Result<size_t> size = socket_.Receive(destination, /*fill=*/true);
+  if (!size.ok()) return Poison(size.status());
+  receiving_in_place_ = true;
+  const Status status = Process(destination.first(*size));
+  receiving_in_place_ = false;
+  KS_RETURN_IF_ERROR(status);
+  return size;
+}
+
+Status Link::EndedEarly() const {
+  return call_.status->ok() ? Internal("the server ended the call too soon") : *call_.status;
 }
 
 }  // namespace kernelserve::client::internal

@@ -1,84 +1,107 @@
-// gRPC calls, one after another, on a plain socket and in the caller's own thread.
+// A link is an HTTP/2 connection that carries gRPC calls one after another, in the caller's thread.
 //
-// gRPC's client and HTTP/2 libraries receive into buffers of their own, which costs a copy of every
-// byte and as much memory as the sender likes. A link receives straight into the tensor. It is only
-// as much of HTTP/2 as gRPC's own servers use.
+// The gRPC library receives into buffers of its own, which costs a copy of every byte, and hands
+// calls between threads. A link does its own reads and writes, so a tensor's bytes move straight
+// between the socket and the caller's memory. nghttp2 does the framing, HPACK and flow control.
 #pragma once
 
+#include <absl/container/inlined_vector.h>
+
+#include <array>
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 
-#include "client/cpp/src/link/hpack.h"
+#include "client/cpp/src/link/response.h"
 #include "client/cpp/src/link/socket.h"
+
+struct nghttp2_session;
+
+namespace grpc {
+class ByteBuffer;
+}  // namespace grpc
 
 namespace kernelserve::client::internal {
 
-// A call that the server ends early fails its next operation, with the server's status.
+// One thread uses it at a time. A call that the server ends early fails its next operation, with
+// the server's status.
 class Link {
  public:
-  Link(FileDescriptor connected, std::string_view authority);
+  Link(FileDescriptor connected, std::string authority);
+  Link(const Link&) = delete;
+  Link& operator=(const Link&) = delete;
 
-  // Its last call ended cleanly, so it can carry another.
-  bool is_idle() const { return ending_ && !is_sending_ && !is_spent_; }
-  // The call that was started got a status that could be read. A proxy may code it in another way.
-  bool got_status() const { return ending_.has_value(); }
-  // Waits for a sign that the server keeps the new connection.
-  Status Greet(const Patience& patience);
-  // Catches up with an idle link. False if the server has closed it.
+  // Exchanges settings, which shows that the server keeps the new connection.
+  Status Handshake(const Timeouts& timeouts);
+  // Whether it can carry another call.
+  bool is_idle() const;
+  // Takes in what arrived while the link was idle, and says whether it still is.
   bool Resume();
 
-  // Sends nothing yet.
-  void Start(const CallHead& head, const Patience& patience);
+  // The headers leave with the first message.
+  void Start(const CallHeaders& headers, const Timeouts& timeouts);
   // The pieces make up one message.
   Status Send(std::span<const std::string_view> pieces, bool last);
   // The size of the next message, which must then be read. None after the last.
   Result<std::optional<size_t>> NextMessage();
   Status Read(std::span<char> destination);
-
   // The rest of a call with one reply, for which it polls for `spin` before it sleeps.
-  Result<grpc::ByteBuffer> AwaitReply(Seconds spin = Seconds(0));
+  Result<grpc::ByteBuffer> AwaitReply(absl::Duration spin = absl::ZeroDuration());
+
+  // The connection proves that the failed call did not run: the peer refused its stream, by
+  // REFUSED_STREAM or GOAWAY, or the link broke before a whole message had left.
+  bool never_ran() const { return call_.refused || (poisoned_ && !call_.sent_a_message); }
 
  private:
-  struct Frame {
-    uint8_t type = 0;
-    uint8_t flags = 0;
-    uint32_t stream = 0;
-    std::string_view body = {};
+  // nghttp2's callbacks, which keep `call_` up to date.
+  struct Callbacks;
+
+  struct Call {
+    int32_t stream = 0;
+    bool stream_is_open = false;
+    bool refused = false;
+
+    // What is left of the message that is being sent, with its next piece last.
+    absl::InlinedVector<std::string_view, 8> unsent_pieces;
+    size_t unsent_bytes = 0;
+    bool sending_last = false;
+    bool sent_a_message = false;
+
+    ResponseHeaders response;
+    size_t frame_bytes_due = 0;    // The next bytes in the socket that are all message bytes.
+    std::optional<Status> status;  // Set once the response has ended.
   };
 
-  // Any failure of the connection passes through here.
-  Status Spoil(Status status);
-  // Whatever is unsent, and then `pieces`, whose first is left free for that.
-  Status Flush(std::span<iovec> pieces);
+  // Every failure of the connection passes through here, so that the link is not used again.
+  Status Poison(Status status);
+  // Writes the frames that nghttp2 has ready.
   Status Flush();
-  // Acts on a control frame, and leaves a DATA frame's body in the socket.
-  Status ReadFrame();
-  Status ReadFrameOfCall();
-  Status CatchUp();
-  Status ActOn(const Frame& frame);
-  Status TakeHeaders(const Frame& frame);
-  void TakeSettings(std::string_view settings);
-
-  static constexpr int64_t kFirstWindow = 65'535;
+  // Writes `outbox_`, and then the next `message_bytes` of the message.
+  void Write(size_t message_bytes);
+  // Passes received bytes to nghttp2, and sends what they call for. With none, it sends a ping.
+  Status Process(std::span<const char> received);
+  Status AwaitInput();
+  Status TakeWaitingInput();
+  // Receives message bytes into their final place, and returns how many.
+  Result<size_t> ReceiveInPlace(std::span<char> destination);
+  // For a call whose response ended while more was to be sent or read.
+  Status EndedEarly() const;
 
   Socket socket_;
-  HeaderDecoder decoder_;
-  std::string common_headers_;
-  std::string unsent_;
-  int64_t stream_ = -1;
-  // What may be sent: on the connection, on this stream, and on a new one.
-  int64_t window_ = kFirstWindow;
-  int64_t stream_window_ = kFirstWindow;
-  int64_t initial_window_ = kFirstWindow;
-  int64_t largest_frame_ = 16'384;
-  size_t unread_ = 0;                        // Of the present DATA frame.
-  size_t received_ = 0;                      // Since the last window update.
-  std::optional<Status> ending_ = Status();  // None during a call.
-  bool is_sending_ = false;
-  bool is_spent_ = false;
+  const std::string authority_;
+  Call call_;
+  bool has_settings_ = false;
+  bool poisoned_ = false;
+  bool receiving_in_place_ = false;
+  Status write_error_;
+  std::string outbox_;  // Frames that wait to share a system call with a message's bytes.
+  std::string inbox_;   // Message bytes that came through `buffer_`, from `inbox_read_` on.
+  size_t inbox_read_ = 0;
+  std::array<char, 16 << 10> buffer_;
+  std::unique_ptr<nghttp2_session, void (*)(nghttp2_session*)> session_;
 };
 
 }  // namespace kernelserve::client::internal

@@ -6,8 +6,8 @@
 namespace kernelserve::client::internal {
 namespace {
 
-constexpr int kMostLinks = 32;
-constexpr Seconds kRedialPeriod(0.1);
+constexpr int kMaxLinks = 32;
+constexpr absl::Duration kRedialPeriod = absl::Milliseconds(100);
 
 std::string AuthorityOf(const Endpoint& endpoint) {
   if (!SocketPath(endpoint.address).empty()) return "localhost";
@@ -16,85 +16,81 @@ std::string AuthorityOf(const Endpoint& endpoint) {
 
 }  // namespace
 
-LinkPool::LinkPool(const Endpoint& endpoint)
-    : dialer_(endpoint.address), authority_(AuthorityOf(endpoint)) {}
+LinkPool::LinkPool(const Endpoint& endpoint, absl::Duration connect_timeout)
+    : dialer_(endpoint.address, connect_timeout), authority_(AuthorityOf(endpoint)) {}
 
-Result<LinkPool::Loan> LinkPool::Start(const CallHead& head, const Patience& patience) {
-  std::unique_lock lock(mutex_);
-  if (borrowers_ == kMostLinks) return Loan();
-  ++borrowers_;
-  lock.unlock();
-  Result<std::unique_ptr<Link>> link = Find(patience);
-  if (!link.ok()) {
-    lock.lock();
-    --borrowers_;
-    const StatusCode code = link.status().code();
-    if (code == StatusCode::kDeadlineExceeded || code == StatusCode::kCancelled)
-      return link.status();
-    return Loan();
+Result<LinkPool::Lease> LinkPool::Acquire(const Timeouts& timeouts) {
+  {
+    const absl::MutexLock lock(&mutex_);
+    if (callers_ == kMaxLinks) return Lease();
+    ++callers_;
   }
-  (*link)->Start(head, patience);
-  return Loan((*link).release(), [this](Link* lent) { EndLoan(std::unique_ptr<Link>(lent)); });
+  Result<std::unique_ptr<Link>> link = Find(timeouts);
+  if (link.ok()) {
+    return Lease((*link).release(), [this](Link* used) { Return(std::unique_ptr<Link>(used)); });
+  }
+  const absl::MutexLock lock(&mutex_);
+  --callers_;
+  if (link.status().code() == StatusCode::kResourceExhausted) return Lease();
+  return link.status();
 }
 
-void LinkPool::CloseIdle(Seconds idle_for) {
-  const auto now = std::chrono::steady_clock::now();
-  const std::scoped_lock lock(mutex_);
+void LinkPool::CloseIdle(absl::Duration idle_for) {
+  const absl::MutexLock lock(&mutex_);
+  const absl::Time now = absl::Now();
   std::erase_if(idle_, [&](const Idle& idle) { return now - idle.since >= idle_for; });
 }
 
 std::unique_ptr<Link> LinkPool::TakeIdle() {
-  const std::scoped_lock lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   if (idle_.empty()) return nullptr;
   std::unique_ptr<Link> link = std::move(idle_.back().link);
   idle_.pop_back();
-  ++out_;
+  ++leased_;
   return link;
 }
 
-Result<std::unique_ptr<Link>> LinkPool::Open(const Patience& patience) {
-  KS_ASSIGN_OR_RETURN(FileDescriptor socket, dialer_.Connect(patience.deadline));
+Result<std::unique_ptr<Link>> LinkPool::Open(const Timeouts& timeouts) {
+  KS_ASSIGN_OR_RETURN(FileDescriptor socket, dialer_.Connect(timeouts.deadline));
   auto link = std::make_unique<Link>(std::move(socket), authority_);
-  const Status greeted = link->Greet(patience);
-  if (greeted.ok()) {
-    const std::scoped_lock lock(mutex_);
-    ++out_;
-    return link;
-  }
+  const Status status = link->Handshake(timeouts);
   // A server at its limit accepts the connection, and closes it.
-  return greeted.code() == StatusCode::kUnavailable ? ResourceExhausted(greeted.message())
-                                                    : greeted;
+  if (status.code() == StatusCode::kUnavailable) return ResourceExhausted(status.message());
+  KS_RETURN_IF_ERROR(status);
+  const absl::MutexLock lock(&mutex_);
+  ++leased_;
+  return link;
 }
 
-// Without room for a link there is none for a channel either, so calls take turns on the open ones.
-Result<std::unique_ptr<Link>> LinkPool::Find(const Patience& patience) {
+// Without room for a link there is none for a new channel, so calls take turns on the open links.
+Result<std::unique_ptr<Link>> LinkPool::Find(const Timeouts& timeouts) {
   while (true) {
     while (std::unique_ptr<Link> link = TakeIdle()) {
       if (link->Resume()) return link;
-      const std::scoped_lock lock(mutex_);
-      --out_;
+      const absl::MutexLock lock(&mutex_);
+      --leased_;
     }
-    Result<std::unique_ptr<Link>> link = Open(patience);
+    Result<std::unique_ptr<Link>> link = Open(timeouts);
     if (link.status().code() != StatusCode::kResourceExhausted) return link;
-    if (!AwaitReturn(patience.deadline)) return link;
-    if (Deadline::clock::now() >= patience.deadline) return DeadlinePassed();
+    if (!AwaitReturn(timeouts.deadline)) return link;
+    if (absl::Now() >= timeouts.deadline) return DeadlinePassed();
   }
 }
 
-bool LinkPool::AwaitReturn(Deadline deadline) {
-  std::unique_lock lock(mutex_);
+bool LinkPool::AwaitReturn(absl::Time deadline) {
+  const absl::MutexLock lock(&mutex_);
   if (!idle_.empty()) return true;
-  if (out_ == 0) return false;
-  returned_.wait_until(lock, std::min(deadline, DeadlineAfter(kRedialPeriod)));
+  if (leased_ == 0) return false;
+  returned_.WaitWithDeadline(&mutex_, std::min(deadline, absl::Now() + kRedialPeriod));
   return true;
 }
 
-void LinkPool::EndLoan(std::unique_ptr<Link> link) {
-  const std::scoped_lock lock(mutex_);
-  --borrowers_;
-  --out_;
+void LinkPool::Return(std::unique_ptr<Link> link) {
+  const absl::MutexLock lock(&mutex_);
+  --callers_;
+  --leased_;
   if (link->is_idle()) idle_.push_back({std::move(link)});
-  returned_.notify_one();
+  returned_.Signal();
 }
 
 }  // namespace kernelserve::client::internal

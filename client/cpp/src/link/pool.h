@@ -1,11 +1,10 @@
 // The links of one client to one server.
 #pragma once
 
-#include <chrono>
-#include <condition_variable>
+#include <absl/synchronization/mutex.h>
+
 #include <functional>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <vector>
 
@@ -15,41 +14,41 @@
 
 namespace kernelserve::client::internal {
 
-// Thread-safe. It must outlive what it lends.
+// Thread-safe. It must outlive its leases.
 class LinkPool {
  public:
-  using Loan = std::unique_ptr<Link, std::function<void(Link*)>>;
+  // Gives the link back when it is destroyed.
+  using Lease = std::unique_ptr<Link, std::function<void(Link*)>>;
 
-  explicit LinkPool(const Endpoint& endpoint);
+  LinkPool(const Endpoint& endpoint, absl::Duration connect_timeout);
 
-  // A link on which the call has started. Null when all are busy or none can be opened: nothing
-  // has then been sent, and a gRPC channel can carry the call or say what is wrong. Fails only when
-  // patience runs out.
-  Result<Loan> Start(const CallHead& head, const Patience& patience);
+  // An idle link or a new one. Null when the most links are in use, or when there is no room for a
+  // first one, so that a channel must carry the call.
+  Result<Lease> Acquire(const Timeouts& timeouts);
 
-  void CloseIdle(Seconds idle_for = Seconds(0));
+  void CloseIdle(absl::Duration idle_for = absl::ZeroDuration());
 
  private:
   struct Idle {
     std::unique_ptr<Link> link;
-    std::chrono::steady_clock::time_point since = std::chrono::steady_clock::now();
+    absl::Time since = absl::Now();
   };
 
   std::unique_ptr<Link> TakeIdle();
   // RESOURCE_EXHAUSTED when either end has no room for another connection.
-  Result<std::unique_ptr<Link>> Open(const Patience& patience);
-  Result<std::unique_ptr<Link>> Find(const Patience& patience);
-  // Waits a moment for a link to come back. False if none is out.
-  bool AwaitReturn(Deadline deadline);
-  void EndLoan(std::unique_ptr<Link> link);
+  Result<std::unique_ptr<Link>> Open(const Timeouts& timeouts);
+  Result<std::unique_ptr<Link>> Find(const Timeouts& timeouts);
+  // Waits a moment for a link to come back. False if none is leased.
+  bool AwaitReturn(absl::Time deadline);
+  void Return(std::unique_ptr<Link> link);
 
   Dialer dialer_;
   const std::string authority_;
-  std::mutex mutex_;
-  std::condition_variable returned_;
-  std::vector<Idle> idle_;  // The newest last.
-  int borrowers_ = 0;       // With those that are still looking for a link.
-  int out_ = 0;             // Open links that are not idle.
+  absl::Mutex mutex_;
+  absl::CondVar returned_;
+  std::vector<Idle> idle_ ABSL_GUARDED_BY(mutex_);  // The newest is last.
+  int leased_ ABSL_GUARDED_BY(mutex_) = 0;
+  int callers_ ABSL_GUARDED_BY(mutex_) = 0;  // Those with a lease, and those that wait for one.
 };
 
 }  // namespace kernelserve::client::internal

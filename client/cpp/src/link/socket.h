@@ -1,16 +1,12 @@
-// A buffered socket whose waits end when the caller's patience does, or the peer falls silent.
+// A blocking socket whose waits end at a deadline, after a stall, or when the peer falls silent.
 #pragma once
 
+#include <absl/functional/function_ref.h>
 #include <sys/uio.h>
 
-#include <array>
 #include <atomic>
-#include <chrono>
 #include <cstddef>
-#include <optional>
 #include <span>
-#include <string>
-#include <string_view>
 #include <utility>
 
 #include "client/cpp/src/call.h"
@@ -18,52 +14,49 @@
 
 namespace kernelserve::client::internal {
 
-struct Patience {
-  Deadline deadline = Deadline::max();
-  std::optional<Seconds> stall_timeout = std::nullopt;  // Since the last NoteProgress.
-  const std::atomic<bool>* abandoned = nullptr;
+struct Timeouts {
+  absl::Time deadline = kNoDeadline;
+  absl::Duration stall = absl::InfiniteDuration();  // Of waiting since the last NoteProgress.
+  const std::atomic<bool>* cancelled = nullptr;     // Another thread may set it.
 };
 
 // False if `end` comes first.
-bool AwaitReady(const FileDescriptor& socket, bool reading, Deadline end);
+bool AwaitReady(const FileDescriptor& socket, bool reading, absl::Time end);
 
-// A broken connection is UNAVAILABLE. After any error the socket is of no more use.
+// A broken connection is UNAVAILABLE.
 class Socket {
  public:
   // The socket's own timeouts must end each wait after this long. That spares a poll before each
   // read, and lets one read take a whole chunk.
-  static constexpr std::chrono::microseconds kTick{100'000};
+  static constexpr absl::Duration kTick = absl::Milliseconds(100);
 
-  // `ping` is written to a peer that has long been silent while a read waits.
-  Socket(FileDescriptor connected, std::string ping);
+  explicit Socket(FileDescriptor connected) : socket_(std::move(connected)) {}
 
-  void set_patience(const Patience& patience) {
-    patience_ = patience;
+  void set_timeouts(const Timeouts& timeouts) {
+    timeouts_ = timeouts;
     NoteProgress();
   }
-  const Patience& patience() const { return patience_; }
+  const Timeouts& timeouts() const { return timeouts_; }
 
   // Not every byte is progress: a server that is stuck may still answer pings.
-  void NoteProgress() { progress_ = std::chrono::steady_clock::now(); }
+  void NoteProgress() { stalled_for_ = absl::ZeroDuration(); }
 
-  // Whether a read would find bytes, or an error, at once.
-  bool HasInput();
-  Status Read(std::span<char> destination);
+  // Waits for some bytes, or with `fill` for as many as arrive within a tick. Returns 0 once when
+  // the peer has been silent for so long that it should be pinged.
+  Result<size_t> Receive(std::span<char> destination, bool fill);
+  // Returns 0 when nothing has arrived.
+  Result<size_t> ReceiveWithoutWaiting(std::span<char> destination);
   // Uses `pieces` up.
-  Status Write(std::span<iovec> pieces);
-  Status Write(std::string_view bytes);
+  Status Send(std::span<iovec> pieces);
 
  private:
   // Repeats `transfer`, which gets flags for the system call, until it has moved some bytes.
-  template <typename Transfer>
-  Result<size_t> Await(bool reading, const Transfer& transfer);
+  Result<size_t> Await(bool reading, absl::FunctionRef<ssize_t(int)> transfer);
 
   FileDescriptor socket_;
-  std::string ping_;
-  Patience patience_;
-  std::chrono::steady_clock::time_point progress_;
-  std::array<char, 16 << 10> buffer_;
-  std::span<char> unread_;  // Of the buffer.
+  Timeouts timeouts_;
+  absl::Duration stalled_for_;
+  absl::Duration silent_for_;
 };
 
 }  // namespace kernelserve::client::internal

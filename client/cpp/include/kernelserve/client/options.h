@@ -19,7 +19,7 @@ inline constexpr const char* kDefaultSession = "";
 
 struct ClientOptions {
   // A session to join: another client's session(), or kDefaultSession. When absent, the client
-  // opens its own, keeps it alive, and closes it on destruction.
+  // opens its own, holds it open, and closes it on destruction.
   std::optional<std::string> session = std::nullopt;
   // How long the client's own session outlives a client that died without closing it.
   Seconds session_idle{60};
@@ -52,13 +52,13 @@ struct ClientOptions {
   std::string client_key = {};   // KERNELSERVE_CLIENT_KEY
   bool use_environment = true;
 
-  // A call that changes nothing is sent again at most this often, and waits to do so only while
+  // A call that is safe to repeat is sent again at most this often, and waits to do so only while
   // that keeps it within `retry_time` of its first wait, and within its deadline.
-  int retries = 8;
+  int retries = 5;
   Seconds retry_time{10};
 
   // How often replicas are checked, and their DNS names resolved.
-  Seconds refresh_period{2};
+  Seconds refresh_period{1};
   // Gives the HOST:PORT of each replica behind a NAME:PORT, in place of the system's resolver.
   // Also called from a background thread.
   std::function<Result<std::vector<std::string>>(const std::string&)> resolver = nullptr;

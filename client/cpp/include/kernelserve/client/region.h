@@ -22,7 +22,8 @@ class Registration;
 // and safe to keep after its Client is gone.
 //
 // Finish writing a request's inputs before the call, and leave its inputs and outputs alone until
-// the call returns. After DEADLINE_EXCEEDED or CANCELLED the server may still be using them.
+// the call returns. A call that times out or is cancelled waits until the server has let go of
+// its outputs. If the server cannot be reached, the error has the reason kOutputUnsafe.
 class Region {
  public:
   // For the library. Regions come from Client::AllocateRegion and Register*Region.
@@ -35,10 +36,12 @@ class Region {
   // whose memory is the caller's.
   std::span<std::byte> memory() const;
 
-  // Takes it from the server now, for every copy. Admitted requests still finish.
+  // Takes it from the server, for every copy. Waits for the requests that were admitted with it.
   Status Unregister() const;
 
  private:
+  friend class internal::Registration;
+
   std::shared_ptr<internal::Registration> registration_;
 };
 

@@ -29,7 +29,9 @@ class RunStream {
   // not end the stream. FAILED_PRECONDITION when every request has been received.
   Result<RunResult> Receive();
 
-  // Ends the stream now, from any thread. Requests that have no reply yet may or may not run.
+  // Ends the stream now, from any thread. Requests that have no reply yet may or may not run. Their
+  // outputs in shared memory are safe once Receive has given their errors, or the stream is
+  // destroyed.
   void Cancel();
 
  private:

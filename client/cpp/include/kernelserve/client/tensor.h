@@ -46,7 +46,7 @@ class Tensor {
 };
 
 namespace internal {
-class Residence;
+class ResidentState;
 class WeightCopies;
 }  // namespace internal
 
@@ -55,7 +55,7 @@ class WeightCopies;
 class ResidentTensor {
  public:
   // For the library. Tensors come from Client::Put, Zeros, Attach and Run.
-  explicit ResidentTensor(std::shared_ptr<internal::Residence> residence);
+  explicit ResidentTensor(std::shared_ptr<internal::ResidentState> state);
 
   const std::string& handle() const;
   const TensorSpec& spec() const;
@@ -68,7 +68,7 @@ class ResidentTensor {
   void Detach() const;
 
  private:
-  std::shared_ptr<internal::Residence> residence_;
+  std::shared_ptr<internal::ResidentState> state_;
 };
 
 // A read-only input that is resident wherever it is used. It is uploaded to a server by the first

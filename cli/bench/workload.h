@@ -8,12 +8,12 @@
 
 namespace kernelserve::cli {
 
-class Subject {
+class Workload {
  public:
   // The arguments must outlive it. Unless `flags.bench.no_check`, random inputs are made here and
   // sent, since the reference needs them too.
-  static Result<Subject> Prepare(const client::Client& client, const client::OpSchema& op,
-                                 const Flags& flags, Notes& noted);
+  static Result<Workload> Prepare(const client::Client& client, const client::OpSchema& op,
+                                  const Flags& flags, Notes& noted);
 
   Result<client::BenchmarkResult> Time(const std::string& kernel) const;
 
@@ -25,7 +25,7 @@ class Subject {
   DType dtype() const { return dtype_; }
 
  private:
-  Subject(const client::Client& client, const client::OpSchema& op) : client_(client), op_(op) {}
+  Workload(const client::Client& client, const client::OpSchema& op) : client_(client), op_(op) {}
 
   Status Mirror(Inputs inputs);
 

@@ -1,4 +1,4 @@
-#include "cli/bench/subject.h"
+#include "cli/bench/workload.h"
 
 #include "cli/arguments.h"
 #include "cli/calls.h"
@@ -62,10 +62,10 @@ NamedViews Views(const NamedTensors& tensors) {
 
 }  // namespace
 
-Result<Subject> Subject::Prepare(const client::Client& client, const client::OpSchema& op,
-                                 const Flags& flags, Notes& noted) {
-  Subject subject(client, op);
-  client::BenchmarkRequest& request = subject.request_;
+Result<Workload> Workload::Prepare(const client::Client& client, const client::OpSchema& op,
+                                   const Flags& flags, Notes& noted) {
+  Workload workload(client, op);
+  client::BenchmarkRequest& request = workload.request_;
   request = {.op = op.name,
              .warmups = flags.bench.warmups,
              .samples = flags.bench.samples,
@@ -77,22 +77,22 @@ Result<Subject> Subject::Prepare(const client::Client& client, const client::OpS
   request.inputs.insert(inputs.tensors.begin(), inputs.tensors.end());
   request.inputs.insert(inputs.random.begin(), inputs.random.end());
   request.inputs.insert(inputs.preloaded.begin(), inputs.preloaded.end());
-  subject.dtype_ = LeadingDType(op, SpecsOf(inputs));
-  if (flags.bench.no_check) return subject;
+  workload.dtype_ = LeadingDType(op, SpecsOf(inputs));
+  if (flags.bench.no_check) return workload;
 
-  subject.checkable_ = FindSuite(op.name).ok();
-  if (!subject.checkable_) {
+  workload.checkable_ = FindSuite(op.name).ok();
+  if (!workload.checkable_) {
     PrintNotes({op.name + " is not checked, as there is no reference; a --plugin may have one"},
                noted);
-    return subject;
+    return workload;
   }
   KS_RETURN_IF_ERROR(CheckCall(client, request, SpecsOf(inputs)));
-  KS_RETURN_IF_ERROR(subject.Mirror(std::move(inputs)));
-  return subject;
+  KS_RETURN_IF_ERROR(workload.Mirror(std::move(inputs)));
+  return workload;
 }
 
 // Gives the host and the server a copy of each input.
-Status Subject::Mirror(Inputs inputs) {
+Status Workload::Mirror(Inputs inputs) {
   on_host_ = std::move(inputs.tensors);
   for (const auto& [name, random] : inputs.random) {
     KS_ASSIGN_OR_RETURN(Tensor drawn, Draw(random, MixBits(request_.seed) + on_host_.size()));
@@ -109,13 +109,13 @@ Status Subject::Mirror(Inputs inputs) {
   return {};
 }
 
-Result<client::BenchmarkResult> Subject::Time(const std::string& kernel) const {
+Result<client::BenchmarkResult> Workload::Time(const std::string& kernel) const {
   client::BenchmarkRequest request = request_;
   request.kernel = kernel;
   return client_.Benchmark(request);
 }
 
-Result<std::string> Subject::Check(const std::string& kernel) const {
+Result<std::string> Workload::Check(const std::string& kernel) const {
   client::Step step = {
       .op = op_.name, .attrs = request_.attrs, .kernel = kernel, .outputs = request_.outputs};
   NamedTensors changed;
