@@ -34,7 +34,7 @@ def relay(server):
         yield running
 
 
-@pytest.fixture(params=["blocking", "asyncio", "grpcio", "cpp"])
+@pytest.fixture(params=["blocking", "asyncio", "grpcio", "cpp", "cpp-channels"])
 def client(request):
     with Driver(request.param) as driver:
         yield driver

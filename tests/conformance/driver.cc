@@ -123,10 +123,10 @@ std::string ErrorLine(const Status& status) {
 }  // namespace
 }  // namespace kernelserve::client
 
-// With the argument "channels", the gRPC library carries every call, as it does under TLS.
+// With the argument "cpp-channels", the gRPC library carries every call, as it does under TLS.
 int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): only for a bad command.
   namespace client = kernelserve::client;
-  client::Driver driver(/*links=*/argc < 2 || std::string_view(argv[1]) != "channels");
+  client::Driver driver(/*links=*/argc < 2 || std::string_view(argv[1]) != "cpp-channels");
   for (std::string line; std::getline(std::cin, line);) {
     std::istringstream words(line);
     const auto answer = driver.Do({std::istream_iterator<std::string>(words), {}});

@@ -30,9 +30,9 @@ class Driver:
     def __init__(self, kind):
         self.kind = kind
         command = [sys.executable, Path(__file__).with_name("driver.py"), kind]
-        if kind == "cpp":
+        if kind.startswith("cpp"):
             built = ROOT / "build/bin/conformance_driver"
-            command = [os.environ.get("KERNELSERVE_CONFORMANCE_DRIVER", built)]
+            command = [os.environ.get("KERNELSERVE_CONFORMANCE_DRIVER", built), kind]
             if not os.path.exists(command[0]):
                 _missing(command[0])
         environment = os.environ | {"PYTHONPATH": str(PACKAGE / "src")}
