@@ -10,10 +10,10 @@
 #include "kernels/backends/open_device.h"
 #include "kernels/core/registry.h"
 #include "kernels/lib/attention/visibility.h"
+#include "kernels/lib/mxfp8/sm90/weights.h"
 #include "kernels/lib/sm90/attention/hstu_mask.h"
 #include "kernels/ops/attention/sm90/decode_unaligned.h"
 #include "kernels/ops/gemm/sm90/tf32_layout.h"
-#include "kernels/ops/mxfp8/sm90/weights.h"
 #include "tests/kernels/small_calls.h"
 
 namespace kernelserve {
@@ -81,7 +81,7 @@ NamedSpecs TriMulInputs(int64_t n, int64_t d, int64_t h) {
   return inputs;
 }
 
-TEST_F(HopperPlans, TheSmallestProductsTakeTheCheapestLaunch) {
+TEST_F(HopperPlans, TheSmallestGemmsTakeTheCheapestLaunch) {
   for (const DType dtype : {kF32, kBF16}) {
     Default("gemm.tiny", {{"a", {dtype, {8, 64}}}, {"b", {dtype, {64, 64}}}});
   }
@@ -208,7 +208,7 @@ TEST_F(HopperPlans, UnalignedPagesCostTheLesserOfTheTableAndTheCache) {
   EXPECT_LT(Named("attention.sm90_decode_unaligned", vast)->plan.workspace_bytes, 64 << 20);
 }
 
-TEST_F(HopperPlans, Tf32CopiesAFactorOnlyWhenNeitherIsKMajor) {
+TEST_F(HopperPlans, Tf32CopiesAnOperandOnlyWhenNeitherIsKMajor) {
   const auto plan = [&](bool trans_a, bool trans_b) {
     const TensorSpec a = {DType::kF32, trans_a ? Shape{1024, 2048} : Shape{2048, 1024}};
     const TensorSpec b = {DType::kF32, trans_b ? Shape{4096, 1024} : Shape{1024, 4096}};

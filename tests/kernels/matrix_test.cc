@@ -11,9 +11,9 @@
 #include "kernels/core/registry.h"
 #include "kernels/core/shape_checks.h"
 #include "kernels/harness/rng.h"
+#include "kernels/lib/grouped/group_table.h"
+#include "kernels/lib/grouped/params.h"
 #include "kernels/ops/gemm/op.h"
-#include "kernels/ops/grouped_gemm/group_table.h"
-#include "kernels/ops/grouped_gemm/op.h"
 #include "tests/kernels/small_calls.h"
 
 namespace kernelserve {
@@ -91,7 +91,7 @@ TEST(GemmTest, MergedBatchAxesReachTheSameMatrices) {
   }
 }
 
-TEST(GemmTest, ALinearLayerIsOneTallProduct) {
+TEST(GemmTest, ALinearLayerIsOneTallGemm) {
   const gemm::Params params = gemm::FoldBatchIntoRows(gemm::ParamsOf(
       *Make("gemm", {{"a", {kF16, {2, 3, 4, 5}}}, {"b", {kF16, {5, 6}}}, {"c", {kF16, {6}}}})));
   EXPECT_EQ(params.batch, 1);
@@ -142,18 +142,18 @@ TEST(GroupedGemmTest, NamesWhatIsWrongWithACall) {
 
 TEST(GroupedGemmTest, NumSmsStopsAtTheDevicesCount) {
   const DeviceInfo gpu = {.id = "cuda:0", .processors = 132};
-  EXPECT_EQ(*grouped_gemm::UsableSms({}, gpu), 132);
-  EXPECT_EQ(*grouped_gemm::UsableSms({.num_sms = 132}, gpu), 132);
-  EXPECT_THAT(grouped_gemm::UsableSms({.num_sms = 133}, gpu).status().message(),
+  EXPECT_EQ(*grouped::UsableSms({}, gpu), 132);
+  EXPECT_EQ(*grouped::UsableSms({.num_sms = 132}, gpu), 132);
+  EXPECT_THAT(grouped::UsableSms({.num_sms = 133}, gpu).status().message(),
               HasSubstr("expected at most 132"));
 }
 
 TEST(GroupedGemmTest, TilesCoverEachRowOnceWithinItsExpert) {
-  using grouped_gemm::GroupTable;
+  using grouped::GroupTable;
   for (uint64_t seed = 0; seed < 300; ++seed) {
     Rng rng(seed);
     const int64_t tile_rows = rng.Between(1, 9);
-    std::vector<grouped_gemm::GroupStart> starts = {{0, 0}};
+    std::vector<grouped::GroupStart> starts = {{0, 0}};
     std::vector<int64_t> experts;
     for (int64_t group = 0, groups = rng.Between(0, 12); group < groups; ++group) {
       const int64_t size = rng.OneIn(3) ? 0 : rng.Between(1, 20);
@@ -164,7 +164,7 @@ TEST(GroupedGemmTest, TilesCoverEachRowOnceWithinItsExpert) {
     ASSERT_LE(table.tiles(), GroupTable::MaxTiles(table.groups, std::ssize(experts), tile_rows));
     std::vector<int64_t> found;
     for (int64_t index = 0; index < table.tiles(); ++index) {
-      const grouped_gemm::RowTile tile = table.Find(index);
+      const grouped::RowTile tile = table.Find(index);
       ASSERT_EQ(tile.first_row, std::ssize(found));
       found.insert(found.end(), tile.rows, tile.group);
     }

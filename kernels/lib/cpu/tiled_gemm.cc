@@ -39,7 +39,7 @@ TiledGemm::TiledGemm(int64_t m, int64_t n, int64_t k, int64_t max_tiles, int64_t
     : k_(k),
       a_floats_(BufferFloats(std::min(m, kTile), std::min(k, kDepth))),
       b_floats_(BufferFloats(std::min(n, kTile), std::min(k, kDepth))),
-      sum_floats_(BufferFloats(std::min(m, kTile), std::min(n, kTile))),
+      accum_floats_(BufferFloats(std::min(m, kTile), std::min(n, kTile))),
       workers_(std::clamp<int64_t>(
           std::min(max_tiles, workspace_limit / (worker_floats() * int64_t{sizeof(float)})), 1,
           ThreadCount())) {}
@@ -60,8 +60,8 @@ void TiledGemm::ForEachTile(int64_t tiles, void* workspace,
 
 float* TiledGemm::Accumulate(const GemmOperand& a, IndexRange rows, const GemmOperand& b,
                              IndexRange columns, float* scratch) const {
-  float* sums = scratch + a_floats_ + b_floats_;
-  if (k_ == 0) std::fill_n(sums, rows.count * columns.count, 0.0F);
+  float* accum = scratch + a_floats_ + b_floats_;
+  if (k_ == 0) std::fill_n(accum, rows.count * columns.count, 0.0F);
   for (int64_t first = 0; first < k_; first += kDepth) {
     const IndexRange depth = {first, std::min(kDepth, k_ - first)};
     MatrixView right = b(columns, depth, scratch + a_floats_);
@@ -71,11 +71,11 @@ float* TiledGemm::Accumulate(const GemmOperand& a, IndexRange rows, const GemmOp
               .k = depth.count,
               .a = a(rows, depth, scratch),
               .b = right,
-              .out = sums,
+              .out = accum,
               .out_stride = columns.count,
               .accumulate = first > 0});
   }
-  return sums;
+  return accum;
 }
 
 }  // namespace kernelserve

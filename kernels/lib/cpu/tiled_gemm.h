@@ -1,4 +1,4 @@
-// Matrix products on the CPU, one output tile per task, from factors of any dtype and layout.
+// GEMMs on the CPU, one output tile per task, from operands of any dtype and layout.
 // The scratch memory depends on the number of threads, and not on the size of the problem.
 #pragma once
 
@@ -16,7 +16,7 @@ struct IndexRange {
   int64_t count = 0;
 };
 
-// A factor is read as lines of k values: the rows of the left one, the columns of the right one.
+// An operand is read as lines of k values: the rows of a, or the columns of b.
 // It gives a block of them as an f32 [lines.count, depth.count] matrix, in `buffer` if need be.
 using GemmOperand = std::function<MatrixView(IndexRange lines, IndexRange depth, float* buffer)>;
 
@@ -34,7 +34,7 @@ class TiledGemm {
     return {index * kTile, std::min(kTile, size - index * kTile)};
   }
 
-  // Sizes the scratch memory for up to `max_tiles` tiles of [m,k]·[k,n] products. It takes fewer
+  // Sizes the scratch memory for up to `max_tiles` tiles of [m,k]·[k,n] GEMMs. It takes fewer
   // threads where that keeps it within `workspace_limit`.
   TiledGemm(int64_t m, int64_t n, int64_t k, int64_t max_tiles, int64_t workspace_limit);
 
@@ -52,12 +52,12 @@ class TiledGemm {
                     float* scratch) const;
 
  private:
-  int64_t worker_floats() const { return a_floats_ + b_floats_ + sum_floats_; }
+  int64_t worker_floats() const { return a_floats_ + b_floats_ + accum_floats_; }
 
   int64_t k_;
   int64_t a_floats_;
   int64_t b_floats_;
-  int64_t sum_floats_;
+  int64_t accum_floats_;
   int64_t workers_;
 };
 

@@ -4,10 +4,10 @@
 #include <cstdint>
 
 #include "kernels/backends/gpu/launch.cuh"
-#include "kernels/ops/grouped_gemm/group_table.h"
-#include "kernels/ops/grouped_gemm/op.h"
+#include "kernels/lib/grouped/group_table.h"
+#include "kernels/lib/grouped/params.h"
 
-namespace kernelserve::grouped_gemm {
+namespace kernelserve::grouped {
 
 // The GEMM kernel writes them itself, so a call without such rows pays for no further launch. It
 // goes by the table and not by the sizes, which a client could change meanwhile.
@@ -39,4 +39,4 @@ struct Padding {
   }
 };
 
-}  // namespace kernelserve::grouped_gemm
+}  // namespace kernelserve::grouped

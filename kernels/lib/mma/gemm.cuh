@@ -1,8 +1,8 @@
-// One tile of a 16-bit matrix product on the matrix units, computed by one block.
+// One tile of a 16-bit GEMM on the matrix units, computed by one block.
 //
-// A factor is read as lines of k values, a slab of kDepth at a time. A loader has
-//   Slab, kAcross           the slab's Tile: [line][l], or [l][line] if kAcross
-//   Start(slab), Finish()   as in TileCopy; each Start takes the next kDepth values
+// An operand is read as lines of k values, a k-block of kDepth at a time. A loader has
+//   KBlock, kAcross              the k-block's Tile: [line][l], or [l][line] if kAcross
+//   Start(tile), Finish(tile)    as in TileCopy; each Start takes the next kDepth values
 #pragma once
 
 #include <cstdint>
@@ -34,13 +34,13 @@ using MediumShape = GemmShape<128, 128, 64>;
 // It wastes less on few rows, and spreads small problems.
 using SmallShape = GemmShape<64, 128, 32>;
 
-// A factor in memory. Its start and `pitch` are multiples of kChunk, and a chunk that begins
+// An operand in memory. Its start and `pitch` are multiples of kChunk, and a chunk that begins
 // inside the matrix is read whole.
 template <typename Isa, int kLines, int kThreads, bool kAcrossIn = false>
 class MatrixLoader {
  public:
   static constexpr bool kAcross = kAcrossIn;
-  using Slab = std::conditional_t<kAcross, Tile<kDepth, kLines>, Tile<kLines, kDepth>>;
+  using KBlock = std::conditional_t<kAcross, Tile<kDepth, kLines>, Tile<kLines, kDepth>>;
 
   __device__ __forceinline__ MatrixLoader(const void* data, int64_t first, int64_t pitch,
                                           int64_t lines, int64_t k)
@@ -49,20 +49,20 @@ class MatrixLoader {
         lines_(static_cast<int>(lines < kLines ? lines : kLines)),
         depth_left_(static_cast<int>(k)) {}
 
-  __device__ __forceinline__ void Start(Slab& slab) {
+  __device__ __forceinline__ void Start(KBlock& k_block) {
     const int rows = kAcross ? depth_left_ : lines_;
     const bool in_row = Copy::Column() < (kAcross ? lines_ : depth_left_);
-    copy_.Start(slab, [&](int i) {
+    copy_.Start(k_block, [&](int i) {
       return Source{next_ + i * Copy::kStep * pitch_, in_row && Copy::Row(i) < rows};
     });
     next_ += kAcross ? kDepth * pitch_ : kDepth;
     depth_left_ -= kDepth;
   }
 
-  __device__ __forceinline__ void Finish(Slab& slab) const { copy_.Finish(slab); }
+  __device__ __forceinline__ void Finish(KBlock& k_block) const { copy_.Finish(k_block); }
 
  private:
-  using Copy = TileCopy<Isa, Slab, kThreads>;
+  using Copy = TileCopy<Isa, KBlock, kThreads>;
 
   const uint16_t* next_;
   int64_t pitch_;
@@ -88,18 +88,18 @@ class BlockGemm {
 
   union Storage {
     struct {
-      Tile<Shape::kRows, kDepth> left;
-      Tile<Shape::kColumns, kDepth> right;
+      Tile<Shape::kRows, kDepth> a;
+      Tile<Shape::kColumns, kDepth> b;
     } stages[Isa::kStages];
     // One row of blocks for each wave. The padding spreads its stores over the banks.
-    gpu::Quad sums[Shape::kWaves][kBlock][kWaveColumns / 4 + 2];
+    gpu::Quad accum[Shape::kWaves][kBlock][kWaveColumns / 4 + 2];
     Tile<kBlock, kWaveColumns> rounded[Shape::kWaves];
   };
   static_assert(sizeof(Storage) < Isa::kSharedBytes);
 
   __device__ __forceinline__ explicit BlockGemm(Storage& storage) : storage_(storage) {}
 
-  // Where this wave's sums start in the tile.
+  // Where this wave's accumulators start in the tile.
   __device__ __forceinline__ static int WaveRow() {
     return Wave() / Shape::kWavesAcross * Shape::kWaveRows;
   }
@@ -111,59 +111,60 @@ class BlockGemm {
     return WaveColumn() + threadIdx.x % kRowQuads * 4;
   }
 
-  // While a slab is multiplied, kStages - 1 more are on their way to shared memory, and each
-  // step's factors are read from there during the step before, across the barrier too.
-  template <typename Left, typename Right>
-  __device__ __forceinline__ void Multiply(Left left, Right right, int64_t k) {
+  // While a k-block is multiplied, kStages - 1 more are on their way to shared memory, and each
+  // step's operands are read from there during the step before, across the barrier too.
+  template <typename A, typename B>
+  __device__ __forceinline__ void Multiply(A a, B b, int64_t k) {
+    static_assert(!A::kAcross, "only B can be read across its lines");
     constexpr int kAhead = Isa::kStages - 1;
-    const int slabs = CeilDiv(static_cast<int>(k), kDepth);
-    const auto start = [&](int slab) {
-      if (slab < slabs) {
-        left.Start(LeftSlab<Left>(slab));
-        right.Start(RightSlab<Right>(slab));
+    const int k_blocks = CeilDiv(static_cast<int>(k), kDepth);
+    const auto start = [&](int k_block) {
+      if (k_block < k_blocks) {
+        a.Start(StageA<A>(k_block));
+        b.Start(StageB<B>(k_block));
       }
       Isa::Commit();
     };
-    const auto finish = [&](int slab) {
-      if (slab >= slabs) return;
-      left.Finish(LeftSlab<Left>(slab));
-      right.Finish(RightSlab<Right>(slab));
+    const auto finish = [&](int k_block) {
+      if (k_block >= k_blocks) return;
+      a.Finish(StageA<A>(k_block));
+      b.Finish(StageB<B>(k_block));
     };
 #pragma unroll
-    for (int slab = 0; slab < kAhead; ++slab) {
-      start(slab);
-      finish(slab);
+    for (int k_block = 0; k_block < kAhead; ++k_block) {
+      start(k_block);
+      finish(k_block);
     }
     Isa::template Wait<kAhead - 1>();
     __syncthreads();
-    Step even = LoadStep<Left, Right>(0, 0);
+    Step even = LoadStep<A, B>(0, 0);
 #pragma unroll 1
-    for (int slab = 0; slab < slabs; ++slab) {
-      const Step odd = LoadStep<Left, Right>(slab, kBlock);
-      start(slab + kAhead);
+    for (int k_block = 0; k_block < k_blocks; ++k_block) {
+      const Step odd = LoadStep<A, B>(k_block, kBlock);
+      start(k_block + kAhead);
       Accumulate(even);
-      finish(slab + kAhead);
+      finish(k_block + kAhead);
       Isa::template Wait<kAhead - 1>();
       __syncthreads();
-      even = LoadStep<Left, Right>(slab + 1, 0);  // Never used after the last slab.
+      even = LoadStep<A, B>(k_block + 1, 0);  // Never used after the last k-block.
       Accumulate(odd);
     }
   }
 
-  // Calls epilogue(row, Quad) for the sums at EpilogueColumn(), in every row.
+  // Calls epilogue(row, Quad) for the accumulators at EpilogueColumn(), in every row.
   // Going through shared memory gives whole rows to neighbouring threads, and one copy of the
   // epilogue's code. It ends with a barrier.
   template <int kUnroll = 1, typename Epilogue>
   __device__ __forceinline__ void RunEpilogue(const Epilogue& epilogue) const {
     constexpr int kRowsAtOnce = Isa::kLanes / kRowQuads;
-    const auto& rows = storage_.sums[Wave()];
+    const auto& rows = storage_.accum[Wave()];
     __syncthreads();
 #pragma unroll 1
     for (int down = 0; down < kBlocksDown; ++down) {
       Isa::SyncWave();
 #pragma unroll
       for (int i = 0; i < kBlocksDown; ++i) {
-        if (i == down) Store(accum[i]);  // Constant indices keep the sums in registers.
+        if (i == down) Store(accum[i]);  // Constant indices keep the accumulators in registers.
       }
       Isa::SyncWave();
 #pragma unroll kUnroll
@@ -175,7 +176,7 @@ class BlockGemm {
     __syncthreads();
   }
 
-  // Calls update(sum, column) on each of this lane's sums.
+  // Calls update(value, column) on each of this lane's accumulators.
   template <typename Update>
   __device__ __forceinline__ void ForEachAccumulator(const Update& update) {
 #pragma unroll
@@ -188,9 +189,9 @@ class BlockGemm {
     }
   }
 
-  // Rounds the sums to T and writes them to a matrix of `rows` and `columns`, in a tenth of the
-  // instructions that RunEpilogue takes. Its start, `pitch` and `columns` are multiples of kChunk.
-  // Only every kEvery-th row of blocks goes there, without gaps. It ends with a barrier.
+  // Rounds the accumulators to T and writes them to a matrix of `rows` and `columns`, in a tenth of
+  // the instructions that RunEpilogue takes. Its start, `pitch` and `columns` are multiples of
+  // kChunk. Only every kEvery-th row of blocks goes there, without gaps. It ends with a barrier.
   template <int kEvery = 1>
   __device__ __forceinline__ void Write(T* out, int64_t pitch, int64_t rows,
                                         int64_t columns) const {
@@ -227,35 +228,35 @@ class BlockGemm {
   static constexpr unsigned kRowQuads = kWaveColumns / 4;
   static constexpr unsigned kRowChunks = kWaveColumns / kChunk;
 
-  // This wave's factors for 16 values of k.
+  // This wave's operands for 16 values of k.
   struct Step {
-    typename Isa::Fragment left[kBlocksDown];
-    typename Isa::Fragment right[kBlocksAcross];
+    typename Isa::Fragment a[kBlocksDown];
+    typename Isa::Fragment b[kBlocksAcross];
   };
 
   __device__ __forceinline__ static unsigned Wave() { return threadIdx.x / Isa::kLanes; }
 
   template <typename Loader>
-  __device__ __forceinline__ typename Loader::Slab& LeftSlab(unsigned slab) const {
-    return storage_.stages[slab % Isa::kStages].left;
+  __device__ __forceinline__ typename Loader::KBlock& StageA(unsigned k_block) const {
+    return storage_.stages[k_block % Isa::kStages].a;
   }
   template <typename Loader>
-  __device__ __forceinline__ typename Loader::Slab& RightSlab(unsigned slab) const {
-    return reinterpret_cast<typename Loader::Slab&>(storage_.stages[slab % Isa::kStages].right);
+  __device__ __forceinline__ typename Loader::KBlock& StageB(unsigned k_block) const {
+    return reinterpret_cast<typename Loader::KBlock&>(storage_.stages[k_block % Isa::kStages].b);
   }
 
-  template <typename Left, typename Right>
-  __device__ __forceinline__ Step LoadStep(int slab, int l) const {
+  template <typename A, typename B>
+  __device__ __forceinline__ Step LoadStep(int k_block, int l) const {
     Step step;
 #pragma unroll
     for (int i = 0; i < kBlocksDown; ++i) {
-      step.left[i] =
-          Isa::template Load<Side::kA, false>(LeftSlab<Left>(slab), WaveRow() + i * kBlock, l);
+      step.a[i] =
+          Isa::template Load<Side::kA, false>(StageA<A>(k_block), WaveRow() + i * kBlock, l);
     }
 #pragma unroll
     for (int j = 0; j < kBlocksAcross; ++j) {
-      step.right[j] = Isa::template Load<Side::kB, Right::kAcross>(RightSlab<Right>(slab),
-                                                                   WaveColumn() + j * kBlock, l);
+      step.b[j] = Isa::template Load<Side::kB, B::kAcross>(StageB<B>(k_block),
+                                                           WaveColumn() + j * kBlock, l);
     }
     return step;
   }
@@ -265,7 +266,7 @@ class BlockGemm {
     for (int i = 0; i < kBlocksDown; ++i) {
 #pragma unroll
       for (int j = 0; j < kBlocksAcross; ++j) {
-        Isa::template Multiply<T>(accum[i][j], step.left[i], step.right[j]);
+        Isa::template Multiply<T>(accum[i][j], step.a[i], step.b[j]);
       }
     }
   }
@@ -274,7 +275,7 @@ class BlockGemm {
       const typename Isa::Accumulator (&blocks)[kBlocksAcross]) const {
 #pragma unroll
     for (int r = 0; r < Isa::kRows; ++r) {
-      auto* row = reinterpret_cast<float2*>(storage_.sums[Wave()][Isa::Row(r)]);
+      auto* row = reinterpret_cast<float2*>(storage_.accum[Wave()][Isa::Row(r)]);
 #pragma unroll
       for (int j = 0; j < kBlocksAcross; ++j) {
         const float (&values)[4] = blocks[j].values[r];
@@ -292,7 +293,7 @@ struct TilePlace {
   int across;
 };
 
-// Goes down bands of a few rows of tiles, so that blocks that run together share their factors.
+// Goes down bands of a few rows of tiles, so that blocks that run together share their operands.
 __device__ inline TilePlace PlaceInBands(int tile, int tiles_down, int tiles_across) {
   constexpr int kBand = 16;
   const int top = tile / (kBand * tiles_across) * kBand;

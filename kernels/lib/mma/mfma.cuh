@@ -27,13 +27,13 @@ __device__ __forceinline__ void Mfma(float (&c)[4], const uint32_t (&a)[2], cons
   using Floats = float __attribute__((ext_vector_type(4)));
   const Words left = {a[0], a[1]};
   const Words right = {b[0], b[1]};
-  Floats sums = {c[0], c[1], c[2], c[3]};
-  sums = bf16 ? __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(
-                    std::bit_cast<Shorts>(left), std::bit_cast<Shorts>(right), sums, 0, 0, 0)
-              : __builtin_amdgcn_mfma_f32_16x16x16f16(std::bit_cast<Halves>(left),
-                                                      std::bit_cast<Halves>(right), sums, 0, 0, 0);
+  Floats accum = {c[0], c[1], c[2], c[3]};
+  accum = bf16 ? __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(
+                     std::bit_cast<Shorts>(left), std::bit_cast<Shorts>(right), accum, 0, 0, 0)
+               : __builtin_amdgcn_mfma_f32_16x16x16f16(
+                     std::bit_cast<Halves>(left), std::bit_cast<Halves>(right), accum, 0, 0, 0);
 #pragma unroll
-  for (int i = 0; i < 4; ++i) c[i] = sums[i];
+  for (int i = 0; i < 4; ++i) c[i] = accum[i];
 }
 #else
 // For the host's pass, and for targets that Mfma::RunsOn refuses.
@@ -96,11 +96,11 @@ struct Mfma {
     }
   }
 
-  // MFMA gives a lane four rows of one column. With the factors swapped, that is a row's four.
+  // MFMA gives a lane four rows of one column. With the operands swapped, that is a row's four.
   template <typename T>
-  __device__ __forceinline__ static void Multiply(Accumulator& sums, const Fragment& left,
+  __device__ __forceinline__ static void Multiply(Accumulator& accum, const Fragment& left,
                                                   const Fragment& right) {
-    cdna::Mfma(sums.values[0], right.pairs[0], left.pairs[0], std::is_same_v<T, gpu::BFloat16>);
+    cdna::Mfma(accum.values[0], right.pairs[0], left.pairs[0], std::is_same_v<T, gpu::BFloat16>);
   }
 
   template <typename Combine>

@@ -127,13 +127,13 @@ struct Sm80 {
   }
 
   template <typename T>
-  __device__ __forceinline__ static void Multiply(Accumulator& sums, const Fragment& left,
+  __device__ __forceinline__ static void Multiply(Accumulator& accum, const Fragment& left,
                                                   const Fragment& right) {
     const uint32_t a[4] = {left.pairs[0][0], left.pairs[1][0], left.pairs[0][1], left.pairs[1][1]};
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float* top = &sums.values[0][2 * half];
-      float* bottom = &sums.values[1][2 * half];
+      float* top = &accum.values[0][2 * half];
+      float* bottom = &accum.values[1][2 * half];
       float c[4] = {top[0], top[1], bottom[0], bottom[1]};
       ptx::MmaSync(c, a, right.pairs[half], std::is_same_v<T, gpu::BFloat16>);
       top[0] = c[0];

@@ -2,12 +2,12 @@
 // units multiply.
 //
 // Kernels are templates over an instruction set, Sm80 or Mfma. In both, a lane holds four values
-// of each of Isa::kRows rows of a block, as two pairs of neighbours, and sums lie just as factors
-// do. So the sums of one product can be a factor of the next without leaving their registers.
-// An instruction set has
+// of each of Isa::kRows rows of a block, as two pairs of neighbours, and accumulators lie just as
+// operands do. So the accumulators of one GEMM can be an operand of the next without leaving their
+// registers. An instruction set has
 //   kLanes, kRows, Row(r), Column(c)     the wave's width, and what this lane holds
-//   Load<side, across>(tile, line, l)    a factor, from a tile of [line][l], or of [l][line]
-//   Multiply<T>(sums, left, right)       sums[i][j] += the sum over l of left[i][l] * right[j][l]
+//   Load<side, across>(tile, line, l)    an operand, from a tile of [line][l], or of [l][line]
+//   Multiply<T>(accum, a, b)             accum[i][j] += the sum over l of a[i][l] * b[j][l]
 //   ReduceRow(value, combine)            over the lanes that share a row
 //   Any(vote), SyncWave()                a vote, and a barrier, for one wave
 //   Copy, Commit(), Wait<groups>()       16 bytes on their way to shared memory; see TileCopy
@@ -36,13 +36,13 @@ struct AccumulatorFragment {
 
   template <typename T>
   __device__ __forceinline__ OperandFragment<kRows> Rounded() const {
-    OperandFragment<kRows> factor;
+    OperandFragment<kRows> operand;
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
-      factor.pairs[r][0] = gpu::Pack2<T>(values[r][0], values[r][1]);
-      factor.pairs[r][1] = gpu::Pack2<T>(values[r][2], values[r][3]);
+      operand.pairs[r][0] = gpu::Pack2<T>(values[r][0], values[r][1]);
+      operand.pairs[r][1] = gpu::Pack2<T>(values[r][2], values[r][3]);
     }
-    return factor;
+    return operand;
   }
 };
 

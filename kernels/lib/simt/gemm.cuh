@@ -1,7 +1,8 @@
-// One tile of a matrix product in true f32, computed by one block on any GPU. The factors come
-// from loaders and the sums go to an epilogue, so an operator can fuse work into either end.
+// One tile of a GEMM in true f32, computed by one block on any GPU. The operands come
+// from loaders and the accumulators go to an epilogue, so an operator can fuse work into either
+// end.
 //
-// A factor is read as lines of k values: the rows of the left one, the columns of the right one.
+// An operand is read as lines of k values: the rows of a, or the columns of b.
 // A loader (see tile_loaders.cuh) has
 //   bool along_depth              whether a fetch runs along k, or across lines
 //   Fetch(int line, int64_t l)    starts reading four values, from value l of the tile's line
@@ -18,7 +19,7 @@ namespace kernelserve::gpu {
 
 using Quad = Vector<float, 4>;
 
-// Each thread sums kQuads x kQuads squares of 4 x 4 outputs, spread evenly over the tile.
+// Each thread computes kQuads x kQuads squares of 4 x 4 outputs, spread evenly over the tile.
 template <int kRowsIn, int kColumnsIn, int kDepthIn, int kQuadsIn>
 struct TileShape {
   static constexpr int kRows = kRowsIn;
@@ -43,15 +44,15 @@ union TileStorage {
   struct {
     Quad a[2][Tile::kDepth][Tile::kRows / 4 + 1];
     Quad b[2][Tile::kDepth][Tile::kColumns / 4 + 1];
-  } factors;
-  Quad sums[Tile::kRowSpan][Tile::kColumns / 4 + 1];
+  } operands;
+  Quad accum[Tile::kRowSpan][Tile::kColumns / 4 + 1];
 };
 
 namespace tile_detail {
 
-// A thread's share of a [kDepth,kLines] slab of one factor, on its way to shared memory.
+// A thread's share of a [kDepth,kLines] k-block of one operand, on its way to shared memory.
 template <typename Tile, int kLines, typename Loader>
-class Slab {
+class KBlock {
  public:
   __device__ void Fetch(const Loader& loader, int64_t first) {
 #pragma unroll
@@ -61,7 +62,7 @@ class Slab {
     }
   }
 
-  __device__ void Store(const Loader& loader, Quad (&slab)[Tile::kDepth][kLines / 4 + 1]) const {
+  __device__ void Store(const Loader& loader, Quad (&k_block)[Tile::kDepth][kLines / 4 + 1]) const {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
       const Place place = PlaceOf(loader.along_depth, i);
@@ -69,10 +70,10 @@ class Slab {
       if (loader.along_depth) {
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
-          reinterpret_cast<float*>(slab[place.depth + j])[place.line] = quad.values[j];
+          reinterpret_cast<float*>(k_block[place.depth + j])[place.line] = quad.values[j];
         }
       } else {
-        slab[place.depth][place.line / 4] = quad;
+        k_block[place.depth][place.line / 4] = quad;
       }
     }
   }
@@ -99,9 +100,9 @@ class Slab {
   decltype(std::declval<Loader>().Fetch(0, 0)) fetched_[kCount];
 };
 
-// A thread's share of the tile's sums.
+// A thread's share of the tile's accumulators.
 template <typename Tile>
-class Sums {
+class Accumulators {
  public:
   __device__ void Accumulate(const TileStorage<Tile>& storage, int stage) {
 #pragma unroll
@@ -110,14 +111,14 @@ class Sums {
       Quad b[kQuads];
 #pragma unroll
       for (int q = 0; q < kQuads; ++q) {
-        a[q] = storage.factors.a[stage][l][Down() + q * Tile::kRowSpan / 4];
-        b[q] = storage.factors.b[stage][l][Across() + q * Tile::kColumnSpan / 4];
+        a[q] = storage.operands.a[stage][l][Down() + q * Tile::kRowSpan / 4];
+        b[q] = storage.operands.b[stage][l][Across() + q * Tile::kColumnSpan / 4];
       }
 #pragma unroll
       for (int i = 0; i < 4 * kQuads; ++i) {
 #pragma unroll
         for (int j = 0; j < 4 * kQuads; ++j) {
-          float& sum = sums_[i][j / 4].values[j % 4];
+          float& sum = accum_[i][j / 4].values[j % 4];
           sum = fmaf(a[i / 4].values[i % 4], b[j / 4].values[j % 4], sum);
         }
       }
@@ -128,10 +129,10 @@ class Sums {
   __device__ void Store(TileStorage<Tile>& storage, int span) const {
 #pragma unroll
     for (int i = 0; i < 4 * kQuads; ++i) {
-      if (i / 4 != span) continue;  // Constant indices keep the sums in registers.
+      if (i / 4 != span) continue;  // Constant indices keep the accumulators in registers.
 #pragma unroll
       for (int q = 0; q < kQuads; ++q) {
-        storage.sums[4 * Down() + i % 4][Across() + q * Tile::kColumnSpan / 4] = sums_[i][q];
+        storage.accum[4 * Down() + i % 4][Across() + q * Tile::kColumnSpan / 4] = accum_[i][q];
       }
     }
   }
@@ -140,11 +141,11 @@ class Sums {
   static constexpr int kQuads = Tile::kQuads;
   static constexpr unsigned kThreadsDown = Tile::kRowSpan / 4;
 
-  // Neighbouring threads form a patch 8 wide, so that they share most of what they read.
+  // Neighbouring threads form a rectangle 8 wide, so that they share most of what they read.
   __device__ static int Down() { return threadIdx.x / 8 % kThreadsDown; }
   __device__ static int Across() { return threadIdx.x / (8 * kThreadsDown) * 8 + threadIdx.x % 8; }
 
-  Quad sums_[4 * kQuads][kQuads] = {};
+  Quad accum_[4 * kQuads][kQuads] = {};
 };
 
 }  // namespace tile_detail
@@ -155,34 +156,34 @@ class Sums {
 template <typename Tile, typename LoaderA, typename LoaderB, typename Epilogue>
 __device__ void MultiplyTile(TileStorage<Tile>& storage, const LoaderA& a, const LoaderB& b,
                              int64_t k, const Epilogue& epilogue) {
-  tile_detail::Slab<Tile, Tile::kRows, LoaderA> next_a;
-  tile_detail::Slab<Tile, Tile::kColumns, LoaderB> next_b;
-  tile_detail::Sums<Tile> sums;
-  // Each turn fetches the slab at `first` while it multiplies the one before.
+  tile_detail::KBlock<Tile, Tile::kRows, LoaderA> next_a;
+  tile_detail::KBlock<Tile, Tile::kColumns, LoaderB> next_b;
+  tile_detail::Accumulators<Tile> accum;
+  // Each turn fetches the k-block at `first` while it multiplies the one before.
   int stage = 0;
   for (int64_t first = 0; first < k + Tile::kDepth; first += Tile::kDepth, stage ^= 1) {
     if (first < k) {
       next_a.Fetch(a, first);
       next_b.Fetch(b, first);
     }
-    if (first > 0) sums.Accumulate(storage, stage ^ 1);
+    if (first > 0) accum.Accumulate(storage, stage ^ 1);
     if (first < k) {
-      next_a.Store(a, storage.factors.a[stage]);
-      next_b.Store(b, storage.factors.b[stage]);
+      next_a.Store(a, storage.operands.a[stage]);
+      next_b.Store(b, storage.operands.b[stage]);
     }
     __syncthreads();
   }
   // Going through shared memory gives whole rows to neighbouring threads, and one copy of the
-  // epilogue's code instead of one for each sum.
+  // epilogue's code instead of one for each accumulator.
   constexpr int kRowQuads = Tile::kColumns / 4;
 #pragma unroll 1
   for (int span = 0; span < Tile::kQuads; ++span) {
-    sums.Store(storage, span);
+    accum.Store(storage, span);
     __syncthreads();
 #pragma unroll 1
     for (int i = threadIdx.x; i < Tile::kRowSpan * kRowQuads; i += Tile::kThreads) {
       const int row = i / kRowQuads;
-      epilogue(span * Tile::kRowSpan + row, i % kRowQuads * 4, storage.sums[row][i % kRowQuads]);
+      epilogue(span * Tile::kRowSpan + row, i % kRowQuads * 4, storage.accum[row][i % kRowQuads]);
     }
     __syncthreads();
   }

@@ -8,8 +8,8 @@
 
 namespace kernelserve::gpu {
 
-// A factor in memory, of f32, f16 or bf16. The dtype and the layout are chosen at run time, at
-// the price of a uniform branch for each slab, so that one kernel serves them all.
+// An operand in memory, of f32, f16 or bf16. The dtype and the layout are chosen at run time, at
+// the price of a uniform branch for each k-block, so that one kernel serves them all.
 class DenseLoader {
  public:
   // Value l of the tile's line i is element first + i * line_stride + l * depth_stride, for
@@ -74,32 +74,6 @@ class DenseLoader {
   const char* data_;
   bool aligned_;
 };
-
-// A factor given by value(line, l), which is only called for line < lines and l < k:
-//   ElementLoader{true, rows_left, k, [&](int line, int64_t l) { return ...; }}
-template <typename Value>
-struct ElementLoader {
-  bool along_depth;
-  int64_t lines;
-  int64_t k;
-  Value value;
-
-  __device__ Quad Fetch(int line, int64_t l) const {
-    Quad quad;
-#pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      const int its_line = along_depth ? line : line + j;
-      const int64_t its_l = along_depth ? l + j : l;
-      quad.values[j] = its_line < lines && its_l < k ? value(its_line, its_l) : 0.0F;
-    }
-    return quad;
-  }
-
-  __device__ Quad Decode(Quad quad) const { return quad; }
-};
-
-template <typename Value>
-ElementLoader(bool, int64_t, int64_t, Value) -> ElementLoader<Value>;
 
 // Stores the first `count` values, or all four if it is more, at element `index` of an f32, f16
 // or bf16 tensor.

@@ -39,8 +39,8 @@ class Gemm {
   }
   Gemm& WithTyped(const char* input, DType dtype, const Shape& shape, const Fill& fill = nullptr);
   Gemm& Set(const char* attr, const AttrValue& value);
-  Gemm& Factors(const Fill& a, const Fill& b);
-  Gemm& Exact() { return Factors(Integers(1, -3, 3), Integers(2, -3, 3)); }
+  Gemm& Operands(const Fill& a, const Fill& b);
+  Gemm& Exact() { return Operands(Integers(1, -3, 3), Integers(2, -3, 3)); }
   Gemm& OnHopper() {
     if (dtype_ != kF32) case_.must_run.emplace_back("gemm.sm90");
     return *this;
@@ -82,7 +82,7 @@ Gemm& Gemm::Set(const char* attr, const AttrValue& value) {
   return *this;
 }
 
-Gemm& Gemm::Factors(const Fill& a, const Fill& b) {
+Gemm& Gemm::Operands(const Fill& a, const Fill& b) {
   case_.inputs[0].fill = a;
   case_.inputs[1].fill = b;
   return *this;
@@ -225,26 +225,26 @@ void AddNumerics(std::vector<Case>& cases) {
     // At the starts of rows, where a kernel that reads past the previous row's end finds them.
     const Fill a = Except(Integers(1, -3, 3), {{3 * 40, kNaN}, {9 * 40, kInf}});
     const Fill b = Except(Integers(2, -3, 3), {{5 * 40, -kInf}, {20 * 40 + 39, kNaN}});
-    Gemm("non_finite", dtype, "nt", 24, 48, 40).Factors(a, b).OnHopper().AddTo(cases);
+    Gemm("non_finite", dtype, "nt", 24, 48, 40).Operands(a, b).OnHopper().AddTo(cases);
     Gemm("non_finite_relu", dtype, "nt", 24, 48, 40)
-        .Factors(a, b)
+        .Operands(a, b)
         .With("c", {48}, Except(Constant(1), {{7, kNaN}}))
         .Set("activation", "relu")
         .AddTo(cases);
     Gemm("nan_in_next_batch", dtype, "tn", 8, 8, 40)
         .Batched({2}, {2})
-        .Factors(Except(Constant(1), {{8 * 40, kNaN}}), Except(Constant(2), {{8 * 40 + 1, kNaN}}))
+        .Operands(Except(Constant(1), {{8 * 40, kNaN}}), Except(Constant(2), {{8 * 40 + 1, kNaN}}))
         .AddTo(cases);
     for (const char* out : {"f32", "f16", "bf16"}) {
       if (out == DTypeName(dtype)) continue;
       Gemm(StrCat("to_", out), dtype, "nt", 40, 72, 264)
-          .Factors(Integers(1, -15, 15), Integers(2, -15, 15))
+          .Operands(Integers(1, -15, 15), Integers(2, -15, 15))
           .Set("out_dtype", out)
           .AddTo(cases);
     }
   }
   Gemm("sum_passes_f16_range", kF16, "nt", 16, 24, 512)
-      .Factors(Integers(1, 20, 30), Integers(2, 20, 30))
+      .Operands(Integers(1, 20, 30), Integers(2, 20, 30))
       .Set("alpha", 0x1p-10)
       .AddTo(cases);
   Gemm("tf32", kF32, "nt", 136, 264, 72).AsTf32().AddTo(cases);
@@ -344,7 +344,7 @@ void AddTf32(std::vector<Case>& cases) {
     }
   }
   const Fill a = Except(Integers(1, -3, 3), {{3 * 40, kNaN}, {9 * 40, kInf}});
-  add(Gemm("tf32_non_finite", kF32, "nn", 24, 48, 40).Factors(a, Integers(2, -3, 3)));
+  add(Gemm("tf32_non_finite", kF32, "nn", 24, 48, 40).Operands(a, Integers(2, -3, 3)));
   add(Gemm("tf32_fused", kF32, "nn", 1300, 2308, 136)
           .With("c", {2308})
           .With("y", {1300, 2308})

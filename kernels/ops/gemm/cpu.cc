@@ -39,7 +39,7 @@ struct Tiling {
   }
 };
 
-// OpenBLAS copies both factors for every tile, which favours large tiles, while the threads need
+// OpenBLAS copies both operands for every tile, which favours large tiles, while the threads need
 // equal shares. This weighs the two.
 Tiling FastestTiling(const Params& p, int64_t threads) {
   constexpr int64_t kCopyCost = 32;  // Of one value, in multiply-adds.
@@ -88,7 +88,7 @@ void LoadRow(const void* data, DType dtype, int64_t offset, const Strides& strid
 }
 
 // Applies the epilogue to the sums, whose rows are `stride` apart. False after a bad index.
-bool FinishTile(const Params& params, const LaunchArgs& args, const OutputTile& tile, float* sums,
+bool FinishTile(const Params& params, const LaunchArgs& args, const OutputTile& tile, float* accum,
                 int64_t stride) {
   const auto [batch, rows, columns] = tile;
   // Checked again, since shared memory can change under a running kernel.
@@ -97,8 +97,8 @@ bool FinishTile(const Params& params, const LaunchArgs& args, const OutputTile& 
   const int64_t c_offset = params.BatchOffset(params.c, batch) + entry * params.c_entry_stride;
   const int64_t y_offset = params.BatchOffset(params.y, batch);
   std::array<float, kMaxTileSide> operand;  // NOLINT(*-member-init): filled before each use.
-  for (int64_t row = rows.first; row < rows.first + rows.count; ++row, sums += stride) {
-    const row_math::Row values(sums, columns.count);
+  for (int64_t row = rows.first; row < rows.first + rows.count; ++row, accum += stride) {
+    const row_math::Row values(accum, columns.count);
     if (params.alpha != 1) row_math::Affine(values, params.alpha);
     if (params.has_c) {
       LoadRow(args.inputs[kC], params.c_dtype, c_offset, params.c, row, columns, operand.data());
@@ -120,12 +120,12 @@ int64_t FirstOutput(const Params& params, const OutputTile& tile) {
   return (tile.batch * params.m + tile.rows.first) * params.n + tile.columns.first;
 }
 
-GemmOperand LeftFactor(const Params& params, const LaunchArgs& args, int64_t batch) {
+GemmOperand OperandA(const Params& params, const LaunchArgs& args, int64_t batch) {
   return DenseOperand(args.inputs[kA], params.dtype, params.BatchOffset(params.a, batch),
                       params.a.row, params.a.column);
 }
 
-GemmOperand RightFactor(const Params& params, const LaunchArgs& args, int64_t batch) {
+GemmOperand OperandB(const Params& params, const LaunchArgs& args, int64_t batch) {
   return DenseOperand(args.inputs[kB], params.dtype, params.BatchOffset(params.b, batch),
                       params.b.column, params.b.row);
 }
@@ -133,13 +133,13 @@ GemmOperand RightFactor(const Params& params, const LaunchArgs& args, int64_t ba
 // With f32 throughout, nothing is converted, and the sums go straight to the output.
 void RunInPlace(const Params& params, const LaunchArgs& args, const OutputTile& tile) {
   const IndexRange depth = {0, params.k};
-  MatrixView right = RightFactor(params, args, tile.batch)(tile.columns, depth, nullptr);
+  MatrixView right = OperandB(params, args, tile.batch)(tile.columns, depth, nullptr);
   right.transposed = !right.transposed;
   float* out = static_cast<float*>(args.outputs[0]) + FirstOutput(params, tile);
   Multiply({.m = tile.rows.count,
             .n = tile.columns.count,
             .k = params.k,
-            .a = LeftFactor(params, args, tile.batch)(tile.rows, depth, nullptr),
+            .a = OperandA(params, args, tile.batch)(tile.rows, depth, nullptr),
             .b = right,
             .out = out,
             .out_stride = params.n});
@@ -147,38 +147,38 @@ void RunInPlace(const Params& params, const LaunchArgs& args, const OutputTile& 
 }
 
 void RunConverting(const Params& params, const LaunchArgs& args, const OutputTile& tile,
-                   const TiledGemm& product, float* scratch) {
+                   const TiledGemm& gemm, float* scratch) {
   const int64_t width = tile.columns.count;
-  float* sums = product.Accumulate(LeftFactor(params, args, tile.batch), tile.rows,
-                                   RightFactor(params, args, tile.batch), tile.columns, scratch);
-  if (!FinishTile(params, args, tile, sums, width)) return;
+  float* accum = gemm.Accumulate(OperandA(params, args, tile.batch), tile.rows,
+                                 OperandB(params, args, tile.batch), tile.columns, scratch);
+  if (!FinishTile(params, args, tile, accum, width)) return;
   for (int64_t i = 0; i < tile.rows.count; ++i) {
-    row_math::Store(row_math::Row(sums + i * width, width), args.outputs[0], params.out_dtype,
+    row_math::Store(row_math::Row(accum + i * width, width), args.outputs[0], params.out_dtype,
                     FirstOutput(params, tile) + i * params.n);
   }
 }
 
 Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device, const PlanOptions& options) {
-  constexpr double kSecondsPerTile = 1e-6;  // What a batch of tiny products costs.
+  constexpr double kSecondsPerTile = 1e-6;  // What a batch of tiny GEMMs costs.
   const Params params = FoldBatchIntoRows(ParamsOf(problem));
   const bool in_place = params.dtype == DType::kF32 && params.out_dtype == DType::kF32;
   const Tiling tiling = in_place ? FastestTiling(params, device.processors) : Tiling();
   const int64_t tiles = tiling.Count(params);
   // In place, it only shares out the tiles.
-  const TiledGemm product =
+  const TiledGemm gemm =
       in_place ? TiledGemm(0, 0, 0, tiles, options.workspace_limit)
                : TiledGemm(params.m, params.n, params.k, tiles, options.workspace_limit);
   return Plan{
-      .workspace_bytes = product.workspace_bytes(),
-      .estimated_seconds = product.EstimateSeconds(problem.cost, device) +
-                           static_cast<double>(tiles) * kSecondsPerTile,
+      .workspace_bytes = gemm.workspace_bytes(),
+      .estimated_seconds =
+          gemm.EstimateSeconds(problem.cost, device) + static_cast<double>(tiles) * kSecondsPerTile,
       .launch = OnCpuStream([=](const LaunchArgs& args) {
         if (!IndexIsValid(params, args)) return;
-        product.ForEachTile(tiles, args.workspace, [&](int64_t tile, float* scratch) {
+        gemm.ForEachTile(tiles, args.workspace, [&](int64_t tile, float* scratch) {
           if (in_place) {
             RunInPlace(params, args, tiling.At(params, tile));
           } else {
-            RunConverting(params, args, tiling.At(params, tile), product, scratch);
+            RunConverting(params, args, tiling.At(params, tile), gemm, scratch);
           }
         });
       }),

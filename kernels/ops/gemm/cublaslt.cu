@@ -15,7 +15,7 @@ namespace {
 constexpr int64_t kMaxLtWorkspace = int64_t{32} << 20;  // What NVIDIA advises for Hopper.
 
 // The epilogue as a pass of its own over f32 sums, which may lie in the output.
-__global__ void FinishKernel(const Params params, const Pointers pointers, const float* sums) {
+__global__ void FinishKernel(const Params params, const Pointers pointers, const float* accum) {
   if (blockIdx.x == 0) CheckCIndex(params, pointers);
   const int64_t across = CeilDiv(params.n, 4);
   const int64_t quads = params.batch * params.m * across;
@@ -31,13 +31,13 @@ __global__ void FinishKernel(const Params params, const Pointers pointers, const
     for (int v = 0; v < 4; ++v) {
       if (v >= left) continue;
       quad.values[v] =
-          Finish(params, pointers, offsets, flat_row % params.m, column + v, sums[index + v]);
+          Finish(params, pointers, offsets, flat_row % params.m, column + v, accum[index + v]);
     }
     gpu::StoreQuad(pointers.out, params.out_dtype, index, left, quad);
   }
 }
 
-LtProblem BareProduct(const Params& params, int64_t workspace_limit) {
+LtProblem BareGemm(const Params& params, int64_t workspace_limit) {
   // Only two limits, so that a changing budget changes neither the cache's keys nor the bits.
   return {.batch = params.batch,
           .m = params.m,
@@ -54,7 +54,7 @@ LtProblem BareProduct(const Params& params, int64_t workspace_limit) {
 
 Result<Plan> PlanFused(const Params& params, LtAddend addend, const DeviceInfo& device,
                        const PlanOptions& options) {
-  LtProblem problem = BareProduct(params, options.workspace_limit);
+  LtProblem problem = BareGemm(params, options.workspace_limit);
   problem.addend = addend;
   problem.c_batch_stride = params.c.batch[0];
   problem.out_dtype = params.out_dtype;
@@ -75,21 +75,20 @@ Result<Plan> PlanTwoPasses(const Params& params, const DeviceInfo& device,
   const int64_t rows = params.batch * params.m;
   const bool in_place = params.out_dtype == DType::kF32;
   BufferLayout layout;
-  const int64_t sums_at = layout.Add(in_place ? 0 : rows * params.n * SizeOf(DType::kF32));
-  KS_ASSIGN_OR_RETURN(
-      const LtPlan lt,
-      PlanLt(BareProduct(params, options.workspace_limit - layout.bytes()), device));
+  const int64_t accum_at = layout.Add(in_place ? 0 : rows * params.n * SizeOf(DType::kF32));
+  KS_ASSIGN_OR_RETURN(const LtPlan lt,
+                      PlanLt(BareGemm(params, options.workspace_limit - layout.bytes()), device));
   const int64_t lt_at = layout.Add(lt.workspace_bytes);
   return Plan{
       .workspace_bytes = layout.bytes(),
       .launch = [=](const LaunchArgs& args) -> Status {
-        float* sums =
-            in_place ? static_cast<float*>(args.outputs[0]) : args.workspace_at<float>(sums_at);
+        float* accum =
+            in_place ? static_cast<float*>(args.outputs[0]) : args.workspace_at<float>(accum_at);
         KS_RETURN_IF_ERROR(lt.launch(
-            {args.inputs[kA], args.inputs[kB], nullptr, sums, args.workspace_at<void>(lt_at)},
+            {args.inputs[kA], args.inputs[kB], nullptr, accum, args.workspace_at<void>(lt_at)},
             args.stream));
         return gpu::Launch(FinishKernel, gpu::StridingGrid(rows * CeilDiv(params.n, 4)),
-                           args.stream, params, PointersOf(args), sums);
+                           args.stream, params, PointersOf(args), accum);
       },
   };
 }

@@ -1,4 +1,4 @@
-// cuBLASLt's matrix product. The library is loaded on first use, so that the CUDA back end
+// cuBLASLt's GEMM. The library is loaded on first use, so that the CUDA back end
 // starts with nothing but the driver.
 #pragma once
 
@@ -14,7 +14,7 @@ namespace kernelserve::gemm {
 enum class LtAddend : uint8_t { kNone, kMatrix, kBias };
 
 // How the library can do the whole epilogue, if it can. Its activations are left alone, as they
-// approximate and drop NaN; so is an alpha of 0, with which it skips the product and its NaN.
+// approximate and drop NaN; so is an alpha of 0, with which it skips the GEMM and its NaN.
 std::optional<LtAddend> FusedAddend(const Params& params);
 
 // Row-major out[batch,m,n] = alpha·a·b + addend, with sizes from 1 to 2^31-1.

@@ -37,7 +37,7 @@ template <typename Tile>
 __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerProcessor)
     GemmKernel(const Params params, const Pointers pointers, int64_t tiles) {
   __shared__ gpu::TileStorage<Tile> storage;
-  __shared__ TileTask task;  // The sums leave no registers for it.
+  __shared__ TileTask task;  // The accumulators leave no registers for it.
   if (blockIdx.x == 0) CheckCIndex(params, pointers);
   for (int64_t tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
     if (threadIdx.x == 0) task = TaskOf<Tile>(params, pointers, tile);

@@ -6,8 +6,8 @@
 namespace kernelserve::gemm {
 namespace {
 
-// A factor as lines of k values: a's rows, or b's columns.
-struct Factor {
+// An operand as lines of k values: a's rows, or b's columns.
+struct Operand {
   Strides strides;
   int64_t lines;
   int64_t line_stride;
@@ -21,23 +21,23 @@ struct Factor {
   bool LoadsAcross() const { return line_stride == 1 && InChunks(depth_stride, lines); }
 };
 
-// Copies a factor that the product cannot load into dense lines, padded with zeros to whole chunks.
+// Copies an operand that the GEMM cannot load into dense lines, padded with zeros to whole chunks.
 struct Repacking {
-  Factor factor = {};
+  Operand operand = {};
   int64_t batches = 0;  // 1 if one matrix serves all; 0 if there is nothing to copy.
   int64_t pitch = 0;
   int64_t offset = 0;
 
-  KS_HOST_DEVICE int64_t chunks() const { return batches * factor.lines * pitch / mma::kChunk; }
+  KS_HOST_DEVICE int64_t chunks() const { return batches * operand.lines * pitch / mma::kChunk; }
 };
 
 // Also gives the copy's batch strides.
-Repacking PlanRepacking(const Params& params, const Factor& factor, BufferLayout& layout,
+Repacking PlanRepacking(const Params& params, const Operand& operand, BufferLayout& layout,
                         Strides& strides) {
-  const bool one = std::ranges::count(factor.strides.batch, 0) == kMaxBatchRank;
-  Repacking copy = {factor, one ? 1 : params.batch, RoundUp(params.k, mma::kChunk)};
+  const bool one = std::ranges::count(operand.strides.batch, 0) == kMaxBatchRank;
+  Repacking copy = {operand, one ? 1 : params.batch, RoundUp(params.k, mma::kChunk)};
   copy.offset = layout.Add(copy.chunks() * int64_t{sizeof(uint4)});
-  int64_t stride = one ? 0 : factor.lines * copy.pitch;
+  int64_t stride = one ? 0 : operand.lines * copy.pitch;
   for (int axis = params.batch_rank - 1; axis >= 0; --axis) {
     strides.batch[axis] = stride;
     stride *= params.batch_shape[axis];
@@ -47,25 +47,25 @@ Repacking PlanRepacking(const Params& params, const Factor& factor, BufferLayout
 
 __global__ void RepackKernel(const Params params, const Repacking copy, const uint16_t* from,
                              gpu::Vector<uint16_t>* to) {
-  const Factor& factor = copy.factor;
+  const Operand& operand = copy.operand;
   const int64_t line_chunks = copy.pitch / mma::kChunk;
   for (int64_t i = gpu::GlobalThread(); i < copy.chunks(); i += gpu::GridThreads()) {
-    const int64_t batch = i / (factor.lines * line_chunks);
-    const int64_t within = i - batch * factor.lines * line_chunks;
+    const int64_t batch = i / (operand.lines * line_chunks);
+    const int64_t within = i - batch * operand.lines * line_chunks;
     // Neighbouring threads read neighbouring values.
-    const bool along = factor.depth_stride == 1;
-    const int64_t inner = along ? line_chunks : factor.lines;
+    const bool along = operand.depth_stride == 1;
+    const int64_t inner = along ? line_chunks : operand.lines;
     const int64_t line = along ? within / inner : within % inner;
     const int64_t chunk = along ? within % inner : within / inner;
     const uint16_t* source =
-        from + params.BatchOffset(factor.strides, batch) + line * factor.line_stride;
+        from + params.BatchOffset(operand.strides, batch) + line * operand.line_stride;
     gpu::Vector<uint16_t> values;
 #pragma unroll
     for (int v = 0; v < mma::kChunk; ++v) {
       const int64_t l = chunk * mma::kChunk + v;
-      values.values[v] = l < params.k ? source[l * factor.depth_stride] : 0;
+      values.values[v] = l < params.k ? source[l * operand.depth_stride] : 0;
     }
-    to[(batch * factor.lines + line) * line_chunks + chunk] = values;
+    to[(batch * operand.lines + line) * line_chunks + chunk] = values;
   }
 }
 
@@ -79,22 +79,22 @@ struct MmaTask {
   EpilogueOffsets offsets;
 };
 
-// A launch of its own, which keeps it out of every instance of the product.
+// A launch of its own, which keeps it out of every instance of the GEMM.
 __global__ void CheckCIndexKernel(const Params params, const Pointers pointers) {
   CheckCIndex(params, pointers);
 }
 
-template <typename P>
+template <typename Gemm>
 struct MmaShared {
-  typename P::Storage product;
-  MmaTask task;  // The sums leave no registers for it.
+  typename Gemm::Storage gemm;
+  MmaTask task;  // The accumulators leave no registers for it.
 };
 
-template <typename P, bool kAcross>
-__global__ void __launch_bounds__(P::kThreads)
+template <typename Gemm, bool kAcross>
+__global__ void __launch_bounds__(Gemm::kThreads)
     GemmMmaKernel(const Params params, const Pointers pointers) {
-  using Shape = typename P::Shape;
-  auto& [storage, task] = *gpu::DynamicShared<MmaShared<P>>();
+  using Shape = typename Gemm::Shape;
+  auto& [storage, task] = *gpu::DynamicShared<MmaShared<Gemm>>();
   if (threadIdx.x == 0) {
     const auto down = static_cast<int>(CeilDiv(params.m, Shape::kRows));
     const auto across = static_cast<int>(CeilDiv(params.n, Shape::kColumns));
@@ -111,25 +111,25 @@ __global__ void __launch_bounds__(P::kThreads)
             OffsetsOf(params, pointers, batch)};
   }
   __syncthreads();
-  P product(storage);
-  product.Multiply(
-      typename P::LoaderA(pointers.a, task.a_first, params.a.row, params.m - task.row, params.k),
-      typename P::template LoaderB<kAcross>(pointers.b, task.b_first,
-                                            kAcross ? params.b.row : params.b.column,
-                                            params.n - task.column, params.k),
+  Gemm gemm(storage);
+  gemm.Multiply(
+      typename Gemm::LoaderA(pointers.a, task.a_first, params.a.row, params.m - task.row, params.k),
+      typename Gemm::template LoaderB<kAcross>(pointers.b, task.b_first,
+                                               kAcross ? params.b.row : params.b.column,
+                                               params.n - task.column, params.k),
       params.k);
   const MmaTask own = task;
   const bool plain = !params.has_c && !params.has_y && params.activation == Activation::kNone;
   if (plain && params.out_dtype == params.dtype && params.n % mma::kChunk == 0) {
-    product.ForEachAccumulator([&](float& sum, int /*column*/) { sum *= params.alpha; });
+    gemm.ForEachAccumulator([&](float& sum, int /*column*/) { sum *= params.alpha; });
     const int64_t first = (own.batch * params.m + own.row) * params.n + own.column;
-    product.Write(static_cast<typename P::Element*>(pointers.out) + first, params.n,
-                  params.m - own.row, params.n - own.column);
+    gemm.Write(static_cast<typename Gemm::Element*>(pointers.out) + first, params.n,
+               params.m - own.row, params.n - own.column);
     return;
   }
-  const int64_t column = own.column + P::EpilogueColumn();
+  const int64_t column = own.column + Gemm::EpilogueColumn();
   const int64_t left = params.n - column;
-  product.RunEpilogue([&](int i, gpu::Quad quad) {
+  gemm.RunEpilogue([&](int i, gpu::Quad quad) {
     const int64_t row = own.row + i;
     if (row >= params.m || left <= 0) return;
     const int64_t index = (own.batch * params.m + row) * params.n + column;
@@ -149,7 +149,7 @@ __global__ void __launch_bounds__(P::kThreads)
   });
 }
 
-// The problem as the product sees it, after any copies.
+// The problem as the GEMM sees it, after any copies.
 struct Arrangement {
   Params given;
   Params params;
@@ -159,8 +159,8 @@ struct Arrangement {
   BufferLayout layout;
 
   explicit Arrangement(const Params& p) : given(p), params(p) {
-    const Factor left = {p.a, p.m, p.a.row, p.a.column};
-    const Factor right = {p.b, p.n, p.b.column, p.b.row};
+    const Operand left = {p.a, p.m, p.a.row, p.a.column};
+    const Operand right = {p.b, p.n, p.b.column, p.b.row};
     if (!left.LoadsAlong(p.k)) {
       a = PlanRepacking(p, left, layout, params.a);
       params.a.row = a.pitch;
@@ -203,20 +203,21 @@ Result<Plan> PlanMma(const Problem& problem, const DeviceInfo& device, const Pla
     return Decline("it needs K of at most 2^30, and at most 2^22 tiles");
   }
   if (1.0 * params.batch * std::max(params.m, params.n) * params.k > 0x1p56) {
-    return Decline("its factors are too large to copy");
+    return Decline("its operands are too large to copy");
   }
   const Arrangement arranged(params);
   const int64_t workspace_bytes = arranged.layout.bytes();
   if (workspace_bytes > std::max<int64_t>(options.workspace_limit, 0)) {
-    return Decline("it needs ", workspace_bytes, " bytes of workspace to rearrange its factors");
+    return Decline("it needs ", workspace_bytes, " bytes of workspace to rearrange its operands");
   }
   const Cost traffic = {.bytes = problem.cost.bytes + 3.0 * workspace_bytes};
   return mma::ChooseShape(options, [&]<typename Shape>() {
     const int64_t tiles = CountTiles<Shape>(params);
     return gpu::Dispatch16Bit(params.dtype, [&]<typename T>() {
-      using P = mma::BlockGemm<Isa, T, Shape>;
-      const auto kernel = arranged.b_across ? GemmMmaKernel<P, true> : GemmMmaKernel<P, false>;
-      const gpu::Grid grid = {tiles, P::kThreads, sizeof(MmaShared<P>)};
+      using Gemm = mma::BlockGemm<Isa, T, Shape>;
+      const auto kernel =
+          arranged.b_across ? GemmMmaKernel<Gemm, true> : GemmMmaKernel<Gemm, false>;
+      const gpu::Grid grid = {tiles, Gemm::kThreads, sizeof(MmaShared<Gemm>)};
       return Plan{
           .workspace_bytes = workspace_bytes,
           .estimated_seconds = EstimateSeconds(traffic, device, 1) +
@@ -231,7 +232,7 @@ Result<Plan> PlanMma(const Problem& problem, const DeviceInfo& device, const Pla
 
 const bool kMmaRegistered =
     mma::Register({.op = "gemm",
-                   .doc = "Pipelined f16 and bf16 products, with the epilogue fused.",
+                   .doc = "Pipelined f16 and bf16 GEMMs, with the epilogue fused.",
                    .configs = mma::ShapeNames()},
                   []<typename Isa>(Isa /*isa*/) { return &PlanMma<Isa>; });
 

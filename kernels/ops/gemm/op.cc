@@ -155,7 +155,7 @@ const bool kRegistered = RegisterOp({
             {"precision",
              AttrType::kString,
              "exact",
-             "tf32 lets a kernel shorten f32 factors to 11 significant bits.",
+             "tf32 lets a kernel shorten f32 operands to 11 significant bits.",
              {"exact", "tf32"}},
             {"out_dtype",
              AttrType::kDType,

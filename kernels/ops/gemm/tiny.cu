@@ -1,4 +1,4 @@
-// gemm for products so small that their time is a launch and a trip to memory. The launch needs no
+// gemm for problems so small that their time is a launch and a trip to memory. The launch needs no
 // library, descriptor or workspace. The code and its arguments also come from memory, so both are
 // short: epilogues are left to other kernels.
 #include <bit>
@@ -65,14 +65,14 @@ Result<Plan> PlanTiny(const Problem& problem, const DeviceInfo& device,
   const Params params = FoldBatchIntoRows(ParamsOf(problem));
   if (params.has_c || params.has_c_index || params.has_y ||
       params.activation != Activation::kNone || params.out_dtype != params.dtype) {
-    return Decline("it needs a plain product, in the factors' dtype");
+    return Decline("it needs a plain GEMM, in the operands' dtype");
   }
   if (params.empty() || params.batch > 1 || params.k == 0 || params.k > kMaxDepth) {
     return Decline("it needs one matrix of outputs, and K from 1 to ", kMaxDepth);
   }
   const int team_bits = std::bit_width(static_cast<uint64_t>(params.k - 1) / kRun);
   const int64_t outputs = params.m * params.n;
-  if (outputs > kMaxThreads >> team_bits) return Decline("it needs a smaller product");
+  if (outputs > kMaxThreads >> team_bits) return Decline("it needs a smaller problem");
   const auto narrow = [](int64_t size) { return static_cast<uint32_t>(size); };
   const TinyShape shape = {narrow(outputs),         narrow(params.n),     narrow(params.k),
                            narrow(team_bits),       narrow(params.a.row), narrow(params.a.column),
@@ -92,7 +92,7 @@ Result<Plan> PlanTiny(const Problem& problem, const DeviceInfo& device,
 const bool kRegistered = RegisterKernel({
     .op = "gemm",
     .name = "gemm.tiny",
-    .doc = "The cheapest launch, for the smallest plain products.",
+    .doc = "The cheapest launch, for the smallest plain GEMMs.",
     .backend = gpu::kBackend,
     .priority = kTunedPriority + 1,
     .plan = PlanTiny,

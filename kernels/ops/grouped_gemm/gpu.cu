@@ -1,10 +1,11 @@
 #include "kernels/core/registry.h"
-#include "kernels/ops/grouped_gemm/gpu.cuh"
+#include "kernels/lib/grouped/simt_gemm.cuh"
+#include "kernels/ops/grouped_gemm/op.h"
 
 namespace kernelserve::grouped_gemm {
 namespace {
 
-struct DenseFactors {
+struct DenseOperands {
   const void* x;
   const void* w;
 
@@ -27,10 +28,11 @@ struct DenseFactors {
 
 Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
                           const PlanOptions& options) {
-  const auto factors_of = [](const LaunchArgs& args) {
-    return DenseFactors{args.inputs[kX], args.inputs[kW]};
+  const auto operands_of = [](const LaunchArgs& args) {
+    return DenseOperands{args.inputs[kX], args.inputs[kW]};
   };
-  return PlanOnGpu<DenseFactors>(ParamsOf(problem), kSplitSizes, factors_of, device, options);
+  return grouped::PlanOnGpu<DenseOperands>(ParamsOf(problem), kSplitSizes, operands_of, device,
+                                           options);
 }
 
 const bool kRegistered = RegisterKernel({

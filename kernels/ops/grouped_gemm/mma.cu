@@ -1,21 +1,22 @@
-#include "kernels/ops/grouped_gemm/mma.cuh"
+#include "kernels/lib/grouped/mma_gemm.cuh"
+#include "kernels/ops/grouped_gemm/op.h"
 
 namespace kernelserve::grouped_gemm {
 namespace {
 
-struct MmaFactors {
+struct MmaOperands {
   const void* x;
   const void* w;
 
-  template <typename P>
+  template <typename Gemm>
   __device__ auto X(const Params& params, int64_t first_row, int64_t rows) const {
-    return typename P::LoaderA(x, first_row * params.k, params.k, rows, params.k);
+    return typename Gemm::LoaderA(x, first_row * params.k, params.k, rows, params.k);
   }
 
-  template <typename P>
+  template <typename Gemm>
   __device__ auto W(const Params& params, int64_t group, int64_t first_column) const {
-    return typename P::template LoaderB<>(w, (group * params.n + first_column) * params.k, params.k,
-                                          params.n - first_column, params.k);
+    return typename Gemm::template LoaderB<>(w, (group * params.n + first_column) * params.k,
+                                             params.k, params.n - first_column, params.k);
   }
 };
 
@@ -23,21 +24,21 @@ template <typename Isa>
 Result<Plan> PlanMma(const Problem& problem, const DeviceInfo& device, const PlanOptions& options) {
   const Params params = ParamsOf(problem);
   if (params.dtype == DType::kF32) return Decline("it needs f16 or bf16 input");
-  KS_RETURN_IF_ERROR(CheckMmaSizes(params));
-  KS_ASSIGN_OR_RETURN(const int sms, UsableSms(params, device));
-  const auto factors_of = [](const LaunchArgs& args) {
-    return MmaFactors{args.inputs[kX], args.inputs[kW]};
+  KS_RETURN_IF_ERROR(grouped::CheckMmaSizes(params));
+  KS_ASSIGN_OR_RETURN(const int sms, grouped::UsableSms(params, device));
+  const auto operands_of = [](const LaunchArgs& args) {
+    return MmaOperands{args.inputs[kX], args.inputs[kW]};
   };
   return mma::ChooseShape(options, [&]<typename Shape>() {
     return gpu::Dispatch16Bit(params.dtype, [&]<typename T>() {
-      return PlanOnMatrixUnits<mma::BlockGemm<Isa, T, Shape>, MmaFactors>(
-          problem, params, kSplitSizes, sms, factors_of, device);
+      return grouped::PlanOnMatrixUnits<mma::BlockGemm<Isa, T, Shape>, MmaOperands>(
+          problem, params, kSplitSizes, sms, operands_of, device);
     });
   });
 }
 
 const bool kMmaRegistered = mma::Register(
-    {.op = "grouped_gemm", .doc = "Pipelined f16 and bf16 products.", .configs = mma::ShapeNames()},
+    {.op = "grouped_gemm", .doc = "Pipelined f16 and bf16 GEMMs.", .configs = mma::ShapeNames()},
     []<typename Isa>(Isa /*isa*/) { return &PlanMma<Isa>; });
 
 }  // namespace

@@ -1,22 +1,21 @@
-#include "kernels/ops/grouped_gemm/cpu.h"
-
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/core/registry.h"
+#include "kernels/lib/grouped/cpu_gemm.h"
 #include "kernels/ops/grouped_gemm_wgrad/op.h"
 #include "kernelserve/convert.h"
 
 namespace kernelserve::wgrad {
 namespace {
 
-using grouped_gemm::GroupTable;
-using grouped_gemm::Params;
+using grouped::GroupTable;
+using grouped::Params;
 
 int64_t TilesAlong(int64_t size) { return CeilDiv(size, TiledGemm::kTile); }
 int64_t TilesOf(const Params& p) { return p.groups * TilesAlong(p.n) * TilesAlong(p.k); }
 
 // `longest` is sized for an expert that has every row, so its scratch suits any expert.
 void Run(const Params& p, const TiledGemm& longest, const LaunchArgs& args) {
-  const GroupTable table = {args.workspace_at<grouped_gemm::GroupStart>(longest.workspace_bytes()),
+  const GroupTable table = {args.workspace_at<grouped::GroupStart>(longest.workspace_bytes()),
                             p.groups, TiledGemm::kTile};
   if (!FillTable(p, args.inputs[kSplitSizes], table, args.error)) return;
   longest.ForEachTile(TilesOf(p), args.workspace, [&](int64_t tile, float* scratch) {
@@ -25,12 +24,12 @@ void Run(const Params& p, const TiledGemm& longest, const LaunchArgs& args) {
     const IndexRange rows = TiledGemm::TileRange(band % TilesAlong(p.n), p.n);
     const IndexRange columns = TiledGemm::TileRange(tile % TilesAlong(p.k), p.k);
     const int64_t first = table.starts[group].row;
-    const TiledGemm product(p.n, p.k, table.starts[group + 1].row - first, 1, 0);
-    const float* sums = product.Accumulate(
+    const TiledGemm gemm(p.n, p.k, table.starts[group + 1].row - first, 1, 0);
+    const float* accum = gemm.Accumulate(
         DenseOperand(args.inputs[kDOut], p.dtype, first * p.n, 1, p.n), rows,
         DenseOperand(args.inputs[kX], p.dtype, first * p.k, 1, p.k), columns, scratch);
     for (int64_t i = 0; i < rows.count; ++i) {
-      FromFloats(sums + i * columns.count, columns.count, args.outputs[0], p.out_dtype,
+      FromFloats(accum + i * columns.count, columns.count, args.outputs[0], p.out_dtype,
                  (group * p.n + rows.first + i) * p.k + columns.first);
     }
   });

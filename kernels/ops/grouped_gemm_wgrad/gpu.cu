@@ -1,22 +1,22 @@
 #include "kernels/backends/gpu/launch.cuh"
 #include "kernels/core/registry.h"
+#include "kernels/lib/grouped/fill_table.h"
 #include "kernels/lib/simt/tile_choice.cuh"
 #include "kernels/lib/simt/tile_loaders.cuh"
-#include "kernels/ops/grouped_gemm/scan.h"
 #include "kernels/ops/grouped_gemm_wgrad/op.h"
 
 namespace kernelserve::wgrad {
 namespace {
 
-using grouped_gemm::GroupTable;
-using grouped_gemm::Params;
+using grouped::GroupTable;
+using grouped::Params;
 using Tile = gpu::LargeTile;
 
 __host__ __device__ int64_t TilesPerExpert(const Params& p) {
   return CeilDiv(p.n, Tile::kRows) * CeilDiv(p.k, Tile::kColumns);
 }
 
-// A block sums one tile over all its expert's rows, in order.
+// A block accumulates one tile over all its expert's rows, in order.
 __global__ void __launch_bounds__(Tile::kThreads)
     WeightGradientKernel(const Params p, const void* x, const void* d_out, const GroupTable table,
                          void* out) {
@@ -50,8 +50,7 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
       .estimated_seconds = gpu::TileSeconds<Tile>(each, p.rows, device.processors, device) +
                            gpu::TileSeconds<Tile>(p.groups * each, 0, device.processors, device),
       .launch = [=](const LaunchArgs& args) -> Status {
-        const GroupTable table = {args.workspace_at<grouped_gemm::GroupStart>(0), p.groups,
-                                  Tile::kRows};
+        const GroupTable table = {args.workspace_at<grouped::GroupStart>(0), p.groups, Tile::kRows};
         KS_RETURN_IF_ERROR(LaunchFillTable(p, args.inputs[kSplitSizes], table, args));
         return gpu::Launch(WeightGradientKernel, {gpu::BlocksFor(p.groups * each), Tile::kThreads},
                            args.stream, p, args.inputs[kX], args.inputs[kDOut], table,

@@ -15,8 +15,8 @@ Result<Inferred> Infer(const Problem& problem) {
   const int64_t n = problem.input(kDOut).dim(1);
   KS_RETURN_IF_ERROR(ExpectShape(problem, kDOut, {x.dim(0), n}, "[T,N]"));
   const int64_t groups = problem.input(kSplitSizes).dim(0);
-  if (groups > grouped_gemm::kMaxGroups) {
-    return BadInput(problem, kSplitSizes, StrCat("at most ", grouped_gemm::kMaxGroups, " experts"));
+  if (groups > grouped::kMaxGroups) {
+    return BadInput(problem, kSplitSizes, StrCat("at most ", grouped::kMaxGroups, " experts"));
   }
   return Inferred{.outputs = {{problem.GetDType("out_dtype", x.dtype), {groups, n, x.dim(1)}}},
                   .flops = 2 * static_cast<double>(x.elements()) * static_cast<double>(n)};
@@ -36,7 +36,7 @@ const bool kRegistered = RegisterOp({
                "By default, the dtype of x.",
                {"f32", "f16", "bf16"}}},
     .infer = Infer,
-    .describe_error = grouped_gemm::DescribeSplitError,
+    .describe_error = grouped::DescribeSplitError,
 });
 
 }  // namespace

@@ -1,14 +1,14 @@
 // grouped_gemm_wgrad: out[g] = d_outᵀ·x over expert g's rows.
 #pragma once
 
-#include "kernels/ops/grouped_gemm/op.h"
+#include "kernels/lib/grouped/params.h"
 
 namespace kernelserve::wgrad {
 
 enum Input : uint8_t { kX, kDOut, kSplitSizes };
 
-// Those of the forward product: x is [rows,k], d_out is [rows,n] and the output [groups,n,k].
-inline grouped_gemm::Params ParamsOf(const Problem& problem) {
+// Those of the forward GEMM: x is [rows,k], d_out is [rows,n] and the output [groups,n,k].
+inline grouped::Params ParamsOf(const Problem& problem) {
   const TensorSpec& out = problem.output(0);
   return {.groups = out.dim(0),
           .rows = problem.input(kX).dim(0),

@@ -4,9 +4,9 @@
 
 #include "kernels/harness/fills.h"
 #include "kernels/harness/rng.h"
+#include "kernels/lib/mxfp8/testing/inputs.h"
 #include "kernels/ops/moe/op.h"
 #include "kernels/ops/moe/reference.h"
-#include "kernels/ops/mxfp8/case_inputs.h"
 
 namespace kernelserve::moe {
 namespace {

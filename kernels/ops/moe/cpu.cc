@@ -105,7 +105,7 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device, const Pla
 const bool kRegistered = RegisterKernel({
     .op = "moe",
     .name = "moe.cpu",
-    .doc = "Sorts the tokens by expert, and runs two grouped products.",
+    .doc = "Sorts the tokens by expert, and runs two grouped GEMMs.",
     .plan = PlanCpu,
 });
 

@@ -38,7 +38,7 @@ struct PairCounts {
   }
 };
 
-// A block for each expert reads all pairs. That costs little beside the products, and needs no
+// A block for each expert reads all pairs. That costs little beside the GEMMs, and needs no
 // atomics, whose order would differ from run to run.
 __global__ void __launch_bounds__(kSortThreads)
     SortKernel(int64_t pairs, const int32_t* __restrict__ experts, int64_t* __restrict__ sizes,
@@ -155,7 +155,7 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
 const bool kRegistered = RegisterKernel({
     .op = "moe",
     .name = "moe.portable",
-    .doc = "Sorts the tokens by expert, and runs the device's best grouped product twice.",
+    .doc = "Sorts the tokens by expert, and runs the device's best grouped GEMM twice.",
     .backend = gpu::kBackend,
     .plan = PlanPortable,
 });

@@ -1,4 +1,4 @@
-// The steps around the products that every GPU kernel of moe shares.
+// The steps around the GEMMs that every GPU kernel of moe shares.
 #pragma once
 
 #include "kernels/ops/moe/layer.h"

@@ -1,4 +1,4 @@
-// The layer as a chain of launches, on any back end. The two products are the device's best
+// The layer as a chain of launches, on any back end. The two GEMMs are the device's best
 // grouped kernels; a back end gives the steps around them. Nothing returns to the host.
 #pragma once
 
@@ -29,10 +29,10 @@ struct Buffers {
   void* activations;  // [pairs,inner]
 };
 
-// Where the parts of Buffers lie in the workspace. The products' own workspace follows them.
+// Where the parts of Buffers lie in the workspace. The GEMMs' own workspace follows them.
 class Workspace {
  public:
-  // A product that applies the activation itself needs no gate_up.
+  // A GEMM that applies the activation itself needs no gate_up.
   enum Parts : uint8_t { kAll, kWithoutGateUp };
 
   explicit Workspace(const Params& params, Parts parts = kAll);
@@ -50,7 +50,7 @@ class Workspace {
   int64_t activations_;
 };
 
-// The product of each pair's row with its expert's matrix in input `weights`.
+// The GEMM of each pair's row with its expert's matrix in input `weights`.
 struct Projection {
   InnerCall call;
   int weights;

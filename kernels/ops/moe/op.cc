@@ -4,7 +4,7 @@
 
 #include "kernels/core/registry.h"
 #include "kernels/core/shape_checks.h"
-#include "kernels/ops/grouped_gemm/op.h"
+#include "kernels/lib/grouped/params.h"
 #include "kernels/ops/mxfp8/op.h"
 
 namespace kernelserve::moe {
@@ -19,8 +19,8 @@ Status CheckShapes(const Problem& problem) {
   KS_RETURN_IF_ERROR(ExpectShape(problem, kGateUp, {p.experts, 2 * p.inner, p.hidden}, "[G,2I,H]"));
   KS_RETURN_IF_ERROR(ExpectShape(problem, kIds, {p.tokens, p.choices}, "[T,k]"));
   KS_RETURN_IF_ERROR(ExpectShape(problem, kWeights, {p.tokens, p.choices}, "[T,k]"));
-  if (p.experts < 1 || p.experts > grouped_gemm::kMaxGroups) {
-    return BadInput(problem, kDown, StrCat("1 to ", grouped_gemm::kMaxGroups, " experts"));
+  if (p.experts < 1 || p.experts > grouped::kMaxGroups) {
+    return BadInput(problem, kDown, StrCat("1 to ", grouped::kMaxGroups, " experts"));
   }
   const TensorSpec activations = {p.dtype, {p.pairs(), std::max(p.hidden, 2 * p.inner)}};
   return activations.Validate().WithContext("the experts' activations");

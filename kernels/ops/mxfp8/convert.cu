@@ -48,47 +48,49 @@ __device__ uint8_t EncodePiece(const typename Piece<T>::Values& piece, bool roun
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
     QuantizeKernel(const Layout layout, bool round_up, const void* x, void* out, uint8_t* scales) {
-  using P = Piece<T>;
-  const int64_t pieces = layout.blocks() * P::kPerBlock;
+  using Gemm = Piece<T>;
+  const int64_t pieces = layout.blocks() * Gemm::kPerBlock;
   for (int64_t turn = blockIdx.x; turn * kPiecesPerTurn < pieces; turn += gridDim.x) {
     const int64_t first = turn * kPiecesPerTurn + threadIdx.x;
-    typename P::Values values[kPiecesPerThread];
+    typename Gemm::Values values[kPiecesPerThread];
 #pragma unroll
     for (int i = 0; i < kPiecesPerThread; ++i) {
-      values[i] = static_cast<const typename P::Values*>(x)[min(first + i * kThreads, pieces - 1)];
+      values[i] =
+          static_cast<const typename Gemm::Values*>(x)[min(first + i * kThreads, pieces - 1)];
     }
 #pragma unroll
     for (int i = 0; i < kPiecesPerThread; ++i) {
       const int64_t piece = first + i * kThreads;
-      typename P::Elements elements;
+      typename Gemm::Elements elements;
       const uint8_t scale = EncodePiece<T>(values[i], round_up, elements);
       if (piece >= pieces) continue;
-      static_cast<typename P::Elements*>(out)[piece] = elements;
-      if (piece % P::kPerBlock == 0) scales[layout.ScaleOfBlock(piece / P::kPerBlock)] = scale;
+      static_cast<typename Gemm::Elements*>(out)[piece] = elements;
+      if (piece % Gemm::kPerBlock == 0)
+        scales[layout.ScaleOfBlock(piece / Gemm::kPerBlock)] = scale;
     }
   }
 }
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads) DequantizeKernel(const Dequantization task) {
-  using P = Piece<T>;
-  const int64_t pieces = task.layout.blocks() * P::kPerBlock;
+  using Gemm = Piece<T>;
+  const int64_t pieces = task.layout.blocks() * Gemm::kPerBlock;
   for (int64_t turn = blockIdx.x; turn * kPiecesPerTurn < pieces; turn += gridDim.x) {
     const int64_t first = turn * kPiecesPerTurn + threadIdx.x;
-    typename P::Elements elements[kPiecesPerThread];
+    typename Gemm::Elements elements[kPiecesPerThread];
     uint8_t scales[kPiecesPerThread];
 #pragma unroll
     for (int i = 0; i < kPiecesPerThread; ++i) {
       const int64_t piece = min(first + i * kThreads, pieces - 1);
-      elements[i] = static_cast<const typename P::Elements*>(task.elements)[piece];
-      scales[i] =
-          static_cast<const uint8_t*>(task.scales)[task.layout.ScaleOfBlock(piece / P::kPerBlock)];
+      elements[i] = static_cast<const typename Gemm::Elements*>(task.elements)[piece];
+      scales[i] = static_cast<const uint8_t*>(
+          task.scales)[task.layout.ScaleOfBlock(piece / Gemm::kPerBlock)];
     }
 #pragma unroll
     for (int i = 0; i < kPiecesPerThread; ++i) {
-      typename P::Values values;
+      typename Gemm::Values values;
 #pragma unroll
-      for (int j = 0; j < P::kSize; j += 4) {
+      for (int j = 0; j < Gemm::kSize; j += 4) {
         const uint32_t four = elements[i].values[j / 4];
         const auto decoded = DecodeElements(four, ScaleValue(scales[i]));
 #pragma unroll
@@ -96,7 +98,7 @@ __global__ void __launch_bounds__(kThreads) DequantizeKernel(const Dequantizatio
         if (task.inexact != nullptr && !FitsBf16(four, scales[i])) *task.inexact = 1;
       }
       const int64_t piece = first + i * kThreads;
-      if (piece < pieces) static_cast<typename P::Values*>(task.out)[piece] = values;
+      if (piece < pieces) static_cast<typename Gemm::Values*>(task.out)[piece] = values;
     }
   }
 }

@@ -1,7 +1,7 @@
 #include <cmath>
 #include <vector>
 
-#include "kernels/ops/mxfp8/case_inputs.h"
+#include "kernels/lib/mxfp8/testing/inputs.h"
 #include "kernels/ops/mxfp8/reference.h"
 
 namespace kernelserve::mxfp8 {

@@ -1,5 +1,3 @@
-#include "kernels/ops/grouped_gemm/cpu.h"
-
 #include <algorithm>
 #include <array>
 #include <cmath>
@@ -8,6 +6,7 @@
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/backends/cpu/parallel.h"
 #include "kernels/core/registry.h"
+#include "kernels/lib/grouped/cpu_gemm.h"
 #include "kernels/ops/mxfp8/op.h"
 #include "kernelserve/convert.h"
 
@@ -85,8 +84,8 @@ Result<Plan> PlanDequantize(const Problem& problem, const DeviceInfo& device,
 }
 
 // One matrix's values times `gain`. TiledGemm's steps along k are whole blocks.
-GemmOperand ScaledFactor(const void* elements, const void* scales, const Layout& layout,
-                         int64_t matrix, float gain) {
+GemmOperand ScaledOperand(const void* elements, const void* scales, const Layout& layout,
+                          int64_t matrix, float gain) {
   return [=](IndexRange lines, IndexRange depth, float* buffer) -> MatrixView {
     for (int64_t i = 0; i < lines.count; ++i) {
       const int64_t row = lines.first + i;
@@ -103,19 +102,18 @@ GemmOperand ScaledFactor(const void* elements, const void* scales, const Layout&
 }
 
 // An x that is floating has no gain.
-GemmOperand OperandX(const ProductParams& params, const LaunchArgs& args, float gain) {
+GemmOperand OperandX(const GemmParams& params, const LaunchArgs& args, float gain) {
   return params.x_is_quantized
-             ? ScaledFactor(args.inputs[kX], args.inputs[kXScale], params.x, 0, gain)
+             ? ScaledOperand(args.inputs[kX], args.inputs[kXScale], params.x, 0, gain)
              : DenseOperand(args.inputs[kX], params.shape.dtype, 0, params.shape.k, 1);
 }
 
-GemmOperand OperandW(const ProductParams& params, const LaunchArgs& args, int64_t group,
-                     float gain) {
-  return ScaledFactor(args.inputs[kW], args.inputs[kWScale], params.w, group, gain);
+GemmOperand OperandW(const GemmParams& params, const LaunchArgs& args, int64_t group, float gain) {
+  return ScaledOperand(args.inputs[kW], args.inputs[kWScale], params.w, group, gain);
 }
 
 // One result in f64, for where a value past f32's range was decoded as Inf.
-float ExactDot(const ProductParams& params, const LaunchArgs& args, int64_t row, int64_t group,
+float ExactDot(const GemmParams& params, const LaunchArgs& args, int64_t row, int64_t group,
                int64_t column) {
   const GemmOperand x = OperandX(params, args, kHeadroom);
   const GemmOperand w = OperandW(params, args, group, kHeadroom);
@@ -130,27 +128,27 @@ float ExactDot(const ProductParams& params, const LaunchArgs& args, int64_t row,
   return static_cast<float>(sum / (params.x_is_quantized ? kHeadroom * kHeadroom : kHeadroom));
 }
 
-Result<Plan> PlanProduct(const Problem& problem, const DeviceInfo& device,
-                         const PlanOptions& options) {
-  const ProductParams params = ProductParamsOf(problem);
-  const grouped_gemm::CpuFactors factors = {
+Result<Plan> PlanGemm(const Problem& problem, const DeviceInfo& device,
+                      const PlanOptions& options) {
+  const GemmParams params = GemmParamsOf(problem);
+  const grouped::CpuOperands operands = {
       .split_sizes = kSplitSizes,
       .x = [=](const LaunchArgs& args) { return OperandX(params, args, 1); },
       .w = [=](const LaunchArgs& args, int64_t group) { return OperandW(params, args, group, 1); },
       .redo = std::bind_front(ExactDot, params),
   };
-  return grouped_gemm::PlanOnCpu(params.shape, factors, problem.cost, device, options);
+  return grouped::PlanOnCpu(params.shape, operands, problem.cost, device, options);
 }
 
 bool Register(const std::string& op, const char* doc, decltype(Kernel::plan) plan) {
   return RegisterKernel({.op = op, .name = op + ".cpu", .doc = doc, .plan = std::move(plan)});
 }
 
-constexpr const char* kProductDoc = "OpenBLAS on tiles dequantised to f32, one per thread.";
+constexpr const char* kGemmDoc = "OpenBLAS on tiles dequantised to f32, one per thread.";
 const bool kRegistered = Register("quantize_mxfp8", "Threaded over blocks.", PlanQuantize) &&
                          Register("dequantize_mxfp8", "Threaded over blocks.", PlanDequantize) &&
-                         Register("mm_mxfp8", kProductDoc, PlanProduct) &&
-                         Register("grouped_gemm_mxfp8", kProductDoc, PlanProduct);
+                         Register("mm_mxfp8", kGemmDoc, PlanGemm) &&
+                         Register("grouped_gemm_mxfp8", kGemmDoc, PlanGemm);
 
 }  // namespace
 }  // namespace kernelserve::mxfp8

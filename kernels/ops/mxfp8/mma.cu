@@ -1,7 +1,7 @@
-// Both MXFP8 products on the matrix units, dequantising to bf16 on the way to shared memory.
-#include "kernels/ops/grouped_gemm/mma.cuh"
+// Both MXFP8 GEMMs on the matrix units, dequantising to bf16 on the way to shared memory.
+#include "kernels/lib/grouped/mma_gemm.cuh"
 #include "kernels/ops/mxfp8/convert.cuh"
-#include "kernels/ops/mxfp8/product.h"
+#include "kernels/ops/mxfp8/gemm.h"
 
 namespace kernelserve::mxfp8 {
 namespace {
@@ -15,13 +15,13 @@ struct QuantizedMatrices {
   uint32_t* inexact;  // Set to 1 when a value does not fit in bf16.
 };
 
-template <typename P, int kLines>
+template <typename Gemm, int kLines>
 class DequantizingLoader {
  public:
-  [[maybe_unused]] static constexpr bool kAcross = false;
-  using Slab = mma::Tile<kLines, mma::kDepth>;
+  static constexpr bool kAcross = false;
+  using KBlock = mma::Tile<kLines, mma::kDepth>;
 
-  // Lines past the last repeat it, since their sums are never stored.
+  // Lines past the last repeat it, since their accumulators are never stored.
   __device__ __forceinline__ DequantizingLoader(const QuantizedMatrices& source, int64_t matrix,
                                                 int64_t first_row, int64_t rows)
       : source_(source) {
@@ -34,7 +34,7 @@ class DequantizingLoader {
     }
   }
 
-  __device__ __forceinline__ void Start(Slab& /*slab*/) {
+  __device__ __forceinline__ void Start(KBlock& /*k_block*/) {
 #pragma unroll
     for (Line& line : lines_) {
       line.fetched =
@@ -44,17 +44,17 @@ class DequantizingLoader {
     ++block_;
   }
 
-  __device__ __forceinline__ void Finish(Slab& slab) const {
+  __device__ __forceinline__ void Finish(KBlock& k_block) const {
 #pragma unroll
     for (int i = 0; i < Share::kCount; ++i) {
       const uint2 low = Decode(lines_[i].fetched.x, lines_[i].scale);
       const uint2 high = Decode(lines_[i].fetched.y, lines_[i].scale);
-      *Share::Place(slab, i) = uint4{low.x, low.y, high.x, high.y};
+      *Share::Place(k_block, i) = uint4{low.x, low.y, high.x, high.y};
     }
   }
 
  private:
-  using Share = mma::TileCopy<typename P::Isa, Slab, P::kThreads>;
+  using Share = mma::TileCopy<typename Gemm::Isa, KBlock, Gemm::kThreads>;
 
   struct Line {
     int64_t elements;
@@ -76,54 +76,53 @@ class DequantizingLoader {
 };
 
 template <bool kQuantizedX>
-struct QuantizedFactors {
+struct QuantizedOperands {
   QuantizedMatrices x;
   QuantizedMatrices w;
 
-  template <typename P>
-  __device__ auto X(const grouped_gemm::Params& shape, int64_t first_row, int64_t rows) const {
+  template <typename Gemm>
+  __device__ auto X(const grouped::Params& shape, int64_t first_row, int64_t rows) const {
     if constexpr (kQuantizedX) {
-      return DequantizingLoader<P, P::Shape::kRows>(x, 0, first_row, rows);
+      return DequantizingLoader<Gemm, Gemm::Shape::kRows>(x, 0, first_row, rows);
     } else {
-      return typename P::LoaderA(x.elements, first_row * shape.k, shape.k, rows, shape.k);
+      return typename Gemm::LoaderA(x.elements, first_row * shape.k, shape.k, rows, shape.k);
     }
   }
 
-  template <typename P>
-  __device__ auto W(const grouped_gemm::Params& shape, int64_t group, int64_t first_column) const {
-    return DequantizingLoader<P, P::Shape::kColumns>(w, group, first_column,
-                                                     shape.n - first_column);
+  template <typename Gemm>
+  __device__ auto W(const grouped::Params& shape, int64_t group, int64_t first_column) const {
+    return DequantizingLoader<Gemm, Gemm::Shape::kColumns>(w, group, first_column,
+                                                           shape.n - first_column);
   }
 };
 
 template <typename Isa, bool kQuantizedX>
-Plan PlanFused(const Problem& problem, const ProductParams& params, int sms, int64_t inexact_at,
+Plan PlanFused(const Problem& problem, const GemmParams& params, int sms, int64_t inexact_at,
                const DeviceInfo& device) {
-  using Factors = QuantizedFactors<kQuantizedX>;
-  const auto factors_of = [=](const LaunchArgs& args) {
+  using Operands = QuantizedOperands<kQuantizedX>;
+  const auto operands_of = [=](const LaunchArgs& args) {
     const auto matrices = [&](const Layout& layout, int elements, int scales) {
       return QuantizedMatrices{layout, static_cast<const uint8_t*>(args.inputs[elements]),
                                static_cast<const uint8_t*>(args.inputs[scales]),
                                args.workspace_at<uint32_t>(inexact_at)};
     };
-    return Factors{matrices(params.x, kX, kXScale), matrices(params.w, kW, kWScale)};
+    return Operands{matrices(params.x, kX, kXScale), matrices(params.w, kW, kWScale)};
   };
-  return grouped_gemm::PlanOnMatrixUnits<mma::BlockGemm<Isa, gpu::BFloat16, mma::SmallShape>,
-                                         Factors>(problem, params.shape, kSplitSizes, sms,
-                                                  factors_of, device);
+  return grouped::PlanOnMatrixUnits<mma::BlockGemm<Isa, gpu::BFloat16, mma::SmallShape>, Operands>(
+      problem, params.shape, kSplitSizes, sms, operands_of, device);
 }
 
-// The host cannot know whether every value fits in bf16, so the portable product follows, and runs
+// The host cannot know whether every value fits in bf16, so the portable GEMM follows, and runs
 // only if one did not.
 template <typename Isa>
 Result<Plan> PlanMma(const Problem& problem, const DeviceInfo& device,
                      const PlanOptions& /*options*/) {
-  const ProductParams params = ProductParamsOf(problem);
-  if (params.shape.out_dtype != DType::kBF16) return Decline("it needs MXFP8 or bf16 factors");
-  KS_RETURN_IF_ERROR(grouped_gemm::CheckMmaSizes(params.shape));
-  KS_ASSIGN_OR_RETURN(const int sms, grouped_gemm::UsableSms(params.shape, device));
+  const GemmParams params = GemmParamsOf(problem);
+  if (params.shape.out_dtype != DType::kBF16) return Decline("it needs MXFP8 or bf16 operands");
+  KS_RETURN_IF_ERROR(grouped::CheckMmaSizes(params.shape));
+  KS_ASSIGN_OR_RETURN(const int sms, grouped::UsableSms(params.shape, device));
   BufferLayout layout;
-  layout.Add(grouped_gemm::GroupTable::Bytes(params.shape.groups));
+  layout.Add(grouped::GroupTable::Bytes(params.shape.groups));
   const int64_t inexact_at = layout.Add(sizeof(uint32_t));
   const auto plan_fused = params.x_is_quantized ? PlanFused<Isa, true> : PlanFused<Isa, false>;
   const Plan fused = plan_fused(problem, params, sms, inexact_at, device);
@@ -139,7 +138,7 @@ Result<Plan> PlanMma(const Problem& problem, const DeviceInfo& device,
 }
 
 bool RegisterMma(const std::string& op) {
-  return mma::Register({.op = op, .doc = "Dequantises tile by tile into bf16 products."},
+  return mma::Register({.op = op, .doc = "Dequantises tile by tile into bf16 GEMMs."},
                        []<typename Isa>(Isa /*isa*/) { return &PlanMma<Isa>; });
 }
 

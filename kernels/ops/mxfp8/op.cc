@@ -39,34 +39,34 @@ Result<Inferred> InferDequantize(const Problem& problem) {
                   .flops = static_cast<double>(x.elements())};
 }
 
-Result<grouped_gemm::Params> ShapeOfProduct(const Problem& problem) {
+Result<grouped::Params> ShapeOfGemm(const Problem& problem) {
   if (problem.inputs.size() > kSplitSizes) {
-    return grouped_gemm::GroupedShapes(problem, kX, kW, kSplitSizes);
+    return grouped::GroupedShapes(problem, kX, kW, kSplitSizes);
   }
   KS_RETURN_IF_ERROR(ExpectRank(problem, kX, 2, "[M,K]"));
   KS_RETURN_IF_ERROR(ExpectRank(problem, kW, 2, "[N,K]"));
   const TensorSpec& a = problem.input(kX);
   const int64_t n = problem.input(kW).dim(0);
   KS_RETURN_IF_ERROR(ExpectShape(problem, kW, {n, a.dim(1)}, "[N,K]"));
-  return grouped_gemm::Params{.groups = 1, .rows = a.dim(0), .n = n, .k = a.dim(1)};
+  return grouped::Params{.groups = 1, .rows = a.dim(0), .n = n, .k = a.dim(1)};
 }
 
-Result<ProductParams> CheckedProduct(const Problem& problem) {
-  KS_ASSIGN_OR_RETURN(grouped_gemm::Params shape, ShapeOfProduct(problem));
+Result<GemmParams> CheckedGemm(const Problem& problem) {
+  KS_ASSIGN_OR_RETURN(grouped::Params shape, ShapeOfGemm(problem));
   shape.dtype = problem.input(kX).dtype;
   shape.out_dtype = IsFloat(shape.dtype) ? shape.dtype : DType::kBF16;
-  const ProductParams params = {.shape = shape,
-                                .x = {1, shape.rows, shape.k, IsBlocked(problem)},
-                                .w = {shape.groups, shape.n, shape.k, IsBlocked(problem)},
-                                .x_is_quantized = !IsFloat(shape.dtype)};
+  const GemmParams params = {.shape = shape,
+                             .x = {1, shape.rows, shape.k, IsBlocked(problem)},
+                             .w = {shape.groups, shape.n, shape.k, IsBlocked(problem)},
+                             .x_is_quantized = !IsFloat(shape.dtype)};
   KS_RETURN_IF_ERROR(ExpectScales(problem, kX, kXScale, params.x));
   KS_RETURN_IF_ERROR(ExpectScales(problem, kW, kWScale, params.w));
   return params;
 }
 
-Result<Inferred> InferProduct(const Problem& problem) {
-  KS_ASSIGN_OR_RETURN(const ProductParams params, CheckedProduct(problem));
-  const grouped_gemm::Params& shape = params.shape;
+Result<Inferred> InferGemm(const Problem& problem) {
+  KS_ASSIGN_OR_RETURN(const GemmParams params, CheckedGemm(problem));
+  const grouped::Params& shape = params.shape;
   const auto rows = static_cast<double>(shape.rows);
   const auto n = static_cast<double>(shape.n);
   const auto k = static_cast<double>(shape.k);
@@ -106,21 +106,21 @@ const bool kDequantizeRegistered = RegisterOp({
     .infer = InferDequantize,
 });
 
-const bool kProductRegistered = RegisterOp({
+const bool kGemmRegistered = RegisterOp({
     .name = "mm_mxfp8",
-    .doc = "a times b transposed, for MXFP8 factors.",
+    .doc = "a times b transposed, for MXFP8 operands.",
     .inputs = {{"a", ElementOrFloatDTypes(), "[M,K], with K a multiple of 32."},
                {"a_scale", ScaleDTypes(), "The scales of a, unless it is floating.", true},
                {"b", ElementDTypes(), "[N,K]"},
                {"b_scale", ScaleDTypes(), "The scales of b."}},
     .outputs = {{"out", "[M,N] of bf16, or of the dtype of a floating a."}},
     .attrs = {LayoutAttr()},
-    .infer = InferProduct,
+    .infer = InferGemm,
 });
 
 const bool kGroupedRegistered = RegisterOp({
     .name = "grouped_gemm_mxfp8",
-    .doc = "grouped_gemm for MXFP8 factors.",
+    .doc = "grouped_gemm for MXFP8 operands.",
     .inputs = {{"x", ElementOrFloatDTypes(), "[T,K] in expert order, with K a multiple of 32."},
                {"x_scale", ScaleDTypes(), "The scales of x, unless it is floating.", true},
                {"w", ElementDTypes(), "[G,N,K] or [G*N,K]"},
@@ -128,9 +128,9 @@ const bool kGroupedRegistered = RegisterOp({
                {"split_sizes", IndexDTypes(),
                 "[G]: each expert's rows. They add up to at most T."}},
     .outputs = {{"out", "[T,N] of bf16, or of the dtype of a floating x."}},
-    .attrs = {LayoutAttr(), grouped_gemm::NumSmsAttr()},
-    .infer = InferProduct,
-    .describe_error = grouped_gemm::DescribeSplitError,
+    .attrs = {LayoutAttr(), grouped::NumSmsAttr()},
+    .infer = InferGemm,
+    .describe_error = grouped::DescribeSplitError,
 });
 
 }  // namespace
@@ -142,7 +142,7 @@ Layout LayoutOf(const Problem& problem, int input) {
           IsBlocked(problem)};
 }
 
-ProductParams ProductParamsOf(const Problem& problem) { return *CheckedProduct(problem); }
+GemmParams GemmParamsOf(const Problem& problem) { return *CheckedGemm(problem); }
 
 std::vector<DType> ElementDTypes() { return {DType::kE4M3, DType::kU8}; }
 

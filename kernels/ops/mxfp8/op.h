@@ -5,8 +5,8 @@
 #include <vector>
 
 #include "kernels/core/op.h"
+#include "kernels/lib/grouped/params.h"
 #include "kernels/lib/mxfp8/format.h"
-#include "kernels/ops/grouped_gemm/op.h"
 
 namespace kernelserve::mxfp8 {
 
@@ -18,15 +18,15 @@ enum Output : uint8_t { kElements, kScales };
 // An input of rank 1 or more, as a stack of matrices in the problem's sf_layout.
 Layout LayoutOf(const Problem& problem, int input);
 
-// mm_mxfp8 is the grouped product with a single expert and no split_sizes.
-struct ProductParams {
-  grouped_gemm::Params shape;
+// mm_mxfp8 is the grouped GEMM with a single expert and no split_sizes.
+struct GemmParams {
+  grouped::Params shape;
   Layout x;
   Layout w;
   bool x_is_quantized = true;  // Otherwise it has the floating dtype shape.dtype, and no scales.
 };
 
-ProductParams ProductParamsOf(const Problem& problem);
+GemmParams GemmParamsOf(const Problem& problem);
 
 // For the schemas of operators with MXFP8 inputs.
 std::vector<DType> ElementDTypes();

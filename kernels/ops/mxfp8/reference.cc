@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "kernels/backends/cpu/parallel.h"
+#include "kernels/lib/mxfp8/testing/inputs.h"
 #include "kernels/ops/gemm/reference.h"
 #include "kernels/ops/grouped_gemm/reference.h"
 #include "kernels/ops/mxfp8/op.h"
@@ -120,16 +121,6 @@ std::vector<double> ReadRow(const ReferenceRequest& request, int input, int scal
   return values;
 }
 
-std::optional<int64_t> BlockAtByte(int64_t index, int64_t matrix_rows, int64_t k) {
-  const int64_t c4 = CeilDiv(k, 128);
-  const int64_t matrix_bytes = CeilDiv(matrix_rows, 128) * c4 * 512;
-  const int64_t tile = index % matrix_bytes / 512;
-  const int64_t row = tile / c4 * 128 + index % 16 / 4 * 32 + index % 512 / 16;
-  const int64_t column = tile % c4 * 4 + index % 4;
-  if (row >= matrix_rows || column >= k / 32) return std::nullopt;
-  return (index / matrix_bytes * matrix_rows + row) * (k / 32) + column;
-}
-
 std::vector<double> QuantizeReference(const ReferenceRequest& request) {
   const bool scales = request.result == "scale";
   return gemm::ComputeRows(request, request.problem.output(scales ? kScales : kElements).dim(-1),
@@ -148,7 +139,7 @@ std::vector<double> DequantizeReference(const ReferenceRequest& request) {
 
 // Decoding a row of w costs more than a product with it, so each is decoded once for all the rows
 // of x that meet it. The threads share out those of w, since a case may have very few of x.
-std::vector<double> ProductReference(const ReferenceRequest& request) {
+std::vector<double> GemmReference(const ReferenceRequest& request) {
   const TensorSpec& spec = request.problem.output(0);
   const int64_t n = spec.dim(1);
   const std::vector<ExpertRows> experts = RowsByExpert(request);

@@ -1,4 +1,4 @@
-// The factors of a product in global memory, and making them fit for TMA.
+// The operands of a GEMM in global memory, and making them fit for TMA.
 #pragma once
 
 #include <cstdint>
@@ -31,7 +31,7 @@ struct OperandLayout {
   }
 };
 
-// Returns where the factor lies with layout.pitch(): at `data` if it already does, or else in
+// Returns where the operand lies with layout.pitch(): at `data` if it already does, or else in
 // `scratch`, once the copy that this enqueues has run.
 Result<const void*> Repacked(const void* data, const OperandLayout& layout, void* scratch,
                              Stream* stream);

@@ -1,18 +1,17 @@
-// gemm's alpha, c, activation and y, applied to the sums in their registers.
+// gemm's alpha, c, activation and y, applied to the accumulators in their registers.
 #pragma once
 
 #include <cstdint>
 #include <utility>
 
+#include "kernels/lib/sm90/gemm/epilogue.cuh"
 #include "kernels/ops/gemm/epilogue.cuh"
-#include "kernels/ops/gemm/sm90/patch.cuh"
-#include "kernels/ops/gemm/sm90/quick_activation.cuh"
 
 namespace kernelserve::sm90::matmul {
 
 class FusedEpilogue {
  public:
-  FusedEpilogue() = default;  // Leaves the sums as they are.
+  FusedEpilogue() = default;  // Leaves the accumulators as they are.
 
   FusedEpilogue(const gemm::Params& params, const LaunchArgs& args, bool swapped)
       : params_(params), pointers_(gemm::PointersOf(args)) {
@@ -26,8 +25,8 @@ class FusedEpilogue {
     c_in_pairs_ = params.has_c && in_pairs(params.c, params.c_dtype);
     y_in_pairs_ = params.has_y && in_pairs(params.y, params.y_dtype);
     bias_ = c_in_pairs_ && params.c.row == 0;
-    by_squares_ = (params.has_c && !bias_) || params.has_y ||
-                  (params.activation != kNone && params.activation != kRelu);
+    by_subtiles_ = (params.has_c && !bias_) || params.has_y ||
+                   (params.activation != kNone && params.activation != kRelu);
     prefetches_ = (c_in_pairs_ || y_in_pairs_) && params.batch == 1 && !params.has_c_index;
     active_ = params.has_c || params.has_y || params.alpha != 1 || params.activation != kNone;
   }
@@ -36,36 +35,36 @@ class FusedEpilogue {
 
   // Starts c and y on their way to L2, a tile's time before they are needed. Most batches that
   // have them are folded into one matrix.
-  __device__ __forceinline__ void Prefetch(const Patch& patch) const {
-    if (!prefetches_ || patch.columns == 0) return;
-    if (c_in_pairs_) PrefetchRows(pointers_.c, params_.c.row, patch);
-    if (y_in_pairs_) PrefetchRows(pointers_.y, params_.y.row, patch);
+  __device__ __forceinline__ void Prefetch(const WarpgroupTile& wg_tile) const {
+    if (!prefetches_ || wg_tile.columns == 0) return;
+    if (c_in_pairs_) PrefetchRows(pointers_.c, params_.c.row, wg_tile);
+    if (y_in_pairs_) PrefetchRows(pointers_.y, params_.y.row, wg_tile);
   }
 
-  __device__ __forceinline__ void Apply(Sums& sums, const Patch& patch) const {
-    if (!active_ || patch.columns == 0) return;
-    const gemm::EpilogueOffsets offsets = gemm::OffsetsOf(params_, pointers_, patch.matrix);
+  __device__ __forceinline__ void Apply(Accumulators& accum, const WarpgroupTile& wg_tile) const {
+    if (!active_ || wg_tile.columns == 0) return;
+    const gemm::EpilogueOffsets offsets = gemm::OffsetsOf(params_, pointers_, wg_tile.matrix);
     if (params_.alpha != 1) {
 #pragma unroll
-      for (float& sum : sums) sum *= params_.alpha;
+      for (float& sum : accum) sum *= params_.alpha;
     }
-    if (bias_ && offsets.c >= 0) AddBias(sums, offsets.c, patch.ForThread(0));
-    if (!by_squares_) return ActivateIf<kRelu>(sums);
-    ForEachSquare(sums, patch, [&](SquareSums& x, const Patch& mine) {
-      SquareSums other;
+    if (bias_ && offsets.c >= 0) AddBias(accum, offsets.c, wg_tile.ForThread(0));
+    if (!by_subtiles_) return ActivateIf<kRelu>(accum);
+    ForEachSubtile(accum, wg_tile, [&](SubtileAccumulators& x, const WarpgroupTile& mine) {
+      SubtileAccumulators other;
       if (!bias_ && offsets.c >= 0) {
         Gather(other, pointers_.c, params_.c_dtype, params_.c, offsets.c, c_in_pairs_, mine);
 #pragma unroll
-        for (int i = 0; i < kSquareSums; ++i) x[i] += params_.beta * other[i];
+        for (int i = 0; i < kSubtileAccumulators; ++i) x[i] += params_.beta * other[i];
       }
       ActivateIf<kRelu>(x);
-      ActivateIf<kGelu, QuickGelu>(x);
-      ActivateIf<kGeluTanh, QuickGeluTanh>(x);
-      ActivateIf<kSilu, QuickSilu>(x);
+      ActivateIf<kGelu, FastGelu>(x);
+      ActivateIf<kGeluTanh, FastGeluTanh>(x);
+      ActivateIf<kSilu, FastSilu>(x);
       if (params_.has_y) {
         Gather(other, pointers_.y, params_.y_dtype, params_.y, offsets.y, y_in_pairs_, mine);
 #pragma unroll
-        for (int i = 0; i < kSquareSums; ++i) x[i] *= 1 + other[i];
+        for (int i = 0; i < kSubtileAccumulators; ++i) x[i] *= 1 + other[i];
       }
     });
   }
@@ -73,14 +72,15 @@ class FusedEpilogue {
  private:
   using enum gemm::Activation;
 
-  __device__ static void PrefetchRows(const void* data, int64_t row_stride, const Patch& patch) {
+  __device__ static void PrefetchRows(const void* data, int64_t row_stride,
+                                      const WarpgroupTile& wg_tile) {
     const int thread = threadIdx.x % kWarpgroupSize;
     const int row = thread / 2;
-    if (row >= (row_stride == 0 ? 1 : patch.rows)) return;
+    if (row >= (row_stride == 0 ? 1 : wg_tile.rows)) return;
     const uint16_t* const first =
-        static_cast<const uint16_t*>(data) + (patch.row + row) * row_stride + patch.column;
+        static_cast<const uint16_t*>(data) + (wg_tile.row + row) * row_stride + wg_tile.column;
 #pragma unroll 1
-    for (int column = thread % 2 * kSquare; column < patch.columns; column += 2 * kSquare) {
+    for (int column = thread % 2 * kSubtile; column < wg_tile.columns; column += 2 * kSubtile) {
       asm volatile("prefetch.global.L2 [%0];" ::"l"(first + column));
     }
   }
@@ -98,20 +98,22 @@ class FusedEpilogue {
     }
   }
 
-  // The usual addend, for the whole patch at once.
-  __device__ __forceinline__ void AddBias(Sums& sums, int64_t offset, const Patch& mine) const {
+  // The usual addend, for the whole warpgroup tile at once.
+  __device__ __forceinline__ void AddBias(Accumulators& accum, int64_t offset,
+                                          const WarpgroupTile& mine) const {
     const uint32_t* const first =
         static_cast<const uint32_t*>(pointers_.c) + (offset + mine.column) / 2;
-    uint32_t pairs[kSums / 4];
+    uint32_t pairs[kAccumulators / 4];
 #pragma unroll
-    for (int i = 0; i < kSums / 4; ++i) pairs[i] = 8 * i < mine.columns ? __ldg(first + 4 * i) : 0;
+    for (int i = 0; i < kAccumulators / 4; ++i)
+      pairs[i] = 8 * i < mine.columns ? __ldg(first + 4 * i) : 0;
     Unpack(pairs, params_.c_dtype, [&](int i, float2 bias) {
 #pragma unroll
-      for (int j = 0; j < 4; ++j) sums[4 * i + j] += params_.beta * (j % 2 == 0 ? bias.x : bias.y);
+      for (int j = 0; j < 4; ++j) accum[4 * i + j] += params_.beta * (j % 2 == 0 ? bias.x : bias.y);
     });
   }
 
-  template <gemm::Activation kActivation, float (*kQuick)(float) = nullptr, int kCount>
+  template <gemm::Activation kActivation, float (*kFast)(float) = nullptr, int kCount>
   __device__ __forceinline__ void ActivateIf(float (&x)[kCount]) const {
     if (params_.activation != kActivation) return;
     if constexpr (kActivation == kRelu) {
@@ -119,7 +121,7 @@ class FusedEpilogue {
       for (float& value : x) value = gemm::Activate(kRelu, value);
     } else if (params_.out_dtype != DType::kF32) {
 #pragma unroll
-      for (float& value : x) value = kQuick(value);
+      for (float& value : x) value = kFast(value);
     } else {
       // The exact forms are long, so they are compiled for a few registers, and the rest rotate in.
       constexpr int kAtOnce = 4;
@@ -137,32 +139,35 @@ class FusedEpilogue {
   }
 
   // All loads are issued before any is used.
-  __device__ __forceinline__ static void Gather(SquareSums& values, const void* data, DType dtype,
-                                                const gemm::Strides& strides, int64_t offset,
-                                                bool in_pairs, const Patch& mine) {
+  __device__ __forceinline__ static void Gather(SubtileAccumulators& values, const void* data,
+                                                DType dtype, const gemm::Strides& strides,
+                                                int64_t offset, bool in_pairs,
+                                                const WarpgroupTile& mine) {
     offset += mine.row * strides.row + mine.column * strides.column;
     const auto load = [&]<typename Bits>(const Bits* first, int i) -> uint32_t {
-      const Bits* at = first + Patch::RowOf(i) * strides.row + Patch::ColumnOf(i) * strides.column;
+      const Bits* at = first + WarpgroupTile::RowOf(i) * strides.row +
+                       WarpgroupTile::ColumnOf(i) * strides.column;
       return mine.Holds(i) ? __ldg(at) : 0;
     };
     if (dtype == DType::kF32) {
 #pragma unroll
-      for (int i = 0; i < kSquareSums; ++i) {
+      for (int i = 0; i < kSubtileAccumulators; ++i) {
         values[i] = __uint_as_float(load(static_cast<const uint32_t*>(data) + offset, i));
       }
       return;
     }
     const uint16_t* const first = static_cast<const uint16_t*>(data) + offset;
-    uint32_t pairs[kSquareSums / 2];
+    uint32_t pairs[kSubtileAccumulators / 2];
     if (in_pairs) {
 #pragma unroll
-      for (int i = 0; i < kSquareSums; i += 2) {
-        const uint16_t* at = first + Patch::RowOf(i) * strides.row + Patch::ColumnOf(i);
+      for (int i = 0; i < kSubtileAccumulators; i += 2) {
+        const uint16_t* at =
+            first + WarpgroupTile::RowOf(i) * strides.row + WarpgroupTile::ColumnOf(i);
         pairs[i / 2] = mine.Holds(i) ? __ldg(reinterpret_cast<const uint32_t*>(at)) : 0;
       }
     } else {
 #pragma unroll
-      for (int i = 0; i < kSquareSums; i += 2)
+      for (int i = 0; i < kSubtileAccumulators; i += 2)
         pairs[i / 2] = load(first, i) | load(first, i + 1) << 16;
     }
     Unpack(pairs, dtype, [&](int i, float2 pair) {
@@ -172,9 +177,9 @@ class FusedEpilogue {
   }
 
   bool active_ = false;
-  bool bias_ = false;        // c is one row, read in pairs.
-  bool by_squares_ = false;  // There is more to do than alpha, such a bias and relu.
-  bool c_in_pairs_ = false;  // Of 16-bit values, two of which make an aligned word.
+  bool bias_ = false;         // c is one row, read in pairs.
+  bool by_subtiles_ = false;  // There is more to do than alpha, that bias and relu.
+  bool c_in_pairs_ = false;   // Of 16-bit values, two of which make an aligned word.
   bool y_in_pairs_ = false;
   bool prefetches_ = false;
   gemm::Params params_;  // With the strides of c and y along a tile's rows and columns.

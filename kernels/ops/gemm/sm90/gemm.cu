@@ -1,27 +1,27 @@
-// gemm.sm90 and gemm.sm90_tf32: plans a problem, and assembles the product for it.
+// gemm.sm90 and gemm.sm90_tf32: plans a problem, and assembles the GEMM for it.
 #include <cstdlib>
 #include <type_traits>
 #include <utility>
 
 #include "kernels/backends/gpu/gpu_stream.h"
 #include "kernels/core/registry.h"
-#include "kernels/ops/gemm/sm90/dense_scheduler.cuh"
+#include "kernels/lib/sm90/gemm/loader.cuh"
+#include "kernels/lib/sm90/gemm/scheduler.cuh"
+#include "kernels/lib/sm90/gemm/split_k.cuh"
+#include "kernels/ops/gemm/sm90/cost_model.h"
 #include "kernels/ops/gemm/sm90/fused_epilogue.cuh"
-#include "kernels/ops/gemm/sm90/product.cuh"
-#include "kernels/ops/gemm/sm90/sum_splits.cuh"
 #include "kernels/ops/gemm/sm90/tf32.cuh"
-#include "kernels/ops/gemm/sm90/tiling.h"
 
 namespace kernelserve::sm90::matmul {
 namespace {
 
 using gemm::Params;
-using DenseProduct = Product<DenseScheduler, TmaLoader<kBlockK>, Multiplier<true>, FusedEpilogue>;
-using Tf32Product =
-    Product<DenseScheduler, TmaLoader<kTf32Depth>, Tf32Multiplier, FusedEpilogue, FloatWriter>;
+using DenseGemm =
+    Gemm<DenseScheduler, TmaLoader<kBlockK>, MmaSelector<true>, FusedEpilogue, EpilogueStore<>>;
+using Tf32Gemm = Gemm<DenseScheduler, TmaLoader<kTf32Depth>, Tf32Selector, FusedEpilogue, F32Store>;
 
-// One operand's part of the plan.
-struct Side {
+// The plan for the kernel's operand A or B. A swapped tiling makes A of the input b, and B of a.
+struct OperandPlan {
   int input;
   OperandLayout layout;
   std::array<int64_t, gemm::kMaxBatchRank> batch_strides;  // In matrices.
@@ -31,47 +31,50 @@ struct Side {
   bool read_once;
   int64_t scratch_offset;
 
-  Result<Source> Prepare(const LaunchArgs& args) const {
+  Result<TmaOperand> Prepare(const LaunchArgs& args) const {
     KS_ASSIGN_OR_RETURN(
         const void* data,
         Repacked(args.inputs[input], layout, args.workspace_at<void>(scratch_offset), args.stream));
-    return Source::Make(data, layout, box_rows, sharers,
-                        read_once ? L2Hint::kEvictFirst : L2Hint::kNormal,
-                        read_once ? Fetch::kTwoLines : Fetch::kOneLine);
+    return TmaOperand::Make(data, layout, box_rows, sharers,
+                            read_once ? L2Hint::kEvictFirst : L2Hint::kNormal,
+                            read_once ? Fetch::kTwoLines : Fetch::kOneLine);
   }
 };
 
 // `readers` is the number of clusters that load each of its tiles.
-Side PlanSide(const Params& params, int input, bool on_right, int tile_rows, int sharers,
-              int64_t readers, BufferLayout& workspace) {
+OperandPlan PlanOperand(const Params& params, int input, bool is_mma_b, int tile_rows, int sharers,
+                        int64_t readers, BufferLayout& workspace) {
   const bool is_a = input == gemm::kA;
   const bool given_k_major = is_a ? !params.trans_a : params.trans_b;
-  const bool transposes = !given_k_major && on_right && params.dtype == DType::kF32;
+  const bool transposes = !given_k_major && is_mma_b && params.dtype == DType::kF32;
   const bool k_major = given_k_major || transposes;
-  Side side = {.input = input,
-               .layout = {k_major ? Major::kK : Major::kMN, is_a ? params.m : params.n, params.k},
-               .sharers = sharers};
-  side.layout.element_bytes = SizeOf(params.dtype);
-  side.layout.transposes = transposes;
+  OperandPlan plan = {
+      .input = input,
+      .layout = {k_major ? Major::kK : Major::kMN, is_a ? params.m : params.n, params.k},
+      .sharers = sharers};
+  plan.layout.element_bytes = SizeOf(params.dtype);
+  plan.layout.transposes = transposes;
   for (int axis = 0; axis < params.batch_rank; ++axis) {
-    side.batch_strides[axis] =
-        (is_a ? params.a : params.b).batch[axis] / (side.layout.rows * params.k);
-    side.layout.matrices += side.batch_strides[axis] * (params.batch_shape[axis] - 1);
+    plan.batch_strides[axis] =
+        (is_a ? params.a : params.b).batch[axis] / (plan.layout.rows * params.k);
+    plan.layout.matrices += plan.batch_strides[axis] * (params.batch_shape[axis] - 1);
   }
-  const int rows = std::min<int64_t>(tile_rows, side.layout.rows);
-  side.box_rows = k_major ? CeilDiv(rows, sharers) : BlockDepth(SizeOf(params.dtype));
-  side.tile_rows = RoundUp(rows, side.box_rows);
-  side.read_once = readers == 1 && side.layout.matrices == params.batch;
-  side.scratch_offset = workspace.Add(side.layout.repacked_bytes());
-  return side;
+  const int rows = std::min<int64_t>(tile_rows, plan.layout.rows);
+  plan.box_rows = k_major ? CeilDiv(rows, sharers) : BlockDepth(SizeOf(params.dtype));
+  plan.tile_rows = RoundUp(rows, plan.box_rows);
+  plan.read_once = readers == 1 && plan.layout.matrices == params.batch;
+  plan.scratch_offset = workspace.Add(plan.layout.repacked_bytes());
+  return plan;
 }
 
 DenseScheduler PlanScheduler(const Params& params, const Tiling& tiling, const TileGrid& grid,
-                             const Side& left, const Side& right) {
-  DenseScheduler scheduler = DenseScheduler::For(params, tiling, grid);
+                             const OperandPlan& a, const OperandPlan& b) {
+  DenseScheduler scheduler = DenseScheduler::For(ShapeOf(params), tiling, grid);
+  scheduler.batch_rank = params.batch_rank;
   for (int axis = 0; axis < params.batch_rank; ++axis) {
-    scheduler.batch_axes[axis].left_stride = left.batch_strides[axis];
-    scheduler.batch_axes[axis].right_stride = right.batch_strides[axis];
+    scheduler.batch_axes[axis].size = params.batch_shape[axis];
+    scheduler.batch_axes[axis].a_stride = a.batch_strides[axis];
+    scheduler.batch_axes[axis].b_stride = b.batch_strides[axis];
   }
   return scheduler;
 }
@@ -80,16 +83,29 @@ __global__ void CheckCIndexKernel(const Params params, const gemm::Pointers poin
   gemm::CheckCIndex(params, pointers);
 }
 
-template <typename P>
+__global__ void SplitKReduceKernel(const Params params, const gemm::Pointers pointers,
+                                   const float* partials, int splits, bool has_epilogue) {
+  ReduceSplits(partials, splits, params.batch * params.m * params.n, [&](int index, float value) {
+    if (has_epilogue) {
+      const int line = index / static_cast<int>(params.n);
+      const int batch = line / static_cast<int>(params.m);
+      value = gemm::Finish(params, pointers, gemm::OffsetsOf(params, pointers, batch),
+                           line - batch * params.m, index - line * params.n, value);
+    }
+    gpu::StoreFloat(pointers.out, params.out_dtype, index, value);
+  });
+}
+
+template <typename G>
 class Launcher {
  public:
   Launcher(const Params& params, const Tiling& tiling, const TileGrid& grid)
       : params_(params), tiling_(tiling), grid_(grid) {
-    left_ = PlanSide(params, tiling.swapped ? gemm::kB : gemm::kA, false, kTileRows,
-                     tiling.cluster_columns(), grid.cell_columns, workspace_);
-    right_ = PlanSide(params, tiling.swapped ? gemm::kA : gemm::kB, true, tiling.width,
-                      tiling.cluster_rows(), grid.cell_rows, workspace_);
-    partials_offset_ = workspace_.Add(PartialBytes(params, grid));
+    mma_a_ = PlanOperand(params, tiling.swapped ? gemm::kB : gemm::kA, false, kTileRows,
+                         tiling.cluster_columns(), grid.grid_columns, workspace_);
+    mma_b_ = PlanOperand(params, tiling.swapped ? gemm::kA : gemm::kB, true, tiling.width,
+                         tiling.cluster_rows(), grid.grid_rows, workspace_);
+    partials_offset_ = workspace_.Add(PartialBytes(ShapeOf(params), grid));
   }
 
   int64_t workspace_bytes() const { return workspace_.bytes(); }
@@ -102,24 +118,25 @@ class Launcher {
     const bool split = grid_.splits > 1;
     float* const partials = args.workspace_at<float>(partials_offset_);
     const FusedEpilogue epilogue(params_, args, tiling_.swapped);
-    P product = {
-        .layout = StageLayout::For(left_.tile_rows, right_.tile_rows),
+    G kernel = {
+        .layout = StageLayout::For(mma_a_.tile_rows, mma_b_.tile_rows),
         .cluster_size = tiling_.cluster_size,
-        .multiplier = {params_.dtype, left_.layout.major, right_.layout.major},
-        .scheduler = PlanScheduler(params_, tiling_, grid_, left_, right_),
+        .selector = {params_.dtype, mma_a_.layout.major, mma_b_.layout.major},
+        .scheduler = PlanScheduler(params_, tiling_, grid_, mma_a_, mma_b_),
         .epilogue = split ? FusedEpilogue() : epilogue,
     };  // NOLINT(bugprone-invalid-enum-default-initialization): the rest is set below.
-    KS_ASSIGN_OR_RETURN(product.loader.left, left_.Prepare(args));
-    KS_ASSIGN_OR_RETURN(product.loader.right, right_.Prepare(args));
+    KS_ASSIGN_OR_RETURN(kernel.loader.a, mma_a_.Prepare(args));
+    KS_ASSIGN_OR_RETURN(kernel.loader.b, mma_b_.Prepare(args));
     KS_ASSIGN_OR_RETURN(
-        product.destination,
+        kernel.destination,
         Destination::Make(split ? partials : args.outputs[0],
                           split ? DType::kF32 : params_.out_dtype, grid_.splits * params_.batch,
                           params_.m, params_.n, tiling_.swapped));
     const bool follows_a_pass = params_.has_c_index || partials_offset_ > 0;
-    KS_RETURN_IF_ERROR(LaunchProduct(product, grid_.clusters, follows_a_pass, args.stream));
-    return split ? LaunchSumSplits(params_, partials, grid_.splits, epilogue.active(), args)
-                 : Status();
+    KS_RETURN_IF_ERROR(LaunchGemm(kernel, grid_.clusters, follows_a_pass, args.stream));
+    if (!split) return {};
+    return gpu::Launch(SplitKReduceKernel, SplitKGrid(ShapeOf(params_)), args.stream, params_,
+                       gemm::PointersOf(args), partials, grid_.splits, epilogue.active());
   }
 
  private:
@@ -127,8 +144,8 @@ class Launcher {
   Tiling tiling_;
   TileGrid grid_;
   BufferLayout workspace_;
-  Side left_;
-  Side right_;
+  OperandPlan mma_a_;
+  OperandPlan mma_b_;
   int64_t partials_offset_;
 };
 
@@ -136,16 +153,16 @@ Capacity CapacityOf(const DeviceInfo& device) {
   // Asked once, as a process serves one GPU. Only the speed depends on the answer.
   static const int quads = [&] {
     const int index = std::stoi(device.id.substr(device.id.find(':') + 1));
-    return gpu::SelectDevice(index).ok() ? ResidentClusters<DenseProduct>(4) : 0;
+    return gpu::SelectDevice(index).ok() ? ResidentClusters<DenseGemm>(4) : 0;
   }();
   return {device.processors, quads, device.bytes_per_second};
 }
 
-template <typename P>
-Result<Plan> PlanProduct(const Problem& problem, const DeviceInfo& device,
-                         const PlanOptions& options) {
+template <typename G>
+Result<Plan> PlanGemm(const Problem& problem, const DeviceInfo& device,
+                      const PlanOptions& options) {
   const Params params = gemm::FoldBatchIntoRows(gemm::ParamsOf(problem));
-  if constexpr (std::is_same_v<P, Tf32Product>) {
+  if constexpr (std::is_same_v<G, Tf32Gemm>) {
     if (!params.allow_tf32 || params.out_dtype != DType::kF32) {
       return Decline("it needs f32 input and output, and precision=tf32");
     }
@@ -158,9 +175,9 @@ Result<Plan> PlanProduct(const Problem& problem, const DeviceInfo& device,
   }
   const Capacity capacity = CapacityOf(device);
   const Tiling tiling = ChooseTiling(params, capacity, options);
-  const TileGrid grid = TileGrid::Of(params, tiling, capacity);
-  KS_RETURN_IF_ERROR(CheckGrid(params, grid));
-  const Launcher<P> launcher(params, tiling, grid);
+  const TileGrid grid = TileGrid::Of(ShapeOf(params), tiling, capacity);
+  KS_RETURN_IF_ERROR(CheckGrid(ShapeOf(params), grid));
+  const Launcher<G> launcher(params, tiling, grid);
   // The model leaves out the copies and the epilogue.
   const double traffic = problem.cost.bytes + 2.0 * launcher.workspace_bytes();
   return Plan{
@@ -186,19 +203,19 @@ const bool kRegistered = RegisterKernel({
     .arch = kArch,
     .priority = kTunedPriority,
     .configs = TilingNames(),
-    .plan = PlanProduct<DenseProduct>,
+    .plan = PlanGemm<DenseGemm>,
     .priority_for = PriorityFor,
 });
 
 const bool kTf32Registered = RegisterKernel({
     .op = "gemm",
     .name = "gemm.sm90_tf32",
-    .doc = "gemm.sm90 for f32 factors, rounded to TF32.",
+    .doc = "gemm.sm90 for f32 operands, rounded to TF32.",
     .backend = Backend::kCuda,
     .arch = kArch,
     .priority = kTunedPriority,
     .configs = TilingNames(),
-    .plan = PlanProduct<Tf32Product>,
+    .plan = PlanGemm<Tf32Gemm>,
     .priority_for = PriorityFor,
 });
 

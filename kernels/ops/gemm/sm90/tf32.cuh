@@ -1,26 +1,25 @@
-// The multiplier for f32 factors as TF32. A k-block has the bytes of a 16-bit one, and takes as
+// The MMA selector for f32 operands as TF32. A k-block has the bytes of a 16-bit one, and takes as
 // long.
 #pragma once
 
 #include <cstdint>
 
-#include "kernels/ops/gemm/sm90/register_product.cuh"
+#include "kernels/lib/sm90/gemm/mma.cuh"
 #include "kernels/ops/gemm/sm90/tf32_layout.h"
 
 namespace kernelserve::sm90::matmul {
 
-// For RegisterProduct.
+// For RegisterMma.
 class TransposedFloats {
  public:
   using Element = float;
   static constexpr int kSteps = kTf32Depth / kTf32StepDepth;
 
-  __device__ TransposedFloats(uint32_t left, uint32_t /*right*/) : left_(left) {}
+  __device__ TransposedFloats(uint32_t a, uint32_t /*b*/) : a_(a) {}
 
   __device__ __forceinline__ void Load(uint32_t (&words)[4], int step) const {
 #pragma unroll
-    for (int j = 0; j < 4; ++j)
-      words[j] = LoadSharedWord(Tf32LoadAddress(left_, Thread(), step, j));
+    for (int j = 0; j < 4; ++j) words[j] = LoadSharedWord(Tf32LoadAddress(a_, Thread(), step, j));
   }
 
   __device__ __forceinline__ static void Convert(uint32_t (&words)[4], int /*step*/) {
@@ -32,14 +31,13 @@ class TransposedFloats {
  private:
   __device__ static int Thread() { return threadIdx.x % kWarpgroupSize; }
 
-  uint32_t left_;
+  uint32_t a_;
 };
 
-// The right operand must be K-major.
-class Tf32Multiplier {
+// Operand B must be K-major.
+class Tf32Selector {
  public:
-  Tf32Multiplier(DType /*dtype*/, Major left, Major /*right*/)
-      : first_(left == Major::kK ? 0 : kWidths) {}
+  Tf32Selector(DType /*dtype*/, Major a, Major /*b*/) : first_(a == Major::kK ? 0 : kWidths) {}
 
   __device__ int Choose(int columns) const {
     return columns > 0 ? first_ + (columns - 1) / kTf32WidthStep : kChoices;
@@ -47,13 +45,13 @@ class Tf32Multiplier {
 
   template <typename Loop>
   __device__ __forceinline__ static void With(int choice, Loop& loop) {
-    if (choice == kChoices) return loop(NoProduct());
+    if (choice == kChoices) return loop(NoMma());
     Bisect<0, kChoices - 1>(choice, [&]<int kChoice>() __attribute__((always_inline)) {
       constexpr int kWidth = (kChoice % kWidths + 1) * kTf32WidthStep;
       if constexpr (kChoice < kWidths) {
-        loop(BlockProduct<float, Major::kK, Major::kK, kWidth>());
+        loop(SmemMma<float, Major::kK, Major::kK, kWidth>());
       } else {
-        RegisterProduct<TransposedFloats, kWidth>::RunIn(loop);
+        RegisterMma<TransposedFloats, kWidth>::RunIn(loop);
       }
     });
   }

@@ -1,19 +1,22 @@
-// grouped_gemm.sm90: gemm.sm90's product, with a scheduler that reads the experts' sizes.
+// grouped_gemm.sm90: the Hopper GEMM, with a scheduler that reads the experts' sizes.
 //
 // The rows of x become the tiles' columns, whose number can be any multiple of 16. A ragged expert
 // then wastes 8 rows of MMA work on average, not 64.
 #include "kernels/core/registry.h"
-#include "kernels/ops/gemm/sm90/product.cuh"
+#include "kernels/lib/grouped/fill_table.h"
+#include "kernels/lib/grouped/sm90/scheduler.cuh"
+#include "kernels/lib/sm90/gemm/epilogue.cuh"
+#include "kernels/lib/sm90/gemm/loader.cuh"
+#include "kernels/lib/sm90/gemm/mma.cuh"
 #include "kernels/ops/grouped_gemm/op.h"
-#include "kernels/ops/grouped_gemm/scan.h"
-#include "kernels/ops/grouped_gemm/sm90/grouped_grid.cuh"
 
 namespace kernelserve::sm90::matmul {
 namespace {
 
-using grouped_gemm::GroupTable;
-using grouped_gemm::Params;
-using GroupedProduct = Product<PaddedScheduler, TmaLoader<kBlockK>, Multiplier<false>, NoEpilogue>;
+using grouped::GroupTable;
+using grouped::Params;
+using GroupedGemm =
+    Gemm<PaddedScheduler, TmaLoader<kBlockK>, MmaSelector<false>, NoEpilogue, EpilogueStore<>>;
 
 constexpr const char* kSingle = "128x256";
 constexpr const char* kPair = "128x256_2x1";
@@ -41,18 +44,18 @@ class Launcher {
 
   Status operator()(const LaunchArgs& args) const {
     const GroupTable table = grid_.TableAt(args.workspace);
-    GroupedProduct product = {
+    GroupedGemm kernel = {
         .layout = StageLayout::For(kTileRows, kMaxWidth),
         .cluster_size = grid_.cluster_size(),
-        .multiplier = {params_.dtype, Major::kK, Major::kK},
-        .scheduler = {grid_.Scheduler(table), grouped_gemm::Padding::Of(params_, args.outputs[0])},
+        .selector = {params_.dtype, Major::kK, Major::kK},
+        .scheduler = {grid_.Scheduler(table), grouped::Padding::Of(params_, args.outputs[0])},
     };  // NOLINT(bugprone-invalid-enum-default-initialization): the rest is set below.
-    KS_ASSIGN_OR_RETURN(product.loader, PrepareLoader(args));
-    KS_ASSIGN_OR_RETURN(product.destination, Destination::Make(args.outputs[0], params_.out_dtype,
-                                                               1, params_.rows, params_.n, true));
-    KS_RETURN_IF_ERROR(grouped_gemm::LaunchFillTable(
-        params_, args.inputs[grouped_gemm::kSplitSizes], table, args));
-    return LaunchProduct(product, grid_.clusters(), true, args.stream);
+    KS_ASSIGN_OR_RETURN(kernel.loader, PrepareLoader(args));
+    KS_ASSIGN_OR_RETURN(kernel.destination, Destination::Make(args.outputs[0], params_.out_dtype, 1,
+                                                              params_.rows, params_.n, true));
+    KS_RETURN_IF_ERROR(
+        grouped::LaunchFillTable(params_, args.inputs[grouped_gemm::kSplitSizes], table, args));
+    return LaunchGemm(kernel, grid_.clusters(), true, args.stream);
   }
 
  private:
@@ -62,9 +65,9 @@ class Launcher {
     KS_ASSIGN_OR_RETURN(const void* x, Repacked(args.inputs[grouped_gemm::kX], x_,
                                                 args.workspace_at<void>(x_offset_), args.stream));
     TmaLoader<kBlockK> loader;
-    KS_ASSIGN_OR_RETURN(loader.left,
-                        Source::Make(w, w_, kTileRows, 1, L2Hint::kNormal, Fetch::kTwoLines));
-    KS_ASSIGN_OR_RETURN(loader.right, Source::Make(x, x_, kBoxRows, grid_.cluster_size(),
+    KS_ASSIGN_OR_RETURN(loader.a,
+                        TmaOperand::Make(w, w_, kTileRows, 1, L2Hint::kNormal, Fetch::kTwoLines));
+    KS_ASSIGN_OR_RETURN(loader.b, TmaOperand::Make(x, x_, kBoxRows, grid_.cluster_size(),
                                                    L2Hint::kNormal, Fetch::kTwoLines));
     return loader;
   }
@@ -81,7 +84,7 @@ class Launcher {
 Result<Plan> PlanGrouped(const Problem& problem, const DeviceInfo& device,
                          const PlanOptions& options) {
   const Params params = grouped_gemm::ParamsOf(problem);
-  KS_ASSIGN_OR_RETURN(const int sms, grouped_gemm::UsableSms(params, device));
+  KS_ASSIGN_OR_RETURN(const int sms, grouped::UsableSms(params, device));
   if (params.dtype == DType::kF32) return Decline("it needs f16 or bf16 input");
   const bool paired = ChoosePair(params, sms, options.config);
   const GroupedGrid grid = {params, kMaxWidth, paired, sms};

@@ -3,9 +3,9 @@
 
 #include <cstdint>
 
+#include "kernels/lib/mxfp8/sm90/loader.cuh"
 #include "kernels/lib/sm90/copy_async.cuh"
-#include "kernels/ops/gemm/sm90/multiply.cuh"
-#include "kernels/ops/mxfp8/sm90/loaders.cuh"
+#include "kernels/lib/sm90/gemm/mma.cuh"
 
 namespace kernelserve::sm90::matmul {
 
@@ -18,16 +18,16 @@ struct GatherLoader {
 
   Weights weights;
   const uint8_t* x;
-  const int* x_rows;   // For each column of the product.
+  const int* x_rows;   // For each column of the GEMM.
   uint32_t row_bytes;  // A multiple of 16.
 
   __device__ void Prefetch() const { weights.Prefetch(); }
 
   template <typename Storage>
-  __device__ __forceinline__ void Load(int warp, const Tile& tile, const StageLayout& layout,
-                                       Storage& shared, StageCursor& at) const {
+  __device__ __forceinline__ void Load(int warp, const WorkTile& tile, const StageLayout& layout,
+                                       Storage& shared, PipelineState& state) const {
     const int row = Uniform(tile.row);
-    const int matrix = Uniform(tile.left_matrix);
+    const int matrix = Uniform(tile.a_matrix);
     const int columns = Uniform(tile.columns);
     const int first_column = warp * kWarpSize;
     int rows[kRuns];  // Each is held by one of the lanes that copy it; -1 past the tile.
@@ -37,11 +37,11 @@ struct GatherLoader {
                          LaneIndex() / kRowLanes;
       rows[run] = column < columns ? x_rows[tile.column + column] : -1;
     }
-    const StageWalk<Storage> walk = {tile, layout, shared, at};
+    const StageWalk<Storage> walk = {tile, layout, shared, state};
     walk(0, [&](int block, uint32_t stage, Barrier& full) {
       // These bytes may land before they are announced, as the phase still waits for this warp.
       if (warp == 0 && ElectOne()) weights.Request(matrix, row, block, stage, full);
-      const uint32_t to = stage + layout.left_bytes + first_column * kRowBytes;
+      const uint32_t to = stage + layout.a_bytes + first_column * kRowBytes;
 #pragma unroll 1
       for (int panel = 0; panel < kPanels; ++panel) {
         CopyPanel(rows, columns - first_column, block * kPanels + panel, to + panel * kPanelBytes);
@@ -53,7 +53,7 @@ struct GatherLoader {
   }
 
  private:
-  static constexpr int kRunStride = kLoaderWarps * kWarpSize;
+  static constexpr int kRunStride = kProducerWarps * kWarpSize;
   static constexpr int kRuns = kWidest<kPanels> / kRunStride;
   static constexpr int kRowLanes = kRowBytes / 16;
   static constexpr int kPassRows = kWarpSize / kRowLanes;
@@ -85,17 +85,17 @@ struct GatherLoader {
   }
 };
 
-// The multiplier M for stages that GatherLoader fills. Unlike TMA's, its writes need a fence before
-// the matrix units read them, and only the consumers know when they have landed.
+// The selector M for stages that GatherLoader fills. Unlike TMA's, its writes need a fence
+// before the matrix units read them, and only the consumers know when they have landed.
 template <typename M>
 struct AfterGather : M {
   template <typename Loop>
   __device__ __forceinline__ static void With(int choice, Loop& loop) {
-    auto fenced = [&](auto multiply) __attribute__((always_inline)) {
-      loop([=](Sums& sums, uint32_t left, uint32_t right, bool accumulate)
+    auto fenced = [&](auto mma) __attribute__((always_inline)) {
+      loop([=](Accumulators& accum, uint32_t a, uint32_t b, bool accumulate)
                __attribute__((always_inline)) {
                  FenceSharedForAsync();
-                 multiply(sums, left, right, accumulate);
+                 mma(accum, a, b, accumulate);
                });
     };
     M::With(choice, fenced);

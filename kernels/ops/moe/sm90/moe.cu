@@ -1,4 +1,4 @@
-// moe.sm90: the first product gathers its tokens and applies the activation, so neither a sorted
+// moe.sm90: the first GEMM gathers its tokens and applies the activation, so neither a sorted
 // copy of x nor the gate and up projections reach memory. Only experts with tokens get tiles, and
 // the others' weights are never read.
 #include <algorithm>
@@ -9,16 +9,13 @@
 #include <vector>
 
 #include "kernels/core/registry.h"
-#include "kernels/ops/gemm/sm90/product.cuh"
-#include "kernels/ops/gemm/sm90/tiling.h"
-#include "kernels/ops/grouped_gemm/scan.h"
+#include "kernels/lib/grouped/fill_table.h"
+#include "kernels/lib/mxfp8/sm90/gemm.cuh"
+#include "kernels/lib/sm90/gemm/tiling.h"
 #include "kernels/ops/moe/gpu.h"
-#include "kernels/ops/moe/sm90/gated_writer.cuh"
+#include "kernels/ops/moe/sm90/gated_store.cuh"
 #include "kernels/ops/moe/sm90/gather_loader.cuh"
 #include "kernels/ops/mxfp8/op.h"
-#include "kernels/ops/mxfp8/sm90/loaders.cuh"
-#include "kernels/ops/mxfp8/sm90/multiply.cuh"
-#include "kernels/ops/mxfp8/sm90/product.cuh"
 
 namespace kernelserve::sm90::matmul {
 namespace {
@@ -26,13 +23,13 @@ namespace {
 using enum moe::Input;
 
 template <bool kScaled, int kPanels>
-using GatedProduct =
-    Product<GroupedScheduler, GatherLoader<kScaled, kPanels>,
-            AfterGather<std::conditional_t<kScaled, ScaledMultiplier<kPanels>, Multiplier<false>>>,
-            std::conditional_t<kScaled, RedoEpilogue<kWidest<kPanels>>, NoEpilogue>,
-            GatedWriter<kWidest<kPanels>>>;
+using GatedGemm =
+    Gemm<GroupedScheduler, GatherLoader<kScaled, kPanels>,
+         AfterGather<std::conditional_t<kScaled, ScaledSelector<kPanels>, MmaSelector<false>>>,
+         std::conditional_t<kScaled, RedoEpilogue<kWidest<kPanels>>, NoEpilogue>,
+         GatedStore<kWidest<kPanels>>>;
 
-// Of the first product's tiles.
+// Of the first GEMM's tiles.
 constexpr std::array<int, 5> kWidths = {32, 64, 128, 192, 256};
 
 __global__ void ListTokensKernel(int pairs, int choices, const int64_t* __restrict__ rows,
@@ -56,7 +53,7 @@ struct Weights {
     return {values, scales, scaled, layout, packed.Add(scaled ? PackedScaleBytes(layout) : 0)};
   }
 
-  grouped_gemm::Params ShapeFor(const moe::Params& params) const {
+  grouped::Params ShapeFor(const moe::Params& params) const {
     return {.groups = layout.matrices,
             .rows = params.pairs(),
             .n = layout.rows,
@@ -88,7 +85,7 @@ struct Launcher {
   GroupedGrid down_grid;                     // For MXFP8 weights.
   std::optional<moe::Projection> down_call;  // For others.
   int64_t tokens_at;
-  int64_t products_at;  // The two products use this part of the workspace in turn.
+  int64_t gemms_at;  // The two GEMMs use this part of the workspace in turn.
 
   Status operator()(const LaunchArgs& args) const {
     const moe::Buffers b = buffers.Bind(args);
@@ -106,46 +103,46 @@ struct Launcher {
   template <bool kScaled, int kPanels>
   Status LaunchGateUp(const moe::Buffers& b, const LaunchArgs& args) const {
     const GroupedGrid& grid = gate_up_grid;
-    const grouped_gemm::GroupTable table = grid.TableAt(args.workspace_at<void>(products_at));
+    const grouped::GroupTable table = grid.TableAt(args.workspace_at<void>(gemms_at));
     const int* const tokens = args.workspace_at<int>(tokens_at);
     const auto hidden = static_cast<int>(params.hidden);
     const auto inner = static_cast<int>(params.inner);
     KS_ASSIGN_OR_RETURN(const auto weights, WeightLoader<kScaled, true, kPanels>::Make(
                                                 args.inputs[kGateUp], gate_up.Packed(args),
                                                 gate_up.layout, grid.ReadsWeightsOnce()));
-    const auto launch = [&](StageLayout layout, auto multiplier, auto epilogue) -> Status {
-      const GatedProduct<kScaled, kPanels> product = {
+    const auto launch = [&](StageLayout layout, auto selector, auto epilogue) -> Status {
+      const GatedGemm<kScaled, kPanels> kernel = {
           .loader = {weights, static_cast<const uint8_t*>(b.x), tokens, 2U * hidden},
           .destination = {static_cast<uint16_t*>(b.activations), inner,
                           params.dtype == DType::kF16},
           .layout = layout,
           .cluster_size = 1,
-          .multiplier = {multiplier},
+          .selector = {selector},
           .scheduler = grid.Scheduler(table, kPanels),
           .epilogue = epilogue};
-      KS_RETURN_IF_ERROR(grouped_gemm::LaunchFillTable(grid.params, b.sizes, table, args));
-      return LaunchProduct(product, grid.clusters(), true, args.stream);
+      KS_RETURN_IF_ERROR(grouped::LaunchFillTable(grid.params, b.sizes, table, args));
+      return LaunchGemm(kernel, grid.clusters(), true, args.stream);
     };
     if constexpr (kScaled) {
       const mxfp8::ExactGemm given = {{{1, params.tokens, hidden}, b.x}, gate_up.Given(args)};
       return launch(ScaledStages(grid.width),
-                    ScaledMultiplier<kPanels>(gate_up.Packed(args), gate_up.layout),
+                    ScaledSelector<kPanels>(gate_up.Packed(args), gate_up.layout),
                     RedoEpilogue<kWidest<kPanels>>{given, hidden, table, tokens, inner});
     } else {
       return launch(StageLayout::For(kTileRows, grid.width),
-                    Multiplier<false>(params.dtype, Major::kK, Major::kK), NoEpilogue());
+                    MmaSelector<false>(params.dtype, Major::kK, Major::kK), NoEpilogue());
     }
   }
 
   Status LaunchDown(const moe::Buffers& b, const LaunchArgs& args) const {
-    if (down_call) return down_call->Launch(args, b.activations, b.sizes, b.hidden, products_at);
+    if (down_call) return down_call->Launch(args, b.activations, b.sizes, b.hidden, gemms_at);
     const mxfp8::ExactGemm given = {{{1, params.pairs(), params.inner}, b.activations},
                                     down.Given(args)};
     return LaunchScaledGrouped(down_grid, {given, b.activations, down.Packed(args), b.hidden},
-                               b.sizes, args.workspace_at<void>(products_at), args);
+                               b.sizes, args.workspace_at<void>(gemms_at), args);
   }
 
-  double ProductSeconds() const {
+  double GemmSeconds() const {
     const auto seconds = [](const GroupedGrid& grid, bool scaled) {
       return grid.EstimatedSeconds() + (scaled ? RedoSeconds(grid.params, grid.clusters()) : 0);
     };
@@ -153,8 +150,7 @@ struct Launcher {
   }
 };
 
-Result<GroupedGrid> PlanGateUp(const grouped_gemm::Params& shape, int sms,
-                               const std::string& config) {
+Result<GroupedGrid> PlanGateUp(const grouped::Params& shape, int sms, const std::string& config) {
   int width = GroupedGrid::WidthFor(shape);
   for (const int named : kWidths) {
     if (config == Tiling{named}.Name()) width = named;
@@ -191,15 +187,14 @@ Result<Plan> PlanMoe(const Problem& problem, const DeviceInfo& device, const Pla
                         moe::PlanProjection(problem, kDown, kDownScale, device,
                                             options.workspace_limit - workspace.bytes()));
   }
-  const int64_t products_at =
-      workspace.Add(std::max(grouped_gemm::GroupTable::Bytes(params.experts),
+  const int64_t gemms_at =
+      workspace.Add(std::max(grouped::GroupTable::Bytes(params.experts),
                              down_call ? down_call->call.workspace_bytes() : 0));
-  const Launcher launcher = {params,    buffers,   gate_up,   down,       gate_up_grid,
-                             down_grid, down_call, tokens_at, products_at};
+  const Launcher launcher = {params,    buffers,   gate_up,   down,    gate_up_grid,
+                             down_grid, down_call, tokens_at, gemms_at};
   Plan plan = {.config = Tiling{gate_up_grid.width}.Name(),
                .workspace_bytes = workspace.bytes(),
-               .estimated_seconds = launcher.ProductSeconds() +
-                                    moe::GpuStepSeconds(params, device) +
+               .estimated_seconds = launcher.GemmSeconds() + moe::GpuStepSeconds(params, device) +
                                     EstimateSeconds({.bytes = 2.0 * workspace.bytes()}, device, 1),
                .launch = launcher};
   if (!scaled) return plan;
@@ -222,7 +217,7 @@ std::vector<std::string> ConfigNames() {
 const bool kRegistered = RegisterKernel({
     .op = "moe",
     .name = "moe.sm90",
-    .doc = "Two persistent products, with the gather and the activation fused into the first, on "
+    .doc = "Two persistent GEMMs, with the gather and the activation fused into the first, on "
            "16-bit or MXFP8 weights.",
     .backend = Backend::kCuda,
     .arch = kArch,

@@ -1,0 +1,28 @@
+// How gemm.sm90 chooses its tiling, and when it leaves a problem to cuBLASLt.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "kernels/lib/sm90/gemm/tiling.h"
+#include "kernels/ops/gemm/op.h"
+
+namespace kernelserve::sm90::matmul {
+
+inline ProblemShape ShapeOf(const gemm::Params& params) {
+  return {params.batch, params.m, params.n, params.k, SizeOf(params.dtype)};
+}
+
+// For Kernel::configs.
+std::vector<std::string> TilingNames();
+
+// The tiling that options.config names, or else the fastest by the model. The layouts of f32
+// operands may overrule a name's `swapped`.
+Tiling ChooseTiling(const gemm::Params& params, const Capacity& device, const PlanOptions& options);
+
+// Whether the problem is of a kind on which this kernel matches or beats cuBLASLt.
+bool RivalsLibrary(const gemm::Params& params, int processors);
+
+double ModelSeconds(const gemm::Params& params, const Tiling& tiling, const Capacity& device);
+
+}  // namespace kernelserve::sm90::matmul
