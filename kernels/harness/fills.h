@@ -47,7 +47,9 @@ inline Fill Except(Fill fill, std::map<int64_t, double> elements) {
 
 // For padding that must have no effect.
 inline Fill NaNFrom(int64_t first, Fill fill) {
-  return [=](int64_t index) { return index >= first ? kNaN : fill(index); };
+  return [first, fill = std::move(fill)](int64_t index) {
+    return index >= first ? kNaN : fill(index);
+  };
 }
 
 }  // namespace kernelserve
