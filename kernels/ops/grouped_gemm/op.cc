@@ -4,6 +4,7 @@
 
 #include "kernels/core/registry.h"
 #include "kernels/core/shape_checks.h"
+#include "kernels/lib/out_dtype.h"
 
 namespace kernelserve::grouped_gemm {
 namespace {
@@ -35,12 +36,7 @@ const bool kRegistered = RegisterOp({
             {"split_sizes", IndexDTypes(), "[G]: each expert's rows. They add up to at most T."},
         },
     .outputs = {{"out", "[T,N]. Zero in any rows after the last expert's."}},
-    .attrs = {grouped::NumSmsAttr(),
-              {"out_dtype",
-               AttrType::kDType,
-               std::nullopt,
-               "By default, the dtype of x.",
-               {"f32", "f16", "bf16"}}},
+    .attrs = {grouped::NumSmsAttr(), OutDTypeAttr()},
     .infer = Infer,
     .describe_error = grouped::DescribeSplitError,
 });

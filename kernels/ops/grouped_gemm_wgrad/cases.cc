@@ -55,6 +55,7 @@ std::vector<Case> Cases() {
       Except(Integers(1, -3, 3), {{5 * 40, kNaN}, {13 * 40 + 1, kInf}});
   // x and d_out have more rows than the experts take, and those hold NaN.
   const auto pad = [](Case& test, int64_t used_rows) {
+    if (test.inputs[kX].spec.dtype != kF32) test.must_run = {"grouped_gemm_wgrad.sm90"};
     for (const Input input : {kX, kDOut}) {
       CaseInput& padded = test.inputs[input];
       padded.fill = NaNFrom(used_rows * padded.spec.dim(1), Random({.seed = input}));

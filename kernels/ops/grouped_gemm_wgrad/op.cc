@@ -2,6 +2,7 @@
 
 #include "kernels/core/registry.h"
 #include "kernels/core/shape_checks.h"
+#include "kernels/lib/out_dtype.h"
 
 namespace kernelserve::wgrad {
 namespace {
@@ -30,11 +31,7 @@ const bool kRegistered = RegisterOp({
                {"split_sizes", IndexDTypes(),
                 "[G]: each expert's rows. They add up to at most T."}},
     .outputs = {{"out", "[G,N,K]. Zero for an expert without rows."}},
-    .attrs = {{"out_dtype",
-               AttrType::kDType,
-               std::nullopt,
-               "By default, the dtype of x.",
-               {"f32", "f16", "bf16"}}},
+    .attrs = {OutDTypeAttr()},
     .infer = Infer,
     .describe_error = grouped::DescribeSplitError,
 });
