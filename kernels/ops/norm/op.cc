@@ -1,0 +1,155 @@
+#include "kernels/ops/norm/op.h"
+
+#include <algorithm>
+#include <limits>
+
+#include "kernels/core/registry.h"
+#include "kernels/core/shape_checks.h"
+
+namespace kernelserve::reduction::norm {
+namespace {
+
+Kind KindOf(const Problem& problem) {
+  if (problem.op->name != "batch_norm")
+    return problem.op->name == "rms_norm" ? Kind::kRms : Kind::kLayer;
+  const bool training =
+      problem.has_attr("training") ? problem.GetBool("training") : !problem.has_input(kRunningMean);
+  return training ? Kind::kBatchTraining : Kind::kBatchInference;
+}
+
+// The axes that the weight has.
+Result<Axes> WeightAxes(const Problem& problem) {
+  const int rank = problem.input(kX).rank();
+  if (problem.op->name == "batch_norm") {
+    if (rank < 2) return BadInput(problem, kX, "[N,C,...]");
+    return Axes{1, 2};
+  }
+  if (problem.has_attr("axis")) {
+    KS_ASSIGN_OR_RETURN(const Axes axis, ReducedAxes(problem));
+    return Axes{axis.first, rank};
+  }
+  const int count = problem.has_input(kWeight) ? problem.input(kWeight).rank() : 1;
+  return Axes{std::max(rank - std::max(count, 1), 0), rank};
+}
+
+Status CheckRunningStatistics(const Problem& problem) {
+  const TensorSpec& x = problem.input(kX);
+  const bool running = problem.has_input(kRunningMean);
+  const bool training = KindOf(problem) == Kind::kBatchTraining;
+  if (running != problem.has_input(kRunningVar) || (!running && !training)) {
+    return InvalidArgument(
+        "input '", running ? "running_var" : "running_mean",
+        "' is missing; expected both running statistics, or neither in training");
+  }
+  if (running && training && x.elements() > 0 && x.elements() == x.dim(1)) {
+    return BadInput(problem, kX, "more than one value in each channel, to estimate running_var");
+  }
+  return {};
+}
+
+Result<Inferred> Infer(const Problem& problem) {
+  const TensorSpec& x = problem.input(kX);
+  const bool batch = problem.op->name == "batch_norm";
+  KS_ASSIGN_OR_RETURN(const Axes axes, WeightAxes(problem));
+  const Shape along(x.shape.begin() + axes.first, x.shape.begin() + axes.end);
+  for (int input = kWeight; input < std::ssize(problem.inputs); ++input) {
+    KS_RETURN_IF_ERROR(ExpectShape(problem, input, along, batch ? "[C]" : "x's normalised axes"));
+  }
+  for (const char* attr : {"eps", "momentum"}) {
+    const double value = problem.has_attr(attr) ? problem.GetFloat(attr) : 0;
+    if (value < 0 || value > std::numeric_limits<float>::max()) {
+      return InvalidArgument("attribute '", attr, "' is ", value,
+                             "; expected a finite f32, 0 or more");
+    }
+  }
+  const TensorSpec statistic = {DType::kF32, batch ? along : axes.RemovedFrom(x.shape)};
+  Inferred inferred = {.outputs = {x, statistic, statistic},
+                       .flops = static_cast<double>(x.elements())};
+  if (!batch) return inferred;
+  KS_RETURN_IF_ERROR(CheckRunningStatistics(problem));
+  for (const int running : {kRunningMean, kRunningVar}) {
+    inferred.outputs.push_back(problem.inputs[running].value_or(TensorSpec{DType::kF32, {0}}));
+  }
+  return inferred;
+}
+
+InputDef Optional(const char* name, const char* doc) { return {name, FloatDTypes(), doc, true}; }
+AttrDef Eps(double usual) { return {"eps", AttrType::kFloat, usual, "Added under the root."}; }
+
+bool RegisterAll() {
+  const InputDef x = {"x", FloatDTypes(), "Any shape."};
+  const InputDef weight =
+      Optional("weight", "Multiplies the result. Shaped like the normalised axes.");
+  const AttrDef axis = {"axis", AttrType::kInt, std::nullopt,
+                        "The first normalised axis. By default that of weight, or else the last."};
+  const OutputDef out = {"out", "Like x."};
+  const OutputDef mean = {"mean", "f32: each mean that was subtracted.", true};
+  const OutputDef rstd = {"rstd", "f32: each 1 / sqrt(variance + eps).", true};
+  RegisterOp({.name = "layer_norm",
+              .doc = "(x - mean) / sqrt(variance + eps) * weight + bias, over the last axes.",
+              .inputs = {x, weight, Optional("bias", "Added last. Shaped like weight.")},
+              .outputs = {out, mean, rstd},
+              .attrs = {Eps(1e-5), axis},
+              .infer = Infer});
+  RegisterOp({.name = "rms_norm",
+              .doc = "x / sqrt(mean(x^2) + eps) * weight, over the last axes.",
+              .inputs = {x, weight},
+              .outputs = {out},
+              .attrs = {Eps(0x1p-23), axis},
+              .infer = Infer});
+  return RegisterOp(
+      {.name = "batch_norm",
+       .doc = "(x - mean) / sqrt(variance + eps) * weight + bias, for each channel.",
+       .inputs = {{"x", FloatDTypes(), "[N,C,...]"},
+                  Optional("weight", "[C]"),
+                  Optional("bias", "[C]"),
+                  Optional("running_mean", "[C]"),
+                  Optional("running_var", "[C]")},
+       .outputs = {out,
+                   mean,
+                   rstd,
+                   {"new_running_mean", "running_mean after this batch; empty without it.", true},
+                   {"new_running_var", "Likewise, from the unbiased variance.", true}},
+       .attrs = {Eps(1e-5),
+                 {"training", AttrType::kBool, std::nullopt,
+                  "Uses the batch's statistics. By default only without running ones."},
+                 {"momentum", AttrType::kFloat, 0.1, "The batch's share of the new ones."}},
+       .infer = Infer});
+}
+
+const bool kRegistered = RegisterAll();
+
+}  // namespace
+
+Norm::Norm(const Problem& problem) : kind_(KindOf(problem)), operands_(problem) {
+  const TensorSpec& x = problem.input(kX);
+  params_.shape = ReduceShape::Of(x.shape, *WeightAxes(problem));
+  params_.eps = static_cast<float>(problem.GetFloat("eps"));
+  for (int input = kWeight; input <= kBias && input < std::ssize(problem.inputs); ++input) {
+    const DType dtype = problem.inputs[input].value_or(x).dtype;
+    has_typed_affine_ &= dtype == x.dtype || dtype == DType::kF32;
+  }
+  if (!per_channel()) return;
+  const auto [images, channels, values, unused] = params_.shape;
+  params_.shape = values == 1 ? ReduceShape{1, images, channels}
+                              : ReduceShape{images * channels, values, 1, channels};
+  params_.momentum = static_cast<float>(problem.GetFloat("momentum"));
+}
+
+Params Norm::Bind(const LaunchArgs& args) const {
+  Params params = params_;
+  params.x = operands_.input(args, kX);
+  params.out = operands_.output(args, kOut);
+  params.mean = static_cast<float*>(args.outputs[kMean]);
+  params.rstd = static_cast<float*>(args.outputs[kRstd]);
+  (per_channel() ? params.channel_weight : params.weight) = operands_.input(args, kWeight);
+  (per_channel() ? params.channel_bias : params.bias) = operands_.input(args, kBias);
+  if (args.inputs[kRunningMean] == nullptr) return params;
+  params.running_mean = operands_.input(args, kRunningMean);
+  params.running_var = operands_.input(args, kRunningVar);
+  params.new_running_mean = operands_.output(args, kNewRunningMean);
+  params.new_running_var = operands_.output(args, kNewRunningVar);
+  return params;
+}
+
+}  // namespace kernelserve::reduction::norm
