@@ -94,13 +94,14 @@ def test_linear_takes_pytorchs_shapes(device, shapes):
 @pytest.mark.parametrize("w", [(4, 6, 9), (24, 9)])
 @pytest.mark.parametrize(("dtype", "frozen"), [(torch.float32, []), (torch.bfloat16, [1])])
 def test_grouped_gemm(device, sent, w, dtype, frozen):
-    sizes = [3, 0, 7, 1]
+    sizes = [3, 0, 7, 1]  # The last two rows are padding.
 
     def theirs(x, w):
-        return torch.cat([a @ b.T for a, b in zip(x.split(sizes), w.view(4, 6, 9), strict=True)])
+        experts = zip(x[:11].split(sizes), w.view(4, 6, 9), strict=True)
+        return functional.pad(torch.cat([a @ b.T for a, b in experts]), (0, 0, 0, 2))
 
     check(
-        lambda x, w: remote.grouped_gemm(x, w, sizes), theirs, [(11, 9), w], device, dtype, frozen
+        lambda x, w: remote.grouped_gemm(x, w, sizes), theirs, [(13, 9), w], device, dtype, frozen
     )
     assert ("grouped_gemm_wgrad" in [step.op for step in sent["Run"][1].steps]) == (not frozen)
 
