@@ -34,23 +34,14 @@ struct TileShape {
   // The floats that one tile of queries has in Args::dq_accum.
   KS_HOST_DEVICE constexpr int dq_floats() const { return queries * channels; }
 
-  // A tile's words in Args::statistics: three arrays over its queries, and then its Scoring.
+  // A tile's floats in Args::statistics are three arrays over its queries.
   KS_HOST_DEVICE constexpr int minus_lse_at() const { return 0; }  // In base 2.
   KS_HOST_DEVICE constexpr int minus_delta_at() const { return queries; }
+  // Usually these are all NaN. But if some query's lse has lost its sum (see statistics.h), they
+  // are subtracted from the scores before the scale is applied. That query then has its row maximum
+  // here, and the lse of the differences. The tile's other queries have 0.
   KS_HOST_DEVICE constexpr int row_max_at() const { return 2 * queries; }
-  KS_HOST_DEVICE constexpr int scoring_at() const { return 3 * queries; }
-  KS_HOST_DEVICE constexpr int statistics() const { return scoring_at() + 4; }  // Whole 16 bytes.
-};
-
-// How the scores of a tile of queries become probabilities.
-enum Scoring : uint8_t {
-  kSoftmax,
-  kSilu,
-  kCappedSoftmax,
-  // Some query's lse has lost its sum (see statistics.h). Its row maximum is subtracted before the
-  // scale is applied, and its lse is that of the differences. The tile's other queries keep their
-  // lse, with a maximum of 0.
-  kShiftedSoftmax,
+  KS_HOST_DEVICE constexpr int statistics() const { return 3 * queries; }
 };
 
 struct Args {

@@ -54,7 +54,7 @@ struct SharedStorage {
   // The gradients of the scores, for this step and the one before. A warpgroup writes one chunk.
   ScoreTile ds[2];
   float dq[kConsumerWarps][kShape.dq_floats() / kConsumerWarps];  // On its way to Args::dq_accum.
-  alignas(16) float statistics[kShape.stages][kShape.statistics()];
+  float statistics[kShape.stages][kShape.statistics()];
   Step steps[kShape.stages];
   Task tasks[kTaskSlots];
 
@@ -135,10 +135,12 @@ class Producer {
     const int first = tile * kShape.queries;
     const int slot = head * args_.query_tiles + visit.first_slot + tile;
     const Box box = {visit.sequence, visit.first_query_token + first, task.queries - first, head};
+    const auto softmax = args_.p.softcap == 0 ? Step::kSoftmax : Step::kCappedSoftmax;
     shared_.step_ring.empty[step_.stage].Wait(step_.parity ^ 1);
     shared_.steps[step_.stage] = {
         .first_query = first,
         .slot = slot,
+        .scoring = head < args_.softmax_heads ? softmax : Step::kSilu,
         .masked = first < visit.unmasked_begin || first + kShape.queries > visit.unmasked_end};
     sm90::Barrier& done = shared_.step_ring.full[step_.stage];
     done.ArriveExpecting(2 * sizeof(typename Storage::QueryTile) + kStatisticsBytes);
@@ -225,9 +227,10 @@ class Consumer {
     // These are read before the products, which starve other reads of shared memory.
     const Step step = shared_.steps[stage];
     const float* statistics = shared_.statistics[stage];
-    const int scoring = WarpUniform(__float_as_int(statistics[kShape.scoring_at()]));
+    const bool shifted = IsShifted(statistics + kShape.row_max_at());
     const Columns minus_lse(statistics + kShape.minus_lse_at());
-    const bool masks = WarpUniform(step.masked) != 0 || scoring >= kCappedSoftmax;
+    const int scoring = WarpUniform(step.scoring);
+    const bool masks = WarpUniform(step.masked) != 0 || scoring == Step::kCappedSoftmax || shifted;
     const int previous_slot = slot_;
     slot_ = WarpUniform(step.slot);
 
@@ -238,8 +241,7 @@ class Consumer {
 
     WaitFor<1>(scores);
     if (masks) {
-      CapShiftAndMask(scores, args_, task, shared_.steps[stage], scoring,
-                      statistics + kShape.row_max_at());
+      CapShiftAndMask(scores, args_, task, shared_.steps[stage], statistics + kShape.row_max_at());
     }
     ToProbabilities<T>(scores, probs, args_, scoring, minus_lse);
     WaitFor<0>(dp);

@@ -35,26 +35,34 @@ struct Slot {
   }
 };
 
-// This lane's share of d_out·out.
+// This lane's share of d_out·out. All its loads are in flight at once.
 template <typename T>
 __device__ float PartialDelta(const Args& args, int64_t offset) {
-  float sum = 0;
-#pragma unroll 4
-  for (int c = threadIdx.x % kQueryLanes * kRun; c < args.p.value_dim; c += kQueryLanes * kRun) {
+  constexpr int kLoads = 128 / (kQueryLanes * kRun);
+  uint4 out[kLoads] = {};
+  uint4 d_out[kLoads] = {};
+#pragma unroll
+  for (int i = 0; i < kLoads; ++i) {
+    const int c = (i * kQueryLanes + threadIdx.x % kQueryLanes) * kRun;
     const auto load = [&](const void* data) {
       return __ldg(reinterpret_cast<const uint4*>(static_cast<const T*>(data) + offset + c));
     };
-    const auto add = [&](uint32_t left, uint32_t right) {
-      const float2 a = gpu::Unpack2<T>(left);
-      const float2 b = gpu::Unpack2<T>(right);
-      sum += a.x * b.x + a.y * b.y;
-    };
-    const uint4 out = load(args.p.out);
-    const uint4 d_out = load(args.d_out_data);
-    add(out.x, d_out.x);
-    add(out.y, d_out.y);
-    add(out.z, d_out.z);
-    add(out.w, d_out.w);
+    if (c >= args.p.value_dim) continue;
+    out[i] = load(args.p.out);
+    d_out[i] = load(args.d_out_data);
+  }
+  float sum = 0;
+  const auto add = [&](uint32_t left, uint32_t right) {
+    const float2 a = gpu::Unpack2<T>(left);
+    const float2 b = gpu::Unpack2<T>(right);
+    sum += a.x * b.x + a.y * b.y;
+  };
+#pragma unroll
+  for (int i = 0; i < kLoads; ++i) {
+    add(out[i].x, d_out[i].x);
+    add(out[i].y, d_out[i].y);
+    add(out[i].z, d_out[i].z);
+    add(out[i].w, d_out[i].w);
   }
   return sum;
 }
@@ -86,23 +94,19 @@ __global__ void __launch_bounds__(96 * kQueryLanes, 3)
     statistics[shape.minus_delta_at() + query] = -row_delta;
     statistics[shape.row_max_at() + query] = row_max;
   };
+  const bool lost = args.p.softcap == 0 && LosesSum(lse, gpu::kDTypeOf<T>);
+  const bool shifted = __syncthreads_or(lost) != 0;
   // A query that saw no key gives every pair the probability 0.
   const bool sees_no_key = lse == -INFINITY;
-  store(sees_no_key ? INFINITY : lse * std::numbers::log2e_v<float>, sees_no_key ? 0 : delta, 0);
-
-  Scoring scoring = args.p.softcap == 0 ? kSoftmax : kCappedSoftmax;
-  if (slot.head >= args.softmax_heads) scoring = kSilu;
-  const bool lost = scoring == kSoftmax && LosesSum(lse, gpu::kDTypeOf<T>);
-  if (__syncthreads_or(lost) != 0) scoring = kShiftedSoftmax;
-  if (threadIdx.x < shape.statistics() - shape.scoring_at()) {
-    statistics[shape.scoring_at() + threadIdx.x] = __int_as_float(scoring);
-  }
+  store(sees_no_key ? INFINITY : lse * std::numbers::log2e_v<float>, sees_no_key ? 0 : delta,
+        shifted ? 0 : NAN);
 
   if (!__any_sync(~0U, lost)) return;
   const RecomputedRow row = RecomputeRow<T>(args, slot.sequence, slot.head,
                                             slot.first_query + query / kWarpQueries * kWarpQueries);
-  if (lost && row.sum != 0 && !CoversOtherKeys(lse, row.lse))
+  if (lost && row.sum != 0 && !CoversOtherKeys(lse, row.lse)) {
     store(log2f(row.sum), row.delta, row.max);
+  }
 }
 
 // Eight lanes of a consumer warp, four apart, hold 16 channels of two queries in each four of their

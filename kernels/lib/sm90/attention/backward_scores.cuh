@@ -49,14 +49,17 @@ __device__ inline void MaskUnseen(float (&scores)[kCount], const Args& args, con
   }
 }
 
+// Whether a tile's row maxima must be subtracted; see TileShape::row_max_at.
+__device__ inline bool IsShifted(const float* row_max) { return !isnan(row_max[0]); }
+
 // Under a softcap, a score becomes its tanh here, so that hiding can follow it.
 template <int kCount>
 __device__ inline void CapShiftAndMask(float (&scores)[kCount], const Args& args, const Task& task,
-                                       const Step& step, int scoring, const float* row_max) {
-  if (scoring == kCappedSoftmax) {
+                                       const Step& step, const float* row_max) {
+  if (args.p.softcap != 0) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) scores[i] = FastTanh(scores[i] * args.scale_over_cap);
-  } else if (scoring == kShiftedSoftmax) {
+  } else if (IsShifted(row_max)) {
     const ColumnValues<2 * kCount> max(row_max);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) scores[i] -= i % 2 == 0 ? max.At(i).x : max.At(i).y;
@@ -85,7 +88,7 @@ __device__ inline void ToProbabilities(float (&scores)[kCount], uint32_t (&probs
                                        const ColumnValues<2 * kCount>& minus_lse) {
   constexpr float kLog2E = std::numbers::log2e_v<float>;
   const float scale = args.p.scale;
-  if (scoring == kSilu) {
+  if (scoring == Step::kSilu) {
     // With h half the score and t = tanh(h), silu is h(1+t), and twice its slope is
     // (1+t)(1 + h(1-t)). ScoreGradients takes the 2 back.
     const float gain = args.pointwise.gain;
@@ -104,7 +107,7 @@ __device__ inline void ToProbabilities(float (&scores)[kCount], uint32_t (&probs
       const float gate = fmaf(t, gain, gain);
       return {h * gate, fmaf(gate, fmaf(-h, t, h), gate)};
     });
-  } else if (scoring != kCappedSoftmax) {
+  } else if (scoring == Step::kSoftmax) {
     MapScores<T>(scores, probs, minus_lse, [&](float score, float shift) -> Probability {
       const float p = FastExp2(fmaf(score, scale * kLog2E, shift));
       return {p, p};
@@ -121,7 +124,7 @@ template <typename T, int kCount>
 __device__ inline void ScoreGradients(uint32_t (&ds)[kCount / 8][4], const float (&slopes)[kCount],
                                       const float (&dp)[kCount], int scoring,
                                       const ColumnValues<2 * kCount>& minus_delta) {
-  const float factor = scoring == kSilu ? 0.5F : 1;
+  const float factor = scoring == Step::kSilu ? 0.5F : 1;
 #pragma unroll
   for (int i = 0; i < kCount; i += 2) {
     const float2 shifts = minus_delta.At(i);

@@ -35,8 +35,11 @@ struct Task {
 
 // One tile of queries of one head.
 struct alignas(16) Step {
+  enum Scoring : uint8_t { kSoftmax, kSilu, kCappedSoftmax };
+
   int first_query;
   int slot;
+  int scoring;
   int masked;  // Whether some pairs are hidden.
 };
 
