@@ -1,4 +1,4 @@
-file(GLOB engine_sources CONFIGURE_DEPENDS engine/*.cc)
+file(GLOB_RECURSE engine_sources CONFIGURE_DEPENDS engine/*.cc)
 add_library(kernelserve_engine STATIC ${engine_sources})
 target_link_libraries(kernelserve_engine PUBLIC kernelserve_kernels kernelserve_abseil ${CMAKE_DL_LIBS})
 
@@ -6,7 +6,7 @@ target_link_libraries(kernelserve_engine PUBLIC kernelserve_kernels kernelserve_
 find_path(KERNELSERVE_NVTX_INCLUDE nvtx3/nvToolsExt.h
   HINTS $ENV{CUDA_HOME}/include /usr/local/cuda/include)
 if(KERNELSERVE_NVTX_INCLUDE)
-  set_source_files_properties(engine/nvtx_range.cc PROPERTIES
+  set_source_files_properties(engine/schedule/nvtx_range.cc PROPERTIES
     COMPILE_DEFINITIONS KS_NVTX COMPILE_OPTIONS "-idirafter${KERNELSERVE_NVTX_INCLUDE}")
 endif()
 

@@ -1,18 +1,18 @@
 #include "server/address.h"
 
+#include <absl/strings/ascii.h>
+#include <absl/strings/match.h>
 #include <arpa/inet.h>
 
 #include <algorithm>
-#include <cctype>
 #include <charconv>
 
 namespace kernelserve {
 
 Result<Address> Address::Parse(std::string_view text) {
   const std::string_view host = text.substr(0, text.rfind(':'));
-  const bool plain_host = !host.empty() && std::ranges::all_of(host, [](unsigned char c) {
-    return std::isalnum(c) != 0 ||
-           std::string_view(".-_:[]").find(static_cast<char>(c)) != std::string_view::npos;
+  const bool plain_host = !host.empty() && std::ranges::all_of(host, [](char c) {
+    return absl::ascii_isalnum(c) || absl::StrContains(".-_:[]", c);
   });
   if (plain_host && host.size() < text.size()) {
     const std::string_view digits = text.substr(host.size() + 1);

@@ -1,6 +1,8 @@
 #include "server/assignment.h"
 
-#include <algorithm>
+#include <absl/strings/ascii.h>
+#include <absl/strings/str_split.h>
+
 #include <cstdlib>
 #include <iomanip>
 #include <sstream>
@@ -56,15 +58,14 @@ ServeOptions Assignment::Narrow(ServeOptions options) const {
 
 Result<std::vector<Assignment>> AssignDevices(const std::string& list,
                                               const ServeOptions& options) {
-  const int count = 1 + static_cast<int>(std::ranges::count(list, ','));
+  const std::vector<std::string> names = absl::StrSplit(list, ',');
+  const auto count = static_cast<int>(names.size());
   if (count > kMostDevices) {
     return InvalidArgument("--device names ", count, " devices; the limit is ", kMostDevices);
   }
   std::vector<Assignment> assignments;
-  std::istringstream names(list);
   for (int index = 0; index < count; ++index) {
-    Assignment next = {.index = index, .count = count};
-    std::getline(names >> std::ws, next.device, ',');
+    Assignment next = {std::string(absl::StripAsciiWhitespace(names[index])), index, count};
     if (next.device.empty() ||
         (count > 1 && (next.device == kAllDevices || next.device == "auto"))) {
       return InvalidArgument("--device is ", Quote(list),

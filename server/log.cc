@@ -1,19 +1,18 @@
 #include "server/log.h"
 
+#include <absl/strings/ascii.h>
+#include <absl/synchronization/mutex.h>
+#include <absl/time/clock.h>
+#include <absl/time/time.h>
 #include <poll.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <array>
 #include <cerrno>
-#include <chrono>
 #include <climits>
-#include <condition_variable>
-#include <cstdio>
-#include <ctime>
 #include <deque>
 #include <functional>
-#include <mutex>
 #include <thread>
 #include <utility>
 #include <vector>
@@ -25,7 +24,7 @@ namespace {
 
 constexpr size_t kBulkQueueBytes = 1 << 20;
 constexpr size_t kQueueBytes = 2 * kBulkQueueBytes;
-constexpr auto kFlushTime = std::chrono::seconds(1);
+constexpr absl::Duration kFlushTime = absl::Seconds(1);
 // A longer write to a pipe could be mixed with another process's.
 constexpr size_t kLineBytes = PIPE_BUF;
 
@@ -41,29 +40,19 @@ std::string_view NameOf(LogLevel level) {
   return kNames[static_cast<size_t>(level)];
 }
 
-// RFC 3339, in UTC, to the microsecond.
-std::string Now() {
-  timespec now = {};
-  clock_gettime(CLOCK_REALTIME, &now);
-  tm parts = {};
-  gmtime_r(&now.tv_sec, &parts);
-  std::array<char, 48> text = {};
-  const size_t size = std::strftime(text.data(), text.size(), "%FT%T", &parts);
-  std::snprintf(text.data() + size, text.size() - size, ".%06ldZ", now.tv_nsec / 1000);
-  return text.data();
+std::string Timestamp() {
+  return absl::FormatTime("%Y-%m-%dT%H:%M:%E6SZ", absl::Now(), absl::UTCTimeZone());
 }
-
-bool IsPrintable(char c) { return c >= ' ' && c <= '~'; }
 
 // Callers' text can neither start a line nor move a terminal's cursor.
 std::string Printable(std::string_view text) {
   std::string printable(text);
-  std::ranges::replace_if(printable, std::not_fn(IsPrintable), '?');
+  std::ranges::replace_if(printable, std::not_fn(absl::ascii_isprint), '?');
   return printable;
 }
 
 std::string TextOf(std::string_view value) {
-  const auto is_plain = [](char c) { return IsPrintable(c) && c != ' ' && c != '\''; };
+  const auto is_plain = [](char c) { return absl::ascii_isgraph(c) && c != '\''; };
   return std::ranges::all_of(value, is_plain) ? std::string(value) : Quote(value);
 }
 
@@ -96,7 +85,7 @@ class Logger {
 
   void Add(const Entry& entry, size_t queue_bytes) {
     std::string line = Format(entry);
-    const std::scoped_lock lock(mutex_);
+    const absl::MutexLock lock(&mutex_);
     if (queued_bytes_ + line.size() > queue_bytes) {
       ++dropped_;
       return;
@@ -105,8 +94,11 @@ class Logger {
   }
 
   void Flush() {
-    std::unique_lock lock(mutex_);
-    changed_.wait_for(lock, kFlushTime, [this] { return queued_bytes_ == 0; });
+    const auto is_written = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+      return queued_bytes_ == 0;
+    };
+    const absl::MutexLock lock(&mutex_);
+    mutex_.AwaitWithTimeout(absl::Condition(&is_written), kFlushTime);
   }
 
  private:
@@ -115,7 +107,7 @@ class Logger {
   }
 
   std::string Format(const Entry& entry, size_t value_bytes = kLineBytes / 2) const {
-    const std::string time = options_.format == LogFormat::kJson ? Now() : "";
+    const std::string time = options_.format == LogFormat::kJson ? Timestamp() : "";
     std::vector<Field> fields;
     if (options_.format == LogFormat::kJson) {
       fields = {{"time", time},
@@ -149,42 +141,41 @@ class Logger {
     return line + "\n";
   }
 
-  void Push(std::string line) {
+  void Push(std::string line) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     queued_bytes_ += line.size();
     lines_.push_back(std::move(line));
-    changed_.notify_all();
   }
 
-  void ReportDrops() {
+  void ReportDrops() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     const std::array<Field, 1> count = {{{"lines", std::exchange(dropped_, 0)}}};
     Push(Format({LogLevel::kWarning, "log_dropped", "stderr was read too slowly", count}));
   }
 
   [[noreturn]] void WriteForEver() {
-    std::unique_lock lock(mutex_);
+    const auto has_lines = [this]()
+                               ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return !lines_.empty(); };
+    const absl::MutexLock lock(&mutex_);
     while (true) {
-      changed_.wait(lock, [this] { return !lines_.empty(); });
+      mutex_.Await(absl::Condition(&has_lines));
       const std::deque<std::string> lines = std::exchange(lines_, {});
-      lock.unlock();
+      mutex_.Unlock();
       size_t bytes = 0;
       for (const std::string& line : lines) {
         WriteAll(options_.descriptor, line);
         bytes += line.size();
       }
-      lock.lock();
+      mutex_.Lock();
       queued_bytes_ -= bytes;
       if (dropped_ > 0) ReportDrops();
-      changed_.notify_all();
     }
   }
 
   LogOptions options_;
 
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  std::deque<std::string> lines_;
-  size_t queued_bytes_ = 0;  // With the lines that are being written.
-  int64_t dropped_ = 0;
+  absl::Mutex mutex_;
+  std::deque<std::string> lines_ ABSL_GUARDED_BY(mutex_);
+  size_t queued_bytes_ ABSL_GUARDED_BY(mutex_) = 0;  // With the lines that are being written.
+  int64_t dropped_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 }  // namespace

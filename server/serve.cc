@@ -4,7 +4,7 @@
 #include <unistd.h>
 
 #include "server/address.h"
-#include "server/engine/guarded.h"
+#include "server/engine/catch_exceptions.h"
 #include "server/signals.h"
 #include "server/supervisor.h"
 #include "server/worker.h"
@@ -73,7 +73,7 @@ int Serve(const ServeOptions& options, char** argv) {
   OpenStandardDescriptors();
   signals::Catch();
   int exit_status = 0;
-  const Status status = engine::Guarded([&]() -> Status {
+  const Status status = engine::CatchExceptions([&]() -> Status {
     if (const std::optional<Assignment> assignment = Assignment::Take()) {
       return RunWorker(options, *assignment);
     }

@@ -1,5 +1,7 @@
 #include "server/worker.h"
 
+#include <absl/strings/str_join.h>
+#include <absl/time/clock.h>
 #include <fcntl.h>
 #include <malloc.h>
 #include <sys/prctl.h>
@@ -47,7 +49,7 @@ int HalfTheCores() {
 
 void ExitAfter(double seconds) {
   std::thread([seconds] {
-    std::this_thread::sleep_for(engine::FromSeconds(seconds));
+    absl::SleepFor(absl::Seconds(seconds));
     Log(LogLevel::kError, "failed", "the device is still busy; exiting without waiting for it");
     ExitAtOnce();
   }).detach();
@@ -98,7 +100,7 @@ Result<Hardware> Open(const ServeOptions& options, const std::string& name) {
 
 // "cuda:0,cuda:1". Only a back end can count its cards, so even this is a worker's job.
 Result<std::string> ListGpus(const ServeOptions& options) {
-  std::string list;
+  std::vector<std::string> list;
   std::string reasons;
   for (const Backend backend : {Backend::kCuda, Backend::kHip}) {
     for (int index = 0;; ++index) {
@@ -109,11 +111,11 @@ Result<std::string> ListGpus(const ServeOptions& options) {
         break;
       }
       KS_RETURN_IF_ERROR(opened.WithContext(name));
-      list += list.empty() ? name : "," + name;
+      list.push_back(name);
     }
   }
   if (list.empty()) return NotFound("--device all finds no GPU", reasons);
-  return list;
+  return absl::StrJoin(list, ",");
 }
 
 Status Preload(engine::Engine& engine, const PreloadedTensor& tensor) {

@@ -1,21 +1,25 @@
 #include "server/engine/engine.h"
 
+#include <absl/synchronization/mutex.h>
+#include <absl/time/time.h>
+
 #include <algorithm>
 
-#include "server/engine/guarded.h"
+#include "server/engine/catch_exceptions.h"
 #include "server/engine/periodic.h"
-#include "server/engine/planned_job.h"
-#include "server/engine/region_jobs.h"
-#include "server/engine/scheduler.h"
-#include "server/engine/transfer_jobs.h"
-#include "server/engine/tuning.h"
+#include "server/engine/plan/autotune.h"
+#include "server/engine/plan/planned_job.h"
+#include "server/engine/schedule/scheduler.h"
+#include "server/engine/store/region_jobs.h"
+#include "server/engine/store/transfer_jobs.h"
 
 namespace kernelserve::engine {
 namespace {
 
-constexpr auto kTidyInterval = std::chrono::milliseconds(200);
+constexpr absl::Duration kHousekeepingInterval = absl::Milliseconds(200);
 
-// A GPU's libraries need some of the rest. On the CPU, so do clients and the network.
+// The default budget leaves memory for a GPU's libraries, or on the CPU for clients and the
+// network.
 Status ResolveLimits(Device& device, Limits& limits) {
   const DeviceInfo& info = device.info();
   if (limits.device_bytes == 0) {
@@ -30,19 +34,19 @@ Status ResolveLimits(Device& device, Limits& limits) {
   return {};
 }
 
-Result<Scheduler::Lanes> CreateLanes(Device& device, int count, int max_steps) {
-  Scheduler::Lanes lanes(count);
-  for (std::unique_ptr<Lane>& lane : lanes) {
-    KS_ASSIGN_OR_RETURN(lane, Lane::Create(device, max_steps));
+Result<Scheduler::Workers> CreateWorkers(Device& device, int count, int max_steps) {
+  Scheduler::Workers workers(count);
+  for (std::unique_ptr<StreamWorker>& worker : workers) {
+    KS_ASSIGN_OR_RETURN(worker, StreamWorker::Create(device, max_steps));
   }
-  return lanes;
+  return workers;
 }
 
 // A callback that a job and the watchdog may both try to call. The first of them does.
 template <typename T>
-class FirstAnswer {
+class OnceCallback {
  public:
-  explicit FirstAnswer(Callback<T> done) : done_(std::move(done)) {}
+  explicit OnceCallback(Callback<T> done) : done_(std::move(done)) {}
 
   void Give(Result<T> result) {
     if (!given_.exchange(true)) std::exchange(done_, nullptr)(std::move(result));
@@ -57,6 +61,8 @@ class FirstAnswer {
 
 Result<std::unique_ptr<Engine>> Engine::Create(std::shared_ptr<Device> device,
                                                const Registry& registry, EngineOptions options) {
+  // Debian builds Abseil with this on, and it takes a process-wide lock under every other.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   KS_RETURN_IF_ERROR(ResolveLimits(*device, options.limits));
   std::unique_ptr<Engine> engine(new Engine(std::move(device), registry, std::move(options)));
   KS_RETURN_IF_ERROR(engine->Start());
@@ -70,28 +76,29 @@ Engine::Engine(std::shared_ptr<Device> device, const Registry& registry, EngineO
       memory_(device_, options_.limits),
       regions_(*device_, options_.limits),
       store_(memory_, options_.limits, options_.now),
-      tuning_(std::make_unique<TuningCache>(options_.limits.tuned_problems)),
-      steps_(std::make_unique<StepCache>(options_.limits.known_steps)),
+      autotuned_(std::make_unique<AutotuneCache>(options_.limits.tuned_problems)),
+      steps_(std::make_unique<StepCache>(options_.limits.cached_steps)),
       context_(new Context{registry_, device_->info(), options_.limits, memory_, store_, regions_,
-                           *tuning_, *steps_}) {}
+                           *autotuned_, *steps_}) {}
 
 Engine::~Engine() = default;
 
 Status Engine::Start() {
-  KS_ASSIGN_OR_RETURN(Scheduler::Lanes compute, CreateLanes(*device_, streams(), limits().steps));
-  KS_ASSIGN_OR_RETURN(Scheduler::Lanes transfer,
-                      CreateLanes(*device_, options_.transfer_streams, 1));
+  KS_ASSIGN_OR_RETURN(Scheduler::Workers compute,
+                      CreateWorkers(*device_, streams(), limits().steps));
+  KS_ASSIGN_OR_RETURN(Scheduler::Workers transfer,
+                      CreateWorkers(*device_, options_.transfer_streams, 1));
   scheduler_ = std::make_unique<Scheduler>(std::move(compute), std::move(transfer), limits(),
                                            options_.on_fault);
-  tidier_ = Periodically(kTidyInterval, [this] { Tidy(); });
-  region_closer_ = Periodically(kTidyInterval, [this] { regions_.CloseRetired(); });
+  housekeeper_ = Periodically(kHousekeepingInterval, [this] { Housekeep(); });
+  region_closer_ = Periodically(kHousekeepingInterval, [this] { regions_.CloseRetired(); });
   return {};
 }
 
 template <typename T, typename MakeJob>
 Status Engine::Admit(Callback<T> done, const MakeJob& make_job) {
-  const Status admitted = Guarded([&] {
-    const auto answer = std::make_shared<FirstAnswer<T>>(std::move(done));
+  const Status admitted = CatchExceptions([&] {
+    const auto answer = std::make_shared<OnceCallback<T>>(std::move(done));
     Result<std::unique_ptr<Job>> job =
         make_job([answer](Result<T> result) { answer->Give(std::move(result)); });
     if (!job.ok()) {
@@ -105,7 +112,7 @@ Status Engine::Admit(Callback<T> done, const MakeJob& make_job) {
   return admitted.ok() ? admitted : WithRetryHint(NotRun(admitted));
 }
 
-// By then a good part of the queue has gone, and the device has not run dry.
+// The hint is a quarter of the queue's time. By then there is room, and the device is still busy.
 Status Engine::WithRetryHint(const Status& refusal) const {
   if (refusal.retry_after_ms() == 0) return refusal;
   constexpr double kMostMs = 5000;
@@ -166,7 +173,7 @@ Status Engine::UnregisterRegions(Caller caller, std::span<const std::string> nam
   });
 }
 
-void Engine::Help() { scheduler_->Help(); }
+void Engine::RunInline() { scheduler_->RunInline(); }
 
 void Engine::Fail(const Status& cause) { scheduler_->Fail(cause); }
 
@@ -187,7 +194,7 @@ Usage Engine::usage() const {
           queue.queued_seconds};
 }
 
-void Engine::Tidy() {
+void Engine::Housekeep() {
   store_.Expire();
   memory_.ForgetIdleClients();
   // Freeing waits for the whole device, which would disturb running jobs and their timings.

@@ -13,16 +13,17 @@
 #include "kernels/core/device.h"
 #include "kernels/core/registry.h"
 #include "server/engine/limits.h"
-#include "server/engine/memory_manager.h"
-#include "server/engine/request.h"
-#include "server/engine/tensor_store.h"
+#include "server/engine/memory/memory_manager.h"
+#include "server/engine/plan/request.h"
+#include "server/engine/store/snapshot.h"
+#include "server/engine/store/tensor_store.h"
 
 namespace kernelserve::engine {
 
 class Job;
 class Scheduler;
 class StepCache;
-class TuningCache;
+class AutotuneCache;
 struct Context;
 
 struct EngineOptions {
@@ -44,8 +45,8 @@ struct Usage {
   double queued_seconds = 0;  // The estimated device time of what waits.
 };
 
-// Safe to call from any thread, and only Help and Stop wait for the device. A call that takes a
-// callback either returns an error, or admits the request and calls back exactly once.
+// Safe to call from any thread, and only RunInline and Stop wait for the device. A call that takes
+// a callback either returns an error, or admits the request and calls back exactly once.
 class Engine {
  public:
   static Result<std::unique_ptr<Engine>> Create(std::shared_ptr<Device> device,
@@ -69,9 +70,10 @@ class Engine {
   Status UnregisterRegions(Caller caller, std::span<const std::string> names,
                            Callback<int64_t> done);
 
-  // If a lane is free and the next run is brief, does it on this thread, callback included: waking
-  // another takes longer than a small kernel. It can wait as long as the device does.
-  void Help();
+  // If a stream worker is free and the next run is brief, does it on this thread, callback
+  // included: waking another takes longer than a small kernel. It can wait as long as the device
+  // does.
+  void RunInline();
   // Does what a device fault does, for a cause that the engine cannot see.
   void Fail(const Status& cause);
 
@@ -103,7 +105,7 @@ class Engine {
   template <typename T, typename MakeJob>
   Status Admit(Callback<T> done, const MakeJob& make_job);
   Status WithRetryHint(const Status& refusal) const;
-  void Tidy();
+  void Housekeep();
 
   const std::shared_ptr<Device> device_;
   const Registry& registry_;
@@ -111,12 +113,12 @@ class Engine {
   MemoryManager memory_;
   RegionMapper regions_;
   TensorStore store_;
-  const std::unique_ptr<TuningCache> tuning_;
+  const std::unique_ptr<AutotuneCache> autotuned_;
   const std::unique_ptr<StepCache> steps_;
   std::unique_ptr<const Context> context_;
   std::unique_ptr<Scheduler> scheduler_;
-  std::jthread tidier_;
-  std::jthread region_closer_;  // Apart from the tidier, since it may wait for the device.
+  std::jthread housekeeper_;
+  std::jthread region_closer_;  // Apart from the housekeeper, since it may wait for the device.
 };
 
 }  // namespace kernelserve::engine

@@ -7,6 +7,7 @@
 
 namespace kernelserve::engine {
 
+// Abseil's clock follows the wall clock, so deadlines and idle times use this monotonic one.
 using Clock = std::chrono::steady_clock;
 
 inline Clock::duration FromSeconds(double seconds) {
@@ -41,7 +42,7 @@ struct Limits {
   int steps = 1024;
   int queued_jobs = 8192;
   int tuned_problems = 4096;
-  int known_steps = 4096;
+  int cached_steps = 4096;
   int benchmark_runs = 10'000;  // For warm-ups and for samples.
 
   double request_seconds = 60;

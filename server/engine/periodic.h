@@ -1,22 +1,20 @@
 // A thread that does a chore at intervals until it is destroyed.
 #pragma once
 
-#include <condition_variable>
+#include <absl/synchronization/notification.h>
+#include <absl/time/time.h>
+
 #include <functional>
-#include <mutex>
 #include <thread>
 #include <utility>
 
-#include "server/engine/limits.h"
-
 namespace kernelserve::engine {
 
-inline std::jthread Periodically(Clock::duration interval, std::function<void()> chore) {
+inline std::jthread Periodically(absl::Duration interval, std::function<void()> chore) {
   return std::jthread([interval, chore = std::move(chore)](const std::stop_token& stop) {
-    std::mutex mutex;
-    std::condition_variable_any never;
-    std::unique_lock lock(mutex);
-    while (!never.wait_for(lock, stop, interval, [&] { return stop.stop_requested(); })) chore();
+    absl::Notification stopped;
+    const std::stop_callback notify(stop, [&] { stopped.Notify(); });
+    while (!stopped.WaitForNotificationWithTimeout(interval)) chore();
   });
 }
 

@@ -1,8 +1,8 @@
 #include "server/metrics/gauges.h"
 
+#include <absl/time/clock.h>
 #include <unistd.h>
 
-#include <chrono>
 #include <fstream>
 #include <optional>
 
@@ -41,10 +41,6 @@ class Writer {
 
   std::vector<prometheus::MetricFamily>& families_;
 };
-
-double UnixTime() {
-  return std::chrono::duration<double>(std::chrono::system_clock::now().time_since_epoch()).count();
-}
 
 std::optional<double> ProcessResidentBytes() {
   int64_t mapped_pages = 0;
@@ -92,7 +88,9 @@ void WriteGpu(const GpuReadings& gpu, Writer& out) {
 }  // namespace
 
 Gauges::Gauges(const engine::Engine& engine)
-    : engine_(engine), start_time_seconds_(UnixTime()), sensors_(engine.device().uuid) {}
+    : engine_(engine),
+      start_time_seconds_(absl::ToDoubleSeconds(absl::Now() - absl::UnixEpoch())),
+      sensors_(engine.device().uuid) {}
 
 void Gauges::Collect(const ProcessState& process, std::vector<prometheus::MetricFamily>& families) {
   Writer out(families);

@@ -1,13 +1,13 @@
 #include "server/metrics/metrics.h"
 
+#include <absl/container/node_hash_map.h>
+#include <absl/synchronization/mutex.h>
 #include <prometheus/counter.h>
 #include <prometheus/histogram.h>
 #include <prometheus/registry.h>
 #include <prometheus/text_serializer.h>
 
 #include <atomic>
-#include <map>
-#include <mutex>
 #include <tuple>
 
 #include "server/engine/engine.h"
@@ -34,15 +34,15 @@ class SeriesCache {
  public:
   template <typename Make>
   const Series& Find(const Key& key, const Make& make) {
-    const std::scoped_lock lock(mutex_);
+    const absl::MutexLock lock(&mutex_);
     auto found = known_.find(key);
     if (found == known_.end()) found = known_.emplace(key, make()).first;
     return found->second;
   }
 
  private:
-  std::mutex mutex_;
-  std::map<Key, Series> known_;
+  absl::Mutex mutex_;
+  absl::node_hash_map<Key, Series> known_ ABSL_GUARDED_BY(mutex_);
 };
 
 struct RequestSeries {
@@ -83,30 +83,15 @@ struct Metrics::State {
   }
 
   bool Ready() {
-    const std::scoped_lock lock(readiness_mutex);
+    const absl::MutexLock lock(&readiness_mutex);
     return readiness && readiness().ok() && engine.health().ok();
-  }
-
-  std::string Text() {
-    std::vector<prometheus::MetricFamily> families = registry.Collect();
-    gauges.Collect({.ready = Ready(), .restarts = restarts}, families);
-    return prometheus::TextSerializer().Serialize(families);
-  }
-
-  HttpReply Answer(std::string_view path) {
-    if (path == "/metrics") {
-      return {.type = "text/plain; version=0.0.4; charset=utf-8", .body = Text()};
-    }
-    if (path == "/healthz") return ProbeReply(engine.health().ok());
-    if (path == "/readyz") return ProbeReply(Ready());
-    return {.code = 404, .body = "this port serves /metrics, /healthz and /readyz\n"};
   }
 
   const engine::Engine& engine;
   Gauges gauges;
   std::atomic<int> restarts = 0;
-  std::mutex readiness_mutex;
-  std::function<Status()> readiness;
+  absl::Mutex readiness_mutex;
+  std::function<Status()> readiness ABSL_GUARDED_BY(readiness_mutex);
 
   prometheus::Registry registry;
   Family<Counter>& requests = Counters("requests_total", "Answered requests.");
@@ -122,27 +107,38 @@ struct Metrics::State {
   SeriesCache<std::string_view, PhaseSeries> by_op;
   SeriesCache<const Kernel*, StepSeries> by_kernel;
 
-  std::unique_ptr<HttpServer> http;  // Last, so that scrapes end first.
+  std::unique_ptr<HttpServer> http;
 };
 
 Metrics::Metrics(const engine::Engine& engine) : state_(std::make_unique<State>(engine)) {}
 
-Metrics::~Metrics() = default;
+// Scrapes end first, since they use this object.
+Metrics::~Metrics() { state_->http = nullptr; }
 
 Result<int> Metrics::Expose(const std::string& address) {
-  Result<std::unique_ptr<HttpServer>> http = HttpServer::Start(
-      address, [state = state_.get()](std::string_view path) { return state->Answer(path); });
+  const auto answer = [this, state = state_.get()](std::string_view path) -> HttpReply {
+    if (path == "/metrics")
+      return {.type = "text/plain; version=0.0.4; charset=utf-8", .body = Text()};
+    if (path == "/healthz") return ProbeReply(state->engine.health().ok());
+    if (path == "/readyz") return ProbeReply(state->Ready());
+    return {.code = 404, .body = "this port serves /metrics, /healthz and /readyz\n"};
+  };
+  Result<std::unique_ptr<HttpServer>> http = HttpServer::Start(address, answer);
   KS_RETURN_IF_ERROR(http.status().WithContext("cannot serve metrics on " + Quote(address)));
   state_->http = *std::move(http);
   return state_->http->port();
 }
 
-std::string Metrics::Text() const { return state_->Text(); }
+std::string Metrics::Text() const {
+  std::vector<prometheus::MetricFamily> families = state_->registry.Collect();
+  state_->gauges.Collect({.ready = state_->Ready(), .restarts = state_->restarts}, families);
+  return prometheus::TextSerializer().Serialize(families);
+}
 
 void Metrics::set_restarts(int restarts) { state_->restarts = restarts; }
 
 void Metrics::set_readiness(std::function<Status()> check) {
-  const std::scoped_lock lock(state_->readiness_mutex);
+  const absl::MutexLock lock(&state_->readiness_mutex);
   state_->readiness = std::move(check);
 }
 

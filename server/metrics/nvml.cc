@@ -1,8 +1,8 @@
 #include "server/metrics/nvml.h"
 
+#include <absl/cleanup/cleanup.h>
 #include <dlfcn.h>
 
-#include <chrono>
 #include <cstdint>
 
 namespace kernelserve::metrics {
@@ -83,9 +83,16 @@ GpuSensors::~GpuSensors() = default;
 GpuReadings GpuSensors::Read() {
   if (uuid_.empty()) return {};
   // A sick driver can hold a call for ever. That costs one scrape, and later ones go without the
-  // sensors. The clock is the system's because ThreadSanitizer cannot follow a wait on the other.
-  const std::unique_lock lock(mutex_, std::chrono::system_clock::now() + std::chrono::seconds(1));
-  if (!lock) return {};
+  // sensors.
+  {
+    const absl::MutexLock lock(&mutex_);
+    if (!mutex_.AwaitWithTimeout(absl::Condition(&idle_), absl::Seconds(1))) return {};
+    idle_ = false;
+  }
+  const absl::Cleanup done = [this] {
+    const absl::MutexLock lock(&mutex_);
+    idle_ = true;
+  };
   if (!nvml_) nvml_ = std::make_unique<Nvml>(uuid_);
   return nvml_->Read();
 }

@@ -1,8 +1,9 @@
 // An NVIDIA card's sensors, read through the driver's management library where there is one.
 #pragma once
 
+#include <absl/synchronization/mutex.h>
+
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 
@@ -33,8 +34,9 @@ class GpuSensors {
   class Nvml;
 
   const std::string uuid_;
-  std::timed_mutex mutex_;
-  std::unique_ptr<Nvml> nvml_;
+  absl::Mutex mutex_;
+  bool idle_ ABSL_GUARDED_BY(mutex_) = true;
+  std::unique_ptr<Nvml> nvml_;  // Only the thread that has cleared `idle_` uses it.
 };
 
 }  // namespace kernelserve::metrics

@@ -1,6 +1,7 @@
 // One call, as the code of a method sees it. Nothing here waits.
 #pragma once
 
+#include <absl/functional/function_ref.h>
 #include <grpcpp/support/byte_buffer.h>
 
 #include <atomic>
@@ -14,9 +15,9 @@
 #include "kernelserve/status.h"
 #include "server/engine/engine.h"
 #include "server/metrics/metrics.h"
-#include "server/rpc/gate.h"
+#include "server/rpc/authenticator.h"
 #include "server/rpc/options.h"
-#include "server/rpc/poll_rota.h"
+#include "server/rpc/polling_policy.h"
 
 namespace kernelserve::rpc {
 
@@ -31,16 +32,16 @@ struct Service {
   engine::Engine& engine;
   metrics::Metrics& metrics;
   const RpcOptions options;
-  Gate gate;
+  Authenticator authenticator;
   LocalSocket* socket = nullptr;
   Clock::time_point started = Clock::now();
   std::atomic<bool> leaving = false;   // Not ready, so that balancers look elsewhere.
   std::atomic<bool> draining = false;  // Accepted calls finish, and no more work is taken.
-  PollRota rota{options.threads};
+  PollingPolicy polling{options.threads};
   std::atomic<int> unanswered_calls = 0;
   std::atomic<uint64_t> unnamed_requests = 0;
   // Network threads that may run requests at once. The others never wait for the device.
-  engine::Budget helpers{options.threads / 2};
+  engine::Budget inline_threads{options.threads / 2};
   engine::Budget health_watches{4096};  // They need no token, and last for any time.
 
   Status health() const { return leaving || draining ? ShuttingDown() : engine.health(); }
@@ -69,9 +70,9 @@ struct Outgoing {
 // the call's lock. Once the call has ended they do nothing.
 class Call : public std::enable_shared_from_this<Call> {
  public:
-  enum class Patience : uint8_t {
-    kLimited,    // The caller owes a message, and is dropped if it stalls.
-    kUnlimited,  // The stream may be idle.
+  enum class ReadTimeout : uint8_t {
+    kStall,  // The caller owes a message, and is dropped if it stalls.
+    kNone,   // The stream may be idle.
   };
 
   virtual ~Call() = default;
@@ -88,10 +89,10 @@ class Call : public std::enable_shared_from_this<Call> {
   virtual Result<engine::Caller> MakeCaller() = 0;
 
   // From OnMessage, with a run's caller: this thread does the run itself afterwards, if it can.
-  virtual void OfferHelp(engine::Caller& caller) = 0;
+  virtual void OfferToRunInline(engine::Caller& caller) = 0;
 
   // Asks for the next message, unless it is asked for already or there are no more.
-  virtual void Read(Patience patience) = 0;
+  virtual void Read(ReadTimeout timeout) = 0;
 
   // Messages leave in the order in which their slots were taken, whenever those are filled.
   virtual uint64_t TakeSlot() = 0;
@@ -121,13 +122,12 @@ class Call : public std::enable_shared_from_this<Call> {
   template <typename T, typename Body>
   engine::Callback<T> Bind(Body body) {
     return [self = shared_from_this(), body = std::move(body)](Result<T> result) {
-      const auto run = [&] { return body(std::move(result)); };
-      self->RunLocked(std::cref(run));
+      self->RunLocked([&] { return body(std::move(result)); });
     };
   }
 
  private:
-  virtual void RunLocked(const std::function<Status()>& body) = 0;
+  virtual void RunLocked(absl::FunctionRef<Status()> body) = 0;
 };
 
 // The logic of one method for one call. An error or exception from any function ends the call at
@@ -137,7 +137,7 @@ class Handler {
   explicit Handler(Call& call) : call_(call) {}
   virtual ~Handler() = default;
 
-  virtual void OnStart() { call_.Read(Call::Patience::kLimited); }
+  virtual void OnStart() { call_.Read(Call::ReadTimeout::kStall); }
   virtual Status OnMessage(const grpc::ByteBuffer& message) = 0;
   // Instead of a message, when the caller sends no more.
   virtual Status OnHalfClose() { return InvalidArgument("the call has no request message"); }
@@ -153,7 +153,7 @@ class Handler {
   Status Run(engine::Caller caller, engine::RunRequest request,
              engine::Callback<engine::RunResult> done) {
     if (call_.is_late() && !OnlyFetchesResults(caller, request)) return ShuttingDown();
-    if (!is_pipelined()) call_.OfferHelp(caller);
+    if (!is_pipelined()) call_.OfferToRunInline(caller);
     return engine().Run(std::move(caller), std::move(request), std::move(done));
   }
 

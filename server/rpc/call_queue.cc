@@ -35,13 +35,13 @@ void CallQueue::Start() {
 
 // No operation may start on a queue that is shut down, and only a listed call starts any.
 void CallQueue::AwaitLastCall() {
-  std::unique_lock lock(mutex_);
-  emptied_.wait(lock, [this] { return calls_.empty(); });
+  const auto is_empty = [this]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return calls_.empty(); };
+  const absl::MutexLock lock(&mutex_, absl::Condition(&is_empty));
 }
 
 std::vector<std::shared_ptr<GrpcCall>> CallQueue::Calls() const {
   std::vector<std::shared_ptr<GrpcCall>> calls;
-  const std::scoped_lock lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   calls.reserve(calls_.size());
   for (const auto& [address, call] : calls_) calls.push_back(call);
   return calls;
@@ -50,7 +50,7 @@ std::vector<std::shared_ptr<GrpcCall>> CallQueue::Calls() const {
 void CallQueue::Listen() {
   const auto call = std::make_shared<GrpcCall>(service_);
   {
-    const std::scoped_lock lock(mutex_);
+    const absl::MutexLock lock(&mutex_);
     calls_.emplace(call.get(), call);
   }
   call->Listen(generic_, *queue_);
@@ -60,32 +60,32 @@ void CallQueue::Poll() {
   for (std::optional<Completion> next;;) {
     if (!next) {
       next.emplace();
-      if (!service_.rota.InTurn([&] { return queue_->Next(&next->tag, &next->ok); })) return;
+      if (!service_.polling.PollOrPark([&] { return queue_->Next(&next->tag, &next->ok); })) return;
     }
     const std::optional<Clock::duration> ended = Dispatch(*next);
-    next = ended && service_.rota.solo() ? LookAfterCall(*ended) : std::nullopt;
+    next = ended && service_.polling.single_threaded() ? SpinAfterCall(*ended) : std::nullopt;
   }
 }
 
-std::optional<CallQueue::Completion> CallQueue::Look() {
+std::optional<CallQueue::Completion> CallQueue::TryNext() {
   Completion found;
   const auto status = queue_->AsyncNext(&found.tag, &found.ok, gpr_inf_past(GPR_CLOCK_MONOTONIC));
   if (status != grpc::CompletionQueue::GOT_EVENT) return std::nullopt;
   return found;
 }
 
-std::optional<CallQueue::Completion> CallQueue::LookAfterCall(Clock::duration call) {
-  std::optional<Completion> first = Look();
+std::optional<CallQueue::Completion> CallQueue::SpinAfterCall(Clock::duration call) {
+  std::optional<Completion> first = TryNext();
   if (!first) {
-    if (service_.rota.has_poller()) return std::nullopt;
+    if (service_.polling.has_poller()) return std::nullopt;
     const Clock::time_point end = Clock::now() + SpinTime(call);
-    while (!first && Clock::now() < end) first = Look();
+    while (!first && Clock::now() < end) first = TryNext();
     return first;
   }
   // One thread never sees short calls overlap, but it can find two of them waiting.
-  std::optional<Completion> second = Look();
+  std::optional<Completion> second = TryNext();
   if (!second) return first;
-  service_.rota.NoteCrowd();
+  service_.polling.NoteOverlappingCalls();
   // The second counts as a call meanwhile, or this thread might wait for the device and hold it up.
   ++service_.unanswered_calls;
   Dispatch(*first);
@@ -96,12 +96,12 @@ std::optional<CallQueue::Completion> CallQueue::LookAfterCall(Clock::duration ca
 std::optional<Clock::duration> CallQueue::Dispatch(const Completion& completion) {
   const auto [call, event] = *static_cast<const GrpcCall::Tag*>(completion.tag);
   const bool ok = completion.ok;
-  service_.rota.NoteEvent();
+  service_.polling.NoteEvent();
   if (event == GrpcCall::Event::kAccepted && ok) {
     const auto found = methods_.find(call->path());
     const Method* const method = found == methods_.end() ? nullptr : &found->second;
     const bool alone = service_.unanswered_calls == 0;
-    alone ? service_.rota.NoteLoneCall() : service_.rota.NoteCrowd();
+    alone ? service_.polling.NoteLoneCall() : service_.polling.NoteOverlappingCalls();
     // Enough others are listening for this one's replacement to wait until it has been answered.
     // Only one may wait so, since a caller who does not read can put that off for long.
     const bool brief = method == nullptr || !method->is_background;
@@ -116,9 +116,8 @@ std::optional<Clock::duration> CallQueue::Dispatch(const Completion& completion)
     deferring_ = false;
   }
   std::shared_ptr<GrpcCall> finished;  // Dies outside the lock.
-  const std::scoped_lock lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   finished = std::move(calls_.extract(call).mapped());
-  if (calls_.empty()) emptied_.notify_all();
   return Clock::now() - finished->arrival();
 }
 

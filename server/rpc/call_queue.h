@@ -1,18 +1,17 @@
 // A completion queue, its threads, and the calls that they drive.
 #pragma once
 
+#include <absl/container/flat_hash_map.h>
+#include <absl/synchronization/mutex.h>
 #include <grpcpp/completion_queue.h>
 #include <grpcpp/generic/async_generic_service.h>
 
 #include <atomic>
-#include <condition_variable>
 #include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string_view>
 #include <thread>
-#include <unordered_map>
 #include <vector>
 
 #include "server/rpc/grpc_call.h"
@@ -48,8 +47,8 @@ class CallQueue {
   void Listen();
   void Poll();
   // These two never sleep.
-  std::optional<Completion> Look();
-  std::optional<Completion> LookAfterCall(Clock::duration call);
+  std::optional<Completion> TryNext();
+  std::optional<Completion> SpinAfterCall(Clock::duration call);
   // How long the call took, if that ended it.
   std::optional<Clock::duration> Dispatch(const Completion& completion);
 
@@ -59,9 +58,8 @@ class CallQueue {
   const std::unique_ptr<grpc::ServerCompletionQueue> queue_;
   std::atomic<bool> deferring_ = false;  // A call's listener is yet to be replaced.
 
-  mutable std::mutex mutex_;
-  std::condition_variable emptied_;
-  std::unordered_map<GrpcCall*, std::shared_ptr<GrpcCall>> calls_;
+  mutable absl::Mutex mutex_;
+  absl::flat_hash_map<GrpcCall*, std::shared_ptr<GrpcCall>> calls_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::jthread> threads_;
 };
 

@@ -1,8 +1,10 @@
 #include "server/rpc/grpc_call.h"
 
+#include <absl/strings/str_cat.h>
+
 #include "proto/wire_channel.h"
 #include "proto/wire_convert.h"
-#include "server/engine/guarded.h"
+#include "server/engine/catch_exceptions.h"
 #include "server/rpc/trace_context.h"
 
 namespace kernelserve::rpc {
@@ -17,33 +19,34 @@ void Drop(const Outgoing& outgoing) {
   if (outgoing.on_dropped) outgoing.on_dropped();
 }
 
-// One host's connections count as one client.
+// Without an identity or a session, the connections of one host or Unix user count as one client.
 std::string ClientOf(const Peer& peer, std::string_view session) {
   if (!peer.owner.identity.empty()) return peer.owner.identity;
-  return session.empty() ? peer.address.substr(0, peer.address.rfind(':')) : std::string(session);
+  if (!session.empty()) return std::string(session);
+  if (peer.owner.unix_user) return absl::StrCat("unix:", *peer.owner.unix_user);
+  return peer.address.substr(0, peer.address.rfind(':'));
 }
 
 }  // namespace
 
-template <typename Body>
-void GrpcCall::Run(const Body& body) {
-  if (const Status status = engine::Guarded(body); !status.ok()) Fail(status);
+void GrpcCall::Run(absl::FunctionRef<Status()> body) {
+  if (const Status status = engine::CatchExceptions(body); !status.ok()) Fail(status);
 }
 
-void GrpcCall::RunLocked(const std::function<Status()>& body) {
-  const std::scoped_lock lock(mutex_);
+void GrpcCall::RunLocked(absl::FunctionRef<Status()> body) {
+  const absl::MutexLock lock(&mutex_);
   Run(body);
 }
 
 void GrpcCall::Listen(grpc::AsyncGenericService& generic, grpc::ServerCompletionQueue& queue) {
-  const std::scoped_lock lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   tags_out_ = 2;
   context_.AsyncNotifyWhenDone(&done_tag_);
   generic.RequestCall(&context_, &stream_, &queue, &queue, &accepted_tag_);
 }
 
 void GrpcCall::Accept(const Method* method) {
-  const std::scoped_lock lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   accepted_ = true;
   background_ = method != nullptr && method->is_background;
   if (!background_) ++service_.unanswered_calls;
@@ -52,7 +55,7 @@ void GrpcCall::Accept(const Method* method) {
   arrival_ = Clock::now();
   deadline_ = SteadyDeadline(context_.deadline());
   peer_.address = context_.peer();
-  Run([&]() -> Status {
+  Run([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) -> Status {
     if (method == nullptr) return Unimplemented("unknown method ", Quote(path()));
     rpc_label_ = method->path.substr(method->path.rfind('/') + 1);
     KS_RETURN_IF_ERROR(Admit(*method));
@@ -64,7 +67,7 @@ void GrpcCall::Accept(const Method* method) {
 
 Status GrpcCall::Admit(const Method& method) {
   if (!method.is_probe) {
-    KS_RETURN_IF_ERROR(service_.gate.Admit(context_, peer_));
+    KS_RETURN_IF_ERROR(service_.authenticator.Admit(context_, peer_));
     authenticated_ = true;
   }
   if (!late_ || method.while_draining == WhileDraining::kAlways) return {};
@@ -73,14 +76,14 @@ Status GrpcCall::Admit(const Method& method) {
 }
 
 bool GrpcCall::Handle(Event event, bool ok) {
-  std::unique_lock lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   if (event == Event::kRead) OnRead(ok);
-  if (const auto helper = std::exchange(help_offered_, std::nullopt)) {
-    helping_ = true;
-    lock.unlock();
-    service_.engine.Help();
-    lock.lock();
-    helping_ = false;
+  if (const auto reserved_thread = std::exchange(inline_offer_, std::nullopt)) {
+    running_inline_ = true;
+    mutex_.Unlock();
+    service_.engine.RunInline();
+    mutex_.Lock();
+    running_inline_ = false;
   }
   if (event == Event::kWritten) OnWritten(ok);
   if (event == Event::kDone) done_ = true;
@@ -92,7 +95,7 @@ bool GrpcCall::Handle(Event event, bool ok) {
 
 void GrpcCall::NoteSize(const grpc::ByteBuffer& message) {
   constexpr size_t kHeavyBytes = 16 << 10;
-  if (message.Length() >= kHeavyBytes) service_.rota.NoteHeavyWork();
+  if (message.Length() >= kHeavyBytes) service_.polling.NoteHeavyWork();
 }
 
 void GrpcCall::OnRead(bool ok) {
@@ -103,14 +106,17 @@ void GrpcCall::OnRead(bool ok) {
   message.Swap(&incoming_);
   if (ended_ || final_status_) return;
   if (ok) NoteSize(message);
-  Run([&] { return ok ? engine::NotRun(handler_->OnMessage(message)) : handler_->OnHalfClose(); });
+  Run([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return ok ? engine::NotRun(handler_->OnMessage(message)) : handler_->OnHalfClose();
+  });
 }
 
 void GrpcCall::OnWritten(bool ok) {
   writing_since_.reset();
   if (!ok) Fail(Cancelled("the caller has gone"));
   Flush();
-  if (!ended_ && !final_status_) Run([&] { return handler_->OnSent(); });
+  if (!ended_ && !final_status_)
+    Run([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return handler_->OnSent(); });
 }
 
 void GrpcCall::OnDone() {
@@ -120,7 +126,7 @@ void GrpcCall::OnDone() {
 }
 
 void GrpcCall::Tick(Clock::duration stall) {
-  const std::scoped_lock lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   if (!accepted_) return;
   const Clock::time_point cutoff = Clock::now() - stall;
   if (writing_since_ && *writing_since_ < cutoff && !background_) {
@@ -132,22 +138,22 @@ void GrpcCall::Tick(Clock::duration stall) {
     Fail(DeadlineExceeded("no message came for ", std::chrono::duration<double>(stall).count(),
                           " seconds"));
   } else if (!ended_ && !final_status_) {
-    Run([&] {
-      if (authenticated_) KS_RETURN_IF_ERROR(service_.gate.CheckAgain(context_));
+    Run([&]() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+      if (authenticated_) KS_RETURN_IF_ERROR(service_.authenticator.CheckAgain(context_));
       return handler_->OnTick();
     });
   }
 }
 
 void GrpcCall::Abort(const Status& status) {
-  const std::scoped_lock lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   if (accepted_) Fail(status);
 }
 
 bool GrpcCall::HoldsUpShutdown() {
-  const std::scoped_lock lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   // The tag of a thread that is stuck on the device never comes back.
-  return holds_up_shutdown_ && tags_out_ > (helping_ ? 1 : 0);
+  return holds_up_shutdown_ && tags_out_ > (running_inline_ ? 1 : 0);
 }
 
 std::string_view GrpcCall::session_name() const { return Header(context_, wire::kSessionKey); }
@@ -163,17 +169,17 @@ Result<engine::Caller> GrpcCall::MakeCaller() {
                         .sharing = peer_.sharing};
 }
 
-void GrpcCall::OfferHelp(engine::Caller& caller) {
+void GrpcCall::OfferToRunInline(engine::Caller& caller) {
   // Among other calls, this thread is better used for reading them.
   if (service_.unanswered_calls > 1) return;
-  help_offered_ = service_.helpers.TryReserve(1);
-  caller.helps = help_offered_.has_value();
+  inline_offer_ = service_.inline_threads.TryReserve(1);
+  caller.runs_inline = inline_offer_.has_value();
 }
 
-void GrpcCall::Read(Patience patience) {
+void GrpcCall::Read(ReadTimeout timeout) {
   if (reading_ || half_closed_ || ended_ || final_status_) return;
   reading_ = true;
-  if (patience == Patience::kLimited) owed_message_since_ = Clock::now();
+  if (timeout == ReadTimeout::kStall) owed_message_since_ = Clock::now();
   ++tags_out_;
   stream_.Read(&incoming_, &read_tag_);
 }

@@ -1,10 +1,10 @@
 // A Call on gRPC's generic asynchronous interface.
 #pragma once
 
+#include <absl/synchronization/mutex.h>
 #include <grpcpp/generic/async_generic_service.h>
 
 #include <deque>
-#include <mutex>
 #include <optional>
 
 #include "server/rpc/call.h"
@@ -43,38 +43,45 @@ class GrpcCall final : public Call {
   // True while a call that a shutdown must wait for is unanswered.
   bool HoldsUpShutdown();
 
+  // For the handler, which runs with the mutex held.
   Service& service() override { return service_; }
-  const Peer& peer() const override { return peer_; }
+  const Peer& peer() const override ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return peer_; }
   std::string_view session_name() const override;
   std::string_view header(const char* key) const override { return Header(context_, key); }
-  bool is_late() const override { return late_; }
-  Result<engine::Caller> MakeCaller() override;
-  void OfferHelp(engine::Caller& caller) override;
-  void Read(Patience patience) override;
-  uint64_t TakeSlot() override;
-  void Send(uint64_t slot, Outgoing outgoing) override;
-  size_t unsent() const override { return outbox_.size() + (writing_since_ ? 1 : 0); }
-  void Finish(Status status) override;
-  void set_rpc_label(std::string_view rpc) override { rpc_label_ = rpc; }
-  void set_op_label(std::string_view op) override { op_label_ = op; }
-  void set_request_id(std::string id) override { request_id_ = std::move(id); }
-  void Report(const Answered& answered) override;
+  bool is_late() const override ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) { return late_; }
+  Result<engine::Caller> MakeCaller() override ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void OfferToRunInline(engine::Caller& caller) override ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Read(ReadTimeout timeout) override ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  uint64_t TakeSlot() override ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Send(uint64_t slot, Outgoing outgoing) override ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  size_t unsent() const override ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return outbox_.size() + (writing_since_ ? 1 : 0);
+  }
+  void Finish(Status status) override ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void set_rpc_label(std::string_view rpc) override ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    rpc_label_ = rpc;
+  }
+  void set_op_label(std::string_view op) override ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    op_label_ = op;
+  }
+  void set_request_id(std::string id) override ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    request_id_ = std::move(id);
+  }
+  void Report(const Answered& answered) override ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
  private:
-  void RunLocked(const std::function<Status()>& body) override;
+  void RunLocked(absl::FunctionRef<Status()> body) override;
 
-  // These need the mutex.
-  template <typename Body>
-  void Run(const Body& body);
+  void Run(absl::FunctionRef<Status()> body) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void NoteSize(const grpc::ByteBuffer& message);
-  Status Admit(const Method& method);
-  void OnRead(bool ok);
-  void OnWritten(bool ok);
-  void OnDone();
-  void Flush();
-  void Fail(const Status& status);
-  void Abandon();
-  void End(const Status& status);
+  Status Admit(const Method& method) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void OnRead(bool ok) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void OnWritten(bool ok) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void OnDone() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Flush() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Fail(const Status& status) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Abandon() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void End(const Status& status) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
   Service& service_;
   grpc::GenericServerContext context_;
@@ -85,40 +92,41 @@ class GrpcCall final : public Call {
   Tag finished_tag_ = {this, Event::kFinished};
   Tag done_tag_ = {this, Event::kDone};
 
+  // These are set as the call is accepted, before any other thread can see it.
   bool replaced_ = true;
-
-  std::mutex mutex_;
-  int tags_out_ = 0;
-  bool accepted_ = false;
-  bool done_ = false;
-  bool background_ = false;
-  bool late_ = false;
-  bool holds_up_shutdown_ = false;
-  bool abandoned_ = false;  // No further message is sent or handled.
-  bool ended_ = false;      // No further operation starts.
-  bool authenticated_ = false;
-  Peer peer_;
   Clock::time_point arrival_;
-  Clock::time_point deadline_ = Clock::time_point::max();
-  std::shared_ptr<std::atomic<bool>> cancelled_;
-  std::string_view rpc_label_ = "unknown";
-  std::string_view op_label_;
-  std::string request_id_;
 
-  std::optional<engine::Reservation> help_offered_;
-  bool helping_ = false;
+  absl::Mutex mutex_;
+  int tags_out_ ABSL_GUARDED_BY(mutex_) = 0;
+  bool accepted_ ABSL_GUARDED_BY(mutex_) = false;
+  bool done_ ABSL_GUARDED_BY(mutex_) = false;
+  bool background_ ABSL_GUARDED_BY(mutex_) = false;
+  bool late_ ABSL_GUARDED_BY(mutex_) = false;
+  bool holds_up_shutdown_ ABSL_GUARDED_BY(mutex_) = false;
+  bool abandoned_ ABSL_GUARDED_BY(mutex_) = false;  // No further message is sent or handled.
+  bool ended_ ABSL_GUARDED_BY(mutex_) = false;      // No further operation starts.
+  bool authenticated_ ABSL_GUARDED_BY(mutex_) = false;
+  Peer peer_ ABSL_GUARDED_BY(mutex_);
+  Clock::time_point deadline_ ABSL_GUARDED_BY(mutex_) = Clock::time_point::max();
+  std::shared_ptr<std::atomic<bool>> cancelled_ ABSL_GUARDED_BY(mutex_);
+  std::string_view rpc_label_ ABSL_GUARDED_BY(mutex_) = "unknown";
+  std::string_view op_label_ ABSL_GUARDED_BY(mutex_);
+  std::string request_id_ ABSL_GUARDED_BY(mutex_);
 
-  grpc::ByteBuffer incoming_;
-  bool reading_ = false;
-  bool half_closed_ = false;
-  std::optional<Clock::time_point> owed_message_since_;
+  std::optional<engine::Reservation> inline_offer_ ABSL_GUARDED_BY(mutex_);
+  bool running_inline_ ABSL_GUARDED_BY(mutex_) = false;
 
-  std::deque<std::optional<Outgoing>> outbox_;
-  uint64_t next_slot_ = 0;
-  std::optional<Clock::time_point> writing_since_;
-  std::optional<Status> final_status_;
+  grpc::ByteBuffer incoming_ ABSL_GUARDED_BY(mutex_);
+  bool reading_ ABSL_GUARDED_BY(mutex_) = false;
+  bool half_closed_ ABSL_GUARDED_BY(mutex_) = false;
+  std::optional<Clock::time_point> owed_message_since_ ABSL_GUARDED_BY(mutex_);
 
-  std::unique_ptr<Handler> handler_;
+  std::deque<std::optional<Outgoing>> outbox_ ABSL_GUARDED_BY(mutex_);
+  uint64_t next_slot_ ABSL_GUARDED_BY(mutex_) = 0;
+  std::optional<Clock::time_point> writing_since_ ABSL_GUARDED_BY(mutex_);
+  std::optional<Status> final_status_ ABSL_GUARDED_BY(mutex_);
+
+  std::unique_ptr<Handler> handler_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace kernelserve::rpc

@@ -9,16 +9,17 @@
 #include <cstring>
 
 #include "proto/wire_channel.h"
-#include "server/engine/region.h"
-#include "server/engine/secret.h"
+#include "server/engine/store/random_name.h"
+#include "server/engine/store/region.h"
 
 namespace kernelserve::rpc {
 namespace {
 
 using engine::Clock;
 
-constexpr auto kPatience = std::chrono::seconds(10);  // For a ticket, and for a silent client.
-constexpr size_t kMaxWaiting = 128;                   // Of each.
+// Both limits apply to unused tickets, and to clients that have connected but sent nothing.
+constexpr auto kTimeout = std::chrono::seconds(10);
+constexpr size_t kMaxWaiting = 128;
 constexpr int kPollMs = 100;
 
 std::string DescriptorPath(const std::string& path) { return path + wire::kDescriptorSocketSuffix; }
@@ -73,14 +74,14 @@ Result<std::unique_ptr<LocalSocket>> LocalSocket::Claim(const std::string& path,
   const std::string context = "cannot listen on the socket " + Quote(path);
   constexpr size_t kMaxBytes =
       sizeof(sockaddr_un::sun_path) - 1 - std::string_view(wire::kDescriptorSocketSuffix).size();
-  // gRPC reads the path as a part of a URI.
+  // gRPC's clients read the path as a part of a URI.
   if (path.size() > kMaxBytes || path.find_first_of("%?#") != std::string::npos) {
     return InvalidArgument(context, ": a path has at most ", kMaxBytes, " bytes, and none of %?#");
   }
   KS_RETURN_IF_ERROR(ClearPath(path).WithContext(context));
   KS_RETURN_IF_ERROR(ClearPath(DescriptorPath(path)).WithContext(context));
   std::unique_ptr<LocalSocket> claimed(new LocalSocket(path, mode));
-  KS_RETURN_IF_ERROR(claimed->Listen().WithContext(context));
+  KS_RETURN_IF_ERROR(claimed->Start().WithContext(context));
   return claimed;
 }
 
@@ -90,36 +91,29 @@ LocalSocket::~LocalSocket() {
   unlink(DescriptorPath(path_).c_str());
 }
 
-// The mask is the whole process's, but nothing else makes files while the server starts.
-void LocalSocket::WithMode(const std::function<void()>& bind) const {
-  const mode_t earlier = umask(~mode_ & ACCESSPERMS);
-  bind();
-  umask(earlier);
-  // A folder's default access list overrides the mask.
-  for (const std::string& path : {path_, DescriptorPath(path_)}) chmod(path.c_str(), mode_);
+Result<FileDescriptor> LocalSocket::Listen(const std::string& path) const {
+  FileDescriptor made = NewSocket();
+  // Nobody can connect before `listen`, so the file never lets in more than its mode allows.
+  if (WithAddress(bind, made, path) && chmod(path.c_str(), mode_) == 0 &&
+      listen(made.get(), SOMAXCONN) == 0) {
+    return made;
+  }
+  return FailedPrecondition(LastError());
 }
 
-// Only one of two servers that start together can bind this, so it also guards the other path.
-Status LocalSocket::Listen() {
-  listener_ = NewSocket();
-  Status status;
-  WithMode([&] {
-    if (WithAddress(bind, listener_, DescriptorPath(path_)) &&
-        listen(listener_.get(), SOMAXCONN) == 0) {
-      return;
-    }
-    status = FailedPrecondition(LastError());
-  });
-  KS_RETURN_IF_ERROR(status);
+// Only one of two servers that start together can bind the first path, so that guards the second.
+Status LocalSocket::Start() {
+  KS_ASSIGN_OR_RETURN(listener_, Listen(DescriptorPath(path_)));
   thread_ = std::jthread([this](const std::stop_token& stop) { Serve(stop); });
+  KS_ASSIGN_OR_RETURN(call_listener_, Listen(path_));
   return {};
 }
 
 Result<FileDescriptor> LocalSocket::Redeem(std::string_view ticket) {
-  const std::scoped_lock lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   const auto found = tickets_.find(ticket);
   if (found != tickets_.end()) return std::move(tickets_.extract(found).mapped().file);
-  return NotFound("the ticket is unknown, used, or older than ", kPatience.count(), " seconds");
+  return NotFound("the ticket is unknown, used, or older than ", kTimeout.count(), " seconds");
 }
 
 void LocalSocket::Serve(const std::stop_token& stop) {
@@ -143,13 +137,13 @@ void LocalSocket::Serve(const std::stop_token& stop) {
     if (events.size() > connections.size() && events.back().revents != 0) {
       FileDescriptor next(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
       if (next.valid()) {
-        connections.push_back({std::move(next), now + kPatience});
+        connections.push_back({std::move(next), now + kTimeout});
       } else {
         poll(nullptr, 0, kPollMs);  // Out of descriptors, so the listener stays ready.
       }
     }
     std::erase_if(connections, [&](const Waiting& connection) { return connection.expiry < now; });
-    const std::scoped_lock lock(mutex_);
+    const absl::MutexLock lock(&mutex_);
     std::erase_if(tickets_, [&](const auto& ticket) { return ticket.second.expiry < now; });
   }
 }
@@ -158,11 +152,11 @@ Result<std::string> LocalSocket::Receive(const FileDescriptor& connection) {
   KS_ASSIGN_OR_RETURN(FileDescriptor file, ReceiveDescriptor(connection));
   KS_RETURN_IF_ERROR(engine::CheckSealed(file));
   std::string ticket = engine::RandomHex();
-  const std::scoped_lock lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   if (tickets_.size() >= kMaxWaiting) {
     return ResourceExhausted(kMaxWaiting, " tickets are already waiting to be used");
   }
-  tickets_[ticket] = {std::move(file), Clock::now() + kPatience};
+  tickets_[ticket] = {std::move(file), Clock::now() + kTimeout};
   return ticket;
 }
 

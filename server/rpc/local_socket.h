@@ -1,10 +1,10 @@
 // The Unix socket's file, and the socket beside it that takes file descriptors.
 #pragma once
 
-#include <functional>
+#include <absl/synchronization/mutex.h>
+
 #include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <string_view>
 #include <thread>
@@ -24,8 +24,8 @@ class LocalSocket {
   static Result<std::unique_ptr<LocalSocket>> Claim(const std::string& path, unsigned mode);
   ~LocalSocket();
 
-  // `bind` makes a socket's file, which never has a wider mode than the one asked for.
-  void WithMode(const std::function<void()>& bind) const;
+  // The listening socket for calls. It can be taken once.
+  FileDescriptor TakeListener() { return std::move(call_listener_); }
 
   // Safe to call from any thread.
   Result<FileDescriptor> Redeem(std::string_view ticket);
@@ -38,15 +38,17 @@ class LocalSocket {
 
   LocalSocket(std::string path, unsigned mode) : path_(std::move(path)), mode_(mode) {}
 
-  Status Listen();
+  Result<FileDescriptor> Listen(const std::string& path) const;
+  Status Start();
   void Serve(const std::stop_token& stop);
   Result<std::string> Receive(const FileDescriptor& connection);
 
   const std::string path_;
   const unsigned mode_;
-  FileDescriptor listener_;
-  std::mutex mutex_;
-  std::map<std::string, Waiting, std::less<>> tickets_;
+  FileDescriptor call_listener_;
+  FileDescriptor listener_;  // For descriptors.
+  absl::Mutex mutex_;
+  std::map<std::string, Waiting, std::less<>> tickets_ ABSL_GUARDED_BY(mutex_);
   std::jthread thread_;
 };
 

@@ -7,7 +7,7 @@
 
 #include "kernelserve/v1/run.pb.h"
 #include "proto/wire.h"
-#include "server/engine/request.h"
+#include "server/engine/plan/request.h"
 
 namespace kernelserve::rpc {
 

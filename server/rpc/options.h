@@ -45,6 +45,8 @@ struct RpcOptions {
   // Called on the network's and the engine's threads, so it must not wait.
   std::function<void(const CallRecord&)> on_answer = nullptr;
   std::function<void(const std::string&)> on_warning = nullptr;
+
+  bool socket_is_shared() const { return (socket_mode & 077) != 0; }
 };
 
 }  // namespace kernelserve::rpc

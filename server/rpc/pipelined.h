@@ -1,14 +1,14 @@
 // A stream of requests that run at once and are answered in order.
 #pragma once
 
-#include "server/engine/guarded.h"
+#include "server/engine/catch_exceptions.h"
 #include "server/rpc/call.h"
 
 namespace kernelserve::rpc {
 
-// `Base` is a Handler with Submit(message, ticket, done). That notes in the ticket what it learns
-// of a request, and either fails or later calls done(ticket, result).
-template <typename Base, typename Ticket>
+// `Base` is a Handler with Submit(message, state, done). That notes in the state what it learns
+// of a request, and either fails or later calls done(state, result).
+template <typename Base, typename RequestState>
 class Pipelined : public Base {
  public:
   using Base::Base;
@@ -20,16 +20,16 @@ class Pipelined : public Base {
 
   Status OnMessage(const grpc::ByteBuffer& message) final {
     const uint64_t slot = this->call().TakeSlot();
-    const auto respond = [this, slot](const Ticket& ticket,
+    const auto respond = [this, slot](const RequestState& state,
                                       const Result<engine::RunResult>& result) -> Status {
-      this->call().Report({rpc_label(), ticket.op, ticket.id, result.status(), ticket.arrival});
-      KS_ASSIGN_OR_RETURN(Outgoing answer, Respond(ticket, result));
+      this->call().Report({rpc_label(), state.op, state.id, result.status(), state.arrival});
+      KS_ASSIGN_OR_RETURN(Outgoing answer, Respond(state, result));
       this->call().Send(slot, std::move(answer));
       return {};
     };
-    Ticket ticket;
-    Status status = engine::Guarded([&] { return this->Submit(message, ticket, respond); });
-    if (!status.ok()) status = respond(ticket, engine::NotRun(status));
+    RequestState state;
+    Status status = engine::CatchExceptions([&] { return this->Submit(message, state, respond); });
+    if (!status.ok()) status = respond(state, engine::NotRun(status));
     ReadMore();
     return status;
   }
@@ -55,13 +55,13 @@ class Pipelined : public Base {
   bool is_pipelined() const final { return true; }
   virtual std::string_view rpc_label() const = 0;
   // The answer to one request, which may have failed. An error here ends the stream.
-  virtual Result<Outgoing> Respond(const Ticket& ticket,
+  virtual Result<Outgoing> Respond(const RequestState& state,
                                    const Result<engine::RunResult>& result) = 0;
 
   // A caller who sends faster than it is served is slowed down, not refused.
   void ReadMore() {
     const size_t window = this->engine().congested() ? 1 : kMaxUnanswered;
-    if (this->call().unsent() < window) this->call().Read(Call::Patience::kUnlimited);
+    if (this->call().unsent() < window) this->call().Read(Call::ReadTimeout::kNone);
   }
 };
 

@@ -44,7 +44,8 @@ Result<std::vector<std::string>> ReadNames(Call& /*call*/,
   return std::vector<std::string>(request.names().begin(), request.names().end());
 }
 
-Result<v1::ListRegionsResponse> List(Call& call, const v1::ListRegionsRequest& /*empty*/) {
+Result<v1::ListRegionsResponse> DescribeRegions(Call& call,
+                                                const v1::ListRegionsRequest& /*empty*/) {
   KS_ASSIGN_OR_RETURN(const std::vector<engine::RegionInfo> infos, ListRegions(call));
   v1::ListRegionsResponse response;
   for (const engine::RegionInfo& info : infos) Describe(info, *response.add_regions());
@@ -67,7 +68,7 @@ std::vector<Method> RegionMethods() {
            Make<UnregisterHandler<v1::UnregisterRegionsRequest, v1::UnregisterRegionsResponse,
                                   ReadNames>>,
            WhileDraining::kToDeliver},
-          {wire::kListRegionsPath, Make<Immediate<v1::ListRegionsRequest, List>>,
+          {wire::kListRegionsPath, Make<Immediate<v1::ListRegionsRequest, DescribeRegions>>,
            WhileDraining::kToDeliver}};
 }
 

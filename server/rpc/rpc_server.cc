@@ -1,6 +1,7 @@
 #include "server/rpc/rpc_server.h"
 
-#include <absl/synchronization/mutex.h>
+#include <absl/time/clock.h>
+#include <absl/time/time.h>
 #include <grpcpp/resource_quota.h>
 #include <grpcpp/server.h>
 #include <grpcpp/server_builder.h>
@@ -11,16 +12,17 @@
 #include "server/engine/periodic.h"
 #include "server/rpc/call_queue.h"
 #include "server/rpc/kserve/methods.h"
+#include "server/rpc/listener.h"
 #include "server/rpc/local_socket.h"
-#include "server/rpc/tcp_listener.h"
 #include "server/rpc/tls.h"
+#include "server/rpc/unix_users.h"
 
 namespace kernelserve::rpc {
 namespace {
 
-constexpr auto kTickInterval = std::chrono::milliseconds(100);
-constexpr auto kReloadInterval = std::chrono::milliseconds(500);
-constexpr auto kDrainPollInterval = std::chrono::milliseconds(5);
+constexpr absl::Duration kTickInterval = absl::Milliseconds(100);
+constexpr absl::Duration kReloadInterval = absl::Milliseconds(500);
+constexpr absl::Duration kDrainPollInterval = absl::Milliseconds(5);
 // For the last answers to leave. An idle client may never acknowledge the goodbye.
 constexpr auto kGoodbyeTime = std::chrono::milliseconds(500);
 
@@ -45,8 +47,9 @@ size_t ReceiveQuotaBytes(const engine::Engine& engine) {
 }  // namespace
 
 struct RpcServer::State {
-  State(engine::Engine& engine, metrics::Metrics& metrics, const RpcOptions& options, Gate gate)
-      : service{engine, metrics, options, std::move(gate)} {}
+  State(engine::Engine& engine, metrics::Metrics& metrics, const RpcOptions& options,
+        Authenticator authenticator)
+      : service{engine, metrics, options, std::move(authenticator)} {}
 
   Status Listen();
   void StartAccepting();
@@ -70,7 +73,7 @@ struct RpcServer::State {
   }
 
   void ReloadTokens() {
-    std::string problem = service.gate.ReloadTokens().message();
+    std::string problem = service.authenticator.ReloadTokens().message();
     if (!problem.empty() && problem != tokens_problem) {
       Warn(problem + "; the earlier tokens stay in force");
     }
@@ -84,8 +87,10 @@ struct RpcServer::State {
   grpc::AsyncGenericService generic;
   std::unique_ptr<CallQueue> queue;
   std::unique_ptr<grpc::Server> server;  // Refers to the queue until it dies.
-  std::unique_ptr<grpc::experimental::ExternalConnectionAcceptor> acceptor;
-  std::unique_ptr<TcpListener> listener;
+  std::unique_ptr<Acceptor> tcp_acceptor;
+  std::unique_ptr<UnixUsers> unix_users;
+  std::unique_ptr<Listener> tcp_listener;
+  std::unique_ptr<Listener> unix_listener;
   int port = 0;
   std::string tokens_problem;
   std::jthread ticker;
@@ -101,21 +106,22 @@ Status RpcServer::State::Listen() {
   builder.SetMaxReceiveMessageSize(static_cast<int>(limits.message_bytes));
   builder.SetResourceQuota(quota.Resize(ReceiveQuotaBytes(service.engine)));
   if (!options.listen.empty()) {
-    KS_ASSIGN_OR_RETURN(listener, TcpListener::Bind(options.listen));
-    port = listener->port();
-    acceptor = builder.experimental().AddExternalConnectionAcceptor(
-        grpc::ServerBuilder::experimental_type::ExternalConnectionType::FROM_FD, credentials);
+    KS_ASSIGN_OR_RETURN(tcp_listener, Listener::Bind(options.listen));
+    port = tcp_listener->port();
+    tcp_acceptor = AddAcceptor(builder, credentials);
   }
   if (!options.socket.empty()) {
     KS_ASSIGN_OR_RETURN(socket, LocalSocket::Claim(options.socket, options.socket_mode));
     service.socket = socket.get();
-    builder.AddListeningPort("unix:" + options.socket, grpc::InsecureServerCredentials());
+    unix_listener = Listener::Adopt(socket->TakeListener());
+    // Tokens tell callers apart by themselves.
+    unix_users = std::make_unique<UnixUsers>(
+        builder, options.socket_is_shared() && options.security.tokens.empty());
   }
   builder.RegisterAsyncGenericService(&generic);
   queue = std::make_unique<CallQueue>(service, methods, generic, builder.AddCompletionQueue(),
                                       options.threads);
-  const auto start = [&] { server = builder.BuildAndStart(); };
-  socket ? socket->WithMode(start) : start();
+  server = builder.BuildAndStart();
   if (server) return {};
   return Unavailable("gRPC cannot serve on ",
                      Quote(options.socket.empty() ? options.listen : options.socket));
@@ -123,16 +129,20 @@ Status RpcServer::State::Listen() {
 
 void RpcServer::State::StartAccepting() {
   const int limit = service.options.connections;
-  const auto take = [this](int from, int connection) {
-    grpc::experimental::ExternalConnectionAcceptor::NewConnectionParameters parameters;
-    parameters.listener_fd = from;
-    parameters.fd = connection;
-    acceptor->HandleNewConnection(&parameters);
+  const auto take_tcp = [this](int from, int connection) {
+    HandOver(*tcp_acceptor, from, connection);
   };
   const auto on_full = [this, limit] {
     Warn(StrCat("refusing connections: ", limit, " are open, which is --max-connections"));
   };
-  listener->Start(limit, service.engine.limits().session_idle_seconds, {take, on_full});
+  const auto take_unix = [this](int from, int connection) {
+    if (unix_users->Take(from, connection)) return;
+    Warn(StrCat("refusing a connection: ", UnixUsers::kMaxOtherUsers,
+                " other users have used the socket"));
+  };
+  const double silent_seconds = service.engine.limits().session_idle_seconds;
+  if (tcp_listener) tcp_listener->Start(limit, silent_seconds, {take_tcp, on_full});
+  if (unix_listener) unix_listener->Start(SIZE_MAX, silent_seconds, {take_unix, nullptr});
 }
 
 RpcServer::RpcServer(std::unique_ptr<State> state) : state_(std::move(state)) {}
@@ -142,13 +152,11 @@ RpcServer::~RpcServer() { Shutdown(0); }
 Result<std::unique_ptr<RpcServer>> RpcServer::Start(engine::Engine& engine,
                                                     metrics::Metrics& metrics,
                                                     const RpcOptions& options) {
-  // Debian builds Abseil with this on, and it takes a process-wide lock under each of gRPC's.
-  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
-  KS_ASSIGN_OR_RETURN(Gate gate, Gate::Create(options));
-  auto state = std::make_unique<State>(engine, metrics, options, std::move(gate));
+  KS_ASSIGN_OR_RETURN(Authenticator authenticator, Authenticator::Create(options));
+  auto state = std::make_unique<State>(engine, metrics, options, std::move(authenticator));
   KS_RETURN_IF_ERROR(state->Listen());
   state->queue->Start();
-  if (state->listener) state->StartAccepting();
+  state->StartAccepting();
   if (!options.security.tokens.empty()) {
     state->reloader =
         engine::Periodically(kReloadInterval, [shared = state.get()] { shared->ReloadTokens(); });
@@ -167,17 +175,24 @@ void RpcServer::StopServing(double grace_seconds, const std::function<void()>& m
   if (state_->service.draining.exchange(true)) return;
   const Clock::time_point deadline = Clock::now() + engine::FromSeconds(grace_seconds);
   state_->Tick();
-  while (state_->OwesAnswers() && Clock::now() < deadline) {
-    std::this_thread::sleep_for(kDrainPollInterval);
-    if (meanwhile) meanwhile();
-  }
+  const auto wait_while = [&](const auto& condition) {
+    while (condition() && Clock::now() < deadline) {
+      absl::SleepFor(kDrainPollInterval);
+      if (meanwhile) meanwhile();
+    }
+  };
+  wait_while([&] { return state_->OwesAnswers(); });
   // Queued requests learn that they never ran. Any other call may have, so it gets no such reason.
   state_->service.engine.StopAdmitting();
   for (const auto& call : state_->queue->Calls()) {
     call->Abort(ShuttingDown().WithReason(ErrorReason::kNone));
   }
   state_->ticker = {};
-  state_->listener = nullptr;
+  state_->unix_listener = nullptr;
+  if (const std::unique_ptr<Listener> listener = std::move(state_->tcp_listener)) {
+    listener->Stop();
+    wait_while([&] { return listener->HasUnsentReplies(); });
+  }
   state_->server->Shutdown(std::chrono::system_clock::now() + kGoodbyeTime);
 }
 

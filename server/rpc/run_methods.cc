@@ -25,7 +25,7 @@ std::string_view OpLabel(const Registry& registry, const v1::RunRequest& request
 }
 
 // What is known of a request while it runs.
-struct Ticket {
+struct RunState {
   Clock::time_point arrival = Clock::now();
   std::string id = {};
   std::string_view op = "unknown";
@@ -37,32 +37,32 @@ class RunHandlerBase : public Handler {
   using Handler::Handler;
 
  protected:
-  // Fills in as much of the ticket as it can, even on an error. `done` gets it with the result.
+  // Fills in as much of the state as it can, even on an error. `done` gets it with the result.
   template <typename Done>
-  Status Submit(const grpc::ByteBuffer& message, Ticket& ticket, Done done) {
+  Status Submit(const grpc::ByteBuffer& message, RunState& state, Done done) {
     google::protobuf::Arena arena;
     auto& request = *v1::RunRequest::default_instance().New(&arena);
     KS_ASSIGN_OR_RETURN(std::vector<wire::Payload> payloads, wire::Decode(message, request));
-    if (request.id().size() <= kMaxIdBytes) ticket.id = request.id();
-    ticket.op = OpLabel(engine().registry(), request);
+    if (request.id().size() <= kMaxIdBytes) state.id = request.id();
+    state.op = OpLabel(engine().registry(), request);
     KS_ASSIGN_OR_RETURN(engine::Caller caller, call().MakeCaller());
-    caller.arrival = ticket.arrival;
+    caller.arrival = state.arrival;
     KS_ASSIGN_OR_RETURN(caller.priority, ToEngine(request.priority()));
     KS_RETURN_IF_ERROR(CheckReleaseKey(request.release_key()));
     caller.release_key = request.release_key();
-    ticket.session = caller.session;
+    state.session = caller.session;
     KS_ASSIGN_OR_RETURN(engine::RunRequest run, ToEngine(request, std::move(payloads),
                                                          message.Length(), engine().limits()));
     return Run(std::move(caller), std::move(run),
                call().Bind<engine::RunResult>(
-                   [ticket, done](const RunResult& result) { return done(ticket, result); }));
+                   [state, done](const RunResult& result) { return done(state, result); }));
   }
 
   // `response` is `envelope` or a field of it.
-  Outgoing Answer(const Ticket& ticket, const engine::RunResult& result, v1::RunResponse& response,
+  Outgoing Answer(const RunState& state, const engine::RunResult& result, v1::RunResponse& response,
                   const google::protobuf::MessageLite& envelope) {
-    call().service().metrics.ObserveRun(ticket.op, result);
-    response.set_id(ticket.id);
+    call().service().metrics.ObserveRun(state.op, result);
+    response.set_id(state.id);
     response.set_device(engine().device().id);
     const std::vector<wire::BorrowedBytes> payloads = ToProto(result, response);
     std::vector<std::string> handles;
@@ -73,7 +73,7 @@ class RunHandlerBase : public Handler {
       }
     }
     return {wire::Encode(envelope, payloads),
-            ReleaseLater(engine(), ticket.session, std::move(handles))};
+            ReleaseLater(engine(), state.session, std::move(handles))};
   }
 };
 
@@ -82,31 +82,31 @@ class RunHandler final : public RunHandlerBase {
   using RunHandlerBase::RunHandlerBase;
 
   Status OnMessage(const grpc::ByteBuffer& message) override {
-    Ticket ticket;
-    Status status = Submit(message, ticket, [this](const Ticket& done, const RunResult& result) {
+    RunState state;
+    Status status = Submit(message, state, [this](const RunState& done, const RunResult& result) {
       if (!result.ok()) return result.status();
       google::protobuf::Arena arena;
       auto& response = *v1::RunResponse::default_instance().New(&arena);
       call().Reply(Answer(done, *result, response, response));
       return Status();
     });
-    call().set_op_label(ticket.op);
-    call().set_request_id(std::move(ticket.id));
+    call().set_op_label(state.op);
+    call().set_request_id(std::move(state.id));
     return status;
   }
 };
 
-class RunStreamHandler final : public Pipelined<RunHandlerBase, Ticket> {
+class RunStreamHandler final : public Pipelined<RunHandlerBase, RunState> {
  public:
   using Pipelined::Pipelined;
 
  private:
   std::string_view rpc_label() const override { return "RunStream"; }
 
-  Result<Outgoing> Respond(const Ticket& ticket, const RunResult& result) override {
+  Result<Outgoing> Respond(const RunState& state, const RunResult& result) override {
     v1::RunStreamResponse response;
-    if (result.ok()) return Answer(ticket, *result, *response.mutable_result(), response);
-    response.mutable_result()->set_id(ticket.id);
+    if (result.ok()) return Answer(state, *result, *response.mutable_result(), response);
+    response.mutable_result()->set_id(state.id);
     *response.mutable_error() = wire::ToProto(result.status());
     return Outgoing{wire::Encode(response)};
   }

@@ -15,7 +15,7 @@ namespace kernelserve::rpc {
 namespace {
 
 using google::protobuf::DescriptorPool;
-using google::protobuf::FileDescriptor;
+using ProtoFile = google::protobuf::FileDescriptor;
 using grpc::health::v1::HealthCheckRequest;
 using grpc::health::v1::HealthCheckResponse;
 using grpc::reflection::v1::ServerReflectionRequest;
@@ -33,7 +33,7 @@ HealthCheckResponse HealthOf(const Service& service, std::string_view name) {
   return response;
 }
 
-Result<HealthCheckResponse> Check(Call& call, const HealthCheckRequest& request) {
+Result<HealthCheckResponse> CheckHealth(Call& call, const HealthCheckRequest& request) {
   HealthCheckResponse response = HealthOf(call.service(), request.service());
   if (response.status() != HealthCheckResponse::SERVICE_UNKNOWN) return response;
   return NotFound("unknown service ", Quote(request.service()));
@@ -76,14 +76,14 @@ void SetNotFound(ServerReflectionResponse& response) {
 }
 
 // The file, then everything that it imports.
-void SetFiles(const FileDescriptor* first, ServerReflectionResponse& response) {
+void SetFiles(const ProtoFile* first, ServerReflectionResponse& response) {
   if (first == nullptr) {
     SetNotFound(response);
     return;
   }
-  std::vector<const FileDescriptor*> files = {first};
+  std::vector<const ProtoFile*> files = {first};
   for (size_t i = 0; i < files.size(); ++i) {
-    const FileDescriptor& file = *files[i];
+    const ProtoFile& file = *files[i];
     google::protobuf::FileDescriptorProto proto;
     file.CopyTo(&proto);
     file.CopyJsonNameTo(&proto);
@@ -126,7 +126,7 @@ class ReflectionHandler final : public Handler {
  public:
   using Handler::Handler;
 
-  void OnStart() override { call().Read(Call::Patience::kUnlimited); }
+  void OnStart() override { call().Read(Call::ReadTimeout::kNone); }
 
   Status OnMessage(const grpc::ByteBuffer& message) override {
     ServerReflectionRequest request;
@@ -154,7 +154,7 @@ class ReflectionHandler final : public Handler {
 std::vector<Method> StandardMethods() {
   return {
       {.path = wire::kHealthCheckPath,
-       .make_handler = Make<Immediate<HealthCheckRequest, Check>>,
+       .make_handler = Make<Immediate<HealthCheckRequest, CheckHealth>>,
        .while_draining = WhileDraining::kAlways,
        .is_probe = true},
       {.path = "/grpc.health.v1.Health/Watch",

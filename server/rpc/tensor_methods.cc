@@ -43,7 +43,7 @@ class CreateHandler final : public Handler {
   std::shared_ptr<engine::Session> session_;
 };
 
-// Chunks go to a transfer lane as gRPC's slices, so this thread copies nothing.
+// Chunks go to a transfer stream worker as gRPC's slices, so this thread copies nothing.
 class WriteHandler final : public Handler {
  public:
   using Handler::Handler;
@@ -86,7 +86,7 @@ class WriteHandler final : public Handler {
       response.set_bytes_written(written_);
       call().Reply({wire::Encode(response)});
     } else if (in_flight_ < Window(engine())) {
-      call().Read(Call::Patience::kLimited);
+      call().Read(Call::ReadTimeout::kStall);
     }
   }
 
@@ -168,7 +168,7 @@ Result<v1::SealTensorResponse> Seal(Call& call, const v1::SealTensorRequest& req
   return response;
 }
 
-Result<v1::ListTensorsResponse> List(Call& call, const v1::ListTensorsRequest& request) {
+Result<v1::ListTensorsResponse> ListTensors(Call& call, const v1::ListTensorsRequest& request) {
   KS_ASSIGN_OR_RETURN(const engine::Caller caller, call.MakeCaller());
   const std::vector<std::string> handles(request.handles().begin(), request.handles().end());
   engine::TensorStore& store = call.service().engine.store();
@@ -208,7 +208,7 @@ std::vector<Method> TensorMethods() {
           {wire::kWriteTensorPath, Make<WriteHandler>},
           {wire::kReadTensorPath, Make<ReadHandler>, WhileDraining::kToDeliver},
           {wire::kSealTensorPath, Make<Immediate<v1::SealTensorRequest, Seal>>},
-          {wire::kListTensorsPath, Make<Immediate<v1::ListTensorsRequest, List>>,
+          {wire::kListTensorsPath, Make<Immediate<v1::ListTensorsRequest, ListTensors>>,
            WhileDraining::kToDeliver},
           {wire::kReleaseTensorsPath, Make<Immediate<v1::ReleaseTensorsRequest, Release>>,
            WhileDraining::kToDeliver}};

@@ -1,5 +1,6 @@
 #include "server/rpc/tokens.h"
 
+#include <absl/strings/ascii.h>
 #include <absl/strings/match.h>
 #include <absl/strings/str_replace.h>
 #include <absl/strings/str_split.h>
@@ -21,10 +22,7 @@ constexpr size_t kMaxNameBytes = 128;
 constexpr size_t kMinTokenBytes = 16;
 constexpr size_t kMaxTokenBytes = 1024;
 
-bool IsNameCharacter(char c) {
-  return std::isalnum(static_cast<unsigned char>(c)) != 0 ||
-         std::string_view("._@:/-").find(c) != std::string_view::npos;
-}
+bool IsNameCharacter(char c) { return absl::ascii_isalnum(c) || absl::StrContains("._@:/-", c); }
 
 Status CheckLine(const std::vector<std::string>& words) {
   if (words.size() != 2) return InvalidArgument("expected NAME TOKEN");
@@ -34,7 +32,7 @@ Status CheckLine(const std::vector<std::string>& words) {
     return InvalidArgument("a name is up to ", kMaxNameBytes, " letters, digits and ._@:/-");
   }
   if (token.size() < kMinTokenBytes || token.size() > kMaxTokenBytes ||
-      !std::ranges::all_of(token, [](char c) { return c > ' ' && c <= '~'; })) {
+      !std::ranges::all_of(token, absl::ascii_isgraph)) {
     return InvalidArgument("a token is ", kMinTokenBytes, " to ", kMaxTokenBytes,
                            " printable ASCII characters");
   }
@@ -78,7 +76,7 @@ Result<std::string> Tokens::Identify(std::string_view header) const {
         "KERNELSERVE_TOKEN");
   }
   const Digest digest = Hash(header.substr(kScheme.size()));
-  const std::scoped_lock lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   const auto found = names_.find(digest);
   if (found != names_.end()) return found->second;
   return Unauthenticated("the bearer token is not one that this server accepts");
@@ -91,7 +89,7 @@ Status Tokens::Reload() {
   Result<Names> names = Parse(text);
   if (!names.ok()) return names.status().WithContext("the tokens file " + Quote(path_));
   loaded_text_ = digest;
-  const std::scoped_lock lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   names_ = *std::move(names);
   return {};
 }

@@ -1,11 +1,12 @@
 // Bearer tokens, from a file that may change while the server runs.
 #pragma once
 
+#include <absl/container/flat_hash_map.h>
+#include <absl/synchronization/mutex.h>
+
 #include <array>
 #include <cstdint>
-#include <map>
 #include <memory>
-#include <mutex>
 #include <string>
 #include <string_view>
 
@@ -30,7 +31,7 @@ class Tokens {
  private:
   // Looking up a hash takes a time that says nothing about any token.
   using Digest = std::array<uint8_t, 32>;
-  using Names = std::map<Digest, std::string>;
+  using Names = absl::flat_hash_map<Digest, std::string>;
 
   explicit Tokens(std::string path) : path_(std::move(path)) {}
 
@@ -39,8 +40,8 @@ class Tokens {
 
   const std::string path_;
   Digest loaded_text_ = {};
-  mutable std::mutex mutex_;
-  Names names_;
+  mutable absl::Mutex mutex_;
+  Names names_ ABSL_GUARDED_BY(mutex_);
 };
 
 }  // namespace kernelserve::rpc

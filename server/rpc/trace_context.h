@@ -1,6 +1,8 @@
 // The W3C Trace Context header.
 #pragma once
 
+#include <absl/strings/ascii.h>
+
 #include <algorithm>
 #include <string_view>
 
@@ -15,7 +17,7 @@ struct TraceContext {
 inline TraceContext ParseTraceParent(std::string_view header) {
   constexpr std::string_view kForm = "xx-xxxxxxxxxxxxxxxxxxxxxxxxxxxxxxxx-xxxxxxxxxxxxxxxx-xx";
   const auto fits = [](char c, char form) {
-    return form == '-' ? c == '-' : (c >= '0' && c <= '9') || (c >= 'a' && c <= 'f');
+    return form == '-' ? c == '-' : absl::ascii_isxdigit(c) && !absl::ascii_isupper(c);
   };
   if (!std::ranges::equal(header.substr(0, kForm.size()), kForm, fits)) return {};
   // Later versions may add fields.

@@ -19,7 +19,7 @@ PROGRAM = Path(os.environ.get("KERNELSERVE_PROGRAM", ROOT / "build/bin/kernelser
 FAKE = PROGRAM.with_name("kernelserve-fake-server")
 LIBRARIES = PROGRAM.parents[1] / "lib"
 PROBE = LIBRARIES / "libprobe_plugin.so"
-PATIENCE = 60
+TIMEOUT = 60
 
 
 def environment(**variables):
@@ -33,12 +33,12 @@ def command(*arguments, program=PROGRAM, cwd=None, **variables):
         cwd=cwd,
         capture_output=True,
         text=True,
-        timeout=2 * PATIENCE,
+        timeout=2 * TIMEOUT,
     )
 
 
 def wait_for(condition):
-    end = time.monotonic() + PATIENCE
+    end = time.monotonic() + TIMEOUT
     while not (value := condition()):
         assert time.monotonic() < end, "the condition never held"
         time.sleep(0.01)
@@ -94,7 +94,7 @@ class Server:
         return "\n".join(line["message"] for line in wait_for(lambda: self.log(event)))
 
     def wait(self):
-        return self.process.wait(PATIENCE)
+        return self.process.wait(TIMEOUT)
 
     def stop(self):
         self.process.terminate()
@@ -110,7 +110,7 @@ def get(worker, path):
     """The status and the body of an HTTP request to the metrics' port."""
     opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     try:
-        with opener.open(f"http://{worker['metrics']}{path}", timeout=PATIENCE) as reply:
+        with opener.open(f"http://{worker['metrics']}{path}", timeout=TIMEOUT) as reply:
             return reply.status, reply.read().decode()
     except urllib.error.HTTPError as refusal:
         return refusal.code, ""
@@ -128,7 +128,7 @@ class Caller:
             f"/kernelserve.v1.KernelServe/{method}",
             response_deserializer=lambda data: _wire.decode(f"{method}Response", data),
         )
-        return call.future(request.SerializeToString(), PATIENCE, metadata)
+        return call.future(request.SerializeToString(), TIMEOUT, metadata)
 
     def iota(self, n=3, **attrs):
         """A call of the fake operator, whose attributes can make it fault or hang."""

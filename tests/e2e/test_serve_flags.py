@@ -9,7 +9,7 @@ import threading
 
 import pytest
 from grpc import StatusCode
-from serving import PATIENCE, Caller, command, wait_for
+from serving import TIMEOUT, Caller, command, wait_for
 
 TOKEN = "a-token-that-no-log-may-hold"
 TRACE, SPAN = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
@@ -76,7 +76,7 @@ def test_connections_beyond_the_limit_are_closed_until_there_is_room(fake):
     assert caller.works()
     host, port = worker["listen"].split(":")
     with socket.create_connection((host, int(port))):
-        with socket.create_connection((host, int(port)), PATIENCE) as third:
+        with socket.create_connection((host, int(port)), TIMEOUT) as third:
             assert third.recv(1) == b""
         assert "--max-connections" in server.logged("warning")
         assert caller.works()

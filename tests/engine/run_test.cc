@@ -16,18 +16,18 @@ Ints Counting(int64_t size) {
   return values;
 }
 
-engine::Step Weigh(const engine::Input& x, const engine::Input& w) {
-  return {"weigh", {{"x", x}, {"w", w}}};
+engine::Step Multiply(const engine::Input& x, const engine::Input& w) {
+  return {"mul", {{"x", x}, {"w", w}}};
 }
 
 TEST(Run, ChainsStepsAndReturnsTheLastOutput) {
   Rig rig;
   const auto result = rig.Run({Unary("copy", InlineInput{IntsSpec(3), 1}),
-                               Weigh(From(0, "negated"), InlineInput{IntsSpec(3), 0})},
+                               Multiply(From(0, "negated"), InlineInput{IntsSpec(3), 0})},
                               {Bytes({1, 10, 100}), Bytes({1, 2, 3})});
   EXPECT_EQ(InlineInts(result), Ints({-2, -40, -600}));
   EXPECT_TRUE(result->steps[0].outputs.empty());
-  EXPECT_EQ(result->steps[1].kernel->name, "weigh.fake");
+  EXPECT_EQ(result->steps[1].kernel->name, "mul.fake");
 }
 
 TEST(Run, TakesInputsOfEverySizeAroundTheStagingChunks) {
@@ -216,14 +216,14 @@ TEST(PackedWeights, AreKeptUntilTheirTensorChangesOrGoes) {
   Rig rig;
   const std::string x = rig.Put({1, 2});
   const std::string w = rig.Put({3, 4});
-  const engine::Step weigh = Weigh(Handle(x), Handle(w));
-  EXPECT_EQ(InlineInts(rig.Run({weigh, weigh})), Ints({6, 16}));
-  EXPECT_EQ(InlineInts(rig.Run({Append(x, 0), weigh})), Ints({60, 160}));
+  const engine::Step mul = Multiply(Handle(x), Handle(w));
+  EXPECT_EQ(InlineInts(rig.Run({mul, mul})), Ints({6, 16}));
+  EXPECT_EQ(InlineInts(rig.Run({Append(x, 0), mul})), Ints({60, 160}));
   EXPECT_EQ(rig.ops.packed, 1);
 
-  EXPECT_EQ(InlineInts(rig.Run({weigh, Append(w, 0), weigh})), Ints({600, 1600}));
+  EXPECT_EQ(InlineInts(rig.Run({mul, Append(w, 0), mul})), Ints({600, 1600}));
   EXPECT_EQ(rig.usage().memory.packed_bytes, 0);
-  EXPECT_EQ(InlineInts(rig.Run({weigh})), Ints({600, 1600}));
+  EXPECT_EQ(InlineInts(rig.Run({mul})), Ints({600, 1600}));
   EXPECT_GT(rig.usage().memory.packed_bytes, 0);
 
   EXPECT_TRUE(Ok(rig.Release(w)));
@@ -233,18 +233,18 @@ TEST(PackedWeights, AreKeptUntilTheirTensorChangesOrGoes) {
 TEST(PackedWeights, OfInlineInputsAreMadeOnEveryRun) {
   Rig rig;
   const InlineInput both = {IntsSpec(1), 0};
-  EXPECT_EQ(InlineInts(rig.Run({Weigh(both, both)}, {Bytes({3})})), Ints({18}));
-  EXPECT_EQ(InlineInts(rig.Run({Weigh(both, both)}, {Bytes({4})})), Ints({32}));
+  EXPECT_EQ(InlineInts(rig.Run({Multiply(both, both)}, {Bytes({3})})), Ints({18}));
+  EXPECT_EQ(InlineInts(rig.Run({Multiply(both, both)}, {Bytes({4})})), Ints({32}));
   EXPECT_EQ(rig.usage().memory.packed_bytes, 0);
 }
 
 TEST(PackedWeights, AreNotSharedBeforeTheyAreMade) {
   Rig rig;
   const std::string w = rig.Put({3});
-  const engine::Step weigh = Weigh(Handle(w), Handle(w));
-  auto slow = rig.Start({Iota(1, {{"hold", true}}), weigh});
+  const engine::Step mul = Multiply(Handle(w), Handle(w));
+  auto slow = rig.Start({Iota(1, {{"hold", true}}), mul});
   ASSERT_TRUE(Eventually([&] { return rig.ops.started == 1; }));
-  EXPECT_EQ(InlineInts(rig.Run({weigh})), Ints({18}));
+  EXPECT_EQ(InlineInts(rig.Run({mul})), Ints({18}));
   rig.ops.Open();
   EXPECT_EQ(InlineInts(slow.Get()), Ints({18}));
   EXPECT_EQ(rig.usage().memory.packed_bytes, engine::BlockBytes(4));
@@ -253,7 +253,7 @@ TEST(PackedWeights, AreNotSharedBeforeTheyAreMade) {
 TEST(PackedWeights, GiveWayToTensors) {
   Rig rig({.limits = {.device_bytes = 4 * kMiB}});
   const std::string w = rig.Put(Ints(kMiB / 4, 1));
-  EXPECT_TRUE(Ok(rig.Run({Weigh(Handle(w), Handle(w))}).status()));
+  EXPECT_TRUE(Ok(rig.Run({Multiply(Handle(w), Handle(w))}).status()));
   EXPECT_EQ(rig.usage().memory.packed_bytes, kMiB);
   EXPECT_TRUE(Ok(rig.Create(IntsSpec(3 * kMiB / 4)).status()));
   EXPECT_EQ(rig.usage().memory.packed_bytes, 0);
@@ -264,9 +264,9 @@ TEST(Benchmark, TimesEachSampleAndPacksOnce) {
   Rig rig;
   const engine::RandomInput random = {IntsSpec(100)};
   const auto result =
-      rig.Benchmark({.step = Weigh(random, random), .warmups = 2, .samples = 35}).Get();
+      rig.Benchmark({.step = Multiply(random, random), .warmups = 2, .samples = 35}).Get();
   ASSERT_TRUE(Ok(result.status()));
-  EXPECT_EQ(result->kernel->name, "weigh.fake");
+  EXPECT_EQ(result->kernel->name, "mul.fake");
   std::vector<double> sorted = result->samples_us;
   ASSERT_EQ(sorted.size(), 35U);
   std::ranges::sort(sorted);

@@ -118,7 +118,8 @@ TEST(Scheduler, ABenchmarkRunsAlone) {
       done(std::move(result));
     });
   });
-  std::this_thread::sleep_for(std::chrono::milliseconds(20));  // Time for idle lanes to misbehave.
+  // This gives idle stream workers the time to misbehave.
+  std::this_thread::sleep_for(std::chrono::milliseconds(20));
   EXPECT_EQ(rig.ops.started, 1);
   rig.ops.Open();
   EXPECT_TRUE(Ok(benchmark.status()));
@@ -232,9 +233,9 @@ void RaceRequests(Rig& rig, const std::string& shared, uint32_t seed) {
     const engine::Step other =
         random() % 2 == 0 ? Append(shared, 0) : Unary("copy", Handle(shared));
     const auto workspace = static_cast<int64_t>(random() % 3) * kMiB;
-    const engine::Step weigh = {
-        "weigh", {{"x", Handle(own)}, {"w", Handle(own)}}, {{"workspace", workspace}}};
-    PendingRun run = rig.Start({{other, Delivering(weigh, Delivery::kResident)}}, who);
+    const engine::Step mul = {
+        "mul", {{"x", Handle(own)}, {"w", Handle(own)}}, {{"workspace", workspace}}};
+    PendingRun run = rig.Start({{other, Delivering(mul, Delivery::kResident)}}, who);
     EXPECT_TRUE(Ok(rig.Release(own)));
     if (random() % 3 == 0) {
       std::this_thread::sleep_for(std::chrono::microseconds(random() % 200));

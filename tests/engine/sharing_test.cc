@@ -6,7 +6,7 @@
 #include <array>
 #include <numeric>
 
-#include "server/engine/secret.h"
+#include "server/engine/store/random_name.h"
 #include "tests/engine/support/rig.h"
 
 namespace kernelserve::testing {
@@ -94,10 +94,10 @@ TEST_P(SystemMemory, CarriesTensorsOfManyChunksAtOddOffsets) {
   ASSERT_TRUE(Ok(info.status()));
   EXPECT_EQ(info->pinned, !GetParam());
 
-  // An inline input shares the lane's chunks with those of the region.
+  // An inline input shares the stream worker's chunks with those of the region.
   const auto result =
       rig_.Run({Into(Unary("copy", At(3, size)), {"r", 4 * kMiB}),
-                Into({"weigh", {{"x", At(3, size)}, {"w", engine::InlineInput{IntsSpec(size)}}}},
+                Into({"mul", {{"x", At(3, size)}, {"w", engine::InlineInput{IntsSpec(size)}}}},
                      {"r", 8 * kMiB})},
                {Bytes(Ints(size, 2))});
   ASSERT_TRUE(Ok(result.status()));

@@ -1,7 +1,7 @@
 // What makes a small request cheap: known steps, direct outputs and a helping caller.
 #include <thread>
 
-#include "server/engine/step_cache.h"
+#include "server/engine/plan/step_cache.h"
 #include "tests/engine/support/rig.h"
 
 namespace kernelserve::testing {
@@ -36,13 +36,13 @@ TEST(StepCache, SharesOnlyEqualStepsAndStaysWithinItsCapacity) {
 TEST(StepCache, PlansAgainOnlyWhenMemoryIsShort) {
   Rig rig;
   const Registry& registry = rig.ops.registry();
-  const auto select = [&](const engine::KnownStep& step, int64_t limit) {
+  const auto select = [&](const engine::CachedStep& step, int64_t limit) {
     return *step.Select(registry, rig.device->info(), limit);
   };
   const OpDef& iota = **registry.FindOp("iota");
-  const engine::KnownStep fixed(*MakeProblem(iota, {}, {{"workspace", int64_t{100}}}), "");
+  const engine::CachedStep fixed(*MakeProblem(iota, {}, {{"workspace", int64_t{100}}}), "");
   EXPECT_EQ(select(fixed, 100), select(fixed, 1000));
-  const engine::KnownStep sliced(*MakeProblem(iota, {}, {{"workspace", int64_t{-1}}}), "");
+  const engine::CachedStep sliced(*MakeProblem(iota, {}, {{"workspace", int64_t{-1}}}), "");
   for (const int64_t limit : {1000, 100}) {
     EXPECT_EQ(select(sliced, limit)->plan.workspace_bytes, limit);
   }
@@ -59,10 +59,10 @@ TEST(SmallOutput, IsCopiedOnlyIfALaterStepReadsIt) {
   EXPECT_GT(rig.Run({Iota(1 << 16)})->timing.download_us, 0);
 }
 
-TEST(Help, RunsABriefRequestOnTheCallersThreadAndLeavesALongOne) {
+TEST(RunInline, RunsABriefRequestOnTheCallersThreadAndLeavesALongOne) {
   Rig rig;
-  engine::Caller helper = rig.caller();
-  helper.helps = true;
+  engine::Caller caller = rig.caller();
+  caller.runs_inline = true;
   const auto runs_here = [&](double seconds) {
     const auto thread = std::make_shared<std::promise<std::thread::id>>();
     std::future<std::thread::id> answered = thread->get_future();
@@ -70,11 +70,11 @@ TEST(Help, RunsABriefRequestOnTheCallersThreadAndLeavesALongOne) {
       EXPECT_EQ(InlineInts(result), Ints({0, 1}));
       thread->set_value(std::this_thread::get_id());
     };
-    EXPECT_TRUE(Ok(rig.engine().Run(helper, {{Iota(2, {{"seconds", seconds}})}}, done)));
-    rig.engine().Help();
+    EXPECT_TRUE(Ok(rig.engine().Run(caller, {{Iota(2, {{"seconds", seconds}})}}, done)));
+    rig.engine().RunInline();
     return answered.get() == std::this_thread::get_id();
   };
-  // A lane's thread that has only just started looks at the queue too.
+  // A stream worker's thread that has only just started looks at the queue too.
   EXPECT_TRUE(Eventually([&] { return runs_here(0); }));
   EXPECT_FALSE(runs_here(1));
 }

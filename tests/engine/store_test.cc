@@ -2,8 +2,8 @@
 #include <random>
 
 #include "kernels/harness/rng.h"
+#include "server/engine/plan/scratch_layout.h"
 #include "server/engine/preload.h"
-#include "server/engine/scratch_layout.h"
 #include "tests/engine/support/rig.h"
 
 namespace kernelserve::testing {
@@ -224,12 +224,12 @@ TEST(Sessions, ClosingOneDropsTheOutputsOfItsRunningRequests) {
   EXPECT_TRUE(Failed(rig.store().CloseSession(""), kInvalidArgument));
 }
 
-TEST(Coverage, AgreesWithABitmap) {
+TEST(WrittenRanges, AgreesWithABitmap) {
   for (uint32_t seed = 0; seed < 200; ++seed) {
     std::mt19937 random(seed);
     std::string written(1 + (random() % 60), '-');
     const int64_t size = std::ssize(written);
-    engine::Coverage coverage(size);
+    engine::WrittenRanges coverage(size);
     for (size_t gap = 0; gap != std::string::npos; gap = written.find('-')) {
       const int64_t end = std::min(written.find('#', gap), written.size());
       ASSERT_EQ(coverage.FirstGap(), (engine::ByteRange{static_cast<int64_t>(gap), end})) << seed;
@@ -242,8 +242,8 @@ TEST(Coverage, AgreesWithABitmap) {
   }
 }
 
-TEST(Coverage, RefusesConfettiButCanStillBeCompleted) {
-  engine::Coverage coverage(1000);
+TEST(WrittenRanges, RefusesTooManyPiecesButCanStillBeCompleted) {
+  engine::WrittenRanges coverage(1000);
   for (int64_t i = 0; i < 256; ++i) ASSERT_TRUE(Ok(coverage.Add({2 * i, (2 * i) + 1})));
   EXPECT_TRUE(Failed(coverage.Add({900, 901}), kResourceExhausted, "separate pieces"));
   EXPECT_TRUE(Ok(coverage.Add({0, 1000})));

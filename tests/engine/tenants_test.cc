@@ -1,10 +1,10 @@
 // Many clients on one device: identities, fair shares, overload and hung jobs.
+#include <absl/synchronization/mutex.h>
 #include <gmock/gmock.h>
 
-#include <mutex>
 #include <thread>
 
-#include "server/engine/fair_queue.h"
+#include "server/engine/schedule/fair_queue.h"
 #include "tests/engine/support/rig.h"
 
 namespace kernelserve::testing {
@@ -56,7 +56,7 @@ class Fairness : public ::testing::Test {
     who.priority = priority;
     who.cancelled = cancelled;
     const auto note = [this, client](const Result<engine::RunResult>& result) {
-      const std::scoped_lock lock(mutex_);
+      const absl::MutexLock lock(&mutex_);
       if (result.ok()) order_ += client;
       --unanswered_;
     };
@@ -69,12 +69,12 @@ class Fairness : public ::testing::Test {
   std::string Order() {
     rig_.ops.Open();
     EXPECT_TRUE(Eventually([&] { return unanswered_ == 0; }));
-    const std::scoped_lock lock(mutex_);
+    const absl::MutexLock lock(&mutex_);
     return order_;
   }
 
-  std::mutex mutex_;
-  std::string order_;
+  absl::Mutex mutex_;
+  std::string order_ ABSL_GUARDED_BY(mutex_);
   std::atomic<int> unanswered_ = 0;
   Rig rig_{{.streams = 1}};
   Pending<engine::RunResult> held_ = rig_.StartHeld();
@@ -115,7 +115,7 @@ TEST_F(Fairness, CancelledJobsCostNothing) {
 TEST(FairQueue, AFlowSavesNothingUpWhileItIsBlocked) {
   struct Idle final : engine::Job {
     explicit Idle(char client) : Job(engine::JobKind::kCompute, {.client = {client}}) {}
-    Status Execute(engine::Lane& /*lane*/) override { return {}; }
+    Status Execute(engine::StreamWorker& /*worker*/) override { return {}; }
     Reply TakeReply() override { return nullptr; }
   };
   engine::FairQueue queue;

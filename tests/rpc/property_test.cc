@@ -119,7 +119,7 @@ std::vector<Sample> ValidRequests(const std::string& sealed, const std::string& 
   const std::string run = StrCat(
       "payloads: 'abcdefgh' id: 'i' max_inline_bytes: 8 steps { op: 'copy' ", inline_x,
       " attrs { key: 'workspace' value { int_value: 3 } } outputs { delivery: DELIVERY_AUTO } }"
-      " steps { op: 'weigh' inputs { key: 'x' value { from_step { output: 'negated' } } }"
+      " steps { op: 'mul' inputs { key: 'x' value { from_step { output: 'negated' } } }"
       "   inputs { key: 'w' value { ",
       handle,
       " } } outputs { name: 'out' } kernel: 'fake' }"
@@ -139,7 +139,7 @@ std::vector<Sample> ValidRequests(const std::string& sealed, const std::string& 
       Valid<v1::BenchmarkRequest>(
           wire::kBenchmarkPath,
           StrCat(
-              "op: 'weigh' samples: 2 warmups: 0 payloads: 'abcdefgh' ", inline_x,
+              "op: 'mul' samples: 2 warmups: 0 payloads: 'abcdefgh' ", inline_x,
               " inputs { key: 'w' value { random { spec { dtype: I32 shape: 2 } scale: 2 } } }")),
       Valid<v1::CreateTensorRequest>(wire::kCreateTensorPath,
                                      "spec { dtype: F16 shape: [2, 3] } zeros: true"),

@@ -1,4 +1,4 @@
-"""The Unix socket's file, and the socket that takes descriptors."""
+"""The Unix socket's file and users, and the socket that takes descriptors."""
 
 import fcntl
 import os
@@ -8,8 +8,11 @@ import subprocess
 from pathlib import Path
 
 import grpc
+import numpy as np
 import pytest
+import tritonclient.grpc as triton
 from support import PROGRAM, Server, wait_until
+from tritonclient.utils import InferenceServerException
 
 
 @pytest.fixture
@@ -85,6 +88,59 @@ def test_the_mode_decides_who_may_name_keys(tmp_path, flags, mode, refusal):
             assert stat.S_IMODE(os.stat(path_of(server) + suffix).st_mode) == mode
         with pytest.raises(grpc.RpcError, match=refusal):
             register(server.local, b"a", key="/kernelserve-test-absent")
+
+
+class Anonymous:
+    """A caller without a token or a session, connected to the socket as `user`."""
+
+    def __init__(self, address, user=None):
+        options = [("grpc.use_local_subchannel_pool", 1), ("grpc.default_authority", "localhost")]
+        own = os.geteuid()
+        os.seteuid(own if user is None else user)
+        try:
+            self.client = triton.InferenceServerClient(address, channel_args=options)
+            assert self.client.is_server_ready()
+        finally:
+            os.seteuid(own)
+
+    def keep(self):
+        x = triton.InferInput("x", [1], "FP32").set_data_from_numpy(np.ones(1, np.float32))
+        reply = self.client.infer("copy", [x], parameters={"keep.out": True}).get_response()
+        return reply.parameters["resident.out"].string_param
+
+    def can_read(self, handle):
+        try:
+            self.client.infer("copy", [], parameters={"resident.x": handle})
+        except InferenceServerException as error:
+            assert "NOT_FOUND" in error.status()
+            return False
+        return True
+
+    def regions(self):
+        return list(self.client.get_system_shared_memory_status().regions)
+
+
+def test_the_socket_and_the_network_have_separate_default_sessions(tmp_path):
+    with Server(tmp_path, "--share-over-network", socket=True) as server:
+        local, remote = Anonymous(server.local), Anonymous(server.address)
+        register(server.local, b"a", ticket=hand_over(server, memfd()).split()[1])
+        assert (local.regions(), remote.regions()) == (["a"], [])
+        handle = local.keep()
+        assert Anonymous(server.local).can_read(handle)
+        assert not remote.can_read(handle) and not local.can_read(remote.keep())
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can connect as other users")
+def test_each_user_of_a_shared_socket_has_a_default_session_of_its_own(tmp_path):
+    with Server(tmp_path, "--socket-mode=0666", socket=True) as server:
+        Path(path_of(server)).parent.chmod(0o755)
+        users = [None, 60001, 60002]
+        handles = [Anonymous(server.local, user).keep() for user in users]
+        register(server.local, b"a", ticket=hand_over(server, memfd()).split()[1])
+        for user in users:
+            caller = Anonymous(server.local, user)
+            assert [caller.can_read(handle) for handle in handles] == [u == user for u in users]
+            assert caller.regions() == (["a"] if user is None else [])
 
 
 def test_a_live_socket_is_not_taken_and_a_dead_one_is(server, tmp_path):

@@ -15,7 +15,7 @@ using inference::ModelStreamInferResponse;
 using RunResult = Result<engine::RunResult>;
 
 // What is known of a request while it runs.
-struct Ticket {
+struct InferState {
   Clock::time_point arrival = Clock::now();
   std::string id = {};
   Model model = {};
@@ -56,31 +56,31 @@ class InferBase : public Handler {
       : Handler(call), statistics_(std::move(statistics)) {}
 
  protected:
-  // Fills in as much of the ticket as it can, even on an error. `done` gets it with the result.
+  // Fills in as much of the state as it can, even on an error. `done` gets it with the result.
   template <typename Done>
-  Status Submit(const grpc::ByteBuffer& message, Ticket& ticket, Done done) {
+  Status Submit(const grpc::ByteBuffer& message, InferState& state, Done done) {
     engine::Caller caller;
-    Result<engine::RunRequest> run = Read(message, ticket, caller);
+    Result<engine::RunRequest> run = Read(message, state, caller);
     Status status = run.status();
     if (status.ok()) {
-      const auto finish = [this, ticket, done](const RunResult& result) {
-        Record(ticket, result);
-        return done(ticket, result);
+      const auto finish = [this, state, done](const RunResult& result) {
+        Record(state, result);
+        return done(state, result);
       };
       status = Run(std::move(caller), *std::move(run), call().Bind<engine::RunResult>(finish));
     }
-    if (!status.ok()) Record(ticket, status);
+    if (!status.ok()) Record(state, status);
     return status;
   }
 
   // An encoded ModelInferResponse, whose tensors gRPC borrows.
-  Outgoing Answer(const Ticket& ticket, const engine::RunResult& result) {
-    call().service().metrics.ObserveRun(ticket.op, result);
+  Outgoing Answer(const InferState& state, const engine::RunResult& result) {
+    call().service().metrics.ObserveRun(state.op, result);
     // A preloaded tensor stays, as does one that someone else has released meanwhile.
-    if (!ticket.release.empty())
-      std::ignore = engine().store().Release(*ticket.session, ticket.release);
+    if (!state.release.empty())
+      std::ignore = engine().store().Release(*state.session, state.release);
     ModelInferResponse response;
-    Identify(ticket, response);
+    Identify(state, response);
     Describe(result, engine().device().id, response);
     std::vector<wire::BorrowedBytes> payloads;
     std::vector<std::string> handles;
@@ -107,46 +107,46 @@ class InferBase : public Handler {
       parameters[kSharedBytes].set_int64_param(spec.bytes());
     }
     return {wire::Encode(response, payloads, ModelInferResponse::kRawOutputContentsFieldNumber),
-            ReleaseLater(engine(), ticket.session, std::move(handles))};
+            ReleaseLater(engine(), state.session, std::move(handles))};
   }
 
-  void Identify(const Ticket& ticket, ModelInferResponse& response) const {
+  void Identify(const InferState& state, ModelInferResponse& response) const {
     // Triton's clients wait for this on a stream, where a request could have several responses.
     if (is_pipelined())
       (*response.mutable_parameters())["triton_final_response"].set_bool_param(true);
-    response.set_id(ticket.id);
-    if (ticket.model.op == nullptr) return;
-    response.set_model_name(ticket.model.name());
+    response.set_id(state.id);
+    if (state.model.op == nullptr) return;
+    response.set_model_name(state.model.name());
     response.set_model_version(kModelVersion);
   }
 
  private:
-  Result<engine::RunRequest> Read(const grpc::ByteBuffer& message, Ticket& ticket,
+  Result<engine::RunRequest> Read(const grpc::ByteBuffer& message, InferState& state,
                                   engine::Caller& caller) {
     ModelInferRequest request;
     KS_ASSIGN_OR_RETURN(std::vector<wire::Payload> raw,
                         wire::Decode(message, request, wire::kMaxFieldBytes,
                                      ModelInferRequest::kRawInputContentsFieldNumber));
     KS_RETURN_IF_ERROR(CheckId(request.id()));
-    ticket.id = request.id();
-    KS_ASSIGN_OR_RETURN(ticket.model, FindModel(engine().registry(), request.model_name(),
-                                                request.model_version()));
-    ticket.op = ticket.model.op->name;
+    state.id = request.id();
+    KS_ASSIGN_OR_RETURN(
+        state.model, FindModel(engine().registry(), request.model_name(), request.model_version()));
+    state.op = state.model.op->name;
     KS_ASSIGN_OR_RETURN(caller, call().MakeCaller());
-    caller.arrival = ticket.arrival;
-    ticket.session = caller.session;
+    caller.arrival = state.arrival;
+    state.session = caller.session;
     size_t overhead_bytes = message.Length();
     for (const wire::Payload& payload : raw) overhead_bytes -= payload.size();
-    KS_ASSIGN_OR_RETURN(Inference inference, Translate(request, std::move(raw), *ticket.model.op,
+    KS_ASSIGN_OR_RETURN(Inference inference, Translate(request, std::move(raw), *state.model.op,
                                                        engine().store(), caller));
     inference.run.overhead_bytes = static_cast<int64_t>(overhead_bytes);
-    ticket.release = std::move(inference.release);
+    state.release = std::move(inference.release);
     return std::move(inference.run);
   }
 
-  void Record(const Ticket& ticket, const RunResult& result) {
-    if (ticket.model.op != nullptr)
-      statistics_->Record(ticket.model, result, Clock::now() - ticket.arrival);
+  void Record(const InferState& state, const RunResult& result) {
+    if (state.model.op != nullptr)
+      statistics_->Record(state.model, result, Clock::now() - state.arrival);
   }
 
   const std::shared_ptr<Statistics> statistics_;
@@ -157,27 +157,27 @@ class InferHandler final : public InferBase {
   using InferBase::InferBase;
 
   Status OnMessage(const grpc::ByteBuffer& message) override {
-    Ticket ticket;
-    Status status = Submit(message, ticket, [this](const Ticket& done, const RunResult& result) {
+    InferState state;
+    Status status = Submit(message, state, [this](const InferState& done, const RunResult& result) {
       if (result.ok()) call().Reply(Answer(done, *result));
       return result.status();
     });
-    call().set_op_label(ticket.op);
-    call().set_request_id(std::move(ticket.id));
+    call().set_op_label(state.op);
+    call().set_request_id(std::move(state.id));
     return status;
   }
 };
 
-class StreamInferHandler final : public Pipelined<InferBase, Ticket> {
+class StreamInferHandler final : public Pipelined<InferBase, InferState> {
  public:
   using Pipelined::Pipelined;
 
  private:
   std::string_view rpc_label() const override { return "ModelStreamInfer"; }
 
-  Result<Outgoing> Respond(const Ticket& ticket, const RunResult& result) override {
+  Result<Outgoing> Respond(const InferState& state, const RunResult& result) override {
     if (result.ok()) {
-      Outgoing answer = Answer(ticket, *result);
+      Outgoing answer = Answer(state, *result);
       KS_ASSIGN_OR_RETURN(
           answer.message,
           Nest(answer.message, ModelStreamInferResponse::kInferResponseFieldNumber));
@@ -190,7 +190,7 @@ class StreamInferHandler final : public Pipelined<InferBase, Ticket> {
     ModelStreamInferResponse response;
     response.set_error_message(wire::SafeMessage(
         StrCat(StatusCodeName(result.status().code()), ": ", result.status().message())));
-    Identify(ticket, *response.mutable_infer_response());
+    Identify(state, *response.mutable_infer_response());
     return Outgoing{wire::Encode(response)};
   }
 };

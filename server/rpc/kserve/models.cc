@@ -1,6 +1,8 @@
 // The models, and every method that runs nothing.
 #include "server/rpc/kserve/models.h"
 
+#include <absl/time/clock.h>
+
 #include <algorithm>
 
 #include "kernels/core/names.h"
@@ -46,7 +48,7 @@ std::vector<Model> AllModels(const Registry& registry) {
 
 // A description has room for one dtype, and an operator's schema has no shapes and no dtypes of
 // outputs. So every tensor is given as [-1], and outputs as having the model's dtype.
-struct Port {
+struct TensorMetadata {
   const std::string& name;
   const Datatype& datatype;
   bool optional = false;
@@ -54,24 +56,24 @@ struct Port {
 
 // A typed model lists only the required inputs, as a load generator sends all that are listed. It
 // marks them optional, since a resident tensor can stand in for any.
-std::vector<Port> InputsOf(const Model& model) {
-  std::vector<Port> ports;
+std::vector<TensorMetadata> InputsOf(const Model& model) {
+  std::vector<TensorMetadata> tensors;
   for (const InputDef& input : model.op->inputs) {
     if (model.dtype && input.optional) continue;
     const DType dtype =
         model.dtype && Takes(input, *model.dtype) ? *model.dtype : input.dtypes.at(0);
-    ports.push_back({input.name, DatatypeOf(dtype), input.optional || model.dtype.has_value()});
+    tensors.push_back({input.name, DatatypeOf(dtype), input.optional || model.dtype.has_value()});
   }
-  return ports;
+  return tensors;
 }
 
-std::vector<Port> OutputsOf(const Model& model) {
-  std::vector<Port> ports;
+std::vector<TensorMetadata> OutputsOf(const Model& model) {
+  std::vector<TensorMetadata> tensors;
   for (const OutputDef& output : model.op->outputs) {
     if (model.dtype && output.on_request) continue;
-    ports.push_back({output.name, DatatypeOf(model.dtype.value_or(DType::kF32))});
+    tensors.push_back({output.name, DatatypeOf(model.dtype.value_or(DType::kF32))});
   }
-  return ports;
+  return tensors;
 }
 
 Result<Model> Find(Call& call, const ModelRequest& request) {
@@ -125,13 +127,14 @@ Result<inference::ModelMetadataResponse> ModelMetadata(Call& call, const ModelRe
   response.set_name(model.name());
   response.add_versions(kModelVersion);
   response.set_platform(kPlatform);
-  const auto describe = [](const Port& port, auto& tensor) {
-    tensor.set_name(port.name);
-    tensor.set_datatype(std::string(port.datatype.name));
+  const auto describe = [](const TensorMetadata& metadata, auto& tensor) {
+    tensor.set_name(metadata.name);
+    tensor.set_datatype(std::string(metadata.datatype.name));
     tensor.add_shape(-1);
   };
-  for (const Port& port : InputsOf(model)) describe(port, *response.add_inputs());
-  for (const Port& port : OutputsOf(model)) describe(port, *response.add_outputs());
+  for (const TensorMetadata& metadata : InputsOf(model)) describe(metadata, *response.add_inputs());
+  for (const TensorMetadata& metadata : OutputsOf(model))
+    describe(metadata, *response.add_outputs());
   return response;
 }
 
@@ -142,16 +145,16 @@ Result<inference::ModelConfigResponse> ModelConfig(Call& call, const ModelReques
   config.set_name(model.name());
   config.set_platform(kPlatform);
   config.set_backend(kPlatform);
-  const auto describe = [](const Port& port, auto* tensor) {
-    tensor->set_name(port.name);
-    tensor->set_data_type(port.datatype.number);
+  const auto describe = [](const TensorMetadata& metadata, auto* tensor) {
+    tensor->set_name(metadata.name);
+    tensor->set_data_type(metadata.datatype.number);
     tensor->add_dims(-1);
     return tensor;
   };
-  for (const Port& port : InputsOf(model)) {
-    describe(port, config.add_input())->set_optional(port.optional);
+  for (const TensorMetadata& metadata : InputsOf(model)) {
+    describe(metadata, config.add_input())->set_optional(metadata.optional);
   }
-  for (const Port& port : OutputsOf(model)) describe(port, config.add_output());
+  for (const TensorMetadata& metadata : OutputsOf(model)) describe(metadata, config.add_output());
   return response;
 }
 
@@ -229,12 +232,11 @@ Result<DType> ParseDatatype(std::string_view name) {
 
 void Statistics::Record(const Model& model, const Result<engine::RunResult>& result,
                         Clock::duration time) {
-  const auto now = std::chrono::system_clock::now().time_since_epoch();
   const std::string name = model.name();
-  const std::scoped_lock lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   inference::ModelStatistics& totals = by_model_[name];
   inference::InferStatistics& phases = *totals.mutable_inference_stats();
-  totals.set_last_inference(now / std::chrono::milliseconds(1));
+  totals.set_last_inference(absl::ToUnixMillis(absl::Now()));
   Add(engine::ToMicros(time), result.ok() ? phases.mutable_success() : phases.mutable_fail());
   if (!result.ok()) return;
   totals.set_inference_count(phases.success().count());
@@ -246,7 +248,7 @@ void Statistics::Record(const Model& model, const Result<engine::RunResult>& res
 }
 
 inference::ModelStatistics Statistics::Of(const Model& model) {
-  const std::scoped_lock lock(mutex_);
+  const absl::MutexLock lock(&mutex_);
   inference::ModelStatistics totals = by_model_[model.name()];
   totals.set_name(model.name());
   totals.set_version(kModelVersion);

@@ -1,10 +1,11 @@
 // Operators as KServe's models.
 #pragma once
 
+#include <absl/container/flat_hash_map.h>
+#include <absl/synchronization/mutex.h>
+
 #include <array>
-#include <map>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -45,8 +46,8 @@ class Statistics {
   inference::ModelStatistics Of(const Model& model);
 
  private:
-  std::mutex mutex_;
-  std::map<std::string, inference::ModelStatistics> by_model_;
+  absl::Mutex mutex_;
+  absl::flat_hash_map<std::string, inference::ModelStatistics> by_model_ ABSL_GUARDED_BY(mutex_);
 };
 
 // For a handler that takes the statistics after its call.

@@ -55,7 +55,7 @@ void Append(const LaunchArgs& args, const Problem& problem) {
   }
 }
 
-void Weigh(const LaunchArgs& args, const Problem& problem) {
+void Multiply(const LaunchArgs& args, const Problem& problem) {
   for (int64_t i = 0; i < problem.input(0).elements(); ++i) {
     Words(args.outputs[0])[i] = Words(args.inputs[0])[i] * Words(args.packed)[i];
   }
@@ -90,7 +90,7 @@ FakeOps::FakeOps(FakeDevice& device) : device_(device) {
        {{"digit", AttrType::kInt, int64_t{0}, "A digit."}},
        SameShapes},
       Append);
-  Add({"weigh", "Multiplies.", {Vector("x"), Vector("w")}, {out}, {}, SameShapes}, Weigh);
+  Add({"mul", "Multiplies.", {Vector("x"), Vector("w")}, {out}, {}, SameShapes}, Multiply);
 }
 
 void FakeOps::Add(OpDef op, const Body& body) {
@@ -106,7 +106,7 @@ void FakeOps::Add(OpDef op, const Body& body) {
     Plan made = {.workspace_bytes = workspace,
                  .estimated_seconds = problem.GetFloat("seconds"),
                  .launch = Launch(problem, workspace, body)};
-    if (problem.op->name == "weigh") made.packing = PackWeights(problem);
+    if (problem.op->name == "mul") made.packing = PackWeights(problem);
     return made;
   };
   if (!registry_.AddKernel({.op = op.name, .name = op.name + ".fake", .plan = plan}).ok() ||

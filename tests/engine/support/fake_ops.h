@@ -4,7 +4,7 @@
 //   copy    x                  out = x and, on request, negated = -x
 //   check   x                  out = x, or an error word for a negative element
 //   append  state, digits?     state = 10 * state + digit (+ digits), in place
-//   weigh   x, w               out = x * packed, where packed = 2 * w
+//   mul     x, w               out = x * packed, where packed = 2 * w
 //
 // Each also takes these attributes:
 //

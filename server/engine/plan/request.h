@@ -1,0 +1,166 @@
+// What callers ask of the engine and get back, free of any wire format.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "kernels/core/kernel.h"
+#include "kernels/core/random.h"
+#include "server/engine/limits.h"
+#include "server/engine/memory/bytes.h"
+#include "server/engine/schedule/caller.h"
+#include "server/engine/store/tensor_store.h"
+
+namespace kernelserve::engine {
+
+struct InlineInput {
+  TensorSpec spec;
+  uint32_t payload = 0;
+};
+
+struct ResidentInput {
+  std::string handle;
+};
+
+struct StepOutputInput {
+  uint32_t step = 0;
+  std::string output = {};  // The first output when empty.
+};
+
+struct SharedTensor {
+  TensorSpec spec;
+  std::string region;
+  uint64_t offset = 0;
+};
+
+// For benchmarks.
+struct RandomInput {
+  TensorSpec spec;
+  RandomFill fill = {};
+};
+
+using Input = std::variant<InlineInput, ResidentInput, StepOutputInput, SharedTensor, RandomInput>;
+
+enum class Delivery : uint8_t {
+  kInline,
+  kResident,
+  kAuto,     // Inline while RunRequest::max_inline_bytes allows.
+  kShared,   // Into OutputRequest::range.
+  kDiscard,  // Computed, for a benchmark, but not returned.
+};
+
+struct RegionRange {
+  std::string region;
+  uint64_t offset = 0;
+  std::optional<uint64_t> bytes = std::nullopt;  // To the region's end when absent.
+};
+
+struct OutputRequest {
+  std::string name;  // Every default output when empty.
+  Delivery delivery = Delivery::kInline;
+  RegionRange range = {};
+};
+
+struct Step {
+  std::string op;
+  std::vector<std::pair<std::string, Input>> inputs = {};
+  Attrs attrs = {};
+  std::vector<OutputRequest> outputs = {};
+  std::string kernel = {};
+  bool tune = false;  // space="full".
+};
+
+inline Result<bool> ParseSpace(std::string_view space) {
+  if (space.empty() || space == "heuristic" || space == "full") return space == "full";
+  return InvalidArgument("space is ", Quote(space), "; expected heuristic or full");
+}
+
+struct RunRequest {
+  std::vector<Step> steps;
+  std::vector<HostBytes> payloads = {};
+  uint64_t max_inline_bytes = 0;  // 0 lets the engine choose.
+  // What the request holds in host memory besides its payloads.
+  int64_t overhead_bytes = 0;
+  bool profile = false;
+};
+
+inline Status CheckStepCount(const Limits& limits, int64_t steps) {
+  if (steps >= 1 && steps <= limits.steps) return {};
+  return InvalidArgument("the request has ", steps, " steps; expected 1 to ", limits.steps);
+}
+
+// Adds "step 2: " to an error, where the request has several.
+inline Status InStep(size_t step, size_t steps, const Status& status) {
+  return status.ok() || steps == 1 ? status : status.WithContext(StrCat("step ", step));
+}
+
+struct InlineOutput {
+  TensorSpec spec;
+  PinnedBytes data;
+};
+
+struct Output {
+  std::string_view name;  // The registry's.
+  std::variant<InlineOutput, TensorInfo, SharedTensor> value;
+};
+
+struct LaunchTime {
+  std::string name;
+  double micros = 0;
+};
+
+struct SectionTicks {
+  std::string name;
+  uint64_t ticks = 0;
+};
+
+struct StepResult {
+  const Kernel* kernel = nullptr;
+  std::string config;
+  Cost cost;
+  double kernel_us = 0;
+  std::vector<Output> outputs = {};
+  std::vector<LaunchTime> launches = {};  // For a profile.
+  int candidates_timed = 0;
+  std::vector<SectionTicks> sections = {};  // For a profile, in a profiling build.
+};
+
+struct Timing {
+  double queue_us = 0;
+  double upload_us = 0;
+  double kernel_us = 0;
+  double download_us = 0;
+  double total_us = 0;
+  bool overlapped = false;
+};
+
+struct RunResult {
+  std::vector<StepResult> steps;
+  Timing timing;
+};
+
+struct BenchmarkRequest {
+  Step step;  // Its outputs only name what to compute; nothing is delivered.
+  std::vector<HostBytes> payloads = {};
+  int64_t overhead_bytes = 0;
+  int64_t warmups = 3;
+  int64_t samples = 20;
+  bool warm_cache = false;
+};
+
+struct BenchmarkResult {
+  const Kernel* kernel = nullptr;
+  std::string config;
+  Cost cost;
+  int64_t workspace_bytes = 0;
+  std::vector<double> samples_us = {};
+  double median_us = 0;
+};
+
+}  // namespace kernelserve::engine
