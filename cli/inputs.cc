@@ -1,6 +1,7 @@
 #include "cli/inputs.h"
 
 #include <algorithm>
+#include <cmath>
 #include <filesystem>
 
 #include "cli/arguments.h"
@@ -98,6 +99,7 @@ class Loader {
     for (const InputSchema& input : op_.inputs) KS_RETURN_IF_ERROR(AddFromArchives(input));
     for (const Archive& archive : archives_) NoteUnused(archive);
     if (!arguments_.dtype.empty()) KS_RETURN_IF_ERROR(CastFloats());
+    for (const std::string& name : scalars_) KS_RETURN_IF_ERROR(MatchOtherOperand(name));
     return std::move(inputs_);
   }
 
@@ -130,6 +132,7 @@ class Loader {
       inputs_.preloaded.emplace(input.name, tensor);
     } else if (LooksLikeValues(source)) {
       KS_ASSIGN_OR_RETURN(inputs_.tensors[input.name], ParseValues(source, input.dtypes));
+      if (inputs_.tensors[input.name].spec().shape.empty()) scalars_.push_back(input.name);
     } else if (!is_file && LooksLikeSpec(source)) {
       KS_ASSIGN_OR_RETURN(inputs_.random[input.name], ParseRandomTensor(source));
     } else {
@@ -226,15 +229,41 @@ class Loader {
     return {};
   }
 
+  // In a binary operator, a typed number takes the dtype of the tensor beside it.
+  Status MatchOtherOperand(const std::string& name) {
+    if (op_.inputs.size() != 2) return {};
+    const NamedSpecs specs = inputs_.Specs();
+    const auto other = specs.find(op_.inputs[op_.inputs[0].name == name ? 1 : 0].name);
+    if (other == specs.end() || !IsFloat(other->second.dtype)) return {};
+    const DType dtype = other->second.dtype;
+    if (std::ranges::count(FindInput(op_, name)->dtypes, dtype) == 0) return {};
+    Tensor& scalar = inputs_.tensors.at(name);
+    const float typed = scalar.ToFloats()[0];
+    KS_ASSIGN_OR_RETURN(scalar, scalar.Cast(dtype));
+    const float cast = scalar.ToFloats()[0];
+    if ((cast == 0) == (typed == 0) && std::isinf(cast) == std::isinf(typed)) return {};
+    return InvalidArgument("input ", Quote(name), " is ", typed, ", which is out of the range of ",
+                           dtype, ", the dtype of ", Quote(other->first));
+  }
+
   const OpSchema& op_;
   const InputArguments& arguments_;
   Notes& notes_;
   const FindPreloaded& find_;
   std::vector<Archive> archives_;
   Inputs inputs_;
+  std::vector<std::string> scalars_;  // The inputs that were typed as one number.
 };
 
 }  // namespace
+
+NamedSpecs Inputs::Specs() const {
+  NamedSpecs specs;
+  for (const auto& [name, tensor] : tensors) specs[name] = tensor.spec();
+  for (const auto& [name, tensor] : random) specs[name] = tensor.spec;
+  for (const auto& [name, tensor] : preloaded) specs[name] = tensor.spec();
+  return specs;
+}
 
 std::string WithSeparator(std::string prefix) {
   if (!prefix.empty() && !prefix.ends_with('.') && !prefix.ends_with('/')) prefix += '.';

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "cli/files/tensor_file.h"
+#include "kernels/core/op.h"
 #include "kernelserve/client/info.h"
 
 namespace kernelserve::cli {
@@ -22,6 +23,8 @@ struct InputArguments {
 };
 
 struct Inputs {
+  NamedSpecs Specs() const;
+
   NamedTensors tensors;
   client::ByName<client::RandomTensor> random;
   client::ByName<client::ResidentTensor> preloaded;

@@ -22,14 +22,6 @@ Result<Tensor> Draw(const client::RandomTensor& random, uint64_t seed) {
   return tensor;
 }
 
-NamedSpecs SpecsOf(const Inputs& inputs) {
-  NamedSpecs specs;
-  for (const auto& [name, tensor] : inputs.tensors) specs[name] = tensor.spec();
-  for (const auto& [name, tensor] : inputs.random) specs[name] = tensor.spec;
-  for (const auto& [name, tensor] : inputs.preloaded) specs[name] = tensor.spec();
-  return specs;
-}
-
 DType LeadingDType(const client::OpSchema& op, const NamedSpecs& specs) {
   for (const client::InputSchema& input : op.inputs) {
     const auto found = specs.find(input.name);
@@ -77,7 +69,7 @@ Result<Workload> Workload::Prepare(const client::Client& client, const client::O
   request.inputs.insert(inputs.tensors.begin(), inputs.tensors.end());
   request.inputs.insert(inputs.random.begin(), inputs.random.end());
   request.inputs.insert(inputs.preloaded.begin(), inputs.preloaded.end());
-  workload.dtype_ = LeadingDType(op, SpecsOf(inputs));
+  workload.dtype_ = LeadingDType(op, inputs.Specs());
   if (flags.bench.no_check) return workload;
 
   workload.checkable_ = FindSuite(op.name).ok();
@@ -86,7 +78,7 @@ Result<Workload> Workload::Prepare(const client::Client& client, const client::O
                noted);
     return workload;
   }
-  KS_RETURN_IF_ERROR(CheckCall(client, request, SpecsOf(inputs)));
+  KS_RETURN_IF_ERROR(CheckCall(client, request, inputs.Specs()));
   KS_RETURN_IF_ERROR(workload.Mirror(std::move(inputs)));
   return workload;
 }

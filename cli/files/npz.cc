@@ -15,7 +15,7 @@ namespace {
 constexpr std::string_view kSuffix = ".npy";
 constexpr uint64_t kAmpleHeaderBytes = 64 << 10;
 
-struct Archive {
+struct ZipArchive {
   Bytes file;
   std::unique_ptr<zip_t, void (*)(zip_t*)> zip{nullptr, zip_discard};
 };
@@ -44,7 +44,8 @@ Status CheckEntry(const zip_stat_t& entry, size_t file_size) {
 }
 
 // Reads no more than `limit` bytes.
-Result<Bytes> ReadEntry(const Archive& archive, zip_uint64_t index, uint64_t limit = UINT64_MAX) {
+Result<Bytes> ReadEntry(const ZipArchive& archive, zip_uint64_t index,
+                        uint64_t limit = UINT64_MAX) {
   constexpr size_t kBlock = size_t{1} << 20;
   zip_stat_t entry;
   if (zip_stat_index(archive.zip.get(), index, 0, &entry) != 0) {
@@ -72,8 +73,8 @@ Result<Bytes> ReadEntry(const Archive& archive, zip_uint64_t index, uint64_t lim
   return Bytes{buffer.memory(), filled};
 }
 
-Result<std::shared_ptr<Archive>> OpenArchive(const Bytes& file) {
-  auto archive = std::make_shared<Archive>();
+Result<std::shared_ptr<ZipArchive>> OpenZip(const Bytes& file) {
+  auto archive = std::make_shared<ZipArchive>();
   archive->file = file;
   zip_error_t error;
   zip_error_init(&error);
@@ -103,7 +104,7 @@ bool AddEntry(zip_t* zip, const std::string& name, NpyImage& image) {
 }  // namespace
 
 Result<Readers> OpenNpz(const Bytes& file) {
-  KS_ASSIGN_OR_RETURN(const std::shared_ptr<Archive> archive, OpenArchive(file));
+  KS_ASSIGN_OR_RETURN(const std::shared_ptr<ZipArchive> archive, OpenZip(file));
   Readers readers;
   const zip_int64_t entries = zip_get_num_entries(archive->zip.get(), 0);
   for (zip_int64_t index = 0; index < entries; ++index) {

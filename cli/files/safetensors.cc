@@ -61,7 +61,7 @@ Result<StoredType> TypeOf(const Entry& entry) {
   return type;
 }
 
-Result<std::string_view> FindHeader(std::string_view file) {
+Result<std::string_view> FindJsonHeader(std::string_view file) {
   if (file.size() < kLengthBytes) return InvalidArgument("it is truncated before its header");
   uint64_t length = 0;
   std::memcpy(&length, file.data(), kLengthBytes);
@@ -78,7 +78,7 @@ Result<std::string_view> FindHeader(std::string_view file) {
 }  // namespace
 
 Result<Readers> OpenSafetensors(const Bytes& file) {
-  KS_ASSIGN_OR_RETURN(const std::string_view text, FindHeader(file.view()));
+  KS_ASSIGN_OR_RETURN(const std::string_view text, FindJsonHeader(file.view()));
   const Json header = Json::parse(text, nullptr, /*allow_exceptions=*/false);
   if (!header.is_object()) return InvalidArgument("the .safetensors header is not a JSON object");
   const size_t start = kLengthBytes + text.size();

@@ -55,6 +55,15 @@ def test_a_number_is_never_a_file(worker, tmp_path):
     assert first_values(run(worker, tmp_path, "run", "add", "a=./1,2", "b=+1", "--json")) == [6, 7]
 
 
+def test_a_number_takes_the_dtype_of_the_tensor_beside_it(worker, tmp_path):
+    np.save(tmp_path / "half.npy", np.float16([1, 2]))
+    assert first_values(run(worker, tmp_path, "run", "mul", "a=half.npy", "b=3", "--json")) == [
+        3,
+        6,
+    ]
+    assert "range of f16" in run(worker, tmp_path, "run", "mul", "a=1e9", "b=half.npy").stderr
+
+
 @pytest.mark.parametrize(
     "values",
     [np.int64([1234567, 2**53 + 1, -(2**63)]), np.int32([2**31 - 1]), np.float32([1234567])],

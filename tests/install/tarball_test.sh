@@ -25,5 +25,7 @@ grep -qi copyright share/doc/kernelserve/third-party/libopenblas*.txt || fail "a
 env -i PATH=/usr/bin:/bin "$root/scripts/with-server.sh" bin/kernelserve \
   bin/kernelserve run add a=1.5,2 b=10,20 >"$folder/output"
 expect_line "$folder/output" '11\.5.*22'
-env -i bin/kernelserve-selftest --op gemm --tier small --case odd >"$folder/output"
+env -i bin/kernelserve bench --help >"$folder/output"
+expect_line "$folder/output" 'Usage: kernelserve bench'
+env -i bin/kernelserve selftest --op gemm --tier small --case odd >"$folder/output"
 expect_line "$folder/output" '^[1-9][0-9]* passed, 0 failed'

@@ -98,6 +98,15 @@ ServerInfo FromProto(const v1::ServerInfoResponse& info) {
   };
 }
 
+// `method` is Connection::Call or Connection::Query.
+Status AskHome(ReplicaSet& replicas, decltype(&Connection::Call) method, const char* path,
+               const Connection::Message& request, Connection::Message& reply,
+               const CallOptions& options) {
+  return replicas.Route(kAtHome, options, [&](Connection& connection, const CallContext& context) {
+    return (connection.*method)(path, request, reply, context);
+  });
+}
+
 // Every operator when `op` is empty.
 Result<std::vector<OpSchema>> QueryOps(ReplicaSet& replicas, const std::string& op,
                                        const CallOptions& options) {
@@ -105,9 +114,7 @@ Result<std::vector<OpSchema>> QueryOps(ReplicaSet& replicas, const std::string& 
   request.set_op(op);
   v1::ListOpsResponse reply;
   KS_RETURN_IF_ERROR(
-      replicas.Route(kAtHome, options, [&](Connection& connection, const CallContext& context) {
-        return connection.Query(wire::kListOpsPath, request, reply, context);
-      }));
+      AskHome(replicas, &Connection::Query, wire::kListOpsPath, request, reply, options));
   std::vector<OpSchema> ops;
   for (const v1::OpSchema& schema : reply.ops()) ops.push_back(FromProto(schema));
   return ops;
@@ -119,9 +126,7 @@ Result<std::vector<TensorInfo>> QueryTensors(ReplicaSet& replicas, bool preloade
   request.set_preloaded(preloaded);
   v1::ListTensorsResponse reply;
   KS_RETURN_IF_ERROR(
-      replicas.Route(kAtHome, options, [&](Connection& connection, const CallContext& context) {
-        return connection.Call(wire::kListTensorsPath, request, reply, context);
-      }));
+      AskHome(replicas, &Connection::Call, wire::kListTensorsPath, request, reply, options));
   std::vector<TensorInfo> tensors;
   for (const v1::ResidentTensor& tensor : reply.tensors()) {
     KS_ASSIGN_OR_RETURN(TensorSpec spec, wire::FromProto(tensor.spec()));
@@ -236,10 +241,8 @@ Result<OpSchema> Client::GetOp(const std::string& op, const CallOptions& options
 
 Result<ServerInfo> Client::GetServerInfo(const CallOptions& options) const {
   v1::ServerInfoResponse reply;
-  KS_RETURN_IF_ERROR(
-      replicas_->Route(kAtHome, options, [&](Connection& connection, const CallContext& context) {
-        return connection.Query(wire::kServerInfoPath, v1::ServerInfoRequest(), reply, context);
-      }));
+  KS_RETURN_IF_ERROR(AskHome(*replicas_, &Connection::Query, wire::kServerInfoPath,
+                             v1::ServerInfoRequest(), reply, options));
   return FromProto(reply);
 }
 
