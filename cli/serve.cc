@@ -64,9 +64,9 @@ FlagList AllServeFlags(ServeFlags& flags) {
                     "Give up on a device after this many restarts in a row"),
         ListFlag("--plugin", "FILE", options.plugins,
                  "A shared library with more operators or kernels"),
-        ListFlag("--preload", "[PREFIX=]PATH", flags.preload,
+        ListFlag("--preload", "PATH", flags.preload,
                  "A .safetensors or .npz file, or a checkpoint's folder or index.json, whose "
-                 "tensors every client can use by name")},
+                 "tensors every client can use by name. PREFIX=PATH prefixes the names")},
        ListenerFlags(options),
        LimitFlags(options),
        {TextFlag("--ready-file", "FILE", options.ready_file,

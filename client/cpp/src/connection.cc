@@ -322,7 +322,7 @@ void Connection::ReleaseOnClose(const std::string& handle) {
 Status Connection::Unregister(const std::string& region) {
   if (closed() && !options_.session) return {};
   // The answer takes as long as the requests do, so it is awaited only from a server that answers.
-  const Status status = IsServing({DeadlineAfter(options_.connect_timeout)}).status();
+  Status status = IsServing({DeadlineAfter(options_.connect_timeout)}).status();
   if (status.ok()) {
     return HandleError(UnregisterNow({region}, {DeadlineAfter(options_.stall_timeout)}));
   }

@@ -64,7 +64,7 @@ Result<std::string> ReadTokenFile(const std::string& path) {
   // Windows' editors start a file with this.
   constexpr absl::string_view kByteOrderMark = "\xEF\xBB\xBF";
   KS_ASSIGN_OR_RETURN(const std::string content, ReadFile("the token file", path));
-  const std::string token(absl::StripAsciiWhitespace(absl::StripPrefix(content, kByteOrderMark)));
+  std::string token(absl::StripAsciiWhitespace(absl::StripPrefix(content, kByteOrderMark)));
   if (token.empty()) return InvalidArgument("the token file ", Quote(path), " is empty");
   KS_RETURN_IF_ERROR(CheckToken(token).WithContext(
       StrCat("the token file ", Quote(path), " must hold only the token, saved as UTF-8")));
