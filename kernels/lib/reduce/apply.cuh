@@ -44,20 +44,21 @@ struct RowPack {
       return Pack{{c, c, c, c, c, c, c, c}};
     };
     const gpu::PackBits bits = gpu::FetchPack(x.data, x.dtype, first, count);
-    const Pack c[] = {gather(arrays.shifts), gather(arrays.scales), gather(arrays.offsets)};
+    const Pack shifts = gather(arrays.shifts);
+    const Pack scales = gather(arrays.scales);
+    const Pack offsets = gather(arrays.offsets);
     Pack pack = gpu::DecodePack(bits, x.dtype);
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
-      pack.values[i] =
-          Formula::Of(pack.values[i], {c[0].values[i], c[1].values[i], c[2].values[i]});
+      const Coefficients c = {shifts.values[i], scales.values[i], offsets.values[i]};
+      pack.values[i] = Formula::Of(pack.values[i], c);
     }
     return pack;
   }
 
   bool contiguous;
-  int count;  // 0 for a thread past the end, which must do nothing.
-  int64_t first, result,
-      position;  // Of the first value: in the tensor, its result, and in its row.
+  int count;                        // 0 for a thread past the end, which must do nothing.
+  int64_t first, result, position;  // Of the first value.
 };
 
 template <typename Formula>

@@ -6,10 +6,9 @@
 
 namespace kernelserve::reduction {
 
-// The parameters of these kernels.
-//
-// A Welford state is that of x minus a pivot, the result's first value, until Finish. The splits'
-// means are then small, so that their differences keep all their digits.
+// The parameters of these kernels. A Welford state is that of x minus a pivot, the result's first
+// value, until Finish. The splits' means are then small, so that their differences keep all their
+// digits.
 template <typename State, typename Epilogue>
 struct ReduceParams {
   Split split;
@@ -65,8 +64,7 @@ __global__ void __launch_bounds__(2 * kMaxThreads, 1)
 // The same with generic access, and of x - `subtrahend` if that is present.
 template <typename Op, typename Epilogue>
 __global__ void __launch_bounds__(kMaxThreads)
-    StreamGenericRowsKernel(const ReduceParams<Scalar<Op>, Epilogue> p,
-                            const TensorRef subtrahend) {
+    StreamGenericRowsKernel(const ReduceParams<Scalar<Op>, Epilogue> p, TensorRef subtrahend) {
   const auto slice = RowSlice::Of<int64_t>(p.split);
   float total = Op::kIdentity;
 #pragma unroll 1
@@ -79,8 +77,7 @@ __global__ void __launch_bounds__(kMaxThreads)
   if (slice.leader) p.Put(slice.row, slice.index, {total});
 }
 
-// The Welford or online-softmax state of contiguous rows, which takes two passes over the
-// registers.
+// The Welford or online-softmax state of contiguous rows, in two passes over the registers.
 template <typename Tile, typename State, typename Epilogue>
 __global__ void __launch_bounds__(Tile::kLaunchBound)
     RowTilesKernel(const ReduceParams<State, Epilogue> p) {
@@ -185,8 +182,7 @@ class Reducer {
   Reducer(const Split& split, const DeviceInfo& device, BufferLayout& workspace)
       : split_(split),
         count_(split.shape.rows_per_result() * split.splits),
-        partials_at_(
-            workspace.Add(count_ == 1 ? 0 : split.shape.results * count_ * int64_t{sizeof(State)})),
+        partials_at_(workspace.Add(count_ == 1 ? 0 : split.shape.results * count_ * sizeof(State))),
         pdl_(kIsScalar<State> && gpu::SupportsPdl(device)) {}
 
   // The Split for Run.

@@ -13,8 +13,8 @@ namespace kernelserve::reduction {
 enum class Access : uint8_t {
   kVector,   // Whole, aligned packs of one type, 16 bytes at a time.
   kStrided,  // Single elements of one type, kStride apart, which coalesce at any alignment.
-  // Packs of any dtype and alignment, both found at run time. That takes twice the registers, and
-  // more instructions than 16-bit values can afford at full bandwidth.
+  // Packs of any dtype and alignment, both found at run time. That takes more instructions than
+  // 16-bit values can afford at full bandwidth.
   kGeneric,
 };
 inline constexpr int kStride = 32;
@@ -41,17 +41,14 @@ struct RowSlice {
     const auto group = static_cast<Index>(gpu::GlobalThread() >> Log2(split.threads));
     const auto splits = static_cast<Index>(split.splits);
     const Index row = splits == 1 ? group : group / splits;
-    const auto index = static_cast<int>(group - row * splits);
-    const int64_t start = index * split.split_length;
     const bool exists = row < split.shape.outer;
-    const int64_t size = exists ? min(split.shape.length - start, split.split_length) : 0;
-    return {row,
-            row % static_cast<Index>(split.shape.results),
-            index,
-            start,
-            row * split.shape.length + start,
-            static_cast<int>(size),
-            exists && GroupLane(split.threads) == 0};
+    RowSlice s = {.row = row, .result = row % static_cast<Index>(split.shape.results)};
+    s.index = static_cast<int>(group - row * splits);
+    s.start = s.index * split.split_length;
+    s.first = row * split.shape.length + s.start;
+    s.size = static_cast<int>(exists ? min(split.shape.length - s.start, split.split_length) : 0);
+    s.leader = exists && GroupLane(split.threads) == 0;
+    return s;
   }
 
   int64_t row;
@@ -129,8 +126,7 @@ class RowTile : public RowSlice {
 
   __device__ static DType DTypeOf(TensorRef x) { return kGeneric ? x.dtype : gpu::kDTypeOf<T>; }
 
-  // Loads the group's slice from element `skip` on, as far as the tile reaches. Missing values are
-  // 0.
+  // Loads as much as fits of the group's slice, from element `skip` on. Missing values are 0.
   __device__ RowTile(const Split& split, TensorRef x, int skip = 0)
       : RowSlice(Of<std::conditional_t<kGeneric, int64_t, uint32_t>>(split)),
         threads_(split.threads) {
@@ -242,8 +238,8 @@ class RowTile : public RowSlice {
       gpu::PackBits bits[N];
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        bits[i] =
-            gpu::FetchPack(x.data, x.dtype, at + i * step(), gpu::PackCount(count - i * kPack));
+        const int left = gpu::PackCount(count - i * kPack);
+        bits[i] = gpu::FetchPack(x.data, x.dtype, at + i * step(), left);
       }
 #pragma unroll
       for (int i = 0; i < N; ++i) packs[i] = gpu::DecodePack(bits[i], x.dtype);

@@ -31,7 +31,8 @@ __device__ void Zip(Fragment<kPacks, kValues>& fragment, TensorRef other, uint32
       for (int j = 0; j < kValues; ++j) ours[j] = function(ours[j], theirs.values[j]);
     }
   };
-  const auto zip = [&]<typename U>(const U* elements) {
+  const auto zip = [&]<typename U>(U /*type*/) {
+    const U* const elements = static_cast<const U*>(other.data);
     if (kValues > 1 && skew == 0) {
       return zip_with([&](uint32_t offset) {
         const U* const first = elements + offset;
@@ -42,27 +43,25 @@ __device__ void Zip(Fragment<kPacks, kValues>& fragment, TensorRef other, uint32
     }
     // Where the row is not aligned, its vectors do not line up with those of `other`.
     zip_with([&](uint32_t offset) {
+      const U* const first = elements + (offset - skew);
       Pack pack;
 #pragma unroll
-      for (int j = 0; j < kValues; ++j)
-        pack.values[j] = gpu::ToFloat((elements + (offset - skew))[j]);
+      for (int j = 0; j < kValues; ++j) pack.values[j] = gpu::ToFloat(first[j]);
       return pack;
     });
   };
   if (other.data == nullptr) return;
-  if (std::is_same_v<T, float> || other.dtype == DType::kF32)
-    return zip(static_cast<const float*>(other.data));
-  zip(static_cast<const T*>(other.data));
+  if (std::is_same_v<T, float> || other.dtype == DType::kF32) return zip(0.0F);
+  zip(T());
 }
 
 // For a row of whole vectors that is all in shared memory, with a weight and any bias in T. Zip has
 // no registers to load the bias until it is done with the weight, so each step waits for L2 twice.
 // Here only one vector of x is in registers at a time, and once it is done its weight and bias make
 // way for those of the next step.
-template <typename T>
-__device__ void WriteWithPrefetchedAffine(const Params& p,
-                                          const TilePipeline<T, RowLayout<T>>& pipeline,
-                                          int threads, Coefficients coefficients, T* out) {
+template <typename T, typename Pipeline>
+__device__ void WriteWithPrefetchedAffine(const Params& p, const Pipeline& pipeline, int threads,
+                                          Coefficients c, T* out) {
   // Adding -0 changes nothing, not even a zero's sign.
   constexpr uint32_t kNoBias = std::is_same_v<T, float> ? 0x8000'0000 : 0x8000'8000;
   RawVector weights[kStepVectors] = {};
@@ -87,8 +86,7 @@ __device__ void WriteWithPrefetchedAffine(const Params& p,
       const Pack bias = DecodeVector<T>(biases[i]);
 #pragma unroll
       for (int j = 0; j < kPerVector<T>; ++j) {
-        pack.values[j] =
-            Affine::Of(pack.values[j], coefficients) * weight.values[j] + bias.values[j];
+        pack.values[j] = Affine::Of(pack.values[j], c) * weight.values[j] + bias.values[j];
       }
       load(i, vector + kStepVectors * threads);
       StoreVector<Cache::kEvictFirst>(out + vector * kPerVector<T>, pack);
@@ -121,7 +119,7 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
       const auto deviation = [&](float v) { return v - pivot - mean; };
       state[0].Merge({mean, fragment.template Fold<SumOfSquares>(deviation), count});
     } else {
-      state[0].Merge({fragment.template Fold<SumOfSquares>([](float v) { return v; })});
+      state[0].Merge({fragment.template Fold<SumOfSquares>(std::identity())});
     }
   });
 
@@ -178,26 +176,18 @@ LaunchFn LaunchNorm(const Problem& problem, const ClusterPlan& plan) {
   };
 }
 
-Result<ClusterPlan> PlanNorm(const Problem& problem, const std::string& config,
-                             const DeviceInfo& device) {
+Result<ReduceShape> ShapeOf(const Problem& problem) {
   const Norm norm(problem);
   if (norm.kind() == Kind::kBatchInference) return Decline("it needs the batch's own statistics");
-  if (!norm.shape().contiguous())
-    return Decline("it needs more than one value in an image's channel");
   if (!norm.has_typed_affine()) return Decline("it needs weight and bias in the dtype of x or f32");
-  if (!norm.per_channel() && norm.shape().fits_in_registers()) {
-    return Decline("it needs rows that are too long for one block's registers");
-  }
-  // Channels are slower on the first configuration.
-  const auto preferred = std::span(kRowConfigs).subspan(norm.per_channel() ? 1 : 0);
-  return PlanClusters(norm.shape(), problem.input(kX).dtype, preferred, config, device);
+  if (norm.shape().contiguous()) return norm.shape();
+  return Decline("it needs more than one value in an image's channel");
 }
 
-bool Register(const char* op) {
-  return RegisterClusterKernel({op, /*takes_columns=*/false, PlanNorm, LaunchNorm});
-}
-
-const bool kRegistered = Register("layer_norm") && Register("rms_norm") && Register("batch_norm");
+using enum ClusterKernel::Tiles;
+const bool kRegistered = RegisterClusterKernel({"layer_norm", kRows, ShapeOf, LaunchNorm}) &&
+                         RegisterClusterKernel({"rms_norm", kRows, ShapeOf, LaunchNorm}) &&
+                         RegisterClusterKernel({"batch_norm", kChannels, ShapeOf, LaunchNorm});
 
 }  // namespace
 }  // namespace kernelserve::reduction::norm

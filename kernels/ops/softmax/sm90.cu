@@ -1,5 +1,6 @@
 // softmax on Hopper, for rows that are too long for one block's registers, and for columns. A
 // cluster holds them in shared memory, so that x is still read from device memory once.
+#include <functional>
 #include <numbers>
 
 #include "kernels/lib/reduce/coefficients.h"
@@ -32,11 +33,9 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
 #pragma unroll
     for (int j = 0; j < kColumns; ++j) {
       const auto [old_max, old_sum] = states[j];
-      const float row_max =
-          fragment.template Fold<Max>([](float value) { return value; }, j, old_max);
+      const float row_max = fragment.template Fold<Max>(std::identity(), j, old_max);
       const float shift = ExpShift(row_max);
-      const float sum =
-          fragment.template Fold<Sum>([&](float value) { return Exp<T>(value - shift); }, j);
+      const float sum = fragment.template Fold<Sum>([&](float v) { return Exp<T>(v - shift); }, j);
       states[j] = {row_max, old_sum * Exp<T>(old_max - shift) + sum};
     }
   });
@@ -58,23 +57,14 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   sm90::ClusterWait();
 }
 
-Result<ClusterPlan> PlanSoftmax(const Problem& problem, const std::string& config,
-                                const DeviceInfo& device) {
-  constexpr int kShortColumn = 512;
-  const ReduceShape shape = ShapeAlongAxis(problem);
-  const DType dtype = problem.input(0).dtype;
-  if (problem.output(0).dtype != dtype) return Decline("it needs out in the dtype of x");
-  if (shape.fits_in_registers())
-    return Decline("it needs rows that are too long for one block's registers");
-  if (shape.contiguous()) return PlanClusters(shape, dtype, kRowConfigs, config, device);
-  // On short columns, the first configuration's narrow tile would leave a block little work.
-  const size_t first = shape.length < kShortColumn ? 1 : 0;
-  return PlanClusters(shape, dtype, std::span(kColumnConfigs).subspan(first), config, device);
+Result<ReduceShape> ShapeOf(const Problem& problem) {
+  if (problem.output(0).dtype == problem.input(0).dtype) return ShapeAlongAxis(problem);
+  return Decline("it needs out in the dtype of x");
 }
 
 LaunchFn LaunchSoftmax(const Problem& problem, const ClusterPlan& plan) {
   return gpu::DispatchFloat(problem.input(0).dtype, [&]<typename T>() -> LaunchFn {
-    const auto kernel = plan.tile.columns == 1 ? ClusterSoftmaxKernel<T, RowLayout<T>>
+    const auto kernel = plan.tile.columns == 1 ? ClusterSoftmaxKernel<T, ContiguousLayout<T>>
                                                : ClusterSoftmaxKernel<T, ColumnTileLayout<T>>;
     return [=](const LaunchArgs& args) {
       return gpu::Launch(kernel, ClusterGrid(plan), args.stream, plan,
@@ -83,8 +73,8 @@ LaunchFn LaunchSoftmax(const Problem& problem, const ClusterPlan& plan) {
   });
 }
 
-const bool kRegistered =
-    RegisterClusterKernel({"softmax", /*takes_columns=*/true, PlanSoftmax, LaunchSoftmax});
+const bool kRegistered = RegisterClusterKernel(
+    {"softmax", ClusterKernel::Tiles::kRowsOrColumns, ShapeOf, LaunchSoftmax});
 
 }  // namespace
 }  // namespace kernelserve::reduction::softmax

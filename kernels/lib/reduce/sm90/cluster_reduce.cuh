@@ -34,8 +34,7 @@ __device__ State MergeInGroup(int lanes, int count, const Load& load) {
 
 // `states` are those of this thread's columns, from `first_column` on. In each block, one thread
 // for each column calls finish(the column's total), and that is thread 0 for column 0. All blocks
-// merge in the same order, so they agree to the bit. Returns what `finish` gave for this thread's
-// columns.
+// merge in the same order, so they agree to the bit. Returns `finish`'s results for those columns.
 //
 // Other blocks read this one's shared memory, so it must call sm90::ClusterWait before it ends.
 template <typename State, int kColumns, typename Finish>
@@ -72,9 +71,8 @@ __device__ auto ClusterReduce(const ClusterPlan& plan, int first_column, State (
   // The cluster's blocks. A cluster of one is launched as a plain block.
   if (column < columns) {
     const auto state = MergeInGroup<State>(lanes, plan.cluster, [&](int rank) {
-      const void* const states =
-          plan.cluster == 1 ? of_block : __cluster_map_shared_rank(of_block, rank);
-      return static_cast<const State*>(states)[column];
+      const void* from = plan.cluster == 1 ? of_block : __cluster_map_shared_rank(of_block, rank);
+      return static_cast<const State*>(from)[column];
     });
     if (GroupLane(lanes) == 0) finished[column] = finish(state);
   }

@@ -23,7 +23,7 @@ struct Location {
 
 // A row, or with kSegmented a channel. A segment's vectors start at its first multiple of 16 bytes,
 // and the elements before and after them are its edges.
-template <typename T, bool kSegmented>
+template <typename T, bool kSegmented = false>
 class ContiguousLayout {
  public:
   static constexpr int kColumns = 1;  // That one thread works on.
@@ -64,8 +64,8 @@ class ContiguousLayout {
   // order of their tiles, so this keeps device memory busy while they merge, end and start.
   __device__ void PrefetchLaterTile(const T* x) const {
     const ContiguousLayout later(plan_, index_ + plan_.prefetch_distance);
-    if (plan_.prefetch_distance == 0 || later.index_ >= plan_.tile.count || sm90::LaneIndex() != 0)
-      return;
+    if (plan_.prefetch_distance == 0 || later.index_ >= plan_.tile.count) return;
+    if (sm90::LaneIndex() != 0) return;
     const int part = plan_.block_vectors >> Log2(plan_.config.threads / sm90::kWarpSize);
     int vector = sm90::ClusterRank() * plan_.block_vectors + threadIdx.x / sm90::kWarpSize * part;
     const int end = min(vector + part, plan_.tile.vectors());
@@ -95,11 +95,6 @@ class ContiguousLayout {
   const ClusterPlan& plan_;
   const uint32_t index_;
 };
-
-template <typename T>
-using RowLayout = ContiguousLayout<T, false>;
-template <typename T>
-using ChannelLayout = ContiguousLayout<T, true>;
 
 // A segment's vectors divide a warp, so all the vectors of a thread are in the same columns.
 template <typename T>

@@ -82,14 +82,14 @@ struct Fragment {
   // writes parts of cache lines, which should wait for the rest.
   template <typename T>
   __device__ void Store(T* origin) const {
+    constexpr Cache kCache = kColumns == 1 ? Cache::kEvictFirst : Cache::kKeep;
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
       if (!at[i].valid) continue;
       if constexpr (kValues == 1) {
         origin[at[i].offset] = gpu::FromFloat<T>(packs[i].values[0]);
       } else {
-        StoreVector<kColumns == 1 ? Cache::kEvictFirst : Cache::kKeep>(origin + at[i].offset,
-                                                                       packs[i]);
+        StoreVector<kCache>(origin + at[i].offset, packs[i]);
       }
     }
   }

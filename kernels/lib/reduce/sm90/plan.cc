@@ -1,8 +1,8 @@
 #include "kernels/lib/reduce/sm90/plan.h"
 
-#include <algorithm>
+#include <array>
 #include <bit>
-#include <vector>
+#include <span>
 
 #include "kernels/core/registry.h"
 
@@ -12,16 +12,16 @@ namespace {
 constexpr int kReservedBytes = 1024;  // Of shared memory, by the system for each block.
 constexpr int kMaxGpcs = 8;
 
-// These run only by name. The last two read even the selftest's small cases twice.
-constexpr auto kOtherConfigs = std::to_array<ClusterConfig>(
-    {{4, 256, 16, 64}, {2, 512, 16, 64}, {2, 256, 8}, {3, 256, 2}, {3, 256, 8, 128}});
+using Tiles = ClusterKernel::Tiles;
 
-std::vector<ClusterConfig> AllConfigs() {
-  std::vector<ClusterConfig> all(kRowConfigs.begin(), kRowConfigs.end());
-  all.insert(all.end(), kColumnConfigs.begin(), kColumnConfigs.end());
-  all.insert(all.end(), kOtherConfigs.begin(), kOtherConfigs.end());
-  return all;
-}
+// Three for rows and three for columns, in order of preference. The others run only by name, and
+// the last two read even the selftest's small cases twice.
+// clang-format off
+constexpr auto kConfigs = std::to_array<ClusterConfig>({
+    {4, 256, 16}, {3, 256, 16}, {2, 512, 16},
+    {3, 256, 16, 64}, {3, 256, 16, 128}, {2, 256, 16, 64},
+    {4, 256, 16, 64}, {2, 512, 16, 64}, {2, 256, 8}, {3, 256, 2}, {3, 256, 8, 128}});
+// clang-format on
 
 Result<TileShape> TileOf(const ReduceShape& shape, DType dtype, int column_bytes) {
   // Below these numbers of vectors, merging and the ends of segments cost more than a second read.
@@ -118,22 +118,29 @@ bool BeatsPortable(const ClusterPlan& plan, DType dtype, const DeviceInfo& devic
   return plan.block_vectors * (kVectorBytes / SizeOf(dtype)) <= kMaxValues * plan.config.threads;
 }
 
-}  // namespace
-
-Result<ClusterPlan> PlanClusters(const ReduceShape& shape, DType dtype,
-                                 std::span<const ClusterConfig> preferred, const std::string& name,
-                                 const DeviceInfo& device) {
-  if (!name.empty()) {
-    for (const ClusterConfig& config : AllConfigs()) {
-      if (config.name() == name) return PlanWith(shape, dtype, config, device);
-    }
+// With the configuration called `name`. If that is empty, with the first preferred one that holds a
+// whole tile, or else the last.
+Result<ClusterPlan> PlanClusters(const ClusterKernel& kernel, const Problem& problem,
+                                 const std::string& name, const DeviceInfo& device) {
+  constexpr int kShortColumn = 512;
+  KS_ASSIGN_OR_RETURN(const ReduceShape shape, kernel.shape(problem));
+  if (kernel.tiles != Tiles::kChannels && shape.fits_in_registers()) {
+    return Decline("it needs rows that are too long for one block's registers");
   }
-  for (const ClusterConfig& config : preferred.first(preferred.size() - 1)) {
-    Result<ClusterPlan> plan = PlanWith(shape, dtype, config, device);
-    if (plan.ok() && plan->holds_tile()) return plan;
+  const DType dtype = problem.input(0).dtype;
+  const auto named = std::ranges::find(kConfigs, name, &ClusterConfig::name);
+  if (named != kConfigs.end()) return PlanWith(shape, dtype, *named, device);
+  // Channels are slower on the first. On short columns, its narrow tile leaves a block little work.
+  const auto preferred = std::span(kConfigs).subspan(shape.contiguous() ? 0 : 3, 3);
+  const bool skips_first =
+      shape.contiguous() ? kernel.tiles == Tiles::kChannels : shape.length < kShortColumn;
+  for (size_t i = skips_first ? 1 : 0;; ++i) {
+    Result<ClusterPlan> plan = PlanWith(shape, dtype, preferred[i], device);
+    if (i + 1 == preferred.size() || (plan.ok() && plan->holds_tile())) return plan;
   }
-  return PlanWith(shape, dtype, preferred.back(), device);
 }
+
+}  // namespace
 
 bool RegisterClusterKernel(const ClusterKernel& kernel) {
   Kernel entry = {
@@ -143,19 +150,21 @@ bool RegisterClusterKernel(const ClusterKernel& kernel) {
       .backend = Backend::kCuda,
       .arch = "sm_90",
       .priority = kTunedPriority};
-  for (const ClusterConfig& config : AllConfigs()) {
-    if (kernel.takes_columns || config.column_bytes == 0) entry.configs.push_back(config.name());
+  for (const ClusterConfig& config : kConfigs) {
+    if (config.column_bytes > 0 && kernel.tiles != Tiles::kRowsOrColumns) continue;
+    entry.configs.push_back(config.name());
   }
   entry.plan = [kernel](const Problem& problem, const DeviceInfo& device,
                         const PlanOptions& options) -> Result<Plan> {
-    KS_ASSIGN_OR_RETURN(const ClusterPlan plan, kernel.plan(problem, options.config, device));
+    KS_ASSIGN_OR_RETURN(const ClusterPlan plan,
+                        PlanClusters(kernel, problem, options.config, device));
     const Cost cost = {.bytes = 3.0 * static_cast<double>(problem.input(0).bytes())};
     return Plan{.config = plan.config.name(),
                 .estimated_seconds = EstimateSeconds(cost, device, 1),
                 .launch = kernel.launch(problem, plan)};
   };
   entry.priority_for = [kernel](const Problem& problem, const DeviceInfo& device) {
-    const Result<ClusterPlan> plan = kernel.plan(problem, "", device);
+    const Result<ClusterPlan> plan = PlanClusters(kernel, problem, "", device);
     const bool faster = plan.ok() && BeatsPortable(*plan, problem.input(0).dtype, device);
     return faster ? kTunedPriority : kPortablePriority - 1;
   };

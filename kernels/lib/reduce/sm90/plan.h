@@ -9,9 +9,8 @@
 // each thread, and keeps as many steps as fit in shared memory, one in each stage.
 #pragma once
 
-#include <array>
+#include <algorithm>
 #include <cstdint>
-#include <span>
 #include <string>
 
 #include "kernels/lib/reduce/shape.h"
@@ -34,12 +33,6 @@ struct ClusterConfig {
                   column_bytes == 0 ? "" : StrCat("_w", column_bytes));
   }
 };
-
-// In order of preference.
-inline constexpr auto kRowConfigs =
-    std::to_array<ClusterConfig>({{4, 256, 16}, {3, 256, 16}, {2, 512, 16}});
-inline constexpr auto kColumnConfigs =
-    std::to_array<ClusterConfig>({{3, 256, 16, 64}, {3, 256, 16, 128}, {2, 256, 16, 64}});
 
 struct TileShape {
   int64_t count = 0;  // Of tiles in the tensor.
@@ -79,17 +72,12 @@ struct ClusterPlan {
   }
 };
 
-// With the configuration called `name`. If that is empty, with the first of `preferred` that holds
-// a whole tile, or else the last.
-Result<ClusterPlan> PlanClusters(const ReduceShape& shape, DType dtype,
-                                 std::span<const ClusterConfig> preferred, const std::string& name,
-                                 const DeviceInfo& device);
-
 struct ClusterKernel {
+  enum class Tiles : uint8_t { kRows, kRowsOrColumns, kChannels };
+
   std::string op;
-  bool takes_columns;
-  // Declines, or calls PlanClusters with this configuration's name.
-  Result<ClusterPlan> (*plan)(const Problem&, const std::string& config, const DeviceInfo&);
+  Tiles tiles;
+  Result<ReduceShape> (*shape)(const Problem&);  // Or it declines.
   LaunchFn (*launch)(const Problem&, const ClusterPlan&);
 };
 
