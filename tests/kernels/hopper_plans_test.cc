@@ -89,6 +89,20 @@ TEST_F(HopperPlans, TheSmallestGemmsTakeTheCheapestLaunch) {
   EXPECT_FALSE(Named("gemm.tiny", {{"a", {kBF16, {512, 8}}}, {"b", {kBF16, {8, 512}}}}).ok());
 }
 
+TEST_F(HopperPlans, ClustersTakeTheReductionsThatRegistersCannotHold) {
+  const auto x = [](const Shape& shape) { return NamedSpecs{{"x", {kBF16, shape}}}; };
+  const Attrs columns = {{"axis", 0}};
+  EXPECT_EQ(Default("softmax.portable", x({16'384, 4096})).workspace_bytes, 0);
+  EXPECT_EQ(Default("softmax.sm90", x({512, 131'072})).config, "4x256_c16");
+  EXPECT_EQ(Default("softmax.sm90", x({256, 262'144}), columns).config, "3x256_c16_w128");
+  EXPECT_EQ(Default("softmax.sm90", x({16'384, 4096}), columns).config, "3x256_c16_w64");
+  EXPECT_EQ(Default("softmax.sm90", x({65'536, 1024}), columns).config, "2x256_c16_w64");
+  EXPECT_EQ(Default("layer_norm.sm90", x({4, 65'536})).config, "4x256_c16");
+  EXPECT_EQ(Default("batch_norm.sm90", x({256, 256, 32, 32})).config, "3x256_c16");
+  // One cluster would leave most of the card idle.
+  Default("layer_norm.portable", x({1, 1 << 22}));
+}
+
 TEST_F(HopperPlans, AttentionGoesByQueriesAndDType) {
   EXPECT_EQ(AttentionKernel(kBF16, 1), "attention.sm90_decode");
   EXPECT_EQ(AttentionKernel(DType::kF16, 16), "attention.sm90_decode");

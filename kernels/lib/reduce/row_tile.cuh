@@ -41,14 +41,17 @@ struct RowSlice {
     const auto group = static_cast<Index>(gpu::GlobalThread() >> Log2(split.threads));
     const auto splits = static_cast<Index>(split.splits);
     const Index row = splits == 1 ? group : group / splits;
+    const auto index = static_cast<int>(group - row * splits);
+    const int64_t start = index * split.split_length;
     const bool exists = row < split.shape.outer;
-    RowSlice s = {.row = row, .result = row % static_cast<Index>(split.shape.results)};
-    s.index = static_cast<int>(group - row * splits);
-    s.start = s.index * split.split_length;
-    s.first = row * split.shape.length + s.start;
-    s.size = static_cast<int>(exists ? min(split.shape.length - s.start, split.split_length) : 0);
-    s.leader = exists && GroupLane(split.threads) == 0;
-    return s;
+    const int64_t size = exists ? min(split.shape.length - start, split.split_length) : 0;
+    return {row,
+            row % static_cast<Index>(split.shape.results),
+            index,
+            start,
+            row * split.shape.length + start,
+            static_cast<int>(size),
+            exists && GroupLane(split.threads) == 0};
   }
 
   int64_t row;
@@ -238,8 +241,8 @@ class RowTile : public RowSlice {
       gpu::PackBits bits[N];
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        const int left = gpu::PackCount(count - i * kPack);
-        bits[i] = gpu::FetchPack(x.data, x.dtype, at + i * step(), left);
+        bits[i] =
+            gpu::FetchPack(x.data, x.dtype, at + i * step(), gpu::PackCount(count - i * kPack));
       }
 #pragma unroll
       for (int i = 0; i < N; ++i) packs[i] = gpu::DecodePack(bits[i], x.dtype);
