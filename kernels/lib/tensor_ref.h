@@ -17,6 +17,8 @@ struct TensorRef {
 class Operands {
  public:
   explicit Operands(const Problem& problem) {
+    inputs_.fill(DType::kF32);
+    outputs_.fill(DType::kF32);
     for (int i = 0; i < std::ssize(problem.inputs); ++i) {
       if (problem.has_input(i)) inputs_[i] = problem.input(i).dtype;
     }
@@ -29,8 +31,8 @@ class Operands {
   TensorRef output(const LaunchArgs& args, int i) const { return {args.outputs[i], outputs_[i]}; }
 
  private:
-  std::array<DType, kMaxInputs> inputs_ = {};
-  std::array<DType, kMaxOutputs> outputs_ = {};
+  std::array<DType, kMaxInputs> inputs_;
+  std::array<DType, kMaxOutputs> outputs_;
 };
 
 }  // namespace kernelserve
