@@ -13,6 +13,10 @@ add_library(kernelserve_abseil INTERFACE)
 target_link_libraries(kernelserve_abseil INTERFACE
   absl::btree absl::cleanup absl::flat_hash_map absl::flat_hash_set absl::node_hash_map absl::random_random
   absl::str_format absl::strings absl::synchronization absl::time)
+# These releases deprecate the only spelling of MutexLock that Debian's has.
+if(absl_VERSION VERSION_GREATER_EQUAL 20250814)
+  target_compile_options(kernelserve_abseil INTERFACE -Wno-deprecated-declarations)
+endif()
 
 file(GLOB protos CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} kernelserve/v1/*.proto)
 list(TRANSFORM protos REPLACE "\\.proto$" ".pb.cc" OUTPUT_VARIABLE generated_sources)
