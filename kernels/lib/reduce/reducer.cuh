@@ -54,7 +54,9 @@ __global__ void __launch_bounds__(2 * kMaxThreads, 1)
     const int count = CountValues(body - at, step);
     Pack packs[kPacks];
     LoadVectors<kCache>(x + head + at, step, count, packs);
-    total = Op::Combine(total, FoldPacks<Op>(packs, count));
+    // Also for a sum, whose missing values are 0 already: it keeps the loads ahead of the adds.
+    PadPacks(packs, count, Op::kIdentity);
+    total = Op::Combine(total, FoldPacks<Op>(packs));
   }
   if (edge_at < slice.size) total = Op::Combine(total, Op::Term(gpu::ToFloat(edge)));
   total = GroupAllReduce<Op>(total, p.split.threads);

@@ -101,11 +101,9 @@ __device__ inline void PadPacks(Pack (&packs)[kPacks], int count, float padding)
   }
 }
 
-// Folds the first `count` values a pack at a time, which rounds less than one long chain. A sum
-// expects the others to be 0, and Max sets them to -Inf.
+// Folds a pack at a time, which rounds less than one long chain.
 template <typename Op>
-__device__ float FoldPacks(Pack (&packs)[kPacks], int count) {
-  if constexpr (std::is_same_v<Op, Max>) PadPacks(packs, count, Max::kIdentity);
+__device__ float FoldPacks(const Pack (&packs)[kPacks]) {
   float total = Op::kIdentity;
 #pragma unroll
   for (int i = 0; i < kPacks; ++i) {
@@ -143,7 +141,8 @@ class RowTile : public RowSlice {
   // Fold is over this thread's values. The rest are over the tile, and the whole block must call.
   template <typename Op>
   __device__ float Fold() {
-    return FoldPacks<Op>(packs_, count_);
+    if constexpr (std::is_same_v<Op, Max>) PadPacks(packs_, count_, Max::kIdentity);
+    return FoldPacks<Op>(packs_);
   }
   template <typename Op>
   __device__ float Reduce() {
@@ -184,11 +183,12 @@ class RowTile : public RowSlice {
   template <typename Function>
   __device__ void Zip(TensorRef other, int64_t from, const Function& function) {
     const auto zip = [&]<typename U>(U /*type*/) {
+      const int count = FreshCount();
 #pragma unroll
       for (int i = 0; i < kPacks; ++i) {
-        if (i * kPack >= count_) break;
+        if (i * kPack >= count) break;
         Pack theirs[1];
-        Load<U>(other, from + offset_ + i * step(), count_ - i * kPack, theirs);
+        Load<U>(other, from + offset_ + i * step(), count - i * kPack, theirs);
         ZipPack(packs_[i], theirs[0], function);
       }
     };
@@ -201,10 +201,11 @@ class RowTile : public RowSlice {
   __device__ void Store(TensorRef out, TensorRef weight = {}, TensorRef bias = {}) {
     Zip(weight, start, std::multiplies<>());
     Zip(bias, start, std::plus<>());
+    const int count = FreshCount();
 #pragma unroll
     for (int i = 0; i < kPacks; ++i) {
       const int64_t at = first + offset_ + i * step();
-      const int left = count_ - i * kPack;
+      const int left = count - i * kPack;
       if (left <= 0) break;
       if constexpr (kStrided) {
         T* const to = static_cast<T*>(out.data) + at;
@@ -223,6 +224,16 @@ class RowTile : public RowSlice {
  private:
   // From each of a thread's packs to the next.
   __device__ int step() const { return kPack * (kStrided ? kStride : threads_); }
+
+  // Hides count_ from the compiler, which would otherwise keep the 32 predicates of strided access
+  // from one pass to the next. Packing them into a register costs more than comparing again.
+  __device__ int FreshCount() const {
+    int count = count_;
+#ifdef __CUDA_ARCH__
+    if (kStrided) asm volatile("" : "+r"(count));
+#endif
+    return count;
+  }
 
   // All loads start before any value is converted.
   template <typename U, int N>

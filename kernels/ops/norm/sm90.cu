@@ -106,8 +106,9 @@ __global__ void __launch_bounds__(kMaxThreads, 2)
   const TilePipeline pipeline(plan, layout, x);
   // A Welford state is that of x minus its first value. The threads' means are then small, so that
   // their differences keep all their digits.
-  const float pivot = kWelford ? gpu::ToFloat(x[layout.origin() + layout.skew()]) : 0;
-  layout.PrefetchLaterTile(x);
+  const T first = kWelford ? x[layout.origin() + layout.skew()] : T();
+  layout.PrefetchLaterTile(x);  // Before the conversion, which waits for that load.
+  const float pivot = gpu::ToFloat(first);
 
   // Each thread's state, as the steps arrive.
   State state[1];

@@ -9,8 +9,9 @@ namespace {
 // A block takes one split of a tile of neighbouring columns. Split::threads threads share each pack
 // of columns, and combine their results in shared memory, so that a full device leaves few
 // partials.
+// Without the 1 in its bounds, ptxas would save registers by adding before all loads have started.
 template <typename T, typename Op>
-__global__ void __launch_bounds__(2 * kMaxThreads)
+__global__ void __launch_bounds__(2 * kMaxThreads, 1)
     ColumnTileKernel(const ReduceParams<Scalar<Op>, StoreQuotient> p) {
   __shared__ Pack totals[kMaxThreads];
   gpu::PdlLaunchDependents();
