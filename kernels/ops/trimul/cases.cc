@@ -184,7 +184,96 @@ void AddRanges(Cases& cases) {
   Add(cases, {.name = "constant_input", .n = 19, .fills = {{kX, Constant(2)}}});
 }
 
-// The pair (2, 5) of the middle batch spoils one row and one column there, masked or not.
+// Inputs on which f16 intermediates alone give wrong results, and their harmless neighbours.
+void AddBeyondF16(Cases& cases) {
+  constexpr int64_t kN = 13;
+  int n = 0;
+  const auto add = [&](const std::string& name, const std::map<Input, Fill>& fills,
+                       double scale = 1) {
+    for (const int64_t width : {64, 128}) {
+      Recipe r = Mixed({.name = name, .n = kN, .d = width, .h = width, .batch = 2}, n++);
+      r.biases = fills.contains(kLeftGateBias) || fills.contains(kOutGateBias);
+      r.mask = kF32;
+      r.projection_scale = scale;
+      r.fills = fills;
+      Add(cases, r);
+    }
+  };
+  const auto normal = [](float scale, uint64_t seed) {
+    return Random({.scale = scale, .seed = seed});
+  };
+  const auto two_levels = [](double high, int64_t period) -> Fill {
+    return [=](int64_t pair) { return pair / period % 2 == 0 ? 1 : high; };
+  };
+  for (const int exponent : {1, 2, 4, 7, 9}) {
+    const double high = std::pow(10.0, exponent);
+    add(StrCat("mask_batches_1e", exponent), {{kMask, two_levels(high, kN * kN)}},
+        std::pow(0.1, exponent / 7));
+  }
+  add("mask_rows_1e4", {{kMask, two_levels(1e4, kN)}});
+  for (const int logit : {5, 9, 13, 18, 30}) {
+    add(StrCat("closed_gates_", logit), {{kLeftGateBias, Constant(-logit)}}, std::exp(logit / 2.0));
+  }
+  // Only x closes these: every pair is near one row, which every gate's weights oppose.
+  const auto sign = [](int64_t index) { return index % 2 == 0 ? 1.0 : -1.0; };
+  const Fill near_one_row = [=](int64_t i) { return sign(i) + RandomValue({.scale = 0.3F}, i); };
+  add("gates_closed_by_x",
+      {{kX, near_one_row},
+       {kNormWeight, Constant(1)},
+       {kNormBias, Constant(0)},
+       {kLeftGateWeight, [=](int64_t i) { return -0.17 * sign(i); }}},
+      1e4);
+  // In each channel one side's gate is closed: by the biases, and then by x.
+  add("gates_closed_in_turn",
+      {{kLeftGateBias, [=](int64_t c) { return 11 * sign(c); }},
+       {kRightGateBias, [=](int64_t c) { return -11 * sign(c); }}},
+      100);
+  const auto in_turn = [=](double size) -> Fill {
+    return [=](int64_t i) { return size * sign(i) * sign(i / 128); };
+  };
+  add("gates_closed_in_turn_by_x",
+      {{kX, near_one_row},
+       {kNormWeight, Constant(1)},
+       {kNormBias, Constant(0)},
+       {kLeftGateWeight, in_turn(0.11)},
+       {kRightGateWeight, in_turn(-0.11)}},
+      100);
+  add("one_closed_channel_dominates", {{kLeftGateBias, [](int64_t c) { return c == 0 ? -11 : 0; }},
+                                       {kLeftProjWeight, [](int64_t i) {
+                                          return RandomValue({.scale = i < 64 ? 3e3F : 0.1F}, i);
+                                        }}});
+  add("equal_channels",
+      {{kLeftProjWeight,
+        [](int64_t i) {
+          return RandomValue({.scale = 0.1F}, i % 64) + RandomValue({.scale = 1e-3F, .seed = 1}, i);
+        }},
+       {kRightProjWeight,
+        [](int64_t i) { return RandomValue({.scale = 0.1F, .seed = 2}, i % 64); }},
+       {kLeftGateWeight, Constant(0)},
+       {kRightGateWeight, Constant(0)}});
+  add("large_output_norm", {{kToOutNormWeight, normal(1e5F, 1)}, {kToOutWeight, normal(1e-6F, 2)}});
+  add("large_to_out", {{kToOutNormWeight, normal(1e-6F, 1)},
+                       {kToOutNormBias, Constant(0)},
+                       {kToOutWeight, normal(1e5F, 2)}});
+  add("large_gate_weights", {{kNormBias, Constant(0)}, {kRightGateWeight, normal(1e5F, 1)}});
+  add("closed_output_gate", {{kOutGateBias, Constant(-14)}, {kToOutWeight, normal(1e4F, 2)}});
+  // The same in slices, and on more pairs than a GPU has threads.
+  Add(cases, {.name = "mask_rows_1e5_sliced",
+              .n = 300,
+              .mask = kF32,
+              .fills = {{kMask, two_levels(1e5, 300)}},
+              .tier = Tier::kMedium})
+      .workspace_limit = 24 * kMiB;
+  Add(cases, {.name = "mask_batches_1e4",
+              .n = 250,
+              .batch = 2,
+              .mask = kF32,
+              .fills = {{kMask, two_levels(1e4, 250 * 250)}},
+              .tier = Tier::kMedium})
+      .repeats = 20;
+}
+
+// The pair (2, 5) of the middle batch poisons one row and one column there, masked or not.
 void AddNonFinite(Cases& cases) {
   constexpr int64_t kN = 11;
   constexpr int64_t kPair = (kN + 2) * kN + 5;
@@ -262,8 +351,8 @@ void AddErrors(Cases& cases) {
 
 Cases AllCases() {
   Cases cases;
-  for (const auto add : {AddShapes, AddExact, AddMasks, AddWeightForms, AddRanges, AddNonFinite,
-                         AddSlices, AddRepeats, AddTask, AddLarge, AddErrors}) {
+  for (const auto add : {AddShapes, AddExact, AddMasks, AddWeightForms, AddRanges, AddBeyondF16,
+                         AddNonFinite, AddSlices, AddRepeats, AddTask, AddLarge, AddErrors}) {
     add(cases);
   }
   return cases;

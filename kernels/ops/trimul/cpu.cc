@@ -68,7 +68,7 @@ void NormalizeColumns(const NormalizeStep& step, int64_t first, int64_t count) {
   }
 }
 
-void FinishRow(const ProductStep& step, int64_t batch, int64_t row, int64_t first, Row values) {
+void FinishRow(const GemmStep& step, int64_t batch, int64_t row, int64_t first, Row values) {
   if (step.row_bias.data != nullptr) row_math::Affine(values, 1, LoadOr(step.row_bias, row, 0));
   AddFrom(step.column_bias, first, values);
   if (step.sigmoid) row_math::Sigmoid(values);
@@ -84,12 +84,12 @@ GemmOperand GemmOperandOf(const Operand& operand, int64_t batch) {
                       operand.line, operand.depth);
 }
 
-class CpuSteps final : public Steps {
+class CpuSteps {
  public:
   CpuSteps(void* scratch, int64_t scratch_bytes)
       : scratch_(scratch), scratch_bytes_(scratch_bytes) {}
 
-  Status Run(const GatherStep& step) override {
+  void Run(const GatherStep& step) const {
     const int64_t d = step.norm.width;
     ParallelRanges(step.count, CeilDiv(1 << 14, d), [&](int64_t begin, int64_t end) {
       for (int64_t i = begin; i < end; ++i) {
@@ -100,14 +100,13 @@ class CpuSteps final : public Steps {
         NormalizeRow(step.norm, z);
       }
     });
-    return {};
   }
 
-  Status Run(const ProductStep& step) override {
+  void Run(const GemmStep& step) const {
     const int64_t down = CeilDiv(step.m, kTile);
     const int64_t across = CeilDiv(step.n, kTile);
     const int64_t tiles = step.batches * down * across;
-    if (tiles == 0) return {};
+    if (tiles == 0) return;
     const TiledGemm product(step.m, step.n, step.k, tiles, scratch_bytes_);
     product.ForEachTile(tiles, scratch_, [&](int64_t tile, float* scratch) {
       const int64_t batch = tile / across / down;
@@ -120,13 +119,11 @@ class CpuSteps final : public Steps {
                   Row(sums + i * columns.count, columns.count));
       }
     });
-    return {};
   }
 
-  Status Run(const NormalizeStep& step) override {
+  void Run(const NormalizeStep& step) const {
     ParallelRanges(step.count, kTile,
                    [&](int64_t begin, int64_t end) { NormalizeColumns(step, begin, end - begin); });
-    return {};
   }
 
  private:
@@ -156,8 +153,8 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device, const Pla
           EstimateSeconds(cost, device, 0.3) + kStepSeconds * pipeline.step_count() +
           kProductSeconds * static_cast<double>(p.batch) * static_cast<double>(p.h),
       .launch = OnCpuStream([=](const LaunchArgs& args) {
-        CpuSteps steps(args.workspace_at<void>(pipeline.workspace_bytes()), scratch_bytes);
-        static_cast<void>(pipeline.Run(args, steps));  // These steps cannot fail.
+        const CpuSteps steps(args.workspace_at<void>(pipeline.workspace_bytes()), scratch_bytes);
+        pipeline.Run(args, steps);
       }),
   };
 }

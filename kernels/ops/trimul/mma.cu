@@ -50,8 +50,9 @@ __global__ void __launch_bounds__(P::kThreads) ProjectMmaKernel(const Slice s) {
     }
   }
   const int columns = s.positions - first;
-  product.ForEachAccumulator(
-      [&](float& sum, int j) { sum *= s.masks[first + min(j, columns - 1)]; });
+  product.ForEachAccumulator([&](float& sum, int j) {
+    sum = KeepNonzero(sum * s.masks[first + min(j, columns - 1)], kLeastHalf);
+  });
   product.template Write<2>(s.sides + int64_t{top / 2} * s.positions + first, s.positions,
                             (rows - top) / 2, columns);
 }
@@ -70,7 +71,8 @@ __global__ void __launch_bounds__(P::kThreads) ContractMmaKernel(const Slice s) 
   P product(*gpu::DynamicShared<typename P::Storage>());
   MultiplyDense(product, s.incoming ? b : a, s.incoming ? a : b, s.n, s.n, s.pitch, top, left);
   const float scale = ldexpf(1, -s.sum_shift);
-  product.ForEachAccumulator([&](float& sum, int /*column*/) { sum *= scale; });
+  product.ForEachAccumulator(
+      [&](float& sum, int /*column*/) { sum = KeepNonzero(sum * scale, kLeastHalf); });
   product.Write(s.t + plane + top * s.pitch + left, s.pitch, s.n - top, s.pitch - left);
 }
 
@@ -181,10 +183,13 @@ class Slicing {
     return p_.h * CeilDiv(p_.n, Shape::kRows) * CeilDiv(p_.n, Shape::kRows);
   }
 
-  Status Run(const LaunchArgs& args, Status (*run_slice)(const Slice&, int64_t, Stream*)) const {
+  Status Run(const LaunchArgs& args, FallbackState* fallback,
+             Status (*run_slice)(const Slice&, int64_t, Stream*)) const {
+    KS_RETURN_IF_ERROR(args.stream->FillBytes(fallback, 0, sizeof(*fallback)));
     for (int64_t first = 0; first < p_.batch; first += batches_) {
       BufferLayout layout;
-      const Slice slice = SliceAt(args, first, layout);
+      Slice slice = SliceAt(args, first, layout);
+      slice.fallback = fallback;
       // One scale for all slices, so that the results do not depend on the workspace's size.
       if (first == 0 && slice.mask_bits != nullptr) {
         const int64_t count = p_.batch * p_.n * p_.n;
@@ -253,8 +258,9 @@ Result<Plan> PlanMma(const Problem& problem, const DeviceInfo& device, const Pla
     return Decline("it needs multiples of 8 from 32 for D, up to 1024, and H, up to 384, ",
                    "and N up to 8192");
   }
-  const Slicing slicing(problem, options.workspace_limit);
-  if (slicing.workspace_bytes() > options.workspace_limit) {
+  const int64_t workspace_limit = options.workspace_limit - kFallbackBytes;
+  const Slicing slicing(problem, workspace_limit);
+  if (slicing.workspace_bytes() > workspace_limit) {
     return Decline("it needs ", slicing.workspace_bytes(), " bytes of workspace for one batch");
   }
   const auto seconds = [&](int64_t tiles, int64_t k) {
@@ -263,12 +269,15 @@ Result<Plan> PlanMma(const Problem& problem, const DeviceInfo& device, const Pla
   // The linear layers have at most 5H + 2D outputs between them.
   const int64_t pair_tiles = CeilDiv(p.batch * p.n * RoundUp(p.n, mma::kChunk), Shape::kRows);
   const int64_t layer_tiles = CeilDiv(5 * p.h + 2 * p.d, Shape::kColumns);
-  return Plan{.workspace_bytes = slicing.workspace_bytes(),
-              .estimated_seconds = EstimateSeconds({.bytes = 3 * problem.cost.bytes}, device, 1) +
-                                   seconds(pair_tiles * layer_tiles, p.d) +
-                                   seconds(p.batch * slicing.SumTiles(), p.n),
-              .launch = [=](const LaunchArgs& args) { return slicing.Run(args, RunSlice<Isa>); },
-              .packing = PlanPacking(problem)};
+  Plan plan = {.workspace_bytes = slicing.workspace_bytes(),
+               .estimated_seconds = EstimateSeconds({.bytes = 3 * problem.cost.bytes}, device, 1) +
+                                    seconds(pair_tiles * layer_tiles, p.d) +
+                                    seconds(p.batch * slicing.SumTiles(), p.n),
+               .packing = PlanPacking(problem)};
+  return WithF32Fallback(problem, device, std::move(plan),
+                         [=](const LaunchArgs& args, FallbackState* fallback) {
+                           return slicing.Run(args, fallback, RunSlice<Isa>);
+                         });
 }
 
 const bool kMmaRegistered =

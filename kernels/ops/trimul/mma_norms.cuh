@@ -1,6 +1,7 @@
 // The two LayerNorms of the matrix-unit TriMul, which bring pairs into the products' layouts.
 #pragma once
 
+#include "kernels/ops/trimul/fallback.h"
 #include "kernels/ops/trimul/mma_weights.cuh"
 
 namespace kernelserve::trimul::on_mma {
@@ -26,6 +27,7 @@ struct Slice {
   int sum_shift;  // t is the sum of the scaled a·b over 2 to this.
   Weights weights;
 
+  FallbackState* fallback;
   uint32_t* mask_bits;  // Of the mask's largest finite magnitude; null where that is 1.
   int* pairs;           // [positions]: the pair in x; -1 for padding.
   float* masks;         // [positions], scaled to at most 1; 0 for padding.
@@ -158,6 +160,9 @@ static __global__ void __launch_bounds__(kNormThreads) NormalizeSumsKernel(const
   const int lane = threadIdx.x % kNormLanes;
   const int group = threadIdx.x / kNormLanes;
   const auto width = static_cast<float>(s.h);
+  float unit = 0;  // The coarsest channel's.
+  for (int run = lane; run < s.h; run += kNormLanes) unit = fmaxf(unit, runs[run].unscale);
+  unit = gpu::LaneMax<kNormLanes>(unit);
   // The two groups of a warp read words that are 16 banks apart.
   for (int word = group % 2 * 16 + group / 2, turn = 0; turn < 2; ++turn, word += 8) {
     // Calls body(e, i, value) for channel e of a chunk, at position i of the word.
@@ -179,7 +184,15 @@ static __global__ void __launch_bounds__(kNormThreads) NormalizeSumsKernel(const
     for (int chunk = lane; chunk < chunks; chunk += kNormLanes) {
       each(chunk, [&](int /*e*/, int i, float t) { scale[i] += (t - mean[i]) * (t - mean[i]); });
     }
-    for (float& value : scale) value = rsqrtf(gpu::LaneSum<kNormLanes>(value) / width + s.eps);
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const float variance = gpu::LaneSum<kNormLanes>(scale[i]) / width;
+      scale[i] = rsqrtf(variance + s.eps);
+      // Nothing rounds to zero on the way here, so a pair of zeros is exact.
+      if ((mean[i] != 0 || variance != 0) &&
+          IsImprecise(mean[i], variance + s.eps, kLeastDeviation * unit))
+        s.fallback->needed = 1;
+    }
     const int position = first + 2 * word;
     for (int chunk = lane; position < s.positions && chunk < chunks; chunk += kNormLanes) {
       using Table = gpu::Vector<float, mma::kChunk>;

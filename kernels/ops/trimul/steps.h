@@ -6,7 +6,6 @@
 
 #include "kernels/core/arith.h"
 #include "kernelserve/dtype.h"
-#include "kernelserve/status.h"
 
 namespace kernelserve::trimul {
 
@@ -24,7 +23,7 @@ struct Window {
   int64_t n = 0;
   bool transposed = false;
 
-  int64_t size() const { return batches * lines * length; }
+  KS_HOST_DEVICE int64_t size() const { return batches * lines * length; }
 
   KS_HOST_DEVICE int64_t Pair(int64_t position) const {
     const int64_t along = position % length;
@@ -67,7 +66,7 @@ struct Operand {
 
 // out[b,i,j] = finish(sum over l of a[b,i,l] * b[b,j,l]), where `finish` applies the optional
 // fields in their order.
-struct ProductStep {
+struct GemmStep {
   Operand a;
   Operand b;
   int64_t m = 0;
@@ -100,15 +99,6 @@ struct NormalizeStep {
   int64_t count = 0;
   Norm norm;
   const float* gate = nullptr;  // [H,count], or null.
-};
-
-class Steps {
- public:
-  virtual ~Steps() = default;
-
-  virtual Status Run(const GatherStep& step) = 0;
-  virtual Status Run(const ProductStep& step) = 0;
-  virtual Status Run(const NormalizeStep& step) = 0;
 };
 
 }  // namespace kernelserve::trimul

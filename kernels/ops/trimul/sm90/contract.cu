@@ -153,7 +153,9 @@ class ContractWorker {
     held_tile_ = tile;
 #pragma unroll
     for (int i = 0; i < kSquares * kSide / 4; ++i) {
-      held_[i / 4][i % 4] = gpu::Pack2<gpu::Half>(acc[2 * i] * scale, acc[2 * i + 1] * scale);
+      // Adding 0 makes every exact zero positive. A negative one is then a value that underflowed.
+      held_[i / 4][i % 4] =
+          gpu::Pack2<gpu::Half>(fmaf(acc[2 * i], scale, 0), fmaf(acc[2 * i + 1], scale, 0));
     }
   }
 
@@ -226,40 +228,40 @@ int ChooseSquares(int columns) {
 }
 
 template <int kSquares>
-Status LaunchContract(const Job& job, ContractArgs& args, const Window& window) {
+Status LaunchContract(const Context& context, ContractArgs& args, const Window& window) {
   args.row_tiles = CeilDiv(window.rows.size, kTileRows);
   args.column_tiles = CeilDiv(window.columns.size, kSquares * kSide);
   args.tiles = window.batches.size * args.channels * args.row_tiles * args.column_tiles;
   args.cluster = args.row_tiles % 2 == 0 ? 2 : 1;
   const gpu::Grid grid = {
-      .blocks = std::min(job.processors / args.cluster * args.cluster, args.tiles),
+      .blocks = std::min(context.processors / args.cluster * args.cluster, args.tiles),
       .threads = kThreads,
       .shared_bytes = sizeof(ContractShared<kSquares>),
       .cluster = args.cluster,
       .pdl = true};
   return gpu::Launch(
-      job.params.incoming ? ContractKernel<kSquares, true> : ContractKernel<kSquares, false>, grid,
-      job.stream, args);
+      context.params.incoming ? ContractKernel<kSquares, true> : ContractKernel<kSquares, false>,
+      grid, context.stream, args);
 }
 
 }  // namespace
 
-Status Contract(const Job& job, const Planes& a, const Planes& b, const Planes& t) {
+Status Contract(const Context& context, const Planes& a, const Planes& b, const Planes& t) {
   ContractArgs args = {};
   KS_ASSIGN_OR_RETURN(args.a, a.Map(kSide, 1, /*padded=*/false));
   KS_ASSIGN_OR_RETURN(args.b, b.Map(kSide, 1, /*padded=*/false));
   KS_ASSIGN_OR_RETURN(args.t, t.Map(kWarpRows, 1, /*padded=*/true));
-  args.tables = job.layout.tables(job.packed);
+  args.tables = context.layout.tables(context.packed);
   args.channels = t.channels;
-  args.depth = static_cast<int>(CeilDiv(job.params.n, kSide));
-  args.sum_exponent = job.sum_exponent();
+  args.depth = static_cast<int>(CeilDiv(context.params.n, kSide));
+  args.sum_exponent = context.sum_exponent();
   switch (ChooseSquares(t.window.columns.size)) {
     case 2:
-      return LaunchContract<2>(job, args, t.window);
+      return LaunchContract<2>(context, args, t.window);
     case 3:
-      return LaunchContract<3>(job, args, t.window);
+      return LaunchContract<3>(context, args, t.window);
     default:
-      return LaunchContract<4>(job, args, t.window);
+      return LaunchContract<4>(context, args, t.window);
   }
 }
 

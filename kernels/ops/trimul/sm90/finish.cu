@@ -25,6 +25,8 @@ struct FinishArgs {
   bool gate_after;
   int sum_exponent;
   const float* mask_maxima;
+  FallbackState* fallback;
+  float least_with_fast_gates;
   std::byte* t_data = nullptr;
   int cached_planes = 0;  // The first planes of t were written last, and this many can be in L2.
 };
@@ -136,7 +138,9 @@ class FinishWorker {
     const auto at = sm90::RingCursor<Config::kDepth>::At(round);
     shared_.t_loaded[group_][at.stage].Wait(at.parity);
     const uint32_t buffer = sm90::SharedAddress(shared_.t[group_][at.stage]);
-    NormalizeProducts(t, buffer, shared_.tables.norm_weight, shared_.tables.norm_bias, eps_);
+    const NormLimits limits = {eps_, shared_.tables.precise_gates ? kLeastDeviation : args_.least_with_fast_gates};
+    NormalizeProducts(t, buffer, shared_.tables.norm_weight, shared_.tables.norm_bias, limits,
+                      args_.fallback);
     // A barrier alone would let the next load overtake reads that queue behind global accesses.
     sm90::FenceSharedForAsync();
     SyncGroup(group_);
@@ -240,30 +244,38 @@ __global__ void __launch_bounds__(Config::Pass::kThreads, 1)
 }
 
 template <typename Config>
-Status LaunchFinish(const Job& job, FinishArgs& args) {
+Status LaunchFinish(const Context& context, FinishArgs& args) {
   // The gate's chunk is the last of the input matrix, so it directly precedes to_out.
-  const PackedLayout& layout = job.layout;
+  const PackedLayout& layout = context.layout;
   const int begin =
       Config::kRecomputesGate ? layout.input_offset(layout.gate_chunk()) : layout.output_offset(0);
   gpu::Grid grid = Config::Pass::template Plan<typename Config::Shared>(
-      job, args.tiling.tiles, begin, layout.tables_offset(), /*lag=*/0, args.weights);
+      context, args.tiling.tiles, begin, layout.tables_offset(), /*lag=*/0, args.weights);
   grid.pdl = true;
-  return gpu::Launch(FinishKernel<Config>, grid, job.stream, args);
+  return gpu::Launch(FinishKernel<Config>, grid, context.stream, args);
 }
 
 template <int kRun>
-Status LaunchForRun(const Job& job, FinishArgs& args) {
-  if (!job.stores_gate) return LaunchFinish<FinishConfig<kRecomputedWidth, kRun, true>>(job, args);
-  switch (job.params.h) {
+Status LaunchForRun(const Context& context, FinishArgs& args) {
+  if (!context.stores_gate)
+    return LaunchFinish<FinishConfig<kRecomputedWidth, kRun, true>>(context, args);
+  switch (context.params.h) {
     case 64:
-      return LaunchFinish<FinishConfig<64, kRun, false>>(job, args);
+      return LaunchFinish<FinishConfig<64, kRun, false>>(context, args);
     case 128:
-      return LaunchFinish<FinishConfig<128, kRun, false>>(job, args);
+      return LaunchFinish<FinishConfig<128, kRun, false>>(context, args);
     case 256:
-      return LaunchFinish<FinishConfig<256, kRun, false>>(job, args);
+      return LaunchFinish<FinishConfig<256, kRun, false>>(context, args);
     default:
-      return LaunchFinish<FinishConfig<kMaxH, kRun, false>>(job, args);
+      return LaunchFinish<FinishConfig<kMaxH, kRun, false>>(context, args);
   }
+}
+
+// The scaled t of open gates and unrelated pairs has a deviation of about 2^11 / (D·sqrt(N)). At
+// 2^-11 of that, the fast sigmoid's error would start to show.
+float LeastWithFastGates(const Params& params) {
+  const double least = 1 / (static_cast<double>(params.d) * std::sqrt(params.n));
+  return std::max(kLeastDeviation, static_cast<float>(least));
 }
 
 }  // namespace
@@ -272,24 +284,27 @@ bool CanRecomputeGate(const Params& params) {
   return params.d == kRecomputedWidth && params.h == kRecomputedWidth;
 }
 
-Status Finish(const Job& job, const Planes& t) {
-  const Params& params = job.params;
+Status Finish(const Context& context, const Planes& t) {
+  const Params& params = context.params;
   FinishArgs args = {.t = {},
-                     .input = PairInput(job),
-                     .output = {job.out, params.out_dtype, job.layout.d, params.residual},
-                     .tiling = Tiling(job, t.window),
-                     .layout = job.layout,
+                     .input = PairInput(context),
+                     .output = {context.out, params.out_dtype, context.layout.d, params.residual},
+                     .tiling = Tiling(context, t.window),
+                     .layout = context.layout,
                      .weights = {},
-                     .gate = static_cast<const uint4*>(job.gate),
+                     .gate = static_cast<const uint4*>(context.gate),
                      .gate_after = params.gate_after,
-                     .sum_exponent = job.sum_exponent(),
-                     .mask_maxima = job.mask_maxima};
+                     .sum_exponent = context.sum_exponent(),
+                     .mask_maxima = context.mask_maxima,
+                     .fallback = context.fallback,
+                     .least_with_fast_gates = LeastWithFastGates(params)};
   args.input.mask = args.input.mask_maxima = nullptr;  // The output is not masked.
   args.t_data = static_cast<std::byte*>(t.data);
   const Window plane = {{0, 1}, t.window.rows, t.window.columns};
-  args.cached_planes = static_cast<int>(CeilDiv(job.cache_bytes, plane.Bytes(1)));
+  args.cached_planes = static_cast<int>(CeilDiv(context.cache_bytes, plane.Bytes(1)));
   KS_ASSIGN_OR_RETURN(args.t, t.Map(1, kBoxChannels, /*padded=*/true));
-  return params.out_dtype == DType::kF32 ? LaunchForRun<4>(job, args) : LaunchForRun<8>(job, args);
+  return params.out_dtype == DType::kF32 ? LaunchForRun<4>(context, args)
+                                         : LaunchForRun<8>(context, args);
 }
 
 }  // namespace kernelserve::trimul

@@ -19,14 +19,14 @@ struct PairInput {
   const float* mask_maxima;
   sm90::L2Hint hint = sm90::L2Hint::kEvictFirst;  // For x, which leaves L2 to a, b and t.
 
-  explicit PairInput(const Job& job)
-      : x(job.x),
-        dtype(job.params.dtype),
-        eps(job.params.eps),
-        mask(job.mask),
-        mask_dtype(job.mask_dtype),
-        mask_element_bytes(SizeOf(job.mask_dtype)),
-        mask_maxima(job.mask_maxima) {}
+  explicit PairInput(const Context& context)
+      : x(context.x),
+        dtype(context.params.dtype),
+        eps(context.params.eps),
+        mask(context.mask),
+        mask_dtype(context.mask_dtype),
+        mask_element_bytes(SizeOf(context.mask_dtype)),
+        mask_maxima(context.mask_maxima) {}
 
   // Calls body(x) with x as its own type.
   template <typename Body>
@@ -259,7 +259,7 @@ class InputNorm {
 #pragma unroll
       for (int i = 0; i < kRows / kRowsAtOnce; ++i)
         rows[i].Store(z(), at.run * kRows + i * kRowsAtOnce + own_row);
-      if (masked_pair < kTilePairs) mask_[masked_pair] = mask * mask_scale;
+      if (masked_pair < kTilePairs) mask_[masked_pair] = KeepNonzero(mask * mask_scale, 0x1p-30F);
       sm90::FenceSharedForAsync();
       __syncwarp();
       if (lane < kRows) ready_[group.stage].Arrive();

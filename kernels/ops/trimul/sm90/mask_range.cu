@@ -31,10 +31,10 @@ __global__ void __launch_bounds__(kThreads)
 
 }  // namespace
 
-Status MeasureMask(const Job& job) {
-  const int64_t pairs = job.params.batch * job.params.n * job.params.n;
-  return gpu::Launch(MaskMaxima, {.blocks = kMaskSlots, .threads = kThreads}, job.stream, job.mask,
-                     job.mask_dtype, pairs, job.mask_maxima);
+Status MeasureMask(const Context& context) {
+  const int64_t pairs = context.params.batch * context.params.n * context.params.n;
+  return gpu::Launch(MaskMaxima, {.blocks = kMaskSlots, .threads = kThreads}, context.stream,
+                     context.mask, context.mask_dtype, pairs, context.mask_maxima);
 }
 
 }  // namespace kernelserve::trimul

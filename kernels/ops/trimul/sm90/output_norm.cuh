@@ -6,15 +6,22 @@
 
 namespace kernelserve::trimul {
 
+// In the units of the scaled t.
+struct NormLimits {
+  float eps;
+  float least_deviation;
+};
+
 // Normalising a pair's values is value * scale + shift.
 struct RowNorm {
   float scale;
   float shift;
+  bool imprecise;  // See IsImprecise.
 };
 
 // One pass is enough here: its cancellation in f32 is far below the rounding of f16 values.
 template <int kSteps>
-__device__ inline void MeasureRows(RowNorm (&rows)[2], uint32_t tile, float eps) {
+__device__ inline void MeasureRows(RowNorm (&rows)[2], uint32_t tile, NormLimits limits) {
   float sums[4] = {};
   float squares[4] = {};
 #pragma unroll
@@ -35,17 +42,38 @@ __device__ inline void MeasureRows(RowNorm (&rows)[2], uint32_t tile, float eps)
   for (int half = 0; half < 2; ++half) {
     const float mean = gpu::LaneSum<4>(sums[half] + sums[2 + half]) * kShare;
     const float mean_square = gpu::LaneSum<4>(squares[half] + squares[2 + half]) * kShare;
-    const float scale = rsqrtf(fmaxf(mean_square - mean * mean, mean_square * kRounding) + eps);
-    rows[half] = {scale, -mean * scale};
+    const float variance = fmaxf(mean_square - mean * mean, mean_square * kRounding) + limits.eps;
+    const float scale = rsqrtf(variance);
+    rows[half] = {scale, -mean * scale, IsImprecise(mean, variance, limits.least_deviation)};
   }
+}
+
+// Asks for the f32 computation if an imprecise pair holds anything but exact zeros, as a masked one
+// does.
+template <int kSteps>
+__device__ inline void ReportImprecise(const RowNorm (&rows)[2], uint32_t tile,
+                                       FallbackState* fallback) {
+  if (!__any_sync(~0U, rows[0].imprecise || rows[1].imprecise)) return;
+  uint32_t bits[2] = {};
+#pragma unroll 1
+  for (int step = 0; step < kSteps; ++step) {
+    Fragment t;
+    sm90::LoadMatrices<true>(t, tile + TransposedOffset(step));
+    bits[0] |= t[0] | t[2];
+    bits[1] |= t[1] | t[3];
+  }
+  if ((rows[0].imprecise && bits[0] != 0) || (rows[1].imprecise && bits[1] != 0))
+    fallback->needed = 1;
 }
 
 // Reads the tile twice, as keeping it in f32 would take too many registers.
 template <int kSteps>
 __device__ inline void NormalizeProducts(Fragment (&t)[kSteps], uint32_t tile, const float* weights,
-                                         const float* biases, float eps) {
+                                         const float* biases, NormLimits limits,
+                                         FallbackState* fallback) {
   RowNorm rows[2];
-  MeasureRows<kSteps>(rows, tile, eps);
+  MeasureRows<kSteps>(rows, tile, limits);
+  ReportImprecise<kSteps>(rows, tile, fallback);
   __syncwarp();  // Keeps the compiler from merging the two reads.
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {

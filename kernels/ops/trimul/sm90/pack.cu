@@ -149,7 +149,46 @@ __global__ void PackChannels(const __grid_constant__ PackArgs args) {
     largest = max(largest, tables.bound[0][c] + tables.bound[1][c]);
   }
   largest = __reduce_max_sync(~0U, largest);
-  if (sm90::LaneIndex() == 0) tables.product_bound = largest;
+  if (sm90::LaneIndex() != 0) return;
+  tables.product_bound = largest;
+  tables.precise_gates = false;
+}
+
+// A block for each side and a thread for each column of x, after PackChannels.
+//
+// Weigh each channel by the bound on its sums. The weighted mean of a side's logits is then the
+// logit of the mean row, and a normalised x has a length of at most sqrt(D). So the weights alone
+// say how far the channels that matter can close together, whatever x is.
+__global__ void ChooseSigmoid(const __grid_constant__ PackArgs args) {
+  constexpr float kLowestLogit = -5.5F;  // There, the fast sigmoid is right to 2^-10.
+  __shared__ float by_warp[kWarpSize];
+  const Sources& source = args.sources;
+  Tables& tables = args.tables();
+  const int side = blockIdx.x;
+  const int d = args.layout.d;
+  float total = 0;
+  float mean_weight = 0;
+  float closing_squares = 0;  // Only negative shifts count, so that open gates hide no closed ones.
+#pragma unroll 16
+  for (int c = 0; c < args.layout.h; ++c) {
+    const float share = ldexpf(1, tables.bound[0][c] + tables.bound[1][c] - tables.product_bound);
+    const int chunk = side * args.layout.side_chunks() + c / kSideChannels;
+    const int packed_row = chunk * kChunkRows + kSideChannels + c % kSideChannels;
+    const float closing = fminf(2 * tables.input_bias[TableSlot(packed_row)], 0);
+    total += share;
+    mean_weight +=
+        share * source(side == 0 ? kLeftGateWeight : kRightGateWeight, c * d + threadIdx.x);
+    closing_squares += share * closing * closing;
+  }
+  mean_weight *= source(kNormWeight, threadIdx.x) / total;
+  const float squares = gpu::LaneSum<kWarpSize>(mean_weight * mean_weight);
+  if (sm90::LaneIndex() == 0) by_warp[threadIdx.x / kWarpSize] = squares;
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  float row_squares = 0;
+  for (int warp = 0; warp < d / kWarpSize; ++warp) row_squares += by_warp[warp];
+  const float lowest = -sqrtf(closing_squares / total) - sqrtf(row_squares * static_cast<float>(d));
+  if (lowest < kLowestLogit) tables.precise_gates = true;
 }
 
 }  // namespace
@@ -178,7 +217,9 @@ Packing MakePacking(const Problem& problem) {
     KS_RETURN_IF_ERROR(gpu::Launch(
         PackRows, {.blocks = rows / kRowsPerBlock, .threads = kRowsPerBlock * kWarpSize},
         launch.stream, args));
-    return gpu::Launch(PackChannels, {.blocks = 1, .threads = kWarpSize}, launch.stream, args);
+    KS_RETURN_IF_ERROR(
+        gpu::Launch(PackChannels, {.blocks = 1, .threads = kWarpSize}, launch.stream, args));
+    return gpu::Launch(ChooseSigmoid, {.blocks = 2, .threads = args.layout.d}, launch.stream, args);
   };
   return {.inputs = std::move(inputs),
           .key = StrCat(planned.x_element_bytes, " ", planned.out_run, " ", params.gate_after),

@@ -36,6 +36,10 @@ struct alignas(16) Tables {
   // Unscaled, channel c of side s stays below 2^bound[s][c].
   int16_t bound[2][kMaxH];
   int product_bound;  // The largest bound[0][c] + bound[1][c].
+  // 1 + tanh(g/2) takes one special-function instruction, but the sigmoid's error is then absolute,
+  // about 2^-18. Weights whose gates can nearly close get the form with two, whose error is
+  // relative.
+  bool precise_gates;
 };
 
 // The input matrix is the left side's chunks, the right side's, then the output gate's. The

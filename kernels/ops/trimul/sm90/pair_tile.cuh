@@ -46,9 +46,9 @@ struct Tiling {
   Divisor tiles_per_row;
   Divisor rows;
 
-  Tiling(const Job& job, const Window& of)
+  Tiling(const Context& context, const Window& of)
       : window(of),
-        n(static_cast<int>(job.params.n)),
+        n(static_cast<int>(context.params.n)),
         tiles(of.tiles()),
         tiles_per_row(of.tiles_per_row()),
         rows(of.rows.size) {}

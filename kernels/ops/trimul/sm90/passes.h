@@ -10,6 +10,7 @@
 
 #include "kernels/core/kernel.h"
 #include "kernels/lib/sm90/tensor_map.h"
+#include "kernels/ops/trimul/fallback.h"
 #include "kernels/ops/trimul/op.h"
 #include "kernels/ops/trimul/sm90/packed.h"
 
@@ -61,7 +62,7 @@ struct Planes {
 };
 
 // What all passes of one launch share.
-struct Job {
+struct Context {
   Params params;
   PackedLayout layout;
   int processors = 0;
@@ -74,6 +75,7 @@ struct Job {
   const void* mask = nullptr;
   const void* packed = nullptr;
   void* out = nullptr;
+  FallbackState* fallback = nullptr;
   void* gate = nullptr;          // In fragment order, tile by tile.
   float* mask_maxima = nullptr;  // kMaskSlots partial maxima of |mask|; null for a bool mask.
 
@@ -83,19 +85,19 @@ struct Job {
 };
 
 // Fills mask_maxima.
-Status MeasureMask(const Job& job);
+Status MeasureMask(const Context& context);
 
 // Runs some chunks of the input matrix on a window. Left chunks go to `a`, right ones to `b`, and
-// those of the gate to job.gate. `follows_pass` says that the kernel before it is one of these.
-Status Project(const Job& job, const Window& window, Span chunks, const Planes& a, const Planes& b,
-               bool follows_pass);
+// those of the gate to context.gate. The launch's first call also clears context.fallback.
+Status Project(const Context& context, const Window& window, Span chunks, const Planes& a,
+               const Planes& b, bool is_first);
 
-Status Contract(const Job& job, const Planes& a, const Planes& b, const Planes& t);
+Status Contract(const Context& context, const Planes& a, const Planes& b, const Planes& t);
 
 // Whether Finish has a kernel that needs no stored gate.
 bool CanRecomputeGate(const Params& params);
 
 // Writes the output on t's window.
-Status Finish(const Job& job, const Planes& t);
+Status Finish(const Context& context, const Planes& t);
 
 }  // namespace kernelserve::trimul

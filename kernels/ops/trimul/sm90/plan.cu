@@ -33,32 +33,32 @@ Window OperandWindow(const Params& params, Span batches, Span edge) {
 struct Workspace {
   int64_t a, b, t, gate, mask_maxima, bytes;
 
-  Workspace(const Job& job, Slicing slicing) {
+  Workspace(const Context& context, Slicing slicing) {
     const Span batches = {0, slicing.batches};
     const Span edge = {0, slicing.edge};
-    const Window operand = OperandWindow(job.params, batches, edge);
+    const Window operand = OperandWindow(context.params, batches, edge);
     const Window result = {batches, edge, edge};
     BufferLayout layout;
-    a = layout.Add(operand.Bytes(job.params.h));
-    b = layout.Add(operand.Bytes(job.params.h));
-    t = layout.Add(result.Bytes(job.params.h));
-    gate = layout.Add(job.stores_gate ? result.Bytes(job.layout.gate_width) : 0);
-    mask_maxima = layout.Add(job.mask_dtype == DType::kBool ? 0 : kMaskSlots * sizeof(float));
+    a = layout.Add(operand.Bytes(context.params.h));
+    b = layout.Add(operand.Bytes(context.params.h));
+    t = layout.Add(result.Bytes(context.params.h));
+    gate = layout.Add(context.stores_gate ? result.Bytes(context.layout.gate_width) : 0);
+    mask_maxima = layout.Add(context.mask_dtype == DType::kBool ? 0 : kMaskSlots * sizeof(float));
     bytes = layout.bytes();
   }
 };
 
 // Whole batches if one fits. Otherwise the fewest equal squares that do, which costs the right
 // side's projections once for each row of squares.
-Slicing ChooseSlicing(const Job& job, int64_t limit) {
-  const auto n = static_cast<int>(job.params.n);
-  const int64_t one_batch = Workspace(job, {1, n}).bytes;
+Slicing ChooseSlicing(const Context& context, int64_t limit) {
+  const auto n = static_cast<int>(context.params.n);
+  const int64_t one_batch = Workspace(context, {1, n}).bytes;
   if (one_batch <= limit) {
     const int64_t batches = std::min(limit, kAmpleWorkspace) / one_batch;
-    return {static_cast<int>(std::clamp<int64_t>(batches, 1, job.params.batch)), n};
+    return {static_cast<int>(std::clamp<int64_t>(batches, 1, context.params.batch)), n};
   }
   int edge = n;
-  for (int parts = 2; edge > kTilePairs && Workspace(job, {1, edge}).bytes > limit; ++parts) {
+  for (int parts = 2; edge > kTilePairs && Workspace(context, {1, edge}).bytes > limit; ++parts) {
     edge = RoundUp(CeilDiv(n, parts), kTilePairs);
   }
   return {1, edge};
@@ -66,31 +66,31 @@ Slicing ChooseSlicing(const Job& job, int64_t limit) {
 
 class PassSequence {
  public:
-  PassSequence(const Job& planned, Slicing slicing, const LaunchArgs& args)
-      : job_(planned), slicing_(slicing) {
+  PassSequence(const Context& planned, Slicing slicing, const LaunchArgs& args,
+               FallbackState* fallback)
+      : context_(planned), slicing_(slicing) {
     const Workspace offsets(planned, slicing);
-    job_.stream = args.stream;
-    job_.x = args.inputs[kX];
-    job_.mask = args.inputs[kMask];
-    job_.packed = args.packed;
-    job_.out = args.outputs[kOut];
-    job_.gate = args.workspace_at<void>(offsets.gate);
-    if (job_.mask_dtype != DType::kBool)
-      job_.mask_maxima = args.workspace_at<float>(offsets.mask_maxima);
-    a_ = {args.workspace_at<void>(offsets.a), {}, job_.layout.h, /*interleaved=*/true};
-    b_ = {args.workspace_at<void>(offsets.b), {}, job_.layout.h, /*interleaved=*/true};
-    t_ = {args.workspace_at<void>(offsets.t), {}, job_.layout.h, /*interleaved=*/false};
+    context_.stream = args.stream;
+    context_.x = args.inputs[kX];
+    context_.mask = args.inputs[kMask];
+    context_.packed = args.packed;
+    context_.fallback = fallback;
+    context_.out = args.outputs[kOut];
+    context_.gate = args.workspace_at<void>(offsets.gate);
+    if (context_.mask_dtype != DType::kBool)
+      context_.mask_maxima = args.workspace_at<float>(offsets.mask_maxima);
+    a_ = {args.workspace_at<void>(offsets.a), {}, context_.layout.h, /*interleaved=*/true};
+    b_ = {args.workspace_at<void>(offsets.b), {}, context_.layout.h, /*interleaved=*/true};
+    t_ = {args.workspace_at<void>(offsets.t), {}, context_.layout.h, /*interleaved=*/false};
   }
 
   Status Run() {
-    if (job_.mask_maxima != nullptr) {
-      KS_RETURN_IF_ERROR(MeasureMask(job_));
-      started_ = true;
-    }
-    const auto batch = static_cast<int>(job_.params.batch);
+    if (context_.mask_maxima != nullptr) KS_RETURN_IF_ERROR(MeasureMask(context_));
+    const auto batch = static_cast<int>(context_.params.batch);
     for (int first = 0; first < batch; first += slicing_.batches) {
       const Span batches = {first, std::min(slicing_.batches, batch - first)};
-      KS_RETURN_IF_ERROR(slicing_.edge == job_.params.n ? RunWhole(batches) : RunSquares(batches));
+      KS_RETURN_IF_ERROR(slicing_.edge == context_.params.n ? RunWhole(batches)
+                                                            : RunSquares(batches));
     }
     return {};
   }
@@ -100,43 +100,43 @@ class PassSequence {
   Status RunWhole(Span batches) {
     const Span all = {0, slicing_.edge};
     a_.window = b_.window = t_.window = {batches, all, all};
-    const PackedLayout& layout = job_.layout;
+    const PackedLayout& layout = context_.layout;
     KS_RETURN_IF_ERROR(ProjectChunks(
-        t_.window, 0, job_.stores_gate ? layout.input_chunks() : layout.gate_chunk()));
-    KS_RETURN_IF_ERROR(Contract(job_, a_, b_, t_));
-    return Finish(job_, t_);
+        t_.window, 0, context_.stores_gate ? layout.input_chunks() : layout.gate_chunk()));
+    KS_RETURN_IF_ERROR(Contract(context_, a_, b_, t_));
+    return Finish(context_, t_);
   }
 
   Status RunSquares(Span batches) {
-    const auto n = static_cast<int>(job_.params.n);
-    const PackedLayout& layout = job_.layout;
+    const auto n = static_cast<int>(context_.params.n);
+    const PackedLayout& layout = context_.layout;
     for (int i = 0; i < n; i += slicing_.edge) {
       const Span rows = {i, std::min(slicing_.edge, n - i)};
-      a_.window = b_.window = OperandWindow(job_.params, batches, rows);
+      a_.window = b_.window = OperandWindow(context_.params, batches, rows);
       KS_RETURN_IF_ERROR(ProjectChunks(a_.window, 0, layout.side_chunks()));
       for (int j = 0; j < n; j += slicing_.edge) {
         const Span columns = {j, std::min(slicing_.edge, n - j)};
-        b_.window = OperandWindow(job_.params, batches, columns);
+        b_.window = OperandWindow(context_.params, batches, columns);
         t_.window = {batches, rows, columns};
         KS_RETURN_IF_ERROR(ProjectChunks(b_.window, layout.side_chunks(), layout.gate_chunk()));
-        if (job_.stores_gate) {
+        if (context_.stores_gate) {
           KS_RETURN_IF_ERROR(ProjectChunks(t_.window, layout.gate_chunk(), layout.input_chunks()));
         }
-        KS_RETURN_IF_ERROR(Contract(job_, a_, b_, t_));
-        KS_RETURN_IF_ERROR(Finish(job_, t_));
+        KS_RETURN_IF_ERROR(Contract(context_, a_, b_, t_));
+        KS_RETURN_IF_ERROR(Finish(context_, t_));
       }
     }
     return {};
   }
 
   Status ProjectChunks(const Window& window, int begin, int end) {
-    return Project(job_, window, {begin, end - begin}, a_, b_, std::exchange(started_, true));
+    return Project(context_, window, {begin, end - begin}, a_, b_, std::exchange(is_first_, false));
   }
 
-  Job job_;
+  Context context_;
   Slicing slicing_;
   Planes a_, b_, t_;
-  bool started_ = false;
+  bool is_first_ = true;
 };
 
 Status CheckTaken(const Params& params) {
@@ -157,25 +157,26 @@ Result<Plan> PlanTriMul(const Problem& problem, const DeviceInfo& device,
   constexpr double kShareOfF32Peak = 3;
   const Params params = ParamsOf(problem);
   KS_RETURN_IF_ERROR(CheckTaken(params));
-  const Job job = {
+  const Context context = {
       .params = params,
       .layout = PackedLayout(params),
       .processors = device.processors,
       .cache_bytes = device.cache_bytes,
       .mask_dtype = problem.has_input(kMask) ? problem.input(kMask).dtype : DType::kBool,
       .stores_gate = !CanRecomputeGate(params)};
-  const Slicing slicing = ChooseSlicing(job, options.workspace_limit);
+  const Slicing slicing = ChooseSlicing(context, options.workspace_limit - kFallbackBytes);
   // Small planes are padded to a whole tile of the middle pass.
   const double padding = std::pow(static_cast<double>(RoundUp(params.n, kTilePairs)) / params.n, 2);
   const auto repeats = static_cast<double>(CeilDiv(params.n, slicing.edge));
-  return Plan{
-      .config = slicing.edge < params.n ? StrCat("slices_of_", slicing.edge) : "",
-      .workspace_bytes = Workspace(job, slicing).bytes,
-      .estimated_seconds =
-          EstimateSeconds(problem.cost, device, kShareOfF32Peak) * padding * repeats,
-      .launch =
-          [job, slicing](const LaunchArgs& args) { return PassSequence(job, slicing, args).Run(); },
-      .packing = MakePacking(problem)};
+  Plan plan = {.config = slicing.edge < params.n ? StrCat("slices_of_", slicing.edge) : "",
+               .workspace_bytes = Workspace(context, slicing).bytes,
+               .estimated_seconds =
+                   EstimateSeconds(problem.cost, device, kShareOfF32Peak) * padding * repeats,
+               .packing = MakePacking(problem)};
+  return WithF32Fallback(problem, device, std::move(plan),
+                         [context, slicing](const LaunchArgs& args, FallbackState* fallback) {
+                           return PassSequence(context, slicing, args, fallback).Run();
+                         });
 }
 
 const bool kRegistered = RegisterKernel({

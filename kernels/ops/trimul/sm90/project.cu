@@ -1,6 +1,9 @@
 // The first pass. Each worker group takes a normalised tile of x into registers, multiplies it by
 // one chunk of weights after another, and writes each chunk's gated channels out transposed. The
 // groups of a block drift apart, so one's sigmoids overlap another's products.
+#include <numbers>
+
+#include "kernels/lib/sm90/fast_math.cuh"
 #include "kernels/ops/trimul/sm90/input_norm.cuh"
 #include "kernels/ops/trimul/sm90/tile_pass.cuh"
 
@@ -15,6 +18,7 @@ struct ProjectArgs {
   Span chunks;
   WeightSource weights;
   uint4* gate;
+  FallbackState* to_clear;  // Null in all but a launch's first pass.
 };
 
 // Sized to fill shared memory. Up to D=128, the usual weights stay resident, and the products are
@@ -40,6 +44,8 @@ struct ProjectConfig {
 constexpr int kSideSteps = kSideChannels / 16;
 
 // projection * sigmoid(gate) * mask, from a chunk of halved projections and logits.
+// Tables::precise_gates chooses the sigmoid.
+template <bool kPrecise>
 __device__ void GateChannels(Fragment (&channels)[kSideSteps], const Accumulator& acc,
                              const float* biases, const float (&mask)[2]) {
 #pragma unroll
@@ -51,7 +57,14 @@ __device__ void GateChannels(Fragment (&channels)[kSideSteps], const Accumulator
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       const float masked = values[i] * mask[i / 2 % 2];
-      values[i] = fmaf(masked, FastTanh(logits[i]), masked);
+      if constexpr (kPrecise) {
+        // The floor keeps a line of closed gates from becoming zeros, which the last pass could not
+        // tell from a masked line. It is far below the rounding of any other line.
+        const float odds = sm90::FastExp2(-2 * std::numbers::log2e_v<float> * logits[i]);
+        values[i] = masked * fmaf(sm90::FastReciprocal(1 + odds), 2, 0x1p-33F);
+      } else {
+        values[i] = fmaf(masked, FastTanh(logits[i]), masked);
+      }
     }
     sm90::PackFragment<gpu::Half>(channels[step], values, 0);
   }
@@ -72,7 +85,7 @@ __device__ void StoreGate(const ProjectArgs& args, int tile, int chunk, const Ac
   }
 }
 
-template <int kD>
+template <int kD, bool kPreciseGates>
 class ProjectWorker {
   using Config = ProjectConfig<kD>;
   using Pass = Config::Pass;
@@ -138,7 +151,7 @@ class ProjectWorker {
       staging_free.Arrive();
     }
     Fragment channels[kSideSteps];
-    GateChannels(channels, acc, biases, mask);
+    GateChannels<kPreciseGates>(channels, acc, biases, mask);
     staging_free.Wait(staging_parity_);
     staging_parity_ ^= 1;
 #pragma unroll
@@ -172,6 +185,7 @@ __global__ void __launch_bounds__(ProjectConfig<kD>::Pass::kThreads, 1)
     shared.norm.Init();
     for (sm90::Barrier& free : shared.staging_free) free.Init(1);
     for (const CUtensorMap& side : args.sides) sm90::PrefetchMap(side);
+    if (args.to_clear != nullptr && blockIdx.x == 0) *args.to_clear = {};
   }
   Config::Pass::Run(
       shared, args.weights,
@@ -179,48 +193,56 @@ __global__ void __launch_bounds__(ProjectConfig<kD>::Pass::kThreads, 1)
         sm90::PdlWait();
         shared.norm.Produce(args.input, args.tiling, warp, warps);
       },
-      [&](int group) { ProjectWorker<kD>(args, shared, group).Run(); });
+      [&](int group) {
+        if (args.weights.tables->precise_gates) {
+          ProjectWorker<kD, true>(args, shared, group).Run();
+        } else {
+          ProjectWorker<kD, false>(args, shared, group).Run();
+        }
+      });
 }
 
 template <int kD>
-Status LaunchProject(const Job& job, ProjectArgs& args, bool follows_pass) {
+Status LaunchProject(const Context& context, ProjectArgs& args) {
   using Config = ProjectConfig<kD>;
   const Span chunks = args.chunks;
   // Evenly spaced groups take turns at z, and x arrives at an even rate.
   const int lag = chunks.size / Config::kGroups * (kD / kStageColumns);
   gpu::Grid grid = Config::Pass::template Plan<typename Config::Shared>(
-      job, args.tiling.tiles, job.layout.input_offset(chunks.begin),
-      job.layout.input_offset(chunks.begin + chunks.size), lag, args.weights);
-  grid.pdl = follows_pass;
-  return gpu::Launch(ProjectKernel<kD>, grid, job.stream, args);
+      context, args.tiling.tiles, context.layout.input_offset(chunks.begin),
+      context.layout.input_offset(chunks.begin + chunks.size), lag, args.weights);
+  // Only a kernel of this launch is known to leave the packed weights and the workspace alone.
+  grid.pdl = args.to_clear == nullptr || context.mask_maxima != nullptr;
+  return gpu::Launch(ProjectKernel<kD>, grid, context.stream, args);
 }
 
 }  // namespace
 
-Status Project(const Job& job, const Window& window, Span chunks, const Planes& a, const Planes& b,
-               bool follows_pass) {
+Status Project(const Context& context, const Window& window, Span chunks, const Planes& a,
+               const Planes& b, bool is_first) {
   ProjectArgs args = {
       .sides = {},
-      .input = PairInput(job),
-      .tiling = Tiling(job, window),
-      .layout = job.layout,
+      .input = PairInput(context),
+      .tiling = Tiling(context, window),
+      .layout = context.layout,
       .chunks = chunks,
       .weights = {},
-      .gate = static_cast<uint4*>(job.gate),
+      .gate = static_cast<uint4*>(context.gate),
+      .to_clear = is_first ? context.fallback : nullptr,
   };
   KS_ASSIGN_OR_RETURN(args.sides[0], a.Map(1, kSideChannels, /*padded=*/true));
   KS_ASSIGN_OR_RETURN(args.sides[1], b.Map(1, kSideChannels, /*padded=*/true));
-  switch (job.params.d) {
+  switch (context.params.d) {
     case 64:
-      return LaunchProject<64>(job, args, follows_pass);
+      return LaunchProject<64>(context, args);
     case 128:
-      return LaunchProject<128>(job, args, follows_pass);
+      return LaunchProject<128>(context, args);
     case 256:
-      return LaunchProject<256>(job, args, follows_pass);
+      return LaunchProject<256>(context, args);
     case 384:
-      return LaunchProject<384>(job, args, follows_pass);
+      return LaunchProject<384>(context, args);
     default:
-      return LaunchProject<kMaxD>(job, args, follows_pass);
+      return LaunchProject<kMaxD>(context, args);
   }
 }
 

@@ -18,22 +18,22 @@ struct TilePass {
   // Plans the grid and the weights, which are the packed bytes from `begin` to `end`. Where they
   // stream, each group starts `lag` stages after the one before it.
   template <typename Shared>
-  static gpu::Grid Plan(const Job& job, int tiles, int begin, int end, int lag,
+  static gpu::Grid Plan(const Context& context, int tiles, int begin, int end, int lag,
                         WeightSource& source) {
     static_assert(sizeof(Shared) <= sm90::kMaxSharedBytes);
     const int stages = (end - begin) / kStageBytes;
     const bool streams = stages > kWeightStages;
-    const int blocks = std::min(job.processors, tiles);
+    const int blocks = std::min(context.processors, tiles);
     const int turns = CeilDiv(tiles, blocks);  // The most tiles of any block.
     int total = stages;
     for (int group = 0; streams && group < std::min(kGroups, turns); ++group) {
       total = std::max(total, group * lag + CeilDiv(turns - group, kGroups) * stages);
     }
-    source = {static_cast<const std::byte*>(job.packed) + begin,
+    source = {static_cast<const std::byte*>(context.packed) + begin,
               stages,
               streams ? lag : 0,
               total,
-              job.layout.tables(job.packed),
+              context.layout.tables(context.packed),
               sizeof(Shared::tables)};
     return {.blocks = blocks, .threads = kThreads, .shared_bytes = sizeof(Shared)};
   }
