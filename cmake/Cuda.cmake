@@ -74,13 +74,18 @@ target_link_libraries(kernelserve_cuda PRIVATE kernelserve_cuda_settings)
 target_compile_options(kernelserve_cuda PRIVATE ${effort})
 # For backends/cuda/preload.cu.
 target_link_options(kernelserve_cuda PRIVATE LINKER:--wrap=__cudaRegisterFunction)
+list(JOIN KERNELSERVE_CUDA_ARCHITECTURES " " architectures)
+set_source_files_properties(backends/cuda/preload.cu PROPERTIES
+  COMPILE_DEFINITIONS KS_CUDA_ARCHITECTURES="${architectures}")
 
-# Machine code for sm_80, and PTX for later cards, all from one pass of the front end. Hopper gets
-# machine code if the portable kernels have it.
+# Machine code for sm_80, and PTX for later cards, all from one pass of the front end. A card from
+# Hopper on gets machine code too, if the portable kernels have it.
 set(sm80_code sm_80,compute_80)
-if(KERNELSERVE_CUDA_ARCHITECTURES MATCHES "(^|;)90")
-  set(sm80_code sm_80,sm_90,compute_80)
-endif()
+foreach(entry IN LISTS KERNELSERVE_CUDA_ARCHITECTURES)
+  if(entry MATCHES "^(9[0-9]|[0-9][0-9][0-9])(-real)?$")
+    string(APPEND sm80_code ,sm_${CMAKE_MATCH_1})
+  endif()
+endforeach()
 add_library(kernelserve_sm80 OBJECT ${sm80_sources})
 set_target_properties(kernelserve_sm80 PROPERTIES CUDA_ARCHITECTURES OFF)
 target_compile_options(kernelserve_sm80 PRIVATE

@@ -50,7 +50,7 @@ tidy_cuda() {
   # branch-clone takes any two asm statements for the same.
   tidy "clang-tidy on CUDA" '\.cu$' --checks=-bugprone-branch-clone -- \
     -x cuda --cuda-host-only --cuda-path="$toolkit" --cuda-gpu-arch=sm_90a -std=c++20 \
-    -Wno-unknown-cuda-version -I. -Ikernels/core/include -isystem "$toolkit/include/cccl"
+    -DKS_CUDA_ARCHITECTURES='"90"' -Wno-unknown-cuda-version -I. -Ikernels/core/include -isystem "$toolkit/include/cccl"
 }
 
 # C is for plug-ins, which build outside the project and see only its public headers.

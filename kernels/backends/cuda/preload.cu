@@ -1,11 +1,10 @@
 // CUDA loads each kernel at its first launch. That waits for running kernels, and adds up to a few
 // milliseconds to the launch's time. Its own switch for eager loading would load all of cuBLASLt
 // too.
-#include <algorithm>
-#include <array>
 #include <cstdlib>
 #include <vector>
 
+#include "kernels/backends/cuda/architectures.h"
 #include "kernels/backends/gpu/vendor.h"
 
 namespace kernelserve::gpu {
@@ -35,12 +34,10 @@ extern "C" void __wrap___cudaRegisterFunction(void** module, const char* kernel,
 }
 // NOLINTEND(readability-identifier-naming)
 
-// Does nothing if the user has set CUDA_MODULE_LOADING, or if the build did not target the card:
+// Does nothing if the user has set CUDA_MODULE_LOADING, or if the build has only PTX for the card:
 // the driver would then have to compile every kernel before the first could run.
 void PreloadKernels(const DeviceInfo& device) {
-  constexpr std::array kTargets = {__CUDA_ARCH_LIST__};
-  const auto is_device = [&](int target) { return device.arch == StrCat("sm_", target / 10); };
-  if (std::getenv("CUDA_MODULE_LOADING") || std::ranges::none_of(kTargets, is_device)) return;
+  if (std::getenv("CUDA_MODULE_LOADING") || !HasMachineCode(KS_CUDA_ARCHITECTURES, device.arch)) return;
   for (const void* kernel : AllKernels()) {
     // Asking about a kernel loads it. One that is built for another card fails, and is never used.
     cudaFuncAttributes attributes;
