@@ -5,6 +5,7 @@ A line is `SUBJECT: FACT FACT ...`. Facts are compared as text, one by one, with
 Either demand may be lifted, and neither may be added.
 """
 
+import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
@@ -57,9 +58,17 @@ def additions(recorded: Interface, current: Interface) -> Interface:
     return {subject: facts for subject, facts in new.items() if facts or subject not in recorded}
 
 
-def extend(path: Path, current: Interface) -> None:
-    """Only ever adds. It refuses after a break, since recording a new demand would excuse it."""
-    recorded = read(path)
+def explained(changelog: str) -> set[str]:
+    """The subjects that the changelog's newest release marks with `<!-- breaks: SUBJECT -->`."""
+    newest = changelog.partition("\n## ")[2].partition("\n## ")[0]
+    return set(re.findall(r"<!-- breaks: (.+?) -->", newest))
+
+
+def extend(path: Path, current: Interface, changelog: str = "") -> None:
+    """Adds what is new, and takes a break only in a subject that the changelog explains."""
+    replaced = explained(changelog)
+    recorded = {subject: facts for subject, facts in read(path).items() if subject not in replaced}
     if found := list(breaks(recorded, current)):
-        raise ValueError("\n".join(["nothing was recorded, because of these breaks:", *found]))
+        heading = "nothing was recorded, because CHANGELOG.md does not explain these breaks:"
+        raise ValueError("\n".join([heading, *found]))
     path.write_text("\n".join(lines(gather([*recorded.items(), *current.items()]))) + "\n")

@@ -9,6 +9,7 @@ import record
 from serving import PROGRAM
 
 RECORD = Path(__file__).with_name("interface.txt")
+CHANGELOG = Path(__file__).parents[2] / "CHANGELOG.md"
 
 
 @pytest.fixture(scope="module")
@@ -28,14 +29,14 @@ def check_all_is_recorded(path, current):
         pytest.fail("\n".join(["the record lacks these:", *new, advice]), pytrace=False)
 
 
-def test_nothing_recorded_is_gone_or_changed(current):
-    check_nothing_broke(RECORD, current)
-
-
 def test_everything_public_is_recorded(current, request):
     if request.config.getoption("--record"):
-        record.extend(RECORD, current)
+        record.extend(RECORD, current, CHANGELOG.read_text(encoding="utf-8"))
     check_all_is_recorded(RECORD, current)
+
+
+def test_nothing_recorded_is_gone_or_changed(current):
+    check_nothing_broke(RECORD, current)
 
 
 @pytest.fixture
@@ -78,6 +79,15 @@ def test_a_break_is_named_and_cannot_be_recorded(tampered, current, subject, now
     with pytest.raises(ValueError, match=subject):
         record.extend(path, current)
     assert path.read_text() == text
+
+
+def test_only_the_newest_release_can_explain_a_break(tampered, current):
+    path = tampered("op gemm", "alpha=1.0", "alpha=2.0")
+    release = "\n## {}\nPass `alpha=2`. <!-- breaks: op {} -->\n".format
+    with pytest.raises(ValueError, match="op gemm"):
+        record.extend(path, current, release("0.3", "add") + release("0.2", "gemm"))
+    record.extend(path, current, release("0.3", "gemm"))
+    check_nothing_broke(path, current)
 
 
 def test_a_removal_is_named():

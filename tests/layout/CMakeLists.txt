@@ -1,0 +1,1 @@
+kernelserve_python_test(Layout -p no:cacheprovider -ra)
