@@ -38,14 +38,14 @@ std::optional<Assignment> Assignment::Take() {
   Assignment taken;
   in >> std::quoted(taken.device) >> taken.index >> taken.count >> taken.ports.rpc >>
       taken.ports.metrics >> taken.restarts >> taken.supervisor >> taken.report_descriptor >>
-      taken.log_descriptor;
+      taken.log_descriptor >> std::quoted(taken.left_out);
   return in ? std::optional(taken) : std::nullopt;
 }
 
 std::string Assignment::ToVariable() const {
   return StrCat(kVariable, "=", std::quoted(device), " ", index, " ", count, " ", ports.rpc, " ",
                 ports.metrics, " ", restarts, " ", supervisor, " ", report_descriptor, " ",
-                log_descriptor);
+                log_descriptor, " ", std::quoted(left_out));
 }
 
 ServeOptions Assignment::Narrow(ServeOptions options) const {

@@ -33,9 +33,10 @@ struct Assignment {
   int count = 1;
   Ports ports = {};
   int restarts = 0;
+  std::string left_out = {};  // The kernels that failed the first worker's check, with spaces between.
 
   int supervisor = 0;
-  // The worker writes one line here: once it serves, the two ports and its device.
+  // The worker writes one line here: once it serves, the two ports, its device and `left_out`.
   int report_descriptor = -1;
   // The supervisor's stderr. The worker's own is a pipe, for what libraries print.
   int log_descriptor = -1;

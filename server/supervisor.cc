@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <csignal>
 #include <cstdlib>
+#include <iomanip>
 #include <sstream>
 #include <utility>
 
@@ -114,7 +115,7 @@ class Supervisor {
     // Where port 0 was asked for, later workers take the ports that the first one found.
     std::string device;
     std::istringstream(*report) >> replica.assignment.ports.rpc >>
-        replica.assignment.ports.metrics >> device;
+        replica.assignment.ports.metrics >> device >> std::quoted(replica.assignment.left_out);
     // And its device: after a fault that takes the card away, "auto" would find the CPU.
     if (replica.assignment.device == "auto") replica.assignment.device = device;
     replica.serving_since = Clock::now();

@@ -10,6 +10,8 @@
 
 #include <algorithm>
 #include <atomic>
+#include <iomanip>
+#include <sstream>
 #include <cerrno>
 #include <csignal>
 #include <cstdio>
@@ -17,6 +19,7 @@
 #include <thread>
 
 #include "kernels/backends/open_device.h"
+#include "kernels/backends/startup_check.h"
 #include "kernels/plugin/loader.h"
 #include "proto/wire_channel.h"
 #include "server/address.h"
@@ -170,6 +173,7 @@ class Worker {
  private:
   Status StartEngine() {
     KS_ASSIGN_OR_RETURN(Hardware hardware, Open(options_, options_.device));
+    LeaveOutFailedKernels(hardware.device->info());
     KS_RETURN_IF_ERROR(LoadPlugins(options_.plugins));
     engine::Limits limits = {.device_bytes = options_.device_bytes,
                              .session_bytes = options_.session_bytes,
@@ -186,6 +190,22 @@ class Worker {
                                       .transfer_streams = HalfTheCores(),
                                       .on_fault = [this](const Status& fault) { Fault(fault); }}));
     return {};
+  }
+
+  // Only a device's first worker checks, so that a restart stays quick.
+  void LeaveOutFailedKernels(const DeviceInfo& device) {
+    Registry& registry = Registry::Global();
+    for (const std::string& kernel : UntriedKernels(registry, device)) {
+      if (assignment_.restarts > 0 || signals::StopRequested()) break;
+      const Status passed = CheckKernel(kernel, device, {.cancelled = signals::StopRequested});
+      if (passed.ok()) continue;
+      Log(LogLevel::kWarning, "left_out",
+          StrCat(kernel, " is left out, since it did not pass its cases on ", device.name, ": ",
+                 passed.message()));
+      left_out_ += kernel + " ";
+    }
+    std::istringstream names(left_out_);
+    for (std::string kernel; names >> kernel;) registry.LeaveOut(kernel);
   }
 
   void NoticeCrash() {
@@ -262,7 +282,7 @@ class Worker {
                " with ", engine_->device().id, " (", engine_->device().name, "), ",
                engine_->limits().device_bytes >> 20, " MiB for tensors; metrics ",
                at.metrics_listen.empty() ? "off" : "on http://" + at.metrics_listen + "/metrics"));
-    Report(assignment_, StrCat(ports_.rpc, " ", ports_.metrics, " ", engine_->device().id));
+    Report(assignment_, StrCat(ports_.rpc, " ", ports_.metrics, " ", engine_->device().id, " ", std::quoted(left_out_)));
   }
 
   // Balancers notice, and send their calls elsewhere, before any is refused.
@@ -288,6 +308,7 @@ class Worker {
   const ServeOptions options_;
   const Assignment& assignment_;
   Ports ports_;
+  std::string left_out_ = assignment_.left_out;
   std::atomic<bool> faulted_ = false;
   std::unique_ptr<engine::Engine> engine_;
   std::unique_ptr<metrics::Metrics> metrics_;

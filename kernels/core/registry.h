@@ -3,6 +3,7 @@
 
 #include <deque>
 #include <map>
+#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -26,6 +27,8 @@ class Registry {
   // ALREADY_EXISTS for a name that is taken.
   Status AddOp(OpDef op);
   Status AddKernel(Kernel kernel);
+  // From now on no device has this kernel. Its name stays taken.
+  void LeaveOut(std::string kernel) { left_out_.insert(std::move(kernel)); }
 
   // INVALID_ARGUMENT, listing the operators, for an unknown name.
   Result<const OpDef*> FindOp(std::string_view name) const;
@@ -44,6 +47,7 @@ class Registry {
  private:
   std::map<std::string, OpDef, std::less<>> ops_;
   std::deque<Kernel> kernels_;
+  std::set<std::string> left_out_;
 };
 
 // Kernel::plan, but a problem with nothing to compute gets a plan that does nothing.

@@ -1,4 +1,5 @@
 kernelserve_test(kernels_test kernelserve_harness)
+add_dependencies(kernels_test kernelserve-selftest)
 if(TARGET kernelserve_cuda)
   add_dependencies(kernels_test kernelserve_cuda)
 endif()
