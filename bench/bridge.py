@@ -36,9 +36,10 @@ class Bridge:
         self._library.KernelserveCommand.restype = ctypes.c_char_p
         self._library.KernelserveLaunch.restype = ctypes.c_char_p
         self._library.KernelserveLaunch.argtypes = [ctypes.c_size_t]
-        stream = self.command("open", device=device)["stream"]
+        opened = self.command("open", device=device)
+        self.heading = f"benchmark on {device} ({opened['name']}, {opened['arch']})"
         if device != "cpu":
-            torch.cuda.set_stream(torch.cuda.ExternalStream(stream))
+            torch.cuda.set_stream(torch.cuda.ExternalStream(opened["stream"]))
 
     def command(self, name: str, /, **request: object) -> dict[str, Any]:
         text = self._library.KernelserveCommand(name.encode(), json.dumps(request).encode())

@@ -125,7 +125,7 @@ def main() -> int:
     if not torch.cuda.is_available():
         sys.exit("compare.py needs a GPU, and a PyTorch built for CUDA")
     bridge = Bridge(arguments.build)
-    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, CUDA {torch.version.cuda}")
+    print(f"{bridge.heading}, PyTorch {torch.__version__}, CUDA {torch.version.cuda}")
     failures = 0
     for suite in arguments.suites or SUITES:
         print(f"\n### {suite}")

@@ -123,8 +123,8 @@ def run_suite(bridge: Bridge, cases: Iterator[Case]) -> bool:
         name, peer = next(iter(case.peers.items()))
         assert not isinstance(peer, OwnPeer)
         if not ratios:
-            row(["case", "ms", "GFLOP/s", f"{name} ms", "ratio", "error / allowed"])
-            row(["---"] * 6)
+            row(["case", "kernel", "ms", "GFLOP/s", f"{name} ms", "ratio", "error / allowed"])
+            row(["---"] * 7)
         call = Call(bridge, case.op, case.inputs, case.attrs)
         error = case.check(call.result())
         passed &= error <= 1
@@ -132,7 +132,7 @@ def run_suite(bridge: Bridge, cases: Iterator[Case]) -> bool:
         ratios.append(theirs / ours)
         cells = [f"{ours:.1f}", f"{call.flops / ours / 1e6:.0f}", f"{theirs:.1f}"]
         verdict = f"{error:.2f}" if error <= 1 else f"WRONG {error:.3g}"
-        row([case.name, *cells, f"{ratios[-1]:.2f}", verdict])
+        row([case.name, call.kernel, *cells, f"{ratios[-1]:.2f}", verdict])
     if ratios:
         print(f"\nGeometric mean: {statistics.geometric_mean(ratios):.2f}")
     return passed
@@ -151,7 +151,8 @@ def main() -> int:
     threads = len(os.sched_getaffinity(0))
     torch.set_num_threads(threads)
     bridge = Bridge(arguments.build, "cpu")
-    print(f"{threads} threads, NumPy {np.__version__}, PyTorch {torch.__version__}")
+    print(f"{bridge.heading}, {threads} threads")
+    print(f"NumPy {np.__version__}, PyTorch {torch.__version__}")
     passed = True
     for suite in arguments.suites or SUITES:
         print(f"\n### {suite}\n")

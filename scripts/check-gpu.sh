@@ -20,7 +20,7 @@ run() { timeout --kill-after 5 "$2" "${@:3}" </dev/null >"$logs/$1.log" 2>&1; }
 report() {
   (($2 == 0)) || failed+=("$1")
   echo "== $1"
-  grep -v '^skip' "$logs/$1.log" | tail -n 6
+  grep -v '^skip\|^pass' "$logs/$1.log" | tail -n 6
 }
 
 # step NAME SECONDS COMMAND...
@@ -43,7 +43,7 @@ sharded() {
   done
 }
 
-stage_kernels() { sharded selftest 600 "${selftest[@]}" --all-configs; }
+stage_kernels() { sharded selftest 600 "${selftest[@]}" --all-configs --verbose; }
 
 stage_large() { sharded large 1800 "${selftest[@]}" --tier large; }
 

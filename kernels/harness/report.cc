@@ -61,7 +61,7 @@ Result<SelftestResult> RunSelftest(const SelftestOptions& options, std::ostream&
   const CrashReport crash_report;
   SelftestObserver observer = {.on_start = CrashReport::Set};
   if (!options.json) {
-    out << "selftest on " << device->info().id << " (" << device->info().name << ")"
+    out << "selftest on " << device->info().id << " (" << device->info().name << ", " << device->info().arch << ")"
         << (why_no_gpu.empty() ? "" : "; no GPU: " + why_no_gpu) << '\n'
         << std::flush;
     observer.on_outcome = [&](const CaseOutcome& outcome) {

@@ -1,8 +1,9 @@
-// Makes the table in docs/hardware.md from the registry.
+// Makes the table in docs/hardware.md from the registry, and from evidence.csv beside that page.
 //   hardware_table --write|--check FILE
 #include <algorithm>
 #include <array>
 #include <cstdlib>
+#include <filesystem>
 #include <fstream>
 #include <iostream>
 #include <set>
@@ -17,100 +18,9 @@ namespace {
 
 using Names = std::set<std::string, std::less<>>;
 
-// What has run on hardware. Add a kernel here once the selftest has passed it on that card, or its
-// timings are in the docs.
-const Names kMeasuredOnHopper = {"add.portable",
-                                 "attention.sm80",
-                                 "attention.sm90",
-                                 "attention.sm90_decode",
-                                 "attention.sm90_decode_unaligned",
-                                 "attention.sm90_unaligned",
-                                 "attention_backward.sm90",
-                                 "batch_norm.portable",
-                                 "batch_norm.sm90",
-                                 "div.portable",
-                                 "embedding.portable",
-                                 "exp.portable",
-                                 "gdpa.sm90",
-                                 "gelu.portable",
-                                 "gemm.cublaslt",
-                                 "gemm.sm80",
-                                 "gemm.sm90",
-                                 "gemm.sm90_tf32",
-                                 "gemm.tiny",
-                                 "grouped_gemm.sm80",
-                                 "grouped_gemm.sm90",
-                                 "grouped_gemm_mxfp8.sm90",
-                                 "grouped_gemm_wgrad.sm90",
-                                 "hstu_attn.sm90",
-                                 "hstu_attn_backward.sm90",
-                                 "hstu_cross_attn.sm90",
-                                 "hstu_cross_attn_backward.sm90",
-                                 "kda.portable",
-                                 "kda.sm80",
-                                 "layer_norm.portable",
-                                 "layer_norm.sm90",
-                                 "log.portable",
-                                 "max.portable",
-                                 "mm_mxfp8.sm90",
-                                 "moe.sm90",
-                                 "mul.portable",
-                                 "pow.portable",
-                                 "relu.portable",
-                                 "rms_norm.portable",
-                                 "rms_norm.sm90",
-                                 "sigmoid.portable",
-                                 "silu.portable",
-                                 "softmax.portable",
-                                 "softmax.sm90",
-                                 "sqrt.portable",
-                                 "sub.portable",
-                                 "sum.portable",
-                                 "tanh.portable",
-                                 "transpose.portable",
-                                 "trimul.sm80",
-                                 "trimul.sm90"};
-const Names kCheckedOnHopper = {"activation_backward.portable",
-                                "adam_step.portable",
-                                "attention.portable",
-                                "attention_backward.portable",
-                                "cast.portable",
-                                "concat.portable",
-                                "copy.portable",
-                                "cross_entropy.portable",
-                                "dequantize_mxfp8.portable",
-                                "dropout.portable",
-                                "gdpa.portable",
-                                "gemm.portable",
-                                "grouped_gemm.portable",
-                                "grouped_gemm_mxfp8.bf16",
-                                "grouped_gemm_mxfp8.portable",
-                                "grouped_gemm_mxfp8.sm80",
-                                "grouped_gemm_wgrad.portable",
-                                "hstu_attn.portable",
-                                "hstu_attn_backward.portable",
-                                "hstu_cross_attn.portable",
-                                "hstu_cross_attn_backward.portable",
-                                "kv_append.portable",
-                                "mean.portable",
-                                "mm_mxfp8.bf16",
-                                "mm_mxfp8.portable",
-                                "mm_mxfp8.sm80",
-                                "moe.portable",
-                                "mse_loss.portable",
-                                "quantize_mxfp8.portable",
-                                "reshape.portable",
-                                "sgd_step.portable",
-                                "slice.portable",
-                                "topk_softmax.portable",
-                                "trimul.portable"};
-const Names kMeasuredOnCpu = {"attention.cpu", "gemm.cpu", "trimul.cpu"};
-
 struct Column {
   std::string title;
   DeviceInfo device;
-  Names measured = {};
-  Names checked = {};
   Names declining = {};  // Families that are registered there, but take no problem.
 };
 
@@ -118,10 +28,10 @@ std::vector<Column> Columns() {
   const auto on = [](Backend backend, const char* arch) {
     return DeviceInfo{.backend = backend, .arch = arch};
   };
-  return {{"CPU", on(Backend::kCpu, "x86_64"), kMeasuredOnCpu},
-          {"sm_75", on(Backend::kCuda, "sm_75"), {}, {}, {"sm80"}},
+  return {{"CPU", on(Backend::kCpu, "x86_64")},
+          {"sm_75", on(Backend::kCuda, "sm_75"), {"sm80"}},
           {"sm_80 to sm_89, Blackwell", on(Backend::kCuda, "sm_80")},
-          {"sm_90", on(Backend::kCuda, "sm_90"), kMeasuredOnHopper, kCheckedOnHopper},
+          {"sm_90", on(Backend::kCuda, "sm_90")},
           {"gfx90a, gfx942, gfx950", on(Backend::kHip, "gfx942")}};
 }
 
@@ -135,20 +45,22 @@ bool Emulated(const Kernel& kernel) {
   });
 }
 
-std::string_view LevelOf(const Kernel& kernel, const Column& column) {
-  if (column.measured.contains(kernel.name)) return kLevels[0];
+std::string_view LevelOf(const Kernel& kernel, const Column& column, const Names& evidence) {
+  const auto has = [&](std::string_view level) {
+    return evidence.contains(StrCat(column.device.arch, ",", kernel.name, ",", level));
+  };
   // The tests run every CPU kernel.
-  if (column.checked.contains(kernel.name) || kernel.backend == Backend::kCpu) return kLevels[1];
+  if (has(kLevels[1]) || kernel.backend == Backend::kCpu) return has(kLevels[0]) ? kLevels[0] : kLevels[1];
   return Emulated(kernel) ? kLevels[2] : kLevels[3];
 }
 
-std::string Cell(const std::string& op, const Column& column) {
+std::string Cell(const std::string& op, const Column& column, const Names& evidence) {
   std::string cell;
   for (const std::string_view level : kLevels) {
     Names families;
     for (const Kernel* kernel : Registry::Global().Kernels(op, column.device)) {
       const std::string family = kernel->name.substr(op.size() + 1);
-      if (LevelOf(*kernel, column) == level && !column.declining.contains(family)) {
+      if (LevelOf(*kernel, column, evidence) == level && !column.declining.contains(family)) {
         families.insert(family);
       }
     }
@@ -159,7 +71,18 @@ std::string Cell(const std::string& op, const Column& column) {
   return cell.empty() ? "none" : cell;
 }
 
-std::string Table() {
+// The first three fields of each row: "sm_90,gemm.sm90,checked".
+Names ReadEvidence(const std::filesystem::path& path) {
+  Names evidence;
+  std::ifstream file(path);
+  for (std::string row; std::getline(file, row);) {
+    const size_t after_kernel = row.find(',', row.find(',') + 1);
+    evidence.insert(row.substr(0, row.find(',', after_kernel + 1)));
+  }
+  return evidence;
+}
+
+std::string Table(const Names& evidence) {
   std::string head = "| operator |";
   std::string rule = "|---|";
   for (const Column& column : Columns()) {
@@ -169,7 +92,7 @@ std::string Table() {
   std::string table = StrCat(head, "\n", rule, "\n");
   for (const OpDef* op : Registry::Global().Ops()) {
     table += StrCat("| `", op->name, "` |");
-    for (const Column& column : Columns()) table += StrCat(" ", Cell(op->name, column), " |");
+    for (const Column& column : Columns()) table += StrCat(" ", Cell(op->name, column, evidence), " |");
     table += "\n";
   }
   return table;
@@ -199,7 +122,8 @@ int Run(std::string_view mode, const char* path) {
     std::cerr << path << " has no table of operators with an empty line after it\n";
     return 1;
   }
-  const std::string text = old_text.substr(0, begin) + Table() + old_text.substr(end + 1);
+  const Names evidence = ReadEvidence(std::filesystem::path(path).replace_filename("evidence.csv"));
+  const std::string text = old_text.substr(0, begin) + Table(evidence) + old_text.substr(end + 1);
   if (text == old_text) return 0;
   if (mode == "--write") return (std::ofstream(path) << text << std::flush) ? 0 : 1;
   std::cerr << path << " is out of date; build the target hardware-table to rewrite it\n";
