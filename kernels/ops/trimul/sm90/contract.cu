@@ -98,6 +98,7 @@ class ContractWorker {
     bool holding = false;
     for (int index = blockIdx.x; index < args_.tiles; index += gridDim.x) {
       const ProductTile tile = LocateTile<kSquares>(args_, index);
+      if (index + static_cast<int>(gridDim.x) >= args_.tiles) sm90::PdlLaunchDependents();
       const int exponent = ScaleExponent(tile.channel);
       float acc[kSquares * kSide / 2];
 #pragma unroll
@@ -203,7 +204,6 @@ __global__ void __launch_bounds__(kThreads, 1)
     sm90::FenceBarrierInit();
   }
   sm90::ClusterSync();
-  sm90::PdlLaunchDependents();
   sm90::PdlWait();
   const int group = sm90::WarpgroupIndex();
   if (group == kGroups) {

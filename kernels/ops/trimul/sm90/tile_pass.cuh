@@ -49,6 +49,7 @@ struct TilePass {
     weights.Begin(group);
     for (int round = 0; TileIndex(group, round) < tiling.tiles; ++round) {
       weights.BeginTile();
+      if (TileIndex(group, round + 1) >= tiling.tiles) sm90::PdlLaunchDependents();
       body(TileIndex(group, round), round);
     }
     weights.End();
@@ -63,7 +64,6 @@ struct TilePass {
     if (threadIdx.x == 0) shared.ring.Init(kGroups);
     sm90::FenceBarrierInit();
     __syncthreads();
-    sm90::PdlLaunchDependents();
     const int group = sm90::WarpgroupIndex();
     if (group == kGroups) {
       if constexpr (kTradesRegisters) sm90::ShrinkRegisters<kHelperRegisters>();
