@@ -13,8 +13,7 @@ if(KERNELSERVE_EMULATOR_OPS)
   list(FILTER emulated_sources INCLUDE REGEX "/kernels/(backends|lib|ops/(${folders}))/")
 endif()
 
-# Each is compiled through a C++ file that includes it, since a source has only one language. The
-# suffix keeps these out of Unity.cmake's batches, which could not see their private names.
+# Each is compiled through a C++ file that includes it, since a source has only one language.
 set(wrappers "")
 foreach(source IN LISTS emulated_sources)
   cmake_path(RELATIVE_PATH source BASE_DIRECTORY ${KERNELSERVE_ROOT})
