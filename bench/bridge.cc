@@ -50,7 +50,9 @@ Result<Json> Open(const Json& request) {
   KS_ASSIGN_OR_RETURN(bridge.stream, bridge.device->CreateStream());
   KS_ASSIGN_OR_RETURN(bridge.error_word, bridge.device->AllocatePinned(sizeof(ErrorWord)));
   new (bridge.error_word.get()) ErrorWord;
-  return Json{{"stream", reinterpret_cast<uintptr_t>(bridge.stream->native())}, {"name", bridge.device->info().name}, {"arch", bridge.device->info().arch}};
+  return Json{{"stream", reinterpret_cast<uintptr_t>(bridge.stream->native())},
+              {"name", bridge.device->info().name},
+              {"arch", bridge.device->info().arch}};
 }
 
 Result<Json> ListKernels(const Json& request) {

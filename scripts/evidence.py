@@ -58,7 +58,9 @@ def main() -> None:
             sys.exit(f"nothing was recorded, because of {log}: {error}")
     newest = {row[:3]: row for row in rows}
     with RECORD.open("w", newline="", encoding="utf-8") as file:
-        csv.writer(file, lineterminator="\n").writerows([Evidence._fields, *sorted(newest.values())])
+        csv.writer(file, lineterminator="\n").writerows(
+            [Evidence._fields, *sorted(newest.values())]
+        )
 
 
 if __name__ == "__main__":

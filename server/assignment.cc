@@ -7,7 +7,7 @@
 #include <iomanip>
 #include <sstream>
 
-#include "server/address.h"
+#include "server/rpc/address.h"
 
 namespace kernelserve {
 namespace {

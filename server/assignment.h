@@ -33,7 +33,8 @@ struct Assignment {
   int count = 1;
   Ports ports = {};
   int restarts = 0;
-  std::string left_out = {};  // The kernels that failed the first worker's check, with spaces between.
+  std::string left_out =
+      {};  // The kernels that failed the first worker's check, with spaces between.
 
   int supervisor = 0;
   // The worker writes one line here: once it serves, the two ports, its device and `left_out`.

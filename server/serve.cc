@@ -3,8 +3,8 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include "server/address.h"
-#include "server/engine/catch_exceptions.h"
+#include "server/engine/common/catch_exceptions.h"
+#include "server/rpc/address.h"
 #include "server/signals.h"
 #include "server/supervisor.h"
 #include "server/worker.h"

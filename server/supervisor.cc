@@ -11,7 +11,7 @@
 #include <utility>
 
 #include "server/child.h"
-#include "server/engine/limits.h"
+#include "server/engine/common/limits.h"
 #include "server/ready_file.h"
 #include "server/signals.h"
 #include "server/worker.h"

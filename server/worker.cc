@@ -10,24 +10,24 @@
 
 #include <algorithm>
 #include <atomic>
-#include <iomanip>
-#include <sstream>
 #include <cerrno>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
+#include <iomanip>
+#include <sstream>
 #include <thread>
 
 #include "kernels/backends/open_device.h"
 #include "kernels/backends/startup_check.h"
 #include "kernels/plugin/loader.h"
 #include "proto/wire_channel.h"
-#include "server/address.h"
 #include "server/call_log.h"
 #include "server/crash.h"
 #include "server/engine/engine.h"
 #include "server/engine/preload.h"
 #include "server/metrics/metrics.h"
+#include "server/rpc/address.h"
 #include "server/rpc/rpc_server.h"
 #include "server/signals.h"
 
@@ -282,7 +282,8 @@ class Worker {
                " with ", engine_->device().id, " (", engine_->device().name, "), ",
                engine_->limits().device_bytes >> 20, " MiB for tensors; metrics ",
                at.metrics_listen.empty() ? "off" : "on http://" + at.metrics_listen + "/metrics"));
-    Report(assignment_, StrCat(ports_.rpc, " ", ports_.metrics, " ", engine_->device().id, " ", std::quoted(left_out_)));
+    Report(assignment_, StrCat(ports_.rpc, " ", ports_.metrics, " ", engine_->device().id, " ",
+                               std::quoted(left_out_)));
   }
 
   // Balancers notice, and send their calls elsewhere, before any is refused.

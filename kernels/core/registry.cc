@@ -122,7 +122,8 @@ std::vector<const OpDef*> Registry::Ops() const {
 std::vector<const Kernel*> Registry::Kernels(std::string_view op, const DeviceInfo& device) const {
   std::vector<const Kernel*> found;
   for (const Kernel& kernel : kernels_) {
-    if (kernel.op == op && kernel.RunsOn(device) && !left_out_.contains(kernel.name)) found.push_back(&kernel);
+    if (kernel.op == op && kernel.RunsOn(device) && !left_out_.contains(kernel.name))
+      found.push_back(&kernel);
   }
   std::ranges::stable_sort(found, std::greater(), &Kernel::priority);
   return found;

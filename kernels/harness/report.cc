@@ -61,8 +61,9 @@ Result<SelftestResult> RunSelftest(const SelftestOptions& options, std::ostream&
   const CrashReport crash_report;
   SelftestObserver observer = {.on_start = CrashReport::Set};
   if (!options.json) {
-    out << "selftest on " << device->info().id << " (" << device->info().name << ", " << device->info().arch << ")"
-        << (why_no_gpu.empty() ? "" : "; no GPU: " + why_no_gpu) << '\n'
+    out << "selftest on " << device->info().id << " (" << device->info().name << ", "
+        << device->info().arch << ")" << (why_no_gpu.empty() ? "" : "; no GPU: " + why_no_gpu)
+        << '\n'
         << std::flush;
     observer.on_outcome = [&](const CaseOutcome& outcome) {
       if (options.verbose || outcome.kind != Kind::kPassed) out << outcome << '\n' << std::flush;

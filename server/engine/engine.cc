@@ -5,8 +5,8 @@
 
 #include <algorithm>
 
-#include "server/engine/catch_exceptions.h"
-#include "server/engine/periodic.h"
+#include "server/engine/common/catch_exceptions.h"
+#include "server/engine/common/periodic.h"
 #include "server/engine/plan/autotune.h"
 #include "server/engine/plan/planned_job.h"
 #include "server/engine/schedule/scheduler.h"

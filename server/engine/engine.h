@@ -12,7 +12,7 @@
 
 #include "kernels/core/device.h"
 #include "kernels/core/registry.h"
-#include "server/engine/limits.h"
+#include "server/engine/common/limits.h"
 #include "server/engine/memory/memory_manager.h"
 #include "server/engine/plan/request.h"
 #include "server/engine/store/snapshot.h"

@@ -4,7 +4,7 @@
 
 #include "proto/wire_channel.h"
 #include "proto/wire_convert.h"
-#include "server/engine/catch_exceptions.h"
+#include "server/engine/common/catch_exceptions.h"
 #include "server/rpc/trace_context.h"
 
 namespace kernelserve::rpc {

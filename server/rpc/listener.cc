@@ -11,7 +11,7 @@
 
 #include <algorithm>
 
-#include "server/address.h"
+#include "server/rpc/address.h"
 
 namespace kernelserve::rpc {
 namespace {

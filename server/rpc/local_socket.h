@@ -12,7 +12,7 @@
 
 #include "kernels/core/file_descriptor.h"
 #include "kernelserve/status.h"
-#include "server/engine/limits.h"
+#include "server/engine/common/limits.h"
 
 namespace kernelserve::rpc {
 

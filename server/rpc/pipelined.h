@@ -1,7 +1,7 @@
 // A stream of requests that run at once and are answered in order.
 #pragma once
 
-#include "server/engine/catch_exceptions.h"
+#include "server/engine/common/catch_exceptions.h"
 #include "server/rpc/call.h"
 
 namespace kernelserve::rpc {

@@ -9,7 +9,7 @@
 #include <algorithm>
 
 #include "proto/wire_channel.h"
-#include "server/engine/periodic.h"
+#include "server/engine/common/periodic.h"
 #include "server/rpc/call_queue.h"
 #include "server/rpc/kserve/methods.h"
 #include "server/rpc/listener.h"

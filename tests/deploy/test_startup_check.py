@@ -13,7 +13,10 @@ def test_a_kernel_that_crashes_is_left_out_of_every_worker(tmp_path):
         with kernelserve.connect(server.address) as ks:
             return ks.run("copy", {"x": [1, 2]}).kernel
 
-    flags, variables = ["--device", "cuda:0", "--log-format", "json"], {"STAND_IN_TUNED_KERNELS": "1"}
+    flags, variables = (
+        ["--device", "cuda:0", "--log-format", "json"],
+        {"STAND_IN_TUNED_KERNELS": "1"},
+    )
     log = tmp_path / "log"
     with log.open("w") as file, serve(tmp_path, *flags, env=variables, stderr=file) as server:
         assert chosen() == "copy.sound"

@@ -132,8 +132,10 @@ TEST_F(HopperPlans, TriMulFallsBackForOtherWidthsAndForExact) {
 
 TEST_F(HopperPlans, TriMulTakesThreeHalfTensorsAndTheStoredGate) {
   constexpr int64_t kPairs = int64_t{1001} * 1024;
-  EXPECT_EQ(Choose("trimul", TriMulInputs(1001, 128, 128)).plan.workspace_bytes, 6 * kPairs * 128 + 256);
-  EXPECT_EQ(Choose("trimul", TriMulInputs(1001, 384, 128)).plan.workspace_bytes, 8 * kPairs * 128 + 256);
+  EXPECT_EQ(Choose("trimul", TriMulInputs(1001, 128, 128)).plan.workspace_bytes,
+            6 * kPairs * 128 + 256);
+  EXPECT_EQ(Choose("trimul", TriMulInputs(1001, 384, 128)).plan.workspace_bytes,
+            8 * kPairs * 128 + 256);
 }
 
 TEST_F(HopperPlans, TriMulWorksInSlicesWhenMemoryIsShort) {

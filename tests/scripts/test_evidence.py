@@ -15,7 +15,9 @@ BENCHMARK = """benchmark on cuda:0 (NVIDIA H100 80GB HBM3, sm_90), PyTorch 2.11
 
 @pytest.mark.parametrize(("log", "level"), [(SELFTEST, "checked"), (BENCHMARK, "measured")])
 def test_only_kernels_that_ran_are_recorded(log, level):
-    assert list(read_log(log, "abc")) == [("sm_90", "gemm.sm90", level, "NVIDIA H100 80GB HBM3", "abc")]
+    assert list(read_log(log, "abc")) == [
+        ("sm_90", "gemm.sm90", level, "NVIDIA H100 80GB HBM3", "abc")
+    ]
 
 
 @pytest.mark.parametrize(

@@ -37,7 +37,8 @@ extern "C" void __wrap___cudaRegisterFunction(void** module, const char* kernel,
 // Does nothing if the user has set CUDA_MODULE_LOADING, or if the build has only PTX for the card:
 // the driver would then have to compile every kernel before the first could run.
 void PreloadKernels(const DeviceInfo& device) {
-  if (std::getenv("CUDA_MODULE_LOADING") || !HasMachineCode(KS_CUDA_ARCHITECTURES, device.arch)) return;
+  if (std::getenv("CUDA_MODULE_LOADING") || !HasMachineCode(KS_CUDA_ARCHITECTURES, device.arch))
+    return;
   for (const void* kernel : AllKernels()) {
     // Asking about a kernel loads it. One that is built for another card fails, and is never used.
     cudaFuncAttributes attributes;

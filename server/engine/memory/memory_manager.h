@@ -9,7 +9,7 @@
 #include <string>
 
 #include "kernels/core/device.h"
-#include "server/engine/limits.h"
+#include "server/engine/common/limits.h"
 #include "server/engine/memory/budget.h"
 #include "server/engine/memory/memory_pool.h"
 #include "server/engine/memory/packed_cache.h"

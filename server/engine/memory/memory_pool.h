@@ -11,7 +11,7 @@
 #include <memory>
 
 #include "kernels/core/device.h"
-#include "server/engine/limits.h"
+#include "server/engine/common/limits.h"
 #include "server/engine/memory/budget.h"
 
 namespace kernelserve::engine {

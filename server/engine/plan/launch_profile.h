@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "server/engine/catch_exceptions.h"
+#include "server/engine/common/catch_exceptions.h"
 #include "server/engine/plan/request.h"
 #include "server/engine/schedule/stream_worker.h"
 

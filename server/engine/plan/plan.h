@@ -9,7 +9,7 @@
 #include <vector>
 
 #include "kernels/core/registry.h"
-#include "server/engine/context.h"
+#include "server/engine/common/context.h"
 #include "server/engine/plan/request.h"
 #include "server/engine/plan/step_cache.h"
 #include "server/engine/schedule/access_order.h"

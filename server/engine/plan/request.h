@@ -12,7 +12,7 @@
 
 #include "kernels/core/kernel.h"
 #include "kernels/core/random.h"
-#include "server/engine/limits.h"
+#include "server/engine/common/limits.h"
 #include "server/engine/memory/bytes.h"
 #include "server/engine/schedule/caller.h"
 #include "server/engine/store/tensor_store.h"

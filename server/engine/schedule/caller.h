@@ -8,7 +8,7 @@
 #include <string>
 
 #include "kernelserve/status.h"
-#include "server/engine/limits.h"
+#include "server/engine/common/limits.h"
 
 namespace kernelserve::engine {
 

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <iostream>
 
-#include "server/engine/catch_exceptions.h"
+#include "server/engine/common/catch_exceptions.h"
 #include "server/engine/schedule/nvtx_range.h"
 
 namespace kernelserve::engine {

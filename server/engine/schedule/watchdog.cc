@@ -8,7 +8,7 @@
 #include <utility>
 #include <vector>
 
-#include "server/engine/periodic.h"
+#include "server/engine/common/periodic.h"
 
 namespace kernelserve::engine {
 namespace {

@@ -11,7 +11,7 @@
 #include <utility>
 
 #include "kernelserve/status.h"
-#include "server/engine/limits.h"
+#include "server/engine/common/limits.h"
 
 namespace kernelserve::engine {
 

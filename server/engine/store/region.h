@@ -14,7 +14,7 @@
 
 #include "kernels/core/device.h"
 #include "kernels/core/file_descriptor.h"
-#include "server/engine/limits.h"
+#include "server/engine/common/limits.h"
 #include "server/engine/memory/budget.h"
 
 namespace kernelserve::engine {

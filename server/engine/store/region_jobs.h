@@ -5,7 +5,7 @@
 #include <span>
 #include <string>
 
-#include "server/engine/context.h"
+#include "server/engine/common/context.h"
 #include "server/engine/schedule/job.h"
 #include "server/engine/store/tensor_store.h"
 

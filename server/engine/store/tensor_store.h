@@ -16,7 +16,7 @@
 #include <vector>
 
 #include "kernelserve/tensor.h"
-#include "server/engine/limits.h"
+#include "server/engine/common/limits.h"
 #include "server/engine/memory/budget.h"
 #include "server/engine/memory/memory_manager.h"
 #include "server/engine/store/expiry_log.h"

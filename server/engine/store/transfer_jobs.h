@@ -6,7 +6,7 @@
 #include <memory>
 #include <string_view>
 
-#include "server/engine/context.h"
+#include "server/engine/common/context.h"
 #include "server/engine/schedule/job.h"
 #include "server/engine/store/snapshot.h"
 

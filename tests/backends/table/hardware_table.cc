@@ -50,7 +50,8 @@ std::string_view LevelOf(const Kernel& kernel, const Column& column, const Names
     return evidence.contains(StrCat(column.device.arch, ",", kernel.name, ",", level));
   };
   // The tests run every CPU kernel.
-  if (has(kLevels[1]) || kernel.backend == Backend::kCpu) return has(kLevels[0]) ? kLevels[0] : kLevels[1];
+  if (has(kLevels[1]) || kernel.backend == Backend::kCpu)
+    return has(kLevels[0]) ? kLevels[0] : kLevels[1];
   return Emulated(kernel) ? kLevels[2] : kLevels[3];
 }
 
@@ -92,7 +93,8 @@ std::string Table(const Names& evidence) {
   std::string table = StrCat(head, "\n", rule, "\n");
   for (const OpDef* op : Registry::Global().Ops()) {
     table += StrCat("| `", op->name, "` |");
-    for (const Column& column : Columns()) table += StrCat(" ", Cell(op->name, column, evidence), " |");
+    for (const Column& column : Columns())
+      table += StrCat(" ", Cell(op->name, column, evidence), " |");
     table += "\n";
   }
   return table;

@@ -138,7 +138,8 @@ class FinishWorker {
     const auto at = sm90::RingCursor<Config::kDepth>::At(round);
     shared_.t_loaded[group_][at.stage].Wait(at.parity);
     const uint32_t buffer = sm90::SharedAddress(shared_.t[group_][at.stage]);
-    const NormLimits limits = {eps_, shared_.tables.precise_gates ? kLeastDeviation : args_.least_with_fast_gates};
+    const NormLimits limits = {
+        eps_, shared_.tables.precise_gates ? kLeastDeviation : args_.least_with_fast_gates};
     NormalizeProducts(t, buffer, shared_.tables.norm_weight, shared_.tables.norm_bias, limits,
                       args_.fallback);
     // A barrier alone would let the next load overtake reads that queue behind global accesses.

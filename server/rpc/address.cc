@@ -1,4 +1,4 @@
-#include "server/address.h"
+#include "server/rpc/address.h"
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/match.h>

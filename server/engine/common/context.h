@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/core/registry.h"
-#include "server/engine/limits.h"
+#include "server/engine/common/limits.h"
 
 namespace kernelserve::engine {
 

@@ -1,4 +1,4 @@
-// A thread that does a chore at intervals until it is destroyed.
+// A thread that calls a function at intervals until it is destroyed.
 #pragma once
 
 #include <absl/synchronization/notification.h>
