@@ -18,7 +18,7 @@ endforeach()
 install(DIRECTORY client/cpp/include/ kernels/core/include/ TYPE INCLUDE)
 install(DIRECTORY proto/kernelserve DESTINATION ${CMAKE_INSTALL_DATADIR}/kernelserve/proto
   FILES_MATCHING PATTERN *.proto)
-install(FILES LICENSE README.md TYPE DOC)
+install(FILES CHANGELOG.md LICENSE README.md TYPE DOC)
 install(DIRECTORY docs examples TYPE DOC)
 
 # The public headers need no other package, so the exported targets are the whole configuration.
