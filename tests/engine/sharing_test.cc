@@ -83,6 +83,23 @@ class SystemMemory : public ::testing::TestWithParam<bool> {
 INSTANTIATE_TEST_SUITE_P(, SystemMemory, ::testing::Bool(),
                          [](const auto& kind) { return kind.param ? "Key" : "Memfd"; });
 
+TEST_P(SystemMemory, ExpiresByItsOwnIdleTimeInTheDefaultSession) {
+  const Object object(GetParam(), 64);
+  ASSERT_TRUE(Ok(Register(rig_, object.Request(0, 64, "busy"))));
+  ASSERT_TRUE(Ok(Register(rig_, object.Request(0, 64, "idle"))));
+  const auto use = [&](const char* region) {
+    return rig_.Run({Unary("copy", At(0, 1, region))}).status();
+  };
+  for (int i = 0; i < 3; ++i) {
+    rig_.Advance(1000);
+    EXPECT_TRUE(Ok(use("busy")));
+  }
+  EXPECT_TRUE(Failed(use("idle"), kNotFound, "expired after 1800 seconds"));
+  ASSERT_TRUE(Ok(Register(rig_, object.Request(0, 64, "idle"))));
+  ASSERT_TRUE(Ok(Unregister(rig_, {"idle"}).status()));
+  EXPECT_TRUE(Failed(use("idle"), kNotFound, "not registered"));
+}
+
 TEST_P(SystemMemory, CarriesTensorsOfManyChunksAtOddOffsets) {
   Ints values(900'001);
   std::iota(values.begin(), values.end(), 5);
