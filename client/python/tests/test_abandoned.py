@@ -102,6 +102,23 @@ def test_an_error_says_when_out_is_unsafe(own_server, monkeypatch):
             assert caught.value.reason == reason
 
 
+def test_out_is_unsafe_if_a_joined_session_is_closed_under_its_call(own_server, monkeypatch):
+    def give_up(connection, request, spin_seconds=0):
+        monkeypatch.undo()
+        connection.send(request, last=True)
+        owner.close()
+        raise TimeoutError
+
+    x, out = normal(4), kernelserve.shared_array(4)
+    owner = kernelserve.Client(own_server.local)
+    with kernelserve.Client(own_server.local, session=owner.session) as ks:
+        ks.run("relu", {"x": x}, out=out)
+        monkeypatch.setattr(Connection, "exchange", give_up)
+        with pytest.raises(kernelserve.Unavailable) as caught:
+            ks.run("relu", {"x": x}, out=out)
+    assert caught.value.reason == "OUTPUT_UNSAFE"
+
+
 def test_a_cancelled_download_has_stopped_when_it_raises(monkeypatch):
     reached, stopped, read_into = threading.Event(), [], Connection.read_into
 

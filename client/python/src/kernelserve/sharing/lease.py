@@ -16,7 +16,7 @@ STAGED_BYTES = 1 << 20  # Less travels as fast in a message.
 _SPIN_SECONDS = 2e-3
 
 UNSAFE = (
-    "the server could not be reached to end the request, so `out` is unsafe:"
+    "the server did not confirm the end of the request, so `out` is unsafe:"
     " it may still be written, and its memory must not be reused"
 )
 

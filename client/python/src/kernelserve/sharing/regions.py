@@ -59,6 +59,11 @@ class Region:
         self.is_mapped = self.is_refused = False  # The answer to that call.
 
     @property
+    def may_be_in_use(self) -> bool:
+        """By an abandoned request, for the case that the server cannot say."""
+        return time.monotonic() - self.abandoned_at <= _EXIT_SECONDS
+
+    @property
     def is_dropped(self) -> bool:
         """Whether the user has let go of the segment, or of the storage that is kept."""
         if self.allocation is None:
@@ -288,12 +293,16 @@ class Regions:
         names = [region.name for region in regions]
         try:
             # On a connection that closing the client does not end.
-            with suppress(_errors.NotFound), closing(self.session.endpoint.sibling()) as endpoint:
+            with closing(self.session.endpoint.sibling()) as endpoint:
                 endpoint.ask("UnregisterRegions", Call(None, session), names=names)
         except _errors.NotListening:
-            now = time.monotonic()
-            self._forget([r for r in regions if now - r.abandoned_at > _EXIT_SECONDS])
+            self._forget([region for region in regions if not region.may_be_in_use])
             raise
+        except _errors.NotFound as error:
+            # The owner of a joined session may have closed it, which stops no running request.
+            may_be_closed = isinstance(error, _errors.SessionLost) and not self.session.is_owned
+            if may_be_closed and any(region.may_be_in_use for region in regions):
+                raise
         for region in regions:
             region.was_sent = False
         self._forget(regions)

@@ -59,7 +59,7 @@ class Session:
         self.loss = ""  # What the server said when it last did not know the session.
         self.wakeups: queue.SimpleQueue[object] = queue.SimpleQueue()  # For the replica's thread.
         self._schemas: dict[str, Schema] | None = None
-        self._owned = joined is None
+        self.is_owned = joined is None
         self.process = os.getpid()
         self._is_open = False
         self._opening, self._collecting = threading.RLock(), threading.RLock()
@@ -136,7 +136,7 @@ class Session:
             call.under(self._collecting, "releasing tensors", partial(self._release_batch, call))
 
     def renew_hold(self) -> None:
-        if self._owned and self._is_open and self._hold is None:
+        if self.is_owned and self._is_open and self._hold is None:
             Task(self._keep_hold)
 
     def close(self) -> None:
@@ -151,7 +151,7 @@ class Session:
 
         # A session that the server cannot be told about expires by itself.
         with suppress(_errors.Error):
-            if not self._owned:
+            if not self.is_owned:
                 self.collect(call)
             elif self._is_open:
                 call.under(self._collecting, "closing the session", end)
@@ -163,9 +163,9 @@ class Session:
     def _open(self, call: Call) -> None:
         if self._is_open:
             return
-        call.session = "" if self._owned else self.name
+        call.session = "" if self.is_owned else self.name
         self.server, self._schemas = self.endpoint.ask("ServerInfo", call), None
-        if not self._owned:
+        if not self.is_owned:
             self.endpoint.ask("ReleaseTensors", call)  # Fails if there is no such session.
             self._is_open = True
             return
