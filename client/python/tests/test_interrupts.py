@@ -77,6 +77,7 @@ def test_real_interrupts(workload, request):
     signals, caught = [], 0
     calls = [(call, duration(call)) for call in workload.calls.values()]
     command = [sys.executable, "-c", SENDER, str(os.getpid())]
+    descriptors = len(os.listdir("/proc/self/fd"))
     previous = signal.signal(signal.SIGINT, interrupt)
     try:
         with subprocess.Popen(command, stdin=subprocess.PIPE, bufsize=0) as sender:
@@ -92,6 +93,8 @@ def test_real_interrupts(workload, request):
                 workload.check()
     finally:
         signal.signal(signal.SIGINT, previous)
+    workload.ks.unshare()
+    wait_until(lambda: len(os.listdir("/proc/self/fd")) <= descriptors + 8)
 
 
 @pytest.mark.parametrize("workload", ["tcp", "unix"], indirect=True)

@@ -8,6 +8,7 @@ import grpc
 
 from kernelserve import _errors
 from kernelserve.transport.address import Address
+from kernelserve.transport.threads import Task
 
 # As in proto/wire_channel.cc, with a smaller window, since grpcio keeps several copies.
 _OPTIONS: list[tuple[str, Any]] = [
@@ -30,6 +31,15 @@ _KINDS = {
     "HoldSession": "unary_stream",
 }
 
+# Ctrl-C can leave a channel's lock held by the main thread, so no other thread waits for that one.
+# The main thread goes on using it: grpcio never frees an interrupted call or closes its connection,
+# so a new channel after each interrupt would leave one more connection open.
+_MAIN_THREAD = "main"
+
+
+def _is_main_thread() -> bool:
+    return threading.get_ident() == threading.main_thread().ident
+
 
 def path(method: str) -> str:
     service = "grpc.health.v1.Health" if method == "Check" else "kernelserve.v1.KernelServe"
@@ -47,6 +57,8 @@ class Channels:
 
     def stub(self, method: str, key: Hashable) -> Any:
         """A gRPC callable that takes and gives serialised messages."""
+        if _is_main_thread():
+            key = _MAIN_THREAD
         with self._lock:
             if self._closed:
                 raise _errors.Cancelled("the client is closed")
@@ -65,17 +77,15 @@ class Channels:
         with self._lock:
             self._open = {}
 
-    def discard(self, key: Hashable) -> None:
-        with self._lock:
-            entry = self._open.pop(key, None)
-        if entry:
-            entry[0].close()
-
     def close(self) -> None:
         with self._lock:
             self._closed = True
-        for key in list(self._open):
-            self.discard(key)
+            closing, self._open = self._open, {}
+        for key, (channel, _) in closing.items():
+            if key == _MAIN_THREAD and not _is_main_thread():
+                Task(channel.close)
+            else:
+                channel.close()
 
     def _connect(self) -> grpc.Channel:
         name = self._address.name  # The certificate is for the name, and not for its record.

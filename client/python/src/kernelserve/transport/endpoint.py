@@ -1,6 +1,5 @@
 """Makes RPCs to one server, and turns whatever goes wrong into the package's exceptions."""
 
-import threading
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any, TypeVar
 
@@ -23,8 +22,6 @@ _NOT_RUN = {_REASON_KEY: _errors.NOT_RUN}
 _SERVING = b"\x08\x01"  # A HealthCheckResponse.
 _CLOCK_SLACK_SECONDS = 0.02  # The server may reset a call just before we see its deadline.
 _MOST_REFUSED_STREAMS = 3
-# Ctrl-C can leave a lock held inside grpcio, so no other thread shares the main thread's channel.
-_MAIN_THREAD, _OTHER_THREADS = "main", "others"
 
 
 class Endpoint:
@@ -137,9 +134,6 @@ class Endpoint:
     def _on_channel(
         self, method: str, call: Call, work: Callable[[Any, dict[str, Any]], T], key: Hashable
     ) -> T:
-        if key is None:
-            is_main = threading.get_ident() == threading.main_thread().ident
-            key = _MAIN_THREAD if is_main else _OTHER_THREADS
         try:
             options = {"timeout": call.remaining(), "metadata": self._metadata(call)}
             return work(self._channels.stub(method, key), options)
@@ -150,11 +144,9 @@ class Endpoint:
             pairs: Any = error.trailing_metadata() or ()
             code, message = error.code().name, error.details() or ""
             raise self._failure(code, message, dict(pairs), call) from None
-        except BaseException as error:
+        except ValueError as error:
             if type(error) is ValueError and self.closed:  # Just now, by another thread.
                 raise _errors.Cancelled("the client is closed") from None
-            if key == _MAIN_THREAD:
-                self._channels.discard(key)
             raise
 
     def _metadata(self, call: Call) -> tuple[tuple[str, str], ...]:
