@@ -50,7 +50,7 @@ bool Eventually(const std::function<bool()>& condition) {
 
 int64_t MemoryOf(pid_t pid, const std::string& field) { return StatusField(pid, field) << 10; }
 
-Child::Child(const std::string& program, Arguments arguments)
+Child::Child(const std::string& program, Arguments arguments, Arguments environment)
     : program_(program), folder_(std::filesystem::temp_directory_path() / "kernelserve-XXXXXX") {
   if (mkdtemp(folder_.data()) == nullptr) {
     throw std::system_error(errno, std::generic_category(), "cannot make " + folder_);
@@ -60,7 +60,6 @@ Child::Child(const std::string& program, Arguments arguments)
   }
   arguments.insert(arguments.begin(),
                    std::filesystem::read_symlink("/proc/self/exe").replace_filename(program));
-  Arguments environment;
   for (char** variable = environ; *variable != nullptr; ++variable) {
     if (std::string_view(*variable).starts_with("KERNELSERVE_")) continue;
     environment.emplace_back(*variable);

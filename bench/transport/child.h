@@ -1,4 +1,4 @@
-// Programs that lie beside this one, as child processes. The client's tests use these too.
+// Programs that lie beside this one, as child processes. The tests use these too.
 #pragma once
 
 #include <sys/types.h>
@@ -25,15 +25,17 @@ int64_t MemoryOf(pid_t pid, const std::string& field);
 // Start it from the main thread. It is killed when this object is destroyed, or this process dies.
 class Child {
  public:
-  // It sees no KERNELSERVE_* variable. A leading "{}" in an argument stands for a new folder of its
-  // own.
-  Child(const std::string& program, Arguments arguments);
+  // It sees no KERNELSERVE_* variable but those in `environment`, as NAME=VALUE. A leading "{}" in
+  // an argument stands for a new folder of its own.
+  Child(const std::string& program, Arguments arguments, Arguments environment = {});
   Child(const Child&) = delete;
   Child& operator=(const Child&) = delete;
   ~Child();
 
   void Signal(int signal);
   bool HasEnded();
+  // Once it has ended: its exit status, or minus the number of the signal that ended it.
+  std::optional<int> status() const { return status_; }
   // An error, with the end of what it wrote to stderr, unless it exits with 0.
   Status Wait();
   // Waits for a whole first line in a file of its folder. Its stdout is "out".

@@ -88,14 +88,14 @@ double Share(double got, double want, const Expected& expected) {
   return allowed > 0 ? std::fabs(got - want) / allowed : kInfinity;
 }
 
-struct Tally {
+struct ErrorStats {
   int64_t bad = 0;
   int64_t first_bad = std::numeric_limits<int64_t>::max();
   int64_t last_bad = 0;
   int64_t worst = 0;
   double worst_share = 0;
 
-  void Merge(const Tally& other) {
+  void Merge(const ErrorStats& other) {
     bad += other.bad;
     first_bad = std::min(first_bad, other.first_bad);
     last_bad = std::max(last_bad, other.last_bad);
@@ -107,23 +107,23 @@ struct Tally {
   }
 
   void Add(int64_t index, double share) {
-    Merge(share > 1 ? Tally{1, index, index, index, share}
-                    : Tally{.worst = index, .worst_share = share});
+    Merge(share > 1 ? ErrorStats{1, index, index, index, share}
+                    : ErrorStats{.worst = index, .worst_share = share});
   }
 };
 
-std::string Describe(const Expected& expected, const void* rows, const Tally& tally) {
+std::string Describe(const Expected& expected, const void* rows, const ErrorStats& stats) {
   const TensorSpec& spec = expected.result.spec;
   const int64_t length = RowLength(spec);
   const auto name = [&](int64_t i) {
     return ElementName(expected.result, expected.rows[i / length] * length + i % length);
   };
-  const double want = expected.values[tally.worst];
-  return StrCat(name(tally.worst), " is ", std::setprecision(9),
-                LoadElement(rows, spec.dtype, tally.worst), ", expected ", want, " within ",
-                std::setprecision(3), Allowed(expected.tolerance, want), " (", tally.bad, " of ",
-                expected.values.size(), " checked elements are bad, from ", name(tally.first_bad),
-                " to ", name(tally.last_bad), ")");
+  const double want = expected.values[stats.worst];
+  return StrCat(name(stats.worst), " is ", std::setprecision(9),
+                LoadElement(rows, spec.dtype, stats.worst), ", expected ", want, " within ",
+                std::setprecision(3), Allowed(expected.tolerance, want), " (", stats.bad, " of ",
+                expected.values.size(), " checked elements are bad, from ", name(stats.first_bad),
+                " to ", name(stats.last_bad), ")");
 }
 
 HostTensor GatherRows(const TensorView& whole, const std::vector<int64_t>& rows) {
@@ -153,14 +153,14 @@ Result<std::vector<Expected>> ComputeExpected(const OpSuite& suite, const HostCa
 Verdict Judge(const Expected& expected, const void* rows) {
   const DType dtype = expected.result.spec.dtype;
   std::mutex mutex;
-  Tally total;
+  ErrorStats total;
   ParallelRanges(std::ssize(expected.values), 1 << 16, [&](int64_t begin, int64_t end) {
-    Tally tally;
+    ErrorStats stats;
     for (int64_t i = begin; i < end; ++i) {
-      tally.Add(i, Share(LoadElement(rows, dtype, i), expected.values[i], expected));
+      stats.Add(i, Share(LoadElement(rows, dtype, i), expected.values[i], expected));
     }
     const std::scoped_lock lock(mutex);
-    total.Merge(tally);
+    total.Merge(stats);
   });
   return {total.bad == 0 ? "" : Describe(expected, rows, total), total.worst_share};
 }

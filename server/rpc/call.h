@@ -50,7 +50,7 @@ struct Service {
 };
 
 // For the metrics and the log. Both labels come from fixed sets.
-struct Answered {
+struct CallOutcome {
   std::string_view rpc;
   std::string_view op;
   std::string_view request_id;
@@ -108,7 +108,7 @@ class Call : public std::enable_shared_from_this<Call> {
   virtual void set_op_label(std::string_view op) = 0;
   virtual void set_request_id(std::string id) = 0;
   // Counts and logs one request of a stream.
-  virtual void Report(const Answered& answered) = 0;
+  virtual void Report(const CallOutcome& outcome) = 0;
 
   // Sends the last message and ends with OK, in one write.
   void Reply(Outgoing outgoing) {

@@ -263,11 +263,11 @@ void GrpcCall::End(const Status& status) {
           late ? DeadlineExceeded("the deadline passed") : status, arrival_});
 }
 
-void GrpcCall::Report(const Answered& answered) {
-  const double seconds = engine::ToMicros(Clock::now() - answered.arrival) * 1e-6;
-  service_.metrics.CountRequest(answered.rpc, answered.op, answered.status.code(), seconds);
+void GrpcCall::Report(const CallOutcome& outcome) {
+  const double seconds = engine::ToMicros(Clock::now() - outcome.arrival) * 1e-6;
+  service_.metrics.CountRequest(outcome.rpc, outcome.op, outcome.status.code(), seconds);
   if (!service_.options.on_answer) return;
-  std::string_view id = answered.request_id;
+  std::string_view id = outcome.request_id;
   if (id.empty()) id = Header(context_, "x-request-id");
   std::string made;
   if (id.empty()) {
@@ -275,8 +275,8 @@ void GrpcCall::Report(const Answered& answered) {
     id = made;
   }
   const TraceContext trace = ParseTraceParent(Header(context_, "traceparent"));
-  service_.options.on_answer({answered.rpc, answered.op, peer_.owner.identity, peer_.address, id,
-                              trace.trace_id, trace.span_id, answered.status, seconds});
+  service_.options.on_answer({outcome.rpc, outcome.op, peer_.owner.identity, peer_.address, id,
+                              trace.trace_id, trace.span_id, outcome.status, seconds});
 }
 
 }  // namespace kernelserve::rpc

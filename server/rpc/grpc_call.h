@@ -67,7 +67,7 @@ class GrpcCall final : public Call {
   void set_request_id(std::string id) override ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     request_id_ = std::move(id);
   }
-  void Report(const Answered& answered) override ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void Report(const CallOutcome& outcome) override ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
 
  private:
   void RunLocked(absl::FunctionRef<Status()> body) override;

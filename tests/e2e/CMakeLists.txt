@@ -1,7 +1,8 @@
 find_package(nlohmann_json REQUIRED)
 
 kernelserve_test(kernelserve-e2e-test
-  kernelserve_abseil kernelserve_cli kernelserve_harness kernelserve_proto nlohmann_json::nlohmann_json)
+  kernelserve_abseil kernelserve_child kernelserve_cli kernelserve_harness kernelserve_proto
+  nlohmann_json::nlohmann_json)
 add_dependencies(kernelserve-e2e-test kernelserve kernelserve-bench kernelserve-selftest)
 
 # The Python tests here find these beside the command.

@@ -1,27 +1,16 @@
 #include "tests/e2e/process.h"
 
 #include <arpa/inet.h>
-#include <fcntl.h>
-#include <sys/prctl.h>
 #include <sys/socket.h>
-#include <sys/wait.h>
 #include <unistd.h>
 
 #include <array>
 #include <csignal>
 #include <fstream>
 #include <nlohmann/json.hpp>
-#include <thread>
 
 namespace kernelserve::test {
 namespace {
-
-std::vector<char*> Pointers(Arguments& strings) {
-  std::vector<char*> pointers;
-  for (std::string& text : strings) pointers.push_back(text.data());
-  pointers.push_back(nullptr);
-  return pointers;
-}
 
 // Of two settings of one variable, the earlier counts.
 Arguments ServerEnvironment(Arguments settings, const std::string& ready_file) {
@@ -48,59 +37,11 @@ std::string ThreadStates(pid_t pid) {
 
 }  // namespace
 
-bool Eventually(const std::function<bool()>& condition) {
-  const auto deadline = std::chrono::steady_clock::now() + std::chrono::minutes(1);
-  while (!condition()) {
-    if (std::chrono::steady_clock::now() > deadline) return false;
-    std::this_thread::sleep_for(std::chrono::milliseconds(2));
-  }
-  return true;
-}
-
-Process::Process(Arguments arguments, Arguments environment) {
-  arguments.insert(arguments.begin(),
-                   std::filesystem::read_symlink("/proc/self/exe").replace_filename("kernelserve"));
-  for (char** variable = environ; *variable != nullptr; ++variable) {
-    if (!std::string_view(*variable).starts_with("KERNELSERVE_")) {
-      environment.emplace_back(*variable);
-    }
-  }
-  const std::vector<char*> argv = Pointers(arguments);
-  const std::vector<char*> envp = Pointers(environment);
-  const std::string out = dir_.Write("out", "");
-  const std::string err = dir_.Write("err", "");
-  pid_ = fork();
-  if (pid_ < 0) throw std::runtime_error("cannot fork");
-  if (pid_ > 0) return;
-  prctl(PR_SET_PDEATHSIG, SIGKILL);
-  dup2(open(out.c_str(), O_WRONLY | O_CLOEXEC), STDOUT_FILENO);
-  dup2(open(err.c_str(), O_WRONLY | O_CLOEXEC), STDERR_FILENO);
-  execve(argv[0], argv.data(), envp.data());
-  _exit(127);
-}
-
-Process::~Process() {
-  if (HasEnded()) return;
-  kill(pid_, SIGKILL);
-  waitpid(pid_, nullptr, 0);
-}
-
-void Process::Signal(int signal) {
-  if (!HasEnded()) kill(pid_, signal);
-}
-
-bool Process::HasEnded() {
-  int status = 0;
-  if (!status_ && waitpid(pid_, &status, WNOHANG) == pid_) {
-    status_ = WIFEXITED(status) ? WEXITSTATUS(status) : -WTERMSIG(status);
-  }
-  return status_.has_value();
-}
-
 int Process::Wait() {
   Eventually([this] { return HasEnded(); });
-  if (!status_) throw std::runtime_error("the command did not end; it said: " + err());
-  return *status_;
+  const std::optional<int> status = child_.status();
+  if (!status) throw std::runtime_error("the command did not end; it said: " + err());
+  return *status;
 }
 
 Server::Server(const Arguments& settings)

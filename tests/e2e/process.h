@@ -3,43 +3,34 @@
 
 #include <sys/types.h>
 
-#include <functional>
-#include <optional>
 #include <string>
-#include <vector>
+#include <utility>
 
+#include "bench/transport/child.h"
 #include "kernelserve/client.h"
 #include "tests/client/support.h"
 
 namespace kernelserve::test {
 
-using Arguments = std::vector<std::string>;
+using bench::Arguments;
+using bench::Eventually;
 
-// Polls for up to a minute, which only a hang takes.
-bool Eventually(const std::function<bool()>& condition);
-
-// The command that lies beside this program, so that a build tree can be moved. Start it from the
-// main thread. It is killed when this object is destroyed, or when the tests crash.
+// The command that lies beside this program, so that a build tree can be moved.
 class Process {
  public:
-  // It sees no KERNELSERVE_* variable but those in `environment`, as NAME=VALUE.
-  explicit Process(Arguments arguments, Arguments environment = {});
-  Process(const Process&) = delete;
-  Process& operator=(const Process&) = delete;
-  ~Process();
+  explicit Process(Arguments arguments, Arguments environment = {})
+      : child_("kernelserve", std::move(arguments), std::move(environment)) {}
 
-  void Signal(int signal);
-  bool HasEnded();
+  void Signal(int signal) { child_.Signal(signal); }
+  bool HasEnded() { return child_.HasEnded(); }
   // The exit status; minus the signal's number if one ended it.
   int Wait();
 
-  std::string out() const { return ReadFile(dir_ / "out"); }
-  std::string err() const { return ReadFile(dir_ / "err"); }
+  std::string out() const { return child_.Read("out"); }
+  std::string err() const { return child_.Read("err"); }
 
  private:
-  TempDir dir_;
-  pid_t pid_ = 0;
-  std::optional<int> status_;
+  bench::Child child_;
 };
 
 // `kernelserve serve` on free loopback ports, on the device in KERNELSERVE_TEST_DEVICE.

@@ -1,6 +1,7 @@
 // What one request does: validation, steps, delivery, and its own failures.
 #include <numeric>
 
+#include "server/engine/plan/launch_timing.h"
 #include "tests/engine/support/rig.h"
 
 namespace kernelserve::testing {
@@ -273,6 +274,11 @@ TEST(Benchmark, TimesEachSampleAndPacksOnce) {
   EXPECT_EQ(result->median_us, sorted[17]);
   EXPECT_EQ(rig.ops.started, 37);
   EXPECT_EQ(rig.ops.packed, 1);
+}
+
+TEST(Median, IsTheMiddleSampleOrTheMeanOfTheMiddleTwo) {
+  EXPECT_EQ(engine::Median({4, 1, 9}), 4);
+  EXPECT_EQ(engine::Median({4, 1, 9, 2}), 3);
 }
 
 TEST(Benchmark, RefusesWhatItCannotTime) {

@@ -9,7 +9,6 @@
 
 #include "kernels/backends/compare.h"
 #include "kernels/backends/cpu/cpu_device.h"
-#include "kernels/core/timing.h"
 #include "kernels/harness/crash_report.h"
 #include "kernels/harness/fills.h"
 #include "kernels/harness/sampling.h"
@@ -345,22 +344,6 @@ TEST_P(DeviceTools, CompareFindsTheFirstDifferenceAtAnyAlignment) {
       EXPECT_EQ(found.first(), 70'001 - start);
     }
   }
-}
-
-TEST_P(DeviceTools, TimingWarmsUpAndStopsAtAnError) {
-  const Memory eviction = *device().Allocate(64);
-  const auto stream = *device().CreateStream();
-  const TimingOptions options = {3, 5, eviction.get(), 64};
-  int launches = 0;
-  const auto launch = [&] { return ++launches == 10 ? Cancelled("enough") : Status(); };
-  const std::vector<double> samples = *TimeLaunches(device(), *stream, launch, options);
-  EXPECT_EQ(launches, 8);
-  EXPECT_EQ(samples.size(), 5);
-  EXPECT_GE(std::ranges::min(samples), 0);
-  EXPECT_EQ(TimeLaunches(device(), *stream, launch, options).status().message(), "enough");
-  EXPECT_EQ(launches, 10);
-  EXPECT_EQ(Median({4, 1, 9}), 4);
-  EXPECT_EQ(Median({4, 1, 9, 2}), 3);
 }
 
 }  // namespace

@@ -34,14 +34,11 @@
   inline name##2 make_##name##2(T x, T y) { return {x, y}; } \
   inline name##4 make_##name##4(T x, T y, T z, T w) { return {x, y, z, w}; }
 KS_VECTOR_TYPES(float, float)
-KS_VECTOR_TYPES(int, int)
 KS_VECTOR_TYPES(uint, unsigned)
 #undef KS_VECTOR_TYPES
 
 inline void __syncthreads() { kernelserve::emulator::Barrier(false); }
-inline int __syncthreads_count(int vote) { return kernelserve::emulator::Barrier(vote != 0).yes; }
-inline int __syncthreads_or(int vote) { return __syncthreads_count(vote) > 0; }
-inline int __syncthreads_and(int vote) { return kernelserve::emulator::Barrier(vote != 0).no == 0; }
+inline int __syncthreads_or(int vote) { return kernelserve::emulator::Barrier(vote != 0).yes > 0; }
 inline void __threadfence() {}
 
 namespace kernelserve::emulator {
@@ -77,8 +74,6 @@ KS_ATOMIC(atomicAdd, *at + value)
 KS_ATOMIC(atomicExch, value)
 KS_ATOMIC(atomicMin, std::min(*at, value))
 KS_ATOMIC(atomicMax, std::max(*at, value))
-KS_ATOMIC(atomicAnd, (*at) & value)
-KS_ATOMIC(atomicOr, *at | value)
 #undef KS_ATOMIC
 
 template <typename T>
@@ -111,18 +106,8 @@ using std::signbit;
 
 inline float __fdividef(float a, float b) { return a / b; }
 inline float __frcp_rn(float x) { return 1 / x; }
-inline float __fdiv_rn(float a, float b) { return a / b; }
-// Never fused with a neighbour.
-[[gnu::noinline]] inline float __fmul_rn(float a, float b) { return a * b; }
-[[gnu::noinline]] inline float __fadd_rn(float a, float b) { return a + b; }
-[[gnu::noinline]] inline float __fsub_rn(float a, float b) { return a - b; }
 
 inline unsigned __float_as_uint(float x) { return std::bit_cast<unsigned>(x); }
-inline int __float_as_int(float x) { return std::bit_cast<int>(x); }
 inline float __uint_as_float(unsigned x) { return std::bit_cast<float>(x); }
-inline float __int_as_float(int x) { return std::bit_cast<float>(x); }
-inline int __popc(unsigned x) { return std::popcount(x); }
-inline int __clz(int x) { return std::countl_zero(static_cast<unsigned>(x)); }
 inline int __ffs(int x) { return __builtin_ffs(x); }
-inline unsigned __umulhi(unsigned a, unsigned b) { return uint64_t{a} * b >> 32; }
 // NOLINTEND

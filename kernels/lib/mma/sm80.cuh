@@ -11,9 +11,13 @@
 
 #ifdef KS_EMULATOR
 #include "kernels/backends/emulator/matrix.h"
+#else
+#include "kernels/lib/mma/sm80_ptx.cuh"
 #endif
 
 namespace kernelserve::mma {
+
+// The instructions, in the form in which the emulator has them too.
 namespace ptx {
 
 #ifdef KS_EMULATOR
@@ -31,61 +35,37 @@ void WaitForCopies() {
 inline void SyncWave() { AnyLane(false); }
 inline float Exp2(float x) { return exp2f(x); }
 #else
-__device__ __forceinline__ uint32_t SharedAddress(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
+using sm80::CommitCopies;
 
 __device__ __forceinline__ void MmaSync(float (&c)[4], const uint32_t (&a)[4],
                                         const uint32_t (&b)[2], bool bf16) {
-#define KS_MMA_SYNC(type)                                          \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type       \
-      ".f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])             \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
   if (bf16) {
-    KS_MMA_SYNC("bf16");
+    sm80::WarpMma<gpu::BFloat16>(c, a, b[0], b[1]);
   } else {
-    KS_MMA_SYNC("f16");
+    sm80::WarpMma<gpu::Half>(c, a, b[0], b[1]);
   }
-#undef KS_MMA_SYNC
 }
 
 __device__ __forceinline__ void LoadMatrices(uint32_t (&out)[4], const void* row, bool transposed) {
-#define KS_LDMATRIX(form)                                                              \
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4" form ".shared.b16 {%0,%1,%2,%3}, [%4];" \
-               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])                \
-               : "r"(SharedAddress(row))                                               \
-               : "memory")
   if (transposed) {
-    KS_LDMATRIX(".trans");
+    sm80::LoadMatrices<true>(out, sm80::SharedAddress(row));
   } else {
-    KS_LDMATRIX("");
+    sm80::LoadMatrices<false>(out, sm80::SharedAddress(row));
   }
-#undef KS_LDMATRIX
 }
 
 __device__ __forceinline__ void CopyAsync(void* to, const void* from, bool present) {
-  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(SharedAddress(to)),
-               "l"(from), "r"(present ? 16 : 0)
-               : "memory");
-}
-
-__device__ __forceinline__ void CommitCopies() {
-  asm volatile("cp.async.commit_group;" ::: "memory");
+  sm80::CopyAsync(sm80::SharedAddress(to), from, present ? 16 : 0);
 }
 
 template <int kGroupsLeft>
 __device__ __forceinline__ void WaitForCopies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(kGroupsLeft) : "memory");
+  sm80::WaitCopies<kGroupsLeft>();
 }
 
 __device__ __forceinline__ bool AnyLane(bool vote) { return __any_sync(~0U, vote); }
 __device__ __forceinline__ void SyncWave() { __syncwarp(); }
-
-__device__ __forceinline__ float Exp2(float x) {
-  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
-  return x;
-}
+__device__ __forceinline__ float Exp2(float x) { return sm80::FastExp2(x); }
 #endif
 
 }  // namespace ptx

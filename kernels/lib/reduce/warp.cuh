@@ -16,16 +16,6 @@ __device__ inline T ShuffleXor(T value, int distance) {
 #endif
 }
 
-// The value of the group's lane number `lane`, modulo kLanes.
-template <int kLanes, typename T>
-__device__ inline T Shuffle(T value, int lane) {
-#ifdef __HIP__
-  return __shfl(value, lane & (kLanes - 1), kLanes);
-#else
-  return __shfl_sync(~0U, value, lane, kLanes);
-#endif
-}
-
 // Every lane of each aligned group of kLanes gets the result. All lanes of the warp must call.
 template <int kLanes, typename T, typename Combine>
 __device__ inline T LaneReduce(T value, Combine combine) {

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "kernels/backends/gpu/launch.cuh"
+#include "kernels/lib/mma/sm80_ptx.cuh"
 
 namespace kernelserve::sm90 {
 
@@ -12,10 +13,7 @@ inline constexpr int kWarpSize = 32;
 inline constexpr int kWarpgroupSize = 128;
 inline constexpr int kMaxSharedBytes = 227 << 10;
 
-// Shared memory is addressed by 32-bit offsets throughout, which is what the instructions take.
-__device__ inline uint32_t SharedAddress(const void* pointer) {
-  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
-}
+using sm80::SharedAddress;
 
 // The block's dynamic shared memory, aligned for swizzled tiles. That alignment holds only while
 // the kernel declares no static shared memory.
@@ -25,8 +23,9 @@ __device__ inline Storage& DynamicShared() {
   return *reinterpret_cast<Storage*>(dynamic_shared);
 }
 
-// Through a shuffle, so that the compiler knows the value is uniform and keeps what depends on
-// it, such as MMA descriptors, in uniform registers.
+// Each goes through a shuffle, so that the compiler knows that all lanes hold the same value, and
+// keeps what depends on it in the uniform registers that TMA and wgmma read.
+__device__ inline int WarpUniform(int value) { return __shfl_sync(~0U, value, 0); }
 __device__ inline int WarpIndex() { return __shfl_sync(~0U, threadIdx.x / kWarpSize, 0); }
 __device__ inline int WarpgroupIndex() { return __shfl_sync(~0U, threadIdx.x / kWarpgroupSize, 0); }
 __device__ inline int LaneIndex() { return threadIdx.x % kWarpSize; }

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 
+#include "kernels/lib/mma/sm80_ptx.cuh"
 #include "kernels/lib/sm90/swizzle.h"
 
 namespace kernelserve::sm90 {
@@ -29,23 +30,9 @@ __device__ inline void StoreShared(uint32_t shared, const uint32_t (&words)[4]) 
                : "memory");
 }
 
-// Four 8x8 matrices of 16-bit values. Lane l gives the address of row l%8 of matrix l/8, and
-// holds in fragment[m] the elements (l/4, 2*(l%4)) and the next of matrix m, or of its transpose.
-template <bool kTranspose = false>
-__device__ inline void LoadMatrices(uint32_t (&fragment)[4], uint32_t shared) {
-#define KS_ISSUE(TRANS)                                                                     \
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4" TRANS ".shared.b16 {%0,%1,%2,%3}, [%4];"     \
-               : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3]) \
-               : "r"(shared)                                                                \
-               : "memory")
-  if constexpr (kTranspose) {
-    KS_ISSUE(".trans");
-  } else {
-    KS_ISSUE("");
-  }
-#undef KS_ISSUE
-}
+using sm80::LoadMatrices;
 
+// The inverse of LoadMatrices.
 template <bool kTranspose = false>
 __device__ inline void StoreMatrices(uint32_t shared, const uint32_t (&fragment)[4]) {
 #define KS_ISSUE(TRANS)                                                               \

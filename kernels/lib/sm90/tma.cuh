@@ -13,7 +13,6 @@ namespace kernelserve::sm90 {
 enum class L2Hint : uint64_t {
   kNormal = 0x1000000000000000,
   kEvictFirst = 0x12f0000000000000,
-  kEvictLast = 0x14f0000000000000,
 };
 
 __device__ inline void PrefetchMap(const CUtensorMap& map) {

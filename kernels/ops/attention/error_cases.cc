@@ -8,7 +8,7 @@ namespace {
 using enum KeyStorage;
 
 // One element of one input, replaced.
-struct Damage {
+struct InvalidElement {
   const char* name;
   KeyStorage storage;
   const char* input;
@@ -18,7 +18,7 @@ struct Damage {
 };
 
 // The keys' lengths are 40, 100 and 20, which makes 12 pages of 16, and 2 idle ones.
-constexpr auto kDamages = std::to_array<Damage>({
+constexpr auto kInvalidElements = std::to_array<InvalidElement>({
     {"first_query_offset", kPacked, "cu_seqlens_q", 0, 1, "cu_seqlens_q[0] is 1"},
     {"negative_query_offset", kPacked, "cu_seqlens_q", 1, -9, "cu_seqlens_q[1] is -9"},
     {"huge_query_offset", kPacked, "cu_seqlens_q", 1, 0x1p62, "cu_seqlens_q[1] is 46"},
@@ -49,15 +49,15 @@ Scenario Base(int64_t queries, std::string_view name, KeyStorage storage) {
           .index_dtype = DType::kI64};
 }
 
-Case Damaged(int64_t queries, const Damage& damage) {
-  Scenario scenario = Base(queries, damage.name, damage.storage);
-  if (std::string_view(damage.input) == "kv_index") scenario.kv_index = {2, 0, 1};
+Case WithInvalidElement(int64_t queries, const InvalidElement& invalid) {
+  Scenario scenario = Base(queries, invalid.name, invalid.storage);
+  if (std::string_view(invalid.input) == "kv_index") scenario.kv_index = {2, 0, 1};
   Case test = MakeCase(scenario);
-  Fill& fill = InputOf(test, damage.input).fill;
-  fill = [damage, sound = fill](int64_t i) {
-    return i == damage.position ? damage.value : sound(i);
+  Fill& fill = InputOf(test, invalid.input).fill;
+  fill = [invalid, valid = fill](int64_t i) {
+    return i == invalid.position ? invalid.value : valid(i);
   };
-  test.error = damage.error;
+  test.error = invalid.error;
   return test;
 }
 
@@ -74,7 +74,8 @@ Case TooLong(int64_t queries, const char* attr, int64_t bound, const char* error
 
 void AddErrorCases(std::vector<Case>& cases) {
   for (const int64_t queries : {1, 150}) {
-    for (const Damage& damage : kDamages) cases.push_back(Damaged(queries, damage));
+    for (const InvalidElement& invalid : kInvalidElements)
+      cases.push_back(WithInvalidElement(queries, invalid));
     cases.push_back(TooLong(queries, "max_seqlen_q", queries, "cu_seqlens_q gives sequence 1"));
     cases.push_back(TooLong(queries, "max_seqlen_k", 99, "sequence 1 a length of 100"));
   }

@@ -32,9 +32,9 @@ void ApplyToRange(const Pointwise& p, const LaunchArgs& args, int64_t begin, int
     const int64_t count = std::min({kRun, end - begin, inner.size - begin % inner.size});
     const BinaryLayout::Offsets at = layout.Locate(begin);
     LoadRun(args.inputs[0], layout.dtype, at.a, inner.stride.a, count, a);
-    if (p.second == Pointwise::Second::kInput) {
+    if (p.b_source == Pointwise::SourceOfB::kInput) {
       LoadRun(args.inputs[1], layout.dtype, at.b, inner.stride.b, count, b);
-    } else if (p.second == Pointwise::Second::kDropout) {
+    } else if (p.b_source == Pointwise::SourceOfB::kDropout) {
       const uint64_t seed = SeedOf(p.dropout, args.inputs[kSeedInput]);
       for (int64_t i = 0; i < count; i += 2) {
         DropoutFactors(p.dropout, seed, (begin + i) / 2, b[i], b[i + 1]);

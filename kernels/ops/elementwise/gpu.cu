@@ -74,7 +74,7 @@ __global__ void __launch_bounds__(kThreads)
     PointwiseKernel(const Pointwise p, int64_t runs, int64_t whole_runs, const void* first,
                     const void* second, void* out) {
   const BinaryLayout& layout = p.layout;
-  const bool binary = p.second == Pointwise::Second::kInput;
+  const bool binary = p.b_source == Pointwise::SourceOfB::kInput;
   const bool whole = gpu::GlobalThread() < whole_runs;
   Run run = {gpu::GlobalThread() * kPack, kPack};
   Pack a;
@@ -96,7 +96,7 @@ __global__ void __launch_bounds__(kThreads)
     }
     a = Operand(left, layout.dtype, stride.a);
   }
-  if (p.second == Pointwise::Second::kDropout) {
+  if (p.b_source == Pointwise::SourceOfB::kDropout) {
     const uint64_t seed = SeedOf(p.dropout, second);
 #pragma unroll
     for (int i = 0; i < kPack; i += 2) {

@@ -234,7 +234,7 @@ Pointwise PointwiseOf(const Problem& problem) {
     return {.function = problem.has_attr("activation")
                             ? Find(kBackward, problem.GetString("activation"))
                             : Find(kBinary, op),
-            .second = Pointwise::Second::kInput,
+            .b_source = Pointwise::SourceOfB::kInput,
             .layout = BinaryLayoutOf(problem)};
   }
   const TensorSpec& x = problem.input(0);
@@ -247,7 +247,7 @@ Pointwise PointwiseOf(const Problem& problem) {
   if (op == "dropout" && problem.GetBool("training")) {
     const double chance = problem.GetFloat("p");
     p.function = kMul;
-    p.second = Pointwise::Second::kDropout;
+    p.b_source = Pointwise::SourceOfB::kDropout;
     p.dropout = {.threshold = static_cast<uint64_t>(std::ceil(chance * 0x1p32)),
                  .scale = chance == 1 ? 0 : static_cast<float>(1 / (1 - chance))};
     if (problem.has_attr("seed")) p.dropout.seed = static_cast<uint64_t>(problem.GetInt("seed"));

@@ -52,10 +52,10 @@ struct Dropout {
 
 // out = function(a, b).
 struct Pointwise {
-  enum class Second : uint8_t { kNone, kInput, kDropout };  // Where b comes from.
+  enum class SourceOfB : uint8_t { kNone, kInput, kDropout };
 
   Function function = Function::kIdentity;
-  Second second = Second::kNone;
+  SourceOfB b_source = SourceOfB::kNone;
   BinaryLayout layout;
   Dropout dropout;
 

@@ -15,7 +15,7 @@ inline constexpr int kThreads = 128;
 
 inline bool Suits(const Pointwise& p) {
   const BinaryLayout& layout = p.layout;
-  return p.second == Pointwise::Second::kNone && layout.dtype == layout.out_dtype &&
+  return p.b_source == Pointwise::SourceOfB::kNone && layout.dtype == layout.out_dtype &&
          (layout.dtype == DType::kF16 || layout.dtype == DType::kBF16);
 }
 

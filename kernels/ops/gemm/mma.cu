@@ -150,7 +150,7 @@ __global__ void __launch_bounds__(Gemm::kThreads)
 }
 
 // The problem as the GEMM sees it, after any copies.
-struct Arrangement {
+struct RepackedProblem {
   Params given;
   Params params;
   Repacking a;
@@ -158,7 +158,7 @@ struct Arrangement {
   bool b_across = false;
   BufferLayout layout;
 
-  explicit Arrangement(const Params& p) : given(p), params(p) {
+  explicit RepackedProblem(const Params& p) : given(p), params(p) {
     const Operand left = {p.a, p.m, p.a.row, p.a.column};
     const Operand right = {p.b, p.n, p.b.column, p.b.row};
     if (!left.LoadsAlong(p.k)) {
@@ -205,8 +205,8 @@ Result<Plan> PlanMma(const Problem& problem, const DeviceInfo& device, const Pla
   if (1.0 * params.batch * std::max(params.m, params.n) * params.k > 0x1p56) {
     return Decline("its operands are too large to copy");
   }
-  const Arrangement arranged(params);
-  const int64_t workspace_bytes = arranged.layout.bytes();
+  const RepackedProblem repacked(params);
+  const int64_t workspace_bytes = repacked.layout.bytes();
   if (workspace_bytes > std::max<int64_t>(options.workspace_limit, 0)) {
     return Decline("it needs ", workspace_bytes, " bytes of workspace to rearrange its operands");
   }
@@ -216,15 +216,15 @@ Result<Plan> PlanMma(const Problem& problem, const DeviceInfo& device, const Pla
     return gpu::Dispatch16Bit(params.dtype, [&]<typename T>() {
       using Gemm = mma::BlockGemm<Isa, T, Shape>;
       const auto kernel =
-          arranged.b_across ? GemmMmaKernel<Gemm, true> : GemmMmaKernel<Gemm, false>;
+          repacked.b_across ? GemmMmaKernel<Gemm, true> : GemmMmaKernel<Gemm, false>;
       const gpu::Grid grid = {tiles, Gemm::kThreads, sizeof(MmaShared<Gemm>)};
       return Plan{
           .workspace_bytes = workspace_bytes,
           .estimated_seconds = EstimateSeconds(traffic, device, 1) +
                                mma::ShapeSeconds<Shape>(tiles, params.k, device.processors, device),
           .launch = [=](const LaunchArgs& args) -> Status {
-            KS_ASSIGN_OR_RETURN(const Pointers pointers, arranged.Prepare(args));
-            return gpu::Launch(kernel, grid, args.stream, arranged.params, pointers);
+            KS_ASSIGN_OR_RETURN(const Pointers pointers, repacked.Prepare(args));
+            return gpu::Launch(kernel, grid, args.stream, repacked.params, pointers);
           }};
     });
   });

@@ -5,7 +5,7 @@
 namespace kernelserve::engine {
 
 int64_t EvictionBytes(const DeviceInfo& device) {
-  return std::clamp(6 * device.cache_bytes, int64_t{1} << 20, kEvictionBytes);
+  return std::clamp(6 * device.cache_bytes, int64_t{1} << 20, int64_t{256} << 20);
 }
 
 double EvictionSeconds(const DeviceInfo& device) {
@@ -30,6 +30,12 @@ Status TimeRuns(StreamWorker& worker, const PlannedKernel& planned, const Launch
   }
   worker.ReuseEventsAfter(earlier_events);
   return {};
+}
+
+double Median(std::vector<double> samples) {
+  if (samples.empty()) return 0;
+  std::ranges::sort(samples);
+  return (samples[(samples.size() - 1) / 2] + samples[samples.size() / 2]) / 2;
 }
 
 }  // namespace kernelserve::engine

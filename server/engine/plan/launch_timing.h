@@ -7,7 +7,6 @@
 #include <vector>
 
 #include "kernels/core/registry.h"
-#include "kernels/core/timing.h"
 #include "server/engine/schedule/stream_worker.h"
 
 namespace kernelserve::engine {
@@ -20,5 +19,8 @@ double EvictionSeconds(const DeviceInfo& device);
 // them, and appends their times. `eviction`, which may be empty, is overwritten before each.
 Status TimeRuns(StreamWorker& worker, const PlannedKernel& planned, const LaunchArgs& args,
                 std::span<std::byte> eviction, int64_t runs, std::vector<double>& micros);
+
+// 0 for no samples.
+double Median(std::vector<double> samples);
 
 }  // namespace kernelserve::engine

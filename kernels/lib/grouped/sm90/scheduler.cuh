@@ -16,7 +16,7 @@
 namespace kernelserve::sm90::matmul {
 
 // Passes one number at a time from the first block of a cluster to the second.
-class Mailbox {
+class ClusterChannel {
  public:
   // Called by the whole warp that will use it.
   __device__ void Init() {
@@ -59,7 +59,7 @@ class Mailbox {
 
 struct GroupedScheduler {
   static constexpr int kLookahead = 1;  // Work claimed early cannot go to an idle cluster.
-  using Shared = Mailbox;
+  using Shared = ClusterChannel;
 
   grouped::GroupTable table;  // Its tile_rows is the greatest width.
   int n;
@@ -69,10 +69,10 @@ struct GroupedScheduler {
   int clusters;
   bool paired;  // The two blocks share x.
 
-  __device__ int Next(int /*index*/, Mailbox& mailbox) const {
-    if (paired && ClusterRank() == 1) return mailbox.Receive();
+  __device__ int Next(int /*index*/, ClusterChannel& channel) const {
+    if (paired && ClusterRank() == 1) return channel.Receive();
     const int next = clusters + atomicAdd(table.counter(), 1);
-    if (paired) mailbox.Send(next);
+    if (paired) channel.Send(next);
     return next;
   }
 

@@ -65,7 +65,7 @@ Status LaunchScaledGrouped(const GroupedGrid& grid, const ScaledCall& call, cons
         .destination = destination,
         .layout = ScaledStages(grid.width),
         .cluster_size = grid.cluster_size(),
-        .selector = {call.packed_scales, call.given.w.layout},
+        .dispatcher = {call.packed_scales, call.given.w.layout},
         .scheduler = {grid.Scheduler(table, kPanels), grouped::Padding::Of(params, call.out)},
         .epilogue = {call.given, static_cast<int>(params.k), table}};
     KS_RETURN_IF_ERROR(grouped::LaunchFillTable(params, sizes, table, args));

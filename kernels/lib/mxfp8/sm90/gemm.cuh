@@ -11,7 +11,7 @@
 namespace kernelserve::sm90::matmul {
 
 template <typename Scheduler, int kPanels>
-using ScaledGemm = Gemm<Scheduler, ScaledLoader<kPanels>, ScaledSelector<kPanels>,
+using ScaledGemm = Gemm<Scheduler, ScaledLoader<kPanels>, ScaledDispatcher<kPanels>,
                         RedoEpilogue<kWidest<kPanels>>, EpilogueStore<kWidest<kPanels>>>;
 
 inline int64_t PackedScaleBytes(const mxfp8::Layout& w) {

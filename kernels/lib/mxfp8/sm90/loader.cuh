@@ -63,9 +63,9 @@ struct WeightLoader {
 
   template <typename Walk>
   __device__ __forceinline__ void Load(const Walk& walk) const {
-    const int row = Uniform(walk.tile.row);
-    const int matrix = Uniform(walk.tile.a_matrix);
-    const bool idle = Uniform(walk.tile.rows) == 0;  // Then it has no scales to read.
+    const int row = WarpUniform(walk.tile.row);
+    const int matrix = WarpUniform(walk.tile.a_matrix);
+    const bool idle = WarpUniform(walk.tile.rows) == 0;  // Then it has no scales to read.
     walk(0, [&](int block, uint32_t to, Barrier& full) {
       if (!ElectOne()) return;
       full.ArriveExpecting(idle ? 0 : kStageBytes);

@@ -1,4 +1,4 @@
-// The Hopper GEMM's Selector for MXFP8 weights, which it dequantises in the registers.
+// The Hopper GEMM's MmaDispatcher for MXFP8 weights, which it dequantises in the registers.
 #pragma once
 
 #include <cstdint>
@@ -78,32 +78,32 @@ class ScaledWeights {
 // Weights with usual scales have a loop for each width. Others have a few, which keeps the compile
 // time down.
 template <int kPanels>
-class ScaledSelector {
+class ScaledDispatcher {
  public:
-  ScaledSelector(const void* packed_scales, const mxfp8::Layout& w)
+  ScaledDispatcher(const void* packed_scales, const mxfp8::Layout& w)
       : unusual_(reinterpret_cast<const int*>(static_cast<const char*>(packed_scales) +
                                               UnusualFlagOffset(w))) {}
 
-  __device__ int Choose(int columns) const {
+  __device__ int MmaIndex(int columns) const {
     const bool unusual = __ldg(unusual_) != 0;
-    if (columns <= 0) return kChoices;
+    if (columns <= 0) return kMmaCount;
     return unusual ? kFineWidths + (columns - 1) / kCoarseWidthStep : (columns - 1) / kWidthStep;
   }
 
   template <typename Loop>
-  __device__ __forceinline__ static void With(int choice, Loop& loop) {
-    if (choice == kChoices) return loop(NoMma());
-    Bisect<0, kChoices - 1>(choice, [&]<int kChoice>() __attribute__((always_inline)) {
-      constexpr bool kUsual = kChoice < kFineWidths;
+  __device__ __forceinline__ static void DispatchMma(int mma_index, Loop& loop) {
+    if (mma_index == kMmaCount) return loop(NoMma());
+    Bisect<0, kMmaCount - 1>(mma_index, [&]<int kMmaIndex>() __attribute__((always_inline)) {
+      constexpr bool kUsual = kMmaIndex < kFineWidths;
       constexpr int kWidth =
-          kUsual ? (kChoice + 1) * kWidthStep : (kChoice - kFineWidths + 1) * kCoarseWidthStep;
+          kUsual ? (kMmaIndex + 1) * kWidthStep : (kMmaIndex - kFineWidths + 1) * kCoarseWidthStep;
       RegisterMma<ScaledWeights<kPanels, kUsual>, kWidth>::RunIn(loop);
     });
   }
 
  private:
   static constexpr int kFineWidths = kWidest<kPanels> / kWidthStep;
-  static constexpr int kChoices = kFineWidths + kWidest<kPanels> / kCoarseWidthStep;
+  static constexpr int kMmaCount = kFineWidths + kWidest<kPanels> / kCoarseWidthStep;
 
   const int* unusual_;
 };

@@ -1,5 +1,5 @@
 // The negative tail of silu and gelu, where 1 + tanh(u) cancels. The tanh instruction's error is
-// small beside ordinary activations, but not in a block that has none.
+// small beside ordinary activations, but not in a tile that has none.
 #pragma once
 
 #include <numbers>
@@ -8,7 +8,7 @@
 
 namespace kernelserve::attention::hopper {
 
-// Whether the warp's block seems to have no ordinary activation, from two scores of each thread. A
+// Whether the warp's tile seems to have no ordinary activation, from two scores of each thread. A
 // score of 0 is padding, or hidden.
 template <int kCount>
 __device__ inline bool InTail(const float (&scores)[kCount], float scale) {

@@ -80,11 +80,11 @@ class Producer {
 
   __device__ void Run() {
     const uint32_t count = CountTasks(args_.keys, args_.schedule);
-    for (uint32_t round = 0;; ++round) {
-      const TaskCursor slot = TaskCursor::At(round);
+    for (uint32_t task_number = 0;; ++task_number) {
+      const TaskCursor slot = TaskCursor::At(task_number);
       Task& task = shared_.tasks[slot.stage];
       shared_.task_ring.empty[slot.stage].Wait(slot.parity ^ 1);
-      const uint32_t claimed = ClaimTask(args_.schedule, round);
+      const uint32_t claimed = ClaimTask(args_.schedule, task_number);
       if (claimed >= count) {
         task.steps = Task::kNoneLeft;
         shared_.task_ring.full[slot.stage].Arrive();

@@ -8,9 +8,9 @@
 #include <numbers>
 
 #include "kernels/lib/attention/statistics.h"
+#include "kernels/lib/mma/sm80_ptx.cuh"
 #include "kernels/lib/sm90/attention/backward.h"
 #include "kernels/lib/sm90/attention/fragment.cuh"
-#include "kernels/lib/sm90/attention/warp_mma.cuh"
 
 namespace kernelserve::attention::hopper::backward {
 
@@ -27,7 +27,8 @@ __device__ inline float2 WarpDots(const T* left, const T* right, int dim) {
   float dots[4] = {};
 #pragma unroll 1
   for (int c = 0; c < dim; c += 16) {
-    WarpMma<T>(dots, {load(left, c), 0, load(left, c + 8), 0}, load(right, c), load(right, c + 8));
+    sm80::WarpMma<T>(dots, {load(left, c), 0, load(left, c + 8), 0}, load(right, c),
+                     load(right, c + 8));
   }
   return {dots[0], dots[1]};
 }

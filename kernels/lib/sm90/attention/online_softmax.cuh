@@ -11,7 +11,7 @@
 namespace kernelserve::attention::hopper::prefill {
 
 // Rescaling is conditional, as in FlashAttention-4: row_max_ follows a row's true maximum only when
-// that has grown by much. Most blocks then need no exchange between lanes and no rescaling of the
+// that has grown by much. Most tiles then need no exchange between lanes and no rescaling of the
 // output.
 class OnlineSoftmax {
  public:
@@ -43,19 +43,19 @@ class OnlineSoftmax {
   // for each row so far must be multiplied by that row's factor.
   template <int kCount>
   __device__ bool ToProbabilities(float (&scores)[kCount], float (&factors)[2]) {
-    float block_max[2];
+    float tile_max[2];
     float shifts[2];
     bool stale = false;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      block_max[r] = ReduceRow(scores, r, [](float a, float b) { return fmaxf(a, b); });
+      tile_max[r] = ReduceRow(scores, r, [](float a, float b) { return fmaxf(a, b); });
       shifts[r] = row_max_[r] * to_log2_;
-      stale |= ExceedsThreshold(block_max[r], r) | (fabsf(shifts[r]) > kLargestShift);
+      stale |= ExceedsThreshold(tile_max[r], r) | (fabsf(shifts[r]) > kLargestShift);
     }
     const bool moved = __any_sync(~0U, stale);
     if (moved) {
 #pragma unroll
-      for (int r = 0; r < 2; ++r) factors[r] = UpdateRowMax(QuadMax(block_max[r]), r);
+      for (int r = 0; r < 2; ++r) factors[r] = UpdateRowMax(QuadMax(tile_max[r]), r);
 #pragma unroll
       for (int r = 0; r < 2; ++r) shifts[r] = ShiftRow(scores, r);
     }
@@ -106,15 +106,15 @@ class OnlineSoftmax {
     return combine(even, odd);
   }
 
-  __device__ bool ExceedsThreshold(float block_max, int r) const {
-    return (block_max - row_max_[r]) * to_log2_ > kRescaleThreshold;
+  __device__ bool ExceedsThreshold(float tile_max, int r) const {
+    return (tile_max - row_max_[r]) * to_log2_ > kRescaleThreshold;
   }
 
   // Moves the row's maximum if it must, and returns the factor for earlier probabilities.
-  __device__ float UpdateRowMax(float block_max, int r) {
-    const bool moves = ExceedsThreshold(block_max, r);
-    const float factor = moves ? FastExp2((row_max_[r] - block_max) * to_log2_) : 1;
-    row_max_[r] = moves ? block_max : row_max_[r];
+  __device__ float UpdateRowMax(float tile_max, int r) {
+    const bool moves = ExceedsThreshold(tile_max, r);
+    const float factor = moves ? FastExp2((row_max_[r] - tile_max) * to_log2_) : 1;
+    row_max_[r] = moves ? tile_max : row_max_[r];
     row_sum_[r] *= factor;
     return factor;
   }

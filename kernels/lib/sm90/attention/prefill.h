@@ -16,8 +16,8 @@ struct TileShape {
   int head_dim;
   int value_dim;   // Wider values are computed in slices, each a task of its own.
   int warpgroups;  // Consumer warpgroups.
-  int keys;        // In one block.
-  int stages;      // Blocks of K, and of V, in shared memory.
+  int keys;        // In one key tile.
+  int stages;      // Tiles of K, and of V, in shared memory.
   bool q_in_registers;
 
   KS_HOST_DEVICE constexpr int rows() const { return warpgroups * kWarpgroupRows; }

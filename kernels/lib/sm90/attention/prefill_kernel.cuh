@@ -1,15 +1,15 @@
 // Attention's forward kernel for many queries, built like FlashAttention-3's: persistent and
 // warp-specialised, with TMA loads and wgmma products.
 //
-// One block stays on each multiprocessor and works through tasks. A task is a tile of queries of
-// one head. It takes the keys that those queries see in blocks, and for each block j computes
+// One thread block stays on each multiprocessor and works through tasks. A task is a tile of
+// queries of one head. It takes the keys that they see in tiles too, and for key tile j computes
 //
 //   S = Q·K[j]ᵀ,   P = softmax step of S,   O = O·rescale + P·V[j].
 //
 // Roles:
 //
 //   producer warp 0      claims the next task, describes it in shared memory, and loads its Q
-//   producer warps 1, 2  load the blocks of K, and of V
+//   producer warps 1, 2  load the tiles of K, and of V
 //   consumer warpgroups  each take 64 of the task's queries through both products and the softmax
 //
 // Each buffer of shared memory is a ring of stages, with a `full` and an `empty` mbarrier for each:
@@ -17,8 +17,8 @@
 //   ring        holds                      is released when
 //   task_ring   a task's description       its output is stored, and its loads are issued
 //   q_rings[g]  warpgroup g's queries      they are in registers, or the last S is computed
-//   k_ring      a block of K               S is computed
-//   v_ring      a block of V               P·V is computed
+//   k_ring      a tile of K                S is computed
+//   v_ring      a tile of V                P·V is computed
 //
 // Beside those, the mbarrier task_wanted tells warp 0 when to claim a task, and named barrier 1 + g
 // gives warpgroup g its turn at the tensor cores.
@@ -81,10 +81,10 @@ struct SharedStorage {
 
 template <TileShape kShape>
 __device__ inline void LoadQueries(const Args& args, SharedStorage<kShape>& shared,
-                                   QueryPlace place, int rows, uint32_t round) {
+                                   QueryPlace place, int rows, uint32_t task_number) {
   using Tile = SharedStorage<kShape>::QueryTile;
   // Queries in shared memory are replaced only after their last use, and are needed at once.
-  if (!kShape.q_in_registers && round > 0) {
+  if (!kShape.q_in_registers && task_number > 0) {
 #pragma unroll 1
     for (int row = 0; row < rows; row += kWarpgroupRows) {
       ForEachChunk<Tile::kChunks>(
@@ -97,7 +97,7 @@ __device__ inline void LoadQueries(const Args& args, SharedStorage<kShape>& shar
     const int row = warpgroup * kWarpgroupRows;
     LoadBox(shared.q[warpgroup], 0, args.q,
             {place.outer, place.token + row, rows - row, place.head},
-            shared.q_rings[warpgroup].Acquire(sm90::RingCursor<1>::At(round), sizeof(Tile)));
+            shared.q_rings[warpgroup].Acquire(sm90::RingCursor<1>::At(task_number), sizeof(Tile)));
   }
 }
 
@@ -106,11 +106,11 @@ __device__ inline void LoadQueries(const Args& args, SharedStorage<kShape>& shar
 template <TileShape kShape, typename ScoreFunction>
 __device__ inline void RunScheduler(const Args& args, SharedStorage<kShape>& shared) {
   const uint32_t count = CountTasks(args.p, args.schedule);
-  for (uint32_t round = 0;; ++round) {
-    const TaskCursor slot = TaskCursor::At(round);
+  for (uint32_t task_number = 0;; ++task_number) {
+    const TaskCursor slot = TaskCursor::At(task_number);
     Task& task = shared.tasks[slot.stage];
     shared.task_ring.empty[slot.stage].Wait(slot.parity ^ 1);
-    const uint32_t claimed = ClaimTask(args.schedule, round);
+    const uint32_t claimed = ClaimTask(args.schedule, task_number);
     if (claimed >= count) {
       task.keys = Task::kNoneLeft;
       shared.task_ring.full[slot.stage].Arrive();
@@ -119,8 +119,8 @@ __device__ inline void RunScheduler(const Args& args, SharedStorage<kShape>& sha
     const QueryPlace place = DescribeTask<kShape, ScoreFunction>(
         args, LocateTask(args.p, args.schedule, claimed, kShape.rows()), task);
     shared.task_ring.full[slot.stage].Arrive();
-    LoadQueries(args, shared, place, task.rows, round);
-    shared.task_wanted.Wait(round % 2);
+    LoadQueries(args, shared, place, task.rows, task_number);
+    shared.task_wanted.Wait(task_number % 2);
   }
 }
 
@@ -135,12 +135,12 @@ __device__ inline Box LocateBox(const Params& p, const Task& task, int key, int 
   return box;
 }
 
-// One warp runs this, and its lanes share the TMA boxes of a block. There is only one box unless
-// the cache is paged.
+// One warp runs this, and its lanes share the TMA boxes of a key tile. There is only one box
+// unless the cache is paged.
 template <TileShape kShape, typename Tile>
-__device__ inline void LoadBlock(const Params& p, const TokenMap& tokens, const Task& task, int key,
-                                 int column, Tile& tile, sm90::Ring<kShape.stages>& ring,
-                                 sm90::RingCursor<kShape.stages> at) {
+__device__ inline void LoadKeyTile(const Params& p, const TokenMap& tokens, const Task& task,
+                                   int key, int column, Tile& tile, sm90::Ring<kShape.stages>& ring,
+                                   sm90::RingCursor<kShape.stages> at) {
   int row = sm90::LaneIndex() * tokens.box;
   // This comes before the wait, which then hides the read of the block table.
   Box box = LocateBox(p, task, key + min(row, kShape.keys - tokens.box), column);
@@ -156,23 +156,24 @@ __device__ inline void LoadBlock(const Params& p, const TokenMap& tokens, const 
 
 template <TileShape kShape, bool kValues>
 __device__ inline void RunLoader(const Args& args, SharedStorage<kShape>& shared) {
-  constexpr int kNoticeKeys = 2 * kShape.keys;  // How far ahead the next task is asked for.
+  // The next task is requested when no more than this many keys are left to load.
+  constexpr int kRequestAheadKeys = 2 * kShape.keys;
   sm90::RingCursor<kShape.stages> at;
   for (TaskCursor slot;; slot.Advance()) {
     shared.task_ring.WaitFull(slot);
     const Task& task = shared.tasks[slot.stage];
     if (task.keys == Task::kNoneLeft) return;
-    bool noticed = false;
+    bool next_requested = false;
     for (int key = 0; key == 0 || key < task.keys; key += kShape.keys, at.Advance()) {
       if constexpr (kValues) {
-        LoadBlock<kShape>(args.p, args.v, task, key, task.first_column, shared.v[at.stage],
-                          shared.v_ring, at);
+        LoadKeyTile<kShape>(args.p, args.v, task, key, task.first_column, shared.v[at.stage],
+                            shared.v_ring, at);
       } else {
-        if (!noticed && key + kNoticeKeys >= task.keys) {
-          noticed = true;
+        if (!next_requested && key + kRequestAheadKeys >= task.keys) {
+          next_requested = true;
           if (sm90::ElectOne()) shared.task_wanted.Arrive();
         }
-        LoadBlock<kShape>(args.p, args.k, task, key, 0, shared.k[at.stage], shared.k_ring, at);
+        LoadKeyTile<kShape>(args.p, args.k, task, key, 0, shared.k[at.stage], shared.k_ring, at);
       }
     }
     __syncwarp();
@@ -194,8 +195,8 @@ __device__ inline void RunProducer(const Args& args, SharedStorage<kShape>& shar
 
 // ---- The consumer warpgroups ----
 //
-// A step issues S for one block and P·V for the block before it, and runs the softmax on S while
-// the second product is in flight. The block before may be the previous task's last, so the
+// A step issues S for one key tile and P·V for the tile before it, and runs the softmax on S while
+// the second product is in flight. The tile before may be the previous task's last, so the
 // pipeline does not drain between tasks. The warpgroups take turns at issuing their products
 // (ping-pong scheduling), so that the tensor cores work for one while the others run their softmax.
 
@@ -208,15 +209,17 @@ class Consumer {
   __device__ Consumer(const Args& args, SharedStorage<kShape>& shared, int warpgroup)
       : args_(args), shared_(shared), warpgroup_(warpgroup), score_function_(args) {}
 
+  // A task's output is stored during the next task's first step, so the last task needs a finish of
+  // its own.
   __device__ void Run() {
     if (warpgroup_ == kShape.warpgroups - 1) PingPongArrive();
-    for (;; ++round_) {
-      shared_.task_ring.WaitFull(TaskCursor::At(round_));
-      const int keys = WarpUniform(TaskOf(round_).keys);
+    for (;; ++task_number_) {
+      shared_.task_ring.WaitFull(TaskCursor::At(task_number_));
+      const int keys = WarpUniform(TaskOf(task_number_).keys);
       if (keys == Task::kNoneLeft) break;
       RunTask(keys);
     }
-    if (round_ > 0) LastPV();
+    if (task_number_ > 0) FinishLastTask();
   }
 
  private:
@@ -228,12 +231,12 @@ class Consumer {
   static constexpr int kKeySteps = kShape.keys / kMmaK;
   static constexpr int kChunkSteps = kChunkColumns / kMmaK;
 
-  __device__ const Task& TaskOf(uint32_t round) const {
-    return shared_.tasks[TaskCursor::At(round).stage];
+  __device__ const Task& TaskOf(uint32_t task_number) const {
+    return shared_.tasks[TaskCursor::At(task_number).stage];
   }
 
   __device__ void RunTask(int keys) {
-    const KeyRange unmasked = ScoreFunction::UnmaskedKeys(args_, TaskOf(round_), first_row_);
+    const KeyRange unmasked = ScoreFunction::UnmaskedKeys(args_, TaskOf(task_number_), first_row_);
     const int unmasked_begin = WarpUniform(unmasked.begin);
     const int unmasked_end = WarpUniform(unmasked.end);
     ReceiveQueries();
@@ -247,7 +250,7 @@ class Consumer {
     } while (key < keys);
   }
 
-  // Most steps are these: the block is not its task's first, and needs no mask or softcap.
+  // Most steps are these: the key tile is not its task's first, and needs no mask or softcap.
   __device__ void UnmaskedStep(int key, int keys) {
     Scores scores;
     ComputeScores(scores, true, !kShape.q_in_registers && key + kShape.keys >= keys);
@@ -263,12 +266,12 @@ class Consumer {
   // issues.
   __device__ void MaskedStep(int key, int keys) {
     const bool first = key == 0;
-    const bool has_previous = !first || round_ > 0;
+    const bool has_previous = !first || task_number_ > 0;
     Scores scores;
     ComputeScores(scores, has_previous, kShape.q_in_registers ? first : key + kShape.keys >= keys);
-    ScoreFunction::template ScaleAndMask<T>(scores, args_, TaskOf(round_), key, first_row_);
+    ScoreFunction::template ScaleAndMask<T>(scores, args_, TaskOf(task_number_), key, first_row_);
     float factors[2] = {};
-    if (first && has_previous) score_function_.Finalize(args_, TaskOf(round_ - 1), factors);
+    if (first && has_previous) score_function_.Finalize(args_, TaskOf(task_number_ - 1), factors);
     float rescaling[2] = {};
     const bool rescale = score_function_.ToProbabilities(scores, rescaling);
     PackProbabilities(scores, has_previous);
@@ -278,20 +281,20 @@ class Consumer {
     clock_.Charge(Section::kSoftmax);
   }
 
-  // Issues S for this block and P·V for the previous one, and waits only for S.
+  // Issues S for this key tile and P·V for the previous one, and waits only for S.
   __device__ void ComputeScores(Scores& scores, bool has_previous, bool frees_queries) {
-    shared_.k_ring.WaitFull(block_);
+    shared_.k_ring.WaitFull(tile_);
     clock_.Charge(Section::kLoad);
     PingPongWait();
     IssueQK(scores);
     clock_.Charge(Section::kMma);
-    if (has_previous) shared_.v_ring.WaitFull(previous_block_);
+    if (has_previous) shared_.v_ring.WaitFull(previous_tile_);
     clock_.Charge(Section::kLoad);
     IssuePV();
     PingPongArrive();
     sm90::MmaWait<1>();
     sm90::KeepInRegisters(scores);
-    ReleaseAsWarp(shared_.k_ring, block_);
+    ReleaseAsWarp(shared_.k_ring, tile_);
     if (frees_queries) ReleaseAsWarp(shared_.q_rings[warpgroup_], {});
     clock_.Charge(Section::kMma);
   }
@@ -302,14 +305,14 @@ class Consumer {
     // ptxas lifts this wait above most exponentials, and mixes those with the packing. That is
     // faster than making them overlap the product.
     WaitForPV();
-    if (has_previous) ReleaseAsWarp(shared_.v_ring, previous_block_);
+    if (has_previous) ReleaseAsWarp(shared_.v_ring, previous_tile_);
 #pragma unroll
     for (int step = 0; step < kKeySteps; ++step) {
       sm90::PackFragment<T>(probs_[step], scores, step);
       sm90::KeepInRegisters(probs_[step]);
     }
-    previous_block_ = block_;
-    block_.Advance();
+    previous_tile_ = tile_;
+    tile_.Advance();
   }
 
   __device__ void Rescale(const float (&factors)[2]) {
@@ -317,19 +320,19 @@ class Consumer {
     for (int i = 0; i < kShape.value_dim / 2; ++i) accum_o_[i] *= factors[RowOf(i)];
   }
 
-  // The very last step has no successor to issue its P·V.
-  __device__ void LastPV() {
-    shared_.v_ring.WaitFull(previous_block_);
+  // The very last step has no successor to issue its P·V and store the output.
+  __device__ void FinishLastTask() {
+    shared_.v_ring.WaitFull(previous_tile_);
     PingPongWait();
     IssuePV();
     PingPongArrive();
     float factors[2];
-    score_function_.Finalize(args_, TaskOf(round_ - 1), factors);
+    score_function_.Finalize(args_, TaskOf(task_number_ - 1), factors);
     WaitForPV();
     StoreOutput(factors);
   }
 
-  // The turn goes round the warpgroups, and the last one gives the first its first turn.
+  // The turn passes around the warpgroups, and the last one gives the first its first turn.
   __device__ void PingPongWait() const {
     sm90::NamedSync(1 + warpgroup_, 2 * sm90::kWarpgroupSize);
   }
@@ -340,7 +343,7 @@ class Consumer {
   }
 
   __device__ void ReceiveQueries() {
-    shared_.q_rings[warpgroup_].WaitFull(sm90::RingCursor<1>::At(round_));
+    shared_.q_rings[warpgroup_].WaitFull(sm90::RingCursor<1>::At(task_number_));
     if constexpr (kShape.q_in_registers) {
       const int lane = sm90::LaneIndex();
       const int row = threadIdx.x % sm90::kWarpgroupSize / sm90::kWarpSize * kWarpRows + lane % 16;
@@ -360,7 +363,7 @@ class Consumer {
     uint32_t query_address[] = {shared_.q[warpgroup_].address()};
     sm90::KeepInRegisters(query_address);
     const sm90::KMajor query_tile(query_address[0]);
-    const sm90::KMajor key_tile(shared_.k[block_.stage].address());
+    const sm90::KMajor key_tile(shared_.k[tile_.stage].address());
     sm90::MmaFence();
 #pragma unroll
     for (int step = 0; step < kHeadSteps; ++step) {
@@ -374,10 +377,10 @@ class Consumer {
     sm90::MmaCommit();
   }
 
-  // The very first step has no block before it. It multiplies whatever the buffer holds, and the
+  // The very first step has no tile before it. It multiplies whatever the buffer holds, and the
   // result is dropped: that keeps the products out of branches, where ptxas may serialise them.
   __device__ void IssuePV() {
-    const sm90::MNMajor values(shared_.v[previous_block_.stage].address(),
+    const sm90::MNMajor values(shared_.v[previous_tile_.stage].address(),
                                Storage::ValueTile::kChunkBytes);
     sm90::KeepInRegisters(accum_o_);
     sm90::MmaFence();
@@ -400,7 +403,7 @@ class Consumer {
   __device__ void StoreOutput(const float (&factors)[2]) {
     clock_.Charge(Section::kSoftmax);
     const Params& p = args_.p;
-    const Task& task = TaskOf(round_ - 1);
+    const Task& task = TaskOf(task_number_ - 1);
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       T* row = static_cast<T*>(p.out) + task.out_offset + ThreadRow(r) * p.out_strides.token;
@@ -408,7 +411,7 @@ class Consumer {
                ThreadRow(r) < task.rows ? p.value_dim - task.first_column : 0);
     }
     __syncwarp();
-    ReleaseAsWarp(shared_.task_ring, TaskCursor::At(round_ - 1));
+    ReleaseAsWarp(shared_.task_ring, TaskCursor::At(task_number_ - 1));
     clock_.Charge(Section::kEpilogue);
   }
 
@@ -416,9 +419,9 @@ class Consumer {
   Storage& shared_;
   const int warpgroup_;
   const int first_row_ = warpgroup_ * kWarpgroupRows;
-  uint32_t round_ = 0;  // Tasks begun before the current one.
-  Cursor block_;        // In the rings of K and V.
-  Cursor previous_block_;
+  uint32_t task_number_ = 0;  // The current task's place among this thread block's.
+  Cursor tile_;               // In the rings of K and V.
+  Cursor previous_tile_;
   bool accumulate_ = false;  // Whether accum_o_ holds a part of the task that probs_ is from.
   ScoreFunction score_function_;
   sm90::SectionClock clock_{args_.counters};
@@ -474,7 +477,8 @@ KernelConfig ConfigOf(int teraflops) {
 
 template <typename T>
 std::span<const KernelConfig> AllConfigs() {
-  // The numbers among the template's arguments are the fields of TileShape.
+  // ConfigOf<T, score function, head_dim, value_dim, warpgroups, keys, stages, q_in_registers>
+  // takes the fields of TileShape, and then KernelConfig::teraflops.
   static const std::array configs = {
       ConfigOf<T, OnlineSoftmax, 64, 64, 2, 128, 4, true>(475),
       ConfigOf<T, OnlineSoftmax, 64, 64, 3, 128, 4, false>(575),

@@ -1,4 +1,4 @@
-// What happens to a block of scores only at a task's edges, or under a rare option.
+// What happens to a tile of scores only at a task's edges, or under a rare option.
 #pragma once
 
 #include "kernels/lib/attention/device.cuh"
@@ -16,11 +16,11 @@ __device__ inline void ScaleAndCap(float (&scores)[kCount], float scale, float c
   for (int i = 0; i < kCount; ++i) scores[i] = FastTanh(scores[i]) * cap;
 }
 
-// The elements of the thread's two rows of the mask, from its first column in the block on.
+// The elements of the thread's two rows of the mask, from its first column in the tile on.
 struct MaskRows {
   int64_t offsets[2];
   int columns[2];  // That exist.
-  int block_keys;  // The same from the block's first column on, which the whole warp agrees on.
+  int tile_keys;   // The same from the tile's first column on, which the whole warp agrees on.
 };
 
 // The bits of a word, or 0 without a load. Written as a predicate, which unlike a branch lets many
@@ -39,13 +39,13 @@ __device__ inline uint32_t LoadIf(bool exists, const Word* word) {
   return bits;
 }
 
-// Masks are larger than L2, and a load from memory would stall the warp several times a block.
+// Masks are larger than L2, and a load from memory would stall the warp several times a tile.
 template <typename Element>
-__device__ inline void PrefetchNextBlock(const Element* start, int columns, int block_keys) {
+__device__ inline void PrefetchNextTile(const Element* start, int columns, int tile_keys) {
   constexpr int kLineElements = 128 / sizeof(Element);
   const int ahead = threadIdx.x % kQuad * kLineElements;
-  if (ahead < block_keys && block_keys + ahead < columns) {
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(start + block_keys + ahead));
+  if (ahead < tile_keys && tile_keys + ahead < columns) {
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(start + tile_keys + ahead));
   }
 }
 
@@ -61,12 +61,12 @@ __device__ inline void ApplyElements(float (&scores)[kCount], const void* mask,
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     starts[r] = static_cast<const Element*>(mask) + rows.offsets[r];
-    PrefetchNextBlock(starts[r], rows.columns[r], 2 * kCount);
+    PrefetchNextTile(starts[r], rows.columns[r], 2 * kCount);
   }
 #pragma unroll
   for (int i = 0; i < kCount; i += kPerWord) {
     // The branch also keeps the compiler from starting more loads than there are registers for.
-    if (i % kBatch == 0 && ColumnOf(i) >= rows.block_keys) return;
+    if (i % kBatch == 0 && ColumnOf(i) >= rows.tile_keys) return;
     const uint32_t bits = LoadIf(ColumnOf(i) < rows.columns[RowOf(i)],
                                  reinterpret_cast<const Word*>(starts[RowOf(i)] + ColumnOf(i)));
     scores[i] = apply(scores[i], static_cast<Element>(bits));
@@ -78,12 +78,12 @@ __device__ inline void ApplyElements(float (&scores)[kCount], const void* mask,
 template <int kCount>
 __device__ inline void ApplyAnyMask(float (&scores)[kCount], const Mask& mask,
                                     const MaskRows& rows) {
-  constexpr int kTrip = 4;
+  constexpr int kScoresPerIteration = 4;
 #pragma unroll 1
-  for (int column = 0; column < 2 * kCount; column += 2 * kTrip) {
-    float masked[kTrip];
+  for (int column = 0; column < 2 * kCount; column += 2 * kScoresPerIteration) {
+    float masked[kScoresPerIteration];
 #pragma unroll
-    for (int i = 0; i < kTrip; ++i) {
+    for (int i = 0; i < kScoresPerIteration; ++i) {
       const int key = column + ColumnOf(i);
       masked[i] = key < rows.columns[RowOf(i)]
                       ? ApplyMask(mask, rows.offsets[RowOf(i)], key, scores[i])
@@ -91,7 +91,8 @@ __device__ inline void ApplyAnyMask(float (&scores)[kCount], const Mask& mask,
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) {
-      scores[i] = i + kTrip < kCount ? scores[i + kTrip] : masked[i + kTrip - kCount];
+      scores[i] = i + kScoresPerIteration < kCount ? scores[i + kScoresPerIteration]
+                                                   : masked[i + kScoresPerIteration - kCount];
     }
   }
 }
@@ -101,7 +102,7 @@ __device__ inline void ApplyMaskInput(float (&scores)[kCount], const Args& args,
                                       int key) {
   const Mask& mask = args.p.mask;
   const int first = key + ThreadColumn();
-  MaskRows rows = {.block_keys = task.keys - key};
+  MaskRows rows = {.tile_keys = task.keys - key};
 #pragma unroll
   for (int r = 0; r < 2; ++r) {
     rows.offsets[r] = task.mask_offset + ThreadRow(r) * mask.query_stride + first * mask.key_stride;

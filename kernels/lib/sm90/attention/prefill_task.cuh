@@ -12,7 +12,7 @@ struct Task {
   static constexpr int kNoneLeft = -1;
 
   int rows;
-  int keys;  // Or kNoneLeft. A task with 0 keys still runs one block, of zeros.
+  int keys;  // Or kNoneLeft. A task with 0 keys still runs one key tile, of zeros.
   // Row i sees the keys from low + i up to, but not including, high + i.
   int low;
   int high;

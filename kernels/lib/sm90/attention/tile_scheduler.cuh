@@ -12,10 +12,12 @@ struct TaskIndex {
   int tile;
 };
 
-// The block's task for this round. Dealing back and forth evens out tasks that get shorter.
-__device__ inline uint32_t ClaimTask(const TileSchedule& schedule, uint32_t round) {
-  if (round > 0 && schedule.claimed != nullptr) return gridDim.x + atomicAdd(schedule.claimed, 1);
-  return round * gridDim.x + (round % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
+// The task that this block takes after `task_number` others. Dealing back and forth evens out tasks
+// that get shorter.
+__device__ inline uint32_t ClaimTask(const TileSchedule& schedule, uint32_t task_number) {
+  if (task_number > 0 && schedule.claimed != nullptr)
+    return gridDim.x + atomicAdd(schedule.claimed, 1);
+  return task_number * gridDim.x + (task_number % 2 == 0 ? blockIdx.x : gridDim.x - 1 - blockIdx.x);
 }
 
 __device__ inline uint32_t CountTasks(const Params& p, const TileSchedule& schedule) {

@@ -5,8 +5,7 @@
 
 namespace kernelserve::attention::hopper {
 
-// Tells the compiler what it cannot see: that all lanes agree.
-__device__ inline int WarpUniform(int value) { return __shfl_sync(~0U, value, 0); }
+using sm90::WarpUniform;
 
 // Through a shuffle, or the compiler reads a special register for each address in the loop.
 template <typename Storage>

@@ -133,12 +133,12 @@ __device__ __forceinline__ void StoreFloats(const Destination& to, Accumulators&
       });
 }
 
-// The base of a store whose Take stores everything at once, so that nothing is ever pending.
+// The base of a store whose Begin stores everything at once, so that nothing is ever pending.
 struct ImmediateStore {
   __device__ static bool pending() { return false; }
   __device__ static int NextStepAfter(int k_blocks) { return k_blocks; }
   __device__ static void Step() {}
-  __device__ static void SpreadOver(uint8_t* /*stages*/) {}
+  __device__ static void StageInPipelineBuffers(uint8_t* /*stages*/) {}
   __device__ static void Close() {}
 };
 
@@ -149,7 +149,7 @@ class F32Store : public ImmediateStore {
 
   __device__ F32Store(const Destination& to, uint8_t* /*staging*/, int /*consumer*/) : to_(to) {}
 
-  __device__ __forceinline__ void Take(Accumulators& accum, const WarpgroupTile& wg_tile) const {
+  __device__ __forceinline__ void Begin(Accumulators& accum, const WarpgroupTile& wg_tile) const {
     StoreFloats<kMaxWidth>(to_, accum, wg_tile);
   }
 
@@ -170,7 +170,7 @@ class EpilogueStore {
       : to_(to), staging_(staging), consumer_(consumer) {}
 
   // Nothing may be pending.
-  __device__ __forceinline__ void Take(Accumulators& accum, const WarpgroupTile& wg_tile) {
+  __device__ __forceinline__ void Begin(Accumulators& accum, const WarpgroupTile& wg_tile) {
     if (to_.dtype == DType::kF32) StoreFloats<kWidth>(to_, accum, wg_tile);
     // Rounding even then shows the compiler that the old values are dead.
     if (to_.dtype == DType::kF16) {
@@ -229,7 +229,7 @@ class EpilogueStore {
 
   // After the last tile, this gives each subtile a buffer of its own, so that none waits for the
   // one before. Once both consumers are here, nothing else uses the stages.
-  __device__ void SpreadOver(uint8_t* stages) {
+  __device__ void StageInPipelineBuffers(uint8_t* stages) {
     NamedSync(1 + kConsumers, kConsumers * kWarpgroupSize);
     staging_ = stages + consumer_ * kSubtiles * kSubtileBytes;
     roomy_ = true;

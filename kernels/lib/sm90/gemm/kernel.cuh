@@ -24,12 +24,12 @@
 //                              up to kLookahead tiles ahead, and keeps its state in a Shared
 //   Loader (loader.cuh)        Prefetch() fetches descriptors, and Load(warp, tile, ...) fills the
 //                              stages with all of a tile's k-blocks
-//   Selector (mma.cuh)         Choose(columns) numbers the wgmma shape that fits a tile, and
-//                              With(choice, loop) gives `loop` that shape's MMAs for one k-block
+//   MmaDispatcher (mma.cuh)    MmaIndex(columns) numbers the wgmma shape that fits a tile, and
+//                              DispatchMma(index, loop) runs `loop` with that shape's MMAs
 //   Epilogue (epilogue.cuh)    Prefetch(wg_tile) runs before a tile, and Apply(accum, wg_tile)
 //                              changes its accumulators in place
-//   Store (epilogue.cuh)       Take(accum, wg_tile) takes the results over. While it is pending(),
-//                              each Step() writes some of them to its Target
+//   Store (epilogue.cuh)       Begin(accum, wg_tile) copies the results out of the accumulators.
+//                              While it is pending(), each Step() writes some of them to its Target
 #pragma once
 
 #include <algorithm>
@@ -47,10 +47,6 @@ namespace kernelserve::sm90::matmul {
 inline constexpr int kThreads = (1 + kConsumers) * kWarpgroupSize;
 inline constexpr int kProducerWarps = 2;
 inline constexpr int kConsumerWarps = kConsumers * kWarpgroupSize / kWarpSize;
-
-// Tells the compiler that all lanes hold the same value, which moves what depends on it to the
-// uniform registers that TMA and wgmma read.
-__device__ inline int Uniform(int value) { return __shfl_sync(~0U, value, 0); }
 
 // Shared memory and the pipeline ------------------------------------------------------------------
 
@@ -189,8 +185,8 @@ class MainLoop {
         releases_(LaneIndex() < cluster_size) {}
 
   // Starts a tile's k-blocks from `begin` to `end`, and leaves the last one running.
-  template <typename Selector>
-  __device__ __forceinline__ void Run(Accumulators& accum, int choice, int begin, int end) {
+  template <typename MmaDispatcher>
+  __device__ __forceinline__ void Run(Accumulators& accum, int mma_index, int begin, int end) {
     clock_.Charge(Section::kEpilogue);
     auto loop = [&](auto mma) __attribute__((always_inline)) {
       int block = begin;
@@ -207,7 +203,7 @@ class MainLoop {
         clock_.Charge(Section::kMma);
       } while (++block < end);
     };
-    Selector::With(choice, loop);
+    MmaDispatcher::DispatchMma(mma_index, loop);
   }
 
   // Waits for the last k-block, after which the accumulators may be read.
@@ -237,7 +233,8 @@ class MainLoop {
 
 // Each role reaches its own code before its ClusterWait for the barriers to be set up, so that the
 // roles' instruction cache misses overlap.
-template <typename Scheduler, typename Loader, typename Selector, typename Epilogue, typename Store>
+template <typename Scheduler, typename Loader, typename MmaDispatcher, typename Epilogue,
+          typename Store>
 struct Gemm {
   using Storage = SharedStorage<Scheduler>;
   using QueueCursor = RingCursor<Scheduler::kLookahead>;
@@ -247,7 +244,7 @@ struct Gemm {
   typename Store::Target destination;
   StageLayout layout;
   int cluster_size;  // 1, 2 or 4.
-  Selector selector;
+  MmaDispatcher dispatcher;
   Scheduler scheduler;
   Epilogue epilogue;
   SectionCounters* counters = nullptr;  // For profiling.
@@ -272,7 +269,7 @@ struct Gemm {
     QueueCursor next;
     PipelineState state;
     ClusterWait();
-    for (WorkTile tile; Uniform((tile = shared.queue.Pop(next)).k_blocks) > 0;) {
+    for (WorkTile tile; WarpUniform((tile = shared.queue.Pop(next)).k_blocks) > 0;) {
       loader.Load(warp, tile, layout, shared, state);
     }
     // The block must not end while another may still signal its barriers.
@@ -293,12 +290,12 @@ struct Gemm {
     Accumulators accum;
     WarpgroupTile wg_tile = {};
     int k_blocks = 0;
-    int choice = 0;
+    int mma_index = 0;
     ClusterWait();
     for (bool last = false;;) {
       for (int block = 0; block < k_blocks || store.pending();) {
         const int end = min(max(store.NextStepAfter(k_blocks), block + 1), k_blocks);
-        if (block < end) loop.template Run<Selector>(accum, choice, block, end);
+        if (block < end) loop.template Run<MmaDispatcher>(accum, mma_index, block, end);
         block = end;
         if (store.pending()) store.Step();
       }
@@ -308,14 +305,15 @@ struct Gemm {
       loop.Drain(accum, k_blocks > 0);
       if (last) break;
       epilogue.Apply(accum, wg_tile);
-      store.Take(accum, wg_tile);
+      store.Begin(accum, wg_tile);
 
       wg_tile = WarpgroupTile::Of(tile, consumer);
-      k_blocks = Uniform(tile.k_blocks);
-      choice = Uniform(selector.Choose(wg_tile.columns));
+      k_blocks = WarpUniform(tile.k_blocks);
+      mma_index = WarpUniform(dispatcher.MmaIndex(wg_tile.columns));
       epilogue.Prefetch(wg_tile);
       last = k_blocks == 0;
-      if (last) store.SpreadOver(shared.stages);
+      // No load follows the last tile, so its results can wait in the stages.
+      if (last) store.StageInPipelineBuffers(shared.stages);
     }
     store.Close();
     clock.Charge(Section::kEpilogue);

@@ -56,15 +56,16 @@ __device__ __forceinline__ void LoadOperand(const TmaOperand& source, const Oper
   while (loaded < part.rows) loaded += box;  // This is faster than a division.
   // All of these rows land in this block, though the blocks that share them take turns to ask
   // for a box.
-  const int rows = Uniform(loaded);
-  const int first_box = Uniform((ClusterRank() & (source.sharers - 1)) * box);
-  const int box_step = Uniform(source.sharers * box);
-  const int first_row = Uniform(part.first_row);
-  const int matrix = Uniform(part.matrix);
-  const uint32_t stages = Uniform(SharedAddress(shared.stages) + part.stage_offset);
-  const int end = Uniform((tile.first_k_block + tile.k_blocks) * kStep);
+  const int rows = WarpUniform(loaded);
+  const int first_box = WarpUniform((ClusterRank() & (source.sharers - 1)) * box);
+  const int box_step = WarpUniform(source.sharers * box);
+  const int first_row = WarpUniform(part.first_row);
+  const int matrix = WarpUniform(part.matrix);
+  const uint32_t stages = WarpUniform(SharedAddress(shared.stages) + part.stage_offset);
+  const int end = WarpUniform((tile.first_k_block + tile.k_blocks) * kStep);
 #pragma unroll 1
-  for (int k = Uniform(tile.first_k_block * kStep); k < end; k += kStep, state.Advance(layout)) {
+  for (int k = WarpUniform(tile.first_k_block * kStep); k < end;
+       k += kStep, state.Advance(layout)) {
     Barrier& full = shared.full_barriers[state.stage];
     shared.empty_barriers[state.stage].Wait(state.parity ^ 1);
     if (ElectOne()) {
@@ -127,10 +128,10 @@ struct StageWalk {
   // It must arrive at the barrier exactly once.
   template <typename Fill>
   __device__ __forceinline__ void operator()(int stage_offset, Fill fill) const {
-    const uint32_t stages = Uniform(SharedAddress(shared.stages) + stage_offset);
-    const int end = Uniform(tile.first_k_block + tile.k_blocks);
+    const uint32_t stages = WarpUniform(SharedAddress(shared.stages) + stage_offset);
+    const int end = WarpUniform(tile.first_k_block + tile.k_blocks);
 #pragma unroll 1
-    for (int block = Uniform(tile.first_k_block); block < end; ++block, state.Advance(layout)) {
+    for (int block = WarpUniform(tile.first_k_block); block < end; ++block, state.Advance(layout)) {
       shared.empty_barriers[state.stage].Wait(state.parity ^ 1);
       fill(block, stages + state.stage * layout.bytes, shared.full_barriers[state.stage]);
       __syncwarp();

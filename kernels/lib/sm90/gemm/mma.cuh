@@ -1,6 +1,6 @@
-// The Selector of kernel.cuh: one k-block's MMAs, in a shape that is chosen at run time.
+// The MmaDispatcher of kernel.cuh: one k-block's MMAs, in a shape that is chosen at run time.
 //
-// wgmma has its dtype, layouts and width in the opcode. A selector branches to one of many
+// wgmma has its dtype, layouts and width in the opcode. A dispatcher branches to one of many
 // small loops that all sum in the same registers, so that the rest of the kernel is compiled only
 // once.
 #pragma once
@@ -36,29 +36,29 @@ struct NoMma {
                              bool /*accumulate*/) const {}
 };
 
-// Calls visit.operator()<choice>(), for a choice from kLow to kHigh. Bisecting needs no table in
+// Calls visit.operator()<mma_index>(), for an index from kLow to kHigh. Bisecting needs no table in
 // memory, as a switch would.
 template <int kLow, int kHigh, typename Visit>
-__device__ __forceinline__ void Bisect(int choice, const Visit& visit) {
+__device__ __forceinline__ void Bisect(int mma_index, const Visit& visit) {
   constexpr int kMiddle = (kLow + kHigh) / 2;
   if constexpr (kLow == kHigh) {
     visit.template operator()<kLow>();
-  } else if (choice > kMiddle) {
-    Bisect<kMiddle + 1, kHigh>(choice, visit);
+  } else if (mma_index > kMiddle) {
+    Bisect<kMiddle + 1, kHigh>(mma_index, visit);
   } else {
-    Bisect<kLow, kMiddle>(choice, visit);
+    Bisect<kLow, kMiddle>(mma_index, visit);
   }
 }
 
 // Offers every width in both dtypes, for K-major operands and, if kAnyMajor, for the others.
 template <bool kAnyMajor>
-class MmaSelector {
+class SmemDispatcher {
  public:
   static constexpr int kFineWidths = kMaxWidth / kWidthStep;
   static constexpr int kCoarseWidths = kMaxWidth / kCoarseWidthStep;
-  static constexpr int kChoices = 2 * (kFineWidths + (kAnyMajor ? 3 * kCoarseWidths : 0));
+  static constexpr int kMmaCount = 2 * (kFineWidths + (kAnyMajor ? 3 * kCoarseWidths : 0));
 
-  MmaSelector(DType dtype, Major a, Major b) {
+  SmemDispatcher(DType dtype, Major a, Major b) {
     const int majors = 2 * static_cast<int>(a) + static_cast<int>(b);
     const int f16 = dtype == DType::kF16 ? 1 : 0;
     step_log_ = std::countr_zero<unsigned>(majors == 0 ? kWidthStep : kCoarseWidthStep);
@@ -66,30 +66,30 @@ class MmaSelector {
                          : 2 * kFineWidths + (2 * (majors - 1) + f16) * kCoarseWidths;
   }
 
-  // The narrowest MMA that covers `columns`. With none it is kChoices, which does nothing.
-  __device__ int Choose(int columns) const {
-    return columns > 0 ? first_ + ((columns - 1) >> step_log_) : kChoices;
+  // The narrowest MMA that covers `columns`. With none it is kMmaCount, which does nothing.
+  __device__ int MmaIndex(int columns) const {
+    return columns > 0 ? first_ + ((columns - 1) >> step_log_) : kMmaCount;
   }
 
   // Calls loop(the chosen SmemMma).
   template <typename Loop>
-  __device__ __forceinline__ static void With(int choice, Loop& loop) {
-    Bisect<0, kChoices>(choice, [&]<int kChoice>() __attribute__((always_inline)) {
-      if constexpr (kChoice == kChoices) {
+  __device__ __forceinline__ static void DispatchMma(int mma_index, Loop& loop) {
+    Bisect<0, kMmaCount>(mma_index, [&]<int kMmaIndex>() __attribute__((always_inline)) {
+      if constexpr (kMmaIndex == kMmaCount) {
         loop(NoMma());
       } else {
-        loop(MmaAt<kChoice>());
+        loop(MmaAt<kMmaIndex>());
       }
     });
   }
 
  private:
   // Choices are ordered by layout, then dtype, then width.
-  template <int kChoice>
+  template <int kMmaIndex>
   __device__ static auto MmaAt() {
-    constexpr bool kFine = kChoice < 2 * kFineWidths;
+    constexpr bool kFine = kMmaIndex < 2 * kFineWidths;
     constexpr int kWidths = kFine ? kFineWidths : kCoarseWidths;
-    constexpr int kIndex = kFine ? kChoice : kChoice - 2 * kFineWidths;
+    constexpr int kIndex = kFine ? kMmaIndex : kMmaIndex - 2 * kFineWidths;
     constexpr int kMajors = kFine ? 0 : 1 + kIndex / (2 * kWidths);
     using T = std::conditional_t<kIndex / kWidths % 2 == 1, gpu::Half, gpu::BFloat16>;
     return SmemMma<T, static_cast<Major>(kMajors / 2), static_cast<Major>(kMajors % 2),

@@ -16,8 +16,8 @@
 
 #include <type_traits>
 
+#include "kernels/lib/mma/sm80_ptx.cuh"
 #include "kernels/lib/reduce/warp.cuh"
-#include "kernels/lib/sm90/attention/warp_mma.cuh"
 #include "kernels/lib/sm90/copy_async.cuh"
 #include "kernels/lib/sm90/tile.cuh"
 #include "kernels/ops/attention/sm90/decode_combine.cuh"
@@ -263,8 +263,8 @@ class WarpSoftmax {
       uint32_t k[4];
       sm90::LoadMatrices(
           k, key_tile + ChunkOffset(tile_key + lane / 16 * 8 + lane % 8, 2 * i + lane / 8 % 2));
-      WarpMma<T>(scores[0], q_[i], k[0], k[1]);
-      WarpMma<T>(scores[1], q_[i], k[2], k[3]);
+      sm80::WarpMma<T>(scores[0], q_[i], k[0], k[1]);
+      sm80::WarpMma<T>(scores[1], q_[i], k[2], k[3]);
     }
     ScaleAndMask(first_key, scores);
     uint32_t probs[4];
@@ -274,8 +274,8 @@ class WarpSoftmax {
       uint32_t v[4];
       sm90::LoadMatrices<true>(v,
                                value_tile + ChunkOffset(tile_key + lane % 16, 2 * i + lane / 16));
-      WarpMma<T>(accum_o_[2 * i], probs, v[0], v[1]);
-      WarpMma<T>(accum_o_[2 * i + 1], probs, v[2], v[3]);
+      sm80::WarpMma<T>(accum_o_[2 * i], probs, v[0], v[1]);
+      sm80::WarpMma<T>(accum_o_[2 * i + 1], probs, v[2], v[3]);
     }
   }
 

@@ -17,8 +17,9 @@ namespace {
 
 using gemm::Params;
 using DenseGemm =
-    Gemm<DenseScheduler, TmaLoader<kBlockK>, MmaSelector<true>, FusedEpilogue, EpilogueStore<>>;
-using Tf32Gemm = Gemm<DenseScheduler, TmaLoader<kTf32Depth>, Tf32Selector, FusedEpilogue, F32Store>;
+    Gemm<DenseScheduler, TmaLoader<kBlockK>, SmemDispatcher<true>, FusedEpilogue, EpilogueStore<>>;
+using Tf32Gemm =
+    Gemm<DenseScheduler, TmaLoader<kTf32Depth>, Tf32Dispatcher, FusedEpilogue, F32Store>;
 
 // The plan for the kernel's operand A or B. A swapped tiling makes A of the input b, and B of a.
 struct OperandPlan {
@@ -121,7 +122,7 @@ class Launcher {
     G kernel = {
         .layout = StageLayout::For(mma_a_.tile_rows, mma_b_.tile_rows),
         .cluster_size = tiling_.cluster_size,
-        .selector = {params_.dtype, mma_a_.layout.major, mma_b_.layout.major},
+        .dispatcher = {params_.dtype, mma_a_.layout.major, mma_b_.layout.major},
         .scheduler = PlanScheduler(params_, tiling_, grid_, mma_a_, mma_b_),
         .epilogue = split ? FusedEpilogue() : epilogue,
     };  // NOLINT(bugprone-invalid-enum-default-initialization): the rest is set below.

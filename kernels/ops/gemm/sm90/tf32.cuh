@@ -1,5 +1,5 @@
-// The MMA selector for f32 operands as TF32. A k-block has the bytes of a 16-bit one, and takes as
-// long.
+// The MMA dispatcher for f32 operands as TF32. A k-block has the bytes of a 16-bit one, and takes
+// as long.
 #pragma once
 
 #include <cstdint>
@@ -35,20 +35,20 @@ class TransposedFloats {
 };
 
 // Operand B must be K-major.
-class Tf32Selector {
+class Tf32Dispatcher {
  public:
-  Tf32Selector(DType /*dtype*/, Major a, Major /*b*/) : first_(a == Major::kK ? 0 : kWidths) {}
+  Tf32Dispatcher(DType /*dtype*/, Major a, Major /*b*/) : first_(a == Major::kK ? 0 : kWidths) {}
 
-  __device__ int Choose(int columns) const {
-    return columns > 0 ? first_ + (columns - 1) / kTf32WidthStep : kChoices;
+  __device__ int MmaIndex(int columns) const {
+    return columns > 0 ? first_ + (columns - 1) / kTf32WidthStep : kMmaCount;
   }
 
   template <typename Loop>
-  __device__ __forceinline__ static void With(int choice, Loop& loop) {
-    if (choice == kChoices) return loop(NoMma());
-    Bisect<0, kChoices - 1>(choice, [&]<int kChoice>() __attribute__((always_inline)) {
-      constexpr int kWidth = (kChoice % kWidths + 1) * kTf32WidthStep;
-      if constexpr (kChoice < kWidths) {
+  __device__ __forceinline__ static void DispatchMma(int mma_index, Loop& loop) {
+    if (mma_index == kMmaCount) return loop(NoMma());
+    Bisect<0, kMmaCount - 1>(mma_index, [&]<int kMmaIndex>() __attribute__((always_inline)) {
+      constexpr int kWidth = (kMmaIndex % kWidths + 1) * kTf32WidthStep;
+      if constexpr (kMmaIndex < kWidths) {
         loop(SmemMma<float, Major::kK, Major::kK, kWidth>());
       } else {
         RegisterMma<TransposedFloats, kWidth>::RunIn(loop);
@@ -58,7 +58,7 @@ class Tf32Selector {
 
  private:
   static constexpr int kWidths = kMaxWidth / kTf32WidthStep;
-  static constexpr int kChoices = 2 * kWidths;
+  static constexpr int kMmaCount = 2 * kWidths;
 
   int first_;
 };

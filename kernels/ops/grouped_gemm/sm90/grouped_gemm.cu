@@ -16,7 +16,7 @@ namespace {
 using grouped::GroupTable;
 using grouped::Params;
 using GroupedGemm =
-    Gemm<PaddedScheduler, TmaLoader<kBlockK>, MmaSelector<false>, NoEpilogue, EpilogueStore<>>;
+    Gemm<PaddedScheduler, TmaLoader<kBlockK>, SmemDispatcher<false>, NoEpilogue, EpilogueStore<>>;
 
 constexpr const char* kSingle = "128x256";
 constexpr const char* kPair = "128x256_2x1";
@@ -47,7 +47,7 @@ class Launcher {
     GroupedGemm kernel = {
         .layout = StageLayout::For(kTileRows, kMaxWidth),
         .cluster_size = grid_.cluster_size(),
-        .selector = {params_.dtype, Major::kK, Major::kK},
+        .dispatcher = {params_.dtype, Major::kK, Major::kK},
         .scheduler = {grid_.Scheduler(table), grouped::Padding::Of(params_, args.outputs[0])},
     };  // NOLINT(bugprone-invalid-enum-default-initialization): the rest is set below.
     KS_ASSIGN_OR_RETURN(kernel.loader, PrepareLoader(args));

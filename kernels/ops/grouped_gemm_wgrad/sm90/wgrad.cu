@@ -8,7 +8,7 @@
 namespace kernelserve::sm90::matmul {
 namespace {
 
-using WgradGemm = Gemm<WgradScheduler, WindowLoader, WgradSelector, NoEpilogue, EpilogueStore<>>;
+using WgradGemm = Gemm<WgradScheduler, WindowLoader, WgradDispatcher, NoEpilogue, EpilogueStore<>>;
 
 class WgradLauncher {
  public:
@@ -41,7 +41,7 @@ class WgradLauncher {
     WgradGemm kernel = {
         .layout = StageLayout::For(kTileRows, kMaxWidth),
         .cluster_size = cluster_size_,
-        .selector = {params_.dtype == DType::kF16},
+        .dispatcher = {params_.dtype == DType::kF16},
         .scheduler = {{.table = table,
                        .n = static_cast<int>(params_.n),
                        .grid_rows = static_cast<uint32_t>(grid_rows()),

@@ -61,11 +61,11 @@ struct WindowLoader {
                                        Storage& shared, PipelineState& state) const {
     const CUtensorMap& map = warp == 0 ? a : b;
     const int blocks = warp == 0 ? 1 : sharers;
-    const int first = Uniform(warp == 0 ? tile.row : tile.column);
-    const int width = Uniform(RoundUp(warp == 0 ? tile.rows : tile.columns, kSubtile));
+    const int first = WarpUniform(warp == 0 ? tile.row : tile.column);
+    const int width = WarpUniform(RoundUp(warp == 0 ? tile.rows : tile.columns, kSubtile));
     const uint32_t stages = SharedAddress(shared.stages) + (warp == 0 ? 0 : layout.a_bytes);
-    const int end = Uniform(tile.a_matrix + tile.b_matrix);
-    int row = Uniform(tile.a_matrix);
+    const int end = WarpUniform(tile.a_matrix + tile.b_matrix);
+    int row = WarpUniform(tile.a_matrix);
 #pragma unroll 1
     do {
       Barrier& full = shared.full_barriers[state.stage];
@@ -90,15 +90,15 @@ struct WindowLoader {
 };
 
 // Only the greatest width, which layers of any size fill.
-struct WgradSelector {
+struct WgradDispatcher {
   bool f16;
 
-  __device__ int Choose(int columns) const { return columns > 0 ? f16 : kNothing; }
+  __device__ int MmaIndex(int columns) const { return columns > 0 ? f16 : kNothing; }
 
   template <typename Loop>
-  __device__ __forceinline__ static void With(int choice, Loop& loop) {
-    if (choice == kNothing) return loop(NoMma());
-    if (choice == 1) return loop(SmemMma<gpu::Half, Major::kMN, Major::kMN, kMaxWidth>());
+  __device__ __forceinline__ static void DispatchMma(int mma_index, Loop& loop) {
+    if (mma_index == kNothing) return loop(NoMma());
+    if (mma_index == 1) return loop(SmemMma<gpu::Half, Major::kMN, Major::kMN, kMaxWidth>());
     loop(SmemMma<gpu::BFloat16, Major::kMN, Major::kMN, kMaxWidth>());
   }
 

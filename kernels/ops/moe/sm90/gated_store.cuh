@@ -21,7 +21,7 @@ class GatedStore : public ImmediateStore {
 
   __device__ GatedStore(const Target& to, uint8_t* /*staging*/, int /*consumer*/) : to_(to) {}
 
-  __device__ __forceinline__ void Take(Accumulators& accum, const WarpgroupTile& wg_tile) const {
+  __device__ __forceinline__ void Begin(Accumulators& accum, const WarpgroupTile& wg_tile) const {
     const WarpgroupTile mine = wg_tile.ForThread(0);
     const int columns = mine.rows > 0 ? mine.columns : 0;
     uint16_t* const out =

@@ -26,9 +26,9 @@ struct GatherLoader {
   template <typename Storage>
   __device__ __forceinline__ void Load(int warp, const WorkTile& tile, const StageLayout& layout,
                                        Storage& shared, PipelineState& state) const {
-    const int row = Uniform(tile.row);
-    const int matrix = Uniform(tile.a_matrix);
-    const int columns = Uniform(tile.columns);
+    const int row = WarpUniform(tile.row);
+    const int matrix = WarpUniform(tile.a_matrix);
+    const int columns = WarpUniform(tile.columns);
     const int first_column = warp * kWarpSize;
     int rows[kRuns];  // Each is held by one of the lanes that copy it; -1 past the tile.
 #pragma unroll
@@ -85,12 +85,12 @@ struct GatherLoader {
   }
 };
 
-// The selector M for stages that GatherLoader fills. Unlike TMA's, its writes need a fence
+// The dispatcher M for stages that GatherLoader fills. Unlike TMA's, its writes need a fence
 // before the matrix units read them, and only the consumers know when they have landed.
 template <typename M>
 struct AfterGather : M {
   template <typename Loop>
-  __device__ __forceinline__ static void With(int choice, Loop& loop) {
+  __device__ __forceinline__ static void DispatchMma(int mma_index, Loop& loop) {
     auto fenced = [&](auto mma) __attribute__((always_inline)) {
       loop([=](Accumulators& accum, uint32_t a, uint32_t b, bool accumulate)
                __attribute__((always_inline)) {
@@ -98,7 +98,7 @@ struct AfterGather : M {
                  mma(accum, a, b, accumulate);
                });
     };
-    M::With(choice, fenced);
+    M::DispatchMma(mma_index, fenced);
   }
 };
 

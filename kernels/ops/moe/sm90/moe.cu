@@ -25,7 +25,7 @@ using enum moe::Input;
 template <bool kScaled, int kPanels>
 using GatedGemm =
     Gemm<GroupedScheduler, GatherLoader<kScaled, kPanels>,
-         AfterGather<std::conditional_t<kScaled, ScaledSelector<kPanels>, MmaSelector<false>>>,
+         AfterGather<std::conditional_t<kScaled, ScaledDispatcher<kPanels>, SmemDispatcher<false>>>,
          std::conditional_t<kScaled, RedoEpilogue<kWidest<kPanels>>, NoEpilogue>,
          GatedStore<kWidest<kPanels>>>;
 
@@ -110,14 +110,14 @@ struct Launcher {
     KS_ASSIGN_OR_RETURN(const auto weights, WeightLoader<kScaled, true, kPanels>::Make(
                                                 args.inputs[kGateUp], gate_up.Packed(args),
                                                 gate_up.layout, grid.ReadsWeightsOnce()));
-    const auto launch = [&](StageLayout layout, auto selector, auto epilogue) -> Status {
+    const auto launch = [&](StageLayout layout, auto dispatcher, auto epilogue) -> Status {
       const GatedGemm<kScaled, kPanels> kernel = {
           .loader = {weights, static_cast<const uint8_t*>(b.x), tokens, 2U * hidden},
           .destination = {static_cast<uint16_t*>(b.activations), inner,
                           params.dtype == DType::kF16},
           .layout = layout,
           .cluster_size = 1,
-          .selector = {selector},
+          .dispatcher = {dispatcher},
           .scheduler = grid.Scheduler(table, kPanels),
           .epilogue = epilogue};
       KS_RETURN_IF_ERROR(grouped::LaunchFillTable(grid.params, b.sizes, table, args));
@@ -126,11 +126,11 @@ struct Launcher {
     if constexpr (kScaled) {
       const mxfp8::ExactGemm given = {{{1, params.tokens, hidden}, b.x}, gate_up.Given(args)};
       return launch(ScaledStages(grid.width),
-                    ScaledSelector<kPanels>(gate_up.Packed(args), gate_up.layout),
+                    ScaledDispatcher<kPanels>(gate_up.Packed(args), gate_up.layout),
                     RedoEpilogue<kWidest<kPanels>>{given, hidden, table, tokens, inner});
     } else {
       return launch(StageLayout::For(kTileRows, grid.width),
-                    MmaSelector<false>(params.dtype, Major::kK, Major::kK), NoEpilogue());
+                    SmemDispatcher<false>(params.dtype, Major::kK, Major::kK), NoEpilogue());
     }
   }
 

@@ -111,7 +111,7 @@ Result<Plan> PlanDense(const Problem& problem, const DeviceInfo& device,
           .destination = destination,
           .layout = ScaledStages(tiling.width),
           .cluster_size = tiling.cluster_size,
-          .selector = {call.packed_scales, call.given.w.layout},
+          .dispatcher = {call.packed_scales, call.given.w.layout},
           .scheduler = DenseScheduler::For(sizes, tiling, grid),
           .epilogue = {call.given, static_cast<int>(grid.split_k_blocks * kPanels * kBlockK)}};
       KS_RETURN_IF_ERROR(inputs.Expand(args));
