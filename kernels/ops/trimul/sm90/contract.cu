@@ -1,5 +1,16 @@
-// The middle pass: one f16 matrix product for each batch and channel. The sums are short, so a
-// finished tile is rounded into spare registers and written out during the next tile's products.
+// The middle pass: one f16 GEMM for each batch and channel.
+//
+// A persistent block takes tiles of 128 rows by 128 to 256 columns, in clusters of one or two.
+//
+//   producer        one thread loads 64x64 boxes of a and b by TMA, and multicasts b   LoadOperands
+//   two consumers   each run the wgmmas of 64 rows, and store them by TMA ContractConsumer
+//
+//   shared memory   filled when             free again when
+//   stages          ring.full[stage]        ring.empty[stage], from every consumer warp of the
+//   cluster staging         __syncwarp              that warp's earlier TMA store has read it
+//
+// K is short, so a finished tile is rounded into spare registers, and is written out during the
+// next tile's main loop.
 #include "kernels/backends/gpu/launch.cuh"
 #include "kernels/lib/sm90/tma.cuh"
 #include "kernels/lib/sm90/wgmma.cuh"
@@ -32,7 +43,7 @@ struct ContractArgs {
   int sum_exponent;
 };
 
-struct ProductTile {
+struct GemmTile {
   int row;
   int column;
   int channel;
@@ -41,7 +52,7 @@ struct ProductTile {
 
 // Last batch first: that is the one which the first pass left in L2.
 template <int kSquares>
-__device__ ProductTile LocateTile(const ContractArgs& args, int index) {
+__device__ GemmTile LocateTile(const ContractArgs& args, int index) {
   const unsigned position = args.tiles - 1 - index;
   const unsigned strip = position / args.row_tiles;
   const unsigned plane = strip / args.column_tiles;
@@ -65,7 +76,7 @@ __device__ void LoadOperands(const ContractArgs& args, ContractShared<kSquares>&
   const int rank = static_cast<int>(sm90::ClusterRank());
   sm90::RingCursor<ContractShared<kSquares>::kStages> at;
   for (int index = blockIdx.x; index < args.tiles; index += gridDim.x) {
-    const ProductTile tile = LocateTile<kSquares>(args, index);
+    const GemmTile tile = LocateTile<kSquares>(args, index);
     for (int k = 0; k < args.depth * kSide; k += kSide, at.Advance()) {
       sm90::Barrier& full = shared.ring.Acquire(at, sizeof(shared.stages[0]));
 #pragma unroll
@@ -86,18 +97,18 @@ __device__ void LoadOperands(const ContractArgs& args, ContractShared<kSquares>&
 }
 
 template <int kSquares, bool kIncoming>
-class ContractWorker {
+class ContractConsumer {
   using Shared = ContractShared<kSquares>;
   using Operand = sm90::Operand<kIncoming ? sm90::Major::kMN : sm90::Major::kK>;
 
  public:
-  __device__ ContractWorker(const ContractArgs& args, Shared& shared, int group)
+  __device__ ContractConsumer(const ContractArgs& args, Shared& shared, int group)
       : args_(args), shared_(shared), group_(group), warp_(sm90::WarpIndex()) {}
 
   __device__ void Run() {
     bool holding = false;
     for (int index = blockIdx.x; index < args_.tiles; index += gridDim.x) {
-      const ProductTile tile = LocateTile<kSquares>(args_, index);
+      const GemmTile tile = LocateTile<kSquares>(args_, index);
       if (index + static_cast<int>(gridDim.x) >= args_.tiles) sm90::PdlLaunchDependents();
       const int exponent = ScaleExponent(tile.channel);
       float acc[kSquares * kSide / 2];
@@ -149,7 +160,7 @@ class ContractWorker {
       shared_.ring.empty[previous_stage_].ArriveAt(sm90::LaneIndex());
   }
 
-  __device__ void Hold(const ProductTile& tile, const float (&acc)[kSquares * kSide / 2],
+  __device__ void Hold(const GemmTile& tile, const float (&acc)[kSquares * kSide / 2],
                        float scale) {
     held_tile_ = tile;
 #pragma unroll
@@ -174,7 +185,7 @@ class ContractWorker {
     sm90::FenceSharedForAsync();
     __syncwarp();
     if (lane == 0) {
-      const ProductTile& tile = held_tile_;
+      const GemmTile& tile = held_tile_;
       sm90::TmaStore(
           args_.t,
           {tile.column + square * kSide, tile.row + warp_ * kWarpRows, tile.channel, tile.batch},
@@ -190,7 +201,7 @@ class ContractWorker {
   sm90::RingCursor<Shared::kStages> at_;
   int previous_stage_ = 0;
   int staging_index_ = 0;
-  ProductTile held_tile_ = {};
+  GemmTile held_tile_ = {};
   Fragment held_[4 * kSquares] = {};
 };
 
@@ -212,7 +223,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     __syncwarp();
   } else {
     sm90::GrowRegisters<232>();
-    ContractWorker<kSquares, kIncoming>(args, shared, group).Run();
+    ContractConsumer<kSquares, kIncoming>(args, shared, group).Run();
   }
   // A block must outlive its partner's arrivals at its barriers.
   if (args.cluster > 1) sm90::ClusterSync();

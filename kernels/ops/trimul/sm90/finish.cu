@@ -1,5 +1,17 @@
-// The last pass. Each warpgroup takes a tile of t, transposes it into fragments, normalises it in
-// registers, and multiplies it by to_out, with the gate applied before or after.
+// The last pass: LayerNorm of t, the output gate, to_out and the residual.
+//
+// A persistent block takes tiles of 64 pairs. It has two consumer warpgroups, which each take their
+// own tiles, and one producer warpgroup (TilePass).
+//
+//   producer warps  load the packed weights; at D = H = 128 they also normalise x     WeightRing,
+//                   again, for the gate                                               InputNorm
+//   consumers       load their next tiles of t by TMA, transpose one into fragments,
+//                   normalise it, run the wgmmas, gate, and store from registers FinishConsumer
+//
+//   shared memory   filled when                  free again when
+//   t               t_loaded[consumer][slot]     the consumer's named barrier
+//   weight stages   ring.barriers.full[stage]    ring.barriers.empty[stage]
+//   z               norm.ready_[consumer]        norm.taken_
 #include "kernels/ops/trimul/sm90/output_norm.cuh"
 #include "kernels/ops/trimul/sm90/output_rows.cuh"
 #include "kernels/ops/trimul/sm90/tile_pass.cuh"
@@ -73,12 +85,12 @@ __device__ void MultiplyFragment(Fragment& values, const Fragment& factors) {
 }
 
 template <typename Config>
-class FinishWorker {
+class FinishConsumer {
   using Pass = Config::Pass;
   static constexpr int kSteps = Config::kH / 16;
 
  public:
-  __device__ FinishWorker(const FinishArgs& args, Config::Shared& shared, int group)
+  __device__ FinishConsumer(const FinishArgs& args, Config::Shared& shared, int group)
       : args_(args), shared_(shared), weights_(shared.ring, args.weights), group_(group) {}
 
   __device__ void Run() {
@@ -140,8 +152,8 @@ class FinishWorker {
     const uint32_t buffer = sm90::SharedAddress(shared_.t[group_][at.stage]);
     const NormLimits limits = {
         eps_, shared_.tables.precise_gates ? kLeastDeviation : args_.least_with_fast_gates};
-    NormalizeProducts(t, buffer, shared_.tables.norm_weight, shared_.tables.norm_bias, limits,
-                      args_.fallback);
+    NormalizeSums(t, buffer, shared_.tables.norm_weight, shared_.tables.norm_bias, limits,
+                  args_.fallback);
     // A barrier alone would let the next load overtake reads that queue behind global accesses.
     sm90::FenceSharedForAsync();
     SyncGroup(group_);
@@ -241,7 +253,7 @@ __global__ void __launch_bounds__(Config::Pass::kThreads, 1)
       shared.norm.Produce(args.input, args.tiling, warp, warps);
   };
   Config::Pass::Run(shared, args.weights, normalize,
-                    [&](int group) { FinishWorker<Config>(args, shared, group).Run(); });
+                    [&](int group) { FinishConsumer<Config>(args, shared, group).Run(); });
 }
 
 template <typename Config>

@@ -1,4 +1,4 @@
-// LayerNorm of x, by helper warps that run ahead of the worker groups. Each streams a few
+// LayerNorm of x, by producer warps that run ahead of the consumer warpgroups. Each streams a few
 // rows at a time through its own buffers, and together they fill one f16 tile, z, which the groups
 // take in turn. The norm's weight and bias are in the packed weights.
 #pragma once
@@ -149,13 +149,13 @@ class InputNorm {
     taken_.Init(4);
   }
 
-  // For the helper warps.
+  // For the producer warps.
   __device__ void Produce(const PairInput& input, const Tiling& tiling, int warp, int warps) {
     if (warp >= kMaxWarps) return;
     input.WithType([&](const auto* x) { Produce(x, input, tiling, warp, min(warps, kMaxWarps)); });
   }
 
-  // For a worker group: z and the scaled mask may be read from Await until Release.
+  // For a consumer warpgroup: z and the scaled mask may be read from Await until Release.
   __device__ void Await(int group, int round) { ready_[group].Wait(round % 2); }
   __device__ uint32_t z() const { return sm90::SharedAddress(z_); }
   __device__ float Mask(int half) const { return mask_[PairTile::Held(half)]; }

@@ -68,9 +68,9 @@ __device__ inline void ReportImprecise(const RowNorm (&rows)[2], uint32_t tile,
 
 // Reads the tile twice, as keeping it in f32 would take too many registers.
 template <int kSteps>
-__device__ inline void NormalizeProducts(Fragment (&t)[kSteps], uint32_t tile, const float* weights,
-                                         const float* biases, NormLimits limits,
-                                         FallbackState* fallback) {
+__device__ inline void NormalizeSums(Fragment (&t)[kSteps], uint32_t tile, const float* weights,
+                                     const float* biases, NormLimits limits,
+                                     FallbackState* fallback) {
   RowNorm rows[2];
   MeasureRows<kSteps>(rows, tile, limits);
   ReportImprecise<kSteps>(rows, tile, fallback);

@@ -1,6 +1,19 @@
-// The first pass. Each worker group takes a normalised tile of x into registers, multiplies it by
-// one chunk of weights after another, and writes each chunk's gated channels out transposed. The
-// groups of a block drift apart, so one's sigmoids overlap another's products.
+// The first pass: LayerNorm of x, the four projections, the gates and the mask.
+//
+// A persistent block takes tiles of 64 pairs. It has one to three consumer warpgroups, which each
+// take their own tiles, and one producer warpgroup (TilePass).
+//
+//   producer warps  bulk-load rows of x, normalise them, and write the f16 tile z     InputNorm
+//   one of those    also loads the packed weights, once or as a stream from L2        WeightRing
+//   consumers       read z into registers; then, for each chunk of 128 weight rows,
+//                   run the wgmmas, gate the result, and store it transposed by TMA ProjectConsumer
+//
+//   shared memory   filled when                   free again when
+//   z               norm.ready_[consumer]         norm.taken_
+//   weight stages   ring.barriers.full[stage]     ring.barriers.empty[stage]
+//   staging tile    the consumer's named barrier  staging_free[consumer]
+//
+// The consumers drift apart, so one's sigmoids overlap another's wgmmas.
 #include <numbers>
 
 #include "kernels/lib/sm90/fast_math.cuh"
@@ -86,12 +99,12 @@ __device__ void StoreGate(const ProjectArgs& args, int tile, int chunk, const Ac
 }
 
 template <int kD, bool kPreciseGates>
-class ProjectWorker {
+class ProjectConsumer {
   using Config = ProjectConfig<kD>;
   using Pass = Config::Pass;
 
  public:
-  __device__ ProjectWorker(const ProjectArgs& args, Config::Shared& shared, int group)
+  __device__ ProjectConsumer(const ProjectArgs& args, Config::Shared& shared, int group)
       : args_(args), shared_(shared), weights_(shared.ring, args.weights), group_(group) {}
 
   __device__ void Run() {
@@ -195,9 +208,9 @@ __global__ void __launch_bounds__(ProjectConfig<kD>::Pass::kThreads, 1)
       },
       [&](int group) {
         if (args.weights.tables->precise_gates) {
-          ProjectWorker<kD, true>(args, shared, group).Run();
+          ProjectConsumer<kD, true>(args, shared, group).Run();
         } else {
-          ProjectWorker<kD, false>(args, shared, group).Run();
+          ProjectConsumer<kD, false>(args, shared, group).Run();
         }
       });
 }

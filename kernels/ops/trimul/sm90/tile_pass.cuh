@@ -1,5 +1,5 @@
-// The frame that the first and last pass share: worker groups that each take their own tiles, and
-// one more warpgroup of helpers, which feed them weights and normalise x.
+// The frame that the first and last pass share: consumer warpgroups that each take their own tiles,
+// and one more warpgroup of producers, which feed them weights and normalise x.
 #pragma once
 
 #include "kernels/backends/gpu/launch.cuh"
@@ -8,9 +8,9 @@
 
 namespace kernelserve::trimul {
 
-template <int kWorkerGroups, int kWeightStages, int kHelperRegisters>
+template <int kConsumers, int kWeightStages, int kProducerRegisters>
 struct TilePass {
-  static constexpr int kGroups = kWorkerGroups;
+  static constexpr int kGroups = kConsumers;
   static constexpr int kThreads = (kGroups + 1) * sm90::kWarpgroupSize;
   using Ring = WeightRing<kWeightStages>;
   using Weights = WeightReader<kWeightStages>;
@@ -43,7 +43,8 @@ struct TilePass {
     return (round * kGroups + group) * gridDim.x + blockIdx.x;
   }
 
-  // Calls body(index, round) on each of a group's tiles.
+  // Calls body(index, round) on each of a group's tiles. The next kernel starts only at the last,
+  // since the prefetch of its code would hold up this kernel's first instruction fetches.
   template <typename Body>
   __device__ static void ForEachTile(const Tiling& tiling, int group, Weights& weights, Body body) {
     weights.Begin(group);
@@ -55,9 +56,9 @@ struct TilePass {
     weights.End();
   }
 
-  // normalize(warp, warps) runs on the helper warps, and work(group) on each worker group. `shared`
-  // has a `ring` and `tables`; its other barriers must have been initialised. Both wait for the
-  // earlier kernel themselves.
+  // normalize(warp, warps) runs on the producer warps, and work(group) on each consumer warpgroup.
+  // `shared` has a `ring` and `tables`; its other barriers must have been initialised. Both wait
+  // for the earlier kernel themselves.
   template <typename Shared, typename Normalize, typename Work>
   __device__ static void Run(Shared& shared, const WeightSource& source, Normalize normalize,
                              Work work) {
@@ -66,7 +67,7 @@ struct TilePass {
     __syncthreads();
     const int group = sm90::WarpgroupIndex();
     if (group == kGroups) {
-      if constexpr (kTradesRegisters) sm90::ShrinkRegisters<kHelperRegisters>();
+      if constexpr (kTradesRegisters) sm90::ShrinkRegisters<kProducerRegisters>();
       const int warp = sm90::WarpIndex() % 4;
       // The weights were packed before the first pass began, so they need not wait.
       if (warp == 3 && sm90::LaneIndex() == 0) shared.ring.Feed(source, &shared.tables);
@@ -75,7 +76,7 @@ struct TilePass {
       const int warps = source.stages > kWeightStages ? 3 : 4;
       if (warp < warps) normalize(warp, warps);
     } else {
-      if constexpr (kTradesRegisters) sm90::GrowRegisters<kWorkerRegisters>();
+      if constexpr (kTradesRegisters) sm90::GrowRegisters<kConsumerRegisters>();
       work(group);
     }
   }
@@ -83,10 +84,10 @@ struct TilePass {
  private:
   // Registers come in eights, and a thread can address 255.
   static constexpr int kLaunchRegisters = 65536 / kThreads / 8 * 8;
-  static constexpr int kWorkerRegisters =
-      (kLaunchRegisters * (kGroups + 1) - kHelperRegisters) / kGroups / 8 * 8;
+  static constexpr int kConsumerRegisters =
+      (kLaunchRegisters * (kGroups + 1) - kProducerRegisters) / kGroups / 8 * 8;
   static constexpr bool kTradesRegisters =
-      kLaunchRegisters < 256 && kHelperRegisters < kLaunchRegisters;
+      kLaunchRegisters < 256 && kProducerRegisters < kLaunchRegisters;
 };
 
 }  // namespace kernelserve::trimul

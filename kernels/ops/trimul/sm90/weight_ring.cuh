@@ -24,7 +24,7 @@ struct WeightRing {
   sm90::Ring<kStages> barriers;
   sm90::Barrier tables_loaded;
 
-  // Each warp of each worker group releases a stage.
+  // Each warp of each consumer warpgroup releases a stage.
   __device__ void Init(int groups) {
     barriers.Init(4 * groups);
     tables_loaded.Init(1);
@@ -44,7 +44,7 @@ struct WeightRing {
   }
 };
 
-// A worker group's view of the ring.
+// A consumer warpgroup's view of the ring.
 template <int kStages>
 class WeightReader {
  public:
