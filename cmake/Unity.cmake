@@ -6,10 +6,13 @@ foreach(target IN LISTS targets)
   # GCC takes every included file for a header, whose classes should have no private types.
   target_compile_options(${target} PRIVATE $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>)
 
+  # protoc gives the private names of all its files the same spelling, and kernels stay apart.
   get_target_property(sources ${target} SOURCES)
-  # protoc gives the private names of all its files the same spelling.
-  list(FILTER sources INCLUDE REGEX "\\.pb\\.cc$")
-  set_source_files_properties(${sources} TARGET_DIRECTORY ${target} PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
+  get_target_property(folder ${target} BINARY_DIR)
+  list(FILTER sources INCLUDE REGEX "\\.(pb\\.cc|cu)$")
+  list(TRANSFORM sources PREPEND ${folder}/ REGEX "^[^/]")
+  set_source_files_properties(${sources} TARGET_DIRECTORY ${target}
+    PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 endforeach()
 
 # An operator's files repeat private names such as kRegistered, in a namespace of its own. So every

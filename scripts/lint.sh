@@ -14,6 +14,7 @@ fi
 paths=("$@")
 failed=()
 
+TIDY=(clang-tidy-22 --quiet --extra-arg=-fno-caret-diagnostics)
 CXX_FILES='\.(c|cc|h|cu|cuh|hip)$'
 
 # The files that git does not ignore and whose paths match.
@@ -29,13 +30,25 @@ check() {
 }
 
 # tidy NAME PATTERN CLANG_TIDY_ARGUMENT...
-tidy() { check "$1" "$2" python3 scripts/tidy.py "${JOBS:-$(nproc)}" "$(printf '%q ' "${@:3}")"; }
+tidy() { check "$1" "$2" -P "${JOBS:-$(nproc)}" -I FILE "${TIDY[@]}" FILE "${@:3}"; }
 
+# The whole tree goes in the batches of a unity build, which parse their headers once.
 tidy_cxx() {
   [[ -n $(files '\.cc$') ]] || return 0
-  cmake --preset lint >/dev/null
-  cmake --build build-lint --target kernelserve_proto_headers kernelserve_server_headers >/dev/null
-  tidy "clang-tidy on C++" '\.cc$' -p build-lint
+  local build=build-lint unity=OFF
+  ((${#paths[@]} > 0)) || build=build-lint-unity unity=ON
+  cmake --preset lint -B $build -DKERNELSERVE_UNITY=$unity >/dev/null
+  cmake --build $build --target kernelserve_proto_headers kernelserve_server_headers >/dev/null
+  if [[ $unity == OFF ]]; then
+    tidy "clang-tidy on C++" '\.cc$' -p $build
+    return
+  fi
+  echo "lint: clang-tidy on C++"
+  sed -n 's/^ *"file": "\(.*\)".*/\1/p' $build/compile_commands.json | grep -v '\.pb\.cc$\|\.c$\|emulated' |
+    sort -u | xargs -d '\n' -P "${JOBS:-$(nproc)}" -n 1 "${TIDY[@]}" -p $build \
+    --checks=-bugprone-suspicious-include || failed+=("clang-tidy on C++")
+  tidy "clang-tidy on C++ outside that build" '^(client/cpp/example|tests/sanitizers)/.*\.cc$' -- \
+    -std=c++20 -I. -Iclient/cpp/include -Ikernels/core/include
 }
 
 # clang cannot read nvcc's command lines, so the flags are given here. Its host pass parses the

@@ -26,3 +26,8 @@ extern "C" __device__ __attribute__((always_inline)) void __atomic_work_item_fen
 }
 #endif
 // NOLINTEND(readability-identifier-naming)
+
+// AMD's kernel parameters already lie in constant memory.
+#ifndef __grid_constant__
+#define __grid_constant__
+#endif
