@@ -214,6 +214,9 @@ void AddBeyondF16(Cases& cases) {
   for (const int logit : {5, 9, 13, 18, 30}) {
     add(StrCat("closed_gates_", logit), {{kLeftGateBias, Constant(-logit)}}, std::exp(logit / 2.0));
   }
+  // The most closed that the fast sigmoid is used for.
+  add("gates_at_the_limit", {{kLeftGateBias, Constant(-6.3)}, {kLeftGateWeight, normal(0.005F, 3)}},
+      20);
   // Only x closes these: every pair is near one row, which every gate's weights oppose.
   const auto sign = [](int64_t index) { return index % 2 == 0 ? 1.0 : -1.0; };
   const Fill near_one_row = [=](int64_t i) { return sign(i) + RandomValue({.scale = 0.3F}, i); };

@@ -160,7 +160,7 @@ __global__ void PackChannels(const __grid_constant__ PackArgs args) {
 // logit of the mean row, and a normalised x has a length of at most sqrt(D). So the weights alone
 // say how far the channels that matter can close together, whatever x is.
 __global__ void ChooseSigmoid(const __grid_constant__ PackArgs args) {
-  constexpr float kLowestLogit = -5.5F;  // There, the fast sigmoid is right to 2^-10.
+  constexpr float kLowestLogit = -6.5F;  // There, the fast sigmoid is right to 0.3%.
   __shared__ float by_warp[kWarpSize];
   const Sources& source = args.sources;
   Tables& tables = args.tables();
