@@ -34,7 +34,10 @@ KS_HOST_DEVICE inline bool LosesSum(float lse, DType dtype) {
 // Whether `lse` exceeds the one computed from this call's keys by more than rounding explains. It
 // was then merged from calls on several parts of the keys, as in ring attention, and must stand.
 KS_HOST_DEVICE inline bool CoversOtherKeys(float lse, float own_lse) {
-  return fabsf(lse) < 4096 && lse - own_lse > fabsf(lse) * 0x1p-18F;
+  // Mistaking rounding for other keys costs more as scores grow, so the margin widens. Beyond 2^24
+  // an f32 lse holds nothing of a sum.
+  const float size = fabsf(lse);
+  return size < 0x1p24F && lse - own_lse > size * (size < 4096 ? 0x1p-18F : 0x1p-10F);
 }
 
 }  // namespace kernelserve::attention

@@ -234,13 +234,15 @@ void AddBeyondF16(Cases& cases) {
   const auto in_turn = [=](double size) -> Fill {
     return [=](int64_t i) { return size * sign(i) * sign(i / 128); };
   };
-  add("gates_closed_in_turn_by_x",
-      {{kX, near_one_row},
-       {kNormWeight, Constant(1)},
-       {kNormBias, Constant(0)},
-       {kLeftGateWeight, in_turn(0.11)},
-       {kRightGateWeight, in_turn(-0.11)}},
-      100);
+  for (const int size : {11, 20}) {
+    add(StrCat("gates_closed_in_turn_by_x_", size),
+        {{kX, near_one_row},
+         {kNormWeight, Constant(1)},
+         {kNormBias, Constant(0)},
+         {kLeftGateWeight, in_turn(0.01 * size)},
+         {kRightGateWeight, in_turn(-0.01 * size)}},
+        size == 11 ? 1e2 : 1e5);
+  }
   add("one_closed_channel_dominates", {{kLeftGateBias, [](int64_t c) { return c == 0 ? -11 : 0; }},
                                        {kLeftProjWeight, [](int64_t i) {
                                           return RandomValue({.scale = i < 64 ? 3e3F : 0.1F}, i);

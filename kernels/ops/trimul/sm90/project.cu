@@ -69,14 +69,14 @@ __device__ void GateChannels(Fragment (&channels)[kSideSteps], const Accumulator
     AddBias(logits, acc, biases, kSideSteps + step);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const float masked = values[i] * mask[i / 2 % 2];
+      // Each form has a floor, which keeps a line of closed gates from becoming zeros. The last
+      // pass could not tell those from a masked line.
+      const float factor = mask[i / 2 % 2];
       if constexpr (kPrecise) {
-        // The floor keeps a line of closed gates from becoming zeros, which the last pass could not
-        // tell from a masked line. It is far below the rounding of any other line.
         const float odds = sm90::FastExp2(-2 * std::numbers::log2e_v<float> * logits[i]);
-        values[i] = masked * fmaf(sm90::FastReciprocal(1 + odds), 2, 0x1p-33F);
+        values[i] *= factor * fmaf(sm90::FastReciprocal(1 + odds), 2, 0x1p-33F);
       } else {
-        values[i] = fmaf(masked, FastTanh(logits[i]), masked);
+        values[i] *= fmaf(FastTanh(logits[i]), factor, factor * (1 + 0x1p-22F));
       }
     }
     sm90::PackFragment<gpu::Half>(channels[step], values, 0);
