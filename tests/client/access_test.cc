@@ -215,6 +215,48 @@ TEST(Access, ARegionIsCalledUnsafeWhenTheServerCannotLetGo) {
   EXPECT_TRUE(Eventually([&] { return Must(client.ListRegions()).size() == 1; }));
 }
 
+TEST(Access, AChangeInPlaceReadsNoRegionAfterItsCallHasFailed) {
+  const auto server = StartServer();
+  const Client client = Must(Client::Connect(server->socket_address()));
+  const Region region = Must(client.AllocateRegion(8 << 20));
+  const std::span<float> gradient = FloatsIn(region);
+  const TensorSpec spec = {kF32, {std::ssize(gradient)}};
+  const client::ResidentTensor weights = Must(client.Zeros(spec));
+  const Step update = {.op = "sgd_step",
+                       .inputs = {{"param", weights}, {"grad", RegionTensor{region, spec}}},
+                       .attrs = {{"lr", 1.0}}};
+  const Seconds whole(Must(client.Run(update)).transfer.total_us / 1e6);
+  for (int part = 0; part < 20; ++part) {
+    std::ranges::fill(gradient, 0);
+    static_cast<void>(client.Run(update, {.timeout = whole * part / 40}));
+    gradient.back() = 1;
+    ASSERT_TRUE(
+        Eventually([&] { return Must(client.GetServerInfo()).usage.running_requests == 0; }));
+  }
+  EXPECT_TRUE(SameTensor(Must(client.Get(weights)), Must(client.Get(Must(client.Zeros(spec))))));
+}
+
+TEST(Access, ARegionIsCalledUnsafeWhenItsJoinedSessionIsClosedUnderACall) {
+  const auto server = StartServer();
+  std::optional<Client> owner = Must(Client::Connect(server->socket_address()));
+  const Client guest =
+      Must(Client::Connect(server->socket_address(), {.session = owner->session()}));
+  const auto is_running = [&] {
+    return Must(Must(Client::Connect(server->address())).GetServerInfo()).usage.running_requests >
+           0;
+  };
+  const client::ResidentTensor a = Must(guest.Zeros({kF32, {6000, 6000}}));
+  Step gemm = {.op = "gemm", .inputs = {{"a", a}, {"b", a}}};
+  gemm.into = {{"out", {Must(guest.AllocateRegion(4 * 6000 * 6000))}}};
+  const std::jthread closer([&] {
+    for (int tries = 0; tries < 1000 && !is_running(); ++tries) {
+    }
+    owner.reset();
+  });
+  const Status status = guest.Run(gemm, {.timeout = Seconds(0.5)}).status();
+  EXPECT_TRUE(status.reason() == ErrorReason::kOutputUnsafe || !is_running()) << status;
+}
+
 TEST(Access, OtherRegionsAreRegisteredByKeyOrHandle) {
   const auto server = StartServer();
   const Client client = Must(Client::Connect(server->socket_address()));

@@ -161,8 +161,13 @@ Status Registration::Unregister() {
 Status Registration::UnregisterCurrentName() {
   const std::string name = std::exchange(name_, {});
   Status status = connection_->Unregister(name);
-  // A server that does not know the region, as after a restart, cannot write to it.
-  if (!status.ok() && status.code() != StatusCode::kNotFound) unconfirmed_[name] = status;
+  // A server that does not know the region, as after a restart, cannot write to it. But the owner
+  // of a joined session may have closed it, which stops no running request.
+  const bool may_be_closed =
+      status.reason() == ErrorReason::kSessionLost && connection_->options().session.has_value();
+  if (!status.ok() && (may_be_closed || status.code() != StatusCode::kNotFound)) {
+    unconfirmed_[name] = status;
+  }
   return status;
 }
 

@@ -18,6 +18,19 @@ Status CheckUploadable(Connection& connection, const std::string& op, const std:
   return InvalidArgument(op, " changes it in place, so it must be a resident tensor");
 }
 
+// Also true if the server cannot say.
+bool MayChangeTensor(Connection& connection, const v1::RunRequest& request) {
+  const CallContext context = {DeadlineAfter(connection.options().connect_timeout)};
+  for (const v1::Step& step : request.steps()) {
+    for (const auto& [name, input] : step.inputs()) {
+      if (input.handle().empty()) continue;
+      const Result<bool> changes = connection.ChangesInPlace(step.op(), name, context);
+      if (!changes.ok() || *changes) return true;
+    }
+  }
+  return false;
+}
+
 Result<Tensor> Unpack(const v1::InlineTensor& inline_tensor,
                       std::span<const wire::Payload> payloads) {
   KS_ASSIGN_OR_RETURN(TensorSpec spec, wire::FromProto(inline_tensor.spec()));
@@ -139,6 +152,11 @@ Status PendingRun::Fail(const Status& status) const {
     return status.WithReason(ErrorReason::kNotRun).WithRetryAfterMs(1);
   }
   if (!MayStillRun(status)) return status;
+  // A request that changes a tensor must not read inputs that the caller has since reused.
+  if (!inputs_.regions().empty() && MayChangeTensor(*connection_, *request_)) {
+    for (const RegionUse& use : inputs_.regions())
+      static_cast<void>(Registration::Of(use.region).Revoke(use.name));
+  }
   Status unconfirmed;
   for (const RegionUse& use : destinations_) {
     const Status revoked = Registration::Of(use.region).Revoke(use.name);
