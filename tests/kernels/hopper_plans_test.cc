@@ -185,7 +185,8 @@ TEST_F(HopperPlans, ABackwardPassWithNoRoomForItsSumsIsPortable) {
   const TensorSpec x = {kBF16, {1, 4096, 8, 128}};
   const NamedSpecs inputs = {{"q", x}, {"k", x}, {"v", x}, {"d_out", x}};
   const int64_t sums = 4 * x.elements();
-  EXPECT_NEAR(Choose("hstu_attn_backward", inputs).plan.workspace_bytes, sums, 0.02 * sums);
+  const int64_t statistics = 12 * 4096 * 8;  // Three floats for each query and head.
+  EXPECT_EQ(Choose("hstu_attn_backward", inputs).plan.workspace_bytes, sums + statistics + 256);
   EXPECT_EQ(Choose("hstu_attn_backward", inputs, {}, sums).kernel->name,
             "hstu_attn_backward.portable");
 }
