@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Records which kernels have passed the selftest, or been timed, on which card and at which commit.
 
-It reads logs of `kernelserve selftest -v`, bench/compare.py and bench/compare_cpu.py, which must come
-from a build of the commit that is checked out. The hardware table is made from the record.
+It reads logs of `kernelserve selftest -v`, bench/compare.py and bench/compare_cpu.py. They must
+come from a build of the commit that is checked out. The hardware table is made from the record.
 """
 
 import argparse

@@ -1,4 +1,5 @@
 import pytest
+
 from evidence import read_log
 
 SELFTEST = """selftest on cuda:0 (NVIDIA H100 80GB HBM3, sm_90)

@@ -28,6 +28,7 @@ class RunStream::Impl {
   Impl(const Impl&) = delete;
   Impl& operator=(const Impl&) = delete;
 
+  // NOLINTNEXTLINE(bugprone-exception-escape): a Result throws only if it is read unchecked.
   ~Impl() {
     call_.WritesDone();
     reader_.join();

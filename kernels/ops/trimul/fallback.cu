@@ -64,9 +64,9 @@ __global__ void __launch_bounds__(kStepThreads, 1)
 // The weights as the caller gave them.
 struct RawWeights {
   Array inputs[kInputCount];
-  int d;
-  int h;
-  int gate_width;
+  int d = 0;
+  int h = 0;
+  int gate_width = 0;
 
   KS_HOST_DEVICE int rows() const { return 4 * h + gate_width + d; }
   __device__ float At(int input, int64_t index) const { return LoadOr(inputs[input], index, 0); }
@@ -129,10 +129,10 @@ uint32_t* UnfitFlag(const LaunchArgs& args, int64_t offset) {
 // Adds the verdict on the weights after the packed ones, and returns its offset.
 int64_t AddWeightCheck(const Problem& problem, Packing& packing) {
   const Params p = ParamsOf(problem);
-  RawWeights planned = {.inputs = {},
-                        .d = static_cast<int>(p.d),
-                        .h = static_cast<int>(p.h),
-                        .gate_width = static_cast<int>(p.gate_after ? p.d : p.h)};
+  RawWeights planned;
+  planned.d = static_cast<int>(p.d);
+  planned.h = static_cast<int>(p.h);
+  planned.gate_width = static_cast<int>(p.gate_after ? p.d : p.h);
   for (int i = kNormWeight; i < kInputCount; ++i) {
     if (problem.has_input(i)) planned.inputs[i].dtype = problem.input(i).dtype;
   }

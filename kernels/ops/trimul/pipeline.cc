@@ -19,7 +19,7 @@ Result<Pipeline> Pipeline::Make(const Problem& problem, int64_t workspace_limit,
   Pipeline pipeline;
   const Params& p = pipeline.p_ = ParamsOf(problem);
   for (int i = 0; i < kInputCount; ++i) {
-    pipeline.dtypes_[i] = problem.has_input(i) ? problem.input(i).dtype : DType::kF32;
+    if (problem.has_input(i)) pipeline.inputs_[i].dtype = problem.input(i).dtype;
   }
   if (pipeline.SliceBytes(1) > 0x1p56) {
     return ResourceExhausted("N = ", p.n, " with H = ", p.h, " needs more memory than exists");

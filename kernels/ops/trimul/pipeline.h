@@ -6,7 +6,6 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
 
 #include "kernels/core/kernel.h"
@@ -45,8 +44,8 @@ class Pipeline {
   double SliceBytes(int64_t side) const;  // For one batch.
 
   Params p_;
-  std::array<DType, kInputCount> dtypes_ = {};  // Of each input; f32 where absent.
-  int64_t batches_ = 1;                         // Of a slice.
+  Array inputs_[kInputCount];  // Only their dtypes; f32 where absent.
+  int64_t batches_ = 1;        // Of a slice.
   int64_t side_ = 1;
   int64_t chunk_ = 1;
   struct {
@@ -114,7 +113,7 @@ class Pipeline::Runner {
     return reinterpret_cast<T*>(static_cast<std::byte*>(args_.workspace) + offset);
   }
   KS_HOST_DEVICE Array Input(int index) const {
-    return {args_.inputs[index], plan_.dtypes_[index]};
+    return {args_.inputs[index], plan_.inputs_[index].dtype};
   }
   KS_HOST_DEVICE Norm NormOf(int weight, int64_t width) const {
     return {Input(weight), Input(weight + 1), width, p_.eps};
