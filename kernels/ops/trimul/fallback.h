@@ -35,6 +35,12 @@ KS_HOST_DEVICE inline bool IsImprecise(float mean, float variance, float least_d
   return variance < least_deviation * least_deviation || 64 * variance < mean * mean;
 }
 
+// Floors for the scaled mask and for a gate. They keep a line of tiny values from becoming zeros,
+// which the output norm could not tell from a masked line. Both are far below the rounding of other
+// lines.
+inline constexpr float kLeastMask = 0x1p-30F;
+inline constexpr float kLeastGate = 0x1p-34F;
+
 // Raises a tiny value to `least` in size, so that what it leads to is seen as small and not as
 // zero.
 KS_HOST_DEVICE inline float KeepNonzero(float x, float least) {

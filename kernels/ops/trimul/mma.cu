@@ -45,14 +45,13 @@ __global__ void __launch_bounds__(P::kThreads) ProjectMmaKernel(const Slice s) {
 #pragma unroll
     for (int j = 0; j < 4 * P::kBlocksAcross; ++j) {
       float& value = product.accum[i][j / 4].values[r][j % 4];
-      value =
-          (value + bias) * Sigmoid<Isa>(product.accum[i + 1][j / 4].values[r][j % 4] + gate_bias);
+      value = (value + bias) *
+              (Sigmoid<Isa>(product.accum[i + 1][j / 4].values[r][j % 4] + gate_bias) + kLeastGate);
     }
   }
   const int columns = s.positions - first;
-  product.ForEachAccumulator([&](float& sum, int j) {
-    sum = KeepNonzero(sum * s.masks[first + min(j, columns - 1)], kLeastHalf);
-  });
+  product.ForEachAccumulator(
+      [&](float& sum, int j) { sum *= s.masks[first + min(j, columns - 1)]; });
   product.template Write<2>(s.sides + int64_t{top / 2} * s.positions + first, s.positions,
                             (rows - top) / 2, columns);
 }

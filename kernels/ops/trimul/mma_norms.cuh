@@ -118,7 +118,7 @@ static __global__ void __launch_bounds__(kNormThreads) NormalizeInputKernel(cons
   if (first != 0) return;
   float mask = real ? 1 : 0;
   if (real && s.mask.data != nullptr) mask = gpu::LoadFloat(s.mask.data, s.mask.dtype, pair);
-  s.masks[position] = ldexpf(mask, -s.MaskExponent());
+  s.masks[position] = KeepNonzero(ldexpf(mask, -s.MaskExponent()), kLeastMask);
   s.pairs[position] = real ? pair : -1;
 }
 
@@ -188,7 +188,7 @@ static __global__ void __launch_bounds__(kNormThreads) NormalizeSumsKernel(const
     for (int i = 0; i < 2; ++i) {
       const float variance = gpu::LaneSum<kNormLanes>(scale[i]) / width;
       scale[i] = rsqrtf(variance + s.eps);
-      // Nothing rounds to zero on the way here, so a pair of zeros is exact.
+      // No sum rounds to zero on the way here, so a pair of zeros is exact.
       if ((mean[i] != 0 || variance != 0) &&
           IsImprecise(mean[i], variance + s.eps, kLeastDeviation * unit))
         s.fallback->needed = 1;

@@ -259,7 +259,7 @@ class InputNorm {
 #pragma unroll
       for (int i = 0; i < kRows / kRowsAtOnce; ++i)
         rows[i].Store(z(), at.run * kRows + i * kRowsAtOnce + own_row);
-      if (masked_pair < kTilePairs) mask_[masked_pair] = KeepNonzero(mask * mask_scale, 0x1p-30F);
+      if (masked_pair < kTilePairs) mask_[masked_pair] = KeepNonzero(mask * mask_scale, kLeastMask);
       sm90::FenceSharedForAsync();
       __syncwarp();
       if (lane < kRows) ready_[group.stage].Arrive();

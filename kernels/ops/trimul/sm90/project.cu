@@ -69,12 +69,11 @@ __device__ void GateChannels(Fragment (&channels)[kSideSteps], const Accumulator
     AddBias(logits, acc, biases, kSideSteps + step);
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      // Each form has a floor, which keeps a line of closed gates from becoming zeros. The last
-      // pass could not tell those from a masked line.
+      // The fast form cannot hold kLeastGate, so its floor is higher.
       const float factor = mask[i / 2 % 2];
       if constexpr (kPrecise) {
         const float odds = sm90::FastExp2(-2 * std::numbers::log2e_v<float> * logits[i]);
-        values[i] *= factor * fmaf(sm90::FastReciprocal(1 + odds), 2, 0x1p-33F);
+        values[i] *= factor * fmaf(sm90::FastReciprocal(1 + odds), 2, 2 * kLeastGate);
       } else {
         values[i] *= fmaf(FastTanh(logits[i]), factor, factor * (1 + 0x1p-22F));
       }
