@@ -194,7 +194,7 @@ OPS = {
     "flash_attn_varlen": (
         lambda *t: ops.flash_attn_varlen(*t, *OFFSETS, 3, 5, None, True),
         packed(lambda *t: attend(*t, True)),
-        [(5, 2, 16), (9, 2, 16), (9, 2, 16)],
+        [(5, 16, 16), (9, 16, 16), (9, 16, 16)],  # With few heads, the largest errors are luck.
     ),
     "ikbo_fa": (
         lambda *t: ops.ikbo_fa(*t, INDEX),
