@@ -5,7 +5,9 @@ target_link_libraries(kernelserve-demo PRIVATE kernelserve_client kernelserve_ha
 
 # All that `make demo` builds.
 add_custom_target(demo-programs)
-foreach(target IN ITEMS kernelserve-demo kernelserve kernelserve_cuda kernelserve_hip)
+# Off Hopper, the server runs the selftest at start-up.
+add_dependencies(demo-programs kernelserve-demo kernelserve kernelserve-selftest)
+foreach(target IN ITEMS kernelserve_cuda kernelserve_hip)
   if(TARGET ${target})
     add_dependencies(demo-programs ${target})
   endif()
