@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -62,6 +63,24 @@ class Event {
   virtual Result<double> MicrosSince(const Event& start) = 0;
 };
 
+class Stream;
+
+// Work that was recorded once, with its addresses, and is replayed for the cost of one launch.
+class Graph {
+ public:
+  virtual ~Graph() = default;
+
+  // On any stream of the device that recorded it.
+  virtual Status Launch(Stream& stream) = 0;
+};
+
+// Each end is device or pinned memory. Without `from`, it writes zeros.
+struct SmallCopy {
+  void* to = nullptr;
+  const void* from = nullptr;
+  int64_t bytes = 0;
+};
+
 // An ordered queue of work. Every call but Synchronize only enqueues, so its buffers must stay
 // alive until a later event is done. Safe to call from any thread.
 class Stream {
@@ -75,6 +94,21 @@ class Stream {
   virtual Status FillBytes(void* device, uint8_t value, int64_t bytes) = 0;
   virtual Status FillRandom(void* device, DType dtype, int64_t elements,
                             const RandomFill& fill) = 0;
+
+  // Copies that do not overlap. A GPU does many in one launch, which starts sooner than its copy
+  // engines do.
+  virtual Status CopySmall(std::span<const SmallCopy> copies) {
+    for (const auto& [to, from, bytes] : copies) {
+      KS_RETURN_IF_ERROR(from != nullptr ? CopyOnDevice(to, from, bytes) : FillBytes(to, 0, bytes));
+    }
+    return {};
+  }
+
+  // Records what `enqueue` puts on this stream, without running it. Null on a device that has no
+  // graphs, which does not call `enqueue`.
+  virtual Result<std::unique_ptr<Graph>> Capture(const std::function<Status()>& /*enqueue*/) {
+    return std::unique_ptr<Graph>();
+  }
 
   virtual Status Record(Event& event) = 0;
   // Later work here waits for the event's latest recording, as of this call.

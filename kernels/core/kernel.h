@@ -27,6 +27,12 @@ struct LaunchArgs {
   void* workspace = nullptr;
   void* packed = nullptr;
   ErrorWord* error = nullptr;
+  EarlierErrors earlier = {};  // For a plan that sets `skips_after_error`.
+  // Bit i is set if no launch that may still be running writes input i, as with a model's weights.
+  // A kernel may then read that input before its PdlWait.
+  uint32_t constant_inputs = 0;
+
+  bool is_constant(int input) const { return (constant_inputs >> input & 1U) != 0; }
 
   template <typename T>
   T* workspace_at(int64_t offset) const {
@@ -53,6 +59,9 @@ struct Plan {
   double estimated_seconds = 0;  // For admission: right to a factor of a few, erring long.
   LaunchFn launch;
   std::optional<Packing> packing = std::nullopt;
+  // It changes nothing in place if LaunchArgs::earlier holds an error. Before any other plan that
+  // changes an input, the host has to wait for the earlier steps.
+  bool skips_after_error = false;
 };
 
 struct PlanOptions {

@@ -108,6 +108,10 @@ struct OpDef {
   // It reports nothing about a problem that has no i32 or i64 input.
   bool checks_only_indices = false;
 
+  // Set when the one output can be a run of the first input's bytes: where that run starts, for a
+  // problem in which it is. The engine may then make the step a view, with no launch.
+  std::function<std::optional<int64_t>(const Problem&)> view_offset = nullptr;
+
   // -1 when there is none of that name.
   int InputIndex(std::string_view input) const;
   int OutputIndex(std::string_view output) const;
