@@ -41,16 +41,6 @@ double TruncateToTf32(double value) {
   return std::bit_cast<float>(std::bit_cast<uint32_t>(static_cast<float>(value)) & ~0x1fffU);
 }
 
-double Activated(const std::string& activation, double x) {
-  if (activation == "relu") return x < 0 ? 0 : x;
-  if (activation == "silu") return x / (1 + std::exp(-x));
-  if (activation == "gelu") return x * (1 + std::erf(x / std::numbers::sqrt2)) / 2;
-  if (activation == "gelu_tanh") {
-    return x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))) / 2;
-  }
-  return x;
-}
-
 void MultiplyRow(const ReferenceRequest& request, const Shape& position, std::span<double> out) {
   const Problem& problem = request.problem;
   const TensorSpec& a = problem.input(kA);
@@ -106,6 +96,16 @@ void ComputeRow(const ReferenceRequest& request, int64_t row, std::span<double> 
 }
 
 }  // namespace
+
+double Activated(const std::string& activation, double x) {
+  if (activation == "relu") return x < 0 ? 0 : x;
+  if (activation == "silu") return x / (1 + std::exp(-x));
+  if (activation == "gelu") return x * (1 + std::erf(x / std::numbers::sqrt2)) / 2;
+  if (activation == "gelu_tanh") {
+    return x * (1 + std::tanh(std::sqrt(2 / std::numbers::pi) * (x + 0.044715 * x * x * x))) / 2;
+  }
+  return x;
+}
 
 double Stored(const ReferenceRequest& request, double value) {
   if (request.arithmetic == Arithmetic::kExact) return value;

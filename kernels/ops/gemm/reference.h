@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <span>
+#include <string>
 #include <vector>
 
 #include "kernels/harness/suite.h"
@@ -22,6 +23,9 @@ double Dot(Arithmetic arithmetic, std::span<const double> left, const Right& rig
   }
   return sum;
 }
+
+// `activation` is a name of gemm's attribute.
+double Activated(const std::string& activation, double x);
 
 // A step's result as the plain computation stores it: in the inputs' dtype, or in f32 when an
 // f32 output was asked for, which is then held to f32's accuracy.

@@ -1,0 +1,191 @@
+#include <algorithm>
+#include <cmath>
+
+#include "kernels/harness/reference_tools.h"
+#include "kernels/harness/rng.h"
+#include "kernels/ops/fused_linear/op.h"
+#include "kernels/ops/fused_linear/reference.h"
+
+namespace kernelserve::fused_linear {
+namespace {
+
+using enum DType;
+
+// The options of a case, as bits.
+constexpr unsigned kBiased = 1;
+constexpr unsigned kNormed = 2;
+constexpr unsigned kAdded = 4;
+constexpr unsigned kGated = 8;
+constexpr unsigned kAll = 15;
+
+struct Linear {
+  DType dtype = kBF16;
+  int64_t rows = 0;
+  int64_t n = 0;
+  int64_t k = 0;
+  unsigned options = 0;
+  Attrs attrs = {};
+  Tier tier = Tier::kSmall;
+};
+
+Case& Add(std::vector<Case>& cases, std::string_view name, const Linear& l) {
+  const int64_t weight_rows = (l.options & kGated) != 0 ? 2 * l.n : l.n;
+  const float scale = 1 / std::sqrt(static_cast<float>(std::max<int64_t>(l.k, 1)));
+  Case& test = cases.emplace_back(Case{
+      .name = StrCat(name, "_", l.dtype, "_", l.rows, "x", l.n, "x", l.k),
+      .inputs = {{"x", {l.dtype, {l.rows, l.k}}},
+                 {"weight", {l.dtype, {weight_rows, l.k}}, Pooled({.scale = scale, .seed = 1})}},
+      .attrs = l.attrs,
+      .tier = l.tier});
+  const auto add = [&](unsigned option, const char* input, const Shape& shape, Fill fill) {
+    if ((l.options & option) == 0) return;
+    test.name += StrCat("_", input);
+    test.inputs.push_back({input, {l.dtype, shape}, std::move(fill)});
+  };
+  add(kBiased, "bias", {weight_rows}, nullptr);
+  add(kNormed, "norm_weight", {l.k}, Random({.scale = 0.3F, .offset = 1, .seed = 2}));
+  add(kAdded, "residual", {l.rows, l.n}, nullptr);
+  if ((l.options & kNormed) != 0) {
+    // Each row has a size of its own, so that another row's norm gives a wrong result.
+    test.inputs[kX].fill = [k = l.k, normal = Pooled({.seed = 3})](int64_t i) {
+      return normal(i) * static_cast<double>(1 + i / k % 7) / 2;
+    };
+  }
+  if ((l.options & kGated) != 0) test.attrs.insert({"gate", "silu"});
+  for (const auto& [attr, value] : test.attrs) {
+    const auto* text = std::get_if<std::string>(&value);
+    test.name += StrCat("_", text != nullptr ? *text : attr);
+  }
+  return test;
+}
+
+void AddOptions(std::vector<Case>& cases) {
+  for (unsigned options = 0; options <= kAll; ++options) {
+    Add(cases, "options", {options % 3 == 0 ? kF16 : kBF16, 7, 72, 72, options});
+    Add(cases, "options", {options % 3 == 1 ? kF16 : kBF16, 67, 40, 72, options});
+  }
+  for (const int64_t rows : {2, 70}) {
+    for (const DType dtype : FloatDTypes()) {
+      Add(cases, "gate", {dtype, rows, 72, 40, kGated | kBiased, {{"gate", "gelu"}}});
+      Add(cases, "gate", {dtype, rows, 72, 40, kAll, {{"gate", "gelu_tanh"}}});
+      const Attrs other = {{"out_dtype", dtype == kF32 ? "bf16" : "f32"}};
+      for (const unsigned options : {kNormed, kAdded, kAll}) {
+        Add(cases, "out", {dtype, rows, 88, 24, options, other});
+      }
+    }
+    Add(cases, "out", {kF16, rows, 72, 40, kGated, {{"out_dtype", "bf16"}}});
+    Add(cases, "norm", {kBF16, rows, 40, 72, kNormed, {{"eps", 0.5}}});
+  }
+}
+
+void AddShapes(std::vector<Case>& cases) {
+  for (const int64_t rows : {1, 2, 8, 9, 16, 17, 32, 33, 64, 65}) {
+    Add(cases, "rows", {kBF16, rows, 37, 72, kNormed | kGated});
+    Add(cases, "rows", {kF16, rows, 67, 136, kBiased | kAdded});
+  }
+  for (const unsigned options : {0U, kAll}) {
+    Add(cases, "many_rows", {kBF16, 300, 24, 40, options});
+    Add(cases, "tiny_n", {kBF16, 33, 1, 576, options});
+    Add(cases, "tiny_n", {kF16, 17, 3, 2048, options});
+    Add(cases, "long_k", {kBF16, 2, 16, 14336, options});
+    Add(cases, "short_k", {kBF16, 1, 2048, 8, options});
+    Add(cases, "odd_k", {kBF16, 7, 33, 75, options});
+    Add(cases, "odd_k", {kF32, 66, 17, 37, options});
+    Add(cases, "empty", {kBF16, 0, 8, 8, options});
+    Add(cases, "empty", {kBF16, 3, 0, 8, options});
+    Add(cases, "empty", {kBF16, 3, 8, 0, options});
+  }
+  for (const Shape& lead : {Shape{}, Shape{2, 3}}) {
+    Case& test = Add(cases, StrCat("rank_", lead.size() + 1), {kBF16, 1, 72, 40, kAll});
+    for (const int input : {kX, kResidual}) {
+      Shape& shape = test.inputs[input].spec.shape;
+      shape.erase(shape.begin());
+      shape.insert(shape.begin(), lead.begin(), lead.end());
+    }
+  }
+}
+
+void AddSpecialValues(std::vector<Case>& cases) {
+  constexpr int64_t kK = 136;
+  for (const int64_t rows : {9, 66}) {
+    const auto add = [&](const char* name, DType dtype, unsigned options, Fill x) -> Case& {
+      Case& test = Add(cases, name, {dtype, rows, 40, kK, options});
+      test.inputs[kX].fill = std::move(x);
+      return test;
+    };
+    // Both x², and x times the norm's weight, pass f16's range. The normalised row does not.
+    add("outliers", kF16, kNormed, Except(Random({.scale = 30}), {{5, 6e4}, {3 * kK + 99, -5e4}}))
+        .inputs.back()
+        .fill = Random({.offset = 20, .seed = 2});
+    // x times the norm's weight lies among f16's subnormals.
+    Case& faint = add("faint", kF16, kNormed, Random({.scale = 2e-4F}));
+    faint.inputs.back().fill = Random({.scale = 0.003F, .offset = 0.01F, .seed = 2});
+    faint.attrs["eps"] = 0.0;
+    add("zeros", kBF16, kAll, Constant(0));
+    for (const unsigned options : {0U, kAll}) {
+      add("nan_row", kBF16, options, Except(Random({}), {{2 * kK - 1, kNaN}, {4 * kK, kNaN}}));
+    }
+  }
+}
+
+void AddErrors(std::vector<Case>& cases) {
+  const auto add = [&](const char* name, int input, const TensorSpec& spec, const char* error) {
+    Case& test = Add(cases, name, {kBF16, 2, 8, 16, kAll});
+    test.inputs[input].spec = spec;
+    test.error = error;
+  };
+  add("bad_k", kWeight, {kBF16, {16, 8}}, "expected [2N,K] with K = 16");
+  add("odd_gate", kWeight, {kBF16, {15, 16}}, "expected [2N,K]");
+  add("bad_bias", kBias, {kBF16, {8}}, "input 'bias' is bf16[8]; expected shape [2N]");
+  add("bad_norm", kNormWeight, {kF32, {16}}, "input 'norm_weight' is f32[16]; expected dtype");
+  add("bad_residual", kResidual, {kBF16, {2, 16}}, "input 'residual' is bf16[2,16]");
+  Add(cases, "bad", {kBF16, 2, 8, 16, kNormed, {{"eps", -1.0}}}).error = "attribute 'eps' is -1";
+}
+
+// The projections of Llama-3.2-1B, Llama-3-8B and SmolLM2-135M, and shapes that tiles divide badly.
+void AddModels(std::vector<Case>& cases) {
+  const auto add = [&](const char* name, Linear l) {
+    l.tier = Tier::kMedium;
+    Add(cases, name, l).repeats = 5;
+  };
+  for (const int64_t rows : {1, 8, 33, 64, 300}) {
+    add("qkv", {kBF16, rows, 6144, 4096, kNormed});
+    add("output", {kBF16, rows, 2048, 2048, kAdded});
+    add("gate_up", {kBF16, rows, 8192, 2048, kNormed | kGated});
+    add("down", {kBF16, rows, 4096, 14336, kAdded});
+    add("small", {kF16, rows, 1536, 576, kAll});
+    add("ragged", {kF16, rows, 1001, 2056, kAll});
+  }
+  add("head", {kBF16, 1, 128256, 2048, kNormed, {{"out_dtype", "f32"}}});
+  add("head", {kBF16, 17, 50257, 576, kNormed});
+  add("qkv", {kBF16, 2048, 3072, 2048, kNormed | kBiased});
+  add("gate_up", {kBF16, 2048, 8192, 2048, kNormed | kGated});
+  add("down", {kBF16, 2048, 2048, 8192, kAdded});
+  add("ragged", {kF16, 2100, 2056, 584, kAll, {{"gate", "gelu_tanh"}}});
+  Rng rng(18);
+  for (int i = 0; i < 24; ++i) {
+    const int64_t rows = rng.Between(1, i % 2 == 0 ? 64 : 1500);
+    const int64_t n = 100 + rng.Size(3000);
+    const int64_t k = 8 * rng.Between(1, 400);
+    add("random",
+        {i % 3 == 0 ? kF16 : kBF16, rows, n, k, static_cast<unsigned>(rng.Between(0, kAll))});
+  }
+  Add(cases, "weight_past_2_31", {kBF16, 2, 132'000, 8192, kGated, {}, Tier::kLarge});
+  Add(cases, "out_past_2_31", {kBF16, 66'000, 32'768, 16, kAdded, {}, Tier::kLarge});
+}
+
+std::vector<Case> Cases() {
+  std::vector<Case> cases;
+  AddOptions(cases);
+  AddShapes(cases);
+  AddSpecialValues(cases);
+  AddErrors(cases);
+  AddModels(cases);
+  return cases;
+}
+
+const bool kRegistered =
+    RegisterSuite({.op = "fused_linear", .cases = Cases, .reference = Reference});
+
+}  // namespace
+}  // namespace kernelserve::fused_linear
