@@ -22,6 +22,8 @@ namespace kernelserve::wire {
 // What Decode accepts besides the payloads' bytes. Parsed fields take many times their encoded
 // size in memory, so they have a limit of their own.
 inline constexpr size_t kMaxFieldBytes = size_t{4} << 20;
+// For a message that has a part for each step: a RunRequest, its reply, or a CreateProgramRequest.
+inline constexpr size_t kMaxStepFieldBytes = size_t{32} << 20;
 // Even an empty step takes hundreds of bytes, so a message may have one field of its own, repeats
 // included, for each so many bytes of that limit.
 inline constexpr size_t kBytesPerField = 32;

@@ -6,8 +6,8 @@
 namespace kernelserve {
 namespace {
 
-constexpr std::array<std::string_view, 5> kReasonNames = {"", "SESSION_LOST", "KERNEL_DECLINED",
-                                                          "NOT_RUN", "OUTPUT_UNSAFE"};
+constexpr std::array<std::string_view, 6> kReasonNames = {
+    "", "SESSION_LOST", "KERNEL_DECLINED", "NOT_RUN", "OUTPUT_UNSAFE", "PROGRAM_LOST"};
 
 }  // namespace
 

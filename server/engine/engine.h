@@ -53,8 +53,17 @@ class Engine {
                                                 const Registry& registry, EngineOptions options);
   ~Engine();
 
+  // Runs the request's steps, or the stored program that its `call` names.
   Status Run(Caller caller, RunRequest request, Callback<RunResult> done);
   Status Benchmark(Caller caller, BenchmarkRequest request, Callback<BenchmarkResult> done);
+
+  // Checks the program's operators, names and handles, uploads its constants, and adds it to the
+  // caller's session. The store lists and releases programs.
+  Status CreateProgram(Caller caller, ProgramRequest request, Callback<ProgramInfo> done);
+  // The dtypes and shapes that a program's outputs have for these inputs, in the order of
+  // ProgramInfo::outputs. It checks every step as a call would, but picks no kernel.
+  Result<std::vector<TensorSpec>> InferOutputs(Session& session, std::string_view program,
+                                               const NamedSpecs& inputs);
 
   // With `zeros` it is filled and sealed; otherwise it waits to be written.
   Status CreateTensor(Caller caller, const TensorSpec& spec, bool zeros, Callback<TensorInfo> done);

@@ -162,6 +162,10 @@ class Binder {
     return Bound{value, &input.spec};
   }
 
+  static Result<Bound> BindInput(const ProgramInput& /*input*/) {
+    return InvalidArgument("only a stored program's step can have a program_input");
+  }
+
   // A benchmark repeats its step, so it changes only tensors of its own.
   Status BindChanges(StepPlan& plan, bool benchmark) {
     for (size_t i = 0; i < plan.inputs.size(); ++i) {

@@ -45,7 +45,13 @@ struct RandomInput {
   RandomFill fill = {};
 };
 
-using Input = std::variant<InlineInput, ResidentInput, StepOutputInput, SharedTensor, RandomInput>;
+// In a stored program's step: what each call binds to this name.
+struct ProgramInput {
+  std::string name;
+};
+
+using Input = std::variant<InlineInput, ResidentInput, StepOutputInput, SharedTensor, RandomInput,
+                           ProgramInput>;
 
 enum class Delivery : uint8_t {
   kInline,
@@ -74,6 +80,7 @@ struct Step {
   std::vector<OutputRequest> outputs = {};
   std::string kernel = {};
   bool tune = false;  // space="full".
+  std::string label = {};
 };
 
 inline Result<bool> ParseSpace(std::string_view space) {
@@ -81,13 +88,39 @@ inline Result<bool> ParseSpace(std::string_view space) {
   return InvalidArgument("space is ", Quote(space), "; expected heuristic or full");
 }
 
-struct RunRequest {
+struct ProgramOutput {
+  std::string name;
+  StepOutputInput source;
+};
+
+struct ProgramRequest {
+  // They list no outputs. An InlineInput becomes a read-only constant that the program owns.
   std::vector<Step> steps;
+  // With none, the last step's default outputs, under their own names.
+  std::vector<ProgramOutput> outputs = {};
+  std::vector<HostBytes> payloads = {};
+  int64_t overhead_bytes = 0;
+  // What a model says of its inputs, with -1 for any size. Only listed, and never enforced.
+  NamedSpecs declared = {};
+};
+
+struct ProgramCall {
+  std::string program;  // A handle, or a model's name.
+  // Each is an InlineInput, a ResidentInput or a SharedTensor.
+  std::vector<std::pair<std::string, Input>> inputs = {};
+  // By the program's names for them; an empty name stands for each. With none, all come inline.
+  std::vector<OutputRequest> outputs = {};
+  bool list_steps = false;  // Fills RunResult::steps, without times.
+};
+
+struct RunRequest {
+  std::vector<Step> steps = {};  // Empty with `call`.
   std::vector<HostBytes> payloads = {};
   uint64_t max_inline_bytes = 0;  // 0 lets the engine choose.
   // What the request holds in host memory besides its payloads.
   int64_t overhead_bytes = 0;
   bool profile = false;
+  std::optional<ProgramCall> call = std::nullopt;
 };
 
 inline Status CheckStepCount(const Limits& limits, int64_t steps) {
@@ -106,7 +139,7 @@ struct InlineOutput {
 };
 
 struct Output {
-  std::string_view name;  // The registry's.
+  std::string name;
   std::variant<InlineOutput, TensorInfo, SharedTensor> value;
 };
 
@@ -141,8 +174,12 @@ struct Timing {
 };
 
 struct RunResult {
+  // For a program's call, only with `profile` or `list_steps`, and without their outputs.
   std::vector<StepResult> steps;
   Timing timing;
+  // Those of a program's call, in the order asked for, or else in the program's.
+  std::vector<Output> outputs = {};
+  bool replayed = false;
 };
 
 struct BenchmarkRequest {

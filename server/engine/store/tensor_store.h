@@ -21,6 +21,7 @@
 #include "server/engine/memory/memory_manager.h"
 #include "server/engine/store/expiry_log.h"
 #include "server/engine/store/region.h"
+#include "server/engine/store/stored_program.h"
 #include "server/engine/store/written_ranges.h"
 
 namespace kernelserve::engine {
@@ -153,6 +154,13 @@ class TensorStore {
   // `written` is empty for a chunk that did not reach the device.
   Status EndWrite(Tensor& tensor, ByteRange written);
   Result<TensorInfo> Seal(Session& session, std::string_view handle);
+
+  // As List and Release, for programs. A model's name may stand for a handle in the first.
+  Result<std::vector<ProgramInfo>> ListPrograms(Session& session,
+                                                std::span<const std::string> handles);
+  Status ReleasePrograms(Session& session, std::span<const std::string> handles);
+  // The programs that PreloadModel has made, sorted by name.
+  std::vector<ProgramInfo> ListModels() const;
 
   // A session to upload in before Preload. It has no name and no quota, and never expires.
   std::shared_ptr<Session> NewStagingSession() const;
