@@ -169,6 +169,17 @@ class RowTile : public RowSlice {
     PadPacks(packs_, count_, 0);
   }
 
+  // The sums are rounded as a tensor of `dtype` would hold them.
+  __device__ void AddRounded(const RowTile& other, DType dtype) {
+#pragma unroll
+    for (int i = 0; i < kPacks; ++i) ZipPack(packs_[i], other.packs_[i], std::plus<>());
+    if (dtype == DType::kF32) return;
+    Map([dtype](float x) {
+      return dtype == DType::kF16 ? gpu::ToFloat(gpu::FromFloat<gpu::Half>(x))
+                                  : gpu::ToFloat(gpu::FromFloat<gpu::BFloat16>(x));
+    });
+  }
+
   template <typename Function>
   __device__ void Map(const Function& function) {
 #pragma unroll

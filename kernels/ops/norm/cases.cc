@@ -23,7 +23,8 @@ std::vector<double> Reference(const ReferenceRequest& request) {
   const ReferenceRows rows = RowsOf(request);
   const Rounding r(request);
   const auto given = [&](int input) {
-    return input < std::ssize(problem.inputs) && problem.has_input(input);
+    return input < std::ssize(problem.inputs) && problem.has_input(input) &&
+           problem.op->inputs[input].name != "residual";
   };
   const bool inference =
       problem.has_attr("training") ? !problem.GetBool("training") : given(kRunningMean);
@@ -42,10 +43,13 @@ std::vector<double> Reference(const ReferenceRequest& request) {
 
   if (request.result == "out") {
     return rows.Map(moments, [&](int64_t i, MeanAndVariance of_row) {
-      const double y = r.F32(r.F32(request.Load(kX, i) - of_row.first) * rstd(of_row.second));
+      const double y = r.F32(r.F32(rows.Element(i) - of_row.first) * rstd(of_row.second));
       const double weight = given(kWeight) ? request.Load(kWeight, rows.Along(i)) : 1;
       return r.F32(y * weight) + (given(kBias) ? request.Load(kBias, rows.Along(i)) : 0);
     });
+  }
+  if (request.result == "sum") {
+    return ComputeElements(request, [&](int64_t i) { return rows.Element(i); });
   }
   return ComputeElements(request, [&](int64_t row) {
     const auto [mean, variance] = moments(row);
@@ -80,6 +84,29 @@ void Complete(const std::string& op, Case& test) {
   test.outputs.insert(test.outputs.end(), {"mean", "rstd"});
 }
 
+void AddResidualCases(CaseList& cases) {
+  const auto add = [&](const char* name, DType dtype, const Shape& shape,
+                       bool sum = true) -> Case& {
+    Case& test = cases.Add(StrCat("residual", name), dtype, shape);
+    test.inputs.push_back({"residual", {dtype, shape}});
+    if (sum) test.outputs.emplace_back("sum");
+    return test;
+  };
+  for (const DType dtype : FloatDTypes()) {
+    add("", dtype, {19, 37});
+    add("", dtype, {5, 576});
+  }
+  for (const Shape& shape : {Shape{3, 2048}, {2, 16'424}, {0, 8}}) {
+    add("", kBF16, shape);
+    add("_no_sum", kF16, shape, false);
+  }
+  add("", kBF16, {2051, 4096}).tier = Tier::kMedium;
+  Case& bad = add("_of_a_row", kF32, {3, 8});
+  bad.inputs.back().spec.shape = {8};
+  bad.error = "input 'residual' is f32[8]; expected shape";
+  cases.Add("sum_of_nothing", kF32, {3, 8}).outputs.emplace_back("sum");
+}
+
 void AddRowCases(CaseList& cases) {
   const auto set_affine = [](Case& test, DType dtype) {
     for (CaseInput& input : std::span(test.inputs).subspan(kWeight)) input.spec.dtype = dtype;
@@ -88,6 +115,7 @@ void AddRowCases(CaseList& cases) {
   set_affine(cases.Add("f16_affine", kBF16, {7, 328}), kF16);
   set_affine(cases.Add("split_rows_f16_affine", kBF16, {2, 16'424}), kF16);
   cases.Add("from_axis", kBF16, {3, 5, 7}, {{"axis", -2}}).inputs.resize(1);
+  AddResidualCases(cases);
 
   cases.AddHeldRows();
   cases.AddHeld("far_from_zero", kF32, {2, 16'500}).inputs[kX].fill = Random({.offset = 3000});

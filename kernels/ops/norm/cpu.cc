@@ -13,7 +13,7 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device,
   const ReduceShape shape = norm.shape();
   BufferLayout workspace = CoefficientArrays::Workspace(shape);
   const CpuReducer<State> reducer(shape, workspace);
-  return CpuPlan(problem, shape, device, workspace, [=](const LaunchArgs& args) {
+  Plan plan = CpuPlan(problem, shape, device, workspace, [=](const LaunchArgs& args) {
     const Epilogue<HostElements> epilogue = {norm.Bind(args), {shape, args}};
     if (norm.kind() == Kind::kBatchInference) {
       for (int64_t i = 0; i < shape.results; ++i) epilogue.FromRunningStatistics(i);
@@ -22,6 +22,7 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device,
     }
     ApplyOnCpu<Affine>(epilogue.p, epilogue.arrays);
   });
+  return norm.AddResidualFirst(std::move(plan), problem, device);
 }
 
 const bool kRegistered = RegisterCpu("layer_norm", PlanCpu<WelfordOf<double>>) &&

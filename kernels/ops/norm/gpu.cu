@@ -8,12 +8,18 @@
 namespace kernelserve::reduction::norm {
 namespace {
 
-// State is Welford for layer_norm, and SquareSum for rms_norm.
-template <typename Tile, typename State>
-__global__ void __launch_bounds__(Tile::kLaunchBound, 1)
+// State is Welford for layer_norm, and SquareSum for rms_norm. A residual is loaded together with
+// x, which takes twice the registers.
+template <typename Tile, typename State, bool kResidual = false>
+__global__ void __launch_bounds__(kResidual ? kMaxThreads : Tile::kLaunchBound, 1)
     RowNormKernel(const Split split, const Params p) {
   gpu::PdlLaunchDependents();
+  gpu::PdlWait();
   Tile row(split, p.x);
+  if constexpr (kResidual) {
+    row.AddRounded(Tile(split, p.residual), Tile::DTypeOf(p.x));
+    if (p.sum.data != nullptr) row.Store(p.sum);
+  }
   State state;
   if constexpr (std::is_same_v<State, Welford>) {
     state = row.Center();
@@ -34,6 +40,20 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <typename State>
+auto RowKernelFor(const Norm& norm, Access access, DType dtype) {
+  if (!norm.has_residual()) {
+    return DispatchTile(access, dtype,
+                        [&]<typename Tile>() { return &RowNormKernel<Tile, State>; });
+  }
+  if (access != Access::kVector || dtype == DType::kF32) {
+    return &RowNormKernel<GenericTile, State, true>;
+  }
+  return gpu::Dispatch16Bit(dtype, [&]<typename T>() {
+    return &RowNormKernel<RowTile<T, Access::kVector>, State, true>;
+  });
+}
+
+template <typename State>
 Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
                           const PlanOptions& /*options*/) {
   const Norm norm(problem);
@@ -44,10 +64,11 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
   const Split split = Reducer<State>::SplitOf(shape, device);
   Plan plan = {.estimated_seconds = SecondsOfPasses(3, split, dtype, device)};
   if (shape.fits_in_registers() && !norm.per_channel()) {
-    const auto kernel =
-        DispatchTile(access, dtype, [&]<typename Tile>() { return &RowNormKernel<Tile, State>; });
+    const auto kernel = RowKernelFor<State>(norm, access, dtype);
+    gpu::Grid grid = RowGrid(split);
+    grid.pdl = gpu::SupportsPdl(device);
     plan.launch = [=](const LaunchArgs& args) {
-      return gpu::Launch(kernel, RowGrid(split), args.stream, split, norm.Bind(args));
+      return gpu::Launch(kernel, grid, args.stream, split, norm.Bind(args));
     };
     return plan;
   }
@@ -62,7 +83,7 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
                                              args.stream, epilogue));
     return LaunchApply<Affine>(epilogue.p, access, epilogue.arrays, args.stream);
   };
-  return plan;
+  return norm.AddResidualFirst(std::move(plan), problem, device);
 }
 
 const bool kRegistered = RegisterPortable("layer_norm", PlanPortable<Welford>) &&

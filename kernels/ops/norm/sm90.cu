@@ -180,6 +180,7 @@ LaunchFn LaunchNorm(const Problem& problem, const ClusterPlan& plan) {
 Result<ReduceShape> ShapeOf(const Problem& problem) {
   const Norm norm(problem);
   if (norm.kind() == Kind::kBatchInference) return Decline("it needs the batch's own statistics");
+  if (norm.has_residual()) return Decline("it takes no residual");
   if (!norm.has_typed_affine()) return Decline("it needs weight and bias in the dtype of x or f32");
   if (norm.shape().contiguous()) return norm.shape();
   return Decline("it needs more than one value in an image's channel");

@@ -51,7 +51,14 @@ class ReferenceRows {
 
   double At(int64_t row, int64_t i) const {
     if (channels_) std::swap(row, i);
-    return request_.Load(0, (row / after_ * along_ + i) * after_ + row % after_);
+    return Element((row / after_ * along_ + i) * after_ + row % after_);
+  }
+
+  // With a norm's residual added.
+  double Element(int64_t index) const {
+    const double x = request_.Load(0, index);
+    const bool adds = residual_ >= 0 && request_.problem.has_input(residual_);
+    return adds ? r_.Stored(x + request_.Load(residual_, index)) : x;
   }
 
   template <typename Term>
@@ -100,6 +107,7 @@ class ReferenceRows {
  private:
   const ReferenceRequest& request_;
   Rounding r_;
+  int residual_ = request_.problem.op->InputIndex("residual");
   bool channels_ = false;
   int64_t before_ = 1;
   int64_t along_ = 1;
