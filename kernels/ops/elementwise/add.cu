@@ -7,7 +7,8 @@
 #include "kernels/backends/gpu/elements.cuh"
 #include "kernels/backends/gpu/launch.cuh"
 #include "kernels/core/registry.h"
-#include "kernels/ops/elementwise/binary_layout.h"
+#include "kernels/lib/gpu/dependent_launch.cuh"
+#include "kernels/ops/elementwise/exact.h"
 
 namespace kernelserve::elementwise::add {
 namespace {
@@ -22,6 +23,7 @@ __device__ float Add(T a, T b) {
 // Tensors of one shape and dtype. A thread loads all its 16-byte vectors before it stores any.
 template <typename T, int kVectors>
 __global__ void FlatKernel(const T* a, const T* b, T* out, int64_t elements) {
+  gpu::PdlBegin();
   using V = Vector<T>;
   const int64_t vectors = elements / V::kSize;
   const int64_t first = int64_t{blockIdx.x} * blockDim.x * kVectors + threadIdx.x;
@@ -60,10 +62,11 @@ __device__ Vector<T, kWidth> LoadRun(const T* at, int64_t stride) {
 
 // Any layout whose innermost size is a multiple of kWidth, which keeps every run aligned.
 template <typename T, int kWidth>
-__global__ void BroadcastKernel(const T* a, const T* b, void* out, const BinaryLayout layout) {
+__global__ void BroadcastKernel(const T* a, const T* b, void* out, const BroadcastLayout layout) {
+  gpu::PdlBegin();
   for (int64_t run = gpu::GlobalThread(); run < layout.elements / kWidth;
        run += gpu::GridThreads()) {
-    const BinaryLayout::Offsets at = layout.Locate(run * kWidth);
+    const BroadcastLayout::Offsets at = layout.Locate(run * kWidth);
     const auto left = LoadRun<kWidth>(a + at.a, layout.axes[0].stride.a);
     const auto right = LoadRun<kWidth>(b + at.b, layout.axes[0].stride.b);
     const bool converts = layout.out_dtype != layout.dtype;
@@ -89,20 +92,22 @@ struct BlockShape {
 constexpr std::array<BlockShape, 3> kBlockShapes = {{{256, 1}, {1024, 1}, {128, 2}}};
 
 template <typename T>
-Status LaunchAdd(const BinaryLayout& layout, BlockShape shape, const LaunchArgs& args) {
+Status LaunchAdd(const BroadcastLayout& layout, BlockShape shape, bool pdl,
+                 const LaunchArgs& args) {
   constexpr int kWidth = Vector<T>::kSize;
   const auto* a = static_cast<const T*>(args.inputs[0]);
   const auto* b = static_cast<const T*>(args.inputs[1]);
   if (layout.same_shape() && layout.out_dtype == layout.dtype) {
     auto* kernel = shape.vectors == 1 ? FlatKernel<T, 1> : FlatKernel<T, 2>;
     const int64_t blocks = CeilDiv(layout.elements, shape.threads * shape.vectors * kWidth);
-    return gpu::Launch(kernel, {blocks, shape.threads}, args.stream, a, b,
+    return gpu::Launch(kernel, gpu::WithPdl({blocks, shape.threads}, pdl), args.stream, a, b,
                        static_cast<T*>(args.outputs[0]), layout.elements);
   }
   const bool wide = layout.axes[0].size % kWidth == 0;
-  return gpu::Launch(wide ? BroadcastKernel<T, kWidth> : BroadcastKernel<T, 1>,
-                     gpu::StridingGrid(layout.elements / (wide ? kWidth : 1), shape.threads),
-                     args.stream, a, b, args.outputs[0], layout);
+  return gpu::Launch(
+      wide ? BroadcastKernel<T, kWidth> : BroadcastKernel<T, 1>,
+      gpu::WithPdl(gpu::StridingGrid(layout.elements / (wide ? kWidth : 1), shape.threads), pdl),
+      args.stream, a, b, args.outputs[0], layout);
 }
 
 std::vector<std::string> ConfigNames() {
@@ -113,15 +118,18 @@ std::vector<std::string> ConfigNames() {
 
 Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
                           const PlanOptions& options) {
+  if (IsExact(problem)) return PlanExactOnGpu(problem, device);
+  const bool pdl = gpu::SupportsPdl(device);
   BlockShape shape = kBlockShapes[0];
   for (const auto& other : kBlockShapes) {
     if (!options.config.empty() && other.name() == options.config) shape = other;
   }
   return Plan{.config = shape.name(),
               .estimated_seconds = EstimateSeconds(problem.cost, device, 0.002),
-              .launch = [layout = BinaryLayoutOf(problem), shape](const LaunchArgs& args) {
-                return gpu::DispatchFloat(
-                    layout.dtype, [&]<typename T>() { return LaunchAdd<T>(layout, shape, args); });
+              .launch = [layout = BroadcastLayoutOf(problem), shape, pdl](const LaunchArgs& args) {
+                return gpu::DispatchFloat(layout.dtype, [&]<typename T>() {
+                  return LaunchAdd<T>(layout, shape, pdl, args);
+                });
               }};
 }
 

@@ -1,6 +1,7 @@
 #include <utility>
 
 #include "kernels/harness/fills.h"
+#include "kernels/ops/elementwise/integer_cases.h"
 #include "kernels/ops/elementwise/reference.h"
 
 namespace kernelserve::elementwise::add {
@@ -62,6 +63,7 @@ Cases AllCases() {
     AddShapes(cases, dtype);
     AddValues(cases, dtype);
   }
+  AddIntegerCases(cases, "add");
   Case& repeats = Add(cases, "repeats", kBF16, {1024, 2048}, {1024, 2048});
   repeats.tier = Tier::kMedium;
   repeats.repeats = 500;

@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "kernels/harness/fills.h"
+#include "kernels/ops/elementwise/integer_cases.h"
 #include "kernels/ops/elementwise/op.h"
 #include "kernels/ops/elementwise/reference.h"
 
@@ -68,9 +69,85 @@ Cases BinaryCases(const std::string& op) {
   add("long_batch", kF32, {70'001, 1, 1}, {2}).tier = Tier::kMedium;
   add("bias", kBF16, {65'539, 32'771}, {32'771}).tier = Tier::kLarge;
   add("mismatch", kF32, {2, 3}, {4}).error = "input 'b' is f32[4]; expected a shape that";
+  if (op != "div" && op != "pow") AddIntegerCases(cases, op);
+  if (op == "equal" || op == "less") {
+    std::erase_if(cases, [](const Case& test) { return test.attrs.contains("out_dtype"); });
+    for (const DType dtype : {kBF16, kU8, kBool}) {
+      const Fill few = Values({-0.0, 0, 1, 200, -1, kNaN, -kInf});
+      AddCase(cases, "few", {{"a", {dtype, {7, 1}}, few}, {"b", {dtype, {7}}, few}});
+    }
+  }
   if (op == "pow") {
     AddCase(cases, "whole_powers", {{"a", {kF32, {9, 9}}}, {"b", {kF32, {9}}, Integers(1, 0, 3)}});
   }
+  return cases;
+}
+
+Cases DivisionCases(const std::string& op) {
+  Cases cases;
+  AddIntegerCases(cases, op);
+  AddCase(cases, "by_zero",
+          {{"a", {kI32, {3, 600}}}, {"b", {kI32, {600}}, Except(Constant(2), {{333, 0}})}})
+      .error = "input 'b' holds 0 at position 333";
+  return cases;
+}
+
+Cases WhereCases() {
+  Cases cases;
+  const auto add = [&](const char* name, DType dtype, const Shape& condition, const Shape& a,
+                       const Shape& b) -> Case& {
+    return AddCase(cases, StrCat(name, "_", dtype),
+                   {{"condition", {kBool, condition}, Integers(1, 0, 1)},
+                    {"a", {dtype, a}, Except(Integers(2, -250, 250), {{3, kNaN}})},
+                    {"b", {dtype, b}, Integers(3, -250, 250)}});
+  };
+  for (const DType dtype : {kU8, kBF16, kF32, kI64}) {
+    add("same", dtype, {67, 37}, {67, 37}, {67, 37});
+    add("scalar", dtype, {33}, {}, {33});
+    add("each_its_own", dtype, {5, 1, 1}, {7, 1}, {12});
+  }
+  add("odd_rows", kI32, {9, 7}, {7}, {9, 1});
+  add("empty", kF32, {1, 5}, {}, {0, 1});
+  add("mismatch", kF32, {2, 1}, {3}, {4}).error = "with that of 'condition' and 'a', [2,3]";
+  add("waves", kBF16, {4099}, {4100, 4099}, {}).tier = Tier::kMedium;
+  add("long_offsets", kU8, {32'771}, {65'539, 32'771}, {}).tier = Tier::kLarge;
+  return cases;
+}
+
+Cases IsInCases() {
+  Cases cases;
+  const auto add = [&](DType dtype, const Shape& x, const TensorSpec& values) -> Case& {
+    return AddCase(cases, SpecName(values),
+                   {{"x", {dtype, x}, Integers(1, -2, 6)}, {"values", values, Integers(2, -2, 6)}});
+  };
+  for (const DType dtype : IndexDTypes()) {
+    for (const Shape& values : std::vector<Shape>{{}, {0}, {3}})
+      add(dtype, {67, 5}, {kI64, values});
+    add(dtype, {}, {kI32, {2, 2}});
+  }
+  add(kI32, {0}, {kI32, {3}});
+  add(kI32, {67}, {kI64, {1}}).inputs[1].fill = Constant(0x1p32 + 1);
+  add(kI32, {4100, 4099}, {kI32, {3}}).tier = Tier::kMedium;
+  return cases;
+}
+
+Cases ClampCases() {
+  Cases cases;
+  const Attrs bounds = {{"min", -0.3}, {"max", 1}};
+  AddSizes(cases, {{"x"}}, bounds);
+  AddSpecial(cases, {{"x"}}, "values", kSpecial.size(), bounds);
+  AddSpecial(cases, {{"x"}}, "above", kSpecial.size(), {{"min", 0}});
+  AddCase(cases, "to_f32", {{"x", {kBF16, {99}}}}, {{"max", 0.1}, {"out_dtype", "f32"}});
+  for (const DType dtype : {kF32, kI32, kI64}) {
+    const CaseInput x = {"x", {dtype, {9, 31}}, Integers(1, -9, 9)};
+    AddCase(cases, "both", {x}, {{"min", -1}, {"max", 5}});
+    AddCase(cases, "below", {x}, {{"max", -2}});
+    AddCase(cases, "crossed", {x}, {{"min", 3}, {"max", 2}});
+  }
+  const CaseInput x = {"x", {kI32, {4}}};
+  AddCase(cases, "no_bound", {x}).error = "attribute 'min' is missing; expected it, 'max' or both";
+  AddCase(cases, "fraction", {x}, {{"min", 0.5}}).error = "'min' is 0.5; expected a whole number";
+  AddCase(cases, "too_far", {x}, {{"max", 0x1p31}}).error = "to 2147483647, as 'x' is i32";
   return cases;
 }
 
@@ -187,8 +264,17 @@ Cases UpdateCases(bool adam) {
 }
 
 OpSuite SuiteOf(const std::string& op) {
-  if (op == "cast")
-    return {op, CastCases, reference::Cast, [](const Problem&) { return Tolerance(); }};
+  const auto exact = [](const Problem&) { return Tolerance(); };
+  if (op == "cast") return {op, CastCases, reference::Cast, exact};
+  if (op == "where") return {op, WhereCases, reference::Where, exact};
+  if (op == "isin") return {op, IsInCases, reference::IsIn};
+  if (op == "clamp") return {op, ClampCases, reference::Clamp, exact};
+  if (op == "floor_div" || op == "remainder") {
+    return {op, [=] { return DivisionCases(op); }, reference::Pointwise};
+  }
+  if (op == "minimum" || op == "maximum" || op == "equal" || op == "less") {
+    return {op, [=] { return BinaryCases(op); }, reference::Pointwise, exact};
+  }
   if (op == "dropout") return {op, DropoutCases, reference::Dropout};
   if (op == "activation_backward") return {op, BackwardCases, reference::Pointwise};
   if (op == "sgd_step") return {op, [] { return UpdateCases(false); }, reference::Sgd};

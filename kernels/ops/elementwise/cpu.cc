@@ -5,6 +5,7 @@
 #include "kernels/backends/cpu/parallel.h"
 #include "kernels/core/registry.h"
 #include "kernels/lib/cpu/host_elements.h"
+#include "kernels/ops/elementwise/exact.h"
 #include "kernels/ops/elementwise/functions.h"
 
 namespace kernelserve::elementwise {
@@ -24,13 +25,13 @@ void LoadRun(const void* data, DType dtype, int64_t first, int64_t stride, int64
 }
 
 void ApplyToRange(const Pointwise& p, const LaunchArgs& args, int64_t begin, int64_t end) {
-  const BinaryLayout& layout = p.layout;
-  const BinaryLayout::Axis& inner = layout.axes[0];
+  const BroadcastLayout& layout = p.layout;
+  const BroadcastLayout::Axis& inner = layout.axes[0];
   Run a;
   Run b = {};
   while (begin < end) {
     const int64_t count = std::min({kRun, end - begin, inner.size - begin % inner.size});
-    const BinaryLayout::Offsets at = layout.Locate(begin);
+    const BroadcastLayout::Offsets at = layout.Locate(begin);
     LoadRun(args.inputs[0], layout.dtype, at.a, inner.stride.a, count, a);
     if (p.b_source == Pointwise::SourceOfB::kInput) {
       LoadRun(args.inputs[1], layout.dtype, at.b, inner.stride.b, count, b);
@@ -40,7 +41,7 @@ void ApplyToRange(const Pointwise& p, const LaunchArgs& args, int64_t begin, int
         DropoutFactors(p.dropout, seed, (begin + i) / 2, b[i], b[i + 1]);
       }
     }
-    WithFunction(p.function, [&](auto function) {
+    WithFunction(p.function, p.bounds, [&](auto function) {
       for (int64_t i = 0; i < count; ++i) a[i] = function(a[i], b[i]);
     });
     FromFloats(a.data(), count, args.outputs[0], layout.out_dtype, begin);
@@ -53,6 +54,27 @@ void CastRange(const Pointwise& p, const LaunchArgs& args, int64_t begin, int64_
     CastElement<HostElements>(args.inputs[0], p.layout.dtype, args.outputs[0], p.layout.out_dtype,
                               i);
   }
+}
+
+void ExactRange(const Exact& e, const LaunchArgs& args, int64_t begin, int64_t end) {
+  const BroadcastLayout::Axis& inner = e.layout.axes[0];
+  const auto load = [&](int input, int64_t index) {
+    return input < e.operands ? LoadBits(args.inputs[input], e.sizes[input], index) : 0;
+  };
+  WithExactFunction(e, args.inputs[1], [&](auto function) {
+    while (begin < end) {
+      const int64_t count = std::min(end - begin, inner.size - begin % inner.size);
+      const BroadcastLayout::Offsets at = e.layout.Locate(begin);
+      for (int64_t i = 0; i < count; ++i) {
+        const int64_t b = load(1, at.b + i * inner.stride.b);
+        if (e.divides() && b == 0) return ReportError(args.error, 1, at.b + i * inner.stride.b, 0);
+        StoreBits(
+            args.outputs[0], e.out_size, begin + i,
+            function(load(0, at.a + i * inner.stride.a), b, load(2, at.c + i * inner.stride.c)));
+      }
+      begin += count;
+    }
+  });
 }
 
 void UpdateRange(const Update& u, const LaunchArgs& args, int64_t begin, int64_t end) {
@@ -89,6 +111,9 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device,
   if (IsUpdate(problem)) {
     const Update u = UpdateOf(problem);
     plan.launch = OverRanges(u, u.elements, UpdateRange);
+  } else if (IsExact(problem)) {
+    const Exact e = ExactOf(problem);
+    plan.launch = OverRanges(e, e.layout.elements, ExactRange);
   } else {
     const Pointwise p = PointwiseOf(problem);
     plan.launch = OverRanges(p, p.layout.elements, p.floating() ? ApplyToRange : CastRange);
@@ -97,8 +122,7 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device,
 }
 
 bool Register(const std::string& op) {
-  return RegisterKernel(
-      {.op = op, .name = op + ".cpu", .doc = "Threaded, in f32.", .plan = PlanCpu});
+  return RegisterKernel({.op = op, .name = op + ".cpu", .doc = "Threaded.", .plan = PlanCpu});
 }
 
 const bool kRegistered = Register("add") && std::ranges::all_of(kOperators, Register);

@@ -14,8 +14,10 @@ namespace kernelserve::elementwise {
 // Calls run(f) with a function of one operand as a callable, so that the choice stays outside run's
 // loop. The identity, and a function of two operands, call nothing.
 template <typename Run>
-KS_HOST_DEVICE void WithUnaryFunction(Function function, const Run& run) {
+KS_HOST_DEVICE void WithUnaryFunction(Function function, Bounds bounds, const Run& run) {
   switch (function) {
+    case Function::kClamp:
+      return run([bounds](float a) { return Clamp(a, bounds.low, bounds.high); });
     case Function::kExp:
       return run([](float a) { return expf(a); });
     case Function::kLog:
@@ -41,7 +43,7 @@ KS_HOST_DEVICE void WithUnaryFunction(Function function, const Run& run) {
 
 // The same for any function, as a callable of two operands.
 template <typename Run>
-KS_HOST_DEVICE void WithFunction(Function function, const Run& run) {
+KS_HOST_DEVICE void WithFunction(Function function, Bounds bounds, const Run& run) {
   switch (function) {
     case Function::kAdd:
       return run([](float a, float b) { return a + b; });
@@ -53,6 +55,10 @@ KS_HOST_DEVICE void WithFunction(Function function, const Run& run) {
       return run([](float a, float b) { return a / b; });
     case Function::kPow:
       return run([](float a, float b) { return b == 2 ? a * a : powf(a, b); });
+    case Function::kMinimum:  // Unlike fminf and fmaxf, these keep a NaN.
+      return run([](float a, float b) { return a < b || std::isnan(a) ? a : b; });
+    case Function::kMaximum:
+      return run([](float a, float b) { return a > b || std::isnan(a) ? a : b; });
     case Function::kReluBackward:
       return run([](float a, float b) { return a <= 0 ? 0 : b; });
     case Function::kSigmoidBackward:
@@ -67,7 +73,7 @@ KS_HOST_DEVICE void WithFunction(Function function, const Run& run) {
       return run([](float a, float b) { return b * SiluSlope(a); });
     default:
       return WithUnaryFunction(
-          function, [&](auto unary) { run([unary](float a, float) { return unary(a); }); });
+          function, bounds, [&](auto unary) { run([unary](float a, float) { return unary(a); }); });
   }
 }
 

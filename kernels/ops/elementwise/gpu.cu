@@ -3,7 +3,9 @@
 
 #include "kernels/backends/gpu/launch.cuh"
 #include "kernels/core/registry.h"
+#include "kernels/lib/gpu/dependent_launch.cuh"
 #include "kernels/lib/gpu/pack.cuh"
+#include "kernels/ops/elementwise/exact.h"
 #include "kernels/ops/elementwise/functions.h"
 #include "kernels/ops/elementwise/unary16.cuh"
 
@@ -16,7 +18,7 @@ using gpu::Pack;
 constexpr int kThreads = 256;
 
 // A run never crosses the end of the innermost axis, so its operands are dense or one element.
-__host__ __device__ int64_t RunsPerRow(const BinaryLayout& layout) {
+__host__ __device__ int64_t RunsPerRow(const BroadcastLayout& layout) {
   return CeilDiv(layout.axes[0].size, kPack);
 }
 
@@ -51,15 +53,15 @@ __device__ bool TryFastPow(Pack& a, const Pack& b) {
 struct Run {
   int64_t index;  // In the output.
   int count;
-  BinaryLayout::Offsets at;
+  BroadcastLayout::Offsets at;
 };
 
-__device__ Run LocateRun(const BinaryLayout& layout, int64_t run) {
-  const BinaryLayout::Axis inner = layout.axes[0];
+__device__ Run LocateRun(const BroadcastLayout& layout, int64_t run) {
+  const BroadcastLayout::Axis inner = layout.axes[0];
   const int64_t row = layout.rank == 1 ? 0 : run / RunsPerRow(layout);
   const int64_t column = (run - row * RunsPerRow(layout)) * kPack;
   const int64_t index = row * inner.size + column;
-  BinaryLayout::Offsets at = {column * inner.stride.a, column * inner.stride.b};
+  BroadcastLayout::Offsets at = {column * inner.stride.a, column * inner.stride.b};
   if (layout.rank == 2) {
     at = {at.a + row * layout.axes[1].stride.a, at.b + row * layout.axes[1].stride.b};
   } else if (layout.rank > 2) {
@@ -73,7 +75,8 @@ __device__ Run LocateRun(const BinaryLayout& layout, int64_t run) {
 __global__ void __launch_bounds__(kThreads)
     PointwiseKernel(const Pointwise p, int64_t runs, int64_t whole_runs, const void* first,
                     const void* second, void* out) {
-  const BinaryLayout& layout = p.layout;
+  gpu::PdlBegin();
+  const BroadcastLayout& layout = p.layout;
   const bool binary = p.b_source == Pointwise::SourceOfB::kInput;
   const bool whole = gpu::GlobalThread() < whole_runs;
   Run run = {gpu::GlobalThread() * kPack, kPack};
@@ -87,7 +90,7 @@ __global__ void __launch_bounds__(kThreads)
   } else {
     if (gpu::GlobalThread() >= runs) return;
     run = LocateRun(layout, gpu::GlobalThread());
-    const BinaryLayout::Offsets stride = layout.axes[0].stride;
+    const BroadcastLayout::Offsets stride = layout.axes[0].stride;
     const gpu::PackBits left =
         gpu::FetchPack(first, layout.dtype, run.at.a, stride.a == 0 ? 1 : run.count);
     if (binary) {
@@ -105,7 +108,7 @@ __global__ void __launch_bounds__(kThreads)
   }
   const bool done =
       p.function == Function::kPow && layout.out_dtype != DType::kF32 && TryFastPow(a, b);
-  WithFunction(done ? Function::kIdentity : p.function, [&](auto function) {
+  WithFunction(done ? Function::kIdentity : p.function, p.bounds, [&](auto function) {
 #pragma unroll
     for (int i = 0; i < kPack; ++i) a.values[i] = function(a.values[i], b.values[i]);
   });
@@ -115,6 +118,7 @@ __global__ void __launch_bounds__(kThreads)
 
 __global__ void IntegerCastKernel(const void* x, DType from, void* out, DType to,
                                   int64_t elements) {
+  gpu::PdlBegin();
 #pragma unroll 1
   for (int64_t i = gpu::GlobalThread(); i < elements; i += gpu::GridThreads()) {
     CastElement<gpu::DeviceElements>(x, from, out, to, i);
@@ -153,18 +157,19 @@ __global__ void __launch_bounds__(kThreads)
   }
 }
 
-Status LaunchPointwise(const Pointwise& p, const LaunchArgs& args) {
-  const BinaryLayout& layout = p.layout;
+Status LaunchPointwise(const Pointwise& p, bool pdl, const LaunchArgs& args) {
+  const BroadcastLayout& layout = p.layout;
   if (!p.floating()) {
-    return gpu::Launch(IntegerCastKernel, gpu::StridingGrid(layout.elements), args.stream,
-                       args.inputs[0], layout.dtype, args.outputs[0], layout.out_dtype,
+    return gpu::Launch(IntegerCastKernel, gpu::WithPdl(gpu::StridingGrid(layout.elements), pdl),
+                       args.stream, args.inputs[0], layout.dtype, args.outputs[0], layout.out_dtype,
                        layout.elements);
   }
-  if (unary16::Suits(p)) return unary16::Launch(p, args);
+  if (unary16::Suits(p)) return unary16::Launch(p, pdl, args);
   const int64_t runs = layout.elements / layout.axes[0].size * RunsPerRow(layout);
   const int64_t whole_runs = layout.same_shape() ? layout.elements / kPack : 0;
-  return gpu::Launch(PointwiseKernel, {CeilDiv(runs, kThreads), kThreads}, args.stream, p, runs,
-                     whole_runs, args.inputs[0], args.inputs[1], args.outputs[0]);
+  return gpu::Launch(PointwiseKernel, gpu::WithPdl({CeilDiv(runs, kThreads), kThreads}, pdl),
+                     args.stream, p, runs, whole_runs, args.inputs[0], args.inputs[1],
+                     args.outputs[0]);
 }
 
 Status LaunchUpdate(const Update& u, const LaunchArgs& args) {
@@ -182,11 +187,14 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
                   return LaunchUpdate(u, args);
                 }};
   }
+  if (IsExact(problem)) return PlanExactOnGpu(problem, device);
   const Pointwise p = PointwiseOf(problem);
   // A short innermost axis leaves most of each run idle.
   const auto filled = static_cast<double>(std::min<int64_t>(p.layout.axes[0].size, kPack)) / kPack;
   return Plan{.estimated_seconds = EstimateSeconds(problem.cost, device, 0.004 * filled),
-              .launch = [p](const LaunchArgs& args) { return LaunchPointwise(p, args); }};
+              .launch = [p, pdl = gpu::SupportsPdl(device)](const LaunchArgs& args) {
+                return LaunchPointwise(p, pdl, args);
+              }};
 }
 
 const bool kRegistered = std::ranges::all_of(kOperators, [](const std::string& op) {

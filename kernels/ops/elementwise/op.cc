@@ -7,6 +7,7 @@
 #include "kernels/core/registry.h"
 #include "kernels/core/shape_checks.h"
 #include "kernels/lib/out_dtype.h"
+#include "kernels/ops/elementwise/exact.h"
 
 namespace kernelserve::elementwise {
 namespace {
@@ -17,13 +18,30 @@ struct Named {
   std::string_view name;
   Function function;
   const char* formula = "";
+  std::vector<DType> (*dtypes)() = FloatDTypes;
 };
 
-constexpr auto kBinary = std::to_array<Named>({{"add", kAdd, "a + b"},
-                                               {"sub", kSub, "a - b"},
-                                               {"mul", kMul, "a * b"},
-                                               {"div", kDiv, "a / b"},
-                                               {"pow", kPow, "a to the power b"}});
+std::vector<DType> NumberDTypes() {
+  return {DType::kF32, DType::kF16, DType::kBF16, DType::kI32, DType::kI64};
+}
+
+constexpr auto kBinary = std::to_array<Named>({
+    {"add", kAdd, "a + b", NumberDTypes},
+    {"sub", kSub, "a - b", NumberDTypes},
+    {"mul", kMul, "a * b", NumberDTypes},
+    {"div", kDiv, "a / b"},
+    {"pow", kPow, "a to the power b"},
+    {"minimum", kMinimum, "the lesser of a and b", NumberDTypes},
+    {"maximum", kMaximum, "the greater of a and b", NumberDTypes},
+    {"floor_div", kFloorDiv, "a / b, rounded down", IndexDTypes},
+    {"remainder", kRemainder, "a - b * floor_div(a, b)", IndexDTypes},
+    {"equal", kEqual, "whether a == b", MaskDTypes},
+    {"less", kLess, "whether a < b", MaskDTypes},
+});
+
+// Each of these has a schema of its own.
+constexpr auto kOthers =
+    std::to_array<Named>({{"isin", kIsIn}, {"where", kWhere}, {"clamp", kClamp}});
 
 constexpr auto kUnary = std::to_array<Named>({
     {"exp", kExp, "e to the power x"},
@@ -46,6 +64,18 @@ constexpr auto kBackward = std::to_array<Named>({{"relu", kReluBackward},
 Function Find(std::span<const Named> table, std::string_view name) {
   const auto found = std::ranges::find(table, name, &Named::name);
   return found == table.end() ? kIdentity : found->function;
+}
+
+Function FunctionOf(const Problem& problem) {
+  if (problem.has_attr("activation")) return Find(kBackward, problem.GetString("activation"));
+  for (const auto table : std::initializer_list<std::span<const Named>>{kBinary, kUnary, kOthers}) {
+    if (const Function found = Find(table, problem.op->name); found != kIdentity) return found;
+  }
+  return kIdentity;
+}
+
+bool Compares(Function function) {
+  return function == kEqual || function == kLess || function == kIsIn;
 }
 
 Status Require(const Problem& problem, const char* attr, std::string_view expected) {
@@ -77,6 +107,33 @@ Status CheckDropout(const Problem& problem) {
       "same elements, so give each step and layer its own");
 }
 
+Status CheckBounds(const Problem& problem) {
+  if (!problem.has_attr("max")) KS_RETURN_IF_ERROR(Require(problem, "min", "it, 'max' or both"));
+  const DType dtype = problem.input(0).dtype;
+  // A number as large as 2^53 may have been rounded on its way here.
+  const double least = dtype == DType::kI32 ? -0x1p31 : 1 - 0x1p53;
+  const double most = dtype == DType::kI32 ? 0x1p31 - 1 : 0x1p53 - 1;
+  for (const char* attr : {"min", "max"}) {
+    if (IsFloat(dtype) || !problem.has_attr(attr)) continue;
+    const double bound = problem.GetFloat(attr);
+    if (bound == std::trunc(bound) && bound >= least && bound <= most) continue;
+    return InvalidArgument("attribute '", attr, "' is ", bound, "; expected a whole number from ",
+                           static_cast<int64_t>(least), " to ", static_cast<int64_t>(most),
+                           ", as 'x' is ", dtype);
+  }
+  return {};
+}
+
+// `operand` is the input whose dtype the result has by default.
+Result<DType> OutDTypeOf(const Problem& problem, int operand) {
+  const Function function = FunctionOf(problem);
+  const DType dtype = problem.input(operand).dtype;
+  if (problem.has_attr("out_dtype") && !IsFloat(dtype) && function != kIdentity) {
+    return BadInput(problem, operand, "a floating dtype, as 'out_dtype' is given; use cast");
+  }
+  return Compares(function) ? DType::kBool : problem.GetDType("out_dtype", dtype);
+}
+
 Result<Inferred> InferLikeX(const Problem& problem) {
   const std::string& op = problem.op->name;
   const TensorSpec& x = problem.input(0);
@@ -87,19 +144,27 @@ Result<Inferred> InferLikeX(const Problem& problem) {
     KS_RETURN_IF_ERROR(ExpectShape(problem, 1, x.shape, "that of x"));
   }
   if (op == "dropout") KS_RETURN_IF_ERROR(CheckDropout(problem));
-  return Inferred{.outputs = {{problem.GetDType("out_dtype", x.dtype), x.shape}},
-                  .flops = static_cast<double>(x.elements())};
+  if (op == "clamp") KS_RETURN_IF_ERROR(CheckBounds(problem));
+  KS_ASSIGN_OR_RETURN(const DType dtype, OutDTypeOf(problem, 0));
+  const double each = op == "isin" ? static_cast<double>(problem.input(1).elements()) + 1 : 1;
+  return Inferred{.outputs = {{dtype, x.shape}}, .flops = each * static_cast<double>(x.elements())};
 }
 
+// The last two inputs are a and b.
 Result<Inferred> InferBroadcast(const Problem& problem) {
-  const TensorSpec& a = problem.input(0);
-  KS_RETURN_IF_ERROR(ExpectSameDType(problem, 1, 0));
-  const std::optional<Shape> shape = BroadcastShapes(a.shape, problem.input(1).shape);
-  if (!shape) {
-    return BadInput(problem, 1,
-                    StrCat("a shape that broadcasts with that of 'a', ", ShapeToString(a.shape)));
+  const int b = static_cast<int>(problem.inputs.size()) - 1;
+  KS_RETURN_IF_ERROR(ExpectSameDType(problem, b, b - 1));
+  TensorSpec out = problem.input(0);
+  KS_ASSIGN_OR_RETURN(out.dtype, OutDTypeOf(problem, b - 1));
+  for (int i = 1; i <= b; ++i) {
+    const std::optional<Shape> shape = BroadcastShapes(out.shape, problem.input(i).shape);
+    if (!shape) {
+      return BadInput(problem, i,
+                      StrCat("a shape that broadcasts with that of '", problem.op->inputs[0].name,
+                             i == 2 ? "' and 'a', " : "', ", ShapeToString(out.shape)));
+    }
+    out.shape = *shape;
   }
-  const TensorSpec out = {problem.GetDType("out_dtype", a.dtype), *shape};
   KS_RETURN_IF_ERROR(out.Validate().WithContext("output 'out'"));
   return Inferred{.outputs = {out}, .flops = static_cast<double>(out.elements())};
 }
@@ -111,18 +176,37 @@ bool RegisterOnX(OpDef op) {
   return RegisterOp(std::move(op));
 }
 
-bool RegisterPointwise() {
+std::string DescribeZeroDivisor(const Problem& /*problem*/, const ErrorWord& word) {
+  return StrCat("input 'b' holds 0 at position ", word.position,
+                "; an integer cannot be divided by zero");
+}
+
+OpDef BroadcastOp(std::string_view name, const char* formula, const std::vector<DType>& dtypes) {
+  return {.name = std::string(name),
+          .doc = StrCat("out = ", formula, ", with NumPy's broadcasting."),
+          .inputs = {{"a", dtypes, "Any shape."},
+                     {"b", dtypes, "The dtype of a, and a shape that broadcasts with it."}},
+          .outputs = {{"out", "The broadcast shape."}},
+          .infer = InferBroadcast};
+}
+
+void RegisterBroadcasting() {
   for (const Named& binary : kBinary) {
-    RegisterOp({
-        .name = std::string(binary.name),
-        .doc = StrCat("out = ", binary.formula, ", with NumPy's broadcasting."),
-        .inputs = {{"a", FloatDTypes(), "Any shape."},
-                   {"b", FloatDTypes(), "The dtype of a, and a shape that broadcasts with it."}},
-        .outputs = {{"out", "The broadcast shape."}},
-        .attrs = {OutDTypeAttr()},
-        .infer = InferBroadcast,
-    });
+    OpDef op = BroadcastOp(binary.name, binary.formula, binary.dtypes());
+    if (binary.function == kFloorDiv || binary.function == kRemainder) {
+      op.describe_error = DescribeZeroDivisor;
+    } else if (!Compares(binary.function)) {
+      op.attrs = {OutDTypeAttr()};
+    }
+    RegisterOp(std::move(op));
   }
+  OpDef where = BroadcastOp("where", "a where the condition holds and b elsewhere",
+                            {kAllDTypes.begin(), kAllDTypes.end()});
+  where.inputs.insert(where.inputs.begin(), {"condition", {DType::kBool}, "Any shape."});
+  RegisterOp(std::move(where));
+}
+
+bool RegisterPointwise() {
   for (const Named& unary : kUnary) {
     OpDef op = {.name = std::string(unary.name),
                 .doc = StrCat("out = ", unary.formula, "."),
@@ -144,6 +228,17 @@ bool RegisterPointwise() {
                .doc = "x in another dtype.",
                .inputs = {{"x", MaskDTypes(), "Any shape."}},
                .attrs = {to}});
+  RegisterOnX({.name = "clamp",
+               .doc = "out = minimum(maximum(x, min), max).",
+               .inputs = {{"x", NumberDTypes(), "Any shape."}},
+               .attrs = {{"min", AttrType::kFloat, std::nullopt, "By default, no lower bound."},
+                         {"max", AttrType::kFloat, std::nullopt, "By default, no upper bound."},
+                         OutDTypeAttr()}});
+  RegisterOnX(
+      {.name = "isin",
+       .doc = "Whether each element of x is one of the values.",
+       .inputs = {{"x", IndexDTypes(), "Any shape."},
+                  {"values", IndexDTypes(), "Any shape. Each is compared with all of x."}}});
   RegisterOnX({.name = "activation_backward",
                .doc = "The gradient of an activation's input: out = d_out * f'(x).",
                .inputs = {{"x", FloatDTypes(), "The activation's input."},
@@ -202,6 +297,7 @@ bool RegisterUpdate(OpDef op) {
 }
 
 bool RegisterAll() {
+  RegisterBroadcasting();
   RegisterPointwise();
   RegisterUpdate({
       .name = "sgd_step",
@@ -226,23 +322,27 @@ bool RegisterAll() {
 
 const bool kRegistered = RegisterAll();
 
+// For an operator on x alone.
+BroadcastLayout FlatLayoutOf(const Problem& problem) {
+  const TensorSpec& x = problem.input(0);
+  return {.axes = {{x.elements()}},
+          .elements = x.elements(),
+          .dtype = x.dtype,
+          .out_dtype = problem.output(0).dtype};
+}
+
 }  // namespace
 
 Pointwise PointwiseOf(const Problem& problem) {
   const std::string& op = problem.op->name;
   if (problem.inputs.size() == 2 && op != "dropout") {
-    return {.function = problem.has_attr("activation")
-                            ? Find(kBackward, problem.GetString("activation"))
-                            : Find(kBinary, op),
+    return {.function = FunctionOf(problem),
             .b_source = Pointwise::SourceOfB::kInput,
-            .layout = BinaryLayoutOf(problem)};
+            .layout = BroadcastLayoutOf(problem)};
   }
-  const TensorSpec& x = problem.input(0);
-  Pointwise p = {.function = Find(kUnary, op),
-                 .layout = {.axes = {{x.elements()}},
-                            .elements = x.elements(),
-                            .dtype = x.dtype,
-                            .out_dtype = problem.output(0).dtype}};
+  Pointwise p = {.function = FunctionOf(problem), .layout = FlatLayoutOf(problem)};
+  if (problem.has_attr("min")) p.bounds.low = static_cast<float>(problem.GetFloat("min"));
+  if (problem.has_attr("max")) p.bounds.high = static_cast<float>(problem.GetFloat("max"));
   if (op == "gelu" && problem.GetString("approximate") == "tanh") p.function = kGeluTanh;
   if (op == "dropout" && problem.GetBool("training")) {
     const double chance = problem.GetFloat("p");
@@ -254,6 +354,26 @@ Pointwise PointwiseOf(const Problem& problem) {
     if (problem.has_input(kSeedInput)) p.dropout.seed_dtype = problem.input(kSeedInput).dtype;
   }
   return p;
+}
+
+bool IsExact(const Problem& problem) {
+  return problem.op->name != "cast" &&
+         !(IsFloat(problem.input(0).dtype) && IsFloat(problem.output(0).dtype));
+}
+
+Exact ExactOf(const Problem& problem) {
+  Exact e = {.function = FunctionOf(problem), .out_size = SizeOf(problem.output(0).dtype)};
+  const int inputs = static_cast<int>(problem.inputs.size());
+  for (int i = 0; i < inputs; ++i) e.sizes[i] = SizeOf(problem.input(i).dtype);
+  e.operands = e.function == kIsIn ? 1 : inputs;
+  e.layout = e.operands == 1 ? FlatLayoutOf(problem) : BroadcastLayoutOf(problem);
+  if (e.function == kIsIn) e.candidates = problem.input(1).elements();
+  if (problem.has_attr("min")) e.low = static_cast<int64_t>(problem.GetFloat("min"));
+  if (problem.has_attr("max")) e.high = static_cast<int64_t>(problem.GetFloat("max"));
+  if (e.layout.dtype == DType::kF32) e.infinity = 0x7f800000;
+  if (e.layout.dtype == DType::kBF16) e.infinity = 0x7f80;
+  if (e.layout.dtype == DType::kF16) e.infinity = 0x7c00;
+  return e;
 }
 
 Update UpdateOf(const Problem& problem) {

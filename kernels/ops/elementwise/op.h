@@ -3,18 +3,21 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 #include <cstdint>
 
-#include "kernels/ops/elementwise/binary_layout.h"
+#include "kernels/ops/elementwise/broadcast.h"
 
 namespace kernelserve::elementwise {
 
 // All but add, which has its own GPU kernel and its own cases.
 inline constexpr std::array kOperators = {
-    "sub",      "mul",      "div",  "pow",     "exp",
-    "log",      "sqrt",     "relu", "sigmoid", "tanh",
-    "gelu",     "silu",     "cast", "dropout", "activation_backward",
-    "sgd_step", "adam_step"};
+    "sub",       "mul",       "div",     "pow",     "exp",
+    "log",       "sqrt",      "relu",    "sigmoid", "tanh",
+    "gelu",      "silu",      "cast",    "dropout", "activation_backward",
+    "sgd_step",  "adam_step", "minimum", "maximum", "floor_div",
+    "remainder", "equal",     "less",    "isin",    "where",
+    "clamp"};
 
 // Of the operands a and b. Those that end in Backward give b times the derivative at a.
 enum class Function : uint8_t {
@@ -24,6 +27,15 @@ enum class Function : uint8_t {
   kMul,
   kDiv,
   kPow,
+  kMinimum,
+  kMaximum,
+  kFloorDiv,
+  kRemainder,
+  kEqual,
+  kLess,
+  kIsIn,
+  kWhere,
+  kClamp,
   kExp,
   kLog,
   kSqrt,
@@ -41,6 +53,18 @@ enum class Function : uint8_t {
   kSiluBackward,
 };
 
+// As torch.clamp: a NaN stays, and `high` wins if the bounds cross.
+template <typename T>
+KS_HOST_DEVICE T Clamp(T value, T low, T high) {
+  value = value < low ? low : value;
+  return value > high ? high : value;
+}
+
+struct Bounds {
+  float low = -INFINITY;
+  float high = INFINITY;
+};
+
 inline constexpr int kSeedInput = 1;
 
 struct Dropout {
@@ -56,8 +80,9 @@ struct Pointwise {
 
   Function function = Function::kIdentity;
   SourceOfB b_source = SourceOfB::kNone;
-  BinaryLayout layout;
+  BroadcastLayout layout;
   Dropout dropout;
+  Bounds bounds;  // Of clamp.
 
   // Only a cast has other dtypes.
   bool floating() const { return IsFloat(layout.dtype) && IsFloat(layout.out_dtype); }

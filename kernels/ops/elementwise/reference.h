@@ -1,6 +1,7 @@
 // The elementwise operators straight from their definitions.
 #pragma once
 
+#include <algorithm>
 #include <cmath>
 #include <functional>
 #include <map>
@@ -33,6 +34,12 @@ inline Formula FormulaOf(const std::string& name) {
       {"mul", [](R, double a, double b) { return a * b; }},
       {"div", [](R, double a, double b) { return a / b; }},
       {"pow", [](R, double a, double b) { return std::pow(a, b); }},
+      {"minimum", [](R, double a, double b) { return std::isnan(b) ? b : std::min(a, b); }},
+      {"maximum", [](R, double a, double b) { return std::isnan(b) ? b : std::max(a, b); }},
+      {"floor_div", [](R, double a, double b) { return std::floor(a / b); }},
+      {"remainder", [](R, double a, double b) { return a - b * std::floor(a / b); }},
+      {"equal", [](R, double a, double b) { return a == b ? 1.0 : 0.0; }},
+      {"less", [](R, double a, double b) { return a < b ? 1.0 : 0.0; }},
       {"exp", [](R, double x, double) { return std::exp(x); }},
       {"log", [](R, double x, double) { return std::log(x); }},
       {"sqrt", [](R, double x, double) { return std::sqrt(x); }},
@@ -79,6 +86,10 @@ inline double Operand(const ReferenceRequest& request, int input, int64_t index)
   return request.Load(input, offset);
 }
 
+// The i32 that has the low bits of a whole number.
+inline double Wrapped(double x) { return x - 0x1p32 * std::floor((x + 0x1p31) / 0x1p32); }
+
+// The cases keep integer results below 2^53, where float64 is exact.
 inline std::vector<double> Pointwise(const ReferenceRequest& request) {
   const Problem& problem = request.problem;
   std::string name = problem.op->name;
@@ -88,7 +99,32 @@ inline std::vector<double> Pointwise(const ReferenceRequest& request) {
   const Rounding round(request);
   return ComputeElements(request, [&](int64_t i) {
     const double b = problem.inputs.size() > 1 ? Operand(request, 1, i) : 0;
-    return formula(round, Operand(request, 0, i), b);
+    const double value = formula(round, Operand(request, 0, i), b);
+    return problem.output(0).dtype == DType::kI32 ? Wrapped(value) : value;
+  });
+}
+
+inline std::vector<double> Where(const ReferenceRequest& request) {
+  return ComputeElements(
+      request, [&](int64_t i) { return Operand(request, Operand(request, 0, i) != 0 ? 1 : 2, i); });
+}
+
+inline std::vector<double> IsIn(const ReferenceRequest& request) {
+  return ComputeElements(request, [&](int64_t i) {
+    for (int64_t j = 0; j < request.problem.input(1).elements(); ++j) {
+      if (request.Load(1, j) == request.Load(0, i)) return 1.0;
+    }
+    return 0.0;
+  });
+}
+
+inline std::vector<double> Clamp(const ReferenceRequest& request) {
+  const Problem& problem = request.problem;
+  return ComputeElements(request, [&](int64_t i) {
+    double x = request.Load(0, i);
+    if (problem.has_attr("min")) x = std::max(x, problem.GetFloat("min"));
+    if (problem.has_attr("max")) x = std::min(x, problem.GetFloat("max"));
+    return RoundTo(problem.output(0).dtype, x);
   });
 }
 
@@ -99,7 +135,7 @@ inline std::vector<double> Cast(const ReferenceRequest& request) {
   return ComputeElements(request, [&](int64_t i) -> double {
     const double x = request.Load(0, i);
     if (wraps && to == DType::kU8) return x - 256 * std::floor(x / 256);
-    if (wraps && to == DType::kI32) return x - 0x1p32 * std::floor((x + 0x1p31) / 0x1p32);
+    if (wraps && to == DType::kI32) return Wrapped(x);
     return RoundTo(to, x);
   });
 }

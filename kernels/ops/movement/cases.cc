@@ -71,6 +71,11 @@ std::vector<double> Reference(const ReferenceRequest& request) {
       const auto id = static_cast<int64_t>(request.Load(1, i / shape.back()));
       return LoadAt(request, 0, {id, i % shape.back()});
     }
+    if (op == "gather") {
+      Shape at = Coordinates(shape, i);
+      at[AxisAttr(request.problem, "axis")] = static_cast<int64_t>(request.Load(1, i));
+      return LoadAt(request, 0, at);
+    }
     if (op == "transpose") return Transposed(request, Coordinates(shape, i));
     return (op == "slice" ? Sliced : Joined)(request, Coordinates(shape, i));
   });
@@ -160,6 +165,7 @@ Cases ConcatCases() {
   }
   add("middle", kF16, {{3, 2, 8}, {3, 5, 8}}, 1).inputs[1].name = "x7";
   add("sixteen", kF32, std::vector<Shape>(16, {2, 3}), 1);
+  add("single_columns", kI32, {{300, 1}, {300, 1}, {300, 2}}, 1);
   add("alone", kF32, {{2, 3}}, 1);
   add("empty", kF32, {{0, 3}, {0, 2}}, 1);
   add("mismatch", kF32, {{2, 3}, {3, 3}}, 1).error = "input 'x1' is f32[3,3]; expected shape";
@@ -195,13 +201,42 @@ Cases EmbeddingCases() {
   return cases;
 }
 
+Cases GatherCases() {
+  Cases cases;
+  const auto add = [&](const char* name, DType dtype, const Shape& x, const Shape& index,
+                       int axis) -> Case& {
+    const int64_t size = x[(axis + x.size()) % x.size()];
+    const Fill places = Integers(1, 0, std::max<int64_t>(size - 1, 0));
+    return AddCase(cases, name, {Tensor("x", dtype, x), {"index", {kI64, index}, places}},
+                   {{"axis", axis}});
+  };
+  for (const DType dtype : kEachWidth) add("last", dtype, {9, 37}, {9, 50}, -1);
+  add("first", kF32, {9, 37}, {20, 37}, 0).inputs[1].spec.dtype = kI32;
+  add("corner", kF16, {4, 5, 6, 7}, {3, 9, 1, 6}, 1);
+  add("one_each", kI32, {33, 100}, {33, 1}, 1);
+  add("vector", kF32, {5}, {300}, 0);
+  add("empty", kF32, {3, 0}, {3, 0}, 1);
+  add("too_wide", kF32, {3, 4}, {4, 4}, 1).error = "expected sizes no greater than those of 'x'";
+  add("wrong_rank", kF32, {3, 4}, {3}, 0).error = "input 'index' is i64[3]";
+  add("no_places", kF32, {3, 0}, {3, 1}, 1).error = "expected one of the 0 places";
+  for (const int id : {-1, 4}) {
+    Case& bad = add(id < 0 ? "negative" : "past_the_end", kF32, {300, 4}, {300, 2}, 1);
+    bad.inputs[1].fill = Except(Constant(0), {{333, id}});
+    bad.error = StrCat("input 'index' holds ", id, " at position 333");
+  }
+  add("waves", kBF16, {70'001, 100}, {70'001, 70}, 1).tier = Tier::kMedium;
+  add("long_offsets", kU8, {65'539, 32'771}, {65'539, 3}, 1).tier = Tier::kLarge;
+  return cases;
+}
+
 bool Register(const char* op, Cases (*cases)()) {
   return RegisterSuite({op, cases, Reference, [](const Problem&) { return Tolerance(); }});
 }
 
 const bool kRegistered = Register("transpose", TransposeCases) &&
                          Register("reshape", ReshapeCases) && Register("slice", SliceCases) &&
-                         Register("concat", ConcatCases) && Register("embedding", EmbeddingCases);
+                         Register("concat", ConcatCases) && Register("embedding", EmbeddingCases) &&
+                         Register("gather", GatherCases);
 
 }  // namespace
 }  // namespace kernelserve::movement

@@ -56,15 +56,20 @@ void Move(const Copy& copy, const LaunchArgs& args) {
   });
 }
 
+// How many neighbouring units have one id.
+int64_t RunOf(const Copy& walk) { return walk.axes[0].stride.to == 0 ? walk.axes[0].size : 1; }
+
 void LookUp(const Lookup& lookup, const LaunchArgs& args) {
-  const int64_t row_bytes = lookup.row_units * lookup.unit;
+  const Copy& walk = lookup.walk;
+  const int64_t run_bytes = RunOf(walk) * walk.unit;
   ParallelRanges(
-      lookup.ids.count, kGrainBytes / (row_bytes + 8) + 1, [&](int64_t begin, int64_t end) {
+      lookup.ids.count, kGrainBytes / (run_bytes + 8) + 1, [&](int64_t begin, int64_t end) {
         for (int64_t i = begin; i < end; ++i) {
           const int64_t id = LoadIndex(args.inputs[kIds], lookup.ids.dtype, i);
           if (!lookup.ids.Holds(id)) return ReportError(args.error, 1, i, id);
-          std::memcpy(static_cast<char*>(args.outputs[0]) + i * row_bytes,
-                      static_cast<const char*>(args.inputs[kWeight]) + id * row_bytes, row_bytes);
+          const int64_t from = walk.Locate(i * RunOf(walk)).from + id * lookup.id_stride;
+          std::memcpy(static_cast<char*>(args.outputs[0]) + i * run_bytes,
+                      static_cast<const char*>(args.inputs[kTable]) + from * walk.unit, run_bytes);
         }
       });
 }

@@ -2,6 +2,7 @@
 
 #include "kernels/backends/gpu/elements.cuh"
 #include "kernels/core/registry.h"
+#include "kernels/lib/gpu/dependent_launch.cuh"
 #include "kernels/lib/gpu/id_check.cuh"
 #include "kernels/ops/movement/op.h"
 
@@ -9,6 +10,9 @@ namespace kernelserve::movement {
 namespace {
 
 constexpr int kThreads = 256;
+// Up to this size, launching costs more than moving does. A kernel then beats the runtime's copy,
+// which no launch can overlap, and one launch beats one for each part.
+constexpr int64_t kSmallBytes = 1 << 20;
 
 template <typename Unit>
 __device__ void MoveAs(void* to, const void* from, Copy::Offsets at) {
@@ -23,6 +27,7 @@ __device__ void MoveUnit(void* to, const void* from, Copy::Offsets at, int unit)
 }
 
 __global__ void StridedKernel(const Copy copy, const void* from, void* to) {
+  gpu::PdlBegin();
 #pragma unroll 1
   for (int64_t i = gpu::GlobalThread(); i < copy.units; i += gpu::GridThreads()) {
     MoveUnit(to, from, copy.Locate(i), copy.unit);
@@ -102,31 +107,75 @@ bool MovesPairs(const Copy& copy) {
   return copy.unit == 2 && all % 2 == 0;
 }
 
-__global__ void LookupKernel(const Lookup lookup, const void* weight, const void* ids, void* out,
-                             ErrorWord* error) {
-  gpu::CheckIdsOnGrid(lookup.ids, ids, error);
-  const int64_t units = lookup.ids.count * lookup.row_units;
+__global__ void __launch_bounds__(kThreads)
+    LookupKernel(const Lookup lookup, const void* table, const void* ids, void* out,
+                 ErrorWord* error) {
+  gpu::PdlBegin();
+  const Copy& walk = lookup.walk;
+  ErrorWord bad;
 #pragma unroll 1
-  for (int64_t i = gpu::GlobalThread(); i < units; i += gpu::GridThreads()) {
-    const int64_t row = i / lookup.row_units;
-    const int64_t id = LoadIndex(ids, lookup.ids.dtype, row);
-    if (lookup.ids.limit == 0) return;
-    // An id in shared memory may have gone bad since the check, and out must still be written.
-    const int64_t source = lookup.ids.Holds(id) ? id : 0;
-    MoveUnit(out, weight, {i + (source - row) * lookup.row_units, i}, lookup.unit);
+  for (int64_t i = gpu::GlobalThread(); i < walk.units && bad.code == 0; i += gpu::GridThreads()) {
+    const Copy::Offsets at = walk.Locate(i);
+    const int64_t id = LoadIndex(ids, lookup.ids.dtype, at.to);
+    if (!lookup.ids.Holds(id)) {
+      bad = {1, at.to, id};
+    } else if (walk.unit != 0) {
+      MoveUnit(out, table, {at.from + id * lookup.id_stride, i}, walk.unit);
+    }
   }
+  gpu::ReportFromBlock(bad, error);
 }
 
-Status LaunchCopy(const Copy& copy, const LaunchArgs& args) {
+// The parts of a small concat, which has no tiles. Each has the same number of blocks.
+struct Parts {
+  struct Part {
+    const void* from;
+    int unit;
+    int units;
+    int width;  // Of the runs that are dense at both ends.
+    int start;
+    int stride;  // From one run to the next, in the output.
+  };
+  Part parts[kMaxParts];
+  int blocks;
+};
+
+__global__ void __launch_bounds__(kThreads) ConcatKernel(const Parts all, void* to) {
+  gpu::PdlBegin();
+  const int block = blockIdx.x;
+  const Parts::Part& part = all.parts[block / all.blocks];
+  const int i = block % all.blocks * kThreads + static_cast<int>(threadIdx.x);
+  if (i >= part.units) return;
+  MoveUnit(to, part.from, {i, part.start + i / part.width * part.stride + i % part.width},
+           part.unit);
+}
+
+Status LaunchSmallConcat(const std::vector<Copy>& copies, bool pdl, const LaunchArgs& args) {
+  Parts all = {};
+  for (size_t i = 0; i < copies.size(); ++i) {
+    const Copy& copy = copies[i];
+    const bool has_runs = copy.axes[0].stride.to == 1;
+    all.parts[i] = {
+        args.inputs[copy.input],         copy.unit,
+        static_cast<int>(copy.units),    static_cast<int>(has_runs ? copy.axes[0].size : 1),
+        static_cast<int>(copy.start.to), static_cast<int>(copy.axes[copy.rank - 1].stride.to)};
+    all.blocks = std::max(all.blocks, CeilDiv(all.parts[i].units, kThreads));
+  }
+  return gpu::Launch(ConcatKernel, gpu::WithPdl({all.blocks * std::ssize(copies), kThreads}, pdl),
+                     args.stream, all, args.outputs[0]);
+}
+
+Status LaunchCopy(const Copy& copy, bool pdl, const LaunchArgs& args) {
   const void* from = args.inputs[copy.input];
   void* to = args.outputs[0];
-  if (copy.dense()) {
+  if (copy.dense() && copy.units * copy.unit > kSmallBytes) {
     return args.stream->CopyOnDevice(static_cast<char*>(to) + copy.start.to * copy.unit,
                                      static_cast<const char*>(from) + copy.start.from * copy.unit,
                                      copy.units * copy.unit);
   }
   if (!copy.tiled) {
-    return gpu::Launch(StridedKernel, gpu::StridingGrid(copy.units), args.stream, copy, from, to);
+    return gpu::Launch(StridedKernel, gpu::WithPdl(gpu::StridingGrid(copy.units), pdl), args.stream,
+                       copy, from, to);
   }
   if (MovesPairs(copy)) {
     return gpu::Launch(PairTiledKernel, {copy.tiles(), kThreads}, args.stream, copy,
@@ -142,14 +191,16 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
   // A unit that moves alone can cost a whole sector of memory at each end.
   constexpr double kSectorBytes = 32;
   Cost cost = problem.cost;
+  const bool pdl = gpu::SupportsPdl(device);
   LaunchFn launch;
   if (IsLookup(problem)) {
     const Lookup lookup = LookupOf(problem);
-    const int64_t items = lookup.ids.count * std::max<int64_t>(lookup.row_units, 1);
+    const int64_t items = lookup.walk.units;
     cost.bytes += kSectorBytes * static_cast<double>(items);
     launch = [=](const LaunchArgs& args) {
-      return gpu::Launch(LookupKernel, gpu::StridingGrid(items), args.stream, lookup,
-                         args.inputs[kWeight], args.inputs[kIds], args.outputs[0], args.error);
+      return gpu::Launch(LookupKernel, gpu::WithPdl(gpu::ReportingGrid(items, kThreads), pdl),
+                         args.stream, lookup, args.inputs[kTable], args.inputs[kIds],
+                         args.outputs[0], args.error);
     };
   } else {
     const std::vector<Copy> copies = CopiesOf(problem);
@@ -157,8 +208,10 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
       if (!copy.dense() && !copy.tiled)
         cost.bytes += kSectorBytes * static_cast<double>(copy.units);
     }
-    launch = [copies](const LaunchArgs& args) -> Status {
-      for (const Copy& copy : copies) KS_RETURN_IF_ERROR(LaunchCopy(copy, args));
+    const bool at_once = copies.size() > 1 && problem.output(0).bytes() <= kSmallBytes;
+    launch = [=](const LaunchArgs& args) -> Status {
+      if (at_once) return LaunchSmallConcat(copies, pdl, args);
+      for (const Copy& copy : copies) KS_RETURN_IF_ERROR(LaunchCopy(copy, pdl, args));
       return {};
     };
   }

@@ -12,8 +12,6 @@
 namespace kernelserve::movement {
 namespace {
 
-constexpr int kMaxParts = 16;
-
 Status BadList(const Problem& problem, const char* attr, std::string_view expected) {
   return InvalidArgument("attribute '", attr, "' is ", Quote(problem.GetString(attr)),
                          "; expected ", expected);
@@ -120,18 +118,34 @@ Result<Inferred> InferConcat(const Problem& problem) {
 }
 
 Result<Inferred> InferEmbedding(const Problem& problem) {
-  KS_RETURN_IF_ERROR(ExpectRank(problem, kWeight, 2, "[V,D]"));
-  TensorSpec out = {problem.input(kWeight).dtype, problem.input(kIds).shape};
-  out.shape.push_back(problem.input(kWeight).dim(1));
+  KS_RETURN_IF_ERROR(ExpectRank(problem, kTable, 2, "[V,D]"));
+  TensorSpec out = {problem.input(kTable).dtype, problem.input(kIds).shape};
+  out.shape.push_back(problem.input(kTable).dim(1));
   KS_RETURN_IF_ERROR(out.Validate().WithContext("output 'out'"));
   return Inferred{.outputs = {out},
                   .bytes = static_cast<double>(2 * out.bytes() + problem.input(kIds).bytes())};
 }
 
+Result<Inferred> InferGather(const Problem& problem) {
+  const TensorSpec& x = problem.input(kTable);
+  const TensorSpec& index = problem.input(kIds);
+  KS_ASSIGN_OR_RETURN(const int axis, AxisOf(problem, "axis"));
+  KS_RETURN_IF_ERROR(ExpectRank(problem, kIds, x.rank(), "that of x"));
+  for (int i = 0; i < x.rank(); ++i) {
+    if (i == axis || index.dim(i) <= x.dim(i)) continue;
+    return BadInput(problem, kIds,
+                    StrCat("sizes no greater than those of 'x', ", ShapeToString(x.shape),
+                           ", but along the axis"));
+  }
+  const TensorSpec out = {x.dtype, index.shape};
+  return Inferred{.outputs = {out}, .bytes = static_cast<double>(2 * out.bytes() + index.bytes())};
+}
+
 std::string DescribeBadId(const Problem& problem, const ErrorWord& word) {
-  return StrCat("input 'ids' holds ", word.value, " at position ", word.position,
-                "; expected one of the ", problem.input(kWeight).dim(0),
-                " rows of 'weight', from 0");
+  return StrCat("input '", problem.op->inputs[kIds].name, "' holds ", word.value, " at position ",
+                word.position, "; expected one of the ", LookupOf(problem).ids.limit,
+                problem.has_attr("axis") ? " places along the axis of 'x'" : " rows of 'weight'",
+                ", from 0");
 }
 
 InputDef AnyTensor(std::string name, const char* doc = "Any shape.", bool optional = false) {
@@ -190,6 +204,15 @@ bool RegisterAll() {
       .attrs = {Axis("axis", 0)},
       .infer = InferConcat,
   });
+  RegisterOp({
+      .name = "gather",
+      .doc = "As torch.gather: for axis 1 of two, out[i,j] = x[i,index[i,j]].",
+      .inputs = {AnyTensor("x"), {"index", IndexDTypes(), "As many axes as x."}},
+      .outputs = {{"out", "Shaped like index."}},
+      .attrs = {Axis("axis", -1)},
+      .infer = InferGather,
+      .describe_error = DescribeBadId,
+  });
   return RegisterOp({
       .name = "embedding",
       .doc = "out = weight[ids]: one row of a table for each id.",
@@ -244,11 +267,28 @@ std::vector<Copy> CopiesOf(const Problem& problem) {
 }
 
 Lookup LookupOf(const Problem& problem) {
-  const TensorSpec& weight = problem.input(kWeight);
+  const TensorSpec& table = problem.input(kTable);
   const TensorSpec& ids = problem.input(kIds);
-  const int64_t row_bytes = weight.dim(1) * SizeOf(weight.dtype);
-  return {
-      {ids.elements(), ids.dtype, weight.dim(0)}, UnitOf(row_bytes), row_bytes / UnitOf(row_bytes)};
+  if (!problem.has_attr("axis")) {
+    const int64_t row_bytes = table.dim(1) * SizeOf(table.dtype);
+    const int64_t row_units = std::max<int64_t>(row_bytes / UnitOf(row_bytes), 1);
+    return {{ids.elements(), ids.dtype, table.dim(0)},
+            {.unit = row_bytes == 0 ? 0 : UnitOf(row_bytes),
+             .units = ids.elements() * row_units,
+             .axes = {{row_units, {1, 0}}, {ids.elements(), {0, 1}}},
+             .rank = 2},
+            row_units};
+  }
+  const int axis = *AxisOf(problem, "axis");
+  Lookup lookup = {{ids.elements(), ids.dtype, table.dim(axis)},
+                   {.unit = SizeOf(table.dtype), .units = ids.elements(), .rank = 0}};
+  Copy::Offsets stride = {1, 1};
+  for (int i = table.rank() - 1; i >= 0; --i) {
+    if (i == axis) lookup.id_stride = stride.from;
+    lookup.walk.axes[lookup.walk.rank++] = {ids.dim(i), {i == axis ? 0 : stride.from, stride.to}};
+    stride = {stride.from * table.dim(i), stride.to * ids.dim(i)};
+  }
+  return lookup;
 }
 
 }  // namespace kernelserve::movement

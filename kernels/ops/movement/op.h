@@ -10,7 +10,10 @@
 
 namespace kernelserve::movement {
 
-inline constexpr std::array kOperators = {"transpose", "reshape", "slice", "concat", "embedding"};
+inline constexpr std::array kOperators = {"transpose", "reshape",   "slice",
+                                          "concat",    "embedding", "gather"};
+
+inline constexpr int kMaxParts = 16;  // Of a concat.
 
 // Part of one input on its way to the output. Neighbouring axes are merged where they can be, and
 // everything is counted in units: the most bytes, up to 16, that every address is aligned to.
@@ -72,19 +75,21 @@ struct Copy {
   }
 };
 
-// For every operator but embedding. None of them is empty.
+// For every operator but the lookups. None of them is empty.
 std::vector<Copy> CopiesOf(const Problem& problem);
 
-// embedding: row i of the output is row ids[i] of the table.
-enum LookupInput : uint8_t { kWeight, kIds };
+// embedding and gather take each part of the output from the place in a table that an id names.
+enum LookupInput : uint8_t { kTable, kIds };
 
 struct Lookup {
   IdRange ids;
-  int unit = 1;
-  int64_t row_units = 0;
+  // Over the output's units. `from` is the offset in the table for an id of 0, and `to` is the id's
+  // position. With rows of no bytes the unit is 0, and the walk only checks the ids.
+  Copy walk;
+  int64_t id_stride = 0;  // In the table.
 };
 
-inline bool IsLookup(const Problem& problem) { return problem.op->name == "embedding"; }
+inline bool IsLookup(const Problem& problem) { return problem.op->describe_error != nullptr; }
 Lookup LookupOf(const Problem& problem);
 
 }  // namespace kernelserve::movement

@@ -1,4 +1,4 @@
-// How an elementwise operator on two broadcast inputs walks its tensors.
+// How an elementwise operator on up to three broadcast inputs walks its tensors.
 #pragma once
 
 #include <cstdint>
@@ -10,10 +10,11 @@ namespace kernelserve::elementwise {
 
 // Axes of size 1 are dropped and neighbours that broadcast alike are merged, so inputs of one
 // shape have one axis. The innermost axis comes first, and its strides are 0 or 1.
-struct BinaryLayout {
+struct BroadcastLayout {
   struct Offsets {
     int64_t a = 0;
     int64_t b = 0;
+    int64_t c = 0;
   };
   struct Axis {
     int64_t size = 1;
@@ -23,7 +24,7 @@ struct BinaryLayout {
   Axis axes[kMaxRank];  // NOLINT(modernize-avoid-c-arrays): also device code.
   int rank = 1;
   int64_t elements = 0;
-  DType dtype = DType::kF32;  // Of both inputs.
+  DType dtype = DType::kF32;  // Of the first input.
   DType out_dtype = DType::kF32;
 
   bool same_shape() const { return rank == 1 && axes[0].stride.a == 1 && axes[0].stride.b == 1; }
@@ -36,13 +37,14 @@ struct BinaryLayout {
       const int64_t along = index - outer * axes[i].size;
       at.a += along * axes[i].stride.a;
       at.b += along * axes[i].stride.b;
+      at.c += along * axes[i].stride.c;
       index = outer;
     }
     return at;
   }
 };
 
-// For inputs 0 and 1, and output 0.
-BinaryLayout BinaryLayoutOf(const Problem& problem);
+// For every input, and output 0.
+BroadcastLayout BroadcastLayoutOf(const Problem& problem);
 
 }  // namespace kernelserve::elementwise

@@ -1,0 +1,119 @@
+// The elementwise operators that do not compute in f32: integer arithmetic, comparisons and where.
+// Each element is held as its bits, sign-extended to 64, so that one kernel serves every dtype.
+#pragma once
+
+#include <cstdint>
+
+#include "kernels/core/index.h"
+#include "kernels/core/kernel.h"
+#include "kernels/ops/elementwise/op.h"
+
+namespace kernelserve::elementwise {
+
+struct Exact {
+  static constexpr int kMaxOperands = 3;
+
+  Function function = Function::kIdentity;
+  BroadcastLayout layout;
+  int operands = 2;
+  // NOLINTNEXTLINE(modernize-avoid-c-arrays): also device code.
+  int sizes[kMaxOperands] = {};  // The bytes of an element of each.
+  int out_size = 0;
+  int64_t low = INT64_MIN;  // clamp's bounds.
+  int64_t high = INT64_MAX;
+  int64_t candidates = 0;  // How many values isin looks among.
+  int64_t infinity = 0;    // Its bits in the first operand's dtype; 0 unless that is floating.
+
+  // An integer with the order of the first operand's dtype, where both zeros are one number.
+  KS_HOST_DEVICE int64_t Ordered(int64_t bits) const {
+    if (layout.dtype == DType::kBool) return bits != 0 ? 1 : 0;
+    if (infinity == 0) return bits;
+    return bits < 0 ? -Magnitude(bits) : bits;
+  }
+  KS_HOST_DEVICE int64_t Magnitude(int64_t bits) const {
+    return bits & (sizes[0] == 4 ? 0x7fffffff : 0x7fff);
+  }
+  KS_HOST_DEVICE bool Comparable(int64_t a, int64_t b) const {
+    return infinity == 0 || (Magnitude(a) <= infinity && Magnitude(b) <= infinity);
+  }
+  KS_HOST_DEVICE bool divides() const {
+    return function == Function::kFloorDiv || function == Function::kRemainder;
+  }
+};
+
+bool IsExact(const Problem& problem);
+Exact ExactOf(const Problem& problem);
+
+// Single bytes are u8 or bool, or else are only moved, so they have no sign.
+KS_HOST_DEVICE inline int64_t LoadBits(const void* data, int size, int64_t index) {
+  if (size == 8) return static_cast<const int64_t*>(data)[index];
+  if (size == 4) return static_cast<const int32_t*>(data)[index];
+  if (size == 2) return static_cast<const int16_t*>(data)[index];
+  return static_cast<const uint8_t*>(data)[index];
+}
+
+// Keeps the low bytes, which is how results wrap.
+KS_HOST_DEVICE inline void StoreBits(void* data, int size, int64_t index, int64_t bits) {
+  if (size == 8) {
+    static_cast<int64_t*>(data)[index] = bits;
+  } else if (size == 4) {
+    static_cast<int32_t*>(data)[index] = static_cast<int32_t>(bits);
+  } else if (size == 2) {
+    static_cast<int16_t*>(data)[index] = static_cast<int16_t>(bits);
+  } else {
+    static_cast<uint8_t*>(data)[index] = static_cast<uint8_t>(bits);
+  }
+}
+
+// Python's a // b or a % b. The caller reports a divisor of 0.
+KS_HOST_DEVICE inline int64_t Divide(int64_t a, int64_t b, bool wants_remainder) {
+  // Either divisor can trap: -1 does with the least integer.
+  if (b == 0 || b == -1) return wants_remainder ? 0 : static_cast<int64_t>(0 - uint64_t(a));
+  const int64_t quotient = a / b;
+  const int64_t remainder = a - quotient * b;
+  const bool rounded_up = remainder != 0 && (remainder < 0) != (b < 0);
+  if (wants_remainder) return rounded_up ? remainder + b : remainder;
+  return rounded_up ? quotient - 1 : quotient;
+}
+
+// Calls run(f) with the function as a callable of three operands, so that the choice stays outside
+// run's loop. `second` is the second input.
+template <typename Run>
+KS_HOST_DEVICE void WithExactFunction(const Exact& e, const void* second, const Run& run) {
+  using I = int64_t;
+  using U = uint64_t;  // Its overflow is defined.
+  switch (e.function) {
+    case Function::kAdd:
+      return run([](U a, U b, U) { return static_cast<I>(a + b); });
+    case Function::kSub:
+      return run([](U a, U b, U) { return static_cast<I>(a - b); });
+    case Function::kMul:
+      return run([](U a, U b, U) { return static_cast<I>(a * b); });
+    case Function::kMinimum:
+      return run([](I a, I b, I) { return a < b ? a : b; });
+    case Function::kMaximum:
+      return run([](I a, I b, I) { return a > b ? a : b; });
+    case Function::kFloorDiv:
+    case Function::kRemainder:
+      return run([&](I a, I b, I) { return Divide(a, b, e.function == Function::kRemainder); });
+    case Function::kEqual:
+      return run([&](I a, I b, I) { return e.Comparable(a, b) && e.Ordered(a) == e.Ordered(b); });
+    case Function::kLess:
+      return run([&](I a, I b, I) { return e.Comparable(a, b) && e.Ordered(a) < e.Ordered(b); });
+    case Function::kClamp:
+      return run([&](I a, I, I) { return Clamp(a, e.low, e.high); });
+    case Function::kIsIn:
+      return run([&](I a, I, I) {
+        bool found = false;
+        for (I i = 0; i < e.candidates; ++i) found |= LoadBits(second, e.sizes[1], i) == a;
+        return found;
+      });
+    default:
+      return run([](I condition, I a, I b) { return condition != 0 ? a : b; });
+  }
+}
+
+// In exact.cu, for the GPU kernels of the operators that have floating forms too.
+Plan PlanExactOnGpu(const Problem& problem, const DeviceInfo& device);
+
+}  // namespace kernelserve::elementwise
