@@ -105,11 +105,13 @@ install_conda_packages() {
 
 # Debian's PyTorch is too old, and PyPI's brings gigabytes of CUDA.
 install_torch() {
-  [[ -e .venv/torch/complete ]] && return
-  conda PyTorch create --prefix "$PWD/.venv/torch" python=3.11 pytorch-cpu=2.10 nomkl pip
+  local wanted=(grpcio hpack protobuf ml_dtypes pytest torchao==0.18.0 transformers==5.27.1)
+  grep -qsxF "${wanted[*]}" .venv/torch/complete && return
+  [[ -e .venv/torch/complete ]] ||
+    conda PyTorch create --prefix "$PWD/.venv/torch" python=3.11 pytorch-cpu=2.10 nomkl pip
   [[ -x .venv/torch/bin/pip ]] || return 0
-  .venv/torch/bin/pip install --quiet --no-compile grpcio hpack protobuf ml_dtypes pytest torchao==0.18.0
-  touch .venv/torch/complete
+  .venv/torch/bin/pip install --quiet --no-compile "${wanted[@]}"
+  echo "${wanted[*]}" >.venv/torch/complete
 }
 
 install_current_grpc() {

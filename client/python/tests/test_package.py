@@ -39,10 +39,11 @@ def test_hand_encoding_is_ordinary_protobuf(size):
 
 # From the bottom up, as docs/python.md lists them. A module imports only from earlier entries.
 LAYERS = [
-    *("_errors", "_dtypes", "_dlpack", "_arrays", "_wire", "_steps", "_scalars", "_grad"),
+    *("_errors", "_dtypes", "_dlpack", "_arrays", "_wire", "_steps", "_scalars", "_grad", "_files"),
     *("transport", "sharing", "_replica", "_balancer"),
-    *("_target", "_tensor", "_request", "_replay", "_run", "_client", "_async", "_default"),
-    *("checkpoints", "torch", "ops", "__init__"),
+    *("_target", "_tensor", "_request", "_replay", "_run", "_definition", "_binding", "_program"),
+    *("_client", "_async", "_default"),
+    *("checkpoints", "torch", "ops", "models", "__init__"),
 ]
 
 

@@ -10,7 +10,7 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from kernelserve import checkpoints, ops
-from kernelserve._async import AsyncClient, AsyncResidentTensor, connect_async
+from kernelserve._async import AsyncClient, AsyncProgram, AsyncResidentTensor, connect_async
 from kernelserve._client import Client
 from kernelserve._default import connect, default_client
 from kernelserve._errors import (
@@ -24,7 +24,8 @@ from kernelserve._errors import (
     Unavailable,
     Unimplemented,
 )
-from kernelserve._steps import Launch, Result, Step, StepResult, Timing
+from kernelserve._program import Program
+from kernelserve._steps import Input, Launch, Result, Step, StepResult, Timing
 from kernelserve._tensor import ResidentTensor
 from kernelserve.sharing.segments import shared_array
 from kernelserve.transport.progress import Progress
@@ -33,14 +34,17 @@ __version__ = "0.1.0"
 
 __all__ = [
     "AsyncClient",
+    "AsyncProgram",
     "AsyncResidentTensor",
     "Cancelled",
     "Client",
     "DeadlineExceeded",
     "Error",
+    "Input",
     "InvalidArgument",
     "Launch",
     "NotFound",
+    "Program",
     "Progress",
     "ResidentTensor",
     "ResourceExhausted",

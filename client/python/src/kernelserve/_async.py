@@ -2,7 +2,7 @@
 
 import asyncio
 import contextvars
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -10,7 +10,8 @@ from typing import Any, TypeVar
 from kernelserve import _errors, _grad
 from kernelserve._client import Client
 from kernelserve._dtypes import Array
-from kernelserve._steps import Result, Step
+from kernelserve._program import Program
+from kernelserve._steps import Result, Step, StepOutput, StepResult
 from kernelserve._tensor import Resident, ResidentTensor
 from kernelserve.sharing import cuda
 from kernelserve.transport.call import CANCELLATION, Cancellation
@@ -21,9 +22,11 @@ T = TypeVar("T")
 _workers = ThreadPoolExecutor(256, "kernelserve")
 
 
-async def _offload(work: Callable[[], T], touches_arrays: bool = False) -> T:
+async def _offload(
+    work: Callable[[], T], touches_arrays: bool = False, cancellation: Cancellation | None = None
+) -> T:
     """With `touches_arrays`, a cancelled task ends only once the work has let go of them."""
-    cancellation = Cancellation()
+    cancellation = cancellation or Cancellation()
     context = contextvars.copy_context()
     context.run(CANCELLATION.set, cancellation)
     callers_stream, callers_grad_mode = cuda.current_stream(), _grad.callers_mode()
@@ -72,6 +75,41 @@ class AsyncResidentTensor(Resident):
 
     def _blocking(self) -> ResidentTensor:
         return self._tensor
+
+
+def _make_awaitable(result: StepResult) -> None:
+    for name, value in result.items():
+        if isinstance(value, ResidentTensor):
+            result.outputs[name] = AsyncResidentTensor(value)
+
+
+class AsyncProgram:
+    """A `Program` whose methods are awaited, and whose loops are read with `async for`."""
+
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self.inputs, self.outputs = program.inputs, program.outputs
+
+    async def __call__(self, inputs: Mapping[str, object] | None = None, /, **named: Any) -> Result:
+        result = await _offload(lambda: self._program(inputs, **named), touches_arrays=True)
+        _make_awaitable(result)
+        return result
+
+    async def loop(
+        self, inputs: Mapping[str, object] | None = None, /, **named: Any
+    ) -> AsyncGenerator[Result, None]:
+        rounds, cancellation = self._program.loop(inputs, **named), Cancellation()
+        try:
+            while True:
+                result = await _offload(lambda: next(rounds, None), True, cancellation)
+                if result is None:
+                    return
+                yield result
+        finally:
+            await _offload(rounds.close, True, cancellation)
+
+    async def release(self) -> None:
+        await _offload(self._program.release)
 
 
 class AsyncClient:
@@ -138,10 +176,13 @@ class AsyncClient:
             touches_arrays=True,
         )
         for step in result.steps:
-            for name, value in step.items():
-                if isinstance(value, ResidentTensor):
-                    step.outputs[name] = AsyncResidentTensor(value)
+            _make_awaitable(step)
         return result
+
+    async def program(
+        self, steps: Sequence[Step], *, outputs: Mapping[str, Step | StepOutput] | None = None
+    ) -> AsyncProgram:
+        return AsyncProgram(await _offload(lambda: self._client.program(steps, outputs=outputs)))
 
     async def put(
         self,

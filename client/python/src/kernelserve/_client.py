@@ -1,7 +1,7 @@
 """The blocking client."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar
@@ -12,10 +12,12 @@ import numpy as np
 from kernelserve import _arrays, _dtypes, _errors, _grad, _replay, _wire
 from kernelserve._arrays import Source
 from kernelserve._balancer import Balancer
+from kernelserve._definition import Definition
+from kernelserve._program import Program
 from kernelserve._replica import Replica, Settings
 from kernelserve._request import Request, priority_number
 from kernelserve._run import Attempt
-from kernelserve._steps import Result, Step
+from kernelserve._steps import Result, Step, StepOutput
 from kernelserve._tensor import ReplicatedTensor, ResidentTensor
 from kernelserve.sharing import cuda
 from kernelserve.transport.address import parse_addresses
@@ -140,8 +142,17 @@ class Client:
     ) -> Result:
         """Runs the steps as one request. Outputs are PyTorch tensors if an input is one."""
         result = self._perform(steps, timeout, priority, profile, traceparent)()
-        _grad.guard_results(steps, result)
+        _grad.guard_results(steps, result.steps)
         return result
+
+    def program(
+        self, steps: Sequence[Step], *, outputs: Mapping[str, Step | StepOutput] | None = None
+    ) -> Program:
+        """Stores steps on the server, to be called many times. Each call binds their `Input`s.
+
+        `outputs` names what a call gives back. By default that is the last step's usual outputs.
+        """
+        return Program(self, Definition(self, steps, outputs))
 
     def put(
         self,
@@ -243,8 +254,9 @@ class Client:
                 self._recordings.add(key, attempt.recording)
             return done
 
+        holder = self._replica_for(tensor for tensor, _ in request.residents)
         spread = not any(step.keep for step in steps)
-        done = self._balancer.perform(work, call, self._replica_for(request), spread)
+        done = self._balancer.perform(work, call, holder, spread)
         return lambda: done
 
     def _new_call(self, timeout: float | None, traceparent: str | None) -> Call:
@@ -273,11 +285,11 @@ class Client:
         others = (replica for replica in self._balancer.everyone() if replica is not home)
         return [home, *(replica for replica in others if replica.endpoint.is_serving)]
 
-    def _replica_for(self, request: Request) -> Replica | None:
-        """The one that holds the request's tensors, if it matters."""
+    def _replica_for(self, tensors: Iterable[ResidentTensor]) -> Replica | None:
+        """The one that holds a request's tensors, if it matters."""
         if not self._balancer.is_group:
             return None
-        holders = {tensor._replica for tensor, _ in request.residents if tensor._replica}
+        holders = {tensor._replica for tensor in tensors if tensor._replica}
         addresses = {replica.endpoint.address for replica in holders}
         if len(addresses) > 1:
             names = " and ".join(sorted(address.target for address in addresses))

@@ -3,6 +3,7 @@
 # Values of `Error.reason`.
 NOT_RUN = "NOT_RUN"
 OUTPUT_UNSAFE = "OUTPUT_UNSAFE"
+PROGRAM_LOST = "PROGRAM_LOST"
 SESSION_LOST = "SESSION_LOST"
 
 
@@ -25,7 +26,7 @@ class InvalidArgument(Error, ValueError):
 
 
 class NotFound(Error):
-    """A tensor or session that was released, expired or lost in a restart."""
+    """A tensor, program or session that was released, expired or lost in a restart."""
 
     code = "NOT_FOUND"
 
@@ -40,6 +41,10 @@ class CopyLost(NotFound):
 
 class RegionRevoked(CopyLost):
     """Another thread unregistered a region before the server had admitted this request."""
+
+
+class ProgramLost(CopyLost):
+    """The server does not have the program that the call names."""
 
 
 class Unauthenticated(Error, PermissionError):
@@ -85,10 +90,11 @@ class Cancelled(Error):
 
 
 _BY_CODE = {kind.code: kind for kind in Error.__subclasses__()}
+_BY_REASON: dict[str | None, type[Error]] = {SESSION_LOST: SessionLost, PROGRAM_LOST: ProgramLost}
 
 
 def from_status(code: str, message: str, reason: str | None = None, retry_ms: str = "") -> Error:
-    error = (SessionLost if reason == SESSION_LOST else _BY_CODE.get(code, Error))(message)
+    error = (_BY_REASON.get(reason) or _BY_CODE.get(code, Error))(message)
     error.code, error.reason = code, reason
     if retry_ms.isdecimal() and int(retry_ms) > 0:
         error.retry_after = int(retry_ms) / 1000

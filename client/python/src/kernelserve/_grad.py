@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 from kernelserve import _arrays
 from kernelserve._errors import Unimplemented
-from kernelserve._steps import Result, Step
+from kernelserve._steps import Step, StepResult
 
 
 def _is_enabled() -> bool:
@@ -58,12 +58,12 @@ def forbid_backward(result: Any, sources: Sequence[Any], message: str) -> None:
         _no_backward().apply(result, message, *sources)
 
 
-def guard_results(steps: Sequence[Step], result: Result) -> None:
+def guard_results(steps: Sequence[Step], results: Iterable[StepResult]) -> None:
     """For a plain request, whose gradients nothing computes."""
     if not _is_enabled():
         return
     sources = tracked_operands(steps)
-    for done in result.steps:
+    for done in results:
         for value in done.outputs.values():
             if _arrays.is_torch(value) and value.is_floating_point():
                 message = (

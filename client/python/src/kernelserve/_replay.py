@@ -4,6 +4,7 @@ Python takes longer to build a request with many inputs than the server takes to
 PyTorch's allocator gives a loop the same addresses on every turn.
 """
 
+import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import partial
@@ -41,14 +42,17 @@ def key_of(step: Step, *settings: object) -> Hashable:
                 return None
     except (AttributeError, RuntimeError):  # It is no dense tensor of PyTorch's.
         return None
-    return repr((step.op, step.kernel, step.space, step.attrs, settings)), *step.inputs, *places
+    return (
+        repr((step.op, step.kernel, step.space, step.label, step.attrs, settings)),
+        *step.inputs,
+        *places,
+    )
 
 
-def _read_reply(data: bytes, out: object, replica: Replica) -> Result:
-    reply = _wire.message("RunResponse")
-    reply.ParseFromString(data)
-    outputs = [{reply.steps[0].outputs[0].name: out}]
-    return result_of(reply, outputs, replica.endpoint.address.target)
+def _read_reply(data: bytes, step: Step, replica: Replica) -> Result:
+    reply = _wire.parse("RunResponse", data)
+    outputs = [{reply.steps[0].outputs[0].name: step.out}]
+    return result_of(reply, outputs, replica.endpoint.address.target, {weakref.ref(step): 0})
 
 
 @dataclass(frozen=True)
@@ -66,7 +70,7 @@ class Recording:
             return None
         data = lease.run(self.request)
         _target.note_change(step.out)
-        return partial(_read_reply, data, step.out, replica)
+        return partial(_read_reply, data, step, replica)
 
 
 class Recordings(dict[Hashable, Recording]):

@@ -1,5 +1,6 @@
 """Turns steps into a RunRequest, but for what depends on the replica that gets it."""
 
+import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,12 +9,16 @@ import numpy as np
 
 from kernelserve import _arrays, _dtypes, _scalars, _wire
 from kernelserve._errors import InvalidArgument
-from kernelserve._steps import Step, StepOutput
+from kernelserve._replica import Replica
+from kernelserve._steps import Input, Positions, Result, Step, StepOutput, result_of
 from kernelserve._target import Target
 from kernelserve._tensor import Resident, ResidentTensor
 from kernelserve.sharing import cuda
 from kernelserve.sharing.cuda import Buffer
+from kernelserve.transport.call import Call
+from kernelserve.transport.session import Schema
 
+INLINE_BYTES = 4 << 20  # The most bytes of arrays that travel in a request.
 _PRIORITIES = {"normal": 0, "low": 1, "high": 2}
 
 # An operator, the name of one of its inputs, and that input's message.
@@ -56,19 +61,68 @@ def _set_attribute(target: _wire.Message, value: Any, op: str, name: str) -> Non
         )
 
 
-class Request:
-    def __init__(self, steps: Sequence[Step], priority: str, profile: bool) -> None:
-        self.steps = steps
-        self.message = _wire.message(
-            "RunRequest", priority=priority_number(priority), profile=bool(profile)
-        )
+class Steps:
+    """Writes steps into a message, but for the inputs that are `residents` or `locals`."""
+
+    def __init__(self, steps: Sequence[Step], message: _wire.Message) -> None:
+        self.message = message
         self.residents: list[tuple[ResidentTensor, Use]] = []
+        self.positions: Positions = {}
         self._locals: dict[int, Local] = {}
-        self._positions: dict[Step, int] = {}
+        numbers = _scalars.Numbers(steps)
         for position, step in enumerate(steps):
-            self._add(step)
-            self._positions[step] = position
+            target = self._add(step)
+            for name, value in numbers.typed_inputs(position).items():
+                self._set_input(value, (step.op, name, target.inputs[name]))
+            self.positions[weakref.ref(step)] = position
         self.locals = sorted(self._locals.values(), key=lambda local: local.buffer.nbytes)
+
+    def _add(self, step: Step) -> _wire.Message:
+        if not isinstance(step.label, str):
+            raise InvalidArgument(f"{step.op}: the label is {step.label!r}; expected text")
+        target = self.message.steps.add(op=step.op, kernel=step.kernel, space=step.space)
+        if step.label:
+            target.label = step.label
+        for name, value in step.attrs.items():
+            _set_attribute(target.attrs[name], value, step.op, name)
+        return target
+
+    def _set_input(self, value: object, use: Use) -> None:
+        op, name, target = use
+        if isinstance(value, Step | StepOutput):
+            if not self._refer(value, target.from_step):
+                raise InvalidArgument(
+                    f"{op}: input {name!r} comes from a step that is not earlier in the list"
+                )
+        elif isinstance(value, Resident):
+            self.residents.append((value._blocking(), use))
+        elif isinstance(value, Input):
+            self._leave_open(value, use)
+        else:
+            if id(value) not in self._locals:
+                self._locals[id(value)] = Local(cuda.buffer_of(value, f"{op}: input {name!r}"))
+            self._locals[id(value)].uses.append(use)
+
+    def _refer(self, value: Step | StepOutput, target: _wire.Message) -> bool:
+        """Fills a StepOutputRef. False if the step has not been written."""
+        step, name = (value, "") if isinstance(value, Step) else (value.step, value.name)
+        if (position := self.positions.get(weakref.ref(step))) is not None:
+            target.step, target.output = position, name
+        return position is not None
+
+    def _leave_open(self, _value: Input, use: Use) -> None:
+        raise InvalidArgument(
+            f"{use[0]}: input {use[1]!r} is an Input, which only the steps of a program take"
+        )
+
+
+class Request(Steps):
+    changes = False  # Whether it is known to change a tensor, whatever its inputs.
+
+    def __init__(self, steps: Sequence[Step], priority: str, profile: bool) -> None:
+        fields = {"priority": priority_number(priority), "profile": bool(profile)}
+        super().__init__(steps, _wire.message("RunRequest", **fields))
+        self.steps = steps
         # For each step, by output name. The empty name stands for the first output.
         self.targets: list[dict[str, Target]] = []
         for step in steps:
@@ -76,30 +130,16 @@ class Request:
         # Where results belong, or None if they are NumPy arrays.
         self.device = _arrays.torch_device(v for step in steps for v in step.inputs.values())
 
-    def _add(self, step: Step) -> None:
-        target = self.message.steps.add(op=step.op, kernel=step.kernel, space=step.space)
-        for name, value in _scalars.typed_inputs(step).items():
-            self._set_input(value, (step.op, name, target.inputs[name]))
-        for name, value in step.attrs.items():
-            _set_attribute(target.attrs[name], value, step.op, name)
+    def schema(self, op: str, replica: Replica, call: Call) -> Schema:
+        return replica.session.schema(op, call)
 
-    def _set_input(self, value: object, use: Use) -> None:
-        op, name, target = use
-        if isinstance(value, Step):
-            value = value[""]
-        if isinstance(value, StepOutput):
-            if value.step not in self._positions:
-                raise InvalidArgument(
-                    f"{op}: input {name!r} comes from a step that is not earlier in the list"
-                )
-            target.from_step.step = self._positions[value.step]
-            target.from_step.output = value.name
-        elif isinstance(value, Resident):
-            self.residents.append((value._blocking(), use))
-        else:
-            if id(value) not in self._locals:
-                self._locals[id(value)] = Local(cuda.buffer_of(value, f"{op}: input {name!r}"))
-            self._locals[id(value)].uses.append(use)
+    def parts(self, message: _wire.Message) -> Sequence[_wire.Message]:
+        """Of the request or its reply: for each step, the message that has its `outputs`."""
+        steps: Sequence[_wire.Message] = message.steps
+        return steps
+
+    def result(self, reply: _wire.Message, outputs: list[dict[str, Any]], server: str) -> Result:
+        return result_of(reply, outputs, server, self.positions)
 
     def _add_targets(self, step: Step) -> None:
         self.targets.append({})

@@ -1,6 +1,6 @@
 """One attempt at a request, on one replica: how each input gets there, and each output back."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -9,20 +9,25 @@ from kernelserve import _arrays, _dtypes, _errors, _wire
 from kernelserve._dtypes import Array, DType
 from kernelserve._replay import Recording
 from kernelserve._replica import Replica
-from kernelserve._request import Local, Request, Use
-from kernelserve._steps import Result, Step, result_of
+from kernelserve._request import INLINE_BYTES, Local, Request, Use
+from kernelserve._steps import Result, Step
 from kernelserve._target import Target
-from kernelserve._tensor import ReplicatedTensor, ResidentTensor
+from kernelserve._tensor import ResidentTensor
 from kernelserve.sharing import cuda
 from kernelserve.sharing.cuda import OnGpu
 from kernelserve.sharing.lease import Lease, output_range, set_input
 from kernelserve.transport.call import Call
 
-_INLINE_BYTES = 4 << 20
-
 
 def _dtype_and_shape(tensor: _wire.Message) -> tuple[DType, tuple[int, ...]]:
     return _dtypes.BY_NUMBER[tensor.spec.dtype], tuple(tensor.spec.shape)
+
+
+def inline_array(tensor: _wire.Message, payloads: Sequence[bytes | memoryview]) -> Array:
+    """A writable copy of an InlineTensor."""
+    spec = tensor.spec
+    dtype = _dtypes.BY_NUMBER[spec.dtype]
+    return np.frombuffer(payloads[tensor.payload], dtype).reshape(spec.shape[:]).copy()
 
 
 class Attempt:
@@ -52,6 +57,11 @@ class Attempt:
             raise
         return self._result(reply, outputs)
 
+    def unshared(self) -> bytes:
+        """The request, for a call that outlasts its first reply and so can lend no memory."""
+        self._name_residents()
+        return _wire.encode(self._request.message, self._send_locals(None))
+
     def _exchange(self) -> tuple[_wire.Message, list[dict[str, Any]]]:
         """Of the outputs, those still on the server or already in their targets are None."""
         changes = self._name_residents()
@@ -61,11 +71,12 @@ class Attempt:
         data = _wire.encode(self._request.message, payloads)
         reply, received = _wire.decode("RunResponse", lease.run(data, changes))
         self._replica.session.release_soon(self._call.temporaries)
+        parts = self._request.parts(reply)
         outputs = [
             {output.name: self._take(output, step, received) for output in done.outputs}
-            for step, done in zip(self._request.steps, reply.steps, strict=True)
+            for step, done in zip(self._request.steps, parts, strict=True)
         ]
-        for done, targets in zip(reply.steps, self._targets, strict=True):
+        for done, targets in zip(parts, self._targets, strict=True):
             for output in done.outputs if targets else ():
                 if output.name in targets:
                     tensor = getattr(output, output.WhichOneof("value"))
@@ -79,37 +90,33 @@ class Attempt:
 
     def _is_all_in_place(self, lease: Lease, reply: _wire.Message) -> bool:
         """Whether the server mapped every input, and also the one output."""
-        outputs = reply.steps[-1].outputs
+        outputs = self._request.parts(reply)[-1].outputs
         is_lent = len(lease.gpu_tensors) == len(self._request.locals) + 1
         is_lent &= not lease.has_staged
         return is_lent and len(outputs) == 1 and outputs[0].HasField("shared")
 
     def _is_changed(self, use: Use) -> bool:
-        return use[1] in self._replica.session.schema(use[0], self._call).in_place
+        return use[1] in self._request.schema(use[0], self._replica, self._call).in_place
 
     def _name_residents(self) -> bool:
         """Whether the request changes one."""
-        changes = False
+        changes = self._request.changes
         for tensor, use in self._request.residents:
             if self._is_changed(use):
-                if isinstance(tensor, ReplicatedTensor):
-                    raise _errors.InvalidArgument(
-                        f"{use[0]}: input {use[1]!r} is changed in place,"
-                        " so it cannot be a replicated tensor"
-                    )
+                tensor._require_changeable(*use[:2])
                 changes = True
                 tensor._version += 1
             use[2].handle = tensor._handle_on(self._replica, self._call)
         return changes
 
-    def _send_locals(self, lease: Lease) -> list[Array]:
+    def _send_locals(self, lease: Lease | None) -> list[Array]:
         """What cannot be shared goes inline, the smallest first, and then in chunks."""
         payloads: list[Array] = []
-        room = _INLINE_BYTES
+        room = INLINE_BYTES
         for local in self._request.locals:
             buffer = local.buffer
-            place = lease.lend(buffer)
-            if place is None and isinstance(buffer, OnGpu):
+            place = lease.lend(buffer) if lease else None
+            if lease and place is None and isinstance(buffer, OnGpu):
                 buffer = buffer.on_host()
                 place = lease.lend(buffer)
             if place:
@@ -142,11 +149,11 @@ class Attempt:
         request.message.max_inline_bytes = int(stays)
         may_leave_tensors = False
         for step, message, targets in zip(
-            request.steps, request.message.steps, request.targets, strict=True
+            request.steps, request.parts(request.message), request.targets, strict=True
         ):
             names = step.outputs or ([""] if step.keep or step is request.steps[-1] else [])
             if targets:
-                usual = self._replica.session.schema(step.op, self._call).outputs or ["out"]
+                usual = request.schema(step.op, self._replica, self._call).outputs or ["out"]
                 targets = {name or usual[0]: target for name, target in targets.items()}
                 names = [*(usual if names == [""] else names), *targets]
             self._targets.append(targets)
@@ -167,9 +174,7 @@ class Attempt:
     def _take(self, output: _wire.Message, step: Step, payloads: list[memoryview]) -> Any:
         kind = output.WhichOneof("value")
         if kind == "tensor":
-            dtype, shape = _dtype_and_shape(output.tensor)
-            flat = np.frombuffer(payloads[output.tensor.payload], np.uint8).copy()
-            return flat.view(dtype).reshape(shape)
+            return inline_array(output.tensor, payloads)
         if kind == "resident":
             if step.keep:
                 return self._adopt(output.resident)
@@ -179,7 +184,8 @@ class Attempt:
     def _download(self, reply: _wire.Message, outputs: list[dict[str, Any]]) -> None:
         if not self._call.temporaries:
             return
-        for done, values, targets in zip(reply.steps, outputs, self._targets, strict=True):
+        parts = self._request.parts(reply)
+        for done, values, targets in zip(parts, outputs, self._targets, strict=True):
             for output in done.outputs:
                 if values[output.name] is None and output.HasField("resident"):
                     values[output.name] = self._fetch(output.resident, targets.get(output.name))
@@ -206,4 +212,4 @@ class Attempt:
                     values[name] = targets[name].finish(value)
                 elif self._request.device is not None and isinstance(value, np.ndarray):
                     values[name] = _arrays.to_torch(value, self._request.device)
-        return result_of(reply, outputs, self._replica.endpoint.address.target)
+        return self._request.result(reply, outputs, self._replica.endpoint.address.target)

@@ -1,20 +1,38 @@
 """The steps of a request, and their results."""
 
+import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from kernelserve import _dtypes
+from kernelserve._errors import InvalidArgument
+
+
+class Input:
+    """A step's input that each call of a program binds by name.
+
+    `dtype` is that of the Python numbers which are bound to it, or are combined with it.
+    """
+
+    def __init__(self, name: str, dtype: object = None) -> None:
+        if not (isinstance(name, str) and name):
+            raise InvalidArgument(f"an Input's name is {name!r}; expected some text")
+        self.name = name
+        self.dtype = None if dtype is None else _dtypes.parse(dtype)
+
 
 class Step:
-    """One operator's call, for `Client.run_steps`.
+    """One operator's call, for `Client.run_steps` or `Client.program`.
 
     An input is an array, a resident tensor, an earlier step (for its first output) or
     `step["name"]`. Inputs and attributes that are None are left out. `outputs` names those to get
     back; by default the last step gives its usual ones, as do steps with `keep`, which leaves them
     on the device. `out` is an array for the first output to fill, or arrays by output name.
     `space="full"` has the server time the candidate kernels, once for each problem.
-    `attrs` is for attributes whose names cannot be keywords.
+    `label` names the step in errors and results. `attrs` is for attributes whose names cannot be
+    keywords.
     """
 
     def __init__(
@@ -28,6 +46,7 @@ class Step:
         out: Any = None,
         kernel: str | None = None,
         space: str | None = None,
+        label: str = "",
         attrs: Mapping[str, object] | None = None,
         **attributes: object,
     ) -> None:
@@ -38,6 +57,7 @@ class Step:
         self.out = out
         self.kernel = kernel
         self.space = space
+        self.label = label
         given = {**(attrs or {}), **attributes}
         self.attrs = {name: value for name, value in given.items() if value is not None}
 
@@ -81,6 +101,7 @@ class StepResult(Mapping[str, Any]):
     """A step's outputs by name, and how they were computed."""
 
     op: str
+    label: str
     kernel: str
     config: str
     kernel_us: float
@@ -101,27 +122,74 @@ class StepResult(Mapping[str, Any]):
         return len(self.outputs)
 
 
+# Each step's place in its list. A result must not keep a step alive, and with it its tensors.
+Positions = dict["weakref.ref[Step]", int]
+
+
 @dataclass(frozen=True, eq=False)
 class Result(StepResult):
-    """The last step's result, with the whole request's."""
+    """The last step's result, with the whole request's. A program's has the program's outputs.
+
+    `result[step]` is that step's result, and `result[step["name"]]` one of its outputs.
+    """
 
     server: str
     device: str
     timing: Timing
-    steps: list[StepResult]
+    replayed: bool
+    steps: Sequence[StepResult]
+    _positions: Positions = field(repr=False)
+
+    def __getitem__(self, key: str | Step | StepOutput) -> Any:
+        if isinstance(key, str):
+            return self.outputs[key]
+        if isinstance(key, StepOutput):
+            return self[key.step][key.name]
+        if not isinstance(key, Step) or weakref.ref(key) not in self._positions:
+            raise KeyError(key)
+        return self.steps[self._positions[weakref.ref(key)]]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"steps": list(self.steps), "_positions": {}}
 
 
 _timing_fields = attrgetter(*Timing.__match_args__)
 
 
-def result_of(reply: Any, outputs: list[dict[str, Any]], server: str) -> Result:
+def step_result(done: Any, outputs: dict[str, Any]) -> StepResult:
+    """From a StepResult message."""
+    launches = [Launch(launch.name, launch.us) for launch in done.launches]
+    sections = {section.name: section.ticks for section in done.sections}
+    figures = (done.kernel_us, done.tflops, done.gbps, launches, sections, done.candidates_timed)
+    return StepResult(done.op, done.label, done.kernel, done.config, *figures, outputs)
+
+
+def whole_result(
+    reply: Any,
+    server: str,
+    last: StepResult,
+    outputs: dict[str, Any],
+    steps: Sequence[StepResult],
+    positions: Positions,
+) -> Result:
+    """From a RunResponse. A frozen dataclass's own `__init__` would take several times as long."""
+    result = object.__new__(Result)
+    vars(result).update(
+        vars(last),
+        outputs=outputs,
+        server=server,
+        device=reply.device,
+        timing=Timing(*_timing_fields(reply.timing)),
+        replayed=reply.replayed,
+        steps=steps,
+        _positions=positions,
+    )
+    return result
+
+
+def result_of(
+    reply: Any, outputs: list[dict[str, Any]], server: str, positions: Positions
+) -> Result:
     """From a RunResponse, and each step's outputs."""
-    steps = []
-    for done, values in zip(reply.steps, outputs, strict=True):
-        launches = [Launch(launch.name, launch.us) for launch in done.launches]
-        sections = {section.name: section.ticks for section in done.sections}
-        rates = (done.kernel_us, done.tflops, done.gbps)
-        figures = (*rates, launches, sections, done.candidates_timed)
-        steps.append(StepResult(done.op, done.kernel, done.config, *figures, values))
-    timing = Timing(*_timing_fields(reply.timing))
-    return Result(**vars(steps[-1]), server=server, device=reply.device, timing=timing, steps=steps)
+    steps = [step_result(done, values) for done, values in zip(reply.steps, outputs, strict=True)]
+    return whole_result(reply, server, steps[-1], outputs[-1], steps, positions)

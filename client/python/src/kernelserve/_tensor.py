@@ -16,7 +16,7 @@ from kernelserve._dtypes import Array, DType
 from kernelserve._replica import Replica
 from kernelserve._target import Target
 from kernelserve.sharing import cuda
-from kernelserve.transport.call import BACKGROUND_SECONDS, Call
+from kernelserve.transport.call import Call
 from kernelserve.transport.session import Session
 
 
@@ -104,6 +104,9 @@ class ResidentTensor(Resident):
             raise error
         return self.handle
 
+    def _require_changeable(self, op: str, name: str) -> None:
+        """For a tensor that is that input of that operator, which changes it in place."""
+
     def _note_if_lost(self, replica: Replica, call: Call) -> bool:
         """After a NOT_FOUND: whether this tensor was the cause, and can be supplied again."""
         return False
@@ -154,9 +157,7 @@ class ReplicatedTensor(ResidentTensor):
         sessions = list(self._copies)
         self._copies.clear()
         for session in sessions:
-            if session.endpoint.is_serving is not False:
-                with suppress(_errors.Error):
-                    session.collect(Call(BACKGROUND_SECONDS, session.name))
+            session.collect_if_serving()
 
     def _handle_on(self, replica: Replica, call: Call) -> str:
         if handle := self._copy_on(replica, call):
@@ -164,6 +165,11 @@ class ReplicatedTensor(ResidentTensor):
         lock = self._uploading.setdefault(replica, threading.RLock())
         return call.under(
             lock, "uploading a replicated tensor", partial(self._upload, replica, call)
+        )
+
+    def _require_changeable(self, op: str, name: str) -> None:
+        raise _errors.InvalidArgument(
+            f"{op}: input {name!r} is changed in place, so it cannot be a replicated tensor"
         )
 
     def _upload(self, replica: Replica, call: Call) -> str:

@@ -14,7 +14,7 @@ from kernelserve._dtypes import Array
 
 Message = Any
 
-RESIDENT, AUTO, SHARED = 1, 2, 3  # Of the enum Delivery.
+INLINE, RESIDENT, AUTO, SHARED = range(4)  # Of the enum Delivery.
 _BULK_TAG = 15 << 3 | 2
 
 
@@ -38,6 +38,11 @@ _classes = _load_classes(_pool)
 
 def message(name: str, /, **fields: Any) -> Message:
     return _classes[name](**fields)
+
+
+def parse(name: str, data: bytes) -> Message:
+    """Faster than `decode` for a small message, but it copies the bulk bytes."""
+    return _classes[name].FromString(bytes(data))
 
 
 def to_dict(source: Message) -> dict[str, Any]:

@@ -1,19 +1,14 @@
 """Finds a TriMul block in another library's checkpoint, and gives it the operator's names."""
 
 import difflib
-import json
-import os
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from functools import partial
-from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from kernelserve import _arrays
 from kernelserve._dtypes import Array
 from kernelserve._errors import InvalidArgument
+from kernelserve._files import Checkpoint as Checkpoint
+from kernelserve._files import entries, reading
 
 __all__ = ["trimul_weights"]
 
@@ -57,74 +52,7 @@ _FIRST_MODULES = {next(iter(layout)) for layout in _LAYOUTS}
 _KINDS = {"weight": "weight", "weights": "weight", "scale": "weight"}
 _KINDS |= {"bias": "bias", "offset": "bias"}
 
-Checkpoint = Mapping[str, Any] | str | os.PathLike[str]
 _Block = dict[tuple[str, str], Array]
-# Each tensor's name, and a way to read it. A model is large, and a block is a small part of it.
-_Entries = Iterator[tuple[str, Callable[[], object]]]
-
-
-def _read_safetensor(path: Path, name: str) -> object:
-    from safetensors import safe_open
-
-    with safe_open(path, "numpy") as file:
-        return file.get_tensor(name)
-
-
-def _read_npz(path: Path, name: str) -> object:
-    with np.load(path) as file:
-        return file[name]
-
-
-def _file_entries(path: Path) -> _Entries:
-    suffix = path.suffix.lower()
-    if path.is_dir():
-        # A folder may also hold files that its index leaves out, such as an optimiser's state.
-        files = sorted(path.glob("*.safetensors.index.json")) or sorted(path.glob("*.safetensors"))
-        if not files:
-            raise ValueError("it holds no .safetensors file")
-        for file in files:
-            yield from _file_entries(file)
-    elif suffix == ".json":
-        for name, shard in json.loads(path.read_bytes())["weight_map"].items():
-            yield name, partial(_read_safetensor, path.parent / shard, name)
-    elif suffix == ".safetensors":
-        from safetensors import safe_open
-
-        with safe_open(path, "numpy") as file:
-            yield from ((name, partial(_read_safetensor, path, name)) for name in file.keys())  # noqa: SIM118
-    elif suffix == ".npz":
-        with np.load(path) as file:
-            yield from ((name, partial(_read_npz, path, name)) for name in file.files)
-    else:
-        raise ValueError(
-            "expected a folder, an index.json, or a .safetensors or .npz file;"
-            " load any other yourself, as with torch.load, and pass its state dict"
-        )
-
-
-def _mapping_entries(state: Mapping[str, Any], prefix: str = "") -> _Entries:
-    for key in state:
-        if isinstance(value := state[key], Mapping):
-            yield from _mapping_entries(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", partial(state.__getitem__, key)
-
-
-@contextmanager
-def _reading(what: str) -> Iterator[None]:
-    """The readers have many kinds of error, and few of them say what was being read."""
-    try:
-        yield
-    except Exception as error:
-        raise InvalidArgument(f"cannot read {what}: {error}") from error
-
-
-def _entries(state: Checkpoint) -> _Entries:
-    if isinstance(state, Mapping):
-        yield from _mapping_entries(state)
-    else:
-        with _reading(f"the checkpoint {os.fspath(state)!r}"):
-            yield from _file_entries(Path(state))
 
 
 def _select(state: Checkpoint, prefix: str) -> tuple[_Block, bool]:
@@ -132,7 +60,7 @@ def _select(state: Checkpoint, prefix: str) -> tuple[_Block, bool]:
     wanted = prefix.replace("/", ".").rstrip(".")
     block: _Block = {}
     haiku, others = False, set()
-    for name, read in _entries(state):
+    for name, read in entries(state):
         path, _, leaf = name.replace("/", ".").rpartition(".")
         owner, _, module = path.rpartition(".")
         if module in _FIRST_MODULES:
@@ -140,7 +68,7 @@ def _select(state: Checkpoint, prefix: str) -> tuple[_Block, bool]:
         if owner == wanted and module in _MODULES and leaf in _KINDS:
             if (module, _KINDS[leaf]) in block:
                 raise InvalidArgument(f"the checkpoint has {name!r} twice; name one of its files")
-            with _reading(f"the checkpoint's {name!r}"):
+            with reading(f"the checkpoint's {name!r}"):
                 value = read()
             block[module, _KINDS[leaf]] = _arrays.to_numpy(value, repr(name))
             haiku |= leaf == "weights"

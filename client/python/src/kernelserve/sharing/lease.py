@@ -1,6 +1,6 @@
 """The shared memory that one request uses, from its placement until the server has let go."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -86,8 +86,8 @@ class Lease:
         self.gpu_tensors, self.written, self._fills_callers_memory = tensors, [written], True
         return True
 
-    def run(self, request: bytes, changes: bool = False) -> bytes:
-        """Sends a RunRequest, which `changes` a resident tensor or does not."""
+    def run(self, request: bytes | Iterator[bytes], changes: bool = False) -> bytes:
+        """Sends a RunRequest, which `changes` a resident tensor or does not, or starts a loop."""
         call = self._call
         if self.gpu_tensors:
             cuda.synchronize(self.gpu_tensors[0].device)
@@ -96,7 +96,10 @@ class Lease:
         call.may_have_run, call.may_have_changed = True, call.may_have_changed or changes
         self._is_running = True
         try:
-            reply = self._regions.session.endpoint.exchange("Run", request, call)
+            if isinstance(request, bytes):
+                reply = self._regions.session.endpoint.exchange("Run", request, call)
+            else:
+                reply = next(request)
         except _errors.Error as error:
             self._is_running = not _errors.proves_finished(error)
             if _errors.proves_not_run(error):

@@ -29,6 +29,7 @@ _KINDS = {
     "WriteTensor": "stream_unary",
     "ReadTensor": "unary_stream",
     "HoldSession": "unary_stream",
+    "RunLoop": "stream_stream",
 }
 
 # Ctrl-C can leave a channel's lock held by the main thread, so no other thread waits for that one.

@@ -1,6 +1,7 @@
 """Makes RPCs to one server, and turns whatever goes wrong into the package's exceptions."""
 
-from collections.abc import Callable, Hashable, Mapping
+import queue
+from collections.abc import Callable, Generator, Hashable, Mapping
 from typing import Any, TypeVar
 
 import grpc
@@ -22,6 +23,18 @@ _NOT_RUN = {_REASON_KEY: _errors.NOT_RUN}
 _SERVING = b"\x08\x01"  # A HealthCheckResponse.
 _CLOCK_SLACK_SECONDS = 0.02  # The server may reset a call just before we see its deadline.
 _MOST_REFUSED_STREAMS = 3
+
+
+def _until_closed(
+    next_message: Callable[[], bytes | None], stop: Callable[[], None]
+) -> Generator[bytes, None, None]:
+    try:
+        while (message := next_message()) is not None:
+            yield message
+    except GeneratorExit:
+        stop()
+        while next_message() is not None:
+            pass
 
 
 class Endpoint:
@@ -94,24 +107,55 @@ class Endpoint:
             except OSError as error:
                 self.pool.give_back(connection, call)
                 refusals += 1
-                is_refused = isinstance(error, StreamRefused)
-                if is_refused and refusals < _MOST_REFUSED_STREAMS:
+                if isinstance(error, StreamRefused) and refusals < _MOST_REFUSED_STREAMS:
                     continue
-                if isinstance(error, CallFailed):
-                    raise self._failure(error.code, str(error), error.trailers, call) from None
-                proof = _NOT_RUN if is_refused or connection.is_sending else {}
-                message = error.strerror or str(error)
-                raise self._failure("UNAVAILABLE", message, proof, call) from None
+                raise self._socket_failure(error, connection.is_sending, call) from None
             self.pool.give_back(connection, call)
             return result
         result = self._on_channel(method, call, through_grpcio, channel)
         self._is_direct = self._is_direct or False
         return result
 
+    def loop(self, request: bytes, call: Call) -> Generator[bytes, None, None]:
+        """The replies of RunLoop. Closing this stops the loop, and waits until it has ended."""
+        connection = None if self.pool.is_full else self._borrow(call)
+        if connection is None:
+            yield from self._loop_through_grpcio(request, call)
+            return
+        is_unsent = True
+        try:
+            connection.start(path("RunLoop"), self._metadata(call))
+            connection.send(b"", memoryview(request))
+            is_unsent = False
+            yield from _until_closed(connection.next_message, lambda: connection.send(b""))
+        except OSError as error:
+            raise self._socket_failure(error, is_unsent, call) from None
+        finally:
+            self.pool.give_back(connection, call)
+
     def close(self) -> None:
         self.closed = True
         self.pool.close()
         self._channels.close()
+
+    def _loop_through_grpcio(self, request: bytes, call: Call) -> Generator[bytes, None, None]:
+        requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
+        requests.put(request)
+
+        def start(stub: Any, options: dict[str, Any]) -> Any:
+            return stub(iter(requests.get, None), **options)
+
+        def next_message() -> Any:
+            return self._on_channel("RunLoop", call, lambda *_: next(replies, None), None)
+
+        replies = self._on_channel("RunLoop", call, start, None)
+        try:
+            if call.cancellation:
+                call.cancellation.watch(replies)
+            yield from _until_closed(next_message, lambda: requests.put(b""))
+        finally:
+            requests.put(None)
+            replies.cancel()
 
     def _borrow(self, call: Call) -> Connection | None:
         """None if grpcio is to make the RPC."""
@@ -126,8 +170,7 @@ class Endpoint:
                 return None
             if isinstance(error, ConnectionRefusedError | FileNotFoundError):
                 raise _errors.NotListening(self._unavailable(str(error.strerror))) from None
-            message = error.strerror or str(error)
-            raise self._failure("UNAVAILABLE", message, _NOT_RUN, call) from None
+            raise self._socket_failure(error, True, call) from None
         self._is_direct = True
         return connection
 
@@ -159,6 +202,12 @@ class Endpoint:
 
     def _unavailable(self, cause: str) -> str:
         return f"the server at {self.address.target} is unavailable: {cause}"
+
+    def _socket_failure(self, error: OSError, is_unsent: bool, call: Call) -> _errors.Error:
+        if isinstance(error, CallFailed):
+            return self._failure(error.code, str(error), error.trailers, call)
+        proof = _NOT_RUN if is_unsent or isinstance(error, StreamRefused) else {}
+        return self._failure("UNAVAILABLE", error.strerror or str(error), proof, call)
 
     def _failure(
         self, code: str, message: str, trailers: Mapping[str, str], call: Call

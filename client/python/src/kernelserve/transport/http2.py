@@ -191,12 +191,21 @@ class Connection:
 
     def finish(self) -> bytes:
         """Ends the sending, and gives the call's one reply."""
-        if self.is_sending:
-            self._write(_frame(_DATA, _END_STREAM, self._stream))
-            self.is_sending = False
+        self._end_sending()
         reply = self.read(self.next_message_size())
         self.await_end()
         return reply
+
+    def next_message(self) -> bytes | None:
+        """For a call with any number of replies. None once it has ended well."""
+        while not self._unread and self._trailers is None:
+            self._read_frame()
+        if self._unread:
+            return self.read(self.next_message_size())
+        with suppress(ConnectionResetError, BrokenPipeError):
+            self._end_sending()
+        self.await_end()
+        return None
 
     def next_message_size(self) -> int:
         compressed, size = _MESSAGE_HEADER.unpack(self.read(_MESSAGE_HEADER.size))
@@ -229,6 +238,11 @@ class Connection:
             self._read_frame()
         if self._trailers.get("grpc-status") != "0":
             raise _failure(self._trailers)
+
+    def _end_sending(self) -> None:
+        if self.is_sending:
+            self._write(_frame(_DATA, _END_STREAM, self._stream))
+            self.is_sending = False
 
     def _write(self, data: bytes) -> None:
         self._socket.write(self._unsent + data)

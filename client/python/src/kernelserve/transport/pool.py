@@ -46,7 +46,7 @@ class ConnectionPool:
         if call.cancellation:
             call.cancellation.forget(connection)
         with self._lock:
-            del self._busy[connection]
+            self._busy.pop(connection, None)
             if connection.is_idle and len(self._idle) < _MOST_CONNECTIONS:
                 self._idle.append(connection)
                 if self._returned.locked():

@@ -41,10 +41,11 @@ class Schema(NamedTuple):
 
 
 class _Owner(weakref.ref[Any]):
-    """Refers to the object whose end releases `handle`."""
+    """Refers to the object whose end releases `handle`, which may be a release key."""
 
-    __slots__ = ("handle", "waker")
+    __slots__ = ("handle", "is_key", "waker")
     handle: str
+    is_key: bool
     waker: object
 
 
@@ -66,7 +67,7 @@ class Session:
         self._key_prefix, self._keys = secrets.token_hex(16), itertools.count()
         self._hold: Cancellation | None = None
         self._hold_lock = threading.Lock()
-        # By handle. The second holds copies of replicated tensors, which any replica can get.
+        # By handle. The second holds what any replica can get: programs and replicated tensors.
         self._owners: dict[str, _Owner] = {}
         self._copy_owners: dict[str, _Owner] = {}
         # What waits to be released. An entry leaves its list only once the server has answered.
@@ -111,11 +112,12 @@ class Session:
         call.release_keys.append(key)
         return key
 
-    def own(self, holder: object, handle: str, is_copy: bool = False) -> None:
-        """Has the tensor released when `holder` is collected."""
+    def own(self, holder: object, handle: str, is_copy: bool = False, is_key: bool = False) -> None:
+        """Has the tensor, or what was made under a release key, released with `holder`."""
         # Both callbacks are written in C. Ctrl-C could cut short one in Python, unnoticed.
         owner = _Owner(holder, self._dead_owners.append)
         owner.handle, owner.waker = handle, weakref.ref(holder, self.wakeups.put)
+        owner.is_key = is_key
         (self._copy_owners if is_copy else self._owners)[handle] = owner
 
     def disown(self, handle: str) -> None:
@@ -134,6 +136,12 @@ class Session:
         """Returns once everything that was dropped so far is freed."""
         while self._dead_owners or self._handles or self._release_keys:
             call.under(self._collecting, "releasing tensors", partial(self._release_batch, call))
+
+    def collect_if_serving(self) -> None:
+        """What this cannot free now is freed before the next call."""
+        if self.endpoint.is_serving is not False:
+            with suppress(_errors.Error):
+                self.collect(Call(BACKGROUND_SECONDS, self.name))
 
     def renew_hold(self) -> None:
         if self.is_owned and self._is_open and self._hold is None:
@@ -232,7 +240,9 @@ class Session:
         owners, handles, release_keys = batches = [items[:_RELEASE_BATCH] for items in waiting]
         if not any(batches):
             return
-        self._release(call, [*handles, *(owner.handle for owner in owners)], release_keys)
+        handles = [*handles, *(owner.handle for owner in owners if not owner.is_key)]
+        release_keys = [*release_keys, *(owner.handle for owner in owners if owner.is_key)]
+        self._release(call, handles, release_keys)
         for owner in owners:
             self.disown(owner.handle)
         for items, batch in zip(waiting, batches, strict=True):
