@@ -52,7 +52,7 @@ set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG")
 
 # The Hopper sources are the files named sm90*.cu, and everything in an sm90/ folder.
 set(sm90_sources ${gpu_sources})
-list(FILTER sm90_sources INCLUDE REGEX "/kernels/.*/sm90")
+list(FILTER sm90_sources INCLUDE REGEX "/sm90")
 file(GLOB cuda_sources CONFIGURE_DEPENDS backends/cuda/*.cu ops/*/cublaslt*.cu)
 set(any_card_sources ${portable_sources})
 set(sm80_sources ${portable_sources})

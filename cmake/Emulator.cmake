@@ -10,15 +10,14 @@ endif()
 set(emulated_sources ${portable_sources})
 if(KERNELSERVE_EMULATOR_OPS)
   list(JOIN KERNELSERVE_EMULATOR_OPS "|" folders)
-  list(FILTER emulated_sources INCLUDE REGEX "/kernels/(backends|lib|ops/(${folders}))/")
+  list(FILTER emulated_sources INCLUDE REGEX "^(backends|lib|ops/(${folders}))/")
 endif()
 
 # Each is compiled through a C++ file that includes it, since a source has only one language.
 set(wrappers "")
 foreach(source IN LISTS emulated_sources)
-  cmake_path(RELATIVE_PATH source BASE_DIRECTORY ${KERNELSERVE_ROOT})
-  set(wrapper ${CMAKE_BINARY_DIR}/emulated/${source}.cpp)
-  file(CONFIGURE OUTPUT ${wrapper} CONTENT "#include \"${source}\"\n")
+  set(wrapper ${CMAKE_BINARY_DIR}/emulated/kernels/${source}.cpp)
+  file(CONFIGURE OUTPUT ${wrapper} CONTENT "#include \"kernels/${source}\"\n")
   list(APPEND wrappers ${wrapper})
 endforeach()
 

@@ -21,15 +21,17 @@ target_include_directories(kernelserve_types PUBLIC
 target_compile_features(kernelserve_types PUBLIC cxx_std_20)
 
 # Sources are globbed and register themselves, so that a new operator is one new folder. The
-# libraries are shared, so that the linker keeps those registrations.
-file(GLOB_RECURSE host_sources CONFIGURE_DEPENDS lib/*.cc ops/*.cc plugin/*.cc harness/*.cc)
-list(FILTER host_sources EXCLUDE REGEX "/harness/main/")
+# libraries are shared, so that the linker keeps those registrations. The paths are relative, so that
+# no pattern can match the folder that the checkout is in.
+set(glob RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS)
+file(GLOB_RECURSE host_sources ${glob} lib/*.cc ops/*.cc plugin/*.cc harness/*.cc)
+list(FILTER host_sources EXCLUDE REGEX "^harness/main/")
 option(KERNELSERVE_OPERATORS "Build the operators; the engine's and RPC tests bring their own" ON)
 if(NOT KERNELSERVE_OPERATORS)
-  list(FILTER host_sources EXCLUDE REGEX "/kernels/(lib|ops)/")
+  list(FILTER host_sources EXCLUDE REGEX "^(lib|ops)/")
 endif()
 # What only the selftest needs: the harness, and each operator's cases and reference.
-set(test_only "/kernels/(harness/|.*/testing/|.*[/_](cases|reference)[^/]*$)")
+set(test_only "^harness/|/testing/|[/_](cases|reference)[^/]*$")
 set(harness_sources ${host_sources})
 list(FILTER harness_sources INCLUDE REGEX ${test_only})
 list(FILTER host_sources EXCLUDE REGEX ${test_only})
@@ -54,9 +56,9 @@ add_executable(kernelserve-selftest harness/main/main.cc)
 target_link_libraries(kernelserve-selftest PRIVATE kernelserve_harness)
 
 # The sources that every GPU back end compiles. Those of one vendor are named for it.
-file(GLOB_RECURSE gpu_sources CONFIGURE_DEPENDS backends/gpu/*.cu lib/*.cu ops/*.cu)
+file(GLOB_RECURSE gpu_sources ${glob} backends/gpu/*.cu lib/*.cu ops/*.cu)
 set(portable_sources ${gpu_sources})
-list(FILTER portable_sources EXCLUDE REGEX "/kernels/.*/(sm90|cublaslt)")
+list(FILTER portable_sources EXCLUDE REGEX "/(sm90|cublaslt)")
 
 include(../cmake/Cuda.cmake)
 include(../cmake/Hip.cmake)

@@ -1,15 +1,14 @@
 #include "kernels/backends/startup_check.h"
 
-#include <fcntl.h>
-#include <poll.h>
 #include <spawn.h>
+#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
-#include <array>
 #include <csignal>
-#include <sstream>
+#include <fstream>
 #include <system_error>
+#include <thread>
 
 #include "kernels/core/file_descriptor.h"
 
@@ -36,26 +35,25 @@ Result<pid_t> Spawn(std::vector<std::string> words, int output) {
   return FailedPrecondition("cannot run ", words[0], ": ", std::generic_category().message(error));
 }
 
-// Everything up to the end of the file, which comes when the program ends.
-Result<std::string> ReadAll(int fd, const StartupCheck& check) {
-  constexpr int kPollMs = 100;
+// The program's wait status. If it is stopped or takes too long, it is killed.
+Result<int> Await(pid_t pid, const StartupCheck& check) {
   const Clock::time_point deadline = Clock::now() + check.timeout;
-  std::string text;
-  std::array<char, 4096> buffer = {};
-  while (Clock::now() < deadline) {
-    if (check.cancelled()) return Cancelled("the check was stopped");
-    pollfd readable = {.fd = fd, .events = POLLIN};
-    if (poll(&readable, 1, kPollMs) <= 0) continue;
-    const ssize_t count = read(fd, buffer.data(), buffer.size());
-    if (count == 0) return text;
-    if (count > 0) text.append(buffer.data(), count);
+  int status = -1;
+  while (waitpid(pid, &status, WNOHANG) == 0) {
+    if (const bool cancelled = check.cancelled(); cancelled || Clock::now() >= deadline) {
+      kill(pid, SIGKILL);
+      TEMP_FAILURE_RETRY(waitpid(pid, &status, 0));
+      if (cancelled) return Cancelled("the check was stopped");
+      return DeadlineExceeded("its cases did not end within ", check.timeout.count(), " ms");
+    }
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
   }
-  return DeadlineExceeded("its cases did not end within ", check.timeout.count(), " ms");
+  return status;
 }
 
 // The first failure, or else the last line, which holds the counts or names the case that crashed.
-std::string Summary(const std::string& output) {
-  std::istringstream lines(output);
+std::string Summary(int output) {
+  std::ifstream lines(StrCat("/proc/self/fd/", output));
   std::string last;
   for (std::string line; std::getline(lines, line); last = line) {
     if (line.starts_with("FAIL ")) return line;
@@ -86,19 +84,13 @@ std::filesystem::path SelftestProgram() {
 }
 
 Status CheckKernel(const std::string& kernel, const DeviceInfo& device, const StartupCheck& check) {
-  std::array<int, 2> ends = {};
-  if (pipe2(ends.data(), O_CLOEXEC) != 0) return ResourceExhausted("cannot make a pipe");
-  const FileDescriptor from_child(ends[0]);
+  const FileDescriptor output(memfd_create("selftest", MFD_CLOEXEC));
+  if (!output.valid()) return ResourceExhausted("cannot make a file for its output: ", LastError());
   KS_ASSIGN_OR_RETURN(const pid_t pid, Spawn({check.selftest, "--device", device.id, "--kernel",
                                               kernel, "--tier", "small", "--all-configs"},
-                                             FileDescriptor(ends[1]).get()));
-  const Result<std::string> output = ReadAll(from_child.get(), check);
-  if (!output.ok()) kill(pid, SIGKILL);
-  int status = -1;
-  while (waitpid(pid, &status, 0) < 0 && errno == EINTR) {
-  }
-  KS_RETURN_IF_ERROR(output.status());
-  return status == 0 ? Status() : FailedPrecondition(Summary(*output));
+                                             output.get()));
+  KS_ASSIGN_OR_RETURN(const int status, Await(pid, check));
+  return status == 0 ? Status() : FailedPrecondition(Summary(output.get()));
 }
 
 }  // namespace kernelserve

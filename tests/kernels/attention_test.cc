@@ -7,13 +7,12 @@
 #include <limits>
 #include <set>
 
-#include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/harness/rng.h"
-#include "kernels/harness/run_call.h"
 #include "kernels/harness/selftest.h"
 #include "kernels/lib/attention/sequence.h"
 #include "kernels/lib/attention/testing/scenario.h"
 #include "kernels/ops/attention/reference.h"
+#include "tests/kernels/small_calls.h"
 
 namespace kernelserve::attention {
 namespace {
@@ -22,26 +21,6 @@ using enum DType;
 using ::testing::ElementsAre;
 using ::testing::FloatEq;
 using ::testing::HasSubstr;
-
-const OpDef& Op(std::string_view name = "attention") { return **Registry::Global().FindOp(name); }
-
-CaseInput Given(const char* name, const Shape& shape, std::vector<double> values,
-                DType dtype = kF32) {
-  return {name, {dtype, shape}, Values(std::move(values))};
-}
-
-// One result of the CPU kernel, which must also agree with the reference.
-std::vector<float> OnCpu(const std::string& op, const Case& test, const char* result) {
-  const HostTensors inputs = MakeInputs(test);
-  const HostCall call = *MakeCall(op, ViewsOf(inputs), test.attrs, test.outputs);
-  const Result<CallResults> ran = RunCall(*MakeCpuDevice(), call);
-  EXPECT_EQ(ran->kernel, op + ".cpu");
-  EXPECT_EQ(CheckResults(call, ViewsOf(ran->results)).message(), "");
-  const HostTensor& tensor = ran->results.at(result);
-  std::vector<float> values(tensor.spec().elements());
-  ToFloats(tensor.data(), kF32, 0, std::ssize(values), values.data());
-  return values;
-}
 
 // Two queries that weigh four keys alike, so that each result is the mean of what it sees.
 std::vector<float> Means(const Attrs& attrs, std::vector<CaseInput> inputs = {},
@@ -95,15 +74,10 @@ TEST(KvAppendTest, SkipsAndLetsTheLastTokenWin) {
   EXPECT_THAT(OnCpu("kv_append", test, "v_cache"), ElementsAre(8, 9, 9, 7));
 }
 
-Result<Problem> Changed(NamedSpecs changed, const Attrs& attrs = {}) {
+NamedSpecs Inputs(NamedSpecs changed = {}) {
   changed.insert(
       {{"q", {kF16, {2, 3, 4, 8}}}, {"k", {kF16, {2, 5, 2, 8}}}, {"v", {kF16, {2, 5, 2, 6}}}});
-  return MakeProblem(Op(), changed, attrs);
-}
-
-std::string Refusal(const Result<Problem>& problem) {
-  EXPECT_EQ(problem.status().code(), StatusCode::kInvalidArgument);
-  return problem.status().message();
+  return changed;
 }
 
 TEST(AttentionTest, NamesWhatIsWrongWithAShape) {
@@ -127,16 +101,17 @@ TEST(AttentionTest, NamesWhatIsWrongWithAShape) {
       {{{"block_table", {kI32, {2, 9}}}, {"cu_seqlens_k", {kI32, {3}}}}, "one at most"},
   };
   for (const auto& [inputs, message] : calls) {
-    EXPECT_THAT(Refusal(Changed(inputs)), HasSubstr(message));
+    EXPECT_THAT(Refusal("attention", Inputs(inputs)), HasSubstr(message));
   }
 }
 
 TEST(AttentionTest, NamesWhatIsWrongWithAnAttribute) {
-  EXPECT_THAT(Refusal(Changed({}, {{"window_left", -2}})), HasSubstr("'window_left' is -2"));
-  EXPECT_THAT(Refusal(Changed({}, {{"softcap", -1.0}})), HasSubstr("'softcap' is -1"));
-  EXPECT_THAT(Refusal(Changed({}, {{"scale", 1e300}})), HasSubstr("'scale'"));
-  EXPECT_THAT(Refusal(Changed({}, {{"max_seqlen_k", -1}})), HasSubstr("expected 0 or more"));
-  EXPECT_THAT(Refusal(Changed({}, {{"layout", "sbhd"}})), HasSubstr("bhsd"));
+  const auto refusal = [](const Attrs& attrs) { return Refusal("attention", Inputs(), attrs); };
+  EXPECT_THAT(refusal({{"window_left", -2}}), HasSubstr("'window_left' is -2"));
+  EXPECT_THAT(refusal({{"softcap", -1.0}}), HasSubstr("'softcap' is -1"));
+  EXPECT_THAT(refusal({{"scale", 1e300}}), HasSubstr("'scale'"));
+  EXPECT_THAT(refusal({{"max_seqlen_k", -1}}), HasSubstr("expected 0 or more"));
+  EXPECT_THAT(refusal({{"layout", "sbhd"}}), HasSubstr("bhsd"));
 }
 
 TEST(KvAppendTest, NamesWhatIsWrongWithAShape) {
@@ -146,7 +121,7 @@ TEST(KvAppendTest, NamesWhatIsWrongWithAShape) {
                     {"k_cache", {kF16, {9, 4, 2, 8}}},
                     {"v_cache", {kF16, {9, 4, 2, 6}}},
                     {"slots", {kI64, {3}}}});
-    return Refusal(MakeProblem(Op("kv_append"), changed, {}));
+    return Refusal("kv_append", changed);
   };
   EXPECT_THAT(refusal({{"k", {kF16, {3, 16}}}}), HasSubstr("[T,Hk,D] or [B,S,Hk,D]"));
   EXPECT_THAT(refusal({{"k", {kF16, {3, 4, 8}}}}), HasSubstr("2 heads of size 8"));
@@ -159,17 +134,19 @@ TEST(KvAppendTest, NamesWhatIsWrongWithAShape) {
 
 TEST(AttentionTest, CountsOnlyVisiblePairs) {
   constexpr double kPerPair = 2 * 2 * 4 * (8 + 6);
-  EXPECT_EQ(Changed({})->cost.flops, 15 * kPerPair);
-  EXPECT_EQ(Changed({}, {{"causal", true}})->cost.flops, 12 * kPerPair);
-  EXPECT_EQ(Changed({}, {{"causal", true}, {"window_left", 1}})->cost.flops, 6 * kPerPair);
-  EXPECT_EQ(Changed({}, {{"window_left", 0}, {"causal_align", "top_left"}})->cost.flops,
-            12 * kPerPair);
+  const auto flops = [](const Attrs& attrs) {
+    return Make("attention", Inputs(), attrs)->cost.flops;
+  };
+  EXPECT_EQ(flops({}), 15 * kPerPair);
+  EXPECT_EQ(flops({{"causal", true}}), 12 * kPerPair);
+  EXPECT_EQ(flops({{"causal", true}, {"window_left", 1}}), 6 * kPerPair);
+  EXPECT_EQ(flops({{"window_left", 0}, {"causal_align", "top_left"}}), 12 * kPerPair);
 }
 
 TEST(AttentionTest, WorkspaceDoesNotGrowWithTheLengths) {
   const auto workspace = [](int64_t length) {
     const TensorSpec spec = {kF32, {1, length, 1, 64}};
-    const Problem problem = *Changed({{"q", spec}, {"k", spec}, {"v", spec}});
+    const Problem problem = *Make("attention", {{"q", spec}, {"k", spec}, {"v", spec}});
     return Registry::Global().Select(problem, MakeCpuDevice()->info())->plan.workspace_bytes;
   };
   EXPECT_EQ(workspace(1 << 20), workspace(1 << 10));

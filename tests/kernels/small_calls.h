@@ -9,6 +9,7 @@
 
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/core/registry.h"
+#include "kernels/harness/accuracy.h"
 #include "kernels/harness/run_call.h"
 
 namespace kernelserve {
@@ -30,12 +31,14 @@ inline CaseInput Given(const char* name, const Shape& shape, std::vector<double>
   return {name, {dtype, shape}, Values(std::move(values))};
 }
 
+// One result of the CPU kernel, which must also agree with the reference.
 inline std::vector<float> OnCpu(const std::string& op, const Case& test,
                                 const char* result = "out") {
   const HostTensors inputs = MakeInputs(test);
-  const Result<CallResults> ran =
-      RunCall(*MakeCpuDevice(), *MakeCall(op, ViewsOf(inputs), test.attrs));
+  const HostCall call = *MakeCall(op, ViewsOf(inputs), test.attrs, test.outputs);
+  const Result<CallResults> ran = RunCall(*MakeCpuDevice(), call);
   EXPECT_EQ(ran->kernel, op + ".cpu");
+  EXPECT_EQ(CheckResults(call, ViewsOf(ran->results)).message(), "");
   const HostTensor& out = ran->results.at(result);
   std::vector<float> values(out.spec().elements());
   ToFloats(out.data(), out.spec().dtype, 0, std::ssize(values), values.data());

@@ -21,6 +21,11 @@ def operands(*shapes):
     }
 
 
+def saved_by(run, inputs, attrs):
+    forward = run("attention", inputs, outputs=["out", "lse"], **attrs)
+    return {name: forward[name] for name in ("out", "lse")}
+
+
 def check_backward(run, op, inputs, out, attrs, saved=None):
     d_out = torch.randn_like(out)
     out.backward(d_out)
@@ -46,8 +51,7 @@ def test_attention_backward(run, masked):
     if masked:
         inputs["mask"] = torch.randn(11, 13).index_fill(0, torch.tensor([4]), -torch.inf)
     out = F.scaled_dot_product_attention(*inputs.values(), is_causal=not masked, enable_gqa=True)
-    forward = run("attention", inputs, outputs=["out", "lse"], **attrs)
-    check_backward(run, "attention", inputs, out, attrs, {n: forward[n] for n in ("out", "lse")})
+    check_backward(run, "attention", inputs, out, attrs, saved_by(run, inputs, attrs))
 
 
 def test_attention_backward_with_a_window_and_a_cap(run):
@@ -60,8 +64,7 @@ def test_attention_backward_with_a_window_and_a_cap(run):
         seen = torch.ones_like(scores).tril(shift).triu(shift - 4).bool()
         return (2 * torch.tanh(scores / 4)).masked_fill(~seen, -torch.inf).softmax(-1)
 
-    forward = run("attention", inputs, outputs=["out", "lse"], **attrs)
-    saved = {name: forward[name] for name in ("out", "lse")}
+    saved = saved_by(run, inputs, attrs)
     check_backward(run, "attention", inputs, packed(inputs, KEYS, weigh), attrs, saved)
 
 
@@ -70,9 +73,6 @@ def attend(inputs):
     return (scores + inputs.get("mask", 0)).softmax(-1) @ inputs["v"]
 
 
-def saved_by(run, inputs, attrs):
-    forward = run("attention", inputs, outputs=["out", "lse"], **attrs)
-    return {name: forward[name] for name in ("out", "lse")}
 
 
 @pytest.mark.parametrize("hidden", [torch.finfo().min, -1e9])

@@ -16,6 +16,7 @@
 
 #include "kernels/backends/cpu/parallel.h"
 #include "kernels/core/host_memory.h"
+#include "kernels/core/registry.h"
 #include "kernelserve/convert.h"
 
 namespace kernelserve {
@@ -215,6 +216,11 @@ LaunchFn OnCpuStream(std::function<void(const LaunchArgs&)> body) {
     static_cast<CpuStream*>(args.stream->native())->Enqueue([shared, args] { (*shared)(args); });
     return Status();
   };
+}
+
+bool RegisterCpuKernel(const std::string& op, std::string doc, decltype(Kernel::plan) plan) {
+  return RegisterKernel(
+      {.op = op, .name = op + ".cpu", .doc = std::move(doc), .plan = std::move(plan)});
 }
 
 void ReportError(ErrorWord* word, uint32_t code, int64_t position, int64_t value) {

@@ -21,6 +21,9 @@ class CpuStream : public Stream {
 // must not throw.
 LaunchFn OnCpuStream(std::function<void(const LaunchArgs&)> body);
 
+// Registers OP.cpu.
+bool RegisterCpuKernel(const std::string& op, std::string doc, decltype(Kernel::plan) plan);
+
 // Keeps the first report, from whichever thread.
 void ReportError(ErrorWord* word, uint32_t code, int64_t position, int64_t value);
 

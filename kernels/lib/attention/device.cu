@@ -11,10 +11,7 @@ __global__ void CheckAndPadKernel(const Params p, const Results results) {
 
 __global__ void CheckTargetsKernel(const VariantParams p) {
   ErrorWord found;
-  CheckTargets(p, {gpu::GlobalThread(), gpu::GridThreads()},
-               [&](uint32_t code, int64_t position, int64_t value) {
-                 if (found.code == 0) found = {code, position, value};
-               });
+  CheckTargets(p, {gpu::GlobalThread(), gpu::GridThreads()}, found);
   if (found.code != 0) gpu::ReportError(p.base.error, found.code, found.position, found.value);
 }
 

@@ -6,7 +6,7 @@
 
 #include "kernels/backends/gpu/elements.cuh"
 #include "kernels/backends/gpu/launch.cuh"
-#include "kernels/lib/attention/padding.h"
+#include "kernels/lib/attention/check.h"
 
 namespace kernelserve::attention {
 
@@ -27,9 +27,7 @@ __device__ inline void CheckAndPad(const Params& p, const Results& results) {
   const int64_t threads = Clamp(gpu::GridThreads(), 1, kMaxCheckThreads);
   if (gpu::GlobalThread() >= threads) return;
   ErrorWord found;
-  CheckIndices(p, {gpu::GlobalThread(), threads}, [&](Error code, int64_t position, int64_t value) {
-    if (found.code == 0) found = {code, position, value};
-  });
+  CheckIndices(p, {gpu::GlobalThread(), threads}, found);
   if (found.code != 0) gpu::ReportError(p.error, found.code, found.position, found.value);
 }
 

@@ -62,26 +62,12 @@ Status CheckOperands(const Problem& problem) {
 }
 
 Status CheckAttrs(const Problem& problem) {
-  for (const char* name : {"scale", "softcap"}) {
-    if (!problem.has_attr(name)) continue;
-    if (const double value = problem.GetFloat(name);
-        std::isnan(value) || std::abs(value) > std::numeric_limits<float>::max()) {
-      return InvalidArgument("attribute '", name, "' is ", value, "; expected a finite f32");
-    }
-  }
+  KS_RETURN_IF_ERROR(ExpectFinite(problem, {"scale", "softcap"}));
   if (const double cap = problem.GetFloat("softcap"); cap < 0) {
     return InvalidArgument("attribute 'softcap' is ", cap, "; expected 0 (none) or more");
   }
-  for (const auto& [name, least] : {std::pair{"window_left", -1},
-                                    {"window_right", -1},
-                                    {"max_seqlen_q", 0},
-                                    {"max_seqlen_k", 0}}) {
-    if (problem.has_attr(name) && problem.GetInt(name) < least) {
-      return InvalidArgument("attribute '", name, "' is ", problem.GetInt(name), "; expected ",
-                             least, " or more");
-    }
-  }
-  return {};
+  KS_RETURN_IF_ERROR(ExpectAtLeast(problem, {"window_left", "window_right"}, -1));
+  return ExpectAtLeast(problem, {"max_seqlen_q", "max_seqlen_k"}, 0);
 }
 
 Status CheckSequences(const Problem& problem, const Params& p) {
@@ -208,6 +194,24 @@ int SourceOf(const OpDef& op, const std::string& input) {
 }
 
 }  // namespace
+
+Status ExpectFinite(const Problem& problem, std::initializer_list<const char*> attrs) {
+  for (const char* name : attrs) {
+    const double value = problem.has_attr(name) ? problem.GetFloat(name) : 0;
+    if (std::abs(value) <= std::numeric_limits<float>::max()) continue;
+    return InvalidArgument("attribute '", name, "' is ", value, "; expected a finite f32");
+  }
+  return {};
+}
+
+Status ExpectAtLeast(const Problem& problem, std::initializer_list<const char*> attrs, int least) {
+  for (const char* name : attrs) {
+    const int64_t value = problem.has_attr(name) ? problem.GetInt(name) : least;
+    if (value >= least) continue;
+    return InvalidArgument("attribute '", name, "' is ", value, "; expected ", least, " or more");
+  }
+  return {};
+}
 
 const OpDef& Schema() {
   static const OpDef schema = {

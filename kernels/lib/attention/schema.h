@@ -31,6 +31,10 @@ class SharedInputs {
   std::vector<int> sources_;  // For each input of attention: the operator's own, or -1.
 };
 
+// These pass for an attribute that is absent.
+Status ExpectFinite(const Problem& problem, std::initializer_list<const char*> attrs);
+Status ExpectAtLeast(const Problem& problem, std::initializer_list<const char*> attrs, int least);
+
 // OpDef::describe_error, for the codes of attention::Error.
 std::string DescribeSequenceError(const Problem& problem, const ErrorWord& word);
 

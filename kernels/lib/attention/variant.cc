@@ -2,7 +2,10 @@
 
 #include <algorithm>
 
+#include "kernels/backends/cpu/cpu_device.h"
+#include "kernels/core/registry.h"
 #include "kernels/core/shape_checks.h"
+#include "kernels/lib/attention/tile_loop/plan.h"
 
 namespace kernelserve::attention {
 
@@ -38,6 +41,26 @@ Results Variant::ResultsOf(const LaunchArgs& args) const {
     return {.dq = args.outputs[0], .dk = args.outputs[1], .dv = args.outputs[2]};
   }
   return {.out = args.outputs[kOut], .lse = static_cast<float*>(args.outputs[kLse])};
+}
+
+decltype(Kernel::plan) VariantOp::On(PlanVariant plan) const {
+  return [make = make, plan](const Problem& problem, const DeviceInfo& device,
+                             const PlanOptions& options) {
+    return plan(make(problem), device, options);
+  };
+}
+
+std::vector<VariantOp>& Variants() {
+  static std::vector<VariantOp> variants;
+  return variants;
+}
+
+bool RegisterVariant(OpDef op, Variant (*make)(const Problem&)) {
+  op.describe_error = DescribeSequenceError;
+  Variants().push_back({op.name, op.InputIndex("d_out") >= 0, make});
+  return RegisterCpuKernel(op.name, "Threaded passes over tiles, with OpenBLAS products in f32.",
+                           Variants().back().On(tile_loop::PlanOnCpu)) &&
+         RegisterOp(std::move(op));
 }
 
 std::vector<InputDef> PackedInputs(bool separate_keys) {
@@ -81,6 +104,11 @@ Result<Inferred> InferVariant(const Problem& problem, const Problem& as_attentio
   // By convention five products against the forward pass's two, however many a kernel takes.
   return Inferred{.outputs = {problem.input(kQ), problem.input(kK), problem.input(kV)},
                   .flops = 2.5 * flops};
+}
+
+Result<Inferred> InferAsAttention(const Problem& problem) {
+  KS_ASSIGN_OR_RETURN(const Problem as_attention, AsAttention(problem));
+  return InferVariant(problem, as_attention);
 }
 
 Status ExpectLike(const Problem& problem, std::string_view input, const TensorSpec& like,

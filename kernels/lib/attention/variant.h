@@ -8,7 +8,7 @@
 #include <string_view>
 #include <vector>
 
-#include "kernels/lib/attention/padding.h"
+#include "kernels/lib/attention/check.h"
 #include "kernels/lib/attention/schema.h"
 #include "kernels/lib/attention/statistics.h"
 
@@ -63,8 +63,20 @@ class Variant {
   int out_, lse_, d_out_, num_targets_;  // The inputs of these names, or -1.
 };
 
-// Each variant's op.h has one.
-using MakeVariant = Variant (*)(const Problem&);
+struct VariantOp {
+  using PlanVariant = Result<Plan> (*)(const Variant&, const DeviceInfo&, const PlanOptions&);
+
+  std::string name;
+  bool backward;
+  Variant (*make)(const Problem&);
+
+  // The Kernel::plan that runs this operator on one of the main loops.
+  decltype(Kernel::plan) On(PlanVariant plan) const;
+};
+
+// Registers the operator and OP.cpu. A GPU back end adds its kernels for Variants() as it loads.
+bool RegisterVariant(OpDef op, Variant (*make)(const Problem&));
+std::vector<VariantOp>& Variants();
 
 // q, k and v, dense or packed. Without `separate_keys`, cu_seqlens_q packs all three.
 std::vector<InputDef> PackedInputs(bool separate_keys);
@@ -79,6 +91,9 @@ OpDef BackwardOf(OpDef forward);
 // The outputs of a forward or a backward pass, whose forward pass has the FLOPs of `as_attention`.
 // It checks the inputs out, lse and d_out, where the operator has them.
 Result<Inferred> InferVariant(const Problem& problem, const Problem& as_attention);
+
+// The same, for an operator that has nothing more to check than attention has.
+Result<Inferred> InferAsAttention(const Problem& problem);
 
 // Passes for an input that the operator does not have.
 Status ExpectLike(const Problem& problem, std::string_view input, const TensorSpec& like,

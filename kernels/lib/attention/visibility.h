@@ -60,14 +60,13 @@ struct Visibility {
   }
 };
 
-// Calls report(code, position, value) for each bad count of targets in this worker's share.
-template <typename Report>
-KS_HOST_DEVICE void CheckTargets(const VariantParams& p, Share share, const Report& report) {
+// As CheckIndices, for the counts of targets.
+KS_HOST_DEVICE inline void CheckTargets(const VariantParams& p, Share share, ErrorWord& found) {
   if (!p.num_targets.present) return;
   for (int64_t i = share.first; i < p.base.batch; i += share.step) {
     const int64_t targets = p.num_targets[i];
     if (targets < 0 || targets > ResolveSequence(p.base, i).queries) {
-      report(kBadTargets, i, targets);
+      KeepFirst(found, kBadTargets, i, targets);
     }
   }
 }

@@ -1,5 +1,5 @@
 #include "kernels/backends/gpu/launch.cuh"
-#include "kernels/lib/grouped/fill_table.h"
+#include "kernels/lib/grouped/group_table.h"
 #include "kernels/lib/reduce/scan.cuh"
 
 namespace kernelserve::grouped {

@@ -3,7 +3,8 @@
 
 #include <cstdint>
 
-#include "kernels/core/arith.h"
+#include "kernels/core/kernel.h"
+#include "kernels/lib/grouped/params.h"
 
 namespace kernelserve::grouped {
 
@@ -71,5 +72,10 @@ struct GroupTable {
     return group;
   }
 };
+
+// Reads and checks split sizes on the GPU, so that they never travel to the host.
+// Enqueues a kernel that fills `table` from `sizes`, or reports them and leaves it with no tiles.
+Status LaunchFillTable(const Params& params, const void* sizes, const GroupTable& table,
+                       const LaunchArgs& args);
 
 }  // namespace kernelserve::grouped

@@ -6,7 +6,7 @@
 
 #include <functional>
 
-#include "kernels/lib/grouped/fill_table.h"
+#include "kernels/lib/grouped/group_table.h"
 #include "kernels/lib/grouped/padding.cuh"
 #include "kernels/lib/mma/planning.cuh"
 #include "kernels/lib/simt/tile_loaders.cuh"

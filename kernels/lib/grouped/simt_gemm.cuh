@@ -9,7 +9,6 @@
 #include <functional>
 
 #include "kernels/backends/gpu/launch.cuh"
-#include "kernels/lib/grouped/fill_table.h"
 #include "kernels/lib/grouped/group_table.h"
 #include "kernels/lib/grouped/padding.cuh"
 #include "kernels/lib/grouped/params.h"

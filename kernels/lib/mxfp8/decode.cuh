@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "kernels/backends/gpu/elements.cuh"
 #include "kernels/lib/mxfp8/format.h"
+#include "kernels/lib/simt/tile_loaders.cuh"
 
 namespace kernelserve::mxfp8 {
 
@@ -30,15 +30,7 @@ struct InputOperand {
       return DecodeElements(static_cast<const uint32_t*>(values)[index],
                             ScaleValue(static_cast<const uint8_t*>(scales)[scale]) * kHeadroom);
     }
-    if (dtype == DType::kF32) return static_cast<const gpu::Vector<float, 4>*>(values)[index];
-    const auto unpack = [&](uint32_t pair) {
-      return dtype == DType::kF16 ? gpu::Unpack2<gpu::Half>(pair)
-                                  : gpu::Unpack2<gpu::BFloat16>(pair);
-    };
-    const uint2 pairs = static_cast<const uint2*>(values)[index];
-    const float2 low = unpack(pairs.x);
-    const float2 high = unpack(pairs.y);
-    return {{low.x, low.y, high.x, high.y}};
+    return gpu::LoadQuad(values, dtype, index);
   }
 };
 

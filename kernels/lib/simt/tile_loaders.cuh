@@ -75,6 +75,18 @@ class DenseLoader {
   bool aligned_;
 };
 
+// The four values from element 4 * quad on of an f32, f16 or bf16 tensor.
+__device__ inline Quad LoadQuad(const void* data, DType dtype, int64_t quad) {
+  if (dtype == DType::kF32) return static_cast<const Quad*>(data)[quad];
+  const auto unpack = [&](uint32_t pair) {
+    return dtype == DType::kF16 ? Unpack2<Half>(pair) : Unpack2<BFloat16>(pair);
+  };
+  const uint2 pairs = static_cast<const uint2*>(data)[quad];
+  const float2 low = unpack(pairs.x);
+  const float2 high = unpack(pairs.y);
+  return {{low.x, low.y, high.x, high.y}};
+}
+
 // Stores the first `count` values, or all four if it is more, at element `index` of an f32, f16
 // or bf16 tensor.
 __device__ inline void StoreQuad(void* data, DType dtype, int64_t index, int64_t count,

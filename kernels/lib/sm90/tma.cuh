@@ -121,4 +121,13 @@ __device__ inline void WaitStoresDone() {
   asm volatile("cp.async.bulk.wait_group %0;" ::"n"(kPending) : "memory");
 }
 
+// An asynchronous atomic sum from shared into global memory, issued by one thread.
+// Addresses and size are multiples of 16. It is committed and awaited as a TmaStore is.
+__device__ inline void BulkAdd(float* global, uint32_t shared, uint32_t bytes) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(global),
+      "r"(shared), "r"(bytes)
+      : "memory");
+}
+
 }  // namespace kernelserve::sm90

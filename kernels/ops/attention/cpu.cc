@@ -5,8 +5,7 @@
 
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/backends/cpu/parallel.h"
-#include "kernels/core/registry.h"
-#include "kernels/lib/attention/padding.h"
+#include "kernels/lib/attention/check.h"
 #include "kernels/lib/attention/tile_loop/plan.h"
 #include "kernels/lib/cpu/blas.h"
 #include "kernels/lib/cpu/row_math.h"
@@ -173,9 +172,7 @@ class Tile {
 };
 
 void Run(const Params& p, float* scratch) {
-  CheckIndices(p, {}, [&](Error code, int64_t position, int64_t value) {
-    ReportError(p.error, code, position, value);
-  });
+  CheckIndices(p, {}, *p.error);
   FillPadding(p, ForwardResults(p), {});
   const QueryTiling tiling = TilingOf(p);
   const int64_t tiles = tiling.Count(p);
@@ -200,12 +197,9 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device,
   };
 }
 
-const bool kRegistered = RegisterKernel({
-    .op = "attention",
-    .name = "attention.cpu",
-    .doc = "Threaded online softmax over blocks of keys, with OpenBLAS products in f32.",
-    .plan = PlanCpu,
-});
+const bool kRegistered = RegisterCpuKernel(
+    "attention", "Threaded online softmax over blocks of keys, with OpenBLAS products in f32.",
+    PlanCpu);
 
 }  // namespace
 }  // namespace kernelserve::attention

@@ -1,7 +1,7 @@
 // attention.portable: an online softmax over tiles in f32, for any GPU and any shape.
-#include "kernels/core/registry.h"
 #include "kernels/lib/attention/device.cuh"
 #include "kernels/lib/attention/tile_loop/plan.h"
+#include "kernels/lib/gpu/registration.cuh"
 #include "kernels/lib/reduce/warp.cuh"
 #include "kernels/ops/attention/op.h"
 
@@ -307,13 +307,8 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
   };
 }
 
-const bool kRegistered = RegisterKernel({
-    .op = "attention",
-    .name = "attention.portable",
-    .doc = "Tiled online softmax in f32, for every shape and option.",
-    .backend = gpu::kBackend,
-    .plan = PlanPortable,
-});
+const bool kRegistered = gpu::RegisterPortableKernel(
+    "attention", "Tiled online softmax in f32, for every shape and option.", PlanPortable);
 
 }  // namespace
 

@@ -1,14 +1,7 @@
-#include "kernels/ops/attention_backward/op.h"
-
-#include "kernels/core/registry.h"
+#include "kernels/lib/attention/variant.h"
 
 namespace kernelserve::attention_backward {
 namespace {
-
-Result<Inferred> Infer(const Problem& problem) {
-  KS_ASSIGN_OR_RETURN(const Problem forward, attention::AsAttention(problem));
-  return attention::InferVariant(problem, forward);
-}
 
 OpDef AttentionBackward() {
   OpDef op = attention::Schema();
@@ -16,19 +9,18 @@ OpDef AttentionBackward() {
   op.inputs.erase(op.inputs.begin() + attention::kBlockTable);
   op.inputs.push_back({"out", FloatDTypes(), "The forward pass's out."});
   op.inputs.push_back({"lse", {DType::kF32}, "The forward pass's lse."});
-  op.infer = Infer;
-  op.describe_error = attention::DescribeSequenceError;
+  op.infer = attention::InferAsAttention;
   return attention::BackwardOf(std::move(op));
 }
-
-const bool kRegistered = RegisterOp(AttentionBackward());
-
-}  // namespace
 
 attention::Variant VariantOf(const Problem& problem) {
   attention::Variant variant(problem);
   variant.params.softmax_heads = variant.params.base.q_heads;
   return variant;
 }
+
+const bool kRegistered = RegisterVariant(AttentionBackward(), VariantOf);
+
+}  // namespace
 
 }  // namespace kernelserve::attention_backward

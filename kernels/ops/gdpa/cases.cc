@@ -1,8 +1,37 @@
+#include <cmath>
+#include <numbers>
+
 #include "kernels/lib/attention/testing/variant_cases.h"
-#include "kernels/ops/gdpa/reference.h"
+#include "kernels/lib/attention/testing/variant_reference.h"
 
 namespace kernelserve::gdpa {
 namespace {
+
+using attention::reference::Head;
+using attention::reference::Pair;
+using attention::reference::Query;
+
+// The reference, straight from the definition.
+class GeluHead : public Head {
+ public:
+  using Head::Head;
+
+ private:
+  double Scale() const override { return problem_.GetFloat("scale"); }
+  std::vector<bool> Seen(int64_t /*position*/) const override {
+    std::vector<bool> all(keys_, true);
+    return all;
+  }
+  bool Normalises(const Query& /*query*/) const override { return false; }
+
+  void Apply(const Query& /*query*/, std::vector<Pair>& pairs) const override {
+    for (Pair& pair : pairs) {
+      const double s = pair.probability;
+      const double cubic = std::sqrt(2 / std::numbers::pi) * (s + 0.044715 * s * s * s);
+      pair.probability = round_.Stored(s * round_.F32((1 + std::tanh(cubic)) / 2));
+    }
+  }
+};
 
 std::vector<Case> Cases() {
   attention::VariantCases cases("gdpa");
@@ -16,7 +45,8 @@ std::vector<Case> Cases() {
   return cases.Take();
 }
 
-const bool kRegistered = RegisterSuite({.op = "gdpa", .cases = Cases, .reference = Reference});
+const bool kRegistered = RegisterSuite(
+    {.op = "gdpa", .cases = Cases, .reference = attention::reference::ComputeWith<GeluHead>});
 
 }  // namespace
 }  // namespace kernelserve::gdpa

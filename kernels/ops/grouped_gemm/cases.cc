@@ -6,6 +6,7 @@
 #include "kernels/harness/fills.h"
 #include "kernels/harness/rng.h"
 #include "kernels/harness/suite.h"
+#include "kernels/ops/gemm/reference.h"
 #include "kernels/ops/grouped_gemm/op.h"
 #include "kernels/ops/grouped_gemm/reference.h"
 
@@ -14,6 +15,25 @@ namespace {
 
 using enum DType;
 using Sizes = std::vector<double>;
+
+std::vector<double> Reference(const ReferenceRequest& request) {
+  const TensorSpec& x = request.problem.input(kX);
+  const int64_t k = x.dim(1);
+  const int64_t n = request.problem.output(0).dim(1);
+  const auto expert_of = ExpertFinder(request, kSplitSizes);
+  return gemm::ComputeRows(request, n, [&](int64_t row, std::span<double> out) {
+    const int64_t expert = expert_of(row);
+    if (expert == request.problem.input(kSplitSizes).dim(0)) return;
+    std::vector<double> left(k);
+    for (int64_t l = 0; l < k; ++l) left[l] = request.Load(kX, row * k + l);
+    for (int64_t j = 0; j < n; ++j) {
+      const auto weight = [&](int64_t l) {
+        return LoadElement(request.inputs[kW], x.dtype, (expert * n + j) * k + l);
+      };
+      out[j] = gemm::Stored(request, gemm::Dot(request.arithmetic, left, weight));
+    }
+  });
+}
 
 // Appends a case and returns it, for adjustments.
 Case& Add(std::vector<Case>& cases, std::string_view name, DType dtype, const Sizes& sizes,

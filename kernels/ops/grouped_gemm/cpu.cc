@@ -1,4 +1,4 @@
-#include "kernels/core/registry.h"
+#include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/lib/grouped/cpu_gemm.h"
 #include "kernels/ops/grouped_gemm/op.h"
 
@@ -22,12 +22,8 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device, const Pla
   return grouped::PlanOnCpu(params, operands, problem.cost, device, options);
 }
 
-const bool kRegistered = RegisterKernel({
-    .op = "grouped_gemm",
-    .name = "grouped_gemm.cpu",
-    .doc = "OpenBLAS on f32 tiles, one per thread. It ignores num_sms.",
-    .plan = PlanCpu,
-});
+const bool kRegistered = RegisterCpuKernel(
+    "grouped_gemm", "OpenBLAS on f32 tiles, one per thread. It ignores num_sms.", PlanCpu);
 
 }  // namespace
 

@@ -1,4 +1,4 @@
-#include "kernels/core/registry.h"
+#include "kernels/lib/gpu/registration.cuh"
 #include "kernels/lib/grouped/simt_gemm.cuh"
 #include "kernels/ops/grouped_gemm/op.h"
 
@@ -35,14 +35,9 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
                                            options);
 }
 
-const bool kRegistered = RegisterKernel({
-    .op = "grouped_gemm",
-    .name = "grouped_gemm.portable",
-    .doc = "Register-tiled f32 arithmetic, for any GPU and any problem.",
-    .backend = gpu::kBackend,
-    .configs = gpu::TileNames(),
-    .plan = PlanPortable,
-});
+const bool kRegistered = gpu::RegisterPortableKernel(
+    "grouped_gemm", "Register-tiled f32 arithmetic, for any GPU and any problem.", PlanPortable,
+    gpu::TileNames());
 
 }  // namespace
 }  // namespace kernelserve::grouped_gemm

@@ -1,5 +1,4 @@
 #include "kernels/backends/cpu/cpu_device.h"
-#include "kernels/core/registry.h"
 #include "kernels/lib/grouped/cpu_gemm.h"
 #include "kernels/ops/grouped_gemm_wgrad/op.h"
 #include "kernelserve/convert.h"
@@ -44,12 +43,8 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device, const Pla
               .launch = OnCpuStream([=](const LaunchArgs& args) { Run(p, longest, args); })};
 }
 
-const bool kRegistered = RegisterKernel({
-    .op = "grouped_gemm_wgrad",
-    .name = "grouped_gemm_wgrad.cpu",
-    .doc = "OpenBLAS on f32 tiles, one per thread.",
-    .plan = PlanCpu,
-});
+const bool kRegistered =
+    RegisterCpuKernel("grouped_gemm_wgrad", "OpenBLAS on f32 tiles, one per thread.", PlanCpu);
 
 }  // namespace
 }  // namespace kernelserve::wgrad

@@ -1,6 +1,5 @@
-#include "kernels/backends/gpu/launch.cuh"
-#include "kernels/core/registry.h"
-#include "kernels/lib/grouped/fill_table.h"
+#include "kernels/lib/gpu/registration.cuh"
+#include "kernels/lib/grouped/group_table.h"
 #include "kernels/lib/simt/tile_choice.cuh"
 #include "kernels/lib/simt/tile_loaders.cuh"
 #include "kernels/ops/grouped_gemm_wgrad/op.h"
@@ -59,13 +58,9 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
   };
 }
 
-const bool kRegistered = RegisterKernel({
-    .op = "grouped_gemm_wgrad",
-    .name = "grouped_gemm_wgrad.portable",
-    .doc = "Register-tiled f32 arithmetic, for any GPU and any problem.",
-    .backend = gpu::kBackend,
-    .plan = PlanPortable,
-});
+const bool kRegistered = gpu::RegisterPortableKernel(
+    "grouped_gemm_wgrad", "Register-tiled f32 arithmetic, for any GPU and any problem.",
+    PlanPortable);
 
 }  // namespace
 }  // namespace kernelserve::wgrad

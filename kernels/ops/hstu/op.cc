@@ -1,11 +1,7 @@
-#include "kernels/ops/hstu/op.h"
-
 #include <algorithm>
-#include <cmath>
-#include <limits>
 
-#include "kernels/core/registry.h"
 #include "kernels/core/shape_checks.h"
+#include "kernels/lib/attention/variant.h"
 
 namespace kernelserve::hstu {
 namespace {
@@ -18,19 +14,9 @@ Attrs AttentionDefaults(const Problem& problem) {
 }
 
 Status CheckAttrs(const Problem& problem, int64_t heads) {
-  for (const char* name : {"alpha", "attn_scale"}) {
-    if (problem.has_attr(name) &&
-        std::abs(problem.GetFloat(name)) > std::numeric_limits<float>::max()) {
-      return InvalidArgument("attribute '", name, "' is ", problem.GetFloat(name),
-                             "; expected a finite f32");
-    }
-  }
-  for (const char* name : {"contextual_len", "max_attn_len", "num_softmax_heads"}) {
-    if (problem.has_attr(name) && problem.GetInt(name) < 0) {
-      return InvalidArgument("attribute '", name, "' is ", problem.GetInt(name),
-                             "; expected 0 or more");
-    }
-  }
+  KS_RETURN_IF_ERROR(attention::ExpectFinite(problem, {"alpha", "attn_scale"}));
+  KS_RETURN_IF_ERROR(attention::ExpectAtLeast(
+      problem, {"contextual_len", "max_attn_len", "num_softmax_heads"}, 0));
   if (problem.has_attr("num_softmax_heads") && problem.GetInt("num_softmax_heads") > heads) {
     return InvalidArgument("attribute 'num_softmax_heads' is ", problem.GetInt("num_softmax_heads"),
                            "; expected at most ", heads, ", the heads of q");
@@ -74,7 +60,6 @@ OpDef SelfAttention() {
            {"max_attn_len", AttrType::kInt, int64_t{0}, "How far back a query sees; 0 for all."}},
           {"max_seqlen_q"}),
       .infer = Infer,
-      .describe_error = attention::DescribeSequenceError,
   };
 }
 
@@ -94,15 +79,8 @@ OpDef CrossAttention() {
             "Hides the keys after the diagonal. By default only with num_targets."}},
           {"max_seqlen_q", "max_seqlen_k"}),
       .infer = Infer,
-      .describe_error = attention::DescribeSequenceError,
   };
 }
-
-const bool kRegistered =
-    RegisterOp(SelfAttention()) && RegisterOp(attention::BackwardOf(SelfAttention())) &&
-    RegisterOp(CrossAttention()) && RegisterOp(attention::BackwardOf(CrossAttention()));
-
-}  // namespace
 
 attention::Variant VariantOf(const Problem& problem) {
   attention::Variant variant(problem, AttentionDefaults(problem));
@@ -121,5 +99,15 @@ attention::Variant VariantOf(const Problem& problem) {
   if (problem.has_attr("alpha")) p.base.scale = static_cast<float>(problem.GetFloat("alpha"));
   return variant;
 }
+
+bool RegisterWithBackward(const OpDef& forward) {
+  return RegisterVariant(forward, VariantOf) &&
+         RegisterVariant(attention::BackwardOf(forward), VariantOf);
+}
+
+const bool kRegistered =
+    RegisterWithBackward(SelfAttention()) && RegisterWithBackward(CrossAttention());
+
+}  // namespace
 
 }  // namespace kernelserve::hstu

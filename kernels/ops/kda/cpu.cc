@@ -6,8 +6,7 @@
 
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/backends/cpu/parallel.h"
-#include "kernels/core/registry.h"
-#include "kernels/lib/attention/padding.h"
+#include "kernels/lib/attention/check.h"
 #include "kernels/lib/cpu/host_elements.h"
 #include "kernels/ops/kda/op.h"
 
@@ -70,9 +69,7 @@ void RunColumns(const Params& p, int64_t sequence, int64_t head, int first) {
 
 void Run(const Params& p) {
   const attention::Params& base = p.base;
-  CheckIndices(base, {}, [&](uint32_t code, int64_t position, int64_t value) {
-    ReportError(base.error, code, position, value);
-  });
+  CheckIndices(base, {}, *base.error);
   if (base.error->code != 0) return;
   FillPadding(base, {.out = base.out}, {});
   ParallelFor(base.batch * base.q_heads * ValueSlices(base), [&](int64_t task, int /*worker*/) {
@@ -96,12 +93,8 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device,
               .launch = OnCpuStream([binder](const LaunchArgs& args) { Run(binder.Bind(args)); })};
 }
 
-const bool kRegistered = RegisterKernel({
-    .op = "kda",
-    .name = "kda.cpu",
-    .doc = "The recurrence in f32, threaded over sequences, heads and value channels.",
-    .plan = PlanCpu,
-});
+const bool kRegistered = RegisterCpuKernel(
+    "kda", "The recurrence in f32, threaded over sequences, heads and value channels.", PlanCpu);
 
 }  // namespace
 }  // namespace kernelserve::kda

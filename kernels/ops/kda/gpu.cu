@@ -1,5 +1,5 @@
 // kda.portable: carries the states in f32, without the matrix units.
-#include "kernels/core/registry.h"
+#include "kernels/lib/gpu/registration.cuh"
 #include "kernels/ops/kda/chunks.cuh"
 
 namespace kernelserve::kda {
@@ -193,13 +193,8 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
                      .chunk_seconds = 1e-5});
 }
 
-const bool kRegistered = RegisterKernel({
-    .op = "kda",
-    .name = "kda.portable",
-    .doc = "Chunks of 16 tokens in f32, for any GPU.",
-    .backend = gpu::kBackend,
-    .plan = PlanPortable,
-});
+const bool kRegistered =
+    gpu::RegisterPortableKernel("kda", "Chunks of 16 tokens in f32, for any GPU.", PlanPortable);
 
 }  // namespace
 }  // namespace kernelserve::kda

@@ -6,7 +6,6 @@
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/backends/cpu/parallel.h"
 #include "kernels/core/index.h"
-#include "kernels/core/registry.h"
 #include "kernels/lib/activations.h"
 #include "kernels/ops/moe/layer.h"
 #include "kernelserve/convert.h"
@@ -102,12 +101,8 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device, const Pla
   return PlanLayer(problem, steps, device, options);
 }
 
-const bool kRegistered = RegisterKernel({
-    .op = "moe",
-    .name = "moe.cpu",
-    .doc = "Sorts the tokens by expert, and runs two grouped GEMMs.",
-    .plan = PlanCpu,
-});
+const bool kRegistered =
+    RegisterCpuKernel("moe", "Sorts the tokens by expert, and runs two grouped GEMMs.", PlanCpu);
 
 }  // namespace
 }  // namespace kernelserve::moe

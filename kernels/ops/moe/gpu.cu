@@ -1,11 +1,10 @@
 #include <type_traits>
 
 #include "kernels/backends/gpu/elements.cuh"
-#include "kernels/backends/gpu/launch.cuh"
-#include "kernels/core/registry.h"
 #include "kernels/lib/activations.h"
+#include "kernels/lib/gpu/registration.cuh"
 #include "kernels/lib/reduce/scan.cuh"
-#include "kernels/ops/moe/gpu.h"
+#include "kernels/ops/moe/layer.h"
 
 namespace kernelserve::moe {
 namespace {
@@ -152,13 +151,9 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
   return PlanLayer(problem, {Scatter, Activate, CombineOnGpu, seconds}, device, options);
 }
 
-const bool kRegistered = RegisterKernel({
-    .op = "moe",
-    .name = "moe.portable",
-    .doc = "Sorts the tokens by expert, and runs the device's best grouped GEMM twice.",
-    .backend = gpu::kBackend,
-    .plan = PlanPortable,
-});
+const bool kRegistered = gpu::RegisterPortableKernel(
+    "moe", "Sorts the tokens by expert, and runs the device's best grouped GEMM twice.",
+    PlanPortable);
 
 }  // namespace
 

@@ -75,4 +75,15 @@ struct Steps {
 Result<Plan> PlanLayer(const Problem& problem, const Steps& steps, const DeviceInfo& device,
                        const PlanOptions& options);
 
+// The steps around the GEMMs that every GPU kernel shares.
+//
+// Checks the ids, and fills experts, sizes and rows.
+Status SortOnGpu(const Params& params, const Buffers& buffers, const LaunchArgs& args);
+
+// From hidden to out.
+Status CombineOnGpu(const Params& params, const Buffers& buffers, const LaunchArgs& args);
+
+// What those two take, beyond the time to move their bytes.
+double GpuStepSeconds(const Params& params, const DeviceInfo& device);
+
 }  // namespace kernelserve::moe

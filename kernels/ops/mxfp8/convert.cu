@@ -1,5 +1,4 @@
-#include "kernels/backends/gpu/launch.cuh"
-#include "kernels/core/registry.h"
+#include "kernels/lib/gpu/registration.cuh"
 #include "kernels/lib/reduce/warp.cuh"
 #include "kernels/ops/mxfp8/convert.cuh"
 #include "kernels/ops/mxfp8/op.h"
@@ -39,8 +38,8 @@ __device__ uint8_t EncodePiece(const typename Piece<T>::Values& piece, bool roun
   const auto scaled = [&](int i) { return gpu::ToFloat(piece.values[i]) * InverseScale(scale); };
 #pragma unroll
   for (int i = 0; i < Piece<T>::kSize; i += 4) {
-    elements.values[i / 4] = EncodeElements(scaled(i), scaled(i + 1)) |
-                             uint32_t{EncodeElements(scaled(i + 2), scaled(i + 3))} << 16;
+    elements.values[i / 4] = gpu::PackE4M3(scaled(i), scaled(i + 1)) |
+                             uint32_t{gpu::PackE4M3(scaled(i + 2), scaled(i + 3))} << 16;
   }
   return scale;
 }
@@ -48,49 +47,47 @@ __device__ uint8_t EncodePiece(const typename Piece<T>::Values& piece, bool roun
 template <typename T>
 __global__ void __launch_bounds__(kThreads)
     QuantizeKernel(const Layout layout, bool round_up, const void* x, void* out, uint8_t* scales) {
-  using Gemm = Piece<T>;
-  const int64_t pieces = layout.blocks() * Gemm::kPerBlock;
+  using P = Piece<T>;
+  const int64_t pieces = layout.blocks() * P::kPerBlock;
   for (int64_t turn = blockIdx.x; turn * kPiecesPerTurn < pieces; turn += gridDim.x) {
     const int64_t first = turn * kPiecesPerTurn + threadIdx.x;
-    typename Gemm::Values values[kPiecesPerThread];
+    typename P::Values values[kPiecesPerThread];
 #pragma unroll
     for (int i = 0; i < kPiecesPerThread; ++i) {
-      values[i] =
-          static_cast<const typename Gemm::Values*>(x)[min(first + i * kThreads, pieces - 1)];
+      values[i] = static_cast<const typename P::Values*>(x)[min(first + i * kThreads, pieces - 1)];
     }
 #pragma unroll
     for (int i = 0; i < kPiecesPerThread; ++i) {
       const int64_t piece = first + i * kThreads;
-      typename Gemm::Elements elements;
+      typename P::Elements elements;
       const uint8_t scale = EncodePiece<T>(values[i], round_up, elements);
       if (piece >= pieces) continue;
-      static_cast<typename Gemm::Elements*>(out)[piece] = elements;
-      if (piece % Gemm::kPerBlock == 0)
-        scales[layout.ScaleOfBlock(piece / Gemm::kPerBlock)] = scale;
+      static_cast<typename P::Elements*>(out)[piece] = elements;
+      if (piece % P::kPerBlock == 0) scales[layout.ScaleOfBlock(piece / P::kPerBlock)] = scale;
     }
   }
 }
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads) DequantizeKernel(const Dequantization task) {
-  using Gemm = Piece<T>;
-  const int64_t pieces = task.layout.blocks() * Gemm::kPerBlock;
+  using P = Piece<T>;
+  const int64_t pieces = task.layout.blocks() * P::kPerBlock;
   for (int64_t turn = blockIdx.x; turn * kPiecesPerTurn < pieces; turn += gridDim.x) {
     const int64_t first = turn * kPiecesPerTurn + threadIdx.x;
-    typename Gemm::Elements elements[kPiecesPerThread];
+    typename P::Elements elements[kPiecesPerThread];
     uint8_t scales[kPiecesPerThread];
 #pragma unroll
     for (int i = 0; i < kPiecesPerThread; ++i) {
       const int64_t piece = min(first + i * kThreads, pieces - 1);
-      elements[i] = static_cast<const typename Gemm::Elements*>(task.elements)[piece];
-      scales[i] = static_cast<const uint8_t*>(
-          task.scales)[task.layout.ScaleOfBlock(piece / Gemm::kPerBlock)];
+      elements[i] = static_cast<const typename P::Elements*>(task.elements)[piece];
+      scales[i] =
+          static_cast<const uint8_t*>(task.scales)[task.layout.ScaleOfBlock(piece / P::kPerBlock)];
     }
 #pragma unroll
     for (int i = 0; i < kPiecesPerThread; ++i) {
-      typename Gemm::Values values;
+      typename P::Values values;
 #pragma unroll
-      for (int j = 0; j < Gemm::kSize; j += 4) {
+      for (int j = 0; j < P::kSize; j += 4) {
         const uint32_t four = elements[i].values[j / 4];
         const auto decoded = DecodeElements(four, ScaleValue(scales[i]));
 #pragma unroll
@@ -98,7 +95,7 @@ __global__ void __launch_bounds__(kThreads) DequantizeKernel(const Dequantizatio
         if (task.inexact != nullptr && !FitsBf16(four, scales[i])) *task.inexact = 1;
       }
       const int64_t piece = first + i * kThreads;
-      if (piece < pieces) static_cast<typename Gemm::Values*>(task.out)[piece] = values;
+      if (piece < pieces) static_cast<typename P::Values*>(task.out)[piece] = values;
     }
   }
 }
@@ -138,21 +135,11 @@ Result<Plan> PlanDequantize(const Problem& problem, const DeviceInfo& device,
   };
 }
 
-const bool kQuantizeRegistered = RegisterKernel({
-    .op = "quantize_mxfp8",
-    .name = "quantize_mxfp8.portable",
-    .doc = "One pass of 16-byte loads, for any GPU.",
-    .backend = gpu::kBackend,
-    .plan = PlanQuantize,
-});
+const bool kQuantizeRegistered = gpu::RegisterPortableKernel(
+    "quantize_mxfp8", "One pass of 16-byte loads, for any GPU.", PlanQuantize);
 
-const bool kDequantizeRegistered = RegisterKernel({
-    .op = "dequantize_mxfp8",
-    .name = "dequantize_mxfp8.portable",
-    .doc = "One pass of 16-byte stores, for any GPU.",
-    .backend = gpu::kBackend,
-    .plan = PlanDequantize,
-});
+const bool kDequantizeRegistered = gpu::RegisterPortableKernel(
+    "dequantize_mxfp8", "One pass of 16-byte stores, for any GPU.", PlanDequantize);
 
 }  // namespace
 

@@ -9,11 +9,6 @@
 
 namespace kernelserve::mxfp8 {
 
-// Saturates, and gives kNaNElement for a NaN.
-__device__ inline uint16_t EncodeElements(float low, float high) {
-  return gpu::PackE4M3(low, high);
-}
-
 // Only scales outside [3,246] can take a value below bf16's last place, or above its largest.
 __device__ inline bool FitsBf16(uint32_t elements, uint8_t scale) {
   if ((scale >= 3 && scale <= 246) || scale == kNaNScale) return true;

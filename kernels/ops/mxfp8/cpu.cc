@@ -5,7 +5,6 @@
 
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/backends/cpu/parallel.h"
-#include "kernels/core/registry.h"
 #include "kernels/lib/grouped/cpu_gemm.h"
 #include "kernels/ops/mxfp8/op.h"
 #include "kernelserve/convert.h"
@@ -140,15 +139,12 @@ Result<Plan> PlanGemm(const Problem& problem, const DeviceInfo& device,
   return grouped::PlanOnCpu(params.shape, operands, problem.cost, device, options);
 }
 
-bool Register(const std::string& op, const char* doc, decltype(Kernel::plan) plan) {
-  return RegisterKernel({.op = op, .name = op + ".cpu", .doc = doc, .plan = std::move(plan)});
-}
-
 constexpr const char* kGemmDoc = "OpenBLAS on tiles dequantised to f32, one per thread.";
-const bool kRegistered = Register("quantize_mxfp8", "Threaded over blocks.", PlanQuantize) &&
-                         Register("dequantize_mxfp8", "Threaded over blocks.", PlanDequantize) &&
-                         Register("mm_mxfp8", kGemmDoc, PlanGemm) &&
-                         Register("grouped_gemm_mxfp8", kGemmDoc, PlanGemm);
+const bool kRegistered =
+    RegisterCpuKernel("quantize_mxfp8", "Threaded over blocks.", PlanQuantize) &&
+    RegisterCpuKernel("dequantize_mxfp8", "Threaded over blocks.", PlanDequantize) &&
+    RegisterCpuKernel("mm_mxfp8", kGemmDoc, PlanGemm) &&
+    RegisterCpuKernel("grouped_gemm_mxfp8", kGemmDoc, PlanGemm);
 
 }  // namespace
 }  // namespace kernelserve::mxfp8

@@ -1,11 +1,11 @@
 #include <optional>
 #include <string>
 
-#include "kernels/core/registry.h"
+#include "kernels/lib/gpu/registration.cuh"
 #include "kernels/lib/grouped/simt_gemm.cuh"
 #include "kernels/lib/inner_call.h"
 #include "kernels/ops/mxfp8/convert.cuh"
-#include "kernels/ops/mxfp8/gemm.h"
+#include "kernels/ops/mxfp8/op.h"
 
 namespace kernelserve::mxfp8 {
 namespace {
@@ -146,14 +146,9 @@ Result<Plan> PlanThroughBf16(const Problem& problem, const DeviceInfo& device,
 }
 
 bool Register(const std::string& op) {
-  return RegisterKernel({
-             .op = op,
-             .name = op + ".portable",
-             .doc = "Dequantises tile by tile into f32 arithmetic, for any GPU and any problem.",
-             .backend = gpu::kBackend,
-             .configs = gpu::TileNames(),
-             .plan = PlanPortable,
-         }) &&
+  return gpu::RegisterPortableKernel(
+             op, "Dequantises tile by tile into f32 arithmetic, for any GPU and any problem.",
+             PlanPortable, gpu::TileNames()) &&
          RegisterKernel({
              .op = op,
              .name = op + ".bf16",

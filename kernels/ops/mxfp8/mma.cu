@@ -1,7 +1,7 @@
 // Both MXFP8 GEMMs on the matrix units, dequantising to bf16 on the way to shared memory.
 #include "kernels/lib/grouped/mma_gemm.cuh"
 #include "kernels/ops/mxfp8/convert.cuh"
-#include "kernels/ops/mxfp8/gemm.h"
+#include "kernels/ops/mxfp8/op.h"
 
 namespace kernelserve::mxfp8 {
 namespace {

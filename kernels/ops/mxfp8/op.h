@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "kernels/core/op.h"
+#include "kernels/core/kernel.h"
 #include "kernels/lib/grouped/params.h"
 #include "kernels/lib/mxfp8/format.h"
 
@@ -36,5 +36,9 @@ AttrDef LayoutAttr();
 
 // Checks that input `scale` is there exactly when input `elements` is MXFP8, and fits `layout`.
 Status ExpectScales(const Problem& problem, int elements, int scale, const Layout& layout);
+
+// The portable GEMM, to follow one in bf16. It does nothing while the uint32_t at `inexact_at`
+// in the workspace is 0, and keeps a GroupTable at the workspace's start.
+Result<Plan> PlanExactRedo(const GemmParams& params, int64_t inexact_at, const DeviceInfo& device);
 
 }  // namespace kernelserve::mxfp8

@@ -4,7 +4,6 @@
 
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/backends/cpu/parallel.h"
-#include "kernels/core/registry.h"
 #include "kernels/lib/cpu/row_math.h"
 #include "kernels/lib/cpu/tiled_gemm.h"
 #include "kernels/ops/trimul/pipeline.h"
@@ -159,12 +158,8 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device, const Pla
   };
 }
 
-const bool kRegistered = RegisterKernel({
-    .op = "trimul",
-    .name = "trimul.cpu",
-    .doc = "f32 throughout, with OpenBLAS's products.",
-    .plan = PlanCpu,
-});
+const bool kRegistered =
+    RegisterCpuKernel("trimul", "f32 throughout, with OpenBLAS's products.", PlanCpu);
 
 }  // namespace
 }  // namespace kernelserve::trimul

@@ -3,6 +3,7 @@
 
 #include "kernels/ops/trimul/fallback.h"
 #include "kernels/ops/trimul/pipeline.h"
+#include "kernels/ops/trimul/raw_weights.cuh"
 #include "kernels/ops/trimul/steps.cuh"
 
 namespace kernelserve::trimul {
@@ -61,24 +62,13 @@ __global__ void __launch_bounds__(kStepThreads, 1)
   pipeline.Run(args, steps);
 }
 
-// The weights as the caller gave them.
-struct RawWeights {
-  Array inputs[kInputCount];
-  int d = 0;
-  int h = 0;
-  int gate_width = 0;
-
-  KS_HOST_DEVICE int rows() const { return 4 * h + gate_width + d; }
-  __device__ float At(int input, int64_t index) const { return LoadOr(inputs[input], index, 0); }
-};
-
 constexpr int kRowLanes = 32;
 
 // Whether a row of a layer on the normalised x, with the norm's weight folded in, is short enough.
 __device__ bool InputRowFits(const RawWeights& w, int input, int row, float limit) {
   float squares = 0;
   for (int k = threadIdx.x; k < w.d; k += kRowLanes) {
-    const float folded = w.At(input, int64_t{row} * w.d + k) * w.At(kNormWeight, k);
+    const float folded = w(input, int64_t{row} * w.d + k) * w(kNormWeight, k);
     squares += folded * folded;
   }
   return gpu::LaneSum<kRowLanes>(squares) <= limit * limit;
@@ -92,13 +82,13 @@ __device__ bool OutputRowFits(const RawWeights& w, int row) {
   float squares = 0;
   float largest = 0;
   for (int c = threadIdx.x; c < w.h; c += kRowLanes) {
-    const float weight = w.At(kToOutWeight, int64_t{row} * w.h + c);
-    const float gamma = w.At(kToOutNormWeight, c);
-    const float beta = w.At(kToOutNormBias, c);
+    const float weight = w(kToOutWeight, int64_t{row} * w.h + c);
+    const float gamma = w(kToOutNormWeight, c);
+    const float beta = w(kToOutNormBias, c);
     squares += weight * weight * (1 + gamma * gamma + beta * beta);
     largest = fmaxf(largest, fabsf(gamma) * sqrtf(static_cast<float>(w.h)) + fabsf(beta));
   }
-  const float typical = sqrtf(gpu::LaneSum<kRowLanes>(squares)) + fabsf(w.At(kToOutBias, row));
+  const float typical = sqrtf(gpu::LaneSum<kRowLanes>(squares)) + fabsf(w(kToOutBias, row));
   return gpu::LaneMax<kRowLanes>(largest) <= kMaxNormalized && typical <= kMaxTypicalOutput;
 }
 
@@ -128,23 +118,14 @@ uint32_t* UnfitFlag(const LaunchArgs& args, int64_t offset) {
 
 // Adds the verdict on the weights after the packed ones, and returns its offset.
 int64_t AddWeightCheck(const Problem& problem, Packing& packing) {
-  const Params p = ParamsOf(problem);
-  RawWeights planned;
-  planned.d = static_cast<int>(p.d);
-  planned.h = static_cast<int>(p.h);
-  planned.gate_width = static_cast<int>(p.gate_after ? p.d : p.h);
-  for (int i = kNormWeight; i < kInputCount; ++i) {
-    if (problem.has_input(i)) planned.inputs[i].dtype = problem.input(i).dtype;
-  }
+  const RawWeights weights(problem);
   const int64_t offset = RoundUp(packing.bytes, kAlignment);
   packing.bytes = offset + int64_t{sizeof(uint32_t)};
-  packing.pack = [planned, offset, pack = std::move(packing.pack)](const LaunchArgs& args) {
-    RawWeights weights = planned;
-    for (int i = kNormWeight; i < kInputCount; ++i) weights.inputs[i].data = args.inputs[i];
+  packing.pack = [weights, offset, pack = std::move(packing.pack)](const LaunchArgs& args) {
     uint32_t* unfit = UnfitFlag(args, offset);
     KS_RETURN_IF_ERROR(args.stream->FillBytes(unfit, 0, sizeof(*unfit)));
-    KS_RETURN_IF_ERROR(
-        gpu::Launch(CheckWeightsKernel, {weights.rows(), kRowLanes}, args.stream, weights, unfit));
+    KS_RETURN_IF_ERROR(gpu::Launch(CheckWeightsKernel, {weights.rows(), kRowLanes}, args.stream,
+                                   weights.Bind(args), unfit));
     return pack(args);
   };
   return offset;

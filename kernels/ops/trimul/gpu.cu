@@ -1,5 +1,4 @@
-#include "kernels/backends/gpu/launch.cuh"
-#include "kernels/core/registry.h"
+#include "kernels/lib/gpu/registration.cuh"
 #include "kernels/lib/simt/tile_choice.cuh"
 #include "kernels/ops/trimul/pipeline.h"
 #include "kernels/ops/trimul/steps.cuh"
@@ -100,14 +99,9 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
   };
 }
 
-const bool kRegistered = RegisterKernel({
-    .op = "trimul",
-    .name = "trimul.portable",
-    .doc = "Tiled f32 arithmetic throughout, for any GPU and any widths.",
-    .backend = gpu::kBackend,
-    .configs = gpu::TileNames(),
-    .plan = PlanPortable,
-});
+const bool kRegistered = gpu::RegisterPortableKernel(
+    "trimul", "Tiled f32 arithmetic throughout, for any GPU and any widths.", PlanPortable,
+    gpu::TileNames());
 
 }  // namespace
 }  // namespace kernelserve::trimul

@@ -1,6 +1,7 @@
 // The two LayerNorms of the matrix-unit TriMul, which bring pairs into the products' layouts.
 #pragma once
 
+#include "kernels/lib/simt/tile_loaders.cuh"
 #include "kernels/ops/trimul/fallback.h"
 #include "kernels/ops/trimul/mma_weights.cuh"
 
@@ -54,15 +55,7 @@ static __global__ void MaskRangeKernel(Array mask, int64_t count, uint32_t* bits
 
 // Four values of an f32, f16 or bf16 array, from a multiple of four.
 __device__ inline Floats LoadFloats(const Array& array, int64_t index) {
-  if (array.dtype == DType::kF32) return static_cast<const Floats*>(array.data)[index >> 2];
-  const uint2 bits = static_cast<const uint2*>(array.data)[index >> 2];
-  const auto unpack = [&](uint32_t pair) {
-    return array.dtype == DType::kF16 ? gpu::Unpack2<gpu::Half>(pair)
-                                      : gpu::Unpack2<gpu::BFloat16>(pair);
-  };
-  const float2 low = unpack(bits.x);
-  const float2 high = unpack(bits.y);
-  return {{low.x, low.y, high.x, high.y}};
+  return gpu::LoadQuad(array.data, array.dtype, index >> 2);
 }
 
 __device__ inline void StoreHalves(gpu::Half* to, const Floats& floats) {

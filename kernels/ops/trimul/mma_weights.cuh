@@ -4,11 +4,10 @@
 
 #include <cstddef>
 
-#include "kernels/backends/gpu/elements.cuh"
 #include "kernels/backends/gpu/launch.cuh"
 #include "kernels/lib/mma/tile.cuh"
 #include "kernels/lib/reduce/warp.cuh"
-#include "kernels/ops/trimul/op.h"
+#include "kernels/ops/trimul/raw_weights.cuh"
 #include "kernels/ops/trimul/steps.h"
 
 namespace kernelserve::trimul::on_mma {
@@ -56,22 +55,6 @@ inline Weights WeightsAt(const Params& p, void* packed, BufferLayout& layout) {
 
 inline constexpr int kPackLanes = 32;  // For each row.
 
-struct PackTask {
-  Array inputs[kInputCount];
-  Weights weights = {};
-  int d = 0;
-  int h = 0;
-  int gate_width = 0;
-
-  KS_HOST_DEVICE int rows() const { return 4 * h + gate_width + d; }
-
-  // An absent bias is zero.
-  __device__ float Load(int input, int64_t index) const {
-    const Array& array = inputs[input];
-    return array.data != nullptr ? gpu::LoadFloat(array.data, array.dtype, index) : 0;
-  }
-};
-
 // One row of a packed layer, and what it is made from.
 struct PackedRow {
   Layer layer;
@@ -81,36 +64,35 @@ struct PackedRow {
   int* exponent;  // Null for a row that is not scaled.
 };
 
-__device__ inline PackedRow LocateRow(const PackTask& task, int row) {
-  const Weights& w = task.weights;
-  if (const int past = row - 4 * task.h; past >= task.gate_width) {
-    return {w.out, past - task.gate_width, kToOutWeight, past - task.gate_width, nullptr};
+__device__ inline PackedRow LocateRow(const RawWeights& raw, const Weights& w, int row) {
+  if (const int past = row - 4 * raw.h; past >= raw.gate_width) {
+    return {w.out, past - raw.gate_width, kToOutWeight, past - raw.gate_width, nullptr};
   } else if (past >= 0) {
     return {w.gate, past, kOutGateWeight, past, nullptr};
   }
   const int channel = row / (2 * mma::kBlock) * mma::kBlock + row % mma::kBlock;
-  const bool left = channel < task.h;
+  const bool left = channel < raw.h;
   if (row / mma::kBlock % 2 == 1) {
-    return {w.sides, row, left ? kLeftGateWeight : kRightGateWeight, channel % task.h, nullptr};
+    return {w.sides, row, left ? kLeftGateWeight : kRightGateWeight, channel % raw.h, nullptr};
   }
-  return {w.sides, row, left ? kLeftProjWeight : kRightProjWeight, channel % task.h,
+  return {w.sides, row, left ? kLeftProjWeight : kRightProjWeight, channel % raw.h,
           w.exponents + channel};
 }
 
 // A block of kPackLanes for each row.
-static __global__ void PackWeightsKernel(const PackTask task) {
-  const PackedRow row = LocateRow(task, blockIdx.x);
+static __global__ void PackWeightsKernel(const RawWeights raw, const Weights packed) {
+  const PackedRow row = LocateRow(raw, packed, blockIdx.x);
   const bool folds = row.input != kToOutWeight;
-  const int width = folds ? task.d : task.h;
-  const auto given = [&](int l) { return task.Load(row.input, int64_t{row.channel} * width + l); };
-  const auto folded = [&](int l) { return given(l) * (folds ? task.Load(kNormWeight, l) : 1); };
+  const int width = folds ? raw.d : raw.h;
+  const auto given = [&](int l) { return raw(row.input, int64_t{row.channel} * width + l); };
+  const auto folded = [&](int l) { return given(l) * (folds ? raw(kNormWeight, l) : 1); };
   float bias = 0;
   double squares = 0;  // In f32, those of a decayed channel would vanish.
   for (int l = threadIdx.x; folds && l < width; l += kPackLanes) {
-    bias += given(l) * task.Load(kNormBias, l);
+    bias += given(l) * raw(kNormBias, l);
     squares += static_cast<double>(folded(l)) * folded(l);
   }
-  bias = gpu::LaneSum<kPackLanes>(bias) + task.Load(row.input + 1, row.channel);
+  bias = gpu::LaneSum<kPackLanes>(bias) + raw(row.input + 1, row.channel);
   squares = gpu::LaneReduce<kPackLanes>(squares, [](double a, double b) { return a + b; });
   int exponent = 0;
   if (row.exponent != nullptr) {
@@ -125,33 +107,23 @@ static __global__ void PackWeightsKernel(const PackTask task) {
   }
   if (threadIdx.x != 0) return;
   row.layer.biases[row.row] = ldexpf(bias, -exponent);
-  if (const auto c = static_cast<int>(blockIdx.x); c < task.h) {
-    task.weights.norm_weight[c] = task.Load(kToOutNormWeight, c);
-    task.weights.norm_bias[c] = task.Load(kToOutNormBias, c);
+  if (const auto c = static_cast<int>(blockIdx.x); c < raw.h) {
+    packed.norm_weight[c] = raw(kToOutNormWeight, c);
+    packed.norm_bias[c] = raw(kToOutNormBias, c);
   }
 }
 
 inline Packing PlanPacking(const Problem& problem) {
   const Params p = ParamsOf(problem);
-  PackTask planned;
-  planned.d = static_cast<int>(p.d);
-  planned.h = static_cast<int>(p.h);
-  planned.gate_width = static_cast<int>(GateWidth(p));
+  const RawWeights raw(problem);
   BufferLayout sized;
   WeightsAt(p, nullptr, sized);
-  Packing packing = {.key = p.gate_after ? "after" : "before", .bytes = sized.bytes()};
-  for (int i = kNormWeight; i < kInputCount; ++i) {
-    packing.inputs.push_back(i);
-    if (problem.has_input(i)) planned.inputs[i].dtype = problem.input(i).dtype;
-  }
-  packing.pack = [=](const LaunchArgs& args) {
-    PackTask task = planned;
+  const auto pack = [=](const LaunchArgs& args) {
     BufferLayout layout;
-    task.weights = WeightsAt(p, args.packed, layout);
-    for (int i = kNormWeight; i < kInputCount; ++i) task.inputs[i].data = args.inputs[i];
-    return gpu::Launch(PackWeightsKernel, {task.rows(), kPackLanes}, args.stream, task);
+    return gpu::Launch(PackWeightsKernel, {raw.rows(), kPackLanes}, args.stream, raw.Bind(args),
+                       WeightsAt(p, args.packed, layout));
   };
-  return packing;
+  return {RawWeights::Inputs(), p.gate_after ? "after" : "before", sized.bytes(), pack};
 }
 
 }  // namespace kernelserve::trimul::on_mma

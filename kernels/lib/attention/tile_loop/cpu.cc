@@ -7,7 +7,6 @@
 
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/backends/cpu/parallel.h"
-#include "kernels/core/registry.h"
 #include "kernels/lib/attention/tile_loop/plan.h"
 #include "kernels/lib/attention/tile_loop/scores.h"
 #include "kernels/lib/cpu/blas.h"
@@ -191,11 +190,8 @@ void Run(const Variant& variant, const LaunchArgs& args) {
   VariantParams p = variant.Bind(args);
   p.statistics = args.workspace_at<RowStatistics>(0);
   const Results results = variant.ResultsOf(args);
-  const auto report = [&](uint32_t code, int64_t position, int64_t value) {
-    ReportError(args.error, code, position, value);
-  };
-  CheckIndices(p.base, {}, report);
-  CheckTargets(p, {}, report);
+  CheckIndices(p.base, {}, *args.error);
+  CheckTargets(p, {}, *args.error);
   if (args.error->code != 0) return;
   FillPadding(p.base, results, {});
   if (variant.has_given_out()) TakeGivenStatistics(p, CountStatistics(p));
@@ -211,7 +207,7 @@ void Run(const Variant& variant, const LaunchArgs& args) {
 
 }  // namespace
 
-Plan PlanOnCpu(const Variant& variant, const DeviceInfo& device) {
+Result<Plan> PlanOnCpu(const Variant& variant, const DeviceInfo& device, const PlanOptions&) {
   const Params& p = variant.params.base;
   // With few rows to a tile, converting the keys takes longer than the products.
   const auto rows = static_cast<double>(Clamp(p.max_queries, 1, 32));
@@ -222,17 +218,6 @@ Plan PlanOnCpu(const Variant& variant, const DeviceInfo& device) {
           EstimateSeconds(WorstCaseCost(variant, kMaxHeadDim), device, 0.12 * rows / 32),
       .launch = OnCpuStream([variant](const LaunchArgs& args) { Run(variant, args); }),
   };
-}
-
-bool RegisterCpuKernel(const std::string& op, MakeVariant make) {
-  const auto plan = [make](const Problem& problem, const DeviceInfo& device,
-                           const PlanOptions& /*options*/) -> Result<Plan> {
-    return PlanOnCpu(make(problem), device);
-  };
-  return RegisterKernel({.op = op,
-                         .name = op + ".cpu",
-                         .doc = "Threaded passes over tiles, with OpenBLAS products in f32.",
-                         .plan = plan});
 }
 
 }  // namespace kernelserve::attention::tile_loop

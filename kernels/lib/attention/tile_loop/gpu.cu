@@ -1,10 +1,10 @@
 // The passes on any GPU.
 #include <algorithm>
 
-#include "kernels/core/registry.h"
 #include "kernels/lib/attention/device.cuh"
 #include "kernels/lib/attention/tile_loop/block.cuh"
 #include "kernels/lib/attention/tile_loop/plan.h"
+#include "kernels/lib/gpu/registration.cuh"
 #include "kernels/lib/reduce/warp.cuh"
 
 namespace kernelserve::attention::tile_loop {
@@ -72,27 +72,20 @@ double UsefulShare(const Variant& variant, const DeviceInfo& device) {
          static_cast<double>(blocks) / device.processors;
 }
 
+const bool kRegistered = std::ranges::all_of(Variants(), [](const VariantOp& op) {
+  return gpu::RegisterPortableKernel(op.name, "Passes over tiles in f32, for any GPU.",
+                                     op.On(PlanOnGpu));
+});
+
 }  // namespace
 
-Plan PlanOnGpu(const Variant& variant, const DeviceInfo& device) {
+Result<Plan> PlanOnGpu(const Variant& variant, const DeviceInfo& device, const PlanOptions&) {
   return Plan{
       .workspace_bytes = CountStatistics(variant.params) * int64_t{sizeof(RowStatistics)},
       .estimated_seconds = EstimateSeconds(WorstCaseCost(variant, kPartChannels), device,
                                            0.1 * UsefulShare(variant, device)),
       .launch = [variant](const LaunchArgs& args) { return LaunchPasses(variant, args); },
   };
-}
-
-bool RegisterPortableKernel(const std::string& op, MakeVariant make) {
-  const auto plan = [make](const Problem& problem, const DeviceInfo& device,
-                           const PlanOptions& /*options*/) -> Result<Plan> {
-    return PlanOnGpu(make(problem), device);
-  };
-  return RegisterKernel({.op = op,
-                         .name = op + ".portable",
-                         .doc = "Passes over tiles in f32, for any GPU.",
-                         .backend = gpu::kBackend,
-                         .plan = plan});
 }
 
 }  // namespace kernelserve::attention::tile_loop

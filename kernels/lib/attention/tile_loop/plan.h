@@ -3,17 +3,11 @@
 // scores.h has the arithmetic on one score, and cpu.cc and block.cuh run a task.
 #pragma once
 
-#include <string>
-
 #include "kernels/lib/attention/variant.h"
 
 namespace kernelserve::attention::tile_loop {
 
-Plan PlanOnCpu(const Variant& variant, const DeviceInfo& device);
-Plan PlanOnGpu(const Variant& variant, const DeviceInfo& device);
-
-// These register OP.cpu and OP.portable.
-bool RegisterCpuKernel(const std::string& op, MakeVariant make);
-bool RegisterPortableKernel(const std::string& op, MakeVariant make);
+Result<Plan> PlanOnCpu(const Variant& variant, const DeviceInfo& device, const PlanOptions& = {});
+Result<Plan> PlanOnGpu(const Variant& variant, const DeviceInfo& device, const PlanOptions& = {});
 
 }  // namespace kernelserve::attention::tile_loop

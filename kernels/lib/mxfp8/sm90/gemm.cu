@@ -1,4 +1,4 @@
-#include "kernels/lib/grouped/fill_table.h"
+#include "kernels/lib/grouped/group_table.h"
 #include "kernels/lib/mxfp8/sm90/gemm.cuh"
 
 namespace kernelserve::sm90::matmul {

@@ -30,7 +30,7 @@
 #include "kernels/lib/sm90/attention/backward_scores.cuh"
 #include "kernels/lib/sm90/attention/token_tile.cuh"
 #include "kernels/lib/sm90/attention/warp_uniform.cuh"
-#include "kernels/lib/sm90/bulk_add.cuh"
+#include "kernels/lib/sm90/tma.cuh"
 
 namespace kernelserve::attention::hopper::backward {
 namespace {

@@ -4,12 +4,10 @@
 #include <optional>
 #include <utility>
 
-#include "kernels/core/registry.h"
 #include "kernels/lib/attention/device.cuh"
+#include "kernels/lib/gpu/registration.cuh"
 #include "kernels/lib/sm90/attention/backward.h"
 #include "kernels/lib/sm90/attention/prefill_launcher.h"
-#include "kernels/lib/sm90/attention/variant_kernels.h"
-#include "kernels/lib/sm90/sync.cuh"
 
 namespace kernelserve::attention::hopper::backward {
 namespace {
@@ -189,8 +187,9 @@ class Launcher {
   int64_t order_at_ = 0;
 };
 
-Result<Plan> PlanBackward(Variant call, const DeviceInfo& device, const PlanOptions& options) {
-  Launcher launcher(std::move(call));
+Result<Plan> PlanBackward(const Variant& call, const DeviceInfo& device,
+                          const PlanOptions& options) {
+  Launcher launcher(call);
   KS_RETURN_IF_ERROR(launcher.Plan(device));
   if (launcher.workspace_bytes() > options.workspace_limit) {
     return Decline("its sums of dq need ", launcher.workspace_bytes(), " bytes of workspace");
@@ -200,26 +199,12 @@ Result<Plan> PlanBackward(Variant call, const DeviceInfo& device, const PlanOpti
               .launch = launcher};
 }
 
+const bool kVariantsRegistered = std::ranges::all_of(Variants(), [](const VariantOp& op) {
+  constexpr const char* kDoc =
+      "One warp-specialised pass on Hopper's tensor cores, for f16 and bf16 heads up to 128. The "
+      "last bits of dq may differ between runs.";
+  return !op.backward || gpu::RegisterSm90Kernel(op.name, kDoc, op.On(PlanBackward));
+});
+
 }  // namespace
 }  // namespace kernelserve::attention::hopper::backward
-
-namespace kernelserve::attention::hopper {
-
-bool RegisterBackwardKernel(const std::string& op, MakeVariant make) {
-  const auto plan = [make](const Problem& problem, const DeviceInfo& device,
-                           const PlanOptions& options) {
-    return backward::PlanBackward(make(problem), device, options);
-  };
-  return RegisterKernel({
-      .op = op,
-      .name = op + ".sm90",
-      .doc = "One warp-specialised pass on Hopper's tensor cores, for f16 and bf16 heads up to "
-             "128. The last bits of dq may differ between runs.",
-      .backend = gpu::kBackend,
-      .arch = sm90::kArch,
-      .priority = kTunedPriority,
-      .plan = plan,
-  });
-}
-
-}  // namespace kernelserve::attention::hopper

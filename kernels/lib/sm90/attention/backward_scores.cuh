@@ -3,7 +3,6 @@
 
 #include <numbers>
 
-#include "kernels/lib/sm90/attention/activation_tail.cuh"
 #include "kernels/lib/sm90/attention/backward_task.cuh"
 #include "kernels/lib/sm90/attention/fragment.cuh"
 #include "kernels/lib/sm90/attention/warp_uniform.cuh"

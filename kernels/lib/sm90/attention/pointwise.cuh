@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/lib/activations.h"
-#include "kernels/lib/sm90/attention/activation_tail.cuh"
+#include "kernels/lib/sm90/attention/fragment.cuh"
 #include "kernels/lib/sm90/attention/hstu_mask.h"
 #include "kernels/lib/sm90/attention/prefill_masks.cuh"
 

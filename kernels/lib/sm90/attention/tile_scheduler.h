@@ -2,7 +2,7 @@
 // is what FlashAttention-3 calls a work tile. tile_scheduler.cuh has the device's side.
 #pragma once
 
-#include "kernels/lib/attention/padding.h"
+#include "kernels/lib/attention/check.h"
 
 namespace kernelserve::attention::hopper {
 

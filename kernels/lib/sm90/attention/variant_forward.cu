@@ -2,11 +2,10 @@
 #include <array>
 #include <vector>
 
-#include "kernels/core/registry.h"
+#include "kernels/lib/gpu/registration.cuh"
 #include "kernels/lib/sm90/attention/pointwise.cuh"
 #include "kernels/lib/sm90/attention/prefill_kernel.cuh"
 #include "kernels/lib/sm90/attention/prefill_launcher.h"
-#include "kernels/lib/sm90/attention/variant_kernels.h"
 
 namespace kernelserve::attention::hopper::prefill {
 namespace {
@@ -64,26 +63,11 @@ Result<Plan> PlanForward(const Variant& call, const DeviceInfo& device,
   return plan;
 }
 
+const bool kVariantsRegistered = std::ranges::all_of(Variants(), [](const VariantOp& op) {
+  constexpr const char* kDoc =
+      "attention.sm90's main loop with another score function, for f16 and bf16 heads up to 256.";
+  return op.backward || gpu::RegisterSm90Kernel(op.name, kDoc, op.On(PlanForward));
+});
+
 }  // namespace
 }  // namespace kernelserve::attention::hopper::prefill
-
-namespace kernelserve::attention::hopper {
-
-bool RegisterForwardKernel(const std::string& op, MakeVariant make) {
-  const auto plan = [make](const Problem& problem, const DeviceInfo& device,
-                           const PlanOptions& options) {
-    return prefill::PlanForward(make(problem), device, options);
-  };
-  return RegisterKernel({
-      .op = op,
-      .name = op + ".sm90",
-      .doc = "attention.sm90's main loop with another score function, for f16 and bf16 heads up "
-             "to 256.",
-      .backend = gpu::kBackend,
-      .arch = sm90::kArch,
-      .priority = kTunedPriority,
-      .plan = plan,
-  });
-}
-
-}  // namespace kernelserve::attention::hopper

@@ -1,5 +1,5 @@
 // Registers the Hopper prefill kernel.
-#include "kernels/core/registry.h"
+#include "kernels/lib/gpu/registration.cuh"
 #include "kernels/lib/sm90/attention/prefill_launcher.h"
 #include "kernels/lib/sm90/sync.cuh"
 #include "kernels/ops/attention/op.h"
@@ -37,16 +37,10 @@ Result<Plan> PlanPrefill(const Problem& problem, const DeviceInfo& device,
               .launch = launcher};
 }
 
-const bool kRegistered = RegisterKernel({
-    .op = "attention",
-    .name = "attention.sm90",
-    .doc = "Warp-specialised prefill on Hopper's tensor cores, for f16 and bf16 heads up to 512.",
-    .backend = gpu::kBackend,
-    .arch = sm90::kArch,
-    .priority = kTunedPriority,
-    .configs = ConfigNames(BFloat16Configs()),
-    .plan = PlanPrefill<false>,
-});
+const bool kRegistered = gpu::RegisterSm90Kernel(
+    "attention",
+    "Warp-specialised prefill on Hopper's tensor cores, for f16 and bf16 heads up to 512.",
+    PlanPrefill<false>, ConfigNames(BFloat16Configs()));
 
 const bool kUnalignedRegistered = RegisterKernel({
     .op = "attention",

@@ -8,11 +8,11 @@
 #include <type_traits>
 #include <vector>
 
-#include "kernels/core/registry.h"
-#include "kernels/lib/grouped/fill_table.h"
+#include "kernels/lib/gpu/registration.cuh"
+#include "kernels/lib/grouped/group_table.h"
 #include "kernels/lib/mxfp8/sm90/gemm.cuh"
 #include "kernels/lib/sm90/gemm/tiling.h"
-#include "kernels/ops/moe/gpu.h"
+#include "kernels/ops/moe/layer.h"
 #include "kernels/ops/moe/sm90/gated_store.cuh"
 #include "kernels/ops/moe/sm90/gather_loader.cuh"
 #include "kernels/ops/mxfp8/op.h"
@@ -214,17 +214,11 @@ std::vector<std::string> ConfigNames() {
   return names;
 }
 
-const bool kRegistered = RegisterKernel({
-    .op = "moe",
-    .name = "moe.sm90",
-    .doc = "Two persistent GEMMs, with the gather and the activation fused into the first, on "
-           "16-bit or MXFP8 weights.",
-    .backend = Backend::kCuda,
-    .arch = kArch,
-    .priority = kTunedPriority,
-    .configs = ConfigNames(),
-    .plan = PlanMoe,
-});
+const bool kRegistered = gpu::RegisterSm90Kernel(
+    "moe",
+    "Two persistent GEMMs, with the gather and the activation fused into the first, on "
+    "16-bit or MXFP8 weights.",
+    PlanMoe, ConfigNames());
 
 }  // namespace
 }  // namespace kernelserve::sm90::matmul

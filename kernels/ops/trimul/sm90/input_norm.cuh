@@ -51,7 +51,7 @@ struct Moments {
 
 // One row, spread over eight lanes: each holds eight values of every 64 (see NormalizedColumn).
 template <int kD>
-class SpreadRow {
+class RowFragment {
  public:
   static constexpr int kLanes = 8;
 
@@ -119,7 +119,7 @@ class SpreadRow {
 
 // Rows whose moments cancel are rare. They are centred and measured again.
 template <int kD, int kCount>
-__device__ inline void NormalizeRows(SpreadRow<kD> (&rows)[kCount], float eps) {
+__device__ inline void NormalizeRows(RowFragment<kD> (&rows)[kCount], float eps) {
   Moments moments[kCount];
 #pragma unroll 1
   for (bool centred = false;; centred = true) {
@@ -176,7 +176,7 @@ class InputNorm {
   }
 
  private:
-  static constexpr int kRowsAtOnce = sm90::kWarpSize / SpreadRow<kD>::kLanes;
+  static constexpr int kRowsAtOnce = sm90::kWarpSize / RowFragment<kD>::kLanes;
   // A run has a fixed cost, so it is as many rows as the registers hold, up to a quarter tile.
   static constexpr int kRunBytes = std::max(kD <= 64 ? 2048 : 4096, kRowsAtOnce * kD * 4);
   template <typename T>
@@ -246,8 +246,8 @@ class InputNorm {
       }
 
       loaded_[warp][slot.stage].Wait(slot.parity);
-      const int own_row = lane / SpreadRow<kD>::kLanes;
-      SpreadRow<kD> rows[kRows / kRowsAtOnce];
+      const int own_row = lane / RowFragment<kD>::kLanes;
+      RowFragment<kD> rows[kRows / kRowsAtOnce];
 #pragma unroll
       for (int i = 0; i < kRows / kRowsAtOnce; ++i) {
         rows[i].Load(reinterpret_cast<const T*>(rows_[warp][slot.stage]) +

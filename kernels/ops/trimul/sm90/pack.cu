@@ -1,11 +1,10 @@
 // Builds the packed weights that packed.h describes.
-#include <array>
 
-#include "kernels/backends/gpu/elements.cuh"
 #include "kernels/backends/gpu/launch.cuh"
 #include "kernels/lib/reduce/warp.cuh"
 #include "kernels/lib/sm90/sync.cuh"
 #include "kernels/lib/sm90/tile.cuh"
+#include "kernels/ops/trimul/raw_weights.cuh"
 #include "kernels/ops/trimul/sm90/packed.h"
 
 namespace kernelserve::trimul {
@@ -13,18 +12,8 @@ namespace {
 
 using sm90::kWarpSize;
 
-struct Sources {
-  const void* data[kInputCount];
-  DType dtype[kInputCount];  // Only of those with data.
-
-  // An absent bias is zero.
-  __device__ float operator()(int input, int index) const {
-    return data[input] == nullptr ? 0 : gpu::LoadFloat(data[input], dtype[input], index);
-  }
-};
-
 struct PackArgs {
-  Sources sources;
+  RawWeights sources;
   PackedLayout layout;
   int x_element_bytes;
   int out_run;   // The `run` of MemoryColumn for the output,
@@ -79,7 +68,7 @@ __device__ void StoreWeight(std::byte* chunk, int row, int column, float value) 
 // W * (gamma * z + beta) + b is (W * gamma) * z + (W * beta + b). Everything is also halved,
 // because p * sigmoid(g) is computed as p/2 * (1 + tanh(g/2)).
 __device__ void PackInputRow(const PackArgs& args, int packed_row) {
-  const Sources& source = args.sources;
+  const RawWeights& source = args.sources;
   const InputRow row = LocateInputRow(args, packed_row);
   const int d = args.layout.d;
   const auto weight = [&](int k) {
@@ -162,7 +151,7 @@ __global__ void PackChannels(const __grid_constant__ PackArgs args) {
 __global__ void ChooseSigmoid(const __grid_constant__ PackArgs args) {
   constexpr float kLowestLogit = -6.5F;  // There, the fast sigmoid is right to 0.3%.
   __shared__ float by_warp[kWarpSize];
-  const Sources& source = args.sources;
+  const RawWeights& source = args.sources;
   Tables& tables = args.tables();
   const int side = blockIdx.x;
   const int d = args.layout.d;
@@ -196,22 +185,16 @@ __global__ void ChooseSigmoid(const __grid_constant__ PackArgs args) {
 Packing MakePacking(const Problem& problem) {
   const Params params = ParamsOf(problem);
   const int out_run = 16 / SizeOf(params.out_dtype);
-  // NOLINTNEXTLINE(bugprone-invalid-enum-default-initialization): an absent input has no dtype.
-  PackArgs planned = {.sources = {},
-                      .layout = PackedLayout(params),
-                      .x_element_bytes = SizeOf(params.dtype),
-                      .out_run = out_run,
-                      .gate_run = params.gate_after ? out_run : kFragmentRun,
-                      .packed = nullptr};
-  std::vector<int> inputs;
-  for (int input = kNormWeight; input < kInputCount; ++input) {
-    inputs.push_back(input);
-    if (problem.has_input(input)) planned.sources.dtype[input] = problem.input(input).dtype;
-  }
+  const PackArgs planned = {.sources = RawWeights(problem),
+                            .layout = PackedLayout(params),
+                            .x_element_bytes = SizeOf(params.dtype),
+                            .out_run = out_run,
+                            .gate_run = params.gate_after ? out_run : kFragmentRun,
+                            .packed = nullptr};
   const auto pack = [planned](const LaunchArgs& launch) {
     constexpr int kRowsPerBlock = 8;
     PackArgs args = planned;
-    std::copy_n(launch.inputs.begin(), kInputCount, args.sources.data);
+    args.sources = planned.sources.Bind(launch);
     args.packed = static_cast<std::byte*>(launch.packed);
     const int rows = (args.layout.input_chunks() + args.layout.output_chunks()) * kChunkRows;
     KS_RETURN_IF_ERROR(gpu::Launch(
@@ -221,7 +204,7 @@ Packing MakePacking(const Problem& problem) {
         gpu::Launch(PackChannels, {.blocks = 1, .threads = kWarpSize}, launch.stream, args));
     return gpu::Launch(ChooseSigmoid, {.blocks = 2, .threads = args.layout.d}, launch.stream, args);
   };
-  return {.inputs = std::move(inputs),
+  return {.inputs = RawWeights::Inputs(),
           .key = StrCat(planned.x_element_bytes, " ", planned.out_run, " ", params.gate_after),
           .bytes = planned.layout.bytes(),
           .pack = pack};
