@@ -10,12 +10,6 @@ namespace {
 
 using Json = nlohmann::json;
 
-struct Bridge {
-  std::unique_ptr<Device> device;
-  std::unique_ptr<Stream> stream;
-  Memory error_word;
-};
-
 // A planned problem, with the addresses that Python gave it.
 struct Call {
   Problem problem;
@@ -24,7 +18,9 @@ struct Call {
 };
 
 struct State {
-  Bridge bridge;
+  std::unique_ptr<Device> device;
+  std::unique_ptr<Stream> stream;
+  Memory error_word;
   std::deque<Call> calls;
   std::string reply;
 };
@@ -45,19 +41,19 @@ AttrValue ToAttr(const Json& value) {
 }
 
 Result<Json> Open(const Json& request) {
-  Bridge& bridge = TheState().bridge;
-  KS_ASSIGN_OR_RETURN(bridge.device, OpenDevice(request.at("device").get<std::string>()));
-  KS_ASSIGN_OR_RETURN(bridge.stream, bridge.device->CreateStream());
-  KS_ASSIGN_OR_RETURN(bridge.error_word, bridge.device->AllocatePinned(sizeof(ErrorWord)));
-  new (bridge.error_word.get()) ErrorWord;
-  return Json{{"stream", reinterpret_cast<uintptr_t>(bridge.stream->native())},
-              {"name", bridge.device->info().name},
-              {"arch", bridge.device->info().arch}};
+  State& state = TheState();
+  KS_ASSIGN_OR_RETURN(state.device, OpenDevice(request.at("device").get<std::string>()));
+  KS_ASSIGN_OR_RETURN(state.stream, state.device->CreateStream());
+  KS_ASSIGN_OR_RETURN(state.error_word, state.device->AllocatePinned(sizeof(ErrorWord)));
+  new (state.error_word.get()) ErrorWord;
+  return Json{{"stream", reinterpret_cast<uintptr_t>(state.stream->native())},
+              {"name", state.device->info().name},
+              {"arch", state.device->info().arch}};
 }
 
 Result<Json> ListKernels(const Json& request) {
   Json kernels = Json::object();
-  const DeviceInfo& device = TheState().bridge.device->info();
+  const DeviceInfo& device = TheState().device->info();
   for (const Kernel* kernel :
        Registry::Global().Kernels(request.at("op").get<std::string>(), device)) {
     kernels[kernel->name] = kernel->configs;
@@ -80,11 +76,11 @@ Result<Json> PlanCall(const Json& request) {
       Problem problem,
       MakeProblem(*op, specs, attrs, request.at("outputs").get<std::vector<std::string>>()));
   KS_ASSIGN_OR_RETURN(PlannedKernel planned,
-                      Registry::Global().Select(problem, state.bridge.device->info(),
+                      Registry::Global().Select(problem, state.device->info(),
                                                 request.at("kernel").get<std::string>(),
                                                 request.at("workspace_limit").get<int64_t>()));
-  LaunchArgs args = {.stream = state.bridge.stream.get(),
-                     .error = static_cast<ErrorWord*>(state.bridge.error_word.get())};
+  LaunchArgs args = {.stream = state.stream.get(),
+                     .error = static_cast<ErrorWord*>(state.error_word.get())};
   for (const auto& [name, input] : request.at("inputs").items()) {
     args.inputs.at(op->InputIndex(name)) = Address(input.at("address"));
   }

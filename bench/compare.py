@@ -2,7 +2,8 @@
 """Times our kernels beside their peers on one GPU, and prints a Markdown table per suite.
 
 Each result is checked before it is timed. A ratio is the peer's time over ours. A suite is a
-file in suites/ whose cases() yields measure.Case objects.
+function in suites/ that yields measure.Case objects: gemm.py's cases() is the suite gemm, and its
+tiny_cases() is gemm_tiny.
 """
 
 import argparse
@@ -19,8 +20,14 @@ import torch
 from bridge import Bridge, BridgeError, Call
 from measure import Case, OwnPeer, time_alternating, time_launches
 
+Suite = Callable[[], Iterable[Case]]
 HERE = Path(__file__).resolve().parent
-SUITES = sorted(path.stem for path in (HERE / "suites").glob("[a-z]*.py"))
+SUITES: dict[str, Suite] = {
+    f"{path.stem}_{name}".removesuffix("_cases"): cases
+    for path in sorted((HERE / "suites").glob("[a-z]*.py"))
+    for name, cases in vars(importlib.import_module(f"suites.{path.stem}")).items()
+    if re.fullmatch(r"([a-z]\w*_)?cases", name)
+}
 RATE_SCALE = {"TFLOP/s": 1e-6, "GB/s": 1e-3}
 
 
@@ -131,7 +138,7 @@ def main() -> int:
         print(f"\n### {suite}")
         torch.manual_seed(0)
         table = Table(bridge, arguments)
-        for case in importlib.import_module(f"suites.{suite}").cases():
+        for case in SUITES[suite]():
             if re.search(arguments.cases, case.name):
                 table.add(case)
         table.finish()

@@ -21,7 +21,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from bridge import Bridge, Call
 from compare import HERE, row
 from measure import Case, OwnPeer, accuracy_rule
-from suites import _trimul
+from suites import trimul
 
 TURNS = 4
 CHECKED_ROWS = slice(None, None, 61)
@@ -80,8 +80,8 @@ def attention_cases(dtype: torch.dtype) -> Iterator[Case]:
 
 def trimul_cases() -> Iterator[Case]:
     for n, d, masked in ((128, 128, False), (256, 128, False), (256, 384, True), (512, 128, False)):
-        inputs = _trimul.make_inputs(n, 1, d, masked, gate_after=False, device="cpu")
-        yield _trimul.make_case(f"N={n} D={d}{' mask' if masked else ''}", inputs)
+        inputs = trimul.make_inputs(n, 1, d, masked, gate_after=False, device="cpu")
+        yield trimul.make_case(f"N={n} D={d}{' mask' if masked else ''}", inputs)
 
 
 SUITES: dict[str, Callable[[], Iterator[Case]]] = {

@@ -47,6 +47,10 @@ class Case:
     out: torch.Tensor | None = None
 
 
+def random_tensor(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+
+
 def time_alternating(runs: Sequence[Callable[[], object]], samples: int) -> list[float]:
     """Each run's median in µs. They take turns, so that all see the same clocks."""
     eviction = torch.empty(EVICTION_BYTES, dtype=torch.uint8, device="cuda")

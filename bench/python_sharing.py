@@ -53,7 +53,7 @@ def rate(ks: Any, args: argparse.Namespace) -> None:
 def trimul(ks: Any, args: argparse.Namespace) -> None:
     import torch
 
-    from suites._trimul import alphafold_case
+    from suites.trimul import alphafold_case
 
     case = alphafold_case(args.tokens, incoming=False)
     weights = dict(case.inputs)

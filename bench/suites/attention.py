@@ -1,20 +1,20 @@
-"""bf16 prefill attention against cuDNN, through PyTorch's scaled_dot_product_attention."""
+"""attention and its backward pass, against PyTorch's back ends."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from measure import Case, Check, accuracy_rule
+from measure import Case, Check, accuracy_rule, random_tensor
+from suites.decode import Shape, step_case
 
 BATCH = 4
 HEADS = 8
 CHECKED_ROWS = 48
-
-
-def random_tensor(*shape: int) -> torch.Tensor:
-    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
 
 
 def sdpa(
@@ -75,6 +75,160 @@ def dense_case(tokens: int, dim: int, causal: bool, value_dim: int = 0) -> Case:
 
 
 def cases() -> Iterator[Case]:
+    """bf16 prefill attention against cuDNN, through PyTorch's scaled_dot_product_attention."""
     for tokens, dim in ((1024, 64), (8192, 64), (1024, 128), (8192, 128), (8192, 256)):
         for causal in (False, True):
             yield dense_case(tokens, dim, causal)
+
+
+def flash_cases() -> Iterator[Case]:
+    """attention.sm80 against PyTorch's FlashAttention-2, which uses the same instructions."""
+    for case in cases():
+        peer = sdpa(dict(case.inputs), bool(case.attrs["causal"]), SDPBackend.FLASH_ATTENTION)
+        yield replace(case, kernel="sm80", peers={"FlashAttention-2": peer})
+
+
+def _scores(q: torch.Tensor, k: torch.Tensor, causal: bool) -> torch.Tensor:
+    scores: torch.Tensor = q @ k.mT * q.shape[-1] ** -0.5
+    return scores + torch.full_like(scores, -torch.inf).triu(1) if causal else scores
+
+
+def _backward_case(tokens: int, dim: int, causal: bool) -> Case:
+    leaves = {name: x.requires_grad_() for name, x in dense_inputs(tokens, dim).items()}
+    out = sdpa(leaves, causal)()
+    d_out = torch.randn_like(out)
+    inputs = {name: x.detach() for name, x in leaves.items()}
+    heads = zip(*(inputs[name].flatten(0, 1).float() for name in "qk"), strict=True)
+    lse = torch.stack([_scores(q, k, causal).logsumexp(-1) for q, k in heads])
+
+    checked = "q" if causal else "k"
+
+    def last_head(dtype: torch.dtype) -> torch.Tensor:
+        x = {name: inputs[name][-1, -1].to(dtype).clone().requires_grad_() for name in "qkv"}
+        head = _scores(x["q"], x["k"], causal).softmax(-1) @ x["v"]
+        return torch.autograd.grad(head, x[checked], d_out[-1, -1].to(dtype))[0]
+
+    return Case(
+        name=f"S={tokens} D={dim} {'causal' if causal else 'full'}",
+        op="attention_backward",
+        inputs=inputs | {"out": out.detach(), "lse": lse.view(out.shape[:3]), "d_out": d_out},
+        attrs={"layout": "bhsd", "causal": causal},
+        peers={
+            "cuDNN": partial(torch.autograd.grad, out, [*leaves.values()], d_out, retain_graph=True)
+        },
+        output="d" + checked,
+        check=accuracy_rule(
+            last_head(torch.float64), last_head(out.dtype), lambda grad: grad[-1, -1]
+        ),
+    )
+
+
+def backward_cases() -> Iterator[Case]:
+    """bf16 attention_backward against cuDNN's backward pass, through PyTorch's autograd."""
+    for tokens, dim in ((1024, 64), (8192, 64), (1024, 128), (8192, 128)):
+        for causal in (False, True):
+            with torch.enable_grad():
+                case = _backward_case(tokens, dim, causal)
+            yield case
+
+
+TOKENS = 8192
+DIM = 128
+WINDOW = 1024
+MIXED_LENGTHS = (700, 8192, 33, 2500, 5000, 150, 1024, 7001, 3333, 420, 4096, 319)
+
+
+def _indices(values: list[int]) -> torch.Tensor:
+    return torch.tensor(values, dtype=torch.int32, device="cuda")
+
+
+def _packed(causal: bool) -> Case:
+    inputs = {name: random_tensor(sum(MIXED_LENGTHS), HEADS, DIM) for name in "qkv"}
+    offsets = _indices([0, *accumulate(MIXED_LENGTHS)])
+
+    def visible(i: torch.Tensor, j: torch.Tensor) -> torch.Tensor:
+        own, other = (torch.bucketize(tokens, offsets, right=True) for tokens in (i, j))
+        return (own == other) & ((j <= i) | (not causal))
+
+    pairs = sum(n * (n + 1) // 2 if causal else n * n for n in MIXED_LENGTHS)
+    return Case(
+        name=f"packed {'causal' if causal else 'full'}",
+        op="attention",
+        inputs={**inputs, "cu_seqlens_q": offsets, "cu_seqlens_k": offsets},
+        attrs={"causal": causal},
+        peers={},
+        check=check_rows(inputs, visible, lambda tensor: tensor.transpose(0, 1)[None]),
+        work=4 * HEADS * DIM * pairs,
+    )
+
+
+def _paged(causal: Case, page: int) -> Case:
+    pages = BATCH * TOKENS // page
+    table = torch.randperm(pages, device="cuda")
+    inputs = {
+        "q": causal.inputs["q"],
+        "block_table": table.view(BATCH, -1).int(),
+        "kv_lens": _indices([TOKENS] * BATCH),
+    }
+    for name in "kv":
+        in_order = causal.inputs[name].view(BATCH, HEADS, -1, page, DIM).transpose(1, 2)
+        inputs[name] = in_order.reshape(pages, HEADS, page, DIM)[table.argsort()]
+    return replace(causal, name=f"causal, pages of {page}", inputs=inputs)
+
+
+def _masked(full: Case, dtype: torch.dtype) -> Case:
+    shown = torch.rand(TOKENS, TOKENS, device="cuda") < 0.5
+    mask = shown if dtype == torch.bool else torch.where(shown, 0, -torch.inf).to(dtype)
+    inputs = {**full.inputs, "mask": mask}
+    return replace(
+        full,
+        name=f"{str(dtype).removeprefix('torch.')} mask",
+        inputs=inputs,
+        peers={"cuDNN": sdpa(inputs, causal=False)},
+        check=check_rows(inputs, lambda i, j: shown[i, j]),
+    )
+
+
+def _options() -> Iterator[Case]:
+    full, causal = (dense_case(TOKENS, DIM, is_causal) for is_causal in (False, True))
+    inputs = dict(causal.inputs)
+    yield from (full, causal)
+    yield replace(
+        causal,
+        name=f"causal, window of {WINDOW}",
+        attrs={**causal.attrs, "window_left": WINDOW - 1},
+        check=check_rows(inputs, lambda i, j: (j <= i) & (i - j < WINDOW)),
+    )
+    yield replace(
+        causal,
+        name="causal, softcap",
+        attrs={**causal.attrs, "softcap": 30.0},
+        check=check_rows(inputs, lambda i, j: j <= i, softcap=30),
+    )
+    yield from (_paged(causal, page) for page in (16, 256))
+    yield from (_masked(full, dtype) for dtype in (torch.bool, torch.bfloat16))
+
+
+def options_cases() -> Iterator[Case]:
+    """Prefill attention with other head sizes and with options.
+
+    cuDNN gets the same masks, but runs the plain causal problem beside a window, a softcap or
+    pages. Packed sequences have no peer: compare their TFLOP/s with that of the dense rows.
+    """
+    yield from _options()
+    yield from (_packed(causal) for causal in (False, True))
+    for tokens, dim, value_dim in ((TOKENS, 192, 128), (TOKENS, 96, 0), (2048, 512, 0)):
+        for causal in (False, True):
+            yield dense_case(tokens, dim, causal, value_dim)
+
+
+def unaligned_cases() -> Iterator[Case]:
+    """The Hopper kernels for a paged cache whose head size is not a multiple of 8."""
+    decode = "sm90_decode_unaligned"
+    for dim in (60, 100, 127, 250):
+        shape = Shape(f"B=32, 8192 keys, D={dim}", [8192] * 32, 16, dim=dim)
+        yield replace(step_case(shape), kernel=decode)
+    yield replace(step_case(Shape("B=1, 131072 keys, D=100", [131072], 16, dim=100)), kernel=decode)
+    chunk = Shape("B=4, 1024 queries, 4096 keys, D=100", [4096] * 4, 16, dim=100, queries=1024)
+    for kernel in ("sm90_unaligned", decode):
+        yield replace(step_case(chunk), kernel=kernel, unit="TFLOP/s", work=None)

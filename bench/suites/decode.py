@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from measure import Case, Check, accuracy_rule
+from measure import Case, Check, accuracy_rule, random_tensor
 
 
 @dataclass
@@ -36,10 +36,6 @@ SHAPES = [
 ]
 
 
-def _randn(*sizes: int) -> torch.Tensor:
-    return torch.randn(sizes, dtype=torch.bfloat16, device="cuda")
-
-
 def _attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
     """One sequence in eager PyTorch; every tensor is [tokens, heads, D]."""
     grouped = q.unflatten(1, (k.shape[1], -1))
@@ -58,8 +54,8 @@ def step_case(shape: Shape) -> Case:
     counts = [-(-length // page) for length in shape.lengths]
     order = (torch.randperm if shape.page else torch.arange)(sum(counts), device="cuda")
     table = torch.nn.utils.rnn.pad_sequence(list(order.split(counts)), batch_first=True)
-    q = _randn(batch, shape.queries, shape.heads, shape.dim)
-    k, v = (_randn(sum(counts), page, shape.kv_heads, shape.dim) for _ in range(2))
+    q = random_tensor(batch, shape.queries, shape.heads, shape.dim)
+    k, v = (random_tensor(sum(counts), page, shape.kv_heads, shape.dim) for _ in range(2))
     inputs = {"q": q, "k": k, "v": v}
     if shape.page:
         inputs["block_table"] = table.int()

@@ -7,8 +7,8 @@ from functools import partial
 import torch
 from torch.nn import functional
 
-from measure import Case, OwnPeer, accuracy_rule
-from suites.attention import BATCH, HEADS, random_tensor
+from measure import Case, OwnPeer, accuracy_rule, random_tensor
+from suites.attention import BATCH, HEADS
 
 SHAPES = ((1024, 64), (4096, 64), (4096, 128), (4096, 256))
 WIDEST_BACKWARD = 128

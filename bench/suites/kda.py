@@ -5,8 +5,7 @@ from collections.abc import Iterator
 import torch
 from torch.nn import functional
 
-from measure import Case, accuracy_rule
-from suites.attention import random_tensor
+from measure import Case, accuracy_rule, random_tensor
 
 SHAPES = ((1, 8192, 32, 128), (16, 512, 32, 128))  # Sequences, tokens, heads and D.
 

@@ -10,7 +10,7 @@ import torch
 from torch.nn.functional import silu
 
 from measure import Case, accuracy_rule
-from suites._mxfp8 import Quantized, random_quantized
+from suites.mxfp8 import Quantized, random_quantized
 
 EXPERTS = 128
 CHOICES = 8

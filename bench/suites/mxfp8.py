@@ -1,11 +1,11 @@
 """The Hopper MXFP8 products against our own bf16 kernels, which get the same values."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
 
 from measure import Case, OwnPeer, accuracy_rule
-from suites._mxfp8 import random_quantized
 from suites.grouped_gemm import LAYERS, skewed_sizes
 
 SHAPES = [
@@ -57,3 +57,30 @@ def cases() -> Iterator[Case]:
         yield _dense_case(*shape)
     for name, layer in LAYERS.items():
         yield _grouped_case(name, *layer)
+
+
+BLOCK = 32
+BIAS = 127
+GREATEST_EXPONENT = 8  # Of an element.
+GREATEST_ELEMENT = 448
+
+
+class Quantized(NamedTuple):
+    """Bytes, with natural scales, and the values that they stand for."""
+
+    elements: torch.Tensor
+    scales: torch.Tensor
+    values: torch.Tensor
+
+
+def random_quantized(*shape: int, deviation: float = 1) -> Quantized:
+    blocks = torch.randn(shape, dtype=torch.bfloat16, device="cuda").unflatten(-1, (-1, BLOCK))
+    blocks *= deviation
+    exponents = blocks.abs().amax(-1, keepdim=True).float().log2().floor() - GREATEST_EXPONENT
+    factors = exponents.exp2().bfloat16()
+    elements = (blocks / factors).clamp(-GREATEST_ELEMENT, GREATEST_ELEMENT).to(torch.float8_e4m3fn)
+    return Quantized(
+        elements.view(torch.uint8).flatten(-2),
+        (exponents + BIAS).to(torch.uint8).squeeze(-1),
+        (elements.bfloat16() * factors).flatten(-2),
+    )

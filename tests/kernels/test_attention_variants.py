@@ -73,8 +73,6 @@ def attend(inputs):
     return (scores + inputs.get("mask", 0)).softmax(-1) @ inputs["v"]
 
 
-
-
 @pytest.mark.parametrize("hidden", [torch.finfo().min, -1e9])
 def test_gradients_of_rows_that_a_finite_bias_hides(run, hidden):
     inputs = operands((1, 2, 9, 16), (1, 2, 150, 16), (1, 2, 150, 8))
