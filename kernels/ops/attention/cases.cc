@@ -4,6 +4,7 @@
 #include <utility>
 #include <vector>
 
+#include "kernels/harness/fills.h"
 #include "kernels/lib/attention/testing/scenario.h"
 #include "kernels/ops/attention/error_cases.h"
 #include "kernels/ops/attention/reference.h"
@@ -15,8 +16,6 @@ using enum DType;
 using enum KeyStorage;
 using Cases = std::vector<Case>;
 using Ints = std::vector<int64_t>;
-
-constexpr double kNaN = std::numeric_limits<double>::quiet_NaN();
 
 // Names the tuned kernels that promise to take a scenario, so that a decline fails it.
 Case& Add(Cases& cases, const Scenario& s) {
@@ -201,16 +200,8 @@ void AddHeadSizes(Cases& cases) {
                   .head_dim = dim,
                   .value_dim = value_dim,
                   .attrs = {{"causal", dtype != kF16}}});
-      Add(cases, {StrCat("decode_d", dim, "_", value_dim),
-                  dtype,
-                  {1, 1},
-                  {150, 37},
-                  8,
-                  2,
-                  dim,
-                  value_dim,
-                  false,
-                  kPaged});
+      const std::string decode = StrCat("decode_d", dim, "_", value_dim);
+      Add(cases, {decode, dtype, {1, 1}, {150, 37}, 8, 2, dim, value_dim, false, kPaged});
     }
   }
 }
@@ -323,7 +314,7 @@ void AddNaNs(Cases& cases, DType dtype) {
       s.storage = kPacked;
       const int64_t at = s.head_dim * (name == "q" ? s.queries[0] * s.q_heads : s.keys[0]);
       Fill& fill = InputOf(Add(cases, s), name).fill;
-      fill = [at, clean = fill](int64_t i) { return i == at ? kNaN : clean(i); };
+      fill = Except(fill, {{at, kNaN}});
     }
   }
 }

@@ -1,5 +1,6 @@
 #include "kernels/ops/attention/error_cases.h"
 
+#include "kernels/harness/fills.h"
 #include "kernels/lib/attention/testing/scenario.h"
 
 namespace kernelserve::attention {
@@ -54,9 +55,7 @@ Case WithInvalidElement(int64_t queries, const InvalidElement& invalid) {
   if (std::string_view(invalid.input) == "kv_index") scenario.kv_index = {2, 0, 1};
   Case test = MakeCase(scenario);
   Fill& fill = InputOf(test, invalid.input).fill;
-  fill = [invalid, valid = fill](int64_t i) {
-    return i == invalid.position ? invalid.value : valid(i);
-  };
+  fill = Except(fill, {{invalid.position, invalid.value}});
   test.error = invalid.error;
   return test;
 }

@@ -1,5 +1,6 @@
 // attention.portable: an online softmax over tiles in f32, for any GPU and any shape.
 #include "kernels/lib/attention/device.cuh"
+#include "kernels/lib/attention/tile_loop/block.cuh"
 #include "kernels/lib/attention/tile_loop/plan.h"
 #include "kernels/lib/gpu/registration.cuh"
 #include "kernels/lib/reduce/warp.cuh"
@@ -9,36 +10,24 @@ namespace kernelserve::attention {
 namespace {
 
 // A block takes kTile rows (queries under the heads of one group) through kTile keys at a time.
-// Its threads form a square, and each holds a 4 by 4 part of every kTile by kTile matrix.
-constexpr int kTile = 64;
-constexpr int kThreadTile = 4;
-constexpr int kSide = kTile / kThreadTile;
-constexpr int kThreads = kSide * kSide;
-// Queries and keys pass through shared memory in slices of this many channels.
-constexpr int kSlice = 32;
+// Its threads share out each matrix as the tile loop's do.
+using tile_loop::AddProduct, tile_loop::SharedRow, tile_loop::ThreadTile, tile_loop::ThreadColumn,
+    tile_loop::ThreadRow;
+using tile_loop::kAbsent, tile_loop::kSide, tile_loop::kSlice, tile_loop::kThreads,
+    tile_loop::kThreadTile, tile_loop::kTile;
 // A block writes up to this many tiles of output channels. A wider head takes several blocks.
 constexpr int kOutTiles = 4;
 constexpr int kOutChannels = kOutTiles * kTile;
-constexpr int64_t kAbsent = -1;
 
-using ThreadTile = float[kThreadTile][kThreadTile];
-using Quad = gpu::Vector<float, kThreadTile>;
-
-// An operand of a product, with the summed axis first. The padding spreads a column over banks.
-template <int kDepth>
-struct alignas(Quad) SharedTile {
-  float at[kDepth][kTile + kThreadTile];
-};
-
-struct SharedStorage {
+struct alignas(tile_loop::Quad) SharedStorage {
   union {
     struct {
-      SharedTile<kSlice> q;
-      SharedTile<kSlice> k;
+      SharedRow q[kSlice];
+      SharedRow k[kSlice];
     } slice;
-    SharedTile<kTile> v;
+    SharedRow v[kTile];
   };
-  SharedTile<kTile> probs;
+  SharedRow probs[kTile];
   // The element offsets of the tile's rows, or kAbsent for those that must read as zero.
   int64_t q_offsets[kTile];
   int64_t k_offsets[kTile];
@@ -54,9 +43,6 @@ __host__ __device__ int OutBlocks(const Params& p) {
   return p.value_dim == 0 ? 1 : CeilDiv(p.value_dim, kOutChannels);
 }
 
-__device__ int ThreadRow() { return static_cast<int>(threadIdx.x) / kSide * kThreadTile; }
-__device__ int ThreadColumn() { return static_cast<int>(threadIdx.x) % kSide * kThreadTile; }
-
 // Calls store(row, channel, value) for kWidth channels from `first`, of the rows at `offsets`.
 template <typename T, int kWidth, typename Store>
 __device__ void Gather(const void* tensor, const int64_t* offsets, int first, int dim,
@@ -68,28 +54,6 @@ __device__ void Gather(const void* tensor, const int64_t* offsets, int first, in
     const bool present = offsets[row] != kAbsent && first + channel < dim;
     const T* element = static_cast<const T*>(tensor) + offsets[row] + first + channel;
     store(row, channel, present ? gpu::ToFloat(*element) : 0.0F);
-  }
-}
-
-// sum += this thread's part of aᵀ·b. Adding each slice's product whole keeps long sums
-// accurate.
-template <int kDepth>
-__device__ void AddProduct(const SharedTile<kDepth>& a, const SharedTile<kDepth>& b,
-                           ThreadTile& sum) {
-  ThreadTile product = {};
-#pragma unroll 8
-  for (int depth = 0; depth < kDepth; ++depth) {
-    const Quad left = *reinterpret_cast<const Quad*>(&a.at[depth][ThreadRow()]);
-    const Quad right = *reinterpret_cast<const Quad*>(&b.at[depth][ThreadColumn()]);
-#pragma unroll
-    for (int i = 0; i < kThreadTile * kThreadTile; ++i) {
-      product[i / kThreadTile][i % kThreadTile] +=
-          left.values[i / kThreadTile] * right.values[i % kThreadTile];
-    }
-  }
-#pragma unroll
-  for (int i = 0; i < kThreadTile * kThreadTile; ++i) {
-    sum[i / kThreadTile][i % kThreadTile] += product[i / kThreadTile][i % kThreadTile];
   }
 }
 
@@ -154,11 +118,11 @@ class Block {
     for (int first = 0; first < p_.head_dim; first += kSlice) {
       __syncthreads();
       Gather<T, kSlice>(p_.q, shared_.q_offsets, first, p_.head_dim,
-                        [&](int row, int channel, float x) { slice.q.at[channel][row] = x; });
+                        [&](int row, int channel, float x) { slice.q[channel][row] = x; });
       Gather<T, kSlice>(p_.k, shared_.k_offsets, first, p_.head_dim,
-                        [&](int key, int channel, float x) { slice.k.at[channel][key] = x; });
+                        [&](int key, int channel, float x) { slice.k[channel][key] = x; });
       __syncthreads();
-      if (ThreadRow() < rows_) AddProduct(slice.q, slice.k, scores);
+      if (ThreadRow() < rows_) AddProduct<kSlice>(slice.q, slice.k, scores);
     }
   }
 
@@ -194,7 +158,7 @@ class Block {
                                                                    i % kThreadTile);
   }
   __device__ float& Probability(int i) {
-    return shared_.probs.at[ThreadColumn() + i % kThreadTile][ThreadRow() + i / kThreadTile];
+    return shared_.probs[ThreadColumn() + i % kThreadTile][ThreadRow() + i / kThreadTile];
   }
 
   // Writes the tile's probabilities, and brings the accumulators to the same scale.
@@ -226,9 +190,9 @@ class Block {
       if (first >= p_.value_dim) break;
       __syncthreads();
       Gather<T, kTile>(p_.v, shared_.v_offsets, first, p_.value_dim,
-                       [&](int key, int channel, float x) { shared_.v.at[key][channel] = x; });
+                       [&](int key, int channel, float x) { shared_.v[key][channel] = x; });
       __syncthreads();
-      if (ThreadRow() < rows_) AddProduct(shared_.probs, shared_.v, accum_o_[tile]);
+      if (ThreadRow() < rows_) AddProduct<kTile>(shared_.probs, shared_.v, accum_o_[tile]);
     }
   }
 

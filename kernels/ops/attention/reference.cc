@@ -7,6 +7,7 @@
 #include <map>
 
 #include "kernels/backends/cpu/parallel.h"
+#include "kernels/harness/fills.h"
 #include "kernels/lib/attention/testing/reference_call.h"
 
 namespace kernelserve::attention {
@@ -15,8 +16,6 @@ namespace {
 using reference::Call;
 using reference::Query;
 
-constexpr double kInfinity = std::numeric_limits<double>::infinity();
-
 // Quantises at(begin) to at(end - 1) and back, in blocks that start at the multiples of 32.
 template <typename At>
 void ThroughMxfp8(int64_t begin, int64_t end, const At& at) {
@@ -24,7 +23,7 @@ void ThroughMxfp8(int64_t begin, int64_t end, const At& at) {
     const int64_t stop = std::min(end, begin / 32 * 32 + 32);
     double largest = 0;
     for (int64_t i = begin; i < stop; ++i) {
-      largest = std::isnan(at(i)) ? kInfinity : std::max<double>(largest, std::fabs(at(i)));
+      largest = std::isnan(at(i)) ? kInf : std::max<double>(largest, std::fabs(at(i)));
     }
     const double scale = std::exp2(std::max(std::ceil(std::log2(largest / 448)), -127.0));
     for (; begin < stop; ++begin) at(begin) = RoundTo(DType::kE4M3, at(begin) / scale) * scale;
@@ -53,7 +52,7 @@ class Head {
 
   void WriteLse(const Query& query, double* lse) const {
     const SoftmaxRow row = SoftmaxOf(query);
-    *lse = row.sum == 0 ? -kInfinity : row.max + std::log(row.sum);
+    *lse = row.sum == 0 ? -kInf : row.max + std::log(row.sum);
   }
 
   void WriteOut(const Query& query, double* out) const {
@@ -144,7 +143,7 @@ class Head {
       }
     }
     for (const Real score : row.exps) row.max = std::fmax(row.max, score);
-    if (row.max == -kInfinity) row.max = 0;
+    if (row.max == -kInf) row.max = 0;
     for (Real& score : row.exps) {
       score = std::exp(score - row.max);
       row.sum += score;
@@ -165,7 +164,7 @@ std::vector<double> Compute(const ReferenceRequest& request) {
   const Call call(request);
   const bool lse = request.result == "lse";
   const int64_t width = lse ? call.Tokens("q") : call.Spec("v").dim(-1);
-  std::vector<double> results(request.rows.size() * width, lse ? -kInfinity : 0);
+  std::vector<double> results(request.rows.size() * width, lse ? -kInf : 0);
 
   std::map<std::pair<int64_t, int64_t>, std::vector<Query>> by_head;
   const auto add = [&](Query query, int64_t result) {

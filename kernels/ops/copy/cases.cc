@@ -1,4 +1,4 @@
-#include "kernels/harness/suite.h"
+#include "kernels/harness/reference_tools.h"
 
 namespace kernelserve::copy {
 namespace {
@@ -23,13 +23,7 @@ std::vector<Case> AllCases() {
 }
 
 std::vector<double> Reference(const ReferenceRequest& request) {
-  const Shape& shape = request.problem.input(0).shape;
-  const int64_t width = shape.empty() ? 1 : shape.back();
-  std::vector<double> values;
-  for (const int64_t row : request.rows) {
-    for (int64_t i = 0; i < width; ++i) values.push_back(request.Load(0, (row * width) + i));
-  }
-  return values;
+  return ComputeElements(request, [&](int64_t i) { return request.Load(0, i); });
 }
 
 const bool kRegistered = RegisterSuite(

@@ -70,6 +70,7 @@ __global__ void __launch_bounds__(kThreads)
 
 template <typename T>
 __global__ void __launch_bounds__(kThreads) DequantizeKernel(const Dequantization task) {
+  gpu::PdlLaunchDependents();
   using P = Piece<T>;
   const int64_t pieces = task.layout.blocks() * P::kPerBlock;
   for (int64_t turn = blockIdx.x; turn * kPiecesPerTurn < pieces; turn += gridDim.x) {
@@ -89,10 +90,13 @@ __global__ void __launch_bounds__(kThreads) DequantizeKernel(const Dequantizatio
 #pragma unroll
       for (int j = 0; j < P::kSize; j += 4) {
         const uint32_t four = elements[i].values[j / 4];
-        const auto decoded = DecodeElements(four, ScaleValue(scales[i]));
+        auto decoded = DecodeElements(four, ScaleValue(scales[i]));
+        if (!FitsBf16(four, scales[i])) {
+          if (task.inexact != nullptr) *task.inexact = 1;
+          if (task.misfits_as_nan) decoded = {{NAN, NAN, NAN, NAN}};
+        }
 #pragma unroll
         for (int v = 0; v < 4; ++v) values.values[j + v] = gpu::FromFloat<T>(decoded.values[v]);
-        if (task.inexact != nullptr && !FitsBf16(four, scales[i])) *task.inexact = 1;
       }
       const int64_t piece = first + i * kThreads;
       if (piece < pieces) static_cast<typename P::Values*>(task.out)[piece] = values;

@@ -26,6 +26,7 @@ struct Dequantization {
   DType dtype;
   uint32_t* inexact = nullptr;  // If given, set to 1 when a value does not fit in bf16.
   int64_t max_blocks = 0;       // 0 for no limit.
+  bool misfits_as_nan = false;  // Four values become NaN when one of them does not fit in bf16.
 };
 
 Status LaunchDequantize(const Dequantization& task, Stream* stream);

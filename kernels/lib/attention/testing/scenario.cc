@@ -153,7 +153,7 @@ class Builder {
     const Fill fill = [width, dtype = mask.dtype](int64_t index) -> double {
       const bool hidden = RandomBits(1, index) % 3 == 0 || index / width % 7 == 6;
       if (IsFloat(dtype)) {
-        return hidden ? -std::numeric_limits<double>::infinity() : RandomValue({.seed = 2}, index);
+        return hidden ? -kInf : RandomValue({.seed = 2}, index);
       }
       // A wide integer must count as non-zero even when its low bytes are zero.
       const double attends = dtype == DType::kI64 ? 0x1p32 : (dtype == DType::kI32 ? -256 : 1);

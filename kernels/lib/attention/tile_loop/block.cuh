@@ -10,7 +10,8 @@ namespace kernelserve::attention::tile_loop {
 // The threads form a square, and each holds a 4 by 4 part of every kTile by kTile matrix.
 inline constexpr int kTile = 64;
 inline constexpr int kThreadTile = 4;
-inline constexpr int kThreads = (kTile / kThreadTile) * (kTile / kThreadTile);
+inline constexpr int kSide = kTile / kThreadTile;
+inline constexpr int kThreads = kSide * kSide;
 // Vectors pass through shared memory in slices of this many channels: one pack for each thread.
 inline constexpr int kSlice = kThreads * gpu::kPack / kTile;
 static_assert(kSlice == mxfp8::kBlock);
@@ -24,6 +25,30 @@ using Quad = gpu::Vector<float, kThreadTile>;
 // An operand of a product, with the summed axis first. The padding spreads a column over banks.
 inline constexpr int kSharedStride = kTile + kThreadTile;
 using SharedRow = float[kSharedStride];
+
+__device__ inline int ThreadRow() { return static_cast<int>(threadIdx.x) / kSide * kThreadTile; }
+__device__ inline int ThreadColumn() { return static_cast<int>(threadIdx.x) % kSide * kThreadTile; }
+
+// sum += this thread's part of aᵀ·b. Adding each slice's product whole keeps long sums
+// accurate.
+template <int kDepth>
+__device__ void AddProduct(const SharedRow* a, const SharedRow* b, ThreadTile& sum) {
+  ThreadTile product = {};
+#pragma unroll 8
+  for (int depth = 0; depth < kDepth; ++depth) {
+    const Quad left = *reinterpret_cast<const Quad*>(&a[depth][ThreadRow()]);
+    const Quad right = *reinterpret_cast<const Quad*>(&b[depth][ThreadColumn()]);
+#pragma unroll
+    for (int i = 0; i < kThreadTile * kThreadTile; ++i) {
+      product[i / kThreadTile][i % kThreadTile] +=
+          left.values[i / kThreadTile] * right.values[i % kThreadTile];
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < kThreadTile * kThreadTile; ++i) {
+    sum[i / kThreadTile][i % kThreadTile] += product[i / kThreadTile][i % kThreadTile];
+  }
+}
 
 struct alignas(Quad) SharedStorage {
   // In turn: a slice of each side, one above the other; the tile's dp; the vectors to be summed.
@@ -62,31 +87,7 @@ class Block {
 
  private:
   __device__ static int Thread() { return static_cast<int>(threadIdx.x); }
-  __device__ static int ThreadRow() { return Thread() / (kTile / kThreadTile) * kThreadTile; }
-  __device__ static int ThreadColumn() { return Thread() % (kTile / kThreadTile) * kThreadTile; }
-
-  // Adds this thread's part of aᵀ·b. Adding each slice's product whole keeps long sums
-  // accurate.
-  __device__ void Accumulate(const SharedRow* a, const SharedRow* b, int depth,
-                             ThreadTile& sum) const {
-    if (ThreadRow() >= task_.tokens()) return;
-    ThreadTile product = {};
-#pragma unroll 8
-    for (int l = 0; l < depth; ++l) {
-      const Quad down = *reinterpret_cast<const Quad*>(&a[l][ThreadRow()]);
-      const Quad across = *reinterpret_cast<const Quad*>(&b[l][ThreadColumn()]);
-#pragma unroll
-      for (int i = 0; i < kThreadTile; ++i) {
-#pragma unroll
-        for (int j = 0; j < kThreadTile; ++j) product[i][j] += down.values[i] * across.values[j];
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < kThreadTile; ++i) {
-#pragma unroll
-      for (int j = 0; j < kThreadTile; ++j) sum[i][j] += product[i][j];
-    }
-  }
+  __device__ bool HasRows() const { return ThreadRow() < task_.tokens(); }
 
   // Channels from `first` on of the vector at `offset`, with zeros for what does not exist.
   __device__ gpu::PackBits Fetch(const void* tensor, int64_t offset, int first, int dim) const {
@@ -139,7 +140,7 @@ class Block {
         }
         __syncthreads();
         RoundTile(shared_.staged);
-        Accumulate(shared_.staged, shared_.staged + kSlice, kSlice, sum);
+        if (HasRows()) AddProduct<kSlice>(shared_.staged, shared_.staged + kSlice, sum);
         __syncthreads();
       }
       SharedRow* out = for_dp ? shared_.staged : shared_.terms;
@@ -191,7 +192,7 @@ class Block {
       }
       __syncthreads();
       RoundTile(shared_.staged);
-      Accumulate(shared_.terms, shared_.staged, kTile, accum_[tile]);
+      if (HasRows()) AddProduct<kTile>(shared_.terms, shared_.staged, accum_[tile]);
     }
   }
 

@@ -71,9 +71,8 @@ KS_HOST_DEVICE inline int64_t UnusualFlagOffset(const mxfp8::Layout& w) {
   return PackedScaleTiles(w) * kTileScales;
 }
 
-// Between these scale bytes, every element has an exact value in bf16.
+// From this scale byte on, no element is too small for bf16.
 inline constexpr int kLeastExactScale = 3;
-inline constexpr int kGreatestExactScale = 246;
 
 // A block's packed scale. It is kNaNScale if an element is NaN, or may be too small for bf16, so
 // the main loop need not look for either.

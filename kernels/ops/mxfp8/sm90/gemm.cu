@@ -1,17 +1,14 @@
 // mm_mxfp8.sm90 and grouped_gemm_mxfp8.sm90: the Hopper GEMM with the weights as operand A. They
 // are read as bytes and dequantised in the registers. An MXFP8 x is expanded to bf16 first.
 #include <algorithm>
-#include <cstdint>
 #include <string>
 #include <vector>
 
 #include "kernels/lib/gpu/registration.cuh"
-#include "kernels/lib/mxfp8/decode.cuh"
 #include "kernels/lib/mxfp8/sm90/gemm.cuh"
-#include "kernels/lib/mxfp8/sm90/weights.h"
 #include "kernels/lib/sm90/gemm/scheduler.cuh"
 #include "kernels/lib/sm90/gemm/split_k.cuh"
-#include "kernels/lib/sm90/sync.cuh"
+#include "kernels/ops/mxfp8/convert.cuh"
 #include "kernels/ops/mxfp8/op.h"
 #include "kernels/ops/mxfp8/sm90/cost_model.h"
 
@@ -20,53 +17,6 @@ namespace {
 
 using mxfp8::GemmParams;
 using enum mxfp8::Input;
-
-constexpr int kExpandThreads = 256;
-constexpr int kExpandPiece = 8;  // Values that a thread moves at once.
-constexpr int kPiecesPerThread = 4;
-
-__host__ __device__ int64_t PiecesOf(const mxfp8::Layout& x) {
-  return x.blocks() * (mxfp8::kBlock / kExpandPiece);
-}
-
-// Four elements as bf16. A value that does not fit becomes NaN.
-__device__ uint2 Expanded(uint32_t elements, uint8_t scale) {
-  auto [values] = mxfp8::DecodeElements(elements, mxfp8::ScaleValue(scale));
-  if (scale < kLeastExactScale || scale > kGreatestExactScale) {
-#pragma unroll
-    for (float& value : values) {
-      if (!isfinite(value) || __float_as_uint(value) << 16 != 0) value = NAN;
-    }
-  }
-  return {gpu::Pack2<gpu::BFloat16>(values[0], values[1]),
-          gpu::Pack2<gpu::BFloat16>(values[2], values[3])};
-}
-
-// Expands MXFP8 activations to bf16, before the GEMM.
-__global__ void __launch_bounds__(kExpandThreads)
-    ExpandKernel(const mxfp8::InputOperand x, uint4* out) {
-  PdlLaunchDependents();
-  const int64_t count = PiecesOf(x.layout);
-  for (int64_t first = int64_t{blockIdx.x} * kExpandThreads * kPiecesPerThread + threadIdx.x;
-       first < count; first += gpu::GridThreads() * kPiecesPerThread) {
-    uint2 elements[kPiecesPerThread];
-    uint8_t scales[kPiecesPerThread];
-#pragma unroll
-    for (int i = 0; i < kPiecesPerThread; ++i) {
-      const int64_t piece = min(first + i * kExpandThreads, count - 1);
-      elements[i] = static_cast<const uint2*>(x.values)[piece];
-      scales[i] = static_cast<const uint8_t*>(
-          x.scales)[x.layout.ScaleOfBlock(piece / (mxfp8::kBlock / kExpandPiece))];
-    }
-#pragma unroll
-    for (int i = 0; i < kPiecesPerThread; ++i) {
-      const uint2 low = Expanded(elements[i].x, scales[i]);
-      const uint2 high = Expanded(elements[i].y, scales[i]);
-      const int64_t piece = first + i * kExpandThreads;
-      if (piece < count) out[piece] = {low.x, low.y, high.x, high.y};
-    }
-  }
-}
 
 struct GroupedConfig {
   const char* name;
@@ -98,9 +48,14 @@ class Inputs {
   // Makes Bind's x.
   Status Expand(const LaunchArgs& args) const {
     if (!params_.x_is_quantized) return {};
-    const int64_t blocks = CeilDiv(PiecesOf(params_.x), kExpandThreads * kPiecesPerThread);
-    return gpu::Launch(ExpandKernel, {std::min(blocks, most_blocks_), kExpandThreads}, args.stream,
-                       Bind(args).given.x, args.workspace_at<uint4>(x_at_));
+    return mxfp8::LaunchDequantize({.layout = params_.x,
+                                    .elements = args.inputs[kX],
+                                    .scales = args.inputs[kXScale],
+                                    .out = args.workspace_at<void>(x_at_),
+                                    .dtype = DType::kBF16,
+                                    .max_blocks = most_blocks_,
+                                    .misfits_as_nan = true},
+                                   args.stream);
   }
 
   Packing ScalePacking() const {
