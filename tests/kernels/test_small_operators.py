@@ -20,10 +20,52 @@ ACTIVATIONS = {
 }
 
 
-@pytest.mark.parametrize("op", ["sub", "mul", "div", "pow"])
+@pytest.mark.parametrize("op", ["sub", "mul", "div", "pow", "minimum", "maximum"])
 def test_binary(run, op):
     a = torch.cat([torch.randn(5), torch.tensor(SPECIAL)])
     close(run(op, {"a": a[:, None], "b": a})["out"], getattr(torch, op)(a[:, None], a))
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_integers(run, dtype):
+    least, most = torch.iinfo(dtype).min, torch.iinfo(dtype).max
+    b = torch.tensor([least, least + 1, -7, -2, 1, 3, most // 3, most - 1, most], dtype=dtype)
+    a = torch.cat([b, b.new_zeros(1)])[:, None]
+    peers = {"floor_div": "floor_divide", "equal": "eq"}
+    for op in ("add", "sub", "mul", "minimum", "maximum", "remainder", "less", *peers):
+        expected = getattr(torch, peers.get(op, op))(a, b)
+        torch.testing.assert_close(run(op, {"a": a, "b": b})["out"], expected)
+    assert torch.equal(run("clamp", {"x": a}, min=-3)["out"], a.clamp(min=-3))
+    assert torch.equal(run("isin", {"x": a, "values": b[1::2]})["out"], torch.isin(a, b[1::2]))
+    chosen = run("where", {"condition": a < b, "a": a, "b": b})["out"]
+    assert torch.equal(chosen, torch.where(a < b, a, b))
+    with pytest.raises(kernelserve.InvalidArgument, match="'b' holds 0 at position 9"):
+        run("remainder", {"a": b, "b": a})
+
+
+def test_argmax_topk_gather_and_clamp(run):
+    x = torch.randn(3, 10, 9)
+    x[0, 1], x[1, 2, 3:5] = -torch.inf, torch.nan
+    for axis in range(3):
+        assert torch.equal(run("argmax", {"x": x}, axis=axis)["out"], x.argmax(axis))
+        index = torch.randint(3, (2, 3, 4))
+        close(run("gather", {"x": x, "index": index}, axis=axis)["out"], x.gather(axis, index))
+    top, ordered = run("topk", {"x": x}, k=4), x.sort(descending=True, stable=True)
+    close([top["values"], top["indices"]], [x.topk(4).values, ordered.indices[..., :4]])
+    close(run("clamp", {"x": x}, min=-0.5, max=1)["out"], x.clamp(-0.5, 1))
+
+
+@pytest.mark.parametrize(("k", "p"), [(5, 1.0), (40, 0.6), (9, 0.8), (40, 0.0)])
+def test_sample_draws_the_tokens_that_transformers_keeps(run, k, p):
+    hf = pytest.importorskip("transformers.generation.logits_process")
+    logits = torch.randperm(40)[None] / 20
+    logits[logits == 34 / 20] = 35 / 20  # The fifth has an equal.
+    kept = logits
+    for step in (hf.TemperatureLogitsWarper(0.7), hf.TopKLogitsWarper(k), hf.TopPLogitsWarper(p)):
+        kept = step(None, kept)
+    inputs = {"logits": logits.expand(2000, -1), "seed": 1}
+    drawn = run("sample", inputs, temperature=0.7, top_k=k, top_p=p)["out"]
+    assert torch.equal(drawn.unique(), kept[0].isfinite().nonzero()[:, 0])
 
 
 @pytest.mark.parametrize("name", ["exp", "log", "sqrt", *ACTIVATIONS])

@@ -14,11 +14,6 @@ __device__ inline void CheckIdsOnGrid(const IdRange& range, const void* ids, Err
   if (bad.code != 0) ReportError(error, bad.code, bad.position, bad.value);
 }
 
-// A striding grid with few enough blocks that each of them may report.
-inline Grid ReportingGrid(int64_t items, int threads) {
-  return {.blocks = std::min(CeilDiv(items, threads), IdRange::kMaxThreads), .threads = threads};
-}
-
 // Reports what the block's first thread with a code other than 0 found. Every thread must call.
 __device__ inline void ReportFromBlock(const ErrorWord& found, ErrorWord* error) {
   __shared__ unsigned reporter;
@@ -26,7 +21,9 @@ __device__ inline void ReportFromBlock(const ErrorWord& found, ErrorWord* error)
   if (__syncthreads_or(found.code != 0) == 0) return;
   if (found.code != 0) atomicMin(&reporter, static_cast<unsigned>(threadIdx.x));
   __syncthreads();
-  if (threadIdx.x == reporter) ReportError(error, found.code, found.position, found.value);
+  // Reading is far cheaper than an atomic, where the word is in the host's memory.
+  if (threadIdx.x != reporter || *static_cast<volatile uint32_t*>(&error->code) != 0) return;
+  ReportError(error, found.code, found.position, found.value);
 }
 
 }  // namespace kernelserve::gpu

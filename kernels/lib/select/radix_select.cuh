@@ -6,6 +6,8 @@
 
 namespace kernelserve::selection {
 
+struct One {};  // The weight of a key that is only counted.
+
 // Sums of 64 bits in shared memory, where only atomics of 32 bits are fast. They are integers, so
 // the order in which threads arrive has no effect.
 template <int kBins>
@@ -19,6 +21,7 @@ struct Histogram {
   __device__ void Add(int bin, unsigned weight) {
     if (atomicAdd(&low[bin], weight) > ~weight) atomicAdd(&high[bin], 1U);
   }
+  __device__ void Add(int bin, One /*weight*/) { atomicAdd(&low[bin], 1U); }
   __device__ uint64_t operator[](int bin) const { return uint64_t{high[bin]} << 32 | low[bin]; }
 };
 
@@ -84,7 +87,7 @@ __device__ uint64_t RadixSelect(const ForEach& for_each, uint64_t low, uint64_t 
 // The same for the `count` greatest keys.
 template <typename ForEach>
 __device__ uint64_t RadixSelect(const ForEach& for_each, uint64_t count) {
-  return RadixSelect(for_each, 1, count, [](uint64_t) { return 1U; });
+  return RadixSelect(for_each, 1, count, [](uint64_t) { return One(); });
 }
 
 }  // namespace kernelserve::selection

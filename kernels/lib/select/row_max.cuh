@@ -9,13 +9,13 @@ namespace kernelserve::selection {
 
 // The greatest of the values that one thread meets, in the order of their positions.
 struct RunningMax {
-  int position;  // Starts as the first that the thread will meet.
+  int position;  // Starts as the split's first, which wins if all are -inf.
   float value = -INFINITY;
 
   __device__ void Meet(float next, int at) {
-    if (next <= value || isnan(value)) return;
-    value = next;
-    position = at;
+    const bool wins = !(next <= value) && !isnan(value);
+    value = wins ? next : value;
+    position = wins ? at : position;
   }
   __device__ uint64_t key() const { return RankKey(value, position); }
 };

@@ -29,10 +29,11 @@ struct BroadcastLayout {
 
   bool same_shape() const { return rank == 1 && axes[0].stride.a == 1 && axes[0].stride.b == 1; }
 
-  // Where the inputs of an element of the output are.
-  KS_HOST_DEVICE Offsets Locate(int64_t index) const {
+  // Where the inputs of an element of the output are. With a `first_axis` of 1 that is the first
+  // element of row number `index`.
+  KS_HOST_DEVICE Offsets Locate(int64_t index, int first_axis = 0) const {
     Offsets at;
-    for (int i = 0; i < kMaxRank && i < rank; ++i) {
+    for (int i = first_axis; i < kMaxRank && i < rank; ++i) {
       const int64_t outer = i + 1 < rank ? index / axes[i].size : 0;
       const int64_t along = index - outer * axes[i].size;
       at.a += along * axes[i].stride.a;

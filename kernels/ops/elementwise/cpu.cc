@@ -1,5 +1,6 @@
 #include <algorithm>
 #include <array>
+#include <utility>
 
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/backends/cpu/parallel.h"
@@ -61,19 +62,27 @@ void ExactRange(const Exact& e, const LaunchArgs& args, int64_t begin, int64_t e
   const auto load = [&](int input, int64_t index) {
     return input < e.operands ? LoadBits(args.inputs[input], e.sizes[input], index) : 0;
   };
-  WithExactFunction(e, args.inputs[1], [&](auto function) {
+  // `element` takes the places of the operands.
+  const auto each = [&](auto element) {
     while (begin < end) {
-      const int64_t count = std::min(end - begin, inner.size - begin % inner.size);
-      const BroadcastLayout::Offsets at = e.layout.Locate(begin);
-      for (int64_t i = 0; i < count; ++i) {
-        const int64_t b = load(1, at.b + i * inner.stride.b);
-        if (e.divides() && b == 0) return ReportError(args.error, 1, at.b + i * inner.stride.b, 0);
-        StoreBits(
-            args.outputs[0], e.out_size, begin + i,
-            function(load(0, at.a + i * inner.stride.a), b, load(2, at.c + i * inner.stride.c)));
+      const int64_t stop = begin + std::min(end - begin, inner.size - begin % inner.size);
+      for (BroadcastLayout::Offsets at = e.layout.Locate(begin); begin < stop; ++begin) {
+        StoreBits(args.outputs[0], e.out_size, begin, element(at));
+        at = {at.a + inner.stride.a, at.b + inner.stride.b, at.c + inner.stride.c};
       }
-      begin += count;
     }
+  };
+  if (e.function == Function::kWhere) {
+    return each([&](auto at) { return load(0, at.a) != 0 ? load(1, at.b) : load(2, at.c); });
+  }
+  bool reported = false;
+  WithExactFunction(e, args.inputs[1], [&](auto function) {
+    each([&](auto at) {
+      const int64_t b = load(1, at.b);
+      if (e.divides() && b == 0 && !std::exchange(reported, true))
+        ReportError(args.error, 1, at.b, 0);
+      return function(load(0, at.a), b);
+    });
   });
 }
 

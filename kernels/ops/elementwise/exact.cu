@@ -1,4 +1,6 @@
-// Each thread takes runs of four elements, which never cross the end of the innermost axis.
+// Each thread takes runs of up to 16 bytes, which never cross the end of the innermost axis.
+#include <bit>
+
 #include "kernels/backends/gpu/elements.cuh"
 #include "kernels/lib/gpu/dependent_launch.cuh"
 #include "kernels/lib/gpu/id_check.cuh"
@@ -9,122 +11,100 @@ namespace exact {
 namespace {
 
 constexpr int kThreads = 256;
-constexpr int kRun = 4;
 
 using gpu::Vector;
 
-// A run as it lay in memory. Fetching and decoding are apart, so that the loads of all operands are
-// in flight together.
-struct RunBits {
-  Vector<uint32_t> low, high;
-  int size;  // Of each element here.
-};
+constexpr int RunLength(int size) { return size == 1 ? 8 : 16 / size; }
 
-// A stride of 0 repeats one element.
-__device__ RunBits Fetch(const void* data, int size, int64_t first, int64_t stride, int count) {
-  RunBits bits = {{}, {}, size};
-  uint32_t (&low)[4] = bits.low.values;
-  const char* at = static_cast<const char*>(data) + first * size;
-  if (stride == 0 || count < kRun || first % kRun != 0) {
-    bits.size = 8;
+// A run stays in whole words until it is used, so that the loads of all operands are in flight
+// together.
+template <typename T, int kRun>
+struct Run {
+  using Elements = Vector<T, kRun>;
+  using Word = std::conditional_t<sizeof(Elements) == 2, uint16_t, uint32_t>;
+  using Words = Vector<Word, sizeof(Elements) / sizeof(Word)>;
+  Words words = {};
+
+  // A stride of 0 repeats one element.
+  __device__ void Load(const void* data, int64_t first, int64_t stride, int count) {
+    const T* at = static_cast<const T*>(data) + first;
+    if (stride != 0 && count == kRun && first % kRun == 0) {
+      words = *reinterpret_cast<const Words*>(at);
+      return;
+    }
+    Elements elements;
+    const int last = stride == 0 ? 0 : count - 1;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) elements.values[i] = i > last ? elements.values[0] : at[i];
+    words = std::bit_cast<Words>(elements);
+  }
+
+  __device__ T operator[](int i) const { return std::bit_cast<Elements>(words).values[i]; }
+
+  template <typename Element>
+  __device__ static void Store(void* data, int64_t first, int count, const Element& element) {
+    Elements elements;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) elements.values[i] = static_cast<T>(element(i));
+    T* at = static_cast<T*>(data) + first;
+    if (count == kRun && first % kRun == 0) {
+      *reinterpret_cast<Words*>(at) = std::bit_cast<Words>(elements);
+      return;
+    }
 #pragma unroll
     for (int i = 0; i < kRun; ++i) {
-      const int64_t value = LoadBits(at, size, i < count ? i * stride : 0);
-      uint32_t* pair = (i < 2 ? low : bits.high.values) + i % 2 * 2;
-      pair[0] = static_cast<uint32_t>(value);
-      pair[1] = static_cast<uint32_t>(value >> 32);
+      if (i < count) at[i] = elements.values[i];
     }
-  } else if (size == 1) {
-    low[0] = *reinterpret_cast<const uint32_t*>(at);
-  } else if (size == 2) {
-    const auto pair = *reinterpret_cast<const Vector<uint32_t, 2>*>(at);
-    low[0] = pair.values[0];
-    low[1] = pair.values[1];
-  } else {
-    bits.low = *reinterpret_cast<const Vector<uint32_t>*>(at);
-    if (size == 8) bits.high = reinterpret_cast<const Vector<uint32_t>*>(at)[1];
   }
-  return bits;
-}
+};
 
-__device__ void Decode(const RunBits& bits, int64_t (&values)[kRun]) {
-  const uint32_t (&low)[4] = bits.low.values;
-  const auto each = [&](auto element) {
-#pragma unroll
-    for (int i = 0; i < kRun; ++i) values[i] = element(i);
-  };
-  if (bits.size == 1) return each([&](int i) { return static_cast<uint8_t>(low[0] >> 8 * i); });
-  if (bits.size == 2)
-    return each([&](int i) { return static_cast<int16_t>(low[i / 2] >> i % 2 * 16); });
-  if (bits.size == 4) return each([&](int i) { return static_cast<int32_t>(low[i]); });
-  each([&](int i) {
-    const uint32_t* pair = (i < 2 ? low : bits.high.values) + i % 2 * 2;
-    return static_cast<int64_t>(uint64_t{pair[1]} << 32 | pair[0]);
-  });
-}
-
-template <typename T, int kWidth = kRun>
-__device__ void StoreWhole(void* out, int64_t first, const int64_t (&values)[kRun]) {
-#pragma unroll
-  for (int i = 0; i < kRun; i += kWidth) {
-    Vector<T, kWidth> vector;
-#pragma unroll
-    for (int j = 0; j < kWidth; ++j) vector.values[j] = static_cast<T>(values[i + j]);
-    *reinterpret_cast<Vector<T, kWidth>*>(static_cast<T*>(out) + first + i) = vector;
-  }
-}
-
-__device__ void Store(void* out, int size, int64_t first, int count,
-                      const int64_t (&values)[kRun]) {
-  if (count == kRun && first % kRun == 0) {
-    if (size == 1) return StoreWhole<uint8_t>(out, first, values);
-    if (size == 2) return StoreWhole<int16_t>(out, first, values);
-    if (size == 4) return StoreWhole<int32_t>(out, first, values);
-    return StoreWhole<int64_t, 2>(out, first, values);
-  }
-#pragma unroll
-  for (int i = 0; i < kRun; ++i) {
-    if (i < count) StoreBits(out, size, first + i, values[i]);
-  }
-}
-
+// T holds the bits of the operands, but for where's condition.
+template <typename T>
 __global__ void __launch_bounds__(kThreads)
     ExactKernel(const Exact e, int64_t runs, const void* first, const void* second,
                 const void* third, void* out, ErrorWord* error) {
+  constexpr int kRun = RunLength(sizeof(T));
+  using Values = Run<T, kRun>;
+  using Flags = Run<uint8_t, kRun>;
   gpu::PdlBegin();
-  const BroadcastLayout::Axis inner = e.layout.axes[0];
-  const int64_t runs_per_row = CeilDiv(inner.size, kRun);
-  int64_t zero_at = -1;
-#pragma unroll 1
-  for (int64_t run = gpu::GlobalThread(); run < runs; run += gpu::GridThreads()) {
-    const int64_t row = e.layout.rank == 1 ? 0 : run / runs_per_row;
-    const int64_t column = (run - row * runs_per_row) * kRun;
-    const int count = static_cast<int>(min(inner.size - column, int64_t{kRun}));
-    BroadcastLayout::Offsets at = {column * inner.stride.a, column * inner.stride.b,
-                                   column * inner.stride.c};
-    if (e.layout.rank > 1) at = e.layout.Locate(row * inner.size + column);
-    RunBits bits[Exact::kMaxOperands] = {Fetch(first, e.sizes[0], at.a, inner.stride.a, count)};
-    if (e.operands > 1) bits[1] = Fetch(second, e.sizes[1], at.b, inner.stride.b, count);
-    if (e.operands > 2) bits[2] = Fetch(third, e.sizes[2], at.c, inner.stride.c, count);
-    int64_t a[kRun];
-    int64_t b[kRun] = {};
-    int64_t c[kRun] = {};
-    Decode(bits[0], a);
-    if (e.operands > 1) Decode(bits[1], b);
-    if (e.operands > 2) Decode(bits[2], c);
-    if (e.divides() && zero_at < 0) {
-#pragma unroll
-      for (int i = kRun - 1; i >= 0; --i) {
-        if (i < count && b[i] == 0) zero_at = at.b + i * inner.stride.b;
-      }
-    }
-    WithExactFunction(e, second, [&](auto function) {
-#pragma unroll
-      for (int i = 0; i < kRun; ++i) a[i] = function(a[i], b[i], c[i]);
-    });
-    Store(out, e.out_size, row * inner.size + column, count, a);
+  const int64_t width = e.layout.axes[0].size;
+  const BroadcastLayout::Offsets stride = e.layout.axes[0].stride;
+  // Threads past the end repeat the last run, since all of a block must take part in a report.
+  const int64_t run = min(gpu::GlobalThread(), runs - 1);
+  const int64_t row = e.layout.rank == 1 ? 0 : run / CeilDiv(width, kRun);
+  const int64_t column = (run - row * CeilDiv(width, kRun)) * kRun;
+  const int64_t index = row * width + column;
+  const int count = static_cast<int>(min(width - column, int64_t{kRun}));
+  BroadcastLayout::Offsets at = e.layout.Locate(row, 1);
+  at = {at.a + column * stride.a, at.b + column * stride.b, at.c + column * stride.c};
+  Values a;
+  Values b;
+  if (e.function == Function::kWhere) {
+    Flags condition;
+    condition.Load(first, at.a, stride.a, count);
+    a.Load(second, at.b, stride.b, count);
+    b.Load(third, at.c, stride.c, count);
+    return Values::Store(out, index, count, [&](int i) { return condition[i] != 0 ? a[i] : b[i]; });
   }
-  if (e.divides()) gpu::ReportFromBlock({zero_at >= 0 ? 1U : 0U, zero_at, 0}, error);
+  a.Load(first, at.a, stride.a, count);
+  if (e.operands > 1) b.Load(second, at.b, stride.b, count);
+  if (e.divides()) {
+    ErrorWord zero;
+#pragma unroll
+    for (int i = kRun - 1; i >= 0; --i) {
+      if (i < count && b[i] == 0) zero = {1, at.b + i * stride.b, 0};
+    }
+    gpu::ReportFromBlock(zero, error);
+  }
+  const auto apply = [&](auto function) {
+    using Out = std::conditional_t<std::is_same_v<decltype(function(0, 0)), bool>, Flags, Values>;
+    Out::Store(out, index, count, [&](int i) { return function(a[i], b[i]); });
+  };
+  if constexpr (sizeof(T) < 4) {
+    WithComparison(e, apply);
+  } else {
+    WithExactFunction(e, second, apply);
+  }
 }
 
 }  // namespace
@@ -132,17 +112,20 @@ __global__ void __launch_bounds__(kThreads)
 
 Plan PlanExactOnGpu(const Problem& problem, const DeviceInfo& device) {
   const Exact e = ExactOf(problem);
+  const int size = e.sizes[e.operands - 1];
+  auto* kernel = size == 1 ? exact::ExactKernel<uint8_t> : exact::ExactKernel<int16_t>;
+  if (size > 2) kernel = size == 4 ? exact::ExactKernel<int32_t> : exact::ExactKernel<int64_t>;
   const int64_t width = std::max<int64_t>(e.layout.axes[0].size, 1);
-  const int64_t runs = e.layout.elements / width * CeilDiv(width, exact::kRun);
+  const int64_t runs = e.layout.elements / width * CeilDiv(width, exact::RunLength(size));
   const gpu::Grid grid =
-      gpu::WithPdl(gpu::ReportingGrid(runs, exact::kThreads), gpu::SupportsPdl(device));
+      gpu::WithPdl({CeilDiv(runs, exact::kThreads), exact::kThreads}, gpu::SupportsPdl(device));
   // One thread of isin goes through all the candidates, however few threads there are.
   constexpr double kSecondsPerCandidate = 2e-7;
   return {.estimated_seconds = EstimateSeconds(problem.cost, device, 0.001) +
                                static_cast<double>(e.candidates) * kSecondsPerCandidate,
           .launch = [=](const LaunchArgs& args) {
-            return gpu::Launch(exact::ExactKernel, grid, args.stream, e, runs, args.inputs[0],
-                               args.inputs[1], args.inputs[2], args.outputs[0], args.error);
+            return gpu::Launch(kernel, grid, args.stream, e, runs, args.inputs[0], args.inputs[1],
+                               args.inputs[2], args.outputs[0], args.error);
           }};
 }
 

@@ -1,5 +1,5 @@
 // The elementwise operators that do not compute in f32: integer arithmetic, comparisons and where.
-// Each element is held as its bits, sign-extended to 64, so that one kernel serves every dtype.
+// Each element is held as its bits, sign-extended to 64, so that one function serves every dtype.
 #pragma once
 
 #include <cstdint>
@@ -76,40 +76,48 @@ KS_HOST_DEVICE inline int64_t Divide(int64_t a, int64_t b, bool wants_remainder)
   return rounded_up ? quotient - 1 : quotient;
 }
 
-// Calls run(f) with the function as a callable of three operands, so that the choice stays outside
-// run's loop. `second` is the second input.
+KS_HOST_DEVICE inline bool IsAmong(int64_t value, const void* values, int size, int64_t count) {
+  int64_t i = 0;
+  while (i < count && LoadBits(values, size, i) != value) ++i;
+  return i < count;
+}
+
+// Calls run(f) with a comparison as a callable of two operands, so that the choice stays outside
+// run's loop.
+template <typename Run>
+KS_HOST_DEVICE void WithComparison(const Exact& e, const Run& run) {
+  const bool less = e.function == Function::kLess;
+  run([&](int64_t a, int64_t b) {
+    return e.Comparable(a, b) &&
+           (less ? e.Ordered(a) < e.Ordered(b) : e.Ordered(a) == e.Ordered(b));
+  });
+}
+
+// The same for any function but where. `second` is the second input.
 template <typename Run>
 KS_HOST_DEVICE void WithExactFunction(const Exact& e, const void* second, const Run& run) {
   using I = int64_t;
   using U = uint64_t;  // Its overflow is defined.
   switch (e.function) {
     case Function::kAdd:
-      return run([](U a, U b, U) { return static_cast<I>(a + b); });
+      return run([](U a, U b) { return static_cast<I>(a + b); });
     case Function::kSub:
-      return run([](U a, U b, U) { return static_cast<I>(a - b); });
+      return run([](U a, U b) { return static_cast<I>(a - b); });
     case Function::kMul:
-      return run([](U a, U b, U) { return static_cast<I>(a * b); });
+      return run([](U a, U b) { return static_cast<I>(a * b); });
     case Function::kMinimum:
-      return run([](I a, I b, I) { return a < b ? a : b; });
+      return run([](I a, I b) { return a < b ? a : b; });
     case Function::kMaximum:
-      return run([](I a, I b, I) { return a > b ? a : b; });
+      return run([](I a, I b) { return a > b ? a : b; });
     case Function::kFloorDiv:
     case Function::kRemainder:
-      return run([&](I a, I b, I) { return Divide(a, b, e.function == Function::kRemainder); });
-    case Function::kEqual:
-      return run([&](I a, I b, I) { return e.Comparable(a, b) && e.Ordered(a) == e.Ordered(b); });
-    case Function::kLess:
-      return run([&](I a, I b, I) { return e.Comparable(a, b) && e.Ordered(a) < e.Ordered(b); });
+      return run([&](I a, I b) { return Divide(a, b, e.function == Function::kRemainder); });
     case Function::kClamp:
-      return run([&](I a, I, I) { return Clamp(a, e.low, e.high); });
+      return run([&](I a, I) { return Clamp(a, e.low, e.high); });
     case Function::kIsIn:
-      return run([&](I a, I, I) {
-        bool found = false;
-        for (I i = 0; i < e.candidates; ++i) found |= LoadBits(second, e.sizes[1], i) == a;
-        return found;
-      });
+      return run([&](I a, I) { return IsAmong(a, second, e.sizes[1], e.candidates); });
     default:
-      return run([](I condition, I a, I b) { return condition != 0 ? a : b; });
+      return WithComparison(e, run);
   }
 }
 

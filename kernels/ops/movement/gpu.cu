@@ -113,8 +113,7 @@ __global__ void __launch_bounds__(kThreads)
   gpu::PdlBegin();
   const Copy& walk = lookup.walk;
   ErrorWord bad;
-#pragma unroll 1
-  for (int64_t i = gpu::GlobalThread(); i < walk.units && bad.code == 0; i += gpu::GridThreads()) {
+  if (const int64_t i = gpu::GlobalThread(); i < walk.units) {
     const Copy::Offsets at = walk.Locate(i);
     const int64_t id = LoadIndex(ids, lookup.ids.dtype, at.to);
     if (!lookup.ids.Holds(id)) {
@@ -198,7 +197,7 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
     const int64_t items = lookup.walk.units;
     cost.bytes += kSectorBytes * static_cast<double>(items);
     launch = [=](const LaunchArgs& args) {
-      return gpu::Launch(LookupKernel, gpu::WithPdl(gpu::ReportingGrid(items, kThreads), pdl),
+      return gpu::Launch(LookupKernel, gpu::WithPdl({CeilDiv(items, kThreads), kThreads}, pdl),
                          args.stream, lookup, args.inputs[kTable], args.inputs[kIds],
                          args.outputs[0], args.error);
     };

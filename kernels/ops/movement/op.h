@@ -43,6 +43,9 @@ struct Copy {
   // Of unit number `index`, counted over the axes from `first_axis` on.
   KS_HOST_DEVICE Offsets Locate(int64_t index, int first_axis = 0) const {
     Offsets at = start;
+#ifdef __CUDA_ARCH__
+#pragma unroll 1  // Unrolled, it takes so many registers that fewer loads are in flight.
+#endif
     for (int i = first_axis; i < rank; ++i) {
       const int64_t rest = i + 1 == rank ? 0 : index / axes[i].size;
       at.from += (index - rest * axes[i].size) * axes[i].stride.from;

@@ -7,8 +7,8 @@
 //   FinishKernel     finds exactly which candidates are kept, and races them too.
 #include "kernels/core/registry.h"
 #include "kernels/lib/gpu/dependent_launch.cuh"
-#include "kernels/lib/gpu/id_check.cuh"
 #include "kernels/lib/gpu/pack.cuh"
+#include "kernels/lib/id_range.h"
 #include "kernels/lib/select/radix_select.cuh"
 #include "kernels/lib/select/row_max.cuh"
 #include "kernels/ops/sample/row.h"
@@ -292,9 +292,11 @@ __global__ void __launch_bounds__(kThreads) FinishKernel(const Slab s) {
     gpu::ReportError(s.call.error, bad.code, bad.position, bad.value);
 }
 
+// Each block may report, so there are no more of them than may.
 Status LaunchFinish(const Slab& s, bool pdl, Stream* stream) {
   return gpu::Launch(FinishKernel,
-                     gpu::WithPdl(gpu::ReportingGrid(s.rows * kThreads, kThreads), pdl), stream, s);
+                     gpu::WithPdl({std::min(s.rows, IdRange::kMaxThreads), kThreads}, pdl), stream,
+                     s);
 }
 
 // It lays out the workspace, with what must be cleared first.

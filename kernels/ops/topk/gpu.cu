@@ -129,16 +129,13 @@ __device__ void WriteOutputs(const Slab& s, int64_t row, const uint64_t* keys, i
 // Its dynamic shared memory holds `capacity` keys: a power of two, and enough for those it keeps.
 __global__ void __launch_bounds__(kThreads)
     SelectKernel(const Slab s, const Level level, int capacity) {
-  __shared__ int filled;
   uint64_t* const kept = gpu::DynamicShared<uint64_t>();
   const auto chunks = static_cast<unsigned>(CeilDiv(level.length, kChunk));
   const int64_t row = blockIdx.x / chunks;
   const int64_t chunk = blockIdx.x % chunks;
   const int64_t present = min(level.length - chunk * kChunk, int64_t{kChunk});
   const int count = static_cast<int>(min(present, s.p.k));
-  if (Thread() == 0) filled = 0;
   for (int i = count + Thread(); i < capacity; i += kThreads) kept[i] = 0;
-  __syncthreads();
   gpu::PdlBegin();
 
   uint64_t keys[kKeys];
@@ -154,8 +151,11 @@ __global__ void __launch_bounds__(kThreads)
     if (Thread() == 0) s.sums[blockIdx.x] = sum;
   }
   const uint64_t least = count < present ? selection::RadixSelect(for_each, count) : 0;
+  int own = 0;
+  for_each([&](uint64_t key) { own += key >= least ? 1 : 0; });
+  uint64_t* next = kept + selection::BlockPrefix(own).before;
   for_each([&](uint64_t key) {
-    if (key >= least) kept[atomicAdd(&filled, 1)] = key;
+    if (key >= least) *next++ = key;
   });
   __syncthreads();
 
