@@ -5,9 +5,9 @@
 #include <string>
 #include <vector>
 
+#include "cli/command_line.h"
 #include "cli/inputs.h"
 #include "kernelserve/client/options.h"
-#include "kernelserve/status.h"
 
 namespace kernelserve::cli {
 
@@ -50,9 +50,11 @@ struct Flags {
   BenchFlags bench;
 };
 
+// Their flags store into `flags`. `bench` is a program of its own, which replaces its `run`.
+std::vector<Subcommand> ClientSubcommands(Flags& flags);
+Subcommand BenchSubcommand(Flags& flags);
+
 Status RunCommand(const Flags& flags);
-// An error if nothing could be timed. Otherwise it has reported, and says whether all went well.
-Result<bool> BenchCommand(const Flags& flags);
 Status OpsCommand(const Flags& flags);
 Status PreloadedCommand(const Flags& flags);
 Status StatusCommand(const Flags& flags);

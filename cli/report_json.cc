@@ -4,6 +4,25 @@
 #include "cli/report.h"
 #include "cli/text.h"
 
+// These are reported under their fields' own names.
+namespace kernelserve::client {
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(OutputSchema, name, doc, on_request)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(KernelSchema, name, doc, configs)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LaunchTime, name, us)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SectionTicks, name, ticks)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Timing, queue_us, upload_us, kernel_us, download_us, total_us,
+                                   overlapped)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Transfer, upload_bytes, upload_us, download_bytes, download_us,
+                                   total_us)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DeviceDescription, id, name, arch, uuid, processors,
+                                   memory_bytes)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Limits, message_bytes, device_bytes, host_bytes, session_bytes,
+                                   shared_bytes, session_regions, session_tensors, sessions, steps,
+                                   rank, request_seconds, session_idle_seconds)
+NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Usage, device_bytes, resident_bytes, host_bytes, tensors,
+                                   regions, sessions, queued_requests, running_requests)
+}  // namespace kernelserve::client
+
 namespace kernelserve::cli {
 namespace {
 
@@ -24,10 +43,6 @@ Json ToJson(const client::InputSchema& input) {
           {"in_place", input.in_place}};
 }
 
-Json ToJson(const client::OutputSchema& output) {
-  return {{"name", output.name}, {"doc", output.doc}, {"on_request", output.on_request}};
-}
-
 Json ToJson(const client::AttrSchema& attr) {
   const auto to_json = [](const auto& value) { return Json(value); };
   return {{"name", attr.name},
@@ -35,10 +50,6 @@ Json ToJson(const client::AttrSchema& attr) {
           {"type", attr.type},
           {"default", attr.default_value ? std::visit(to_json, *attr.default_value) : Json()},
           {"choices", attr.choices}};
-}
-
-Json ToJson(const client::KernelSchema& kernel) {
-  return {{"name", kernel.name}, {"doc", kernel.doc}, {"configs", kernel.configs}};
 }
 
 Json ToJson(const TensorSpec& spec) {
@@ -49,66 +60,11 @@ Json ToJson(const Element& element) {
   return std::visit([](auto value) { return Json(value); }, element);
 }
 
-Json ToJson(const client::LaunchTime& launch) { return {{"name", launch.name}, {"us", launch.us}}; }
-
-Json ToJson(const client::SectionTicks& section) {
-  return {{"name", section.name}, {"ticks", section.ticks}};
-}
-
 template <typename Item>
 Json ToJson(const std::vector<Item>& items) {
   Json list = Json::array();
   for (const Item& item : items) list.push_back(ToJson(item));
   return list;
-}
-
-Json ToJson(const client::Timing& timing) {
-  return {{"queue_us", timing.queue_us},   {"upload_us", timing.upload_us},
-          {"kernel_us", timing.kernel_us}, {"download_us", timing.download_us},
-          {"total_us", timing.total_us},   {"overlapped", timing.overlapped}};
-}
-
-Json ToJson(const client::Transfer& transfer) {
-  return {{"upload_bytes", transfer.upload_bytes},
-          {"upload_us", transfer.upload_us},
-          {"download_bytes", transfer.download_bytes},
-          {"download_us", transfer.download_us},
-          {"total_us", transfer.total_us}};
-}
-
-Json ToJson(const client::DeviceDescription& device) {
-  return {{"id", device.id},
-          {"name", device.name},
-          {"arch", device.arch},
-          {"uuid", device.uuid},
-          {"processors", device.processors},
-          {"memory_bytes", device.memory_bytes}};
-}
-
-Json ToJson(const client::Limits& limits) {
-  return {{"message_bytes", limits.message_bytes},
-          {"device_bytes", limits.device_bytes},
-          {"host_bytes", limits.host_bytes},
-          {"session_bytes", limits.session_bytes},
-          {"shared_bytes", limits.shared_bytes},
-          {"session_regions", limits.session_regions},
-          {"session_tensors", limits.session_tensors},
-          {"sessions", limits.sessions},
-          {"steps", limits.steps},
-          {"rank", limits.rank},
-          {"request_seconds", limits.request_seconds},
-          {"session_idle_seconds", limits.session_idle_seconds}};
-}
-
-Json ToJson(const client::Usage& usage) {
-  return {{"device_bytes", usage.device_bytes},
-          {"resident_bytes", usage.resident_bytes},
-          {"host_bytes", usage.host_bytes},
-          {"tensors", usage.tensors},
-          {"regions", usage.regions},
-          {"sessions", usage.sessions},
-          {"queued_requests", usage.queued_requests},
-          {"running_requests", usage.running_requests}};
 }
 
 Json ToJson(const Roofline& roofline) {
@@ -154,11 +110,11 @@ std::string RunJson(const client::RunResult& result, const std::string& file) {
                {"device", result.device},
                {"tflops", step.tflops},
                {"gbps", step.gbps},
-               {"launches", ToJson(step.launches)},
-               {"sections", ToJson(step.sections)},
+               {"launches", step.launches},
+               {"sections", step.sections},
                {"candidates_timed", step.candidates_timed},
-               {"timing", ToJson(result.timing)},
-               {"transfer", ToJson(result.transfer)},
+               {"timing", result.timing},
+               {"transfer", result.transfer},
                {"outputs", outputs},
                {"file", file.empty() ? Json() : Json(file)}});
 }
@@ -188,9 +144,9 @@ std::string OpsJson(std::span<const client::OpSchema> ops) {
     list.push_back({{"name", op.name},
                     {"doc", op.doc},
                     {"inputs", ToJson(op.inputs)},
-                    {"outputs", ToJson(op.outputs)},
+                    {"outputs", op.outputs},
                     {"attrs", ToJson(op.attrs)},
-                    {"kernels", ToJson(op.kernels)}});
+                    {"kernels", op.kernels}});
   }
   return Dump({{"ops", list}});
 }
@@ -216,10 +172,10 @@ std::string StatusJson(const std::string& server, const client::ServerInfo& info
                {"identity", info.identity},
                {"may_share", info.may_share},
                {"uptime_seconds", info.uptime_seconds},
-               {"device", ToJson(info.device)},
+               {"device", info.device},
                {"streams", info.streams},
-               {"limits", ToJson(info.limits)},
-               {"usage", ToJson(info.usage)}});
+               {"limits", info.limits},
+               {"usage", info.usage}});
 }
 
 }  // namespace kernelserve::cli

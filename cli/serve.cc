@@ -10,15 +10,16 @@ constexpr const char* kServeFooter =
 --host-bytes is KERNELSERVE_HOST_BYTES. A flag wins over its variable.)";
 
 FlagList ListenerFlags(ServeOptions& options) {
-  rpc::SecurityOptions& security = options.security;
+  rpc::RpcOptions& network = options.network;
+  rpc::SecurityOptions& security = network.security;
   return {
-      TextFlag("--listen", "HOST:PORT", options.listen,
+      TextFlag("--listen", "HOST:PORT", network.listen,
                "For gRPC; port 0 picks a free one, and 'off' leaves only the socket"),
       TextFlag("--metrics-listen", "HOST:PORT", options.metrics_listen,
                "For /metrics; 'off' serves none"),
-      TextFlag("--socket", "PATH", options.socket, "A Unix socket, whose callers may share memory"),
-      ModeFlag("--socket-mode", options.socket_mode, "The socket's file mode"),
-      SwitchFlag("--share-over-network", options.share_over_network,
+      TextFlag("--socket", "PATH", network.socket, "A Unix socket, whose callers may share memory"),
+      ModeFlag("--socket-mode", network.socket_mode, "The socket's file mode"),
+      SwitchFlag("--share-over-network", network.share_over_network,
                  "Let every caller use shared memory"),
       TextFlag("--tls-cert", "FILE", security.tls_cert, "The server's certificate chain, as PEM"),
       TextFlag("--tls-key", "FILE", security.tls_key, "Its private key"),
@@ -30,24 +31,25 @@ FlagList ListenerFlags(ServeOptions& options) {
 }
 
 FlagList LimitFlags(ServeOptions& options) {
-  return {SizeFlag("--device-bytes", options.device_bytes,
+  engine::Limits& limits = options.limits;
+  return {SizeFlag("--device-bytes", limits.device_bytes,
                    "For tensors and running requests; by default most of what is free"),
-          SizeFlag("--host-bytes", options.host_bytes, "For requests, replies and gRPC's buffers"),
-          SizeFlag("--session-bytes", options.session_bytes,
+          SizeFlag("--host-bytes", limits.host_bytes, "For requests, replies and gRPC's buffers"),
+          SizeFlag("--session-bytes", limits.session_bytes,
                    "For one session's tensors; by default all of --device-bytes"),
-          SizeFlag("--shared-bytes", options.shared_bytes, "For all mapped shared regions"),
+          SizeFlag("--shared-bytes", limits.shared_bytes, "For all mapped shared regions"),
           IntegerFlag("--streams", options.streams, "Requests that run on the device at once"),
-          IntegerFlag("--rpc-threads", options.rpc_threads,
+          IntegerFlag("--rpc-threads", options.network.threads,
                       "Threads for the network; 0 means half of the cores, from 2 to 8"),
-          IntegerFlag("--max-connections", options.max_connections,
+          IntegerFlag("--max-connections", options.network.connections,
                       "Over TCP; more are closed at once"),
-          SecondsFlag("--request-seconds", options.request_seconds,
+          SecondsFlag("--request-seconds", limits.request_seconds,
                       "Refuse a request that is estimated to take longer"),
-          SecondsFlag("--watchdog-seconds", options.watchdog_seconds,
+          SecondsFlag("--watchdog-seconds", limits.watchdog_seconds,
                       "A request this far past its allowance has hung; 0 means never"),
-          SecondsFlag("--session-idle-seconds", options.session_idle_seconds,
+          SecondsFlag("--session-idle-seconds", limits.session_idle_seconds,
                       "End a session that has made no call for this long"),
-          SecondsFlag("--stall-seconds", options.stall_seconds,
+          SecondsFlag("--stall-seconds", options.network.stall_seconds,
                       "Drop a transfer that has made no progress for this long"),
           SecondsFlag("--drain-seconds", options.drain_seconds,
                       "After a signal, report not ready but take calls for this long"),
@@ -83,18 +85,19 @@ FlagList AllServeFlags(ServeFlags& flags) {
   return all;
 }
 
-}  // namespace
-
-Subcommand ServeSubcommand(ServeFlags& flags) {
-  return {"serve", "Serve until SIGTERM or SIGINT", AllServeFlags(flags), kServeFooter};
-}
-
 int ServeCommand(ServeFlags flags, char** argv) {
   ServeOptions& options = flags.options;
-  if (options.listen == "off") options.listen.clear();
+  if (options.network.listen == "off") options.network.listen.clear();
   if (options.metrics_listen == "off") options.metrics_listen.clear();
   if (!flags.preload.empty()) options.open_preloads = [&] { return OpenPreloads(flags.preload); };
   return Serve(options, argv);
+}
+
+}  // namespace
+
+Subcommand ServeSubcommand(ServeFlags& flags, char** argv) {
+  return {"serve", "Serve until SIGTERM or SIGINT", AllServeFlags(flags),
+          [&flags, argv] { return ServeCommand(flags, argv); }, kServeFooter};
 }
 
 }  // namespace kernelserve::cli

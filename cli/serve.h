@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "cli/flag.h"
+#include "cli/command_line.h"
 #include "server/serve.h"
 
 namespace kernelserve::cli {
@@ -14,10 +14,7 @@ struct ServeFlags {
   std::vector<std::string> preload = {};  // Each is PATH or PREFIX=PATH.
 };
 
-// Its flags store into `flags`.
-Subcommand ServeSubcommand(ServeFlags& flags);
-
-// Returns the exit status.
-int ServeCommand(ServeFlags flags, char** argv);
+// Its flags store into `flags`. Each worker is started with `argv`.
+Subcommand ServeSubcommand(ServeFlags& flags, char** argv);
 
 }  // namespace kernelserve::cli

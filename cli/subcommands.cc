@@ -1,4 +1,5 @@
-#include "cli/subcommands.h"
+// The flags of the subcommands that talk to a server. docs/cli.md is the manual.
+#include "cli/commands.h"
 
 namespace kernelserve::cli {
 namespace {
@@ -92,21 +93,32 @@ FlagList BenchmarkFlags(Flags& flags) {
 }  // namespace
 
 std::vector<Subcommand> ClientSubcommands(Flags& flags) {
+  const auto calling = [&flags](Status (*command)(const Flags&)) {
+    return [&flags, command]() -> Result<int> {
+      KS_RETURN_IF_ERROR(command(flags));
+      return kSuccess;
+    };
+  };
   return {
-      {"run", "Run an operator on tensors from files", RunFlags(flags), kRunExamples},
+      {"run", "Run an operator on tensors from files", RunFlags(flags), calling(RunCommand),
+       kRunExamples},
       {"ops", "List a server's operators, or describe one",
-       Joined({ClientFlags(flags), {TextFlag("OPERATOR", "", flags.op, "The one to describe")}})},
+       Joined({ClientFlags(flags), {TextFlag("OPERATOR", "", flags.op, "The one to describe")}}),
+       calling(OpsCommand)},
       {"preloaded", "List a server's preloaded tensors",
-       Joined({ClientFlags(flags),
-               {TextFlag("PREFIX", "", flags.inputs.prefix,
-                         "Only those whose names start with it")}})},
-      {"status", "Show a server's health, device, usage and limits", ClientFlags(flags)},
-      {"health", "Exit with 0 if a server is serving, and else with 3", ClientFlags(flags)}};
+       Joined(
+           {ClientFlags(flags),
+            {TextFlag("PREFIX", "", flags.inputs.prefix, "Only those whose names start with it")}}),
+       calling(PreloadedCommand)},
+      {"status", "Show a server's health, device, usage and limits", ClientFlags(flags),
+       calling(StatusCommand)},
+      {"health", "Exit with 0 if a server is serving, and else with 3", ClientFlags(flags),
+       calling(HealthCommand)}};
 }
 
 Subcommand BenchSubcommand(Flags& flags) {
   return {"bench", "Time and check an operator on a server's device", BenchmarkFlags(flags),
-          kBenchExamples};
+          [] { return InvalidArgument("bench must be the first argument"); }, kBenchExamples};
 }
 
 }  // namespace kernelserve::cli

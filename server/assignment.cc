@@ -50,9 +50,9 @@ std::string Assignment::ToVariable() const {
 
 ServeOptions Assignment::Narrow(ServeOptions options) const {
   options.device = device;
-  options.listen = WithPort(options.listen, ports.rpc);
+  options.network.listen = WithPort(options.network.listen, ports.rpc);
   options.metrics_listen = WithPort(options.metrics_listen, ports.metrics);
-  if (count > 1 && !options.socket.empty()) options.socket += StrCat(".", index);
+  if (count > 1 && !options.network.socket.empty()) options.network.socket += StrCat(".", index);
   return options;
 }
 
@@ -71,7 +71,7 @@ Result<std::vector<Assignment>> AssignDevices(const std::string& list,
       return InvalidArgument("--device is ", Quote(list),
                              "; expected auto, all, or names such as cpu or cuda:0,cuda:1");
     }
-    KS_ASSIGN_OR_RETURN(next.ports.rpc, NthPort(options.listen, index));
+    KS_ASSIGN_OR_RETURN(next.ports.rpc, NthPort(options.network.listen, index));
     KS_ASSIGN_OR_RETURN(next.ports.metrics, NthPort(options.metrics_listen, index));
     assignments.push_back(next);
   }

@@ -13,11 +13,10 @@
 #include <climits>
 #include <deque>
 #include <functional>
+#include <nlohmann/json.hpp>
 #include <thread>
 #include <utility>
 #include <vector>
-
-#include "kernelserve/status.h"
 
 namespace kernelserve {
 namespace {
@@ -180,6 +179,17 @@ class Logger {
 
 }  // namespace
 
+std::string JsonLine(std::span<const Field> fields) {
+  using Json = nlohmann::json;
+  std::string line = "{";
+  for (const Field& field : fields) {
+    const Json value = std::visit([](auto plain) { return Json(plain); }, field.value);
+    line.append(line.size() > 1 ? ",\"" : "\"").append(field.name).append("\":");
+    line += value.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
+  }
+  return line + "}\n";
+}
+
 void ConfigureLog(LogOptions options) { Logger::Get().Configure(std::move(options)); }
 
 void Log(LogLevel level, std::string_view event, std::string_view message,
@@ -190,6 +200,26 @@ void Log(LogLevel level, std::string_view event, std::string_view message,
 void LogBulk(LogLevel level, std::string_view event, std::string_view message,
              std::initializer_list<Field> fields) {
   Logger::Get().Add({level, event, message, fields}, kBulkQueueBytes);
+}
+
+void LogCall(LoggedCalls which, const rpc::CallRecord& call) {
+  // Listing a name is how a client asks whether the server has it, so "no" is an answer.
+  const bool answers_no = call.rpc == "ListTensors" && call.status.code() == StatusCode::kNotFound;
+  const bool failed = !call.status.ok() && !answers_no;
+  if (!failed && which != LoggedCalls::kAll) return;
+  const bool our_fault = call.status.code() == StatusCode::kInternal;
+  const LogLevel failure = our_fault ? LogLevel::kError : LogLevel::kWarning;
+  LogBulk(failed ? failure : LogLevel::kInfo, "call", "call",
+          {{"rpc", call.rpc},
+           {"op", call.op},
+           {"code", StatusCodeName(call.status.code())},
+           {"seconds", call.seconds},
+           {"request_id", call.request_id},
+           {"trace_id", call.trace_id},
+           {"span_id", call.span_id},
+           {"identity", call.identity},
+           {"peer", call.peer},
+           {"error", call.status.message()}});
 }
 
 void FlushLog() { Logger::Get().Flush(); }

@@ -3,15 +3,27 @@
 
 #include <cstdint>
 #include <initializer_list>
+#include <span>
 #include <string>
 #include <string_view>
+#include <variant>
 
-#include "server/json_line.h"
+#include "server/rpc/options.h"
 
 namespace kernelserve {
 
 enum class LogFormat : uint8_t { kText, kJson };
 enum class LogLevel : uint8_t { kInfo, kWarning, kError };
+enum class LoggedCalls : uint8_t { kNone, kErrors, kAll };
+
+struct Field {
+  std::string_view name;
+  std::variant<std::string_view, int64_t, double> value;
+};
+
+// One flat object, and a newline. It is valid, and ASCII, whatever the bytes: those that are not
+// UTF-8 become U+FFFD.
+std::string JsonLine(std::span<const Field> fields);
 
 struct LogOptions {
   LogFormat format = LogFormat::kText;
@@ -32,6 +44,9 @@ void Log(LogLevel level, std::string_view event, std::string_view message,
 // they cannot crowd out the line of a fault.
 void LogBulk(LogLevel level, std::string_view event, std::string_view message,
              std::initializer_list<Field> fields = {});
+
+// A line for each answered call, as RpcOptions::on_answer.
+void LogCall(LoggedCalls which, const rpc::CallRecord& call);
 
 // Waits until the queue is written, but gives up on a stderr that nobody reads.
 void FlushLog();

@@ -19,19 +19,20 @@ Status CheckRange(std::string_view name, T value, T least, T most) {
 }
 
 Status CheckListeners(const ServeOptions& options) {
+  const rpc::RpcOptions& network = options.network;
   if (!options.metrics_listen.empty()) {
     KS_RETURN_IF_ERROR(
         Address::Parse(options.metrics_listen).status().WithContext("--metrics-listen"));
   }
-  if (options.listen.empty()) {
-    return options.socket.empty()
+  if (network.listen.empty()) {
+    return network.socket.empty()
                ? InvalidArgument("--listen is off or empty, and there is no --socket")
                : Status();
   }
-  const Result<Address> address = Address::Parse(options.listen);
+  const Result<Address> address = Address::Parse(network.listen);
   KS_RETURN_IF_ERROR(address.status().WithContext("--listen"));
-  if (address->IsLoopback() || options.security.authenticates() || options.insecure) return {};
-  return InvalidArgument("refusing to listen on ", options.listen,
+  if (address->IsLoopback() || network.security.authenticates() || options.insecure) return {};
+  return InvalidArgument("refusing to listen on ", network.listen,
                          ", beyond loopback, without authentication; give --tokens or "
                          "--tls-client-ca, or --insecure to let in whoever can reach it");
 }
@@ -39,20 +40,21 @@ Status CheckListeners(const ServeOptions& options) {
 Status Validate(const ServeOptions& options) {
   constexpr int64_t kMostBytes = int64_t{1} << 50;
   constexpr double kMostSeconds = 1e9;
+  const engine::Limits& limits = options.limits;
   KS_RETURN_IF_ERROR(CheckListeners(options));
   for (const Status& status :
-       {CheckRange<int64_t>("--device-bytes", options.device_bytes, 0, kMostBytes),
-        CheckRange<int64_t>("--host-bytes", options.host_bytes, 64 << 20, kMostBytes),
-        CheckRange("--max-connections", options.max_connections, 1, 1 << 20),
-        CheckRange<int64_t>("--session-bytes", options.session_bytes, 0, kMostBytes),
-        CheckRange<int64_t>("--shared-bytes", options.shared_bytes, 0, kMostBytes),
-        CheckRange("--watchdog-seconds", options.watchdog_seconds, 0.0, kMostSeconds),
+       {CheckRange<int64_t>("--device-bytes", limits.device_bytes, 0, kMostBytes),
+        CheckRange<int64_t>("--host-bytes", limits.host_bytes, 64 << 20, kMostBytes),
+        CheckRange("--max-connections", options.network.connections, 1, 1 << 20),
+        CheckRange<int64_t>("--session-bytes", limits.session_bytes, 0, kMostBytes),
+        CheckRange<int64_t>("--shared-bytes", limits.shared_bytes, 0, kMostBytes),
+        CheckRange("--watchdog-seconds", limits.watchdog_seconds, 0.0, kMostSeconds),
         CheckRange("--max-restarts", options.max_restarts, 0, 1'000'000),
         CheckRange("--streams", options.streams, 1, 64),
-        CheckRange("--rpc-threads", options.rpc_threads, 0, 256),
-        CheckRange("--request-seconds", options.request_seconds, 1e-6, kMostSeconds),
-        CheckRange("--session-idle-seconds", options.session_idle_seconds, 1e-3, kMostSeconds),
-        CheckRange("--stall-seconds", options.stall_seconds, 1e-3, kMostSeconds),
+        CheckRange("--rpc-threads", options.network.threads, 0, 256),
+        CheckRange("--request-seconds", limits.request_seconds, 1e-6, kMostSeconds),
+        CheckRange("--session-idle-seconds", limits.session_idle_seconds, 1e-3, kMostSeconds),
+        CheckRange("--stall-seconds", options.network.stall_seconds, 1e-3, kMostSeconds),
         CheckRange("--drain-seconds", options.drain_seconds, 0.0, kMostSeconds),
         CheckRange("--shutdown-seconds", options.shutdown_seconds, 0.0, kMostSeconds)}) {
     KS_RETURN_IF_ERROR(status);

@@ -6,13 +6,14 @@
 #include <algorithm>
 #include <csignal>
 #include <cstdlib>
+#include <fstream>
 #include <iomanip>
+#include <map>
 #include <sstream>
 #include <utility>
 
 #include "server/child.h"
 #include "server/engine/common/limits.h"
-#include "server/ready_file.h"
 #include "server/signals.h"
 #include "server/worker.h"
 
@@ -33,12 +34,61 @@ constexpr Clock::time_point kNever = Clock::time_point::max();
 // One device, through the lives of its workers.
 struct Replica {
   Assignment assignment;
-  std::unique_ptr<Child> child = nullptr;
+  std::optional<Child> child = std::nullopt;
   Clock::time_point start_at = Clock::now();
   Clock::time_point serving_since = kNever;
   Clock::time_point hung_at = kNever;  // Set while the worker is stopped, as by SIGSTOP.
   bool has_served = false;
   int failures = 0;  // In a row.
+};
+
+// The file that says where the server listens: a line of JSON for each device.
+class ReadyFile {
+ public:
+  explicit ReadyFile(const ServeOptions& options) : options_(options) {}
+  ReadyFile(const ReadyFile&) = delete;
+  ReadyFile& operator=(const ReadyFile&) = delete;
+  ~ReadyFile() { Withdraw(); }
+
+  // Notes that a worker serves, and writes the file if one has for every device.
+  Status Update(const Assignment& worker, int pid) {
+    const ServeOptions own = worker.Narrow(options_);
+    const std::array<Field, 6> fields = {{{"listen", own.network.listen},
+                                          {"metrics", own.metrics_listen},
+                                          {"socket", own.network.socket},
+                                          {"pid", int64_t{pid}},
+                                          {"device", own.device},
+                                          {"restarts", int64_t{worker.restarts}}}};
+    lines_[worker.index] = JsonLine(fields);
+    const std::string& path = options_.ready_file;
+    if (path.empty() || withdrawn_ || std::ssize(lines_) < worker.count) return {};
+
+    // Renamed into place, so that a reader never sees half of it.
+    const std::string partial = path + ".partial";
+    std::ofstream file(partial);
+    for (const auto& [index, line] : lines_) file << line;
+    file.close();
+    if (file && std::rename(partial.c_str(), path.c_str()) == 0) {
+      exists_ = true;
+      return {};
+    }
+    std::ignore = std::remove(partial.c_str());
+    return FailedPrecondition("cannot write the ready file ", Quote(path));
+  }
+
+  // Removes it, for good.
+  void Withdraw() {
+    withdrawn_ = true;
+    if (std::exchange(exists_, false)) std::ignore = std::remove(options_.ready_file.c_str());
+  }
+
+  bool exists() const { return exists_; }
+
+ private:
+  const ServeOptions& options_;
+  std::map<int, std::string> lines_;
+  bool exists_ = false;
+  bool withdrawn_ = false;
 };
 
 class Supervisor {
@@ -96,12 +146,12 @@ class Supervisor {
 
   void Start(Replica& replica) {
     replica.start_at = kNever;
-    Result<std::unique_ptr<Child>> child = Child::Start(argv_, replica.assignment);
+    Result<Child> child = Child::Start(argv_, replica.assignment);
     if (child.ok()) {
       replica.child = *std::move(child);
       return;
     }
-    Log(LogLevel::kError, "failed", child.status().ToString());
+    Log(LogLevel::kError, "failed", child.status().WithContext("cannot start a worker").ToString());
     Ended(replica, W_EXITCODE(EXIT_FAILURE, 0));
   }
 
@@ -132,8 +182,8 @@ class Supervisor {
     for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG | WUNTRACED | WCONTINUED)) > 0;) {
       for (Replica& replica : replicas_) {
         if (!replica.child || replica.child->pid() != pid) continue;
-        replica.hung_at = WIFSTOPPED(status) && options_.watchdog_seconds > 0
-                              ? Clock::now() + engine::FromSeconds(options_.watchdog_seconds)
+        replica.hung_at = WIFSTOPPED(status) && options_.limits.watchdog_seconds > 0
+                              ? Clock::now() + engine::FromSeconds(options_.limits.watchdog_seconds)
                               : kNever;
         if (WIFSTOPPED(status) || WIFCONTINUED(status)) continue;
         Listen(replica);
@@ -148,7 +198,7 @@ class Supervisor {
     replica.hung_at = kNever;
     Log(LogLevel::kError, "fault",
         StrCat("the worker for ", replica.assignment.device, " has been stopped for ",
-               options_.watchdog_seconds, " seconds; killing it"));
+               options_.limits.watchdog_seconds, " seconds; killing it"));
     kill(replica.child->pid(), SIGKILL);
   }
 

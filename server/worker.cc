@@ -22,7 +22,6 @@
 #include "kernels/backends/startup_check.h"
 #include "kernels/plugin/loader.h"
 #include "proto/wire_channel.h"
-#include "server/call_log.h"
 #include "server/crash.h"
 #include "server/engine/engine.h"
 #include "server/engine/preload.h"
@@ -72,11 +71,6 @@ void AllowManyDescriptors() {
   if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
   limit.rlim_cur = limit.rlim_max;
   setrlimit(RLIMIT_NOFILE, &limit);
-}
-
-// The other half of the descriptors is for regions.
-int MostConnections(const ServeOptions& options) {
-  return static_cast<int>(std::min<int64_t>(options.max_connections, sysconf(_SC_OPEN_MAX) / 2));
 }
 
 // With an arena for each thread, each would come to keep the most that it ever held: resident
@@ -129,10 +123,10 @@ Status Preload(engine::Engine& engine, const PreloadedTensor& tensor) {
 
 void WarnIfExposed(const ServeOptions& options, const std::string& address) {
   if (address.empty() || Address::Parse(address)->IsLoopback()) return;
-  if (!options.security.authenticates()) {
+  if (!options.network.security.authenticates()) {
     Log(LogLevel::kWarning, "insecure",
         StrCat("there is no authentication, so whoever can reach ", address, " can use it"));
-  } else if (options.security.tls_cert.empty()) {
+  } else if (options.network.security.tls_cert.empty()) {
     Log(LogLevel::kWarning, "insecure", "there is no TLS, so tokens are readable on the network");
   }
 }
@@ -175,14 +169,9 @@ class Worker {
     KS_ASSIGN_OR_RETURN(Hardware hardware, Open(options_, options_.device));
     LeaveOutFailedKernels(hardware.device->info());
     KS_RETURN_IF_ERROR(LoadPlugins(options_.plugins));
-    engine::Limits limits = {.device_bytes = options_.device_bytes,
-                             .session_bytes = options_.session_bytes,
-                             .shared_bytes = options_.shared_bytes,
-                             .request_seconds = options_.request_seconds,
-                             .watchdog_seconds = options_.watchdog_seconds,
-                             .session_idle_seconds = options_.session_idle_seconds,
-                             .upload_idle_seconds = options_.stall_seconds};
-    limits.ShareOutHost(options_.host_bytes);
+    engine::Limits limits = options_.limits;
+    limits.upload_idle_seconds = options_.network.stall_seconds;
+    limits.ShareOutHost(options_.limits.host_bytes);
     KS_ASSIGN_OR_RETURN(engine_, engine::Engine::Create(
                                      std::move(hardware.device), *hardware.registry,
                                      {.limits = limits,
@@ -252,19 +241,15 @@ class Worker {
   }
 
   Status Listen() {
-    const rpc::RpcOptions rpc = {
-        .listen = options_.listen,
-        .socket = options_.socket,
-        .socket_mode = options_.socket_mode,
-        .share_over_network = options_.share_over_network,
-        .security = options_.security,
-        .threads = options_.rpc_threads > 0 ? options_.rpc_threads : HalfTheCores(),
-        .connections = MostConnections(options_),
-        .stall_seconds = options_.stall_seconds,
-        .on_answer = CallLogger(options_.log_calls),
-        .on_warning = [](const std::string& text) {
-          LogBulk(LogLevel::kWarning, "warning", text);
-        }};
+    rpc::RpcOptions rpc = options_.network;
+    if (rpc.threads == 0) rpc.threads = HalfTheCores();
+    // The other half of the descriptors is for regions.
+    rpc.connections =
+        static_cast<int>(std::min<int64_t>(rpc.connections, sysconf(_SC_OPEN_MAX) / 2));
+    if (options_.log_calls != LoggedCalls::kNone) {
+      rpc.on_answer = std::bind_front(LogCall, options_.log_calls);
+    }
+    rpc.on_warning = [](const std::string& text) { LogBulk(LogLevel::kWarning, "warning", text); };
     KS_ASSIGN_OR_RETURN(server_, rpc::RpcServer::Start(*engine_, *metrics_, rpc));
     ports_.rpc = server_->port();
     metrics_->set_readiness([this] { return server_->health(); });
@@ -275,10 +260,12 @@ class Worker {
     Assignment bound = assignment_;
     bound.ports = ports_;
     const ServeOptions at = bound.Narrow(options_);
-    const std::string socket = options_.socket.empty() ? "" : "unix:" + options_.socket;
-    WarnIfExposed(options_, at.listen);
+    const std::string& listen = at.network.listen;
+    const std::string socket =
+        options_.network.socket.empty() ? "" : "unix:" + options_.network.socket;
+    WarnIfExposed(options_, listen);
     Log(LogLevel::kInfo, "serving",
-        StrCat("serving on ", at.listen, at.listen.empty() || socket.empty() ? "" : " and ", socket,
+        StrCat("serving on ", listen, listen.empty() || socket.empty() ? "" : " and ", socket,
                " with ", engine_->device().id, " (", engine_->device().name, "), ",
                engine_->limits().device_bytes >> 20, " MiB for tensors; metrics ",
                at.metrics_listen.empty() ? "off" : "on http://" + at.metrics_listen + "/metrics"));

@@ -154,30 +154,28 @@ Status Peer(const Options& options) {
   }
 }
 
-TcpLinks::~TcpLinks() {
-  for (const int socket : sockets_) close(socket);
-}
-
-Status TcpLinks::Connect(int port, int connections) {
+Result<std::vector<FileDescriptor>> ConnectTcp(int port, int connections) {
+  std::vector<FileDescriptor> sockets;
   const sockaddr_in address = Loopback(port);
   for (int i = 0; i < connections; ++i) {
-    const int link = sockets_.emplace_back(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0));
+    const int link = sockets.emplace_back(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC, 0)).get();
     if (connect(link, reinterpret_cast<const sockaddr*>(&address), sizeof(address)) != 0) {
       return Unavailable("cannot connect to the peer");
     }
     SendAtOnce(link);
   }
-  return {};
+  return sockets;
 }
 
-Status TcpLinks::Move(std::span<std::byte> bytes, bool upload) const {
-  return InThreads(std::ssize(sockets_), [&](size_t i) {
-    const size_t begin = bytes.size() * i / sockets_.size();
-    const auto size = static_cast<int64_t>((bytes.size() * (i + 1) / sockets_.size()) - begin);
+Status MoveOverTcp(std::span<const FileDescriptor> sockets, std::span<std::byte> bytes,
+                   bool upload) {
+  return InThreads(std::ssize(sockets), [&](size_t i) {
+    const size_t begin = bytes.size() * i / sockets.size();
+    const auto size = static_cast<int64_t>((bytes.size() * (i + 1) / sockets.size()) - begin);
     int64_t count = upload ? size : -size;
-    const bool moved = Transfer(sockets_[i], &count, sizeof(count), true) &&
-                       Transfer(sockets_[i], bytes.data() + begin, size, upload) &&
-                       Transfer(sockets_[i], &count, sizeof(count), false);
+    const bool moved = Transfer(sockets[i].get(), &count, sizeof(count), true) &&
+                       Transfer(sockets[i].get(), bytes.data() + begin, size, upload) &&
+                       Transfer(sockets[i].get(), &count, sizeof(count), false);
     return moved && std::abs(count) == size ? Status() : Internal("a TCP transfer broke off");
   });
 }

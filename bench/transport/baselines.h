@@ -8,6 +8,7 @@
 #include <string>
 
 #include "bench/transport/bench.h"
+#include "kernels/core/file_descriptor.h"
 
 namespace kernelserve::bench {
 
@@ -16,20 +17,10 @@ namespace kernelserve::bench {
 Status Peer(const Options& options);
 
 // Connections to the peer, which sends from and receives into one small buffer for each.
-class TcpLinks {
- public:
-  TcpLinks() = default;
-  TcpLinks(const TcpLinks&) = delete;
-  TcpLinks& operator=(const TcpLinks&) = delete;
-  ~TcpLinks();
-
-  Status Connect(int port, int connections);
-  // A share of the bytes moves on each connection, and has arrived when this returns.
-  Status Move(std::span<std::byte> bytes, bool upload) const;
-
- private:
-  std::vector<int> sockets_;
-};
+Result<std::vector<FileDescriptor>> ConnectTcp(int port, int connections);
+// A share of the bytes moves on each connection, and has arrived when this returns.
+Status MoveOverTcp(std::span<const FileDescriptor> sockets, std::span<std::byte> bytes,
+                   bool upload);
 
 // Unary calls on one channel with gRPC's default settings, and one completion queue.
 class PlainGrpc {

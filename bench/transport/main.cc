@@ -1,107 +1,69 @@
 // kernelserve-transport: measures the transport, on servers that it starts itself.
 #include <cstdio>
 #include <iostream>
-#include <span>
+#include <list>
 
 #include "bench/transport/baselines.h"
-#include "cli/arguments.h"
+#include "cli/command_line.h"
 
 namespace kernelserve::bench {
 namespace {
 
 constexpr int64_t kGiB = int64_t{1} << 30;
 
-constexpr const char* kUsage = R"(usage: kernelserve-transport MEASUREMENT [--device auto] [FLAGS]
-
-  bulk      --bytes 1GiB --repeats 5          uploads and downloads, beside TCP and a bytes field
-  shared    --bytes 1GiB --repeats 9          the same through shared memory, beside pinned copies
-  latency   --requests 20000 --repeats 20     a small resident GEMM, beside a bare gRPC echo
-  rate      --clients 16 --seconds 10         the same from many processes at once
-  soak      --bytes 200GiB --tensor-bytes 4GiB --clients 4
-                                              transfers of all sizes; fails on a stall
-  mixed     --requests 1000000 --clients 8    good, malformed and cancelled requests
-  replicas  --requests 100000 --clients 8     three servers, with one killed and one drained
-
-The values shown are the defaults. mixed and replicas also take --seconds, in place of --requests.
-The exit status is 1 after a wrong result or a failed call, and never depends on a time.
-)";
-
-struct Command {
-  std::string_view name;
-  Status (*run)(const Options&);
-  Options defaults;
-};
-
-std::vector<Command> Commands() {
-  return {{"bulk", Bulk, {.bytes = kGiB, .repeats = 5}},
-          {"shared", Shared, {.bytes = kGiB, .repeats = 9}},
-          {"latency", Latency, {.requests = 20'000, .repeats = 20}},
-          {"rate", Rate, {.seconds = 10, .clients = 16}},
-          {"soak", Soak, {.bytes = 200 * kGiB, .tensor_bytes = 4 * kGiB, .clients = 4}},
-          {"mixed", Mixed, {.requests = 1'000'000, .clients = 8}},
-          {"replicas", Replicas, {.requests = 100'000, .clients = 8}},
-          // The program's own children.
-          {"peer", Peer, {.clients = 1}},
-          {"gemm-caller", GemmCaller, {.seconds = 1}},
-          {"echo-caller", EchoCaller, {.seconds = 1}}};
-}
-
 // A measurement takes the counts that it has a default for.
-Status SetFlag(std::string_view flag, const std::string& value, Options& options) {
-  if (flag == "--device" || flag == "--server") {
-    (flag == "--device" ? options.device : options.server) = value;
-    return {};
-  }
-  if (flag == "--seconds") {
-    KS_ASSIGN_OR_RETURN(options.seconds, cli::ParseSeconds(value));
-    return {};
-  }
-  for (const auto& [name, count] : {std::pair{"--bytes", &options.bytes},
-                                    {"--tensor-bytes", &options.tensor_bytes},
-                                    {"--requests", &options.requests},
-                                    {"--clients", &options.clients},
-                                    {"--repeats", &options.repeats}}) {
-    if (flag != name || *count == 0) continue;
-    KS_ASSIGN_OR_RETURN(*count, cli::ParseSize(value));
-    return *count > 0 ? Status() : InvalidArgument("expected 1 or more");
-  }
-  return InvalidArgument("this measurement has no such flag");
-}
-
-Result<Command> Parse(std::span<char*> arguments) {
-  if (arguments.empty()) return InvalidArgument("name a measurement");
-  for (Command& command : Commands()) {
-    if (command.name != arguments[0]) continue;
-    for (size_t i = 1; i < arguments.size(); i += 2) {
-      const Status status = i + 1 < arguments.size()
-                                ? SetFlag(arguments[i], arguments[i + 1], command.defaults)
-                                : InvalidArgument("it needs a value");
-      KS_RETURN_IF_ERROR(status.WithContext(Quote(arguments[i])));
-    }
-    return command;
-  }
-  return InvalidArgument("there is no measurement ", Quote(arguments[0]));
+cli::FlagList FlagsOf(Options& options) {
+  cli::FlagList flags = {cli::TextFlag("--device", "NAME", options.device, "The servers' device")};
+  const auto add = [&](auto make, const char* name, int64_t& count, const char* help) {
+    if (count == 0) return;
+    cli::Flag& flag = flags.emplace_back(make(name, count, help));
+    flag.set = [set = flag.set, &count](std::string_view text) {
+      KS_RETURN_IF_ERROR(set(text));
+      return count > 0 ? Status() : InvalidArgument("expected 1 or more");
+    };
+  };
+  add(cli::SizeFlag, "--bytes", options.bytes, "To move");
+  add(cli::SizeFlag, "--tensor-bytes", options.tensor_bytes, "That the client holds at once");
+  add(cli::IntegerFlag<int64_t>, "--requests", options.requests, "To make");
+  add(cli::IntegerFlag<int64_t>, "--clients", options.clients, "At once");
+  add(cli::IntegerFlag<int64_t>, "--repeats", options.repeats, "Turns of each contender");
+  flags.push_back(cli::SecondsFlag("--seconds", options.seconds, "For rate, mixed and replicas"));
+  flags.push_back(cli::TextFlag("--server", "ADDRESS", options.server, "For rate's callers"));
+  return flags;
 }
 
 int Main(std::span<char*> arguments) {
-  if (std::ranges::count(arguments, std::string_view("--help")) > 0) {
-    std::cout << kUsage;
-    return 0;
-  }
-  const Result<Command> command = Parse(arguments);
-  if (!command.ok()) {
-    std::cerr << kProgram << ": " << command.status().message() << "\n\n" << kUsage;
-    return 2;
-  }
+  std::list<Options> all_options;
+  std::vector<cli::Subcommand> commands;
+  const auto add = [&](const char* name, const char* help, Status (*measure)(const Options&),
+                       const Options& defaults) {
+    Options& options = all_options.emplace_back(defaults);
+    const auto run = [measure, &options] {
+      const Status status = measure(options);
+      if (!status.ok()) std::cerr << kProgram << ": " << status << '\n';
+      return status.ok() ? cli::kSuccess : cli::kFailure;
+    };
+    commands.push_back({name, help, FlagsOf(options), run});
+  };
+  add("bulk", "Transfers, beside TCP and a bytes field", Bulk, {.bytes = kGiB, .repeats = 5});
+  add("shared", "Transfers through shared memory", Shared, {.bytes = kGiB, .repeats = 9});
+  add("latency", "A small GEMM, beside a bare echo", Latency, {.requests = 20'000, .repeats = 20});
+  add("rate", "The same from many processes at once", Rate, {.seconds = 10, .clients = 16});
+  add("soak", "Transfers of all sizes; fails on a stall", Soak,
+      {.bytes = 200 * kGiB, .tensor_bytes = 4 * kGiB, .clients = 4});
+  add("mixed", "Good, bad and cancelled requests", Mixed, {.requests = 1'000'000, .clients = 8});
+  add("replicas", "Three servers, of which two stop", Replicas,
+      {.requests = 100'000, .clients = 8});
+  add("peer", "A child process: the baselines' other end", Peer, {.clients = 1});
+  add("gemm-caller", "A child process of rate", GemmCaller, {.seconds = 1});
+  add("echo-caller", "A child process of rate", EchoCaller, {.seconds = 1});
   static_cast<void>(std::setvbuf(stdout, nullptr, _IOLBF, 0));  // For progress through a pipe.
-  const Status status = command->run(command->defaults);
-  if (!status.ok()) std::cerr << kProgram << ": " << status << '\n';
-  return status.ok() ? 0 : 1;
+  return cli::RunCommandLine(kProgram, "Measures the transport.", arguments, commands);
 }
 
 }  // namespace
 }  // namespace kernelserve::bench
 
 int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape)
-  return kernelserve::bench::Main({argv + 1, argv + argc});
+  return kernelserve::bench::Main({argv, argv + argc});
 }

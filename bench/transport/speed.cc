@@ -150,8 +150,7 @@ Status Bulk(const Options& options) {
                       Connect(server->address(), {.connections = kConnections}));
   KS_ASSIGN_OR_RETURN(const Client channels,
                       Connect(server->address(), {.connections = kConnections, .links = false}));
-  TcpLinks tcp;
-  KS_RETURN_IF_ERROR(tcp.Connect(peer.tcp_port, kConnections));
+  KS_ASSIGN_OR_RETURN(const auto tcp, ConnectTcp(peer.tcp_port, kConnections));
   PlainGrpc grpc(peer.grpc_address);
 
   KS_ASSIGN_OR_RETURN(const Tensor source, Noise(options.bytes, 0));
@@ -164,8 +163,9 @@ Status Bulk(const Options& options) {
       {"upload: on channels", [&] { return trip.Keep(channels.Put(source)); }},
       {"download: on channels", [&] { return channels.GetInto(*trip.resident, trip.destination); },
        [&] { return trip.CheckAndRefill(); }},
-      {"upload: plain TCP", [&] { return tcp.Move(trip.source, /*upload=*/true); }},
-      {"download: plain TCP", [&] { return tcp.Move(trip.destination, /*upload=*/false); }}};
+      {"upload: plain TCP", [&] { return MoveOverTcp(tcp, trip.source, /*upload=*/true); }},
+      {"download: plain TCP",
+       [&] { return MoveOverTcp(tcp, trip.destination, /*upload=*/false); }}};
   KS_RETURN_IF_ERROR(Race(contenders, options.repeats));
   // These take seconds each, so they run once.
   constexpr int64_t kLargestField = (int64_t{2} << 30) - 16;

@@ -1,101 +1,14 @@
 #include "cli/files/npy.h"
 
-#include <algorithm>
-#include <charconv>
+#include <absl/strings/str_replace.h>
+
 #include <cstring>
-#include <optional>
+#include <nlohmann/json.hpp>
 
 namespace kernelserve::cli {
 namespace {
 
 constexpr size_t kLengthOffset = kNpyMagic.size() + 2;  // After the version.
-
-struct Header {
-  std::optional<std::string_view> descr;
-  std::optional<bool> fortran_order;
-  std::optional<Shape> shape;
-};
-
-// Reads the Python literal {'descr': '<f4', 'fortran_order': False, 'shape': (2, 3), }.
-class HeaderParser {
- public:
-  explicit HeaderParser(std::string_view text) : rest_(text) {}
-
-  Result<Header> Parse() {
-    Header header;
-    KS_RETURN_IF_ERROR(Expect("{"));
-    while (!Take("}")) {
-      KS_RETURN_IF_ERROR(ParseItem(header));
-      if (!Take(",") && !rest_.starts_with('}')) return Malformed("',' or '}'");
-    }
-    return header;
-  }
-
- private:
-  Status Malformed(std::string_view expected) const {
-    return InvalidArgument("the .npy header is malformed: expected ", expected, " at ",
-                           Quote(rest_.substr(0, 24)));
-  }
-
-  void SkipSpace() {
-    rest_.remove_prefix(std::min(rest_.find_first_not_of(" \t\n"), rest_.size()));
-  }
-
-  bool Take(std::string_view token) {
-    SkipSpace();
-    if (!rest_.starts_with(token)) return false;
-    rest_.remove_prefix(token.size());
-    return true;
-  }
-
-  Status Expect(std::string_view token) { return Take(token) ? Status() : Malformed(Quote(token)); }
-
-  Result<std::string_view> ParseString() {
-    const char quote = Take("'") ? '\'' : '"';
-    if (quote == '"' && !Take("\"")) return Malformed("a string");
-    const size_t end = rest_.find(quote);
-    if (end == std::string_view::npos) return Malformed("the end of a string");
-    const std::string_view text = rest_.substr(0, end);
-    rest_.remove_prefix(end + 1);
-    return text;
-  }
-
-  Result<Shape> ParseShape() {
-    Shape shape;
-    KS_RETURN_IF_ERROR(Expect("("));
-    while (!Take(")")) {
-      if (shape.size() == kMaxRank) {
-        return InvalidArgument("its rank is above the limit of ", kMaxRank);
-      }
-      const auto [end, error] =
-          std::from_chars(rest_.data(), rest_.data() + rest_.size(), shape.emplace_back());
-      if (error != std::errc()) return Malformed("a size below 2^63");
-      rest_.remove_prefix(end - rest_.data());
-      Take("L");  // As Python 2 wrote long integers.
-      if (!Take(",") && !rest_.starts_with(')')) return Malformed("',' or ')'");
-    }
-    return shape;
-  }
-
-  Status ParseItem(Header& header) {
-    KS_ASSIGN_OR_RETURN(const std::string_view key, ParseString());
-    KS_RETURN_IF_ERROR(Expect(":"));
-    if (key == "descr") {
-      if (Take("[")) return InvalidArgument("it is a structured array; save each field on its own");
-      KS_ASSIGN_OR_RETURN(header.descr, ParseString());
-    } else if (key == "fortran_order") {
-      header.fortran_order = Take("True");
-      if (header.fortran_order == false && !Take("False")) return Malformed("True or False");
-    } else if (key == "shape") {
-      KS_ASSIGN_OR_RETURN(header.shape, ParseShape());
-    } else {
-      return InvalidArgument("the .npy header has the unknown key ", Quote(key));
-    }
-    return {};
-  }
-
-  std::string_view rest_;
-};
 
 // NumPy counts bytes, where our names count bits. ml_dtypes' types are saved as plain bytes, "V".
 constexpr auto kTypeCodes = std::to_array<std::pair<std::string_view, std::string_view>>({
@@ -154,21 +67,12 @@ Result<std::string_view> FindHeader(std::string_view file) {
   return header;
 }
 
-std::string_view DescrOf(DType dtype) {
-  switch (dtype) {
-    case DType::kF32:
-      return "<f4";
-    case DType::kF16:
-      return "<f2";
-    case DType::kI32:
-      return "<i4";
-    case DType::kI64:
-      return "<i8";
-    case DType::kBool:
-      return "|b1";
-    default:
-      return "|u1";
+// The 8-bit floats go as plain bytes.
+std::string DescrOf(DType dtype) {
+  for (const auto& [code, name] : kTypeCodes) {
+    if (name == DTypeName(dtype)) return StrCat(SizeOf(dtype) == 1 ? '|' : '<', code);
   }
+  return "|u1";
 }
 
 std::string MakeHeader(const TensorSpec& spec) {
@@ -183,14 +87,36 @@ std::string MakeHeader(const TensorSpec& spec) {
                 static_cast<char>(text.size() >> 8), text);
 }
 
-// The array has no data yet.
+// The text is a Python literal, {'descr': '<f4', 'fortran_order': False, 'shape': (2, 3), }, which
+// is JSON but for its spelling. The array has no data yet.
 Result<StoredArray> ParseHeader(std::string_view text, Notes& notes) {
-  KS_ASSIGN_OR_RETURN(const Header header, HeaderParser(text).Parse());
-  if (!header.descr || !header.fortran_order || !header.shape) {
-    return InvalidArgument("the .npy header lacks one of descr, fortran_order and shape");
+  using Json = nlohmann::json;
+  if (text.size() > kMaxNpyHeaderBytes) {
+    return InvalidArgument("the header has ", text.size(), " bytes; the limit is ",
+                           kMaxNpyHeaderBytes);
   }
-  KS_ASSIGN_OR_RETURN(const StoredType type, ParseDescr(*header.descr, notes));
-  return StoredArray{type, *header.shape, *header.fortran_order};
+  // Python 2 wrote an L after a long integer.
+  std::string json = absl::StrReplaceAll(std::string(text), {{" ", ""}, {"L", ""}, {"'", "\""}});
+  absl::StrReplaceAll(
+      {{"(", "["}, {")", "]"}, {",)", "]"}, {",}", "}"}, {"True", "true"}, {"False", "false"}},
+      &json);
+  Json header = Json::parse(json, nullptr, /*allow_exceptions=*/false);
+  if (header.is_object() && header["descr"].is_array()) {
+    return InvalidArgument("it is a structured array; save each field on its own");
+  }
+  if (!header.is_object() || !header["descr"].is_string() ||
+      !header["fortran_order"].is_boolean() || !header["shape"].is_array() || header.size() != 3) {
+    return InvalidArgument(
+        "the .npy header is malformed: expected descr, fortran_order and shape in ", Quote(text));
+  }
+  KS_ASSIGN_OR_RETURN(const StoredType type, ParseDescr(header["descr"].get<std::string>(), notes));
+  StoredArray array = {type, {}, header["fortran_order"].get<bool>()};
+  for (const Json& size : header["shape"]) {
+    if (!size.is_number_integer()) return InvalidArgument("its shape must be integers below 2^63");
+    array.shape.push_back(size.get<int64_t>());
+  }
+  KS_RETURN_IF_ERROR(TensorSpec{type.dtype, array.shape}.Validate());
+  return array;
 }
 
 }  // namespace

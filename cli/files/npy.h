@@ -9,6 +9,8 @@
 namespace kernelserve::cli {
 
 inline constexpr std::string_view kNpyMagic = "\x93NUMPY";
+// NumPy itself reads no more than 10,000.
+inline constexpr size_t kMaxNpyHeaderBytes = 64 << 10;
 
 Result<Tensor> ParseNpy(const Bytes& file, Notes& notes);
 // Whether the header at the start of a file describes a tensor.

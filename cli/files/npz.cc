@@ -13,7 +13,6 @@ namespace kernelserve::cli {
 namespace {
 
 constexpr std::string_view kSuffix = ".npy";
-constexpr uint64_t kAmpleHeaderBytes = 64 << 10;
 
 struct ZipArchive {
   Bytes file;
@@ -122,7 +121,7 @@ Result<Readers> OpenNpz(const Bytes& file) {
     };
     reader.check_usable = [archive, index] {
       // A damaged archive is for `read` to report.
-      const Result<Bytes> start = ReadEntry(*archive, index, kAmpleHeaderBytes);
+      const Result<Bytes> start = ReadEntry(*archive, index, kMaxNpyHeaderBytes);
       return start.ok() ? CheckNpyHeader(start->view()) : Status();
     };
   }

@@ -6,12 +6,11 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include <cerrno>
+#include <algorithm>
 #include <filesystem>
-#include <system_error>
+#include <nlohmann/json.hpp>
 
 #include "cli/files/archives.h"
-#include "cli/files/checkpoint.h"
 #include "cli/files/near_names.h"
 #include "cli/files/npy.h"
 #include "cli/files/temp_file.h"
@@ -22,24 +21,19 @@ namespace {
 
 namespace fs = std::filesystem;
 
-Result<Bytes> MapOpenFile(int descriptor) {
+Result<Bytes> MapFile(const std::string& path) {
+  // Opening a pipe would otherwise wait for a writer.
+  const FileDescriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
   struct stat info{};
-  if (fstat(descriptor, &info) != 0) return InvalidArgument(LastError());
+  if (!file.valid() || fstat(file.get(), &info) != 0) return InvalidArgument(LastError());
   if (!S_ISREG(info.st_mode)) return InvalidArgument("it is not a regular file");
   const auto size = static_cast<size_t>(info.st_size);
   if (size == 0) return InvalidArgument("it is empty");
   // Tensors are writable, so the mapping is too; nothing written to it reaches the file.
   void* data =
-      mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, descriptor, 0);
+      mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, file.get(), 0);
   if (data == MAP_FAILED) return ResourceExhausted("it cannot be mapped: ", LastError());
   return Bytes{{data, [size](void* mapped) { munmap(mapped, size); }}, size};
-}
-
-Result<Bytes> MapFile(const std::string& path) {
-  // Opening a pipe would otherwise wait for a writer.
-  const FileDescriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
-  if (!file.valid()) return InvalidArgument(LastError());
-  return MapOpenFile(file.get());
 }
 
 Result<Readers> OpenNpy(const Bytes& file) {
@@ -61,10 +55,59 @@ Result<Readers> OpenAnyFormat(const std::string& path) {
   return InvalidArgument("it is not a .npy, .npz or .safetensors file");
 }
 
+// A checkpoint in several .safetensors files, as Hugging Face saves it. The index's "weight_map"
+// gives each tensor's file, relative to the index's folder.
+Result<Readers> OpenIndex(const std::string& path) {
+  KS_ASSIGN_OR_RETURN(const Bytes text, MapFile(path));
+  const nlohmann::json index =
+      nlohmann::json::parse(text.view(), nullptr, /*allow_exceptions=*/false);
+  if (index.is_discarded()) return InvalidArgument("it is not valid JSON");
+  const auto weight_map = index.find("weight_map");
+  if (weight_map == index.end() || !weight_map->is_object()) {
+    return InvalidArgument("it has no \"weight_map\", so it is not a checkpoint's index");
+  }
+  client::ByName<Readers> shards;
+  Readers readers;
+  for (const auto& [name, file] : weight_map->get_ref<const nlohmann::json::object_t&>()) {
+    if (!file.is_string()) return InvalidArgument("it gives no file's name for ", Quote(name));
+    const std::string shard_path = fs::path(path).parent_path() / file.get<std::string>();
+    if (!shards.contains(shard_path)) {
+      Result<Readers> opened = OpenAnyFormat(shard_path);
+      if (!opened.ok()) return opened.status().WithContext("its shard " + Quote(shard_path));
+      shards[shard_path] = *std::move(opened);
+    }
+    if (!readers.insert(shards[shard_path].extract(name)).inserted) {
+      return InvalidArgument("it puts ", Quote(name), " in ", Quote(shard_path),
+                             ", which has no such tensor");
+    }
+  }
+  return readers;
+}
+
 Result<Readers> OpenFileOrIndex(const std::string& path) {
-  if (!absl::EndsWithIgnoreCase(path, ".json")) return OpenAnyFormat(path);
-  KS_ASSIGN_OR_RETURN(const Bytes index, MapFile(path));
-  return OpenIndex(path, index.view(), OpenAnyFormat);
+  return absl::EndsWithIgnoreCase(path, ".json") ? OpenIndex(path) : OpenAnyFormat(path);
+}
+
+// The files that hold a folder's checkpoint: model.safetensors or its index if either is there,
+// or else the folder's indexes, or else all of its .safetensors files.
+Result<std::vector<std::string>> FindCheckpointFiles(const std::string& folder) {
+  std::error_code error;
+  for (const char* name : {"model.safetensors", "model.safetensors.index.json"}) {
+    const fs::path path = fs::path(folder) / name;
+    if (fs::exists(path, error)) return std::vector{path.string()};
+  }
+  for (const char* suffix : {".safetensors.index.json", ".safetensors"}) {
+    std::vector<std::string> paths;
+    for (const auto& entry : fs::directory_iterator(folder, error)) {
+      // A copy made on macOS has a hidden file of metadata beside each real one.
+      const std::string name = entry.path().filename();
+      if (absl::EndsWithIgnoreCase(name, suffix) && name[0] != '.') paths.push_back(entry.path());
+    }
+    if (error) return InvalidArgument(error.message());
+    std::ranges::sort(paths);
+    if (!paths.empty()) return paths;
+  }
+  return InvalidArgument("it is a folder with no .safetensors file");
 }
 
 Result<Readers> OpenFolder(const std::string& folder) {

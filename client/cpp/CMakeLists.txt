@@ -1,7 +1,7 @@
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(nghttp2 REQUIRED IMPORTED_TARGET GLOBAL libnghttp2)
 
-file(GLOB sources CONFIGURE_DEPENDS src/*.cc src/link/*.cc)
+file(GLOB sources CONFIGURE_DEPENDS src/*.cc src/http2/*.cc)
 add_library(kernelserve_client SHARED ${sources})
 add_library(kernelserve::client ALIAS kernelserve_client)
 set_target_properties(kernelserve_client PROPERTIES EXPORT_NAME client)

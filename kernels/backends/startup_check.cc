@@ -1,13 +1,11 @@
 #include "kernels/backends/startup_check.h"
 
-#include <spawn.h>
 #include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <csignal>
 #include <fstream>
-#include <system_error>
 #include <thread>
 
 #include "kernels/core/file_descriptor.h"
@@ -16,24 +14,6 @@ namespace kernelserve {
 namespace {
 
 using Clock = std::chrono::steady_clock;
-
-// Starts a program whose output and errors go to `output`.
-Result<pid_t> Spawn(std::vector<std::string> words, int output) {
-  std::vector<char*> argv;
-  argv.reserve(words.size() + 1);
-  for (std::string& word : words) argv.push_back(word.data());
-  argv.push_back(nullptr);
-  posix_spawn_file_actions_t actions;
-  posix_spawn_file_actions_init(&actions);
-  for (const int fd : {STDOUT_FILENO, STDERR_FILENO}) {
-    posix_spawn_file_actions_adddup2(&actions, output, fd);
-  }
-  pid_t pid = 0;
-  const int error = posix_spawn(&pid, argv[0], &actions, nullptr, argv.data(), environ);
-  posix_spawn_file_actions_destroy(&actions);
-  if (error == 0) return pid;
-  return FailedPrecondition("cannot run ", words[0], ": ", std::generic_category().message(error));
-}
 
 // The program's wait status. If it is stopped or takes too long, it is killed.
 Result<int> Await(pid_t pid, const StartupCheck& check) {
@@ -77,18 +57,14 @@ std::vector<std::string> UntriedKernels(const Registry& registry, const DeviceIn
   return names;
 }
 
-std::filesystem::path SelftestProgram() {
-  std::error_code ignored;
-  return std::filesystem::read_symlink("/proc/self/exe", ignored)
-      .replace_filename("kernelserve-selftest");
-}
-
 Status CheckKernel(const std::string& kernel, const DeviceInfo& device, const StartupCheck& check) {
   const FileDescriptor output(memfd_create("selftest", MFD_CLOEXEC));
   if (!output.valid()) return ResourceExhausted("cannot make a file for its output: ", LastError());
-  KS_ASSIGN_OR_RETURN(const pid_t pid, Spawn({check.selftest, "--device", device.id, "--kernel",
-                                              kernel, "--tier", "small", "--all-configs"},
-                                             output.get()));
+  std::vector<std::string> words = {check.selftest, "--device", device.id, "--kernel",
+                                    kernel,         "--tier",   "small",   "--all-configs"};
+  KS_ASSIGN_OR_RETURN(const pid_t pid,
+                      Spawn(check.selftest.c_str(), ExecPointers(words).data(), environ,
+                            {{output.get(), STDOUT_FILENO}, {output.get(), STDERR_FILENO}}));
   KS_ASSIGN_OR_RETURN(const int status, Await(pid, check));
   return status == 0 ? Status() : FailedPrecondition(Summary(output.get()));
 }

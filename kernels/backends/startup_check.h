@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "kernels/core/process.h"
 #include "kernels/core/registry.h"
 
 namespace kernelserve {
@@ -15,11 +16,8 @@ namespace kernelserve {
 // the only kind that they are tested on. Call it before plug-ins add theirs.
 std::vector<std::string> UntriedKernels(const Registry& registry, const DeviceInfo& device);
 
-// The kernelserve-selftest beside this program.
-std::filesystem::path SelftestProgram();
-
 struct StartupCheck {
-  std::filesystem::path selftest = SelftestProgram();
+  std::filesystem::path selftest = ProgramBesideThis("kernelserve-selftest");
   std::chrono::milliseconds timeout = std::chrono::minutes(3);  // For each kernel.
   std::function<bool()> cancelled = [] { return false; };
 };

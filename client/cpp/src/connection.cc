@@ -27,7 +27,7 @@ constexpr size_t kMaxReplyFieldBytes = size_t{256} << 20;
 
 CallContext Housekeeping() { return {absl::Now() + kHousekeepingTimeout}; }
 
-Status UnaryCall(Link& link, const grpc::ByteBuffer& request, absl::Duration spin,
+Status UnaryCall(Http2Connection& link, const grpc::ByteBuffer& request, absl::Duration spin,
                  grpc::ByteBuffer& reply) {
   std::vector<grpc::Slice> slices;
   KS_RETURN_IF_ERROR(wire::FromGrpc(request.Dump(&slices)));
@@ -163,16 +163,16 @@ std::shared_ptr<Channel> Connection::ChannelAt(int index) {
 }
 
 std::optional<Status> Connection::CallOnLink(const CallHeaders& headers, const Timeouts& timeouts,
-                                             absl::FunctionRef<Status(Link&)> exchange) {
+                                             absl::FunctionRef<Status(Http2Connection&)> exchange) {
   if (!uses_links_) return std::nullopt;
   for (int resends = 0;; ++resends) {
-    const Result<LinkPool::Lease> lease = link_pool_.Acquire(timeouts);
+    const Result<Http2Pool::Lease> lease = link_pool_.Acquire(timeouts);
     if (!lease.ok()) {
       NoteIfStopping(lease.status());
       return MarkNotRun(lease.status());
     }
     if (!*lease) return std::nullopt;
-    Link& link = **lease;
+    Http2Connection& link = **lease;
     link.Start(headers, timeouts);
     Status status = exchange(link);
     if (status.ok()) return status;
@@ -196,7 +196,9 @@ Result<std::vector<wire::Payload>> Connection::Send(const CallHeaders& headers,
   const grpc::ByteBuffer sent = wire::Encode(request, payloads);
   const absl::Duration spin = ToDuration(options_.spin);
   grpc::ByteBuffer received;
-  const auto exchange = [&](Link& link) { return UnaryCall(link, sent, spin, received); };
+  const auto exchange = [&](Http2Connection& link) {
+    return UnaryCall(link, sent, spin, received);
+  };
   if (const std::optional<Status> status = CallOnLink(headers, {headers.deadline}, exchange)) {
     KS_RETURN_IF_ERROR(*status);
   } else {

@@ -13,7 +13,7 @@
 #include <vector>
 
 #include "client/cpp/src/channel.h"
-#include "client/cpp/src/link/pool.h"
+#include "client/cpp/src/http2/pool.h"
 
 namespace google::protobuf {
 class MessageLite;
@@ -76,7 +76,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   // Makes a call on a link, with `exchange` sending and receiving its messages, and makes it again
   // if the link shows that it never ran. Returns nothing when a channel must carry the call.
   std::optional<Status> CallOnLink(const CallHeaders& headers, const Timeouts& timeouts,
-                                   absl::FunctionRef<Status(Link&)> exchange);
+                                   absl::FunctionRef<Status(Http2Connection&)> exchange);
   // Channel 0 is for requests. Channels 1 to options().connections are for chunks, which would
   // delay the requests of other threads.
   CallTarget Target(const char* path, const CallContext& context, int channel = 0);
@@ -151,7 +151,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   const std::string token_file_;
   const bool uses_links_;
   const std::string release_key_prefix_ = RandomName();
-  LinkPool link_pool_;
+  Http2Pool link_pool_;
 
   std::atomic<int64_t> inline_bytes_ = 1;
   std::atomic<uint64_t> session_number_ = 0;

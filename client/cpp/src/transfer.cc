@@ -32,7 +32,7 @@ struct Part {
   absl::Duration stall_timeout() const { return ToDuration(connection.options().stall_timeout); }
 
   std::optional<Status> CallOnLink(const char* path,
-                                   absl::FunctionRef<Status(Link&)> exchange) const {
+                                   absl::FunctionRef<Status(Http2Connection&)> exchange) const {
     return connection.CallOnLink(connection.Headers(path, context),
                                  {context.deadline, stall_timeout(), &abandoned}, exchange);
   }
@@ -78,7 +78,8 @@ v1::WriteTensorRequest WriteRequest(const Part& part, const std::string& handle,
 }
 
 // Sealing checks that every byte arrived, so the reply to a write has nothing to add.
-Status WriteOnLink(Link& link, const Part& part, const std::string& handle, const char* source) {
+Status WriteOnLink(Http2Connection& link, const Part& part, const std::string& handle,
+                   const char* source) {
   for (size_t offset = part.begin; offset < part.end; offset += wire::kChunkBytes) {
     const size_t size = part.ChunkBytesAt(offset);
     const std::string head = wire::EncodeChunkHead(WriteRequest(part, handle, offset), size);
@@ -114,15 +115,15 @@ class PartReader {
 
   // Returns the version of the tensor that was read.
   Result<uint64_t> Read() {
-    const std::optional<Status> status =
-        part_.CallOnLink(wire::kReadTensorPath, [this](Link& link) { return ReadOnLink(link); });
+    const std::optional<Status> status = part_.CallOnLink(
+        wire::kReadTensorPath, [this](Http2Connection& link) { return ReadOnLink(link); });
     KS_RETURN_IF_ERROR(status ? *status : ReadOnChannel());
     if (next_ != part_.end) return Internal("the server left out bytes ", next_, " to ", part_.end);
     return version_;
   }
 
  private:
-  Status ReadOnLink(Link& link) {
+  Status ReadOnLink(Http2Connection& link) {
     const std::string request = request_.SerializeAsString();
     KS_RETURN_IF_ERROR(link.Send(std::array{std::string_view(request)}, /*last=*/true));
     for (std::array<char, kChunkHeadBytes> buffer{};;) {
@@ -188,9 +189,10 @@ Status ReadInParts(Connection& connection, const std::string& handle, std::span<
 Status WriteBytes(Connection& connection, const std::string& handle, const HostTensor& tensor,
                   const CallContext& context) {
   const auto write = [&](const Part& part) {
-    const std::optional<Status> status = part.CallOnLink(wire::kWriteTensorPath, [&](Link& link) {
-      return WriteOnLink(link, part, handle, static_cast<const char*>(tensor.view.data));
-    });
+    const std::optional<Status> status =
+        part.CallOnLink(wire::kWriteTensorPath, [&](Http2Connection& link) {
+          return WriteOnLink(link, part, handle, static_cast<const char*>(tensor.view.data));
+        });
     return status ? *status : WriteOnChannel(part, handle, tensor);
   };
   return MoveInParts(connection, context, tensor.view.spec.bytes(),

@@ -1,4 +1,4 @@
-#include "client/cpp/src/link/socket.h"
+#include "client/cpp/src/http2/socket.h"
 
 #include <poll.h>
 #include <sys/socket.h>

@@ -1,4 +1,4 @@
-#include "client/cpp/src/link/response.h"
+#include "client/cpp/src/http2/response.h"
 
 #include <absl/strings/ascii.h>
 #include <nghttp2/nghttp2.h>
@@ -31,23 +31,12 @@ std::string PercentDecode(std::string_view text) {
 
 // gRPC's standard mapping, for a response that has no grpc-status.
 StatusCode CodeOfHttpStatus(int http_status) {
-  switch (http_status) {
-    case 400:
-      return StatusCode::kInternal;
-    case 401:
-      return StatusCode::kUnauthenticated;
-    case 403:
-      return StatusCode::kPermissionDenied;
-    case 404:
-      return StatusCode::kUnimplemented;
-    case 429:
-    case 502:
-    case 503:
-    case 504:
-      return StatusCode::kUnavailable;
-    default:
-      return StatusCode::kUnknown;
-  }
+  if (http_status == 400) return StatusCode::kInternal;
+  if (http_status == 401) return StatusCode::kUnauthenticated;
+  if (http_status == 403) return StatusCode::kPermissionDenied;
+  if (http_status == 404) return StatusCode::kUnimplemented;
+  const bool is_passing = http_status == 429 || (http_status >= 502 && http_status <= 504);
+  return is_passing ? StatusCode::kUnavailable : StatusCode::kUnknown;
 }
 
 }  // namespace

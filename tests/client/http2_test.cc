@@ -1,6 +1,4 @@
-// A link, against a peer whose every byte the test chooses.
-#include "client/cpp/src/link/link.h"
-
+// The client's own HTTP/2 connection, against a peer whose every byte the test chooses.
 #include <grpcpp/support/byte_buffer.h>
 #include <nghttp2/nghttp2.h>
 #include <sys/socket.h>
@@ -8,6 +6,7 @@
 #include <random>
 #include <thread>
 
+#include "client/cpp/src/http2/connection.h"
 #include "proto/wire_channel.h"
 #include "tests/client/support.h"
 
@@ -16,7 +15,7 @@ namespace {
 
 using client::Seconds;
 using client::internal::DeadlineAfter;
-using client::internal::Link;
+using client::internal::Http2Connection;
 using std::string_literals::operator""s;
 
 std::string Number(uint32_t number, int bytes = 4) {
@@ -82,7 +81,7 @@ class Conversation {
     Say(script);
   }
 
-  Link& link() { return *link_; }
+  Http2Connection& link() { return *link_; }
   void Say(const std::string& bytes) const {
     EXPECT_EQ(write(peer_.get(), bytes.data(), bytes.size()), bytes.size());
   }
@@ -104,11 +103,11 @@ class Conversation {
   }
 
  private:
-  std::optional<Link> link_;
+  std::optional<Http2Connection> link_;
   FileDescriptor peer_;
 };
 
-TEST(Link, JoinsAReplyFromFramesAndAnswersPingsBetweenThem) {
+TEST(Http2, JoinsAReplyFromFramesAndAnswersPingsBetweenThem) {
   const std::string reply = Message("answer");
   Conversation talk(Begin() + Data(reply.substr(0, 2)) + Frame(6, 0, 0, "12345678") + Data("") +
                     Data(reply.substr(2)) + End());
@@ -120,7 +119,7 @@ TEST(Link, JoinsAReplyFromFramesAndAnswersPingsBetweenThem) {
   EXPECT_EQ(Must(talk.Call()), "");
 }
 
-TEST(Link, ReceivesLargeFramesWithAndWithoutPadding) {
+TEST(Http2, ReceivesLargeFramesWithAndWithoutPadding) {
   std::string text;
   for (int i = 0; text.size() < 150'000; ++i) text += StrCat(i, ' ');
   const std::string reply = Message(text);
@@ -130,7 +129,7 @@ TEST(Link, ReceivesLargeFramesWithAndWithoutPadding) {
   EXPECT_TRUE(Must(talk.Call()) == text);
 }
 
-TEST(Link, GivesTheServersStatusAndStaysUsable) {
+TEST(Http2, GivesTheServersStatusAndStaysUsable) {
   Conversation talk(Begin() + End("8", "50%25 full, %zz %4"));
   const Status status = talk.Call().status();
   EXPECT_EQ(status.code(), StatusCode::kResourceExhausted);
@@ -140,7 +139,7 @@ TEST(Link, GivesTheServersStatusAndStaysUsable) {
   EXPECT_TRUE(talk.link().Resume());
 }
 
-TEST(Link, SendsNoMoreThanTheWindowsAllow) {
+TEST(Http2, SendsNoMoreThanTheWindowsAllow) {
   const std::string request = std::string(65'530, 'a') + "bbbcc";
   Conversation talk(Frame(8, 0, 0, Number(100)) + Frame(8, 0, 1, Number(3)));
   EXPECT_TRUE(Fails(talk.Call(request, Seconds(0.5)), StatusCode::kDeadlineExceeded));
@@ -153,7 +152,7 @@ TEST(Link, SendsNoMoreThanTheWindowsAllow) {
   EXPECT_FALSE(refusal.link().is_idle()) << "its stream is still open";
 }
 
-TEST(Link, IsNotUsedAgainOnceTheServerLeaves) {
+TEST(Http2, IsNotUsedAgainOnceTheServerLeaves) {
   const std::string answer = Answer("last");
   for (const std::string& script : {GoAway(1) + answer, answer + GoAway(1), answer}) {
     Conversation talk(script);
@@ -163,7 +162,7 @@ TEST(Link, IsNotUsedAgainOnceTheServerLeaves) {
   }
 }
 
-TEST(Link, KnowsWhichFailedCallsNeverRan) {
+TEST(Http2, KnowsWhichFailedCallsNeverRan) {
   const std::vector<std::tuple<std::string, StatusCode, bool>> cases = {
       {GoAway(0), StatusCode::kUnavailable, true},
       {Reset(NGHTTP2_REFUSED_STREAM), StatusCode::kUnavailable, true},
@@ -184,7 +183,7 @@ TEST(Link, KnowsWhichFailedCallsNeverRan) {
   }
 }
 
-TEST(Link, MapsAProxysPageByItsHttpStatus) {
+TEST(Http2, MapsAProxysPageByItsHttpStatus) {
   using enum StatusCode;
   const std::map<std::string, StatusCode> codes = {
       {"200", kUnknown},          {"400", kInternal},      {"401", kUnauthenticated},
@@ -199,13 +198,13 @@ TEST(Link, MapsAProxysPageByItsHttpStatus) {
   }
 }
 
-TEST(Link, ADeadlineEndsAWaitInsideAFrame) {
+TEST(Http2, ADeadlineEndsAWaitInsideAFrame) {
   Conversation talk(Begin() + Data(Message("slow")).substr(0, 12));
   EXPECT_TRUE(Fails(talk.Call("ask", Seconds(0.01)), StatusCode::kDeadlineExceeded));
   EXPECT_FALSE(talk.link().is_idle());
 }
 
-TEST(Link, PingsAreNoProgress) {
+TEST(Http2, PingsAreNoProgress) {
   Conversation talk("");
   talk.link().Start({.path = "/path"}, {DeadlineAfter(Seconds(60)), absl::Milliseconds(50)});
   ASSERT_TRUE(IsOk(talk.link().Send({}, /*last=*/true)));
@@ -217,7 +216,7 @@ TEST(Link, PingsAreNoProgress) {
   EXPECT_TRUE(Fails(talk.link().NextMessage(), StatusCode::kDeadlineExceeded, {"no progress"}));
 }
 
-TEST(Link, DamagedBytesEndTheCallAndNeverGiveALongerReply) {
+TEST(Http2, DamagedBytesEndTheCallAndNeverGiveALongerReply) {
   const std::string good = Frame(4, 0, 0, Number(4, 2) + Number(1 << 20)) + Answer("answer");
   const size_t message_size_at = good.find(Message("answer")) + 1;  // It is trusted.
   std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed)

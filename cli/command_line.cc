@@ -1,12 +1,18 @@
-#include "cli/flag.h"
+#include "cli/command_line.h"
 
 #include <absl/strings/ascii.h>
 #include <absl/strings/str_replace.h>
 
+#include <CLI/App.hpp>
+#include <CLI/Config.hpp>
+#include <CLI/Formatter.hpp>
+#include <algorithm>
 #include <charconv>
+#include <iostream>
 #include <limits>
 
 #include "cli/arguments.h"
+#include "cli/report.h"
 
 namespace kernelserve::cli {
 namespace {
@@ -49,7 +55,82 @@ Result<Integer> ParseInteger(std::string_view text) {
                          std::numeric_limits<Integer>::max());
 }
 
+void Declare(CLI::App& command, const Flag& flag) {
+  if (flag.kind == Flag::Kind::kSwitch) {
+    command.add_flag(flag.name, flag.help);
+    return;
+  }
+  CLI::Option& option = *command.add_option(flag.name, CLI::callback_t(), flag.help);
+  option.type_name(flag.type)->default_str(flag.default_text)->required(flag.required);
+  if (flag.kind != Flag::Kind::kList) return;
+  option.multi_option_policy(CLI::MultiOptionPolicy::TakeAll);
+  // A flag takes one value each time, so that positional arguments may follow it.
+  if (option.get_positional()) option.expected(0, -1)->allow_extra_args();
+}
+
+// The variables are not left to CLI11, which reads those of every subcommand, chosen or not, and
+// in some releases ignores a bad value.
+Status Apply(const Flag& flag, const std::vector<std::string>& given) {
+  for (const std::string& text : given) KS_RETURN_IF_ERROR(flag.set(text).WithContext(flag.name));
+  if (!given.empty() || !flag.has_variable) return {};
+  const std::string variable = "KERNELSERVE_" + absl::AsciiStrToUpper(absl::StrReplaceAll(
+                                                    flag.name.substr(2), {{"-", "_"}}));
+  const char* text = std::getenv(variable.c_str());  // NOLINT(concurrency-mt-unsafe)
+  if (text == nullptr || *text == '\0') return {};
+  return flag.set(text).WithContext(variable);
+}
+
+Result<int> ParseAndRun(CLI::App& app, std::span<char* const> arguments,
+                        std::span<const Subcommand> commands) {
+  app.set_version_flag("--version", "kernelserve " KERNELSERVE_VERSION, "Print the version");
+  app.get_formatter()->column_width(36);
+  app.require_subcommand(0, 1);
+  for (const Subcommand& command : commands) {
+    CLI::App& declared = *app.add_subcommand(command.name, command.help);
+    for (const Flag& flag : command.flags) Declare(declared, flag);
+    declared.footer(command.footer);
+  }
+  app.footer("`" + app.get_name() + " SUBCOMMAND --help` lists a subcommand's flags.");
+  try {
+    app.parse(static_cast<int>(arguments.size()), arguments.data());
+  } catch (const CLI::Success& done) {
+    return app.exit(done);
+  } catch (const CLI::ParseError& error) {
+    return InvalidArgument(error.what(), "; see --help");
+  }
+  if (app.get_subcommands().empty()) {
+    std::cerr << app.help();
+    return InvalidArgument("name a subcommand");
+  }
+  const CLI::App& chosen = *app.get_subcommands()[0];
+  const Subcommand& command = *std::ranges::find(commands, chosen.get_name(), &Subcommand::name);
+  for (const Flag& flag : command.flags) {
+    KS_RETURN_IF_ERROR(Apply(flag, chosen.get_option(flag.name)->results()));
+  }
+  return command.run();
+}
+
 }  // namespace
+
+int RunCommandLine(const std::string& program, const std::string& help,
+                   std::span<char* const> arguments, std::span<const Subcommand> commands) {
+  try {
+    CLI::App app(help, program);
+    const Result<int> status = ParseAndRun(app, arguments, commands);
+    if (!status.ok()) return ReportFailure(status.status(), arguments);
+    return std::cout.flush() ? *status : kFailure;
+  } catch (const std::exception& error) {
+    return ReportFailure(Internal(error.what()), arguments);
+  }
+}
+
+int ReportFailure(const Status& error, std::span<char* const> arguments) {
+  std::cerr << "kernelserve: " << error << '\n';
+  if (std::ranges::count(arguments, std::string_view("--json")) > 0)
+    std::cout << FailureJson(error);
+  if (error.code() == StatusCode::kUnavailable) return kUnreachable;
+  return error.code() == StatusCode::kInvalidArgument ? kBadInput : kFailure;
+}
 
 FlagList Joined(std::initializer_list<FlagList> lists) {
   FlagList all;
@@ -65,11 +146,6 @@ Flag Flag::WithVariable() && {
 Flag Flag::Required() && {
   required = true;
   return std::move(*this);
-}
-
-std::string Flag::Variable() const {
-  if (!has_variable) return {};
-  return "KERNELSERVE_" + absl::AsciiStrToUpper(absl::StrReplaceAll(name.substr(2), {{"-", "_"}}));
 }
 
 Flag TextFlag(std::string name, std::string type, std::string& value, std::string help) {
@@ -120,6 +196,7 @@ Flag IntegerFlag(std::string name, Integer& value, std::string help) {
 }
 
 template Flag IntegerFlag(std::string, int&, std::string);
+template Flag IntegerFlag(std::string, int64_t&, std::string);
 template Flag IntegerFlag(std::string, uint32_t&, std::string);
 template Flag IntegerFlag(std::string, uint64_t&, std::string);
 

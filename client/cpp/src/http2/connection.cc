@@ -1,4 +1,4 @@
-#include "client/cpp/src/link/link.h"
+#include "client/cpp/src/http2/connection.h"
 
 #include <absl/strings/str_cat.h>
 #include <arpa/inet.h>
@@ -46,8 +46,8 @@ Status ProtocolError(std::string_view what) {
 
 }  // namespace
 
-struct Link::Callbacks {
-  static Link& Of(void* link) { return *static_cast<Link*>(link); }
+struct Http2Connection::Callbacks {
+  static Http2Connection& Of(void* link) { return *static_cast<Http2Connection*>(link); }
 
   static int OnBeginFrame(nghttp2_session*, const nghttp2_frame_hd* header, void* link) {
     Call& call = Of(link).call_;
@@ -59,7 +59,7 @@ struct Link::Callbacks {
 
   static int OnData(nghttp2_session*, uint8_t, int32_t stream, const uint8_t* bytes, size_t size,
                     void* self) {
-    Link& link = Of(self);
+    Http2Connection& link = Of(self);
     if (stream != link.call_.stream || link.call_.status) return 0;
     link.call_.frame_bytes_due -= std::min(size, link.call_.frame_bytes_due);
     if (!link.receiving_in_place_) link.inbox_ += AsText(bytes, size);
@@ -77,7 +77,7 @@ struct Link::Callbacks {
   }
 
   static int OnFrameEnd(nghttp2_session*, const nghttp2_frame* frame, void* self) {
-    Link& link = Of(self);
+    Http2Connection& link = Of(self);
     Call& call = link.call_;
     const nghttp2_frame_hd& header = frame->hd;
     if (header.type == NGHTTP2_SETTINGS) link.has_settings_ = true;
@@ -92,7 +92,7 @@ struct Link::Callbacks {
 
   // nghttp2 also reports REFUSED_STREAM for a stream above a GOAWAY's last one.
   static int OnStreamClose(nghttp2_session*, int32_t stream, uint32_t error_code, void* self) {
-    Link& link = Of(self);
+    Http2Connection& link = Of(self);
     Call& call = link.call_;
     if (stream != call.stream) return 0;
     call.stream_is_open = false;
@@ -120,14 +120,14 @@ struct Link::Callbacks {
 
   static int SendFrame(nghttp2_session*, nghttp2_frame*, const uint8_t* header, size_t size,
                        nghttp2_data_source*, void* self) {
-    Link& link = Of(self);
+    Http2Connection& link = Of(self);
     link.outbox_ += AsText(header, kFrameHeaderBytes);
     link.Write(size);
     // Any other error would end the session, which must still read the peer's last words.
     return link.write_error_.ok() ? 0 : NGHTTP2_ERR_WOULDBLOCK;
   }
 
-  static nghttp2_session* NewSession(Link& link) {
+  static nghttp2_session* NewSession(Http2Connection& link) {
     nghttp2_session_callbacks* callbacks = nullptr;
     if (nghttp2_session_callbacks_new(&callbacks) != 0) throw std::bad_alloc();
     nghttp2_session_callbacks_set_on_begin_frame_callback(callbacks, OnBeginFrame);
@@ -145,12 +145,12 @@ struct Link::Callbacks {
   }
 };
 
-Link::Link(FileDescriptor connected, std::string authority)
+Http2Connection::Http2Connection(FileDescriptor connected, std::string authority)
     : socket_(std::move(connected)),
       authority_(std::move(authority)),
       session_(Callbacks::NewSession(*this), nghttp2_session_del) {}
 
-Status Link::Handshake(const Timeouts& timeouts) {
+Status Http2Connection::Handshake(const Timeouts& timeouts) {
   socket_.set_timeouts(timeouts);
   constexpr auto kSettings = std::to_array<nghttp2_settings_entry>(
       {{NGHTTP2_SETTINGS_ENABLE_PUSH, 0},
@@ -163,17 +163,17 @@ Status Link::Handshake(const Timeouts& timeouts) {
   return {};
 }
 
-bool Link::is_idle() const {
+bool Http2Connection::is_idle() const {
   return !poisoned_ && write_error_.ok() && !call_.stream_is_open &&
          nghttp2_session_check_request_allowed(session_.get()) != 0;
 }
 
-bool Link::Resume() {
+bool Http2Connection::Resume() {
   socket_.set_timeouts({.stall = absl::ZeroDuration()});
   return TakeWaitingInput().ok() && is_idle();
 }
 
-void Link::Start(const CallHeaders& headers, const Timeouts& timeouts) {
+void Http2Connection::Start(const CallHeaders& headers, const Timeouts& timeouts) {
   socket_.set_timeouts(timeouts);
   call_ = {};
   inbox_.clear();
@@ -198,7 +198,7 @@ void Link::Start(const CallHeaders& headers, const Timeouts& timeouts) {
   if (!call_.stream_is_open) call_.status = Poison(Unavailable(nghttp2_strerror(call_.stream)));
 }
 
-Status Link::Send(std::span<const std::string_view> pieces, bool last) {
+Status Http2Connection::Send(std::span<const std::string_view> pieces, bool last) {
   // A long series of messages must notice a refusal, and answer the pings that widen its window.
   if (call_.sent_a_message) KS_RETURN_IF_ERROR(TakeWaitingInput());
   if (call_.status) return EndedEarly();
@@ -222,7 +222,7 @@ Status Link::Send(std::span<const std::string_view> pieces, bool last) {
   return is_whole || !status.ok() ? status : EndedEarly();
 }
 
-Result<std::optional<size_t>> Link::NextMessage() {
+Result<std::optional<size_t>> Http2Connection::NextMessage() {
   while (inbox_.empty() && !call_.status) KS_RETURN_IF_ERROR(AwaitInput());
   if (inbox_.empty()) {
     KS_RETURN_IF_ERROR(*call_.status);
@@ -236,7 +236,7 @@ Result<std::optional<size_t>> Link::NextMessage() {
   return std::optional<size_t>(ntohl(big_endian_size));
 }
 
-Status Link::Read(std::span<char> destination) {
+Status Http2Connection::Read(std::span<char> destination) {
   while (!destination.empty()) {
     size_t size = 0;
     if (!inbox_.empty()) {
@@ -256,7 +256,7 @@ Status Link::Read(std::span<char> destination) {
   return {};
 }
 
-Result<grpc::ByteBuffer> Link::AwaitReply(absl::Duration spin) {
+Result<grpc::ByteBuffer> Http2Connection::AwaitReply(absl::Duration spin) {
   if (spin > absl::ZeroDuration()) {
     const absl::Time end = std::min(absl::Now() + spin, socket_.timeouts().deadline);
     while (inbox_.empty() && !call_.status && absl::Now() < end) {
@@ -272,12 +272,12 @@ Result<grpc::ByteBuffer> Link::AwaitReply(absl::Duration spin) {
   return grpc::ByteBuffer(&reply, 1);
 }
 
-Status Link::Poison(Status status) {
+Status Http2Connection::Poison(Status status) {
   poisoned_ = true;
   return status;
 }
 
-Status Link::Flush() {
+Status Http2Connection::Flush() {
   while (write_error_.ok()) {
     const uint8_t* frames = nullptr;
     const ssize_t size = nghttp2_session_mem_send(session_.get(), &frames);
@@ -291,7 +291,7 @@ Status Link::Flush() {
   return Poison(write_error_);
 }
 
-void Link::Write(size_t message_bytes) {
+void Http2Connection::Write(size_t message_bytes) {
   absl::InlinedVector<iovec, 8> pieces = {{outbox_.data(), outbox_.size()}};
   for (size_t wanted = message_bytes; wanted > 0; wanted -= pieces.back().iov_len) {
     std::string_view& piece = call_.unsent_pieces.back();
@@ -307,7 +307,7 @@ void Link::Write(size_t message_bytes) {
   if (call_.unsent_bytes == 0) call_.sent_a_message = true;
 }
 
-Status Link::Process(std::span<const char> received) {
+Status Http2Connection::Process(std::span<const char> received) {
   if (received.empty()) {
     nghttp2_submit_ping(session_.get(), NGHTTP2_FLAG_NONE, nullptr);
     return Flush();
@@ -320,12 +320,12 @@ Status Link::Process(std::span<const char> received) {
   return Poison(ProtocolError("it broke or ended the HTTP/2 connection"));
 }
 
-Status Link::AwaitInput() {
+Status Http2Connection::AwaitInput() {
   const Result<size_t> size = socket_.Receive(buffer_, /*fill=*/false);
   return size.ok() ? Process(std::span(buffer_).first(*size)) : Poison(size.status());
 }
 
-Status Link::TakeWaitingInput() {
+Status Http2Connection::TakeWaitingInput() {
   const bool was_running = !call_.status;
   // It stops at the response's first bytes, so that the rest can be received in place.
   while (!was_running || (!call_.status && inbox_.empty())) {
@@ -338,7 +338,7 @@ Status Link::TakeWaitingInput() {
 }
 
 // nghttp2 only counts a DATA frame's bytes, so it can be shown them where they already lie.
-Result<size_t> Link::ReceiveInPlace(std::span<char> destination) {
+Result<size_t> Http2Connection::ReceiveInPlace(std::span<char> destination) {
   Result<size_t> size = socket_.Receive(destination, /*fill=*/true);
   if (!size.ok()) return Poison(size.status());
   receiving_in_place_ = true;
@@ -348,7 +348,7 @@ Result<size_t> Link::ReceiveInPlace(std::span<char> destination) {
   return size;
 }
 
-Status Link::EndedEarly() const {
+Status Http2Connection::EndedEarly() const {
   return call_.status->ok() ? Internal("the server ended the call too soon") : *call_.status;
 }
 

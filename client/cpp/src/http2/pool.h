@@ -9,18 +9,18 @@
 #include <vector>
 
 #include "client/cpp/src/endpoint.h"
-#include "client/cpp/src/link/dialer.h"
-#include "client/cpp/src/link/link.h"
+#include "client/cpp/src/http2/connection.h"
+#include "client/cpp/src/http2/dialer.h"
 
 namespace kernelserve::client::internal {
 
 // Thread-safe. It must outlive its leases.
-class LinkPool {
+class Http2Pool {
  public:
   // Gives the link back when it is destroyed.
-  using Lease = std::unique_ptr<Link, std::function<void(Link*)>>;
+  using Lease = std::unique_ptr<Http2Connection, std::function<void(Http2Connection*)>>;
 
-  LinkPool(const Endpoint& endpoint, absl::Duration connect_timeout);
+  Http2Pool(const Endpoint& endpoint, absl::Duration connect_timeout);
 
   // An idle link or a new one. Null when the most links are in use, or when there is no room for a
   // first one, so that a channel must carry the call.
@@ -30,17 +30,17 @@ class LinkPool {
 
  private:
   struct Idle {
-    std::unique_ptr<Link> link;
+    std::unique_ptr<Http2Connection> link;
     absl::Time since = absl::Now();
   };
 
-  std::unique_ptr<Link> TakeIdle();
+  std::unique_ptr<Http2Connection> TakeIdle();
   // RESOURCE_EXHAUSTED when either end has no room for another connection.
-  Result<std::unique_ptr<Link>> Open(const Timeouts& timeouts);
-  Result<std::unique_ptr<Link>> Find(const Timeouts& timeouts);
+  Result<std::unique_ptr<Http2Connection>> Open(const Timeouts& timeouts);
+  Result<std::unique_ptr<Http2Connection>> Find(const Timeouts& timeouts);
   // Waits a moment for a link to come back. False if none is leased.
   bool AwaitReturn(absl::Time deadline);
-  void Return(std::unique_ptr<Link> link);
+  void Return(std::unique_ptr<Http2Connection> link);
 
   Dialer dialer_;
   const std::string authority_;

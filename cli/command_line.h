@@ -1,8 +1,9 @@
-// A subcommand and its flags as plain data, so that one file alone includes the parser.
+// Subcommands and their flags as plain data, so that one file alone includes the parser.
 #pragma once
 
 #include <cstdint>
 #include <functional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -19,8 +20,6 @@ struct Flag {
   // It may also be set in the environment: "--host-bytes" as KERNELSERVE_HOST_BYTES.
   Flag WithVariable() &&;
   Flag Required() &&;
-  // Empty if it has none.
-  std::string Variable() const;
 
   std::string name;  // A name without dashes is a positional argument.
   std::string type;
@@ -40,8 +39,19 @@ struct Subcommand {
   std::string name;
   std::string help;
   FlagList flags;
+  // Called once the flags are set. Gives the exit status, or an error to print.
+  std::function<Result<int>()> run;
   std::string footer = {};
 };
+
+enum ExitStatus : uint8_t { kSuccess = 0, kFailure = 1, kBadInput = 2, kUnreachable = 3 };
+
+// Reads the arguments and the environment into the chosen subcommand's flags, and runs it. Prints
+// any error, and returns the exit status.
+int RunCommandLine(const std::string& program, const std::string& help,
+                   std::span<char* const> arguments, std::span<const Subcommand> commands);
+// Prints the error, as JSON too if the arguments ask for that, and returns its exit status.
+int ReportFailure(const Status& error, std::span<char* const> arguments);
 
 // Each of these stores into `value`, whose present content is the default.
 Flag TextFlag(std::string name, std::string type, std::string& value, std::string help);
@@ -53,7 +63,7 @@ Flag SecondsFlag(std::string name, double& value, std::string help);
 // A number above 0, with no default.
 Flag RateFlag(std::string name, double& value, std::string help);
 Flag ModeFlag(std::string name, unsigned& value, std::string help);
-// For int, uint32_t and uint64_t.
+// For int, int64_t, uint32_t and uint64_t.
 template <typename Integer>
 Flag IntegerFlag(std::string name, Integer& value, std::string help);
 

@@ -1,4 +1,4 @@
-#include "client/cpp/src/link/dialer.h"
+#include "client/cpp/src/http2/dialer.h"
 
 #include <fcntl.h>
 #include <netinet/in.h>
@@ -9,7 +9,7 @@
 #include <cstring>
 
 #include "client/cpp/src/endpoint.h"
-#include "client/cpp/src/link/socket.h"
+#include "client/cpp/src/http2/socket.h"
 
 namespace kernelserve::client::internal {
 namespace {

@@ -1,4 +1,5 @@
-// A link is an HTTP/2 connection that carries gRPC calls one after another, in the caller's thread.
+// An HTTP/2 connection that carries gRPC calls one after another, in the caller's thread. The docs
+// and ClientOptions call it a link.
 //
 // The gRPC library receives into buffers of its own, which costs a copy of every byte, and hands
 // calls between threads. A link does its own reads and writes, so a tensor's bytes move straight
@@ -15,8 +16,8 @@
 #include <string>
 #include <string_view>
 
-#include "client/cpp/src/link/response.h"
-#include "client/cpp/src/link/socket.h"
+#include "client/cpp/src/http2/response.h"
+#include "client/cpp/src/http2/socket.h"
 
 struct nghttp2_session;
 
@@ -28,11 +29,11 @@ namespace kernelserve::client::internal {
 
 // One thread uses it at a time. A call that the server ends early fails its next operation, with
 // the server's status.
-class Link {
+class Http2Connection {
  public:
-  Link(FileDescriptor connected, std::string authority);
-  Link(const Link&) = delete;
-  Link& operator=(const Link&) = delete;
+  Http2Connection(FileDescriptor connected, std::string authority);
+  Http2Connection(const Http2Connection&) = delete;
+  Http2Connection& operator=(const Http2Connection&) = delete;
 
   // Exchanges settings, which shows that the server keeps the new connection.
   Status Handshake(const Timeouts& timeouts);

@@ -1,4 +1,4 @@
-#include "client/cpp/src/link/pool.h"
+#include "client/cpp/src/http2/pool.h"
 
 #include <algorithm>
 #include <utility>
@@ -16,18 +16,19 @@ std::string AuthorityOf(const Endpoint& endpoint) {
 
 }  // namespace
 
-LinkPool::LinkPool(const Endpoint& endpoint, absl::Duration connect_timeout)
+Http2Pool::Http2Pool(const Endpoint& endpoint, absl::Duration connect_timeout)
     : dialer_(endpoint.address, connect_timeout), authority_(AuthorityOf(endpoint)) {}
 
-Result<LinkPool::Lease> LinkPool::Acquire(const Timeouts& timeouts) {
+Result<Http2Pool::Lease> Http2Pool::Acquire(const Timeouts& timeouts) {
   {
     const absl::MutexLock lock(&mutex_);
     if (callers_ == kMaxLinks) return Lease();
     ++callers_;
   }
-  Result<std::unique_ptr<Link>> link = Find(timeouts);
+  Result<std::unique_ptr<Http2Connection>> link = Find(timeouts);
   if (link.ok()) {
-    return Lease((*link).release(), [this](Link* used) { Return(std::unique_ptr<Link>(used)); });
+    return Lease((*link).release(),
+                 [this](Http2Connection* used) { Return(std::unique_ptr<Http2Connection>(used)); });
   }
   const absl::MutexLock lock(&mutex_);
   --callers_;
@@ -35,24 +36,24 @@ Result<LinkPool::Lease> LinkPool::Acquire(const Timeouts& timeouts) {
   return link.status();
 }
 
-void LinkPool::CloseIdle(absl::Duration idle_for) {
+void Http2Pool::CloseIdle(absl::Duration idle_for) {
   const absl::MutexLock lock(&mutex_);
   const absl::Time now = absl::Now();
   std::erase_if(idle_, [&](const Idle& idle) { return now - idle.since >= idle_for; });
 }
 
-std::unique_ptr<Link> LinkPool::TakeIdle() {
+std::unique_ptr<Http2Connection> Http2Pool::TakeIdle() {
   const absl::MutexLock lock(&mutex_);
   if (idle_.empty()) return nullptr;
-  std::unique_ptr<Link> link = std::move(idle_.back().link);
+  std::unique_ptr<Http2Connection> link = std::move(idle_.back().link);
   idle_.pop_back();
   ++leased_;
   return link;
 }
 
-Result<std::unique_ptr<Link>> LinkPool::Open(const Timeouts& timeouts) {
+Result<std::unique_ptr<Http2Connection>> Http2Pool::Open(const Timeouts& timeouts) {
   KS_ASSIGN_OR_RETURN(FileDescriptor socket, dialer_.Connect(timeouts.deadline));
-  auto link = std::make_unique<Link>(std::move(socket), authority_);
+  auto link = std::make_unique<Http2Connection>(std::move(socket), authority_);
   const Status status = link->Handshake(timeouts);
   // A server at its limit accepts the connection, and closes it.
   if (status.code() == StatusCode::kUnavailable) return ResourceExhausted(status.message());
@@ -63,21 +64,21 @@ Result<std::unique_ptr<Link>> LinkPool::Open(const Timeouts& timeouts) {
 }
 
 // Without room for a link there is none for a new channel, so calls take turns on the open links.
-Result<std::unique_ptr<Link>> LinkPool::Find(const Timeouts& timeouts) {
+Result<std::unique_ptr<Http2Connection>> Http2Pool::Find(const Timeouts& timeouts) {
   while (true) {
-    while (std::unique_ptr<Link> link = TakeIdle()) {
+    while (std::unique_ptr<Http2Connection> link = TakeIdle()) {
       if (link->Resume()) return link;
       const absl::MutexLock lock(&mutex_);
       --leased_;
     }
-    Result<std::unique_ptr<Link>> link = Open(timeouts);
+    Result<std::unique_ptr<Http2Connection>> link = Open(timeouts);
     if (link.status().code() != StatusCode::kResourceExhausted) return link;
     if (!AwaitReturn(timeouts.deadline)) return link;
     if (absl::Now() >= timeouts.deadline) return DeadlinePassed();
   }
 }
 
-bool LinkPool::AwaitReturn(absl::Time deadline) {
+bool Http2Pool::AwaitReturn(absl::Time deadline) {
   const absl::MutexLock lock(&mutex_);
   if (!idle_.empty()) return true;
   if (leased_ == 0) return false;
@@ -85,7 +86,7 @@ bool LinkPool::AwaitReturn(absl::Time deadline) {
   return true;
 }
 
-void LinkPool::Return(std::unique_ptr<Link> link) {
+void Http2Pool::Return(std::unique_ptr<Http2Connection> link) {
   const absl::MutexLock lock(&mutex_);
   --callers_;
   --leased_;
