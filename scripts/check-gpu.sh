@@ -55,10 +55,10 @@ stage_speed() { step speed 1800 python3 bench/compare.py --build "$build"; }
 
 stage_server() {
   step e2e 200 "$build/bin/kernelserve-e2e-test"
-  step faults 120 "$python" -m pytest -s -ra tests/e2e -k real_gpu
+  step command 120 "$python" -m pytest -q tests/e2e/test_command.py
+  step faults 120 "$python" -m pytest -s tests/e2e -k real_gpu
   step python 300 python3 -m pytest -q -ra client/python/tests -k 'torch or sharing or ops'
-  step kserve 120 "$python" -m pytest -q -ra -o pythonpath="$PWD/client/python/tests" tests/kserve \
-    -k on_a_card
+  step kserve 120 "$python" -m pytest -q tests/kserve -k on_a_card
   step plugin 200 tests/install/plugin_test.sh "$build"
 }
 

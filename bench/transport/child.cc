@@ -10,31 +10,23 @@
 #include <cstdlib>
 #include <filesystem>
 #include <fstream>
-#include <system_error>
+#include <nlohmann/json.hpp>
 #include <thread>
+
+#include "kernels/core/process.h"
 
 namespace kernelserve::bench {
 namespace {
 
-std::string ReadWhole(const std::string& path) {
-  std::ostringstream content;
-  content << std::ifstream(path).rdbuf();
-  return std::move(content).str();
-}
-
-// The number after `key` and a colon; 0 when there is none.
-int64_t StatusField(pid_t pid, const std::string& key) {
-  const std::string status = ReadWhole(StrCat("/proc/", pid, "/status"));
-  const size_t found = status.find("\n" + key + ":");
-  if (found == std::string::npos) return 0;
-  return std::strtoll(status.c_str() + found + key.size() + 2, nullptr, 10);
-}
-
-std::vector<char*> Pointers(Arguments& strings) {
-  std::vector<char*> pointers;
-  for (std::string& text : strings) pointers.push_back(text.data());
-  pointers.push_back(nullptr);
-  return pointers;
+// Whether each thread that is left is in this state, which is a letter as `ps` shows it.
+bool AllThreadsAre(char state, pid_t pid) {
+  std::error_code gone;
+  for (std::filesystem::directory_iterator thread(StrCat("/proc/", pid, "/task"), gone);
+       thread != std::filesystem::directory_iterator(); thread.increment(gone)) {
+    const std::string stat = ReadFile(thread->path() / "stat");
+    if (!stat.empty() && stat[stat.rfind(')') + 2] != state) return false;
+  }
+  return true;
 }
 
 }  // namespace
@@ -48,9 +40,19 @@ bool Eventually(const std::function<bool()>& condition) {
   return true;
 }
 
-int64_t MemoryOf(pid_t pid, const std::string& field) { return StatusField(pid, field) << 10; }
+std::string ReadFile(const std::string& path) {
+  std::ostringstream content;
+  content << std::ifstream(path).rdbuf();
+  return std::move(content).str();
+}
 
-Child::Child(const std::string& program, Arguments arguments, Arguments environment)
+int64_t MemoryOf(pid_t pid, const std::string& field) {
+  const std::string status = ReadFile(StrCat("/proc/", pid, "/status"));
+  const size_t found = status.find("\n" + field + ":");
+  return found == std::string::npos ? 0 : std::stoll(status.substr(found + field.size() + 2)) << 10;
+}
+
+Child::Child(const std::string& program, Arguments arguments)
     : program_(program), folder_(std::filesystem::temp_directory_path() / "kernelserve-XXXXXX") {
   if (mkdtemp(folder_.data()) == nullptr) {
     throw std::system_error(errno, std::generic_category(), "cannot make " + folder_);
@@ -58,14 +60,14 @@ Child::Child(const std::string& program, Arguments arguments, Arguments environm
   for (std::string& argument : arguments) {
     if (argument.starts_with("{}")) argument.replace(0, 2, folder_);
   }
-  arguments.insert(arguments.begin(),
-                   std::filesystem::read_symlink("/proc/self/exe").replace_filename(program));
+  arguments.insert(arguments.begin(), ProgramBesideThis(program));
+  Arguments environment;
   for (char** variable = environ; *variable != nullptr; ++variable) {
     if (std::string_view(*variable).starts_with("KERNELSERVE_")) continue;
     environment.emplace_back(*variable);
   }
-  const std::vector<char*> argv = Pointers(arguments);
-  const std::vector<char*> envp = Pointers(environment);
+  const std::vector<char*> argv = ExecPointers(arguments);
+  const std::vector<char*> envp = ExecPointers(environment);
   const std::string out = Path("out");
   const std::string err = Path("err");
   pid_ = fork();
@@ -112,7 +114,7 @@ Result<std::string> Child::AwaitLine(const std::string& file) {
   return content.substr(0, end);
 }
 
-std::string Child::Read(const std::string& file) const { return ReadWhole(Path(file)); }
+std::string Child::Read(const std::string& file) const { return ReadFile(Path(file)); }
 
 Status Child::Failure(std::string_view what) const {
   constexpr size_t kShown = 2000;
@@ -128,33 +130,26 @@ Result<std::unique_ptr<Server>> Server::Start(const std::string& device, Argumen
   flags.insert(flags.begin(), {"serve", "--device", device, "--metrics-listen", "off", "--socket",
                                "{}/socket", "--ready-file", "{}/ready"});
   auto server = std::make_unique<Server>(std::move(flags));
-  KS_RETURN_IF_ERROR(server->child_.AwaitLine("ready").status());
-  server->address_ = server->ReadyField("listen");
+  KS_ASSIGN_OR_RETURN(const std::string ready, server->child_.AwaitLine("ready"));
+  server->address_ = nlohmann::json::parse(ready).at("listen");
   return server;
 }
 
-// The file is one flat object, and its addresses and numbers have no escapes.
-std::string Server::ReadyField(const std::string& name) const {
-  const std::string ready = child_.Read("ready");
-  const std::string key = StrCat('"', name, "\":");
-  const size_t found = ready.find(key);
-  if (found == std::string::npos) return {};
-  const size_t begin = ready.find_first_not_of(" \"", found + key.size());
-  return ready.substr(begin, ready.find_first_of("\",}", begin) - begin);
+pid_t Server::worker() const { return nlohmann::json::parse(child_.Read("ready")).at("pid"); }
+
+void Server::Freeze() const {
+  kill(worker(), SIGSTOP);
+  Eventually([this] { return AllThreadsAre('T', worker()); });
 }
 
-pid_t Server::worker() const {
-  return static_cast<pid_t>(std::strtol(ReadyField("pid").c_str(), nullptr, 10));
-}
+void Server::Resume() const { kill(worker(), SIGCONT); }
 
 Status Server::Kill() {
+  if (child_.HasEnded()) return {};
   const pid_t serving = worker();
   child_.Signal(SIGKILL);
-  // The worker dies with its supervisor. Its files are closed once no thread but the first is left.
-  const auto gone = [&] {
-    return child_.HasEnded() && StatusField(serving, "Threads") <= 1 &&
-           StatusField(serving, "FDSize") == 0;
-  };
+  // The worker dies with its supervisor. Its files are closed once no thread of it runs.
+  const auto gone = [&] { return child_.HasEnded() && AllThreadsAre('Z', serving); };
   return Eventually(gone) ? Status() : Internal("a killed server is still running");
 }
 

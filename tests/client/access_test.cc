@@ -3,7 +3,6 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <csignal>
 #include <thread>
 
 #include "tests/client/servers.h"
@@ -184,8 +183,7 @@ TEST(Access, NothingIsWrittenToARegionAfterItsCallHasFailed) {
     EXPECT_TRUE(status.ok() || Fails(status, kDeadlineExceeded));
     EXPECT_NE(status.reason(), ErrorReason::kOutputUnsafe);
     std::ranges::fill(values, 7);
-    ASSERT_TRUE(
-        Eventually([&] { return Must(client.GetServerInfo()).usage.running_requests == 0; }));
+    ASSERT_TRUE(Eventually([&] { return UsageOf(*server).running_requests == 0; }));
     EXPECT_EQ(std::ranges::count(values, 7), values.size());
     ASSERT_TRUE(IsOk(client.Run(fill))) << "the region must stay usable";
     EXPECT_EQ(std::ranges::count(values, 3), values.size());
@@ -201,14 +199,9 @@ TEST(Access, ARegionIsCalledUnsafeWhenTheServerCannotLetGo) {
       Must(Client::Connect(server->socket_address(), {.connect_timeout = Seconds(3)}));
   const Region region = Must(client.AllocateRegion(4));
   const Step fill = FillWithThrees(client, region);
-  const pid_t worker = server->worker();
-  ASSERT_GT(worker, 0);
-  kill(worker, SIGSTOP);
-  ASSERT_TRUE(Eventually([&] {
-    return ReadFile(StrCat("/proc/", worker, "/stat")).find(") T ") != std::string::npos;
-  }));
+  server->Freeze();
   const Status status = client.Run(fill, {.timeout = Seconds(0.5)}).status();
-  kill(worker, SIGCONT);
+  server->Resume();
   EXPECT_TRUE(Fails(status, kDeadlineExceeded, {"unsafe"}));
   EXPECT_EQ(status.reason(), ErrorReason::kOutputUnsafe);
   EXPECT_TRUE(IsOk(client.Run(fill)));
@@ -230,8 +223,7 @@ TEST(Access, AChangeInPlaceReadsNoRegionAfterItsCallHasFailed) {
     std::ranges::fill(gradient, 0);
     static_cast<void>(client.Run(update, {.timeout = whole * part / 40}));
     gradient.back() = 1;
-    ASSERT_TRUE(
-        Eventually([&] { return Must(client.GetServerInfo()).usage.running_requests == 0; }));
+    ASSERT_TRUE(Eventually([&] { return UsageOf(*server).running_requests == 0; }));
   }
   EXPECT_TRUE(SameTensor(Must(client.Get(weights)), Must(client.Get(Must(client.Zeros(spec))))));
 }
@@ -241,10 +233,7 @@ TEST(Access, ARegionIsCalledUnsafeWhenItsJoinedSessionIsClosedUnderACall) {
   std::optional<Client> owner = Must(Client::Connect(server->socket_address()));
   const Client guest =
       Must(Client::Connect(server->socket_address(), {.session = owner->session()}));
-  const auto is_running = [&] {
-    return Must(Must(Client::Connect(server->address())).GetServerInfo()).usage.running_requests >
-           0;
-  };
+  const auto is_running = [&] { return UsageOf(*server).running_requests > 0; };
   const client::ResidentTensor a = Must(guest.Zeros({kF32, {6000, 6000}}));
   Step gemm = {.op = "gemm", .inputs = {{"a", a}, {"b", a}}};
   gemm.into = {{"out", {Must(guest.AllocateRegion(4 * 6000 * 6000))}}};

@@ -1,4 +1,5 @@
-// What the client sends, and what it sends again, as a scripted server sees it.
+// What the client sends, and what it sends again, as a scripted server sees it. The retries
+// that both clients share are in tests/conformance.
 #include <grpcpp/generic/async_generic_service.h>
 #include <grpcpp/security/server_credentials.h>
 #include <grpcpp/server.h>
@@ -24,7 +25,7 @@ using enum ErrorReason;
 using enum StatusCode;
 using Clock = std::chrono::steady_clock;
 
-// Has one operator, which reads `in` and changes `state`. Refuses runs as its script says.
+// Has one operator, which changes `state`. Refuses runs as its script says.
 class ScriptedServer : public grpc::CallbackGenericService {
  public:
   struct Seen {
@@ -85,13 +86,6 @@ class ScriptedServer : public grpc::CallbackGenericService {
       state.set_name("state");
       state.set_in_place(true);
       message = wire::Encode(ops);
-    } else if (context.method() == wire::kHealthCheckPath) {
-      const grpc::Slice serving(std::string("\x08\x01"));
-      message = grpc::ByteBuffer(&serving, 1);
-    } else if (context.method() == wire::kCreateTensorPath) {
-      v1::CreateTensorResponse created;
-      created.mutable_tensor()->mutable_spec()->set_dtype(v1::F32);
-      message = wire::Encode(created);
     } else if (context.method() == wire::kReleaseTensorsPath) {
       v1::ReleaseTensorsRequest release;
       KS_RETURN_IF_ERROR(wire::Decode(request, release).status());
@@ -158,12 +152,6 @@ TEST_P(EitherCarrier, SendsTheCallsOptions) {
   EXPECT_TRUE(IsInvalid(client.Run(Step{"op"}, {.traceparent = "00-12"}), {"traceparent"}));
 }
 
-TEST_P(EitherCarrier, ACallThatTheServerDropsIsUnavailable) {
-  const ScriptedServer server({Cancelled("")});
-  const Client client = server.Connect({.links = GetParam(), .retries = 0});
-  EXPECT_TRUE(Fails(client.Run(Step{"op"}), kUnavailable, {"dropped the call"}));
-}
-
 TEST_P(EitherCarrier, WaitsOutHintedRefusals) {
   const ScriptedServer server({Busy(20), Busy(20)});
   const Client client = server.Connect({.links = GetParam(), .retry_time = Seconds(200)});
@@ -172,14 +160,6 @@ TEST_P(EitherCarrier, WaitsOutHintedRefusals) {
   ASSERT_EQ(runs.size(), 3);
   EXPECT_GE(runs[1].time - runs[0].time, std::chrono::milliseconds(20));
   EXPECT_GE(runs[2].time - runs[1].time, std::chrono::milliseconds(40));
-}
-
-TEST_P(EitherCarrier, RepeatsAChangeThatHasNotRun) {
-  const ScriptedServer server(
-      {Busy(1).WithReason(kNotRun), Unavailable("going").WithReason(kNotRun)});
-  const Client client = server.Connect({.links = GetParam()});
-  EXPECT_TRUE(IsOk(client.Run(Step{"op", {{"state", Must(client.Zeros({}))}}})));
-  EXPECT_EQ(server.runs().size(), 3);
 }
 
 TEST_P(EitherCarrier, SaysNotRunOnlyIfNoAttemptMayHave) {
@@ -202,46 +182,18 @@ TEST(Connection, ReleasesWhatARequestWithNoReplyMayHaveKept) {
   EXPECT_THAT(server.released_keys(), ElementsAre(server.runs().at(1).request.release_key()));
 }
 
-TEST(Connection, RetriesAreBounded) {
+TEST(Connection, NoWaitPassesTheRetryTime) {
   constexpr int32_t kHour = 3'600'000;
-  const ScriptedServer server({Busy(1), Busy(1), Busy(1), Busy(0), Busy(kHour), Busy(kHour)});
-  const Client client = server.Connect({.retries = 2, .retry_time = Seconds(1e6)});
-  EXPECT_EQ(client.Run(Step{"op"}).status().retry_after_ms(), 1);
-  EXPECT_EQ(server.runs().size(), 3) << "by their count";
-  EXPECT_TRUE(Fails(client.Run(Step{"op"}), kResourceExhausted));
-  EXPECT_EQ(server.runs().size(), 4) << "by the lack of a hint";
-  EXPECT_EQ(client.Run(Step{"op"}, {.timeout = Seconds(200)}).status().retry_after_ms(), kHour);
+  const ScriptedServer server({Busy(kHour)});
   EXPECT_EQ(server.Connect().Run(Step{"op"}).status().retry_after_ms(), kHour);
-  EXPECT_EQ(server.runs().size(), 6) << "by the deadline, and by retry_time";
+  EXPECT_EQ(server.runs().size(), 1);
 }
 
-TEST(Connection, NeverRepeatsAChangeThatMayHaveRun) {
-  const ScriptedServer server({Busy(1), Unavailable("gone"), Busy(1)});
-  const Client client = server.Connect();
-  const client::ResidentTensor tensor = Must(client.Zeros({}));
-  EXPECT_TRUE(Fails(client.Run(Step{"op", {{"state", tensor}}}), kResourceExhausted));
-  EXPECT_TRUE(Fails(client.Run(Step{"op", {{"state", tensor}}}), kUnavailable));
-  EXPECT_EQ(server.runs().size(), 2);
-  EXPECT_TRUE(IsOk(client.Run(Step{"op", {{"in", tensor}}})));
-  EXPECT_TRUE(IsInvalid(client.Run(Step{"op", {{"state", client::Weights(Floats({}, {1}))}}}),
-                        {"changes it in place"}));
-  EXPECT_EQ(server.runs().size(), 4);
-}
-
-TEST(Connection, GoesToAnotherReplicaRatherThanWait) {
-  const ScriptedServer busy(std::deque(10, Busy(3'600'000)));
-  const ScriptedServer idle;
-  const Client client = Must(Client::Connect(busy.address() + ", " + idle.address()));
-  for (int i = 0; i < 4; ++i) EXPECT_EQ(Must(client.Run(Step{"op"})).replica, idle.address());
-  EXPECT_FALSE(busy.runs().empty());
-}
-
-TEST(Connection, AFaultIsNotTakenToTheOtherReplicas) {
-  const ScriptedServer first({Internal("the device failed")});
-  const ScriptedServer second({Internal("the device failed")});
-  const Client client = Must(Client::Connect(first.address() + "," + second.address()));
-  EXPECT_TRUE(Fails(client.Run(Step{"op"}), kInternal));
-  EXPECT_EQ(first.runs().size() + second.runs().size(), 1);
+TEST(Connection, WeightsAreNotChangedInPlace) {
+  const ScriptedServer server;
+  const Step step = {"op", {{"state", client::Weights(Floats({}, {1}))}}};
+  EXPECT_TRUE(IsInvalid(server.Connect().Run(step), {"changes it in place"}));
+  EXPECT_THAT(server.runs(), IsEmpty());
 }
 
 TEST(Connection, ReadsTokenFilesAsEditorsSaveThem) {

@@ -1,5 +1,4 @@
 // A client of several server processes, which die, drain, restart and come and go in DNS.
-#include <csignal>
 #include <mutex>
 #include <set>
 
@@ -22,7 +21,7 @@ class Replicas : public testing::Test {
  protected:
   Replicas() {
     for (int i = 0; i < 3; ++i) {
-      std::unique_ptr<bench::Server> server = StartServer();
+      std::unique_ptr<Server> server = StartServer();
       all.insert(server->address());
       list += (i == 0 ? "" : ",") + server->address();
       servers[server->address()] = std::move(server);
@@ -46,12 +45,7 @@ class Replicas : public testing::Test {
     return used;
   }
 
-  client::Usage UsageOf(const std::string& address) {
-    const Client client = Must(Client::Connect(address, {.session = client::kDefaultSession}));
-    return Must(client.GetServerInfo()).usage;
-  }
-
-  std::map<std::string, std::unique_ptr<bench::Server>> servers;
+  std::map<std::string, std::unique_ptr<Server>> servers;
   Addresses all;
   std::string list;
   const Tensor x = Floats({2}, {1, 2});
@@ -64,7 +58,7 @@ TEST_F(Replicas, ShareTheCallsAndEachGetsTheWeightsOnce) {
   EXPECT_EQ(Spread(client), all);
   for (const std::string& address : all) EXPECT_EQ(uploads[address], 1);
   weights = Weights(Tensor());
-  for (const std::string& address : all) EXPECT_EQ(UsageOf(address).tensors, 0);
+  for (const std::string& address : all) EXPECT_EQ(UsageOf(*servers[address]).tensors, 0);
 }
 
 TEST_F(Replicas, AHandlesCallsStayOnItsReplica) {
@@ -109,7 +103,7 @@ TEST_F(Replicas, ReadOnlyCallsOutliveAKillADrainAndARestart) {
   EXPECT_EQ(uploads[killed], 2);
   // Only weights come back: the client cannot know what a resident tensor last held.
   EXPECT_TRUE(Fails(client.Run(Add(lost, weights)), kNotFound, {"restart"}));
-  EXPECT_EQ(UsageOf(killed).tensors, 1);
+  EXPECT_EQ(UsageOf(*servers[killed]).tensors, 1);
 
   for (auto& [address, server] : servers) ASSERT_TRUE(IsOk(server->Kill()));
   EXPECT_TRUE(Fails(client.CheckHealth(), kUnavailable));
@@ -123,27 +117,12 @@ TEST_F(Replicas, OneThatStopsAnsweringIsSkippedUntilItAnswers) {
   Restart(late);
   ASSERT_TRUE(Eventually([&] { return Spread(client) == all; }));
 
-  const pid_t worker = servers[late]->worker();
-  ASSERT_GT(worker, 0);
-  kill(worker, SIGSTOP);
+  servers[late]->Freeze();
   EXPECT_TRUE(Eventually([&] { return !IsServing(client, late); }));
   EXPECT_FALSE(Spread(client).contains(late));
-  kill(worker, SIGCONT);
+  servers[late]->Resume();
   EXPECT_TRUE(Eventually([&] { return Spread(client) == all; }));
   EXPECT_EQ(uploads[late], 1);
-}
-
-TEST_F(Replicas, TheHomeStaysWithItsTensorsThroughAStall) {
-  const Client client = Must(Client::Connect(list, {.refresh_period = Seconds(0.05)}));
-  ASSERT_TRUE(Eventually([&] { return Spread(client) == all; }));
-  const ResidentTensor old = Must(client.Put(x));
-  const pid_t worker = servers[old.replica()]->worker();
-  ASSERT_GT(worker, 0);
-  kill(worker, SIGSTOP);
-  EXPECT_TRUE(Eventually([&] { return !IsServing(client, old.replica()); }));
-  EXPECT_TRUE(Fails(client.Put(x, {.timeout = Seconds(0.05)}), kDeadlineExceeded));
-  kill(worker, SIGCONT);
-  EXPECT_TRUE(Gives(client.Run(Add(old, Must(client.Put(x)))), {2, 4}));
 }
 
 TEST_F(Replicas, WeightsKeepNothingOfAClientThatIsGone) {
@@ -164,7 +143,7 @@ TEST_F(Replicas, WeightsKeepNothingOfAClientThatIsGone) {
   const auto before = sockets();
   for (int i = 0; i < 10; ++i) come_and_go();
   EXPECT_TRUE(Eventually([&] { return sockets() <= before; }));
-  EXPECT_EQ(UsageOf(address).tensors, 0);
+  EXPECT_EQ(UsageOf(*servers[address]).tensors, 0);
 }
 
 TEST_F(Replicas, ASingleServerGetsWeightsAgainInEitherKindOfSession) {
@@ -207,7 +186,7 @@ TEST_F(Replicas, FollowTheRecordsOfAName) {
   EXPECT_TRUE(Eventually([&] { return Spread(client) == listed; }));
   EXPECT_TRUE(SameTensor(Must(client.Get(*held)), x));
   held.reset();
-  EXPECT_TRUE(Eventually([&] { return UsageOf(addresses[0]).sessions == 0; }));
+  EXPECT_TRUE(Eventually([&] { return UsageOf(*servers[addresses[0]]).sessions == 0; }));
 
   ASSERT_TRUE(publish(Unavailable("the name server is down")));
   EXPECT_EQ(client.replicas().size(), 2);

@@ -8,15 +8,16 @@
 #include <cstring>
 #include <filesystem>
 #include <fstream>
-#include <sstream>
 #include <stdexcept>
 #include <string>
 #include <vector>
 
+#include "bench/transport/child.h"
 #include "kernelserve/client/tensor.h"
 
 namespace kernelserve::test {
 
+using bench::ReadFile;
 using client::Tensor;
 using testing::ElementsAre;
 using testing::HasSubstr;
@@ -70,12 +71,6 @@ inline Tensor Floats(const Shape& shape, const std::vector<float>& values) {
 
 inline Tensor Ints(const std::vector<int64_t>& values) {
   return Must(Tensor::FromInts({DType::kI32, {std::ssize(values)}}, values));
-}
-
-inline std::string ReadFile(const std::string& path) {
-  std::ostringstream content;
-  content << std::ifstream(path, std::ios::binary).rdbuf();
-  return std::move(content).str();
 }
 
 // A new folder, removed with its files on destruction.

@@ -16,7 +16,7 @@ from unittest import mock
 import kernelserve
 from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorSet
 from record import Interface, gather
-from serving import ROOT, Server, command, get
+from support import ROOT, Server, command
 
 Entries = Iterator[tuple[str, list[str]]]
 
@@ -230,15 +230,9 @@ def plugin(folder: Path, header: Path = PLUGIN_HEADER) -> Entries:
 
 
 def current(folder: Path) -> Interface:
-    server = Server(folder / "server")
-    try:
-        worker = server.worker()
-        with kernelserve.connect(worker["listen"]) as client:
-            x = client.zeros(1)
-            client.run("add", {"a": x, "b": x})  # A series appears with its first event.
-            schemas = client.ops()
-        scrape = get(worker, "/metrics")[1]
-    finally:
-        server.kill()
+    with Server(folder, "--device=cpu") as server, kernelserve.connect(server.address) as client:
+        x = client.zeros(1)
+        client.run("add", {"a": x, "b": x})  # A series appears with its first event.
+        schemas, scrape = client.ops(), server.get("/metrics")[1]
     served = [*operators(schemas), *metrics(scrape)]
     return gather([*protocol(), *served, *commands(), *python(), *plugin(folder)])

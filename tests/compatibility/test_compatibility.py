@@ -6,7 +6,7 @@ from pathlib import Path
 import interface
 import pytest
 import record
-from serving import PROGRAM
+from support import PROGRAM
 
 RECORD = Path(__file__).with_name("interface.txt")
 CHANGELOG = Path(__file__).parents[2] / "CHANGELOG.md"

@@ -2,7 +2,6 @@ from contextlib import ExitStack
 
 import pytest
 from harness import Driver, reverse_proxy
-from proxy import Proxy
 from support import Server
 
 
@@ -15,23 +14,10 @@ def pytest_collection_modifyitems(items):
     items[:] = [item for item in items if not is_repeat(item.callspec.params)]
 
 
-@pytest.fixture(scope="session")
-def server(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("server")) as shared:
-        yield shared
-
-
 @pytest.fixture
 def own_server(tmp_path):
     with Server(tmp_path, "--shutdown-seconds", "600", socket=True) as own:
         yield own
-
-
-@pytest.fixture
-def relay(server):
-    """Stands in front of the shared server, and spoils calls on demand."""
-    with Proxy(server.address) as running:
-        yield running
 
 
 @pytest.fixture(params=["blocking", "asyncio", "grpcio", "cpp", "cpp-channels"])

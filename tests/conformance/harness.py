@@ -3,7 +3,6 @@
 import os
 import re
 import select
-import shutil
 import socket
 import subprocess
 import sys
@@ -11,11 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
-from support import PACKAGE, ROOT, wait_until
-
-
-def _missing(what):
-    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"needs {what}")
+from support import PACKAGE, PROGRAM, ROOT, free_address, tool, wait_until
 
 
 class Failure(Exception):
@@ -31,10 +26,7 @@ class Driver:
         self.kind = kind
         command = [sys.executable, Path(__file__).with_name("driver.py"), kind]
         if kind.startswith("cpp"):
-            built = ROOT / "build/bin/conformance_driver"
-            command = [os.environ.get("KERNELSERVE_CONFORMANCE_DRIVER", built), kind]
-            if not os.path.exists(command[0]):
-                _missing(command[0])
+            command = [tool(str(PROGRAM.with_name("conformance_driver"))), kind]
         environment = os.environ | {"PYTHONPATH": str(PACKAGE / "src")}
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self.process = subprocess.Popen(command, env=environment, text=True, **pipes)
@@ -68,11 +60,6 @@ class Driver:
         self.process.communicate()
 
 
-def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return f"127.0.0.1:{listener.getsockname()[1]}"
-
-
 def _listens(address):
     with socket.socket() as probe:
         return probe.connect_ex(("127.0.0.1", int(address.rpartition(":")[2]))) == 0
@@ -98,15 +85,13 @@ def _haproxy(settings, folder):
 @contextmanager
 def reverse_proxy(name, target, folder):
     """Gives its address."""
-    program = shutil.which(name, path=os.environ["PATH"] + ":/usr/sbin") or _missing(name)
-    address = free_address()
+    program, address = tool(name), free_address()
     places = {"127.0.0.1:50050": address, "127.0.0.1:50051": target}
     settings = re.sub("|".join(places), lambda found: places[found[0]], _documented(name))
     arguments = {"nginx": _nginx, "haproxy": _haproxy}[name](settings, folder)
     with subprocess.Popen([program, *arguments]) as process:
         try:
-            wait_until(lambda: process.poll() is not None or _listens(address))
-            assert process.poll() is None, f"{name} did not start"
+            wait_until(lambda: _listens(address), process)
             yield address
         finally:
             process.kill()

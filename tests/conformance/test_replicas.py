@@ -1,9 +1,8 @@
 """Health checks, failover, and the home of a client's tensors."""
 
 import pytest
-from harness import free_address
 from proxy import Proxy, not_serving, status
-from support import wait_until
+from support import free_address, wait_until
 
 ADD = "run add a=x b=x"
 
@@ -33,6 +32,13 @@ def test_calls_follow_the_replicas_health(client, pair):
     pair[first].health = None
     wait_until(lambda: len(client("serving")) == 2)
     assert answerers(client) == {first, second}
+
+
+def test_a_fault_is_not_taken_to_the_other_replicas(client, pair):
+    for relay in pair.values():
+        relay.spoil(status("INTERNAL"))
+    assert client.failure(ADD) == ("INTERNAL", None)
+    assert sum(len(relay.calls["Run"]) for relay in pair.values()) == 1
 
 
 def test_the_home_stays_with_its_tensors_through_a_stall(client, pair):

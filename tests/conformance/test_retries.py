@@ -18,8 +18,8 @@ BUSY = status("RESOURCE_EXHAUSTED", "NOT_RUN", retry_ms=1)
 class Rig:
     """A connected client. Each STEP that runs takes 1 from `w`."""
 
-    def __init__(self, client, relay, address, options=""):
-        self.client, self.relay = client, relay
+    def __init__(self, client, proxy, address, options=""):
+        self.client, self.proxy = client, proxy
         client(f"connect {address} {options}")
         client("array x 2 2 1")
         client("put w 2 2 0")
@@ -27,38 +27,44 @@ class Rig:
 
     def sends(self):
         """The Run calls since the last time."""
-        return len(self.relay.calls.pop("Run", []))
+        return len(self.proxy.calls.pop("Run", []))
 
     def steps_run(self):
         return -self.client.value("get w")
 
 
 @pytest.fixture
-def rig(client, relay):
-    return Rig(client, relay, relay.address)
+def rig(client, proxy):
+    return Rig(client, proxy, proxy.address)
 
 
-def test_a_refusal_is_retried_five_times(client, relay, route):
-    rig = Rig(client, relay, route(relay.address))
-    relay.spoil(BUSY, 5)
+def test_a_refusal_is_retried_five_times(client, proxy, route):
+    rig = Rig(client, proxy, route(proxy.address))
+    proxy.spoil(BUSY, 5)
     assert client.value(ADD) == 2 and rig.sends() == 6
-    relay.spoil(BUSY, 5)
+    proxy.spoil(BUSY, 5)
     client(STEP)
     assert rig.sends() == 6 and rig.steps_run() == 1
-    relay.spoil(BUSY, 6)
+    proxy.spoil(BUSY, 6)
     assert client.failure(STEP) == ("RESOURCE_EXHAUSTED", "NOT_RUN")
     assert rig.sends() == 6 and rig.steps_run() == 1
 
 
-def test_retries_keep_to_their_count_the_hint_and_the_deadline(client, relay):
-    rig = Rig(client, relay, relay.address, "retries=2 timeout=8")
+def test_a_change_that_a_stopping_server_refused_is_sent_again(rig, client, proxy):
+    proxy.spoil(status("UNAVAILABLE", "NOT_RUN"))
+    client(STEP)
+    assert rig.sends() == 2 and rig.steps_run() == 1
+
+
+def test_retries_keep_to_their_count_the_hint_and_the_deadline(client, proxy):
+    rig = Rig(client, proxy, proxy.address, "retries=2 timeout=8")
     for retry_ms, sends in [(1, 3), (None, 1), (9000, 1)]:
-        relay.spoil(status("RESOURCE_EXHAUSTED", "NOT_RUN", retry_ms), sends)
+        proxy.spoil(status("RESOURCE_EXHAUSTED", "NOT_RUN", retry_ms), sends)
         assert client.failure(ADD) == ("RESOURCE_EXHAUSTED", "NOT_RUN")
         assert rig.sends() == sends
 
 
-def test_a_change_that_may_have_run_is_sent_once(rig, client, relay):
+def test_a_change_that_may_have_run_is_sent_once(rig, client, proxy):
     answers = [
         (status("UNAVAILABLE"), "UNAVAILABLE"),
         (status("CANCELLED"), "UNAVAILABLE"),
@@ -67,31 +73,33 @@ def test_a_change_that_may_have_run_is_sent_once(rig, client, relay):
         (http_error(502), "UNAVAILABLE"),
     ]
     for count, (answer, code) in enumerate(answers, 1):
-        relay.spoil(answer, after_running=True)
+        proxy.spoil(answer, after_running=True)
         assert client.failure(STEP) == (code, None)
         assert rig.sends() == 1 and rig.steps_run() == count
-    relay.spoil(reset(INTERNAL_ERROR), after_running=True)
+    proxy.spoil(reset(INTERNAL_ERROR), after_running=True)
     assert client.failure(STEP)[1] is None and rig.sends() == 1
 
 
-def test_a_lost_reply_is_asked_for_again_but_a_fault_is_not(rig, client, relay):
-    relay.spoil(status("UNAVAILABLE"), after_running=True)
+def test_a_lost_reply_is_asked_for_again_but_a_fault_is_not(rig, client, proxy):
+    proxy.spoil(status("UNAVAILABLE"), after_running=True)
     assert client.value(ADD) == 2 and rig.sends() == 2
-    relay.spoil(status("INTERNAL"))
+    proxy.spoil(status("UNAVAILABLE"), after_running=True)
+    assert client.value("run add a=w b=x") == 1 and rig.sends() == 2  # It only reads `w`.
+    proxy.spoil(status("INTERNAL"))
     assert client.failure(ADD) == ("INTERNAL", None) and rig.sends() == 1
 
 
-def test_not_run_is_said_only_if_no_attempt_may_have_run(rig, client, relay):
-    relay.spoil(status("UNAVAILABLE"), after_running=True)
-    relay.spoil(status("RESOURCE_EXHAUSTED", "NOT_RUN"))
+def test_not_run_is_said_only_if_no_attempt_may_have_run(rig, client, proxy):
+    proxy.spoil(status("UNAVAILABLE"), after_running=True)
+    proxy.spoil(status("RESOURCE_EXHAUSTED", "NOT_RUN"))
     assert client.failure(ADD) == ("RESOURCE_EXHAUSTED", None)
 
 
-def test_a_change_that_the_transport_refused_is_sent_again(rig, client, relay):
-    relay.spoil(goaway)
+def test_a_change_that_the_transport_refused_is_sent_again(rig, client, proxy):
+    proxy.spoil(goaway)
     client(STEP)
     assert rig.sends() == 2 and rig.steps_run() == 1
-    relay.spoil(reset(REFUSED_STREAM))
+    proxy.spoil(reset(REFUSED_STREAM))
     if client.kind == "grpcio":  # It tells this reset from others only in its wording.
         assert client.failure(STEP) == ("UNAVAILABLE", None)
     else:
@@ -99,10 +107,10 @@ def test_a_change_that_the_transport_refused_is_sent_again(rig, client, relay):
         assert rig.sends() == 2 and rig.steps_run() == 2
 
 
-def test_http_statuses_map_to_grpcs_codes(rig, client, relay):
+def test_http_statuses_map_to_grpcs_codes(rig, client, proxy):
     codes = {400: "INTERNAL", 401: "UNAUTHENTICATED", 403: "PERMISSION_DENIED"}
     codes |= {404: "UNIMPLEMENTED", 413: "UNKNOWN", 500: "UNKNOWN"}
     for http, code in (codes | dict.fromkeys((429, 502, 503, 504), "UNAVAILABLE")).items():
-        relay.spoil(http_error(http))
+        proxy.spoil(http_error(http))
         assert client.failure(STEP) == (code, None), http
     assert client.value(ADD) == 2

@@ -27,12 +27,12 @@ def test_a_paused_client_keeps_its_tensors_and_a_killed_one_loses_them(client, o
     wait_until(lambda: tensors_on(own_server) == 0)
 
 
-def test_a_broken_hold_is_opened_again(client, relay):
-    client(f"connect {relay.address}")
+def test_a_broken_hold_is_opened_again(client, proxy):
+    client(f"connect {proxy.address}")
     client("put w 1 1 3")
-    assert len(relay.calls["HoldSession"]) == 1
-    relay.break_connections()
-    wait_until(lambda: len(relay.calls["HoldSession"]) == 2)
+    assert len(proxy.calls["HoldSession"]) == 1
+    proxy.break_connections()
+    wait_until(lambda: len(proxy.calls["HoldSession"]) == 2)
     assert client.value("get w") == 3
 
 
@@ -50,23 +50,23 @@ def test_a_lost_session_is_replaced_but_its_tensors_are_not(client, own_server, 
     assert client.failure(joining) == ("NOT_FOUND", "SESSION_LOST")
 
 
-def deliver_while_stopping(client, server, relay, address):
+def deliver_while_stopping(client, server, proxy, address):
     client(f"connect {address}")
     client("put x 1024 1024 2")
-    relay.before_reply = server.begin_shutdown
+    proxy.before_reply = server.begin_shutdown
     assert client.value("run add a=x b=x") == 4
-    assert relay.before_reply is None
-    server.await_exit()  # So the result was released too.
+    assert proxy.before_reply is None
+    assert server.wait() == 0  # So the result was released too.
 
 
 def test_a_large_result_is_delivered_while_the_server_stops(client, own_server, route):
-    with Proxy(own_server.address) as relay:
-        deliver_while_stopping(client, own_server, relay, route(relay.address))
+    with Proxy(own_server.address) as proxy:
+        deliver_while_stopping(client, own_server, proxy, route(proxy.address))
 
 
 def test_it_is_delivered_through_shared_memory_too(client, own_server):
-    with Proxy(own_server.local) as relay:
-        deliver_while_stopping(client, own_server, relay, relay.address)
+    with Proxy(own_server.local) as proxy:
+        deliver_while_stopping(client, own_server, proxy, proxy.address)
 
 
 @pytest.mark.parametrize("way", ["address", "local"])

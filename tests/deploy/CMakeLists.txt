@@ -16,6 +16,5 @@ add_custom_command(TARGET stand_in_cuda POST_BUILD
 file(GLOB files CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} test_*.py)
 foreach(file IN LISTS files)
   string(REGEX REPLACE "^test_|\\.py$" "" name ${file})
-  kernelserve_python_test(Deploy.${name} ${file} -o pythonpath=${KERNELSERVE_ROOT}/client/python/src
-    -p no:cacheprovider -ra)
+  kernelserve_python_test(Deploy.${name} ${file})
 endforeach()

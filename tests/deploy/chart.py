@@ -3,7 +3,8 @@
 import json
 
 import yaml
-from rig import DEPLOY, attempt, tool
+from rig import DEPLOY, attempt
+from support import tool
 
 CHART = DEPLOY / "helm/kernelserve"
 IMAGE = {"image": {"repository": "registry.example/kernelserve"}}

@@ -7,10 +7,11 @@ import numpy as np
 import pytest
 import yaml
 from chart import CHART, IMAGE, VARIANTS, helm, render
-from rig import DEPLOY, PROGRAM, attempt, run, self_signed, serve, tool
-from settings import check_variables
+from rig import DEPLOY, attempt, check_variables, run, serve
+from support import PROGRAM, tool
 
 TOKEN = "a-token-for-the-test"
+MIG = "nvidia.com/mig-3g.40gb"
 
 
 @pytest.fixture(scope="module")
@@ -25,10 +26,9 @@ def pod_of(objects):
     return pod, container, {entry["name"]: entry["value"] for entry in container["env"]}
 
 
-def mount_volumes(pod, container, root):
+def mount_volumes(pod, container, root, key, certificate):
     """Lays the pod's volumes out under `root`, with the keys that values.yaml asks of secrets."""
     volumes = {volume["name"]: volume for volume in pod["volumes"]}
-    key, certificate = self_signed(root)
     secrets = {
         "tokens": {"tokens": f"alice {TOKEN}\n"},
         "tls": {"tls.crt": certificate.read_text(), "tls.key": key.read_text()},
@@ -43,25 +43,25 @@ def mount_volumes(pod, container, root):
         elif mount["name"] == "models":
             np.savez(folder / "a.npz", a=np.ones(2, np.float32))
             np.savez(folder / "b: c.npz", b=np.ones(2, np.float32))
-    return key, certificate
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_the_server_starts_and_passes_its_probes_with_the_pods_settings(
-    rendered, variant, tmp_path
+    rendered, variant, tmp_path, keys
 ):
     pod, container, variables = pod_of(rendered[variant])
     check_variables(variables)
     ports = {port["name"]: port["containerPort"] for port in container["ports"]}
     assert variables["KERNELSERVE_LISTEN"].endswith(f":{ports['grpc']}")
-    key, certificate = mount_volumes(pod, container, tmp_path)
+    key, certificate = keys / "self-signed.key", keys / "self-signed.pem"
+    mount_volumes(pod, container, tmp_path, key, certificate)
 
     def rooted(text):
         return re.sub(r"(^|=)/", rf"\1{tmp_path}/", text)
 
     command, *flags = map(rooted, container["args"])
     assert command == "serve"
-    with serve(tmp_path, *flags, env={name: rooted(v) for name, v in variables.items()}) as server:
+    with serve(tmp_path, *flags, **{name: rooted(v) for name, v in variables.items()}) as server:
         for probe in ["startupProbe", "readinessProbe", "livenessProbe"]:
             request = container[probe]["httpGet"]
             assert variables["KERNELSERVE_METRICS_LISTEN"].endswith(f":{ports[request['port']]}")
@@ -75,7 +75,6 @@ def test_the_server_starts_and_passes_its_probes_with_the_pods_settings(
         status = [PROGRAM, "status", "--server", server.address]
         run(*status, env=client)
         assert (attempt(*status).returncode == 0) == (variant == "cpu")
-        server.process.kill()  # Not to wait out the drain.
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
@@ -89,12 +88,7 @@ def test_the_grace_period_outlasts_the_shutdown(rendered, variant):
     ("values", "tag", "device", "gpus"),
     [
         ({}, "cuda", "cuda:0", {"nvidia.com/gpu": 1}),
-        (
-            {"gpuResource": "nvidia.com/mig-3g.40gb"},
-            "cuda",
-            "cuda:0",
-            {"nvidia.com/mig-3g.40gb": 1},
-        ),
+        ({"gpuResource": MIG}, "cuda", "cuda:0", {MIG: 1}),
         ({"backend": "rocm"}, "rocm", "hip:0", {"amd.com/gpu": 1}),
         ({"backend": "cpu"}, "cpu", "cpu", {}),
     ],

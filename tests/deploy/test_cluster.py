@@ -8,13 +8,14 @@ from contextlib import closing
 
 import pytest
 from chart import VARIANTS, helm
-from rig import background, fetch, free_address, self_signed, tool, wait_until
+from rig import background
+from support import fetch, free_address, tool, wait_until
 
 
 class Cluster:
-    def __init__(self, folder):
+    def __init__(self, folder, keys):
         self.folder, self.address, self.token = folder, free_address(), secrets.token_hex()
-        self.key, self.certificate = self_signed(folder)
+        self.key, self.certificate = keys / "self-signed.key", keys / "self-signed.pem"
         (folder / "tokens").write_text(f"{self.token},admin,admin,system:masters\n")
 
     def flags(self, etcd):
@@ -69,9 +70,9 @@ def define_operator_kind(cluster, kind):
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory):
+def cluster(tmp_path_factory, keys):
     etcd, apiserver = tool("etcd"), tool("kube-apiserver")
-    cluster = Cluster(tmp_path_factory.mktemp("cluster"))
+    cluster = Cluster(tmp_path_factory.mktemp("cluster"), keys)
     clients, peers = free_address(), free_address()
     etcd_flags = [
         f"--data-dir={cluster.folder / 'etcd'}",
@@ -88,7 +89,6 @@ def cluster(tmp_path_factory):
             for kind in ["ServiceMonitor", "PrometheusRule"]:
                 define_operator_kind(cluster, kind)
             yield cluster
-            process.kill()
 
 
 def restricted_namespace(cluster, name):

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 import yaml
-from rig import DEPLOY, PROGRAM, ROOT, attempt, run, serve, tool, wait_until
-from settings import check_variables
+from rig import DEPLOY, attempt, check_variables, run, serve
+from support import PROGRAM, ROOT, tool, wait_until
 
 TARGETS = ["cpu", "cuda", "rocm"]
 
@@ -49,7 +49,7 @@ def test_the_server_starts_and_is_healthy_with_the_containers_settings(compose, 
     assert dict(stage(target))["CMD"] == '["serve"]'
     variables = image_variables(target) | compose["server"]["environment"]
     check_variables(variables)
-    with serve(tmp_path, env=variables) as server:
+    with serve(tmp_path, **variables) as server:
         listening = {"KERNELSERVE_METRICS_LISTEN": server.metrics_address}
         run(DEPLOY / "image/ready.sh", env=listening)
 
@@ -63,7 +63,6 @@ def test_the_health_check_fails_once_the_server_drains(tmp_path):
         assert (checked.returncode, checked.stdout) == (1, "/readyz: 503\n")
         assert server.get("/healthz")[0] == 200
         assert server.metrics()["ready"] == 0
-        server.process.kill()
 
 
 def test_without_a_metrics_port_the_health_check_asks_grpc(tmp_path):

@@ -11,7 +11,8 @@ from concurrent.futures import ThreadPoolExecutor, as_completed
 import kernelserve
 import numpy as np
 import pytest
-from rig import PROGRAM, ROOT, attempt, run, serve, tool, wait_until
+from rig import attempt, run, serve
+from support import PROGRAM, ROOT, tool, wait_until
 
 GIB = 1 << 30
 MEMORY = {"gpu_memory_used_bytes": 30 * GIB, "gpu_memory_size_bytes": 80 * GIB}
@@ -42,6 +43,8 @@ def test_steps_add_up_their_time_flops_and_bytes(server, products):
     assert metrics["steps_total" + labels] == 3
     assert metrics["step_flops_total" + labels] == 3 * 2 * 4 * 8 * 16
     assert metrics["step_bytes_total" + labels] == 3 * 4 * (4 * 8 + 8 * 16 + 4 * 16)
+    for phase in ("queue", "upload", "kernel", "download"):
+        assert metrics[f'phase_seconds_count{{op="gemm",phase="{phase}"}}'] == 3
     seconds = sum(product.kernel_us for product in products) * 1e-6
     assert metrics["step_seconds_total" + labels] == pytest.approx(seconds)
 
@@ -68,27 +71,26 @@ def test_the_process_describes_itself(server):
     ],
 )
 def test_only_what_the_card_reports_is_exported(tmp_path, device, variables, expected):
-    with serve(tmp_path, "--device", device, env=variables) as server:
+    with serve(tmp_path, "--device", device, **variables) as server:
         metrics = server.metrics()
+        assert server.stop() == 0
     assert metrics["device_healthy"] == 1
     assert {name: value for name, value in metrics.items() if name.startswith("gpu_")} == expected
-    assert server.process.returncode == 0
 
 
 def test_a_hung_driver_costs_one_scrape(tmp_path):
-    hanging = serve(tmp_path, "--device", "cuda:0", env={"STAND_IN_HANGS": "1"})
-    with hanging as server, ThreadPoolExecutor() as pool:
+    hanging = serve(tmp_path, "--device", "cuda:0", STAND_IN_HANGS="1")
+    with ThreadPoolExecutor() as pool, hanging as server:
         scrapes = [pool.submit(server.metrics) for _ in range(2)]
         metrics = next(as_completed(scrapes)).result()
         assert metrics["ready"] == 1 and "gpu_power_watts" not in metrics
         assert server.get("/readyz")[0] == 200
-        server.process.kill()
 
 
 def test_a_new_worker_reports_the_restart(tmp_path):
     with serve(tmp_path, "--device", "cpu") as server:
         first = server.metrics()
-        os.kill(server.first_worker, signal.SIGKILL)
+        os.kill(server.pid, signal.SIGKILL)
         wait_until(lambda: server.metrics()["restarts_total"] == 1, server.process)
         wait_until(lambda: server.get("/readyz")[0] == 200, server.process)
         assert server.metrics()["start_time_seconds"] > first["start_time_seconds"]
@@ -123,15 +125,13 @@ def test_waiting_work_shows_in_requests_and_seconds(tmp_path):
 
 
 def test_regions_and_refused_tokens_are_counted(tmp_path):
-    token, path = "a-token-for-the-test", tmp_path / "socket"
+    token = "a-token-for-the-test"
     (tmp_path / "tokens").write_text(f"alice {token}\n")
-    with serve(
-        tmp_path, "--device=cpu", "--tokens", tmp_path / "tokens", "--socket", path
-    ) as server:
+    with serve(tmp_path, "--device=cpu", "--tokens", tmp_path / "tokens", socket=True) as server:
         attempt(PROGRAM, "status", "--server", server.address)
         assert any('status="UNAUTHENTICATED"' in series for series in server.metrics())
         assert server.metrics()["regions"] == 0
-        with kernelserve.connect(f"unix:{path}", token=token) as client:
+        with kernelserve.connect(server.local, token=token) as client:
             x = kernelserve.shared_array((1024, 1024))
             client.run("add", {"a": x, "b": x}, keep=True)
             assert server.metrics()["regions"] == 1

@@ -11,7 +11,8 @@ import kernelserve
 import numpy as np
 import pytest
 import yaml
-from rig import DEPLOY, ROOT, background, fetch, free_address, run, serve, tool, wait_until
+from rig import DEPLOY, background, run, serve
+from support import ROOT, fetch, free_address, tool, wait_until
 
 DASHBOARD = json.loads((DEPLOY / "grafana/dashboard.json").read_text())
 PANELS = [panel for panel in DASHBOARD["panels"] if panel["type"] != "row"]

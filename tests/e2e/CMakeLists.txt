@@ -1,9 +1,6 @@
-find_package(nlohmann_json REQUIRED)
-
 kernelserve_test(kernelserve-e2e-test
-  kernelserve_abseil kernelserve_child kernelserve_cli kernelserve_harness kernelserve_proto
-  nlohmann_json::nlohmann_json)
-add_dependencies(kernelserve-e2e-test kernelserve kernelserve-bench kernelserve-selftest)
+  kernelserve_abseil kernelserve_child kernelserve_client kernelserve_harness kernelserve_proto)
+add_dependencies(kernelserve-e2e-test kernelserve)
 
 # The Python tests here find these beside the command.
 add_executable(kernelserve-fake-server programs/fake_server.cc)
@@ -23,4 +20,4 @@ if(TARGET kernelserve_cuda)
   add_custom_target(fault_plugin ALL DEPENDS ${fault_plugin})
 endif()
 
-kernelserve_python_test(Command -p no:cacheprovider -ra)
+kernelserve_python_test(Command)

@@ -1,30 +1,28 @@
+from contextlib import ExitStack
+
 import pytest
-from serving import FAKE, PROBE, Server
+from serving import FAKE, PROBE
+from support import Server
 
 
 @pytest.fixture
 def serve(tmp_path):
-    servers = []
+    """Starts a server on the CPU, and does not wait for it."""
 
     def start(*flags, **options):
-        servers.append(Server(tmp_path / f"server{len(servers)}", *flags, **options))
-        return servers[-1]
+        return stack.push(Server(tmp_path, *flags, KERNELSERVE_DEVICE="cpu", **options))
 
-    yield start
-    for server in servers:
-        server.kill()
+    with ExitStack() as stack:
+        yield start
 
 
 @pytest.fixture(scope="session")
 def worker(tmp_path_factory):
     """Of a shared server that has the probe plug-in."""
-    server = Server(tmp_path_factory.mktemp("shared") / "server", KERNELSERVE_PLUGIN=str(PROBE))
-    try:
+    with Server(tmp_path_factory.getbasetemp(), "--device=cpu", KERNELSERVE_PLUGIN=PROBE) as server:
         yield server.worker()
-    finally:
-        server.kill()
 
 
 @pytest.fixture
 def fake(serve):
-    return lambda *flags, **options: serve(*flags, program=FAKE, **options)
+    return lambda *flags, **options: serve(*flags, program=[FAKE], **options)

@@ -1,7 +1,6 @@
 #include "tests/e2e/fixture.h"
 
 #include <atomic>
-#include <csignal>
 
 #include "kernels/backends/cpu/parallel.h"
 
@@ -12,14 +11,12 @@ namespace {
 class SharedServer : public testing::Environment {
  public:
   Server& Get() {
-    if (!server_) server_ = std::make_unique<Server>();
+    if (!server_) server_ = StartServer({}, TestDevice());
     return *server_;
   }
 
   void TearDown() override {
-    if (!server_) return;
-    server_->process().Signal(SIGTERM);
-    EXPECT_EQ(server_->process().Wait(), 0) << server_->process().err();
+    EXPECT_TRUE(IsOk(server_ ? server_->Drain() : Status()));
     server_.reset();
   }
 
@@ -51,6 +48,11 @@ void ExpectSaneTiming(const RunResult& result) {
 
 }  // namespace
 
+std::string TestDevice() {
+  const char* device = std::getenv("KERNELSERVE_TEST_DEVICE");  // NOLINT(concurrency-mt-unsafe)
+  return device != nullptr ? device : "auto";
+}
+
 Tensor Normal(DType dtype, const Shape& shape, float scale) {
   Tensor tensor = Must(Tensor::Allocate({dtype, shape}));
   const RandomFill fill = {.scale = scale, .seed = NextSeed()};
@@ -75,10 +77,6 @@ Tensor Noise(int64_t bytes) {
     for (int64_t i = begin; i < end; ++i) data[i] = (seed + i) * 0x9e3779b97f4a7c15ULL;
   });
   return Must(Tensor::Share({DType::kU8, {bytes}}, words.memory()));
-}
-
-Step Add(const client::Input& a, const client::Input& b) {
-  return {.op = "add", .inputs = {{"a", a}, {"b", b}}};
 }
 
 Step TriMul(DType dtype, int64_t n, int64_t d, int64_t h) {
@@ -123,13 +121,13 @@ testing::AssertionResult Works(const Client& client) {
 Server& EndToEnd::server() { return shared.Get(); }
 
 void EndToEnd::SetUp() {
-  client_ = std::make_unique<Client>(server().Connect({.timeout = Seconds(240)}));
+  client_ = std::make_unique<Client>(Connect(server(), {.timeout = Seconds(240)}));
   device_ = Must(client_->GetServerInfo()).device.id;
 }
 
 void EndToEnd::TearDown() {
   if (!client_) return;
-  EXPECT_TRUE(Works(*client_)) << server().process().err();
+  EXPECT_TRUE(Works(*client_)) << server().supervisor().Read("err");
   EXPECT_EQ(Must(client_->ListTensors()).size(), 0) << "tensors were not released";
   EXPECT_TRUE(Eventually([this] {
     const client::Usage usage = Must(client_->GetServerInfo()).usage;

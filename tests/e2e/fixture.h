@@ -1,27 +1,23 @@
 // What the end-to-end tests share: one server, inputs, and checks against the references.
 #pragma once
 
-#include <optional>
 #include <string>
 
 #include "kernels/harness/accuracy.h"
-#include "tests/e2e/process.h"
+#include "tests/client/servers.h"
 
 namespace kernelserve::test {
 
-using client::Client;
 using client::FromStep;
-using client::ResidentTensor;
-using client::RunResult;
-using client::Seconds;
-using client::Step;
+
+// KERNELSERVE_TEST_DEVICE, or else "auto".
+std::string TestDevice();
 
 // Normal values; every call gives other ones.
 Tensor Normal(DType dtype, const Shape& shape, float scale = 1);
 // Bytes that differ everywhere, so that a misplaced chunk shows.
 Tensor Noise(int64_t bytes);
 
-Step Add(const client::Input& a, const client::Input& b);
 Step TriMul(DType dtype, int64_t n, int64_t d, int64_t h);
 
 // The outputs agree with the operator's reference. The step's inputs must all be Tensors.

@@ -17,7 +17,7 @@ constexpr int64_t kMiB = 1 << 20;
 constexpr StatusCode kNotFound = StatusCode::kNotFound;
 
 TEST_F(Tensors, RoundTripAtEveryKindOfSize) {
-  const Client on_channels = server().Connect({.links = false});
+  const Client on_channels = Connect(server(), {.links = false});
   for (const int64_t bytes : Shape{0, 1, kMiB - 1, kMiB, kMiB + 1, 8 * kMiB + 1, 33'000'000}) {
     const Tensor tensor = Noise(bytes);
     for (const Client* caller : {&client(), &on_channels}) {
@@ -27,13 +27,13 @@ TEST_F(Tensors, RoundTripAtEveryKindOfSize) {
 }
 
 TEST_F(Tensors, RoundTripOnMoreConnectionsThanThereAreLinks) {
-  const Client wide = server().Connect({.connections = 40});
+  const Client wide = Connect(server(), {.connections = 40});
   const Tensor tensor = Noise(160 * kMiB);
   EXPECT_TRUE(SameTensor(Must(wide.Get(Must(wide.Put(tensor.view())))), tensor));
 }
 
 TEST_F(Tensors, RoundTripInTheCallersMemoryOverManyConnections) {
-  const Client wide = server().Connect({.connections = 8});
+  const Client wide = Connect(server(), {.connections = 8});
   const Tensor tensor = Noise(33 * kMiB + 5);
   const ResidentTensor resident = Must(wide.Put(tensor.view()));
   std::vector<std::byte> copy(tensor.bytes());
@@ -55,7 +55,7 @@ TEST_F(Tensors, DeadlinesMayStrikeAtAnyPointOfATransfer) {
   const Tensor x = Normal(kF32, {2'200'000});
   const Step step = Add(x.view(), Floats({}, {0}));
   for (const bool links : {true, false}) {
-    const Client hurried = server().Connect({.inline_bytes = 1, .links = links});
+    const Client hurried = Connect(server(), {.inline_bytes = 1, .links = links});
     const Seconds whole(Must(hurried.Run(step)).transfer.total_us / 1e6);
     for (int part = 0; part < 30; ++part) {
       const Result<RunResult> result = hurried.Run(step, {.timeout = whole * part / 30});
@@ -88,35 +88,35 @@ TEST_F(Tensors, AreStaleOnceReleased) {
 }
 
 TEST_F(Tensors, BelongToTheirSession) {
-  auto owner = std::make_unique<Client>(server().Connect());
+  auto owner = std::make_unique<Client>(Connect(server()));
   const ResidentTensor tensor = Must(owner->Put(Floats({1}, {5})));
   EXPECT_TRUE(Fails(client().Get(tensor), kNotFound));
   EXPECT_TRUE(Fails(client().Run(Add(tensor, tensor)), kNotFound));
 
-  const Client guest = server().Connect({.session = owner->session()});
+  const Client guest = Connect(server(), {.session = owner->session()});
   EXPECT_THAT(Must(guest.Get(Must(guest.Attach(tensor.handle())))).ToFloats(), ElementsAre(5));
   EXPECT_TRUE(IsOk(owner->Get(tensor))) << "an attached tensor released itself";
   owner.reset();
-  EXPECT_EQ(server().Usage().tensors, 0);
+  EXPECT_EQ(UsageOf(server()).tensors, 0);
   EXPECT_TRUE(Fails(guest.Get(tensor), kNotFound, {"session"}));
 }
 
 TEST_F(Tensors, OutliveTheirClientWhenDetachedInTheDefaultSession) {
   std::string handle;
   {
-    const Client first = server().Connect({.session = client::kDefaultSession});
+    const Client first = Connect(server(), {.session = client::kDefaultSession});
     const ResidentTensor tensor = Must(first.Put(Floats({1}, {6})));
     tensor.Detach();
     handle = tensor.handle();
   }
-  const Client second = server().Connect({.session = client::kDefaultSession});
+  const Client second = Connect(server(), {.session = client::kDefaultSession});
   const ResidentTensor tensor = Must(second.Attach(handle));
   EXPECT_THAT(Must(second.Get(tensor)).ToFloats(), ElementsAre(6));
   EXPECT_TRUE(IsOk(tensor.Release()));
 }
 
 TEST_F(Tensors, SurviveAnIdleClient) {
-  const Client idle = server().Connect({.session_idle = Seconds(1)});
+  const Client idle = Connect(server(), {.session_idle = Seconds(1)});
   const ResidentTensor tensor = Must(idle.Put(Floats({1}, {7})));
   std::this_thread::sleep_for(Seconds(2.2));
   EXPECT_TRUE(IsOk(idle.Get(tensor)));

@@ -5,7 +5,8 @@ import json
 from xml.etree import ElementTree
 
 import pytest
-from serving import PROBE, command
+from serving import PROBE
+from support import command
 
 VECTORS = ["add", "a=f32[N]", "b=f32[N]"]
 HIGH_PEAKS = ["--peak-tflops", "1000", "--peak-gbps", "100000"]

@@ -2,36 +2,21 @@
 
 import json
 import os
-import shutil
 import signal
-import subprocess
 
-import pytest
-from serving import command
+from support import command
 
 ADD = ["run", "add", "a=1,2", "b=10,20"]
 TOKEN = "0123456789abcdef"
 
 
-@pytest.fixture
-def certificate(tmp_path):
-    """Self-signed, so that it is the server's, the client's and the CA's."""
-    if not shutil.which("openssl") and not os.environ.get("CI"):
-        pytest.skip("there is no openssl")
-    cert, key = tmp_path / "cert.pem", tmp_path / "key.pem"
-    request = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=tester"
-    flags = ["-addext", "subjectAltName=IP:127.0.0.1", "-out", cert, "-keyout", key]
-    subprocess.run(["openssl", *request.split(), *flags], check=True, capture_output=True)
-    return cert, key
-
-
-def test_mutual_tls(serve, certificate):
-    cert, key = certificate
-    server = serve("--tls-cert", cert, "--tls-key", key, "--tls-client-ca", cert)
-    flags = ["--server", server.worker()["listen"], "--tls-ca", cert]
-    mine = ["--client-cert", cert, "--client-key", key]
+def test_mutual_tls(serve, keys):
+    own = ["--tls-cert", keys / "server.pem", "--tls-key", keys / "server.key"]
+    server = serve(*own, "--tls-client-ca", keys / "ca.pem")
+    flags = ["--server", server.worker()["listen"], "--tls-ca", keys / "ca.pem"]
+    mine = ["--client-cert", keys / "by-common.pem", "--client-key", keys / "by-common.key"]
     assert "11 22" in command(*ADD, *flags, *mine).stdout
-    assert json.loads(command("status", *flags, *mine, "--json").stdout)["identity"] == "tester"
+    assert json.loads(command("status", *flags, *mine, "--json").stdout)["identity"] == "common"
     assert command("health", *flags).returncode == 3
 
 
@@ -46,9 +31,8 @@ def test_tokens(serve, tmp_path):
     flags = ["--token-file", tmp_path / "token", "--request-id", "mine", "--priority", "high"]
     assert "11 22" in command(*ADD, *at, *flags, KERNELSERVE_TOKEN="x" * 16).stdout
     assert server.stop() == 0
-    assert [line["identity"] for line in server.log() if line.get("request_id") == "mine"] == [
-        "alice"
-    ]
+    (call,) = (line for line in server.log() if line.get("request_id") == "mine")
+    assert call["identity"] == "alice"
 
 
 def test_a_profile_and_a_full_search(worker):

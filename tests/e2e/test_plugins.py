@@ -5,7 +5,8 @@ import json
 import kernelserve
 import numpy as np
 import pytest
-from serving import LIBRARIES, PROBE, command, get
+from serving import LIBRARIES, PROBE
+from support import command, fetch
 
 X = np.float32([10, 20, 30])
 
@@ -29,7 +30,7 @@ def test_a_new_operator_is_listed_runs_and_is_counted(ks, worker):
     assert ks.run("pick", inputs)["out"].tolist() == [30, 10]
     result = ks.run("pick", inputs | {"scale": np.float32([2])}, sign="minus")
     assert (result.kernel, result["out"].tolist()) == ("pick.cpu", [-60, -20])
-    metrics = get(worker, "/metrics")[1]
+    metrics = fetch(worker["metrics"], "/metrics")[1]
     assert 'op="pick"' in metrics and 'kernel="pick.cpu"' in metrics
 
 

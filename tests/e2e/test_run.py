@@ -6,7 +6,7 @@ import subprocess
 
 import numpy as np
 import pytest
-from serving import PROGRAM, command, environment, wait_for
+from support import PROGRAM, command, environment, wait_until
 
 INDEX = "model.safetensors.index.json"
 
@@ -57,10 +57,8 @@ def test_a_number_is_never_a_file(worker, tmp_path):
 
 def test_a_number_takes_the_dtype_of_the_tensor_beside_it(worker, tmp_path):
     np.save(tmp_path / "half.npy", np.float16([1, 2]))
-    assert first_values(run(worker, tmp_path, "run", "mul", "a=half.npy", "b=3", "--json")) == [
-        3,
-        6,
-    ]
+    done = run(worker, tmp_path, "run", "mul", "a=half.npy", "b=3", "--json")
+    assert first_values(done) == [3, 6]
     assert "range of f16" in run(worker, tmp_path, "run", "mul", "a=1e9", "b=half.npy").stderr
 
 
@@ -139,7 +137,7 @@ def test_an_interrupt_leaves_no_temporary_file(worker, tmp_path, name):
         env=environment(KERNELSERVE_SERVER=worker["listen"]),
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
-    wait_for(is_writing)
+    wait_until(is_writing)
     process.send_signal(signal.SIGINT)
     assert process.wait() in (0, -signal.SIGINT)
     assert [path.name for path in tmp_path.iterdir()] in ([], [name])

@@ -9,7 +9,8 @@ import threading
 
 import pytest
 from grpc import StatusCode
-from serving import TIMEOUT, Caller, command, wait_for
+from serving import TIMEOUT, Caller
+from support import command, wait_until
 
 TOKEN = "a-token-that-no-log-may-hold"
 TRACE, SPAN = "4bf92f3577b34da6a3ce929d0e0e4736", "00f067aa0ba902b7"
@@ -80,7 +81,7 @@ def test_connections_beyond_the_limit_are_closed_until_there_is_room(fake):
             assert third.recv(1) == b""
         assert "--max-connections" in server.logged("warning")
         assert caller.works()
-    wait_for(lambda: Caller(worker).iota().code() == StatusCode.OK)
+    wait_until(lambda: Caller(worker).iota().code() == StatusCode.OK)
 
 
 def test_a_name_is_served_on_one_port(fake):
@@ -88,9 +89,8 @@ def test_a_name_is_served_on_one_port(fake):
 
 
 def test_the_host_budget_covers_messages_that_are_still_arriving(fake):
-    limits = (
-        Caller(fake("--host-bytes", "96MiB").worker()).start("ServerInfo", {}).result()[0].limits
-    )
+    caller = Caller(fake(KERNELSERVE_HOST_BYTES="96MiB").worker())
+    limits = caller.start("ServerInfo", {}).result()[0].limits
     assert (limits.host_bytes, limits.message_bytes) == (64 << 20, 8 << 20)
 
 
@@ -113,7 +113,8 @@ def test_the_socket_alone(fake, tmp_path):
     assert stat.S_IMODE(path.stat().st_mode) == 0o660
     assert command("health", "--server", f"unix:{path}").returncode == 0
     assert server.stop() == 0
-    assert command("health", "--server", f"unix:{path}").returncode == 3
+    for subcommand in ("health", "status"):
+        assert command(subcommand, "--server", f"unix:{path}").returncode == 3
 
 
 def test_a_call_is_logged_with_its_ids_and_without_its_token(fake, tmp_path):
@@ -173,7 +174,7 @@ def test_an_unread_log_holds_up_no_call_and_counts_its_drops(fake):
         thread = threading.Thread(target=lambda: [lines.append(json.loads(line)) for line in log])
         thread.start()
         try:
-            wait_for(lambda: any(line["event"] == "log_dropped" for line in lines))
+            wait_until(lambda: any(line["event"] == "log_dropped" for line in lines))
         finally:
             server.stop()
             thread.join()

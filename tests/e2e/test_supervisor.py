@@ -1,7 +1,6 @@
 """Faults, crashes and signals, on real processes."""
 
 import os
-import re
 import signal
 import socket
 import subprocess
@@ -13,15 +12,18 @@ from pathlib import Path
 import numpy as np
 import pytest
 from grpc import StatusCode
-from serving import LIBRARIES, PROBE, Caller, command, get, is_gone, wait_for
+from serving import FAKE, LIBRARIES, PROBE, Caller
+from support import Server, command, fetch, free_address, is_gone, wait_until
+
+CRASH = {"op": "add", "kernel": "crash", "inputs": {name: {"handle": "w"} for name in "ab"}}
 
 
 def where(worker):
     return worker["listen"], worker["metrics"], worker["socket"]
 
 
-def crash(server, index=0, restarts=0):
-    os.kill(server.worker(index, restarts)["pid"], signal.SIGKILL)
+def crash(server):
+    os.kill(server.worker()["pid"], signal.SIGKILL)
 
 
 def add(worker, *flags):
@@ -40,15 +42,15 @@ def test_a_fault_fails_its_call_and_a_fresh_worker_takes_the_same_ports(fake):
     assert is_gone(first["pid"]) and not is_gone(second["pid"])
     assert Caller(second).works()
     assert "iota" in server.logged("fault") and "n=77" in server.logged("fault")
-    assert "\nkernelserve_restarts_total 1" in get(second, "/metrics")[1]
-    assert get(second, "/readyz")[0] == 200
+    assert "\nkernelserve_restarts_total 1" in fetch(second["metrics"], "/metrics")[1]
+    assert fetch(second["metrics"], "/readyz")[0] == 200
     assert server.stop() == 0
     assert is_gone(second["pid"]) and not server.ready_file.exists()
 
 
 def test_auto_is_settled_by_the_first_worker(fake):
     server = fake("--device", "auto")
-    os.kill(server.worker()["pid"], signal.SIGKILL)
+    crash(server)
     assert server.worker(restarts=1)["device"] == "cpu"
 
 
@@ -56,7 +58,7 @@ def test_the_watchdog_ends_a_hang_and_the_calls_behind_it(fake):
     server = fake("--streams", "1", "--watchdog-seconds", "2")
     caller = Caller(server.worker())
     hung = caller.iota(78, hold=True)
-    wait_for(lambda: hung.done() or caller.usage().running_requests)
+    wait_until(lambda: hung.done() or caller.usage().running_requests)
     queued = caller.iota()
     assert (hung.code(), queued.code()) == (StatusCode.INTERNAL, StatusCode.UNAVAILABLE)
     assert Caller(server.worker(restarts=1)).works()
@@ -79,9 +81,8 @@ def test_a_crash_keeps_its_last_words_and_the_socket_and_preloads_return(serve, 
     path = tmp_path / "socket"
     server = serve("--plugin", PROBE, "--preload", tmp_path / "weights.npz", "--socket", path)
     first = server.worker()
-    step = {"op": "add", "kernel": "crash", "inputs": {name: {"handle": "w"} for name in "ab"}}
     # Clients would retry UNAVAILABLE, and so crash every replica.
-    failed = Caller(first).start("Run", {"steps": [step]})
+    failed = Caller(first).start("Run", {"steps": [CRASH]})
     assert failed.code() == StatusCode.INTERNAL and "signal 6" in failed.details()
     assert "add a=f32[2] b=f32[2]" in server.logged("fault")
     second = server.worker(restarts=1)
@@ -113,18 +114,11 @@ def test_a_worker_that_can_no_longer_start_is_a_crash_loop_too(fake, tmp_path):
 
 def free_ports(count):
     for _ in range(100):
-        sockets = [socket.socket() for _ in range(count)]
-        try:
-            sockets[0].bind(("127.0.0.1", 0))
-            first = sockets[0].getsockname()[1]
-            for offset in range(1, count):
-                sockets[offset].bind(("127.0.0.1", first + offset))
-            return [f"127.0.0.1:{first + offset}" for offset in range(count)]
-        except (OSError, OverflowError):
-            continue
-        finally:
-            for one in sockets:
-                one.close()
+        first = int(free_address().rpartition(":")[2])
+        with suppress(OSError, OverflowError):
+            for port in range(first, first + count):
+                socket.create_server(("127.0.0.1", port)).close()
+            return [f"127.0.0.1:{port}" for port in range(first, first + count)]
     raise AssertionError("no free ports")
 
 
@@ -168,12 +162,15 @@ def test_an_error_at_the_first_start_ends_everything(serve, device, status, caus
     assert all(is_gone(line["pid"]) for line in server.log())
 
 
-def test_a_second_server_leaves_the_first_its_port_and_ready_file(fake):
+@pytest.mark.parametrize(
+    ("flag", "port"), [("--listen", "listen"), ("--metrics-listen", "metrics")]
+)
+def test_a_second_server_leaves_the_first_its_port_and_ready_file(fake, flag, port):
     first = fake()
     worker = first.worker()
-    second = fake("--listen", worker["listen"], "--ready-file", first.ready_file)
+    second = fake(flag, worker[port], "--ready-file", first.ready_file)
     assert second.wait() == 1
-    assert worker["listen"] in second.logged("failed") and not second.log("restart")
+    assert worker[port] in second.logged("failed") and not second.log("restart")
     assert first.worker() == worker and Caller(worker).works()
 
 
@@ -189,7 +186,7 @@ def test_sigterm_under_load_answers_every_call(fake):
     threads = [threading.Thread(target=load, args=[Caller(w)]) for w in 2 * server.workers()]
     for thread in threads:
         thread.start()
-    wait_for(lambda: len(answered) > 50)
+    wait_until(lambda: len(answered) > 50)
     assert server.stop() == 0
     for thread in threads:
         thread.join()
@@ -202,9 +199,9 @@ def test_while_it_drains_it_is_not_ready_but_serves(fake):
     server = fake("--drain-seconds", "600")
     worker = server.worker()
     server.process.terminate()
-    wait_for(lambda: get(worker, "/readyz")[0] == 503)
+    wait_until(lambda: fetch(worker["metrics"], "/readyz")[0] == 503)
     assert command("health", "--server", worker["listen"]).returncode == 3
-    assert get(worker, "/healthz")[0] == 200
+    assert fetch(worker["metrics"], "/healthz")[0] == 200
     assert Caller(worker).works()
     # A fault cuts the wait short, and brings no new worker.
     assert Caller(worker).iota(fail="device_fault").code() == StatusCode.INTERNAL
@@ -219,11 +216,10 @@ def test_a_crash_while_accepted_calls_finish_fails_its_call(serve, tmp_path):
     server = serve(*flags, PROBE_HOLD=str(hold))
     worker = server.worker()
     caller = Caller(worker)
-    step = {"op": "add", "kernel": "crash", "inputs": {name: {"handle": "w"} for name in "ab"}}
-    failed = caller.start("Run", {"steps": [step]})
-    wait_for(lambda: caller.usage().running_requests)
+    failed = caller.start("Run", {"steps": [CRASH]})
+    wait_until(lambda: caller.usage().running_requests)
     server.process.terminate()
-    wait_for(lambda: caller.start("Run", {}).code() == StatusCode.UNAVAILABLE)
+    wait_until(lambda: caller.start("Run", {}).code() == StatusCode.UNAVAILABLE)
     hold.unlink()
     assert failed.code() == StatusCode.INTERNAL and "signal 6" in failed.details()
     assert "add a=f32[2] b=f32[2]" in server.logged("fault")
@@ -235,26 +231,26 @@ def test_sigterm_is_bounded_on_a_busy_device_and_on_a_frozen_worker(fake):
     busy, frozen = server.workers()
     caller = Caller(busy)
     hung = caller.iota(hold=True)
-    wait_for(lambda: caller.usage().running_requests)
+    wait_until(lambda: caller.usage().running_requests)
     os.kill(frozen["pid"], signal.SIGSTOP)
     assert server.stop() == 1
     assert hung.code() == StatusCode.UNAVAILABLE
     assert "does not stop" in server.logged("failed")
-    wait_for(lambda: is_gone(busy["pid"]) and is_gone(frozen["pid"]))
+    wait_until(lambda: is_gone(busy["pid"]) and is_gone(frozen["pid"]))
 
 
 def test_workers_die_with_the_supervisor(fake):
     server = fake("--device", "cpu,cpu")
     workers = server.workers()
     server.process.kill()
-    wait_for(lambda: all(is_gone(worker["pid"]) for worker in workers))
+    wait_until(lambda: all(is_gone(worker["pid"]) for worker in workers))
 
 
-def test_it_works_as_process_one(fake):
+def test_it_works_as_process_one(serve):
     launcher = ["unshare", "--user", "--map-root-user", "--pid", "--fork", "--kill-child"]
     if subprocess.run([*launcher, "true"], capture_output=True).returncode != 0:
         pytest.skip("this system allows no process namespace")
-    server = fake(launcher=launcher)
+    server = serve(program=[*launcher, FAKE])
     assert Caller(server.worker()).iota(fail="device_fault").code() == StatusCode.INTERNAL
     assert Caller(server.worker(restarts=1)).works()
     assert server.log("restart")[0]["pid"] == 1
@@ -283,13 +279,11 @@ def test_a_real_gpu_serves_again(serve, kernel):
     assert "11 22" in add(second).stdout
 
 
-def test_a_real_gpu_reports_its_sensors(serve):
-    server = serve("--device", "auto")
-    worker = server.worker()
-    if not worker["device"].startswith("cuda"):
-        pytest.skip("there is no GPU")
-    lines = re.findall(r"^kernelserve_gpu_(\w+) (.*)", get(worker, "/metrics")[1], re.MULTILINE)
-    gpu = {name: float(value) for name, value in lines}
+def test_a_real_gpu_reports_its_sensors(tmp_path):
+    with Server(tmp_path, "--device", "auto") as server:
+        if not server.worker()["device"].startswith("cuda"):
+            pytest.skip("there is no GPU")
+        gpu = {name[4:]: value for name, value in server.metrics().items() if name[:4] == "gpu_"}
     print(gpu)
     assert 0 < gpu["memory_used_bytes"] < gpu["memory_size_bytes"]
     assert 0 < gpu["power_watts"] < 2 * gpu["power_limit_watts"]

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# The demo checks all four families, and no server outlives its command.
+# The demo checks all four families with only what `make demo` builds, and no server outlives it.
 source tests/install/common.sh
 
 expect_stopped() {
@@ -12,7 +12,12 @@ expect_stopped() {
   fi
 }
 
-scripts/demo.sh "$build" 2>&1 | tee "$folder/output"
+read -ra targets < <(env -u MAKEFLAGS make --dry-run demo | sed -n 's/.* --target //p')
+ninja -C "$build" -t inputs "${targets[@]}" | grep -E '^(bin|lib)/' >"$folder/built"
+expect_line "$folder/built" '^bin/kernelserve-selftest$'  # Only a GPU's start-up would miss it.
+(cd "$build" && xargs cp --parents --target-directory "$folder" <"$folder/built")
+
+scripts/demo.sh "$folder" 2>&1 | tee "$folder/output"
 for op in gemm grouped_gemm attention trimul; do
   expect_line "$folder/output" "^$op\.[a-z0-9_]+ .* ok$"
 done

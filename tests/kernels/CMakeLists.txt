@@ -4,4 +4,4 @@ if(TARGET kernelserve_cuda)
   add_dependencies(kernels_test kernelserve_cuda)
 endif()
 
-kernelserve_torch_test(OperatorsMatchPyTorch -p no:cacheprovider -ra)
+kernelserve_torch_test(OperatorsMatchPyTorch)

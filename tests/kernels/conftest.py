@@ -1,14 +1,10 @@
 import kernelserve
 import pytest
-from support import Server
 
 
 @pytest.fixture(scope="session")
-def ks(tmp_path_factory):
-    with (
-        Server(tmp_path_factory.mktemp("server")) as server,
-        kernelserve.connect(server.address, timeout=120) as client,
-    ):
+def ks(server):
+    with kernelserve.connect(server.address, timeout=120) as client:
         yield client
 
 

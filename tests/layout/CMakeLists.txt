@@ -1,1 +1,1 @@
-kernelserve_python_test(Layout -p no:cacheprovider -ra)
+kernelserve_python_test(Layout)

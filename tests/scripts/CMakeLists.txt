@@ -1,1 +1,1 @@
-kernelserve_python_test(Scripts -o pythonpath=${KERNELSERVE_ROOT}/scripts -p no:cacheprovider -ra)
+kernelserve_python_test(Scripts)

@@ -1,2 +1,1 @@
-kernelserve_python_test(Security -o pythonpath=${KERNELSERVE_ROOT}/client/python/tests
-  -p no:cacheprovider -ra)
+kernelserve_python_test(Security)

@@ -1,21 +1,20 @@
 """The server's side of TLS and tokens, through plain gRPC and tritonclient."""
 
-import json
 import queue
 import shutil
-import subprocess
 
 import grpc
 import pytest
 import tritonclient.grpc as triton
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
-from support import PACKAGE, PROGRAM, Server, wait_until
+from support import PACKAGE, Server, command, wait_until
 from tritonclient.grpc import service_pb2_grpc
 from tritonclient.utils import InferenceServerException
 
 ALICE, BOB = "a" * 32, "b" * 32
 NATIVE = "/kernelserve.v1.KernelServe/"
 PROBES = {"/inference.GRPCInferenceService/" + name for name in ("ServerLive", "ServerReady")}
+SERVE = ["serve", "--device=cpu", "--listen=127.0.0.1:0", "--metrics-listen=off"]
 Code = grpc.StatusCode
 
 
@@ -81,12 +80,10 @@ def test_a_tokens_file_may_have_any_line_ends(tmp_path, tokens, end):
         assert b"alice" in call(channel, NATIVE + "ServerInfo", bearer(ALICE))[1]
         assert b"bob" in call(channel, NATIVE + "ServerInfo", bearer(BOB))[1]
     tokens.write_bytes(end.join([*lines, "carol"]).encode())
-    flags = ["--device=cpu", "--listen=127.0.0.1:0", "--metrics-listen=off", "--tokens", tokens]
-    done = subprocess.run([PROGRAM, "serve", *flags], capture_output=True, timeout=60)
-    assert b"line 6: expected NAME TOKEN" in done.stderr
+    assert "line 6: expected NAME TOKEN" in command(*SERVE, "--tokens", tokens).stderr
 
 
-def test_tokens_are_rotated_while_serving(tmp_path, tokens, capfd):
+def test_tokens_are_rotated_while_serving(tmp_path, tokens):
     fresh = "c" * 32
     with Server(tmp_path, "--tokens", tokens) as server:
         channel, idle = grpc.insecure_channel(server.address), queue.Queue()
@@ -105,30 +102,28 @@ def test_tokens_are_rotated_while_serving(tmp_path, tokens, capfd):
         idle.put(None)
 
         tokens.write_text("alice hunter2\n")
-        log = []
-        wait_until(lambda: log.append(capfd.readouterr().err) or "line 1" in "".join(log))
+        assert "line 1" in server.logged("warning")
         assert accepts(fresh)
-        assert "hunter2" not in "".join(log)
+        assert "hunter2" not in server.log_file.read_text()
 
 
-def test_calls_are_logged_with_their_identity_and_trace(tmp_path, tokens, capfd):
+def test_calls_are_logged_with_their_identity_and_trace(tmp_path, tokens):
     trace, span = "0af7651916cd43dd8448eb211c80319c", "b7ad6b7169203331"
     good = f"00-{trace}-{span}-01"
     headers = [good, f"07-{trace}-{span}-01-more", good + "-more", good.upper(), good[:-1]]
     headers += ["ff" + good[2:], good.replace(trace, "0" * 32), good.replace(span, "0" * 16)]
-    with Server(tmp_path, "--tokens", tokens, "--log-format=json", "--log-calls=all") as server:
-        channel, log = grpc.insecure_channel(server.address), []
+    with Server(tmp_path, "--tokens", tokens, "--log-calls=all") as server:
+        channel = grpc.insecure_channel(server.address)
         for number, header in enumerate(headers):
             metadata = [*bearer(BOB), ("traceparent", header), ("x-request-id", f"n{number}")]
             call(channel, NATIVE + "ListTensors", metadata)
         call(channel, NATIVE + "RunStream", bearer(ALICE), b'\x12\x04"\n{}')  # Only an id.
-        wait_until(lambda: log.append(capfd.readouterr().err) or "RunStream" in "".join(log))
-    lines = [json.loads(line) for line in "".join(log).splitlines()]
-    by_id = {line["request_id"]: line for line in lines if "request_id" in line}
+        assert server.stop() == 0
+    by_id = {line["request_id"]: line for line in server.log() if "request_id" in line}
     traced = [by_id[f"n{number}"].get("trace_id") for number in range(len(headers))]
     assert traced == [trace, trace] + [None] * 6
     assert (by_id["n0"]["identity"], by_id['"\n{}']["identity"]) == ("bob", "alice")
-    assert ALICE not in "".join(log)
+    assert ALICE not in server.log_file.read_text()
 
 
 def test_a_certificate_gives_its_identity(tmp_path, keys):
@@ -189,10 +184,7 @@ def test_tritonclient_uses_tls_and_a_token_and_the_certificate_is_renewed(tmp_pa
 )
 def test_a_bad_file_stops_the_server_and_names_its_cause(keys, flags, text, message):
     (keys / "file").write_text(text)
-    command = [PROGRAM, "serve", "--device=cpu", "--listen=127.0.0.1:0", "--metrics-listen=off"]
-    done = subprocess.run(
-        [*command, *flags.split()], cwd=keys, capture_output=True, text=True, timeout=60
-    )
+    done = command(*SERVE, *flags.split(), cwd=keys)
     assert done.returncode != 0
     assert message in done.stderr
     assert ALICE not in done.stderr

@@ -4,14 +4,13 @@ import fcntl
 import os
 import socket
 import stat
-import subprocess
 from pathlib import Path
 
 import grpc
 import numpy as np
 import pytest
 import tritonclient.grpc as triton
-from support import PROGRAM, Server, wait_until
+from support import Server, command, wait_until
 from tritonclient.utils import InferenceServerException
 
 
@@ -145,10 +144,9 @@ def test_each_user_of_a_shared_socket_has_a_default_session_of_its_own(tmp_path)
 
 def test_a_live_socket_is_not_taken_and_a_dead_one_is(server, tmp_path):
     def refusal(path):
-        command = [PROGRAM, "serve", "--device=cpu", "--listen=off", "--metrics-listen=off"]
-        done = subprocess.run([*command, "--socket", path], capture_output=True, timeout=60)
+        done = command("serve", "--listen=off", "--metrics-listen=off", "--socket", path)
         assert done.returncode != 0
-        return done.stderr.decode()
+        return done.stderr
 
     assert "another server is listening" in refusal(path_of(server))
     assert hand_over(server, memfd()).startswith("ok ")
@@ -161,5 +159,5 @@ def test_a_live_socket_is_not_taken_and_a_dead_one_is(server, tmp_path):
 
     server.restart()
     register(server.local, b"a", ticket=hand_over(server, memfd()).split()[1])
-    server.drain()
+    assert server.stop() == 0
     wait_until(lambda: os.listdir(precious.parent) == ["file"])

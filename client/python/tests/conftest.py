@@ -9,8 +9,9 @@ import pytest
 import kernelserve
 from kernelserve import _wire
 from kernelserve.transport.endpoint import Endpoint
-from proxy import Proxy
 from support import Server, needs
+
+pytest_plugins = ["common_fixtures"]
 
 
 def pytest_addoption(parser):
@@ -18,10 +19,14 @@ def pytest_addoption(parser):
 
 
 @pytest.fixture(scope="session", autouse=True)
-def server(tmp_path_factory):
-    with Server(tmp_path_factory.mktemp("server"), socket=True) as shared:
-        os.environ["KERNELSERVE_SERVER"] = shared.address
-        yield shared
+def _default_server(server):
+    os.environ["KERNELSERVE_SERVER"] = server.address
+
+
+@pytest.fixture(params=["", "ipv4:"], ids=["direct", "grpcio"])
+def scheme(request):
+    """Before an address, it chooses between the package's own connections and grpcio's."""
+    return request.param
 
 
 @pytest.fixture
@@ -42,12 +47,6 @@ def local(server):
     with kernelserve.connect(server.local, timeout=60) as client, warnings.catch_warnings():
         warnings.filterwarnings("error", ".*could not share")
         yield client
-
-
-@pytest.fixture
-def proxy(server):
-    with Proxy(server.address) as running:
-        yield running
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import pytest
 import kernelserve
 from kernelserve import Step
 from kernelserve.transport.http2 import Connection
-from proxy import Proxy, status
+from proxy import status
 from support import MIB, assert_same, normal, wait_until
 
 
@@ -145,9 +145,9 @@ def test_a_cancelled_download_has_stopped_when_it_raises(monkeypatch):
 
 
 @pytest.mark.parametrize("method", ["Run", "CreateTensor"])
-def test_a_tensor_whose_handle_never_arrives_is_released(server, method):
+def test_a_tensor_whose_handle_never_arrives_is_released(proxy, method):
     x = normal(4)
-    with Proxy(server.address) as proxy, kernelserve.Client(proxy.address) as ks:
+    with kernelserve.Client(proxy.address) as ks:
         proxy.spoil(status("UNAVAILABLE"), method=method, after_running=True)
         kept = ks.run("add", {"a": ks.put(x), "b": x}, keep=True)["out"]
         assert [tensor.handle for tensor in ks.tensors()] == [kept.handle]

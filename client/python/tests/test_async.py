@@ -41,7 +41,6 @@ def test_calls_run_concurrently():
 
 
 @pytest.mark.parametrize("call", ["run", "numpy"])
-@pytest.mark.parametrize("scheme", ["", "ipv4:"], ids=["direct", "grpcio"])
 def test_cancelling_a_task_ends_its_call(own_server, monkeypatch, call, scheme):
     ended, original = threading.Event(), Balancer.perform
 

@@ -14,9 +14,9 @@ PAIR = {"a": X, "b": X}
 TRACE = "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-01"
 
 
-@pytest.fixture(params=["", "ipv4:"], ids=["direct", "grpcio"])
-def address(request, proxy):
-    return request.param + proxy.address
+@pytest.fixture
+def address(scheme, proxy):
+    return scheme + proxy.address
 
 
 @pytest.fixture

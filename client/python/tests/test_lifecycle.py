@@ -30,11 +30,10 @@ def test_a_client_outlives_a_restart_and_its_tensors_do_not(own_server):
         own_server.kill()
         with pytest.raises(kernelserve.Unavailable):
             ks.put(x)
-        own_server.start()
+        own_server.restart()
         assert_same(ks.put(x).numpy(), x)
 
 
-@pytest.mark.parametrize("scheme", ["", "ipv4:"], ids=["direct", "grpcio"])
 def test_a_timeout_covers_the_call(own_server, scheme):
     x = normal(4)
     with kernelserve.connect(scheme + own_server.address, timeout=float("inf")) as ks:
@@ -81,7 +80,6 @@ def test_a_client_that_is_gone_leaves_nothing(server, no_cycle_collector, way, e
     wait_until(lambda: background_threads() <= before and session() is None)
 
 
-@pytest.mark.parametrize("scheme", ["", "ipv4:"], ids=["direct", "grpcio"])
 def test_exiting_ends_the_session(server, scheme):
     script = "import kernelserve as k, sys; print(k.connect(sys.argv[1]).zeros(1).client.session)"
     assert has_ended(python("-c", script, scheme + server.address).strip())

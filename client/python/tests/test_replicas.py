@@ -21,8 +21,8 @@ def servers(tmp_path_factory):
     with ExitStack() as stack:
         started, port = {}, 0
         for host in ("127.0.0.2", "127.0.0.3", "127.0.0.4"):
-            server = Server(tmp_path_factory.mktemp("replica"), address=f"{host}:{port}")
-            started[server.address] = stack.enter_context(server)
+            server = Server(tmp_path_factory.mktemp("replica"), KERNELSERVE_LISTEN=f"{host}:{port}")
+            started[stack.enter_context(server).address] = server
             port = server.address.partition(":")[2]
         yield started
 
@@ -82,9 +82,9 @@ def test_no_call_fails_while_one_replica_is_killed_and_one_drained(servers):
             await_answers(killed, drained, last)
             killed.kill()
             await_answers(drained, last)
-            drained.drain()
+            assert drained.stop() == 0
             await_answers(last)
-            killed.start()
+            killed.restart()
             await_answers(killed, last)
         finally:
             stop.set()

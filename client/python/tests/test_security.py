@@ -1,49 +1,22 @@
 import asyncio
-import shutil
-import subprocess
 
 import pytest
 
 import kernelserve
 from support import MIB, Server, assert_same, noise, wait_until
 
-pytestmark = pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
-
 ALICE, BOB = "a" * 1024, "b0b-" * 8
 
 
 @pytest.fixture(scope="module")
-def files(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("keys")
-
-    def certify(name, signer=None, names=None):
-        command = "openssl req -x509 -nodes -days 2 -newkey ec -pkeyopt ec_paramgen_curve:P-256"
-        command += f" -subj /CN={name} -keyout {name}.key -out {name}.pem"
-        if signer:
-            command += f" -CA {signer}.pem -CAkey {signer}.key -addext basicConstraints=CA:FALSE"
-        if names:
-            command += f" -addext subjectAltName={names}"
-        subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
-
-    certify("ca")
-    certify("other-ca")
-    certify("server", "ca", "DNS:localhost")
-    certify("carol", "ca")
-    certify("stranger", "other-ca")
-    (folder / "tokens").write_text(f"alice {ALICE}\nbob {BOB}\n")
-    return folder
+def files(keys):
+    (keys / "tokens").write_text(f"alice {ALICE}\nbob {BOB}\n")
+    return keys
 
 
 def tls_server(files, *flags):
-    return Server(
-        files,
-        "--tls-cert",
-        files / "server.pem",
-        "--tls-key",
-        files / "server.key",
-        *flags,
-        socket=True,
-    )
+    own = ["--tls-cert", files / "localhost.pem", "--tls-key", files / "localhost.key"]
+    return Server(files, *own, *flags, socket=True)
 
 
 @pytest.fixture(scope="module")
@@ -122,7 +95,7 @@ def test_tls(with_tls, files, monkeypatch):
 
 def test_tls_refuses_the_wrong_server(with_tls, with_tokens, files):
     for address, ca in [
-        (by_name(with_tls), files / "other-ca.pem"),
+        (by_name(with_tls), files / "next-ca.pem"),
         (f"tls://{by_name(with_tls)}", None),
         (with_tls.address, files / "ca.pem"),  # The certificate does not name it.
         (by_name(with_tls), None),
@@ -138,13 +111,13 @@ def test_mutual_tls(mutual, files, monkeypatch):
             return (await ks.info())["identity"]
 
     monkeypatch.setenv("KERNELSERVE_TLS_CA", str(files / "ca.pem"))
-    stranger = {"client_cert": files / "stranger.pem", "client_key": files / "stranger.key"}
+    stranger = {"client_cert": files / "next-server.pem", "client_key": files / "next-server.key"}
     for options in ({}, stranger):
         with pytest.raises(kernelserve.Unavailable):
             kernelserve.Client(by_name(mutual), **options)
-    monkeypatch.setenv("KERNELSERVE_CLIENT_CERT", str(files / "carol.pem"))
-    monkeypatch.setenv("KERNELSERVE_CLIENT_KEY", str(files / "carol.key"))
-    assert identity(by_name(mutual)) == asyncio.run(through_asyncio()) == "carol"
+    monkeypatch.setenv("KERNELSERVE_CLIENT_CERT", str(files / "by-common.pem"))
+    monkeypatch.setenv("KERNELSERVE_CLIENT_KEY", str(files / "by-common.key"))
+    assert identity(by_name(mutual)) == asyncio.run(through_asyncio()) == "common"
     assert identity(mutual.local) == "local socket"
 
 
@@ -153,8 +126,8 @@ def test_mutual_tls(mutual, files, monkeypatch):
     [
         ({"tls_ca": "missing.pem"}, r"CA certificate 'missing\.pem': No such file"),
         ({"tls_ca": "tokens"}, "CA certificate 'tokens'"),
-        ({"client_cert": "carol.pem"}, "both a client certificate and its key"),
-        ({"client_cert": "carol.pem", "client_key": "ca.key"}, r"'ca\.key'.*(?i:mismatch)"),
+        ({"client_cert": "by-common.pem"}, "both a client certificate and its key"),
+        ({"client_cert": "by-common.pem", "client_key": "ca.key"}, r"'ca\.key'.*(?i:mismatch)"),
         ({"token_file": "missing"}, "token file 'missing': No such file"),
         ({"token_file": "tokens"}, "token file 'tokens' must be"),
         ({"token": "line\nbreak"}, "^the token must be [^\n]*spaces$"),

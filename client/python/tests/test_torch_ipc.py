@@ -118,7 +118,7 @@ def test_a_result_for_the_gpu_is_delivered_while_the_server_stops(gpu, own_serve
         proxy.before_reply = own_server.begin_shutdown
         out = double(ks, x)
         assert cuda.is_on_gpu(out) and torch.equal(out, X + X)
-        own_server.await_exit()
+        assert own_server.wait() == 0
 
 
 def test_a_repeated_call_is_replayed_only_while_nothing_has_changed(gpu, near, sent, monkeypatch):

@@ -25,7 +25,6 @@ def through_grpcio(monkeypatch):
     return names
 
 
-@pytest.mark.parametrize("scheme", ["", "ipv4:"], ids=["direct", "grpcio"])
 def test_a_large_tensor_round_trips_with_progress(server, through_grpcio, scheme):
     reports = []
     data = noise(33 * MIB + 7)
@@ -47,7 +46,6 @@ def test_a_download_renews_its_window(through_grpcio, monkeypatch):
     assert "ReadTensor" not in through_grpcio
 
 
-@pytest.mark.parametrize("scheme", ["", "ipv4:"], ids=["direct", "grpcio"])
 def test_a_part_whose_stream_breaks_is_moved_again(proxy, scheme):
     for method in ("WriteTensor", "ReadTensor"):
         proxy.spoil(status("UNAVAILABLE"), method=method, after_running=True)
@@ -81,7 +79,6 @@ def test_a_failed_run_leaves_nothing(ks, no_cycle_collector):
     assert ks.tensors() == [], caught
 
 
-@pytest.mark.parametrize("scheme", ["", "ipv4:"], ids=["direct", "grpcio"])
 def test_a_stalled_or_late_transfer_fails(own_server, scheme):
     with kernelserve.connect(scheme + own_server.address, stall_timeout=0.5) as ks:
         tensor = ks.zeros(4 * MIB, "u8")

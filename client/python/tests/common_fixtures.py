@@ -1,21 +1,38 @@
-import shutil
+"""The fixtures that the Python tests of every folder share."""
+
 import subprocess
 
 import pytest
+
+from proxy import Proxy
+from support import Server, tool
+
+
+@pytest.fixture(scope="session")
+def server(tmp_path_factory):
+    with Server(tmp_path_factory.getbasetemp(), socket=True) as shared:
+        yield shared
+
+
+@pytest.fixture
+def proxy(server):
+    """Stands in front of the shared server, and spoils calls on demand."""
+    with Proxy(server.address) as running:
+        yield running
 
 
 @pytest.fixture(scope="session")
 def keys(tmp_path_factory):
     """A folder of NAME.pem and NAME.key."""
-    if not shutil.which("openssl"):
-        pytest.skip("needs openssl")
-    folder = tmp_path_factory.mktemp("keys")
-    new = "openssl req -x509 -nodes -days 2 -newkey ec -pkeyopt ec_paramgen_curve:P-256"
+    openssl, folder = tool("openssl"), tmp_path_factory.mktemp("keys")
+    new = "req -x509 -nodes -days 2 -newkey ec -pkeyopt ec_paramgen_curve:P-256"
     for name, signer, subject, names in [
         ("ca", None, "/CN=ca", None),
         ("next-ca", None, "/CN=next-ca", None),
         ("server", "ca", "/CN=server", "IP:127.0.0.1"),
         ("next-server", "next-ca", "/CN=server", "IP:127.0.0.1"),
+        ("localhost", "ca", "/CN=server", "DNS:localhost"),
+        ("self-signed", None, "/CN=test", "IP:127.0.0.1"),
         ("by-uri", "ca", "/CN=common", "DNS:b.example,URI:spiffe://example/a"),
         ("by-dns", "ca", "/CN=common", "DNS:b.example,DNS:c.example"),
         ("by-common", "ca", "/CN=common", None),
@@ -26,5 +43,5 @@ def keys(tmp_path_factory):
             command += f" -CA {signer}.pem -CAkey {signer}.key -addext basicConstraints=CA:FALSE"
         if names:
             command += f" -addext subjectAltName={names}"
-        subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+        subprocess.run([openssl, *command.split()], cwd=folder, check=True, capture_output=True)
     return folder
