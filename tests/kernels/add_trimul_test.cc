@@ -9,7 +9,7 @@
 #include "kernels/harness/fills.h"
 #include "kernels/harness/rng.h"
 #include "kernels/harness/run_call.h"
-#include "kernels/ops/elementwise/binary_layout.h"
+#include "kernels/ops/elementwise/broadcast.h"
 #include "kernels/ops/trimul/pipeline.h"
 #include "kernels/ops/trimul/testing/case_builder.h"
 #include "tests/kernels/devices.h"
@@ -163,9 +163,9 @@ TEST(TrimulEstimate, CountsManyTinyProducts) {
   EXPECT_GT(planned->plan.estimated_seconds, 100);
 }
 
-TEST(BinaryLayoutTest, MergesAxesThatBroadcastAlike) {
+TEST(BroadcastLayoutTest, MergesAxesThatBroadcastAlike) {
   const auto layout = [](const Shape& a, const Shape& b) {
-    return elementwise::BinaryLayoutOf(
+    return elementwise::BroadcastLayoutOf(
         *MakeProblem(**Registry::Global().FindOp("add"), {{"a", {kF32, a}}, {"b", {kF32, b}}}, {}));
   };
   EXPECT_TRUE(layout({2, 3, 4}, {1, 2, 3, 4}).same_shape());
