@@ -1,7 +1,9 @@
 kernelserve_test(kernels_test kernelserve_harness)
 add_dependencies(kernels_test kernelserve-selftest)
-if(TARGET kernelserve_cuda)
-  add_dependencies(kernels_test kernelserve_cuda)
-endif()
+foreach(backend IN ITEMS kernelserve_cuda kernelserve_emulator)
+  if(TARGET ${backend})
+    add_dependencies(kernels_test ${backend})
+  endif()
+endforeach()
 
 kernelserve_torch_test(OperatorsMatchPyTorch)

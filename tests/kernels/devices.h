@@ -11,13 +11,17 @@
 
 namespace kernelserve {
 
-// The parameter is "cpu" or "gpu". Without a GPU, its tests show as skipped.
+// The parameter is "cpu", "gpu" or "emulator". Without that device, its tests show as skipped.
 class OnDevice : public ::testing::TestWithParam<std::string> {
  protected:
   void SetUp() override {
     const bool wants_gpu = GetParam().starts_with("gpu");
     std::string why_no_gpu;
-    Result<std::unique_ptr<Device>> opened = OpenDevice(wants_gpu ? "auto" : "cpu", &why_no_gpu);
+    const bool emulated = GetParam() == "emulator";
+    const char* const otherwise = emulated ? "emulator:wave32" : "cpu";
+    Result<std::unique_ptr<Device>> opened =
+        OpenDevice(wants_gpu ? "auto" : otherwise, &why_no_gpu);
+    if (emulated && !opened.ok()) GTEST_SKIP() << opened.status();
     ASSERT_TRUE(opened.ok()) << opened.status();
     device_ = *std::move(opened);
     if (wants_gpu && device_->info().backend == Backend::kCpu) GTEST_SKIP() << why_no_gpu;

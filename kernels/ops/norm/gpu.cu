@@ -1,6 +1,7 @@
 // The norms on any GPU. A row of layer_norm or rms_norm that fits in one block's registers is read
 // once. Longer rows and batch_norm's channels are read twice: by a Reducer, and then by
 // LaunchApply.
+#include "kernels/lib/gpu/dependent_launch.cuh"
 #include "kernels/lib/reduce/apply.cuh"
 #include "kernels/lib/reduce/reducer.cuh"
 #include "kernels/ops/norm/epilogue.h"
@@ -13,8 +14,7 @@ namespace {
 template <typename Tile, typename State, bool kResidual = false>
 __global__ void __launch_bounds__(kResidual ? kMaxThreads : Tile::kLaunchBound, 1)
     RowNormKernel(const Split split, const Params p) {
-  gpu::PdlLaunchDependents();
-  gpu::PdlWait();
+  gpu::PdlBegin();
   Tile row(split, p.x);
   if constexpr (kResidual) {
     row.AddRounded(Tile(split, p.residual), Tile::DTypeOf(p.x));
@@ -65,8 +65,7 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
   Plan plan = {.estimated_seconds = SecondsOfPasses(3, split, dtype, device)};
   if (shape.fits_in_registers() && !norm.per_channel()) {
     const auto kernel = RowKernelFor<State>(norm, access, dtype);
-    gpu::Grid grid = RowGrid(split);
-    grid.pdl = gpu::SupportsPdl(device);
+    const gpu::Grid grid = gpu::WithPdl(RowGrid(split), gpu::SupportsPdl(device));
     plan.launch = [=](const LaunchArgs& args) {
       return gpu::Launch(kernel, grid, args.stream, split, norm.Bind(args));
     };

@@ -34,25 +34,26 @@ void Rotate(const Params& p, int64_t position, Row values) {
   }
 }
 
-void RunToken(const Params& p, const Token& token, ErrorWord* error) {
-  const auto [live, slot, bad] = p.Place(token);
+void RunToken(const Params& p, int64_t token, ErrorWord* error) {
+  const int64_t position = p.PositionOf(token);
+  const auto [slot, bad] = p.Place(token, position, p.cached);
   if (bad.code != 0) ReportError(error, bad.code, bad.position, bad.value);
   std::array<float, size_t{2} * kMaxHeadDim> buffer = {};
   const Row values = Row(buffer).first(p.head_dim);
-  for (int64_t i = 0; i < p.heads(); ++i) {
+  for (int i = 0; i < p.heads(); ++i) {
     const Head head = p.HeadAt(i);
-    if (live) {
-      row_math::Load(p.qkv, p.dtype, (token.index * p.heads() + i) * p.head_dim, values);
+    if (p.HasAngles(position)) {
+      row_math::Load(p.qkv, p.dtype, (token * p.heads() + i) * p.head_dim, values);
       if (head.norm_weight != nullptr) {
         Normalise(p, head.norm_weight, values, Row(buffer).last(p.head_dim));
       }
-      if (head.rotates) Rotate(p, token.position, values);
+      if (head.rotates) Rotate(p, position, values);
     }
     const auto store = [&](void* to, int64_t row) {
       if (to == nullptr || row == kAbsent) return;
       row_math::Store(values, to, p.dtype, (row * head.count + head.index) * p.head_dim);
     };
-    store(head.out, token.index);
+    store(head.out, token);
     store(head.cache, slot);
   }
 }
@@ -64,7 +65,7 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device,
     if (args.earlier.Skip(args.error)) return;
     const Params p = params.Bind(args);
     ParallelRanges(p.tokens, kTokensPerTask, [&](int64_t begin, int64_t end) {
-      for (int64_t token = begin; token < end; ++token) RunToken(p, p.Read(token), args.error);
+      for (int64_t token = begin; token < end; ++token) RunToken(p, token, args.error);
     });
   };
   return Plan{.estimated_seconds = EstimateSeconds(problem.cost, device, 0.005),

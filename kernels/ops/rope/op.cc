@@ -1,5 +1,7 @@
 #include "kernels/ops/rope/op.h"
 
+#include <algorithm>
+
 #include "kernels/core/registry.h"
 #include "kernels/core/shape_checks.h"
 #include "kernels/lib/eps.h"
@@ -22,9 +24,13 @@ Status CheckHeads(const Problem& problem) {
   const int64_t width = qkv.dim(-1);
   const int64_t q_heads = problem.GetInt("q_heads");
   const int64_t kv_heads = KvHeads(problem);
-  const bool in_range = q_heads >= 1 && q_heads <= width && kv_heads >= 0 && kv_heads <= width;
-  const int64_t heads = in_range ? q_heads + 2 * kv_heads : 0;
-  if (in_range && width % (2 * heads) == 0 && width / heads <= kMaxHeadDim) return {};
+  if (q_heads < 1 || kv_heads < 0 || std::max(q_heads, kv_heads) > kMaxHeads) {
+    return InvalidArgument("attributes 'q_heads' and 'kv_heads' are ", q_heads, " and ", kv_heads,
+                           "; expected one query head or more, and at most ", kMaxHeads,
+                           " of each");
+  }
+  const int64_t heads = q_heads + 2 * kv_heads;
+  if (width > 0 && width % (2 * heads) == 0 && width / heads <= kMaxHeadDim) return {};
   return BadInput(problem, kQkv,
                   StrCat("a last size of (q_heads + 2*kv_heads)*D, with q_heads = ", q_heads,
                          ", kv_heads = ", kv_heads, " and an even D from 2 to ", kMaxHeadDim));
@@ -160,8 +166,8 @@ Params ParamsOf(const Problem& problem) {
   };
   return {.tokens = problem.input(kPositions).elements(),
           .sequence_length = qkv.rank() == 3 ? qkv.dim(1) : 1,
-          .q_heads = problem.GetInt("q_heads"),
-          .kv_heads = KvHeads(problem),
+          .q_heads = static_cast<int>(problem.GetInt("q_heads")),
+          .kv_heads = static_cast<int>(KvHeads(problem)),
           .head_dim = static_cast<int>(problem.output(0).dim(-1)),
           .rotary_dim = static_cast<int>(size(kCosSin, 1, 0)),
           .max_positions = size(kCosSin, 0, 0),
@@ -172,7 +178,7 @@ Params ParamsOf(const Problem& problem) {
           .dtype = qkv.dtype,
           .eps = static_cast<float>(problem.GetFloat("eps")),
           .interleaved = problem.GetBool("interleaved"),
-          .paged = problem.has_input(kBlockTable),
+          .cached = problem.has_input(kKCache),
           .positions = indices(kPositions),
           .slots = indices(kSlots),
           .block_table = indices(kBlockTable),

@@ -26,20 +26,12 @@ enum Input : uint8_t {
 enum Error : uint8_t { kBadPosition = 1, kBadSlot, kBadSequence, kPastTable, kBadPage };
 
 inline constexpr int kMaxHeadDim = 1024;
+inline constexpr int kMaxHeads = 1 << 16;  // Of each kind.
 // The position of padding, and the slot of a token that is not appended.
 inline constexpr int64_t kAbsent = -1;
 
-// What the index inputs hold for one token. None of it has been checked.
-struct Token {
-  int64_t index = 0;
-  int64_t position = kAbsent;
-  int64_t slot = kAbsent;
-  int64_t sequence = 0;
-};
-
-// Where a token goes. With an error it goes nowhere, as padding does.
+// Where in the caches a token goes. With an error it goes nowhere, as padding does.
 struct Placement {
-  bool live = false;
   int64_t slot = kAbsent;
   ErrorWord error = {};
 };
@@ -49,8 +41,8 @@ struct Head {
   const void* norm_weight;  // This and the next two may be null.
   void* out;
   void* cache;
-  int64_t index;  // Among the `count` heads of its kind.
-  int64_t count;
+  int index;  // Among the `count` heads of its kind.
+  int count;
   bool rotates;
 };
 
@@ -58,8 +50,8 @@ struct Head {
 struct Params {
   int64_t tokens = 0;
   int64_t sequence_length = 1;  // S.
-  int64_t q_heads = 0;
-  int64_t kv_heads = 0;
+  int q_heads = 0;
+  int kv_heads = 0;
   int head_dim = 0;
   int rotary_dim = 0;
   int64_t max_positions = 0;  // The rows of cos_sin.
@@ -70,7 +62,7 @@ struct Params {
   DType dtype = DType::kF32;
   float eps = 0;
   bool interleaved = false;
-  bool paged = false;  // There is a block_table, though an empty one may have no address.
+  bool cached = false;  // There are caches, though empty ones may have no address.
 
   // One launch's data, which Bind sets. What a call leaves out is null.
   TensorRef positions, slots, block_table, sequence;
@@ -86,46 +78,46 @@ struct Params {
 
   Params Bind(const LaunchArgs& args) const;
 
-  KS_HOST_DEVICE int64_t heads() const { return q_heads + 2 * kv_heads; }
+  KS_HOST_DEVICE int heads() const { return q_heads + 2 * kv_heads; }
 
-  KS_HOST_DEVICE Head HeadAt(int64_t head) const {
+  KS_HOST_DEVICE Head HeadAt(int head) const {
     if (head < q_heads) return {q_norm_weight, q, nullptr, head, q_heads, true};
     head -= q_heads;
     if (head < kv_heads) return {k_norm_weight, k, k_cache, head, kv_heads, true};
     return {nullptr, v, v_cache, head - kv_heads, kv_heads, false};
   }
 
-  KS_HOST_DEVICE Token Read(int64_t token) const {
-    const auto load = [token](TensorRef input, int64_t if_absent) {
-      return input.data == nullptr ? if_absent : LoadIndex(input.data, input.dtype, token);
-    };
-    return {token, load(positions, kAbsent), load(slots, kAbsent),
-            load(sequence, token / sequence_length)};
+  // Unchecked. It is read once, since memory that a client shares may change.
+  KS_HOST_DEVICE int64_t PositionOf(int64_t token) const {
+    return LoadIndex(positions.data, positions.dtype, token);
   }
 
-  KS_HOST_DEVICE bool HasAngles(const Token& token) const {
-    return token.position >= 0 && token.position < max_positions;
+  KS_HOST_DEVICE bool HasAngles(int64_t position) const {
+    return position >= 0 && position < max_positions;
   }
 
-  KS_HOST_DEVICE Placement Place(const Token& token) const {
+  // Without `appends`, it only checks the position.
+  KS_HOST_DEVICE Placement Place(int64_t token, int64_t position, bool appends) const {
     const auto bad = [](Error code, int64_t where, int64_t value) {
-      return Placement{false, kAbsent, {code, where, value}};
+      return Placement{kAbsent, {code, where, value}};
     };
-    if (token.position == kAbsent) return {};
-    if (!HasAngles(token)) return bad(kBadPosition, token.index, token.position);
-    if (token.slot < kAbsent || token.slot >= pages * page_size) {
-      return bad(kBadSlot, token.index, token.slot);
+    if (position == kAbsent) return {};
+    if (!HasAngles(position)) return bad(kBadPosition, token, position);
+    if (!appends) return {};
+    if (slots.data != nullptr) {
+      const int64_t slot = LoadIndex(slots.data, slots.dtype, token);
+      return slot < kAbsent || slot >= pages * page_size ? bad(kBadSlot, token, slot)
+                                                         : Placement{slot};
     }
-    if (!paged) return {true, token.slot};
-    if (token.sequence < 0 || token.sequence >= table_rows) {
-      return bad(kBadSequence, token.index, token.sequence);
-    }
-    const int64_t column = token.position / page_size;
-    if (column >= table_columns) return bad(kPastTable, token.index, token.position);
-    const int64_t entry = token.sequence * table_columns + column;
+    const int64_t row = sequence.data != nullptr ? LoadIndex(sequence.data, sequence.dtype, token)
+                                                 : token / sequence_length;
+    if (row < 0 || row >= table_rows) return bad(kBadSequence, token, row);
+    const int64_t column = position / page_size;
+    if (column >= table_columns) return bad(kPastTable, token, position);
+    const int64_t entry = row * table_columns + column;
     const int64_t page = LoadIndex(block_table.data, block_table.dtype, entry);
     if (page < 0 || page >= pages) return bad(kBadPage, entry, page);
-    return {true, (page - column) * page_size + token.position};
+    return {(page - column) * page_size + position};
   }
 };
 
