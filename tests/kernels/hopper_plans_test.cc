@@ -103,6 +103,20 @@ TEST_F(HopperPlans, ClustersTakeTheReductionsThatRegistersCannotHold) {
   Default("layer_norm.portable", x({1, 1 << 22}));
 }
 
+TEST_F(HopperPlans, APrefillFusesItsProjections) {
+  const auto inputs = [](int64_t rows, int64_t n, int64_t k) {
+    return NamedSpecs{{"x", {kBF16, {rows, k}}}, {"weight", {kBF16, {n, k}}}};
+  };
+  const Attrs gated = {{"gate", "silu"}};
+  const Plan gate_up = Default("fused_linear.sm90", inputs(2048, 16'384, 2048), gated);
+  EXPECT_EQ(gate_up.config, "128x256_2x1");
+  EXPECT_EQ(gate_up.workspace_bytes, 0);
+  EXPECT_EQ(Default("fused_linear.sm90", inputs(2048, 3072, 2048)).config, "128x192_2x1");
+  Default("fused_linear.sm90", inputs(100, 16'384, 2048), gated);
+  // Too few tiles to fill the card, unless K is split.
+  Default("fused_linear.portable", inputs(128, 4096, 14'336));
+}
+
 TEST_F(HopperPlans, AttentionGoesByQueriesAndDType) {
   EXPECT_EQ(AttentionKernel(kBF16, 1), "attention.sm90_decode");
   EXPECT_EQ(AttentionKernel(DType::kF16, 16), "attention.sm90_decode");
@@ -147,7 +161,8 @@ TEST_F(HopperPlans, TriMulWorksInSlicesWhenMemoryIsShort) {
 
 TEST_F(HopperPlans, EachKernelTakesTheCasesThatNameIt) {
   std::set<std::string> named;
-  for (const char* op : {"attention", "gemm", "mm_mxfp8", "grouped_gemm_mxfp8", "moe"}) {
+  for (const char* op :
+       {"attention", "gemm", "mm_mxfp8", "grouped_gemm_mxfp8", "moe", "fused_linear"}) {
     for (const Case& test : (*FindSuite(op))->cases()) {
       for (const Kernel* kernel : Registry::Global().Kernels(op, h100())) {
         if (std::ranges::count(test.must_run, kernel->name) == 0) continue;
@@ -161,7 +176,7 @@ TEST_F(HopperPlans, EachKernelTakesTheCasesThatNameIt) {
   }
   for (const char* name :
        {"attention.sm90_unaligned", "attention.sm90_decode_unaligned", "gemm.sm90_tf32",
-        "mm_mxfp8.sm90", "grouped_gemm_mxfp8.sm90", "moe.sm90"}) {
+        "mm_mxfp8.sm90", "grouped_gemm_mxfp8.sm90", "moe.sm90", "fused_linear.sm90"}) {
     EXPECT_TRUE(named.contains(name)) << name;
   }
 }

@@ -121,6 +121,48 @@ def test_softmax(run):
         close(run("softmax", {"x": x}, axis=axis)["out"], x.softmax(axis))
 
 
+def test_norms_add_a_residual(run):
+    x, residual, weight = torch.randn(3, 7), torch.randn(3, 7), torch.randn(7)
+    for op in ("rms_norm", "layer_norm"):
+        result = run(op, {"x": x, "weight": weight, "residual": residual}, outputs=["out", "sum"])
+        close(result["sum"], x + residual)
+        close(result["out"], getattr(F, op)(x + residual, (7,), weight))
+
+
+@pytest.mark.parametrize("name", ["silu", "gelu", "gelu_tanh"])
+def test_gates(run, name):
+    shapes = {
+        "x": (2, 3, 8),
+        "weight": (10, 8),
+        "bias": 10,
+        "norm_weight": 8,
+        "residual": (2, 3, 5),
+    }
+    inputs = {key: torch.randn(shape) for key, shape in shapes.items()}
+    x, weight, bias, norm_weight, residual = inputs.values()
+    both = F.linear(F.rms_norm(x, (8,), norm_weight, 1e-6), weight, bias)
+    product = ACTIVATIONS[name](both[..., :5]) * both[..., 5:]
+    close(run("gated_product", {"x": both}, activation=name)["out"], product)
+    close(run("fused_linear", inputs, gate=name)["out"], residual + product)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+def test_rope_multiplies_complex_numbers(run, interleaved):
+    heads, angles, positions = torch.randn(3, 4, 8), torch.randn(9, 4), torch.tensor([8, 0, 5])
+    cos_sin = torch.cat([angles.cos(), angles.sin()], -1)
+    inputs = {"qkv": heads.flatten(1), "positions": positions, "cos_sin": cos_sin}
+    result = run(
+        "rope", inputs, q_heads=2, kv_heads=1, interleaved=interleaved, outputs=["q", "k", "v"]
+    )
+
+    def numbers(x):
+        return torch.complex(*((x[..., ::2], x[..., 1::2]) if interleaved else x.chunk(2, -1)))
+
+    turned = numbers(heads[:, :3]) * torch.exp(1j * angles[positions, None])
+    close(numbers(torch.cat([result["q"], result["k"]], 1)), turned)
+    close(result["v"], heads[:, 3:])
+
+
 def test_layer_norm_and_rms_norm(run):
     x, weight, bias = torch.randn(3, 5, 7) / 1000, torch.randn(5, 7), torch.randn(5, 7)
     ours = run(

@@ -52,6 +52,10 @@ Case& Add(std::vector<Case>& cases, std::string_view name, const Linear& l) {
     };
   }
   if ((l.options & kGated) != 0) test.attrs.insert({"gate", "silu"});
+  if (l.dtype != kF32 && !l.attrs.contains("out_dtype") && l.rows * l.n * l.k > 0 && l.n % 8 == 0 &&
+      l.k % 8 == 0 && (l.options & (kGated | kAdded)) != (kGated | kAdded)) {
+    test.must_run.emplace_back("fused_linear.sm90");
+  }
   for (const auto& [attr, value] : test.attrs) {
     const auto* text = std::get_if<std::string>(&value);
     test.name += StrCat("_", text != nullptr ? *text : attr);
@@ -84,6 +88,7 @@ void AddShapes(std::vector<Case>& cases) {
     Add(cases, "rows", {kF16, rows, 67, 136, kBiased | kAdded});
   }
   for (const unsigned options : {0U, kAll}) {
+    Add(cases, "wide", {kBF16, 130, 264, 16, options == 0 ? kAdded : kBiased | kGated});
     Add(cases, "many_rows", {kBF16, 300, 24, 40, options});
     Add(cases, "tiny_n", {kBF16, 33, 1, 576, options});
     Add(cases, "tiny_n", {kF16, 17, 3, 2048, options});
@@ -122,7 +127,7 @@ void AddSpecialValues(std::vector<Case>& cases) {
     faint.inputs.back().fill = Random({.scale = 0.003F, .offset = 0.01F, .seed = 2});
     faint.attrs["eps"] = 0.0;
     add("zeros", kBF16, kAll, Constant(0));
-    for (const unsigned options : {0U, kAll}) {
+    for (const unsigned options : {kAdded, kNormed | kGated}) {
       add("nan_row", kBF16, options, Except(Random({}), {{2 * kK - 1, kNaN}, {4 * kK, kNaN}}));
     }
   }
@@ -139,7 +144,7 @@ void AddErrors(std::vector<Case>& cases) {
   add("bad_bias", kBias, {kBF16, {8}}, "input 'bias' is bf16[8]; expected shape [2N]");
   add("bad_norm", kNormWeight, {kF32, {16}}, "input 'norm_weight' is f32[16]; expected dtype");
   add("bad_residual", kResidual, {kBF16, {2, 16}}, "input 'residual' is bf16[2,16]");
-  Add(cases, "bad", {kBF16, 2, 8, 16, kNormed, {{"eps", -1.0}}}).error = "attribute 'eps' is -1";
+  Add(cases, "bad", {kBF16, 2, 8, 16, kAll, {{"eps", -1.0}}}).error = "attribute 'eps' is -1";
 }
 
 // The projections of Llama-3.2-1B, Llama-3-8B and SmolLM2-135M, and shapes that tiles divide badly.
@@ -161,11 +166,17 @@ void AddModels(std::vector<Case>& cases) {
   add("qkv", {kBF16, 2048, 3072, 2048, kNormed | kBiased});
   add("gate_up", {kBF16, 2048, 8192, 2048, kNormed | kGated});
   add("down", {kBF16, 2048, 2048, 8192, kAdded});
-  add("ragged", {kF16, 2100, 2056, 584, kAll, {{"gate", "gelu_tanh"}}});
+  // Each multiprocessor has several tiles, with fewer k-blocks than an epilogue has steps, or more.
+  for (const int64_t k : {40, 1224}) {
+    add("waves", {kF16, 2100, 4104, k, kBiased | kGated, {{"gate", "gelu_tanh"}}});
+    add("waves", {kBF16, 2300, 4200, k, kBiased | kGated, {{"gate", "gelu"}}});
+    add("waves", {kF16, 2100, 8200, k, kNormed | kAdded});
+    add("waves", {kBF16, 4500, 4328, k, kBiased | kAdded});
+  }
   Rng rng(18);
   for (int i = 0; i < 24; ++i) {
     const int64_t rows = rng.Between(1, i % 2 == 0 ? 64 : 1500);
-    const int64_t n = 100 + rng.Size(3000);
+    const int64_t n = 104 + rng.Size(3000);
     const int64_t k = 8 * rng.Between(1, 400);
     add("random",
         {i % 3 == 0 ? kF16 : kBF16, rows, n, k, static_cast<unsigned>(rng.Between(0, kAll))});

@@ -27,13 +27,6 @@ inline constexpr int kWidest = kPanels == 1 ? kMaxWidth : kDeepWidth;
 // which keeps those aligned.
 inline constexpr int kScaleRows = 8;
 
-// The stored row behind a row of the GEMM. Gated weights have `gate_rows` rows of the gate and
-// then as many of the up projection. They take turns by eights, so that a thread has both of a
-// pair.
-KS_HOST_DEVICE constexpr int StoredRow(int row, int gate_rows) {
-  return gate_rows == 0 ? row : row / 16 * 8 + row % 8 + row / 8 % 2 * gate_rows;
-}
-
 // The two elements for register i of a fragment, for one of both consumers' threads, in a tile that
 // is swizzled by its 64 or 128 `row_bytes`. PTX puts that register in row lane/4 + 8*(i%2) of the
 // warp's 16, at k = 2*(lane%4) + 8*(i/2). The step goes in after the tile, or the compiler would

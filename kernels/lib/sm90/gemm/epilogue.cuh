@@ -238,7 +238,7 @@ class EpilogueStore {
   // Shared memory must outlive the stores that read it.
   __device__ void Close() { WaitStoresRead(); }
 
- private:
+ protected:
   static constexpr int kFragments = kWidth / 16;
   static constexpr int kSubtileFragments = kSubtile / 16;
 
@@ -246,6 +246,12 @@ class EpilogueStore {
   __device__ __forceinline__ void Round(const Accumulators& accum) {
 #pragma unroll
     for (int i = 0; i < kFragments; ++i) PackFragment<T>(held_[i], accum, i);
+  }
+
+  // The row that this lane names to move fragment i of a subtile that is not transposed.
+  __device__ static uint32_t FragmentOffset(int i) {
+    const int warp = threadIdx.x % kWarpgroupSize / kWarpSize;
+    return SwizzledOffset(16 * warp + LaneIndex() % 16, LaneIndex() / 16) ^ (32 * i);
   }
 
   template <bool kTransposed>
@@ -260,7 +266,7 @@ class EpilogueStore {
         const uint32_t offset =
             kTransposed ? SwizzledOffset(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2) +
                               16 * i * kRowBytes
-                        : SwizzledOffset(16 * warp + lane % 16, lane / 16) ^ (32 * i);
+                        : FragmentOffset(i);
         StoreMatrices<kTransposed>(buffer + offset, held_[subtile * kSubtileFragments + i]);
       }
     }

@@ -29,7 +29,9 @@
 //   Epilogue (epilogue.cuh)    Prefetch(wg_tile) runs before a tile, and Apply(accum, wg_tile)
 //                              changes its accumulators in place
 //   Store (epilogue.cuh)       Begin(accum, wg_tile) copies the results out of the accumulators.
-//                              While it is pending(), each Step() writes some of them to its Target
+//                              While it is pending(), each Step() writes some of them to its
+//                              Target. It may have a Prefetch(wg_tile) too, and load in further
+//                              steps
 #pragma once
 
 #include <algorithm>
@@ -311,6 +313,7 @@ struct Gemm {
       k_blocks = WarpUniform(tile.k_blocks);
       mma_index = WarpUniform(dispatcher.MmaIndex(wg_tile.columns));
       epilogue.Prefetch(wg_tile);
+      if constexpr (requires { store.Prefetch(wg_tile); }) store.Prefetch(wg_tile);
       last = k_blocks == 0;
       // No load follows the last tile, so its results can wait in the stages.
       if (last) store.StageInPipelineBuffers(shared.stages);

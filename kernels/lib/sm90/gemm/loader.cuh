@@ -33,6 +33,22 @@ struct TmaOperand {
                       f32 ? Rounding::kToTf32 : Rounding::kNone));
     return TmaOperand{map, hint, box_rows, layout.major, sharers};
   }
+
+  // One K-major matrix of 16-bit gated weights, whose rows arrive in the order of StoredRow. They
+  // and `box_rows` are multiples of 16.
+  static Result<TmaOperand> MakeGated(const void* data, const OperandLayout& layout, int box_rows,
+                                      int sharers, L2Hint hint, Fetch fetch) {
+    const int64_t k = layout.k;
+    KS_ASSIGN_OR_RETURN(
+        const CUtensorMap map,
+        MakeTensorMap(data, DType::kBF16,
+                      {{k, 1, kBlockK},
+                       {8, k, 8},
+                       {2, layout.rows / 2 * k, 2},
+                       {layout.rows / 16, 8 * k, box_rows / 16}},
+                      Swizzle::k128, k % (2 * kBlockK) == 0 ? fetch : Fetch::kOneLine));
+    return TmaOperand{map, hint, box_rows, Major::kK, sharers};
+  }
 };
 
 // The rows of one operand that a tile needs.
@@ -44,7 +60,8 @@ struct OperandTile {
 };
 
 // One warp loads an operand's rows into each of the tile's stages, as kPanels panels of kDepth.
-template <int kDepth, int kPanels = 1, typename Storage>
+// kGated is for an operand from MakeGated.
+template <int kDepth, int kPanels = 1, bool kGated = false, typename Storage>
 __device__ __forceinline__ void LoadOperand(const TmaOperand& source, const OperandTile& part,
                                             const WorkTile& tile, const StageLayout& layout,
                                             Storage& shared, PipelineState& state) {
@@ -77,13 +94,19 @@ __device__ __forceinline__ void LoadOperand(const TmaOperand& source, const Oper
 #pragma unroll
         for (int panel = 0; panel < kPanels; ++panel) {
           const int at_k = k + panel * kDepth;
-          const int from[] = {k_major ? at_k : row, k_major ? row : at_k, matrix};
           const uint32_t to =
               stages + state.stage * layout.bytes + panel * kPanelBytes + offset * kRowBytes;
-          if (source.sharers > 1) {
-            TmaLoadMulticast(to, source.map, from, full, blocks, source.hint);
+          const auto load = [&]<int kRank>(const int (&from)[kRank]) {
+            if (source.sharers > 1) {
+              TmaLoadMulticast(to, source.map, from, full, blocks, source.hint);
+            } else {
+              TmaLoad(to, source.map, from, full, source.hint);
+            }
+          };
+          if constexpr (kGated) {
+            load({at_k, 0, 0, row >> 4});
           } else {
-            TmaLoad(to, source.map, from, full, source.hint);
+            load({k_major ? at_k : row, k_major ? row : at_k, matrix});
           }
         }
       }

@@ -17,6 +17,8 @@ struct ProblemShape {
   int64_t n = 0;
   int64_t k = 0;
   int element_bytes = 2;  // They decide how many values of k make a k-block.
+  bool trans_a = false;
+  bool trans_b = true;
 
   int64_t outputs() const { return batch * m * n; }
 };
@@ -79,6 +81,9 @@ struct TileGrid {
 inline int64_t PartialBytes(const ProblemShape& shape, const TileGrid& grid) {
   return grid.splits == 1 ? 0 : grid.splits * shape.outputs() * int64_t{sizeof(float)};
 }
+
+// By a model of an H100, which leaves out any copies of operands and the epilogue.
+double ModelSeconds(const ProblemShape& shape, const Tiling& tiling, const Capacity& device);
 
 // Declines a grid that the GEMM or its split-K reduction cannot run.
 inline Status CheckGrid(const ProblemShape& shape, const TileGrid& grid) {

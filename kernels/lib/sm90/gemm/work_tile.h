@@ -29,6 +29,13 @@ constexpr int BlockDepth(int element_bytes) { return 2 * kBlockK / element_bytes
 // Sizes and tile numbers are 32-bit, with room for the overshoot of the last tiles.
 inline constexpr int64_t kMaxExtent = std::numeric_limits<int32_t>::max() - (1 << 16);
 
+// The stored row behind a row of the GEMM. Gated weights have `gate_rows` rows of the gate and
+// then as many of the up projection. They take turns by eights, so that a thread has both of a
+// pair.
+KS_HOST_DEVICE constexpr int StoredRow(int row, int gate_rows) {
+  return gate_rows == 0 ? row : row / 16 * 8 + row % 8 + row / 8 % 2 * gate_rows;
+}
+
 struct WorkTile {
   int row;
   int column;

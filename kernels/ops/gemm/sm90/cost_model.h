@@ -10,7 +10,8 @@
 namespace kernelserve::sm90::matmul {
 
 inline ProblemShape ShapeOf(const gemm::Params& params) {
-  return {params.batch, params.m, params.n, params.k, SizeOf(params.dtype)};
+  return {params.batch,         params.m,       params.n,      params.k,
+          SizeOf(params.dtype), params.trans_a, params.trans_b};
 }
 
 // For Kernel::configs.
@@ -22,7 +23,5 @@ Tiling ChooseTiling(const gemm::Params& params, const Capacity& device, const Pl
 
 // Whether the problem is of a kind on which this kernel matches or beats cuBLASLt.
 bool RivalsLibrary(const gemm::Params& params, int processors);
-
-double ModelSeconds(const gemm::Params& params, const Tiling& tiling, const Capacity& device);
 
 }  // namespace kernelserve::sm90::matmul

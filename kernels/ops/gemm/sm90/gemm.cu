@@ -185,7 +185,7 @@ Result<Plan> PlanGemm(const Problem& problem, const DeviceInfo& device,
       .config = tiling.Name(),
       .workspace_bytes = launcher.workspace_bytes(),
       .estimated_seconds =
-          2 * (ModelSeconds(params, tiling, capacity) + traffic / device.bytes_per_second),
+          2 * (ModelSeconds(ShapeOf(params), tiling, capacity) + traffic / device.bytes_per_second),
       .launch = launcher,
   };
 }
