@@ -86,7 +86,7 @@ void AddFilters(std::vector<Case>& cases, int64_t rows, int64_t length, Tier tie
   add("masked", kF32, both, [](int64_t i) { return i % 29 == 0 ? i % 5 : -kInf; });
   add("huge_logits", kF32, both, Random({.scale = 1e37F}));
   Case& per_row = add("per_row", kBF16, {});
-  const auto cycle = [](std::vector<double> values) {
+  const auto cycle = [](const std::vector<double>& values) {
     return [values](int64_t i) { return values[i % values.size()]; };
   };
   per_row.inputs[1] = {"seed", {kI64, {rows}}, Integers(1, -(int64_t{1} << 50), int64_t{1} << 50)};
