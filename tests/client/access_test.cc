@@ -86,6 +86,10 @@ TEST(Access, TokensComeFromOptionsVariablesAndFiles) {
   EXPECT_TRUE(Fails(Client::Connect(address), kUnauthenticated));
   EXPECT_TRUE(IsOk(Client::Probe(StrCat("unix:", dir / "none", ",", address))));
   EXPECT_TRUE(Fails(Client::Probe("unix:" + dir / "none"), kUnavailable, {"none"}));
+  for (const std::string& saved :
+       {bob, bob + "\r", " " + bob + " \r\n\r\n", "\xEF\xBB\xBF" + bob}) {
+    EXPECT_EQ(IdentityOf(Connect(*server, {.token_file = dir.Write("token", saved)})), "bob");
+  }
   EXPECT_TRUE(Fails(ConnectWith(as_bob, address, {.use_environment = false}), kUnauthenticated));
   EXPECT_EQ(IdentityOf(Must(ConnectWith(as_bob, address))), "bob");
   EXPECT_EQ(IdentityOf(Must(ConnectWith(as_bob, address, {.token = alice}))), "alice");
@@ -100,6 +104,31 @@ TEST(Access, TokensComeFromOptionsVariablesAndFiles) {
   EXPECT_TRUE(Gives(client.Run(Add(tensor, tensor)), {4}));
 }
 
+TEST(Access, BadSettingsAreNamed) {
+  const auto server = StartServer();
+  const std::string good = server->address();
+  for (const std::string& address :
+       {std::string(), good + ",", "tls://unix:" + good + "/s", std::string("unix:"),
+        std::string("dns:///localhost"), std::string("localhost:99999")}) {
+    EXPECT_TRUE(IsInvalid(Client::Connect(address), {"HOST:PORT"})) << address;
+  }
+  const TempDir dir;
+  EXPECT_TRUE(IsInvalid(Client::Connect("unix:" + dir / std::string(200, 'x')), {"limit of 107"}));
+  const auto connect = [&](const client::ClientOptions& options) {
+    return Client::Connect(good, options).status();
+  };
+  EXPECT_TRUE(IsInvalid(connect({.token = "two words"}), {"one word"}));
+  EXPECT_THAT(connect({.token = "two words"}).message(), testing::Not(HasSubstr("two")));
+  EXPECT_TRUE(IsInvalid(connect({.token_file = dir / "none"}), {"none", "No such file"}));
+  EXPECT_TRUE(IsInvalid(connect({.token_file = dir.Write("blank", "\n")}), {"is empty"}));
+  EXPECT_TRUE(IsInvalid(connect({.token_file = dir.Write("utf16", std::string("\xff\xfet\0", 4))}),
+                        {"saved as UTF-8"}));
+  EXPECT_TRUE(IsInvalid(connect({.tls_ca = dir.Write("ca", "text")}), {"no PEM CERTIFICATE"}));
+  EXPECT_TRUE(IsInvalid(connect({.client_cert = dir / "ca"}), {"key is not given"}));
+  EXPECT_TRUE(IsInvalid(connect({.refresh_period = Seconds(0)}), {"refresh_period"}));
+  EXPECT_TRUE(IsInvalid(Client::Connect(good + "," + good, {.session = "s"}), {"cannot join"}));
+}
+
 std::span<float> FloatsIn(const Region& region) {
   return {reinterpret_cast<float*>(region.memory().data()), region.memory().size() / sizeof(float)};
 }
@@ -109,14 +138,21 @@ TEST(Access, ASocketAtAnyPathServesTunedAndProfiledRuns) {
   const TempDir dir;
   const std::string path = dir / "a %41?#b";
   std::filesystem::create_symlink(server->socket_address().substr(5), path);
-  const Client client = Must(Client::Connect("unix://" + path));
-  EXPECT_TRUE(Must(client.GetServerInfo()).may_share);
-  Step step = Add(Floats({1}, {1}), Floats({1}, {2}));
-  step.space = "full";
-  const Result<RunResult> result =
-      client.Run(step, {.priority = client::Priority::kLow, .profile = true});
-  ASSERT_TRUE(Gives(result, {3}));
-  EXPECT_FALSE(result->steps[0].launches.empty());
+  for (const bool links : {true, false}) {
+    const client::ClientOptions options = {.links = links, .spin = Seconds(0.001)};
+    EXPECT_EQ(Client::Connect("unix:" + dir / "none", options).status().reason(),
+              ErrorReason::kNotRun);
+    const Client client = Must(Client::Connect("unix://" + path, options));
+    EXPECT_TRUE(Must(client.GetServerInfo()).may_share);
+    Step step = Add(Floats({1}, {1}), Floats({1}, {2}));
+    step.space = "full";
+    const Result<RunResult> result = client.Run(step, {.profile = true});
+    ASSERT_TRUE(Gives(result, {3}));
+    EXPECT_FALSE(result->steps[0].launches.empty());
+    EXPECT_TRUE(IsInvalid(client.Run(step, {.traceparent = StrCat("00-", std::string(32, 'a'), "-",
+                                                                  std::string(16, 'b'), "-01\n")}),
+                          {"traceparent"}));
+  }
 }
 
 TEST(Access, ThreadsTakeTurnsOnTheConnectionsThatAServerAllows) {

@@ -57,6 +57,8 @@ TEST_F(Replicas, ShareTheCallsAndEachGetsTheWeightsOnce) {
   const Client client = Must(Client::Connect(list));
   EXPECT_EQ(Spread(client), all);
   for (const std::string& address : all) EXPECT_EQ(uploads[address], 1);
+  EXPECT_TRUE(IsInvalid(client.Run(Step{"sgd_step", {{"param", weights}, {"grad", x}}}),
+                        {"changes it in place"}));
   weights = Weights(Tensor());
   for (const std::string& address : all) EXPECT_EQ(UsageOf(*servers[address]).tensors, 0);
 }

@@ -1,3 +1,4 @@
+import re
 from contextlib import ExitStack
 
 import pytest
@@ -7,11 +8,8 @@ from support import Server
 
 def pytest_collection_modifyitems(items):
     """The asyncio client puts the same bytes on the wire as the blocking one, so skips proxies."""
-
-    def is_repeat(params):
-        return params.get("client") == "asyncio" and params.get("route", "direct") != "direct"
-
-    items[:] = [item for item in items if not is_repeat(item.callspec.params)]
+    is_repeat = re.compile(r"\[(?=.*asyncio)(?=.*(nginx|haproxy))").search
+    items[:] = [item for item in items if not is_repeat(item.name)]
 
 
 @pytest.fixture

@@ -92,16 +92,23 @@ class Driver {
 
   Result<std::string> Run(const Words& words) const {
     Step step = {.op = words.at(1)};
+    CallOptions options;
     for (size_t i = 2; i < words.size(); ++i) {
       const bool is_input = words[i].find('=') != std::string::npos;
       const auto [name, value] = SplitAt(words[i], is_input ? '=' : ':');
-      if (is_input) {
+      if (name == "keep") {
+        step.keep = true;
+      } else if (name == "priority") {
+        options.priority = value == "high" ? Priority::kHigh : Priority::kLow;
+      } else if (name == "traceparent") {
+        options.traceparent = value;
+      } else if (is_input) {
         step.inputs.emplace(name, tensors_.at(value));
       } else {
         step.attrs.emplace(name, std::stod(value));
       }
     }
-    KS_ASSIGN_OR_RETURN(const RunResult result, client().Run(step));
+    KS_ASSIGN_OR_RETURN(const RunResult result, client().Run(step, options));
     const ByName<Tensor>& outputs = result.steps.back().outputs;
     return " " + result.replica + (outputs.empty() ? "" : Summary(outputs.begin()->second));
   }

@@ -7,6 +7,7 @@ A driver reads one command a line, and answers each with one line: `ok` and the 
     array NAME ROWS COLS VALUE                  makes a local array
     put NAME ROWS COLS VALUE                    makes a resident tensor
     run OP [INPUT=NAME ...] [ATTR:NUMBER ...]   SERVER, and COUNT MIN MAX of any first output
+        [keep=1] [priority=high|low] [traceparent=TEXT]
     get NAME                                    COUNT MIN MAX
     handle NAME                                 HANDLE
     attach NAME HANDLE
@@ -57,9 +58,11 @@ class Driver:
         self._values[name] = await settled(self._ks.put(filled(*contents)))
 
     async def run(self, op, *words):
-        inputs = {k: self._values[v] for k, v in (w.split("=") for w in words if "=" in w)}
+        pairs = dict(word.split("=") for word in words if "=" in word)
+        options = {k: pairs.pop(k) for k in ("keep", "priority", "traceparent") if k in pairs}
+        inputs = {k: self._values[v] for k, v in pairs.items()}
         attrs = {k: float(v) for k, v in (w.split(":") for w in words if ":" in w)}
-        result = await settled(self._ks.run(op, inputs, **attrs))
+        result = await settled(self._ks.run(op, inputs, **attrs, **options))
         return [result.server, *(summary(next(iter(result.values()))) if result else [])]
 
     async def get(self, name):

@@ -1,6 +1,7 @@
 """Which failures a client sends again, and what its errors say about whether the call ran."""
 
 import pytest
+from kernelserve import _wire
 from proxy import (
     ENHANCE_YOUR_CALM,
     INTERNAL_ERROR,
@@ -50,10 +51,27 @@ def test_a_refusal_is_retried_five_times(client, proxy, route):
     assert rig.sends() == 6 and rig.steps_run() == 1
 
 
+def test_the_waits_grow_and_each_attempt_carries_the_calls_options(rig, client, proxy):
+    trace = "00-4bf92f3577b34da6a3ce929d0e0e4736-00f067aa0ba902b7-01"
+    proxy.spoil(status("RESOURCE_EXHAUSTED", "NOT_RUN", retry_ms=20), 2)
+    client(f"{ADD} priority=high traceparent={trace}")
+    client(ADD)
+    first, second, third, plain = proxy.calls["Run"]
+    assert second["time"] - first["time"] >= 0.02 and third["time"] - second["time"] >= 0.04
+    assert first["traceparent"] == third["traceparent"] == trace and "traceparent" not in plain
+    assert _wire.decode("RunRequest", third["data"][5:])[0].priority == 2  # PRIORITY_HIGH.
+    assert ("user-agent" in plain) == (client.kind in ("grpcio", "cpp-channels"))
+    assert client.failure(f"{ADD} traceparent=00-12") == ("INVALID_ARGUMENT", None)
+
+
 def test_a_change_that_a_stopping_server_refused_is_sent_again(rig, client, proxy):
     proxy.spoil(status("UNAVAILABLE", "NOT_RUN"))
     client(STEP)
     assert rig.sends() == 2 and rig.steps_run() == 1
+    proxy.spoil(status("UNAVAILABLE", "NOT_RUN"), 2)
+    assert client.failure(STEP) == ("UNAVAILABLE", "NOT_RUN") and rig.sends() == 2
+    proxy.spoil(status("RESOURCE_EXHAUSTED", "NOT_RUN", retry_ms=3_600_000))  # Too long to wait.
+    assert client.failure(STEP) == ("RESOURCE_EXHAUSTED", "NOT_RUN") and rig.sends() == 1
 
 
 def test_retries_keep_to_their_count_the_hint_and_the_deadline(client, proxy):

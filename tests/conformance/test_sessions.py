@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import kernelserve
 import numpy as np
 import pytest
-from proxy import Proxy
+from proxy import Proxy, status
 from support import wait_until
 
 
@@ -48,6 +48,16 @@ def test_a_lost_session_is_replaced_but_its_tensors_are_not(client, own_server, 
     assert tensors_on(own_server) == 0
     joining = f"connect {route(own_server.address)} session={session}"
     assert client.failure(joining) == ("NOT_FOUND", "SESSION_LOST")
+
+
+def test_what_a_request_without_a_reply_has_kept_is_released(client, own_server):
+    with Proxy(own_server.address) as proxy:
+        client(f"connect {proxy.address} session=")
+        client("array x 1 1 1")
+        proxy.spoil(status("DEADLINE_EXCEEDED"), after_running=True)
+        assert client.failure("run relu x=x keep=1")[0] == "DEADLINE_EXCEEDED"
+        client("close")
+    assert tensors_on(own_server) == 0
 
 
 def deliver_while_stopping(client, server, proxy, address):

@@ -13,7 +13,7 @@ expect_stopped() {
 }
 
 read -ra targets < <(env -u MAKEFLAGS make --dry-run demo | sed -n 's/.* --target //p')
-ninja -C "$build" -t inputs "${targets[@]}" | grep -E '^(bin|lib)/' >"$folder/built"
+ninja -C "$build" -t commands "${targets[@]}" | grep -oP ' -o \K(bin|lib)/\S+' >"$folder/built"
 expect_line "$folder/built" '^bin/kernelserve-selftest$'  # Only a GPU's start-up would miss it.
 (cd "$build" && xargs cp --parents --target-directory "$folder" <"$folder/built")
 

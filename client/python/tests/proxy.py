@@ -5,6 +5,7 @@ import socket
 import struct
 import tempfile
 import threading
+import time
 from collections import defaultdict
 from contextlib import suppress
 
@@ -64,7 +65,7 @@ class Proxy:
     """In front of `HOST:PORT`, or of `unix:PATH`, through which memory can be shared too."""
 
     def __init__(self, target):
-        self.calls = defaultdict(list)  # By method, the headers of each call.
+        self.calls = defaultdict(list)  # By method: each call's headers, "time" and last "data".
         self.health = None  # An answer to every health check, in place of the server's.
         self.before_reply = None  # Is called once, before the next reply to a Run is passed on.
         self._target, self._faults, self._sockets = target, defaultdict(list), []
@@ -116,7 +117,7 @@ class Proxy:
             _Relay(self, client, server).run()
 
     def _fault_for(self, method, fields):
-        self.calls[method].append(fields)
+        self.calls[method].append(fields | {"time": time.monotonic()})
         if method == "Check" and self.health:
             return self.health, False
         return self._faults[method].pop(0) if self._faults[method] else (None, False)
@@ -140,7 +141,7 @@ class _Relay:
 
     def __init__(self, proxy, client, server):
         self._proxy, self._client, self._server = proxy, client, server
-        self._runs, self._withheld, self._replaced = set(), {}, {}
+        self._runs, self._withheld, self._replaced = {}, {}, {}
         self._sending = threading.Lock()
         self._has_settings = threading.Event()
 
@@ -171,7 +172,9 @@ class _Relay:
                 if answer:
                     (self._replaced if after_running else self._withheld)[stream] = answer
                 if method == "Run":
-                    self._runs.add(stream)
+                    self._runs[stream] = self._proxy.calls[method][-1]
+            elif kind == DATA and body and stream in self._runs:
+                self._runs[stream]["data"] = body
             if stream not in self._withheld:
                 self._server.sendall(_encode(kind, flags, stream, body))
             elif kind in (HEADERS, DATA) and flags & END_STREAM:
