@@ -31,9 +31,10 @@ def _case(
     @cache
     def compiled() -> Callable[..., torch.Tensor]:
         torch.compiler.reset()
-        return torch.compile(peer, dynamic=False)
+        optimised: Callable[..., torch.Tensor] = torch.compile(peer, dynamic=False)
+        return optimised
 
-    peers = {"compiled": lambda: compiled()(**inputs), "eager": partial(peer, **inputs)}
+    peers = {"compiled": lambda: compiled()(**inputs), "eager": lambda: peer(**inputs)}
     return Case(name=name, op=op, inputs=inputs, attrs=attrs, peers=peers, check=check, unit="GB/s")
 
 
