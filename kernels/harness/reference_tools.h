@@ -1,8 +1,10 @@
 // Pieces for references and cases.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <functional>
+#include <span>
 #include <string>
 #include <string_view>
 #include <utility>
@@ -49,11 +51,25 @@ inline std::vector<double> ComputeElements(const ReferenceRequest& request,
   return values;
 }
 
-// "bf16_3x5", for a case's name.
-inline std::string SpecName(const TensorSpec& spec) {
+// The requested rows, each `width` wide and filled by compute(row, out), in parallel.
+inline std::vector<double> ComputeRows(
+    const ReferenceRequest& request, int64_t width,
+    const std::function<void(int64_t, std::span<double>)>& compute) {
+  std::vector<double> values(request.rows.size() * width);
+  ParallelFor(std::ssize(request.rows), [&](int64_t i, int /*worker*/) {
+    compute(request.rows[i], std::span(values).subspan(i * width, width));
+  });
+  return values;
+}
+
+// "3x5" and "bf16_3x5", for a case's name.
+inline std::string ShapeName(const Shape& shape) {
   std::string sizes;
-  for (const int64_t size : spec.shape) sizes += (sizes.empty() ? "" : "x") + std::to_string(size);
-  return std::string(DTypeName(spec.dtype)) + "_" + (sizes.empty() ? "scalar" : sizes);
+  for (const int64_t size : shape) sizes += StrCat(sizes.empty() ? "" : "x", size);
+  return sizes.empty() ? "scalar" : sizes;
+}
+inline std::string SpecName(const TensorSpec& spec) {
+  return StrCat(spec.dtype, "_", ShapeName(spec.shape));
 }
 
 // Appends a case that is named after its first input, and returns it for adjustments.
@@ -64,6 +80,11 @@ inline Case& AddCase(std::vector<Case>& cases, std::string_view name, std::vecto
   added.inputs = std::move(inputs);
   added.attrs = std::move(attrs);
   return added;
+}
+
+// The input of that name, which the case must have.
+inline CaseInput& InputOf(Case& test, std::string_view name) {
+  return *std::ranges::find(test.inputs, name, &CaseInput::name);
 }
 
 }  // namespace kernelserve

@@ -1,6 +1,5 @@
 #include "kernels/harness/sampling.h"
 
-#include <algorithm>
 #include <numeric>
 #include <set>
 

@@ -1,7 +1,6 @@
 // Registering and planning kernels that are written over tile.cuh.
 #pragma once
 
-#include <algorithm>
 #include <string>
 #include <vector>
 

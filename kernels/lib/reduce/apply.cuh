@@ -3,7 +3,7 @@
 #pragma once
 
 #include "kernels/lib/reduce/coefficients.h"
-#include "kernels/lib/reduce/row_tile.cuh"
+#include "kernels/lib/reduce/reducer.cuh"
 
 namespace kernelserve::reduction {
 

@@ -158,11 +158,8 @@ inline Plan CpuPlan(const Problem& problem, const ReduceShape& shape, const Devi
       .launch = OnCpuStream(run)};
 }
 
-inline bool RegisterCpu(const std::string& op, decltype(Kernel::plan) plan) {
-  return RegisterKernel({.op = op,
-                         .name = op + ".cpu",
-                         .doc = "Threaded, with sums in float64.",
-                         .plan = std::move(plan)});
+inline bool RegisterCpu(const std::string& op, const decltype(Kernel::plan)& plan) {
+  return RegisterCpuKernel(op, "Threaded, with sums in float64.", plan);
 }
 
 }  // namespace kernelserve::reduction

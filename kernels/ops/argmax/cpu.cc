@@ -1,6 +1,6 @@
 #include "kernels/lib/select/cpu.h"
 
-#include "kernels/core/registry.h"
+#include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/lib/reduce/shape.h"
 
 namespace kernelserve::argmax {
@@ -39,8 +39,7 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device,
               .launch = OnCpuStream(run)};
 }
 
-const bool kRegistered = RegisterKernel(
-    {.op = "argmax", .name = "argmax.cpu", .doc = "Threaded over rows.", .plan = PlanCpu});
+const bool kRegistered = RegisterCpuKernel("argmax", "Threaded over rows.", PlanCpu);
 
 }  // namespace
 }  // namespace kernelserve::argmax

@@ -1,6 +1,6 @@
 #include "kernels/backends/gpu/elements.cuh"
-#include "kernels/core/registry.h"
 #include "kernels/lib/gpu/dependent_launch.cuh"
+#include "kernels/lib/gpu/registration.cuh"
 #include "kernels/lib/reduce/shape.h"
 #include "kernels/lib/select/row_max.cuh"
 
@@ -79,13 +79,9 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
               .launch = launch};
 }
 
-const bool kRegistered = RegisterKernel({
-    .op = "argmax",
-    .name = "argmax.portable",
-    .doc = "Splits a few long rows over the device, and merges the splits in a second launch.",
-    .backend = gpu::kBackend,
-    .plan = PlanPortable,
-});
+const bool kRegistered = gpu::RegisterPortableKernel(
+    "argmax", "Splits a few long rows over the device, and merges the splits in a second launch.",
+    PlanPortable);
 
 }  // namespace
 }  // namespace kernelserve::argmax

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "kernels/harness/fills.h"
+#include "kernels/harness/reference_tools.h"
 #include "kernels/lib/attention/testing/scenario.h"
 #include "kernels/ops/attention/error_cases.h"
 #include "kernels/ops/attention/reference.h"

@@ -6,13 +6,13 @@
 
 #include "kernels/harness/fills.h"
 #include "kernels/harness/host_call.h"
+#include "kernels/harness/reference_tools.h"
 #include "kernels/lib/attention/testing/variant_cases.h"
 #include "kernels/lib/attention/testing/variant_reference.h"
 
 namespace kernelserve::attention_backward {
 namespace {
 
-using attention::InputOf;
 using attention::Ints;
 using attention::MaskScenario;
 using attention::Scenario;

@@ -5,9 +5,8 @@
 #include <vector>
 
 #include "kernels/backends/gpu/elements.cuh"
-#include "kernels/backends/gpu/launch.cuh"
-#include "kernels/core/registry.h"
 #include "kernels/lib/gpu/dependent_launch.cuh"
+#include "kernels/lib/gpu/registration.cuh"
 #include "kernels/ops/elementwise/exact.h"
 
 namespace kernelserve::elementwise::add {
@@ -133,14 +132,9 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
               }};
 }
 
-const bool kRegistered = RegisterKernel({
-    .op = "add",
-    .name = "add.portable",
-    .doc = "16-byte loads and stores wherever the innermost size allows, for any GPU.",
-    .backend = gpu::kBackend,
-    .configs = ConfigNames(),
-    .plan = PlanPortable,
-});
+const bool kRegistered = gpu::RegisterPortableKernel(
+    "add", "16-byte loads and stores wherever the innermost size allows, for any GPU.",
+    PlanPortable, ConfigNames());
 
 }  // namespace
 }  // namespace kernelserve::elementwise::add

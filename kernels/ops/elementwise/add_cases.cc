@@ -10,15 +10,10 @@ namespace {
 using enum DType;
 using Cases = std::vector<Case>;
 
-std::string Sizes(const Shape& shape) {
-  std::string text;
-  for (const int64_t size : shape) text += StrCat(text.empty() ? "" : "x", size);
-  return text.empty() ? "scalar" : text;
-}
-
 Case& Add(Cases& cases, std::string_view name, DType dtype, const Shape& a, const Shape& b) {
-  return cases.emplace_back(Case{.name = StrCat(name, "_", dtype, "_", Sizes(a), "_", Sizes(b)),
-                                 .inputs = {{"a", {dtype, a}}, {"b", {dtype, b}}}});
+  Case& added = AddCase(cases, name, {{"a", {dtype, a}}, {"b", {dtype, b}}});
+  added.name += "_" + ShapeName(b);
+  return added;
 }
 
 void AddShapes(Cases& cases, DType dtype) {

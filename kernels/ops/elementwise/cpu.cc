@@ -4,7 +4,6 @@
 
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/backends/cpu/parallel.h"
-#include "kernels/core/registry.h"
 #include "kernels/lib/cpu/host_elements.h"
 #include "kernels/ops/elementwise/exact.h"
 #include "kernels/ops/elementwise/functions.h"
@@ -130,9 +129,7 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device,
   return plan;
 }
 
-bool Register(const std::string& op) {
-  return RegisterKernel({.op = op, .name = op + ".cpu", .doc = "Threaded.", .plan = PlanCpu});
-}
+bool Register(const std::string& op) { return RegisterCpuKernel(op, "Threaded.", PlanCpu); }
 
 const bool kRegistered = Register("add") && std::ranges::all_of(kOperators, Register);
 

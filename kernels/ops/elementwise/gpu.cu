@@ -1,10 +1,9 @@
 // Each thread takes a run of eight elements.
 #include <algorithm>
 
-#include "kernels/backends/gpu/launch.cuh"
-#include "kernels/core/registry.h"
 #include "kernels/lib/gpu/dependent_launch.cuh"
 #include "kernels/lib/gpu/pack.cuh"
+#include "kernels/lib/gpu/registration.cuh"
 #include "kernels/ops/elementwise/exact.h"
 #include "kernels/ops/elementwise/functions.h"
 #include "kernels/ops/elementwise/unary16.cuh"
@@ -198,11 +197,7 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
 }
 
 const bool kRegistered = std::ranges::all_of(kOperators, [](const std::string& op) {
-  return RegisterKernel({.op = op,
-                         .name = op + ".portable",
-                         .doc = "16-byte loads and stores, for any GPU.",
-                         .backend = gpu::kBackend,
-                         .plan = PlanPortable});
+  return gpu::RegisterPortableKernel(op, "16-byte loads and stores, for any GPU.", PlanPortable);
 });
 
 }  // namespace

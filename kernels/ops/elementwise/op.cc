@@ -1,7 +1,6 @@
 #include "kernels/ops/elementwise/op.h"
 
 #include <algorithm>
-#include <cmath>
 #include <limits>
 
 #include "kernels/core/registry.h"

@@ -37,7 +37,7 @@ std::vector<double> Reference(const ReferenceRequest& request) {
   const int64_t n = problem.output(0).dim(-1);
   const int64_t k = problem.input(kX).dim(-1);
   const auto stored = [&](double value) { return gemm::Stored(request, value); };
-  return gemm::ComputeRows(request, n, [&](int64_t row, std::span<double> out) {
+  return ComputeRows(request, n, [&](int64_t row, std::span<double> out) {
     const std::vector<double> x = NormalisedRow(request, row);
     const auto linear = [&](int64_t j) {
       const double sum = gemm::Dot(request.arithmetic, x, [&](int64_t l) {

@@ -3,7 +3,6 @@
 
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/backends/cpu/parallel.h"
-#include "kernels/core/registry.h"
 #include "kernels/lib/cpu/row_math.h"
 #include "kernels/ops/gated_product/op.h"
 
@@ -35,8 +34,7 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device,
               })};
 }
 
-const bool kRegistered = RegisterKernel(
-    {.op = "gated_product", .name = "gated_product.cpu", .doc = "Threaded.", .plan = PlanCpu});
+const bool kRegistered = RegisterCpuKernel("gated_product", "Threaded.", PlanCpu);
 
 }  // namespace
 }  // namespace kernelserve::gated_product

@@ -1,6 +1,5 @@
-#include "kernels/backends/gpu/launch.cuh"
-#include "kernels/core/registry.h"
 #include "kernels/lib/gpu/pack.cuh"
+#include "kernels/lib/gpu/registration.cuh"
 #include "kernels/ops/gated_product/op.h"
 
 namespace kernelserve::gated_product {
@@ -51,13 +50,9 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
               }};
 }
 
-const bool kRegistered = RegisterKernel({
-    .op = "gated_product",
-    .name = "gated_product.portable",
-    .doc = "16-byte loads and stores wherever rows are aligned, for any GPU.",
-    .backend = gpu::kBackend,
-    .plan = PlanPortable,
-});
+const bool kRegistered = gpu::RegisterPortableKernel(
+    "gated_product", "16-byte loads and stores wherever rows are aligned, for any GPU.",
+    PlanPortable);
 
 }  // namespace
 }  // namespace kernelserve::gated_product

@@ -3,7 +3,6 @@
 
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/core/index.h"
-#include "kernels/core/registry.h"
 #include "kernels/lib/cpu/row_math.h"
 #include "kernels/lib/cpu/tiled_gemm.h"
 #include "kernels/ops/gemm/activation.h"
@@ -185,12 +184,8 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device, const Pla
   };
 }
 
-const bool kRegistered = RegisterKernel({
-    .op = "gemm",
-    .name = "gemm.cpu",
-    .doc = "OpenBLAS on f32 tiles, one per thread.",
-    .plan = PlanCpu,
-});
+const bool kRegistered =
+    RegisterCpuKernel("gemm", "OpenBLAS on f32 tiles, one per thread.", PlanCpu);
 
 }  // namespace
 }  // namespace kernelserve::gemm

@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <limits>
-#include <optional>
 
 #include "kernels/backends/gpu/launch.cuh"
 #include "kernels/core/registry.h"

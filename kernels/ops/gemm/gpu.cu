@@ -1,5 +1,4 @@
-#include "kernels/backends/gpu/launch.cuh"
-#include "kernels/core/registry.h"
+#include "kernels/lib/gpu/registration.cuh"
 #include "kernels/lib/simt/tile_choice.cuh"
 #include "kernels/lib/simt/tile_loaders.cuh"
 #include "kernels/ops/gemm/epilogue.cuh"
@@ -79,14 +78,9 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
   });
 }
 
-const bool kRegistered = RegisterKernel({
-    .op = "gemm",
-    .name = "gemm.portable",
-    .doc = "Register-tiled f32 arithmetic, for any GPU and any problem.",
-    .backend = gpu::kBackend,
-    .configs = gpu::TileNames(),
-    .plan = PlanPortable,
-});
+const bool kRegistered = gpu::RegisterPortableKernel(
+    "gemm", "Register-tiled f32 arithmetic, for any GPU and any problem.", PlanPortable,
+    gpu::TileNames());
 
 }  // namespace
 }  // namespace kernelserve::gemm

@@ -3,9 +3,7 @@
 #include <bit>
 #include <cmath>
 #include <numbers>
-#include <string>
 
-#include "kernels/backends/cpu/parallel.h"
 #include "kernels/ops/gemm/op.h"
 
 namespace kernelserve::gemm {
@@ -111,15 +109,6 @@ double Stored(const ReferenceRequest& request, double value) {
   if (request.arithmetic == Arithmetic::kExact) return value;
   const bool wide = request.problem.output(0).dtype == DType::kF32;
   return RoundTo(wide ? DType::kF32 : request.problem.input(0).dtype, value);
-}
-
-std::vector<double> ComputeRows(const ReferenceRequest& request, int64_t width,
-                                const std::function<void(int64_t, std::span<double>)>& compute) {
-  std::vector<double> values(request.rows.size() * width);
-  ParallelFor(std::ssize(request.rows), [&](int64_t i, int /*worker*/) {
-    compute(request.rows[i], std::span(values).subspan(i * width, width));
-  });
-  return values;
 }
 
 std::vector<double> Reference(const ReferenceRequest& request) {

@@ -2,12 +2,11 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <span>
 #include <string>
 #include <vector>
 
-#include "kernels/harness/suite.h"
+#include "kernels/harness/reference_tools.h"
 
 namespace kernelserve::gemm {
 
@@ -30,10 +29,5 @@ double Activated(const std::string& activation, double x);
 // A step's result as the plain computation stores it: in the inputs' dtype, or in f32 when an
 // f32 output was asked for, which is then held to f32's accuracy.
 double Stored(const ReferenceRequest& request, double value);
-
-// The requested rows, each `width` wide and filled by compute(row, out), in parallel.
-std::vector<double> ComputeRows(
-    const ReferenceRequest& request, int64_t width,
-    const std::function<void(int64_t row, std::span<double> out)>& compute);
 
 }  // namespace kernelserve::gemm

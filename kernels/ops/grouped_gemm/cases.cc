@@ -1,6 +1,4 @@
 #include <numeric>
-#include <string>
-#include <utility>
 #include <vector>
 
 #include "kernels/harness/fills.h"
@@ -21,7 +19,7 @@ std::vector<double> Reference(const ReferenceRequest& request) {
   const int64_t k = x.dim(1);
   const int64_t n = request.problem.output(0).dim(1);
   const auto expert_of = ExpertFinder(request, kSplitSizes);
-  return gemm::ComputeRows(request, n, [&](int64_t row, std::span<double> out) {
+  return ComputeRows(request, n, [&](int64_t row, std::span<double> out) {
     const int64_t expert = expert_of(row);
     if (expert == request.problem.input(kSplitSizes).dim(0)) return;
     std::vector<double> left(k);

@@ -3,7 +3,6 @@
 
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/backends/cpu/parallel.h"
-#include "kernels/core/registry.h"
 #include "kernels/ops/kv_append/op.h"
 
 namespace kernelserve::kv_append {
@@ -51,12 +50,8 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device,
               .launch = OnCpuStream([p](const LaunchArgs& args) { Run(p, args); })};
 }
 
-const bool kRegistered = RegisterKernel({
-    .op = "kv_append",
-    .name = "kv_append.cpu",
-    .doc = "Checks every slot, then copies on several threads.",
-    .plan = PlanCpu,
-});
+const bool kRegistered =
+    RegisterCpuKernel("kv_append", "Checks every slot, then copies on several threads.", PlanCpu);
 
 }  // namespace
 }  // namespace kernelserve::kv_append

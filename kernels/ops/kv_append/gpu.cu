@@ -1,7 +1,6 @@
 // kv_append.portable. No token may be copied before every slot is known to be good, and of the
 // tokens with one slot only the last is copied.
-#include "kernels/backends/gpu/launch.cuh"
-#include "kernels/core/registry.h"
+#include "kernels/lib/gpu/registration.cuh"
 #include "kernels/ops/kv_append/op.h"
 
 namespace kernelserve::kv_append {
@@ -129,13 +128,8 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
       .launch = launch};
 }
 
-const bool kRegistered = RegisterKernel({
-    .op = "kv_append",
-    .name = "kv_append.portable",
-    .doc = "Checks every slot, then copies each token with one block.",
-    .backend = gpu::kBackend,
-    .plan = PlanPortable,
-});
+const bool kRegistered = gpu::RegisterPortableKernel(
+    "kv_append", "Checks every slot, then copies each token with one block.", PlanPortable);
 
 }  // namespace
 }  // namespace kernelserve::kv_append

@@ -1,7 +1,6 @@
 // The losses and their gradients on any GPU.
 #include "kernels/lib/gpu/id_check.cuh"
 #include "kernels/lib/reduce/apply.cuh"
-#include "kernels/lib/reduce/reducer.cuh"
 #include "kernels/ops/loss/op.h"
 
 namespace kernelserve::reduction::loss {

@@ -56,7 +56,7 @@ void ComputeToken(const ReferenceRequest& request, int64_t token, std::span<doub
 }
 
 std::vector<double> Reference(const ReferenceRequest& request) {
-  return gemm::ComputeRows(
+  return ComputeRows(
       request, request.problem.output(0).dim(1),
       [&](int64_t token, std::span<double> out) { ComputeToken(request, token, out); });
 }

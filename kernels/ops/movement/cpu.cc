@@ -3,7 +3,6 @@
 
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/backends/cpu/parallel.h"
-#include "kernels/core/registry.h"
 #include "kernels/ops/movement/op.h"
 
 namespace kernelserve::movement {
@@ -97,9 +96,8 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device,
   return plan;
 }
 
-const bool kRegistered = std::ranges::all_of(kOperators, [](const std::string& op) {
-  return RegisterKernel({.op = op, .name = op + ".cpu", .doc = "Threaded.", .plan = PlanCpu});
-});
+const bool kRegistered = std::ranges::all_of(
+    kOperators, [](const std::string& op) { return RegisterCpuKernel(op, "Threaded.", PlanCpu); });
 
 }  // namespace
 }  // namespace kernelserve::movement

@@ -1,9 +1,9 @@
 #include <algorithm>
 
 #include "kernels/backends/gpu/elements.cuh"
-#include "kernels/core/registry.h"
 #include "kernels/lib/gpu/dependent_launch.cuh"
 #include "kernels/lib/gpu/id_check.cuh"
+#include "kernels/lib/gpu/registration.cuh"
 #include "kernels/ops/movement/op.h"
 
 namespace kernelserve::movement {
@@ -218,11 +218,8 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
 }
 
 const bool kRegistered = std::ranges::all_of(kOperators, [](const std::string& op) {
-  return RegisterKernel({.op = op,
-                         .name = op + ".portable",
-                         .doc = "Moves up to 16 bytes at a time, on any GPU.",
-                         .backend = gpu::kBackend,
-                         .plan = PlanPortable});
+  return gpu::RegisterPortableKernel(op, "Moves up to 16 bytes at a time, on any GPU.",
+                                     PlanPortable);
 });
 
 }  // namespace

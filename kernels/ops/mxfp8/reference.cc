@@ -123,15 +123,15 @@ std::vector<double> ReadRow(const ReferenceRequest& request, int input, int scal
 
 std::vector<double> QuantizeReference(const ReferenceRequest& request) {
   const bool scales = request.result == "scale";
-  return gemm::ComputeRows(request, request.problem.output(scales ? kScales : kElements).dim(-1),
-                           [&](int64_t row, std::span<double> out) {
-                             (scales ? ScaleRow : QuantizedRow)(request, row, out);
-                           });
+  return ComputeRows(request, request.problem.output(scales ? kScales : kElements).dim(-1),
+                     [&](int64_t row, std::span<double> out) {
+                       (scales ? ScaleRow : QuantizedRow)(request, row, out);
+                     });
 }
 
 std::vector<double> DequantizeReference(const ReferenceRequest& request) {
   const TensorSpec& spec = request.problem.output(0);
-  return gemm::ComputeRows(request, spec.dim(-1), [&](int64_t row, std::span<double> out) {
+  return ComputeRows(request, spec.dim(-1), [&](int64_t row, std::span<double> out) {
     std::ranges::transform(ReadRow(request, kX, kXScale, MatrixRows(spec), row), out.begin(),
                            [&](double value) { return RoundTo(spec.dtype, value); });
   });

@@ -3,7 +3,6 @@
 // LaunchApply.
 #include "kernels/lib/gpu/dependent_launch.cuh"
 #include "kernels/lib/reduce/apply.cuh"
-#include "kernels/lib/reduce/reducer.cuh"
 #include "kernels/ops/norm/epilogue.h"
 
 namespace kernelserve::reduction::norm {

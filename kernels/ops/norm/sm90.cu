@@ -3,8 +3,7 @@
 // device memory once.
 #include <functional>
 
-#include "kernels/lib/reduce/sm90/cluster_reduce.cuh"
-#include "kernels/lib/reduce/sm90/pipeline.cuh"
+#include "kernels/lib/reduce/sm90/cluster_tile.cuh"
 #include "kernels/ops/norm/epilogue.h"
 
 namespace kernelserve::reduction::norm {

@@ -1,7 +1,7 @@
-#include <algorithm>
 #include <cmath>
 
 #include "kernels/harness/fills.h"
+#include "kernels/harness/reference_tools.h"
 #include "kernels/ops/rope/reference.h"
 
 namespace kernelserve::rope {
@@ -84,10 +84,6 @@ Case MakeCase(const Rotation& r) {
         [=](int64_t token) { return pads(token) ? -1 : sequence(token); });
   }
   return test;
-}
-
-CaseInput& InputOf(Case& test, std::string_view name) {
-  return *std::ranges::find(test.inputs, name, &CaseInput::name);
 }
 
 void AddShapes(std::vector<Case>& cases) {

@@ -1,6 +1,6 @@
 #include "kernels/lib/select/cpu.h"
 
-#include "kernels/core/registry.h"
+#include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/ops/sample/row.h"
 
 namespace kernelserve::sample {
@@ -60,10 +60,8 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& /*device*/,
   return selection::PlanOverRows(p.rows, p.length, p.dtype, std::bind_front(SampleRow, p));
 }
 
-const bool kRegistered = RegisterKernel({.op = "sample",
-                                         .name = "sample.cpu",
-                                         .doc = "Quickselect in each row, threaded over rows.",
-                                         .plan = PlanCpu});
+const bool kRegistered =
+    RegisterCpuKernel("sample", "Quickselect in each row, threaded over rows.", PlanCpu);
 
 }  // namespace
 }  // namespace kernelserve::sample

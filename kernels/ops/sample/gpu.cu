@@ -5,9 +5,9 @@
 //   RaceKernel       races the tokens of the bins that the filters keep whole, and lists those of
 //                    the bins in which a filter ends: the candidates.
 //   FinishKernel     finds exactly which candidates are kept, and races them too.
-#include "kernels/core/registry.h"
 #include "kernels/lib/gpu/dependent_launch.cuh"
 #include "kernels/lib/gpu/pack.cuh"
+#include "kernels/lib/gpu/registration.cuh"
 #include "kernels/lib/id_range.h"
 #include "kernels/lib/select/radix_select.cuh"
 #include "kernels/lib/select/row_max.cuh"
@@ -357,13 +357,9 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
   return plan;
 }
 
-const bool kRegistered = RegisterKernel({
-    .op = "sample",
-    .name = "sample.portable",
-    .doc = "A histogram over the whole device, then radix selection where the filters end.",
-    .backend = gpu::kBackend,
-    .plan = PlanPortable,
-});
+const bool kRegistered = gpu::RegisterPortableKernel(
+    "sample", "A histogram over the whole device, then radix selection where the filters end.",
+    PlanPortable);
 
 }  // namespace
 }  // namespace kernelserve::sample

@@ -1,6 +1,5 @@
 #include "kernels/ops/sample/op.h"
 
-#include <algorithm>
 #include <bit>
 #include <limits>
 

@@ -1,7 +1,6 @@
 // softmax on any GPU. A contiguous row that fits in one block's registers is read once. Any other
 // is read twice: by a Reducer for its row max and row sum, and then by LaunchApply.
 #include "kernels/lib/reduce/apply.cuh"
-#include "kernels/lib/reduce/reducer.cuh"
 
 namespace kernelserve::reduction::softmax {
 namespace {

@@ -4,8 +4,7 @@
 #include <numbers>
 
 #include "kernels/lib/reduce/coefficients.h"
-#include "kernels/lib/reduce/sm90/cluster_reduce.cuh"
-#include "kernels/lib/reduce/sm90/pipeline.cuh"
+#include "kernels/lib/reduce/sm90/cluster_tile.cuh"
 #include "kernels/lib/sm90/fast_math.cuh"
 
 namespace kernelserve::reduction::softmax {

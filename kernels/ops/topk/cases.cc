@@ -34,12 +34,8 @@ void ComputeRow(const ReferenceRequest& request, int64_t row, std::span<double> 
 }
 
 std::vector<double> Reference(const ReferenceRequest& request) {
-  const int64_t k = request.problem.GetInt("k");
-  std::vector<double> values(request.rows.size() * k);
-  ParallelFor(std::ssize(request.rows), [&](int64_t i, int /*worker*/) {
-    ComputeRow(request, request.rows[i], std::span(values).subspan(i * k, k));
-  });
-  return values;
+  return ComputeRows(request, request.problem.GetInt("k"),
+                     [&](int64_t row, std::span<double> out) { ComputeRow(request, row, out); });
 }
 
 void AddCases(std::vector<Case>& cases, const char* input, const Attrs& attrs,

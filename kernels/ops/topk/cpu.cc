@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "kernels/core/registry.h"
+#include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/ops/topk/op.h"
 
 namespace kernelserve::topk {
@@ -34,10 +34,7 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& /*device*/,
 }
 
 const bool kRegistered = std::ranges::all_of(kOperators, [](const std::string& op) {
-  return RegisterKernel({.op = op,
-                         .name = op + ".cpu",
-                         .doc = "A partial sort of each row, threaded over rows.",
-                         .plan = PlanCpu});
+  return RegisterCpuKernel(op, "A partial sort of each row, threaded over rows.", PlanCpu);
 });
 
 }  // namespace

@@ -1,8 +1,8 @@
 // Each block keeps the k greatest keys of one chunk of a row. For a small k, the same kernel then
 // runs on what was kept, until one block has it all. For a large k that would gain too little, so
 // the blocks sort what they keep, and pairs of sorted runs are merged.
-#include "kernels/core/registry.h"
 #include "kernels/lib/gpu/pack.cuh"
+#include "kernels/lib/gpu/registration.cuh"
 #include "kernels/lib/select/radix_select.cuh"
 #include "kernels/ops/topk/short_rows.cuh"
 
@@ -266,11 +266,8 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
 }
 
 const bool kRegistered = std::ranges::all_of(kOperators, [](const std::string& op) {
-  return RegisterKernel({.op = op,
-                         .name = op + ".portable",
-                         .doc = "A warp for each short row, and radix selection over long ones.",
-                         .backend = gpu::kBackend,
-                         .plan = PlanPortable});
+  return gpu::RegisterPortableKernel(
+      op, "A warp for each short row, and radix selection over long ones.", PlanPortable);
 });
 
 }  // namespace

@@ -1,8 +1,8 @@
-#include <algorithm>
 #include <array>
 #include <cmath>
 
 #include "kernels/harness/fills.h"
+#include "kernels/harness/reference_tools.h"
 #include "kernels/ops/trimul/reference.h"
 #include "kernels/ops/trimul/testing/case_builder.h"
 
@@ -33,10 +33,6 @@ Recipe Mixed(Recipe r, int n) {
   r.residual = RandomBits(2, n) % 2 == 0;
   if (RandomBits(3, n) % 2 == 0) r.mask = kF32;
   return Tiered(r);
-}
-
-CaseInput& InputOf(Case& test, std::string_view name) {
-  return *std::ranges::find(test.inputs, name, &CaseInput::name);
 }
 
 Fill Cauchy() { return Random({.distribution = Distribution::kCauchy, .scale = 2, .seed = 7}); }

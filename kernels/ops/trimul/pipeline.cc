@@ -1,7 +1,5 @@
 #include "kernels/ops/trimul/pipeline.h"
 
-#include <algorithm>
-
 namespace kernelserve::trimul {
 namespace {
 

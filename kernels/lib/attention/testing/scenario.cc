@@ -6,6 +6,7 @@
 
 #include "kernels/core/arith.h"
 #include "kernels/harness/fills.h"
+#include "kernels/harness/reference_tools.h"
 #include "kernels/harness/rng.h"
 
 namespace kernelserve::attention {
@@ -243,10 +244,6 @@ std::vector<std::pair<DType, double>> HidingValues() {
           {DType::kF32, -1e9},
           {DType::kF16, -0x1.ffcp15},
           {DType::kBF16, -0x1.fep127}};
-}
-
-CaseInput& InputOf(Case& test, std::string_view name) {
-  return *std::ranges::find(test.inputs, name, &CaseInput::name);
 }
 
 }  // namespace kernelserve::attention

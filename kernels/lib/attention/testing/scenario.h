@@ -70,7 +70,4 @@ Fill FiniteBias(int64_t keys, double hidden);
 // The lowest finite value of each floating dtype, and the -1e9 that models also hide keys with.
 std::vector<std::pair<DType, double>> HidingValues();
 
-// The input of that name, which the case must have.
-CaseInput& InputOf(Case& test, std::string_view name);
-
 }  // namespace kernelserve::attention

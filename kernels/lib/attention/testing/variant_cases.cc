@@ -1,10 +1,10 @@
 #include "kernels/lib/attention/testing/variant_cases.h"
 
-#include <algorithm>
 #include <numeric>
 
 #include "kernels/core/registry.h"
 #include "kernels/harness/fills.h"
+#include "kernels/harness/reference_tools.h"
 
 namespace kernelserve::attention {
 namespace {

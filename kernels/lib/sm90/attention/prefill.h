@@ -1,7 +1,6 @@
 // What the host and the device sides of the Hopper prefill kernel agree on.
 #pragma once
 
-#include <cstdint>
 #include <span>
 
 #include "kernels/backends/sections.h"

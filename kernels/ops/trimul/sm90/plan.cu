@@ -5,7 +5,7 @@
 #include <cmath>
 #include <utility>
 
-#include "kernels/core/registry.h"
+#include "kernels/lib/gpu/registration.cuh"
 #include "kernels/lib/sm90/sync.cuh"
 #include "kernels/ops/trimul/sm90/passes.h"
 
@@ -179,15 +179,8 @@ Result<Plan> PlanTriMul(const Problem& problem, const DeviceInfo& device,
                          });
 }
 
-const bool kRegistered = RegisterKernel({
-    .op = "trimul",
-    .name = "trimul.sm90",
-    .doc = "Three fused tensor-core passes with f16 intermediates.",
-    .backend = Backend::kCuda,
-    .arch = sm90::kArch,
-    .priority = kTunedPriority,
-    .plan = PlanTriMul,
-});
+const bool kRegistered = gpu::RegisterSm90Kernel(
+    "trimul", "Three fused tensor-core passes with f16 intermediates.", PlanTriMul);
 
 }  // namespace
 }  // namespace kernelserve::trimul

@@ -4,7 +4,6 @@
 #include <map>
 #include <optional>
 #include <string>
-#include <string_view>
 
 #include "kernels/harness/suite.h"
 #include "kernels/ops/trimul/op.h"
