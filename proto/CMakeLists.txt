@@ -11,7 +11,8 @@ pkg_check_modules(gRPC REQUIRED IMPORTED_TARGET GLOBAL grpc++)
 find_package(absl CONFIG REQUIRED GLOBAL)
 add_library(kernelserve_abseil INTERFACE)
 target_link_libraries(kernelserve_abseil INTERFACE
-  absl::cleanup absl::flat_hash_map absl::flat_hash_set absl::function_ref absl::node_hash_map
+  absl::cleanup absl::flat_hash_map absl::flat_hash_set absl::function_ref absl::hash
+  absl::node_hash_map
   absl::str_format absl::strings absl::synchronization absl::time)
 # These releases deprecate the only spelling of MutexLock that Debian's has.
 if(absl_VERSION VERSION_GREATER_EQUAL 20250814)

@@ -8,6 +8,7 @@
 #include "server/engine/common/catch_exceptions.h"
 #include "server/engine/common/periodic.h"
 #include "server/engine/plan/autotune.h"
+#include "server/engine/plan/loop.h"
 #include "server/engine/plan/planned_job.h"
 #include "server/engine/schedule/scheduler.h"
 #include "server/engine/store/region_jobs.h"
@@ -34,10 +35,10 @@ Status ResolveLimits(Device& device, Limits& limits) {
   return {};
 }
 
-Result<Scheduler::Workers> CreateWorkers(Device& device, int count, int max_steps) {
+Result<Scheduler::Workers> CreateWorkers(Device& device, int count) {
   Scheduler::Workers workers(count);
   for (std::unique_ptr<StreamWorker>& worker : workers) {
-    KS_ASSIGN_OR_RETURN(worker, StreamWorker::Create(device, max_steps));
+    KS_ASSIGN_OR_RETURN(worker, StreamWorker::Create(device));
   }
   return workers;
 }
@@ -75,19 +76,19 @@ Engine::Engine(std::shared_ptr<Device> device, const Registry& registry, EngineO
       options_(std::move(options)),
       memory_(device_, options_.limits),
       regions_(*device_, options_.limits),
+      plans_(options_.limits),
       store_(memory_, options_.limits, options_.now),
       autotuned_(std::make_unique<AutotuneCache>(options_.limits.tuned_problems)),
       steps_(std::make_unique<StepCache>(options_.limits.cached_steps)),
       context_(new Context{registry_, device_->info(), options_.limits, memory_, store_, regions_,
-                           *autotuned_, *steps_}) {}
+                           *autotuned_, *steps_, plans_}) {}
 
 Engine::~Engine() = default;
 
 Status Engine::Start() {
-  KS_ASSIGN_OR_RETURN(Scheduler::Workers compute,
-                      CreateWorkers(*device_, streams(), limits().steps));
+  KS_ASSIGN_OR_RETURN(Scheduler::Workers compute, CreateWorkers(*device_, streams()));
   KS_ASSIGN_OR_RETURN(Scheduler::Workers transfer,
-                      CreateWorkers(*device_, options_.transfer_streams, 1));
+                      CreateWorkers(*device_, options_.transfer_streams));
   scheduler_ = std::make_unique<Scheduler>(std::move(compute), std::move(transfer), limits(),
                                            options_.on_fault);
   housekeeper_ = Periodically(kHousekeepingInterval, [this] { Housekeep(); });
@@ -130,6 +131,35 @@ Status Engine::Run(Caller caller, RunRequest request, Callback<RunResult> done) 
 Status Engine::Benchmark(Caller caller, BenchmarkRequest request, Callback<BenchmarkResult> done) {
   return Admit(std::move(done), [&](auto reply) {
     return MakeBenchmarkJob(*context_, std::move(caller), std::move(request), std::move(reply));
+  });
+}
+
+Status Engine::CreateProgram(Caller caller, ProgramRequest request, Callback<ProgramInfo> done) {
+  return Admit(std::move(done), [&](auto reply) {
+    return MakeCreateProgramJob(*context_, std::move(caller), std::move(request), std::move(reply));
+  });
+}
+
+Result<std::vector<TensorSpec>> Engine::InferOutputs(Session& session, std::string_view program,
+                                                     const NamedSpecs& inputs) {
+  KS_ASSIGN_OR_RETURN(const auto found, FindProgram(*context_, session, program));
+  return engine::InferOutputs(*context_, *found, inputs);
+}
+
+Result<std::shared_ptr<Loop>> Engine::PlanLoop(Caller caller, RunRequest request,
+                                               LoopOptions options) {
+  Result<std::shared_ptr<Loop>> loop =
+      Loop::Create(*context_, std::move(caller), std::move(request), std::move(options));
+  if (loop.ok()) return loop;
+  KS_RETURN_IF_ERROR(health());
+  return WithRetryHint(NotRun(loop.status()));
+}
+
+Status Engine::Advance(const std::shared_ptr<Loop>& loop, RoundCallback on_round,
+                       Callback<uint64_t> done) {
+  const auto others_wait = [this] { return scheduler_->is_contended(); };
+  return Admit(std::move(done), [&](auto reply) {
+    return Loop::MakeSlice(loop, others_wait, std::move(on_round), std::move(reply));
   });
 }
 
@@ -190,13 +220,14 @@ Status Engine::health() const { return scheduler_->health(); }
 
 Usage Engine::usage() const {
   const QueueUsage queue = scheduler_->usage();
-  return {memory_.usage(), store_.usage(), queue.queued_requests, queue.running_requests,
-          queue.queued_seconds};
+  return {memory_.usage(),       store_.usage(),         plans_.usage(),
+          queue.queued_requests, queue.running_requests, queue.queued_seconds};
 }
 
 void Engine::Housekeep() {
   store_.Expire();
   memory_.ForgetIdleClients();
+  memory_.graphs().Trim(Clock::now() - FromSeconds(limits().graph_idle_seconds));
   // Freeing waits for the whole device, which would disturb running jobs and their timings.
   const QueueUsage queue = scheduler_->usage();
   if (queue.running_requests + queue.running_transfers == 0) memory_.Trim();

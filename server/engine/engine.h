@@ -14,6 +14,7 @@
 #include "kernels/core/registry.h"
 #include "server/engine/common/limits.h"
 #include "server/engine/memory/memory_manager.h"
+#include "server/engine/plan/plan_cache.h"
 #include "server/engine/plan/request.h"
 #include "server/engine/store/snapshot.h"
 #include "server/engine/store/tensor_store.h"
@@ -21,6 +22,7 @@
 namespace kernelserve::engine {
 
 class Job;
+class Loop;
 class Scheduler;
 class StepCache;
 class AutotuneCache;
@@ -40,6 +42,7 @@ struct EngineOptions {
 struct Usage {
   MemoryUsage memory;
   StoreUsage store;
+  PlanUsage plans;
   int queued_requests = 0;
   int running_requests = 0;
   double queued_seconds = 0;  // The estimated device time of what waits.
@@ -64,6 +67,13 @@ class Engine {
   // ProgramInfo::outputs. It checks every step as a call would, but picks no kernel.
   Result<std::vector<TensorSpec>> InferOutputs(Session& session, std::string_view program,
                                                const NamedSpecs& inputs);
+
+  // Checks and plans a loop, of which nothing runs yet. plan/loop.h describes it.
+  Result<std::shared_ptr<Loop>> PlanLoop(Caller caller, RunRequest request, LoopOptions options);
+  // Admits the loop's next slice, which calls back with the number of rounds so far. Call it again
+  // after that while Loop::may_advance.
+  Status Advance(const std::shared_ptr<Loop>& loop, RoundCallback on_round,
+                 Callback<uint64_t> done);
 
   // With `zeros` it is filled and sealed; otherwise it waits to be written.
   Status CreateTensor(Caller caller, const TensorSpec& spec, bool zeros, Callback<TensorInfo> done);
@@ -121,6 +131,7 @@ class Engine {
   const EngineOptions options_;
   MemoryManager memory_;
   RegionMapper regions_;
+  PlanCache plans_;  // Before the store, whose programs drop their plans as they die.
   TensorStore store_;
   const std::unique_ptr<AutotuneCache> autotuned_;
   const std::unique_ptr<StepCache> steps_;

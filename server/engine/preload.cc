@@ -40,4 +40,14 @@ Status Preload(Engine& engine, const std::string& name, const TensorView& tensor
   return engine.store().Preload(*caller.session, info.handle, name);
 }
 
+Result<ProgramInfo> PreloadModel(Engine& engine, const std::string& name, ProgramRequest request) {
+  const Caller caller = {.session = engine.store().NewStagingSession()};
+  request.payloads_are_mapped = true;
+  const auto create = [&](Callback<ProgramInfo> done) {
+    return engine.CreateProgram(caller, std::move(request), std::move(done));
+  };
+  KS_ASSIGN_OR_RETURN(const ProgramInfo info, Await<ProgramInfo>(create));
+  return engine.store().AdoptModel(*caller.session, info.handle, name);
+}
+
 }  // namespace kernelserve::engine

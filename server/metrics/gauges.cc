@@ -64,6 +64,15 @@ void WriteEngine(const engine::Engine& engine, Writer& out) {
   out.Gauge("sessions", "Open sessions, default ones aside.", usage.store.sessions);
   out.Gauge("resident_tensors", "Tensors that have a handle.", usage.store.tensors);
   out.Gauge("regions", "Registered regions of shared memory.", usage.store.regions);
+  out.Gauge("programs", "Stored programs, with the models.", usage.store.programs);
+  out.Gauge("program_plans", "Their plans, one for each set of input shapes.", usage.plans.plans);
+  out.Counter("program_plans_made_total", "Plans made.", usage.plans.made);
+
+  const engine::GraphUsage& graphs = usage.memory.graphs;
+  out.Gauge("graphs", "Captured graphs that wait for a call.", graphs.graphs);
+  out.Gauge("device_graph_bytes", "Device memory for those graphs' scratch.", graphs.bytes);
+  out.Counter("graph_captures_total", "Graphs captured.", graphs.captures);
+  out.Counter("graph_failures_total", "Captures that failed.", graphs.failed_captures);
 
   const engine::MemoryUsage& memory = usage.memory;
   out.Gauge("device_limit_bytes", "The budget of device memory.", engine.limits().device_bytes);

@@ -88,6 +88,7 @@ struct Metrics::State {
   }
 
   const engine::Engine& engine;
+  const Kernel program = {.op = "program", .name = "program"};  // For the labels of its steps.
   Gauges gauges;
   std::atomic<int> restarts = 0;
   absl::Mutex readiness_mutex;
@@ -102,6 +103,11 @@ struct Metrics::State {
   Family<Counter>& step_flops = Counters("step_flops_total", "The steps' arithmetic operations.");
   Family<Counter>& step_bytes =
       Counters("step_bytes_total", "The least that the steps moved through the device's memory.");
+  Family<Counter>& program_runs =
+      Counters("program_runs_total", "Successful calls and loop rounds of stored programs.");
+  Counter& replayed_runs = program_runs.Add({{"launch", "graph"}});
+  Counter& plain_runs = program_runs.Add({{"launch", "steps"}});
+  Counter& loop_rounds = Counters("loop_rounds_total", "The rounds that loops have run.").Add({});
 
   SeriesCache<std::tuple<StatusCode, std::string_view, std::string_view>, RequestSeries> by_request;
   SeriesCache<std::string_view, PhaseSeries> by_op;
@@ -169,18 +175,31 @@ void Metrics::ObserveRun(std::string_view op, const engine::RunResult& result) {
   phases.download.Observe(result.timing.download_us * 1e-6);
   phases.total.Observe(result.timing.total_us * 1e-6);
 
-  for (const engine::StepResult& step : result.steps) {
-    const StepSeries& series = state_->by_kernel.Find(step.kernel, [&] {
-      const prometheus::Labels labels = {{"op", std::string(step.kernel->op)},
-                                         {"kernel", std::string(step.kernel->name)}};
+  const auto count = [&](const Kernel& kernel, int64_t steps, double micros, const Cost& cost) {
+    const StepSeries& series = state_->by_kernel.Find(&kernel, [&] {
+      const prometheus::Labels labels = {{"op", kernel.op}, {"kernel", kernel.name}};
       return StepSeries{state_->steps.Add(labels), state_->step_seconds.Add(labels),
                         state_->step_flops.Add(labels), state_->step_bytes.Add(labels)};
     });
-    series.count.Increment();
-    series.seconds.Increment(step.kernel_us * 1e-6);
-    series.flops.Increment(step.cost.flops);
-    series.bytes.Increment(step.cost.bytes);
+    series.count.Increment(static_cast<double>(steps));
+    series.seconds.Increment(micros * 1e-6);
+    series.flops.Increment(cost.flops);
+    series.bytes.Increment(cost.bytes);
+  };
+  if (result.program) {
+    // It is timed whole, so its steps count together.
+    count(state_->program, result.program->steps, result.timing.kernel_us, result.program->cost);
+    (result.replayed ? state_->replayed_runs : state_->plain_runs).Increment();
+    return;
   }
+  for (const engine::StepResult& step : result.steps) {
+    count(*step.kernel, 1, step.kernel_us, step.cost);
+  }
+}
+
+void Metrics::ObserveRound(const engine::RunResult& result) {
+  ObserveRun(state_->program.op, result);
+  state_->loop_rounds.Increment();
 }
 
 }  // namespace kernelserve::metrics

@@ -36,6 +36,8 @@ class Metrics {
 
   void CountRequest(std::string_view rpc, std::string_view op, StatusCode code, double seconds);
   void ObserveRun(std::string_view op, const engine::RunResult& result);
+  // One round of a loop, which counts as a run too.
+  void ObserveRound(const engine::RunResult& result);
 
  private:
   struct State;

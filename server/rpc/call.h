@@ -43,6 +43,8 @@ struct Service {
   // Network threads that may run requests at once. The others never wait for the device.
   engine::Budget inline_threads{options.threads / 2};
   engine::Budget health_watches{4096};  // They need no token, and last for any time.
+  // Parsed, a message with the most steps takes hundreds of megabytes, so few are read at once.
+  engine::Budget long_messages{2};
 
   Status health() const { return leaving || draining ? ShuttingDown() : engine.health(); }
   // A result can be fetched only from a device that still works.

@@ -132,6 +132,7 @@ void Describe(const engine::Limits& from, v1::Limits& limits) {
   limits.set_request_seconds(from.request_seconds);
   limits.set_session_idle_seconds(from.session_idle_seconds);
   limits.set_shared_bytes(from.shared_bytes);
+  limits.set_session_programs(from.session_programs);
   limits.set_session_regions(from.session_regions);
 }
 
@@ -143,6 +144,8 @@ void Describe(const engine::Usage& from, v1::Usage& usage) {
   usage.set_sessions(from.store.sessions);
   usage.set_queued_requests(from.queued_requests);
   usage.set_running_requests(from.running_requests);
+  usage.set_programs(from.store.programs);
+  usage.set_graph_bytes(from.memory.graphs.bytes);
   usage.set_regions(from.store.regions);
 }
 

@@ -37,8 +37,9 @@ Result<engine::Input> ToInput(const v1::Input& input) {
     KS_ASSIGN_OR_RETURN(TensorSpec spec, wire::FromProto(input.shared().spec()));
     return engine::SharedTensor{std::move(spec), input.shared().region(), input.shared().offset()};
   }
+  if (input.has_program_input()) return engine::ProgramInput{input.program_input()};
   if (!input.has_from_step()) {
-    return InvalidArgument("it has no tensor, handle, from_step or shared");
+    return InvalidArgument("it has no tensor, handle, from_step, shared or program_input");
   }
   return engine::StepOutputInput{input.from_step().step(), input.from_step().output()};
 }
@@ -56,7 +57,8 @@ uint64_t SeedFor(uint64_t seed, std::string_view name) {
   return seed;
 }
 
-Status AddInput(engine::Step& step, const std::string& name, Result<engine::Input> input) {
+template <typename StepOrCall>
+Status AddInput(StepOrCall& step, const std::string& name, Result<engine::Input> input) {
   if (!input.ok()) return input.status().WithContext(StrCat("input ", Quote(name)));
   step.inputs.emplace_back(name, *std::move(input));
   return {};
@@ -82,15 +84,23 @@ Result<engine::OutputRequest> ToOutput(const v1::OutputRequest& from) {
   return output;
 }
 
-Status FillStep(const v1::Step& from, engine::Step& step) {
-  KS_ASSIGN_OR_RETURN(step.attrs, wire::FromProto(from.attrs()));
+template <typename Message, typename StepOrCall>
+Status FillInputsAndOutputs(const Message& from, StepOrCall& step) {
+  step.inputs.reserve(from.inputs().size());
   for (const auto& [name, input] : from.inputs()) {
     KS_RETURN_IF_ERROR(AddInput(step, name, ToInput(input)));
   }
   for (const v1::OutputRequest& output : from.outputs()) {
     KS_ASSIGN_OR_RETURN(step.outputs.emplace_back(), ToOutput(output));
   }
+  return {};
+}
+
+Status FillStep(const v1::Step& from, engine::Step& step) {
+  KS_ASSIGN_OR_RETURN(step.attrs, wire::FromProto(from.attrs()));
+  KS_RETURN_IF_ERROR(FillInputsAndOutputs(from, step));
   KS_ASSIGN_OR_RETURN(step.tune, engine::ParseSpace(from.space()));
+  step.label = from.label();
   return {};
 }
 
@@ -111,6 +121,19 @@ Result<engine::Step> ToStep(const Message& from) {
   return step;
 }
 
+Result<std::vector<engine::Step>> ToSteps(const google::protobuf::RepeatedPtrField<v1::Step>& given,
+                                          const engine::Limits& limits) {
+  KS_RETURN_IF_ERROR(engine::CheckStepCount(limits, given.size()));
+  std::vector<engine::Step> steps;
+  steps.reserve(given.size());
+  for (const v1::Step& from : given) {
+    Result<engine::Step> step = ToStep(from);
+    KS_RETURN_IF_ERROR(engine::InStep(steps.size(), given.size(), step.status(), from.label()));
+    steps.push_back(*std::move(step));
+  }
+  return steps;
+}
+
 template <typename Request>
 void AddPayloads(std::vector<wire::Payload> payloads, size_t message_bytes, Request& request) {
   request.overhead_bytes = static_cast<int64_t>(message_bytes);
@@ -129,7 +152,7 @@ void SetRates(const Cost& cost, double micros, Message& message) {
 
 void FillOutput(const engine::Output& from, v1::Output& output,
                 std::vector<wire::BorrowedBytes>& payloads) {
-  output.set_name(std::string(from.name));
+  output.set_name(from.name);
   if (const auto* resident = std::get_if<engine::TensorInfo>(&from.value)) {
     *output.mutable_resident() = ToProto(*resident);
     return;
@@ -182,21 +205,41 @@ Result<engine::Priority> ToEngine(v1::Priority priority) {
   return InvalidArgument("priority ", int{priority}, " is not a known one");
 }
 
+engine::LoopOptions ToEngine(const v1::Loop& loop) {
+  return {loop.rounds(), {loop.carry().begin(), loop.carry().end()}, loop.stop()};
+}
+
 Result<engine::RunRequest> ToEngine(const v1::RunRequest& request,
                                     std::vector<wire::Payload> payloads, size_t message_bytes,
                                     const engine::Limits& limits) {
   KS_RETURN_IF_ERROR(CheckId(request.id()));
-  KS_RETURN_IF_ERROR(engine::CheckStepCount(limits, request.steps_size()));
   engine::RunRequest run = {.max_inline_bytes = request.max_inline_bytes(),
                             .profile = request.profile()};
-  run.steps.reserve(request.steps_size());
-  for (const v1::Step& from : request.steps()) {
-    Result<engine::Step> step = ToStep(from);
-    if (!step.ok()) return engine::InStep(run.steps.size(), request.steps_size(), step.status());
-    run.steps.push_back(*std::move(step));
+  if (request.has_call()) {
+    run.call = {.program = request.call().program(), .list_steps = request.call().list_steps()};
+    KS_RETURN_IF_ERROR(FillInputsAndOutputs(request.call(), *run.call));
+  }
+  if (!request.has_call() || !request.steps().empty()) {
+    KS_ASSIGN_OR_RETURN(run.steps, ToSteps(request.steps(), limits));
   }
   AddPayloads(std::move(payloads), message_bytes, run);
   return run;
+}
+
+Result<engine::ProgramRequest> ToEngine(const v1::CreateProgramRequest& request,
+                                        std::vector<wire::Payload> payloads, size_t message_bytes,
+                                        const engine::Limits& limits) {
+  engine::ProgramRequest program;
+  KS_ASSIGN_OR_RETURN(program.steps, ToSteps(request.steps(), limits));
+  for (const v1::ProgramOutput& output : request.outputs()) {
+    if (!output.has_from_step()) {
+      return InvalidArgument("output ", Quote(output.name()), ": it has no from_step");
+    }
+    program.outputs.push_back(
+        {output.name(), {output.from_step().step(), output.from_step().output()}});
+  }
+  AddPayloads(std::move(payloads), message_bytes, program);
+  return program;
 }
 
 Result<engine::BenchmarkRequest> ToEngine(const v1::BenchmarkRequest& request,
@@ -240,6 +283,7 @@ std::vector<wire::BorrowedBytes> ToProto(const engine::RunResult& result,
     step.set_op(from.kernel->op);
     step.set_kernel(from.kernel->name);
     step.set_config(from.config);
+    if (!from.label.empty()) step.set_label(from.label);
     step.set_kernel_us(from.kernel_us);
     SetRates(from.cost, from.kernel_us, step);
     step.set_candidates_timed(from.candidates_timed);
@@ -257,6 +301,10 @@ std::vector<wire::BorrowedBytes> ToProto(const engine::RunResult& result,
       FillOutput(output, *step.add_outputs(), payloads);
     }
   }
+  for (const engine::Output& output : result.outputs) {
+    FillOutput(output, *response.add_outputs(), payloads);
+  }
+  response.set_replayed(result.replayed);
   v1::Timing& timing = *response.mutable_timing();
   timing.set_queue_us(result.timing.queue_us);
   timing.set_upload_us(result.timing.upload_us);

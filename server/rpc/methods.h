@@ -29,10 +29,20 @@ struct Method {
 };
 
 std::vector<Method> RunMethods();
+std::vector<Method> ProgramMethods();
 std::vector<Method> TensorMethods();
 std::vector<Method> RegionMethods();
 std::vector<Method> InfoMethods();
 std::vector<Method> StandardMethods();
+
+// The `op` label of a stored program's calls.
+inline constexpr std::string_view kProgramLabel = "program";
+
+// As wire::Decode, for a message that may have very many steps. Keep `turn` while the message
+// lives.
+Result<std::vector<wire::Payload>> DecodeSteps(Service& service, const grpc::ByteBuffer& buffer,
+                                               google::protobuf::MessageLite& message,
+                                               engine::Reservation& turn);
 
 // For Outgoing::on_dropped: tensors whose handles nobody learnt could never be released.
 std::function<void()> ReleaseLater(engine::Engine& engine, std::shared_ptr<engine::Session> session,

@@ -28,8 +28,8 @@ constexpr auto kGoodbyeTime = std::chrono::milliseconds(500);
 
 MethodTable AllMethods() {
   MethodTable table;
-  for (const auto& methods : {RunMethods(), TensorMethods(), RegionMethods(), InfoMethods(),
-                              StandardMethods(), kserve::Methods()}) {
+  for (const auto& methods : {RunMethods(), ProgramMethods(), TensorMethods(), RegionMethods(),
+                              InfoMethods(), StandardMethods(), kserve::Methods()}) {
     for (const Method& method : methods) table[method.path] = method;
   }
   return table;

@@ -17,6 +17,7 @@ std::string_view OpLabel(const Registry& registry, std::string_view name) {
 }
 
 std::string_view OpLabel(const Registry& registry, const v1::RunRequest& request) {
+  if (request.has_call()) return kProgramLabel;
   if (request.steps().empty()) return "unknown";
   for (const v1::Step& step : request.steps()) {
     if (step.op() != request.steps(0).op()) return "mixed";
@@ -40,11 +41,14 @@ class RunHandlerBase : public Handler {
   // Fills in as much of the state as it can, even on an error. `done` gets it with the result.
   template <typename Done>
   Status Submit(const grpc::ByteBuffer& message, RunState& state, Done done) {
+    engine::Reservation turn;
     google::protobuf::Arena arena;
     auto& request = *v1::RunRequest::default_instance().New(&arena);
-    KS_ASSIGN_OR_RETURN(std::vector<wire::Payload> payloads, wire::Decode(message, request));
+    KS_ASSIGN_OR_RETURN(std::vector<wire::Payload> payloads,
+                        DecodeSteps(call().service(), message, request, turn));
     if (request.id().size() <= kMaxIdBytes) state.id = request.id();
     state.op = OpLabel(engine().registry(), request);
+    if (request.call().has_loop()) return InvalidArgument("only RunLoop takes a call with a loop");
     KS_ASSIGN_OR_RETURN(engine::Caller caller, call().MakeCaller());
     caller.arrival = state.arrival;
     KS_ASSIGN_OR_RETURN(caller.priority, ToEngine(request.priority()));
@@ -66,12 +70,14 @@ class RunHandlerBase : public Handler {
     response.set_device(engine().device().id);
     const std::vector<wire::BorrowedBytes> payloads = ToProto(result, response);
     std::vector<std::string> handles;
-    for (const engine::StepResult& step : result.steps) {
-      for (const engine::Output& output : step.outputs) {
+    const auto note_handles = [&](const std::vector<engine::Output>& outputs) {
+      for (const engine::Output& output : outputs) {
         const auto* resident = std::get_if<engine::TensorInfo>(&output.value);
         if (resident != nullptr) handles.push_back(resident->handle);
       }
-    }
+    };
+    for (const engine::StepResult& step : result.steps) note_handles(step.outputs);
+    note_handles(result.outputs);
     return {wire::Encode(envelope, payloads),
             ReleaseLater(engine(), state.session, std::move(handles))};
   }
@@ -139,6 +145,21 @@ class BenchmarkHandler final : public Handler {
 };
 
 }  // namespace
+
+Result<std::vector<wire::Payload>> DecodeSteps(Service& service, const grpc::ByteBuffer& buffer,
+                                               google::protobuf::MessageLite& message,
+                                               engine::Reservation& turn) {
+  Result<std::vector<wire::Payload>> payloads = wire::Decode(buffer, message);
+  if (payloads.status().code() != StatusCode::kResourceExhausted) return payloads;
+  std::optional<engine::Reservation> granted = service.long_messages.TryReserve(1);
+  if (!granted) {
+    constexpr int32_t kRetryMs = 200;
+    return ResourceExhausted("the server is reading other requests of very many steps")
+        .WithRetryAfterMs(kRetryMs);
+  }
+  turn = *std::move(granted);
+  return wire::Decode(buffer, message, wire::kMaxStepFieldBytes);
+}
 
 bool Handler::OnlyFetchesResults(const engine::Caller& caller,
                                  const engine::RunRequest& request) const {

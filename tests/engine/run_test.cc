@@ -17,10 +17,6 @@ Ints Counting(int64_t size) {
   return values;
 }
 
-engine::Step Multiply(const engine::Input& x, const engine::Input& w) {
-  return {"mul", {{"x", x}, {"w", w}}};
-}
-
 TEST(Run, ChainsStepsAndReturnsTheLastOutput) {
   Rig rig;
   const auto result = rig.Run({Unary("copy", InlineInput{IntsSpec(3), 1}),
@@ -58,10 +54,12 @@ TEST(Run, PhasesAreWithinTheTotal) {
 }
 
 TEST(Run, ABadStepIsNamedAndNoStepRuns) {
-  Rig rig;
+  Rig rig({.limits = {.steps = 16}});
   const std::string state = rig.Put({1});
   const std::vector<std::pair<engine::Step, std::string>> cases = {
       {{"nope"}, "unknown operator 'nope'"},
+      {Unary("copy", Named("x")), "only a stored program's step"},
+      {{.op = "iota", .label = std::string(129, 'a')}, "label has 129 bytes"},
       {{"copy"}, "input 'x' is missing"},
       {Iota(1, {{"m", true}}), "unknown attribute 'm'"},
       {Iota(-1), "negative size"},
@@ -84,7 +82,7 @@ TEST(Run, ABadStepIsNamedAndNoStepRuns) {
     EXPECT_TRUE(status.message().starts_with("step 1: ")) << status;
   }
   EXPECT_TRUE(Failed(rig.Run({}).status(), kInvalidArgument, "0 steps"));
-  EXPECT_TRUE(Failed(rig.Run(std::vector(1025, Iota(1))).status(), kInvalidArgument, "1025 steps"));
+  EXPECT_TRUE(Failed(rig.Run(std::vector(17, Iota(1))).status(), kInvalidArgument, "17 steps"));
   EXPECT_EQ(rig.ops.started, 0);
   EXPECT_EQ(rig.Get(state), Ints({1}));
 }
@@ -119,7 +117,8 @@ TEST(Run, AShortageGivesTheWholeRequestsNeedAndWhatIsFree) {
   EXPECT_TRUE(Failed(in_scratch, kResourceExhausted, shortage(40 * kMiB)));
   EXPECT_EQ(in_scratch.reason(), ErrorReason::kNotRun);
   const std::vector kept(9, Delivering(Iota(kMiB / 2), Delivery::kResident));
-  EXPECT_TRUE(Failed(rig.Run(kept).status(), kResourceExhausted, shortage(18 * kMiB)));
+  EXPECT_TRUE(Failed(rig.Run(kept).status(), kResourceExhausted,
+                     shortage((18 * kMiB) + engine::BlockBytes(0))));
 }
 
 TEST(Run, AutomaticOutputsAreInlineWhileThereIsRoom) {
@@ -173,6 +172,54 @@ TEST(Run, StepsAfterABadValueHaveNoEffect) {
   EXPECT_EQ(rig.usage().store.tensors, 1);
   EXPECT_TRUE(Ok(run(4)));
   EXPECT_EQ(rig.Get(state), Ints({1223}));
+}
+
+TEST(Run, TheHostWaitsMidwayOnlyForAKernelThatCannotSkip) {
+  for (const bool plain : {false, true}) {
+    Rig rig;
+    const std::string state = rig.Put({1});
+    const std::string empty = rig.Put({});
+    const auto run = [&](int32_t value) {
+      // The change of an empty tensor launches nothing, so it cannot pass the failure on.
+      return rig.Run({Unary("check", InlineInput{IntsSpec(1), 0}), Append(empty, 0),
+                      Append(state, 2, {{"plain", plain}}), Append(state, 3)},
+                     {Bytes({value})});
+    };
+    const int waits = rig.device->waits;
+    EXPECT_TRUE(Ok(run(1).status()));
+    EXPECT_EQ(rig.device->waits - waits, plain ? 2 : 1);
+    EXPECT_TRUE(Failed(run(-1).status(), kInvalidArgument, "step 0: check"));
+    EXPECT_EQ(rig.Get(state), Ints({123}));
+    EXPECT_EQ(rig.store().List(*rig.caller().session, {&state, 1})->at(0).version, 2U);
+  }
+}
+
+TEST(View, LaunchesNothingAndKeepsItsBaseAlive) {
+  Rig rig;
+  const auto tail = [](uint32_t step, int64_t start) {
+    return Unary("tail", From(step), {{"start", start}});
+  };
+  const auto result = rig.Run({Iota(131), tail(0, 64), tail(1, 64), Iota(1, {{"workspace", kMiB}}),
+                               tail(2, 1), tail(4, 0)});
+  EXPECT_EQ(InlineInts(result), Ints({129, 130}));
+  std::vector<std::string> kernels;
+  for (const engine::StepResult& step : result->steps) kernels.push_back(step.kernel->name);
+  // One would be misaligned, and the last is delivered.
+  EXPECT_EQ(kernels, std::vector<std::string>(
+                         {"iota.fake", "view", "view", "iota.fake", "tail.fake", "tail.fake"}));
+  EXPECT_EQ(rig.ops.started, 4);
+}
+
+TEST(View, DoesNotShowALaterChangeInPlace) {
+  Rig rig;
+  const std::string state = rig.Put({1});
+  const engine::Step whole = Unary("tail", Handle(state));
+  const auto before = rig.Run({whole, Append(state, 2), Unary("copy", From(0))});
+  EXPECT_EQ(InlineInts(before), Ints({1}));
+  const auto after = rig.Run({Append(state, 3), whole, Unary("copy", From(1))});
+  EXPECT_EQ(InlineInts(after), Ints({123}));
+  EXPECT_EQ(after->steps[1].kernel->name, "view");
+  EXPECT_EQ(rig.ops.constant_inputs, 0U);
 }
 
 // The second step reads bytes that the first never wrote, and its message would quote them.

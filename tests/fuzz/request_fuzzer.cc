@@ -1,11 +1,14 @@
 // Requests, from their bytes through validation and planning to the CPU's kernels. An input is a
-// byte that chooses Run, Benchmark or KServe's ModelInfer, then the message.
+// byte that chooses Run, Benchmark, KServe's ModelInfer or a stored program, then the message.
+#include <google/protobuf/text_format.h>
+
 #include <future>
 
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/harness/host_call.h"
 #include "proto/wire_convert.h"
 #include "server/engine/engine.h"
+#include "server/engine/plan/loop.h"
 #include "server/rpc/kserve/translate.h"
 #include "server/rpc/messages.h"
 #include "tests/fuzz/fuzzer.h"
@@ -13,8 +16,8 @@
 namespace kernelserve::fuzz {
 namespace {
 
-enum class Method : uint8_t { kRun, kBenchmark, kInfer };
-constexpr int kMethods = 3;
+enum class Method : uint8_t { kRun, kBenchmark, kInfer, kProgram };
+constexpr int kMethods = 4;
 
 // Its limits are low, so that whatever it admits ends soon.
 engine::Engine& TheEngine() {
@@ -38,7 +41,8 @@ Result<T> Await(const Submit& submit) {
 }
 
 // Handles cannot be guessed, so a handle of one digit N stands for a new f32[2,N].
-Status MakeResidentInputs(const engine::Caller& caller, engine::Step& step) {
+template <typename StepOrCall>
+Status MakeResidentInputs(const engine::Caller& caller, StepOrCall& step) {
   for (auto& [name, input] : step.inputs) {
     auto* resident = std::get_if<engine::ResidentInput>(&input);
     if (resident == nullptr || resident->handle.size() != 1) continue;
@@ -69,6 +73,38 @@ Status Run(const engine::Caller& caller, const grpc::ByteBuffer& message) {
   KS_ASSIGN_OR_RETURN(auto run, rpc::ToEngine(request, std::move(payloads), message.Length(),
                                               TheEngine().limits()));
   return RunSteps(caller, std::move(run));
+}
+
+Status RunLoop(const engine::Caller& caller, const engine::RunRequest& run, const v1::Loop& asked) {
+  constexpr uint64_t kMostRounds = 4;
+  KS_ASSIGN_OR_RETURN(const auto loop, TheEngine().PlanLoop(caller, run, rpc::ToEngine(asked)));
+  loop->AllowRoundsBelow(kMostRounds);
+  const auto advance = [&](const auto& done) {
+    return TheEngine().Advance(loop, [](const auto& /*round*/) {}, done);
+  };
+  while (loop->may_advance()) KS_RETURN_IF_ERROR(Await<uint64_t>(advance).status());
+  return {};
+}
+
+// The same bytes are read as a CreateProgramRequest, and then as a RunRequest for its call.
+Status CallProgram(const engine::Caller& caller, const grpc::ByteBuffer& message) {
+  const engine::Limits& limits = TheEngine().limits();
+  v1::CreateProgramRequest creation;
+  KS_ASSIGN_OR_RETURN(const auto payloads, wire::Decode(message, creation));
+  KS_ASSIGN_OR_RETURN(auto program, rpc::ToEngine(creation, payloads, message.Length(), limits));
+  for (engine::Step& step : program.steps) KS_RETURN_IF_ERROR(MakeResidentInputs(caller, step));
+  KS_ASSIGN_OR_RETURN(const auto info, Await<engine::ProgramInfo>([&](const auto& done) {
+                        return TheEngine().CreateProgram(caller, std::move(program), done);
+                      }));
+  v1::RunRequest request;
+  KS_RETURN_IF_ERROR(wire::Decode(message, request).status());
+  request.clear_steps();
+  request.mutable_call()->set_program(info.handle);
+  KS_ASSIGN_OR_RETURN(auto run, rpc::ToEngine(request, payloads, message.Length(), limits));
+  if (run.call) KS_RETURN_IF_ERROR(MakeResidentInputs(caller, *run.call));
+  if (request.call().has_loop()) return RunLoop(caller, run, request.call().loop());
+  KS_RETURN_IF_ERROR(RunSteps(caller, run));
+  return RunSteps(caller, run);  // With the plan that is now kept.
 }
 
 Status Benchmark(const engine::Caller& caller, const grpc::ByteBuffer& message) {
@@ -163,6 +199,33 @@ std::vector<std::string> ProtocolSeeds() {
   return {Seed(Method::kRun, run), Seed(Method::kInfer, infer)};
 }
 
+// A change in place, a view and a constant, called once and in a loop.
+std::vector<std::string> ProgramSeeds() {
+  v1::CreateProgramRequest program;
+  v1::RunRequest call;
+  Require(google::protobuf::TextFormat::ParseFromString(R"(
+      steps { op: "sgd_step" attrs { key: "lr" value { float_value: 1 } }
+              inputs { key: "param" value { handle: "1" } }
+              inputs { key: "grad" value { program_input: "x" } } }
+      steps { op: "slice" label: "view" inputs { key: "x" value { program_input: "x" } } }
+      steps { op: "add" inputs { key: "a" value { from_step { step: 1 } } }
+              inputs { key: "b" value { tensor { spec { dtype: F32 } } } } }
+      steps { op: "less" inputs { key: "a" value { from_step { step: 1 } } }
+              inputs { key: "b" value { from_step { step: 2 } } } }
+      outputs { name: "y" from_step { step: 2 } }
+      outputs { name: "done" from_step { step: 3 } }
+      payloads: "\0\0\0\0")",
+                                                        &program),
+          "a seed is malformed");
+  (*call.mutable_call()->mutable_inputs())["x"].set_handle("1");
+  const std::string once = Seed(Method::kProgram, program) + call.SerializeAsString();
+  v1::Loop& loop = *call.mutable_call()->mutable_loop();
+  loop.set_rounds(3);
+  loop.set_stop("done");
+  (*loop.mutable_carry())["x"] = "y";
+  return {once, Seed(Method::kProgram, program) + call.SerializeAsString()};
+}
+
 }  // namespace
 
 void Fuzz(std::string_view input) {
@@ -176,12 +239,14 @@ void Fuzz(std::string_view input) {
   const engine::Caller caller = {.session = *store.FindSession(session)};
   RequirePlainAnswer(method == Method::kRun         ? Run(caller, message)
                      : method == Method::kBenchmark ? Benchmark(caller, message)
+                     : method == Method::kProgram   ? CallProgram(caller, message)
                                                     : Infer(caller, message));
   Require(store.CloseSession(session).ok() && TheEngine().health().ok(), "the engine is harmed");
 }
 
 std::vector<std::string> Seeds() {
   std::vector<std::string> seeds = ProtocolSeeds();
+  std::ranges::move(ProgramSeeds(), std::back_inserter(seeds));
   for (const OpCase& call : SmallestCases(4)) {
     if (InputBytes(call.test) <= 1 << 14) AddSeeds(call, seeds);
   }

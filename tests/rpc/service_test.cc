@@ -80,7 +80,7 @@ TEST(RunMethod, NamesWhatOnlyTheWireCanGetWrong) {
   TestServer server;
   for (const auto& [more, message] : std::vector<std::pair<std::string, std::string>>{
            {R"(inputs { key: "x" value {} })",
-            "input 'x': it has no tensor, handle, from_step or shared"},
+            "input 'x': it has no tensor, handle, from_step, shared or"},
            {R"(inputs { key: "x" value { tensor {} } })", "dtype"},
            {R"(attrs { key: "hold" value {} })", "'hold'"},
            {"outputs { delivery: 9 }", "delivery 9"}}) {
@@ -207,7 +207,7 @@ TEST(InfoMethods, ListOpsGivesSchemasAndKernels) {
   TestServer server;
   v1::ListOpsResponse response;
   ASSERT_TRUE(Ok(server.Call(wire::kListOpsPath, v1::ListOpsRequest(), &response)));
-  ASSERT_EQ(response.ops_size(), 5);
+  ASSERT_EQ(response.ops_size(), 7);
   const v1::OpSchema& append = response.ops(0);
   EXPECT_TRUE(append.inputs(0).in_place());
   EXPECT_TRUE(append.inputs(1).is_optional());

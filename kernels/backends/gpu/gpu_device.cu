@@ -58,7 +58,7 @@ class GpuDevice final : public Device {
     return foreign_.Open(handle);
   }
 
-  Result<std::unique_ptr<Stream>> CreateStream() override { return MakeStream(index_); }
+  Result<std::unique_ptr<Stream>> CreateStream() override { return MakeStream(index_, info_); }
 
   Result<std::unique_ptr<Event>> CreateEvent() override { return MakeEvent(index_); }
 

@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <chrono>
 #include <thread>
 
@@ -36,6 +37,58 @@ __global__ void FillRandomKernel(void* data, DType dtype, int64_t elements, Rand
   }
 }
 
+constexpr int kCopyThreads = 256;
+
+struct CopyBatch {
+  static constexpr size_t kMost = 16;
+
+  SmallCopy copies[kMost];
+  int blocks_each = 1;
+};
+
+template <typename Unit>
+__device__ void CopyUnits(const SmallCopy& copy, int64_t first, int64_t stride) {
+  const auto* const from = static_cast<const Unit*>(copy.from);
+  for (int64_t i = first; i < copy.bytes / static_cast<int64_t>(sizeof(Unit)); i += stride) {
+    static_cast<Unit*>(copy.to)[i] = from != nullptr ? from[i] : Unit();
+  }
+}
+
+// It never lets the next kernel begin early, since that one may read its inputs before any wait.
+__global__ void __launch_bounds__(kCopyThreads)
+    CopySmallKernel(const __grid_constant__ CopyBatch batch) {
+  const SmallCopy copy = batch.copies[blockIdx.x / batch.blocks_each];
+  const int64_t first = (blockIdx.x % batch.blocks_each * kCopyThreads) + threadIdx.x;
+  const int64_t stride = int64_t{batch.blocks_each} * kCopyThreads;
+  const uintptr_t bits =
+      reinterpret_cast<uintptr_t>(copy.to) | reinterpret_cast<uintptr_t>(copy.from) | copy.bytes;
+  PdlWait();
+  if (bits % sizeof(uint4) == 0) {
+    CopyUnits<uint4>(copy, first, stride);
+  } else if (bits % sizeof(uint32_t) == 0) {
+    CopyUnits<uint32_t>(copy, first, stride);
+  } else {
+    CopyUnits<uint8_t>(copy, first, stride);
+  }
+}
+
+#ifndef KS_EMULATOR
+class GpuGraph final : public Graph {
+ public:
+  explicit GpuGraph(KS_GPU(GraphExec_t) graph) : graph_(graph) {}
+  GpuGraph(const GpuGraph&) = delete;
+  GpuGraph& operator=(const GpuGraph&) = delete;
+  ~GpuGraph() override { Ignore(KS_GPU(GraphExecDestroy)(graph_)); }
+
+  Status Launch(Stream& stream) override {
+    return Check(KS_GPU(GraphLaunch)(graph_, Native(&stream)), "launching a graph");
+  }
+
+ private:
+  KS_GPU(GraphExec_t) graph_;
+};
+#endif
+
 class GpuEvent final : public Event {
  public:
   GpuEvent(int device, KS_GPU(Event_t) event) : device_(device), event_(event) {}
@@ -55,14 +108,15 @@ class GpuEvent final : public Event {
   // it sleeps for a small share of the time waited so far, which bounds both delay and CPU use.
   Status Wait() override {
     using Clock = std::chrono::steady_clock;
-    constexpr std::chrono::milliseconds kSpin(2);
+    constexpr std::chrono::milliseconds kSpin(10);  // Longer than a large model's decode step.
+    constexpr std::chrono::milliseconds kLongestSleep(2);
     const Clock::time_point start = Clock::now();
     while (true) {
       KS_ASSIGN_OR_RETURN(const bool done, Done());
       if (done) return {};
       const Clock::duration waited = Clock::now() - start;
       if (waited > kSpin)
-        std::this_thread::sleep_for(std::min<Clock::duration>(waited / 100, kSpin));
+        std::this_thread::sleep_for(std::min<Clock::duration>(waited / 100, kLongestSleep));
     }
   }
 
@@ -83,7 +137,8 @@ class GpuEvent final : public Event {
 
 class GpuStream final : public Stream {
  public:
-  GpuStream(int device, NativeStream stream) : device_(device), stream_(stream) {}
+  GpuStream(int device, NativeStream stream, bool pdl)
+      : device_(device), stream_(stream), pdl_(pdl) {}
   GpuStream(const GpuStream&) = delete;
   GpuStream& operator=(const GpuStream&) = delete;
   ~GpuStream() override { (void)KS_GPU(StreamDestroy)(stream_); }
@@ -108,6 +163,45 @@ class GpuStream final : public Stream {
   Status FillRandom(void* device, DType dtype, int64_t elements, const RandomFill& fill) override {
     return Launch(FillRandomKernel, StridingGrid(elements), this, device, dtype, elements, fill);
   }
+
+  Status CopySmall(std::span<const SmallCopy> copies) override {
+    // Enough threads that each reads the host's memory once, which is slow to answer.
+    constexpr int64_t kBytesPerBlock = kCopyThreads * sizeof(uint32_t);
+    constexpr int64_t kMostBlocksEach = 64;
+    while (!copies.empty()) {
+      const std::span some = copies.first(std::min(copies.size(), CopyBatch::kMost));
+      copies = copies.subspan(some.size());
+      CopyBatch batch;
+      std::ranges::copy(some, batch.copies);
+      const int64_t largest = std::ranges::max(some, {}, &SmallCopy::bytes).bytes;
+      batch.blocks_each =
+          static_cast<int>(std::min(CeilDiv(largest, kBytesPerBlock), kMostBlocksEach));
+      const Grid grid = {
+          .blocks = batch.blocks_each * std::ssize(some), .threads = kCopyThreads, .pdl = pdl_};
+      KS_RETURN_IF_ERROR(Launch(CopySmallKernel, grid, this, batch));
+    }
+    return {};
+  }
+
+#ifndef KS_EMULATOR
+  // In this mode other threads may go on allocating, and a call that this one must not make fails.
+  Result<std::unique_ptr<Graph>> Capture(const std::function<Status()>& enqueue) override {
+    KS_RETURN_IF_ERROR(
+        Check(KS_GPU(StreamBeginCapture)(Native(this), KS_GPU(StreamCaptureModeThreadLocal)),
+              "starting a capture"));
+    Status status = enqueue();
+    KS_GPU(Graph_t) recorded = nullptr;
+    const Status ended = Check(KS_GPU(StreamEndCapture)(stream_, &recorded), "ending a capture");
+    if (status.ok()) status = ended;
+    KS_GPU(GraphExec_t) graph = nullptr;
+    if (status.ok()) {
+      status = Check(KS_GPU(GraphInstantiateWithFlags)(&graph, recorded, 0), "building a graph");
+    }
+    if (recorded != nullptr) Ignore(KS_GPU(GraphDestroy)(recorded));
+    KS_RETURN_IF_ERROR(status);
+    return std::make_unique<GpuGraph>(graph);
+  }
+#endif
 
   Status Record(Event& event) override {
     return Check(KS_GPU(EventRecord)(static_cast<GpuEvent&>(event).native(), Native(this)),
@@ -136,18 +230,19 @@ class GpuStream final : public Stream {
 
   int device_;
   NativeStream stream_;
+  bool pdl_;
 };
 
 }  // namespace
 
 Status SelectDevice(int index) { return Check(KS_GPU(SetDevice)(index), "selecting the device"); }
 
-Result<std::unique_ptr<Stream>> MakeStream(int device) {
+Result<std::unique_ptr<Stream>> MakeStream(int device, const DeviceInfo& info) {
   KS_RETURN_IF_ERROR(SelectDevice(device));
   NativeStream stream = nullptr;
   KS_RETURN_IF_ERROR(Check(KS_GPU(StreamCreateWithFlags)(&stream, KS_GPU(StreamNonBlocking)),
                            "creating a stream"));
-  return std::make_unique<GpuStream>(device, stream);
+  return std::make_unique<GpuStream>(device, stream, SupportsPdl(info));
 }
 
 Result<std::unique_ptr<Event>> MakeEvent(int device) {

@@ -10,7 +10,7 @@ namespace kernelserve::gpu {
 // selects its own.
 Status SelectDevice(int index);
 
-Result<std::unique_ptr<Stream>> MakeStream(int device);
+Result<std::unique_ptr<Stream>> MakeStream(int device, const DeviceInfo& info);
 Result<std::unique_ptr<Event>> MakeEvent(int device);
 
 }  // namespace kernelserve::gpu

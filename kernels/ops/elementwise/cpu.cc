@@ -118,7 +118,12 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device,
   Plan plan = {.estimated_seconds = EstimateSeconds(problem.cost, device, flops_share)};
   if (IsUpdate(problem)) {
     const Update u = UpdateOf(problem);
-    plan.launch = OverRanges(u, u.elements, UpdateRange);
+    plan.launch = OnCpuStream([u](const LaunchArgs& args) {
+      if (args.earlier.Skip(args.error)) return;
+      ParallelRanges(u.elements, kGrain,
+                     [&](int64_t begin, int64_t end) { UpdateRange(u, args, begin, end); });
+    });
+    plan.skips_after_error = true;
   } else if (IsExact(problem)) {
     const Exact e = ExactOf(problem);
     plan.launch = OverRanges(e, e.layout.elements, ExactRange);

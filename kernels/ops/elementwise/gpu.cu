@@ -129,10 +129,11 @@ struct UpdateTensors {
 };
 
 __global__ void __launch_bounds__(kThreads)
-    UpdateKernel(const Update u, const UpdateTensors tensors) {
+    UpdateKernel(const Update u, const UpdateTensors tensors, EarlierErrors earlier,
+                 ErrorWord* error) {
   const int64_t first = gpu::GlobalThread() * kPack;
   const int count = gpu::PackCount(u.elements - first);
-  if (count == 0) return;
+  if (count == 0 || earlier.Skip(error)) return;
   gpu::PackBits bits[kUpdateInputs] = {};
   Pack packs[kUpdateInputs];
 #pragma unroll
@@ -175,16 +176,16 @@ Status LaunchUpdate(const Update& u, const LaunchArgs& args) {
   UpdateTensors tensors;
   std::copy_n(args.inputs.begin(), kUpdateInputs, tensors.data);
   return gpu::Launch(UpdateKernel, {CeilDiv(u.elements, kThreads * kPack), kThreads}, args.stream,
-                     u, tensors);
+                     u, tensors, args.earlier, args.error);
 }
 
 Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
                           const PlanOptions& /*options*/) {
   if (IsUpdate(problem)) {
-    return Plan{.estimated_seconds = EstimateSeconds(problem.cost, device, 0.02),
-                .launch = [u = UpdateOf(problem)](const LaunchArgs& args) {
-                  return LaunchUpdate(u, args);
-                }};
+    return Plan{
+        .estimated_seconds = EstimateSeconds(problem.cost, device, 0.02),
+        .launch = [u = UpdateOf(problem)](const LaunchArgs& args) { return LaunchUpdate(u, args); },
+        .skips_after_error = true};
   }
   if (IsExact(problem)) return PlanExactOnGpu(problem, device);
   const Pointwise p = PointwiseOf(problem);

@@ -21,6 +21,7 @@ void CopyToken(const Params& p, const LaunchArgs& args, int64_t token, int64_t s
 }
 
 void Run(Params p, const LaunchArgs& args) {
+  if (args.earlier.Skip(args.error)) return;
   // A private copy, since slots in shared memory could change after their check.
   auto* slots = args.workspace_at<int64_t>(0);
   p.slots.data = args.inputs[kSlots];
@@ -47,7 +48,8 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device,
   const Params p = ParamsOf(problem);
   return Plan{.workspace_bytes = p.tokens * int64_t{sizeof(int64_t)},
               .estimated_seconds = EstimateSeconds(problem.cost, device, 1),
-              .launch = OnCpuStream([p](const LaunchArgs& args) { Run(p, args); })};
+              .launch = OnCpuStream([p](const LaunchArgs& args) { Run(p, args); }),
+              .skips_after_error = true};
 }
 
 const bool kRegistered =

@@ -50,7 +50,9 @@ __device__ void CopyToken(const Params& p, const Tensors& t, int64_t token, int6
   copy(t.v, t.v_cache, p.v_row_bytes);
 }
 
-__global__ void __launch_bounds__(kThreads) AppendFew(Params p, Tensors t, ErrorWord* error) {
+__global__ void __launch_bounds__(kThreads)
+    AppendFew(Params p, Tensors t, EarlierErrors earlier, ErrorWord* error) {
+  if (earlier.Skip(error)) return;
   const int64_t token = blockIdx.x;
   const int64_t slot = p.slots[token];
   bool skip = slot == kSkippedSlot || !p.IsLegal(slot);
@@ -62,7 +64,11 @@ __global__ void __launch_bounds__(kThreads) AppendFew(Params p, Tensors t, Error
   if (__syncthreads_or(skip) == 0) CopyToken(p, t, token, slot);
 }
 
-__global__ void CheckSlots(Params p, Claims claims, ErrorWord* error) {
+__global__ void CheckSlots(Params p, Claims claims, EarlierErrors earlier, ErrorWord* error) {
+  if (earlier.Skip(error)) {
+    *claims.failed = 1;
+    return;
+  }
   for (int64_t token = gpu::GlobalThread(); token < p.tokens; token += gpu::GridThreads()) {
     const int64_t slot = claims.slots[token] = p.slots[token];
     if (!p.IsLegal(slot)) {
@@ -96,7 +102,8 @@ Status AppendMany(const Params& p, const Tensors& tensors, const Claims& claims,
   const gpu::Grid thread_each = gpu::StridingGrid(p.tokens);
   const gpu::Grid block_each = gpu::StridingGrid(p.tokens * kThreads, kThreads);
   KS_RETURN_IF_ERROR(args.stream->FillBytes(claims.failed, 0, sizeof(*claims.failed)));
-  KS_RETURN_IF_ERROR(gpu::Launch(CheckSlots, thread_each, args.stream, p, claims, args.error));
+  KS_RETURN_IF_ERROR(
+      gpu::Launch(CheckSlots, thread_each, args.stream, p, claims, args.earlier, args.error));
   KS_RETURN_IF_ERROR(gpu::Launch(ClaimSlots, thread_each, args.stream, p, claims));
   return gpu::Launch(AppendClaimed, block_each, args.stream, p, tensors, claims);
 }
@@ -115,7 +122,8 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
     const Tensors tensors = {args.inputs[kK], args.inputs[kV], args.inputs[kKCache],
                              args.inputs[kVCache]};
     if (few)
-      return gpu::Launch(AppendFew, {p.tokens, kThreads}, args.stream, p, tensors, args.error);
+      return gpu::Launch(AppendFew, {p.tokens, kThreads}, args.stream, p, tensors, args.earlier,
+                         args.error);
     const Claims claims = {args.workspace_at<uint32_t>(failed), args.workspace_at<int64_t>(slots),
                            args.workspace_at<unsigned long long>(owners)};
     return AppendMany(p, tensors, claims, args);
@@ -125,7 +133,8 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
   return Plan{
       .workspace_bytes = few ? 0 : layout.bytes(),
       .estimated_seconds = EstimateSeconds(problem.cost, device, 1) * device.processors / busy,
-      .launch = launch};
+      .launch = launch,
+      .skips_after_error = true};
 }
 
 const bool kRegistered = gpu::RegisterPortableKernel(

@@ -95,6 +95,17 @@ Result<Slice> SliceOf(const Problem& problem) {
   return Slice{axis, start, count, count > 1 ? step : 1};
 }
 
+// The slice is one run of bytes if it is all of x, or if no axis before its own has several
+// entries.
+std::optional<int64_t> SliceOffset(const Problem& problem) {
+  const TensorSpec& x = problem.input(0);
+  if (problem.output(0) == x) return 0;
+  const Slice slice = *SliceOf(problem);
+  const AxisView view = AxisView::Of(x.shape, slice.axis, slice.axis + 1);
+  if (view.outer != 1 || slice.step != 1) return std::nullopt;
+  return slice.start * view.inner * SizeOf(x.dtype);
+}
+
 Result<Inferred> InferSlice(const Problem& problem) {
   KS_ASSIGN_OR_RETURN(const Slice slice, SliceOf(problem));
   TensorSpec out = problem.input(0);
@@ -184,6 +195,7 @@ bool RegisterAll() {
       .attrs = {{"shape", AttrType::kString, std::nullopt,
                  "Required: the sizes, as in '2,-1'. A size of -1 takes what is left."}},
       .infer = InferReshape,
+      .view_offset = [](const Problem& /*problem*/) { return std::optional<int64_t>(0); },
   });
   RegisterOp({
       .name = "slice",
@@ -195,6 +207,7 @@ bool RegisterAll() {
                 {"end", AttrType::kInt, std::nullopt, "One past the last. By default, the size."},
                 {"step", AttrType::kInt, int64_t{1}, "1 or more."}},
       .infer = InferSlice,
+      .view_offset = SliceOffset,
   });
   RegisterOp({
       .name = "concat",

@@ -8,6 +8,7 @@ namespace kernelserve::engine {
 
 class AutotuneCache;
 class MemoryManager;
+class PlanCache;
 class RegionMapper;
 class StepCache;
 class TensorStore;
@@ -21,6 +22,7 @@ struct Context {
   RegionMapper& regions;
   AutotuneCache& autotuned;
   StepCache& steps;
+  PlanCache& plans;
 };
 
 }  // namespace kernelserve::engine

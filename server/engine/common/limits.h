@@ -38,11 +38,17 @@ struct Limits {
 
   int session_tensors = 100'000;
   int session_regions = 1024;
+  int session_programs = 4096;
   int sessions = 4096;
-  int steps = 1024;
+  int steps = 131'072;
   int queued_jobs = 8192;
   int tuned_problems = 4096;
   int cached_steps = 4096;
+  // The plans of stored programs: of one, of all, and the steps of all.
+  int program_plans = 128;
+  int cached_plans = 1024;
+  int cached_plan_steps = 524'288;
+  int cached_graphs = 256;
   int benchmark_runs = 10'000;  // For warm-ups and for samples.
 
   double request_seconds = 60;
@@ -52,6 +58,7 @@ struct Limits {
   double session_idle_seconds = 1800;
   // An unsealed tensor that is not written to for this long is released.
   double upload_idle_seconds = 60;
+  double graph_idle_seconds = 60;
 
   // Divides one budget between the two uses, so that four of the largest messages can arrive.
   void ShareOutHost(int64_t total_bytes) {

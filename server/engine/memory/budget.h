@@ -63,6 +63,8 @@ class Budget {
   int64_t used() const { return *used_; }
   int64_t left() const { return limit_ - used(); }
 
+  bool Granted(const Reservation& reservation) const { return reservation.used_ == used_; }
+
   // All or nothing. Never waits.
   std::optional<Reservation> TryReserve(int64_t amount) {
     int64_t used = *used_;

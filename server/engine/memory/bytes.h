@@ -30,6 +30,12 @@ struct HostBytes {
   }
 };
 
+inline int64_t TotalBytes(std::span<const HostBytes> payloads) {
+  int64_t bytes = 0;
+  for (const HostBytes& payload : payloads) bytes += payload.size();
+  return bytes;
+}
+
 // Bytes in pinned memory, which count against the host budget until the owner dies.
 struct PinnedBytes {
   BytePiece bytes;

@@ -25,13 +25,18 @@ MemoryManager::MemoryManager(const std::shared_ptr<Device>& device, const Limits
           IdleDeviceLimit(device->info(), limits))),
       pinned_pool_(std::make_shared<MemoryPool>(
           [device](int64_t bytes) { return device->AllocatePinned(bytes); }, limits.host_bytes,
-          limits.host_bytes / 4)) {}
+          limits.host_bytes / 4)),
+      graphs_(limits) {}
 
 Result<Reservation> MemoryManager::PromiseResident(int64_t block_bytes) {
   return resident_.Reserve(block_bytes, "bytes of device memory");
 }
 
 Result<Reservation> MemoryManager::ReserveDevice(int64_t bytes) {
+  // Graphs go first, since they keep packed weights in use.
+  while (device_.left() < bytes) {
+    if (!graphs_.EvictOne()) break;
+  }
   while (device_.left() < bytes && device_.left() + packed_.bytes() >= bytes) {
     if (!packed_.EvictOne()) break;
   }
@@ -66,7 +71,10 @@ void MemoryManager::ForgetIdleClients() {
 }
 
 Result<Buffer> MemoryManager::AllocateDevice(Reservation& reserved, int64_t bytes) {
-  return device_pool_->Allocate(reserved.Split(BlockBytes(bytes)));
+  Result<Buffer> buffer = device_pool_->Allocate(reserved.Split(BlockBytes(bytes)));
+  // Another process has taken memory that the budget counted on. The job gets a second try.
+  if (!buffer.ok()) graphs_.Trim(Clock::time_point::max());
+  return buffer;
 }
 
 Result<Buffer> MemoryManager::AllocatePinned(Reservation& reserved, int64_t bytes) {
@@ -85,7 +93,8 @@ MemoryUsage MemoryManager::usage() const {
           .packed_bytes = packed_.bytes(),
           .device_pool_bytes = device_pool_->held_bytes(),
           .host_bytes = host_.used(),
-          .pinned_pool_bytes = pinned_pool_->held_bytes()};
+          .pinned_pool_bytes = pinned_pool_->held_bytes(),
+          .graphs = graphs_.usage()};
 }
 
 }  // namespace kernelserve::engine

@@ -11,18 +11,20 @@
 #include "kernels/core/device.h"
 #include "server/engine/common/limits.h"
 #include "server/engine/memory/budget.h"
+#include "server/engine/memory/graph_cache.h"
 #include "server/engine/memory/memory_pool.h"
 #include "server/engine/memory/packed_cache.h"
 
 namespace kernelserve::engine {
 
 struct MemoryUsage {
-  int64_t device_bytes = 0;  // Resident tensors, packed weights and running jobs.
+  int64_t device_bytes = 0;  // Resident tensors, packed weights, graphs and running jobs.
   int64_t resident_bytes = 0;
   int64_t packed_bytes = 0;
   int64_t device_pool_bytes = 0;  // Taken from the device, idle blocks included.
   int64_t host_bytes = 0;
   int64_t pinned_pool_bytes = 0;
+  GraphUsage graphs;
 };
 
 // Device memory has two budgets. A resident tensor counts against the first from its request's
@@ -38,7 +40,7 @@ class MemoryManager {
   // What resident tensors leave for a running job.
   int64_t unpromised_bytes() const { return resident_.left(); }
 
-  // Evicts packed weights if that helps.
+  // Evicts graphs, and then packed weights, if that helps.
   Result<Reservation> ReserveDevice(int64_t bytes);
   // Also against the client's share, unless it has no name or holds nothing yet.
   Result<Reservation> ReserveHost(int64_t bytes, const std::string& client);
@@ -53,6 +55,7 @@ class MemoryManager {
   void Trim();
 
   PackedCache& packed() { return packed_; }
+  GraphCache& graphs() { return graphs_; }
   MemoryUsage usage() const;
 
  private:
@@ -64,6 +67,7 @@ class MemoryManager {
   std::shared_ptr<MemoryPool> device_pool_;
   std::shared_ptr<MemoryPool> pinned_pool_;
   PackedCache packed_;
+  GraphCache graphs_;
 };
 
 }  // namespace kernelserve::engine

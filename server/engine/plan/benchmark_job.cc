@@ -18,18 +18,19 @@ struct Schedule {
 
 class BenchmarkJob final : public PlannedJob {
  public:
-  BenchmarkJob(const Context& context, Caller caller, RequestPlan plan, Reservation host,
+  BenchmarkJob(const Context& context, Caller caller, PlannedCall call, Reservation host,
                const Schedule& schedule, Callback<BenchmarkResult> done)
-      : PlannedJob(JobKind::kExclusive, context, std::move(caller), std::move(plan),
+      : PlannedJob(JobKind::kExclusive, context, std::move(caller), std::move(call),
                    std::move(host)),
         schedule_(schedule),
         done_(std::move(done)) {}
 
   Status Execute(StreamWorker& worker) override {
     const StepPlan& step = plan().steps[0];
-    ErrorWord& error = worker.ClearErrorWords(1)[0];
-    KS_RETURN_IF_ERROR(PrepareInputs(worker));
-    const LaunchArgs args = Arguments(worker, 0, error);
+    KS_ASSIGN_OR_RETURN(words_, context().memory.AllocatePinned(host(), plan().reply_bytes));
+    KS_RETURN_IF_ERROR(Upload(worker).status());
+    const LaunchArgs args = Arguments(worker, 0, words_.data());
+    const ErrorWord& error = *std::construct_at(args.error);
     KS_RETURN_IF_ERROR(PackWeights(0, *step.planned, args));
     const std::span eviction(scratch() + schedule_.eviction.begin,
                              scratch() + schedule_.eviction.end);
@@ -54,6 +55,7 @@ class BenchmarkJob final : public PlannedJob {
  private:
   const Schedule schedule_;
   Callback<BenchmarkResult> done_;
+  Buffer words_;
   BenchmarkResult result_;
 };
 
@@ -75,8 +77,13 @@ Result<std::unique_ptr<Job>> MakeBenchmarkJob(const Context& context, Caller cal
   std::vector<OutputRequest>& outputs = run.steps[0].outputs;
   outputs.emplace_back();
   for (OutputRequest& output : outputs) output.delivery = Delivery::kDiscard;
-  KS_ASSIGN_OR_RETURN(RequestPlan plan, BindRequest(context, caller, run));
-  KS_RETURN_IF_ERROR(PlaceRequest(context, *caller.session, 0, plan));
+  PlannedCall call;
+  KS_ASSIGN_OR_RETURN(ProgramPlan plan, CheckRequest(context, caller, run, call.bindings));
+  // It times the kernel, even where a request would need none.
+  for (const int value : plan.steps[0].outputs) {
+    if (value != kAbsent) plan.values[value].is_output = true;
+  }
+  KS_RETURN_IF_ERROR(PlacePlan(context, call.bindings, 0, plan));
 
   const int64_t eviction_bytes = request.warm_cache ? 0 : EvictionBytes(context.device);
   const Schedule schedule = {
@@ -86,9 +93,11 @@ Result<std::unique_ptr<Job>> MakeBenchmarkJob(const Context& context, Caller cal
   plan.estimated_seconds *= static_cast<double>(request.warmups + request.samples);
   plan.estimated_seconds += plan.fill_seconds;
   KS_RETURN_IF_ERROR(CheckEstimate(context.limits, plan.estimated_seconds));
-  KS_ASSIGN_OR_RETURN(Reservation host,
-                      context.memory.ReserveHost(HostBytesOf(run), caller.client));
-  return std::make_unique<BenchmarkJob>(context, std::move(caller), std::move(plan),
+  KS_ASSIGN_OR_RETURN(
+      Reservation host,
+      context.memory.ReserveHost(HostBytesOf(run) + BlockBytes(plan.reply_bytes), caller.client));
+  call.plan = std::make_shared<const ProgramPlan>(std::move(plan));
+  return std::make_unique<BenchmarkJob>(context, std::move(caller), std::move(call),
                                         std::move(host), schedule, std::move(done));
 }
 

@@ -2,9 +2,9 @@
 #include <absl/container/flat_hash_set.h>
 
 #include <algorithm>
+#include <map>
 
 #include "server/engine/plan/autotune.h"
-#include "server/engine/plan/launch_profile.h"
 #include "server/engine/plan/launch_timing.h"
 #include "server/engine/plan/plan.h"
 #include "server/engine/plan/scratch_layout.h"
@@ -12,16 +12,8 @@
 namespace kernelserve::engine {
 namespace {
 
-// Under the 4 MiB that a stock gRPC client accepts.
-constexpr int64_t kDefaultAutoBytes = int64_t{3} << 20;
-constexpr int64_t kMostDirectBytes = 4096;
-// Room in a reply for all but the payloads: for the whole, and for each step and each output.
-constexpr int64_t kReplyFieldBytes = 2048;
-constexpr int64_t kItemFieldBytes = 256;
 constexpr double kFillFlopsPerElement = 500;  // A hash, a logarithm and a cosine, none vectorised.
-constexpr int64_t kRegionNameBytes = 256;
-// Twice the names leaves room for the times, and for every step's sections.
-constexpr int64_t kProfileBytes = 2 * kMaxProfiledLaunches * kMaxLaunchNameBytes;
+constexpr double kLaunchSeconds = 2e-6;       // Even the smallest takes this long.
 
 // Far beyond any device. Each size and each running sum is checked against it, so none overflows.
 constexpr int64_t kAbsurdBytes = int64_t{1} << 56;
@@ -29,111 +21,75 @@ constexpr int64_t kAbsurdBytes = int64_t{1} << 56;
 // A request that does not fit is still laid out to its end, so that the error gives its whole need.
 class Placer {
  public:
-  Placer(const Context& context, Session& session, RequestPlan& plan)
-      : context_(context), session_(session), plan_(plan) {}
+  Placer(const Context& context, const Bindings& bindings, ProgramPlan& plan)
+      : context_(context), bindings_(bindings), plan_(plan) {}
 
-  Status Place(uint64_t max_inline_bytes) {
-    KS_RETURN_IF_ERROR(PlaceDeliveries(max_inline_bytes));
-    PlaceShared(context_.device, plan_);
-    available_ = context_.memory.unpromised_bytes();
-    for (const RequestPlan::Upload& upload : plan_.uploads) PlaceValue(upload.value);
-    for (const RequestPlan::Fill& fill : plan_.fills) {
-      PlaceValue(fill.value);
-      plan_.fill_seconds += kFillFlopsPerElement * static_cast<double>(fill.input.spec.elements()) /
+  Status Place() {
+    KS_RETURN_IF_ERROR(CountNewTensors());
+    available_ = std::max<int64_t>(context_.memory.unpromised_bytes() - promised_bytes_, 0);
+    for (size_t i = 0; i < plan_.inputs.size(); ++i) {
+      PlaceValue(plan_.inputs[i]);
+      KS_RETURN_IF_ERROR(CheckCountable(0));
+      const Binding& input = bindings_.inputs[i];
+      if (!input.fill) continue;
+      plan_.fill_seconds += kFillFlopsPerElement * static_cast<double>(input.spec.elements()) /
                             context_.device.f32_flops_per_second;
-      KS_RETURN_IF_ERROR(CheckCountable(0));
-    }
-    for (const SharedValue& shared : plan_.shared) {
-      if (shared.is_output) continue;
-      PlaceValue(shared.value);
-      KS_RETURN_IF_ERROR(CheckCountable(0));
     }
     for (int i = 0; i < std::ssize(plan_.steps); ++i) {
-      KS_RETURN_IF_ERROR(plan_.InStep(i, PlaceStep(i, plan_.steps[i])));
+      StepPlan& step = plan_.steps[i];
+      if (!step.is_view) KS_RETURN_IF_ERROR(plan_.InStep(i, PlaceStep(i, step)));
       layout_.EndStep(i);
     }
-    if (!Fits()) return Shortage(0);
     plan_.scratch_bytes = layout_.bytes();
+    PlaceReports();
+    plan_.device_bytes = NeededBytes();
+    if (!Fits()) return Shortage(0);
+    if (MayBeGraph()) plan_.graphs = std::make_unique<GraphSet>(context_.memory.graphs());
     return CheckEstimate(context_.limits, plan_.estimated_seconds);
   }
 
  private:
-  // Outputs that must be inline go first, so that automatic ones get only what they leave.
-  Status PlaceDeliveries(uint64_t max_inline_bytes) {
-    reply_room_ =
-        context_.limits.message_bytes - kReplyFieldBytes - (plan_.profile ? kProfileBytes : 0);
-    reply_room_ -=
-        kRegionNameBytes * std::ranges::count(plan_.shared, true, &SharedValue::is_output);
-    for (const StepPlan& step : plan_.steps) {
-      reply_room_ -= kItemFieldBytes * (1 + std::ssize(step.delivered));
-    }
-    auto_room_ = max_inline_bytes == 0 ? kDefaultAutoBytes
-                                       : static_cast<int64_t>(std::min<uint64_t>(
-                                             max_inline_bytes, context_.limits.message_bytes));
-    for (const bool automatic : {false, true}) {
-      for (size_t i = 0; i < plan_.steps.size(); ++i) {
-        for (DeliveredOutput& output : plan_.steps[i].delivered) {
-          if ((output.delivery == Delivery::kAuto) != automatic) continue;
-          KS_RETURN_IF_ERROR(plan_.InStep(i, PlaceDelivery(plan_.steps[i], output)));
-        }
-      }
+  Status CountNewTensors() {
+    for (const PlanOutput& output : plan_.outputs) {
+      if (output.delivery != Delivery::kResident) continue;
+      const int64_t bytes = plan_.values[output.value].bytes;
+      KS_RETURN_IF_ERROR(CheckCountable(bytes));
+      promised_bytes_ += BlockBytes(bytes);
     }
     return {};
   }
 
-  Status PlaceDelivery(const StepPlan& step, DeliveredOutput& output) {
-    if (output.delivery == Delivery::kShared) return {};
-    const OpDef& op = *step.problem->op;
-    const TensorSpec& spec = step.problem->output(output.index);
-    Value& value = plan_.values[step.outputs[output.index]];
-    const auto in_output = [&](const Status& status) {
-      return status.WithContext(StrCat(op.name, ": output '", op.outputs[output.index].name, "'"));
-    };
-    const bool automatic = output.delivery == Delivery::kAuto;
-    if (automatic) {
-      const bool fits = value.bytes <= std::min(auto_room_, reply_room_);
-      output.delivery = fits ? Delivery::kInline : Delivery::kResident;
-      if (fits) auto_room_ -= value.bytes;
+  // What the host reads besides the outputs: the error words, and a loop's stop flag.
+  void PlaceReports() {
+    constexpr int64_t kWordBytes = sizeof(ErrorWord);
+    ErrorWords& words = plan_.words;
+    if (AssignErrorWords(plan_)) {
+      words.offset = plan_.scratch_bytes + (words.gates * kWordBytes);
+      plan_.scratch_bytes = *words.offset + (words.count() * kWordBytes);
     }
-    if (output.delivery == Delivery::kResident) {
-      const int64_t block_bytes = BlockBytes(value.bytes);
-      if (block_bytes > context_.memory.unpromised_bytes()) {
-        // It is counted as if it lay in scratch until the end.
-        value.last_step = static_cast<int>(plan_.steps.size());
-        output_is_short_ = true;
-        return {};
-      }
-      Result<std::shared_ptr<Tensor>> tensor = context_.store.NewTensor(session_, spec, automatic);
-      if (!tensor.ok()) return in_output(tensor.status());
-      promised_bytes_ += block_bytes;
-      value.tensor = plan_.new_tensors.emplace_back(*std::move(tensor));
-      return {};
+    words.reply_offset = plan_.reply_bytes;
+    plan_.reply_bytes += words.count() * kWordBytes;
+    if (plan_.loop && plan_.loop->stop != kAbsent) {
+      plan_.loop->stop_reply_offset = plan_.reply_bytes;
+      plan_.reply_bytes += plan_.values[plan_.loop->stop].bytes;
     }
-    if (value.bytes > reply_room_) {
-      return in_output(ResourceExhausted(
-          spec, " takes ", value.bytes, " bytes, which puts the reply above the limit of ",
-          context_.limits.message_bytes, "; keep it resident, and read it in chunks"));
-    }
-    reply_room_ -= value.bytes;
-    output.reply_offset = plan_.reply_bytes;
-    plan_.reply_bytes += RoundUp(value.bytes, kAlignment);
-    if (MayWriteToReply(step, value)) value.in_reply = output.reply_offset;
-    value.last_step = static_cast<int>(plan_.steps.size());
-    return {};
   }
 
-  // A copy costs more than a kernel's own few writes across the bus, unless a later step would
-  // read them back or autotuning would time them. HIP's fast atomics do not work on host memory.
-  bool MayWriteToReply(const StepPlan& step, const Value& value) const {
-    return value.bytes > 0 && value.bytes <= kMostDirectBytes && !step.tune &&
-           value.last_step == &step - plan_.steps.data() &&
-           context_.device.backend != Backend::kHip;
+  // A graph cannot stop midway for the host, and one of a single step would save nothing.
+  bool MayBeGraph() const {
+    if (!plan_.is_stored || plan_.profile || plan_.autotunes) return false;
+    const std::span may_follow_error =
+        std::span(plan_.steps)
+            .subspan(plan_.words.steps.empty() ? plan_.steps.size()
+                                               : plan_.words.steps.front() + 1);
+    return std::ranges::none_of(may_follow_error, WaitsForHost) &&
+           std::ranges::count(plan_.steps, false, &StepPlan::is_view) > 1 &&
+           BlockBytes(plan_.scratch_bytes) <= context_.memory.graphs().limit_bytes();
   }
 
   void PlaceValue(int index) {
-    if (index == kAbsent) return;
+    if (index == kAbsent || plan_.values[index].place != Place::kScratch) return;
     Value& value = plan_.values[index];
-    if (value.tensor || value.in_region != nullptr || value.in_reply) return;
     value.offset = layout_.Place(value.bytes, value.last_step);
   }
 
@@ -145,17 +101,15 @@ class Placer {
     auto planned = step.cached->Select(context_.registry, context_.device, workspace_limit);
     if (!planned.ok()) return Fits() ? planned.status() : Shortage(0);
     step.planned = *std::move(planned);
+    plan_.cost.flops += step.problem->cost.flops;
+    plan_.cost.bytes += step.problem->cost.bytes;
     if (step.tune && Fits()) Tune(step, workspace_limit);
     if (step.autotuning) return PlaceAutotuning(index, step, *step.autotuning);
     const Plan& plan = step.planned->plan;
-    plan_.estimated_seconds += plan.estimated_seconds;
+    plan_.estimated_seconds += std::max(plan.estimated_seconds, kLaunchSeconds);
     KS_ASSIGN_OR_RETURN(step.workspace_offset, PlaceTemporary(plan.workspace_bytes, index));
     if (!plan.packing) return {};
-    if (IsCacheable(step, *plan.packing)) {
-      KS_RETURN_IF_ERROR(CheckCountable(plan.packing->bytes));
-      packed_bytes_ = std::max(packed_bytes_, plan.packing->bytes);
-      return {};
-    }
+    if (IsCacheable(step, *plan.packing)) return PlaceCachedPacking(step, *plan.packing);
     KS_ASSIGN_OR_RETURN(step.packed_offset, PlaceTemporary(plan.packing->bytes, index));
     return {};
   }
@@ -181,6 +135,7 @@ class Placer {
   }
 
   Status PlaceAutotuning(int index, StepPlan& step, Autotuning& autotuning) {
+    plan_.autotunes = true;
     int64_t workspace_bytes = 0;
     int64_t packed_bytes = 0;
     for (const auto& [kernel, plan] : autotuning.candidates) {
@@ -213,44 +168,65 @@ class Placer {
     for (const int input : packing.inputs) {
       if (step.inputs[input] == kAbsent) continue;
       const Value& value = plan_.values[step.inputs[input]];
-      if (!value.from_handle || value.changed) return false;
+      if (value.place != Place::kTensor || value.changed()) return false;
       any = true;
     }
     return any;
   }
 
-  int64_t RunningBytes() const { return BlockBytes(layout_.bytes()) + packed_bytes_; }
-  bool Fits() const { return !output_is_short_ && RunningBytes() <= available_; }
+  Status PlaceCachedPacking(StepPlan& step, const Packing& packing) {
+    ProgramPlan::CachedPacking cached = {{step.planned->kernel, packing.key, packing.bytes, {}},
+                                         {}};
+    for (const int input : packing.inputs) {
+      if (step.inputs[input] == kAbsent) continue;
+      cached.sources.push_back(plan_.values[step.inputs[input]].tensor.get());
+      cached.key.sources.push_back({input, cached.sources.back()->id()});
+    }
+    const auto [known, is_new] = packings_.try_emplace(cached.key, plan_.packings.size());
+    step.packing = known->second;
+    if (!is_new) return {};
+    KS_RETURN_IF_ERROR(CheckCountable(packing.bytes));
+    packed_bytes_ += BlockBytes(packing.bytes);
+    plan_.packings.push_back(std::move(cached));
+    return {};
+  }
+
+  int64_t NeededBytes() const {
+    const int64_t scratch_bytes = std::max(layout_.bytes(), plan_.scratch_bytes);
+    return promised_bytes_ + BlockBytes(scratch_bytes) + packed_bytes_;
+  }
+  bool Fits() const { return NeededBytes() - promised_bytes_ <= available_; }
 
   Status CheckCountable(int64_t more_bytes) const {
-    return more_bytes < kAbsurdBytes - layout_.bytes() ? Status() : Shortage(more_bytes);
+    return more_bytes < kAbsurdBytes - NeededBytes() ? Status() : Shortage(more_bytes);
   }
 
   Status Shortage(int64_t more_bytes) const {
-    const int64_t needed = promised_bytes_ + RunningBytes() + std::min(more_bytes, kAbsurdBytes);
-    return ResourceExhausted("the request needs at least ", needed,
-                             " bytes of device memory, but only ", available_ + promised_bytes_,
-                             " of the server's ", context_.limits.device_bytes, " are free");
+    return ResourceExhausted(
+        "the request needs at least ", NeededBytes() + std::min(more_bytes, kAbsurdBytes),
+        " bytes of device memory, but only ", context_.memory.unpromised_bytes(),
+        " of the server's ", context_.limits.device_bytes, " are free");
   }
 
   const Context& context_;
-  Session& session_;
-  RequestPlan& plan_;
+  const Bindings& bindings_;
+  ProgramPlan& plan_;
   ScratchLayout layout_;
   absl::flat_hash_set<std::string> autotuned_;
-  int64_t available_ = 0;       // What resident tensors leave, this request's outputs included.
-  int64_t promised_bytes_ = 0;  // For those outputs.
-  int64_t packed_bytes_ = 0;    // The largest packing that goes to the cache.
-  bool output_is_short_ = false;
-  int64_t reply_room_ = 0;
-  int64_t auto_room_ = 0;
+  std::map<PackedKey, int> packings_;
+  int64_t promised_bytes_ = 0;  // For the outputs that become resident.
+  int64_t available_ = 0;       // What those and the other resident tensors leave.
+  int64_t packed_bytes_ = 0;    // Of the packings that go to the cache.
 };
 
 }  // namespace
 
-Status PlaceRequest(const Context& context, Session& session, uint64_t max_inline_bytes,
-                    RequestPlan& plan) {
-  return Placer(context, session, plan).Place(max_inline_bytes);
+Status PlacePlan(const Context& context, const Bindings& bindings, uint64_t max_inline_bytes,
+                 ProgramPlan& plan) {
+  KS_RETURN_IF_ERROR(PlacePorts(context, bindings, max_inline_bytes, plan));
+  PlaceViews(plan);
+  MarkConstantInputs(plan);
+  return Placer(context, bindings, plan).Place();
 }
 
 }  // namespace kernelserve::engine

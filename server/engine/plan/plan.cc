@@ -13,29 +13,14 @@ bool StepPlan::checks_values() const {
          (!problem->op->checks_only_indices || std::ranges::any_of(problem->inputs, is_index));
 }
 
-std::vector<Access> RequestPlan::Accesses() const {
-  std::vector<Access> accesses;
-  for (const Value& value : values) {
-    if (value.from_handle) accesses.push_back({value.tensor->id(), value.changed});
-  }
-  // As reads: they are ordered only against the region's unregistering.
-  for (const SharedValue& value : shared) accesses.push_back({value.region->id(), false});
-  return accesses;
+Status ProgramPlan::InOutput(const PlanOutput& output, const Status& status) const {
+  if (status.ok()) return status;
+  const Status named = status.WithContext("output " + Quote(output.name));
+  if (is_stored) return named;
+  return InStep(output.step, named.WithContext(steps[output.step].problem->op->name));
 }
 
-LaunchArgs RequestPlan::Arguments(const StepPlan& step, std::byte* scratch,
-                                  std::byte* reply) const {
-  const auto address = [&](int value) {
-    return value == kAbsent ? nullptr : values[value].address(scratch, reply);
-  };
-  LaunchArgs args = {.workspace = scratch + step.workspace_offset};
-  std::ranges::transform(step.inputs, args.inputs.begin(), address);
-  std::ranges::transform(step.outputs, args.outputs.begin(), address);
-  if (step.packed_offset) args.packed = scratch + *step.packed_offset;
-  return args;
-}
-
-std::string RequestPlan::Describe() const {
+std::string ProgramPlan::Describe() const {
   constexpr size_t kShown = 8;
   const std::span shown = std::span(steps).first(std::min(steps.size(), kShown));
   const std::string text = absl::StrJoin(shown, "; ", [](std::string* out, const StepPlan& step) {

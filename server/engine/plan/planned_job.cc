@@ -1,131 +1,220 @@
 #include "server/engine/plan/planned_job.h"
 
 #include <algorithm>
-#include <array>
+#include <utility>
+
+#include "server/engine/common/catch_exceptions.h"
 
 namespace kernelserve::engine {
-namespace {
 
-PackedKey KeyOf(const RequestPlan& plan, const StepPlan& step, const Packing& packing) {
-  PackedKey key = {step.planned->kernel, packing.key, packing.bytes, {}};
-  for (const int input : packing.inputs) {
-    if (step.inputs[input] == kAbsent) continue;
-    const Tensor& tensor = *plan.values[step.inputs[input]].tensor;
-    key.sources.push_back({input, tensor.id(), tensor.version()});
-  }
-  return key;
-}
-
-}  // namespace
-
-int64_t HostBytesOf(const RunRequest& request) {
-  constexpr int64_t kPlanBytesPerStep = 4096;
-  int64_t bytes = request.overhead_bytes + (kPlanBytesPerStep * std::ssize(request.steps));
-  for (const HostBytes& payload : request.payloads) bytes += payload.size();
-  return bytes;
-}
-
-PlannedJob::PlannedJob(JobKind kind, const Context& context, Caller caller, RequestPlan plan,
+PlannedJob::PlannedJob(JobKind kind, const Context& context, Caller caller, PlannedCall call,
                        Reservation host)
-    : Job(kind, std::move(caller), plan.Accesses()),
+    : Job(kind, std::move(caller), call.accesses()),
       context_(context),
-      plan_(std::move(plan)),
+      call_(std::move(call)),
       host_(std::move(host)) {}
 
+// A failed call leaves its graph sound, since each call clears the error words.
+PlannedJob::~PlannedJob() {
+  if (!memory_.graph) return;
+  std::ignore = CatchExceptions([&] {
+    plan().graphs->Put(std::move(memory_));
+    return Status();
+  });
+}
+
 Status PlannedJob::Acquire() {
-  for (const SharedValue& shared : plan_.shared) {
-    if (!shared.region->withdrawn) continue;
-    return NotFound("region ", Quote(shared.region->info().name), " was unregistered");
+  for (const auto* side : {&call_.bindings.inputs, &call_.bindings.outputs}) {
+    for (const Binding& binding : *side) {
+      if (!binding.region || !binding.region->withdrawn) continue;
+      return NotFound("region ", Quote(binding.region->info().name), " was unregistered");
+    }
   }
-  FindPackedWeights();
-  Status status = Allocate();
+  Status status = AcquireMemory();
   if (!status.ok()) {
-    scratch_ = {};
-    packed_.clear();
-    for (const std::shared_ptr<Tensor>& tensor : plan_.new_tensors) tensor->set_memory({});
+    memory_ = {};
+    for (const std::shared_ptr<Tensor>& tensor : call_.bindings.new_tensors) tensor->set_memory({});
   }
   return status;
 }
 
 // Only now is it this job's turn, so only now are the tensors' versions settled.
+Status PlannedJob::AcquireMemory() {
+  KS_RETURN_IF_ERROR(AllocateTensors(context_.memory, call_.bindings.new_tensors));
+  GraphSet* const graphs = plan().graphs.get();
+  if (graphs != nullptr) {
+    const auto note = [&](int value) {
+      const Place place = plan().values[value].place;
+      if (place != Place::kScratch) memory_.addresses.push_back(AddressOf(value));
+    };
+    for (const int value : plan().inputs) note(value);
+    for (const PlanOutput& output : plan().outputs) note(output.value);
+    memory_.packed_versions = PackedVersions();
+    std::optional<CapturedGraph> idle = graphs->Take(memory_.addresses);
+    if (idle && idle->packed_versions == memory_.packed_versions) {
+      memory_ = *std::move(idle);
+      return {};
+    }
+  }
+  FindPackedWeights();
+  KS_RETURN_IF_ERROR(AllocateScratch());
+  if (graphs != nullptr && graphs->may_capture()) ConsiderCapture();
+  return {};
+}
+
+uint64_t PlannedJob::PackedVersions() const {
+  uint64_t sum = 0;
+  for (const ProgramPlan::CachedPacking& packing : plan().packings) {
+    for (const Tensor* source : packing.sources) sum += source->version();
+  }
+  return sum;
+}
+
 void PlannedJob::FindPackedWeights() {
-  packed_of_step_.assign(plan_.steps.size(), kAbsent);
-  for (size_t i = 0; i < plan_.steps.size(); ++i) {
-    const StepPlan& step = plan_.steps[i];
-    const std::optional<Packing>& packing = step.planned->plan.packing;
-    if (!packing || step.packed_offset) continue;
-    PackedKey key = KeyOf(plan_, step, *packing);
-    const auto known = std::ranges::find(packed_, key, &Packed::key);
-    packed_of_step_[i] = static_cast<int>(known - packed_.begin());
-    if (known != packed_.end()) continue;
-    std::shared_ptr<Buffer> found = context_.memory.packed().Find(key);
-    const bool cached = found != nullptr;
-    packed_.push_back({std::move(key), std::move(found), cached, cached});
+  packed_.clear();
+  for (const ProgramPlan::CachedPacking& packing : plan().packings) {
+    PackedKey key = packing.key;
+    for (size_t i = 0; i < key.sources.size(); ++i) {
+      key.sources[i].version = packing.sources[i]->version();
+    }
+    const bool cached = memory_.packed.emplace_back(context_.memory.packed().Find(key)) != nullptr;
+    packed_.push_back({std::move(key), cached, cached});
   }
 }
 
-Status PlannedJob::Allocate() {
-  int64_t total = BlockBytes(plan_.scratch_bytes);
-  for (const auto& tensor : plan_.new_tensors) total += BlockBytes(tensor->spec().bytes());
+Status PlannedJob::AllocateScratch() {
+  int64_t total = BlockBytes(plan().scratch_bytes);
   for (const Packed& packed : packed_) total += packed.cached ? 0 : BlockBytes(packed.key.bytes);
 
   MemoryManager& memory = context_.memory;
   KS_ASSIGN_OR_RETURN(Reservation reserved, memory.ReserveDevice(total));
-  KS_ASSIGN_OR_RETURN(scratch_, memory.AllocateDevice(reserved, plan_.scratch_bytes));
-  for (const auto& tensor : plan_.new_tensors) {
-    KS_ASSIGN_OR_RETURN(Buffer buffer, memory.AllocateDevice(reserved, tensor->spec().bytes()));
-    tensor->set_memory(std::move(buffer));
-  }
-  for (Packed& packed : packed_) {
-    if (packed.cached) continue;
-    KS_ASSIGN_OR_RETURN(Buffer buffer, memory.AllocateDevice(reserved, packed.key.bytes));
-    packed.buffer = std::make_shared<Buffer>(std::move(buffer));
+  KS_ASSIGN_OR_RETURN(memory_.scratch, memory.AllocateDevice(reserved, plan().scratch_bytes));
+  for (size_t i = 0; i < packed_.size(); ++i) {
+    if (packed_[i].cached) continue;
+    KS_ASSIGN_OR_RETURN(Buffer buffer, memory.AllocateDevice(reserved, packed_[i].key.bytes));
+    memory_.packed[i] = std::make_shared<Buffer>(std::move(buffer));
   }
   return {};
 }
 
-Status PlannedJob::PrepareInputs(StreamWorker& worker) {
-  // With their padding the inline inputs are one run of bytes, so small ones share one copy.
-  static constexpr std::array<std::byte, kAlignment> kPadding = {};
-  std::vector<BytePiece> pieces;
-  for (const RequestPlan::Upload& upload : plan_.uploads) {
-    const int64_t bytes = plan_.values[upload.value].bytes;
-    pieces.insert(pieces.end(), upload.bytes.pieces.begin(), upload.bytes.pieces.end());
-    pieces.emplace_back(kPadding.data(), RoundUp(bytes, kAlignment) - bytes);
+// A first call also lets libraries load and allocate, which a capture would not allow.
+void PlannedJob::ConsiderCapture() {
+  is_warm_up_ = !plan().graphs->IsRepeat(memory_.addresses);
+  if (is_warm_up_ || !std::ranges::all_of(packed_, &Packed::cached)) return;
+  if (!call_.program->is_model) {
+    std::optional<Reservation> quota =
+        TensorStore::ReserveQuota(*caller().session, memory_.scratch.bytes());
+    if (!quota) return;
+    memory_.quota = *std::move(quota);
   }
-  KS_RETURN_IF_ERROR(worker.Upload(scratch(), pieces));
-  for (const SharedValue& shared : plan_.shared) {
-    const Value& value = plan_.values[shared.value];
-    if (shared.is_output || value.in_region != nullptr) continue;
-    KS_RETURN_IF_ERROR(
-        shared.region->CopyIn(worker, value.address(scratch()), shared.offset, value.bytes));
+  captures_ = true;
+}
+
+void PlannedJob::CaptureIfDue(StreamWorker& worker) {
+  if (!captures_) return;
+  memory_.graph = plan().graphs->Capture(worker.stream(), [&]() -> Status {
+    for (size_t i = 0; i < plan().steps.size(); ++i) {
+      const StepPlan& step = plan().steps[i];
+      LaunchArgs args = Arguments(worker, i, nullptr);
+      if (!step.packed_offset) args.constant_inputs |= step.copied_inputs;
+      KS_RETURN_IF_ERROR(Launch(i, *step.planned, args));
+    }
+    return {};
+  });
+}
+
+std::byte* PlannedJob::AddressOf(int value, std::byte* reply) const {
+  if (value == kAbsent) return nullptr;
+  const Value* found = &plan().values[value];
+  int64_t start = 0;
+  if (found->place == Place::kView) {
+    start = found->offset;
+    found = &plan().values[found->index];
   }
-  for (const auto& [value, input] : plan_.fills) {
-    KS_RETURN_IF_ERROR(worker.stream().FillRandom(plan_.values[value].address(scratch()),
-                                                  input.spec.dtype, input.spec.elements(),
-                                                  input.fill));
+  switch (found->place) {
+    case Place::kReply:
+      return reply + found->offset + start;
+    case Place::kTensor:
+      return found->tensor->data() + start;
+    case Place::kInput:
+      return call_.bindings.inputs[found->index].device_address() + start;
+    case Place::kOutput:
+      return call_.bindings.outputs[found->index].device_address() + start;
+    default:
+      return scratch() + found->offset + start;
   }
-  return {};
+}
+
+ErrorWord* PlannedJob::ErrorWordsFor(std::byte* reply) const {
+  const ErrorWords& words = plan().words;
+  return reinterpret_cast<ErrorWord*>(words.offset ? scratch() + *words.offset
+                                                   : reply + words.reply_offset);
+}
+
+Result<bool> PlannedJob::Upload(StreamWorker& worker) {
+  const ErrorWords& words = plan().words;
+  bool any = words.offset.has_value();
+  if (any) {
+    const int64_t bytes = (words.gates + words.count()) * int64_t{sizeof(ErrorWord)};
+    KS_RETURN_IF_ERROR(worker.Gather({ErrorWordsFor(nullptr) - words.gates, nullptr, bytes}));
+  }
+  for (size_t i = 0; i < plan().inputs.size(); ++i) {
+    const Value& value = plan().values[plan().inputs[i]];
+    if (value.place != Place::kScratch) continue;
+    any = true;
+    const Binding& input = call_.bindings.inputs[i];
+    std::byte* const to = scratch() + value.offset;
+    if (input.bytes) {
+      KS_RETURN_IF_ERROR(worker.GatherUpload(to, *input.bytes));
+    } else if (input.fill) {
+      KS_RETURN_IF_ERROR(
+          worker.stream().FillRandom(to, input.spec.dtype, input.spec.elements(), *input.fill));
+    } else if (input.tensor) {
+      KS_RETURN_IF_ERROR(worker.Gather({to, input.tensor->data(), value.bytes}));
+    } else {
+      KS_RETURN_IF_ERROR(
+          input.region->CopyIn(worker, to, static_cast<int64_t>(input.offset), value.bytes));
+    }
+  }
+  KS_RETURN_IF_ERROR(worker.Flush());
+  return any;
+}
+
+LaunchArgs PlannedJob::Arguments(StreamWorker& worker, size_t index, std::byte* reply) const {
+  const StepPlan& step = plan().steps[index];
+  ErrorWord* const own =
+      ErrorWordsFor(reply) + (step.word == kAbsent ? plan().words.spare() : step.word);
+  LaunchArgs args = {.stream = &worker.stream(),
+                     .workspace = scratch() + step.workspace_offset,
+                     .error = own,
+                     .earlier = {own - step.earlier_words, step.earlier_words},
+                     .constant_inputs = step.constant_inputs};
+  const auto address = [&](int value) { return AddressOf(value, reply); };
+  std::ranges::transform(step.inputs, args.inputs.begin(), address);
+  std::ranges::transform(step.outputs, args.outputs.begin(), address);
+  if (step.packed_offset) args.packed = scratch() + *step.packed_offset;
+  if (step.packing != kAbsent) args.packed = memory_.packed[step.packing]->data();
+  // A kernel may take packed weights to be as constant as their inputs, and these are being made.
+  if (step.packed_offset || (step.packing != kAbsent && !packed_[step.packing].cached)) {
+    args.constant_inputs = 0;
+  }
+  return args;
 }
 
 Status PlannedJob::PackWeights(size_t step, const PlannedKernel& planned, const LaunchArgs& args) {
-  const int index = packed_of_step_[step];
+  const int index = plan().steps[step].packing;
   if (index != kAbsent && std::exchange(packed_[index].filled, true)) return {};
   return planned.plan.packing ? planned.plan.packing->pack(args) : Status();
 }
 
-LaunchArgs PlannedJob::Arguments(StreamWorker& worker, size_t step, ErrorWord& error,
-                                 std::byte* reply) const {
-  LaunchArgs args = plan_.Arguments(plan_.steps[step], scratch(), reply);
-  args.stream = &worker.stream();
-  args.error = &error;
-  if (packed_of_step_[step] != kAbsent) args.packed = packed_[packed_of_step_[step]].buffer->data();
-  return args;
+Status PlannedJob::Launch(size_t step, const PlannedKernel& planned, const LaunchArgs& args) {
+  KS_RETURN_IF_ERROR(PackWeights(step, planned, args));
+  return planned.plan.launch(args).WithContext(planned.kernel->name);
 }
 
 void PlannedJob::CachePackedWeights() {
-  for (const Packed& packed : packed_) {
-    if (!packed.cached) context_.memory.packed().Insert(packed.key, packed.buffer);
+  for (size_t i = 0; i < packed_.size(); ++i) {
+    if (!packed_[i].cached) context_.memory.packed().Insert(packed_[i].key, memory_.packed[i]);
   }
 }
 

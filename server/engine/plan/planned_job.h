@@ -1,12 +1,13 @@
 // What running a plan and timing one have in common: memory, inputs and launches.
 #pragma once
 
+#include <functional>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
-#include "server/engine/memory/packed_cache.h"
-#include "server/engine/plan/plan.h"
+#include "server/engine/plan/call.h"
 #include "server/engine/schedule/job.h"
 
 namespace kernelserve::engine {
@@ -14,47 +15,66 @@ namespace kernelserve::engine {
 class PlannedJob : public Job {
  public:
   // `host` covers the request's payloads and its reply.
-  PlannedJob(JobKind kind, const Context& context, Caller caller, RequestPlan plan,
+  PlannedJob(JobKind kind, const Context& context, Caller caller, PlannedCall call,
              Reservation host);
+  PlannedJob(const PlannedJob&) = delete;
+  PlannedJob& operator=(const PlannedJob&) = delete;
+  ~PlannedJob() override;
 
-  double estimated_seconds() const override { return plan_.estimated_seconds; }
+  double estimated_seconds() const override { return plan().estimated_seconds; }
   Status Acquire() override;
-  std::string Describe() const override { return plan_.Describe(); }
+  std::string Describe() const override { return plan().Describe(); }
+
+  const Context& context() const { return context_; }
+  const PlannedCall& call() const { return call_; }
+  const ProgramPlan& plan() const { return *call_.plan; }
+  std::byte* scratch() const { return memory_.scratch.data(); }
+  // `reply` is the pinned memory of the round.
+  std::byte* AddressOf(int value, std::byte* reply = nullptr) const;
+  ErrorWord* ErrorWordsFor(std::byte* reply) const;
+
+  // Enqueues the copies of the inputs, and clears the error words that are on the device. Returns
+  // whether there was anything to do.
+  Result<bool> Upload(StreamWorker& worker);
+  LaunchArgs Arguments(StreamWorker& worker, size_t step, std::byte* reply) const;
+  // Enqueues the packing of the weights for `planned`, unless they are packed already.
+  Status PackWeights(size_t step, const PlannedKernel& planned, const LaunchArgs& args);
+  // Enqueues the step's launches, after that.
+  Status Launch(size_t step, const PlannedKernel& planned, const LaunchArgs& args);
+
+  // Null if the steps are to be launched one by one.
+  Graph* graph() const { return memory_.graph.get(); }
 
  protected:
-  const Context& context() const { return context_; }
-  const RequestPlan& plan() const { return plan_; }
   Reservation& host() { return host_; }
-  std::byte* scratch() const { return scratch_.data(); }
-
-  // These only enqueue.
-  Status PrepareInputs(StreamWorker& worker);
-  // Packs the weights for `planned` unless they are packed already.
-  Status PackWeights(size_t step, const PlannedKernel& planned, const LaunchArgs& args);
-
-  LaunchArgs Arguments(StreamWorker& worker, size_t step, ErrorWord& error,
-                       std::byte* reply = nullptr) const;
-
+  // The next job of this call could have a graph, which this one has not.
+  bool is_warm_up() const { return is_warm_up_; }
+  // For the start of Execute. Captures the steps if that is due. They run without a graph if it
+  // fails.
+  void CaptureIfDue(StreamWorker& worker);
   // Shares what this job packed. Call after its event, and only on success.
   void CachePackedWeights();
 
  private:
   struct Packed {
     PackedKey key;
-    std::shared_ptr<Buffer> buffer;
     bool cached = false;
     bool filled = false;
   };
 
+  Status AcquireMemory();
+  uint64_t PackedVersions() const;
   void FindPackedWeights();
-  Status Allocate();
+  void ConsiderCapture();
+  Status AllocateScratch();
 
   const Context& context_;
-  RequestPlan plan_;
+  const PlannedCall call_;
   Reservation host_;
-  Buffer scratch_;
-  std::vector<Packed> packed_;
-  std::vector<int> packed_of_step_;  // Indices of packed_, or kAbsent.
+  CapturedGraph memory_;        // Scratch and packed weights, with or without a graph.
+  std::vector<Packed> packed_;  // Beside memory_.packed. Empty with a graph from the cache.
+  bool captures_ = false;
+  bool is_warm_up_ = false;
 };
 
 // Each of these checks and plans a request, and reserves what it holds while it waits.
@@ -64,7 +84,9 @@ Result<std::unique_ptr<Job>> MakeBenchmarkJob(const Context& context, Caller cal
                                               BenchmarkRequest request,
                                               Callback<BenchmarkResult> done);
 
-// The host memory that a waiting request holds, its reply aside.
-int64_t HostBytesOf(const RunRequest& request);
+// Other work would disturb the timings of autotuning.
+inline JobKind KindFor(const ProgramPlan& plan) {
+  return plan.autotunes ? JobKind::kExclusive : JobKind::kCompute;
+}
 
 }  // namespace kernelserve::engine

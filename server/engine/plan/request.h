@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <map>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -102,6 +103,7 @@ struct ProgramRequest {
   int64_t overhead_bytes = 0;
   // What a model says of its inputs, with -1 for any size. Only listed, and never enforced.
   NamedSpecs declared = {};
+  bool payloads_are_mapped = false;  // From a file, so they count against no budget of the host's.
 };
 
 struct ProgramCall {
@@ -123,14 +125,22 @@ struct RunRequest {
   std::optional<ProgramCall> call = std::nullopt;
 };
 
+struct LoopOptions {
+  uint64_t rounds = 0;  // The most.
+  // From an input's name to that of the output which feeds it after the first round.
+  std::map<std::string, std::string> carry = {};
+  std::string stop = {};  // A bool output. The round in which all of it is true is the last.
+};
+
 inline Status CheckStepCount(const Limits& limits, int64_t steps) {
   if (steps >= 1 && steps <= limits.steps) return {};
   return InvalidArgument("the request has ", steps, " steps; expected 1 to ", limits.steps);
 }
 
-// Adds "step 2: " to an error, where the request has several.
-inline Status InStep(size_t step, size_t steps, const Status& status) {
-  return status.ok() || steps == 1 ? status : status.WithContext(StrCat("step ", step));
+// Adds "step 2: " or "step 2 'label': " to an error, unless the step is alone and has no label.
+inline Status InStep(size_t step, size_t steps, const Status& status, std::string_view label) {
+  if (status.ok() || (steps == 1 && label.empty())) return status;
+  return status.WithContext(StrCat("step ", step, label.empty() ? "" : " " + Quote(label)));
 }
 
 struct InlineOutput {
@@ -162,6 +172,7 @@ struct StepResult {
   std::vector<LaunchTime> launches = {};  // For a profile.
   int candidates_timed = 0;
   std::vector<SectionTicks> sections = {};  // For a profile, in a profiling build.
+  std::string label = {};
 };
 
 struct Timing {
@@ -173,14 +184,24 @@ struct Timing {
   bool overlapped = false;
 };
 
+// All of a stored program's steps together.
+struct ProgramTotals {
+  int64_t steps = 0;
+  Cost cost;
+};
+
 struct RunResult {
   // For a program's call, only with `profile` or `list_steps`, and without their outputs.
-  std::vector<StepResult> steps;
-  Timing timing;
+  std::vector<StepResult> steps = {};
+  Timing timing = {};
   // Those of a program's call, in the order asked for, or else in the program's.
   std::vector<Output> outputs = {};
   bool replayed = false;
+  std::optional<ProgramTotals> program = std::nullopt;
 };
+
+// Gets each round of a loop that ran to its end, in order, on one of the engine's threads.
+using RoundCallback = Callback<RunResult>;
 
 struct BenchmarkRequest {
   Step step;  // Its outputs only name what to compute; nothing is delivered.

@@ -5,6 +5,8 @@
 #include <algorithm>
 #include <cstdint>
 #include <map>
+#include <set>
+#include <utility>
 
 #include "kernels/core/arith.h"
 #include "kernels/core/device.h"
@@ -14,7 +16,7 @@ namespace kernelserve::engine {
 
 class ScratchLayout {
  public:
-  // Returns the lowest aligned offset at which `bytes` fit. They stay taken through `last_step`.
+  // Returns an aligned offset, in the smallest hole that fits. They stay taken through `last_step`.
   int64_t Place(int64_t bytes, int last_step) {
     if (bytes == 0) return 0;
     bytes = RoundUp(bytes, kAlignment);
@@ -37,13 +39,10 @@ class ScratchLayout {
 
  private:
   int64_t Take(int64_t bytes) {
-    const auto fit = std::ranges::find_if(
-        holes_, [&](const auto& hole) { return hole.second - hole.first >= bytes; });
-    if (fit != holes_.end()) {
-      const auto [begin, end] = *fit;
-      holes_.erase(fit);
-      if (end - begin > bytes) holes_.emplace(begin + bytes, end);
-      return begin;
+    if (const auto fit = by_size_.lower_bound({bytes, 0}); fit != by_size_.end()) {
+      const ByteRange hole = RemoveHole(holes_.find(fit->second));
+      if (hole.end - hole.begin > bytes) AddHole({hole.begin + bytes, hole.end});
+      return hole.begin;
     }
     live_end_ += bytes;
     bytes_ = std::max(bytes_, live_end_);
@@ -51,20 +50,35 @@ class ScratchLayout {
   }
 
   void Free(ByteRange range) {
-    if (const auto after = holes_.extract(range.end)) range.end = after.mapped();
+    if (const auto after = holes_.find(range.end); after != holes_.end()) {
+      range.end = RemoveHole(after).end;
+    }
     const auto next = holes_.lower_bound(range.begin);
     if (next != holes_.begin() && std::prev(next)->second == range.begin) {
-      range.begin = holes_.extract(std::prev(next)).key();
+      range.begin = RemoveHole(std::prev(next)).begin;
     }
     if (range.end == live_end_) {
       live_end_ = range.begin;
     } else {
-      holes_.emplace(range.begin, range.end);
+      AddHole(range);
     }
   }
 
-  std::multimap<int, ByteRange> live_;  // By last step.
-  std::map<int64_t, int64_t> holes_;    // Begin to end, below live_end_. No two touch.
+  void AddHole(ByteRange hole) {
+    holes_.emplace(hole.begin, hole.end);
+    by_size_.emplace(hole.end - hole.begin, hole.begin);
+  }
+
+  ByteRange RemoveHole(std::map<int64_t, int64_t>::iterator position) {
+    const ByteRange hole = {position->first, position->second};
+    holes_.erase(position);
+    by_size_.erase({hole.end - hole.begin, hole.begin});
+    return hole;
+  }
+
+  std::multimap<int, ByteRange> live_;             // By last step.
+  std::map<int64_t, int64_t> holes_;               // Begin to end, below live_end_. No two touch.
+  std::set<std::pair<int64_t, int64_t>> by_size_;  // Their sizes and beginnings.
   int64_t live_end_ = 0;
   int64_t bytes_ = 0;
 };

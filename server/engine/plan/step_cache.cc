@@ -2,38 +2,17 @@
 
 #include <variant>
 
+#include "server/engine/plan/cache_key.h"
+
 namespace kernelserve::engine {
 namespace {
 
 // So that long attributes cannot fill memory.
 constexpr size_t kLongestKey = 2048;
 
-// Each part has a known size or is preceded by one, so different steps never share a key.
-class StepKey {
- public:
-  StepKey() { bytes.reserve(256); }
-
-  template <typename Plain>
-    requires std::is_trivially_copyable_v<Plain>
-  void Add(const Plain& value) {
-    bytes.append(reinterpret_cast<const char*>(&value), sizeof(value));
-  }
-  void Add(const std::string& text) {
-    Add(text.size());
-    bytes += text;
-  }
-  void Add(const TensorSpec& spec) {
-    Add(spec.dtype);
-    Add(spec.shape.size());
-    for (const int64_t size : spec.shape) Add(size);
-  }
-
-  std::string bytes;
-};
-
 std::string KeyOfStep(const Step& step, std::span<const TensorSpec* const> specs,
                       std::span<const std::string> wanted_outputs) {
-  StepKey key;
+  CacheKey key;
   key.Add(step.op);
   key.Add(step.kernel);
   key.Add(specs.size());

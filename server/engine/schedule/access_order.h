@@ -4,8 +4,9 @@
 #include <absl/container/flat_hash_map.h>
 
 #include <cstdint>
+#include <memory>
 #include <set>
-#include <span>
+#include <vector>
 
 namespace kernelserve::engine {
 
@@ -14,35 +15,34 @@ struct Access {
   bool changes = false;
 };
 
+// The accesses that every call of a stored program makes. Jobs share it, so that ordering one costs
+// nothing for each of a model's weights.
+class AccessSet {
+ public:
+  void Add(const Access& access);
+  // One of the two changes a tensor that the other uses.
+  bool ConflictsWith(const Access& access) const;
+  bool ConflictsWithSet(const AccessSet& other) const;
+
+ private:
+  absl::flat_hash_map<uint64_t, bool> changes_;  // By tensor.
+  std::vector<Access> changed_;
+};
+
+struct Accesses {
+  std::vector<Access> own;
+  std::shared_ptr<const AccessSet> stored = nullptr;
+
+  bool empty() const { return own.empty() && !stored; }
+};
+
 // Jobs are numbered in their order of admission. Not thread-safe.
 class AccessOrder {
  public:
-  void Add(uint64_t job, std::span<const Access> accesses) {
-    for (const Access& access : accesses) {
-      Users& users = users_[access.tensor];
-      users.all.insert(job);
-      if (access.changes) users.changing.insert(job);
-    }
-  }
-
+  void Add(uint64_t job, const Accesses& accesses);
   // A read waits for earlier changes, and a change for everything earlier.
-  bool IsTurnOf(uint64_t job, std::span<const Access> accesses) const {
-    for (const Access& access : accesses) {
-      const Users& users = users_.at(access.tensor);
-      const std::set<uint64_t>& conflicts = access.changes ? users.all : users.changing;
-      if (!conflicts.empty() && *conflicts.begin() < job) return false;
-    }
-    return true;
-  }
-
-  void Remove(uint64_t job, std::span<const Access> accesses) {
-    for (const Access& access : accesses) {
-      Users& users = users_[access.tensor];
-      users.all.erase(job);
-      users.changing.erase(job);
-      if (users.all.empty()) users_.erase(access.tensor);
-    }
-  }
+  bool IsTurnOf(uint64_t job, const Accesses& accesses) const;
+  void Remove(uint64_t job, const Accesses& accesses);
 
  private:
   struct Users {
@@ -50,7 +50,8 @@ class AccessOrder {
     std::set<uint64_t> changing;
   };
 
-  absl::flat_hash_map<uint64_t, Users> users_;
+  absl::flat_hash_map<uint64_t, Users> users_;                         // By tensor.
+  absl::flat_hash_map<const AccessSet*, std::set<uint64_t>> callers_;  // Of each stored program.
 };
 
 }  // namespace kernelserve::engine

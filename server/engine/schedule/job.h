@@ -6,7 +6,6 @@
 #include <memory>
 #include <string>
 #include <utility>
-#include <vector>
 
 #include "server/engine/schedule/access_order.h"
 #include "server/engine/schedule/caller.h"
@@ -38,13 +37,13 @@ class Job {
   // it, even after the job is gone.
   using GiveUp = std::function<void(const Status&)>;
 
-  Job(JobKind kind, Caller caller, std::vector<Access> accesses = {})
+  Job(JobKind kind, Caller caller, Accesses accesses = {})
       : kind_(kind), caller_(std::move(caller)), accesses_(std::move(accesses)) {}
   virtual ~Job() = default;
 
   JobKind kind() const { return kind_; }
   const Caller& caller() const { return caller_; }
-  const std::vector<Access>& accesses() const { return accesses_; }
+  const Accesses& accesses() const { return accesses_; }
   const GiveUp& give_up() const { return give_up_; }
   void set_give_up(GiveUp give_up) { give_up_ = std::move(give_up); }
 
@@ -72,7 +71,7 @@ class Job {
 
   const JobKind kind_;
   const Caller caller_;
-  const std::vector<Access> accesses_;
+  const Accesses accesses_;
   std::shared_ptr<void> turn_;
   GiveUp give_up_;
 };

@@ -117,6 +117,11 @@ QueueUsage Scheduler::usage() const {
   return {queued.jobs, compute_.running, transfer_.running, queued.seconds};
 }
 
+bool Scheduler::is_contended() const {
+  const absl::MutexLock lock(&mutex_);
+  return !refusal_.ok() || !compute_.queue.empty() || !transfer_.queue.empty();
+}
+
 void Scheduler::Work(Group& group) {
   const absl::MutexLock lock(&mutex_);
   while (!stopping_) {
@@ -220,7 +225,7 @@ void Scheduler::Dismiss(std::vector<std::pair<QueuedJob, Status>> unwanted) {
   }
 }
 
-void Scheduler::EndTurn(uint64_t id, const std::vector<Access>& accesses) {
+void Scheduler::EndTurn(uint64_t id, const Accesses& accesses) {
   const absl::MutexLock lock(&mutex_);
   order_.Remove(id, accesses);
   WakeWorkers();

@@ -55,6 +55,9 @@ class Scheduler {
   // UNAVAILABLE after a fault or Stop.
   Status health() const;
   QueueUsage usage() const;
+  // Some job waits, or the scheduler takes no more. A job that could go on for long should then
+  // end.
+  bool is_contended() const;
 
  private:
   struct Group;
@@ -85,7 +88,7 @@ class Scheduler {
   void Fault(const Status& cause);
   void Reap();
   static void Dismiss(std::vector<std::pair<QueuedJob, Status>> unwanted);
-  void EndTurn(uint64_t id, const std::vector<Access>& accesses);
+  void EndTurn(uint64_t id, const Accesses& accesses);
 
   Status CheckRoom(const Group& group, const Job& job) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::optional<Started> Take(Group& group, double most_seconds)

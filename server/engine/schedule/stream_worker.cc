@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "kernels/core/arith.h"
 #include "kernels/core/bulk_copy.h"
 
 namespace kernelserve::engine {
@@ -9,6 +10,9 @@ namespace {
 
 // Large enough for full PCIe speed, and small enough to stay in the host's cache.
 constexpr int64_t kChunkBytes = int64_t{1} << 20;
+// Up to these sizes a kernel has finished a copy before a copy engine would have.
+constexpr int64_t kSmallHostBytes = int64_t{16} << 10;
+constexpr int64_t kSmallDeviceBytes = int64_t{1} << 20;
 
 // Reads a list of pieces as one run of bytes.
 class PieceReader {
@@ -33,16 +37,23 @@ class PieceReader {
 
 }  // namespace
 
-Result<std::unique_ptr<StreamWorker>> StreamWorker::Create(Device& device, int max_steps) {
+Result<std::unique_ptr<StreamWorker>> StreamWorker::Create(Device& device) {
   std::unique_ptr<StreamWorker> worker(new StreamWorker(device));
   KS_ASSIGN_OR_RETURN(worker->stream_, device.CreateStream());
-  KS_ASSIGN_OR_RETURN(worker->error_words_,
-                      device.AllocatePinned(max_steps * int64_t{sizeof(ErrorWord)}));
+  KS_ASSIGN_OR_RETURN(worker->small_uploads_, device.AllocatePinned(kChunkBytes));
   for (Chunk& chunk : worker->ring_) {
     KS_ASSIGN_OR_RETURN(chunk.memory, device.AllocatePinned(kChunkBytes));
     KS_ASSIGN_OR_RETURN(chunk.copied, device.CreateEvent());
   }
   return worker;
+}
+
+void StreamWorker::Reset() {
+  constexpr size_t kKeptEvents = 8192;
+  if (events_.size() > kKeptEvents) events_.resize(kKeptEvents);
+  events_used_ = chunks_used_ = 0;
+  small_upload_bytes_ = 0;
+  gathered_.clear();
 }
 
 Result<Event*> StreamWorker::RecordEvent() {
@@ -58,12 +69,6 @@ Result<Event*> StreamWorker::RecordEvent() {
 Status StreamWorker::Synchronize() {
   KS_ASSIGN_OR_RETURN(Event* const end, RecordEvent());
   return end->Wait();
-}
-
-std::span<ErrorWord> StreamWorker::ClearErrorWords(size_t steps) {
-  const std::span words(static_cast<ErrorWord*>(error_words_.get()), steps);
-  std::ranges::uninitialized_fill(words, ErrorWord());
-  return words;
 }
 
 Result<SectionCounters*> StreamWorker::ClearSectionCounters(size_t step) {
@@ -124,6 +129,39 @@ Status StreamWorker::Download(const std::byte* device, int64_t bytes, const Take
     KS_RETURN_IF_ERROR(take(done, std::span(chunk_at(done).data(), size_at(done))));
   }
   return {};
+}
+
+Status StreamWorker::Gather(const SmallCopy& copy) {
+  if (copy.bytes > kSmallDeviceBytes) {
+    return copy.from == nullptr ? stream_->FillBytes(copy.to, 0, copy.bytes)
+                                : stream_->CopyOnDevice(copy.to, copy.from, copy.bytes);
+  }
+  if (copy.bytes > 0) gathered_.push_back(copy);
+  return {};
+}
+
+Status StreamWorker::GatherUpload(std::byte* device, const HostBytes& bytes) {
+  constexpr int64_t kWidestLoad = 16;
+  const int64_t size = bytes.size();
+  if (size > std::min(kSmallHostBytes, kChunkBytes - small_upload_bytes_)) {
+    return Upload(device, bytes.pieces);
+  }
+  std::byte* const pinned = static_cast<std::byte*>(small_uploads_.get()) + small_upload_bytes_;
+  small_upload_bytes_ += RoundUp(size, kWidestLoad);
+  PieceReader(bytes.pieces).CopyTo(std::span(pinned, size));
+  return Gather({device, pinned, size});
+}
+
+Status StreamWorker::GatherDownload(const SmallCopy& copy) {
+  if (copy.bytes <= kSmallHostBytes) return Gather(copy);
+  return stream_->CopyToHost(copy.to, copy.from, copy.bytes);
+}
+
+Status StreamWorker::Flush() {
+  if (gathered_.empty()) return {};
+  Status status = stream_->CopySmall(gathered_);
+  gathered_.clear();
+  return status;
 }
 
 }  // namespace kernelserve::engine

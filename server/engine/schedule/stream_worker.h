@@ -12,7 +12,6 @@
 
 #include "kernels/backends/sections.h"
 #include "kernels/core/device.h"
-#include "kernels/core/error_word.h"
 #include "server/engine/memory/bytes.h"
 
 namespace kernelserve::engine {
@@ -31,12 +30,12 @@ struct Interval {
 
 class StreamWorker {
  public:
-  static Result<std::unique_ptr<StreamWorker>> Create(Device& device, int max_steps);
+  static Result<std::unique_ptr<StreamWorker>> Create(Device& device);
 
   Stream& stream() { return *stream_; }
 
   // For the start of a job.
-  void Reset() { events_used_ = chunks_used_ = 0; }
+  void Reset();
   // Records an event, which stays valid until ReuseEventsAfter or Reset takes it back.
   Result<Event*> RecordEvent();
   size_t recorded_events() const { return events_used_; }
@@ -44,8 +43,6 @@ class StreamWorker {
   // Waits for everything enqueued so far.
   Status Synchronize();
 
-  // Returns one zeroed error word for each step, in pinned memory.
-  std::span<ErrorWord> ClearErrorWords(size_t steps);
   // Enqueues the clearing of one step's profiling counters, and returns their device address.
   Result<SectionCounters*> ClearSectionCounters(size_t step);
 
@@ -61,6 +58,13 @@ class StreamWorker {
   // Waits for the bytes.
   Status Download(const std::byte* device, int64_t bytes, const Take& take);
 
+  // These keep small copies for Flush, which enqueues them all together, and enqueue large ones at
+  // once. The first is within the device, and the last goes to pinned memory.
+  Status Gather(const SmallCopy& copy);
+  Status GatherUpload(std::byte* device, const HostBytes& bytes);
+  Status GatherDownload(const SmallCopy& copy);
+  Status Flush();
+
  private:
   struct Chunk {
     Memory memory;
@@ -74,7 +78,9 @@ class StreamWorker {
   Result<const Chunk*> NextFreeChunk();
 
   Device& device_;
-  Memory error_words_;
+  Memory small_uploads_;  // Pinned. A job fills it once, from its start.
+  int64_t small_upload_bytes_ = 0;
+  std::vector<SmallCopy> gathered_;
   std::vector<Memory> section_counters_;  // Only ever asked for in a profiling build.
   std::array<Chunk, 2> ring_;
   size_t chunks_used_ = 0;

@@ -66,7 +66,7 @@ class Region {
 
   // It has been unregistered. A job that found it before, but has its turn after, must not use it.
   std::atomic<bool> withdrawn = false;
-  Clock::time_point last_use;  // CatchExceptions by the store's mutex.
+  Clock::time_point last_use;  // Guarded by the store's mutex.
 
  private:
   friend class RegionMapper;

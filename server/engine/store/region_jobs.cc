@@ -53,7 +53,7 @@ class UnregisterJob final : public Job {
 
   UnregisterJob(const Context& context, Caller caller, Regions regions, Status lookup,
                 Callback<int64_t> done)
-      : Job(JobKind::kCopy, std::move(caller), Changes(regions)),
+      : Job(JobKind::kCopy, std::move(caller), {Changes(regions)}),
         context_(context),
         regions_(std::move(regions)),
         lookup_(std::move(lookup)),
@@ -66,7 +66,7 @@ class UnregisterJob final : public Job {
     return lookup_;
   }
 
-  Reply TakeReply() override { return ReplyWith(std::move(done_), std::ssize(accesses())); }
+  Reply TakeReply() override { return ReplyWith(std::move(done_), std::ssize(accesses().own)); }
 
  private:
   static std::vector<Access> Changes(const Regions& regions) {

@@ -59,7 +59,8 @@ Status TensorStore::CloseSession(std::string_view name, const Owner& owner) {
 std::shared_ptr<Session> TensorStore::NewStagingSession() const {
   const Budget any(std::numeric_limits<int64_t>::max());
   return std::make_shared<Session>(
-      Owner(), std::make_shared<Quota>(Quota{Budget(limits_.device_bytes), any, any}), 0, now_());
+      Owner(), std::make_shared<Quota>(Quota{Budget(limits_.device_bytes), any, any, any}), 0,
+      now_());
 }
 
 Status TensorStore::AddRegion(Session& session, const std::shared_ptr<Region>& region) {
@@ -128,6 +129,7 @@ bool TensorStore::ExpireIfIdle(const std::shared_ptr<Session>& session, Clock::t
   if (now - session->last_use <= session->idle_limit) return false;
   DropIdleContents(*session, now);
   for (const auto& [handle, tensor] : session->tensors) expired_.Add(handle, session->idle_limit);
+  for (const auto& [handle, entry] : session->programs) expired_.Add(handle, session->idle_limit);
   return true;
 }
 
@@ -140,6 +142,14 @@ void TensorStore::DropIdleContents(Session& session, Clock::time_point now) {
     oldest = std::min(oldest, last_use);
     return false;
   };
+  // A tensor that a program names counts as in use, so programs go first.
+  std::erase_if(session.programs, [&](const auto& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    static const std::shared_ptr<StoredProgram> kEnded;
+    const Session::ProgramEntry& held = entry.second;
+    if (!is_idle(held.program.ok() ? *held.program : kEnded, held.last_use)) return false;
+    expired_.Add(entry.first, session.idle_limit);
+    return true;
+  });
   std::erase_if(session.tensors, [&](const auto& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
     if (!is_idle(entry.second, entry.second->last_use_)) return false;
     session.unsealed.erase(entry.first);
@@ -157,10 +167,12 @@ void TensorStore::DropIdleContents(Session& session, Clock::time_point now) {
 
 StoreUsage TensorStore::usage() const {
   const absl::MutexLock lock(&mutex_);
-  StoreUsage usage = {.sessions = static_cast<int>(sessions_.size())};
+  StoreUsage usage = {.sessions = static_cast<int>(sessions_.size()),
+                      .programs = static_cast<int>(models_.size())};
   for (const auto& [name, tensor] : preloaded_) usage.tensors += tensor.ok() ? 1 : 0;
   for (const Session* session : AllSessions()) {
     usage.tensors += static_cast<int>(session->tensors.size());
+    usage.programs += static_cast<int>(session->programs.size());
     usage.regions += static_cast<int>(session->regions.size());
   }
   return usage;
@@ -172,9 +184,9 @@ std::shared_ptr<Session> TensorStore::NewSession(const Owner& owner, double idle
   std::weak_ptr<Quota>& known = owner.identity.empty() ? own : quotas_by_identity_[owner.identity];
   std::shared_ptr<Quota> quota = known.lock();
   if (!quota) {
-    known = quota = std::make_shared<Quota>(Quota{Budget(limits_.session_bytes),
-                                                  Budget(limits_.session_tensors),
-                                                  Budget(std::max(limits_.sessions / 2, 1))});
+    known = quota = std::make_shared<Quota>(
+        Quota{Budget(limits_.session_bytes), Budget(limits_.session_tensors),
+              Budget(std::max(limits_.sessions / 2, 1)), Budget(ClientShare(limits_.host_bytes))});
   }
   return std::make_shared<Session>(owner, std::move(quota), idle_seconds, now_());
 }

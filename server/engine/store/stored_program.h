@@ -2,13 +2,17 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <string>
 #include <vector>
 
 #include "kernelserve/tensor.h"
+#include "server/engine/schedule/access_order.h"
 
 namespace kernelserve::engine {
+
+class Tensor;
 
 struct ProgramInfo {
   struct Input {
@@ -21,6 +25,17 @@ struct ProgramInfo {
   std::vector<Input> inputs;  // In the order of their first use.
   std::vector<std::string> outputs;
   int64_t steps = 0;
+};
+
+// Shared by its session and by the jobs that run it.
+struct StoredProgram {
+  virtual ~StoredProgram() = default;
+
+  ProgramInfo info;  // Without the handle.
+  // The tensors that its steps name by handle. Releasing one of them ends the program.
+  std::vector<std::shared_ptr<Tensor>> named;
+  std::shared_ptr<AccessSet> accesses = std::make_shared<AccessSet>();  // To those.
+  bool is_model = false;  // It belongs to the server, and counts against no quota.
 };
 
 }  // namespace kernelserve::engine

@@ -25,6 +25,19 @@ void Tensor::MarkChanged() {
   packed_.Forget(id_);
 }
 
+Status AllocateTensors(MemoryManager& memory, std::span<const std::shared_ptr<Tensor>> tensors) {
+  if (tensors.empty()) return {};
+  int64_t total = 0;
+  for (const auto& tensor : tensors) total += BlockBytes(tensor->spec().bytes());
+  KS_ASSIGN_OR_RETURN(Reservation reserved, memory.ReserveDevice(total));
+  std::vector<Buffer> buffers(tensors.size());
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    KS_ASSIGN_OR_RETURN(buffers[i], memory.AllocateDevice(reserved, tensors[i]->spec().bytes()));
+  }
+  for (size_t i = 0; i < tensors.size(); ++i) tensors[i]->set_memory(std::move(buffers[i]));
+  return {};
+}
+
 TensorStore::TensorStore(MemoryManager& memory, const Limits& limits, NowFn now)
     : memory_(memory), limits_(limits), now_(std::move(now)), epoch_(RandomHex<kEpochBytes>()) {}
 
@@ -34,6 +47,9 @@ Result<std::shared_ptr<Tensor>> TensorStore::NewTensor(Session& session, const T
   KS_ASSIGN_OR_RETURN(Reservation promise, memory_.PromiseResident(BlockBytes(spec.bytes())));
   Quota& quota = *session.quota;
   std::optional<Reservation> bytes = quota.bytes.TryReserve(spec.bytes());
+  while (!bytes && memory_.graphs().EvictOne(&quota.bytes)) {
+    bytes = quota.bytes.TryReserve(spec.bytes());
+  }
   if (!bytes) {
     return ResourceExhausted(spec, " takes ", spec.bytes(), " bytes, but ", session.quota_holder(),
                              " already uses ", quota.bytes.used(), " of its quota of ",
@@ -58,10 +74,7 @@ Status TensorStore::Publish(Session& session, std::span<const std::shared_ptr<Te
                             bool sealed, const std::string& release_key) {
   if (tensors.empty()) return {};
   const absl::MutexLock lock(&mutex_);
-  if (session.ended) return NotFound("the session was closed while the call ran");
-  if (!release_key.empty() && std::ranges::count(session.released_keys, release_key) > 0) {
-    return Cancelled("the call's release_key has been released");
-  }
+  KS_RETURN_IF_ERROR(session.CheckMayPublish(release_key));
   for (const std::shared_ptr<Tensor>& tensor : tensors) {
     tensor->sealed_ = sealed;
     tensor->release_key_ = release_key;
@@ -84,7 +97,7 @@ Result<std::vector<TensorInfo>> TensorStore::List(Session& session,
                                                   std::span<const std::string> handles) {
   std::vector<TensorInfo> infos;
   const absl::MutexLock lock(&mutex_);
-  if (handles.empty() && (!session.is_default || session.owner.authenticated())) {
+  if (handles.empty() && !session.is_shared()) {
     for (const auto& [handle, tensor] : session.tensors) infos.push_back(tensor->info());
   }
   for (const std::string& handle : handles) {
@@ -112,8 +125,7 @@ Status TensorStore::Release(Session& session, std::span<const std::string> handl
       status =
           FailedPrecondition("tensor ", Quote(handle), " is preloaded, so it is never released");
     }
-    session.tensors.erase(handle);
-    session.unsealed.erase(handle);
+    session.EraseTensor(handle);
   }
   return status;
 }
@@ -124,11 +136,12 @@ void TensorStore::ReleaseByKeys(Session& session, std::span<const std::string> k
   absl::flat_hash_set<std::string> wanted(keys.begin(), keys.end());
   wanted.erase("");
   const absl::MutexLock lock(&mutex_);
-  std::erase_if(session.tensors, [&](const auto& entry) {
-    if (!wanted.contains(entry.second->release_key_)) return false;
-    session.unsealed.erase(entry.first);
-    return true;
-  });
+  std::erase_if(session.programs,
+                [&](const auto& entry) { return wanted.contains(entry.second.release_key); });
+  for (auto next = session.tensors.begin(); next != session.tensors.end();) {
+    const auto& [handle, tensor] = *next++;
+    if (wanted.contains(tensor->release_key_)) session.EraseTensor(handle);
+  }
   for (const std::string& key : keys) {
     session.released_keys.push_back(key);
     if (session.released_keys.size() > kRememberedKeys) session.released_keys.pop_front();

@@ -1,4 +1,4 @@
-// Resident tensors and shared regions, and the sessions that own them.
+// Resident tensors, programs and shared regions, and the sessions that own them.
 #pragma once
 
 #include <absl/container/flat_hash_map.h>
@@ -71,13 +71,16 @@ class Tensor {
   std::atomic<bool> sealed_ = false;
   std::atomic<uint64_t> version_ = 0;
 
-  // CatchExceptions by the store's mutex.
+  // Guarded by the store's mutex.
   std::string release_key_;
   WrittenRanges written_;
   int writes_in_flight_ = 0;
   Clock::time_point last_write_;
   Clock::time_point last_use_;
 };
+
+// Gives each of them its memory, or else none of them.
+Status AllocateTensors(MemoryManager& memory, std::span<const std::shared_ptr<Tensor>> tensors);
 
 // A session does not expire while anyone holds a pointer to it. Only the store looks inside.
 class Session;
@@ -104,6 +107,7 @@ struct StoreUsage {
   int tensors = 0;
   int sessions = 0;  // Not counting default ones.
   int regions = 0;
+  int programs = 0;  // With the models.
 };
 
 // Safe to call from any thread. Never touches the device.
@@ -122,7 +126,7 @@ class TensorStore {
   Result<std::shared_ptr<Session>> FindSession(std::string_view name, const Owner& owner = {});
   Status CloseSession(std::string_view name, const Owner& owner = {});
 
-  // For a tensor or a region.
+  // For a tensor, a program or a region.
   uint64_t NewId() { return next_id_++; }
 
   Status AddRegion(Session& session, const std::shared_ptr<Region>& region);
@@ -145,7 +149,7 @@ class TensorStore {
   std::vector<TensorInfo> ListPreloaded() const;
   // Releases every known handle, and reports the first unknown one.
   Status Release(Session& session, std::span<const std::string> handles);
-  // Releases the tensors that were published under these keys, and refuses those still to come.
+  // Releases what was published under these keys, and refuses those still to come.
   void ReleaseByKeys(Session& session, std::span<const std::string> keys);
 
   // Checks a chunk, and keeps the tensor from being sealed or reclaimed until EndWrite.
@@ -155,11 +159,23 @@ class TensorStore {
   Status EndWrite(Tensor& tensor, ByteRange written);
   Result<TensorInfo> Seal(Session& session, std::string_view handle);
 
+  // Counts a program's host memory against the server's budget for programs, and the session's.
+  Result<Reservation> ReserveForProgram(Session& session, int64_t host_bytes);
+  // Counts a graph's device memory against the session's quota.
+  static std::optional<Reservation> ReserveQuota(Session& session, int64_t bytes);
+  Result<ProgramInfo> PublishProgram(Session& session,
+                                     const std::shared_ptr<StoredProgram>& program,
+                                     const std::string& release_key);
+  Result<std::shared_ptr<const StoredProgram>> FindProgram(Session& session,
+                                                           std::string_view handle);
   // As List and Release, for programs. A model's name may stand for a handle in the first.
   Result<std::vector<ProgramInfo>> ListPrograms(Session& session,
                                                 std::span<const std::string> handles);
   Status ReleasePrograms(Session& session, std::span<const std::string> handles);
-  // The programs that PreloadModel has made, sorted by name.
+  // From now on every session finds the staging session's program by `name`.
+  Result<ProgramInfo> AdoptModel(Session& staging, const std::string& handle,
+                                 const std::string& name);
+  // Sorted by name.
   std::vector<ProgramInfo> ListModels() const;
 
   // A session to upload in before Preload. It has no name and no quota, and never expires.
@@ -171,7 +187,7 @@ class TensorStore {
   Status PreloadUnusable(const std::string& name, std::string_view why);
 
   // Ends idle sessions, and releases abandoned uploads. A default session may have many callers, so
-  // each of its tensors and regions also expires by its own idle time.
+  // each of its tensors, programs and regions also expires by its own idle time.
   void Expire();
 
   StoreUsage usage() const;
@@ -181,6 +197,7 @@ class TensorStore {
 
   Status Missing(std::string_view what, std::string_view name, std::string_view causes) const
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  Status MissingProgram(std::string_view handle) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Status AddPreloaded(const std::string& name, Result<std::shared_ptr<Tensor>> tensor)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   Result<std::shared_ptr<Tensor>> FindLocked(Session& session, std::string_view handle) const
@@ -205,6 +222,7 @@ class TensorStore {
   const std::string epoch_;
   std::atomic<uint64_t> next_id_ = 1;
   Budget undelivered_{INT64_MAX};
+  Budget program_bytes_{limits_.host_bytes};
 
   mutable absl::Mutex mutex_;
   std::map<std::string, std::shared_ptr<Session>, std::less<>> sessions_ ABSL_GUARDED_BY(mutex_);
@@ -212,6 +230,8 @@ class TensorStore {
   absl::flat_hash_map<std::string, std::weak_ptr<Quota>> quotas_by_identity_
       ABSL_GUARDED_BY(mutex_);
   std::map<std::string, Result<std::shared_ptr<Tensor>>, std::less<>> preloaded_
+      ABSL_GUARDED_BY(mutex_);
+  std::map<std::string, std::shared_ptr<const StoredProgram>, std::less<>> models_
       ABSL_GUARDED_BY(mutex_);
   ExpiryLog expired_ ABSL_GUARDED_BY(mutex_);
 };

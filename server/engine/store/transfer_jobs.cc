@@ -22,13 +22,7 @@ class CreateJob final : public Job {
                            1);
   }
 
-  Status Acquire() override {
-    const int64_t bytes = tensor_->spec().bytes();
-    KS_ASSIGN_OR_RETURN(Reservation reserved, context_.memory.ReserveDevice(BlockBytes(bytes)));
-    KS_ASSIGN_OR_RETURN(Buffer buffer, context_.memory.AllocateDevice(reserved, bytes));
-    tensor_->set_memory(std::move(buffer));
-    return {};
-  }
+  Status Acquire() override { return AllocateTensors(context_.memory, {&tensor_, 1}); }
 
   Status Execute(StreamWorker& worker) override {
     if (zeros_) {
@@ -65,7 +59,7 @@ class WriteJob final : public Job {
  public:
   WriteJob(TensorStore& store, Caller caller, std::shared_ptr<Tensor> tensor, ByteRange range,
            HostBytes bytes, Reservation host, Callback<int64_t> done)
-      : Job(JobKind::kCopy, std::move(caller), BlocksOf(*tensor, range)),
+      : Job(JobKind::kCopy, std::move(caller), {BlocksOf(*tensor, range)}),
         store_(store),
         tensor_(std::move(tensor)),
         range_(range),
@@ -99,7 +93,7 @@ class SnapshotJob final : public Job {
  public:
   SnapshotJob(Caller caller, Snapshot snapshot, std::optional<uint64_t> version,
               Callback<Snapshot> done)
-      : Job(JobKind::kCopy, std::move(caller), {{snapshot.tensor->id(), false}}),
+      : Job(JobKind::kCopy, std::move(caller), {.own = {{snapshot.tensor->id(), false}}}),
         snapshot_(std::move(snapshot)),
         version_(version),
         done_(std::move(done)) {}

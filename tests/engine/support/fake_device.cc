@@ -1,6 +1,7 @@
 #include "tests/engine/support/fake_device.h"
 
 #include <cstring>
+#include <utility>
 
 #include "kernels/backends/cpu/cpu_device.h"
 
@@ -9,7 +10,7 @@ namespace {
 
 class FakeEvent final : public Event {
  public:
-  FakeEvent(const FakeDevice& device, std::unique_ptr<Event> real)
+  FakeEvent(FakeDevice& device, std::unique_ptr<Event> real)
       : device_(device), real_(std::move(real)) {}
 
   static Event& Real(const Event& event) { return *static_cast<const FakeEvent&>(event).real_; }
@@ -19,6 +20,7 @@ class FakeEvent final : public Event {
     return real_->Done();
   }
   Status Wait() override {
+    ++device_.waits;
     KS_RETURN_IF_ERROR(real_->Wait());
     return device_.Check();
   }
@@ -32,13 +34,29 @@ class FakeEvent final : public Event {
   int64_t simulated_micros = 0;
 
  private:
-  const FakeDevice& device_;
+  FakeDevice& device_;
   std::unique_ptr<Event> real_;
 };
 
-class FakeStream final : public Stream {
+using Launches = std::vector<std::function<void()>>;
+
+// As on a GPU, its launches keep the arguments that they were captured with.
+class FakeGraph final : public Graph {
  public:
-  FakeStream(const FakeDevice& device, std::unique_ptr<Stream> real)
+  explicit FakeGraph(Launches launches) : launches_(std::move(launches)) {}
+
+  Status Launch(Stream& stream) override {
+    for (const auto& launch : launches_) static_cast<CpuStream*>(stream.native())->Enqueue(launch);
+    return {};
+  }
+
+ private:
+  const Launches launches_;
+};
+
+class FakeStream final : public CpuStream {
+ public:
+  FakeStream(FakeDevice& device, std::unique_ptr<Stream> real)
       : device_(device), real_(std::move(real)) {}
 
   Status CopyToDevice(void* device, const void* host, int64_t bytes) override {
@@ -62,12 +80,34 @@ class FakeStream final : public Stream {
   }
   Status WaitFor(Event& event) override { return Checked(real_->WaitFor(FakeEvent::Real(event))); }
   Status Synchronize() override { return Checked(real_->Synchronize()); }
-  void* native() override { return real_->native(); }
+  void* native() override { return static_cast<CpuStream*>(this); }
+
+  void Enqueue(std::function<void()> work) override {
+    ++device_.launches;
+    if (capturing_) return captured_.push_back(std::move(work));
+    static_cast<CpuStream*>(real_->native())->Enqueue(std::move(work));
+  }
+
+  Result<std::unique_ptr<Graph>> Capture(const std::function<Status()>& enqueue) override {
+    if (!device_.has_graphs) return std::unique_ptr<Graph>();
+    capturing_ = true;
+    const Status status = enqueue();
+    capturing_ = false;
+    auto graph = std::make_unique<FakeGraph>(std::exchange(captured_, {}));
+    KS_RETURN_IF_ERROR(device_.fails_captures ? Internal("the capture was invalidated") : status);
+    return graph;
+  }
 
  private:
-  Status Checked(const Status& real) const { return real.ok() ? device_.Check() : real; }
+  // A graph may hold only kernels: a copy or an event between two would keep them from overlapping.
+  Status Checked(const Status& real) const {
+    if (capturing_) return Internal("a graph got more than kernels");
+    return real.ok() ? device_.Check() : real;
+  }
 
-  const FakeDevice& device_;
+  bool capturing_ = false;
+  Launches captured_;
+  FakeDevice& device_;
   std::unique_ptr<Stream> real_;
 };
 

@@ -36,7 +36,11 @@ class FakeDevice final : public Device {
   std::atomic<bool> faulted = false;
   // Allocate fails beyond this, as if another process held the rest.
   std::atomic<int64_t> capacity_bytes = int64_t{1} << 30;
+  std::atomic<bool> has_graphs = true;
+  std::atomic<bool> fails_captures = false;
 
+  std::atomic<int> launches = 0;  // Kernels, counted as they are enqueued.
+  std::atomic<int> waits = 0;     // Of the host, for an event.
   std::atomic<int64_t> allocated_bytes = 0;
   std::atomic<int64_t> peak_bytes = 0;
   std::atomic<int> creations = 0;    // Of device memory, pinned memory, streams and events.

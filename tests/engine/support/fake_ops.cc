@@ -48,6 +48,7 @@ void Check(const LaunchArgs& args, const Problem& problem) {
 }
 
 void Append(const LaunchArgs& args, const Problem& problem) {
+  if (problem.input(0).elements() == 0 || args.earlier.Skip(args.error)) return;
   const auto digit = static_cast<uint32_t>(problem.GetInt("digit"));
   for (int64_t i = 0; i < problem.input(0).elements(); ++i) {
     uint32_t& state = Words(args.inputs[0])[i];
@@ -58,6 +59,29 @@ void Append(const LaunchArgs& args, const Problem& problem) {
 void Multiply(const LaunchArgs& args, const Problem& problem) {
   for (int64_t i = 0; i < problem.input(0).elements(); ++i) {
     Words(args.outputs[0])[i] = Words(args.inputs[0])[i] * Words(args.packed)[i];
+  }
+}
+
+std::optional<int64_t> TailOffset(const Problem& problem) { return 4 * problem.GetInt("start"); }
+
+Result<Inferred> TailShape(const Problem& problem) {
+  const int64_t start = problem.GetInt("start");
+  if (start < 0 || start > problem.input(0).elements()) return InvalidArgument("a bad start");
+  return Inferred{{{DType::kI32, {problem.input(0).elements() - start}}}};
+}
+
+void Tail(const LaunchArgs& args, const Problem& problem) {
+  std::copy_n(Words(args.inputs[0]) + problem.GetInt("start"), problem.output(0).elements(),
+              Words(args.outputs[0]));
+}
+
+Result<Inferred> FlagsShape(const Problem& problem) {
+  return Inferred{{{DType::kBool, problem.input(0).shape}}};
+}
+
+void Reached(const LaunchArgs& args, const Problem& problem) {
+  for (int64_t i = 0; i < problem.input(0).elements(); ++i) {
+    static_cast<bool*>(args.outputs[0])[i] = Words(args.inputs[0])[i] >= problem.GetInt("limit");
   }
 }
 
@@ -91,11 +115,17 @@ FakeOps::FakeOps(FakeDevice& device) : device_(device) {
        SameShapes},
       Append);
   Add({"mul", "Multiplies.", {Vector("x"), Vector("w")}, {out}, {}, SameShapes}, Multiply);
+  const AttrDef start = {"start", AttrType::kInt, int64_t{0}, "A position."};
+  Add({"tail", "Cuts.", {Vector("x")}, {out}, {start}, TailShape, nullptr, false, TailOffset},
+      Tail);
+  const AttrDef limit = {"limit", AttrType::kInt, int64_t{0}, "A value."};
+  Add({"reached", "Compares.", {Vector("x")}, {out}, {limit}, FlagsShape}, Reached);
 }
 
 void FakeOps::Add(OpDef op, const Body& body) {
   op.attrs.push_back({"hold", AttrType::kBool, false, "Waits."});
   op.attrs.push_back({"workspace", AttrType::kInt, int64_t{0}, "Bytes."});
+  op.attrs.push_back({"plain", AttrType::kBool, false, "Does not skip."});
   op.attrs.push_back({"seconds", AttrType::kFloat, 0.0, "The estimate."});
   op.attrs.push_back({"fail", AttrType::kString, std::string(), "How to fail."});
   const auto plan = [this, body](const Problem& problem, const DeviceInfo&,
@@ -105,7 +135,8 @@ void FakeOps::Add(OpDef op, const Body& body) {
     const int64_t workspace = asked < 0 ? options.workspace_limit : asked;
     Plan made = {.workspace_bytes = workspace,
                  .estimated_seconds = problem.GetFloat("seconds"),
-                 .launch = Launch(problem, workspace, body)};
+                 .launch = Launch(problem, workspace, body),
+                 .skips_after_error = !problem.GetBool("plain")};
     if (problem.op->name == "mul") made.packing = PackWeights(problem);
     return made;
   };
@@ -118,6 +149,7 @@ void FakeOps::Add(OpDef op, const Body& body) {
 LaunchFn FakeOps::Launch(const Problem& problem, int64_t workspace_bytes, const Body& body) {
   const std::string& fail = problem.GetString("fail");
   const LaunchFn enqueue = OnCpuStream([=, this](const LaunchArgs& args) {
+    constant_inputs = args.constant_inputs;
     ++started;
     if (problem.GetBool("hold")) open_.wait(false);
     if (fail == "device_fault") device_.faulted = true;

@@ -19,6 +19,10 @@ const T& Must(const Result<T>& result) {
   return *result;
 }
 
+const engine::Output& OutputOf(const engine::RunResult& result, size_t index) {
+  return (result.program ? result.outputs : result.steps.back().outputs).at(index);
+}
+
 }  // namespace
 
 ::testing::AssertionResult Failed(const Status& status, StatusCode code, std::string_view text) {
@@ -53,6 +57,10 @@ engine::Input From(uint32_t step, const std::string& output) {
   return engine::StepOutputInput{step, output};
 }
 
+engine::Input Named(const std::string& program_input) {
+  return engine::ProgramInput{program_input};
+}
+
 engine::Step Iota(int64_t n, Attrs attrs) {
   attrs["n"] = n;
   return {"iota", {}, std::move(attrs)};
@@ -67,18 +75,27 @@ engine::Step Append(const std::string& state, int64_t digit, Attrs attrs) {
   return {"append", {{"state", Handle(state)}}, std::move(attrs)};
 }
 
+engine::Step Multiply(const engine::Input& x, const engine::Input& w) {
+  return {"mul", {{"x", x}, {"w", w}}};
+}
+
+engine::RunRequest CallOf(const std::string& program, const Ints& x) {
+  const engine::InlineInput input = {IntsSpec(std::ssize(x)), 0};
+  return {.payloads = {Bytes(x)}, .call = engine::ProgramCall{program, {{"x", input}}}};
+}
+
 engine::Step Delivering(engine::Step step, engine::Delivery delivery, const std::string& name) {
   step.outputs.push_back({name, delivery});
   return step;
 }
 
 Ints InlineInts(const Result<engine::RunResult>& result, size_t output) {
-  const auto& value = Must(result).steps.back().outputs.at(output).value;
+  const auto& value = OutputOf(Must(result), output).value;
   return ToInts(std::get<engine::InlineOutput>(value).data.bytes);
 }
 
 std::string ResidentHandle(const Result<engine::RunResult>& result, size_t output) {
-  return std::get<engine::TensorInfo>(Must(result).steps.back().outputs.at(output).value).handle;
+  return std::get<engine::TensorInfo>(OutputOf(Must(result), output).value).handle;
 }
 
 Rig::Rig(engine::EngineOptions options) {
@@ -123,6 +140,22 @@ Pending<engine::RunResult> Rig::StartHeld(engine::Step step) {
 Result<engine::RunResult> Rig::Run(std::vector<engine::Step> steps,
                                    std::vector<engine::HostBytes> payloads) {
   return Start({std::move(steps), std::move(payloads)}, caller()).Get();
+}
+
+Result<engine::RunResult> Rig::Call(engine::RunRequest request) {
+  return Start(std::move(request), caller()).Get();
+}
+
+Result<engine::ProgramInfo> Rig::CreateProgram(engine::ProgramRequest request) {
+  const auto submit = [&](const auto& done) {
+    return engine_->CreateProgram(caller(), std::move(request), done);
+  };
+  return Pending<engine::ProgramInfo>(submit).Get();
+}
+
+std::string Rig::Store(std::vector<engine::Step> steps,
+                       std::vector<engine::ProgramOutput> outputs) {
+  return Must(CreateProgram({std::move(steps), std::move(outputs)})).handle;
 }
 
 Pending<engine::BenchmarkResult> Rig::Benchmark(engine::BenchmarkRequest request) {

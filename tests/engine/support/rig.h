@@ -53,12 +53,17 @@ TensorSpec IntsSpec(int64_t size);
 engine::HostBytes Bytes(const Ints& values);
 engine::Input Handle(const std::string& handle);
 engine::Input From(uint32_t step, const std::string& output = {});
+engine::Input Named(const std::string& program_input);
 engine::Step Iota(int64_t n, Attrs attrs = {});
 engine::Step Unary(const std::string& op, const engine::Input& x, Attrs attrs = {});
 engine::Step Append(const std::string& state, int64_t digit, Attrs attrs = {});
+engine::Step Multiply(const engine::Input& x, const engine::Input& w);
 engine::Step Delivering(engine::Step step, engine::Delivery delivery, const std::string& name = {});
 
-// An output of the result's last step.
+// A call that binds `x` to these values.
+engine::RunRequest CallOf(const std::string& program, const Ints& x);
+
+// An output of a program's call, or else of the result's last step.
 Ints InlineInts(const Result<engine::RunResult>& result, size_t output = 0);
 std::string ResidentHandle(const Result<engine::RunResult>& result, size_t output = 0);
 
@@ -83,6 +88,11 @@ class Rig {
   Pending<engine::RunResult> StartHeld(engine::Step step = Iota(1));
   Result<engine::RunResult> Run(std::vector<engine::Step> steps,
                                 std::vector<engine::HostBytes> payloads = {});
+  Result<engine::RunResult> Call(engine::RunRequest request);
+  Result<engine::ProgramInfo> CreateProgram(engine::ProgramRequest request);
+  // The handle of a program that must be valid.
+  std::string Store(std::vector<engine::Step> steps,
+                    std::vector<engine::ProgramOutput> outputs = {});
   Pending<engine::BenchmarkResult> Benchmark(engine::BenchmarkRequest request);
 
   Result<engine::TensorInfo> Create(const TensorSpec& spec, bool zeros = false);

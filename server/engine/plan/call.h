@@ -1,0 +1,34 @@
+// From a request to a plan and its bindings. Steps that run once are planned afresh; a call of a
+// stored program finds its plan, and then costs no more than its own inputs and outputs do.
+#pragma once
+
+#include <memory>
+#include <string_view>
+#include <vector>
+
+#include "server/engine/plan/plan.h"
+#include "server/engine/plan/program.h"
+
+namespace kernelserve::engine {
+
+struct PlannedCall {
+  std::shared_ptr<const Program> program;  // Null for steps that run once.
+  std::shared_ptr<const ProgramPlan> plan;
+  Bindings bindings;
+  bool list_steps = false;
+
+  Accesses accesses() const;
+};
+
+// With `loop`, the request must call a stored program.
+Result<PlannedCall> PlanCall(const Context& context, const Caller& caller, RunRequest& request,
+                             const LoopOptions* loop = nullptr);
+
+// Engine describes it.
+Result<std::vector<TensorSpec>> InferOutputs(const Context& context, const Program& program,
+                                             const NamedSpecs& inputs);
+
+// The host memory that a waiting request holds, its reply aside.
+int64_t HostBytesOf(const RunRequest& request);
+
+}  // namespace kernelserve::engine
