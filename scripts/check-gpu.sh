@@ -57,7 +57,7 @@ stage_server() {
   step e2e 200 "$build/bin/kernelserve-e2e-test"
   step command 120 "$python" -m pytest -q tests/e2e/test_command.py
   step faults 120 "$python" -m pytest -s tests/e2e -k real_gpu
-  step python 300 python3 -m pytest -q -ra client/python/tests -k 'torch or sharing or ops'
+  step python 300 python3 -m pytest -q -ra client/python/tests -k 'torch or sharing or ops or programs or decoder'
   step kserve 120 "$python" -m pytest -q tests/kserve -k on_a_card
   step plugin 200 tests/install/plugin_test.sh "$build"
 }
@@ -72,6 +72,8 @@ stage_transport() {
   step python.ipc 120 "${served[@]}" python3 bench/python_sharing.py trimul
   step python.latency 120 "${served[@]}" python3 bench/python_latency.py
   step python.transfer 120 "${served[@]}" python3 bench/python_transfer.py
+  step python.programs 200 "${served[@]}" python3 bench/program_call.py
+  step python.tokens 600 "${served[@]}" python3 bench/tokens.py
 }
 
 for stage in "${@:-none}"; do

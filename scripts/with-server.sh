@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Runs a command beside a new server on free loopback ports, and stops the server however the
-# command ends. The command finds the address in KERNELSERVE_SERVER.
+# command ends. The command finds the address in KERNELSERVE_SERVER, and the pid in SERVER_PID.
 #   scripts/with-server.sh PATH/TO/kernelserve COMMAND [ARGUMENT...]
 set -euo pipefail
 
@@ -22,4 +22,5 @@ until [[ -e $folder/ready ]]; do
   sleep 0.05
 done
 
-KERNELSERVE_SERVER=$(sed -E 's/.*"listen":"([^"]*)".*/\1/' "$folder/ready") "${@:2}"
+SERVER_PID=$(sed -E 's/.*"pid":([0-9]*).*/\1/' "$folder/ready") \
+  KERNELSERVE_SERVER=$(sed -E 's/.*"listen":"([^"]*)".*/\1/' "$folder/ready") "${@:2}"

@@ -34,6 +34,11 @@ def test_the_break_even_page_follows_the_measurements():
 
 
 def test_the_benchmarks_run(server):
+    assert "graphs" in python(
+        ROOT / "bench/program_call.py", "--steps=2", "--repeats=2", "--shapes=9"
+    )
+    sizes = ["--models=tiny", "--cached=8", "--tokens=4", "--prefill=8", "--repeats=1"]
+    assert "gate_up" in python(ROOT / "bench/tokens.py", *sizes, "--no-peer", "--profile")
     assert "bare grpcio echo" in python(ROOT / "bench/python_latency.py", "--repeats=2")
     arguments = ["rate", "--mib=1", "--repeats=1", "--socket", server.local.removeprefix("unix:")]
     assert "download" in python(ROOT / "bench/python_sharing.py", *arguments)
