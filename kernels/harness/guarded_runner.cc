@@ -125,15 +125,56 @@ Status GuardedRunner::Pack(const Packing& packing, const LaunchArgs& args) {
   return stream_->CopyOnDevice(scratch_.copy_at(packed().offset), args.packed, packing.bytes);
 }
 
-Status GuardedRunner::RunOnce(const Plan& plan, int run) {
-  const LaunchArgs args = Arguments();
-  KS_RETURN_IF_ERROR(stream_->FillBytes(scratch_.at(0), PoisonOf(run), scratch_.bytes));
+Status GuardedRunner::RestoreChanged(const LaunchArgs& args) {
   for (const ResultDef& result : results_) {
     if (!result.in_place) continue;
     KS_RETURN_IF_ERROR(stream_->CopyOnDevice(args.inputs[result.index],
                                              inputs_.copy_at(input_offsets_[result.index]),
                                              result.spec.bytes()));
   }
+  return {};
+}
+
+// Launches once more, as if an earlier step had failed.
+Status GuardedRunner::CheckSkip(const Plan& plan, RunReport& report) {
+  struct Found {
+    ErrorWord earlier = {.code = 1};
+    ErrorWord own = {};
+    Difference changed = {};
+  } found;
+  if (!skip_findings_) {
+    KS_ASSIGN_OR_RETURN(skip_findings_, device_.Allocate(sizeof(found)));
+  }
+  auto* const on_device = static_cast<Found*>(skip_findings_.get());
+  LaunchArgs args = Arguments();
+  args.earlier = {&on_device->earlier, 1};
+  args.error = &on_device->own;
+  const auto enqueue = [&] {
+    KS_RETURN_IF_ERROR(stream_->CopyToDevice(on_device, &found, sizeof(found)));
+    KS_RETURN_IF_ERROR(RestoreChanged(args));
+    KS_RETURN_IF_ERROR(plan.launch(args));
+    for (const ResultDef& result : results_) {
+      if (!result.in_place) continue;
+      KS_RETURN_IF_ERROR(
+          Compare(device_.info().backend, *stream_,
+                  {static_cast<std::byte*>(args.inputs[result.index]), result.spec.bytes(),
+                   inputs_.copy_at(input_offsets_[result.index]), 0, &on_device->changed}));
+    }
+    return stream_->CopyToHost(&found, on_device, sizeof(found));
+  };
+  const Status enqueued = enqueue();
+  KS_RETURN_IF_ERROR(stream_->Synchronize());
+  KS_RETURN_IF_ERROR(enqueued);
+  if (found.changed.bytes != 0 || found.own.code != kSkipped) {
+    report.faults.emplace_back("did not skip its work and say so after an earlier step's error");
+  }
+  return {};
+}
+
+Status GuardedRunner::RunOnce(const Plan& plan, int run) {
+  const LaunchArgs args = Arguments();
+  KS_RETURN_IF_ERROR(stream_->FillBytes(scratch_.at(0), PoisonOf(run), scratch_.bytes));
+  KS_RETURN_IF_ERROR(RestoreChanged(args));
   if (plan.packing) KS_RETURN_IF_ERROR(Pack(*plan.packing, args));
   KS_RETURN_IF_ERROR(plan.launch(args));
   if (run == 0) {
@@ -222,6 +263,11 @@ Result<RunReport> GuardedRunner::Run(const Plan& plan, int repeats, std::set<std
     if (end <= done || !report.faults.empty() || !report.reported.ok()) continue;
     KS_RETURN_IF_ERROR(RunRange(plan, done, end, report));
     done = end;
+  }
+  const auto is_empty = [](const auto& input) { return input && input->elements() == 0; };
+  if (plan.skips_after_error && std::ranges::any_of(results_, &ResultDef::in_place) &&
+      std::ranges::none_of(problem_.inputs, is_empty)) {
+    KS_RETURN_IF_ERROR(CheckSkip(plan, report));
   }
   return report;
 }

@@ -72,6 +72,8 @@ class GuardedRunner {
   Status Pack(const Packing& packing, const LaunchArgs& args);
   Status RunOnce(const Plan& plan, int run);
   Status CompareAfter(int run);
+  Status RestoreChanged(const LaunchArgs& args);
+  Status CheckSkip(const Plan& plan, RunReport& report);
   Status RunRange(const Plan& plan, int first, int end, RunReport& report);
   Result<std::string> DescribeUnstable(int result, const Difference& difference, int last_run);
   Findings* findings() const { return static_cast<Findings*>(findings_.get()); }
@@ -87,6 +89,7 @@ class GuardedRunner {
   Arena scratch_;  // The results, then the packed weights, then the workspace.
   Memory findings_;
   Memory error_word_;
+  Memory skip_findings_;
   std::unique_ptr<Stream> stream_;  // Last, so that it drains before the memory goes.
 };
 
