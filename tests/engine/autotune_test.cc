@@ -64,6 +64,17 @@ TEST_F(Tuning, TimesTheCandidatesOnceAndRemembersTheWinner) {
   EXPECT_EQ(Choice({Race(2), Race(2)}), "race.other:best 0");
 }
 
+TEST_F(Tuning, AProgramIsPlannedAgainWithItsWinners) {
+  const engine::RunRequest call = {
+      .call = engine::ProgramCall{.program = rig_.Store({Race(1)}), .list_steps = true}};
+  for (const int candidates : {4, 0, 0}) {
+    const auto result = rig_.Call(call);
+    EXPECT_EQ(InlineInts(result), Ints({70}));
+    EXPECT_EQ(result->steps.at(0).candidates_timed, candidates);
+  }
+  EXPECT_EQ(rig_.usage().plans.made, 1);
+}
+
 TEST_F(Tuning, StaysWithinANamedKernelAndIgnoresTinyGains) {
   EXPECT_EQ(Choice({Race(1, true, "usual")}), "race.usual: 2");
   EXPECT_EQ(Choice({Race(1, true, "usual:near")}), "race.usual:near 0");

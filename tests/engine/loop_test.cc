@@ -1,6 +1,8 @@
 // Loops: carried values, the ways in which they end, and what a round that ran ahead may not do.
 #include "server/engine/plan/loop.h"
 
+#include <random>
+
 #include "tests/engine/support/rig.h"
 
 namespace kernelserve::testing {
@@ -104,6 +106,48 @@ TEST(Loop, NothingChangesAfterTheStepThatFails) {
   // The graph is as good as before.
   EXPECT_TRUE(Ok(doubling.Run(doubling.Plan({1}, {2}))));
   EXPECT_EQ(rig.Get(doubling.state), Ints({121211212}));
+}
+
+// Each step checks x, changes a tensor, or changes an empty one. x turns negative at a random step.
+TEST(Loop, AnyOrderOfChecksAndChangesEndsAsIfTheHostLookedAfterEachStep) {
+  Rig rig;
+  const std::string one = rig.Put({1});
+  const std::string empty = rig.Put({});
+  for (uint32_t seed = 0; seed < 200; ++seed) {
+    std::mt19937 random(seed);
+    const std::string state = rig.Put({0});
+    std::vector steps = {Unary("copy", Named("x"))};
+    uint32_t latest = 0;
+    while (steps.size() < 8) {
+      const uint32_t kind = random() % 4;
+      if (kind == 0) steps.push_back(Unary("check", From(latest)));
+      if (kind == 1) steps.push_back(Multiply(From(latest), Handle(one)));
+      if (kind > 1) steps.push_back(Append(kind == 2 ? state : empty, std::ssize(steps)));
+      if (kind == 1) latest = steps.size() - 1;
+    }
+    const int32_t first = 1 << (24 + (random() % 7));
+    uint32_t x = first;
+    uint32_t expected = 0;
+    bool failed = false;
+    for (size_t i = 0; i < 5 * steps.size() && !failed; ++i) {
+      const engine::Step& step = steps[i % steps.size()];
+      failed = step.op == "check" && static_cast<int32_t>(x) < 0;
+      if (step.op == "mul") x *= 2;
+      if (step.op == "append" &&
+          std::get<engine::ResidentInput>(step.inputs[0].second).handle == state) {
+        expected = (10 * expected) + (i % steps.size());
+      }
+    }
+    const auto loop = *rig.engine().PlanLoop(
+        rig.caller(), CallOf(rig.Store(steps, {{"y", {latest}}}), {first}), {5, {{"x", "y"}}});
+    const auto advance = [&](auto done) {
+      return rig.engine().Advance(loop, [](const auto& /*round*/) {}, std::move(done));
+    };
+    Status status;
+    while (status.ok() && loop->may_advance()) status = Pending<uint64_t>(advance).status();
+    EXPECT_EQ(!status.ok(), failed) << seed;
+    EXPECT_EQ(rig.Get(state), Ints({static_cast<int32_t>(expected)})) << seed;
+  }
 }
 
 TEST(Loop, EveryRoundThatTookEffectIsDeliveredAfterAStop) {

@@ -166,6 +166,25 @@ TEST_P(SystemMemory, GetsNoStaleBytesFromAFailedRequest) {
   EXPECT_EQ(object.Read(256, 3), Ints(3, 0));
 }
 
+TEST_P(SystemMemory, IsBoundAtEachCallOfAProgram) {
+  Rig rig;
+  const Object object(GetParam(), 4096);
+  ASSERT_TRUE(Ok(Register(rig, object.Request(0, 4096))));
+  const std::string program = rig.Store({Unary("check", Named("x")), Unary("copy", From(0))});
+  const auto call = [&](uint64_t from, uint64_t to) {
+    return rig.Call(
+        {.call = engine::ProgramCall{
+             program, {{"x", At(from, 1)}}, {{"out", engine::Delivery::kShared, {"r", to}}}}});
+  };
+  object.Write(0, {5, 6, -7});
+  EXPECT_FALSE(call(0, 100)->replayed);
+  EXPECT_TRUE(call(4, 104)->replayed);
+  EXPECT_TRUE(Failed(call(8, 108).status(), kInvalidArgument, "x[0] is -7"));
+  EXPECT_EQ(object.Read(100, 3), Ints({5, 6, 0}));
+  EXPECT_TRUE(Failed(call(0, 4094).status(), kInvalidArgument, "pass the end of region"));
+  EXPECT_TRUE(Failed(call(0, 2).status(), kInvalidArgument, "overlaps"));
+}
+
 TEST_P(SystemMemory, OutlivesItsUnregisteringWhileInUse) {
   const Object object(GetParam(), 4096);
   object.Write(0, {7, 8});

@@ -44,10 +44,10 @@ struct Limits {
   int queued_jobs = 8192;
   int tuned_problems = 4096;
   int cached_steps = 4096;
-  // The plans of stored programs: of one, of all, and the steps of all.
+  // The plans of stored programs: of one, of all, and their host memory.
   int program_plans = 128;
   int cached_plans = 1024;
-  int cached_plan_steps = 524'288;
+  int64_t cached_plan_bytes = int64_t{512} << 20;
   int cached_graphs = 256;
   int benchmark_runs = 10'000;  // For warm-ups and for samples.
 

@@ -243,8 +243,12 @@ Status PlanStored(const Context& context, const Caller& caller, const RunRequest
                       CheckProgram(context, program, bindings.inputs, outputs.chosen));
   if (loop) KS_RETURN_IF_ERROR(LinkLoop(program, bindings.inputs, *std::move(loop), plan));
   KS_RETURN_IF_ERROR(FinishPlan(context, request, std::move(plan), call));
+  // A plan takes about as much as its program, and may outlast its place in the cache.
+  const int64_t plan_bytes = program.host.amount();
+  call.host_bytes += plan_bytes;
   // The next call will know the winners, and needs no room for the other candidates.
-  if (!call.plan->autotunes) context.plans.Insert(program.id, std::move(key), call.plan);
+  if (!call.plan->autotunes)
+    context.plans.Insert(program.id, std::move(key), plan_bytes, call.plan);
   return {};
 }
 
@@ -275,7 +279,7 @@ Accesses PlannedCall::accesses() const {
 
 Result<PlannedCall> PlanCall(const Context& context, const Caller& caller, RunRequest& request,
                              const LoopOptions* loop) {
-  PlannedCall call;
+  PlannedCall call = {.host_bytes = HostBytesOf(request)};
   if (request.call) {
     KS_RETURN_IF_ERROR(PlanStored(context, caller, request, *request.call, loop, call));
   } else {

@@ -16,6 +16,7 @@ struct PlannedCall {
   std::shared_ptr<const ProgramPlan> plan;
   Bindings bindings;
   bool list_steps = false;
+  int64_t host_bytes = 0;  // What it holds while it waits, its reply aside.
 
   Accesses accesses() const;
 };

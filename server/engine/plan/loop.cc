@@ -132,8 +132,8 @@ Result<std::shared_ptr<Loop>> Loop::Create(const Context& context, Caller caller
         context.store.NewTensor(*loop->caller_.session, loop->call_.bindings.inputs[i].spec));
     loop->carried_.push_back({i, std::move(tensor)});
   }
-  KS_ASSIGN_OR_RETURN(
-      loop->host_, context.memory.ReserveHost(HostBytesOf(loop->request_), loop->caller_.client));
+  KS_ASSIGN_OR_RETURN(loop->host_,
+                      context.memory.ReserveHost(loop->call_.host_bytes, loop->caller_.client));
   return loop;
 }
 

@@ -3,8 +3,6 @@
 #include <algorithm>
 #include <utility>
 
-#include "server/engine/plan/plan.h"
-
 namespace kernelserve::engine {
 
 std::shared_ptr<const ProgramPlan> PlanCache::Find(std::string_view key) {
@@ -15,7 +13,8 @@ std::shared_ptr<const ProgramPlan> PlanCache::Find(std::string_view key) {
   return found->second->plan;
 }
 
-void PlanCache::Insert(uint64_t program, std::string key, std::shared_ptr<const ProgramPlan> plan) {
+void PlanCache::Insert(uint64_t program, std::string key, int64_t host_bytes,
+                       std::shared_ptr<const ProgramPlan> plan) {
   Entries dropped;
   const absl::MutexLock lock(&mutex_);
   if (const auto known = by_key_.find(key); known != by_key_.end()) Drop(known->second, dropped);
@@ -24,12 +23,13 @@ void PlanCache::Insert(uint64_t program, std::string key, std::shared_ptr<const 
     Drop(std::ranges::find(entries_, program, &Entry::program), dropped);
   }
   ++made_;
-  steps_ += std::ssize(plan->steps);
-  while (!entries_.empty() &&
-         (std::ssize(entries_) >= limits_.cached_plans || steps_ > limits_.cached_plan_steps)) {
+  host_bytes_ += host_bytes;
+  while (!entries_.empty() && (std::ssize(entries_) >= limits_.cached_plans ||
+                               host_bytes_ > limits_.cached_plan_bytes)) {
     Drop(entries_.begin(), dropped);
   }
-  const auto entry = entries_.insert(entries_.end(), {program, std::move(key), std::move(plan)});
+  const auto entry =
+      entries_.insert(entries_.end(), {program, std::move(key), host_bytes, std::move(plan)});
   by_key_.emplace(entry->key, entry);
 }
 
@@ -47,7 +47,7 @@ PlanUsage PlanCache::usage() const {
 }
 
 void PlanCache::Drop(Entries::iterator entry, Entries& dropped) {
-  steps_ -= std::ssize(entry->plan->steps);
+  host_bytes_ -= entry->host_bytes;
   by_key_.erase(entry->key);
   dropped.splice(dropped.end(), entries_, entry);
 }

@@ -29,7 +29,8 @@ class PlanCache {
   // Null on a miss. A key names its program too.
   std::shared_ptr<const ProgramPlan> Find(std::string_view key);
   // Replaces a plan of the same key.
-  void Insert(uint64_t program, std::string key, std::shared_ptr<const ProgramPlan> plan);
+  void Insert(uint64_t program, std::string key, int64_t host_bytes,
+              std::shared_ptr<const ProgramPlan> plan);
   void Forget(uint64_t program);
 
   PlanUsage usage() const;
@@ -38,6 +39,7 @@ class PlanCache {
   struct Entry {
     uint64_t program = 0;
     std::string key;
+    int64_t host_bytes = 0;
     std::shared_ptr<const ProgramPlan> plan;
   };
   using Entries = std::list<Entry>;
@@ -49,7 +51,7 @@ class PlanCache {
   mutable absl::Mutex mutex_;
   Entries entries_ ABSL_GUARDED_BY(mutex_);  // Least recently used first.
   absl::flat_hash_map<std::string_view, Entries::iterator> by_key_ ABSL_GUARDED_BY(mutex_);
-  int64_t steps_ ABSL_GUARDED_BY(mutex_) = 0;
+  int64_t host_bytes_ ABSL_GUARDED_BY(mutex_) = 0;
   int64_t made_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 

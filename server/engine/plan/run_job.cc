@@ -48,10 +48,9 @@ class RunJob final : public PlannedJob {
 Result<std::unique_ptr<Job>> MakeRunJob(const Context& context, Caller caller, RunRequest request,
                                         Callback<RunResult> done) {
   KS_ASSIGN_OR_RETURN(PlannedCall call, PlanCall(context, caller, request));
-  KS_ASSIGN_OR_RETURN(
-      Reservation host,
-      context.memory.ReserveHost(HostBytesOf(request) + BlockBytes(call.plan->reply_bytes),
-                                 caller.client));
+  KS_ASSIGN_OR_RETURN(Reservation host,
+                      context.memory.ReserveHost(
+                          call.host_bytes + BlockBytes(call.plan->reply_bytes), caller.client));
   const JobKind kind = KindFor(*call.plan);
   return std::make_unique<RunJob>(kind, context, std::move(caller), std::move(call),
                                   std::move(host), std::move(done));

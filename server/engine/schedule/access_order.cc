@@ -50,7 +50,8 @@ bool AccessOrder::IsTurnOf(uint64_t job, const Accesses& accesses) const {
     if (AnyConflicts(accesses.own, *other)) return false;
     if (stored != nullptr && stored->ConflictsWithSet(*other)) return false;
   }
-  return stored == nullptr || std::ranges::none_of(users_, [&](const auto& entry) {
+  return stored == nullptr || users_.empty() ||
+         std::ranges::none_of(users_, [&](const auto& entry) {
            const auto& [tensor, users] = entry;
            return HasEarlier(users.all, job) &&
                   stored->ConflictsWith({tensor, HasEarlier(users.changing, job)});

@@ -1,5 +1,5 @@
 // The store's programs.
-#include <algorithm>
+#include <absl/container/flat_hash_set.h>
 
 #include "server/engine/store/session.h"
 
@@ -80,12 +80,10 @@ Result<std::shared_ptr<const StoredProgram>> TensorStore::FindProgram(Session& s
 
 Result<std::vector<ProgramInfo>> TensorStore::ListPrograms(Session& session,
                                                            std::span<const std::string> handles) {
-  if (std::ssize(handles) > limits_.session_programs) {
-    return InvalidArgument("the request lists ", handles.size(), " programs, above the limit of ",
-                           limits_.session_programs);
-  }
+  absl::flat_hash_set<std::string_view> listed;  // Once each, so that the reply stays bounded.
   std::vector<ProgramInfo> infos;
   for (const std::string& handle : handles) {
+    if (!listed.insert(handle).second) continue;
     KS_ASSIGN_OR_RETURN(const auto program, FindProgram(session, handle));
     infos.push_back(InfoOf(handle, *program));
   }
