@@ -282,8 +282,6 @@ TEST_F(HopperPlans, MoeKeepsOnlyTheActivationsAndTheResults) {
   EXPECT_NEAR(plan.workspace_bytes, 4096 * 8 * (2048 + 768) * 2, 1 << 20);
 }
 
-namespace matmul = sm90::matmul;
-
 constexpr uint32_t kTileAddress = 5 << 10;
 
 // Where TMA puts a byte: address bits from 7 on flip those from 4 on, within a row.
@@ -312,10 +310,10 @@ TEST(HopperLayouts, Tf32FragmentsComeFromTransposedBoxes) {
     const int step = load / 4;
     const int j = load % 4;
     const auto address = [&](int thread) {
-      return matmul::Tf32LoadAddress(kTileAddress, thread, step, j);
+      return sm90::gemm::Tf32LoadAddress(kTileAddress, thread, step, j);
     };
     for (int thread = 0; thread < 128; ++thread) {
-      const int i = matmul::LoadsCrosswise(thread) ? j ^ 2 : j;
+      const int i = sm90::gemm::LoadsCrosswise(thread) ? j ^ 2 : j;
       const int row = FragmentRow(thread, i);
       const int k = 8 * step + thread % 4 + 4 * (i / 2);
       ASSERT_EQ(address(thread),
@@ -332,14 +330,14 @@ TEST(HopperLayouts, Mxfp8FragmentsMeetTheirOwnScales) {
     const int step = load < 16 ? load / 4 : load / 4 - 4;
     const int i = load % 4;
     const auto address = [&](int thread) {
-      return matmul::ElementPairAddress(kTileAddress, depth, thread, step, i);
+      return sm90::gemm::ElementPairAddress(kTileAddress, depth, thread, step, i);
     };
     for (int thread = 0; thread < 256; ++thread) {
       const int row = FragmentRow(thread, i);
       const int k = 16 * step + 2 * (thread % 4) + 8 * (i / 2);
       ASSERT_EQ(address(thread), Swizzled(kTileAddress + depth * row + k, depth));
-      ASSERT_EQ(matmul::ThreadScalesOffset(thread) + matmul::ThreadScaleByte(step, i),
-                matmul::PackedScaleOffset(row, k % 64 / 32));
+      ASSERT_EQ(sm90::gemm::ThreadScalesOffset(thread) + sm90::gemm::ThreadScaleByte(step, i),
+                sm90::gemm::PackedScaleOffset(row, k % 64 / 32));
     }
     ExpectNoBankConflicts(address);
   }
@@ -349,8 +347,8 @@ TEST(HopperLayouts, AThreadHoldsAGateAndItsUpRow) {
   constexpr int kInner = 72;
   std::set<int> gates;
   for (int thread = 0; FragmentRow(thread, 0) < 2 * kInner; thread += 4) {
-    const int gate = matmul::StoredRow(FragmentRow(thread, 0), kInner);
-    EXPECT_EQ(matmul::StoredRow(FragmentRow(thread, 1), kInner), kInner + gate);
+    const int gate = sm90::gemm::StoredRow(FragmentRow(thread, 0), kInner);
+    EXPECT_EQ(sm90::gemm::StoredRow(FragmentRow(thread, 1), kInner), kInner + gate);
     gates.insert(gate);
   }
   EXPECT_EQ(gates.size(), kInner);
@@ -371,15 +369,15 @@ TEST(HopperLayouts, EveryMxfp8ValueIsExactInBf16OrElseNotFinite) {
           LoadElement(&byte, DType::kE4M3, 0) * (scale == 255 ? NAN : std::ldexp(1.0, scale - 127));
       uint32_t block[8] = {};
       block[scale % 8] = static_cast<uint32_t>(code) << 8 * (scale / 8 % 4);
-      const uint32_t factors = matmul::ScaleAsBf16(matmul::PackedScale(scale, block));
+      const uint32_t factors = sm90::gemm::ScaleAsBf16(sm90::gemm::PackedScale(scale, block));
       const uint32_t extended = code < 128 ? code : code | 0xff00;
       for (const int shift : {0, 16}) {  // The other half has every bit set, and must not leak.
-        const uint32_t tiny = matmul::AsTinyBf16(extended << shift | 0xffffU << (16 - shift));
-        const uint16_t bits =
-            Bf16Times(Bf16Times(tiny >> shift, matmul::kTinyToWhole >> shift), factors >> shift);
+        const uint32_t tiny = sm90::gemm::AsTinyBf16(extended << shift | 0xffffU << (16 - shift));
+        const uint16_t bits = Bf16Times(Bf16Times(tiny >> shift, sm90::gemm::kTinyToWhole >> shift),
+                                        factors >> shift);
         const double got = LoadElement(&bits, kBF16, 0);
-        if (matmul::PackedScale(scale, block) <= matmul::kGreatestUsualScale) {
-          const uint32_t both = matmul::ScaleAsBf16(scale + matmul::kTinyShift);
+        if (sm90::gemm::PackedScale(scale, block) <= sm90::gemm::kGreatestUsualScale) {
+          const uint32_t both = sm90::gemm::ScaleAsBf16(scale + sm90::gemm::kTinyShift);
           ASSERT_EQ(Bf16Times(tiny >> shift, both >> shift), bits);
         }
         const bool usual = (scale >= 3 && scale <= 246) || want == 0;
@@ -404,8 +402,7 @@ TEST(HopperLayouts, HstuRunsHoldExactlyThePairsThatAreSeen) {
         .contextual_len = context,
         .max_attn_len = reach,
         .num_targets = {.data = &targets, .present = targets >= 0}};
-    const auto rule =
-        attention::hopper::HstuMask::Of(context, reach, kLength - std::max(targets, 0));
+    const auto rule = attention::fmha::HstuMask::Of(context, reach, kLength - std::max(targets, 0));
     for (int pair = 0; pair < kLength * kLength; ++pair) {
       const int query = pair / kLength;
       const int key = pair % kLength;

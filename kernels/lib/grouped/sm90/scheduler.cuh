@@ -13,7 +13,7 @@
 #include "kernels/lib/sm90/gemm/work_tile.h"
 #include "kernels/lib/sm90/sync.cuh"
 
-namespace kernelserve::sm90::matmul {
+namespace kernelserve::sm90::gemm {
 
 // Passes one number at a time from the first block of a cluster to the second.
 class ClusterChannel {
@@ -171,4 +171,4 @@ struct GroupedGrid {
   }
 };
 
-}  // namespace kernelserve::sm90::matmul
+}  // namespace kernelserve::sm90::gemm

@@ -9,7 +9,7 @@
 #include "kernels/lib/mxfp8/sm90/weights.h"
 #include "kernels/lib/sm90/gemm/epilogue.cuh"
 
-namespace kernelserve::sm90::matmul {
+namespace kernelserve::sm90::gemm {
 
 // Replaces each accumulator that is not finite, in tiles up to kWidth wide.
 template <int kWidth>
@@ -64,4 +64,4 @@ struct RedoEpilogue {
   }
 };
 
-}  // namespace kernelserve::sm90::matmul
+}  // namespace kernelserve::sm90::gemm

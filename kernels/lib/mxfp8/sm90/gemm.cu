@@ -1,7 +1,7 @@
 #include "kernels/lib/grouped/group_table.h"
 #include "kernels/lib/mxfp8/sm90/gemm.cuh"
 
-namespace kernelserve::sm90::matmul {
+namespace kernelserve::sm90::gemm {
 namespace {
 
 // A block makes the scales of one tile and panel at a time. Padding gets 0, as its elements do.
@@ -73,4 +73,4 @@ Status LaunchScaledGrouped(const GroupedGrid& grid, const ScaledCall& call, cons
   });
 }
 
-}  // namespace kernelserve::sm90::matmul
+}  // namespace kernelserve::sm90::gemm

@@ -8,7 +8,7 @@
 #include "kernels/lib/mxfp8/sm90/loader.cuh"
 #include "kernels/lib/mxfp8/sm90/mma.cuh"
 
-namespace kernelserve::sm90::matmul {
+namespace kernelserve::sm90::gemm {
 
 template <typename Scheduler, int kPanels>
 using ScaledGemm = Gemm<Scheduler, ScaledLoader<kPanels>, ScaledDispatcher<kPanels>,
@@ -55,4 +55,4 @@ Result<ScaledLoader<kPanels>> MakeLoader(const ScaledCall& call, int box_rows, i
 Status LaunchScaledGrouped(const GroupedGrid& grid, const ScaledCall& call, const void* sizes,
                            void* table_memory, const LaunchArgs& args);
 
-}  // namespace kernelserve::sm90::matmul
+}  // namespace kernelserve::sm90::gemm

@@ -6,7 +6,7 @@
 #include "kernels/lib/mxfp8/sm90/weights.h"
 #include "kernels/lib/sm90/gemm/loader.cuh"
 
-namespace kernelserve::sm90::matmul {
+namespace kernelserve::sm90::gemm {
 
 // Loads a tile's rows in the order of StoredRow, and if kScaled their packed scales. Otherwise the
 // weights are 16-bit, and there is one panel.
@@ -97,4 +97,4 @@ struct ScaledLoader {
   }
 };
 
-}  // namespace kernelserve::sm90::matmul
+}  // namespace kernelserve::sm90::gemm

@@ -6,7 +6,7 @@
 #include "kernels/lib/mxfp8/sm90/weights.h"
 #include "kernels/lib/sm90/gemm/mma.cuh"
 
-namespace kernelserve::sm90::matmul {
+namespace kernelserve::sm90::gemm {
 
 inline StageLayout ScaledStages(int width) {
   const int panels = PanelsFor(width);
@@ -108,4 +108,4 @@ class ScaledDispatcher {
   const int* unusual_;
 };
 
-}  // namespace kernelserve::sm90::matmul
+}  // namespace kernelserve::sm90::gemm

@@ -10,7 +10,7 @@
 #include "kernels/lib/mxfp8/format.h"
 #include "kernels/lib/sm90/gemm/work_tile.h"
 
-namespace kernelserve::sm90::matmul {
+namespace kernelserve::sm90::gemm {
 
 inline constexpr int kRowScales = kBlockK / mxfp8::kBlock;  // In one panel.
 inline constexpr int kTileScales = kTileRows * kRowScales;
@@ -93,4 +93,4 @@ inline constexpr uint32_t kTinyToWhole = ScaleAsBf16(127 + kTinyShift);
 // Up to this scale byte, which holds values to 57,344, one multiplication does the work of both.
 inline constexpr int kGreatestUsualScale = 254 - kTinyShift;
 
-}  // namespace kernelserve::sm90::matmul
+}  // namespace kernelserve::sm90::gemm

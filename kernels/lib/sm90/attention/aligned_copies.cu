@@ -7,10 +7,10 @@
 #include "kernels/lib/sm90/gemm/operand.cuh"
 #include "kernels/lib/sm90/sync.cuh"
 
-namespace kernelserve::attention::hopper::prefill {
+namespace kernelserve::attention::fmha::prefill {
 namespace {
 
-sm90::matmul::OperandLayout LayoutOf(int64_t rows, int64_t dim) { return {.rows = rows, .k = dim}; }
+sm90::gemm::OperandLayout LayoutOf(int64_t rows, int64_t dim) { return {.rows = rows, .k = dim}; }
 
 void Widen(Strides& strides, int64_t dim, int64_t pitch) {
   strides = {strides.outer / dim * pitch, strides.token / dim * pitch, strides.head / dim * pitch};
@@ -80,7 +80,7 @@ Status AlignedCopies::CopyIn(const LaunchArgs& args, Params& p) const {
   const auto copy_in = [&](const Copy& copy, const void*& data, Strides& strides) -> Status {
     const auto layout = LayoutOf(copy.rows, copy.dim);
     Widen(strides, copy.dim, layout.pitch());
-    KS_ASSIGN_OR_RETURN(data, sm90::matmul::Repacked(
+    KS_ASSIGN_OR_RETURN(data, sm90::gemm::Repacked(
                                   data, layout, args.workspace_at<void>(copy.offset), args.stream));
     return {};
   };
@@ -118,4 +118,4 @@ Status AlignedCopies::CopyOut(const LaunchArgs& args) const {
                      static_cast<uint16_t*>(args.outputs[kOut]), out_.rows, out_.dim, pitch);
 }
 
-}  // namespace kernelserve::attention::hopper::prefill
+}  // namespace kernelserve::attention::fmha::prefill

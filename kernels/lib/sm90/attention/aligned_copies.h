@@ -4,7 +4,7 @@
 
 #include "kernels/lib/attention/params.h"
 
-namespace kernelserve::attention::hopper::prefill {
+namespace kernelserve::attention::fmha::prefill {
 
 // A paged cache needs such a copy too. Only keys that the call can see are copied, however large
 // the cache is.
@@ -58,4 +58,4 @@ class AlignedCopies {
   int64_t page_bytes_ = 0;  // Of the copies of a paged k and v, if there are any.
 };
 
-}  // namespace kernelserve::attention::hopper::prefill
+}  // namespace kernelserve::attention::fmha::prefill

@@ -8,7 +8,7 @@
 #include "kernels/lib/sm90/attention/tile_scheduler.h"
 #include "kernels/lib/sm90/attention/token_map.h"
 
-namespace kernelserve::attention::hopper::backward {
+namespace kernelserve::attention::fmha::backward {
 
 inline constexpr int kWarpgroups = 2;  // Consumer warpgroups.
 inline constexpr int kTileKeys = kWarpgroups * kWarpgroupRows;
@@ -86,4 +86,4 @@ Status LaunchPreprocess(const Args& args, const TileShape& shape, Stream* stream
 // After it: scales and rounds dq_accum into dq.
 Status LaunchPostprocess(const Args& args, const TileShape& shape, Stream* stream);
 
-}  // namespace kernelserve::attention::hopper::backward
+}  // namespace kernelserve::attention::fmha::backward

@@ -32,7 +32,7 @@
 #include "kernels/lib/sm90/attention/warp_uniform.cuh"
 #include "kernels/lib/sm90/tma.cuh"
 
-namespace kernelserve::attention::hopper::backward {
+namespace kernelserve::attention::fmha::backward {
 namespace {
 
 // ---- Shared memory ----
@@ -465,4 +465,4 @@ std::span<const KernelConfig> Configs(DType dtype) {
   return dtype == DType::kF16 ? AllConfigs<gpu::Half>() : AllConfigs<gpu::BFloat16>();
 }
 
-}  // namespace kernelserve::attention::hopper::backward
+}  // namespace kernelserve::attention::fmha::backward

@@ -9,7 +9,7 @@
 #include "kernels/lib/sm90/attention/backward.h"
 #include "kernels/lib/sm90/attention/prefill_launcher.h"
 
-namespace kernelserve::attention::hopper::backward {
+namespace kernelserve::attention::fmha::backward {
 namespace {
 
 Result<KernelConfig> ChooseConfig(const Params& p) {
@@ -207,4 +207,4 @@ const bool kVariantsRegistered = std::ranges::all_of(Variants(), [](const Varian
 });
 
 }  // namespace
-}  // namespace kernelserve::attention::hopper::backward
+}  // namespace kernelserve::attention::fmha::backward

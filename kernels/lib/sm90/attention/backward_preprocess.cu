@@ -7,7 +7,7 @@
 #include "kernels/lib/sm90/attention/backward_recompute.cuh"
 #include "kernels/lib/sm90/sync.cuh"
 
-namespace kernelserve::attention::hopper::backward {
+namespace kernelserve::attention::fmha::backward {
 namespace {
 
 constexpr int kQueryLanes = kQuad;  // That share one query's delta.
@@ -164,4 +164,4 @@ Status LaunchPostprocess(const Args& args, const TileShape& shape, Stream* strea
       stream, args, shape);
 }
 
-}  // namespace kernelserve::attention::hopper::backward
+}  // namespace kernelserve::attention::fmha::backward

@@ -12,7 +12,7 @@
 #include "kernels/lib/sm90/attention/backward.h"
 #include "kernels/lib/sm90/attention/fragment.cuh"
 
-namespace kernelserve::attention::hopper::backward {
+namespace kernelserve::attention::fmha::backward {
 
 inline constexpr int kWarpQueries = sm90::kWarpSize / kQuad;
 
@@ -105,4 +105,4 @@ __device__ inline RecomputedRow RecomputeRow(const Args& args, Sequence s, int64
           .lse = softmax.max * fabsf(scale) + logf(sum)};
 }
 
-}  // namespace kernelserve::attention::hopper::backward
+}  // namespace kernelserve::attention::fmha::backward

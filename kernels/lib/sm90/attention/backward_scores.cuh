@@ -8,7 +8,7 @@
 #include "kernels/lib/sm90/attention/warp_uniform.cuh"
 #include "kernels/lib/sm90/wgmma.cuh"
 
-namespace kernelserve::attention::hopper::backward {
+namespace kernelserve::attention::fmha::backward {
 
 // A pair's probability, and the slope that makes its ds = slope · (dp - delta), but for the scale.
 struct Probability {
@@ -132,4 +132,4 @@ __device__ inline void ScoreGradients(uint32_t (&ds)[kCount / 8][4], const float
   }
 }
 
-}  // namespace kernelserve::attention::hopper::backward
+}  // namespace kernelserve::attention::fmha::backward

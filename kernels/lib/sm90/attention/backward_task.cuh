@@ -5,7 +5,7 @@
 #include "kernels/lib/sm90/attention/hstu_mask.h"
 #include "kernels/lib/sm90/attention/tile_scheduler.cuh"
 
-namespace kernelserve::attention::hopper::backward {
+namespace kernelserve::attention::fmha::backward {
 
 // A task as the producer hands it to the consumers. Rows count from the tile's first key, and
 // queries from their sequence's first.
@@ -116,4 +116,4 @@ __device__ inline QueryTiles DescribeTask(const Args& args, TaskIndex index, Tas
   return visit;
 }
 
-}  // namespace kernelserve::attention::hopper::backward
+}  // namespace kernelserve::attention::fmha::backward

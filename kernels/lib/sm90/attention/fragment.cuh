@@ -7,7 +7,7 @@
 #include "kernels/lib/sm90/fast_math.cuh"
 #include "kernels/lib/sm90/sync.cuh"
 
-namespace kernelserve::attention::hopper {
+namespace kernelserve::attention::fmha {
 
 inline constexpr int kWarpRows = 16;
 inline constexpr int kQuad = 4;  // The lanes that share a row.
@@ -96,4 +96,4 @@ __device__ inline float OnePlusTanh(float u) {
                               sm90::FastExp2(fmaf(u, -2 * std::numbers::log2e_v<float>, -1)));
 }
 
-}  // namespace kernelserve::attention::hopper
+}  // namespace kernelserve::attention::fmha

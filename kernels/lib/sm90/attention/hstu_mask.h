@@ -5,7 +5,7 @@
 
 #include "kernels/core/arith.h"
 
-namespace kernelserve::attention::hopper {
+namespace kernelserve::attention::fmha {
 
 // The positions from `begin` up to `end`, and those from `extra_begin` up to `extra_end`.
 struct Ranges {
@@ -52,4 +52,4 @@ struct HstuMask {
   }
 };
 
-}  // namespace kernelserve::attention::hopper
+}  // namespace kernelserve::attention::fmha

@@ -8,7 +8,7 @@
 #include "kernels/lib/sm90/attention/prefill_masks.cuh"
 #include "kernels/lib/sm90/wgmma.cuh"
 
-namespace kernelserve::attention::hopper::prefill {
+namespace kernelserve::attention::fmha::prefill {
 
 // Rescaling is conditional, as in FlashAttention-4: row_max_ follows a row's true maximum only when
 // that has grown by much. Most tiles then need no exchange between lanes and no rescaling of the
@@ -139,4 +139,4 @@ class OnlineSoftmax {
   float row_sum_[2] = {};  // Of this thread's columns.
 };
 
-}  // namespace kernelserve::attention::hopper::prefill
+}  // namespace kernelserve::attention::fmha::prefill

@@ -6,7 +6,7 @@
 #include "kernels/lib/sm90/attention/hstu_mask.h"
 #include "kernels/lib/sm90/attention/prefill_masks.cuh"
 
-namespace kernelserve::attention::hopper::prefill {
+namespace kernelserve::attention::fmha::prefill {
 
 // Both activations are h + h·tanh(u), where h is half the score: one special-function instruction
 // for each pair, as in a softmax. Both are 0 at 0, so that is the score of a hidden key.
@@ -87,4 +87,4 @@ class PointwiseScores {
   const Args& args_;
 };
 
-}  // namespace kernelserve::attention::hopper::prefill
+}  // namespace kernelserve::attention::fmha::prefill

@@ -6,7 +6,7 @@
 #include "kernels/lib/attention/variant.h"
 #include "kernels/lib/sm90/attention/token_map.h"
 
-namespace kernelserve::attention::hopper {
+namespace kernelserve::attention::fmha {
 
 // An activation that takes the place of the softmax.
 struct Pointwise {
@@ -25,4 +25,4 @@ inline Pointwise PointwiseOf(const VariantParams& p) {
           .max_attn_len = static_cast<int>(std::min(p.max_attn_len, kMaxCount))};
 }
 
-}  // namespace kernelserve::attention::hopper
+}  // namespace kernelserve::attention::fmha

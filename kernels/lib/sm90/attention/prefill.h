@@ -8,7 +8,7 @@
 #include "kernels/lib/sm90/attention/tile_scheduler.h"
 #include "kernels/lib/sm90/attention/token_map.h"
 
-namespace kernelserve::attention::hopper::prefill {
+namespace kernelserve::attention::fmha::prefill {
 
 // The compile-time sizes of one kernel. Smaller heads are filled up with zeros as they load.
 struct TileShape {
@@ -53,4 +53,4 @@ inline std::span<const KernelConfig> SoftmaxConfigs(DType dtype) {
   return dtype == DType::kF16 ? HalfConfigs() : BFloat16Configs();
 }
 
-}  // namespace kernelserve::attention::hopper::prefill
+}  // namespace kernelserve::attention::fmha::prefill

@@ -36,7 +36,7 @@
 #include "kernels/lib/sm90/attention/warp_uniform.cuh"
 #include "kernels/lib/sm90/section_clock.cuh"
 
-namespace kernelserve::attention::hopper::prefill {
+namespace kernelserve::attention::fmha::prefill {
 
 // ---- Shared memory ----
 
@@ -491,4 +491,4 @@ std::span<const KernelConfig> AllConfigs() {
   return configs;
 }
 
-}  // namespace kernelserve::attention::hopper::prefill
+}  // namespace kernelserve::attention::fmha::prefill

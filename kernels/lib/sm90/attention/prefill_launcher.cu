@@ -5,7 +5,7 @@
 #include "kernels/lib/sm90/attention/prefill_launcher.h"
 #include "kernels/lib/sm90/section_clock.cuh"
 
-namespace kernelserve::attention::hopper::prefill {
+namespace kernelserve::attention::fmha::prefill {
 namespace {
 
 std::string NameOf(const TileShape& shape) {
@@ -165,4 +165,4 @@ Status Launcher::operator()(const LaunchArgs& launch, const IndexArray& num_targ
   return copies_.CopyOut(launch);
 }
 
-}  // namespace kernelserve::attention::hopper::prefill
+}  // namespace kernelserve::attention::fmha::prefill

@@ -10,7 +10,7 @@
 #include "kernels/lib/sm90/attention/aligned_copies.h"
 #include "kernels/lib/sm90/attention/prefill.h"
 
-namespace kernelserve::attention::hopper::prefill {
+namespace kernelserve::attention::fmha::prefill {
 
 std::vector<std::string> ConfigNames(std::span<const KernelConfig> configs);
 
@@ -49,4 +49,4 @@ inline Result<Launcher> PlanSoftmaxHeads(const Variant& call, const DeviceInfo& 
                         SoftmaxConfigs(p.base.dtype), device, "");
 }
 
-}  // namespace kernelserve::attention::hopper::prefill
+}  // namespace kernelserve::attention::fmha::prefill

@@ -5,7 +5,7 @@
 #include "kernels/lib/sm90/attention/fragment.cuh"
 #include "kernels/lib/sm90/attention/prefill_task.cuh"
 
-namespace kernelserve::attention::hopper::prefill {
+namespace kernelserve::attention::fmha::prefill {
 
 template <int kCount>
 __device__ inline void ScaleAndCap(float (&scores)[kCount], float scale, float cap) {
@@ -158,4 +158,4 @@ struct KeyRange {
   __device__ bool Covers(int key, int count) const { return begin <= key && key + count <= end; }
 };
 
-}  // namespace kernelserve::attention::hopper::prefill
+}  // namespace kernelserve::attention::fmha::prefill

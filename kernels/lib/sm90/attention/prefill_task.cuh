@@ -4,7 +4,7 @@
 #include "kernels/lib/sm90/attention/prefill.h"
 #include "kernels/lib/sm90/attention/tile_scheduler.cuh"
 
-namespace kernelserve::attention::hopper::prefill {
+namespace kernelserve::attention::fmha::prefill {
 
 // A task as the scheduler hands it to the other warps. Rows count from the tile's first query,
 // and keys from `first_key`.
@@ -70,4 +70,4 @@ __device__ inline QueryPlace DescribeTask(const Args& args, TaskIndex index, Tas
   return {index.sequence, static_cast<int>(s.q_start) + first, head};
 }
 
-}  // namespace kernelserve::attention::hopper::prefill
+}  // namespace kernelserve::attention::fmha::prefill

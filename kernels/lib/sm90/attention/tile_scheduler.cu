@@ -3,7 +3,7 @@
 #include "kernels/lib/sm90/attention/tile_scheduler.h"
 #include "kernels/lib/sm90/sync.cuh"
 
-namespace kernelserve::attention::hopper {
+namespace kernelserve::attention::fmha {
 namespace {
 
 constexpr int kThreads = 256;
@@ -64,4 +64,4 @@ Status LaunchOrdering(const Params& checked, const Results& results, const Param
                      schedule, tile_rows);
 }
 
-}  // namespace kernelserve::attention::hopper
+}  // namespace kernelserve::attention::fmha

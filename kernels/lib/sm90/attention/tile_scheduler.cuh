@@ -4,7 +4,7 @@
 #include "kernels/lib/attention/sequence.h"
 #include "kernels/lib/sm90/attention/tile_scheduler.h"
 
-namespace kernelserve::attention::hopper {
+namespace kernelserve::attention::fmha {
 
 struct TaskIndex {
   int sequence;
@@ -68,4 +68,4 @@ __device__ inline TaskIndex LocateTask(const Params& p, const TileSchedule& sche
   return index;
 }
 
-}  // namespace kernelserve::attention::hopper
+}  // namespace kernelserve::attention::fmha

@@ -4,7 +4,7 @@
 
 #include "kernels/lib/attention/check.h"
 
-namespace kernelserve::attention::hopper {
+namespace kernelserve::attention::fmha {
 
 // A sequence's place in the order of work.
 struct OrderEntry {
@@ -33,4 +33,4 @@ struct TileSchedule {
 Status LaunchOrdering(const Params& checked, const Results& results, const Params& p,
                       const TileSchedule& schedule, int tile_rows, Stream* stream);
 
-}  // namespace kernelserve::attention::hopper
+}  // namespace kernelserve::attention::fmha

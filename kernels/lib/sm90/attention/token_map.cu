@@ -2,7 +2,7 @@
 
 #include "kernels/lib/sm90/attention/token_map.h"
 
-namespace kernelserve::attention::hopper {
+namespace kernelserve::attention::fmha {
 
 Status CheckSizes(const Problem& problem, const Params& p) {
   // Keeps a token's stride below the one that MakeTokenMap subtracts it from.
@@ -41,4 +41,4 @@ Result<TokenMap> MakeTokenMap(const void* data, DType dtype, const TokenAxes& ax
   return TokenMap{map, box, static_cast<int>(outer_planes)};
 }
 
-}  // namespace kernelserve::attention::hopper
+}  // namespace kernelserve::attention::fmha

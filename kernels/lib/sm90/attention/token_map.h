@@ -6,7 +6,7 @@
 #include "kernels/lib/attention/params.h"
 #include "kernels/lib/sm90/tensor_map.h"
 
-namespace kernelserve::attention::hopper {
+namespace kernelserve::attention::fmha {
 
 inline constexpr int kWarpgroupRows = 64;  // The queries of one consumer warpgroup.
 inline constexpr int kChunkColumns = 64;   // The channels in one row of a swizzled tile.
@@ -37,4 +37,4 @@ struct TokenAxes {
 
 Result<TokenMap> MakeTokenMap(const void* data, DType dtype, const TokenAxes& axes, int box);
 
-}  // namespace kernelserve::attention::hopper
+}  // namespace kernelserve::attention::fmha

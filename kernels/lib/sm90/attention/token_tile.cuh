@@ -6,7 +6,7 @@
 #include "kernels/lib/sm90/tma.cuh"
 #include "kernels/lib/sm90/wgmma.cuh"
 
-namespace kernelserve::attention::hopper {
+namespace kernelserve::attention::fmha {
 
 // Tokens by channels, as one swizzled tile for each 64 channels.
 template <int kTokens, int kChannels>
@@ -56,4 +56,4 @@ __device__ inline void LoadBox(Tile& tile, int row, const TokenMap& tokens, cons
   });
 }
 
-}  // namespace kernelserve::attention::hopper
+}  // namespace kernelserve::attention::fmha

@@ -7,7 +7,7 @@
 #include "kernels/lib/sm90/attention/prefill_kernel.cuh"
 #include "kernels/lib/sm90/attention/prefill_launcher.h"
 
-namespace kernelserve::attention::hopper::prefill {
+namespace kernelserve::attention::fmha::prefill {
 namespace {
 
 // One shape for each width, so their rates are never compared.
@@ -70,4 +70,4 @@ const bool kVariantsRegistered = std::ranges::all_of(Variants(), [](const Varian
 });
 
 }  // namespace
-}  // namespace kernelserve::attention::hopper::prefill
+}  // namespace kernelserve::attention::fmha::prefill

@@ -3,7 +3,7 @@
 
 #include "kernels/lib/sm90/sync.cuh"
 
-namespace kernelserve::attention::hopper {
+namespace kernelserve::attention::fmha {
 
 using sm90::WarpUniform;
 
@@ -19,4 +19,4 @@ __device__ inline void ReleaseAsWarp(sm90::Ring<kStages>& ring, sm90::RingCursor
   if (sm90::ElectOne()) ring.Release(at);
 }
 
-}  // namespace kernelserve::attention::hopper
+}  // namespace kernelserve::attention::fmha

@@ -10,7 +10,7 @@
 #include "kernels/lib/sm90/gemm/kernel.cuh"
 #include "kernels/lib/sm90/tma.cuh"
 
-namespace kernelserve::sm90::matmul {
+namespace kernelserve::sm90::gemm {
 
 inline constexpr int kSubtiles = kMaxWidth / kSubtile;
 inline constexpr int kSubtileAccumulators = kAccumulators / kSubtiles;
@@ -295,4 +295,4 @@ class EpilogueStore {
   bool roomy_ = false;
 };
 
-}  // namespace kernelserve::sm90::matmul
+}  // namespace kernelserve::sm90::gemm

@@ -44,7 +44,7 @@
 #include "kernels/lib/sm90/sync.cuh"
 #include "kernels/lib/sm90/wgmma.cuh"
 
-namespace kernelserve::sm90::matmul {
+namespace kernelserve::sm90::gemm {
 
 inline constexpr int kThreads = (1 + kConsumers) * kWarpgroupSize;
 inline constexpr int kProducerWarps = 2;
@@ -378,4 +378,4 @@ Status LaunchGemm(G gemm, int64_t clusters, bool pdl, Stream* stream) {
   return gpu::Launch(PersistentGemmKernel<G>, grid, stream, gemm);
 }
 
-}  // namespace kernelserve::sm90::matmul
+}  // namespace kernelserve::sm90::gemm

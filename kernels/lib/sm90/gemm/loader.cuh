@@ -7,7 +7,7 @@
 #include "kernels/lib/sm90/gemm/operand.cuh"
 #include "kernels/lib/sm90/tma.cuh"
 
-namespace kernelserve::sm90::matmul {
+namespace kernelserve::sm90::gemm {
 
 // An operand as the loader sees it. A tile's rows arrive in boxes, as many as it needs.
 struct TmaOperand {
@@ -162,4 +162,4 @@ struct StageWalk {
   }
 };
 
-}  // namespace kernelserve::sm90::matmul
+}  // namespace kernelserve::sm90::gemm

@@ -11,7 +11,7 @@
 
 #include "kernels/lib/sm90/gemm/kernel.cuh"
 
-namespace kernelserve::sm90::matmul {
+namespace kernelserve::sm90::gemm {
 
 // Reads both operands from shared memory, as CUTLASS's "SS" MMAs do.
 template <typename T, Major kMajorA, Major kMajorB, int kWidth>
@@ -173,4 +173,4 @@ struct RegisterMma {
   }
 };
 
-}  // namespace kernelserve::sm90::matmul
+}  // namespace kernelserve::sm90::gemm

@@ -4,7 +4,7 @@
 
 #include "kernels/lib/sm90/gemm/tiling.h"
 
-namespace kernelserve::sm90::matmul {
+namespace kernelserve::sm90::gemm {
 namespace {
 
 // The model counts clock cycles. Its constants are fitted to an H100.
@@ -60,4 +60,4 @@ double ModelSeconds(const ProblemShape& shape, const Tiling& tiling, const Capac
   return cycles / kCyclesPerSecond;
 }
 
-}  // namespace kernelserve::sm90::matmul
+}  // namespace kernelserve::sm90::gemm

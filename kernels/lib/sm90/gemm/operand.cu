@@ -2,7 +2,7 @@
 #include "kernels/lib/sm90/gemm/operand.cuh"
 #include "kernels/lib/sm90/sync.cuh"
 
-namespace kernelserve::sm90::matmul {
+namespace kernelserve::sm90::gemm {
 namespace {
 
 using Piece = gpu::Vector<uint16_t>;
@@ -80,4 +80,4 @@ Result<const void*> Repacked(const void* data, const OperandLayout& layout, void
   return static_cast<const void*>(scratch);
 }
 
-}  // namespace kernelserve::sm90::matmul
+}  // namespace kernelserve::sm90::gemm

@@ -6,7 +6,7 @@
 #include "kernels/core/kernel.h"
 #include "kernels/lib/sm90/wgmma.cuh"
 
-namespace kernelserve::sm90::matmul {
+namespace kernelserve::sm90::gemm {
 
 // A dense stack of matrices, each `rows` by k, stored as lines along `major`.
 struct OperandLayout {
@@ -36,4 +36,4 @@ struct OperandLayout {
 Result<const void*> Repacked(const void* data, const OperandLayout& layout, void* scratch,
                              Stream* stream);
 
-}  // namespace kernelserve::sm90::matmul
+}  // namespace kernelserve::sm90::gemm

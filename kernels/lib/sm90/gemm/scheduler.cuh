@@ -8,7 +8,7 @@
 #include "kernels/lib/sm90/gemm/tiling.h"
 #include "kernels/lib/sm90/sync.cuh"
 
-namespace kernelserve::sm90::matmul {
+namespace kernelserve::sm90::gemm {
 
 struct DenseScheduler {
   static constexpr int kLookahead = 4;
@@ -94,4 +94,4 @@ struct DenseScheduler {
   }
 };
 
-}  // namespace kernelserve::sm90::matmul
+}  // namespace kernelserve::sm90::gemm

@@ -4,7 +4,7 @@
 #include "kernels/lib/sm90/gemm/tiling.h"
 #include "kernels/lib/sm90/sync.cuh"
 
-namespace kernelserve::sm90::matmul {
+namespace kernelserve::sm90::gemm {
 
 inline constexpr int kReduceRun = 4;  // Outputs per thread.
 
@@ -41,4 +41,4 @@ __device__ __forceinline__ void ReduceSplits(const float* partials, int splits, 
   }
 }
 
-}  // namespace kernelserve::sm90::matmul
+}  // namespace kernelserve::sm90::gemm

@@ -8,7 +8,7 @@
 #include "kernels/core/kernel.h"
 #include "kernels/lib/sm90/gemm/work_tile.h"
 
-namespace kernelserve::sm90::matmul {
+namespace kernelserve::sm90::gemm {
 
 // A batch of [m,k]·[k,n], as the operator gives it.
 struct ProblemShape {
@@ -96,4 +96,4 @@ inline Status CheckGrid(const ProblemShape& shape, const TileGrid& grid) {
   return {};
 }
 
-}  // namespace kernelserve::sm90::matmul
+}  // namespace kernelserve::sm90::gemm

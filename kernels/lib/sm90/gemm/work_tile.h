@@ -11,7 +11,7 @@
 
 #include "kernels/core/arith.h"
 
-namespace kernelserve::sm90::matmul {
+namespace kernelserve::sm90::gemm {
 
 inline constexpr int kConsumers = 2;  // Warpgroups that multiply.
 inline constexpr int kConsumerRows = 64;
@@ -75,4 +75,4 @@ KS_HOST_DEVICE inline TileCoord Rasterize(uint32_t index, uint32_t rows, uint32_
           static_cast<int>(which * band + within - row * width)};
 }
 
-}  // namespace kernelserve::sm90::matmul
+}  // namespace kernelserve::sm90::gemm

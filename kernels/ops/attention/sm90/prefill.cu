@@ -4,7 +4,7 @@
 #include "kernels/lib/sm90/sync.cuh"
 #include "kernels/ops/attention/op.h"
 
-namespace kernelserve::attention::hopper::prefill {
+namespace kernelserve::attention::fmha::prefill {
 namespace {
 
 Status CheckSupported(const Problem& problem, const Params& p, bool copies_pages) {
@@ -56,4 +56,4 @@ const bool kUnalignedRegistered = RegisterKernel({
 });
 
 }  // namespace
-}  // namespace kernelserve::attention::hopper::prefill
+}  // namespace kernelserve::attention::fmha::prefill

@@ -12,7 +12,7 @@
 #include "kernels/lib/sm90/copy_async.cuh"
 #include "kernels/lib/sm90/gemm/epilogue.cuh"
 
-namespace kernelserve::sm90::matmul {
+namespace kernelserve::sm90::gemm {
 
 class LinearStore : public EpilogueStore<> {
  public:
@@ -165,4 +165,4 @@ class LinearStore : public EpilogueStore<> {
   int steps_;  // At first those of EpilogueStore's dry run.
 };
 
-}  // namespace kernelserve::sm90::matmul
+}  // namespace kernelserve::sm90::gemm

@@ -15,7 +15,7 @@
 #include "kernels/ops/fused_linear/op.h"
 #include "kernels/ops/fused_linear/sm90/linear_store.cuh"
 
-namespace kernelserve::sm90::matmul::linear {
+namespace kernelserve::sm90::gemm::linear {
 namespace {
 
 using fused_linear::Params;
@@ -220,4 +220,4 @@ const bool kRegistered = RegisterKernel({
 });
 
 }  // namespace
-}  // namespace kernelserve::sm90::matmul::linear
+}  // namespace kernelserve::sm90::gemm::linear

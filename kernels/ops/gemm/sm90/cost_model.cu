@@ -7,7 +7,7 @@
 #include "kernels/ops/gemm/cublaslt.h"
 #include "kernels/ops/gemm/sm90/cost_model.h"
 
-namespace kernelserve::sm90::matmul {
+namespace kernelserve::sm90::gemm {
 namespace {
 
 constexpr std::array<Tiling, 7> kNamedTilings = {{
@@ -22,12 +22,12 @@ constexpr std::array<Tiling, 7> kNamedTilings = {{
 
 // In TF32 only operand A can be MN-major. If both inputs are, the smaller becomes B, through a
 // transposed copy.
-std::optional<bool> RequiredSwap(const gemm::Params& params) {
+std::optional<bool> RequiredSwap(const op::Params& params) {
   if (params.dtype != DType::kF32 || (!params.trans_a && params.trans_b)) return std::nullopt;
   return params.trans_a && !params.trans_b ? params.m < params.n : !params.trans_b;
 }
 
-int WidthStep(const gemm::Params& params) {
+int WidthStep(const op::Params& params) {
   if (params.dtype == DType::kF32) return kTf32WidthStep;
   return !params.trans_a && params.trans_b ? kWidthStep : kCoarseWidthStep;
 }
@@ -35,7 +35,7 @@ int WidthStep(const gemm::Params& params) {
 // Keeps the fastest of the tilings that it is offered.
 class Search {
  public:
-  Search(const gemm::Params& params, const Capacity& device, int64_t workspace_limit)
+  Search(const op::Params& params, const Capacity& device, int64_t workspace_limit)
       : params_(params), device_(device), workspace_limit_(workspace_limit) {}
 
   // Tries a tile in each kind of cluster, with k whole and split.
@@ -69,7 +69,7 @@ class Search {
     least_ = seconds;
   }
 
-  const gemm::Params& params_;
+  const op::Params& params_;
   const Capacity& device_;
   int64_t workspace_limit_;
   Tiling best_;
@@ -78,8 +78,8 @@ class Search {
 
 }  // namespace
 
-bool RivalsLibrary(const gemm::Params& params, int processors) {
-  const std::optional<gemm::LtAddend> addend = gemm::FusedAddend(params);
+bool RivalsLibrary(const op::Params& params, int processors) {
+  const std::optional<op::LtAddend> addend = op::FusedAddend(params);
   if (!addend) return true;  // It would need a second pass.
   const int64_t a_length = params.trans_a ? params.m : params.k;
   const int64_t b_length = params.trans_b ? params.k : params.n;
@@ -93,7 +93,7 @@ bool RivalsLibrary(const gemm::Params& params, int processors) {
   if (params.dtype == DType::kF32)
     return large && volume >= 3e9 && params.trans_a && !params.trans_b;
   // It is quicker to start, to add c and to store f32, and has more tiles to fit odd sizes with.
-  if (params.k < 2048 || addend != gemm::LtAddend::kNone || params.out_dtype != params.dtype ||
+  if (params.k < 2048 || addend != op::LtAddend::kNone || params.out_dtype != params.dtype ||
       a_length % kBlockK != 0 || b_length % kBlockK != 0) {
     return false;
   }
@@ -113,8 +113,7 @@ std::vector<std::string> TilingNames() {
   return names;
 }
 
-Tiling ChooseTiling(const gemm::Params& params, const Capacity& device,
-                    const PlanOptions& options) {
+Tiling ChooseTiling(const op::Params& params, const Capacity& device, const PlanOptions& options) {
   const std::optional<bool> swap = RequiredSwap(params);
   if (!options.config.empty()) {
     for (Tiling tiling : kNamedTilings) {
@@ -137,4 +136,4 @@ Tiling ChooseTiling(const gemm::Params& params, const Capacity& device,
   return search.best();
 }
 
-}  // namespace kernelserve::sm90::matmul
+}  // namespace kernelserve::sm90::gemm

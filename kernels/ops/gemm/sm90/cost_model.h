@@ -7,9 +7,11 @@
 #include "kernels/lib/sm90/gemm/tiling.h"
 #include "kernels/ops/gemm/op.h"
 
-namespace kernelserve::sm90::matmul {
+namespace kernelserve::sm90::gemm {
 
-inline ProblemShape ShapeOf(const gemm::Params& params) {
+namespace op = kernelserve::gemm;
+
+inline ProblemShape ShapeOf(const op::Params& params) {
   return {params.batch,         params.m,       params.n,      params.k,
           SizeOf(params.dtype), params.trans_a, params.trans_b};
 }
@@ -19,9 +21,9 @@ std::vector<std::string> TilingNames();
 
 // The tiling that options.config names, or else the fastest by the model. The layouts of f32
 // operands may overrule a name's `swapped`.
-Tiling ChooseTiling(const gemm::Params& params, const Capacity& device, const PlanOptions& options);
+Tiling ChooseTiling(const op::Params& params, const Capacity& device, const PlanOptions& options);
 
 // Whether the problem is of a kind on which this kernel matches or beats cuBLASLt.
-bool RivalsLibrary(const gemm::Params& params, int processors);
+bool RivalsLibrary(const op::Params& params, int processors);
 
-}  // namespace kernelserve::sm90::matmul
+}  // namespace kernelserve::sm90::gemm

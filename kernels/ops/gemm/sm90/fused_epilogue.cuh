@@ -7,19 +7,21 @@
 #include "kernels/lib/sm90/gemm/epilogue.cuh"
 #include "kernels/ops/gemm/epilogue.cuh"
 
-namespace kernelserve::sm90::matmul {
+namespace kernelserve::sm90::gemm {
+
+namespace op = kernelserve::gemm;
 
 class FusedEpilogue {
  public:
   FusedEpilogue() = default;  // Leaves the accumulators as they are.
 
-  FusedEpilogue(const gemm::Params& params, const LaunchArgs& args, bool swapped)
-      : params_(params), pointers_(gemm::PointersOf(args)) {
+  FusedEpilogue(const op::Params& params, const LaunchArgs& args, bool swapped)
+      : params_(params), pointers_(op::PointersOf(args)) {
     if (swapped) {
       std::swap(params_.c.row, params_.c.column);
       std::swap(params_.y.row, params_.y.column);
     }
-    const auto in_pairs = [&](const gemm::Strides& strides, DType dtype) {
+    const auto in_pairs = [&](const op::Strides& strides, DType dtype) {
       return !swapped && params.n % 2 == 0 && strides.column == 1 && dtype != DType::kF32;
     };
     c_in_pairs_ = params.has_c && in_pairs(params.c, params.c_dtype);
@@ -43,7 +45,7 @@ class FusedEpilogue {
 
   __device__ __forceinline__ void Apply(Accumulators& accum, const WarpgroupTile& wg_tile) const {
     if (!active_ || wg_tile.columns == 0) return;
-    const gemm::EpilogueOffsets offsets = gemm::OffsetsOf(params_, pointers_, wg_tile.matrix);
+    const op::EpilogueOffsets offsets = op::OffsetsOf(params_, pointers_, wg_tile.matrix);
     if (params_.alpha != 1) {
 #pragma unroll
       for (float& sum : accum) sum *= params_.alpha;
@@ -70,7 +72,7 @@ class FusedEpilogue {
   }
 
  private:
-  using enum gemm::Activation;
+  using enum op::Activation;
 
   __device__ static void PrefetchRows(const void* data, int64_t row_stride,
                                       const WarpgroupTile& wg_tile) {
@@ -113,12 +115,12 @@ class FusedEpilogue {
     });
   }
 
-  template <gemm::Activation kActivation, float (*kFast)(float) = nullptr, int kCount>
+  template <op::Activation kActivation, float (*kFast)(float) = nullptr, int kCount>
   __device__ __forceinline__ void ActivateIf(float (&x)[kCount]) const {
     if (params_.activation != kActivation) return;
     if constexpr (kActivation == kRelu) {
 #pragma unroll
-      for (float& value : x) value = gemm::Activate(kRelu, value);
+      for (float& value : x) value = op::Activate(kRelu, value);
     } else if (params_.out_dtype != DType::kF32) {
 #pragma unroll
       for (float& value : x) value = kFast(value);
@@ -129,7 +131,7 @@ class FusedEpilogue {
       for (int done = 0; done < kCount; done += kAtOnce) {
         float results[kAtOnce];
 #pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) results[i] = gemm::Activate(kActivation, x[i]);
+        for (int i = 0; i < kAtOnce; ++i) results[i] = op::Activate(kActivation, x[i]);
 #pragma unroll
         for (int i = 0; i < kCount; ++i) {
           x[i] = i + kAtOnce < kCount ? x[(i + kAtOnce) % kCount] : results[i % kAtOnce];
@@ -140,7 +142,7 @@ class FusedEpilogue {
 
   // All loads are issued before any is used.
   __device__ __forceinline__ static void Gather(SubtileAccumulators& values, const void* data,
-                                                DType dtype, const gemm::Strides& strides,
+                                                DType dtype, const op::Strides& strides,
                                                 int64_t offset, bool in_pairs,
                                                 const WarpgroupTile& mine) {
     offset += mine.row * strides.row + mine.column * strides.column;
@@ -182,8 +184,8 @@ class FusedEpilogue {
   bool c_in_pairs_ = false;   // Of 16-bit values, two of which make an aligned word.
   bool y_in_pairs_ = false;
   bool prefetches_ = false;
-  gemm::Params params_;  // With the strides of c and y along a tile's rows and columns.
-  gemm::Pointers pointers_ = {};
+  op::Params params_;  // With the strides of c and y along a tile's rows and columns.
+  op::Pointers pointers_ = {};
 };
 
-}  // namespace kernelserve::sm90::matmul
+}  // namespace kernelserve::sm90::gemm

@@ -12,10 +12,10 @@
 #include "kernels/ops/gemm/sm90/fused_epilogue.cuh"
 #include "kernels/ops/gemm/sm90/tf32.cuh"
 
-namespace kernelserve::sm90::matmul {
+namespace kernelserve::sm90::gemm {
 namespace {
 
-using gemm::Params;
+using op::Params;
 using DenseGemm =
     Gemm<DenseScheduler, TmaLoader<kBlockK>, SmemDispatcher<true>, FusedEpilogue, EpilogueStore<>>;
 using Tf32Gemm =
@@ -25,8 +25,8 @@ using Tf32Gemm =
 struct OperandPlan {
   int input;
   OperandLayout layout;
-  std::array<int64_t, gemm::kMaxBatchRank> batch_strides;  // In matrices.
-  int tile_rows;                                           // Loaded, in whole boxes.
+  std::array<int64_t, op::kMaxBatchRank> batch_strides;  // In matrices.
+  int tile_rows;                                         // Loaded, in whole boxes.
   int box_rows;
   int sharers;
   bool read_once;
@@ -45,7 +45,7 @@ struct OperandPlan {
 // `readers` is the number of clusters that load each of its tiles.
 OperandPlan PlanOperand(const Params& params, int input, bool is_mma_b, int tile_rows, int sharers,
                         int64_t readers, BufferLayout& workspace) {
-  const bool is_a = input == gemm::kA;
+  const bool is_a = input == op::kA;
   const bool given_k_major = is_a ? !params.trans_a : params.trans_b;
   const bool transposes = !given_k_major && is_mma_b && params.dtype == DType::kF32;
   const bool k_major = given_k_major || transposes;
@@ -80,18 +80,18 @@ DenseScheduler PlanScheduler(const Params& params, const Tiling& tiling, const T
   return scheduler;
 }
 
-__global__ void CheckCIndexKernel(const Params params, const gemm::Pointers pointers) {
-  gemm::CheckCIndex(params, pointers);
+__global__ void CheckCIndexKernel(const Params params, const op::Pointers pointers) {
+  op::CheckCIndex(params, pointers);
 }
 
-__global__ void SplitKReduceKernel(const Params params, const gemm::Pointers pointers,
+__global__ void SplitKReduceKernel(const Params params, const op::Pointers pointers,
                                    const float* partials, int splits, bool has_epilogue) {
   ReduceSplits(partials, splits, params.batch * params.m * params.n, [&](int index, float value) {
     if (has_epilogue) {
       const int line = index / static_cast<int>(params.n);
       const int batch = line / static_cast<int>(params.m);
-      value = gemm::Finish(params, pointers, gemm::OffsetsOf(params, pointers, batch),
-                           line - batch * params.m, index - line * params.n, value);
+      value = op::Finish(params, pointers, op::OffsetsOf(params, pointers, batch),
+                         line - batch * params.m, index - line * params.n, value);
     }
     gpu::StoreFloat(pointers.out, params.out_dtype, index, value);
   });
@@ -102,9 +102,9 @@ class Launcher {
  public:
   Launcher(const Params& params, const Tiling& tiling, const TileGrid& grid)
       : params_(params), tiling_(tiling), grid_(grid) {
-    mma_a_ = PlanOperand(params, tiling.swapped ? gemm::kB : gemm::kA, false, kTileRows,
+    mma_a_ = PlanOperand(params, tiling.swapped ? op::kB : op::kA, false, kTileRows,
                          tiling.cluster_columns(), grid.grid_columns, workspace_);
-    mma_b_ = PlanOperand(params, tiling.swapped ? gemm::kA : gemm::kB, true, tiling.width,
+    mma_b_ = PlanOperand(params, tiling.swapped ? op::kA : op::kB, true, tiling.width,
                          tiling.cluster_rows(), grid.grid_rows, workspace_);
     partials_offset_ = workspace_.Add(PartialBytes(ShapeOf(params), grid));
   }
@@ -114,7 +114,7 @@ class Launcher {
   Status operator()(const LaunchArgs& args) const {
     if (params_.has_c_index) {
       KS_RETURN_IF_ERROR(
-          gpu::Launch(CheckCIndexKernel, {1, 1024}, args.stream, params_, gemm::PointersOf(args)));
+          gpu::Launch(CheckCIndexKernel, {1, 1024}, args.stream, params_, op::PointersOf(args)));
     }
     const bool split = grid_.splits > 1;
     float* const partials = args.workspace_at<float>(partials_offset_);
@@ -137,7 +137,7 @@ class Launcher {
     KS_RETURN_IF_ERROR(LaunchGemm(kernel, grid_.clusters, follows_a_pass, args.stream));
     if (!split) return {};
     return gpu::Launch(SplitKReduceKernel, SplitKGrid(ShapeOf(params_)), args.stream, params_,
-                       gemm::PointersOf(args), partials, grid_.splits, epilogue.active());
+                       op::PointersOf(args), partials, grid_.splits, epilogue.active());
   }
 
  private:
@@ -162,7 +162,7 @@ Capacity CapacityOf(const DeviceInfo& device) {
 template <typename G>
 Result<Plan> PlanGemm(const Problem& problem, const DeviceInfo& device,
                       const PlanOptions& options) {
-  const Params params = gemm::FoldBatchIntoRows(gemm::ParamsOf(problem));
+  const Params params = op::FoldBatchIntoRows(op::ParamsOf(problem));
   if constexpr (std::is_same_v<G, Tf32Gemm>) {
     if (!params.allow_tf32 || params.out_dtype != DType::kF32) {
       return Decline("it needs f32 input and output, and precision=tf32");
@@ -192,7 +192,7 @@ Result<Plan> PlanGemm(const Problem& problem, const DeviceInfo& device,
 
 // cuBLASLt goes first where it is the faster. This kernel is still far ahead of the portable one.
 int PriorityFor(const Problem& problem, const DeviceInfo& device) {
-  const Params params = gemm::FoldBatchIntoRows(gemm::ParamsOf(problem));
+  const Params params = op::FoldBatchIntoRows(op::ParamsOf(problem));
   return RivalsLibrary(params, device.processors) ? kTunedPriority : kVendorPriority - 1;
 }
 
@@ -221,4 +221,4 @@ const bool kTf32Registered = RegisterKernel({
 });
 
 }  // namespace
-}  // namespace kernelserve::sm90::matmul
+}  // namespace kernelserve::sm90::gemm

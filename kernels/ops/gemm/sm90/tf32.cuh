@@ -7,7 +7,7 @@
 #include "kernels/lib/sm90/gemm/mma.cuh"
 #include "kernels/ops/gemm/sm90/tf32_layout.h"
 
-namespace kernelserve::sm90::matmul {
+namespace kernelserve::sm90::gemm {
 
 // For RegisterMma.
 class TransposedFloats {
@@ -63,4 +63,4 @@ class Tf32Dispatcher {
   int first_;
 };
 
-}  // namespace kernelserve::sm90::matmul
+}  // namespace kernelserve::sm90::gemm

@@ -6,7 +6,7 @@
 
 #include "kernels/lib/sm90/swizzle.h"
 
-namespace kernelserve::sm90::matmul {
+namespace kernelserve::sm90::gemm {
 
 inline constexpr int kTf32Depth = kRowBytes / 4;  // Of a k-block, and the side of a box.
 inline constexpr int kTf32StepDepth = 8;
@@ -26,4 +26,4 @@ KS_HOST_DEVICE constexpr uint32_t Tf32LoadAddress(uint32_t tile, int thread, int
   return (first ^ SwizzledOffset(j / 2 * 4, j % 2 * 2)) + step * kTf32StepDepth * kRowBytes;
 }
 
-}  // namespace kernelserve::sm90::matmul
+}  // namespace kernelserve::sm90::gemm

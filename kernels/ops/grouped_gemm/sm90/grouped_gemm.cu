@@ -10,7 +10,7 @@
 #include "kernels/lib/sm90/gemm/mma.cuh"
 #include "kernels/ops/grouped_gemm/op.h"
 
-namespace kernelserve::sm90::matmul {
+namespace kernelserve::sm90::gemm {
 namespace {
 
 using grouped::GroupTable;
@@ -77,4 +77,4 @@ const bool kRegistered = gpu::RegisterSm90Kernel(
     PlanGrouped, {kPair, kSingle});
 
 }  // namespace
-}  // namespace kernelserve::sm90::matmul
+}  // namespace kernelserve::sm90::gemm

@@ -10,7 +10,7 @@
 #include "kernels/lib/sm90/gemm/mma.cuh"
 #include "kernels/ops/grouped_gemm_wgrad/op.h"
 
-namespace kernelserve::sm90::matmul {
+namespace kernelserve::sm90::gemm {
 namespace {
 
 // Every expert has the same tiles, and only their depth differs.
@@ -182,4 +182,4 @@ const bool kWgradRegistered = gpu::RegisterSm90Kernel(
     PlanWgrad);
 
 }  // namespace
-}  // namespace kernelserve::sm90::matmul
+}  // namespace kernelserve::sm90::gemm

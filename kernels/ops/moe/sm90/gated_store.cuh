@@ -6,7 +6,7 @@
 #include "kernels/lib/mxfp8/sm90/weights.h"
 #include "kernels/lib/sm90/gemm/epilogue.cuh"
 
-namespace kernelserve::sm90::matmul {
+namespace kernelserve::sm90::gemm {
 
 // A thread's first row is a gate's, and its second the matching row of the up projection. The
 // results are half as many as the accumulators, and go straight from the registers.
@@ -45,4 +45,4 @@ class GatedStore : public ImmediateStore {
   const Target& to_;
 };
 
-}  // namespace kernelserve::sm90::matmul
+}  // namespace kernelserve::sm90::gemm

@@ -7,7 +7,7 @@
 #include "kernels/lib/sm90/copy_async.cuh"
 #include "kernels/lib/sm90/gemm/mma.cuh"
 
-namespace kernelserve::sm90::matmul {
+namespace kernelserve::sm90::gemm {
 
 // TMA would need a request for each row, so the lanes copy: eight take a row, and a warp
 // four rows in each pass. One warp could not keep up with the widest tiles, so both take runs in
@@ -102,4 +102,4 @@ struct AfterGather : M {
   }
 };
 
-}  // namespace kernelserve::sm90::matmul
+}  // namespace kernelserve::sm90::gemm

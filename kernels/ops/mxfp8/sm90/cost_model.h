@@ -8,7 +8,7 @@
 #include "kernels/lib/mxfp8/sm90/weights.h"
 #include "kernels/lib/sm90/gemm/tiling.h"
 
-namespace kernelserve::sm90::matmul {
+namespace kernelserve::sm90::gemm {
 
 inline constexpr std::array<Tiling, 7> kScaledTilings = {{
     {16, 1, Multicast::kB, true},
@@ -72,4 +72,4 @@ inline Tiling ChooseScaledTiling(const ProblemShape& shape, const Capacity& devi
   return best;
 }
 
-}  // namespace kernelserve::sm90::matmul
+}  // namespace kernelserve::sm90::gemm
