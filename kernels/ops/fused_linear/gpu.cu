@@ -1,4 +1,3 @@
-#include "kernels/backends/gpu/runtime.h"
 #include "kernels/lib/gpu/registration.cuh"
 #include "kernels/ops/fused_linear/composition.h"
 

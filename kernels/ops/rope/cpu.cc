@@ -4,7 +4,6 @@
 
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/backends/cpu/parallel.h"
-#include "kernels/core/registry.h"
 #include "kernels/lib/cpu/row_math.h"
 #include "kernels/ops/rope/op.h"
 
@@ -73,8 +72,7 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device,
               .skips_after_error = true};
 }
 
-const bool kRegistered =
-    RegisterKernel({.op = "rope", .name = "rope.cpu", .doc = "Threaded.", .plan = PlanCpu});
+const bool kRegistered = RegisterCpuKernel("rope", "Threaded.", PlanCpu);
 
 }  // namespace
 }  // namespace kernelserve::rope

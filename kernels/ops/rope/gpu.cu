@@ -5,7 +5,7 @@
 #include <array>
 #include <bit>
 
-#include "kernels/core/registry.h"
+#include "kernels/lib/gpu/registration.cuh"
 #include "kernels/lib/reduce/all_reduce.cuh"
 #include "kernels/ops/rope/op.h"
 
@@ -199,13 +199,8 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
               .skips_after_error = true};
 }
 
-const bool kRegistered = RegisterKernel({
-    .op = "rope",
-    .name = "rope.portable",
-    .doc = "One launch, with a group of threads for each head of each token.",
-    .backend = gpu::kBackend,
-    .plan = PlanPortable,
-});
+const bool kRegistered = gpu::RegisterPortableKernel(
+    "rope", "One launch, with a group of threads for each head of each token.", PlanPortable);
 
 }  // namespace
 }  // namespace kernelserve::rope
