@@ -60,18 +60,20 @@ struct RowMax {
 RowSplits RowMaxSplits(int64_t rows, int64_t length);
 Status LaunchRowMax(const RowMax& work, bool pdl, Stream* stream);
 
-// Every lane of a warp must call, and each gets the greatest of one row's keys.
-__device__ inline uint64_t MergeSplits(const uint64_t* keys, int splits) {
+// Every lane of a warp must call, and each gets the greatest of one row's keys, or else the
+// one that `pick` prefers to all others, and to `best`.
+template <typename Pick = Greater>
+__device__ uint64_t MergeSplits(const uint64_t* keys, int splits, uint64_t best = 0,
+                                Pick pick = {}) {
   constexpr int kInFlight = 4;
-  uint64_t greatest = 0;
 #pragma unroll 1
   for (int first = Thread() % kLanes; first < splits; first += kInFlight * kLanes) {
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
-      greatest = Greater()(greatest, keys[min(first + i * kLanes, splits - 1)]);
+      best = pick(best, keys[min(first + i * kLanes, splits - 1)]);
     }
   }
-  return gpu::LaneReduce<kLanes>(greatest, Greater());
+  return gpu::LaneReduce<kLanes>(best, pick);
 }
 
 }  // namespace kernelserve::selection

@@ -22,20 +22,8 @@ struct Exact {
   int64_t low = INT64_MIN;  // clamp's bounds.
   int64_t high = INT64_MAX;
   int64_t candidates = 0;  // How many values isin looks among.
-  int64_t infinity = 0;    // Its bits in the first operand's dtype; 0 unless that is floating.
+  int32_t infinity = 0;    // Its bits in the first operand's dtype; 0 unless that is floating.
 
-  // An integer with the order of the first operand's dtype, where both zeros are one number.
-  KS_HOST_DEVICE int64_t Ordered(int64_t bits) const {
-    if (layout.dtype == DType::kBool) return bits != 0 ? 1 : 0;
-    if (infinity == 0) return bits;
-    return bits < 0 ? -Magnitude(bits) : bits;
-  }
-  KS_HOST_DEVICE int64_t Magnitude(int64_t bits) const {
-    return bits & (sizes[0] == 4 ? 0x7fffffff : 0x7fff);
-  }
-  KS_HOST_DEVICE bool Comparable(int64_t a, int64_t b) const {
-    return infinity == 0 || (Magnitude(a) <= infinity && Magnitude(b) <= infinity);
-  }
   KS_HOST_DEVICE bool divides() const {
     return function == Function::kFloorDiv || function == Function::kRemainder;
   }
@@ -87,9 +75,18 @@ KS_HOST_DEVICE inline bool IsAmong(int64_t value, const void* values, int size, 
 template <typename Run>
 KS_HOST_DEVICE void WithComparison(const Exact& e, const Run& run) {
   const bool less = e.function == Function::kLess;
+  const auto compare = [less](auto a, auto b) { return a == b ? !less : less && a < b; };
+  if (e.layout.dtype == DType::kBool) {
+    return run([&](int64_t a, int64_t b) { return compare(int{a != 0}, int{b != 0}); });
+  }
+  if (e.infinity == 0) return run([&](int64_t a, int64_t b) { return compare(a, b); });
+  // A float is a sign and a magnitude, whose bits are in the order of its values.
+  const int32_t mask = e.sizes[0] == 4 ? 0x7fffffff : 0x7fff;
   run([&](int64_t a, int64_t b) {
-    return e.Comparable(a, b) &&
-           (less ? e.Ordered(a) < e.Ordered(b) : e.Ordered(a) == e.Ordered(b));
+    const int32_t x = static_cast<int32_t>(a) & mask;
+    const int32_t y = static_cast<int32_t>(b) & mask;
+    const bool holds = compare(a < 0 ? -x : x, b < 0 ? -y : y);
+    return (x > y ? x : y) <= e.infinity && holds;
   });
 }
 

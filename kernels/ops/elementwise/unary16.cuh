@@ -12,7 +12,7 @@
 
 namespace kernelserve::elementwise::unary16 {
 
-inline constexpr int kThreads = 128;
+inline constexpr int kThreads = 256;
 
 inline bool Suits(const Pointwise& p) {
   const BroadcastLayout& layout = p.layout;

@@ -14,16 +14,20 @@ constexpr int kThreads = 256;
 // which no launch can overlap, and one launch beats one for each part.
 constexpr int64_t kSmallBytes = 1 << 20;
 
-template <typename Unit>
-__device__ void MoveAs(void* to, const void* from, Copy::Offsets at) {
-  static_cast<Unit*>(to)[at.to] = static_cast<const Unit*>(from)[at.from];
+// Calls run with a value of a type that has `unit` bytes, unless that is 0.
+template <typename Run>
+__device__ void WithUnit(int unit, const Run& run) {
+  if (unit == 16) return run(gpu::Vector<uint32_t>());
+  if (unit == 8) return run(uint64_t());
+  if (unit == 4) return run(uint32_t());
+  if (unit == 2) return run(uint16_t());
+  if (unit == 1) return run(uint8_t());
 }
 
 __device__ void MoveUnit(void* to, const void* from, Copy::Offsets at, int unit) {
-  if (unit == 16) return MoveAs<gpu::Vector<uint32_t>>(to, from, at);
-  if (unit == 8) return MoveAs<uint64_t>(to, from, at);
-  if (unit == 4) return MoveAs<uint32_t>(to, from, at);
-  return unit == 2 ? MoveAs<uint16_t>(to, from, at) : MoveAs<uint8_t>(to, from, at);
+  WithUnit(unit, [&]<typename Unit>(Unit) {
+    static_cast<Unit*>(to)[at.to] = static_cast<const Unit*>(from)[at.from];
+  });
 }
 
 __global__ void StridedKernel(const Copy copy, const void* from, void* to) {
@@ -107,21 +111,46 @@ bool MovesPairs(const Copy& copy) {
   return copy.unit == 2 && all % 2 == 0;
 }
 
-__global__ void __launch_bounds__(kThreads)
-    LookupKernel(const Lookup lookup, const void* table, const void* ids, void* out,
-                 ErrorWord* error) {
-  gpu::PdlBegin();
+constexpr int kLookupsPerThread = 4;
+
+// A thread's units lie `step` apart in one row of the output. It finds that row once, and has all
+// its loads in flight together.
+__global__ void __launch_bounds__(kThreads, 4)
+    LookupKernel(const Lookup lookup, int64_t rows, int64_t step, const void* table,
+                 const void* ids, void* out, ErrorWord* error) {
   const Copy& walk = lookup.walk;
-  ErrorWord bad;
-  if (const int64_t i = gpu::GlobalThread(); i < walk.units) {
-    const Copy::Offsets at = walk.Locate(i);
-    const int64_t id = LoadIndex(ids, lookup.ids.dtype, at.to);
-    if (!lookup.ids.Holds(id)) {
-      bad = {1, at.to, id};
-    } else if (walk.unit != 0) {
-      MoveUnit(out, table, {at.from + id * lookup.id_stride, i}, walk.unit);
+  const Copy::Axis inner = walk.axes[0];
+  const int64_t row = gpu::GlobalThread() / step;
+  const int64_t first = gpu::GlobalThread() - row * step;
+  const Copy::Offsets at = walk.Locate(row, 1);
+  const int64_t width = row < rows ? inner.size : 0;
+  const auto each = [&](const auto& visit) {
+#pragma unroll
+    for (int i = 0; i < kLookupsPerThread; ++i) {
+      if (first + i * step < width) visit(i, first + i * step);
     }
-  }
+  };
+  gpu::PdlBegin();
+
+  int64_t chosen[kLookupsPerThread] = {};
+  const auto load_ids = [&](DType dtype) {
+    each([&](int i, int64_t column) {
+      chosen[i] = LoadIndex(ids, dtype, at.to + column * inner.stride.to);
+    });
+  };
+  lookup.ids.dtype == DType::kI64 ? load_ids(DType::kI64) : load_ids(DType::kI32);
+  ErrorWord bad;
+  each([&](int i, int64_t column) {
+    if (!lookup.ids.Holds(chosen[i])) bad = {1, at.to + column * inner.stride.to, chosen[i]};
+  });
+  WithUnit(bad.code == 0 ? walk.unit : 0, [&]<typename Unit>(Unit) {
+    const Unit* const from = static_cast<const Unit*>(table) + at.from;
+    Unit units[kLookupsPerThread] = {};
+    each([&](int i, int64_t column) {
+      units[i] = from[column * inner.stride.from + chosen[i] * lookup.id_stride];
+    });
+    each([&](int i, int64_t column) { static_cast<Unit*>(out)[row * width + column] = units[i]; });
+  });
   gpu::ReportFromBlock(bad, error);
 }
 
@@ -195,11 +224,14 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
   if (IsLookup(problem)) {
     const Lookup lookup = LookupOf(problem);
     const int64_t items = lookup.walk.units;
+    const int64_t width = std::max<int64_t>(lookup.walk.axes[0].size, 1);
+    const int64_t rows = items / width;
+    const int64_t step = CeilDiv(width, kLookupsPerThread);
     cost.bytes += kSectorBytes * static_cast<double>(items);
     launch = [=](const LaunchArgs& args) {
-      return gpu::Launch(LookupKernel, gpu::WithPdl({CeilDiv(items, kThreads), kThreads}, pdl),
-                         args.stream, lookup, args.inputs[kTable], args.inputs[kIds],
-                         args.outputs[0], args.error);
+      return gpu::Launch(
+          LookupKernel, gpu::WithPdl({CeilDiv(rows * step, kThreads), kThreads}, pdl), args.stream,
+          lookup, rows, step, args.inputs[kTable], args.inputs[kIds], args.outputs[0], args.error);
     };
   } else {
     const std::vector<Copy> copies = CopiesOf(problem);

@@ -121,6 +121,16 @@ std::vector<Case> Cases() {
   AddFilters(cases, 12, 2500, Tier::kSmall);
   AddFilters(cases, 32, 128'256, Tier::kMedium);
   for (const int64_t length : {9, 1025}) AddErrors(cases, length);
+  // Rows with enough splits for their maxima to set the bins' width. In the second, all else is
+  // deeper.
+  const Fill spikes = [noise = Random({})](int64_t i) {
+    return noise(i) / 100 - (i % 500 == 0 ? 0 : 3);
+  };
+  for (const Attrs& attrs :
+       {Attrs{{"top_k", 9}, {"top_p", 0.5}}, {{"top_k", 99}}, {{"top_p", 0.25}}}) {
+    Add(cases, StrCat("flat_", cases.size()), kF32, {3, 17'000}, attrs, Random({.scale = 1e-3F}));
+    Add(cases, StrCat("spikes_", cases.size()), kF32, {3, 17'000}, attrs, spikes);
+  }
   Add(cases, "one_token", kF32, {5, 1}, {{"top_k", 3}, {"top_p", 0.5}});
   Add(cases, "one_row", kBF16, {1024});
   Add(cases, "no_rows", kF32, {0, 2000});

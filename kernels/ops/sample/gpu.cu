@@ -62,11 +62,34 @@ __device__ Row LoadRow(const Slab& s, int64_t index) {
   return row;
 }
 
-// kBins for a token that is left out.
-__device__ int BinOf(const Row& row, float logit) {
-  const float depth = row.Depth(logit);
-  return Row::Counts(depth) ? static_cast<int>(depth * (kBins / kMaxDepth)) : kBins;
-}
+// What the maxima of a row's splits tell about the rest of it.
+class Binning {
+ public:
+  __device__ Binning(const Slab& s, int64_t index, const Row& row) : row_(row) {
+    const float least_top = selection::ValueOf(
+        selection::MergeSplits(s.tops + index * s.top_splits, s.top_splits, ~uint64_t{0},
+                               [](uint64_t a, uint64_t b) { return a < b ? a : b; }));
+    if (row.top_k() > 0 && row.top_k() <= s.top_splits) floor_ = least_top;
+    // Normal logits lie within about four times the spread of those maxima. Narrower bins keep a
+    // flat row from falling into one.
+    const float range = 8 * row.Depth(least_top);
+    if (s.top_splits >= 16 && range > 1e-30F && range < kMaxDepth) per_depth_ = kBins / range;
+  }
+
+  // Top-k keeps no logit below this.
+  __device__ float floor() const { return floor_; }
+
+  // kBins for a token that is left out.
+  __device__ int BinOf(float logit) const {
+    const float depth = row_.Depth(logit);
+    return Row::Counts(depth) ? static_cast<int>(fminf(depth * per_depth_, kBins - 1)) : kBins;
+  }
+
+ private:
+  const Row& row_;
+  float floor_ = -INFINITY;
+  float per_depth_ = kBins / kMaxDepth;
+};
 
 // A block's part of a row. It asks for each pack early, and for the first when it is made.
 class Split {
@@ -82,9 +105,10 @@ class Split {
 
   __device__ int64_t row() const { return row_; }
 
-  // Calls visit(logits, first token) for this thread's packs, which are padded with -inf.
+  // Calls visit(logits, first token) for this thread's packs, which are padded with -inf. It skips
+  // those that lie wholly below `floor`.
   template <typename Visit>
-  __device__ void ForEachPack(const Visit& visit) {
+  __device__ void ForEachPack(float floor, const Visit& visit) {
 #pragma unroll 1
     while (at_ < end_) {
       const int64_t first = at_;
@@ -94,7 +118,10 @@ class Split {
       Fetch();
 #pragma unroll
       for (int i = 0; i < kPack; ++i) pack.values[i] = i < count ? pack.values[i] : -INFINITY;
-      visit(pack.values, first);
+      float greatest = -INFINITY;
+#pragma unroll
+      for (const float logit : pack.values) greatest = fmaxf(greatest, logit);
+      if (greatest >= floor) visit(pack.values, first);
     }
   }
 
@@ -121,11 +148,12 @@ __global__ void __launch_bounds__(kThreads) HistogramKernel(const Slab s) {
   gpu::PdlBegin();
   Split split(s);
   const Row row = LoadRow(s, split.row());
+  const Binning binning(s, split.row(), row);
   if (__syncthreads_or(!row.draws() || !row.filters()) != 0) return;
-  split.ForEachPack([&](const float (&logits)[kPack], int64_t /*first*/) {
+  split.ForEachPack(binning.floor(), [&](const float (&logits)[kPack], int64_t /*first*/) {
 #pragma unroll
     for (const float logit : logits) {
-      const int bin = BinOf(row, logit);
+      const int bin = binning.BinOf(logit);
       if (bin == kBins) continue;
       atomicAdd(&counts[bin], 1U);
       if (row.has_top_p()) masses.Add(bin, row.Mass(logit));
@@ -190,10 +218,11 @@ __device__ Bracket FindBracket(const Row& row, const Bins& bins, Progress& progr
   return {first.bin, k_cuts ? of_k.bin : first.bin};
 }
 
-__global__ void __launch_bounds__(kThreads) RaceKernel(const Slab s) {
+__global__ void __launch_bounds__(kThreads, 4) RaceKernel(const Slab s) {
   gpu::PdlBegin();
   Split split(s);
   const Row row = LoadRow(s, split.row());
+  const Binning binning(s, split.row(), row);
   if (__syncthreads_or(!row.draws()) != 0) return;
   Progress& progress = s.progress[split.row()];
   Bracket bracket;
@@ -201,12 +230,12 @@ __global__ void __launch_bounds__(kThreads) RaceKernel(const Slab s) {
   bracket.last = min(bracket.last, kBins - 1);
   const uint64_t start = row.StartRace();
   uint64_t best = start;
-  split.ForEachPack([&](const float (&logits)[kPack], int64_t first) {
+  split.ForEachPack(binning.floor(), [&](const float (&logits)[kPack], int64_t first) {
     unsigned listed = 0;  // A bit for each candidate.
     unsigned count = 0;
 #pragma unroll
     for (int i = 0; i < kPack; ++i) {
-      const int bin = BinOf(row, logits[i]);
+      const int bin = binning.BinOf(logits[i]);
       if (bin < bracket.first) {
         best = row.Race(best, logits[i], first + i);
       } else if (bin <= bracket.last) {
@@ -229,8 +258,19 @@ __global__ void __launch_bounds__(kThreads) RaceKernel(const Slab s) {
 // The key of the winning score.
 __device__ uint64_t Finish(const Row& row, const Progress& progress, const uint64_t* candidates) {
   const auto for_each = [&](const auto& visit) {
-#pragma unroll 4
-    for (unsigned i = threadIdx.x; i < progress.candidates; i += kThreads) visit(candidates[i]);
+    constexpr int kInFlight = 4;
+#pragma unroll 1
+    for (unsigned first = threadIdx.x; first < progress.candidates; first += kInFlight * kThreads) {
+      uint64_t keys[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        keys[i] = first + i * kThreads < progress.candidates ? candidates[first + i * kThreads] : 0;
+      }
+#pragma unroll
+      for (const uint64_t key : keys) {
+        if (key != 0) visit(key);
+      }
+    }
   };
   const auto mass_of = [&](uint64_t key) { return row.Mass(selection::ValueOf(key)); };
   uint64_t least = 0;
@@ -246,10 +286,9 @@ __device__ uint64_t Finish(const Row& row, const Progress& progress, const uint6
                                    mass_of);
   }
   uint64_t best = Greater()(progress.best, row.StartRace());
-#pragma unroll 1
-  for (unsigned i = threadIdx.x; i < progress.candidates; i += kThreads) {
-    if (candidates[i] >= least) best = row.Race(best, candidates[i]);
-  }
+  for_each([&](uint64_t key) {
+    if (key >= least) best = row.Race(best, key);
+  });
   return selection::BlockReduce(best, Greater());
 }
 

@@ -16,8 +16,9 @@ void ComputeRow(const ReferenceRequest& request, int64_t row, std::span<double> 
   for (int64_t i = 0; i < std::ssize(x); ++i) x[i] = request.Load(0, row * std::ssize(x) + i);
   std::vector<int64_t> order(x.size());
   std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, [&](int64_t a, int64_t b) {
-    return x[a] > x[b] || (std::isnan(x[a]) && !std::isnan(x[b]));
+  std::ranges::partial_sort(order, order.begin() + std::ssize(out), [&](int64_t a, int64_t b) {
+    if (std::isnan(x[a]) != std::isnan(x[b])) return std::isnan(x[a]);
+    return x[a] > x[b] || (!(x[a] < x[b]) && a < b);
   });
   if (request.result != "weights") {
     std::ranges::transform(std::span(order).first(out.size()), out.begin(), [&](int64_t i) {
@@ -62,9 +63,10 @@ void AddCases(std::vector<Case>& cases, const char* input, const Attrs& attrs,
   // Rows of one block, of several, and of several whose results must be merged.
   const Fill odd = Except(Random({}), {{5, kNaN}, {4500, -kNaN}, {9001, kInf}});
   const Fill sparse = Except(Constant(-kInf), {{8500, 1}, {8999, 2}, {9000, -3}});
-  for (const int64_t k : {1, 50, 1024, 1025, 5000, 9000}) {
+  for (const int64_t k : {1, 50, 128, 1024, 1025, 5000, 9000}) {
     add(StrCat("wide_", k), k % 2 == 0 ? kF32 : kBF16, {2, 9000}, k);
   }
+  add("rising", kF32, {1, 4200}, 60, [](int64_t i) { return static_cast<double>(i); });
   add("whole_block", kF16, {3, 4096}, 4096);
   add("three_levels", kF32, {20'481}, 1000);
   add("wide_ties", kF16, {3, 4097}, 70, Integers(1, -2, 2));

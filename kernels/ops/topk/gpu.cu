@@ -17,6 +17,7 @@ using selection::ValueOf;
 constexpr int kPacks = 2;
 constexpr int kKeys = kPacks * kPack;  // In each thread's registers.
 constexpr int kChunk = kThreads * kKeys;
+constexpr int kFewK = kThreads / 2;
 constexpr int kSmallK = kChunk / 4;
 
 // The rows that are in the workspace together.
@@ -38,44 +39,143 @@ struct Level {
   int64_t length;
 };
 
-// Past the row's end, the keys are 0.
-__device__ void LoadKeys(const Slab& s, const Level& level, int64_t row, int64_t begin,
-                         uint64_t (&keys)[kKeys]) {
-  if (level.from != nullptr) {
-#pragma unroll
-    for (int i = 0; i < kKeys; ++i) {
-      const int64_t at = begin + i * kThreads + Thread();
-      keys[i] = at < level.length ? level.from[row * s.stride + at] : 0;
-    }
-    return;
-  }
-  const auto start = [&](int j) { return begin + (j * kThreads + Thread()) * kPack; };
-  gpu::PackBits bits[kPacks];
-#pragma unroll
-  for (int j = 0; j < kPacks; ++j) {
-    bits[j] = gpu::FetchPack(s.x, s.p.dtype, (s.first_row + row) * level.length + start(j),
-                             gpu::PackCount(level.length - start(j)));
-  }
-#pragma unroll
-  for (int j = 0; j < kPacks; ++j) {
-    const gpu::Pack pack = gpu::DecodePack(bits[j], s.p.dtype);
-    const int count = gpu::PackCount(level.length - start(j));
-#pragma unroll
-    for (int i = 0; i < kPack; ++i) {
-      keys[j * kPack + i] = i < count ? selection::RankKey(pack.values[i], start(j) + i) : 0;
-    }
-  }
-}
+// One block's part of a row, of x or of the keys that an earlier launch kept.
+struct Chunk {
+  const void* x;
+  DType dtype;
+  const uint64_t* keys;  // Null for x.
+  int64_t first;         // Where it starts in either.
+  int begin;             // And in its row.
+  int length;
 
-template <typename ForEach>
-__device__ float2 SumOfChunk(const ForEach& for_each) {
-  float greatest = -INFINITY;
-  for_each([&](uint64_t key) { greatest = fmaxf(greatest, ValueOf(key)); });
-  greatest = selection::BlockReduce(greatest, [](float a, float b) { return fmaxf(a, b); });
+  // Of this thread's element number i.
+  __device__ int Place(int i) const {
+    if (keys != nullptr) return i * kThreads + Thread();
+    return (i / kPack * kThreads + Thread()) * kPack + i % kPack;
+  }
+
+  __device__ uint64_t KeyAt(int place) const {
+    if (keys != nullptr) return keys[first + place];
+    return selection::RankKey(gpu::LoadFloat(x, dtype, first + place), begin + place);
+  }
+
+  // Past the end, the values are -inf. It returns a bit for each of the others.
+  __device__ unsigned Load(float (&values)[kKeys]) const {
+    unsigned present = 0;
+    if (keys != nullptr) {
+      uint64_t loaded[kKeys];
+#pragma unroll
+      for (int i = 0; i < kKeys; ++i) loaded[i] = keys[first + min(Place(i), length - 1)];
+#pragma unroll
+      for (int i = 0; i < kKeys; ++i) values[i] = ValueOf(loaded[i]);
+      present = (1U << (length + kThreads - 1 - Thread()) / kThreads) - 1;
+    } else {
+      gpu::PackBits bits[kPacks];
+#pragma unroll
+      for (int j = 0; j < kPacks; ++j) {
+        const int count = gpu::PackCount(length - Place(j * kPack));
+        bits[j] = gpu::FetchPack(x, dtype, first + Place(j * kPack), count);
+        present |= ((1U << count) - 1) << j * kPack;
+      }
+#pragma unroll
+      for (int j = 0; j < kPacks; ++j) {
+        const gpu::Pack pack = gpu::DecodePack(bits[j], dtype);
+#pragma unroll
+        for (int i = 0; i < kPack; ++i) values[j * kPack + i] = pack.values[i];
+      }
+    }
+    if (length == kChunk) return present;
+#pragma unroll
+    for (int i = 0; i < kKeys; ++i) values[i] = (present >> i & 1) != 0 ? values[i] : -INFINITY;
+    return present;
+  }
+};
+
+__device__ float2 SumOfChunk(const float (&values)[kKeys], float own_max) {
+  const float greatest =
+      selection::BlockReduce(own_max, [](float a, float b) { return fmaxf(a, b); });
   const float shift = greatest == -INFINITY ? 0 : greatest;
   float sum = 0;
-  for_each([&](uint64_t key) { sum += expf(ValueOf(key) - shift); });
+#pragma unroll
+  for (const float value : values) sum += expf(value - shift);
   return make_float2(greatest, selection::BlockSum(sum));
+}
+
+// A value that at least `count` of the threads' maxima reach, and few other elements do. The
+// threads form groups, each of which finds the value that its share of `count` reaches.
+__device__ float LowerBound(float own_max, int count) {
+  constexpr int kGroups = 8;
+  constexpr int kMembers = kThreads / kGroups;
+  alignas(16) __shared__ float maxima[kGroups][kMembers + 4];  // Padded against bank conflicts.
+  float* const group = maxima[Thread() % kGroups];
+  group[Thread() / kGroups] = own_max;
+  __syncthreads();
+  int greater = 0;
+#pragma unroll
+  for (int i = 0; i < kMembers; i += 4) {
+    const auto others = *reinterpret_cast<const gpu::Vector<float>*>(group + i);
+#pragma unroll
+    for (const float other : others.values) greater += other > own_max ? 1 : 0;
+  }
+  return selection::BlockReduce(greater * kGroups < count ? own_max : INFINITY,
+                                [](float a, float b) { return fminf(a, b); });
+}
+
+// Puts the `count` greatest keys in `kept`, in order, unless too many elements reach the bound. So
+// few remain that each can be compared with all the others.
+__device__ bool TryKeepFew(const Chunk& chunk, const float (&values)[kKeys], unsigned present,
+                           float own_max, int count, uint64_t* kept) {
+  constexpr int kMostCandidates = 512;
+  __shared__ uint64_t candidates[kMostCandidates];
+  __shared__ int listed;
+  if (Thread() == 0) listed = 0;
+  const float bound = LowerBound(own_max, count);
+#pragma unroll
+  for (int i = 0; i < kKeys; ++i) present &= values[i] < bound ? ~(1U << i) : ~0U;
+  for (; present != 0; present &= present - 1) {
+    const int slot = atomicAdd(&listed, 1);
+    if (slot >= kMostCandidates) break;
+    candidates[slot] = chunk.KeyAt(chunk.Place(__ffs(static_cast<int>(present)) - 1));
+  }
+  __syncthreads();
+  const int total = listed;
+  if (total > kMostCandidates) return false;
+  for (int i = Thread(); i < total; i += kThreads) {
+    const uint64_t key = candidates[i];
+    int rank = 0;
+#pragma unroll 8
+    for (int other = 0; other < total; ++other) rank += candidates[other] > key ? 1 : 0;
+    if (rank < count) kept[rank] = key;
+  }
+  __syncthreads();
+  return true;
+}
+
+// The same for any count and any values, but in no order.
+__device__ void Keep(const Chunk& chunk, const float (&values)[kKeys], unsigned present, int count,
+                     uint64_t* kept) {
+  uint64_t keys[kKeys];
+#pragma unroll
+  for (int i = 0; i < kKeys; ++i) {
+    keys[i] = chunk.keys == nullptr
+                  ? selection::RankKey(values[i], chunk.begin + chunk.Place(i))
+                  : chunk.keys[chunk.first + min(chunk.Place(i), chunk.length - 1)];
+    if ((present >> i & 1) == 0) keys[i] = 0;
+  }
+  const auto for_each = [&](const auto& visit) {
+#pragma unroll
+    for (const uint64_t key : keys) {
+      if (key != 0) visit(key);
+    }
+  };
+  const uint64_t least = count < chunk.length ? selection::RadixSelect(for_each, count) : 0;
+  int own = 0;
+  for_each([&](uint64_t key) { own += key >= least ? 1 : 0; });
+  uint64_t* next = kept + selection::BlockPrefix(own).before;
+  for_each([&](uint64_t key) {
+    if (key >= least) *next++ = key;
+  });
+  __syncthreads();
 }
 
 // A bitonic sort, greatest first. `count` is a power of two.
@@ -102,7 +202,7 @@ __device__ void WriteOutputs(const Slab& s, int64_t row, const uint64_t* keys, i
   const float greatest = ValueOf(keys[0]);
   float sum = 0;
   if (p.value == Value::kSoftmaxOfChosen) {
-#pragma unroll 4
+#pragma unroll 16
     for (int64_t j = Thread(); j < p.k; j += kThreads) sum += expf(ValueOf(keys[j]) - greatest);
   } else if (p.value == Value::kSoftmaxOfRow) {
 #pragma unroll 1
@@ -127,41 +227,36 @@ __device__ void WriteOutputs(const Slab& s, int64_t row, const uint64_t* keys, i
 }
 
 // Its dynamic shared memory holds `capacity` keys: a power of two, and enough for those it keeps.
-__global__ void __launch_bounds__(kThreads)
+__global__ void __launch_bounds__(kThreads, 3)
     SelectKernel(const Slab s, const Level level, int capacity) {
   uint64_t* const kept = gpu::DynamicShared<uint64_t>();
   const auto chunks = static_cast<unsigned>(CeilDiv(level.length, kChunk));
   const int64_t row = blockIdx.x / chunks;
-  const int64_t chunk = blockIdx.x % chunks;
-  const int64_t present = min(level.length - chunk * kChunk, int64_t{kChunk});
-  const int count = static_cast<int>(min(present, s.p.k));
+  const int index = static_cast<int>(blockIdx.x % chunks);
+  const int begin = index * kChunk;
+  const int64_t first = level.from != nullptr ? row * s.stride : (s.first_row + row) * level.length;
+  const Chunk chunk = {s.x,        s.p.dtype,
+                       level.from, first + begin,
+                       begin,      static_cast<int>(min(level.length - begin, int64_t{kChunk}))};
+  const int count = static_cast<int>(min(int64_t{chunk.length}, s.p.k));
   for (int i = count + Thread(); i < capacity; i += kThreads) kept[i] = 0;
   gpu::PdlBegin();
 
-  uint64_t keys[kKeys];
-  LoadKeys(s, level, row, chunk * kChunk, keys);
-  const auto for_each = [&](const auto& visit) {
+  float values[kKeys];
+  const unsigned present = chunk.Load(values);
+  float own_max = -INFINITY;  // Of the numbers: a NaN passes any bound.
 #pragma unroll
-    for (const uint64_t key : keys) {
-      if (key != 0) visit(key);
-    }
-  };
+  for (const float value : values) own_max = fmaxf(own_max, value);
   if (level.from == nullptr && s.p.value == Value::kSoftmaxOfRow) {
-    const float2 sum = SumOfChunk(for_each);
+    const float2 sum = SumOfChunk(values, own_max);
     if (Thread() == 0) s.sums[blockIdx.x] = sum;
   }
-  const uint64_t least = count < present ? selection::RadixSelect(for_each, count) : 0;
-  int own = 0;
-  for_each([&](uint64_t key) { own += key >= least ? 1 : 0; });
-  uint64_t* next = kept + selection::BlockPrefix(own).before;
-  for_each([&](uint64_t key) {
-    if (key >= least) *next++ = key;
-  });
-  __syncthreads();
-
-  if (level.to == nullptr || s.p.k > kSmallK) SortInBlock(kept, capacity);
+  if (count > kFewK || !TryKeepFew(chunk, values, present, own_max, count, kept)) {
+    Keep(chunk, values, present, count, kept);
+    if (level.to == nullptr || s.p.k > kSmallK) SortInBlock(kept, capacity);
+  }
   if (level.to == nullptr) return WriteOutputs(s, row, kept, 0, 1);
-  uint64_t* const to = level.to + row * s.stride + chunk * min(s.p.k, int64_t{kChunk});
+  uint64_t* const to = level.to + row * s.stride + index * min(s.p.k, int64_t{kChunk});
   for (int i = Thread(); i < count; i += kThreads) to[i] = kept[i];
 }
 

@@ -71,10 +71,10 @@ static __global__ void __launch_bounds__(kThreads)
   }
 }
 
-// A block for each row takes about as long as 100 steps. With many rows it is also eight times the
+// A block for each row takes about as long as 64 steps. With many rows it is also eight times the
 // threads.
 inline bool Suits(const Params& p, const DeviceInfo& device) {
-  return p.k <= kLanes && Steps(p) <= (p.rows > 8 * device.processors ? 600 : 100);
+  return p.k <= kLanes && Steps(p) <= (p.rows > 8 * device.processors ? 160 : 64);
 }
 
 inline Plan MakePlan(const Params& p, const DeviceInfo& device, bool pdl) {
