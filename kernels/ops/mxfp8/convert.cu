@@ -91,7 +91,7 @@ __global__ void __launch_bounds__(kThreads) DequantizeKernel(const Dequantizatio
       for (int j = 0; j < P::kSize; j += 4) {
         const uint32_t four = elements[i].values[j / 4];
         auto decoded = DecodeElements(four, ScaleValue(scales[i]));
-        if (!FitsBf16(four, scales[i])) {
+        if ((task.inexact != nullptr || task.misfits_as_nan) && !FitsBf16(four, scales[i])) {
           if (task.inexact != nullptr) *task.inexact = 1;
           if (task.misfits_as_nan) decoded = {{NAN, NAN, NAN, NAN}};
         }
