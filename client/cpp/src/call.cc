@@ -52,6 +52,10 @@ bool MayStillRun(const Status& status) {
   return status.reason() != ErrorReason::kNotRun && std::ranges::count(kCodes, status.code()) > 0;
 }
 
+bool IsProgramLost(const Status& status) {
+  return ErrorReasonName(status.reason()) == "PROGRAM_LOST";
+}
+
 Status MarkNotRun(const Status& status) {
   const StatusCode code = status.code();
   const bool is_ambiguous = code == StatusCode::kUnavailable ||

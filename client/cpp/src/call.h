@@ -55,6 +55,9 @@ Status Dropped(absl::Time deadline = kNoDeadline);
 // Whether the request may be running, or still on its way, although its call has failed.
 bool MayStillRun(const Status& status);
 
+// The server does not have the program that the request names, so nothing ran.
+bool IsProgramLost(const Status& status);
+
 // For an error that came before the request was sent. Adds NOT_RUN where the code leaves that open.
 Status MarkNotRun(const Status& status);
 

@@ -20,19 +20,20 @@ using internal::ReplicaSet;
 
 constexpr Placement kAtHome = {.at_home = true};
 
-Result<RunResult> RunSteps(ReplicaSet& replicas, std::span<const Step> steps,
-                           const CallOptions& options) {
+// `work` is a span of steps, or a program's call.
+template <typename Work>
+Result<RunResult> RunWork(ReplicaSet& replicas, const Work& work, const CallOptions& options) {
   const auto attempt = [&](Connection& connection,
                            const CallContext& context) -> Result<RunResult> {
     KS_ASSIGN_OR_RETURN(internal::PendingRun run,
-                        internal::PendingRun::Prepare(connection, steps, options, context));
+                        internal::PendingRun::Prepare(connection, work, options, context));
     v1::RunResponse& reply = run.NewReply();
     const Result<std::vector<wire::Payload>> payloads =
         connection.Exchange(wire::kRunPath, run.request(), reply, context, run.payloads());
     if (payloads.ok()) return run.Finish(reply, *payloads);
     return run.Fail(payloads.status());
   };
-  return replicas.Call<RunResult>(Placement::Of(steps), options, attempt);
+  return replicas.Call<RunResult>(Placement::Of(work), options, attempt);
 }
 
 Result<ResidentTensor> Upload(ReplicaSet& replicas, const internal::HostTensor& tensor,
@@ -89,10 +90,11 @@ ServerInfo FromProto(const v1::ServerInfoResponse& info) {
       .limits = {limits.message_bytes(), limits.device_bytes(), limits.host_bytes(),
                  limits.session_bytes(), limits.session_tensors(), limits.sessions(),
                  limits.steps(), limits.rank(), limits.request_seconds(),
-                 limits.session_idle_seconds(), limits.shared_bytes(), limits.session_regions()},
+                 limits.session_idle_seconds(), limits.shared_bytes(), limits.session_regions(),
+                 limits.session_programs()},
       .usage = {usage.device_bytes(), usage.resident_bytes(), usage.host_bytes(), usage.tensors(),
                 usage.sessions(), usage.queued_requests(), usage.running_requests(),
-                usage.regions()},
+                usage.regions(), usage.programs(), usage.graph_bytes()},
       .identity = info.identity(),
       .may_share = info.may_share(),
   };
@@ -157,11 +159,15 @@ std::string Client::session() const { return replicas_->Home()->session(); }
 std::vector<ReplicaInfo> Client::replicas() const { return replicas_->Describe(); }
 
 Result<RunResult> Client::Run(const Step& step, const CallOptions& options) const {
-  return RunSteps(*replicas_, {&step, 1}, options);
+  return RunWork(*replicas_, std::span(&step, 1), options);
 }
 
 Result<RunResult> Client::Run(const std::vector<Step>& steps, const CallOptions& options) const {
-  return RunSteps(*replicas_, steps, options);
+  return RunWork(*replicas_, std::span(steps), options);
+}
+
+Result<RunResult> Client::Run(const ProgramCall& call, const CallOptions& options) const {
+  return RunWork(*replicas_, call, options);
 }
 
 Result<BenchmarkResult> Client::Benchmark(const BenchmarkRequest& request,

@@ -8,6 +8,7 @@
 #include <random>
 #include <utility>
 
+#include "kernelserve/v1/program.pb.h"
 #include "kernelserve/v1/service.pb.h"
 #include "proto/wire.h"
 #include "proto/wire_channel.h"
@@ -108,9 +109,8 @@ void Connection::Close() {
     const absl::MutexLock session_lock(&session_mutex_);
     const absl::MutexLock lock(&mutex_);
     if (std::exchange(closed_, true)) return;
-    left_behind = std::exchange(unreleased_tensors_, {});
-    left_behind.handles.insert(left_behind.handles.end(), release_on_close_.begin(),
-                               release_on_close_.end());
+    left_behind = std::exchange(unreleased_, {});
+    for (const auto& [handle, kind] : release_on_close_) left_behind.Add(handle, kind);
   }
   if (maintainer_.joinable()) maintainer_.join();
   // If these fail, the tensors expire with the session or by their own idle time.
@@ -297,13 +297,15 @@ Status Connection::NoAnswer() {
       Unavailable("no answer within ", options_.connect_timeout.count(), " s"));
 }
 
-Status Connection::Release(const std::string& handle) {
+Status Connection::Release(const std::string& handle, Stored kind) {
   {
     const absl::MutexLock lock(&mutex_);
     const bool was_due = release_on_close_.erase(handle) > 0;
     if (closed_ && (was_due || !options_.session)) return {};
   }
-  return HandleError(ReleaseNow({.handles = {handle}}));
+  Unreleased one;
+  one.Add(handle, kind);
+  return HandleError(ReleaseNow(one));
 }
 
 std::string Connection::NewReleaseKey() {
@@ -313,12 +315,12 @@ std::string Connection::NewReleaseKey() {
 void Connection::ReleaseIfOrphaned(const Status& failure, const std::string& release_key) {
   if (!MayStillRun(failure)) return;
   const absl::MutexLock lock(&mutex_);
-  unreleased_tensors_.keys.push_back(release_key);
+  unreleased_.keys.push_back(release_key);
 }
 
-void Connection::ReleaseOnClose(const std::string& handle) {
+void Connection::ReleaseOnClose(const std::string& handle, Stored kind) {
   const absl::MutexLock lock(&mutex_);
-  if (options_.session && !closed_) release_on_close_.insert(handle);
+  if (options_.session && !closed_) release_on_close_.emplace(handle, kind);
 }
 
 Status Connection::Unregister(const std::string& region) {
@@ -361,7 +363,7 @@ Status Connection::OpenSession(const CallContext& context) {
                  std::max(absl::Seconds(reply.idle_seconds() / 4), absl::Milliseconds(10)));
     // All of these belonged to the old session, or to a server that has since restarted.
     anchor_ = std::make_shared<char>();
-    unreleased_tensors_ = {};
+    unreleased_ = {};
     unreleased_regions_.clear();
     in_place_inputs_.clear();
     std::fill(channels_.begin() + 1, channels_.end(), nullptr);
@@ -398,16 +400,28 @@ void Connection::ReloadToken() {
   if (std::exchange(authorization_, Bearer(*token)) != Bearer(*token)) NoteRenewal();
 }
 
-Status Connection::ReleaseNow(const Unreleased& tensors) {
+Status Connection::ReleaseNow(const Unreleased& due) {
+  if (!due.programs.empty()) {
+    v1::ReleaseProgramsRequest request;
+    for (const std::string& handle : due.programs) request.add_handles(handle);
+    v1::ReleaseProgramsResponse reply;
+    Status status =
+        Send(Headers(wire::kReleaseProgramsPath, Housekeeping()), request, reply).status();
+    if (IsWorthRepeating(status)) {
+      const absl::MutexLock lock(&mutex_);
+      std::ranges::copy(due.programs, std::back_inserter(unreleased_.programs));
+    }
+    if (due.handles.empty() && due.keys.empty()) return status;
+  }
   v1::ReleaseTensorsRequest request;
-  for (const std::string& handle : tensors.handles) request.add_handles(handle);
-  for (const std::string& key : tensors.keys) request.add_release_keys(key);
+  for (const std::string& handle : due.handles) request.add_handles(handle);
+  for (const std::string& key : due.keys) request.add_release_keys(key);
   v1::ReleaseTensorsResponse reply;
   Status status = Send(Headers(wire::kReleaseTensorsPath, Housekeeping()), request, reply).status();
   if (IsWorthRepeating(status)) {
     const absl::MutexLock lock(&mutex_);
-    std::ranges::copy(tensors.handles, std::back_inserter(unreleased_tensors_.handles));
-    std::ranges::copy(tensors.keys, std::back_inserter(unreleased_tensors_.keys));
+    std::ranges::copy(due.handles, std::back_inserter(unreleased_.handles));
+    std::ranges::copy(due.keys, std::back_inserter(unreleased_.keys));
   }
   return status;
 }
@@ -439,11 +453,11 @@ void Connection::Maintain(bool check_health) {
   const bool lacks_hold = !options_.session && !HoldSession(kHousekeepingTimeout);
   session_mutex_.Unlock();
   mutex_.Lock();
-  const Unreleased tensors = std::exchange(unreleased_tensors_, {});
+  const Unreleased due = std::exchange(unreleased_, {});
   const std::vector<std::string> regions = std::exchange(unreleased_regions_, {});
   mutex_.Unlock();
   // A call in the session finds out why a hold was refused, and keeps the session alive meanwhile.
-  if (lacks_hold || !tensors.empty()) static_cast<void>(HandleError(ReleaseNow(tensors)));
+  if (lacks_hold || !due.empty()) static_cast<void>(HandleError(ReleaseNow(due)));
   if (!regions.empty()) static_cast<void>(UnregisterNow(regions, Housekeeping()));
 }
 

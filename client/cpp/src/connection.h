@@ -2,7 +2,6 @@
 #pragma once
 
 #include <absl/container/flat_hash_map.h>
-#include <absl/container/flat_hash_set.h>
 #include <absl/synchronization/mutex.h>
 
 #include <atomic>
@@ -31,6 +30,9 @@ struct CallContext {
   absl::Time deadline = kNoDeadline;
   std::string traceparent = {};
 };
+
+// What a handle names.
+enum class Stored : uint8_t { kTensor, kProgram };
 
 // Unguessable, and unique among the clients that may share a session.
 std::string RandomName();
@@ -103,22 +105,26 @@ class Connection : public std::enable_shared_from_this<Connection> {
   Status NoAnswer();
 
   // If the server cannot be reached, these two are tried again in the background.
-  Status Release(const std::string& handle);
+  Status Release(const std::string& handle, Stored kind = Stored::kTensor);
   // Waits until the requests that were admitted have finished with the region.
   Status Unregister(const std::string& region);
   // A request whose reply is missed may leave tensors whose handles nobody learns. So it carries a
   // key from here, and its failure is passed on with that key, for their release in the background.
   std::string NewReleaseKey();
   void ReleaseIfOrphaned(const Status& failure, const std::string& release_key);
-  // A session that the client joined outlives it, so Close releases this tensor if nobody has.
-  void ReleaseOnClose(const std::string& handle);
+  // A session that the client joined outlives it, so Close releases this if nobody has.
+  void ReleaseOnClose(const std::string& handle, Stored kind);
 
  private:
   struct Unreleased {
     std::vector<std::string> handles = {};
     std::vector<std::string> keys = {};
+    std::vector<std::string> programs = {};
 
-    bool empty() const { return handles.empty() && keys.empty(); }
+    bool empty() const { return handles.empty() && keys.empty() && programs.empty(); }
+    void Add(const std::string& handle, Stored kind) {
+      (kind == Stored::kProgram ? programs : handles).push_back(handle);
+    }
   };
 
   bool closed() const;
@@ -139,7 +145,7 @@ class Connection : public std::enable_shared_from_this<Connection> {
   bool HoldSession(absl::Duration timeout) ABSL_EXCLUSIVE_LOCKS_REQUIRED(session_mutex_);
   void RenewSessionIfLost();
   void ReloadToken();
-  Status ReleaseNow(const Unreleased& tensors);
+  Status ReleaseNow(const Unreleased& due);
   Status UnregisterNow(const std::vector<std::string>& regions, const CallContext& context);
   // False once the connection is closed.
   bool AwaitNextRound();
@@ -175,9 +181,9 @@ class Connection : public std::enable_shared_from_this<Connection> {
   // By operator.
   absl::flat_hash_map<std::string, std::vector<std::string>> in_place_inputs_
       ABSL_GUARDED_BY(mutex_);
-  Unreleased unreleased_tensors_ ABSL_GUARDED_BY(mutex_);
+  Unreleased unreleased_ ABSL_GUARDED_BY(mutex_);
   std::vector<std::string> unreleased_regions_ ABSL_GUARDED_BY(mutex_);
-  absl::flat_hash_set<std::string> release_on_close_ ABSL_GUARDED_BY(mutex_);
+  absl::flat_hash_map<std::string, Stored> release_on_close_ ABSL_GUARDED_BY(mutex_);
 
   std::thread maintainer_;
 };

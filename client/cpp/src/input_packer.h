@@ -23,11 +23,13 @@ class InputPacker {
   InputPacker(Connection& connection, const CallContext& context)
       : connection_(&connection), context_(&context) {}
 
+  // All of the step but its outputs.
+  Status Pack(const Step& step, v1::Step& packed);
+  // `op` is empty for a program's call.
+  Status Pack(const std::string& op, const ByName<Input>& inputs,
+              google::protobuf::Map<std::string, v1::Input>& packed);
   Status Pack(const HostTensor& tensor, v1::Input& input);
   Status Pack(const ResidentTensor& tensor, v1::Input& input);
-  Status Pack(const Weights& weights, v1::Input& input);
-  Status Pack(const RegionTensor& tensor, v1::Input& input);
-  bool NeedsUpload(const HostTensor& tensor) const;
 
   std::span<const wire::BorrowedBytes> payloads() const { return payloads_; }
   std::span<const RegionUse> regions() const { return regions_; }
@@ -38,6 +40,13 @@ class InputPacker {
   void NoteFailure(const Status& status) const;
 
  private:
+  Status Pack(const std::string& op, const std::string& name, const Input& input,
+              v1::Input& packed);
+  Status Pack(const Weights& weights, v1::Input& input);
+  Status Pack(const RegionTensor& tensor, v1::Input& input);
+  bool NeedsUpload(const HostTensor& tensor) const;
+  Status CheckUploadable(const std::string& op, const std::string& input) const;
+
   Connection* connection_;
   const CallContext* context_;
   std::vector<std::pair<TensorView, v1::Input>> packed_;  // A tensor named twice is sent once.

@@ -1,20 +1,38 @@
 #include "client/cpp/src/placement.h"
 
+#include <algorithm>
+
+#include "client/cpp/src/program_state.h"
+
 namespace kernelserve::client::internal {
+namespace {
+
+// `work` is a Step or a ProgramCall.
+void PlaceNearItsTensors(const auto& work, Placement& placement) {
+  placement.at_home = placement.at_home || work.keep;
+  for (const auto& [name, input] : work.inputs) {
+    if (const auto* tensor = std::get_if<ResidentTensor>(&input)) {
+      placement.Bind(tensor->replica());
+    } else if (const auto* shared = std::get_if<RegionTensor>(&input)) {
+      placement.Bind(shared->region.replica());
+    }
+  }
+  for (const auto& [name, range] : work.into) placement.Bind(range.region.replica());
+}
+
+}  // namespace
 
 Placement Placement::Of(std::span<const Step> steps) {
   Placement placement = {.steps = steps};
-  for (const Step& step : steps) {
-    placement.at_home = placement.at_home || step.keep;
-    for (const auto& [name, input] : step.inputs) {
-      if (const auto* tensor = std::get_if<ResidentTensor>(&input)) {
-        placement.Bind(tensor->replica());
-      } else if (const auto* shared = std::get_if<RegionTensor>(&input)) {
-        placement.Bind(shared->region.replica());
-      }
-    }
-    for (const auto& [name, range] : step.into) placement.Bind(range.region.replica());
-  }
+  for (const Step& step : steps) PlaceNearItsTensors(step, placement);
+  return placement;
+}
+
+Placement Placement::Of(const ProgramCall& call) {
+  Placement placement = ProgramState::Of(call.program).placement();
+  placement.changes_a_tensor |=
+      std::ranges::any_of(call.program.info().inputs, &ProgramInfo::Input::in_place);
+  PlaceNearItsTensors(call, placement);
   return placement;
 }
 
@@ -43,7 +61,7 @@ bool Placement::MayChangeATensor(Connection& connection, const CallContext& cont
       if (!changes.ok() || *changes) return true;
     }
   }
-  return false;
+  return changes_a_tensor;
 }
 
 }  // namespace kernelserve::client::internal

@@ -5,7 +5,7 @@
 #include <string_view>
 
 #include "client/cpp/src/connection.h"
-#include "kernelserve/client/run.h"
+#include "kernelserve/client/program.h"
 
 namespace kernelserve::client::internal {
 
@@ -19,8 +19,10 @@ struct Placement {
   std::string_view replica = {};  // Where it must run, if not empty.
   std::string_view other = {};    // A second such place, which is an error among replicas.
   std::span<const Step> steps = {};
+  bool changes_a_tensor = false;  // For a program's call, which has no steps to ask about.
 
   static Placement Of(std::span<const Step> steps);
+  static Placement Of(const ProgramCall& call);
   void Require(std::string_view address);
   void Bind(std::string_view address);
   Status CheckAgreement() const;

@@ -44,7 +44,8 @@ Status CheckTraceparent(std::string_view text) {
 
 // Whether the error proves that the attempt had no effect.
 bool DidNotRun(const Status& status) {
-  return status.reason() == ErrorReason::kNotRun || status.reason() == ErrorReason::kSessionLost;
+  return status.reason() == ErrorReason::kNotRun || status.reason() == ErrorReason::kSessionLost ||
+         IsProgramLost(status);
 }
 
 }  // namespace
@@ -154,7 +155,8 @@ Status ReplicaSet::Route(Placement placement, const CallOptions& options, Attemp
     }
     if (retries == options_.retries || status.reason() == ErrorReason::kOutputUnsafe) return status;
 
-    const bool lost = status.code() == StatusCode::kNotFound && !placement.bound;
+    const bool lost =
+        IsProgramLost(status) || (status.code() == StatusCode::kNotFound && !placement.bound);
     const bool renewed = (lost || status.code() == StatusCode::kUnauthenticated) &&
                          connection.renewals() != renewals;
     const bool down =

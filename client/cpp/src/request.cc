@@ -3,20 +3,12 @@
 #include <algorithm>
 #include <utility>
 
+#include "client/cpp/src/program_state.h"
 #include "proto/wire_channel.h"
 #include "proto/wire_convert.h"
 
 namespace kernelserve::client::internal {
 namespace {
-
-// The server would see only a handle, and change a copy that nobody reads. This also finds out
-// before an upload, not after, that the operator does not exist.
-Status CheckUploadable(Connection& connection, const std::string& op, const std::string& input,
-                       const CallContext& context) {
-  KS_ASSIGN_OR_RETURN(const bool changed, connection.ChangesInPlace(op, input, context));
-  if (!changed) return {};
-  return InvalidArgument(op, " changes it in place, so it must be a resident tensor");
-}
 
 // Also true if the server cannot say.
 bool MayChangeTensor(Connection& connection, const v1::RunRequest& request) {
@@ -43,6 +35,20 @@ Result<Tensor> Unpack(const v1::InlineTensor& inline_tensor,
   return tensor;
 }
 
+StepResult UnpackFigures(const v1::StepResult& step) {
+  StepResult result{step.op(),        step.kernel(), step.config(),
+                    step.kernel_us(), step.tflops(), step.gbps()};
+  for (const v1::LaunchTime& launch : step.launches()) {
+    result.launches.push_back({launch.name(), launch.us()});
+  }
+  for (const v1::SectionTicks& section : step.sections()) {
+    result.sections.push_back({section.name(), section.ticks()});
+  }
+  result.candidates_timed = step.candidates_timed();
+  result.label = step.label();
+  return result;
+}
+
 Result<v1::BenchmarkInput> PackBenchmarkInput(InputPacker& packer, const BenchmarkInput& input) {
   v1::BenchmarkInput packed;
   if (const auto* random = std::get_if<RandomTensor>(&input)) {
@@ -67,40 +73,27 @@ Result<v1::BenchmarkInput> PackBenchmarkInput(InputPacker& packer, const Benchma
 
 }  // namespace
 
-Result<PendingRun> PendingRun::Prepare(Connection& connection, std::span<const Step> steps,
-                                       const CallOptions& options, const CallContext& context) {
-  PendingRun run(connection, context);
-  run.request_->set_max_inline_bytes(connection.inline_bytes());
-  run.request_->set_priority(static_cast<v1::Priority>(options.priority));
-  run.request_->set_release_key(connection.NewReleaseKey());
-  run.request_->set_profile(options.profile);
-  if (!options.request_id.empty()) run.request_->set_id(options.request_id);
-  for (const Step& step : steps) {
-    KS_RETURN_IF_ERROR(MarkNotRun(run.AddStep(step, &step == &steps.back())));
-  }
-  return run;
+PendingRun::PendingRun(Connection& connection, const CallOptions& options,
+                       const CallContext& context)
+    : connection_(&connection), context_(&context), inputs_(connection, context) {
+  request_->set_max_inline_bytes(connection.inline_bytes());
+  request_->set_priority(static_cast<v1::Priority>(options.priority));
+  request_->set_release_key(connection.NewReleaseKey());
+  request_->set_profile(options.profile);
+  if (!options.request_id.empty()) request_->set_id(options.request_id);
 }
 
-Status PendingRun::AddStep(const Step& step, bool last) {
-  v1::Step& proto = *request_->add_steps();
-  proto.set_op(step.op);
-  if (!step.kernel.empty()) proto.set_kernel(step.kernel);
-  if (!step.space.empty()) proto.set_space(step.space);
-  for (const auto& [name, value] : step.attrs)
-    (*proto.mutable_attrs())[name] = wire::ToProto(value);
-  for (const auto& [name, input] : step.inputs) {
-    const Status status = PackInput(step, name, input, (*proto.mutable_inputs())[name]);
-    if (!status.ok()) return status.WithContext("input " + Quote(name));
-  }
-  std::vector<std::string> outputs = step.outputs;
-  if (outputs.empty() && step.into.empty() && (last || step.keep))
+template <typename Work, typename Proto>
+Status PendingRun::AddOutputs(const Work& work, bool by_default, Proto& proto) {
+  std::vector<std::string> outputs = work.outputs;
+  if (outputs.empty() && work.into.empty() && (by_default || work.keep))
     outputs.emplace_back(kDefaultOutputs);
   for (const std::string& name : outputs) {
     v1::OutputRequest& output = *proto.add_outputs();
     output.set_name(name);
-    output.set_delivery(step.keep ? v1::DELIVERY_RESIDENT : v1::DELIVERY_AUTO);
+    output.set_delivery(work.keep ? v1::DELIVERY_RESIDENT : v1::DELIVERY_AUTO);
   }
-  for (const auto& [name, range] : step.into) {
+  for (const auto& [name, range] : work.into) {
     KS_ASSIGN_OR_RETURN(RegionUse use, RegionUse::Of(range.region, *context_));
     v1::OutputRequest& output = *proto.add_outputs();
     output.set_name(name);
@@ -110,39 +103,58 @@ Status PendingRun::AddStep(const Step& step, bool last) {
     if (range.bytes) output.mutable_range()->set_bytes(*range.bytes);
     destinations_.push_back(std::move(use));
   }
-  keep_.push_back(step.keep);
+  keep_.push_back(work.keep);
   return {};
 }
 
-Status PendingRun::PackInput(const Step& step, const std::string& name, const Input& input,
-                             v1::Input& packed) {
-  if (const auto* kept = std::get_if<ResidentTensor>(&input)) return inputs_.Pack(*kept, packed);
-  if (const auto* shared = std::get_if<RegionTensor>(&input)) return inputs_.Pack(*shared, packed);
-  if (const auto* weights = std::get_if<Weights>(&input)) {
-    KS_RETURN_IF_ERROR(CheckUploadable(*connection_, step.op, name, *context_));
-    return inputs_.Pack(*weights, packed);
+Result<PendingRun> PendingRun::Prepare(Connection& connection, std::span<const Step> steps,
+                                       const CallOptions& options, const CallContext& context) {
+  PendingRun run(connection, options, context);
+  for (const Step& step : steps) {
+    v1::Step& proto = *run.request_->add_steps();
+    KS_RETURN_IF_ERROR(MarkNotRun(run.inputs_.Pack(step, proto)));
+    KS_RETURN_IF_ERROR(MarkNotRun(run.AddOutputs(step, &step == &steps.back(), proto)));
   }
-  if (const auto* preloaded = std::get_if<Preloaded>(&input)) {
-    packed.set_handle(preloaded->name);
-    return {};
+  return run;
+}
+
+Result<PendingRun> PendingRun::Prepare(Connection& connection, const ProgramCall& call,
+                                       const CallOptions& options, const CallContext& context) {
+  PendingRun run(connection, options, context);
+  KS_RETURN_IF_ERROR(MarkNotRun(run.AddCall(call)));
+  return run;
+}
+
+Status PendingRun::AddCall(const ProgramCall& call) {
+  for (const ProgramInfo::Input& input : call.program.info().inputs) {
+    const auto given = input.in_place ? call.inputs.find(input.name) : call.inputs.end();
+    if (given == call.inputs.end() || std::holds_alternative<ResidentTensor>(given->second))
+      continue;
+    return InvalidArgument("input ", Quote(input.name),
+                           ": the program changes it in place, so it must be a resident tensor");
   }
-  if (const auto* earlier = std::get_if<FromStep>(&input)) {
-    packed.mutable_from_step()->set_step(earlier->step);
-    if (!earlier->output.empty()) packed.mutable_from_step()->set_output(earlier->output);
-    return {};
-  }
-  const auto* owned = std::get_if<Tensor>(&input);
-  const HostTensor tensor =
-      owned != nullptr ? HostTensor::Of(*owned) : HostTensor{std::get<TensorView>(input)};
-  KS_RETURN_IF_ERROR(tensor.Validate());
-  if (inputs_.NeedsUpload(tensor)) {
-    KS_RETURN_IF_ERROR(CheckUploadable(*connection_, step.op, name, *context_));
-  }
-  return inputs_.Pack(tensor, packed);
+  program_ = call.program;
+  call_changes_a_tensor_ = Placement::Of(call).changes_a_tensor;
+  v1::ProgramCall& proto = *request_->mutable_call();
+  KS_ASSIGN_OR_RETURN(*proto.mutable_program(),
+                      ProgramState::Of(call.program).HandleOn(*connection_, *context_));
+  proto.set_list_steps(call.list_steps);
+  KS_RETURN_IF_ERROR(inputs_.Pack("", call.inputs, *proto.mutable_inputs()));
+  return AddOutputs(call, /*by_default=*/true, proto);
+}
+
+void PendingRun::SetLoop(const Loop& loop) {
+  v1::Loop& proto = *request_->mutable_call()->mutable_loop();
+  proto.set_rounds(loop.rounds);
+  proto.mutable_carry()->insert(loop.carry.begin(), loop.carry.end());
+  proto.set_stop(loop.stop);
 }
 
 Status PendingRun::Fail(const Status& status) const {
   inputs_.NoteFailure(status);
+  if (program_) {
+    ProgramState::Of(*program_).NoteFailure(*connection_, request_->call().program(), status);
+  }
   connection_->ReleaseIfOrphaned(status, request_->release_key());
   if (status.code() == StatusCode::kNotFound &&
       (std::ranges::any_of(destinations_, &RegionUse::was_revoked) ||
@@ -153,7 +165,8 @@ Status PendingRun::Fail(const Status& status) const {
   }
   if (!MayStillRun(status)) return status;
   // A request that changes a tensor must not read inputs that the caller has since reused.
-  if (!inputs_.regions().empty() && MayChangeTensor(*connection_, *request_)) {
+  if (!inputs_.regions().empty() &&
+      (call_changes_a_tensor_ || MayChangeTensor(*connection_, *request_))) {
     for (const RegionUse& use : inputs_.regions())
       static_cast<void>(Registration::Of(use.region).Revoke(use.name));
   }
@@ -171,48 +184,55 @@ Status PendingRun::Fail(const Status& status) const {
 
 Result<RunResult> PendingRun::Finish(const v1::RunResponse& reply,
                                      std::span<const wire::Payload> payloads) {
+  inputs_.Clear();
+  return Read(reply, payloads);
+}
+
+Result<RunResult> PendingRun::Read(const v1::RunResponse& reply,
+                                   std::span<const wire::Payload> payloads) {
   const v1::Timing& timing = reply.timing();
   RunResult result{.device = reply.device(),
                    .timing = {timing.queue_us(), timing.upload_us(), timing.kernel_us(),
                               timing.download_us(), timing.total_us(), timing.overlapped()},
                    .transfer = inputs_.transfer(),
-                   .replica = connection_->address()};
-  inputs_.Clear();
+                   .replica = connection_->address(),
+                   .replayed = reply.replayed(),
+                   .round = reply.round()};
 
   Status error;
   result.steps.reserve(reply.steps_size());
   for (const v1::StepResult& step : reply.steps()) {
     const size_t index = result.steps.size();
-    result.steps.push_back(UnpackStep(step, index < keep_.size() && keep_[index], payloads, error));
+    result.steps.push_back(UnpackFigures(step));
+    UnpackOutputs(step.outputs(), index < keep_.size() && keep_[index], payloads,
+                  result.steps.back(), error);
+  }
+  std::span<StepResult> with_outputs = result.steps;
+  if (program_) {
+    with_outputs = {&result.program.emplace(), 1};
+    with_outputs[0].kernel_us = timing.kernel_us();
+    UnpackOutputs(reply.outputs(), keep_[0], payloads, with_outputs[0], error);
   }
   KS_RETURN_IF_ERROR(error);
-  if (result.steps.size() != keep_.size() || keep_.empty()) {
+  if (with_outputs.size() != keep_.size() || keep_.empty()) {
     return Internal("the server answered ", result.steps.size(), " of ", keep_.size(), " steps");
   }
   for (size_t i = 0; i < keep_.size(); ++i) {
-    if (!keep_[i]) KS_RETURN_IF_ERROR(DownloadOutputs(result.steps[i], result.transfer));
+    if (!keep_[i]) KS_RETURN_IF_ERROR(DownloadOutputs(with_outputs[i], result.transfer));
   }
   result.transfer.total_us = MicrosSince(start_);
   return result;
 }
 
 // Goes on after an error, so that every resident output has an owner to release it.
-StepResult PendingRun::UnpackStep(const v1::StepResult& step, bool keep,
-                                  std::span<const wire::Payload> payloads, Status& error) const {
-  StepResult result{step.op(),        step.kernel(), step.config(),
-                    step.kernel_us(), step.tflops(), step.gbps()};
-  for (const v1::LaunchTime& launch : step.launches()) {
-    result.launches.push_back({launch.name(), launch.us()});
-  }
-  for (const v1::SectionTicks& section : step.sections()) {
-    result.sections.push_back({section.name(), section.ticks()});
-  }
-  result.candidates_timed = step.candidates_timed();
+void PendingRun::UnpackOutputs(const Outputs& given, bool keep,
+                               std::span<const wire::Payload> payloads, StepResult& result,
+                               Status& error) const {
   const auto store = [&error](auto& outputs, const std::string& name, auto tensor) {
     if (error.ok()) error = tensor.status();
     if (tensor.ok()) outputs.emplace(name, *std::move(tensor));
   };
-  for (const v1::Output& output : step.outputs()) {
+  for (const v1::Output& output : given) {
     if (output.has_resident()) {
       store(result.kept, output.name(),
             Adopt(*connection_, output.resident(), keep ? Owner::kUser : Owner::kLibrary));
@@ -222,7 +242,6 @@ StepResult PendingRun::UnpackStep(const v1::StepResult& step, bool keep,
       store(result.outputs, output.name(), Unpack(output.tensor(), payloads));
     }
   }
-  return result;
 }
 
 Result<RegionTensor> PendingRun::UnpackShared(const v1::RegionTensor& tensor) const {

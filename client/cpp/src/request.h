@@ -1,13 +1,14 @@
-// One Run or Benchmark, from the caller's steps to the caller's result.
+// One Run or Benchmark, from the caller's steps or program to the caller's result.
 #pragma once
 
 #include <array>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
 #include "client/cpp/src/input_packer.h"
-#include "kernelserve/client/run.h"
+#include "kernelserve/client/program.h"
 #include "kernelserve/v1/run.pb.h"
 
 namespace kernelserve::client::internal {
@@ -33,6 +34,10 @@ class PendingRun {
   // Uploads the large inputs. They are released by Finish, or else on destruction.
   static Result<PendingRun> Prepare(Connection& connection, std::span<const Step> steps,
                                     const CallOptions& options, const CallContext& context);
+  // Also stores the program, if the server lacks it.
+  static Result<PendingRun> Prepare(Connection& connection, const ProgramCall& call,
+                                    const CallOptions& options, const CallContext& context);
+  void SetLoop(const Loop& loop);
 
   const v1::RunRequest& request() const { return *request_; }
   // An empty message, which lives as long as this.
@@ -45,16 +50,20 @@ class PendingRun {
 
   // Downloads and releases the large outputs.
   Result<RunResult> Finish(const v1::RunResponse& reply, std::span<const wire::Payload> payloads);
+  // The same for one round of a loop, whose later rounds still need the inputs.
+  Result<RunResult> Read(const v1::RunResponse& reply, std::span<const wire::Payload> payloads);
 
  private:
-  PendingRun(Connection& connection, const CallContext& context)
-      : connection_(&connection), context_(&context), inputs_(connection, context) {}
+  using Outputs = google::protobuf::RepeatedPtrField<v1::Output>;
 
-  Status AddStep(const Step& step, bool last);
-  Status PackInput(const Step& step, const std::string& name, const Input& input,
-                   v1::Input& packed);
-  StepResult UnpackStep(const v1::StepResult& step, bool keep,
-                        std::span<const wire::Payload> payloads, Status& error) const;
+  PendingRun(Connection& connection, const CallOptions& options, const CallContext& context);
+
+  Status AddCall(const ProgramCall& call);
+  // Of a step or a program's call.
+  template <typename Work, typename Proto>
+  Status AddOutputs(const Work& work, bool by_default, Proto& proto);
+  void UnpackOutputs(const Outputs& given, bool keep, std::span<const wire::Payload> payloads,
+                     StepResult& result, Status& error) const;
   Result<RegionTensor> UnpackShared(const v1::RegionTensor& tensor) const;
   Status DownloadOutputs(StepResult& step, Transfer& transfer);
 
@@ -64,7 +73,9 @@ class PendingRun {
   InputPacker inputs_;
   std::unique_ptr<MessageArena> arena_ = std::make_unique<MessageArena>();
   v1::RunRequest* request_ = &arena_->Make<v1::RunRequest>();
-  std::vector<bool> keep_;  // By step.
+  std::vector<bool> keep_;  // By step, or one for a program's call.
+  std::optional<Program> program_;
+  bool call_changes_a_tensor_ = false;
   std::vector<RegionUse> destinations_;
 };
 

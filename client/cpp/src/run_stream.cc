@@ -39,15 +39,17 @@ class RunStream::Impl {
     }
   }
 
-  Status Send(std::span<const Step> steps) {
+  // `work` is a span of steps, or a program's call.
+  template <typename Work>
+  Status Send(const Work& work) {
     if (among_replicas_) {
-      internal::Placement placement = internal::Placement::Of(steps);
+      internal::Placement placement = internal::Placement::Of(work);
       placement.Require(connection_->address());
       KS_RETURN_IF_ERROR(placement.CheckAgreement());
     }
     const absl::MutexLock sending(&send_mutex_);
     KS_ASSIGN_OR_RETURN(internal::PendingRun run,
-                        internal::PendingRun::Prepare(*connection_, steps, options_, context_));
+                        internal::PendingRun::Prepare(*connection_, work, options_, context_));
     if (!call_.Write(wire::Encode(run.request(), run.payloads()))) return run.Fail(AwaitEnd());
     const absl::MutexLock lock(&mutex_);
     pending_.push_back(std::move(run));
@@ -69,7 +71,8 @@ class RunStream::Impl {
     lock.Release();
 
     v1::RunStreamResponse reply;
-    KS_ASSIGN_OR_RETURN(const std::vector<wire::Payload> payloads, wire::Decode(message, reply));
+    KS_ASSIGN_OR_RETURN(const std::vector<wire::Payload> payloads,
+                        wire::Decode(message, reply, wire::kMaxStepFieldBytes));
     if (reply.error().code() == 0) return run.Finish(reply.result(), payloads);
     return run.Fail(connection_->HandleError(wire::FromProto(reply.error())));
   }
@@ -103,13 +106,15 @@ class RunStream::Impl {
   // Releases the resident outputs of a reply that nobody received.
   void Discard(const grpc::ByteBuffer& message) {
     v1::RunStreamResponse reply;
-    if (!wire::Decode(message, reply).ok()) return;
-    for (const v1::StepResult& step : reply.result().steps()) {
-      for (const v1::Output& output : step.outputs()) {
+    if (!wire::Decode(message, reply, wire::kMaxStepFieldBytes).ok()) return;
+    const auto release = [&](const auto& outputs) {
+      for (const v1::Output& output : outputs) {
         if (!output.has_resident()) continue;
         static_cast<void>(connection_->Release(output.resident().handle()));
       }
-    }
+    };
+    release(reply.result().outputs());
+    for (const v1::StepResult& step : reply.result().steps()) release(step.outputs());
   }
 
   const std::shared_ptr<internal::Connection> connection_;
@@ -132,8 +137,9 @@ RunStream::RunStream(RunStream&& other) noexcept = default;
 RunStream& RunStream::operator=(RunStream&& other) noexcept = default;
 RunStream::~RunStream() = default;
 
-Status RunStream::Send(const Step& step) { return impl_->Send({&step, 1}); }
-Status RunStream::Send(const std::vector<Step>& steps) { return impl_->Send(steps); }
+Status RunStream::Send(const Step& step) { return impl_->Send(std::span(&step, 1)); }
+Status RunStream::Send(const std::vector<Step>& steps) { return impl_->Send(std::span(steps)); }
+Status RunStream::Send(const ProgramCall& call) { return impl_->Send(call); }
 Result<RunResult> RunStream::Receive() { return impl_->Receive(); }
 void RunStream::Cancel() { impl_->Cancel(); }
 

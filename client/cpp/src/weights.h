@@ -1,19 +1,14 @@
 // The resident copies of one Weights, on each server that has needed it.
 #pragma once
 
-#include <absl/synchronization/mutex.h>
-
-#include <memory>
 #include <string>
-#include <vector>
 
-#include "client/cpp/src/connection.h"
+#include "client/cpp/src/server_copies.h"
 #include "kernelserve/client/tensor.h"
 
 namespace kernelserve::client::internal {
 
-// Thread-safe. Uploads to different servers run at once, and each server gets one. Weights may
-// outlive any number of clients, so they keep none of their connections alive.
+// Thread-safe.
 class WeightCopies {
  public:
   struct Found {
@@ -22,10 +17,6 @@ class WeightCopies {
   };
 
   explicit WeightCopies(Tensor tensor);
-  WeightCopies(const WeightCopies&) = delete;
-  WeightCopies& operator=(const WeightCopies&) = delete;
-  // Releases the copies.
-  ~WeightCopies();
 
   static WeightCopies& Of(const Weights& weights) { return *weights.copies_; }
 
@@ -36,22 +27,9 @@ class WeightCopies {
   void ForgetIfLost(Connection& connection, const CallContext& context);
 
  private:
-  struct Copy {
-    std::weak_ptr<Connection> connection;
-    bool uploading = false;
-    std::string handle = {};  // Empty when the server has none.
-    uint64_t session_number = 0;
-  };
-
-  // It stays valid while the connection lives.
-  Copy& CopyOn(Connection& connection) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  Result<std::string> UploadTo(Connection& connection, const CallContext& context) const;
-
   const Tensor tensor_;
   const size_t fingerprint_;
-  absl::Mutex mutex_;
-  absl::CondVar uploaded_;
-  std::vector<std::unique_ptr<Copy>> copies_ ABSL_GUARDED_BY(mutex_);
+  ServerCopies copies_{Stored::kTensor};
 };
 
 }  // namespace kernelserve::client::internal

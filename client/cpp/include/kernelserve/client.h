@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <span>
 #include <string>
@@ -10,6 +11,7 @@
 
 #include "kernelserve/client/info.h"        // IWYU pragma: export
 #include "kernelserve/client/options.h"     // IWYU pragma: export
+#include "kernelserve/client/program.h"     // IWYU pragma: export
 #include "kernelserve/client/region.h"      // IWYU pragma: export
 #include "kernelserve/client/run.h"         // IWYU pragma: export
 #include "kernelserve/client/run_stream.h"  // IWYU pragma: export
@@ -54,6 +56,22 @@ class Client {
   // Times one operator while nothing else runs on the device.
   Result<BenchmarkResult> Benchmark(const BenchmarkRequest& request,
                                     const CallOptions& options = {}) const;
+
+  // Stores steps whose inputs may be ProgramInputs. Without `outputs`, the program gives the last
+  // step's default ones. A Tensor becomes Weights, and so does a copy of a TensorView.
+  Result<Program> CreateProgram(std::vector<Step> steps, std::vector<ProgramOutput> outputs = {},
+                                const CallOptions& options = {}) const;
+  // A model of `serve --models` by its name, or a program of this session by its handle.
+  Result<Program> GetModel(const std::string& name, const CallOptions& options = {}) const;
+  Result<std::vector<ProgramInfo>> ListModels(const CallOptions& options = {}) const;
+  Result<std::vector<ProgramInfo>> ListPrograms(const CallOptions& options = {}) const;
+  Result<RunResult> Run(const ProgramCall& call, const CallOptions& options = {}) const;
+  // Passes each round's result to `on_round`, on this thread, until that returns false. Returns
+  // once no more of the loop can run, with the number of rounds that did: the server runs ahead, so
+  // that may be more than `on_round` saw. The timeout is as OpenRunStream's.
+  using OnRound = std::function<bool(RunResult)>;
+  Result<uint64_t> RunLoop(const ProgramCall& call, const Loop& loop, const OnRound& on_round,
+                           const CallOptions& options = {}) const;
 
   Result<ResidentTensor> Put(const Tensor& tensor, const CallOptions& options = {}) const;
   Result<ResidentTensor> Put(const TensorView& tensor, const CallOptions& options = {}) const;

@@ -70,6 +70,7 @@ struct Limits {
   double session_idle_seconds = 0;
   uint64_t shared_bytes = 0;
   uint32_t session_regions = 0;
+  uint32_t session_programs = 0;
 };
 
 struct Usage {
@@ -81,6 +82,8 @@ struct Usage {
   uint32_t queued_requests = 0;
   uint32_t running_requests = 0;
   uint32_t regions = 0;
+  uint32_t programs = 0;
+  uint64_t graph_bytes = 0;  // The part of `device_bytes` that programs keep for their graphs.
 };
 
 struct ServerInfo {
@@ -100,6 +103,20 @@ struct TensorInfo {
   TensorSpec spec;
   bool sealed = false;   // False while it is still being uploaded.
   uint64_t version = 0;  // Rises with every change in place.
+};
+
+struct ProgramInfo {
+  struct Input {
+    std::string name;
+    bool in_place = false;  // A step changes it, so it must be a ResidentTensor.
+    // What a model's folder says that it takes. A size of -1 stands for any.
+    std::optional<TensorSpec> spec = std::nullopt;
+  };
+
+  std::string handle;              // Or a model's name.
+  std::vector<Input> inputs = {};  // In the order of their first use.
+  std::vector<std::string> outputs = {};
+  uint32_t steps = 0;
 };
 
 struct RegionInfo {

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <map>
+#include <optional>
 #include <string>
 #include <variant>
 #include <vector>
@@ -28,10 +29,15 @@ struct Preloaded {
   std::string name;
 };
 
+// In a program's step: what each call binds to this name.
+struct ProgramInput {
+  std::string name;
+};
+
 // A Tensor is sent straight from its memory. A TensorView is copied as it is sent, so its memory
 // is free again when the call returns, however the call ends.
-using Input =
-    std::variant<Tensor, TensorView, ResidentTensor, FromStep, Weights, Preloaded, RegionTensor>;
+using Input = std::variant<Tensor, TensorView, ResidentTensor, FromStep, Weights, Preloaded,
+                           RegionTensor, ProgramInput>;
 
 // In Step::outputs, stands for every output that the operator gives without being asked.
 inline constexpr const char* kDefaultOutputs = "";
@@ -51,6 +57,8 @@ struct Step {
   ByName<RegionRange> into = {};
   // "full" times the candidate kernels once for each problem. When empty, "heuristic".
   std::string space = {};
+  // Errors and results name the step by this, beside its number.
+  std::string label = {};
 };
 
 struct LaunchTime {
@@ -77,6 +85,7 @@ struct StepResult {
   std::vector<LaunchTime> launches;    // In order, if the call asked for a profile.
   uint32_t candidates_timed = 0;       // For the space "full"; 0 when the winner was known.
   std::vector<SectionTicks> sections;  // For a profile, from a server built for profiling.
+  std::string label;
 };
 
 // As the server saw the request. The phases add up to at most the total.
@@ -100,22 +109,24 @@ struct Transfer {
 };
 
 struct RunResult {
+  // For a program's call, only with `profile` or `list_steps`, and without their outputs.
   std::vector<StepResult> steps;
   std::string device;  // "cpu" or "cuda:0".
   Timing timing;
   Transfer transfer;
   std::string replica;  // The address of the server that ran it.
+  // A program's call has its outputs here, by the program's names for them.
+  std::optional<StepResult> program = std::nullopt;
+  bool replayed = false;  // The program's steps were launched together, as a CUDA or HIP graph.
+  uint64_t round = 0;     // In a loop, counted from 0.
 
-  // Of the last step. A name that was not returned throws std::out_of_range.
-  const std::string& kernel() const { return steps.back().kernel; }
-  const Tensor& output(const std::string& name = "out") const {
-    return steps.back().outputs.at(name);
-  }
-  const ResidentTensor& kept(const std::string& name = "out") const {
-    return steps.back().kept.at(name);
-  }
+  // Of the last step, or of the program. A name that was not returned throws std::out_of_range.
+  const StepResult& last() const { return program ? *program : steps.back(); }
+  const std::string& kernel() const { return last().kernel; }
+  const Tensor& output(const std::string& name = "out") const { return last().outputs.at(name); }
+  const ResidentTensor& kept(const std::string& name = "out") const { return last().kept.at(name); }
   const RegionTensor& shared(const std::string& name = "out") const {
-    return steps.back().shared.at(name);
+    return last().shared.at(name);
   }
 };
 

@@ -4,6 +4,7 @@
 #include <memory>
 #include <vector>
 
+#include "kernelserve/client/program.h"
 #include "kernelserve/client/run.h"
 #include "kernelserve/status.h"
 
@@ -24,6 +25,7 @@ class RunStream {
   // Returns once the request is on its way. If it fails, the request has no reply to receive.
   Status Send(const Step& step);
   Status Send(const std::vector<Step>& steps);
+  Status Send(const ProgramCall& call);
 
   // The result of the oldest request that has not been received. The error of one request does
   // not end the stream. FAILED_PRECONDITION when every request has been received.
