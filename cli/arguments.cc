@@ -157,14 +157,16 @@ Result<client::Tensor> ParseValues(std::string_view text, std::span<const DType>
   if (bracketed) text = text.substr(1, text.size() - 2);
   // A mask may be either, and the two mean different things, so there the text decides.
   const auto allows = [&](DType dtype) { return std::ranges::count(allowed, dtype) > 0; };
-  if (!allows(DType::kF32) || (allows(DType::kI64) && ParseList<int64_t>(text).ok())) {
+  const auto choose = [&](DType usual) { return allowed.size() == 1 ? allowed[0] : usual; };
+  if (std::ranges::none_of(allowed, IsFloat) ||
+      (allows(DType::kI64) && ParseList<int64_t>(text).ok())) {
     KS_ASSIGN_OR_RETURN(const std::vector<int64_t> values, ParseList<int64_t>(text));
-    return client::Tensor::FromInts({DType::kI64, {std::ssize(values)}}, values);
+    return client::Tensor::FromInts({choose(DType::kI64), {std::ssize(values)}}, values);
   }
   KS_ASSIGN_OR_RETURN(const std::vector<float> values, ParseList<float>(text));
   const bool scalar = !bracketed && values.size() == 1;
-  return client::Tensor::FromFloats({DType::kF32, scalar ? Shape() : Shape{std::ssize(values)}},
-                                    values);
+  return client::Tensor::FromFloats(
+      {choose(DType::kF32), scalar ? Shape() : Shape{std::ssize(values)}}, values);
 }
 
 }  // namespace kernelserve::cli

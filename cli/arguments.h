@@ -36,8 +36,8 @@ Result<client::RandomTensor> ParseRandomTensor(std::string_view text);
 
 // Whether it is a list in brackets, or numbers and commas alone.
 bool LooksLikeValues(std::string_view text);
-// "3,0,5" or "[3,0,5]" as a vector: i64 for integers where `allowed` has it, else f32. One f32
-// without brackets is a scalar.
+// "3,0,5" or "[3,0,5]" as a vector: i64 for integers where `allowed` has it, else f32, unless
+// it allows just one dtype. One floating value without brackets is a scalar.
 Result<client::Tensor> ParseValues(std::string_view text, std::span<const DType> allowed);
 
 }  // namespace kernelserve::cli

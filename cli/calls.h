@@ -1,6 +1,7 @@
 // What the subcommands that talk to a server have in common.
 #pragma once
 
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -26,5 +27,16 @@ Result<std::vector<std::string>> WantedOutputs(const client::OpSchema& op, const
 Result<client::RunResult> RunOnce(const client::Client& client, const client::OpSchema& op,
                                   client::Step step, const NamedTensors& tensors,
                                   const client::CallOptions& options = {});
+
+// A model or a program of that name, or nothing if it is an operator's.
+Result<std::optional<client::Program>> FindProgram(const client::Client& client,
+                                                   const Flags& flags);
+
+// The program as if it were an operator, so that its inputs are given in the same ways.
+client::OpSchema SchemaOf(const client::ProgramInfo& program);
+
+// As RunOnce. The result's `program` has the program's name as its `op`.
+Result<client::RunResult> CallOnce(const client::Client& client, client::ProgramCall call,
+                                   const NamedTensors& tensors, const client::CallOptions& options);
 
 }  // namespace kernelserve::cli

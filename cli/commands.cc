@@ -29,7 +29,14 @@ Status RunCommand(const Flags& flags) {
   client::Step step = {.op = flags.op, .kernel = flags.kernel, .space = flags.space};
   KS_ASSIGN_OR_RETURN(step.attrs, ParseAttrs(flags.attrs));
   KS_ASSIGN_OR_RETURN(const Client client, Connect(flags, Session::kOwn));
-  KS_ASSIGN_OR_RETURN(const OpSchema op, client.GetOp(flags.op));
+  KS_ASSIGN_OR_RETURN(const std::optional<client::Program> program, FindProgram(client, flags));
+  if (program && !(flags.attrs.empty() && flags.kernel.empty() && flags.space != "full" &&
+                   flags.extra_outputs.empty())) {
+    return InvalidArgument("the steps of ", Quote(flags.op), " are fixed, so it takes no --attr, ",
+                           "--kernel, --space or --extra-output");
+  }
+  KS_ASSIGN_OR_RETURN(const OpSchema op,
+                      program ? SchemaOf(program->info()) : client.GetOp(flags.op));
   KS_ASSIGN_OR_RETURN(step.outputs, WantedOutputs(op, flags));
   if (!flags.out.empty()) {
     const size_t in_place = std::ranges::count(op.inputs, true, &client::InputSchema::in_place);
@@ -44,10 +51,12 @@ Status RunCommand(const Flags& flags) {
   step.inputs.insert(inputs.preloaded.begin(), inputs.preloaded.end());
 
   KS_ASSIGN_OR_RETURN(const client::RunResult result,
-                      RunOnce(client, op, std::move(step), inputs.tensors, flags.call));
+                      program
+                          ? CallOnce(client, {*program, step.inputs}, inputs.tensors, flags.call)
+                          : RunOnce(client, op, std::move(step), inputs.tensors, flags.call));
   if (!flags.out.empty()) {
     Notes notes;
-    KS_RETURN_IF_ERROR(WriteTensors(flags.out, result.steps[0].outputs, notes));
+    KS_RETURN_IF_ERROR(WriteTensors(flags.out, result.last().outputs, notes));
     PrintNotes(notes, noted);
   }
   std::cout << (flags.json ? RunJson(result, flags.out) : RunText(result, flags.out));
@@ -63,6 +72,20 @@ Status OpsCommand(const Flags& flags) {
     KS_ASSIGN_OR_RETURN(const OpSchema op, client.GetOp(flags.op));
     std::cout << (flags.json ? OpsJson({&op, 1}) : OpText(op));
   }
+  return {};
+}
+
+Status ModelsCommand(const Flags& flags) {
+  KS_ASSIGN_OR_RETURN(const Client client, Connect(flags, Session::kNone));
+  KS_ASSIGN_OR_RETURN(const std::vector<client::ProgramInfo> models, client.ListModels());
+  std::cout << (flags.json ? ProgramsJson("models", models) : ProgramsText(models));
+  return {};
+}
+
+Status ProgramsCommand(const Flags& flags) {
+  KS_ASSIGN_OR_RETURN(const Client client, Connect(flags, Session::kNone));
+  KS_ASSIGN_OR_RETURN(const std::vector<client::ProgramInfo> programs, client.ListPrograms());
+  std::cout << (flags.json ? ProgramsJson("programs", programs) : ProgramsText(programs));
   return {};
 }
 

@@ -36,6 +36,7 @@ struct Flags {
   std::string server = "127.0.0.1:50051";
   double timeout_seconds = 0;  // 0 means none.
   client::ClientOptions connection;
+  std::string session;  // One to join.
   bool json = false;
 
   std::string op;
@@ -56,6 +57,8 @@ Subcommand BenchSubcommand(Flags& flags);
 
 Status RunCommand(const Flags& flags);
 Status OpsCommand(const Flags& flags);
+Status ModelsCommand(const Flags& flags);
+Status ProgramsCommand(const Flags& flags);
 Status PreloadedCommand(const Flags& flags);
 Status StatusCommand(const Flags& flags);
 Status HealthCommand(const Flags& flags);

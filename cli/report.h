@@ -17,6 +17,10 @@ std::string OpsText(std::span<const client::OpSchema> ops);
 std::string OpText(const client::OpSchema& op);
 std::string OpsJson(std::span<const client::OpSchema> ops);
 
+std::string ProgramsText(std::span<const client::ProgramInfo> programs);
+// `key` names the list.
+std::string ProgramsJson(const std::string& key, std::span<const client::ProgramInfo> programs);
+
 std::string PreloadedText(std::span<const client::TensorInfo> tensors);
 std::string PreloadedJson(std::span<const client::TensorInfo> tensors);
 

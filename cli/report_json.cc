@@ -17,10 +17,11 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Transfer, upload_bytes, upload_us, download_b
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DeviceDescription, id, name, arch, uuid, processors,
                                    memory_bytes)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Limits, message_bytes, device_bytes, host_bytes, session_bytes,
-                                   shared_bytes, session_regions, session_tensors, sessions, steps,
-                                   rank, request_seconds, session_idle_seconds)
+                                   shared_bytes, session_regions, session_programs, session_tensors,
+                                   sessions, steps, rank, request_seconds, session_idle_seconds)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Usage, device_bytes, resident_bytes, host_bytes, tensors,
-                                   regions, sessions, queued_requests, running_requests)
+                                   regions, programs, graph_bytes, sessions, queued_requests,
+                                   running_requests)
 }  // namespace kernelserve::client
 
 namespace kernelserve::cli {
@@ -58,6 +59,23 @@ Json ToJson(const TensorSpec& spec) {
 
 Json ToJson(const Element& element) {
   return std::visit([](auto value) { return Json(value); }, element);
+}
+
+Json ToJson(const client::ProgramInfo::Input& input) {
+  Json json = {{"name", input.name}, {"in_place", input.in_place}};
+  if (input.spec) json.update(ToJson(*input.spec));
+  return json;
+}
+
+Json ToJson(const client::StepResult& step) {
+  return {{"op", step.op},
+          {"kernel", step.kernel},
+          {"config", step.config},
+          {"tflops", step.tflops},
+          {"gbps", step.gbps},
+          {"launches", step.launches},
+          {"sections", step.sections},
+          {"candidates_timed", step.candidates_timed}};
 }
 
 template <typename Item>
@@ -98,25 +116,28 @@ Json ToJson(const Measurement& one) {
 }  // namespace
 
 std::string RunJson(const client::RunResult& result, const std::string& file) {
-  const client::StepResult& step = result.steps[0];
   Json outputs = Json::object();
-  for (const auto& [name, tensor] : step.outputs) {
+  for (const auto& [name, tensor] : result.last().outputs) {
     outputs[name] = ToJson(tensor.spec());
     outputs[name]["first_values"] = ToJson(FirstElements(tensor));
   }
-  return Dump({{"op", step.op},
-               {"kernel", step.kernel},
-               {"config", step.config},
-               {"device", result.device},
-               {"tflops", step.tflops},
-               {"gbps", step.gbps},
-               {"launches", step.launches},
-               {"sections", step.sections},
-               {"candidates_timed", step.candidates_timed},
+  Json json = {{"device", result.device},
                {"timing", result.timing},
                {"transfer", result.transfer},
                {"outputs", outputs},
-               {"file", file.empty() ? Json() : Json(file)}});
+               {"file", file.empty() ? Json() : Json(file)}};
+  if (!result.program) {
+    json.update(ToJson(result.last()));
+    return Dump(json);
+  }
+  json.update(
+      {{"program", result.last().op}, {"replayed", result.replayed}, {"steps", Json::array()}});
+  for (const client::StepResult& step : result.steps) {
+    json["steps"]
+        .emplace_back(ToJson(step))
+        .update({{"label", step.label}, {"kernel_us", step.kernel_us}});
+  }
+  return Dump(json);
 }
 
 std::string BenchJson(const BenchResults& results) {
@@ -149,6 +170,17 @@ std::string OpsJson(std::span<const client::OpSchema> ops) {
                     {"kernels", op.kernels}});
   }
   return Dump({{"ops", list}});
+}
+
+std::string ProgramsJson(const std::string& key, std::span<const client::ProgramInfo> programs) {
+  Json list = Json::array();
+  for (const client::ProgramInfo& program : programs) {
+    list.push_back({{"name", program.handle},
+                    {"steps", program.steps},
+                    {"inputs", ToJson(program.inputs)},
+                    {"outputs", program.outputs}});
+  }
+  return Dump({{key, list}});
 }
 
 std::string PreloadedJson(std::span<const client::TensorInfo> tensors) {

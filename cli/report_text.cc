@@ -29,6 +29,16 @@ std::string FirstValues(const client::Tensor& tensor) {
   return tensor.spec().elements() > std::ssize(elements) ? text + " ..." : text;
 }
 
+std::string KernelAndTime(const client::StepResult& step, const std::string& device) {
+  return StrCat(Where(step.kernel, step.config, device), ": ", Time(step.kernel_us), ", ",
+                Rates(step.tflops, step.gbps));
+}
+
+Row ProgramRow(const client::RunResult& result) {
+  return {"program", StrCat(absl::Utf8SafeCHexEscape(result.last().op), " on ", result.device, ": ",
+                            Time(result.timing.kernel_us), result.replayed ? ", as a graph" : "")};
+}
+
 std::string AttrKind(const client::AttrSchema& attr) {
   std::string kind = attr.choices.empty() ? attr.type : JoinNames(attr.choices);
   if (attr.default_value) kind += StrCat("; default ", AttrToString(*attr.default_value));
@@ -38,18 +48,22 @@ std::string AttrKind(const client::AttrSchema& attr) {
 }  // namespace
 
 std::string RunText(const client::RunResult& result, const std::string& file) {
-  const client::StepResult& step = result.steps[0];
+  const client::StepResult& step = result.last();
   const client::Timing& timing = result.timing;
   const client::Transfer& transfer = result.transfer;
   std::vector<Row> rows = {
-      {"kernel", StrCat(Where(step.kernel, step.config, result.device), ": ", Time(step.kernel_us),
-                        ", ", Rates(step.tflops, step.gbps))},
+      result.program ? ProgramRow(result) : Row{"kernel", KernelAndTime(step, result.device)},
       {"server", StrCat(Time(timing.total_us), ": queue ", Time(timing.queue_us), ", upload ",
                         Time(timing.upload_us), ", download ", Time(timing.download_us),
                         timing.overlapped ? " (other work shared the device)" : "")},
       {"client",
        StrCat(Time(transfer.total_us), Moved("sent", transfer.upload_bytes, transfer.upload_us),
               Moved("received", transfer.download_bytes, transfer.download_us))}};
+  for (size_t i = 0; result.program && i < result.steps.size(); ++i) {
+    const std::string label = absl::Utf8SafeCHexEscape(result.steps[i].label);
+    rows.push_back({StrCat("step ", i), StrCat(label, label.empty() ? "" : ": ",
+                                               KernelAndTime(result.steps[i], result.device))});
+  }
   if (step.candidates_timed > 0) {
     rows.push_back({"tuned", StrCat("the fastest of ", step.candidates_timed, " candidates")});
   }
@@ -63,7 +77,7 @@ std::string RunText(const client::RunResult& result, const std::string& file) {
     rows.push_back({"section", StrCat(name, ": ", percent, "%, ", ticks, " ticks")});
   }
   for (const auto& [name, tensor] : step.outputs) {
-    rows.push_back({name, StrCat(tensor.spec(), FirstValues(tensor))});
+    rows.push_back({absl::Utf8SafeCHexEscape(name), StrCat(tensor.spec(), FirstValues(tensor))});
   }
   rows.push_back({"saved", file.empty() ? "nothing; give --out FILE" : Quote(file)});
   return Table(rows);
@@ -104,6 +118,20 @@ std::string OpText(const client::OpSchema& op) {
                 Section("Attributes", attrs), Section("Kernels", kernels));
 }
 
+std::string ProgramsText(std::span<const client::ProgramInfo> programs) {
+  const auto describe = [](const client::ProgramInfo::Input& input) {
+    return StrCat(input.name, input.spec ? StrCat(": ", *input.spec) : "",
+                  input.in_place ? " (changed in place)" : "");
+  };
+  std::vector<Row> rows = {{"NAME", "STEPS", "INPUTS", "OUTPUTS"}};
+  for (const client::ProgramInfo& program : programs) {
+    rows.push_back({program.handle, StrCat(program.steps), JoinNames(program.inputs, describe),
+                    JoinNames(program.outputs)});
+    for (std::string& cell : rows.back()) cell = absl::Utf8SafeCHexEscape(cell);
+  }
+  return Table(rows);
+}
+
 std::string PreloadedText(std::span<const client::TensorInfo> tensors) {
   std::vector<Row> rows = {{"NAME", "TENSOR", "SIZE"}};
   for (const client::TensorInfo& tensor : tensors) {
@@ -127,14 +155,16 @@ std::string StatusText(const std::string& server, const client::ServerInfo& info
       {"device memory", StrCat(Size(usage.device_bytes), " of ", Size(limits.device_bytes))},
       {"host memory", StrCat(Size(usage.host_bytes), " of ", Size(limits.host_bytes))},
       {"tensors", StrCat(usage.tensors, " resident, ", Size(usage.resident_bytes))},
+      {"programs", StrCat(usage.programs, ", with ", Size(usage.graph_bytes), " for their graphs")},
       {"regions", StrCat(usage.regions, "; up to ", Size(limits.shared_bytes), " may be mapped")},
       {"sessions", StrCat(usage.sessions, " of ", limits.sessions)},
       {"requests", StrCat(usage.running_requests, " running on ", info.streams, " streams, ",
                           usage.queued_requests, " queued")},
       {"request limits", StrCat(limits.steps, " steps, ", limits.request_seconds,
                                 " s, messages of ", Size(limits.message_bytes))},
-      {"session limits", StrCat(limits.session_tensors, " tensors, ", Size(limits.session_bytes),
-                                ", idle for ", limits.session_idle_seconds, " s")},
+      {"session limits",
+       StrCat(limits.session_tensors, " tensors, ", limits.session_programs, " programs, ",
+              Size(limits.session_bytes), ", idle for ", limits.session_idle_seconds, " s")},
   });
 }
 

@@ -7,7 +7,8 @@ namespace {
 constexpr const char* kRunExamples = R"(Examples:
   kernelserve run gemm a=a.npy b=b.npy --attr trans_b=true --out result.npz
   kernelserve run grouped_gemm x=x.npy w=moe.safetensors:up split_sizes=3,0,5 --out y.npy
-  kernelserve run trimul x=x.npy --inputs model.safetensors --prefix blocks.0.tri --out y.npz)";
+  kernelserve run trimul x=x.npy --inputs model.safetensors --prefix blocks.0.tri --out y.npz
+  kernelserve run my_model x=x.npy --out y.npy)";
 
 constexpr const char* kBenchExamples =
     R"(A SPEC is DTYPE[SHAPE][:normal|uniform|cauchy|binary[:SCALE[:OFFSET]]].
@@ -33,9 +34,14 @@ FlagList ClientFlags(Flags& flags) {
           SwitchFlag("--json", flags.json, "Print one JSON document, for an error too")};
 }
 
-FlagList OperatorFlags(Flags& flags, const std::string& sources) {
+Flag SessionFlag(Flags& flags) {
+  return TextFlag("--session", "NAME", flags.session, "Join this session, to use its programs")
+      .WithVariable();
+}
+
+FlagList OperatorFlags(Flags& flags, const std::string& names, const std::string& sources) {
   return {
-      TextFlag("OPERATOR", "", flags.op, "As `kernelserve ops` lists it").Required(),
+      TextFlag("OPERATOR", "", flags.op, names).Required(),
       ListFlag("INPUT", "", flags.inputs.named, sources),
       ListFlag("--inputs", "FILE", flags.inputs.archives,
                "A .npz or .safetensors file, or a checkpoint's folder or index.json, with "
@@ -52,7 +58,8 @@ FlagList OperatorFlags(Flags& flags, const std::string& sources) {
 FlagList RunFlags(Flags& flags) {
   using client::Priority;
   return Joined(
-      {OperatorFlags(flags, "NAME=FILE, NAME=FILE:KEY, NAME=@PRELOADED or NAME=1,2,3"),
+      {OperatorFlags(flags, "As `kernelserve ops`, `models` or `programs` lists it",
+                     "NAME=FILE, NAME=FILE:KEY, NAME=@PRELOADED or NAME=1,2,3"),
        {TextFlag("--out", "FILE", flags.out, "Save the outputs as .npy, .npz or .safetensors"),
         ChoiceFlag("--space", flags.space, {{"heuristic", "heuristic"}, {"full", "full"}},
                    "'full' has the server time its candidates, once for each problem"),
@@ -61,14 +68,16 @@ FlagList RunFlags(Flags& flags) {
             {{"low", Priority::kLow}, {"normal", Priority::kNormal}, {"high", Priority::kHigh}},
             "Among the requests that wait"),
         SwitchFlag("--profile", flags.call.profile, "Show the time of each launch"),
-        TextFlag("--request-id", "TEXT", flags.call.request_id, "For the server's log")},
+        TextFlag("--request-id", "TEXT", flags.call.request_id, "For the server's log"),
+        SessionFlag(flags)},
        ClientFlags(flags)});
 }
 
 FlagList BenchmarkFlags(Flags& flags) {
   BenchFlags& bench = flags.bench;
   return Joined(
-      {OperatorFlags(flags, "NAME=SPEC, NAME=FILE, NAME=FILE:KEY, NAME=@PRELOADED or NAME=1,2,3"),
+      {OperatorFlags(flags, "As `kernelserve ops` lists it",
+                     "NAME=SPEC, NAME=FILE, NAME=FILE:KEY, NAME=@PRELOADED or NAME=1,2,3"),
        {ListFlag("--sweep", "NAME=VALUES", bench.sweeps,
                  "Values for a name in the inputs or attributes"),
         SwitchFlag("--all-kernels", bench.all_kernels, "Time each of the operator's kernels"),
@@ -100,11 +109,14 @@ std::vector<Subcommand> ClientSubcommands(Flags& flags) {
     };
   };
   return {
-      {"run", "Run an operator on tensors from files", RunFlags(flags), calling(RunCommand),
-       kRunExamples},
+      {"run", "Run an operator or a model on tensors from files", RunFlags(flags),
+       calling(RunCommand), kRunExamples},
       {"ops", "List a server's operators, or describe one",
        Joined({ClientFlags(flags), {TextFlag("OPERATOR", "", flags.op, "The one to describe")}}),
        calling(OpsCommand)},
+      {"models", "List a server's models", ClientFlags(flags), calling(ModelsCommand)},
+      {"programs", "List a session's programs", Joined({ClientFlags(flags), {SessionFlag(flags)}}),
+       calling(ProgramsCommand)},
       {"preloaded", "List a server's preloaded tensors",
        Joined(
            {ClientFlags(flags),

@@ -29,6 +29,7 @@
 #include "server/rpc/address.h"
 #include "server/rpc/rpc_server.h"
 #include "server/signals.h"
+#include "server/stored_model.h"
 
 namespace kernelserve {
 namespace {
@@ -155,6 +156,7 @@ class Worker {
     // Before preloading, so that a liveness probe passes while that lasts.
     KS_RETURN_IF_ERROR(StartMetrics());
     KS_RETURN_IF_ERROR(PreloadAll());
+    KS_RETURN_IF_ERROR(LoadModels());
     if (signals::StopRequested()) return {};
     KS_RETURN_IF_ERROR(Listen());
     crash::Delay();
@@ -240,8 +242,29 @@ class Worker {
     return {};
   }
 
+  // A folder that was spoilt after the first start must not take the other models down with it.
+  Status LoadModels() {
+    if (!options_.find_models) return {};
+    KS_ASSIGN_OR_RETURN(const std::vector<StoredModel> models, options_.find_models());
+    for (const StoredModel& model : models) {
+      if (signals::StopRequested()) return {};
+      Result<rpc::ModelSignature> loaded = LoadModel(*engine_, model);
+      Status status = loaded.status().WithContext("cannot load the model " + Quote(model.name));
+      if (status.ok()) {
+        models_.emplace(model.name, *std::move(loaded));
+        Log(LogLevel::kInfo, "model", "loaded the model " + Quote(model.name));
+      } else if (assignment_.restarts > 0 && status.code() == StatusCode::kInvalidArgument) {
+        Log(LogLevel::kError, "no_model", status.message());
+      } else {
+        return status;
+      }
+    }
+    return {};
+  }
+
   Status Listen() {
     rpc::RpcOptions rpc = options_.network;
+    rpc.models = std::move(models_);
     if (rpc.threads == 0) rpc.threads = HalfTheCores();
     // The other half of the descriptors is for regions.
     rpc.connections =
@@ -297,6 +320,7 @@ class Worker {
   const Assignment& assignment_;
   Ports ports_;
   std::string left_out_ = assignment_.left_out;
+  rpc::ModelSignatures models_;
   std::atomic<bool> faulted_ = false;
   std::unique_ptr<engine::Engine> engine_;
   std::unique_ptr<metrics::Metrics> metrics_;

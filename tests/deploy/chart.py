@@ -10,7 +10,13 @@ CHART = DEPLOY / "helm/kernelserve"
 IMAGE = {"image": {"repository": "registry.example/kernelserve"}}
 VARIANTS = {
     "cuda": IMAGE | {"tokens": {"secretName": "tokens"}},
-    "cpu": IMAGE | {"backend": "cpu", "insecure": True, "disruptionBudget": {"enabled": False}},
+    "cpu": IMAGE
+    | {
+        "backend": "cpu",
+        "insecure": True,
+        "models": {"persistentVolumeClaim": {"claimName": "ours"}},
+        "disruptionBudget": {"enabled": False},
+    },
     "everything": IMAGE
     | {
         "backend": "rocm",

@@ -2,13 +2,14 @@
 
 import json
 import re
+import shutil
 
 import numpy as np
 import pytest
 import yaml
 from chart import CHART, IMAGE, VARIANTS, helm, render
 from rig import DEPLOY, attempt, check_variables, run, serve
-from support import PROGRAM, tool
+from support import PROGRAM, ROOT, tool
 
 TOKEN = "a-token-for-the-test"
 MIG = "nvidia.com/mig-3g.40gb"
@@ -40,6 +41,9 @@ def mount_volumes(pod, container, root, key, certificate):
         if secret := volumes[mount["name"]].get("secret"):
             for name, text in secrets[secret["secretName"]].items():
                 (folder / name).write_text(text)
+        elif mount["name"] == "model-folders":
+            assert mount["readOnly"] and volumes["model-folders"]["persistentVolumeClaim"]
+            shutil.copytree(ROOT / "tests/e2e/models", folder, dirs_exist_ok=True)
         elif mount["name"] == "models":
             np.savez(folder / "a.npz", a=np.ones(2, np.float32))
             np.savez(folder / "b: c.npz", b=np.ones(2, np.float32))
@@ -66,7 +70,9 @@ def test_the_server_starts_and_passes_its_probes_with_the_pods_settings(
             request = container[probe]["httpGet"]
             assert variables["KERNELSERVE_METRICS_LISTEN"].endswith(f":{ports[request['port']]}")
             assert server.get(request["path"])[0] == 200
-        assert server.metrics()["resident_tensors"] == (2 if variant == "everything" else 0)
+        assert len(server.log("model")) == (1 if variant == "cpu" else 0)
+        if variant != "cpu":
+            assert server.metrics()["resident_tensors"] == (2 if variant == "everything" else 0)
 
         client = {"KERNELSERVE_TOKEN": TOKEN} if "KERNELSERVE_TOKENS" in variables else {}
         if "KERNELSERVE_TLS_CERT" in variables:

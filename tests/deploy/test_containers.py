@@ -54,6 +54,18 @@ def test_the_server_starts_and_is_healthy_with_the_containers_settings(compose, 
         run(DEPLOY / "image/ready.sh", env=listening)
 
 
+def test_compose_serves_the_models_that_it_mounts(tmp_path):
+    files = [f"--file={ROOT / name}" for name in ("compose.yaml", "deploy/compose/models.yaml")]
+    variables = {"MODELS": "./tests/e2e/models", "HOME": str(tmp_path)}
+    config = run(tool("docker-compose"), *files, "config", "--format=json", env=variables)
+    service = json.loads(config)["services"]["server"]
+    [volume], given = service["volumes"], image_variables("cpu") | service["environment"]
+    check_variables(given)
+    assert volume["read_only"] and volume["target"] == given["KERNELSERVE_MODELS"]
+    with serve(tmp_path, **given | {"KERNELSERVE_MODELS": volume["source"]}) as server:
+        assert "version1" in run(PROGRAM, "models", "--server", server.address)
+
+
 def test_the_health_check_fails_once_the_server_drains(tmp_path):
     with serve(tmp_path, "--device", "cpu", "--drain-seconds", "600") as server:
         listening = {"KERNELSERVE_METRICS_LISTEN": server.metrics_address}

@@ -1,18 +1,16 @@
 """Unmodified tritonclient, perf_analyzer and KServe's SDK against a server process."""
 
-import csv
 import os
-import queue
 import subprocess
 import sys
 
 import ml_dtypes
 import numpy as np
 import pytest
-import tritonclient.grpc as triton
+from inferring import parameter
 from safetensors.numpy import save_file
 from support import PROGRAM, ROOT, Server, assert_close, assert_same, normal
-from tritonclient.utils import InferenceServerException, np_to_triton_dtype
+from tritonclient.utils import InferenceServerException
 
 
 def codes(*shape):
@@ -61,41 +59,6 @@ def server(tmp_path_factory):
     save_file(PRELOADED, folder / "weights.safetensors")
     with Server(folder, "--preload", folder / "weights.safetensors", socket=True) as started:
         yield started
-
-
-@pytest.fixture
-def client(server):
-    with triton.InferenceServerClient(server.address) as connected:
-        yield connected
-
-
-def tensors(arrays):
-    inputs = []
-    for name, array in arrays.items():
-        inputs.append(triton.InferInput(name, array.shape, np_to_triton_dtype(array.dtype)))
-        inputs[-1].set_data_from_numpy(array)
-    return inputs
-
-
-@pytest.fixture(params=["unary", "stream"])
-def infer(request, client):
-    answers = queue.Queue()
-
-    def call(model, arrays, parameters):
-        if request.param == "unary":
-            return client.infer(model, tensors(arrays), parameters=parameters)
-        client.async_stream_infer(model, tensors(arrays), parameters=parameters)
-        result, error = answers.get(timeout=60)
-        if error:
-            raise error
-        return result
-
-    client.start_stream(lambda result, error: answers.put((result, error)))
-    return call
-
-
-def parameter(result, name):
-    return result.get_response().parameters[name].string_param
 
 
 def run_natively(server, folder, op, arrays, attrs):
@@ -170,29 +133,5 @@ def test_the_kserve_sdk_sends_numpy_arrays_and_lists(server):
 
 
 @pytest.mark.parametrize("mode", [[], ["--streaming"], ["--shared-memory", "system"]])
-def test_perf_analyzer_measures_an_operator(server, client, tmp_path, mode):
-    home = ROOT / ".venv/perf_analyzer"
-    if not (home / "bin/perf_analyzer").exists():
-        assert "CI" not in os.environ
-        pytest.skip("perf_analyzer is not installed; run scripts/setup.sh test")
-
-    def successes():
-        return client.get_inference_statistics("gemm_f16").model_stats[0].inference_count
-
-    before = successes()
-    command = [
-        home / "bin/perf_analyzer",
-        "-i",
-        "grpc",
-        "-u",
-        server.local if "system" in mode else server.address,
-        "-m",
-        "gemm_f16",
-    ]
-    command += ["--shape", "a:16,32", "--shape", "b:32,8", "--request-count", "50", *mode]
-    command += ["-f", tmp_path / "report.csv"]
-    environment = {**os.environ, "LD_LIBRARY_PATH": str(home / "nvidia/cuda_runtime/lib")}
-    subprocess.run(command, env=environment, check=True, timeout=120)
-    (row,) = csv.DictReader((tmp_path / "report.csv").read_text().splitlines())
-    assert float(row["Inferences/Second"]) > 0
-    assert successes() - before >= 50
+def test_perf_analyzer_measures_an_operator(perf_analyzer, mode):
+    perf_analyzer("gemm_f16", "--shape", "a:16,32", "--shape", "b:32,8", *mode)

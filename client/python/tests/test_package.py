@@ -41,8 +41,8 @@ def test_hand_encoding_is_ordinary_protobuf(size):
 LAYERS = [
     *("_errors", "_dtypes", "_dlpack", "_arrays", "_wire", "_steps", "_scalars", "_grad", "_files"),
     *("transport", "sharing", "_replica", "_balancer"),
-    *("_target", "_tensor", "_request", "_replay", "_run", "_definition", "_binding", "_program"),
-    *("_client", "_async", "_default"),
+    *("_target", "_tensor", "_request", "_replay", "_run", "_definition", "_binding"),
+    *("_model_folder", "_program", "_client", "_async", "_default"),
     *("checkpoints", "torch", "ops", "models", "__init__"),
 ]
 

@@ -22,6 +22,10 @@ tls:
   secretName: ""  # A secret with tls.crt and tls.key.
   clientCaSecretName: ""  # A secret with ca.crt. Callers must show a certificate that it signed.
 
+# The source of a volume that holds model folders, all of which are served. For example:
+#   models: {persistentVolumeClaim: {claimName: models}}
+models: {}
+
 server:
   hostBytes: 1GiB
   deviceBytes: ""  # By default, a share of what is free.
@@ -32,7 +36,7 @@ server:
   extraArgs: []
   extraEnv: []
 
-# How long a new pod may take to become ready, preloading included.
+# How long a new pod may take to become ready, loading its models and tensors included.
 startupSeconds: 600
 # How long an ending pod goes on accepting calls, while clients learn that it has left.
 drainSeconds: 10

@@ -28,8 +28,12 @@ void Describe(const engine::RunResult& result, const std::string& device,
               ModelInferResponse& response) {
   auto& parameters = *response.mutable_parameters();
   parameters["device"].set_string_param(device);
-  parameters["kernel"].set_string_param(result.steps[0].kernel->name);
-  parameters["config"].set_string_param(result.steps[0].config);
+  if (result.steps.empty()) {
+    parameters["replayed"].set_bool_param(result.replayed);
+  } else {
+    parameters["kernel"].set_string_param(result.steps[0].kernel->name);
+    parameters["config"].set_string_param(result.steps[0].config);
+  }
   parameters["queue_us"].set_double_param(result.timing.queue_us);
   parameters["upload_us"].set_double_param(result.timing.upload_us);
   parameters["kernel_us"].set_double_param(result.timing.kernel_us);
@@ -84,7 +88,8 @@ class InferBase : public Handler {
     Describe(result, engine().device().id, response);
     std::vector<wire::BorrowedBytes> payloads;
     std::vector<std::string> handles;
-    for (const engine::Output& output : result.steps[0].outputs) {
+    for (const engine::Output& output :
+         result.steps.empty() ? result.outputs : result.steps[0].outputs) {
       if (const auto* kept = std::get_if<engine::TensorInfo>(&output.value)) {
         (*response.mutable_parameters())[StrCat(kResident, output.name)].set_string_param(
             kept->handle);
@@ -129,16 +134,16 @@ class InferBase : public Handler {
                                      ModelInferRequest::kRawInputContentsFieldNumber));
     KS_RETURN_IF_ERROR(CheckId(request.id()));
     state.id = request.id();
-    KS_ASSIGN_OR_RETURN(
-        state.model, FindModel(engine().registry(), request.model_name(), request.model_version()));
-    state.op = state.model.op->name;
+    KS_ASSIGN_OR_RETURN(state.model,
+                        FindModel(call().service(), request.model_name(), request.model_version()));
+    state.op = state.model.stored != nullptr ? "program" : std::string_view(state.model.op->name);
     KS_ASSIGN_OR_RETURN(caller, call().MakeCaller());
     caller.arrival = state.arrival;
     state.session = caller.session;
     size_t overhead_bytes = message.Length();
     for (const wire::Payload& payload : raw) overhead_bytes -= payload.size();
-    KS_ASSIGN_OR_RETURN(Inference inference, Translate(request, std::move(raw), *state.model.op,
-                                                       engine().store(), caller));
+    KS_ASSIGN_OR_RETURN(Inference inference,
+                        Translate(request, std::move(raw), state.model, engine().store(), caller));
     inference.run.overhead_bytes = static_cast<int64_t>(overhead_bytes);
     state.release = std::move(inference.release);
     return std::move(inference.run);

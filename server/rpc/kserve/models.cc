@@ -39,24 +39,45 @@ std::vector<Model> ModelsOf(const OpDef& op) {
   return models;
 }
 
-std::vector<Model> AllModels(const Registry& registry) {
+Model StoredAsModel(const ModelSignature& signature) {
+  return {.op = &signature.schema, .stored = &signature};
+}
+
+std::vector<Model> AllModels(const Service& service) {
+  const ModelSignatures& stored = service.options.models;
   std::vector<Model> models;
-  for (const OpDef* op : registry.Ops())
-    std::ranges::copy(ModelsOf(*op), std::back_inserter(models));
+  for (const auto& [name, signature] : stored) models.push_back(StoredAsModel(signature));
+  for (const OpDef* op : service.engine.registry().Ops()) {
+    std::ranges::copy_if(ModelsOf(*op), std::back_inserter(models),
+                         [&](const Model& model) { return !stored.contains(model.name()); });
+  }
   return models;
 }
 
 // A description has room for one dtype, and an operator's schema has no shapes and no dtypes of
-// outputs. So every tensor is given as [-1], and outputs as having the model's dtype.
+// outputs. So its tensors are given as [-1], and its outputs as having the model's dtype.
 struct TensorMetadata {
   const std::string& name;
   const Datatype& datatype;
   bool optional = false;
+  Shape shape = {-1};
 };
+
+// An input that a stored model changes in place is marked optional, as it must be a resident
+// tensor.
+std::vector<TensorMetadata> StoredTensors(const auto& defs, const std::vector<TensorSpec>& specs) {
+  std::vector<TensorMetadata> tensors;
+  for (size_t i = 0; i < defs.size(); ++i) {
+    tensors.push_back({defs[i].name, DatatypeOf(specs[i].dtype), false, specs[i].shape});
+    if constexpr (requires { defs[i].in_place; }) tensors.back().optional = defs[i].in_place;
+  }
+  return tensors;
+}
 
 // A typed model lists only the required inputs, as a load generator sends all that are listed. It
 // marks them optional, since a resident tensor can stand in for any.
 std::vector<TensorMetadata> InputsOf(const Model& model) {
+  if (model.stored != nullptr) return StoredTensors(model.op->inputs, model.stored->inputs);
   std::vector<TensorMetadata> tensors;
   for (const InputDef& input : model.op->inputs) {
     if (model.dtype && input.optional) continue;
@@ -68,6 +89,7 @@ std::vector<TensorMetadata> InputsOf(const Model& model) {
 }
 
 std::vector<TensorMetadata> OutputsOf(const Model& model) {
+  if (model.stored != nullptr) return StoredTensors(model.op->outputs, model.stored->outputs);
   std::vector<TensorMetadata> tensors;
   for (const OutputDef& output : model.op->outputs) {
     if (model.dtype && output.on_request) continue;
@@ -77,11 +99,12 @@ std::vector<TensorMetadata> OutputsOf(const Model& model) {
 }
 
 Result<Model> Find(Call& call, const ModelRequest& request) {
-  return FindModel(call.service().engine.registry(), request.name(), request.version());
+  return FindModel(call.service(), request.name(), request.version());
 }
 
 Status Readiness(Call& call, const Model& model) {
   KS_RETURN_IF_ERROR(call.service().health());
+  if (model.stored != nullptr) return {};
   const engine::Engine& engine = call.service().engine;
   if (!engine.registry().Kernels(model.op->name, engine.device()).empty()) return {};
   return Unimplemented("it has no kernel for ", engine.device().id);
@@ -130,7 +153,7 @@ Result<inference::ModelMetadataResponse> ModelMetadata(Call& call, const ModelRe
   const auto describe = [](const TensorMetadata& metadata, auto& tensor) {
     tensor.set_name(metadata.name);
     tensor.set_datatype(std::string(metadata.datatype.name));
-    tensor.add_shape(-1);
+    tensor.mutable_shape()->Add(metadata.shape.begin(), metadata.shape.end());
   };
   for (const TensorMetadata& metadata : InputsOf(model)) describe(metadata, *response.add_inputs());
   for (const TensorMetadata& metadata : OutputsOf(model))
@@ -148,7 +171,7 @@ Result<inference::ModelConfigResponse> ModelConfig(Call& call, const ModelReques
   const auto describe = [](const TensorMetadata& metadata, auto* tensor) {
     tensor->set_name(metadata.name);
     tensor->set_data_type(metadata.datatype.number);
-    tensor->add_dims(-1);
+    tensor->mutable_dims()->Add(metadata.shape.begin(), metadata.shape.end());
     return tensor;
   };
   for (const TensorMetadata& metadata : InputsOf(model)) {
@@ -161,7 +184,7 @@ Result<inference::ModelConfigResponse> ModelConfig(Call& call, const ModelReques
 Result<inference::RepositoryIndexResponse> RepositoryIndex(
     Call& call, const inference::RepositoryIndexRequest& request) {
   inference::RepositoryIndexResponse response;
-  for (const Model& model : AllModels(call.service().engine.registry())) {
+  for (const Model& model : AllModels(call.service())) {
     const Status readiness = Readiness(call, model);
     if (request.ready() && !readiness.ok()) continue;
     auto& entry = *response.add_models();
@@ -183,7 +206,7 @@ class StatisticsHandler final : public Handler {
     KS_RETURN_IF_ERROR(wire::Decode(message, request).status());
     std::vector<Model> models;
     if (request.name().empty()) {
-      models = AllModels(engine().registry());
+      models = AllModels(call().service());
     } else {
       KS_ASSIGN_OR_RETURN(models.emplace_back(), Find(call(), request));
     }
@@ -204,10 +227,15 @@ void Add(double micros, inference::StatisticDuration* total) {
 
 }  // namespace
 
-Result<Model> FindModel(const Registry& registry, std::string_view name, std::string_view version) {
+Result<Model> FindModel(const Service& service, std::string_view name, std::string_view version) {
   if (!version.empty() && version != kModelVersion) {
     return NotFound("there is no version ", Quote(version), "; every model has only version 1");
   }
+  const ModelSignatures& stored = service.options.models;
+  if (const auto found = stored.find(name); found != stored.end()) {
+    return StoredAsModel(found->second);
+  }
+  const Registry& registry = service.engine.registry();
   const Result<const OpDef*> exact = registry.FindOp(name);
   if (exact.ok()) return Model{*exact};
   if (const Result<const OpDef*> op = registry.FindOp(name.substr(0, name.rfind('_'))); op.ok()) {
@@ -215,7 +243,9 @@ Result<Model> FindModel(const Registry& registry, std::string_view name, std::st
       if (model.name() == name) return model;
     }
   }
-  return NotFound(exact.status().message());
+  if (stored.empty()) return NotFound(exact.status().message());
+  return NotFound("there is no model or operator ", Quote(name), "; the stored models are: ",
+                  JoinNames(stored, [](const auto& model) { return Quote(model.first); }));
 }
 
 const Datatype& DatatypeOf(DType dtype) {

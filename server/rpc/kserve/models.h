@@ -1,4 +1,4 @@
-// Operators as KServe's models.
+// Operators and stored models, as KServe's models.
 #pragma once
 
 #include <absl/container/flat_hash_map.h>
@@ -19,15 +19,17 @@ namespace kernelserve::rpc::kserve {
 inline constexpr const char* kModelVersion = "1";
 
 // "OP", or "OP_DTYPE" for tools that take their inputs' dtypes from a model's description. The two
-// differ only in that description.
+// differ only in that description. A stored model hides an operator of its name, so that a release
+// which adds an operator takes no model away.
 struct Model {
   const OpDef* op = nullptr;
   std::optional<DType> dtype = std::nullopt;
+  const ModelSignature* stored = nullptr;  // Then `op` is its schema.
 
   std::string name() const { return dtype ? StrCat(op->name, "_", *dtype) : op->name; }
 };
 
-Result<Model> FindModel(const Registry& registry, std::string_view name, std::string_view version);
+Result<Model> FindModel(const Service& service, std::string_view name, std::string_view version);
 
 struct Datatype {
   DType dtype;

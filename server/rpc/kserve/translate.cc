@@ -119,8 +119,12 @@ Result<engine::HostBytes> FromContents(const inference::InferTensorContents& con
 
 class Translator {
  public:
-  Translator(const OpDef& op, engine::TensorStore& store, engine::Caller& caller)
-      : op_(op), store_(store), caller_(caller), step_{.op = op.name} {}
+  Translator(const Model& model, engine::TensorStore& store, engine::Caller& caller)
+      : op_(*model.op),
+        is_stored_(model.stored != nullptr),
+        store_(store),
+        caller_(caller),
+        step_{.op = op_.name} {}
 
   Result<Inference> Translate(const inference::ModelInferRequest& request,
                               std::vector<wire::Payload> raw) && {
@@ -137,7 +141,11 @@ class Translator {
       }
       inference_.release.push_back(input->handle);
     }
-    inference_.run.steps.push_back(std::move(step_));
+    if (is_stored_) {
+      inference_.run.call = {op_.name, std::move(step_.inputs), std::move(step_.outputs)};
+    } else {
+      inference_.run.steps.push_back(std::move(step_));
+    }
     return std::move(inference_);
   }
 
@@ -210,7 +218,7 @@ class Translator {
       KS_ASSIGN_OR_RETURN(std::string handle, As<std::string>(AttrType::kString, name, value));
       return AddInput(name.substr(kResident.size()), engine::ResidentInput{std::move(handle)});
     }
-    if (name == "kernel" || name == "space" || name == "resident_prefix") {
+    if (name == "resident_prefix" || (!is_stored_ && (name == "kernel" || name == "space"))) {
       KS_ASSIGN_OR_RETURN(std::string text, As<std::string>(AttrType::kString, name, value));
       if (name == "kernel") {
         step_.kernel = std::move(text);
@@ -223,6 +231,8 @@ class Translator {
       KS_ASSIGN_OR_RETURN(const bool chosen, As<bool>(AttrType::kBool, name, value));
       std::set<std::string>& names = name.starts_with(kKeep) ? kept_ : released_;
       if (chosen) names.insert(name.substr(name.find('.') + 1));
+    } else if (is_stored_) {
+      return InvalidArgument("a stored model has no attributes, and no kernel to choose");
     } else {
       step_.attrs[name] = std::move(value);
     }
@@ -286,6 +296,7 @@ class Translator {
   }
 
   const OpDef& op_;
+  const bool is_stored_;
   engine::TensorStore& store_;
   engine::Caller& caller_;
   engine::Step step_;
@@ -298,11 +309,11 @@ class Translator {
 }  // namespace
 
 Result<Inference> Translate(const inference::ModelInferRequest& request,
-                            std::vector<wire::Payload> raw, const OpDef& op,
+                            std::vector<wire::Payload> raw, const Model& model,
                             engine::TensorStore& store, engine::Caller& caller) {
-  Result<Inference> inference = Translator(op, store, caller).Translate(request, std::move(raw));
+  Result<Inference> inference = Translator(model, store, caller).Translate(request, std::move(raw));
   if (inference.ok()) return inference;
-  return inference.status().WithContext(op.name);
+  return inference.status().WithContext(model.op->name);
 }
 
 }  // namespace kernelserve::rpc::kserve

@@ -1,4 +1,4 @@
-// An inference request as one step for the engine.
+// An inference request as one step, or one call of a stored model, for the engine.
 #pragma once
 
 #include <string>
@@ -24,7 +24,7 @@ struct Inference {
 // `raw` is the request's raw_input_contents. A timeout or a priority among the parameters changes
 // the caller.
 Result<Inference> Translate(const inference::ModelInferRequest& request,
-                            std::vector<wire::Payload> raw, const OpDef& op,
+                            std::vector<wire::Payload> raw, const Model& model,
                             engine::TensorStore& store, engine::Caller& caller);
 
 }  // namespace kernelserve::rpc::kserve

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextvars
+import os
 from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -108,6 +109,9 @@ class AsyncProgram:
         finally:
             await _offload(rounds.close, True, cancellation)
 
+    async def save(self, path: str | os.PathLike[str]) -> None:
+        await _offload(lambda: self._program.save(path))
+
     async def release(self) -> None:
         await _offload(self._program.release)
 
@@ -183,6 +187,12 @@ class AsyncClient:
         self, steps: Sequence[Step], *, outputs: Mapping[str, Step | StepOutput] | None = None
     ) -> AsyncProgram:
         return AsyncProgram(await _offload(lambda: self._client.program(steps, outputs=outputs)))
+
+    async def model(self, name: str) -> AsyncProgram:
+        return AsyncProgram(await _offload(lambda: self._client.model(name)))
+
+    async def models(self) -> list[str]:
+        return await _offload(self._client.models)
 
     async def put(
         self,

@@ -154,6 +154,16 @@ class Client:
         """
         return Program(self, Definition(self, steps, outputs))
 
+    def model(self, name: str) -> Program:
+        """A model that the servers have loaded with `--models`."""
+        if not isinstance(name, str):
+            raise _errors.InvalidArgument(f"a model's name is text, but {name!r} is not")
+        return Program(self, name)
+
+    def models(self) -> list[str]:
+        """The names of those models."""
+        return [model.handle for model in self._ask("ListPrograms", models=True).programs]
+
     def put(
         self,
         array: object,

@@ -38,6 +38,7 @@ class Definition(Steps):
         if not steps or not all(isinstance(step, Step) for step in steps):
             raise InvalidArgument("a program needs a list of one or more steps")
         self.dtypes: dict[str, DType] = {}  # Of the inputs that have one.
+        self.shapes: dict[str, tuple[int, ...]] = {}
         self.payloads: list[Array] = []
         super().__init__(steps, _wire.message("CreateProgramRequest"))
         self._copy_constants(client)
@@ -86,11 +87,13 @@ class Definition(Steps):
 
     def _leave_open(self, value: Input, use: Use) -> None:
         use[2].program_input = value.name
-        if (
-            value.dtype is not None
-            and self.dtypes.setdefault(value.name, value.dtype) != value.dtype
-        ):
-            raise InvalidArgument(f"the input {value.name!r} is given two dtypes")
+        self._declare(self.dtypes, value.name, value.dtype, "dtypes")
+        self._declare(self.shapes, value.name, value.shape, "shapes")
+
+    @staticmethod
+    def _declare(known: dict[str, Any], name: str, value: object, what: str) -> None:
+        if value is not None and known.setdefault(name, value) != value:
+            raise InvalidArgument(f"the input {name!r} is given two {what}")
 
     def _add_output(self, name: str, source: object) -> None:
         target = self.message.outputs.add(name=name).from_step

@@ -1,5 +1,6 @@
 """Steps that a server stores once, and then runs for each call or each round of a loop."""
 
+import os
 import threading
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import suppress
@@ -8,7 +9,7 @@ from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 
-from kernelserve import _arrays, _binding, _errors, _grad, _scalars, _wire
+from kernelserve import _arrays, _binding, _dtypes, _errors, _grad, _model_folder, _scalars, _wire
 from kernelserve._binding import Binding, Memory
 from kernelserve._definition import Definition, Stored
 from kernelserve._replica import Replica
@@ -26,7 +27,7 @@ _F32 = np.dtype(np.float32)
 
 
 class Program:
-    """Made by `Client.program`. It is released when the last reference to it goes.
+    """Made by `Client.program` or `Client.model`. Its last reference releases it.
 
     It keeps its resident tensors alive, and stores itself again on any server that lacks it.
     """
@@ -45,6 +46,9 @@ class Program:
         )
         self.inputs: tuple[str, ...] = tuple(each.name for each in info.inputs)
         self.outputs: tuple[str, ...] = tuple(info.outputs)
+        for each in info.inputs:
+            if each.spec.dtype:  # A model's folder declares it.
+                self._dtypes[each.name] = _dtypes.BY_NUMBER[each.spec.dtype]
 
     def __call__(
         self,
@@ -111,6 +115,17 @@ class Program:
         fields = _wire.message("Loop", rounds=int(rounds), carry=carry, stop=stop)
         new_call = partial(self.client._new_call, timeout, traceparent)
         return self._rounds(step, fields, priority or self.client._priority, new_call)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes the steps and their tensors as a folder, for `kernelserve serve --models`.
+
+        A model that is already there is replaced at one stroke, or else stays as it was.
+        """
+        if (source := self._source) is None:
+            raise _errors.NotFound("the program was released")
+        if isinstance(source, str):
+            raise _errors.InvalidArgument(f"the model {source!r} is the server's; copy its folder")
+        _model_folder.save(source, path, self.client.ops())
 
     def release(self) -> None:
         """Frees the program now, and lets go of its tensors."""

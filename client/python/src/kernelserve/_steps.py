@@ -2,8 +2,9 @@
 
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from operator import attrgetter
+from operator import attrgetter, index
 from typing import Any, NamedTuple
 
 from kernelserve import _dtypes
@@ -13,14 +14,28 @@ from kernelserve._errors import InvalidArgument
 class Input:
     """A step's input that each call of a program binds by name.
 
-    `dtype` is that of the Python numbers which are bound to it, or are combined with it.
+    `dtype` is that of the Python numbers which are bound to it, or are combined with it. A saved
+    model tells its callers that dtype and `shape`, in which -1 or None stands for any size.
     """
 
-    def __init__(self, name: str, dtype: object = None) -> None:
+    def __init__(
+        self, name: str, dtype: object = None, shape: Sequence[int | None] | None = None
+    ) -> None:
         if not (isinstance(name, str) and name):
             raise InvalidArgument(f"an Input's name is {name!r}; expected some text")
         self.name = name
         self.dtype = None if dtype is None else _dtypes.parse(dtype)
+        self.shape = None
+        if shape is not None:
+            with suppress(TypeError):
+                self.shape = tuple(-1 if size is None else index(size) for size in shape)
+            if self.shape is None or len(self.shape) > 8 or min(self.shape, default=0) < -1:
+                raise InvalidArgument(
+                    f"the input {name!r} has the shape {shape!r}; expected up to 8 sizes,"
+                    " with -1 for any"
+                )
+            if dtype is None:
+                raise InvalidArgument(f"the input {name!r} has a shape, so it needs a dtype too")
 
 
 class Step:

@@ -42,6 +42,9 @@ KERNELSERVE_SHUTDOWN_SECONDS: {{ quote .Values.shutdownSeconds }}
 {{- with .Values.server.deviceBytes }}
 KERNELSERVE_DEVICE_BYTES: {{ quote . }}
 {{- end }}
+{{- if .Values.models }}
+KERNELSERVE_MODELS: /var/lib/kernelserve/models
+{{- end }}
 {{- if .Values.insecure }}
 KERNELSERVE_INSECURE: "true"
 {{- end }}

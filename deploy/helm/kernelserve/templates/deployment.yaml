@@ -84,6 +84,9 @@ spec:
             {{- range $folder, $_ := $secrets }}
             - {name: {{ $folder }}, mountPath: /etc/kernelserve/{{ $folder }}, readOnly: true}
             {{- end }}
+            {{- if .Values.models }}
+            - {name: model-folders, mountPath: /var/lib/kernelserve/models, readOnly: true}
+            {{- end }}
             {{- range .Values.volumeMounts }}
             - {{ toJson . }}
             {{- end }}
@@ -92,6 +95,9 @@ spec:
         {{- range $folder, $secret := $secrets }}
         - name: {{ $folder }}
           secret: {secretName: {{ quote $secret }}, defaultMode: 288}  # 0440
+        {{- end }}
+        {{- with .Values.models }}
+        - {{ merge (dict "name" "model-folders") . | toJson }}
         {{- end }}
         {{- range .Values.volumes }}
         - {{ toJson . }}
