@@ -9,6 +9,21 @@ namespace kernelserve::pairformer {
 
 inline constexpr int64_t kMaxHeadSize = 512;
 
+// The first inputs of both attention sublayers. Every weight has a floating dtype of its own.
+enum AttentionInput : uint8_t {
+  kX,
+  kMask,
+  kNormWeight,
+  kNormBias,
+  kQWeight,
+  kKWeight,
+  kVWeight,
+  kGateWeight,
+  kToOutWeight,
+  kBiasWeight,
+  kAttentionInputs,
+};
+
 // The options of every sublayer. Its first input is what it normalises.
 struct Options {
   DType dtype = DType::kF32;    // Of the first input.

@@ -8,23 +8,8 @@
 
 namespace kernelserve::attention_pair_bias {
 
-// Every weight has a floating dtype of its own.
-enum Input : uint8_t {
-  kX,
-  kMask,
-  kNormWeight,
-  kNormBias,
-  kQWeight,
-  kKWeight,
-  kVWeight,
-  kGateWeight,
-  kToOutWeight,
-  kBiasWeight,
-  kQBias,
-  kZ,
-  kPairNormWeight,
-  kPairNormBias,
-};
+using enum pairformer::AttentionInput;
+enum Input : uint8_t { kQBias = kAttentionInputs, kZ, kPairNormWeight, kPairNormBias };
 
 enum BiasInput : uint8_t { kBiasZ, kBiasNormWeight, kBiasNormBias, kBiasProjWeight };
 

@@ -8,19 +8,8 @@
 
 namespace kernelserve::triangle_attention {
 
-// Every weight has a floating dtype of its own.
-enum Input : uint8_t {
-  kX,
-  kMask,
-  kNormWeight,
-  kNormBias,
-  kQWeight,
-  kKWeight,
-  kVWeight,
-  kGateWeight,
-  kToOutWeight,
-  kBiasWeight,
-};
+using Input = pairformer::AttentionInput;
+using enum pairformer::AttentionInput;
 
 // The ending node is the starting node on the transposes of x, the mask and the result.
 struct Params : pairformer::Options {

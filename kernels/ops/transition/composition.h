@@ -1,0 +1,11 @@
+// The CPU and portable kernels, as steps and calls of other operators. They take every problem.
+#pragma once
+
+#include "kernels/lib/pairformer/steps.h"
+
+namespace kernelserve::transition {
+
+Result<Plan> Compose(pairformer::StepRunner run, const Problem& problem, const DeviceInfo& device,
+                     const PlanOptions& options);
+
+}  // namespace kernelserve::transition
