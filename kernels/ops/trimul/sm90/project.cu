@@ -97,7 +97,7 @@ __device__ void StoreGate(const ProjectArgs& args, int tile, int chunk, const Ac
   }
 }
 
-template <int kD, bool kPreciseGates>
+template <int kD>
 class ProjectConsumer {
   using Config = ProjectConfig<kD>;
   using Pass = Config::Pass;
@@ -163,7 +163,11 @@ class ProjectConsumer {
       staging_free.Arrive();
     }
     Fragment channels[kSideSteps];
-    GateChannels<kPreciseGates>(channels, acc, biases, mask);
+    if (precise_gates_) [[unlikely]] {
+      GateChannels<true>(channels, acc, biases, mask);
+    } else {
+      GateChannels<false>(channels, acc, biases, mask);
+    }
     staging_free.Wait(staging_parity_);
     staging_parity_ ^= 1;
 #pragma unroll
@@ -185,6 +189,7 @@ class ProjectConsumer {
   Pass::Weights weights_;
   int group_;
   bool leading_warp_ = sm90::WarpIndex() % 4 == 0;
+  bool precise_gates_ = args_.weights.tables->precise_gates;
   uint32_t staging_parity_ = 0;
 };
 
@@ -205,13 +210,7 @@ __global__ void __launch_bounds__(ProjectConfig<kD>::Pass::kThreads, 1)
         sm90::PdlWait();
         shared.norm.Produce(args.input, args.tiling, warp, warps);
       },
-      [&](int group) {
-        if (args.weights.tables->precise_gates) {
-          ProjectConsumer<kD, true>(args, shared, group).Run();
-        } else {
-          ProjectConsumer<kD, false>(args, shared, group).Run();
-        }
-      });
+      [&](int group) { ProjectConsumer<kD>(args, shared, group).Run(); });
 }
 
 template <int kD>
