@@ -101,6 +101,12 @@ void AddShapes(std::vector<Case>& cases) {
   }
   add({.name = "decode", .tokens = {1, 1}, .q_heads = 32, .kv_heads = 8, .page = 64});
   add({.name = "decode", .tokens = {32, 1}, .head_dim = 128, .page = 1, .index_dtype = kI64});
+  for (const Target target : {Target::kSlots, Target::kTable}) {
+    Case& test = add({.name = target == Target::kSlots ? "bhsd_slots" : "bhsd", .target = target});
+    test.attrs["layout"] = "bhsd";
+    for (const char* cache : {"k_cache", "v_cache"})
+      InputOf(test, cache).spec.shape = {13, 2, 4, 64};
+  }
   add({.name = "no_rotation", .rotary_dim = 0, .norms = true});
   add({.name = "no_keys", .kv_heads = 0, .target = Target::kOutputs});
   add({.name = "no_tokens", .tokens = {3, 0}});
@@ -190,10 +196,12 @@ int64_t IndexAt(const ReferenceRequest& request, Input input, int64_t index) {
   return static_cast<int64_t>(request.Load(input, index));
 }
 
+bool HeadsFirst(const Problem& problem) { return problem.GetString("layout") == "bhsd"; }
+
 std::map<int64_t, int64_t> TokenOfEachSlot(const ReferenceRequest& request) {
   const Problem& problem = request.problem;
   const TensorSpec& positions = problem.input(kPositions);
-  const int64_t page = problem.input(kKCache).dim(1);
+  const int64_t page = problem.input(kKCache).dim(HeadsFirst(problem) ? 2 : 1);
   std::map<int64_t, int64_t> tokens;
   for (int64_t token = 0; token < positions.elements(); ++token) {
     const int64_t position = IndexAt(request, kPositions, token);
@@ -220,7 +228,7 @@ std::vector<double> HeadOf(const ReferenceRequest& request, char kind, int64_t t
   const int64_t position = IndexAt(request, kPositions, token);
   if (position < 0) return x;
   if (kind != 'q') head += problem.GetInt("q_heads");
-  if (kind == 'v') head += ResultSpec(request).dim(-2);
+  if (kind == 'v') head += problem.GetInt(problem.has_attr("kv_heads") ? "kv_heads" : "q_heads");
   double squares = 0;
   for (int64_t i = 0; i < size; ++i) {
     x[i] = request.Load(kQkv, token * problem.input(kQkv).dim(-1) + head * size + i);
@@ -248,16 +256,19 @@ std::vector<double> Reference(const ReferenceRequest& request) {
   const TensorSpec& result = ResultSpec(request);
   const int cache = request.problem.op->InputIndex(request.result);
   const auto tokens = cache >= 0 ? TokenOfEachSlot(request) : std::map<int64_t, int64_t>();
-  const int64_t heads = result.dim(-2);
+  // The slots that lie between one head's row and the next head's.
+  const int64_t run = cache >= 0 && HeadsFirst(request.problem) ? result.dim(2) : 1;
+  const int64_t heads = result.dim(cache >= 0 && HeadsFirst(request.problem) ? 1 : -2);
   const int64_t size = result.dim(-1);
   std::vector<double> values;
   for (const int64_t row : request.rows) {
-    if (cache >= 0 && !tokens.contains(row / heads)) {
+    const int64_t slot = row / run / heads * run + row % run;
+    if (cache >= 0 && !tokens.contains(slot)) {
       for (int64_t i = 0; i < size; ++i) values.push_back(request.Load(cache, row * size + i));
       continue;
     }
-    const int64_t token = cache >= 0 ? tokens.at(row / heads) : row / heads;
-    const std::vector<double> head = HeadOf(request, request.result[0], token, row % heads);
+    const int64_t token = cache >= 0 ? tokens.at(slot) : slot;
+    const std::vector<double> head = HeadOf(request, request.result[0], token, row / run % heads);
     values.insert(values.end(), head.begin(), head.end());
   }
   return values;

@@ -35,7 +35,7 @@ void Rotate(const Params& p, int64_t position, Row values) {
 
 void RunToken(const Params& p, int64_t token, ErrorWord* error) {
   const int64_t position = p.PositionOf(token);
-  const auto [slot, bad] = p.Place(token, position, p.cached);
+  const auto [row, bad] = p.Place(token, position, p.cached);
   if (bad.code != 0) ReportError(error, bad.code, bad.position, bad.value);
   std::array<float, size_t{2} * kMaxHeadDim> buffer = {};
   const Row values = Row(buffer).first(p.head_dim);
@@ -48,12 +48,10 @@ void RunToken(const Params& p, int64_t token, ErrorWord* error) {
       }
       if (head.rotates) Rotate(p, position, values);
     }
-    const auto store = [&](void* to, int64_t row) {
-      if (to == nullptr || row == kAbsent) return;
-      row_math::Store(values, to, p.dtype, (row * head.count + head.index) * p.head_dim);
-    };
-    store(head.out, token);
-    store(head.cache, slot);
+    if (head.out != nullptr)
+      row_math::Store(values, head.out, p.dtype, (token * head.count + head.index) * p.head_dim);
+    if (head.cache != nullptr && row != kAbsent)
+      row_math::Store(values, head.cache, p.dtype, p.CacheRow(row, head) * p.head_dim);
   }
 }
 

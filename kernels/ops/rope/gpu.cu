@@ -134,7 +134,7 @@ __global__ void __launch_bounds__(kThreads) RopeKernel(const Params p, const Lau
   const PackBits cosines = share.Fetch(p.cos_sin, DType::kF32, first_angle, angles);
   const PackBits sines =
       share.Fetch(p.cos_sin, DType::kF32, first_angle + p.rotary_dim / 2, angles);
-  const auto [slot, bad] = p.Place(token, position, p.cached && group >= p.q_heads);
+  const auto [row, bad] = p.Place(token, position, p.cached && group >= p.q_heads);
   if (launch.early) wait_and_fetch();
 
 #pragma unroll 1
@@ -163,9 +163,7 @@ __global__ void __launch_bounds__(kThreads) RopeKernel(const Params p, const Lau
   if (rotates && !p.interleaved) Rotate<false>(packs, cosines, sines);
   if (position == kAbsent) packs[0] = packs[1] = {};
   share.Store(packs, head.out, dtype, (int64_t{token} * head.count + head.index) * p.head_dim);
-  if (slot != kAbsent) {
-    share.Store(packs, head.cache, dtype, (slot * head.count + head.index) * p.head_dim);
-  }
+  if (row != kAbsent) share.Store(packs, head.cache, dtype, p.CacheRow(row, head) * p.head_dim);
   if (bad.code != 0 && head.index == 0 && lane == 0) {
     gpu::ReportError(launch.error, bad.code, bad.position, bad.value);
   }

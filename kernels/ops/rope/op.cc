@@ -36,6 +36,9 @@ Status CheckHeads(const Problem& problem) {
                          ", kv_heads = ", kv_heads, " and an even D from 2 to ", kMaxHeadDim));
 }
 
+// The caches' axis of tokens. That of heads is the other of 1 and 2.
+int TokenAxis(const Problem& problem) { return problem.GetString("layout") == "bhsd" ? 2 : 1; }
+
 Status CheckCacheInputs(const Problem& problem) {
   const bool cached = problem.has_input(kKCache);
   const bool paged = problem.has_input(kBlockTable);
@@ -57,9 +60,12 @@ Status CheckCaches(const Problem& problem, const Shape& tokens, int64_t head_dim
   if (!problem.has_input(kKCache)) return {};
   const TensorSpec& cache = problem.input(kKCache);
   const int64_t heads = KvHeads(problem);
-  if (cache.rank() != 4 || cache.dim(1) < 1 || cache.dim(2) != heads || cache.dim(3) != head_dim) {
+  const int axis = TokenAxis(problem);
+  if (cache.rank() != 4 || cache.dim(axis) < 1 || cache.dim(3 - axis) != heads ||
+      cache.dim(3) != head_dim) {
     return BadInput(problem, kKCache,
-                    StrCat("[pages,page,Hk,D] with page > 0, Hk = ", heads, " and D = ", head_dim));
+                    StrCat(axis == 1 ? "[pages,page,Hk,D]" : "[pages,Hk,page,D]",
+                           " with page > 0, Hk = ", heads, " and D = ", head_dim));
   }
   KS_RETURN_IF_ERROR(ExpectShape(problem, kVCache, cache.shape, "that of k_cache"));
   KS_RETURN_IF_ERROR(ExpectShape(problem, kSequence, tokens, "[T]"));
@@ -147,6 +153,11 @@ const bool kRegistered = RegisterOp({
                 {"v", "Like k.", true}},
     .attrs = {{"q_heads", AttrType::kInt, std::nullopt, "Required: Hq."},
               {"kv_heads", AttrType::kInt, std::nullopt, "Hk; by default Hq."},
+              {"layout",
+               AttrType::kString,
+               "bshd",
+               "With bhsd the caches are [pages,Hk,page,D].",
+               {"bshd", "bhsd"}},
               {"interleaved", AttrType::kBool, false,
                "Rotates neighbouring values together, and not value i with value i + R/2."},
               EpsAttr(1e-6)},
@@ -172,12 +183,13 @@ Params ParamsOf(const Problem& problem) {
           .rotary_dim = static_cast<int>(size(kCosSin, 1, 0)),
           .max_positions = size(kCosSin, 0, 0),
           .pages = size(kKCache, 0, 0),
-          .page_size = size(kKCache, 1, 1),
+          .page_size = size(kKCache, TokenAxis(problem), 1),
           .table_rows = size(kBlockTable, 0, 0),
           .table_columns = size(kBlockTable, 1, 0),
           .dtype = qkv.dtype,
           .eps = static_cast<float>(problem.GetFloat("eps")),
           .interleaved = problem.GetBool("interleaved"),
+          .heads_first = TokenAxis(problem) == 2,
           .cached = problem.has_input(kKCache),
           .positions = indices(kPositions),
           .slots = indices(kSlots),

@@ -32,7 +32,7 @@ inline constexpr int64_t kAbsent = -1;
 
 // Where in the caches a token goes. With an error it goes nowhere, as padding does.
 struct Placement {
-  int64_t slot = kAbsent;
+  int64_t row = kAbsent;  // Of its first head, in rows of D values.
   ErrorWord error = {};
 };
 
@@ -62,7 +62,8 @@ struct Params {
   DType dtype = DType::kF32;
   float eps = 0;
   bool interleaved = false;
-  bool cached = false;  // There are caches, though empty ones may have no address.
+  bool heads_first = false;  // In a page of the caches.
+  bool cached = false;       // There are caches, though empty ones may have no address.
 
   // One launch's data, which Bind sets. What a call leaves out is null.
   TensorRef positions, slots, block_table, sequence;
@@ -96,6 +97,15 @@ struct Params {
     return position >= 0 && position < max_positions;
   }
 
+  KS_HOST_DEVICE Placement InPage(int64_t page, int64_t offset) const {
+    return {page * page_size * kv_heads + offset * (heads_first ? 1 : kv_heads)};
+  }
+
+  // `row` is a Placement's.
+  KS_HOST_DEVICE int64_t CacheRow(int64_t row, const Head& head) const {
+    return row + head.index * (heads_first ? page_size : 1);
+  }
+
   // Without `appends`, it only checks the position.
   KS_HOST_DEVICE Placement Place(int64_t token, int64_t position, bool appends) const {
     const auto bad = [](Error code, int64_t where, int64_t value) {
@@ -106,8 +116,8 @@ struct Params {
     if (!appends) return {};
     if (slots.data != nullptr) {
       const int64_t slot = LoadIndex(slots.data, slots.dtype, token);
-      return slot < kAbsent || slot >= pages * page_size ? bad(kBadSlot, token, slot)
-                                                         : Placement{slot};
+      if (slot < kAbsent || slot >= pages * page_size) return bad(kBadSlot, token, slot);
+      return slot == kAbsent ? Placement{} : InPage(slot / page_size, slot % page_size);
     }
     const int64_t row = sequence.data != nullptr ? LoadIndex(sequence.data, sequence.dtype, token)
                                                  : token / sequence_length;
@@ -117,7 +127,7 @@ struct Params {
     const int64_t entry = row * table_columns + column;
     const int64_t page = LoadIndex(block_table.data, block_table.dtype, entry);
     if (page < 0 || page >= pages) return bad(kBadPage, entry, page);
-    return {(page - column) * page_size + position};
+    return InPage(page, position - column * page_size);
   }
 };
 

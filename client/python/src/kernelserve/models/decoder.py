@@ -162,7 +162,7 @@ class Decoder:
 
     def _renew_cache(self) -> None:
         self._programs.clear()
-        shape = (self._pages.size, _PAGE, self._config.kv_heads, self._config.head_size)
+        shape = (self._pages.size, self._config.kv_heads, _PAGE, self._config.head_size)
         for index in range(len(self._config.windows)):
             k, v = self._client.zeros(shape, self.dtype), self._client.zeros(shape, self.dtype)
             self._tensors[f"layers.{index}.rope"].update(k_cache=k, v_cache=v)

@@ -73,11 +73,16 @@ class Recipe:
             q_heads=config.q_heads,
             kv_heads=config.kv_heads,
             eps=config.eps,
+            layout="bhsd",
         )
+        if "sequence" not in places:  # Packed queries have one shape in both layouts.
+            shape = (-1, config.q_heads, 1, config.head_size)
+            q = self._add(f"{layer}.queries", "reshape", {"x": q}, shape=shape)
         return self._add(
             f"{layer}.attention",
             "attention",
             {"q": q, "block_table": self._pages, **extents},
+            layout="bhsd",
             causal=True,
             window_left=window and window - 1,
         )
