@@ -108,7 +108,7 @@ class GpuEvent final : public Event {
   // it sleeps for a small share of the time waited so far, which bounds both delay and CPU use.
   Status Wait() override {
     using Clock = std::chrono::steady_clock;
-    constexpr std::chrono::milliseconds kSpin(10);  // Longer than a large model's decode step.
+    constexpr std::chrono::milliseconds kSpin(100);  // Longer than a large model's prefill.
     constexpr std::chrono::milliseconds kLongestSleep(2);
     const Clock::time_point start = Clock::now();
     while (true) {
