@@ -115,10 +115,13 @@ TEST_F(HopperPlans, APrefillFusesItsProjections) {
   Default("fused_linear.sm90", inputs(100, 16'384, 2048), gated);
   // Too few tiles to fill the card, unless K is split.
   Default("fused_linear.portable", inputs(128, 4096, 14'336));
+  EXPECT_EQ(Default("fused_linear.sm90_few_rows", inputs(1, 4096, 14'336)).config, "16");
+  EXPECT_EQ(Default("fused_linear.sm90_few_rows", inputs(32, 4096, 14'336)).config, "32_split2");
+  EXPECT_EQ(Default("fused_linear.sm90_few_rows", inputs(64, 28'672, 4096), gated).config, "128");
 }
 
 TEST_F(HopperPlans, AttentionGoesByQueriesAndDType) {
-  EXPECT_EQ(AttentionKernel(kBF16, 1), "attention.sm90_decode");
+  EXPECT_EQ(AttentionKernel(kBF16, 1), "attention.sm90_token");
   EXPECT_EQ(AttentionKernel(DType::kF16, 16), "attention.sm90_decode");
   EXPECT_EQ(AttentionKernel(kBF16, 8192), "attention.sm90");
   EXPECT_EQ(AttentionKernel(DType::kF32, 1), "attention.portable");
@@ -176,7 +179,8 @@ TEST_F(HopperPlans, EachKernelTakesTheCasesThatNameIt) {
   }
   for (const char* name :
        {"attention.sm90_unaligned", "attention.sm90_decode_unaligned", "gemm.sm90_tf32",
-        "mm_mxfp8.sm90", "grouped_gemm_mxfp8.sm90", "moe.sm90", "fused_linear.sm90"}) {
+        "mm_mxfp8.sm90", "grouped_gemm_mxfp8.sm90", "moe.sm90", "fused_linear.sm90",
+        "fused_linear.sm90_few_rows", "attention.sm90_token"}) {
     EXPECT_TRUE(named.contains(name)) << name;
   }
 }

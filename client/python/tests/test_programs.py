@@ -297,3 +297,19 @@ def test_asyncio(own_server, scheme):
             assert (await count(n=1))["out"] == 2
 
     asyncio.run(main())
+
+
+def test_attention_follows_the_lengths_and_pages_that_the_steps_before_it_write(ks):
+    """Hopper's kernel guesses them before those steps end, and finds the last call's."""
+    q, k, v = (normal(*s, 2, 64).astype(np.float16) for s in ((2, 1), (12, 16), (12, 16)))
+    fixed = {"q": ks.put(q), "k": ks.put(k), "v": ks.put(v)}
+    slow = Step("gemm", {"a": ks.put(normal(256, 256)), "b": ks.put(normal(256, 256))})
+    made = {n: Step("add", {"a": Input(n, "i32"), "b": 1}) for n in ("kv_lens", "block_table")}
+    program = ks.program([slow, *made.values(), Step("attention", fixed | made)])
+    rng = np.random.default_rng(0)
+    given = {"kv_lens": np.int32([96, 40]), "block_table": np.arange(12, dtype="i4").reshape(2, 6)}
+    for call in range(12):
+        name = list(given)[call % 2]
+        given[name] = rng.permuted(given[name])
+        alone = ks.run("attention", fixed | given)
+        assert_same(program({n: x - 1 for n, x in given.items()})["out"], alone["out"])

@@ -21,13 +21,14 @@ __device__ inline float ApplyMask(const Mask& mask, int64_t mask_row, int64_t ke
 inline constexpr int64_t kMaxCheckThreads = 1 << 14;
 
 // What a call with index inputs needs beside its main kernel: it checks those inputs, and fills the
-// results' padding. Every thread of the grid calls it.
-__device__ inline void CheckAndPad(const Params& p, const Results& results) {
-  FillPadding(p, results, {gpu::GlobalThread(), gpu::GridThreads()});
-  const int64_t threads = Clamp(gpu::GridThreads(), 1, kMaxCheckThreads);
-  if (gpu::GlobalThread() >= threads) return;
+// results' padding. Every thread that has a share calls it.
+__device__ inline void CheckAndPad(const Params& p, const Results& results,
+                                   Share share = {gpu::GlobalThread(), gpu::GridThreads()}) {
+  FillPadding(p, results, share);
+  const int64_t threads = Clamp(share.step, 1, kMaxCheckThreads);
+  if (share.first >= threads) return;
   ErrorWord found;
-  CheckIndices(p, {gpu::GlobalThread(), threads}, found);
+  CheckIndices(p, {share.first, threads}, found);
   if (found.code != 0) gpu::ReportError(p.error, found.code, found.position, found.value);
 }
 

@@ -77,6 +77,18 @@ class Barrier {
         : "memory");
   }
 
+  // The same question, without the wait.
+  __device__ bool HasEnded(uint32_t parity) {
+    uint32_t ended = 0;
+    asm volatile(
+        "{ .reg .pred done; mbarrier.test_wait.parity.shared::cta.b64 done, [%1], %2;"
+        "  selp.u32 %0, 1, 0, done; }"
+        : "=r"(ended)
+        : "r"(address()), "r"(parity)
+        : "memory");
+    return ended != 0;
+  }
+
   __device__ uint32_t address() const { return SharedAddress(&state_); }
 
  private:
@@ -154,6 +166,34 @@ __device__ inline uint32_t ClusterRank() {
   uint32_t rank = 0;
   asm("mov.u32 %0, %%cluster_ctarank;" : "=r"(rank));
   return rank;
+}
+
+__device__ inline uint32_t ClusterIndex() {
+  uint32_t index = 0;
+  asm("mov.u32 %0, %%clusterid.x;" : "=r"(index));
+  return index;
+}
+
+// The same place in the shared memory of another block of the cluster.
+__device__ inline uint32_t InBlock(uint32_t shared, int rank) {
+  asm("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(shared) : "r"(rank));
+  return shared;
+}
+
+// Two or four floats, from an address that InBlock gave.
+template <int kCount>
+__device__ inline void LoadInCluster(float (&to)[kCount], uint32_t address) {
+  if constexpr (kCount == 2) {
+    asm volatile("ld.shared::cluster.v2.f32 {%0,%1}, [%2];"
+                 : "=f"(to[0]), "=f"(to[1])
+                 : "r"(address)
+                 : "memory");
+  } else {
+    asm volatile("ld.shared::cluster.v4.f32 {%0,%1,%2,%3}, [%4];"
+                 : "=f"(to[0]), "=f"(to[1]), "=f"(to[2]), "=f"(to[3])
+                 : "r"(address)
+                 : "memory");
+  }
 }
 
 __device__ inline void ClusterSync() {

@@ -107,6 +107,10 @@ __device__ inline void BulkPrefetch(const void* global, uint32_t bytes,
                : "memory");
 }
 
+__device__ inline void PrefetchLine(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
 __device__ inline void CommitStores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
 
 // Waits until all but the latest kPending groups have left shared memory.

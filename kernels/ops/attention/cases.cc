@@ -30,6 +30,7 @@ Case& Add(Cases& cases, const Scenario& s) {
     added.must_run = {"attention.sm90"};
   }
   if (s.name.starts_with("decode") && tiled_up_to(256)) added.must_run = {"attention.sm90_decode"};
+  if (s.name.starts_with("token")) added.must_run = {"attention.sm90_token"};
   const auto [least, most] = std::minmax({s.head_dim, s.value_dim.value_or(s.head_dim)});
   const bool promised = s.name.starts_with("prefill") || s.name.starts_with("decode");
   if (promised && s.dtype != kF32 && least > 0 && most <= 256 && !tiled_up_to(256)) {
@@ -235,6 +236,33 @@ void AddPrefillShapes(Cases& cases) {
   }
 }
 
+// One query for each sequence, as in a model's decode step.
+void AddTokens(Cases& cases) {
+  const Attrs options = {
+      {"causal", true}, {"window_left", 70}, {"softcap", 3.0}, {"layout", "bhsd"}};
+  for (const int64_t dim : {64, 128}) {
+    for (const KeyStorage storage : {kDense, kPacked, kPackedPadded, kPaged}) {
+      const int64_t group = (dim == 64 ? 1 : 4) + static_cast<int>(storage);
+      Scenario s = {StrCat("token_d", dim, "_group", group),
+                    dim == 64 ? kF16 : kBF16,
+                    {1, 1, 1},
+                    {150, 0, 33},
+                    2 * group,
+                    2,
+                    dim,
+                    dim,
+                    false,
+                    storage,
+                    5};
+      Add(cases, s);
+      s.attrs = options;
+      s.kv_index = {2, 0, 0};
+      s.index_dtype = kI64;
+      Add(cases, Named(s, "options"));
+    }
+  }
+}
+
 void AddDecodeShapes(Cases& cases) {
   for (const int64_t page : {1, 7, 16, 100, 256}) {
     for (const char* layout : {"bshd", "bhsd"}) {
@@ -383,6 +411,7 @@ void AddMedium(Cases& cases) {
   add({"prefill_waves_paged", kBF16, Ragged(8, 600), Ragged(8, 2500), 16, 4, 128, 128, true,
        kPaged},
       causal);
+  add({"token_many", kBF16, Ints(700, 1), Ragged(700, 300), 8, 2, 64, 64, false, kPaged});
   add({"decode_long", kF16, {1}, {40000}, 8, 2, 128, 128, false, kPaged, 256});
   add({"decode_many", kBF16, Ragged(300, 4), Ragged(300, 200), 16, 4, 64, 64, true, kPaged},
       causal);
@@ -470,6 +499,7 @@ Cases AllCases() {
   AddHeadSizes(cases);
   AddPrefillShapes(cases);
   AddDecodeShapes(cases);
+  AddTokens(cases);
   for (const DType dtype : {kF32, kBF16}) {
     AddEdges(cases, dtype);
     AddNaNs(cases, dtype);

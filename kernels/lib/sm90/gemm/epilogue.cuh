@@ -3,9 +3,7 @@
 #pragma once
 
 #include <cstdint>
-#include <numbers>
 
-#include "kernels/lib/gpu/fast_gelu.cuh"
 #include "kernels/lib/sm90/fast_math.cuh"
 #include "kernels/lib/sm90/gemm/kernel.cuh"
 #include "kernels/lib/sm90/tma.cuh"
@@ -42,28 +40,6 @@ __device__ __forceinline__ void ForEachSubtile(Accumulators& accum, const Warpgr
       if (i / kSubtileAccumulators == subtile) accum[i] = values[i % kSubtileAccumulators];
     }
   }
-}
-
-// Activations for 16-bit results, in under half the instructions of the library's forms. No MMA
-// hides an epilogue, and their errors are far below a rounding step of the result.
-
-// x / (1 + 2^power)
-__device__ inline float TimesSigmoid(float x, float power) {
-  return x * FastReciprocal(1 + FastExp2(power));
-}
-
-inline constexpr float kLog2OfE = std::numbers::log2e_v<float>;
-
-__device__ inline float FastSilu(float x) { return TimesSigmoid(x, -kLog2OfE * x); }
-
-// (1 + tanh(u)) / 2 is the sigmoid of 2u.
-__device__ inline float FastGeluTanh(float x) {
-  constexpr float kLinear = -2 * kLog2OfE * 0.79788456F;
-  return TimesSigmoid(x, x * (kLinear + kLinear * 0.044715F * (x * x)));
-}
-
-__device__ inline float FastGelu(float x) {
-  return gpu::QuickGelu(x, [](float power) { return FastExp2(power); });
 }
 
 // The output in global memory, which is a dense stack of matrices.

@@ -157,7 +157,9 @@ Result<Plan> PlanDecode(const Problem& problem, const DeviceInfo& device,
           [=](const LaunchArgs& args) {
             const Params p = Bind(params, args);
             const Schedule s = layout.In(args);
-            KS_RETURN_IF_ERROR(gpu::Launch(MakeSchedule, {1, kScheduleThreads}, args.stream, p, s));
+            KS_RETURN_IF_ERROR(gpu::Launch(MakeSchedule,
+                                           {.blocks = 1, .threads = kScheduleThreads, .pdl = true},
+                                           args.stream, p, s));
             KS_RETURN_IF_ERROR(gpu::Launch(config.attend, attend_grid, args.stream, p, s, rows));
             return gpu::Launch(config.combine, combine_grid, args.stream, p, s);
           },

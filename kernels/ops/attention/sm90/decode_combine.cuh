@@ -124,9 +124,10 @@ __device__ void Combine(const Params& p, const Schedule& s, int lanes, uint32_t 
 }
 
 // Also checks the index inputs and fills the padding, in time that would otherwise go to waiting.
-// That is safe: this kernel cannot start before MakeSchedule has, which waits for all earlier work.
+// That is safe: this kernel cannot start before MakeSchedule has waited for all earlier work.
 template <typename T, bool kAligned>
 __global__ void __launch_bounds__(kCombineThreads) CombineSplits(const Params p, const Schedule s) {
+  sm90::PdlLaunchDependents();
   CheckAndPad(p, ForwardResults(p));
   sm90::PdlWait();
   const Counters counters = *s.counters;

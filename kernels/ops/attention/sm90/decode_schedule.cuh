@@ -108,6 +108,7 @@ static __global__ void __launch_bounds__(kScheduleThreads)
     MakeSchedule(const Params p, const Schedule s) {
   __shared__ unsigned long long total_steps;
   __shared__ int total_splits, partials, split_tiles, most_splits;
+  sm90::PdlWait();  // First, since CombineSplits reads the index inputs before its own wait.
   sm90::PdlLaunchDependents();
   if (threadIdx.x == 0) total_steps = total_splits = partials = split_tiles = most_splits = 0;
   __syncthreads();

@@ -217,7 +217,7 @@ class InputNorm {
         if (input.mask != nullptr) {
           const auto* mask = static_cast<const std::byte*>(input.mask) +
                              (at.tile.first + first) * input.mask_element_bytes;
-          asm volatile("prefetch.global.L2 [%0];" ::"l"(mask));
+          sm90::PrefetchLine(mask);
         }
       }
     }
