@@ -22,8 +22,8 @@ enum class Major : uint8_t {
   kMN,  // A row of the tile is 64 values of m or n, for one k.
 };
 
-// Where an operand lies in shared memory.
-template <Major kMajor>
+// Where an operand lies in shared memory. With kRow = 64, rows and the swizzle are half as wide.
+template <Major kMajor, int kRow = kRowBytes>
 class Operand {
  public:
   // An MN-major operand wider than 64 goes on in further tiles, `tile_stride` bytes apart.
@@ -36,15 +36,22 @@ class Operand {
     return moved;
   }
 
+  // Moves the first tile by `count` times `bytes`, and leaves the second where it is.
+  __device__ Operand TowardNextTile(uint32_t count, uint32_t bytes) const {
+    Operand moved = *this;
+    moved.low_ += count * ((bytes >> 4) - (bytes >> 4 << 16));
+    return moved;
+  }
+
   // The step-th run of 16 values of k; a K-major tile has four.
   __device__ Operand KStep(int step) const {
-    return Offset(step * (kMajor == Major::kK ? 32 : 16 * kRowBytes));
+    return Offset(step * (kMajor == Major::kK ? 32 : 16 * kRow));
   }
 
   __device__ uint64_t descriptor() const {
-    constexpr uint64_t kSwizzle128 = uint64_t{1} << 62;
-    constexpr uint64_t kEightRowStride = uint64_t{8 * kRowBytes >> 4} << 32;
-    return kSwizzle128 | kEightRowStride | low_;
+    constexpr uint64_t kSwizzle = uint64_t{kRow == kRowBytes ? 1 : 2} << 62;
+    constexpr uint64_t kEightRowStride = uint64_t{8 * kRow >> 4} << 32;
+    return kSwizzle | kEightRowStride | low_;
   }
 
  private:
@@ -54,7 +61,7 @@ class Operand {
 using KMajor = Operand<Major::kK>;
 using MNMajor = Operand<Major::kMN>;
 
-// N is 8 or a multiple of 16 up to 256, and follows from the size of `d`.
+// N is 8, 40 or a multiple of 16 up to 256, and follows from the size of `d`.
 template <typename T, int kCount, Major kA, Major kB>
 __device__ inline void Mma(float (&d)[kCount], Operand<kA> a, Operand<kB> b, bool accumulate) {
   WgmmaShape<2 * kCount>::template FromShared<T, kA == Major::kMN, kB == Major::kMN>(
@@ -62,8 +69,8 @@ __device__ inline void Mma(float (&d)[kCount], Operand<kA> a, Operand<kB> b, boo
 }
 
 // `a` must not change until the product has been waited for.
-template <typename T, int kCount, Major kB>
-__device__ inline void Mma(float (&d)[kCount], const uint32_t (&a)[4], Operand<kB> b,
+template <typename T, int kCount, Major kB, int kRow>
+__device__ inline void Mma(float (&d)[kCount], const uint32_t (&a)[4], Operand<kB, kRow> b,
                            bool accumulate) {
   WgmmaShape<2 * kCount>::template FromRegisters<T, kB == Major::kMN>(d, a, b.descriptor(),
                                                                       accumulate);

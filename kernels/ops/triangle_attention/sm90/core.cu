@@ -1,0 +1,256 @@
+// Plans and launches the Hopper core, and packs its bias and its mask.
+#include <array>
+#include <numbers>
+
+#include "kernels/lib/gpu/dependent_launch.cuh"
+#include "kernels/lib/gpu/registration.cuh"
+#include "kernels/ops/triangle_attention/sm90/core_kernel.cuh"
+
+namespace kernelserve::triangle_attention {
+namespace {
+
+struct PackArgs {
+  CoreParams params;
+  CoreTiling tiling;
+  Strided bias, mask;
+  float4* packed_bias;
+  uint32_t* packed_mask;
+  uint32_t* any_failed;
+  uint32_t bias_blocks;
+};
+
+// A block takes one tile.
+__device__ void PackBias(const PackArgs& args, uint32_t block) {
+  const CoreTiling& tiling = args.tiling;
+  const int groups = tiling.tile_keys / 8;
+  const int first_key = block % tiling.key_tiles * tiling.tile_keys + threadIdx.x % 4 * 2;
+  const uint32_t query_tile = block / tiling.key_tiles;
+  const int first_query =
+      query_tile % tiling.query_tiles * kTaskQueries + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+  const uint32_t plane = query_tile / tiling.query_tiles;
+  const auto heads = static_cast<uint32_t>(args.params.heads);
+  const int64_t origin = plane / heads * args.bias.batch + plane % heads * args.bias.head;
+  const auto load = [&](int query, int key) {
+    if (key >= args.params.keys) return -INFINITY;
+    if (query >= args.params.queries) return 0.0F;
+    const float bias = gpu::LoadFloat(args.bias.data, args.bias.dtype,
+                                      origin + query * args.bias.line + key * args.bias.key);
+    // The lowest finite value, which callers use as a mask, stays finite.
+    const float scaled = bias * std::numbers::log2e_v<float>;
+    return isinf(scaled) && !isinf(bias) ? copysignf(FLT_MAX, bias) : scaled;
+  };
+#pragma unroll 2
+  for (int group = 0; group < groups; ++group) {
+    const int key = first_key + 8 * group;
+    args.packed_bias[(int64_t{block} * groups + group) * kConsumerThreads + threadIdx.x] = {
+        load(first_query, key), load(first_query, key + 1), load(first_query + 8, key),
+        load(first_query + 8, key + 1)};
+  }
+}
+
+// A block takes one row, and each of its threads some of the row's words.
+__device__ void PackMask(const PackArgs& args, uint32_t block) {
+  const CoreTiling& tiling = args.tiling;
+  const uint32_t rows = tiling.row_groups * kTaskRows;
+  const int64_t origin = block / rows * args.mask.batch + block % rows * args.mask.line;
+  const bool masked = args.mask.data != nullptr && block % rows < args.params.rows;
+  const auto visible = [&](int key) {
+    return !masked || key >= args.params.keys ||
+           gpu::LoadFloat(args.mask.data, args.mask.dtype, origin + key * args.mask.key) != 0;
+  };
+  bool sees = false;
+  for (int key = threadIdx.x; key < args.params.keys; key += blockDim.x) sees |= visible(key);
+  const uint32_t row_bits = __syncthreads_or(sees) != 0 ? 0 : MaskWord::kRowHidden;
+  // A warp takes a tile, with one of an accumulator's groups of 8 keys in each quad.
+  const int lane = sm90::LaneIndex();
+  for (int tile = threadIdx.x / 32; tile < tiling.key_tiles; tile += kTaskWarps) {
+    uint32_t bits = row_bits;
+    for (int i = 0; i < 2 && 2 * lane < tiling.tile_keys; ++i) {
+      bits |= visible(tile * tiling.tile_keys + 2 * lane + i) ? MaskWord::Visible(lane / 4 * 4 + i)
+                                                              : MaskWord::kSomeHidden;
+    }
+    for (int other = 4; other < 32; other *= 2) bits |= __shfl_xor_sync(~0U, bits, other);
+    if (lane < 4) {
+      args.packed_mask[(int64_t{block / kTaskRows} * tiling.key_tiles + tile) * kTileMaskWords +
+                       lane * kTaskRows + block % kTaskRows] = bits;
+    }
+  }
+}
+
+__global__ void __launch_bounds__(kConsumerThreads) PackBiasAndMask(const PackArgs args) {
+  gpu::PdlBegin();
+  if (gpu::GlobalThread() == 0) *args.any_failed = 0;
+  if (blockIdx.x < args.bias_blocks) {
+    PackBias(args, blockIdx.x);
+  } else {
+    PackMask(args, blockIdx.x - args.bias_blocks);
+  }
+}
+
+using CoreKernel = void (*)(CoreArgs);
+
+struct Variant {
+  std::string name;
+  int keys;
+  int blocks;
+  int shared_bytes;
+  CoreKernel unshifted;  // For bf16. The shifted kernel then redoes the tasks where it failed.
+  CoreKernel shifted;
+  CoreKernel shifted_f16;
+};
+
+template <int kKeys, int kBlocks, int kPolynomials>
+Variant VariantOf() {
+  return {StrCat("k", kKeys, "_c", kBlocks, "_p", kPolynomials),
+          kKeys,
+          kBlocks,
+          sizeof(CoreStorage<kKeys>),
+          AttendRows<gpu::BFloat16, UnshiftedSoftmax<kPolynomials>, kKeys, kBlocks>,
+          AttendRows<gpu::BFloat16, ShiftedSoftmax, kKeys, 1>,
+          AttendRows<gpu::Half, ShiftedSoftmax, kKeys, 1>};
+}
+
+const auto& Variants() {
+  static const std::array variants = {VariantOf<32, 2, 0>(), VariantOf<32, 1, 0>(),
+                                      VariantOf<32, 2, 2>(), VariantOf<48, 2, 0>(),
+                                      VariantOf<48, 2, 3>(), VariantOf<48, 1, 0>()};
+  return variants;
+}
+
+template <typename T>
+T* At(void* buffer, int64_t offset) {
+  return reinterpret_cast<T*>(static_cast<std::byte*>(buffer) + offset);
+}
+
+Result<Plan> PlanCore(const Problem& problem, const DeviceInfo& device,
+                      const PlanOptions& options) {
+  constexpr double kShareOfF32Peak = 2;
+  const CoreParams p = CoreParamsOf(problem);
+  KS_ASSIGN_OR_RETURN(const Core core, Core::Make(p, device, options.config));
+  if (core.workspace_bytes() > options.workspace_limit) {
+    return Decline("its copy of the bias needs ", core.workspace_bytes(), " bytes of workspace");
+  }
+  const int64_t plane = p.queries * p.keys;
+  const Strided bias = {nullptr, problem.input(kCoreBias).dtype, p.heads * plane, plane, p.keys, 1};
+  Strided mask = {.batch = p.rows * p.keys, .line = p.keys, .key = 1};
+  if (problem.has_input(kCoreMask)) mask.dtype = problem.input(kCoreMask).dtype;
+  return Plan{.config = core.config(),
+              .workspace_bytes = core.workspace_bytes(),
+              .estimated_seconds = EstimateSeconds(problem.cost, device, kShareOfF32Peak),
+              .launch = [=](const LaunchArgs& args) -> Status {
+                KS_RETURN_IF_ERROR(core.Pack(args.stream, bias.At(args.inputs[kCoreBias]),
+                                             mask.At(args.inputs[kCoreMask]), args.workspace));
+                return core.Attend(args.stream, args.inputs[kCoreQ], args.inputs[kCoreK],
+                                   args.inputs[kCoreV], args.outputs[0], args.workspace);
+              }};
+}
+
+const bool kSm90CoreRegistered = RegisterKernel({
+    .op = "triangle_attention_core",
+    .name = "triangle_attention_core.sm90",
+    .doc = "Four rows at a time on Hopper's tensor cores, for f16 and bf16 heads up to 32.",
+    .backend = gpu::kBackend,
+    .arch = sm90::kArch,
+    .priority = kUntriedPriority,
+    .configs = Core::Configs(),
+    .plan = PlanCore,
+});
+
+}  // namespace
+
+std::vector<std::string> Core::Configs() {
+  std::vector<std::string> names;
+  for (const Variant& variant : Variants()) names.push_back(variant.name);
+  return names;
+}
+
+const std::string& Core::config() const { return Variants()[variant_].name; }
+
+Result<Core> Core::Make(const CoreParams& p, const DeviceInfo& device, const std::string& config) {
+  constexpr int64_t kMaxCount = int64_t{1} << 30;
+  if (p.dtype == DType::kF32) return Decline("it needs f16 or bf16 products");
+  if (p.head_size > kHeadSize || p.head_size % 8 != 0) {
+    return Decline("it needs heads of 8, 16, 24 or 32");
+  }
+  Core core;
+  for (size_t i = 0; i < Variants().size(); ++i) {
+    if (Variants()[i].name == config) core.variant_ = static_cast<int>(i);
+  }
+  const int tile_keys = Variants()[core.variant_].keys;
+  const int64_t key_tiles = CeilDiv(p.keys, tile_keys);
+  const int64_t query_tiles = CeilDiv(p.queries, kTaskQueries);
+  const int64_t row_groups = RoundUp(CeilDiv(p.rows, kTaskRows), kClusterBlocks);
+  const int64_t planes = p.batch * p.heads;
+  const int64_t tasks = planes * query_tiles * row_groups;
+  if (std::max({p.keys, p.queries, tasks * kTaskRows, planes * query_tiles * key_tiles}) >=
+      kMaxCount) {
+    return Decline("it needs fewer than 2^30 keys, queries and tiles");
+  }
+  core.params_ = p;
+  core.processors_ = device.processors;
+  core.tiling_ = {tile_keys, static_cast<int>(key_tiles), static_cast<int>(query_tiles),
+                  static_cast<int>(row_groups), tasks};
+  BufferLayout layout;
+  layout.Add(planes * query_tiles * key_tiles * kTaskQueries * tile_keys * sizeof(float));
+  core.mask_at_ = layout.Add(p.batch * row_groups * key_tiles * kTileMaskWords * sizeof(uint32_t));
+  core.failed_at_ = layout.Add(tasks * kTaskWarps);
+  core.any_failed_at_ = layout.Add(sizeof(uint32_t));
+  core.workspace_bytes_ = layout.bytes();
+  return core;
+}
+
+Status Core::Pack(Stream* stream, const Strided& bias, const Strided& mask, void* workspace) const {
+  const int64_t bias_blocks =
+      params_.batch * params_.heads * tiling_.query_tiles * tiling_.key_tiles;
+  const int64_t mask_blocks = params_.batch * tiling_.row_groups * kTaskRows;
+  return gpu::Launch(
+      PackBiasAndMask,
+      {.blocks = bias_blocks + mask_blocks, .threads = kConsumerThreads, .pdl = true}, stream,
+      {params_, tiling_, bias, mask, At<float4>(workspace, 0), At<uint32_t>(workspace, mask_at_),
+       At<uint32_t>(workspace, any_failed_at_), static_cast<uint32_t>(bias_blocks)});
+}
+
+Status Core::Attend(Stream* stream, const void* q, const void* k, const void* v, void* out,
+                    void* workspace) const {
+  const CoreParams& p = params_;
+  const Variant& variant = Variants()[variant_];
+  const auto map = [&](const void* data, int64_t tokens, int box) {
+    const int64_t head = tokens * p.head_size;
+    return sm90::MakeTensorMap(data, p.dtype,
+                               {{p.head_size, 1, kHeadSize},
+                                {tokens, p.head_size, box},
+                                {p.heads, head, 1},
+                                {p.rows, p.heads * head, kTaskRows},
+                                {p.batch, p.rows * p.heads * head, 1}},
+                               sm90::Swizzle::k64);
+  };
+  CoreArgs args = {.tiling = tiling_,
+                   .rows = static_cast<int>(p.rows),
+                   .heads = static_cast<int>(p.heads),
+                   .queries = static_cast<int>(p.queries),
+                   .head_size = static_cast<int>(p.head_size),
+                   .scale = p.scale * std::numbers::log2e_v<float>,
+                   .bias = At<float4>(workspace, 0),
+                   .mask = At<uint32_t>(workspace, mask_at_),
+                   .out = out,
+                   .failed = At<uint64_t>(workspace, failed_at_),
+                   .any_failed = At<uint32_t>(workspace, any_failed_at_)};
+  KS_ASSIGN_OR_RETURN(args.q, map(q, p.queries, kTaskQueries));
+  KS_ASSIGN_OR_RETURN(args.k, map(k, p.keys, variant.keys));
+  KS_ASSIGN_OR_RETURN(args.v, map(v, p.keys, variant.keys));
+  const auto launch = [&](CoreKernel kernel, int cluster) {
+    return gpu::Launch(kernel,
+                       {.blocks = std::min<int64_t>(tiling_.tasks, processors_ / cluster * cluster),
+                        .threads = kCoreThreads,
+                        .shared_bytes = variant.shared_bytes,
+                        .cluster = cluster,
+                        .pdl = true},
+                       stream, args);
+  };
+  if (p.dtype == DType::kF16) return launch(variant.shifted_f16, 1);
+  KS_RETURN_IF_ERROR(launch(variant.unshifted, variant.blocks));
+  args.only_failed = true;
+  return launch(variant.shifted, 1);
+}
+
+}  // namespace kernelserve::triangle_attention

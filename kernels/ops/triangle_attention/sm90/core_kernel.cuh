@@ -1,0 +1,353 @@
+// The kernel of triangle attention's core: persistent, with one thread that loads through TMA and
+// two warpgroups that take 64 of a task's queries each.
+//
+// With heads of 32 the exponentials are the bottleneck, so a score costs little else: one FMA that
+// scales it and adds its bias, and half a conversion. A tile's bias is read into registers once for
+// the task's four rows, and the sums of the probabilities come from columns of ones beside V.
+//
+// A step is one row and one tile of keys. It turns its scores into probabilities, and then issues
+// its own P·V and the Q·Kᵀ of the step after the next. They have all of the next step to finish.
+//
+//   ring        holds                                 is released when
+//   query_ring  a task's queries                      they are in registers
+//   key_ring    a tile of K, V, the bias and the mask  its last P·V is done, in the whole cluster
+#pragma once
+
+#include "kernels/lib/sm90/attention/warp_uniform.cuh"
+#include "kernels/lib/sm90/tma.cuh"
+#include "kernels/ops/triangle_attention/sm90/core.h"
+#include "kernels/ops/triangle_attention/sm90/softmax.cuh"
+
+namespace kernelserve::triangle_attention {
+
+inline constexpr int kHeadBytes = 2 * kHeadSize;
+inline constexpr int kConsumerThreads = kTaskWarps * sm90::kWarpSize;
+inline constexpr int kCoreThreads = sm90::kWarpgroupSize + kConsumerThreads;
+inline constexpr int kTileMaskWords = attention::fmha::kQuad * kTaskRows;
+
+struct CoreArgs {
+  CUtensorMap q, k, v;
+  CoreTiling tiling;
+  int rows, heads, queries, head_size;
+  float scale;  // Times log2(e), as the bias is.
+  // [batch,head,query tile,key tile,8 keys,consumer thread], each as an accumulator holds them.
+  const float4* bias;
+  const uint32_t* mask;  // [batch,row group,key tile,lane of the quad,row] of MaskWord.
+  void* out;
+  // A byte for each warp of each task, set where UnshiftedSoftmax failed, and whether any is.
+  uint64_t* failed;
+  uint32_t* any_failed;
+  bool only_failed;
+};
+
+// Neighbouring tasks share their bias, the next ones their keys, and a head's tasks are together.
+struct CoreTask {
+  __device__ CoreTask(const CoreArgs& args, uint32_t index) {
+    const uint32_t rank = index % kClusterBlocks;
+    const uint32_t clusters = args.tiling.row_groups / kClusterBlocks;
+    index /= kClusterBlocks;
+    query_tile = index % args.tiling.query_tiles;
+    index /= args.tiling.query_tiles;
+    row_group = index % clusters * kClusterBlocks + rank;
+    index /= clusters;
+    head = index % args.heads;
+    batch = index / args.heads;
+  }
+
+  int query_tile, row_group, head, batch;
+};
+
+template <typename Visit>
+__device__ inline void ForEachTask(const CoreArgs& args, Visit visit) {
+  for (uint32_t index = blockIdx.x; index < args.tiling.tasks; index += gridDim.x) {
+    if (!args.only_failed || args.failed[index] != 0) visit(index);
+  }
+}
+
+template <int kKeys>
+struct CoreStorage {
+  static constexpr int kStages = 192 / kKeys;
+
+  struct Stage {
+    uint8_t k[kTaskRows][kKeys * kHeadBytes];
+    uint8_t v[kTaskRows][kKeys * kHeadBytes];
+    float4 bias[kKeys / 8][kConsumerThreads];
+  };
+
+  Stage stages[kStages];
+  uint8_t q[kTaskRows][kTaskQueries * kHeadBytes];
+  uint32_t ones[16 * kHeadBytes / 4];  // Stands to the right of any 16 keys of V.
+  uint32_t masks[kStages][kTileMaskWords];
+  sm90::Ring<kStages> key_ring;
+  sm90::Ring<1> query_ring;
+};
+
+template <int kKeys, int kBlocks>
+__device__ inline void LoadTasks(const CoreArgs& args, CoreStorage<kKeys>& shared) {
+  using Storage = CoreStorage<kKeys>;
+  constexpr int kTileVectors = kKeys / 8 * kConsumerThreads;
+  constexpr int kShare = kTileVectors / kBlocks;  // What this block loads for the cluster.
+  const CoreTiling& tiling = args.tiling;
+  const int own = blockIdx.x % kBlocks * kShare;
+  sm90::RingCursor<Storage::kStages> at;
+  sm90::RingCursor<1> query_at;
+  ForEachTask(args, [&](uint32_t index) {
+    const CoreTask task(args, index);
+    const int row = task.row_group * kTaskRows;
+    sm90::TmaLoad(sm90::SharedAddress(shared.q), args.q,
+                  {0, task.query_tile * kTaskQueries, task.head, row, task.batch},
+                  shared.query_ring.Acquire(query_at, sizeof(shared.q)));
+    query_at.Advance();
+    const int64_t plane = int64_t{task.batch} * args.heads + task.head;
+    const float4* bias = args.bias + (plane * tiling.query_tiles + task.query_tile) *
+                                         tiling.key_tiles * kTileVectors;
+    const uint32_t* mask = args.mask + (int64_t{task.batch} * tiling.row_groups + task.row_group) *
+                                           tiling.key_tiles * kTileMaskWords;
+#pragma unroll 1
+    for (int tile = 0; tile < tiling.key_tiles; ++tile) {
+      auto& stage = shared.stages[at.stage];
+      sm90::Barrier& full = shared.key_ring.Acquire(at, sizeof(stage) + sizeof(shared.masks[0]));
+      const int place[] = {0, tile * kKeys, task.head, row, task.batch};
+      sm90::TmaLoad(sm90::SharedAddress(stage.k), args.k, place, full);
+      sm90::TmaLoad(sm90::SharedAddress(stage.v), args.v, place, full);
+      const uint32_t share = sm90::SharedAddress(&stage.bias[0][0] + own);
+      if constexpr (kBlocks == 1) {
+        sm90::BulkLoad(share, bias, sizeof(stage.bias), full);
+      } else {
+        sm90::BulkLoadMulticast(share, bias + own, kShare * sizeof(float4), full,
+                                (1 << kBlocks) - 1);
+      }
+      sm90::BulkLoad(sm90::SharedAddress(shared.masks[at.stage]), mask, sizeof(shared.masks[0]),
+                     full);
+      bias += kTileVectors;
+      mask += kTileMaskWords;
+      at.Advance();
+    }
+  });
+}
+
+template <typename T, typename Softmax, int kKeys, int kBlocks>
+class CoreConsumer {
+ public:
+  using Storage = CoreStorage<kKeys>;
+
+  __device__ CoreConsumer(const CoreArgs& args, Storage& shared) : args_(args), shared_(shared) {}
+
+  __device__ void Run(uint32_t index) {
+    const CoreTask task(args_, index);
+    ReceiveQueries();
+    bool failed = false;
+    const int first_query = task.query_tile * kTaskQueries + sm90::WarpgroupIndex() * 64 - 64;
+    if (sm90::WarpUniform(first_query) < args_.queries) {
+      Attend();
+      failed = Store(task);
+    } else {
+      for (int tile = 0; tile < args_.tiling.key_tiles; ++tile, at_.Advance()) {
+        shared_.key_ring.WaitFull(at_);
+        Release(at_.stage);
+      }
+    }
+    if constexpr (Softmax::kMayFail) {
+      failed = __any_sync(~0U, failed);
+      if (sm90::LaneIndex() == 0) {
+        reinterpret_cast<uint8_t*>(args_.failed + index)[thread_ / sm90::kWarpSize] = failed;
+        if (failed) *args_.any_failed = 1;
+      }
+    }
+  }
+
+ private:
+  static constexpr int kScores = kKeys / 2;
+  static constexpr int kValues = kHeadSize / 2;  // Four sums follow them in a row's accumulator.
+  using Stage = Storage::Stage;
+
+  __device__ void ReceiveQueries() {
+    shared_.query_ring.WaitFull(query_at_);
+    const int lane = sm90::LaneIndex();
+    const int query = thread_ / sm90::kWarpSize * 16 + lane % 16;
+#pragma unroll
+    for (int row = 0; row < kTaskRows; ++row) {
+#pragma unroll
+      for (int step = 0; step < 2; ++step) {
+        const int chunk = (2 * step + lane / 16) ^ (query / 2 % 4);
+        sm90::LoadMatrices(queries_[row][step],
+                           sm90::SharedAddress(shared_.q[row]) + query * kHeadBytes + chunk * 16);
+      }
+    }
+    __syncwarp();
+    attention::fmha::ReleaseAsWarp(shared_.query_ring, query_at_);
+    query_at_.Advance();
+  }
+
+  __device__ void Attend() {
+    Softmax softmax[kTaskRows];
+#pragma unroll
+    for (auto& out : out_) {
+#pragma unroll
+      for (float& value : out) value = 0;
+      sm90::KeepInRegisters(out);
+    }
+    shared_.key_ring.WaitFull(at_);
+    LoadBias(at_.stage);
+    sm90::MmaFence();
+    IssueQK(at_.stage, 0);
+    sm90::MmaCommit();
+    sm90::MmaWait<0>();
+    sm90::MmaFence();
+    IssueQK(at_.stage, 1);
+    sm90::MmaCommit();
+    int previous = -1;
+#pragma unroll 1
+    for (int left = args_.tiling.key_tiles; left > 0; --left) {
+      const int stage = at_.stage;
+      uint32_t masks[kTaskRows];
+      sm90::LoadShared(masks, sm90::SharedAddress(shared_.masks[stage]) + thread_ % 4 * 16);
+      // The last tile stands in for its own successor, which keeps the products out of branches.
+      if (left > 1) at_.Advance();
+#pragma unroll
+      for (int row = 0; row < kTaskRows; ++row) {
+        auto& scores = scores_[row % 2];
+        auto& probs = probs_[row % 2];
+        sm90::KeepInRegisters(scores);
+        float logits[kScores];
+#pragma unroll
+        for (int i = 0; i < kScores; ++i) logits[i] = fmaf(scores[i], args_.scale, bias_[i]);
+        if (row == kTaskRows - 1) LoadBias(at_.stage);
+        sm90::KeepInRegisters(out_[row]);
+        softmax[row].template Step<T>(logits, {masks[row]}, probs, out_[row]);
+        sm90::KeepInRegisters(out_[row]);
+#pragma unroll
+        for (auto& fragment : probs) sm90::KeepInRegisters(fragment);
+        if (row == kTaskRows - 2) shared_.key_ring.WaitFull(at_);
+        sm90::MmaWait<0>();
+        sm90::MmaFence();
+        IssuePV(stage, row);
+        IssueQK(row + 2 < kTaskRows ? stage : at_.stage, (row + 2) % kTaskRows);
+        sm90::MmaCommit();
+        if (row == 0 && previous >= 0) Release(previous);
+      }
+      previous = stage;
+    }
+    sm90::MmaWait<0>();
+#pragma unroll
+    for (auto& out : out_) sm90::KeepInRegisters(out);
+    Release(previous);
+    at_.Advance();
+  }
+
+  __device__ void LoadBias(int stage) {
+#pragma unroll
+    for (int group = 0; group < kKeys / 8; ++group) {
+      uint32_t words[4];
+      sm90::LoadShared(words, sm90::SharedAddress(&shared_.stages[stage].bias[group][thread_]));
+#pragma unroll
+      for (int i = 0; i < 4; ++i) bias_[4 * group + i] = __uint_as_float(words[i]);
+    }
+  }
+
+  __device__ void IssueQK(int stage, int row) {
+    const sm90::Operand<sm90::Major::kK, kHeadBytes> keys(sm90::SharedAddress(shared_.stages));
+#pragma unroll
+    for (int step = 0; step < 2; ++step) {
+      sm90::Mma<T>(scores_[row % 2], queries_[row][step],
+                   keys.Offset(row * kKeys * kHeadBytes).KStep(step).Offset(stage * sizeof(Stage)),
+                   step > 0);
+    }
+  }
+
+  __device__ void IssuePV(int stage, int row) {
+    const sm90::Operand<sm90::Major::kMN, kHeadBytes> values(
+        sm90::SharedAddress(shared_.stages[0].v), offsetof(Storage, ones) - offsetof(Stage, v));
+#pragma unroll
+    for (int step = 0; step < kKeys / 16; ++step) {
+      sm90::Mma<T>(out_[row], probs_[row % 2][step],
+                   values.TowardNextTile(row * kKeys + step * 16, kHeadBytes)
+                       .TowardNextTile(stage, sizeof(Stage)),
+                   true);
+    }
+  }
+
+  __device__ void Release(int stage) {
+    sm90::Barrier& empty = shared_.key_ring.empty[stage];
+    if constexpr (kBlocks == 1) {
+      if (sm90::ElectOne()) empty.Arrive();
+    } else {
+      if (sm90::LaneIndex() < kBlocks) empty.ArriveAt(sm90::LaneIndex());
+    }
+  }
+
+  // Returns whether one of the thread's results cannot be trusted.
+  __device__ bool Store(const CoreTask& task) {
+    bool failed = false;
+#pragma unroll
+    for (int row = 0; row < kTaskRows; ++row) {
+      float values[kValues];
+      float poison = 0;  // NaN if a value is not finite.
+#pragma unroll
+      for (int i = 0; i < kValues; ++i) {
+        values[i] = out_[row][i] * sm90::FastReciprocal(out_[row][kValues + i % 4 / 2 * 2]);
+        poison = fmaf(values[i], 0, poison);
+      }
+      const int pair_row = task.row_group * kTaskRows + row;
+      const int64_t plane = (int64_t{task.batch} * args_.rows + pair_row) * args_.heads + task.head;
+#pragma unroll
+      for (int r = 0; r < 2; ++r) {
+        const int query = task.query_tile * kTaskQueries + attention::fmha::ThreadRow(r);
+        attention::fmha::StoreRow(
+            values, r, 1,
+            static_cast<T*>(args_.out) + (plane * args_.queries + query) * args_.head_size,
+            pair_row < args_.rows && query < args_.queries ? args_.head_size : 0);
+        if constexpr (Softmax::kMayFail) {
+          failed |= !Softmax::Trusts(out_[row][kValues + 2 * r] + poison);
+        }
+      }
+    }
+    return failed;
+  }
+
+  const CoreArgs& args_;
+  Storage& shared_;
+  const int thread_ = threadIdx.x - sm90::kWarpgroupSize;
+  sm90::RingCursor<Storage::kStages> at_;
+  sm90::RingCursor<1> query_at_;
+  uint32_t queries_[kTaskRows][2][4];
+  float bias_[kScores];
+  float scores_[2][kScores];
+  uint32_t probs_[2][kKeys / 16][4];
+  float out_[kTaskRows][kValues + 4];
+};
+
+// kBlocks is the size of a cluster.
+template <typename T, typename Softmax, int kKeys, int kBlocks>
+__global__ void __launch_bounds__(kCoreThreads, 1)
+    AttendRows(const __grid_constant__ CoreArgs args) {
+  using Storage = CoreStorage<kKeys>;
+  static_assert(sizeof(Storage) <= sm90::kMaxSharedBytes);
+  auto& shared = sm90::DynamicShared<Storage>();
+  if (threadIdx.x == 0) {
+    shared.key_ring.Init(kBlocks * kTaskWarps);
+    shared.query_ring.Init(kTaskWarps);
+    sm90::FenceBarrierInit();
+  }
+  if (threadIdx.x < sizeof(shared.ones) / 4) shared.ones[threadIdx.x] = gpu::Pack2<T>(1, 1);
+  sm90::FenceSharedForAsync();
+  __syncthreads();
+  if constexpr (kBlocks > 1) sm90::ClusterSyncRelaxed();
+  sm90::PdlLaunchDependents();
+  sm90::PdlWait();
+  if (args.only_failed && *args.any_failed == 0) return;
+  if (sm90::WarpgroupIndex() == 0) {
+    sm90::ShrinkRegisters<24>();
+    if (sm90::WarpIndex() == 0 && sm90::ElectOne()) LoadTasks<kKeys, kBlocks>(args, shared);
+    __syncwarp();
+  } else {
+    sm90::GrowRegisters<240>();
+    CoreConsumer<T, Softmax, kKeys, kBlocks> consumer(args,
+                                                      attention::fmha::WithUniformAddress(shared));
+    ForEachTask(args, [&](uint32_t index) { consumer.Run(index); });
+  }
+  // A block's barriers must outlive its neighbour's arrivals.
+  if constexpr (kBlocks > 1) sm90::ClusterSyncRelaxed();
+}
+
+}  // namespace kernelserve::triangle_attention
