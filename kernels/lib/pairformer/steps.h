@@ -2,7 +2,7 @@
 // for the host and for GPUs. A step works on lines, which are runs along a tensor's last axis.
 //
 // Its `Lanes` are the threads that share a line: `index` and `count` of them, with Sum over them,
-// Load and Store of an element, and LoadRun and StoreRun of neighbouring elements.
+// Load and Store of an element, and LoadRun and StoreRun of neighbouring floats.
 #pragma once
 
 #include <cmath>
@@ -71,7 +71,10 @@ struct Strided {
   // Past `count` a run is 0. An absent operand is `otherwise` throughout.
   template <typename Lanes>
   KS_HOST_DEVICE Run Load(const Line& line, int64_t column, int count, float otherwise = 0) const {
-    if (present() && along == 1) return Lanes::LoadRun(tensor, Offset(line, column), count);
+    const DType dtype = tensor.dtype;
+    const bool floating = dtype == DType::kF32 || dtype == DType::kF16 || dtype == DType::kBF16;
+    if (present() && along == 1 && floating)
+      return Lanes::LoadRun(tensor, Offset(line, column), count);
     Run run = {};
     for (int i = 0; i < kRun; ++i) {
       if (i < count) run.values[i] = present() ? Load<Lanes>(line, column + i) : otherwise;
