@@ -1,5 +1,8 @@
 """Ordinary work, directly and through each proxy."""
 
+from contextlib import closing
+
+import kernelserve
 import pytest
 
 
@@ -21,3 +24,15 @@ def test_each_change_runs_once_although_nginx_renews_its_connections(client, ser
     for _ in range(1050):  # nginx sends a GOAWAY after 1,000 requests.
         client("run sgd_step param=w grad=g lr:1")
     assert client.value("get w") == -1050
+
+
+@pytest.mark.parametrize("scheme", ["", "ipv4:"], ids=["direct", "grpcio"])
+def test_a_loop_streams_and_stops(server, route, scheme, request):
+    if scheme and "haproxy" in request.node.name:
+        pytest.skip("HAProxy resets a call that ends before its request; see docs/proxies.md")
+    with kernelserve.connect(scheme + route(server.address), timeout=60) as ks:
+        count = ks.program([kernelserve.Step("add", {"a": kernelserve.Input("n", "i64"), "b": 1})])
+        for _ in range(3):
+            assert [r["out"] for r in count.loop(n=0, rounds=2, carry={"n": "out"})] == [1, 2]
+            with closing(count.loop(n=0, rounds=10**12, carry={"n": "out"})) as endless:
+                assert [next(endless)["out"] for _ in range(3)] == [1, 2, 3]

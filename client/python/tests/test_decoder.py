@@ -90,6 +90,20 @@ def test_a_closed_stream_leaves_the_cache_to_the_next_call(model):
         assert model.generate(long, max_new_tokens=8) == expected
 
 
+def test_a_loop_that_is_cut_off_cannot_reach_the_next_calls_cache(ks, model):
+    expected = model.generate(PROMPTS, max_new_tokens=8)
+    before, stream = {tensor.handle for tensor in ks.tensors()}, model.stream([[3]])
+    for _ in range(3):
+        next(stream)
+    for connection in list(ks._balancer.home.endpoint.pool._busy):
+        connection.cancel()
+    with pytest.raises(kernelserve.Unavailable):
+        list(stream)
+    assert model.generate(PROMPTS, max_new_tokens=8) == expected
+    after = {tensor.handle for tensor in ks.tensors()}
+    assert len(after - before) == len(before - after) == 4  # Each layer's keys and values.
+
+
 def test_threads_take_turns(model):
     def generate(prompt):
         return model.generate([prompt], max_new_tokens=20)

@@ -29,7 +29,11 @@ class Workload:
         self.ks, self.small, large = ks, normal(4), normal(MIB + 1)
         self.resident, self.out = ks.put(large), kernelserve.shared_array(large.shape)
         self.expected = [self.resident.handle]
+        relu = [kernelserve.Step("relu", {"x": kernelserve.Input("x")})]
+        self.program = ks.program(relu)
         self.calls = {
+            "program": lambda: ks.program(relu)(x=self.small),
+            "loop": lambda: list(self.program.loop(x=self.small, rounds=2)),
             "small": lambda: ks.run("add", {"a": self.small, "b": self.small}),
             "kept": lambda: ks.run("relu", {"x": ks.zeros(4)}, keep=True),
             "large": lambda: ks.run("relu", {"x": large}),
@@ -51,6 +55,7 @@ class Workload:
         assert not replica.regions._all and not replica.regions.staging._users
         usage = self.ks.info()["usage"]
         assert (usage["regions"], usage["tensors"], usage["sessions"]) == (0, 1, 1)
+        assert usage["programs"] == 1
 
 
 @pytest.fixture(params=WAYS)

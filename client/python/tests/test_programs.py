@@ -9,7 +9,16 @@ import pytest
 
 import kernelserve
 from kernelserve import Input, InvalidArgument, NotFound, Step
-from support import MIB, Server, assert_close, assert_same, kv_append_inputs, normal, wait_until
+from support import (
+    MIB,
+    Server,
+    assert_close,
+    assert_same,
+    kv_append_inputs,
+    normal,
+    python,
+    wait_until,
+)
 
 X, W = normal(3, 8), normal(5, 8)
 FOREVER = {"rounds": 10**12, "carry": {"n": "out"}}
@@ -39,9 +48,9 @@ def programs(ks):
     return ks.info()["usage"]["programs"]
 
 
-@pytest.fixture(params=["", "ipv4:"], ids=["direct", "grpcio"])
-def either(request, server):
-    with kernelserve.connect(request.param + server.address, timeout=60) as client:
+@pytest.fixture
+def either(scheme, server):
+    with kernelserve.connect(scheme + server.address, timeout=60) as client:
         yield client
 
 
@@ -274,7 +283,17 @@ def test_a_loop_gives_its_rounds_and_then_its_error(either):
         sum(1 for _ in either.program(counter()).loop(n=0, timeout=0.2, **FOREVER))
 
 
-@pytest.mark.parametrize("scheme", ["", "ipv4:"], ids=["direct", "grpcio"])
+def test_a_process_can_end_in_the_middle_of_a_loop(server, scheme):
+    script = """
+import sys, kernelserve
+sys.unraisablehook = print
+count = kernelserve.Step("add", {"a": kernelserve.Input("n", "i64"), "b": 1})
+loop = kernelserve.connect(sys.argv[1]).program([count]).loop(n=0, rounds=10**12)
+print(next(loop)["out"])
+"""
+    assert python("-c", script, scheme + server.address) == "1\n"
+
+
 def test_asyncio(own_server, scheme):
     async def drain(loop):
         async for _ in loop:

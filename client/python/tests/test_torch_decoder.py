@@ -114,6 +114,13 @@ def test_sequences_end_where_generation_config_says(ks, tmp_path):
     assert model.generate(PROMPTS, max_new_tokens=12, eos_token_id=()) == endless
 
 
+def test_a_state_dict_with_tied_embeddings(ks, tmp_path):
+    reference = make(tmp_path, "tied, with biases")
+    model = Decoder(reference.config.to_dict(), reference.state_dict(), client=ks, capacity=32)
+    prompts = torch.tensor(PROMPTS[:1])
+    assert model.generate(prompts, max_new_tokens=6) == greedy(reference, PROMPTS[:1], 6)
+
+
 @pytest.fixture(scope="module")
 def smol():
     try:

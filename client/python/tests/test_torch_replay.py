@@ -92,3 +92,12 @@ def test_missing_norms_are_shared_like_the_other_weights(loop, sent, monkeypatch
         assert_close(out.cpu(), outgoing(weights, x), 1e-3)
         loop.allow_only_replays()
     assert all(value.HasField("shared") for value in sent["Run"][0].steps[0].inputs.values())
+
+
+def test_a_program_gives_tensors_for_tensors_and_no_gradient(ks):
+    program = ks.program([kernelserve.Step("relu", {"x": kernelserve.Input("x")})])
+    x = torch.randn(4, requires_grad=True)
+    for result in (program(x=x), *program.loop(x=x, rounds=2)):
+        assert torch.equal(result["out"], x.relu())
+        with pytest.raises(kernelserve.Unimplemented, match="no gradients"):
+            result["out"].sum().backward()

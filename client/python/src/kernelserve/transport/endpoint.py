@@ -14,6 +14,7 @@ from kernelserve.transport.channels import Channels, path
 from kernelserve.transport.credentials import Credentials
 from kernelserve.transport.http2 import CallFailed, Connection, StreamRefused
 from kernelserve.transport.pool import ConnectionPool
+from kernelserve.transport.threads import Task
 
 T = TypeVar("T")
 
@@ -139,23 +140,48 @@ class Endpoint:
         self._channels.close()
 
     def _loop_through_grpcio(self, request: bytes, call: Call) -> Generator[bytes, None, None]:
+        """Ctrl-C inside a grpcio stream can hang its channel, so another thread reads this one."""
         requests: queue.SimpleQueue[bytes | None] = queue.SimpleQueue()
-        requests.put(request)
+        answers: queue.SimpleQueue[bytes | BaseException | None] = queue.SimpleQueue()
+        wishes: queue.SimpleQueue[bool] = queue.SimpleQueue()  # Whether to read another reply.
 
-        def start(stub: Any, options: dict[str, Any]) -> Any:
-            return stub(iter(requests.get, None), **options)
-
-        def next_message() -> Any:
-            return self._on_channel("RunLoop", call, lambda *_: next(replies, None), None)
-
-        replies = self._on_channel("RunLoop", call, start, None)
-        try:
+        def relay(stub: Any, options: dict[str, Any]) -> None:
+            replies = stub(iter(requests.get, None), **options)
             if call.cancellation:
                 call.cancellation.watch(replies)
-            yield from _until_closed(next_message, lambda: requests.put(b""))
-        finally:
-            requests.put(None)
+            while wishes.get() and (reply := next(replies, None)) is not None:
+                answers.put(reply)
             replies.cancel()
+
+        def read() -> None:
+            try:
+                answers.put(self._on_channel("RunLoop", call, relay, None))
+            except BaseException as failure:
+                answers.put(failure)
+            requests.put(None)
+
+        def next_message() -> bytes | None:
+            if self.closed:  # As at the process's exit, when no other thread runs any more.
+                raise _errors.Cancelled("the client is closed")
+            wishes.put(True)
+            if isinstance(answer := answers.get(), BaseException):
+                try:
+                    raise answer
+                finally:
+                    del answer  # It forms a cycle that would hold the caller's tensors.
+            return answer
+
+        def stop() -> None:
+            requests.put(b"")
+            requests.put(None)
+
+        try:
+            requests.put(request)
+            Task(read)
+            yield from _until_closed(next_message, stop)
+        finally:
+            wishes.put(False)
+            stop()
 
     def _borrow(self, call: Call) -> Connection | None:
         """None if grpcio is to make the RPC."""
