@@ -38,4 +38,10 @@ __device__ inline float FastGelu(float x) {
   return gpu::QuickGelu(x, [](float power) { return FastExp2(power); });
 }
 
+// This one is right to about 2^-11.
+__device__ inline float FastTanh(float x) {
+  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
 }  // namespace kernelserve::sm90

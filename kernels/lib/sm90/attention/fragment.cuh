@@ -25,11 +25,7 @@ __device__ inline int ThreadRow(int r) {
 }
 
 using sm90::FastExp2;
-
-__device__ inline float FastTanh(float x) {
-  asm("tanh.approx.f32 %0, %0;" : "+f"(x));
-  return x;
-}
+using sm90::FastTanh;
 
 __device__ inline float QuadMax(float value) {
   value = fmaxf(value, __shfl_xor_sync(~0U, value, 1));

@@ -3,6 +3,7 @@
 
 #include "kernels/backends/gpu/elements.cuh"
 #include "kernels/lib/reduce/warp.cuh"
+#include "kernels/lib/sm90/fast_math.cuh"
 #include "kernels/lib/sm90/sync.cuh"
 #include "kernels/lib/sm90/tile.cuh"
 #include "kernels/ops/trimul/sm90/passes.h"
@@ -117,11 +118,7 @@ __device__ inline void AddBias(float (&sums)[8], const Accumulator& acc, const f
   for (int i = 0; i < 8; ++i) sums[i] = acc[8 * step + i] + by_column[i / 4 * 2 + i % 2];
 }
 
-// One instruction of the special-function unit, where exp and a reciprocal would be two.
-__device__ inline float FastTanh(float value) {
-  asm("tanh.approx.f32 %0, %0;" : "+f"(value));
-  return value;
-}
+using sm90::FastTanh;
 
 // Sixteen columns of the output gate, from an accumulator of halved logits.
 __device__ inline void GateFragment(Fragment& gate, const Accumulator& acc, const float* biases,
