@@ -15,7 +15,7 @@ bool StepPlan::checks_values() const {
 
 Status ProgramPlan::InOutput(const PlanOutput& output, const Status& status) const {
   if (status.ok()) return status;
-  const Status named = status.WithContext("output " + Quote(output.name));
+  Status named = status.WithContext("output " + Quote(output.name));
   if (is_stored) return named;
   return InStep(output.step, named.WithContext(steps[output.step].problem->op->name));
 }
