@@ -89,6 +89,31 @@ TEST_P(GpuRuntime, ReportsEachLaunchByName) {
   EXPECT_THAT(names, ElementsAre("ProbeKernel", "FillRandomKernel"));
 }
 
+TEST_P(GpuRuntime, GathersSmallCopiesOfAnySizeAndAlignmentIntoFewLaunches) {
+  constexpr int64_t kSlot = 1 << 17;
+  std::vector<uint8_t> from(kSlot);
+  for (size_t i = 0; i < from.size(); ++i) from[i] = 1 + (i % 251);
+  std::vector<uint8_t> to(18 * kSlot, 0xFF);
+  std::vector<uint8_t> expected = to;
+  std::vector<SmallCopy> copies;
+  for (const int64_t bytes : {0, 1, 24, 4096, 70'001, 100'000}) {
+    for (const int64_t skew : {0, 1, 4}) {
+      const int64_t at = (std::ssize(copies) * kSlot) + skew;
+      const bool zeros = skew == 4;
+      copies.push_back({&to[at], zeros ? nullptr : from.data(), bytes});
+      for (int64_t i = 0; i < bytes; ++i) expected[at + i] = zeros ? 0 : from[i];
+    }
+  }
+  int launches = 0;
+  stream->on_launch = [&](std::string_view /*name*/) {
+    ++launches;
+    return Status();
+  };
+  ASSERT_TRUE(stream->CopySmall(copies).ok());
+  EXPECT_TRUE(to == expected);
+  EXPECT_EQ(launches, 2);
+}
+
 TEST_P(GpuRuntime, PinsUntilTheResultDies) {
   Result<Memory> pinned = device->Pin(out.data(), sizeof(out));
   ASSERT_TRUE(pinned.ok()) << pinned.status();
