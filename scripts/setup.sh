@@ -114,6 +114,21 @@ install_torch() {
   echo "${wanted[*]}" >.venv/torch/complete
 }
 
+# Boltz, Protenix and OpenFold3 are the tests' oracles. Their own lists of dependencies would bring
+# CUDA and replace PyTorch, so each is followed by just what importing its Pairformer takes.
+install_pairformers() {
+  local wanted=(
+    boltz==2.2.1 einops fairscale scipy
+    protenix==2.0.0 optree rdkit
+    openfold3==0.5.0 absl-py biotite biotraj certifi charset-normalizer gemmi idna ml-collections
+    msgpack requests urllib3
+  )
+  grep -qsxF "${wanted[*]}" .venv/torch/pairformers && return
+  [[ -x .venv/torch/bin/pip ]] || return 0
+  .venv/torch/bin/pip install --quiet --no-compile --no-deps "${wanted[@]}"
+  echo "${wanted[*]}" >.venv/torch/pairformers
+}
+
 install_current_grpc() {
   [[ -e .venv/grpc/lib/pkgconfig/grpc++.pc ]] ||
     conda gRPC create --prefix "$PWD/.venv/grpc" libgrpc=1.83 prometheus-cpp zlib
@@ -139,5 +154,8 @@ if [[ " $* " == *" test "* ]]; then
   install_perf_analyzer
   install_kserve_sdk
 fi
-if [[ " $* " == *" torch "* ]]; then install_torch; fi
+if [[ " $* " == *" torch "* ]]; then
+  install_torch
+  install_pairformers
+fi
 if [[ " $* " == *" current-grpc "* ]]; then install_current_grpc; fi

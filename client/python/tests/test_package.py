@@ -43,7 +43,7 @@ LAYERS = [
     *("transport", "sharing", "_replica", "_balancer"),
     *("_target", "_tensor", "_request", "_replay", "_run", "_definition", "_binding"),
     *("_model_folder", "_program", "_client", "_async", "_default"),
-    *("checkpoints", "torch", "ops", "models", "__init__"),
+    *("checkpoints", "models", "torch", "ops", "__init__"),
 ]
 
 

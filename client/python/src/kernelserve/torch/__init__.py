@@ -1,9 +1,10 @@
 """PyTorch functions and modules that compute on the server.
 
-All but TriMul work under autograd, with their gradients computed there too. Results are on the
-input's device. `client` defaults to `kernelserve.default_client()`.
+All but the Pairformer's work under autograd, with their gradients computed there too. Results are
+on the input's device. `client` defaults to `kernelserve.default_client()`.
 """
 
+from kernelserve.torch.acceleration import accelerate
 from kernelserve.torch.functions import (
     gemm,
     grouped_gemm,
@@ -12,14 +13,18 @@ from kernelserve.torch.functions import (
     shared_tensor,
 )
 from kernelserve.torch.modules import TriMul
+from kernelserve.torch.pair_attention import attention_pair_bias, triangle_attention
 from kernelserve.torch.trimul import triangle_multiplicative_update
 
 __all__ = [
     "TriMul",
+    "accelerate",
+    "attention_pair_bias",
     "gemm",
     "grouped_gemm",
     "linear",
     "scaled_dot_product_attention",
     "shared_tensor",
+    "triangle_attention",
     "triangle_multiplicative_update",
 ]

@@ -34,6 +34,15 @@ def broadcast(shapes: Iterable[tuple[int, ...]], what: str) -> tuple[int, ...]:
         raise InvalidArgument(f"{what} do not broadcast: {error}") from None
 
 
+def expand_mask(mask: Tensor, shape: tuple[int, ...]) -> Tensor:
+    _arrays.require_plain(mask, "mask")
+    if mask.shape == shape:
+        return mask
+    if broadcast([mask.shape, shape], "x and mask") != shape:
+        raise InvalidArgument(f"mask is {list(mask.shape)}; expected {list(shape)}")
+    return mask.expand(shape)
+
+
 def flatten_batch(tensor: Tensor, batch: tuple[int, ...], rank: int) -> Tensor:
     """Broadcasts all but the last `rank` axes to `batch`, and merges them into one."""
     if len(batch) == 1 and tensor.ndim == rank + 1 and tensor.shape[0] == batch[0]:

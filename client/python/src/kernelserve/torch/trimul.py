@@ -14,7 +14,7 @@ from kernelserve._errors import InvalidArgument
 from kernelserve._steps import Step, take_request_options
 from kernelserve.torch import operands
 from kernelserve.torch.compiler import graph_break
-from kernelserve.torch.operands import broadcast, flatten_batch
+from kernelserve.torch.operands import expand_mask, flatten_batch
 from kernelserve.torch.weights import as_inputs
 
 # cuEquivariance's precisions, and ours. None leaves the choice to `_precision_for`.
@@ -33,15 +33,6 @@ def _precision_for(dtype: torch.dtype) -> str:
     setting = getattr(matmul, "fp32_precision", None)
     allows_tf32 = setting == "tf32" if setting else matmul.allow_tf32
     return "default" if allows_tf32 and dtype == torch.float32 else "exact"
-
-
-def _expand_mask(mask: Tensor, shape: tuple[int, ...]) -> Tensor:
-    _arrays.require_plain(mask, "mask")
-    if mask.shape == shape:
-        return mask
-    if broadcast([mask.shape, shape], "x and mask") != shape:
-        raise InvalidArgument(f"mask is {list(mask.shape)}; expected {list(shape)}")
-    return mask.expand(shape)
 
 
 @graph_break
@@ -64,7 +55,7 @@ def trimul(
     batch = tuple(x.shape[:-3])
     inputs = {"x": flatten_batch(x, batch, 3)}
     if mask is not None:
-        inputs["mask"] = flatten_batch(_expand_mask(mask, x.shape[:-1]), batch, 2)
+        inputs["mask"] = flatten_batch(expand_mask(mask, x.shape[:-1]), batch, 2)
 
     client, of_request = client or default_client(), take_request_options(options)
     out = operands.output_like(x, inputs["x"].shape)
