@@ -1,0 +1,493 @@
+// Both passes are bound by memory, and keep their weights in shared memory. A warpgroup takes 64
+// pairs at a time, and moves them between global memory and its fragments directly, 16 bytes a
+// thread. That permutes the channels, so the weights are packed under the same permutation.
+#include <bit>
+#include <numbers>
+
+#include "kernels/lib/gpu/dependent_launch.cuh"
+#include "kernels/lib/sm90/attention/fragment.cuh"
+#include "kernels/lib/sm90/tma.cuh"
+#include "kernels/lib/sm90/wgmma.cuh"
+#include "kernels/ops/triangle_attention/sm90/passes.h"
+
+namespace kernelserve::triangle_attention {
+namespace {
+
+using gpu::BFloat16;
+
+constexpr int kTilePairs = 64;
+constexpr int kMaxChannels = 256;
+constexpr int kBoxColumns = sm90::kRowBytes / 2;
+
+// ---- The packed weights ----
+
+// After this come the chunks of q, k, v, the gate and the output, in that order. Each matrix is
+// swizzled tiles of 64 columns.
+struct WeightHeader {
+  float norm_weight[kMaxChannels];
+  float norm_bias[kMaxChannels];
+  BFloat16 bias_weight[kMaxHeads * kMaxChannels];
+};
+
+struct SharedWeights {
+  alignas(1024) sm90::Barrier loaded;
+  alignas(1024) WeightHeader header;
+
+  __device__ uint32_t chunks() const { return sm90::SharedAddress(this + 1); }
+};
+
+KS_HOST_DEVICE constexpr int ChunkBytes(int channels) { return kChunkWidth * channels * 2; }
+
+// The channel that a fragment's column holds, if each thread moves `run` neighbouring channels.
+__device__ int ChannelAt(int column, int run) {
+  const int own = column / 8 * 2 + column % 2;
+  return (own / run * 4 + column % 8 / 2) * run + own % run;
+}
+
+struct WeightPackArgs {
+  const void* data[kBiasWeight + 1];
+  DType dtypes[kBiasWeight + 1];
+  int channels, width, heads;
+  int run;  // Of x.
+  WeightHeader* packed;
+};
+
+// A thread takes one element of each matrix.
+__global__ void PackPassWeights(const WeightPackArgs args) {
+  const auto index = static_cast<int>(gpu::GlobalThread());
+  const int channels = args.channels;
+  const auto load = [&](int input, int at) {
+    return args.data[input] == nullptr ? 0
+                                       : gpu::LoadFloat(args.data[input], args.dtypes[input], at);
+  };
+  const auto store = [](BFloat16* matrix, int rows, int row, int column, float value) {
+    matrix[column / kBoxColumns * rows * kBoxColumns +
+           sm90::SwizzledOffset(row, column % kBoxColumns / 8) / 2 + column % 8] =
+        gpu::FromFloat<BFloat16>(value);
+  };
+  const int outer = index / channels;
+  const int inner = index % channels;
+  const int channel = ChannelAt(inner, args.run);
+  const int feature = ChannelAt(outer, 8);
+  auto* matrix = reinterpret_cast<BFloat16*>(args.packed + 1);
+  for (int input = kQWeight; input <= kGateWeight; ++input, matrix += args.width * channels) {
+    store(matrix + outer / kChunkWidth * kChunkWidth * channels, kChunkWidth, outer % kChunkWidth,
+          inner, load(input, feature * channels + channel));
+  }
+  store(matrix, channels, inner, outer, load(kToOutWeight, channel * args.width + feature));
+  if (outer < kMaxHeads) {
+    store(args.packed->bias_weight, kMaxHeads, outer, inner,
+          outer < args.heads ? load(kBiasWeight, outer * channels + channel) : 0);
+  }
+  if (outer == 0) {
+    args.packed->norm_weight[inner] = load(kNormWeight, inner);
+    args.packed->norm_bias[inner] = load(kNormBias, inner);
+  }
+}
+
+// ---- What the passes share ----
+
+struct PassArgs {
+  const void* x;  // At the slice's corner, as `out` is.
+  void* out;
+  const WeightHeader* packed;
+  BFloat16* projected;
+  float* bias;
+  const BFloat16* attended;
+  int64_t row_stride, token_stride;  // In x, counted in pairs.
+  int64_t tensor_stride;             // From q to k.
+  uint32_t pairs, n, rows;
+  int heads, head_shift;  // D is 2^head_shift.
+  int width_chunks;
+  // Where a block cannot hold all the weights, block b takes the tensors of part b % parts.
+  int parts, part_tensors;
+  float eps;
+  bool residual;
+};
+
+template <int kChannels>
+constexpr int kPassThreads = (kChannels > 128 ? 2 : 3) * sm90::kWarpgroupSize;
+
+// One of the two pairs that a thread has a share of. Past the slice's end, it repeats the last.
+struct HeldPair {
+  __device__ HeldPair(const PassArgs& args, uint32_t tile, int half) {
+    const uint32_t index = tile * kTilePairs + threadIdx.x % sm90::kWarpgroupSize / 32 * 16 +
+                           sm90::LaneIndex() / 4 + 8 * half;
+    exists = index < args.pairs;
+    const uint32_t pair = min(index, args.pairs - 1);
+    const uint32_t line = pair / args.n;
+    const uint32_t token = pair % args.n;
+    const uint32_t batch = line / args.rows;
+    const uint32_t row = line % args.rows;
+    const int64_t plane = int64_t{args.n} * args.n;
+    in_x = batch * plane + row * args.row_stride + token * args.token_stride;
+    in_bias = batch * plane * args.heads + row * args.n + token;
+    in_heads = (int64_t{line} * args.heads * args.n + token) << args.head_shift;
+  }
+
+  // Where the thread's 8 of the features 32*group to 32*group+31 lie, in a tensor stored by head.
+  __device__ int64_t ByHead(const PassArgs& args, int group) const {
+    const int feature = 32 * group + threadIdx.x % 4 * 8;
+    return in_heads + ((feature >> args.head_shift) * args.n << args.head_shift) +
+           (feature & ((1 << args.head_shift) - 1));
+  }
+
+  bool exists;
+  int64_t in_x, in_bias, in_heads;
+};
+
+// The place in an accumulator of a thread's i-th value for one of its pairs.
+__device__ constexpr int Slot(int half, int i) { return i / 2 * 4 + 2 * half + i % 2; }
+
+template <typename X>
+__device__ gpu::Vector<X> LoadVector(const X* at) {
+  return std::bit_cast<gpu::Vector<X>>(*reinterpret_cast<const uint4*>(at));
+}
+
+template <typename X, int kCount>
+__device__ void StoreVector(X* at, const float (&values)[kCount], int half, int first) {
+  uint32_t words[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) {
+    if constexpr (sizeof(X) == 4) {
+      words[i] = __float_as_uint(values[Slot(half, first + i)]);
+    } else {
+      const int slot = Slot(half, first + 2 * i);
+      words[i] = gpu::Pack2<X>(values[slot], values[slot + 1]);
+    }
+  }
+  *reinterpret_cast<uint4*>(at) = {words[0], words[1], words[2], words[3]};
+}
+
+// A thread's share of x for its two pairs.
+template <typename X, int kChannels>
+class PairValues {
+ public:
+  static constexpr int kRun = gpu::Vector<X>::kSize;
+  static constexpr int kCount = kChannels / 4;
+
+  // Of the thread's i-th value within a pair.
+  __device__ static int Channel(int i) {
+    return (i / kRun * 4 + threadIdx.x % 4) * kRun + i % kRun;
+  }
+
+  __device__ PairValues(const PassArgs& args, const HeldPair (&pairs)[2]) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const X* x = static_cast<const X*>(args.x) + pairs[half].in_x * kChannels;
+#pragma unroll
+      for (int i = 0; i < kCount; i += kRun) runs_[half][i / kRun] = LoadVector(x + Channel(i));
+    }
+  }
+
+  __device__ float At(int half, int i) const {
+    return gpu::ToFloat(runs_[half][i / kRun].values[i % kRun]);
+  }
+
+  __device__ void Normalize(uint32_t (&fragments)[kChannels / 16][4], const WeightHeader& header,
+                            float eps) const {
+    float mean[2] = {};
+    float scale[2] = {};
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) mean[half] += At(half, i);
+      mean[half] = attention::fmha::QuadSum(mean[half]) / kChannels;
+#pragma unroll
+      for (int i = 0; i < kCount; ++i) {
+        scale[half] = fmaf(At(half, i) - mean[half], At(half, i) - mean[half], scale[half]);
+      }
+      scale[half] = rsqrtf(attention::fmha::QuadSum(scale[half]) / kChannels + eps);
+    }
+#pragma unroll
+    for (int first = 0; first < kCount; first += 4) {
+      const gpu::Vector<float> weight = LoadVector(header.norm_weight + Channel(first));
+      const gpu::Vector<float> bias = LoadVector(header.norm_bias + Channel(first));
+#pragma unroll
+      for (int word = 0; word < 4; ++word) {
+        const int half = word % 2;
+        const auto normal = [&](int i) {
+          return fmaf((At(half, first + i) - mean[half]) * scale[half], weight.values[i],
+                      bias.values[i]);
+        };
+        fragments[first / 4][word] =
+            gpu::Pack2<BFloat16>(normal(word / 2 * 2), normal(word / 2 * 2 + 1));
+      }
+      sm90::KeepInRegisters(fragments[first / 4]);
+    }
+  }
+
+ private:
+  gpu::Vector<X> runs_[2][kCount / kRun];
+};
+
+// sums (+)= fragments * weightsᵀ, where the weights have as many rows as `sums` has columns.
+template <int kCount, int kSteps>
+__device__ void Multiply(float (&sums)[kCount], const uint32_t (&fragments)[kSteps][4],
+                         uint32_t weights, bool accumulate = false) {
+  const sm90::KMajor tiles(weights);
+  sm90::MmaFence();
+#pragma unroll
+  for (int step = 0; step < kSteps; ++step) {
+    sm90::Mma<BFloat16>(sums, fragments[step],
+                        tiles.Offset(step / 4 * 2 * kCount * sm90::kRowBytes).KStep(step % 4),
+                        accumulate || step > 0);
+  }
+  sm90::MmaCommit();
+  sm90::MmaWait();
+  sm90::KeepInRegisters(sums);
+}
+
+// Loads the header and some chunks, and calls body(weights, pairs) on each of the warpgroup's
+// tiles.
+template <int kChannels, typename Body>
+__device__ void RunPass(const PassArgs& args, int first_chunk, int chunks, Body body) {
+  constexpr int kBytes = ChunkBytes(kChannels);
+  auto& shared = sm90::DynamicShared<SharedWeights>();
+  if (threadIdx.x == 0) shared.loaded.Init(1);
+  sm90::FenceBarrierInit();
+  __syncthreads();
+  gpu::PdlBegin();
+  if (threadIdx.x == 0) {
+    shared.loaded.ArriveExpecting(sizeof(WeightHeader) + chunks * kBytes);
+    sm90::BulkLoad(sm90::SharedAddress(&shared.header), args.packed, sizeof(WeightHeader),
+                   shared.loaded);
+    const auto* source = reinterpret_cast<const std::byte*>(args.packed + 1);
+    for (int i = 0; i < chunks; ++i) {
+      sm90::BulkLoad(shared.chunks() + i * kBytes, source + (first_chunk + i) * kBytes, kBytes,
+                     shared.loaded);
+    }
+  }
+  shared.loaded.Wait(0);
+  const uint32_t blocks = gridDim.x / args.parts;
+  for (uint32_t tile = sm90::WarpgroupIndex() * blocks + blockIdx.x / args.parts;
+       tile * kTilePairs < args.pairs;
+       tile += blocks * (kPassThreads<kChannels> / sm90::kWarpgroupSize)) {
+    const HeldPair pairs[] = {{args, tile, 0}, {args, tile, 1}};
+    body(shared, pairs);
+  }
+}
+
+// ---- The passes ----
+
+template <typename X, int kChannels>
+__global__ void __launch_bounds__(kPassThreads<kChannels>, 1) ProjectPairs(const PassArgs args) {
+  const int first_tensor = blockIdx.x % args.parts * args.part_tensors;
+  const auto project = [&](const SharedWeights& shared, const HeldPair(&pairs)[2]) {
+    uint32_t normal[kChannels / 16][4];
+    PairValues<X, kChannels>(args, pairs).Normalize(normal, shared.header, args.eps);
+    uint32_t weights = shared.chunks();
+    for (int tensor = first_tensor; tensor < first_tensor + args.part_tensors; ++tensor) {
+#pragma unroll 1
+      for (int chunk = 0; chunk < args.width_chunks; ++chunk, weights += ChunkBytes(kChannels)) {
+        float sums[kChunkWidth / 2];
+        Multiply(sums, normal, weights);
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const HeldPair& pair = pairs[i % 2];
+          BFloat16* at =
+              args.projected + tensor * args.tensor_stride + pair.ByHead(args, 2 * chunk + i / 2);
+          if (pair.exists) StoreVector(at, sums, i % 2, i / 2 * 8);
+        }
+      }
+    }
+    if (args.bias == nullptr || first_tensor != 0) return;
+    float biases[kMaxHeads / 2];
+    Multiply(biases, normal, sm90::SharedAddress(shared.header.bias_weight));
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const int head = threadIdx.x % 4 * 2 + i % 2;
+      if (pairs[i / 2].exists && head < args.heads) {
+        args.bias[pairs[i / 2].in_bias + int64_t{head} * args.n * args.n] = biases[i];
+      }
+    }
+  };
+  RunPass<kChannels>(args, first_tensor * args.width_chunks, args.part_tensors * args.width_chunks,
+                     project);
+}
+
+// A thread's share of one chunk of a tensor that is stored by head.
+class HeadValues {
+ public:
+  __device__ void Load(const PassArgs& args, const BFloat16* tensor, const HeldPair (&pairs)[2],
+                       int chunk) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      runs_[i % 2][i / 2] = LoadVector(tensor + pairs[i % 2].ByHead(args, 2 * chunk + i / 2));
+    }
+  }
+
+  // Indexed as an accumulator is.
+  __device__ float operator[](int slot) const {
+    return gpu::ToFloat(runs_[slot / 2 % 2][slot / 16].values[slot % 16 / 4 * 2 + slot % 2]);
+  }
+
+ private:
+  gpu::Vector<BFloat16> runs_[2][2];
+};
+
+template <typename X, int kChannels>
+__global__ void __launch_bounds__(kPassThreads<kChannels>, 1) FinishPairs(const PassArgs args) {
+  using Values = PairValues<X, kChannels>;
+  constexpr bool kStoredGate = StoresGate(kChannels);
+  const int gate_chunks = kStoredGate ? 0 : args.width_chunks;
+  const auto finish = [&](const SharedWeights& shared, const HeldPair(&pairs)[2]) {
+    HeadValues attended;
+    std::conditional_t<kStoredGate, HeadValues, float[kChunkWidth / 2]> logits;
+    const auto load = [&](int chunk) {
+      attended.Load(args, args.attended, pairs, chunk);
+      if constexpr (kStoredGate) {
+        logits.Load(args, args.projected + 3 * args.tensor_stride, pairs, chunk);
+      }
+    };
+    load(0);
+    [[maybe_unused]] uint32_t normal[kChannels / 16][4];
+    if constexpr (!kStoredGate) Values(args, pairs).Normalize(normal, shared.header, args.eps);
+    float update[kChannels / 2] = {};
+#pragma unroll 1
+    for (int chunk = 0; chunk < args.width_chunks; ++chunk) {
+      const uint32_t weights = shared.chunks() + chunk * ChunkBytes(kChannels);
+      if constexpr (!kStoredGate) Multiply(logits, normal, weights);
+      const auto gate = [&](int slot) {
+        const float odds = sm90::FastExp2(logits[slot] * -std::numbers::log2e_v<float>);
+        return attended[slot] * sm90::FastReciprocal(1 + odds);
+      };
+      uint32_t gated[kChunkWidth / 16][4];
+#pragma unroll
+      for (int i = 0; i < kChunkWidth / 4; ++i) {
+        gated[i / 4][i % 4] = gpu::Pack2<BFloat16>(gate(2 * i), gate(2 * i + 1));
+      }
+#pragma unroll
+      for (auto& fragment : gated) sm90::KeepInRegisters(fragment);
+      if (chunk + 1 < args.width_chunks) load(chunk + 1);
+      sm90::KeepInRegisters(update);
+      Multiply(update, gated, weights + gate_chunks * ChunkBytes(kChannels), true);
+    }
+    if (args.residual) {
+      // Reading x again, from the cache, takes fewer registers than keeping it.
+      const Values x(args, pairs);
+#pragma unroll
+      for (int i = 0; i < 2 * Values::kCount; ++i) update[Slot(i % 2, i / 2)] += x.At(i % 2, i / 2);
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      X* out = static_cast<X*>(args.out) + pairs[half].in_x * kChannels;
+#pragma unroll
+      for (int i = 0; i < Values::kCount; i += Values::kRun) {
+        if (pairs[half].exists) StoreVector(out + Values::Channel(i), update, half, i);
+      }
+    }
+  };
+  RunPass<kChannels>(args, 4 * args.width_chunks - gate_chunks, gate_chunks + args.width_chunks,
+                     finish);
+}
+
+// ---- Launching ----
+
+struct PassKernels {
+  void (*project)(PassArgs);
+  void (*finish)(PassArgs);
+  int threads;
+};
+
+template <int kChannels>
+PassKernels KernelsOf(DType dtype) {
+  if (dtype == DType::kF32) {
+    return {ProjectPairs<float, kChannels>, FinishPairs<float, kChannels>, kPassThreads<kChannels>};
+  }
+  return {ProjectPairs<BFloat16, kChannels>, FinishPairs<BFloat16, kChannels>,
+          kPassThreads<kChannels>};
+}
+
+PassKernels KernelsFor(const Params& p) {
+  if (p.channels == 64) return KernelsOf<64>(p.dtype);
+  return p.channels == 128 ? KernelsOf<128>(p.dtype) : KernelsOf<256>(p.dtype);
+}
+
+PassArgs ArgsFor(const Params& p, const LaunchArgs& args, const Slice& slice,
+                 const Intermediates& buffers) {
+  const int64_t row_stride = p.ending ? 1 : p.n;
+  const int64_t corner =
+      (slice.first_batch * p.n * p.n + slice.first_row * row_stride) * p.channels * SizeOf(p.dtype);
+  const int64_t pairs = slice.batches * slice.rows * p.n;
+  return {.x = static_cast<const std::byte*>(args.inputs[kX]) + corner,
+          .out = static_cast<std::byte*>(args.outputs[0]) + corner,
+          .packed = static_cast<const WeightHeader*>(args.packed),
+          .projected = static_cast<BFloat16*>(buffers.projected),
+          .bias = buffers.bias,
+          .attended = static_cast<const BFloat16*>(buffers.attended),
+          .row_stride = row_stride,
+          .token_stride = p.ending ? p.n : 1,
+          .tensor_stride = pairs * p.heads * p.head_size,
+          .pairs = static_cast<uint32_t>(pairs),
+          .n = static_cast<uint32_t>(p.n),
+          .rows = static_cast<uint32_t>(slice.rows),
+          .heads = static_cast<int>(p.heads),
+          .head_shift = std::countr_zero(static_cast<uint32_t>(p.head_size)),
+          .width_chunks = static_cast<int>(p.heads * p.head_size / kChunkWidth),
+          .parts = 1,
+          .eps = p.eps,
+          .residual = p.residual};
+}
+
+int SharedBytes(const Params& p, int matrices) {
+  return static_cast<int>(sizeof(SharedWeights) +
+                          matrices * p.heads * p.head_size * p.channels * sizeof(BFloat16));
+}
+
+gpu::Grid PassGrid(const Params& p, int processors, const PassArgs& pass, int matrices) {
+  const int64_t tiles = CeilDiv(int64_t{pass.pairs}, kTilePairs);
+  return {.blocks = std::min<int64_t>(tiles, processors / pass.parts) * pass.parts,
+          .threads = KernelsFor(p).threads,
+          .shared_bytes = SharedBytes(p, matrices),
+          .pdl = true};
+}
+
+}  // namespace
+
+Packing PackWeights(const Problem& problem) {
+  constexpr int kThreads = 256;
+  const Params p = ParamsOf(problem);
+  WeightPackArgs planned = {.channels = static_cast<int>(p.channels),
+                            .width = static_cast<int>(p.heads * p.head_size),
+                            .heads = static_cast<int>(p.heads),
+                            .run = static_cast<int>(16 / SizeOf(p.dtype))};
+  const int64_t elements = int64_t{planned.width} * planned.channels;
+  Packing packing = {.key = StrCat(p.dtype),
+                     .bytes = static_cast<int64_t>(sizeof(WeightHeader)) + 5 * elements * 2};
+  for (int input = kNormWeight; input <= kBiasWeight; ++input) {
+    packing.inputs.push_back(input);
+    if (problem.has_input(input)) planned.dtypes[input] = problem.input(input).dtype;
+  }
+  packing.pack = [=](const LaunchArgs& args) {
+    WeightPackArgs pack = planned;
+    for (int input = kNormWeight; input <= kBiasWeight; ++input) {
+      pack.data[input] = args.inputs[input];
+    }
+    pack.packed = static_cast<WeightHeader*>(args.packed);
+    return gpu::Launch(PackPassWeights, {.blocks = elements / kThreads, .threads = kThreads},
+                       args.stream, pack);
+  };
+  return packing;
+}
+
+Status Project(const Params& p, int processors, const LaunchArgs& args, const Slice& slice,
+               const Intermediates& buffers) {
+  PassArgs pass = ArgsFor(p, args, slice, buffers);
+  if (buffers.projected != nullptr) pass.part_tensors = StoresGate(p.channels) ? 4 : 3;
+  if (SharedBytes(p, pass.part_tensors) > sm90::kMaxSharedBytes) {
+    std::swap(pass.parts, pass.part_tensors);
+  }
+  return gpu::Launch(KernelsFor(p).project, PassGrid(p, processors, pass, pass.part_tensors),
+                     args.stream, pass);
+}
+
+Status Finish(const Params& p, int processors, const LaunchArgs& args, const Slice& slice,
+              const Intermediates& buffers) {
+  const PassArgs pass = ArgsFor(p, args, slice, buffers);
+  return gpu::Launch(KernelsFor(p).finish,
+                     PassGrid(p, processors, pass, StoresGate(p.channels) ? 1 : 2), args.stream,
+                     pass);
+}
+
+}  // namespace kernelserve::triangle_attention

@@ -1,0 +1,146 @@
+// Plans the whole sublayer on Hopper: which widths it takes, its slices, and its launches.
+#include <algorithm>
+#include <cmath>
+
+#include "kernels/lib/gpu/registration.cuh"
+#include "kernels/lib/sm90/sync.cuh"
+#include "kernels/ops/triangle_attention/sm90/core.h"
+#include "kernels/ops/triangle_attention/sm90/passes.h"
+
+namespace kernelserve::triangle_attention {
+namespace {
+
+// All slices have one size, so the last may overlap the one before it.
+class Sublayer {
+ public:
+  static Result<Sublayer> Make(const Problem& problem, const DeviceInfo& device, int64_t batches,
+                               int64_t rows) {
+    Sublayer layer;
+    const Params& p = layer.p_ = ParamsOf(problem);
+    layer.processors_ = device.processors;
+    layer.batches_ = batches;
+    layer.rows_ = rows;
+    if (problem.has_input(kMask)) layer.mask_dtype_ = problem.input(kMask).dtype;
+    const auto scale = static_cast<float>(1 / std::sqrt(p.head_size));
+    KS_ASSIGN_OR_RETURN(
+        layer.core_,
+        Core::Make({batches, rows, p.heads, p.n, p.n, p.head_size, scale, p.product}, device, ""));
+    BufferLayout layout;
+    layout.Add(layer.core_.workspace_bytes());
+    layer.projected_at_ = layout.Add((StoresGate(p.channels) ? 4 : 3) * layer.tensor_bytes());
+    layer.attended_at_ = layout.Add(layer.tensor_bytes());
+    layer.bias_at_ = layout.Add(batches * p.heads * p.n * p.n * sizeof(float));
+    layer.workspace_bytes_ = layout.bytes();
+    return layer;
+  }
+
+  int64_t workspace_bytes() const { return workspace_bytes_; }
+
+  Status operator()(const LaunchArgs& args) const {
+    for (int64_t batch = 0; batch < p_.batch; batch += batches_) {
+      const int64_t first_batch = std::min(batch, p_.batch - batches_);
+      if (rows_ < p_.n) {
+        // Every row needs the whole bias.
+        KS_RETURN_IF_ERROR(Project(p_, processors_, args, {first_batch, 0, batches_, p_.n},
+                                   {.bias = args.workspace_at<float>(bias_at_)}));
+      }
+      for (int64_t row = 0; row < p_.n; row += rows_) {
+        KS_RETURN_IF_ERROR(Run(args, {first_batch, std::min(row, p_.n - rows_), batches_, rows_}));
+      }
+    }
+    return {};
+  }
+
+ private:
+  int64_t tensor_bytes() const { return batches_ * rows_ * p_.n * p_.heads * p_.head_size * 2; }
+
+  Status Run(const LaunchArgs& args, const Slice& slice) const {
+    const int64_t n = p_.n;
+    auto* q = args.workspace_at<std::byte>(projected_at_);
+    auto* biases = args.workspace_at<float>(bias_at_);
+    const Intermediates buffers = {q, rows_ == n ? biases : nullptr,
+                                   args.workspace_at<void>(attended_at_)};
+    KS_RETURN_IF_ERROR(Project(p_, processors_, args, slice, buffers));
+
+    Strided bias = {biases, DType::kF32, p_.heads * n * n, n * n, n, 1};
+    // Project has already transposed the ending node's.
+    if (p_.transposed_bias != p_.ending) std::swap(bias.line, bias.key);
+    Strided mask = {nullptr, mask_dtype_, n * n, 0, n, 1};
+    if (p_.ending) std::swap(mask.line, mask.key);
+    if (args.inputs[kMask] != nullptr) {
+      mask.data =
+          static_cast<const std::byte*>(args.inputs[kMask]) +
+          (slice.first_batch * mask.batch + slice.first_row * mask.line) * SizeOf(mask_dtype_);
+    }
+    KS_RETURN_IF_ERROR(core_.Pack(args.stream, bias, mask, args.workspace));
+    KS_RETURN_IF_ERROR(core_.Attend(args.stream, q, q + tensor_bytes(), q + 2 * tensor_bytes(),
+                                    buffers.attended, args.workspace));
+    return Finish(p_, processors_, args, slice, buffers);
+  }
+
+  Params p_;
+  Core core_;
+  DType mask_dtype_ = DType::kBool;
+  int processors_ = 0;
+  int64_t batches_ = 0;
+  int64_t rows_ = 0;
+  // The workspace starts with the core's.
+  int64_t projected_at_ = 0;
+  int64_t attended_at_ = 0;
+  int64_t bias_at_ = 0;
+  int64_t workspace_bytes_ = 0;
+};
+
+Status CheckTaken(const Params& p) {
+  constexpr int64_t kMaxN = int64_t{1} << 15;  // Keeps a count of pairs within 32 bits.
+  const int64_t width = p.heads * p.head_size;
+  if (p.product != DType::kBF16) return Decline("it multiplies in bf16");
+  if (p.channels != 64 && p.channels != 128 && p.channels != 256) {
+    return Decline("it needs C of 64, 128 or 256");
+  }
+  if (p.heads > kMaxHeads || (p.head_size != 16 && p.head_size != 32) || width % kChunkWidth != 0) {
+    return Decline("it needs 2, 4, 6 or 8 heads of 32, or 4 or 8 heads of 16");
+  }
+  if (p.n > kMaxN) return Decline("it needs N up to 32,768");
+  return {};
+}
+
+Result<Plan> PlanSublayer(const Problem& problem, const DeviceInfo& device,
+                          const PlanOptions& options) {
+  constexpr double kShareOfF32Peak = 2;
+  // The GPU is full long before a slice has this many pairs.
+  constexpr int64_t kAmplePairs = int64_t{1} << 22;
+  constexpr int64_t kRowStep = kTaskRows * kClusterBlocks;
+  const Params p = ParamsOf(problem);
+  KS_RETURN_IF_ERROR(CheckTaken(p));
+  // Whole batch entries if one fits, and otherwise rows of one.
+  int64_t batch_parts = CeilDiv(p.batch, std::max<int64_t>(1, kAmplePairs / (p.n * p.n)));
+  int64_t row_parts = CeilDiv(p.n * p.n, kAmplePairs);
+  for (;;) {
+    const int64_t batches = CeilDiv(p.batch, batch_parts);
+    const int64_t rows = std::min(p.n, RoundUp(CeilDiv(p.n, row_parts), kRowStep));
+    KS_ASSIGN_OR_RETURN(const Sublayer layer, Sublayer::Make(problem, device, batches, rows));
+    if (layer.workspace_bytes() <= options.workspace_limit || (batches == 1 && rows <= kRowStep)) {
+      return Plan{.config = rows < p.n ? StrCat("slices_of_", rows) : "",
+                  .workspace_bytes = layer.workspace_bytes(),
+                  .estimated_seconds = EstimateSeconds(problem.cost, device, kShareOfF32Peak),
+                  .launch = layer,
+                  .packing = PackWeights(problem)};
+    }
+    int64_t& parts = batches > 1 ? batch_parts : row_parts;
+    parts += CeilDiv(parts, 4);
+  }
+}
+
+const bool kSm90Registered = RegisterKernel({
+    .op = "triangle_attention",
+    .name = "triangle_attention.sm90",
+    .doc = "One pass that normalises and projects, the Hopper core, and one pass for the rest.",
+    .backend = gpu::kBackend,
+    .arch = sm90::kArch,
+    .priority = kUntriedPriority,
+    .plan = PlanSublayer,
+});
+
+}  // namespace
+}  // namespace kernelserve::triangle_attention
