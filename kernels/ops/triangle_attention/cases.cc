@@ -84,6 +84,7 @@ Case& Add(std::vector<Case>& cases, std::string_view name, const Recipe& r) {
   pairformer::AddNorm(test, "norm", r.weights, channels);
   pairformer::AddHeads(test, r.weights, r.heads * r.head_size, channels);
   pairformer::AddLinear(test, "bias_proj", r.weights, r.heads, channels);
+  if (channels % 64 == 0) test.must_run = {"triangle_attention.sm90"};
   return test;
 }
 
@@ -164,7 +165,31 @@ Case& AddCore(std::vector<Case>& cases, std::string_view name, const TensorSpec&
   test.inputs.push_back({"v", k});
   test.inputs.push_back({"bias", {bias, {q.dim(0), 1, q.dim(2), q.dim(3), keys}}});
   if (mask) AddMask(test, {*mask, {q.dim(0), q.dim(1), 1, 1, keys}}, Ragged(keys));
+  if (q.dtype != kF32 && q.dim(4) % 8 == 0) test.must_run = {"triangle_attention_core.sm90"};
   return test;
+}
+
+// Logits whose exponentials, or their sums with v, leave the range of f32 unless they are shifted.
+void AddExtremes(std::vector<Case>& cases) {
+  constexpr int64_t kKeys = 70;
+  const auto add = [&](std::string_view name) -> Case& {
+    return AddCore(cases, name, {kBF16, {1, 4, 1, 3, 32}}, kKeys, kF32, kBool);
+  };
+  InputOf(add("high_bias"), "bias").fill = Integers(1, 85, 90);
+  InputOf(add("low_bias"), "bias").fill = Integers(1, -90, -85);
+  InputOf(add("hidden_peak"), "bias").fill = Except(Integers(1, -2, 2), {{1, 1e9}});
+  InputOf(add("infinite_bias"), "bias").fill = [](int64_t i) { return i % kKeys < 50 ? -kInf : 0; };
+  add("sharp").attrs["scale"] = 30.0;
+  Case& huge = add("huge_values");
+  InputOf(huge, "bias").fill = Integers(1, 38, 40);
+  InputOf(huge, "v").fill = Random({.scale = 1e25F});
+
+  // Only some tasks of a tiled kernel meet a peak.
+  Case& peaks =
+      AddCore(cases, "peaks", {kBF16, {2, 90, 4, 300, 32}}, 300, kF32, kBool, Tier::kMedium);
+  InputOf(peaks, "bias").fill = [](int64_t i) {
+    return static_cast<double>(i % 7 + (i / 300 % 600 < 200 ? 200 : 0));
+  };
 }
 
 std::vector<Case> CoreCases() {
@@ -181,6 +206,8 @@ std::vector<Case> CoreCases() {
   Case& unshared = AddCore(cases, "bad_bias", {kBF16, {1, 2, 2, 3, 32}}, 3, kF32, kBool);
   InputOf(unshared, "bias").spec.shape[1] = 2;
   unshared.error = "expected shape [B,1,H,Q,K]";
+
+  AddExtremes(cases);
 
   constexpr Tier kMedium = Tier::kMedium;
   AddCore(cases, "model", {kBF16, {1, 384, 4, 384, 32}}, 384, kF32, kBool, kMedium);

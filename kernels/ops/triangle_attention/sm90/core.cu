@@ -16,10 +16,11 @@ struct PackArgs {
   float4* packed_bias;
   uint32_t* packed_mask;
   uint32_t* any_failed;
-  uint32_t bias_blocks;
+  uint32_t mask_blocks;
 };
 
 // A block takes one tile.
+template <typename T>
 __device__ void PackBias(const PackArgs& args, uint32_t block) {
   const CoreTiling& tiling = args.tiling;
   const int groups = tiling.tile_keys / 8;
@@ -30,16 +31,20 @@ __device__ void PackBias(const PackArgs& args, uint32_t block) {
   const uint32_t plane = query_tile / tiling.query_tiles;
   const auto heads = static_cast<uint32_t>(args.params.heads);
   const int64_t origin = plane / heads * args.bias.batch + plane % heads * args.bias.head;
+  const T* bias = static_cast<const T*>(args.bias.data) + origin;
+  const auto queries = static_cast<int>(args.params.queries);
+  const auto keys = static_cast<int>(args.params.keys);
+  // Queries past the end repeat the last.
   const auto load = [&](int query, int key) {
-    if (key >= args.params.keys) return -INFINITY;
-    if (query >= args.params.queries) return 0.0F;
-    const float bias = gpu::LoadFloat(args.bias.data, args.bias.dtype,
-                                      origin + query * args.bias.line + key * args.bias.key);
+    const float value = gpu::ToFloat(__ldg(bias + min(query, queries - 1) * args.bias.line +
+                                           min(key, keys - 1) * args.bias.key));
     // The lowest finite value, which callers use as a mask, stays finite.
-    const float scaled = bias * std::numbers::log2e_v<float>;
-    return isinf(scaled) && !isinf(bias) ? copysignf(FLT_MAX, bias) : scaled;
+    const float scaled = value * std::numbers::log2e_v<float>;
+    return key >= keys                      ? -INFINITY
+           : isinf(scaled) && !isinf(value) ? copysignf(FLT_MAX, value)
+                                            : scaled;
   };
-#pragma unroll 2
+#pragma unroll 4
   for (int group = 0; group < groups; ++group) {
     const int key = first_key + 8 * group;
     args.packed_bias[(int64_t{block} * groups + group) * kConsumerThreads + threadIdx.x] = {
@@ -80,10 +85,15 @@ __device__ void PackMask(const PackArgs& args, uint32_t block) {
 __global__ void __launch_bounds__(kConsumerThreads) PackBiasAndMask(const PackArgs args) {
   gpu::PdlBegin();
   if (gpu::GlobalThread() == 0) *args.any_failed = 0;
-  if (blockIdx.x < args.bias_blocks) {
-    PackBias(args, blockIdx.x);
+  const uint32_t block = blockIdx.x - args.mask_blocks;
+  if (blockIdx.x < args.mask_blocks) {
+    PackMask(args, blockIdx.x);
+  } else if (args.bias.dtype == DType::kF32) {
+    PackBias<float>(args, block);
+  } else if (args.bias.dtype == DType::kF16) {
+    PackBias<gpu::Half>(args, block);
   } else {
-    PackMask(args, blockIdx.x - args.bias_blocks);
+    PackBias<gpu::BFloat16>(args, block);
   }
 }
 
@@ -99,21 +109,24 @@ struct Variant {
   CoreKernel shifted_f16;
 };
 
-template <int kKeys, int kBlocks, int kPolynomials>
+template <int kKeys, int kBlocks, int kPolynomials, bool kTruncates, int kMode>
 Variant VariantOf() {
-  return {StrCat("k", kKeys, "_c", kBlocks, "_p", kPolynomials),
-          kKeys,
-          kBlocks,
-          sizeof(CoreStorage<kKeys>),
-          AttendRows<gpu::BFloat16, UnshiftedSoftmax<kPolynomials>, kKeys, kBlocks>,
-          AttendRows<gpu::BFloat16, ShiftedSoftmax, kKeys, 1>,
-          AttendRows<gpu::Half, ShiftedSoftmax, kKeys, 1>};
+  return {
+      StrCat("k", kKeys, "_c", kBlocks, "_p", kPolynomials, kTruncates ? "_t" : "_r", kMode),
+      kKeys,
+      kBlocks,
+      sizeof(CoreStorage<kKeys>),
+      AttendRows<gpu::BFloat16, UnshiftedSoftmax<kPolynomials, kTruncates>, kKeys, kBlocks, kMode>,
+      AttendRows<gpu::BFloat16, ShiftedSoftmax, kKeys, 1>,
+      AttendRows<gpu::Half, ShiftedSoftmax, kKeys, 1>};
 }
 
 const auto& Variants() {
-  static const std::array variants = {VariantOf<32, 2, 0>(), VariantOf<32, 1, 0>(),
-                                      VariantOf<32, 2, 2>(), VariantOf<48, 2, 0>(),
-                                      VariantOf<48, 2, 3>(), VariantOf<48, 1, 0>()};
+  static const std::array variants = {
+      VariantOf<32, 1, 0, false, 0>(), VariantOf<32, 1, 0, true, 0>(),
+      VariantOf<32, 1, 0, true, 1>(),  VariantOf<32, 1, 2, true, 1>(),
+      VariantOf<32, 2, 0, true, 1>(),  VariantOf<48, 1, 0, true, 0>(),
+      VariantOf<48, 1, 0, true, 1>(),  VariantOf<48, 1, 4, true, 1>()};
   return variants;
 }
 
@@ -207,7 +220,7 @@ Status Core::Pack(Stream* stream, const Strided& bias, const Strided& mask, void
       PackBiasAndMask,
       {.blocks = bias_blocks + mask_blocks, .threads = kConsumerThreads, .pdl = true}, stream,
       {params_, tiling_, bias, mask, At<float4>(workspace, 0), At<uint32_t>(workspace, mask_at_),
-       At<uint32_t>(workspace, any_failed_at_), static_cast<uint32_t>(bias_blocks)});
+       At<uint32_t>(workspace, any_failed_at_), static_cast<uint32_t>(mask_blocks)});
 }
 
 Status Core::Attend(Stream* stream, const void* q, const void* k, const void* v, void* out,
@@ -225,17 +238,15 @@ Status Core::Attend(Stream* stream, const void* q, const void* k, const void* v,
                                sm90::Swizzle::k64);
   };
   CoreArgs args = {.tiling = tiling_,
-                   .rows = static_cast<int>(p.rows),
                    .heads = static_cast<int>(p.heads),
                    .queries = static_cast<int>(p.queries),
-                   .head_size = static_cast<int>(p.head_size),
                    .scale = p.scale * std::numbers::log2e_v<float>,
                    .bias = At<float4>(workspace, 0),
                    .mask = At<uint32_t>(workspace, mask_at_),
-                   .out = out,
                    .failed = At<uint64_t>(workspace, failed_at_),
                    .any_failed = At<uint32_t>(workspace, any_failed_at_)};
   KS_ASSIGN_OR_RETURN(args.q, map(q, p.queries, kTaskQueries));
+  KS_ASSIGN_OR_RETURN(args.out, map(out, p.queries, kTaskQueries / kTaskWarps));
   KS_ASSIGN_OR_RETURN(args.k, map(k, p.keys, variant.keys));
   KS_ASSIGN_OR_RETURN(args.v, map(v, p.keys, variant.keys));
   const auto launch = [&](CoreKernel kernel, int cluster) {

@@ -9,7 +9,7 @@
 // its own P·V and the Q·Kᵀ of the step after the next. They have all of the next step to finish.
 //
 //   ring        holds                                 is released when
-//   query_ring  a task's queries                      they are in registers
+//   query_ring  a task and its queries                they are in registers
 //   key_ring    a tile of K, V, the bias and the mask  its last P·V is done, in the whole cluster
 #pragma once
 
@@ -26,14 +26,13 @@ inline constexpr int kCoreThreads = sm90::kWarpgroupSize + kConsumerThreads;
 inline constexpr int kTileMaskWords = attention::fmha::kQuad * kTaskRows;
 
 struct CoreArgs {
-  CUtensorMap q, k, v;
+  CUtensorMap q, k, v, out;
   CoreTiling tiling;
-  int rows, heads, queries, head_size;
+  int heads, queries;
   float scale;  // Times log2(e), as the bias is.
   // [batch,head,query tile,key tile,8 keys,consumer thread], each as an accumulator holds them.
   const float4* bias;
   const uint32_t* mask;  // [batch,row group,key tile,lane of the quad,row] of MaskWord.
-  void* out;
   // A byte for each warp of each task, set where UnshiftedSoftmax failed, and whether any is.
   uint64_t* failed;
   uint32_t* any_failed;
@@ -41,7 +40,9 @@ struct CoreArgs {
 };
 
 // Neighbouring tasks share their bias, the next ones their keys, and a head's tasks are together.
-struct CoreTask {
+struct alignas(16) CoreTask {
+  CoreTask() = default;
+
   __device__ CoreTask(const CoreArgs& args, uint32_t index) {
     const uint32_t rank = index % kClusterBlocks;
     const uint32_t clusters = args.tiling.row_groups / kClusterBlocks;
@@ -66,7 +67,7 @@ __device__ inline void ForEachTask(const CoreArgs& args, Visit visit) {
 
 template <int kKeys>
 struct CoreStorage {
-  static constexpr int kStages = 192 / kKeys;
+  static constexpr int kStages = 160 / kKeys;
 
   struct Stage {
     uint8_t k[kTaskRows][kKeys * kHeadBytes];
@@ -76,8 +77,10 @@ struct CoreStorage {
 
   Stage stages[kStages];
   uint8_t q[kTaskRows][kTaskQueries * kHeadBytes];
+  uint8_t out[kTaskWarps][kTaskRows][16 * kHeadBytes];
   uint32_t ones[16 * kHeadBytes / 4];  // Stands to the right of any 16 keys of V.
   uint32_t masks[kStages][kTileMaskWords];
+  CoreTask task;
   sm90::Ring<kStages> key_ring;
   sm90::Ring<1> query_ring;
 };
@@ -94,6 +97,8 @@ __device__ inline void LoadTasks(const CoreArgs& args, CoreStorage<kKeys>& share
   ForEachTask(args, [&](uint32_t index) {
     const CoreTask task(args, index);
     const int row = task.row_group * kTaskRows;
+    shared.query_ring.empty[0].Wait(query_at.parity ^ 1);
+    shared.task = task;
     sm90::TmaLoad(sm90::SharedAddress(shared.q), args.q,
                   {0, task.query_tile * kTaskQueries, task.head, row, task.batch},
                   shared.query_ring.Acquire(query_at, sizeof(shared.q)));
@@ -126,7 +131,7 @@ __device__ inline void LoadTasks(const CoreArgs& args, CoreStorage<kKeys>& share
   });
 }
 
-template <typename T, typename Softmax, int kKeys, int kBlocks>
+template <typename T, typename Softmax, int kKeys, int kBlocks, int kMode = 0>
 class CoreConsumer {
  public:
   using Storage = CoreStorage<kKeys>;
@@ -134,10 +139,9 @@ class CoreConsumer {
   __device__ CoreConsumer(const CoreArgs& args, Storage& shared) : args_(args), shared_(shared) {}
 
   __device__ void Run(uint32_t index) {
-    const CoreTask task(args_, index);
-    ReceiveQueries();
+    const CoreTask task = ReceiveTask();
     bool failed = false;
-    const int first_query = task.query_tile * kTaskQueries + sm90::WarpgroupIndex() * 64 - 64;
+    const int first_query = task.query_tile * kTaskQueries + warp_ / 4 * 64;
     if (sm90::WarpUniform(first_query) < args_.queries) {
       Attend();
       failed = Store(task);
@@ -150,7 +154,7 @@ class CoreConsumer {
     if constexpr (Softmax::kMayFail) {
       failed = __any_sync(~0U, failed);
       if (sm90::LaneIndex() == 0) {
-        reinterpret_cast<uint8_t*>(args_.failed + index)[thread_ / sm90::kWarpSize] = failed;
+        reinterpret_cast<uint8_t*>(args_.failed + index)[warp_] = failed;
         if (failed) *args_.any_failed = 1;
       }
     }
@@ -161,22 +165,27 @@ class CoreConsumer {
   static constexpr int kValues = kHeadSize / 2;  // Four sums follow them in a row's accumulator.
   using Stage = Storage::Stage;
 
-  __device__ void ReceiveQueries() {
-    shared_.query_ring.WaitFull(query_at_);
+  // This lane's place in 16 swizzled heads, for moving their step-th 16 values as a fragment.
+  __device__ static uint32_t FragmentOffset(int step) {
     const int lane = sm90::LaneIndex();
-    const int query = thread_ / sm90::kWarpSize * 16 + lane % 16;
+    return lane % 16 * kHeadBytes + ((2 * step + lane / 16) ^ (lane / 2 % 4)) * 16;
+  }
+
+  __device__ CoreTask ReceiveTask() {
+    shared_.query_ring.WaitFull(query_at_);
+    const CoreTask task = shared_.task;
 #pragma unroll
     for (int row = 0; row < kTaskRows; ++row) {
 #pragma unroll
       for (int step = 0; step < 2; ++step) {
-        const int chunk = (2 * step + lane / 16) ^ (query / 2 % 4);
-        sm90::LoadMatrices(queries_[row][step],
-                           sm90::SharedAddress(shared_.q[row]) + query * kHeadBytes + chunk * 16);
+        sm90::LoadMatrices(queries_[row][step], sm90::SharedAddress(shared_.q[row]) +
+                                                    warp_ * 16 * kHeadBytes + FragmentOffset(step));
       }
     }
     __syncwarp();
     attention::fmha::ReleaseAsWarp(shared_.query_ring, query_at_);
     query_at_.Advance();
+    return task;
   }
 
   __device__ void Attend() {
@@ -218,13 +227,14 @@ class CoreConsumer {
         sm90::KeepInRegisters(out_[row]);
 #pragma unroll
         for (auto& fragment : probs) sm90::KeepInRegisters(fragment);
-        if (row == kTaskRows - 2) shared_.key_ring.WaitFull(at_);
+        if (kMode == 0 && row == kTaskRows - 2) shared_.key_ring.WaitFull(at_);
         sm90::MmaWait<0>();
         sm90::MmaFence();
         IssuePV(stage, row);
         IssueQK(row + 2 < kTaskRows ? stage : at_.stage, (row + 2) % kTaskRows);
         sm90::MmaCommit();
         if (row == 0 && previous >= 0) Release(previous);
+        if (kMode == 1) shared_.key_ring.WaitFull(at_);
       }
       previous = stage;
     }
@@ -279,28 +289,39 @@ class CoreConsumer {
   // Returns whether one of the thread's results cannot be trusted.
   __device__ bool Store(const CoreTask& task) {
     bool failed = false;
+    if (sm90::LaneIndex() == 0) sm90::WaitStoresRead();
+    __syncwarp();
 #pragma unroll
     for (int row = 0; row < kTaskRows; ++row) {
-      float values[kValues];
-      float poison = 0;  // NaN if a value is not finite.
+      auto& out = out_[row];
+      const float factors[] = {sm90::FastReciprocal(out[kValues]),
+                               sm90::FastReciprocal(out[kValues + 2])};
+      float total = 0;  // Not finite if one of the values is not.
 #pragma unroll
       for (int i = 0; i < kValues; ++i) {
-        values[i] = out_[row][i] * sm90::FastReciprocal(out_[row][kValues + i % 4 / 2 * 2]);
-        poison = fmaf(values[i], 0, poison);
+        total += out[i];
+        out[i] *= factors[RowOf(i)];
       }
-      const int pair_row = task.row_group * kTaskRows + row;
-      const int64_t plane = (int64_t{task.batch} * args_.rows + pair_row) * args_.heads + task.head;
 #pragma unroll
-      for (int r = 0; r < 2; ++r) {
-        const int query = task.query_tile * kTaskQueries + attention::fmha::ThreadRow(r);
-        attention::fmha::StoreRow(
-            values, r, 1,
-            static_cast<T*>(args_.out) + (plane * args_.queries + query) * args_.head_size,
-            pair_row < args_.rows && query < args_.queries ? args_.head_size : 0);
-        if constexpr (Softmax::kMayFail) {
-          failed |= !Softmax::Trusts(out_[row][kValues + 2 * r] + poison);
-        }
+      for (int step = 0; step < 2; ++step) {
+        uint32_t fragment[4];
+        sm90::PackFragment<T>(fragment, out, step);
+        sm90::StoreMatrices(sm90::SharedAddress(shared_.out[warp_][row]) + FragmentOffset(step),
+                            fragment);
       }
+      if constexpr (Softmax::kMayFail) {
+        failed |=
+            !Softmax::Trusts(fmaf(total, 0, out[kValues])) | !Softmax::Trusts(out[kValues + 2]);
+      }
+    }
+    sm90::FenceSharedForAsync();
+    __syncwarp();
+    if (sm90::LaneIndex() == 0) {
+      sm90::TmaStore(args_.out,
+                     {0, task.query_tile * kTaskQueries + warp_ * 16, task.head,
+                      task.row_group * kTaskRows, task.batch},
+                     sm90::SharedAddress(shared_.out[warp_]));
+      sm90::CommitStores();
     }
     return failed;
   }
@@ -308,6 +329,7 @@ class CoreConsumer {
   const CoreArgs& args_;
   Storage& shared_;
   const int thread_ = threadIdx.x - sm90::kWarpgroupSize;
+  const int warp_ = sm90::WarpUniform(thread_ / sm90::kWarpSize);
   sm90::RingCursor<Storage::kStages> at_;
   sm90::RingCursor<1> query_at_;
   uint32_t queries_[kTaskRows][2][4];
@@ -318,7 +340,7 @@ class CoreConsumer {
 };
 
 // kBlocks is the size of a cluster.
-template <typename T, typename Softmax, int kKeys, int kBlocks>
+template <typename T, typename Softmax, int kKeys, int kBlocks, int kMode = 0>
 __global__ void __launch_bounds__(kCoreThreads, 1)
     AttendRows(const __grid_constant__ CoreArgs args) {
   using Storage = CoreStorage<kKeys>;
@@ -342,9 +364,11 @@ __global__ void __launch_bounds__(kCoreThreads, 1)
     __syncwarp();
   } else {
     sm90::GrowRegisters<240>();
-    CoreConsumer<T, Softmax, kKeys, kBlocks> consumer(args,
-                                                      attention::fmha::WithUniformAddress(shared));
+    CoreConsumer<T, Softmax, kKeys, kBlocks, kMode> consumer(
+        args, attention::fmha::WithUniformAddress(shared));
     ForEachTask(args, [&](uint32_t index) { consumer.Run(index); });
+    if (sm90::LaneIndex() == 0) sm90::WaitStoresDone();
+    __syncwarp();
   }
   // A block's barriers must outlive its neighbour's arrivals.
   if constexpr (kBlocks > 1) sm90::ClusterSyncRelaxed();

@@ -45,7 +45,7 @@ __device__ inline float PolynomialExp2(float x) {
 // Subtracts no maximum. bf16 has the range of f32, so this is as accurate as the usual way while a
 // row's sum stays well inside that range; Trusts says whether it did. A polynomial takes
 // kPolynomials of a thread's exponentials in each tile.
-template <int kPolynomials>
+template <int kPolynomials, bool kTruncates>
 struct UnshiftedSoftmax {
   static constexpr bool kMayFail = true;
 
@@ -60,7 +60,12 @@ struct UnshiftedSoftmax {
       logits[i] = i < kCount - kPolynomials ? sm90::FastExp2(logits[i]) : PolynomialExp2(logits[i]);
     }
 #pragma unroll
-    for (int step = 0; step < kCount / 8; ++step) sm90::PackFragment<T>(probs[step], logits, step);
+    for (int i = 0; i < kCount / 2; ++i) {
+      // Truncating does as well as rounding, since the row's sum falls by as much on average.
+      probs[i / 4][i % 4] = kTruncates ? __byte_perm(__float_as_uint(logits[2 * i]),
+                                                     __float_as_uint(logits[2 * i + 1]), 0x7632)
+                                       : gpu::Pack2<T>(logits[2 * i], logits[2 * i + 1]);
+    }
     if (!mask.SomeHidden()) return;
     const uint32_t hidden = (mask.bits & MaskWord::kRowHidden) != 0 ? gpu::Pack2<T>(1, 1) : 0;
 #pragma unroll
