@@ -1,11 +1,10 @@
 // Both passes are bound by memory, and keep their weights in shared memory. A warpgroup takes 64
-// pairs at a time, and moves them between global memory and its fragments directly, 16 bytes a
-// thread. That permutes the channels, so the weights are packed under the same permutation.
+// pairs at a time, and moves them between global memory and its fragments as PairRows does.
 #include <bit>
-#include <numbers>
 
 #include "kernels/lib/gpu/dependent_launch.cuh"
-#include "kernels/lib/sm90/attention/fragment.cuh"
+#include "kernels/lib/sm90/fast_math.cuh"
+#include "kernels/lib/sm90/pair_rows.cuh"
 #include "kernels/lib/sm90/tma.cuh"
 #include "kernels/lib/sm90/wgmma.cuh"
 #include "kernels/ops/triangle_attention/sm90/passes.h"
@@ -24,29 +23,22 @@ constexpr int kBoxColumns = sm90::kRowBytes / 2;
 // After this come the chunks of q, k, v, the gate and the output, in that order. Each matrix is
 // swizzled tiles of 64 columns.
 struct WeightHeader {
-  float norm_weight[kMaxChannels];
-  float norm_bias[kMaxChannels];
   BFloat16 bias_weight[kMaxHeads * kMaxChannels];
 };
 
-struct SharedWeights {
-  alignas(1024) sm90::Barrier loaded;
-  alignas(1024) WeightHeader header;
+template <int kChannels>
+struct alignas(1024) SharedWeights {
+  WeightHeader header;
+  sm90::NormTable<kChannels> norm;
+  sm90::Barrier loaded;
 
   __device__ uint32_t chunks() const { return sm90::SharedAddress(this + 1); }
 };
 
 KS_HOST_DEVICE constexpr int ChunkBytes(int channels) { return kChunkWidth * channels * 2; }
 
-// The channel that a fragment's column holds, if each thread moves `run` neighbouring channels.
-__device__ int ChannelAt(int column, int run) {
-  const int own = column / 8 * 2 + column % 2;
-  return (own / run * 4 + column % 8 / 2) * run + own % run;
-}
-
 struct WeightPackArgs {
-  const void* data[kBiasWeight + 1];
-  DType dtypes[kBiasWeight + 1];
+  TensorRef inputs[kBiasWeight + 1];
   int channels, width, heads;
   int run;  // Of x.
   WeightHeader* packed;
@@ -57,8 +49,7 @@ __global__ void PackPassWeights(const WeightPackArgs args) {
   const auto index = static_cast<int>(gpu::GlobalThread());
   const int channels = args.channels;
   const auto load = [&](int input, int at) {
-    return args.data[input] == nullptr ? 0
-                                       : gpu::LoadFloat(args.data[input], args.dtypes[input], at);
+    return gpu::LoadFloat(args.inputs[input].data, args.inputs[input].dtype, at);
   };
   const auto store = [](BFloat16* matrix, int rows, int row, int column, float value) {
     matrix[column / kBoxColumns * rows * kBoxColumns +
@@ -67,8 +58,8 @@ __global__ void PackPassWeights(const WeightPackArgs args) {
   };
   const int outer = index / channels;
   const int inner = index % channels;
-  const int channel = ChannelAt(inner, args.run);
-  const int feature = ChannelAt(outer, 8);
+  const int channel = sm90::RowChannel(inner, args.run);
+  const int feature = sm90::RowChannel(outer, 8);
   auto* matrix = reinterpret_cast<BFloat16*>(args.packed + 1);
   for (int input = kQWeight; input <= kGateWeight; ++input, matrix += args.width * channels) {
     store(matrix + outer / kChunkWidth * kChunkWidth * channels, kChunkWidth, outer % kChunkWidth,
@@ -79,10 +70,6 @@ __global__ void PackPassWeights(const WeightPackArgs args) {
     store(args.packed->bias_weight, kMaxHeads, outer, inner,
           outer < args.heads ? load(kBiasWeight, outer * channels + channel) : 0);
   }
-  if (outer == 0) {
-    args.packed->norm_weight[inner] = load(kNormWeight, inner);
-    args.packed->norm_bias[inner] = load(kNormBias, inner);
-  }
 }
 
 // ---- What the passes share ----
@@ -90,6 +77,7 @@ __global__ void PackPassWeights(const WeightPackArgs args) {
 struct PassArgs {
   const void* x;  // At the slice's corner, as `out` is.
   void* out;
+  TensorRef norm_weight, norm_bias;
   const WeightHeader* packed;
   BFloat16* projected;
   float* bias;
@@ -136,90 +124,22 @@ struct HeldPair {
   int64_t in_x, in_bias, in_heads;
 };
 
-// The place in an accumulator of a thread's i-th value for one of its pairs.
-__device__ constexpr int Slot(int half, int i) { return i / 2 * 4 + 2 * half + i % 2; }
-
-template <typename X>
-__device__ gpu::Vector<X> LoadVector(const X* at) {
-  return std::bit_cast<gpu::Vector<X>>(*reinterpret_cast<const uint4*>(at));
-}
-
-template <typename X, int kCount>
-__device__ void StoreVector(X* at, const float (&values)[kCount], int half, int first) {
-  uint32_t words[4];
-#pragma unroll
-  for (int i = 0; i < 4; ++i) {
-    if constexpr (sizeof(X) == 4) {
-      words[i] = __float_as_uint(values[Slot(half, first + i)]);
-    } else {
-      const int slot = Slot(half, first + 2 * i);
-      words[i] = gpu::Pack2<X>(values[slot], values[slot + 1]);
-    }
-  }
-  *reinterpret_cast<uint4*>(at) = {words[0], words[1], words[2], words[3]};
-}
-
-// A thread's share of x for its two pairs.
 template <typename X, int kChannels>
-class PairValues {
- public:
-  static constexpr int kRun = gpu::Vector<X>::kSize;
-  static constexpr int kCount = kChannels / 4;
+__device__ sm90::PairRows<X, kChannels> LoadPairs(const PassArgs& args,
+                                                  const HeldPair (&pairs)[2]) {
+  const auto* x = static_cast<const X*>(args.x);
+  sm90::PairRows<X, kChannels> rows;
+  rows.Load({x + pairs[0].in_x * kChannels, x + pairs[1].in_x * kChannels});
+  return rows;
+}
 
-  // Of the thread's i-th value within a pair.
-  __device__ static int Channel(int i) {
-    return (i / kRun * 4 + threadIdx.x % 4) * kRun + i % kRun;
-  }
-
-  __device__ PairValues(const PassArgs& args, const HeldPair (&pairs)[2]) {
+template <typename X, int kChannels>
+__device__ void NormalizePairs(uint32_t (&normal)[kChannels / 16][4], const PassArgs& args,
+                               const HeldPair (&pairs)[2], const SharedWeights<kChannels>& shared) {
+  LoadPairs<X, kChannels>(args, pairs).Normalize(normal, shared.norm, args.eps);
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const X* x = static_cast<const X*>(args.x) + pairs[half].in_x * kChannels;
-#pragma unroll
-      for (int i = 0; i < kCount; i += kRun) runs_[half][i / kRun] = LoadVector(x + Channel(i));
-    }
-  }
-
-  __device__ float At(int half, int i) const {
-    return gpu::ToFloat(runs_[half][i / kRun].values[i % kRun]);
-  }
-
-  __device__ void Normalize(uint32_t (&fragments)[kChannels / 16][4], const WeightHeader& header,
-                            float eps) const {
-    float mean[2] = {};
-    float scale[2] = {};
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) mean[half] += At(half, i);
-      mean[half] = attention::fmha::QuadSum(mean[half]) / kChannels;
-#pragma unroll
-      for (int i = 0; i < kCount; ++i) {
-        scale[half] = fmaf(At(half, i) - mean[half], At(half, i) - mean[half], scale[half]);
-      }
-      scale[half] = rsqrtf(attention::fmha::QuadSum(scale[half]) / kChannels + eps);
-    }
-#pragma unroll
-    for (int first = 0; first < kCount; first += 4) {
-      const gpu::Vector<float> weight = LoadVector(header.norm_weight + Channel(first));
-      const gpu::Vector<float> bias = LoadVector(header.norm_bias + Channel(first));
-#pragma unroll
-      for (int word = 0; word < 4; ++word) {
-        const int half = word % 2;
-        const auto normal = [&](int i) {
-          return fmaf((At(half, first + i) - mean[half]) * scale[half], weight.values[i],
-                      bias.values[i]);
-        };
-        fragments[first / 4][word] =
-            gpu::Pack2<BFloat16>(normal(word / 2 * 2), normal(word / 2 * 2 + 1));
-      }
-      sm90::KeepInRegisters(fragments[first / 4]);
-    }
-  }
-
- private:
-  gpu::Vector<X> runs_[2][kCount / kRun];
-};
+  for (auto& fragment : normal) sm90::KeepInRegisters(fragment);
+}
 
 // sums (+)= fragments * weightsᵀ, where the weights have as many rows as `sums` has columns.
 template <int kCount, int kSteps>
@@ -240,15 +160,14 @@ __device__ void Multiply(float (&sums)[kCount], const uint32_t (&fragments)[kSte
 
 // Loads the header and some chunks, and calls body(weights, pairs) on each of the warpgroup's
 // tiles.
-template <int kChannels, typename Body>
+template <typename X, int kChannels, typename Body>
 __device__ void RunPass(const PassArgs& args, int first_chunk, int chunks, Body body) {
   constexpr int kBytes = ChunkBytes(kChannels);
-  auto& shared = sm90::DynamicShared<SharedWeights>();
-  if (threadIdx.x == 0) shared.loaded.Init(1);
-  sm90::FenceBarrierInit();
-  __syncthreads();
+  auto& shared = sm90::DynamicShared<SharedWeights<kChannels>>();
   gpu::PdlBegin();
   if (threadIdx.x == 0) {
+    shared.loaded.Init(1);
+    sm90::FenceBarrierInit();
     shared.loaded.ArriveExpecting(sizeof(WeightHeader) + chunks * kBytes);
     sm90::BulkLoad(sm90::SharedAddress(&shared.header), args.packed, sizeof(WeightHeader),
                    shared.loaded);
@@ -258,6 +177,8 @@ __device__ void RunPass(const PassArgs& args, int first_chunk, int chunks, Body 
                      shared.loaded);
     }
   }
+  shared.norm.Fill(args.norm_weight, args.norm_bias, 16 / sizeof(X));
+  __syncthreads();
   shared.loaded.Wait(0);
   const uint32_t blocks = gridDim.x / args.parts;
   for (uint32_t tile = sm90::WarpgroupIndex() * blocks + blockIdx.x / args.parts;
@@ -273,9 +194,9 @@ __device__ void RunPass(const PassArgs& args, int first_chunk, int chunks, Body 
 template <typename X, int kChannels>
 __global__ void __launch_bounds__(kPassThreads<kChannels>, 1) ProjectPairs(const PassArgs args) {
   const int first_tensor = blockIdx.x % args.parts * args.part_tensors;
-  const auto project = [&](const SharedWeights& shared, const HeldPair(&pairs)[2]) {
+  const auto project = [&](const SharedWeights<kChannels>& shared, const HeldPair(&pairs)[2]) {
     uint32_t normal[kChannels / 16][4];
-    PairValues<X, kChannels>(args, pairs).Normalize(normal, shared.header, args.eps);
+    NormalizePairs<X>(normal, args, pairs, shared);
     uint32_t weights = shared.chunks();
     for (int tensor = first_tensor; tensor < first_tensor + args.part_tensors; ++tensor) {
 #pragma unroll 1
@@ -287,7 +208,11 @@ __global__ void __launch_bounds__(kPassThreads<kChannels>, 1) ProjectPairs(const
           const HeldPair& pair = pairs[i % 2];
           BFloat16* at =
               args.projected + tensor * args.tensor_stride + pair.ByHead(args, 2 * chunk + i / 2);
-          if (pair.exists) StoreVector(at, sums, i % 2, i / 2 * 8);
+          const auto word = [&](int j) {
+            const int first = i / 2 * 16 + 4 * j + i % 2 * 2;
+            return gpu::Pack2<BFloat16>(sums[first], sums[first + 1]);
+          };
+          if (pair.exists) *reinterpret_cast<uint4*>(at) = {word(0), word(1), word(2), word(3)};
         }
       }
     }
@@ -302,8 +227,8 @@ __global__ void __launch_bounds__(kPassThreads<kChannels>, 1) ProjectPairs(const
       }
     }
   };
-  RunPass<kChannels>(args, first_tensor * args.width_chunks, args.part_tensors * args.width_chunks,
-                     project);
+  RunPass<X, kChannels>(args, first_tensor * args.width_chunks,
+                        args.part_tensors * args.width_chunks, project);
 }
 
 // A thread's share of one chunk of a tensor that is stored by head.
@@ -313,7 +238,9 @@ class HeadValues {
                        int chunk) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      runs_[i % 2][i / 2] = LoadVector(tensor + pairs[i % 2].ByHead(args, 2 * chunk + i / 2));
+      const BFloat16* at = tensor + pairs[i % 2].ByHead(args, 2 * chunk + i / 2);
+      runs_[i % 2][i / 2] =
+          std::bit_cast<gpu::Vector<BFloat16>>(__ldcg(reinterpret_cast<const uint4*>(at)));
     }
   }
 
@@ -328,10 +255,9 @@ class HeadValues {
 
 template <typename X, int kChannels>
 __global__ void __launch_bounds__(kPassThreads<kChannels>, 1) FinishPairs(const PassArgs args) {
-  using Values = PairValues<X, kChannels>;
   constexpr bool kStoredGate = StoresGate(kChannels);
   const int gate_chunks = kStoredGate ? 0 : args.width_chunks;
-  const auto finish = [&](const SharedWeights& shared, const HeldPair(&pairs)[2]) {
+  const auto finish = [&](const SharedWeights<kChannels>& shared, const HeldPair(&pairs)[2]) {
     HeadValues attended;
     std::conditional_t<kStoredGate, HeadValues, float[kChunkWidth / 2]> logits;
     const auto load = [&](int chunk) {
@@ -342,15 +268,14 @@ __global__ void __launch_bounds__(kPassThreads<kChannels>, 1) FinishPairs(const 
     };
     load(0);
     [[maybe_unused]] uint32_t normal[kChannels / 16][4];
-    if constexpr (!kStoredGate) Values(args, pairs).Normalize(normal, shared.header, args.eps);
-    float update[kChannels / 2] = {};
+    if constexpr (!kStoredGate) NormalizePairs<X>(normal, args, pairs, shared);
+    sm90::PairRows<X, kChannels> update = {};
 #pragma unroll 1
     for (int chunk = 0; chunk < args.width_chunks; ++chunk) {
       const uint32_t weights = shared.chunks() + chunk * ChunkBytes(kChannels);
       if constexpr (!kStoredGate) Multiply(logits, normal, weights);
       const auto gate = [&](int slot) {
-        const float odds = sm90::FastExp2(logits[slot] * -std::numbers::log2e_v<float>);
-        return attended[slot] * sm90::FastReciprocal(1 + odds);
+        return sm90::TimesSigmoid(attended[slot], -sm90::kLog2OfE * logits[slot]);
       };
       uint32_t gated[kChunkWidth / 16][4];
 #pragma unroll
@@ -360,26 +285,23 @@ __global__ void __launch_bounds__(kPassThreads<kChannels>, 1) FinishPairs(const 
 #pragma unroll
       for (auto& fragment : gated) sm90::KeepInRegisters(fragment);
       if (chunk + 1 < args.width_chunks) load(chunk + 1);
-      sm90::KeepInRegisters(update);
-      Multiply(update, gated, weights + gate_chunks * ChunkBytes(kChannels), true);
+      sm90::KeepInRegisters(update.values);
+      Multiply(update.values, gated, weights + gate_chunks * ChunkBytes(kChannels), true);
     }
     if (args.residual) {
       // Reading x again, from the cache, takes fewer registers than keeping it.
-      const Values x(args, pairs);
+      const auto x = LoadPairs<X, kChannels>(args, pairs);
 #pragma unroll
-      for (int i = 0; i < 2 * Values::kCount; ++i) update[Slot(i % 2, i / 2)] += x.At(i % 2, i / 2);
+      for (int i = 0; i < kChannels / 2; ++i) update.values[i] += x.values[i];
     }
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      X* out = static_cast<X*>(args.out) + pairs[half].in_x * kChannels;
-#pragma unroll
-      for (int i = 0; i < Values::kCount; i += Values::kRun) {
-        if (pairs[half].exists) StoreVector(out + Values::Channel(i), update, half, i);
-      }
+      if (pairs[half].exists)
+        update.Store(half, static_cast<X*>(args.out) + pairs[half].in_x * kChannels);
     }
   };
-  RunPass<kChannels>(args, 4 * args.width_chunks - gate_chunks, gate_chunks + args.width_chunks,
-                     finish);
+  RunPass<X, kChannels>(args, 4 * args.width_chunks - gate_chunks, gate_chunks + args.width_chunks,
+                        finish);
 }
 
 // ---- Launching ----
@@ -404,14 +326,17 @@ PassKernels KernelsFor(const Params& p) {
   return p.channels == 128 ? KernelsOf<128>(p.dtype) : KernelsOf<256>(p.dtype);
 }
 
-PassArgs ArgsFor(const Params& p, const LaunchArgs& args, const Slice& slice,
+PassArgs ArgsFor(const Passes& passes, const LaunchArgs& args, const Slice& slice,
                  const Intermediates& buffers) {
+  const Params& p = passes.p;
   const int64_t row_stride = p.ending ? 1 : p.n;
   const int64_t corner =
       (slice.first_batch * p.n * p.n + slice.first_row * row_stride) * p.channels * SizeOf(p.dtype);
   const int64_t pairs = slice.batches * slice.rows * p.n;
   return {.x = static_cast<const std::byte*>(args.inputs[kX]) + corner,
           .out = static_cast<std::byte*>(args.outputs[0]) + corner,
+          .norm_weight = passes.operands.input(args, kNormWeight),
+          .norm_bias = passes.operands.input(args, kNormBias),
           .packed = static_cast<const WeightHeader*>(args.packed),
           .projected = static_cast<BFloat16*>(buffers.projected),
           .bias = buffers.bias,
@@ -431,7 +356,7 @@ PassArgs ArgsFor(const Params& p, const LaunchArgs& args, const Slice& slice,
 }
 
 int SharedBytes(const Params& p, int matrices) {
-  return static_cast<int>(sizeof(SharedWeights) +
+  return static_cast<int>(sizeof(SharedWeights<kMaxChannels>) +
                           matrices * p.heads * p.head_size * p.channels * sizeof(BFloat16));
 }
 
@@ -445,35 +370,30 @@ gpu::Grid PassGrid(const Params& p, int processors, const PassArgs& pass, int ma
 
 }  // namespace
 
-Packing PackWeights(const Problem& problem) {
-  constexpr int kThreads = 256;
-  const Params p = ParamsOf(problem);
-  WeightPackArgs planned = {.channels = static_cast<int>(p.channels),
-                            .width = static_cast<int>(p.heads * p.head_size),
-                            .heads = static_cast<int>(p.heads),
-                            .run = static_cast<int>(16 / SizeOf(p.dtype))};
-  const int64_t elements = int64_t{planned.width} * planned.channels;
-  Packing packing = {.key = StrCat(p.dtype),
-                     .bytes = static_cast<int64_t>(sizeof(WeightHeader)) + 5 * elements * 2};
-  for (int input = kNormWeight; input <= kBiasWeight; ++input) {
-    packing.inputs.push_back(input);
-    if (problem.has_input(input)) planned.dtypes[input] = problem.input(input).dtype;
-  }
-  packing.pack = [=](const LaunchArgs& args) {
-    WeightPackArgs pack = planned;
-    for (int input = kNormWeight; input <= kBiasWeight; ++input) {
-      pack.data[input] = args.inputs[input];
+Packing Passes::PackWeights() const {
+  const int64_t elements = p.heads * p.head_size * p.channels;
+  const auto launch = [*this, elements](const LaunchArgs& args) {
+    constexpr int kThreads = 256;
+    WeightPackArgs pack = {.channels = static_cast<int>(p.channels),
+                           .width = static_cast<int>(p.heads * p.head_size),
+                           .heads = static_cast<int>(p.heads),
+                           .run = static_cast<int>(16 / SizeOf(p.dtype)),
+                           .packed = static_cast<WeightHeader*>(args.packed)};
+    for (int input = kQWeight; input <= kBiasWeight; ++input) {
+      pack.inputs[input] = operands.input(args, input);
     }
-    pack.packed = static_cast<WeightHeader*>(args.packed);
     return gpu::Launch(PackPassWeights, {.blocks = elements / kThreads, .threads = kThreads},
                        args.stream, pack);
   };
-  return packing;
+  return {.inputs = {kQWeight, kKWeight, kVWeight, kGateWeight, kToOutWeight, kBiasWeight},
+          .key = StrCat(p.dtype),
+          .bytes = static_cast<int64_t>(sizeof(WeightHeader) + 5 * elements * sizeof(BFloat16)),
+          .pack = launch};
 }
 
-Status Project(const Params& p, int processors, const LaunchArgs& args, const Slice& slice,
-               const Intermediates& buffers) {
-  PassArgs pass = ArgsFor(p, args, slice, buffers);
+Status Passes::Project(const LaunchArgs& args, const Slice& slice,
+                       const Intermediates& buffers) const {
+  PassArgs pass = ArgsFor(*this, args, slice, buffers);
   if (buffers.projected != nullptr) pass.part_tensors = StoresGate(p.channels) ? 4 : 3;
   if (SharedBytes(p, pass.part_tensors) > sm90::kMaxSharedBytes) {
     std::swap(pass.parts, pass.part_tensors);
@@ -482,9 +402,9 @@ Status Project(const Params& p, int processors, const LaunchArgs& args, const Sl
                      args.stream, pass);
 }
 
-Status Finish(const Params& p, int processors, const LaunchArgs& args, const Slice& slice,
-              const Intermediates& buffers) {
-  const PassArgs pass = ArgsFor(p, args, slice, buffers);
+Status Passes::Finish(const LaunchArgs& args, const Slice& slice,
+                      const Intermediates& buffers) const {
+  const PassArgs pass = ArgsFor(*this, args, slice, buffers);
   return gpu::Launch(KernelsFor(p).finish,
                      PassGrid(p, processors, pass, StoresGate(p.channels) ? 1 : 2), args.stream,
                      pass);

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "kernels/core/kernel.h"
+#include "kernels/lib/tensor_ref.h"
 #include "kernels/ops/triangle_attention/op.h"
 
 namespace kernelserve::triangle_attention {
@@ -29,14 +30,16 @@ struct Intermediates {
   void* attended;
 };
 
-Packing PackWeights(const Problem& problem);
+struct Passes {
+  Params p;
+  Operands operands;
+  int processors;
 
-// Normalises x, and writes those of `projected` and `bias` that are not null.
-Status Project(const Params& p, int processors, const LaunchArgs& args, const Slice& slice,
-               const Intermediates& buffers);
-
-// Gates `attended`, projects it and adds the residual.
-Status Finish(const Params& p, int processors, const LaunchArgs& args, const Slice& slice,
-              const Intermediates& buffers);
+  Packing PackWeights() const;
+  // Normalises x, and writes those of `projected` and `bias` that are not null.
+  Status Project(const LaunchArgs& args, const Slice& slice, const Intermediates& buffers) const;
+  // Gates `attended`, projects it and adds the residual.
+  Status Finish(const LaunchArgs& args, const Slice& slice, const Intermediates& buffers) const;
+};
 
 }  // namespace kernelserve::triangle_attention

@@ -13,25 +13,14 @@ namespace {
 // All slices have one size, so the last may overlap the one before it.
 class Sublayer {
  public:
-  static Result<Sublayer> Make(const Problem& problem, const DeviceInfo& device, int64_t batches,
-                               int64_t rows) {
-    Sublayer layer;
-    const Params& p = layer.p_ = ParamsOf(problem);
-    layer.processors_ = device.processors;
-    layer.batches_ = batches;
-    layer.rows_ = rows;
-    if (problem.has_input(kMask)) layer.mask_dtype_ = problem.input(kMask).dtype;
-    const auto scale = static_cast<float>(1 / std::sqrt(p.head_size));
-    KS_ASSIGN_OR_RETURN(
-        layer.core_,
-        Core::Make({batches, rows, p.heads, p.n, p.n, p.head_size, scale, p.product}, device, ""));
+  Sublayer(const Passes& passes, const Core& core, int64_t batches, int64_t rows)
+      : p_(passes.p), passes_(passes), core_(core), batches_(batches), rows_(rows) {
     BufferLayout layout;
-    layout.Add(layer.core_.workspace_bytes());
-    layer.projected_at_ = layout.Add((StoresGate(p.channels) ? 4 : 3) * layer.tensor_bytes());
-    layer.attended_at_ = layout.Add(layer.tensor_bytes());
-    layer.bias_at_ = layout.Add(batches * p.heads * p.n * p.n * sizeof(float));
-    layer.workspace_bytes_ = layout.bytes();
-    return layer;
+    layout.Add(core.workspace_bytes());
+    projected_at_ = layout.Add((StoresGate(p_.channels) ? 4 : 3) * tensor_bytes());
+    attended_at_ = layout.Add(tensor_bytes());
+    bias_at_ = layout.Add(batches * p_.heads * p_.n * p_.n * sizeof(float));
+    workspace_bytes_ = layout.bytes();
   }
 
   int64_t workspace_bytes() const { return workspace_bytes_; }
@@ -41,8 +30,8 @@ class Sublayer {
       const int64_t first_batch = std::min(batch, p_.batch - batches_);
       if (rows_ < p_.n) {
         // Every row needs the whole bias.
-        KS_RETURN_IF_ERROR(Project(p_, processors_, args, {first_batch, 0, batches_, p_.n},
-                                   {.bias = args.workspace_at<float>(bias_at_)}));
+        KS_RETURN_IF_ERROR(passes_.Project(args, {first_batch, 0, batches_, p_.n},
+                                           {.bias = args.workspace_at<float>(bias_at_)}));
       }
       for (int64_t row = 0; row < p_.n; row += rows_) {
         KS_RETURN_IF_ERROR(Run(args, {first_batch, std::min(row, p_.n - rows_), batches_, rows_}));
@@ -60,28 +49,28 @@ class Sublayer {
     auto* biases = args.workspace_at<float>(bias_at_);
     const Intermediates buffers = {q, rows_ == n ? biases : nullptr,
                                    args.workspace_at<void>(attended_at_)};
-    KS_RETURN_IF_ERROR(Project(p_, processors_, args, slice, buffers));
+    KS_RETURN_IF_ERROR(passes_.Project(args, slice, buffers));
 
     Strided bias = {biases, DType::kF32, p_.heads * n * n, n * n, n, 1};
     // Project has already transposed the ending node's.
     if (p_.transposed_bias != p_.ending) std::swap(bias.line, bias.key);
-    Strided mask = {nullptr, mask_dtype_, n * n, 0, n, 1};
+    const TensorRef given = passes_.operands.input(args, kMask);
+    Strided mask = {nullptr, given.dtype, n * n, 0, n, 1};
     if (p_.ending) std::swap(mask.line, mask.key);
-    if (args.inputs[kMask] != nullptr) {
+    if (given.data != nullptr) {
       mask.data =
-          static_cast<const std::byte*>(args.inputs[kMask]) +
-          (slice.first_batch * mask.batch + slice.first_row * mask.line) * SizeOf(mask_dtype_);
+          static_cast<const std::byte*>(given.data) +
+          (slice.first_batch * mask.batch + slice.first_row * mask.line) * SizeOf(given.dtype);
     }
     KS_RETURN_IF_ERROR(core_.Pack(args.stream, bias, mask, args.workspace));
     KS_RETURN_IF_ERROR(core_.Attend(args.stream, q, q + tensor_bytes(), q + 2 * tensor_bytes(),
                                     buffers.attended, args.workspace));
-    return Finish(p_, processors_, args, slice, buffers);
+    return passes_.Finish(args, slice, buffers);
   }
 
   Params p_;
+  Passes passes_;
   Core core_;
-  DType mask_dtype_ = DType::kBool;
-  int processors_ = 0;
   int64_t batches_ = 0;
   int64_t rows_ = 0;
   // The workspace starts with the core's.
@@ -113,19 +102,24 @@ Result<Plan> PlanSublayer(const Problem& problem, const DeviceInfo& device,
   constexpr int64_t kRowStep = kTaskRows * kClusterBlocks;
   const Params p = ParamsOf(problem);
   KS_RETURN_IF_ERROR(CheckTaken(p));
+  const Passes passes = {p, Operands(problem), device.processors};
+  const auto scale = static_cast<float>(1 / std::sqrt(p.head_size));
   // Whole batch entries if one fits, and otherwise rows of one.
   int64_t batch_parts = CeilDiv(p.batch, std::max<int64_t>(1, kAmplePairs / (p.n * p.n)));
   int64_t row_parts = CeilDiv(p.n * p.n, kAmplePairs);
   for (;;) {
     const int64_t batches = CeilDiv(p.batch, batch_parts);
     const int64_t rows = std::min(p.n, RoundUp(CeilDiv(p.n, row_parts), kRowStep));
-    KS_ASSIGN_OR_RETURN(const Sublayer layer, Sublayer::Make(problem, device, batches, rows));
+    KS_ASSIGN_OR_RETURN(
+        const Core core,
+        Core::Make({batches, rows, p.heads, p.n, p.n, p.head_size, scale, p.product}, device, ""));
+    const Sublayer layer(passes, core, batches, rows);
     if (layer.workspace_bytes() <= options.workspace_limit || (batches == 1 && rows <= kRowStep)) {
       return Plan{.config = rows < p.n ? StrCat("slices_of_", rows) : "",
                   .workspace_bytes = layer.workspace_bytes(),
                   .estimated_seconds = EstimateSeconds(problem.cost, device, kShareOfF32Peak),
                   .launch = layer,
-                  .packing = PackWeights(problem)};
+                  .packing = passes.PackWeights()};
     }
     int64_t& parts = batches > 1 ? batch_parts : row_parts;
     parts += CeilDiv(parts, 4);
