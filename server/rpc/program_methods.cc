@@ -1,9 +1,11 @@
 // The methods that store programs, and RunLoop. A single call of a program is a Run.
 #include <algorithm>
+#include <optional>
 
 #include "kernelserve/v1/program.pb.h"
 #include "proto/wire_channel.h"
 #include "proto/wire_convert.h"
+#include "server/engine/common/catch_exceptions.h"
 #include "server/engine/plan/loop.h"
 #include "server/rpc/messages.h"
 #include "server/rpc/methods.h"
@@ -66,16 +68,22 @@ class LoopHandler final : public Handler {
   using Handler::Handler;
 
   Status OnMessage(const grpc::ByteBuffer& message) override {
-    if (std::exchange(started_, true)) {
-      if (loop_) loop_->Stop();
-    } else {
-      KS_RETURN_IF_ERROR(Start(message));
-      call().Read(Call::ReadTimeout::kNone);
+    call().Read(Call::ReadTimeout::kNone);
+    if (!std::exchange(started_, true)) {
+      const Status planned = engine::CatchExceptions([&] { return Start(message); });
+      if (!planned.ok()) return End(engine::NotRun(planned));
+    } else if (loop_) {
+      loop_->Stop();
     }
     return Continue();
   }
 
-  Status OnHalfClose() override { return started_ ? Status() : Handler::OnHalfClose(); }
+  Status OnHalfClose() override {
+    if (!started_) return Handler::OnHalfClose();
+    half_closed_ = true;
+    return Continue();
+  }
+
   Status OnSent() override { return Continue(); }
   Status OnTick() override { return Continue(); }
 
@@ -103,6 +111,9 @@ class LoopHandler final : public Handler {
   }
 
   Status Continue() {
+    if (outcome_ && (half_closed_ || draining() || Clock::now() > finish_by_)) {
+      call().Finish(*outcome_);
+    }
     if (!loop_) return {};
     loop_->AllowRoundsBelow(answered_ - call().unsent() + Window());
     if (advancing_) return {};
@@ -133,18 +144,24 @@ class LoopHandler final : public Handler {
     return Continue();
   }
 
-  // The rounds that are still to be sent go first.
+  // A proxy may reset a call that ends while its request is open, and the caller then loses the
+  // replies that it has not read. So an empty reply first asks the caller to half-close.
   Status End(Status status) {
     if (answered_ > 0) status = status.WithReason(ErrorReason::kNone).WithRetryAfterMs(0);
     loop_ = nullptr;
-    call().Finish(std::move(status));
-    return {};
+    outcome_ = std::move(status);
+    finish_by_ = Clock::now() + engine::FromSeconds(call().service().options.stall_seconds);
+    if (!half_closed_) call().Send(call().TakeSlot(), {wire::Encode(v1::RunResponse())});
+    return Continue();
   }
 
   std::shared_ptr<engine::Loop> loop_;  // Null once it has ended.
   std::string id_;
   uint64_t answered_ = 0;
+  std::optional<Status> outcome_;
+  Clock::time_point finish_by_;
   bool started_ = false;
+  bool half_closed_ = false;
   bool advancing_ = false;
 };
 

@@ -27,9 +27,7 @@ def test_each_change_runs_once_although_nginx_renews_its_connections(client, ser
 
 
 @pytest.mark.parametrize("scheme", ["", "ipv4:"], ids=["direct", "grpcio"])
-def test_a_loop_streams_and_stops(server, route, scheme, request):
-    if scheme and "haproxy" in request.node.name:
-        pytest.skip("HAProxy resets a call that ends before its request; see docs/proxies.md")
+def test_a_loop_streams_and_stops(server, route, scheme):
     with kernelserve.connect(scheme + route(server.address), timeout=60) as ks:
         count = ks.program([kernelserve.Step("add", {"a": kernelserve.Input("n", "i64"), "b": 1})])
         for _ in range(3):

@@ -44,9 +44,15 @@ uint64_t VersionOf(TestServer& server, const std::string& tensor) {
   return server.rig.store().List(*server.rig.caller().session, {&tensor, 1})->at(0).version;
 }
 
-uint64_t ReadRounds(RawCall& call) {
+uint64_t ReadRounds(RawCall& call, bool half_closed = true) {
   uint64_t rounds = 0;
-  for (v1::RunResponse response; call.Read(response);) ++rounds;
+  for (v1::RunResponse response; call.Read(response);) {
+    if (response.ByteSizeLong() > 0) {
+      ++rounds;
+    } else if (!half_closed) {
+      call.CloseWrites();
+    }
+  }
   return rounds;
 }
 
@@ -109,7 +115,7 @@ TEST(RunLoop, StreamsEachRoundAndThenTheError) {
     EXPECT_EQ(response.round(), round);
     EXPECT_EQ(response.payloads(0), AsBytes({2 << round}));
   }
-  EXPECT_FALSE(call->Read(response));
+  EXPECT_EQ(ReadRounds(*call), 0U);
   EXPECT_TRUE(Failed(call->Finish(), kInvalidArgument, "round 30: step 1 'sign'"));
   EXPECT_EQ(VersionOf(server, state), 30U);
   EXPECT_EQ(server.Metric("kernelserve_loop_rounds_total"), 30);
@@ -129,9 +135,19 @@ TEST(RunLoop, StopsAtASecondMessageAndReportsEveryRound) {
   v1::RunResponse first;
   ASSERT_TRUE(call->Read(first));
   call->Write(v1::RunRequest());
-  const uint64_t rounds = 1 + ReadRounds(*call);
+  const uint64_t rounds = 1 + ReadRounds(*call, false);
   EXPECT_TRUE(Ok(call->Finish()));
   EXPECT_EQ(VersionOf(server, state), rounds);
+}
+
+TEST(RunLoop, AsksForAHalfCloseButEndsWithoutOne) {
+  TestServer server({}, {.stall_seconds = 0.2});
+  const auto call = server.Open(wire::kRunLoopPath);
+  call->Write(CallRequest("gone", {0}, 1));
+  v1::RunResponse over;
+  ASSERT_TRUE(call->Read(over));
+  EXPECT_EQ(over.ByteSizeLong(), 0U);
+  EXPECT_EQ(ErrorReasonName(call->Finish().reason()), "PROGRAM_LOST");
 }
 
 TEST(RunLoop, WaitsForASlowReaderAndEndsWhenItLeaves) {

@@ -79,6 +79,10 @@ Status StreamRounds(Connection& connection, PendingRun& run, const CallContext& 
   stream.Write(wire::Encode(run.request(), run.payloads()));
   bool wanted = true;
   for (grpc::ByteBuffer message; stream.Read(message);) {
+    if (message.Length() == 0) {  // The loop is over, and the status follows a half-close.
+      stream.WritesDone();
+      continue;
+    }
     ++rounds;
     if (!wanted) continue;
     v1::RunResponse reply;

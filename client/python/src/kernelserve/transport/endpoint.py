@@ -27,14 +27,19 @@ _MOST_REFUSED_STREAMS = 3
 
 
 def _until_closed(
-    next_message: Callable[[], bytes | None], stop: Callable[[], None]
+    next_message: Callable[[], bytes | None], stop: Callable[[], None], end: Callable[[], None]
 ) -> Generator[bytes, None, None]:
+    def next_round() -> bytes | None:
+        while (message := next_message()) == b"":  # The status follows the request's end.
+            end()
+        return message
+
     try:
-        while (message := next_message()) is not None:
+        while (message := next_round()) is not None:
             yield message
     except GeneratorExit:
         stop()
-        while next_message() is not None:
+        while next_round() is not None:
             pass
 
 
@@ -128,7 +133,9 @@ class Endpoint:
             connection.start(path("RunLoop"), self._metadata(call))
             connection.send(b"", memoryview(request))
             is_unsent = False
-            yield from _until_closed(connection.next_message, lambda: connection.send(b""))
+            yield from _until_closed(
+                connection.next_message, lambda: connection.send(b""), connection.end_sending
+            )
         except OSError as error:
             raise self._socket_failure(error, is_unsent, call) from None
         finally:
@@ -178,7 +185,7 @@ class Endpoint:
         try:
             requests.put(request)
             Task(read)
-            yield from _until_closed(next_message, stop)
+            yield from _until_closed(next_message, stop, lambda: requests.put(None))
         finally:
             wishes.put(False)
             stop()

@@ -191,7 +191,7 @@ class Connection:
 
     def finish(self) -> bytes:
         """Ends the sending, and gives the call's one reply."""
-        self._end_sending()
+        self.end_sending()
         reply = self.read(self.next_message_size())
         self.await_end()
         return reply
@@ -203,7 +203,7 @@ class Connection:
         if self._unread:
             return self.read(self.next_message_size())
         with suppress(ConnectionResetError, BrokenPipeError):
-            self._end_sending()
+            self.end_sending()
         self.await_end()
         return None
 
@@ -239,7 +239,7 @@ class Connection:
         if self._trailers.get("grpc-status") != "0":
             raise _failure(self._trailers)
 
-    def _end_sending(self) -> None:
+    def end_sending(self) -> None:
         if self.is_sending:
             self._write(_frame(_DATA, _END_STREAM, self._stream))
             self.is_sending = False
