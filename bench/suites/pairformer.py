@@ -23,7 +23,7 @@ SINGLE, SINGLE_HEADS = 384, 16
 
 def _weights(**shapes: tuple[int, ...]) -> dict[str, torch.Tensor]:
     """A layer with one size is a norm."""
-    weights = {}
+    weights: dict[str, torch.Tensor] = {}
     for name, shape in shapes.items():
         values = torch.randn(shape, device="cuda")
         if len(shape) == 1:
@@ -121,5 +121,5 @@ def cases() -> Iterator[Case]:
         inputs = {"x": z, "mask": tokens & tokens[:, None], **_heads(c)}
         inputs |= _weights(bias_proj=(c // 32, c))
         for node, layer in (("starting", _starting), ("ending", _ending)):
-            attrs = {**add, "node": node}
+            attrs: Attrs = {**add, "node": node}
             yield _case(f"{node} node {size}", "triangle_attention", inputs, attrs, layer)

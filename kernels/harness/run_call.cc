@@ -7,9 +7,11 @@
 
 namespace kernelserve {
 
-Result<CallResults> RunCall(Device& device, const HostCall& call, std::string_view kernel) {
-  KS_ASSIGN_OR_RETURN(const PlannedKernel planned,
-                      Registry::Global().Select(call.problem, device.info(), kernel));
+Result<CallResults> RunCall(Device& device, const HostCall& call, std::string_view kernel,
+                            int64_t workspace_limit) {
+  KS_ASSIGN_OR_RETURN(
+      const PlannedKernel planned,
+      Registry::Global().Select(call.problem, device.info(), kernel, workspace_limit));
   KS_ASSIGN_OR_RETURN(const auto runner, GuardedRunner::Create(device));
   KS_RETURN_IF_ERROR(runner->Load(call));
   KS_ASSIGN_OR_RETURN(const RunReport report, runner->Run(planned.plan, 2));

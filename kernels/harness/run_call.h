@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "kernels/core/device.h"
+#include "kernels/core/kernel.h"
 #include "kernels/harness/host_call.h"
 
 namespace kernelserve {
@@ -14,7 +14,9 @@ struct CallResults {
   HostTensors results;  // The outputs, and the inputs that were changed in place.
 };
 
-// Runs under the selftest's guards, where a fault is INTERNAL. `kernel` is as in Registry::Select.
-Result<CallResults> RunCall(Device& device, const HostCall& call, std::string_view kernel = {});
+// Runs under the selftest's guards, where a fault is INTERNAL. `kernel` and the limit are as in
+// Registry::Select.
+Result<CallResults> RunCall(Device& device, const HostCall& call, std::string_view kernel = {},
+                            int64_t workspace_limit = PlanOptions().workspace_limit);
 
 }  // namespace kernelserve

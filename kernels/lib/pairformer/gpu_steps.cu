@@ -1,5 +1,6 @@
 #include <bit>
 
+#include "kernels/lib/gpu/dependent_launch.cuh"
 #include "kernels/lib/gpu/pack.cuh"
 #include "kernels/lib/gpu/registration.cuh"
 #include "kernels/lib/pairformer/steps.h"
@@ -39,6 +40,7 @@ struct LaneGroup : gpu::DeviceElements {
 // Every lane has to take part in a sum, so those past the end write the last line again.
 template <typename Work>
 __global__ void RunLines(Work step, int lanes) {
+  gpu::PdlBegin();
   const int64_t lines = step.lines.count();
   const LaneGroup group = {{}, static_cast<int>(threadIdx.x) % lanes, lanes};
   const int64_t per_block = blockDim.x / lanes;
@@ -48,12 +50,14 @@ __global__ void RunLines(Work step, int lanes) {
   }
 }
 
+template <bool kPdl>
 Status RunOnGpu(const LaunchArgs& args, const Step& any) {
   return std::visit(
       [&]<typename Work>(const Work& step) {
         const auto runs = std::min<uint64_t>(CeilDiv(step.lines.width, kRun), kMostLanes);
         const auto lanes = static_cast<int>(std::bit_floor(runs));
-        return gpu::Launch(RunLines<Work>, gpu::StridingGrid(step.lines.count() * lanes),
+        return gpu::Launch(RunLines<Work>,
+                           gpu::WithPdl(gpu::StridingGrid(step.lines.count() * lanes), kPdl),
                            args.stream, step, lanes);
       },
       any);
@@ -62,7 +66,12 @@ Status RunOnGpu(const LaunchArgs& args, const Step& any) {
 }  // namespace
 
 bool RegisterOnGpu(const std::string& op, const char* doc, Composition plan) {
-  return gpu::RegisterPortableKernel(op, doc, std::bind_front(plan, RunOnGpu));
+  return gpu::RegisterPortableKernel(
+      op, doc,
+      [plan](const Problem& problem, const DeviceInfo& device, const PlanOptions& options) {
+        return plan(gpu::SupportsPdl(device) ? RunOnGpu<true> : RunOnGpu<false>, problem, device,
+                    options);
+      });
 }
 
 }  // namespace kernelserve::pairformer

@@ -117,6 +117,7 @@ std::vector<Case> BiasCases() {
                      "norm.bias");
   AddBias(cases, "far_mean", {kF32, {5, 5, 64}}, 4).inputs[0].fill = Random({.offset = 1000});
   AddBias(cases, "nan", {kBF16, {5, 5, 64}}, 4).inputs[0].fill = Except(Random({}), {{130, kNaN}});
+  AddBias(cases, "sliced", {kF32, {2, 23, 23, 24}}, 3, transpose).workspace_limit = 40'000;
   AddBias(cases, "empty", {kBF16, {2, 2, 64}}, 0);
   AddBias(cases, "bad", {kBF16, {2, 3, 64}}, 4).error = "expected shape [B,N,N,C] or [N,N,C]";
 
