@@ -123,10 +123,10 @@ Variant VariantOf() {
 
 const auto& Variants() {
   static const std::array variants = {
-      VariantOf<32, 1, 0, false, 0>(), VariantOf<32, 1, 0, true, 0>(),
+      VariantOf<32, 1, 0, false, 1>(), VariantOf<32, 1, 0, true, 0>(),
       VariantOf<32, 1, 0, true, 1>(),  VariantOf<32, 1, 2, true, 1>(),
-      VariantOf<32, 2, 0, true, 1>(),  VariantOf<48, 1, 0, true, 0>(),
-      VariantOf<48, 1, 0, true, 1>(),  VariantOf<48, 1, 4, true, 1>()};
+      VariantOf<32, 2, 0, true, 1>(),  VariantOf<32, 2, 2, true, 1>(),
+      VariantOf<48, 1, 0, true, 0>(),  VariantOf<48, 1, 3, true, 0>()};
   return variants;
 }
 

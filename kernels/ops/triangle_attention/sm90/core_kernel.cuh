@@ -5,8 +5,8 @@
 // scales it and adds its bias, and half a conversion. A tile's bias is read into registers once for
 // the task's four rows, and the sums of the probabilities come from columns of ones beside V.
 //
-// A step is one row and one tile of keys. It turns its scores into probabilities, and then issues
-// its own P·V and the Q·Kᵀ of the step after the next. They have all of the next step to finish.
+// A step is one row and one tile of keys. It issues the next step's Q·Kᵀ and the previous step's
+// P·V, and turns its own scores into probabilities while they run.
 //
 //   ring        holds                                 is released when
 //   query_ring  a task and its queries                they are in registers
@@ -189,55 +189,45 @@ class CoreConsumer {
   }
 
   __device__ void Attend() {
+    constexpr int kLastRow = kTaskRows - 1;
+    const int tiles = args_.tiling.key_tiles;
     Softmax softmax[kTaskRows];
-#pragma unroll
-    for (auto& out : out_) {
-#pragma unroll
-      for (float& value : out) value = 0;
-      sm90::KeepInRegisters(out);
-    }
     shared_.key_ring.WaitFull(at_);
     LoadBias(at_.stage);
     sm90::MmaFence();
     IssueQK(at_.stage, 0);
-    sm90::MmaCommit();
     sm90::MmaWait<0>();
-    sm90::MmaFence();
-    IssueQK(at_.stage, 1);
-    sm90::MmaCommit();
-    int previous = -1;
+    // The first step has no P·V before it, and the last no Q·Kᵀ after it. They multiply whatever is
+    // at hand and drop the result, which keeps the products out of branches.
+    int previous = at_.stage;
 #pragma unroll 1
-    for (int left = args_.tiling.key_tiles; left > 0; --left) {
+    for (int tile = 0; tile < tiles; ++tile) {
       const int stage = at_.stage;
       uint32_t masks[kTaskRows];
       sm90::LoadShared(masks, sm90::SharedAddress(shared_.masks[stage]) + thread_ % 4 * 16);
-      // The last tile stands in for its own successor, which keeps the products out of branches.
-      if (left > 1) at_.Advance();
+      if (tile + 1 < tiles) at_.Advance();
 #pragma unroll
       for (int row = 0; row < kTaskRows; ++row) {
-        auto& scores = scores_[row % 2];
-        auto& probs = probs_[row % 2];
-        sm90::KeepInRegisters(scores);
+        sm90::MmaFence();
+        IssueQK(row < kLastRow ? stage : at_.stage, (row + 1) % kTaskRows);
+        IssuePV(row > 0 ? stage : previous, (row + kLastRow) % kTaskRows, tile > (row > 0 ? 0 : 1));
+        sm90::KeepInRegisters(scores_[row % 2]);
         float logits[kScores];
 #pragma unroll
-        for (int i = 0; i < kScores; ++i) logits[i] = fmaf(scores[i], args_.scale, bias_[i]);
-        if (row == kTaskRows - 1) LoadBias(at_.stage);
-        sm90::KeepInRegisters(out_[row]);
-        softmax[row].template Step<T>(logits, {masks[row]}, probs, out_[row]);
-        sm90::KeepInRegisters(out_[row]);
+        for (int i = 0; i < kScores; ++i)
+          logits[i] = fmaf(scores_[row % 2][i], args_.scale, bias_[i]);
+        if (row == kLastRow) LoadBias(at_.stage);
+        softmax[row].template Step<T>(logits, {masks[row]}, probs_[row], out_[row]);
 #pragma unroll
-        for (auto& fragment : probs) sm90::KeepInRegisters(fragment);
-        if (kMode == 0 && row == kTaskRows - 2) shared_.key_ring.WaitFull(at_);
-        sm90::MmaWait<0>();
-        sm90::MmaFence();
-        IssuePV(stage, row);
-        IssueQK(row + 2 < kTaskRows ? stage : at_.stage, (row + 2) % kTaskRows);
-        sm90::MmaCommit();
-        if (row == 0 && previous >= 0) Release(previous);
-        if (kMode == 1) shared_.key_ring.WaitFull(at_);
+        for (auto& fragment : probs_[row]) sm90::KeepInRegisters(fragment);
+        if (row == kLastRow - 1) shared_.key_ring.WaitFull(at_);
+        sm90::MmaWait<kMode>();
+        if (row == kMode && tile > 0) Release(previous);
       }
       previous = stage;
     }
+    sm90::MmaFence();
+    IssuePV(previous, kLastRow, tiles > 1);
     sm90::MmaWait<0>();
 #pragma unroll
     for (auto& out : out_) sm90::KeepInRegisters(out);
@@ -263,18 +253,20 @@ class CoreConsumer {
                    keys.Offset(row * kKeys * kHeadBytes).KStep(step).Offset(stage * sizeof(Stage)),
                    step > 0);
     }
+    sm90::MmaCommit();
   }
 
-  __device__ void IssuePV(int stage, int row) {
+  __device__ void IssuePV(int stage, int row, bool accumulate) {
     const sm90::Operand<sm90::Major::kMN, kHeadBytes> values(
         sm90::SharedAddress(shared_.stages[0].v), offsetof(Storage, ones) - offsetof(Stage, v));
 #pragma unroll
     for (int step = 0; step < kKeys / 16; ++step) {
-      sm90::Mma<T>(out_[row], probs_[row % 2][step],
+      sm90::Mma<T>(out_[row], probs_[row][step],
                    values.TowardNextTile(row * kKeys + step * 16, kHeadBytes)
                        .TowardNextTile(stage, sizeof(Stage)),
-                   true);
+                   accumulate || step > 0);
     }
+    sm90::MmaCommit();
   }
 
   __device__ void Release(int stage) {
@@ -334,9 +326,9 @@ class CoreConsumer {
   sm90::RingCursor<1> query_at_;
   uint32_t queries_[kTaskRows][2][4];
   float bias_[kScores];
-  float scores_[2][kScores];
-  uint32_t probs_[2][kKeys / 16][4];
-  float out_[kTaskRows][kValues + 4];
+  float scores_[2][kScores] = {};
+  uint32_t probs_[kTaskRows][kKeys / 16][4] = {};
+  float out_[kTaskRows][kValues + 4] = {};
 };
 
 // kBlocks is the size of a cluster.

@@ -107,6 +107,7 @@ class ShiftedSoftmax {
       }
 #pragma unroll
       for (int i = 0; i < kOutputs; ++i) out[i] *= factors[RowOf(i)];
+      sm90::KeepInRegisters(out);
     }
 #pragma unroll
     for (int i = 0; i < kCount; ++i) logits[i] = sm90::FastExp2(logits[i] - shift_[RowOf(i)]);
