@@ -34,6 +34,7 @@ int64_t Tiles(const Params& p, int row_bits) {
 
 Tiling MakeTiling(const Params& p, const DeviceInfo& device, int row_bits, int split_bits) {
   const int groups = GroupsOf(p);
+  if (PairsWarps(groups)) row_bits = std::max(row_bits, 1);
   Tiling t = {.row_bits = row_bits, .split_bits = split_bits};
   t.steps = static_cast<int>(CeilDiv(p.k / kBlockK, t.splits() * t.k_warps()));
   const int block_bytes = t.k_warps() * sm90::kRowBytes;

@@ -34,6 +34,9 @@ inline constexpr int kMaxRows = 64;
 inline constexpr int kMaxStages = 6;
 inline constexpr int kWeightBytes = kWarps * kWarpRows * sm90::kRowBytes;  // Of one stage.
 
+// See WarpProducts. A tile then needs at least two row-warps.
+constexpr bool PairsWarps(int groups) { return groups == 4; }
+
 // The warps form a grid of row_warps by k_warps. A stage holds k_warps k-blocks of the tile's
 // weights, then of x, then of the norm's weight.
 struct Tiling {
@@ -158,8 +161,13 @@ __device__ inline void LoadX(Block block) {
 
 // ---- The consumers ----
 
-// One warp's products with kGroups groups of 8 rows of x. With a gate, its first 8 rows of weights
-// are the gate's and the others are the same columns' up rows.
+__device__ inline void SyncConsumers() { sm90::NamedSync(1, kConsumers); }
+
+// One warp's products with kGroups groups of 8 rows of x. A fragment is 16 rows of weights; with a
+// gate, its first 8 are the gate's and the others are the same columns' up rows.
+//
+// From four groups on, reading x from shared memory takes longer than the weights take to arrive.
+// So, as registers allow, two neighbouring warps each take both their fragments for half of K.
 template <typename T, int kGroups>
 class WarpProducts {
  public:
@@ -168,12 +176,25 @@ class WarpProducts {
         k_warp_(sm90::WarpIndex() >> block.tiling.row_bits) {
     const int lane = sm90::LaneIndex();
     const int second_half = block.args.p.gated() ? 8 * block.tiling.row_warps() : 8;
-    const int row = row_warp_ * block.warp_columns + lane / 8 % 2 * second_half + lane % 8;
-    weight_ = sm90::SwizzledOffset((k_warp_ * kWarpRows << block.tiling.row_bits) + row, lane / 16);
+    const int first_chunk = row_warp_ % kFragments * 4;
+#pragma unroll
+    for (int i = 0; i < kFragments; ++i) {
+      const int row = (row_warp_ ^ i) * block.warp_columns + lane / 8 % 2 * second_half + lane % 8;
+      weight_[i] = sm90::SwizzledOffset((k_warp_ * kWarpRows << block.tiling.row_bits) + row,
+                                        first_chunk + lane / 16);
+    }
     // Rows of x past the last read whatever follows it, and their results are dropped.
     x_ = kWeightBytes +
-         sm90::SwizzledOffset(k_warp_ * static_cast<int>(block.args.p.rows) + lane % 8, lane / 8);
-    norm_ = block.tiling.norm_at + k_warp_ * sm90::kRowBytes + lane / 8 * 16;
+         sm90::SwizzledOffset(k_warp_ * static_cast<int>(block.args.p.rows) + lane % 8,
+                              first_chunk + lane / 8);
+    norm_ = block.tiling.norm_at + k_warp_ * sm90::kRowBytes + (first_chunk + lane / 8) * 16;
+    // The warps that see the same x share out the work of summing its squares.
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      const bool own =
+          ((group * kFragments ^ row_warp_) & (block.tiling.row_warps() - kFragments)) == 0;
+      squared_groups_ |= own && block.args.p.has_norm ? 1U << group : 0;
+    }
   }
 
   template <bool kNorm>
@@ -184,46 +205,57 @@ class WarpProducts {
 #pragma unroll 1
     for (int step = 0; step < block.tiling.steps; ++step, block.Advance()) {
       block.barriers.full[block.stage].Wait(block.parity);
-      if (step < own_steps) {
-        Multiply<kNorm>(block.Stage());
-        if constexpr (kNorm) AddSquares(block);
-      }
+      if (step < own_steps) Multiply<kNorm>(block.Stage());
       __syncwarp();
       if (sm90::LaneIndex() == 0) block.barriers.empty[block.stage].Arrive();
     }
   }
 
-  __device__ void Publish(const Block& block, Partials<kGroups>& partials) {
-    const int lane = sm90::LaneIndex();
-#pragma unroll
-    for (int i = 0; kGroups == 1 && i < 4; ++i) accum_[0][i] += accum_[1][i];
+  __device__ void Publish(Partials<kGroups>& partials) {
+    const bool odd = row_warp_ % kFragments != 0;
+    const int quad = sm90::LaneIndex() / 4;
 #pragma unroll
     for (int group = 0; group < kGroups; ++group) {
-      const float (&accum)[4] = accum_[group];
-      partials.products[group][threadIdx.x] = {accum[0], accum[1], accum[2], accum[3]};
-      if (block.args.p.has_norm && Squares(block, group))
-        partials.squares[k_warp_][8 * group + lane / 4] = gpu::LaneSum<4>(squares_[group]);
+      if (Squares(group)) squares_[group] = gpu::LaneSum<4>(squares_[group]);
+      if (kFragments == 1) continue;
+      partials.products[group][threadIdx.x ^ sm90::kWarpSize] = Sums(kGroups + group);
+      if (Squares(group) && odd) partials.squares[k_warp_][8 * group + quad] = squares_[group];
+    }
+    if (kFragments > 1) SyncConsumers();
+#pragma unroll
+    for (int group = 0; group < kGroups; ++group) {
+      float4& products = partials.products[group][threadIdx.x];
+      float& squares = partials.squares[k_warp_][8 * group + quad];
+      const float4 own = Sums(group);
+      const float4 more = kFragments > 1 ? products : (kGroups == 1 ? Sums(1) : float4{});
+      products = {own.x + more.x, own.y + more.y, own.z + more.z, own.w + more.w};
+      if (Squares(group) && !odd && sm90::LaneIndex() % 4 == 0)
+        squares = squares_[group] + (kFragments > 1 ? squares : 0);
     }
   }
 
  private:
+  static constexpr int kFragments = PairsWarps(kGroups) ? 2 : 1;
   static constexpr int kGroupBytes = 8 * sm90::kRowBytes;
-  static constexpr int kGroupsAtOnce = kGroups <= 4 ? kGroups : 2;  // As registers allow.
+  static constexpr int kGroupsAtOnce = std::min(kGroups, 2);  // As registers allow.
 
-  // The warps that see the same x share out the work of summing its squares.
-  __device__ bool Squares(const Block& block, int group) const {
-    return (group & (block.tiling.row_warps() - 1)) == row_warp_;
+  __device__ bool Squares(int group) const { return (squared_groups_ >> group & 1) != 0; }
+
+  __device__ float4 Sums(int set) const {
+    return {accum_[set][0], accum_[set][1], accum_[set][2], accum_[set][3]};
   }
 
   // The chunks of a swizzled row are reached by flipping bits of the address.
   template <bool kNorm>
   __device__ void Multiply(uint32_t stage) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      uint32_t weights[2][4];
+    for (int half = 0; half < 2 / kFragments; ++half) {
+      uint32_t weights[kFragments][2][4];
       uint32_t norm[4];
-      sm90::LoadMatrices(weights[0], stage + (weight_ ^ 64 * half));
-      sm90::LoadMatrices(weights[1], stage + (weight_ ^ (64 * half + 32)));
+#pragma unroll
+      for (int i = 0; i < 2 * kFragments; ++i)
+        sm90::LoadMatrices(weights[i / 2][i % 2],
+                           stage + (weight_[i / 2] ^ (64 * half + i % 2 * 32)));
       if constexpr (kNorm) sm90::LoadMatrices(norm, stage + norm_ + 64 * half);
 #pragma unroll
       for (int first = 0; first < kGroups; first += kGroupsAtOnce) {
@@ -232,43 +264,41 @@ class WarpProducts {
         for (int i = 0; i < kGroupsAtOnce; ++i)
           sm90::LoadMatrices(x[i], stage + (x_ ^ 64 * half) + (first + i) * kGroupBytes);
 #pragma unroll
-        for (int i = 0; kNorm && i < 4 * kGroupsAtOnce; ++i)
-          asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(x[i / 4][i % 4]) : "r"(norm[i % 4]));
+        for (int i = 0; kNorm && i < kGroupsAtOnce; ++i) Normalize(x[i], norm, first + i);
 #pragma unroll
-        for (int i = 0; i < 2 * kGroupsAtOnce; ++i) {
+        for (int i = 0; i < 2 * kFragments * kGroupsAtOnce; ++i) {
           const int group = i % kGroupsAtOnce;
-          const int k = i / kGroupsAtOnce;
-          sm80::WarpMma<T>(accum_[kGroups == 1 ? k : first + group], weights[k], x[group][2 * k],
-                           x[group][2 * k + 1]);
+          const int fragment = i / kGroupsAtOnce % kFragments;
+          const int k = i / kGroupsAtOnce / kFragments;
+          sm80::WarpMma<T>(accum_[kGroups == 1 ? k : fragment * kGroups + first + group],
+                           weights[fragment][k], x[group][2 * k], x[group][2 * k + 1]);
         }
       }
     }
   }
 
-  __device__ void AddSquares(const Block& block) {
+  __device__ void Normalize(uint32_t (&x)[4], const uint32_t (&norm)[4], int group) {
+    if (kGroups == 1 || Squares(group)) {
+      float sums[2] = {squares_[group], 0};
 #pragma unroll
-    for (int group = 0; group < kGroups; ++group) {
-      if (!Squares(block, group)) continue;
-      uint32_t x[2][4];
-      sm90::LoadMatrices(x[0], block.Stage() + x_ + group * kGroupBytes);
-      sm90::LoadMatrices(x[1], block.Stage() + (x_ ^ 64) + group * kGroupBytes);
-      float sums[4] = {};
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        const float2 two = gpu::Unpack2<T>(x[i / 4][i % 4]);
-        sums[i % 4] = fmaf(two.x, two.x, fmaf(two.y, two.y, sums[i % 4]));
+      for (int i = 0; i < 4; ++i) {
+        const float2 two = gpu::Unpack2<T>(x[i]);
+        sums[i % 2] = fmaf(two.x, two.x, fmaf(two.y, two.y, sums[i % 2]));
       }
-      squares_[group] += (sums[0] + sums[1]) + (sums[2] + sums[3]);
+      squares_[group] = sums[0] + sums[1];
     }
+#pragma unroll
+    for (int i = 0; i < 4; ++i) asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(x[i]) : "r"(norm[i]));
   }
 
   int row_warp_;
   int k_warp_;
-  uint32_t weight_;  // This lane's offsets in a stage, for ldmatrix.
+  uint32_t weight_[kFragments];  // This lane's offsets in a stage, for ldmatrix.
   uint32_t x_;
   uint32_t norm_;
+  uint32_t squared_groups_ = 0;
   // An MMA waits for the one before it on the same accumulators, so a lone group has two sets.
-  float accum_[std::max(kGroups, 2)][4] = {};
+  float accum_[std::max(kFragments * kGroups, 2)][4] = {};
   float squares_[kGroups] = {};
 };
 
@@ -406,7 +436,6 @@ class Epilogue {
 
 template <typename T, int kGroups>
 __device__ void Consume(Block block) {
-  constexpr int kBarrier = 1;
   auto& partials = *reinterpret_cast<Partials<kGroups>*>(block.shared);
   WarpProducts<T, kGroups> products(block);
   sm90::PdlWait();
@@ -418,10 +447,10 @@ __device__ void Consume(Block block) {
   } else {
     products.template MultiplyStages<false>(block);
   }
-  sm90::NamedSync(kBarrier, kConsumers);  // No warp still reads the ring.
-  products.Publish(block, partials);
+  SyncConsumers();  // No warp still reads the ring.
+  products.Publish(partials);
   const bool split = block.tiling.split_bits > 0;
-  split ? sm90::ClusterSyncShared() : sm90::NamedSync(kBarrier, kConsumers);
+  split ? sm90::ClusterSyncShared() : SyncConsumers();
   epilogue.Run(partials);
   __syncwarp();
   if (split) sm90::ClusterSyncRelaxed();  // A block's shared memory goes when it ends.
@@ -429,7 +458,7 @@ __device__ void Consume(Block block) {
 
 // The limit on registers leaves room for a small kernel beside two blocks, where it can.
 template <typename T, int kGroups>
-__global__ void __maxnreg__(kGroups == 1 ? 64 : (kGroups <= 4 ? 80 : 96))
+__global__ void __maxnreg__(kGroups == 1 ? 64 : (kGroups == 2 ? 80 : 96))
     FewRowsKernel(const __grid_constant__ Args args) {
   const Block block = {args};
   const int warp = sm90::WarpIndex();
