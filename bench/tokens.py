@@ -122,17 +122,18 @@ def measure(ks: kernelserve.Client, name: str, args: argparse.Namespace) -> None
         for batch, new, keys in rows:
             phase, length = ("prefill", keys) if new > 1 else ("decode", keys - args.tokens // 2)
             prompts = np.random.default_rng(0).integers(MODELS[name][5], size=(batch, length))
+            works = {"peer": peer.step(batch, new, keys)} if peer else {}
             if new > 1:
-                first_token = partial(model.generate, prompts, max_new_tokens=1)
-                ours = medians({"": first_token}, 3 * args.repeats)[""]
+                # They take turns, because the card lowers its clock under long products.
+                works["ours"] = partial(model.generate, prompts, max_new_tokens=1)
+                times = medians(works, 5 * args.repeats)
             else:
-                ours = token_seconds(model, prompts, args.tokens, args.repeats)
-            floor = floor_seconds(config, batch, new, keys)
+                times = {"ours": token_seconds(model, prompts, args.tokens, args.repeats)}
+                times |= medians(works, args.tokens)
+            ours, floor = times["ours"], floor_seconds(config, batch, new, keys)
             line = f"{name:6}{phase:9}{batch:5}{keys:7}{ours * 1e3:10.3f}{floor * 1e3:10.3f}"
             if peer:
-                repeats = 3 * args.repeats if new > 1 else args.tokens
-                theirs = medians({"": peer.step(batch, new, keys)}, repeats)[""]
-                line += f"{theirs * 1e3:10.3f}{theirs / ours:7.2f}"
+                line += f"{times['peer'] * 1e3:10.3f}{times['peer'] / ours:7.2f}"
             print(line, flush=True)
             if args.profile:
                 model.profile(prompts)  # The first call of a shape includes its set-up.

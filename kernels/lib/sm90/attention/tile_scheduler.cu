@@ -50,6 +50,7 @@ __device__ void OrderSequences(const Params& p, const TileSchedule& schedule, in
 __global__ void __launch_bounds__(kThreads)
     OrderAndCheck(const Params checked, const Results results, const Params p,
                   const TileSchedule schedule, int tile_rows) {
+  sm90::PdlWait();  // First, since the next kernel waits only for what this one writes.
   sm90::PdlLaunchDependents();
   if (blockIdx.x == gridDim.x - 1) OrderSequences(p, schedule, tile_rows);
   CheckAndPad(checked, results);
@@ -60,8 +61,9 @@ __global__ void __launch_bounds__(kThreads)
 Status LaunchOrdering(const Params& checked, const Results& results, const Params& p,
                       const TileSchedule& schedule, int tile_rows, Stream* stream) {
   const int64_t checking_blocks = CeilDiv(CheckAndPadThreads(checked), kThreads);
-  return gpu::Launch(OrderAndCheck, {checking_blocks + 1, kThreads}, stream, checked, results, p,
-                     schedule, tile_rows);
+  return gpu::Launch(OrderAndCheck,
+                     {.blocks = checking_blocks + 1, .threads = kThreads, .pdl = true}, stream,
+                     checked, results, p, schedule, tile_rows);
 }
 
 }  // namespace kernelserve::attention::fmha
