@@ -1,6 +1,9 @@
 #include <algorithm>
 #include <cmath>
+#include <functional>
 #include <numeric>
+#include <queue>
+#include <vector>
 
 #include "kernels/lib/sm90/attention/prefill_launcher.h"
 #include "kernels/lib/sm90/section_clock.cuh"
@@ -19,17 +22,36 @@ bool Fits(const TileShape& shape, const Params& p) {
          (p.value_dim <= shape.value_dim || shape.value_dim == kWidestValues);
 }
 
+// In the time of a task that sees every key. Causal tasks take from all of that to nearly none.
+// They run longest first, and a few of them for each processor seldom come out even.
+double CausalMakespan(double tiles, int64_t heads, int processors) {
+  constexpr double kManyWaves = 4;
+  const double waves = tiles * static_cast<double>(heads) / processors;
+  if (waves > kManyWaves) return waves * (0.5 + 0.5 / tiles);
+  std::priority_queue ends(std::greater<>(), std::vector<double>(processors));
+  double last = 0;
+  for (auto task = static_cast<int64_t>(std::ceil(tiles)) * heads; task > 0; --task) {
+    const double end =
+        ends.top() + std::min(static_cast<double>(CeilDiv(task, heads)) / tiles, 1.0);
+    ends.pop();
+    ends.push(end);
+    last = std::max(last, end);
+  }
+  return last;
+}
+
 // In units that only compare. Taller tiles run faster, but fill the last wave worse.
 double RelativeTime(const KernelConfig& choice, const Params& p, const DeviceInfo& device) {
   const int rows = choice.shape.rows();
-  const int64_t queries = CeilDiv(p.total_queries(), p.batch);
+  const int64_t queries = std::max<int64_t>(CeilDiv(p.total_queries(), p.batch), 1);
   // Packed sequences leave half of their last tile empty, on average.
-  const double tiles = p.packed_q() ? std::max(1.0, 0.5 + static_cast<double>(queries) / rows)
-                                    : static_cast<double>(CeilDiv(queries, rows));
-  const double waves = tiles * static_cast<double>(p.batch * p.q_heads) / device.processors;
-  // Causal tasks take from all of a full one's time to nearly none, and the short ones fill gaps.
-  const double length =
-      p.window_right == 0 ? std::max(1.0, waves * (0.5 + 0.5 / tiles)) : std::ceil(waves);
+  const double tiles = p.packed_q() && p.batch > 1
+                           ? std::max(1.0, 0.5 + static_cast<double>(queries) / rows)
+                           : static_cast<double>(CeilDiv(queries, rows));
+  const int64_t heads = p.batch * p.q_heads;
+  const double length = p.window_right == 0
+                            ? CausalMakespan(tiles, heads, device.processors)
+                            : std::ceil(tiles * static_cast<double>(heads) / device.processors);
   return length * rows / choice.teraflops;
 }
 
