@@ -186,8 +186,9 @@ Result<Plan> PlanLinear(const Problem& problem, const DeviceInfo& device,
   return plan;
 }
 
-// This kernel goes first where it saves a pass over the result, or where wide tiles keep the card
-// busy. Otherwise gemm's kernels are the faster, since they can split K and have smaller tiles.
+// This kernel goes first where it saves a pass over the result, or where several waves of wide
+// tiles keep the card busy. Otherwise gemm's kernels are the faster: they can split K and have
+// smaller tiles, and in a single wave nothing hides this one's epilogue.
 int PriorityFor(const Problem& problem, const DeviceInfo& device) {
   constexpr int kWide = 192;
   constexpr double kLeastFill = 0.85;
@@ -195,6 +196,7 @@ int PriorityFor(const Problem& problem, const DeviceInfo& device) {
   if (!CheckProblem(p).ok() || p.gated() || (p.has_bias && p.has_residual)) return kTunedPriority;
   const Tiling tiling = ChooseTiling(ShapeOf(p), CapacityOf(device), "");
   const TileGrid grid = TileGrid::Of(ShapeOf(p), tiling, CapacityOf(device));
+  if (grid.items <= grid.clusters) return kPortablePriority - 1;
   const double room = 1.0 * CeilDiv(grid.items, grid.clusters) * device.processors * kTileRows *
                       std::max(tiling.width, kWide);
   return 1.0 * p.rows * p.n >= kLeastFill * room ? kTunedPriority : kPortablePriority - 1;
