@@ -246,11 +246,11 @@ class Decoder:
         """Fills the cache. Gives each prompt's first new id, and the last chunk's result."""
         program, ids = self._program("prefill", sampling), np.empty(len(rows), np.int32)
         for owners, inputs in _prompts.chunks(rows, _CHUNK):
-            inputs["block_table"] = self._block_table(owners, int(inputs["lengths"].max()))
+            inputs["block_table"] = self._block_table(owners, max(inputs["lengths"].tolist()))
             if sampling:
                 inputs |= sampling | {"seed": sampling["seed"][owners]}
             result = program(inputs, profile=profile)
-            ids[owners] = result["ids"]  # A prompt that goes on is in the next chunk too.
+            ids[owners] = result["ids"][:, 0]  # A prompt that goes on is in the next chunk too.
         return ids, result
 
     def _decode_inputs(self, rows: list[Array], ids: Array, rounds: int) -> dict[str, Array]:

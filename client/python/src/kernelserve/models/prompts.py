@@ -14,7 +14,8 @@ def token_ids(value: object, what: str, vocabulary: int) -> Array:
     ids = _arrays.to_numpy(value, what)
     if ids.ndim != 1 or (ids.size and ids.dtype.kind not in "iu"):
         raise InvalidArgument(f"{what} must be a list of integers, the ids that a tokeniser gives")
-    if (bad := np.flatnonzero((ids < 0) | (ids >= vocabulary))).size:
+    if ids.size and (ids.min() < 0 or ids.max() >= vocabulary):
+        bad = np.flatnonzero((ids < 0) | (ids >= vocabulary))
         raise InvalidArgument(
             f"{what} has the id {ids[bad[0]]} at index {bad[0]};"
             f" the model's ids run from 0 to {vocabulary - 1}"
@@ -32,27 +33,39 @@ def checked(prompts: Any, vocabulary: int) -> list[Array]:
     return rows
 
 
-def _padded(values: Array, filler: int) -> Array:
-    """To one of 16 sizes in each doubling, so that the server meets few shapes."""
-    unit = max(8, 1 << len(values).bit_length() >> 5)
-    return np.concatenate([values, np.full(-len(values) % unit, filler)], dtype=np.int32)
+def _packed(pieces: list[tuple[Array, int]], count: int) -> dict[str, Array]:
+    """Each piece is some ids of a prompt, with the position of the first: `count` ids in all."""
+    # Padding gives 16 sizes in each doubling, so that the server meets few shapes.
+    unit = max(8, 1 << count.bit_length() >> 5)
+    tokens, positions, sequence = np.zeros((3, count + -count % unit), np.int32)
+    offsets, lengths = [0], []
+    for row, (ids, first) in enumerate(pieces):
+        part = slice(offsets[-1], offsets[-1] + len(ids))
+        tokens[part], sequence[part] = ids, row
+        positions[part] = np.arange(first, first + len(ids), dtype=np.int32)
+        offsets.append(part.stop)
+        lengths.append(first + len(ids))
+    positions[count:] = -1
+    return {
+        "tokens": tokens,
+        "positions": positions,
+        "sequence": sequence,
+        "offsets": np.array(offsets, np.int32),
+        "lengths": np.array(lengths, np.int32),
+        "last": np.array([end - 1 for end in offsets[1:]], np.int32),
+    }
 
 
 def chunks(prompts: list[Array], size: int) -> Iterator[tuple[slice, dict[str, Array]]]:
     """For every `size` tokens, the prompts that they belong to, and the program's inputs."""
-    tokens = np.concatenate(prompts)
-    positions = np.concatenate([np.arange(len(ids)) for ids in prompts])
-    owners = np.repeat(np.arange(len(prompts)), [len(ids) for ids in prompts])
-    for start in range(0, len(tokens), size):
-        part = slice(start, start + size)
-        first = owners[start]
-        ends = np.bincount(owners[part] - first).cumsum(dtype=np.int32)
-        inputs = {
-            "tokens": _padded(tokens[part], 0),
-            "positions": _padded(positions[part], -1),
-            "sequence": _padded(owners[part] - first, 0),
-            "offsets": np.insert(ends, 0, 0),
-            "lengths": (positions[part][ends - 1] + 1).astype(np.int32),
-            "last": ends - 1,
-        }
-        yield slice(first, first + len(ends)), inputs
+    pieces: list[tuple[Array, int]] = []
+    count = 0
+    for row, ids in enumerate(prompts):
+        first = 0
+        while first < len(ids):
+            piece = ids[first : first + size - count]
+            pieces.append((piece, first))
+            first, count = first + len(piece), count + len(piece)
+            if count == size or row == len(prompts) - 1:
+                yield slice(row + 1 - len(pieces), row + 1), _packed(pieces, count)
+                pieces, count = [], 0

@@ -20,13 +20,13 @@ class Recipe:
         self.steps: list[Step] = []
         self._config, self._tensors, self._sampling = config, tensors, sampling
         self._pages = Input("block_table")
+        self._width = config.q_heads * config.head_size
 
     def prefill(self) -> dict[str, Step]:
-        """Takes packed `tokens [T]`, and gives the `ids [B]` that follow the tokens at `last`."""
+        """Takes packed `tokens [T]`, and gives the `ids [B,1]` that follow the tokens at `last`."""
         lengths = Input("lengths")
         places = {"positions": Input("positions"), "sequence": Input("sequence")}
-        extents = {"kv_lens": lengths, "cu_seqlens_q": Input("offsets")}
-        return {"ids": self._choose(self._hidden(places, extents, Input("last")), lengths)}
+        return {"ids": self._choose(self._hidden(places, lengths, packed=True), lengths)}
 
     def decode(self) -> dict[str, Step]:
         """Takes `tokens` and `positions`, both [B,1], and gives those of the next round."""
@@ -34,39 +34,32 @@ class Recipe:
         # The next token's position is also the number of keys that this one sees.
         following = self._add("positions", "add", {"a": positions, "b": np.int32(1)})
         lengths = self._add("lengths", "reshape", {"x": following}, shape=(-1,))
-        hidden = self._hidden({"positions": positions}, {"kv_lens": lengths}, None)
+        hidden = self._hidden({"positions": positions}, lengths, packed=False)
         return {"ids": self._choose(hidden, lengths), "positions": following}
 
-    def _hidden(
-        self, places: Mapping[str, object], extents: Mapping[str, object], last: Input | None
-    ) -> Step:
-        config = self._config
-        width = config.q_heads * config.head_size
-        shape = (-1, width) if last else (-1, 1, width)
+    def _hidden(self, places: Mapping[str, object], lengths: object, packed: bool) -> Step:
+        """The last token of each sequence, after every layer."""
+        windows = self._config.windows
         x = self._add("embedding", "embedding", {"ids": Input("tokens")})
-        for index, window in enumerate(config.windows):
+        for index, window in enumerate(windows):
             layer = f"layers.{index}"
-            heads = self._attention(layer, x, window, places, extents)
-            heads = self._add(f"{layer}.heads", "reshape", {"x": heads}, shape=shape)
-            if last and index == len(config.windows) - 1:
+            q = self._queries(layer, x, places)
+            if packed and index == len(windows) - 1:
                 # The cache is complete, so from here on only each sequence's last token matters.
-                heads = self._add("last.heads", "embedding", {"weight": heads, "ids": last})
+                q = self._add("last.heads", "reshape", {"x": q}, shape=(-1, self._width))
+                last = self._add("last.ids", "reshape", {"x": Input("last")}, shape=(-1, 1))
+                q = self._add("last.queries", "embedding", {"weight": q, "ids": last})
                 x = self._add("last.residual", "embedding", {"weight": x, "ids": last})
+                packed = False
+            heads = self._attention(layer, q, window, lengths, packed)
             x = self._add(f"{layer}.o", "fused_linear", {"x": heads, "residual": x})
             x = self._mlp(layer, x)
         return x
 
-    def _attention(
-        self,
-        layer: str,
-        x: Step,
-        window: int | None,
-        places: Mapping[str, object],
-        extents: Mapping[str, object],
-    ) -> Step:
+    def _queries(self, layer: str, x: Step, places: Mapping[str, object]) -> Step:
         config = self._config
         qkv = self._add(f"{layer}.qkv", "fused_linear", {"x": x}, eps=config.eps)
-        q = self._add(
+        return self._add(
             f"{layer}.rope",
             "rope",
             {"qkv": qkv, "block_table": self._pages, **places},
@@ -75,17 +68,26 @@ class Recipe:
             eps=config.eps,
             layout="bhsd",
         )
-        if "sequence" not in places:  # Packed queries have one shape in both layouts.
-            shape = (-1, config.q_heads, 1, config.head_size)
-            q = self._add(f"{layer}.queries", "reshape", {"x": q}, shape=shape)
-        return self._add(
+
+    def _attention(
+        self, layer: str, q: Step, window: int | None, lengths: object, packed: bool
+    ) -> Step:
+        inputs = {"q": q, "block_table": self._pages, "kv_lens": lengths}
+        if packed:
+            inputs["cu_seqlens_q"] = Input("offsets")
+        else:
+            heads_first = (-1, self._config.q_heads, 1, self._config.head_size)
+            inputs["q"] = self._add(f"{layer}.queries", "reshape", {"x": q}, shape=heads_first)
+        heads = self._add(
             f"{layer}.attention",
             "attention",
-            {"q": q, "block_table": self._pages, **extents},
+            inputs,
             layout="bhsd",
             causal=True,
             window_left=window and window - 1,
         )
+        shape = (-1, self._width) if packed else (-1, 1, self._width)
+        return self._add(f"{layer}.heads", "reshape", {"x": heads}, shape=shape)
 
     def _mlp(self, layer: str, x: Step) -> Step:
         eps, gate = self._config.eps, self._config.gate
