@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cmath>
 #include <filesystem>
+#include <functional>
+#include <map>
 
 #include "cli/arguments.h"
 #include "cli/files/near_names.h"
@@ -99,7 +101,7 @@ class Loader {
     for (const InputSchema& input : op_.inputs) KS_RETURN_IF_ERROR(AddFromArchives(input));
     for (const Archive& archive : archives_) NoteUnused(archive);
     if (!arguments_.dtype.empty()) KS_RETURN_IF_ERROR(CastFloats());
-    for (const std::string& name : scalars_) KS_RETURN_IF_ERROR(MatchOtherOperand(name));
+    for (const auto& [name, text] : typed_) KS_RETURN_IF_ERROR(MatchOtherOperand(name, text));
     return std::move(inputs_);
   }
 
@@ -131,8 +133,14 @@ class Loader {
       KS_ASSIGN_OR_RETURN(const client::ResidentTensor tensor, find_(source.substr(1)));
       inputs_.preloaded.emplace(input.name, tensor);
     } else if (LooksLikeValues(source)) {
-      KS_ASSIGN_OR_RETURN(inputs_.tensors[input.name], ParseValues(source, input.dtypes));
-      if (inputs_.tensors[input.name].spec().shape.empty()) scalars_.push_back(input.name);
+      // In arithmetic, 3 means the same as 3.0 until the other operand turns out to hold integers.
+      std::vector<DType> allowed = input.dtypes;
+      if (op_.inputs.size() == 2 && op_.inputs[0].dtypes == op_.inputs[1].dtypes &&
+          std::ranges::any_of(allowed, IsFloat)) {
+        std::erase_if(allowed, std::not_fn(IsFloat));
+      }
+      KS_ASSIGN_OR_RETURN(inputs_.tensors[input.name], ParseValues(source, allowed));
+      typed_.emplace(input.name, source);
     } else if (!is_file && LooksLikeSpec(source)) {
       KS_ASSIGN_OR_RETURN(inputs_.random[input.name], ParseRandomTensor(source));
     } else {
@@ -229,15 +237,22 @@ class Loader {
     return {};
   }
 
-  // In a binary operator, a typed number takes the dtype of the tensor beside it.
-  Status MatchOtherOperand(const std::string& name) {
+  // In a binary operator, a typed number takes the dtype of the tensor beside it. So does a list
+  // beside integers.
+  Status MatchOtherOperand(const std::string& name, const std::string& text) {
     if (op_.inputs.size() != 2) return {};
     const NamedSpecs specs = inputs_.Specs();
     const auto other = specs.find(op_.inputs[op_.inputs[0].name == name ? 1 : 0].name);
-    if (other == specs.end() || !IsFloat(other->second.dtype)) return {};
+    if (other == specs.end()) return {};
     const DType dtype = other->second.dtype;
     if (std::ranges::count(FindInput(op_, name)->dtypes, dtype) == 0) return {};
     Tensor& scalar = inputs_.tensors.at(name);
+    if (!IsFloat(dtype) && op_.inputs[0].dtypes == op_.inputs[1].dtypes) {
+      Result<Tensor> integers = ParseValues(text, {&dtype, 1});
+      if (integers.ok()) scalar = *std::move(integers);
+      return integers.status().WithContext("input " + Quote(name));
+    }
+    if (!IsFloat(dtype) || !scalar.spec().shape.empty()) return {};
     const float typed = scalar.ToFloats()[0];
     KS_ASSIGN_OR_RETURN(scalar, scalar.Cast(dtype));
     const float cast = scalar.ToFloats()[0];
@@ -252,7 +267,7 @@ class Loader {
   const FindPreloaded& find_;
   std::vector<Archive> archives_;
   Inputs inputs_;
-  std::vector<std::string> scalars_;  // The inputs that were typed as one number.
+  std::map<std::string, std::string> typed_;  // The text of the inputs that were given as values.
 };
 
 }  // namespace

@@ -60,6 +60,11 @@ def test_a_number_takes_the_dtype_of_the_tensor_beside_it(worker, tmp_path):
     done = run(worker, tmp_path, "run", "mul", "a=half.npy", "b=3", "--json")
     assert first_values(done) == [3, 6]
     assert "range of f16" in run(worker, tmp_path, "run", "mul", "a=1e9", "b=half.npy").stderr
+    np.save(tmp_path / "whole.npy", np.int32([2**30, 1]))
+    done = run(worker, tmp_path, "run", "add", "a=whole.npy", "b=1", "--json")
+    assert first_values(done) == [2**30 + 1, 2]
+    assert "input 'b'" in run(worker, tmp_path, "run", "add", "a=whole.npy", "b=0.5").stderr
+    assert "f32[3]" in run(worker, tmp_path, "run", "add", "a=1,2,3", "b=10").stdout
 
 
 @pytest.mark.parametrize(
