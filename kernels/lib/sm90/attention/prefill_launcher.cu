@@ -28,7 +28,8 @@ double CausalMakespan(double tiles, int64_t heads, int processors) {
   constexpr double kManyWaves = 4;
   const double waves = tiles * static_cast<double>(heads) / processors;
   if (waves > kManyWaves) return waves * (0.5 + 0.5 / tiles);
-  std::priority_queue ends(std::greater<>(), std::vector<double>(processors));
+  std::priority_queue<double, std::vector<double>, std::greater<>> ends(
+      {}, std::vector<double>(processors));
   double last = 0;
   for (auto task = static_cast<int64_t>(std::ceil(tiles)) * heads; task > 0; --task) {
     const double end =

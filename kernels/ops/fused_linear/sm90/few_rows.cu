@@ -61,7 +61,7 @@ Tiling ChooseTiling(const Params& p, const DeviceInfo& device, const std::string
   const int64_t ample_steps = p.rows <= 4 ? 8 : (p.rows <= 8 ? 16 : kMaxSize);
   const auto steps = [&](int bits) { return p.k / kBlockK << bits >> kWarpBits; };
   int row_bits = p.rows <= 8 ? 0 : 1;
-  while (row_bits < kWarpBits && steps(row_bits) < ample_steps &&
+  while (row_bits < (p.rows <= 32 ? 2 : kWarpBits) && steps(row_bits) < ample_steps &&
          4 * Tiles(p, row_bits + 1) >= 3 * slots) {
     ++row_bits;
   }
@@ -71,6 +71,9 @@ Tiling ChooseTiling(const Params& p, const DeviceInfo& device, const std::string
          tiles << split_bits <= (p.rows > 8 && split_bits == 0 ? slots / 2 : slots / 5)) {
     ++split_bits;
   }
+  // Where blocks are few, twice the tile with twice the split reads half as much of x.
+  if (p.rows > 16 && split_bits == 1 && tiles << split_bits <= slots / 2)
+    return MakeTiling(p, device, row_bits + 1, 2);
   return MakeTiling(p, device, row_bits, split_bits);
 }
 
