@@ -82,10 +82,12 @@ def _single(t: Tensors) -> torch.Tensor:
 def _case(
     name: str, op: str, inputs: Tensors, attrs: Attrs, layer: Callable[[Tensors], torch.Tensor]
 ) -> Case:
-    autocast = torch.autocast("cuda", torch.bfloat16)(partial(layer, inputs))
+    exact = attrs.get("precision") == "exact"
+    autocast = torch.autocast("cuda", torch.bfloat16, enabled=not exact)(partial(layer, inputs))
+    finer = torch.float64 if exact else torch.float32
 
     def check(out: torch.Tensor) -> float:
-        wide = {key: x.float() if x.is_floating_point() else x for key, x in inputs.items()}
+        wide = {key: x.to(finer) if x.is_floating_point() else x for key, x in inputs.items()}
         return accuracy_rule(layer(wide).double(), autocast().to(out.dtype))(out)
 
     unit = "GB/s" if op == "pair_bias" else "TFLOP/s"
@@ -111,13 +113,15 @@ def cases() -> Iterator[Case]:
 
         inputs = {"x": z, **_feed_forward(c)}
         yield _case(f"pair transition {size}", "transition", inputs, add, _transition)
+        # Boltz-2 keeps z and the whole single track in f32.
+        single: Attrs = {**add, "precision": "exact" if dtype == torch.float32 else "default"}
         inputs = {"x": s, **_feed_forward(SINGLE)}
-        yield _case(f"single transition {size}", "transition", inputs, add, _transition)
+        yield _case(f"single transition {size}", "transition", inputs, single, _transition)
         inputs = {"z": z, **_weights(norm=(c,), proj=(SINGLE_HEADS, c))}
         yield _case(f"pair bias {size}", "pair_bias", inputs, {"out_dtype": "bf16"}, _pair_bias)
         inputs = {"x": s, "z": z, "mask": tokens, **_heads(SINGLE)}
         inputs |= _weights(pair_norm=(c,), bias_proj=(SINGLE_HEADS, c))
-        yield _case(f"single attention {size}", "attention_pair_bias", inputs, add, _single)
+        yield _case(f"single attention {size}", "attention_pair_bias", inputs, single, _single)
         inputs = {"x": z, "mask": tokens & tokens[:, None], **_heads(c)}
         inputs |= _weights(bias_proj=(c // 32, c))
         for node, layer in (("starting", _starting), ("ending", _ending)):

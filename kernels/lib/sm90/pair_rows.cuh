@@ -3,21 +3,21 @@
 // They lie as an accumulator does (see wgmma.cuh), so a sublayer's last product can add to them in
 // place, and the next sublayer can start from them without a trip to memory. The channels are
 // permuted, so that each thread moves 16 bytes at a time with no pass through shared memory.
-// Weights must be permuted to match, by RowChannel.
+// Weights must be permuted to match, by ColumnOf.
 #pragma once
 
 #include <cstdint>
 
-#include "kernels/backends/gpu/elements.cuh"
+#include "kernels/lib/gpu/pack.cuh"
 #include "kernels/lib/reduce/warp.cuh"
 #include "kernels/lib/tensor_ref.h"
 
 namespace kernelserve::sm90 {
 
-// The channel in an accumulator's column, where 16 bytes hold `vector` channels.
-KS_HOST_DEVICE constexpr int RowChannel(int column, int vector) {
-  const int within = column % (4 * vector);
-  return column - within + within % 8 / 2 * vector + within / 8 * 2 + within % 2;
+// The accumulator's column that holds a channel, where 16 bytes hold `vector` channels.
+KS_HOST_DEVICE constexpr int ColumnOf(int channel, int vector) {
+  const int within = channel % (4 * vector);
+  return channel - within + within % vector / 2 * 8 + within / vector * 2 + within % 2;
 }
 
 // A LayerNorm's parameters in shared memory, in the order of the columns.
@@ -27,12 +27,17 @@ struct NormTable {
 
   // For all threads of a block, before a barrier.
   __device__ void Fill(TensorRef weight, TensorRef bias, int vector) {
-    const auto load = [](TensorRef from, int channel) {
-      return from.data != nullptr ? gpu::LoadFloat(from.data, from.dtype, channel) : 0;
-    };
-    for (int pair = threadIdx.x; pair < kChannels / 2; pair += blockDim.x) {
-      const int c = RowChannel(2 * pair, vector);
-      by_pair[pair] = {load(weight, c), load(weight, c + 1), load(bias, c), load(bias, c + 1)};
+    const int first = threadIdx.x * gpu::kPack;
+    if (first >= kChannels) return;
+    const gpu::PackBits weight_bits = gpu::FetchWholePack(weight.data, weight.dtype, first);
+    gpu::PackBits bias_bits = {};
+    if (bias.data != nullptr) bias_bits = gpu::FetchWholePack(bias.data, bias.dtype, first);
+    const gpu::Pack w = gpu::DecodePack(weight_bits, weight.dtype);
+    const gpu::Pack b = gpu::DecodePack(bias_bits, bias.dtype);
+#pragma unroll
+    for (int i = 0; i < gpu::kPack; i += 2) {
+      by_pair[ColumnOf(first + i, vector) / 2] = {w.values[i], w.values[i + 1], b.values[i],
+                                                  b.values[i + 1]};
     }
   }
 };
@@ -87,29 +92,39 @@ struct PairRows {
     }
   }
 
-  // The rows' LayerNorm, as A fragments of bf16.
-  __device__ void Normalize(uint32_t (&fragments)[kSteps][4], const NormTable<kChannels>& table,
-                            float eps) const {
+  // LayerNorm before its weight and bias is x * scale + shift.
+  struct Standardizer {
     float scale[2];
     float shift[2];
+  };
+
+  __device__ Standardizer Measure(float eps) const {
+    Standardizer by;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const float mean = Mean(half, [](float sum, float x) { return sum + x; });
       const float variance =
           Mean(half, [&](float sum, float x) { return fmaf(x - mean, x - mean, sum); });
-      scale[half] = rsqrtf(variance + eps);
-      shift[half] = -mean * scale[half];
+      by.scale[half] = __frsqrt_rn(variance + eps);
+      by.shift[half] = -mean * by.scale[half];
     }
+    return by;
+  }
+
+  // The LayerNorm of values[2 * i] and the next.
+  __device__ float2 Normal(int i, const Standardizer& by, const NormTable<kChannels>& table) const {
+    const float4 norm = table.by_pair[i / 2 * 4 + QuadLane()];
+    return {fmaf(fmaf(values[2 * i], by.scale[i % 2], by.shift[i % 2]), norm.x, norm.z),
+            fmaf(fmaf(values[2 * i + 1], by.scale[i % 2], by.shift[i % 2]), norm.y, norm.w)};
+  }
+
+  // The rows' LayerNorm, as A fragments of bf16.
+  __device__ void Normalize(uint32_t (&fragments)[kSteps][4], const Standardizer& by,
+                            const NormTable<kChannels>& table) const {
 #pragma unroll
-    for (int j = 0; j < kChannels / 8; ++j) {
-      const float4 norm = table.by_pair[4 * j + QuadLane()];
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        const float low = fmaf(values[4 * j + 2 * half], scale[half], shift[half]);
-        const float high = fmaf(values[4 * j + 2 * half + 1], scale[half], shift[half]);
-        fragments[j / 2][j % 2 * 2 + half] =
-            gpu::Pack2<gpu::BFloat16>(fmaf(low, norm.x, norm.z), fmaf(high, norm.y, norm.w));
-      }
+    for (int i = 0; i < kChannels / 4; ++i) {
+      const float2 normal = Normal(i, by, table);
+      fragments[i / 4][i % 4] = gpu::Pack2<gpu::BFloat16>(normal.x, normal.y);
     }
   }
 
@@ -131,8 +146,8 @@ struct PairRows {
 
 // Declines what PairRows cannot hold. Otherwise returns plan.operator()<T, kChannels>().
 template <typename MakePlan>
-Result<Plan> PlanForRows(DType dtype, DType product, int64_t channels, MakePlan plan) {
-  if (product != DType::kBF16) return Decline("it multiplies in bf16");
+Result<Plan> PlanForRows(DType dtype, int64_t channels, MakePlan plan) {
+  if (dtype == DType::kF16) return Decline("it needs f32 or bf16 input");
   const auto for_width = [&]<int kChannels>() -> Result<Plan> {
     return dtype == DType::kF32 ? plan.template operator()<float, kChannels>()
                                 : plan.template operator()<gpu::BFloat16, kChannels>();

@@ -102,6 +102,7 @@ Case& AddBias(std::vector<Case>& cases, std::string_view name, const TensorSpec&
                                      pairformer::Activations("z", z), attrs, tier);
   pairformer::AddNorm(test, "norm", z.dtype, z.dim(-1));
   pairformer::AddLinear(test, "proj", z.dtype, heads, z.dim(-1));
+  if (pairformer::FitsPairRows(z)) test.must_run = {"pair_bias.sm90"};
   return test;
 }
 
@@ -125,6 +126,8 @@ std::vector<Case> BiasCases() {
     for (const DType dtype : {kBF16, kF32}) {
       AddBias(cases, "model", {dtype, {1, 384, 384, c}}, 16, {{"out_dtype", "bf16"}},
               Tier::kMedium);
+      AddBias(cases, "exact", {dtype, {2, 131, 131, c}}, c == 64 ? 7 : 16,
+              {{"precision", "exact"}, {"out_dtype", "f32"}}, Tier::kMedium);
       AddBias(cases, "ragged", {dtype, {3, 131, 131, c}}, c / 32, transpose, Tier::kMedium);
     }
   }

@@ -47,6 +47,8 @@ Case& Add(std::vector<Case>& cases, std::string_view name, const Recipe& r) {
   pairformer::AddLinear(test, "gate_proj", r.weights, r.inner, channels);
   pairformer::AddLinear(test, "up_proj", r.weights, r.inner, channels);
   pairformer::AddLinear(test, "down_proj", r.weights, channels, r.inner);
+  if (pairformer::FitsPairRows(r.x) && !r.attrs.contains("precision"))
+    test.must_run = {"transition.sm90"};
   return test;
 }
 

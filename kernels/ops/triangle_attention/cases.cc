@@ -166,6 +166,8 @@ Case& AddCore(std::vector<Case>& cases, std::string_view name, const TensorSpec&
   test.inputs.push_back({"bias", {bias, {q.dim(0), 1, q.dim(2), q.dim(3), keys}}});
   if (mask) AddMask(test, {*mask, {q.dim(0), q.dim(1), 1, 1, keys}}, Ragged(keys));
   if (q.dtype != kF32 && q.dim(4) % 8 == 0) test.must_run = {"triangle_attention_core.sm90"};
+  if (q.dtype == kF32 && bias == kF32 && q.dim(4) % 4 == 0)
+    test.must_run = {"triangle_attention_core.simt"};
   return test;
 }
 
@@ -200,6 +202,7 @@ std::vector<Case> CoreCases() {
     AddCore(cases, "long", {dtype, {1, 4, 1, 3, 32}}, 150, kBF16, dtype).attrs["scale"] = 0.001;
   }
   AddCore(cases, "one_row", {kBF16, {4, 1, 2, 9, 24}}, 9, kBF16, kF32).attrs["scale"] = 0.5;
+  AddCore(cases, "tiles", {kF32, {2, 3, 1, 65, 12}}, 133, kF32, kF32);
   AddCore(cases, "one_key", {kBF16, {1, 3, 2, 2, 32}}, 1, kF32, kI32);
   AddCore(cases, "empty", {kBF16, {1, 0, 2, 3, 32}}, 3, kF32, kBool);
   AddCore(cases, "bad", {kBF16, {1, 1, 2, 3, 32}}, 0, kF32, kBool).error = "at least one key";
@@ -215,6 +218,8 @@ std::vector<Case> CoreCases() {
   AddCore(cases, "ragged", {kBF16, {2, 131, 4, 131, 32}}, 131, kBF16, kF32, kMedium);
   AddCore(cases, "ragged", {kF16, {2, 37, 3, 200, 16}}, 333, kF32, kBool, kMedium);
   AddCore(cases, "single", {kBF16, {3, 1, 16, 777, 24}}, 777, kBF16, kF32, kMedium);
+  AddCore(cases, "single", {kF32, {3, 1, 16, 777, 24}}, 777, kF32, kF32, kMedium);
+  AddCore(cases, "ragged", {kF32, {2, 131, 4, 131, 32}}, 131, kF32, kBool, kMedium);
   AddCore(cases, "sliced", {kBF16, {2, 255, 4, 255, 32}}, 255, kF32, kBool, kMedium)
       .workspace_limit = 24 << 20;
   return cases;

@@ -15,7 +15,7 @@ using pairformer::Lines;
 using pairformer::Strided;
 
 // `attention` takes one mask, and the sum of the bias and the mask would have N^3 values. So the
-// bias is its mask, and q and k get one more channel, whose product hides a key.
+// bias is its mask, and q and k get one more channel, whose product is -inf for a hidden key.
 //
 // A slice is some rows of one batch entry, which share a bias. If each entry has one row, it is
 // some entries.
@@ -64,19 +64,17 @@ struct CoreLauncher : CoreParams {
   }
 
   Status Widen(const LaunchArgs& args, int64_t first_row) const {
-    // A hidden key's logit falls by 2^20 to 2^22, and f16 holds the factor for every legal scale.
-    const float extra = std::exp2(std::ceil((20 - std::log2(scale)) / 2));
     const Lines of_q = Tokens(queries, q.spec.dim(-1));
     const Lines of_k = Tokens(keys, k.spec.dim(-1));
     const Strided mask = {operands.input(args, kCoreMask), {0, keys, 0, 1}, first_row * keys};
     KS_RETURN_IF_ERROR(run(
         args, pairformer::AppendChannel{of_q, Dense(q.in(args), of_q),
                                         InSlice(operands.input(args, kCoreQ), first_row, queries),
-                                        head_size, mask.present() ? extra : 0}));
+                                        head_size, 1}));
     return run(args,
                pairformer::AppendChannel{of_k, Dense(k.in(args), of_k),
                                          InSlice(operands.input(args, kCoreK), first_row, keys),
-                                         head_size, mask.present() ? -extra : 0, mask});
+                                         head_size, mask.present() ? -INFINITY : 0, mask});
   }
 
   Status Attend(const LaunchArgs& args, int64_t first_row) const {

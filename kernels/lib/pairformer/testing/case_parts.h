@@ -20,6 +20,12 @@ inline CaseInput Activations(std::string name, const TensorSpec& spec) {
           }};
 }
 
+// Whether the Hopper kernels can hold this tensor's rows in registers.
+inline bool FitsPairRows(const TensorSpec& spec) {
+  const int64_t channels = spec.dim(-1);
+  return spec.dtype != DType::kF16 && (channels == 64 || channels == 128 || channels == 256);
+}
+
 // Starts a case that is named after its first input and its attributes.
 inline Case& StartCase(std::vector<Case>& cases, std::string_view name, CaseInput first,
                        const Attrs& attrs, Tier tier) {

@@ -1,5 +1,6 @@
 // pair_bias in one pass over z. Each warp normalises 16 pairs in its registers, and multiplies them
-// by eight heads at a time. Memory bounds it, so it needs no pipeline beyond having many warps.
+// by the weights of a few heads at a time. Memory bounds it, even with products in f32, so it needs
+// no pipeline beyond having many warps.
 #include <algorithm>
 
 #include "kernels/lib/gpu/registration.cuh"
@@ -27,27 +28,87 @@ struct BiasArguments {
   uint32_t n;
   int heads;
   bool transposed;
+  bool exact;
   float eps;
 };
 
 template <int kChannels>
 struct BiasShared {
   sm90::NormTable<kChannels> norm;
-  // The B fragments of two steps, for each lane. Only the tiles of heads that exist have memory.
-  uint4 weights[kMostHeads / kTileHeads][kChannels / 32][sm90::kWarpSize];
+  // Only the tiles of heads that exist have memory.
+  union {
+    // The B fragments of two steps, for each lane.
+    uint32_t narrow[kMostHeads / kTileHeads][kChannels / 32][sm90::kWarpSize][4];
+    // A step's weights, for each lane of a quad.
+    float2 wide[kMostHeads][kChannels / 16][4][2];
+  };
 
   __device__ void FillWeights(const BiasArguments& args, int vector) {
-    auto* const words = reinterpret_cast<uint32_t*>(weights);
-    const int count = RoundUp(args.heads, kTileHeads) * kChannels / 2;
-#pragma unroll 4
-    for (int i = threadIdx.x; i < count; i += kThreads) {
-      const int lane = i / 4 % sm90::kWarpSize;
-      const int head = min(i / (4 * kChannels) * kTileHeads + lane / 4, args.heads - 1);
-      const int column = i % (4 * kChannels) / 128 * 32 + i % 4 * 8 + lane % 4 * 2;
-      const int at = head * kChannels + sm90::RowChannel(column, vector);
-      words[i] =
-          gpu::Pack2<gpu::BFloat16>(gpu::LoadFloat(args.weight.data, args.weight.dtype, at),
-                                    gpu::LoadFloat(args.weight.data, args.weight.dtype, at + 1));
+    const int count = RoundUp(args.heads, kTileHeads) * kChannels;
+    // The first threads are busy with the norm.
+    for (int at = (kThreads - 1 - threadIdx.x) * gpu::kPack; at < count;
+         at += kThreads * gpu::kPack) {
+      const int head = at / kChannels;
+      const gpu::Pack pack = gpu::LoadPack(args.weight.data, args.weight.dtype, at,
+                                           head < args.heads ? gpu::kPack : 0);
+#pragma unroll
+      for (int i = 0; i < gpu::kPack; i += 2) {
+        const int column = sm90::ColumnOf(at % kChannels + i, vector);
+        const int quad_lane = column % 8 / 2;
+        if (args.exact) {
+          wide[head][column / 16][quad_lane][column / 8 % 2] = {pack.values[i], pack.values[i + 1]};
+        } else {
+          narrow[head / kTileHeads][column / 32][head % kTileHeads * 4 + quad_lane]
+                [column / 8 % 4] = gpu::Pack2<gpu::BFloat16>(pack.values[i], pack.values[i + 1]);
+        }
+      }
+    }
+  }
+
+  // Both call store(half, head, value), also for some heads past the last.
+  template <typename Store>
+  __device__ void Multiply(const uint32_t (&normal)[kChannels / 16][4], int heads,
+                           Store store) const {
+    const int lane = sm90::LaneIndex();
+#pragma unroll 1
+    for (int tile = 0; tile * kTileHeads < heads; ++tile) {
+      float sums[2][4] = {};
+#pragma unroll
+      for (int step = 0; step < kChannels / 16; step += 2) {
+        const auto b = *reinterpret_cast<const uint4*>(narrow[tile][step / 2][lane]);
+        sm80::WarpMma<gpu::BFloat16>(sums[0], normal[step], b.x, b.y);
+        sm80::WarpMma<gpu::BFloat16>(sums[1], normal[step + 1], b.z, b.w);
+      }
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        store(i / 2, tile * kTileHeads + lane % 4 * 2 + i % 2, sums[0][i] + sums[1][i]);
+      }
+    }
+  }
+
+  template <typename Store>
+  __device__ void Multiply(const float2 (&normal)[kChannels / 4], int heads, Store store) const {
+    const int quad_lane = threadIdx.x % 4;
+#pragma unroll 1
+    for (int first = 0; first < heads; first += 4) {
+      float own[2] = {};  // Each lane of a quad keeps one of four heads.
+#pragma unroll
+      for (int head = 0; head < 4; ++head) {
+        float sums[2] = {};
+#pragma unroll
+        for (int i = 0; i < kChannels / 4; ++i) {
+          const auto four = *reinterpret_cast<const float4*>(wide[first + head][i / 4][quad_lane]);
+          const float2 w = i % 4 < 2 ? float2{four.x, four.y} : float2{four.z, four.w};
+          sums[i % 2] = fmaf(normal[i].x, w.x, fmaf(normal[i].y, w.y, sums[i % 2]));
+        }
+#pragma unroll
+        for (int half = 0; half < 2; ++half) {
+          const float sum = gpu::LaneSum<4>(sums[half]);
+          if (head == quad_lane) own[half] = sum;
+        }
+      }
+      store(0, first + quad_lane, own[0]);
+      store(1, first + quad_lane, own[1]);
     }
   }
 };
@@ -83,24 +144,20 @@ __global__ void __launch_bounds__(kThreads, BlocksPerProcessor(kChannels))
     }
     Rows rows;
     rows.Load(from);
-    uint32_t normal[Rows::kSteps][4];
-    rows.Normalize(normal, shared.norm, args.eps);
-#pragma unroll 1
-    for (int tile = 0; tile * kTileHeads < args.heads; ++tile) {
-      float sums[2][4] = {};
+    const auto by = rows.Measure(args.eps);
+    const auto store = [&](int half, int head, float value) {
+      if (head >= args.heads) return;
+      gpu::StoreFloat(args.out.data, args.out.dtype, to[half] + int64_t{head} * plane, value);
+    };
+    if (args.exact) {
+      float2 normal[kChannels / 4];
 #pragma unroll
-      for (int step = 0; step < Rows::kSteps; step += 2) {
-        const uint4 b = shared.weights[tile][step / 2][lane];
-        sm80::WarpMma<gpu::BFloat16>(sums[0], normal[step], b.x, b.y);
-        sm80::WarpMma<gpu::BFloat16>(sums[1], normal[step + 1], b.z, b.w);
-      }
-#pragma unroll
-      for (int i = 0; i < 4; ++i) {
-        const int head = tile * kTileHeads + lane % 4 * 2 + i % 2;
-        if (head >= args.heads) continue;
-        gpu::StoreFloat(args.out.data, args.out.dtype, to[i / 2] + int64_t{head} * plane,
-                        sums[0][i] + sums[1][i]);
-      }
+      for (int i = 0; i < kChannels / 4; ++i) normal[i] = rows.Normal(i, by, shared.norm);
+      shared.Multiply(normal, args.heads, store);
+    } else {
+      uint32_t normal[Rows::kSteps][4];
+      rows.Normalize(normal, by, shared.norm);
+      shared.Multiply(normal, args.heads, store);
     }
   }
 }
@@ -110,35 +167,30 @@ Result<Plan> PlanBias(const Problem& problem, const DeviceInfo& device, const Pl
   const int64_t pairs = p.batch * p.n * p.n;
   if (p.heads > kMostHeads) return Decline("it takes at most ", kMostHeads, " heads");
   if (pairs > INT32_MAX) return Decline("it takes fewer than 2^31 pairs");
-  return sm90::PlanForRows(p.dtype, p.product, p.channels, [&]<typename T, int kChannels>() {
-    const int weight_bytes = static_cast<int>(RoundUp(p.heads, kTileHeads)) * kChannels * 2;
+  return sm90::PlanForRows(p.dtype, p.channels, [&]<typename T, int kChannels>() {
+    const int weight_bytes =
+        static_cast<int>(RoundUp(p.heads, kTileHeads)) * kChannels * SizeOf(p.product);
     const gpu::Grid grid = {
         .blocks = std::min<int64_t>(device.processors * BlocksPerProcessor(kChannels),
                                     CeilDiv(pairs, kThreads / sm90::kWarpSize * kTilePairs)),
         .threads = kThreads,
         .shared_bytes = static_cast<int>(sizeof(sm90::NormTable<kChannels>)) + weight_bytes,
         .pdl = true};
-    return Plan{.estimated_seconds = EstimateSeconds(problem.cost, device, 1),
-                .launch = [p, pairs, grid, operands = Operands(problem)](const LaunchArgs& args) {
-                  return gpu::Launch(
-                      ProjectBias<T, kChannels>, grid, args.stream,
-                      {args.inputs[kBiasZ], operands.input(args, kBiasNormWeight),
-                       operands.input(args, kBiasNormBias), operands.input(args, kBiasProjWeight),
-                       operands.output(args, 0), static_cast<uint32_t>(pairs),
-                       static_cast<uint32_t>(p.n), static_cast<int>(p.heads), p.transposed, p.eps});
-                }};
+    return Plan{
+        .estimated_seconds = EstimateSeconds(problem.cost, device, 1),
+        .launch = [p, pairs, grid, operands = Operands(problem)](const LaunchArgs& args) {
+          return gpu::Launch(
+              ProjectBias<T, kChannels>, grid, args.stream,
+              {args.inputs[kBiasZ], operands.input(args, kBiasNormWeight),
+               operands.input(args, kBiasNormBias), operands.input(args, kBiasProjWeight),
+               operands.output(args, 0), static_cast<uint32_t>(pairs), static_cast<uint32_t>(p.n),
+               static_cast<int>(p.heads), p.transposed, p.product == DType::kF32, p.eps});
+        }};
   });
 }
 
-const bool kBiasKernelRegistered =
-    RegisterKernel({"pair_bias",
-                    "pair_bias.sm90",
-                    "The norm and the projection in one pass over z.",
-                    gpu::kBackend,
-                    sm90::kArch,
-                    kUntriedPriority,
-                    {},
-                    PlanBias});
+const bool kBiasKernelRegistered = gpu::RegisterSm90Kernel(
+    "pair_bias", "The norm and the projection in one pass over z.", PlanBias);
 
 }  // namespace
 }  // namespace kernelserve::attention_pair_bias

@@ -23,7 +23,6 @@ inline constexpr int kNarrowTileBytes = kChunk * sm90::kRowBytes;
 KS_HOST_DEVICE constexpr int NarrowOffset(int channels) { return channels / 64 * kWidenTileBytes; }
 KS_HOST_DEVICE constexpr int ChunkBytes(int channels) { return 3 * kChunk * channels * 2; }
 
-// The blocks of a cluster each load a part of every chunk, for all of them.
 template <int kChannels>
 struct ChunkRing {
   static constexpr int kBytes = ChunkBytes(kChannels);
@@ -33,42 +32,31 @@ struct ChunkRing {
   alignas(1024) std::byte stages[kStages][kBytes];
   sm90::Ring<kStages> barriers;
 
-  // For one thread of each block: all the chunks, `rounds` times over.
-  __device__ void Feed(const std::byte* packed, int chunks, int rounds, int cluster) {
-    const int part = kBytes / cluster;
-    const int offset = sm90::ClusterRank() * part;
+  // For one thread of the block: all the chunks, `rounds` times over.
+  __device__ void Feed(const std::byte* packed, int chunks, int rounds) {
     Cursor at;
     for (int round = 0; round < rounds; ++round) {
 #pragma unroll 1
       for (int chunk = 0; chunk < chunks; ++chunk, at.Advance()) {
         sm90::Barrier& full = barriers.Acquire(at, kBytes);
-        const uint32_t to = sm90::SharedAddress(stages[at.stage]) + offset;
-        const std::byte* const from = packed + int64_t{chunk} * kBytes + offset;
-        if (cluster == 1) {
-          sm90::BulkLoad(to, from, part, full);
-        } else {
-          asm volatile(
-              "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-              " [%0], [%1], %2, [%3], %4;" ::"r"(to),
-              "l"(from), "r"(part), "r"(full.address()), "h"(uint16_t{3})
-              : "memory");
-        }
+        sm90::BulkLoad(sm90::SharedAddress(stages[at.stage]), packed + int64_t{chunk} * kBytes,
+                       kBytes, full);
       }
     }
   }
 
   // Every consumer warp releases every stage.
-  __device__ void Release(int stage, int cluster) {
-    if (sm90::LaneIndex() < cluster) barriers.empty[stage].ArriveAt(sm90::LaneIndex());
+  __device__ void Release(Cursor at) {
+    if (sm90::LaneIndex() == 0) barriers.Release(at);
   }
 
   // A warpgroup without rows must still let the stream pass.
-  __device__ void Skip(Cursor& at, int chunks, int cluster) {
+  __device__ void Skip(Cursor& at, int chunks) {
 #pragma unroll 1
     for (; chunks > 0; --chunks, at.Advance()) {
       barriers.WaitFull(at);
       __syncwarp();
-      Release(at.stage, cluster);
+      Release(at);
     }
   }
 };

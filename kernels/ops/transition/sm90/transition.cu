@@ -15,6 +15,9 @@ namespace kernelserve::transition {
 namespace {
 
 constexpr int kTileRows = 64;
+// A warpgroup takes about as long to store a tile and load the next as the others take for this
+// many chunks.
+constexpr int kLag = 3;
 
 KS_HOST_DEVICE constexpr int Groups(int channels) { return channels == 256 ? 2 : 3; }
 constexpr int Threads(int channels) { return (Groups(channels) + 1) * sm90::kWarpgroupSize; }
@@ -32,10 +35,10 @@ struct Weights {
 __global__ void PackChunks(const Weights w, std::byte* packed) {
   const int64_t elements = int64_t{RoundUp(w.inner, kChunk)} * 3 * w.channels;
   for (int64_t i = gpu::GlobalThread(); i < elements; i += gpu::GridThreads()) {
-    const int column = i % w.channels;
+    const int channel = i % w.channels;
     const int matrix = i / w.channels % 3;
     const int64_t unit = i / w.channels / 3;
-    const int channel = sm90::RowChannel(column, w.vector);
+    const int column = sm90::ColumnOf(channel, w.vector);
     const bool narrows = matrix == 2;
     const TensorRef from = narrows ? w.down : matrix == 1 ? w.up : w.gate;
     const int64_t at = narrows ? int64_t{channel} * w.inner + unit : unit * w.channels + channel;
@@ -60,7 +63,6 @@ struct Arguments {
   int chunks;
   int rounds;
   int lag;  // A warpgroup starts once the one before it has done this many chunks; 0 for at once.
-  int cluster;
   bool residual;
   float eps;
 };
@@ -89,7 +91,7 @@ __device__ inline void Consume(const Arguments& args, Shared<kChannels>& shared,
   for (int round = 0; round < args.rounds; ++round) {
     if (round + 1 == args.rounds) sm90::PdlLaunchDependents();
     if (first_row(round) >= args.rows) {
-      shared.ring.Skip(at, args.chunks, args.cluster);
+      shared.ring.Skip(at, args.chunks);
       continue;
     }
     const T* from[2];
@@ -110,9 +112,10 @@ __device__ inline void Consume(const Arguments& args, Shared<kChannels>& shared,
     }
     LeftFactor<kChannels> normal;
     normal.tile = sm90::SharedAddress(shared.left) + group * normal.kSharedBytes;
-    rows.Normalize(normal.fragments, shared.norm, args.eps);
+    rows.Normalize(normal.fragments, rows.Measure(args.eps), shared.norm);
     normal.Settle(kGroups + group);
     if (!args.residual) {
+      // As plain assignments these become selects, which need a second set of registers.
 #pragma unroll
       for (float& value : rows.values) asm volatile("mov.f32 %0, 0f00000000;" : "=f"(value));
     }
@@ -125,7 +128,7 @@ __device__ inline void Consume(const Arguments& args, Shared<kChannels>& shared,
     for (int chunk = 1; chunk <= args.chunks; ++chunk, at.Advance()) {
       shared.ring.barriers.WaitFull(at);
       AddChunk(rows.values, normal, factor, sm90::SharedAddress(shared.ring.stages[at.stage]));
-      shared.ring.Release(at.stage, args.cluster);
+      shared.ring.Release(at);
       if (chunk == signal_at) sm90::NamedArrive(group + 1, 2 * sm90::kWarpgroupSize);
     }
 #pragma unroll
@@ -140,52 +143,46 @@ template <typename T, int kChannels>
 __global__ void __launch_bounds__(Threads(kChannels), 1) Transition(const Arguments args) {
   constexpr int kGroups = Groups(kChannels);
   auto& shared = sm90::DynamicShared<Shared<kChannels>>();
-  if (threadIdx.x == 0) shared.ring.barriers.Init(4 * kGroups * args.cluster);
+  if (threadIdx.x == 0) shared.ring.barriers.Init(4 * kGroups);
   sm90::FenceBarrierInit();
   sm90::PdlWait();
   shared.norm.Fill(args.norm_weight, args.norm_bias, sm90::PairRows<T, kChannels>::kVector);
-  sm90::ClusterSync();
+  __syncthreads();
   const int group = sm90::WarpgroupIndex();
   if (group == kGroups) {
     sm90::ShrinkRegisters<24>();
     if (threadIdx.x % sm90::kWarpgroupSize == 0) {
-      shared.ring.Feed(args.packed, args.chunks, args.rounds, args.cluster);
+      shared.ring.Feed(args.packed, args.chunks, args.rounds);
     }
-    __syncwarp();
-    sm90::ClusterSyncRelaxed();
   } else {
     sm90::GrowRegisters<kGroups == 2 ? 240 : 160>();
     Consume<T, kChannels>(args, shared, group);
-    // No block may end while another can still arrive at its barriers.
-    sm90::ClusterSyncRelaxed();
   }
 }
 
-Result<Plan> PlanTransition(const Problem& problem, const DeviceInfo& device,
-                            const PlanOptions& options) {
+Result<Plan> PlanTransition(const Problem& problem, const DeviceInfo& device, const PlanOptions&) {
   const Params p = ParamsOf(problem);
+  if (p.product != DType::kBF16) return Decline("it multiplies in bf16");
   if (p.rows > 1 << 30 || p.inner > 1 << 20) {
     return Decline("it takes at most 2^30 rows, and an inner width of at most 2^20");
   }
-  return sm90::PlanForRows(p.dtype, p.product, p.channels, [&]<typename T, int kChannels>() {
+  return sm90::PlanForRows(p.dtype, p.channels, [&]<typename T, int kChannels>() {
     static_assert(sizeof(Shared<kChannels>) <= sm90::kMaxSharedBytes);
-    const std::string config = options.config.empty() ? "c1l2" : options.config;
-    const int cluster = config[1] - '0';
     const int tiles = static_cast<int>(CeilDiv(p.rows, kTileRows));
-    const int blocks = std::min(device.processors / cluster * cluster, RoundUp(tiles, cluster));
+    const int blocks = std::min(device.processors, tiles);
     const int chunks = static_cast<int>(CeilDiv(p.inner, kChunk));
     const int rounds = CeilDiv(tiles, blocks * Groups(kChannels));
     // The ring must hold the chunks between the first warpgroup and the last.
     const int most_lag = (ChunkRing<kChannels>::kStages - 2) / (Groups(kChannels) - 1);
-    const int lag = rounds > 1 ? std::min({config[3] - '0', most_lag, chunks}) : 0;
-    const gpu::Grid grid = {blocks, Threads(kChannels), sizeof(Shared<kChannels>), cluster, true};
+    const int lag = rounds > 1 ? std::min({kLag, most_lag, chunks}) : 0;
+    const gpu::Grid grid = {blocks, Threads(kChannels), sizeof(Shared<kChannels>), 1, true};
     const Operands operands(problem);
     const auto launch = [=](const LaunchArgs& args) {
       return gpu::Launch(Transition<T, kChannels>, grid, args.stream,
                          {args.inputs[kX], args.outputs[0], operands.input(args, kMask),
                           operands.input(args, kNormWeight), operands.input(args, kNormBias),
                           static_cast<const std::byte*>(args.packed), static_cast<int>(p.rows),
-                          chunks, rounds, lag, cluster, p.residual, p.eps});
+                          chunks, rounds, lag, p.residual, p.eps});
     };
     const int64_t bytes = int64_t{chunks} * ChunkBytes(kChannels);
     const auto pack = [=](const LaunchArgs& args) {
@@ -196,7 +193,7 @@ Result<Plan> PlanTransition(const Problem& problem, const DeviceInfo& device,
                          static_cast<std::byte*>(args.packed));
     };
     return Plan{
-        .config = config,
+
         .estimated_seconds = EstimateSeconds(problem.cost, device, 4),
         .launch = launch,
         .packing = Packing{
@@ -204,15 +201,8 @@ Result<Plan> PlanTransition(const Problem& problem, const DeviceInfo& device,
   });
 }
 
-const bool kKernelRegistered =
-    RegisterKernel({"transition",
-                    "transition.sm90",
-                    "One kernel, which streams the inner width in chunks.",
-                    gpu::kBackend,
-                    sm90::kArch,
-                    kUntriedPriority,
-                    {"c1l0", "c1l2", "c1l3", "c2l0", "c2l2", "c2l3"},
-                    PlanTransition});
+const bool kKernelRegistered = gpu::RegisterSm90Kernel(
+    "transition", "One kernel, which streams the inner width in chunks.", PlanTransition);
 
 }  // namespace
 }  // namespace kernelserve::transition
