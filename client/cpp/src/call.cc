@@ -52,9 +52,7 @@ bool MayStillRun(const Status& status) {
   return status.reason() != ErrorReason::kNotRun && std::ranges::count(kCodes, status.code()) > 0;
 }
 
-bool IsProgramLost(const Status& status) {
-  return ErrorReasonName(status.reason()) == "PROGRAM_LOST";
-}
+bool IsProgramLost(const Status& status) { return status.reason() == ErrorReason::kProgramLost; }
 
 Status MarkNotRun(const Status& status) {
   const StatusCode code = status.code();

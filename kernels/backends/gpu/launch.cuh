@@ -58,7 +58,7 @@ __device__ inline T* DynamicShared() {
 #endif
 }
 
-// Keeps the first report. The word is in host memory, so report from few threads.
+// Keeps the first report. The word may be in host memory, so report from few threads.
 __device__ inline void ReportError(ErrorWord* word, uint32_t code, int64_t position,
                                    int64_t value) {
   if (atomicCAS(&word->code, 0U, code) == 0) {

@@ -132,7 +132,7 @@ std::vector<ProgramInfo> TensorStore::ListModels() const {
 
 Status TensorStore::MissingProgram(std::string_view handle) const {
   return Missing("program", handle, "it was released, or belongs to another session")
-      .WithReason(ParseErrorReason("PROGRAM_LOST"));
+      .WithReason(ErrorReason::kProgramLost);
 }
 
 }  // namespace kernelserve::engine

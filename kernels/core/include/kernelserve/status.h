@@ -44,6 +44,7 @@ enum class ErrorReason : uint8_t {
   kKernelDeclined,  // The kernel that the call names does not take the problem.
   kNotRun,          // The call was refused before any of it ran, so it is safe to send again.
   kOutputUnsafe,    // The server may still write to shared memory that the call named.
+  kProgramLost,     // The server does not know the call's program, so it did nothing.
 };
 
 // "SESSION_LOST" and so on, as on the wire. Empty for kNone.
