@@ -1,6 +1,6 @@
 #include "kernels/lib/pairformer/gated_attention.h"
 
-#include <array>
+#include <vector>
 
 #include "kernels/lib/pairformer/composer.h"
 
@@ -17,9 +17,9 @@ struct AttentionLauncher : GatedAttention, Options {
   int64_t head_size = 0;
 
   Buffer bias = {};
-  Buffer normal = {};                  // [pairs,C]
-  Buffer projected = {};               // [pairs,4*H*D]: q, k, v and the gate.
-  std::array<Buffer, 4> by_head = {};  // q, k, v and the core's result, equally far apart.
+  Buffer normal = {};                // [pairs,C]
+  Buffer projected = {};             // [pairs,4*H*D]: q, k, v and the gate.
+  std::vector<Buffer> by_head = {};  // q, k, v and the core's result, equally far apart.
   Buffer mask = {};
   Buffer gated = {};
   Buffer update = {};
@@ -116,6 +116,7 @@ Status AddBuffers(Composer& composer, AttentionLauncher& l) {
                                            Composer::kOnce));
   KS_ASSIGN_OR_RETURN(l.normal, composer.Add({l.product, {pairs, l.channels}}));
   KS_ASSIGN_OR_RETURN(l.projected, composer.Add({l.product, {pairs, 4 * l.width()}}));
+  l.by_head.resize(4);
   for (Buffer& buffer : l.by_head) {
     KS_ASSIGN_OR_RETURN(
         buffer,
