@@ -10,19 +10,6 @@
 namespace kernelserve::client::internal {
 namespace {
 
-// Also true if the server cannot say.
-bool MayChangeTensor(Connection& connection, const v1::RunRequest& request) {
-  const CallContext context = {DeadlineAfter(connection.options().connect_timeout)};
-  for (const v1::Step& step : request.steps()) {
-    for (const auto& [name, input] : step.inputs()) {
-      if (input.handle().empty()) continue;
-      const Result<bool> changes = connection.ChangesInPlace(step.op(), name, context);
-      if (!changes.ok() || *changes) return true;
-    }
-  }
-  return false;
-}
-
 Result<Tensor> Unpack(const v1::InlineTensor& inline_tensor,
                       std::span<const wire::Payload> payloads) {
   KS_ASSIGN_OR_RETURN(TensorSpec spec, wire::FromProto(inline_tensor.spec()));
@@ -115,6 +102,7 @@ Result<PendingRun> PendingRun::Prepare(Connection& connection, std::span<const S
     KS_RETURN_IF_ERROR(MarkNotRun(run.inputs_.Pack(step, proto)));
     KS_RETURN_IF_ERROR(MarkNotRun(run.AddOutputs(step, &step == &steps.back(), proto)));
   }
+  run.NoteChanges(Placement{.steps = steps});
   return run;
 }
 
@@ -122,7 +110,13 @@ Result<PendingRun> PendingRun::Prepare(Connection& connection, const ProgramCall
                                        const CallOptions& options, const CallContext& context) {
   PendingRun run(connection, options, context);
   KS_RETURN_IF_ERROR(MarkNotRun(run.AddCall(call)));
+  run.NoteChanges(Placement::Of(call));
   return run;
+}
+
+void PendingRun::NoteChanges(const Placement& placement) {
+  changes_from_regions_ =
+      !inputs_.regions().empty() && placement.MayChangeATensor(*connection_, *context_);
 }
 
 Status PendingRun::AddCall(const ProgramCall& call) {
@@ -134,7 +128,6 @@ Status PendingRun::AddCall(const ProgramCall& call) {
                            ": the program changes it in place, so it must be a resident tensor");
   }
   program_ = call.program;
-  call_changes_a_tensor_ = Placement::Of(call).changes_a_tensor;
   v1::ProgramCall& proto = *request_->mutable_call();
   KS_ASSIGN_OR_RETURN(*proto.mutable_program(),
                       ProgramState::Of(call.program).HandleOn(*connection_, *context_));
@@ -165,8 +158,7 @@ Status PendingRun::Fail(const Status& status) const {
   }
   if (!MayStillRun(status)) return status;
   // A request that changes a tensor must not read inputs that the caller has since reused.
-  if (!inputs_.regions().empty() &&
-      (call_changes_a_tensor_ || MayChangeTensor(*connection_, *request_))) {
+  if (changes_from_regions_) {
     for (const RegionUse& use : inputs_.regions())
       static_cast<void>(Registration::Of(use.region).Revoke(use.name));
   }

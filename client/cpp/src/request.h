@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "client/cpp/src/input_packer.h"
+#include "client/cpp/src/placement.h"
 #include "kernelserve/client/program.h"
 #include "kernelserve/v1/run.pb.h"
 
@@ -59,6 +60,7 @@ class PendingRun {
   PendingRun(Connection& connection, const CallOptions& options, const CallContext& context);
 
   Status AddCall(const ProgramCall& call);
+  void NoteChanges(const Placement& placement);
   // Of a step or a program's call.
   template <typename Work, typename Proto>
   Status AddOutputs(const Work& work, bool by_default, Proto& proto);
@@ -75,7 +77,7 @@ class PendingRun {
   v1::RunRequest* request_ = &arena_->Make<v1::RunRequest>();
   std::vector<bool> keep_;  // By step, or one for a program's call.
   std::optional<Program> program_;
-  bool call_changes_a_tensor_ = false;
+  bool changes_from_regions_ = false;  // It reads shared memory, and may change a tensor.
   std::vector<RegionUse> destinations_;
 };
 
