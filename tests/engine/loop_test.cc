@@ -175,6 +175,18 @@ TEST(Loop, WaitsForItsReaderWithoutHoldingTheDevice) {
   EXPECT_EQ(doubling.values, Ints({2, 4, 200, 8, 16}));
 }
 
+TEST(Loop, EndsWhenItsProgramDoes) {
+  Rig rig;
+  Doubling doubling(rig);
+  const auto loop = doubling.Plan({0}, {UINT64_MAX});
+  (*loop)->AllowRoundsBelow(2);
+  EXPECT_TRUE(Ok(doubling.Run(loop)));
+  EXPECT_TRUE(Ok(rig.Release(doubling.state)));
+  (*loop)->AllowRoundsBelow(4);
+  EXPECT_TRUE(Failed(doubling.Run(loop), kFailedPrecondition, "was released"));
+  EXPECT_EQ(doubling.values.size(), 2U);
+}
+
 TEST(Loop, LetsOthersRunBetweenRounds) {
   Rig rig({.streams = 1});
   Doubling doubling(rig);

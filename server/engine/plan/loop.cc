@@ -119,8 +119,10 @@ Result<std::shared_ptr<Loop>> Loop::Create(const Context& context, Caller caller
   if (!request.call) return InvalidArgument("a loop needs a call of a stored program");
   if (options.rounds == 0) return InvalidArgument("a loop's rounds is 0; expected 1 or more");
   if (request.profile) return InvalidArgument("a loop cannot be profiled; profile a single call");
+  std::string program = request.call->program;
   std::shared_ptr<Loop> loop(
       new Loop(context, std::move(caller), std::move(request), std::move(options)));
+  loop->program_ = std::move(program);
   KS_ASSIGN_OR_RETURN(loop->call_,
                       PlanCall(context, loop->caller_, loop->request_, &loop->options_));
   const ProgramPlan& plan = *loop->call_.plan;
@@ -142,6 +144,8 @@ Result<std::unique_ptr<Job>> Loop::MakeSlice(const std::shared_ptr<Loop>& loop,
                                              RoundCallback on_round, Callback<uint64_t> done) {
   const Context& context = loop->context_;
   const bool is_first = loop->rounds_ == 0;
+  // A loop may be endless, so it must not keep what its owner has released.
+  KS_RETURN_IF_ERROR(FindProgram(context, *loop->caller_.session, loop->program_).status());
   if (!is_first && loop->call_.plan->autotunes) {
     KS_ASSIGN_OR_RETURN(loop->call_,
                         PlanCall(context, loop->caller_, loop->request_, &loop->options_));

@@ -9,6 +9,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "server/engine/plan/call.h"
@@ -48,6 +49,7 @@ class Loop {
   const Context& context_;
   const Caller caller_;
   RunRequest request_;
+  std::string program_;  // Its handle.
   const LoopOptions options_;
   PlannedCall call_;
   Reservation host_;
