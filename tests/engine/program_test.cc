@@ -334,6 +334,7 @@ TEST(Model, IsCalledByNameFromAnySessionAndNeverReleased) {
   engine::Session& session = *rig.caller().session;
   EXPECT_EQ(rig.engine().InferOutputs(session, name, {{"x", IntsSpec(1)}})->at(0), IntsSpec(1));
   EXPECT_TRUE(Failed(rig.store().ReleasePrograms(session, {&name, 1}), kFailedPrecondition));
+  EXPECT_TRUE(Failed(rig.store().FindProgram(session, "s").status(), kNotFound, "no model 's'"));
   EXPECT_EQ(rig.store().ListModels().at(0).inputs.at(0).name, "x");
 }
 

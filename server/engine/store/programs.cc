@@ -131,8 +131,12 @@ std::vector<ProgramInfo> TensorStore::ListModels() const {
 }
 
 Status TensorStore::MissingProgram(std::string_view handle) const {
-  return Missing("program", handle, "it was released, or belongs to another session")
-      .WithReason(ErrorReason::kProgramLost);
+  const Status missing =
+      handle.starts_with("p-")
+          ? Missing("program", handle, "it was released, or belongs to another session")
+          : NotFound("the server has no model ", Quote(handle),
+                     models_.empty() ? ", as it has loaded none" : "");
+  return missing.WithReason(ErrorReason::kProgramLost);
 }
 
 }  // namespace kernelserve::engine
