@@ -220,6 +220,14 @@ TEST(Program, MemoryStaysFlatOverTenThousandShapes) {
   EXPECT_EQ(held(500, 10'000), early);
 }
 
+TEST(Program, GraphsAreLimitedByTheirSteps) {
+  Rig rig({.limits = {.cached_graph_steps = 5}});
+  const std::string program = rig.Store({Unary("copy", Named("x")), Unary("copy", From(0))});
+  for (int size = 1; size < 5; ++size) Replay(rig, CallOf(program, Ints(size)));
+  EXPECT_EQ(rig.usage().memory.graphs.captures, 4);
+  EXPECT_EQ(rig.usage().memory.graphs.graphs, 2);
+}
+
 TEST(Program, GraphsGiveWayToTensorsAndGoWhenIdle) {
   for (const bool by_quota : {false, true}) {
     Rig rig({.limits = {.device_bytes = (by_quota ? 32 : 16) * kMiB, .session_bytes = 16 * kMiB}});

@@ -49,6 +49,8 @@ struct Limits {
   int cached_plans = 1024;
   int64_t cached_plan_bytes = int64_t{512} << 20;
   int cached_graphs = 256;
+  // Of all graphs together. The driver keeps memory for each launch, which no budget sees.
+  int64_t cached_graph_steps = 262'144;
   int benchmark_runs = 10'000;  // For warm-ups and for samples.
 
   double request_seconds = 60;

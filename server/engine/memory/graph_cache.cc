@@ -10,7 +10,9 @@
 namespace kernelserve::engine {
 
 GraphCache::GraphCache(const Limits& limits)
-    : limit_graphs_(limits.cached_graphs), limit_bytes_(limits.device_bytes / 8) {}
+    : limit_graphs_(limits.cached_graphs),
+      limit_bytes_(limits.device_bytes / 8),
+      limit_steps_(limits.cached_graph_steps) {}
 
 bool GraphCache::EvictOne(const Budget* quota) {
   Entries dropped;
@@ -35,6 +37,7 @@ GraphUsage GraphCache::usage() const {
 
 void GraphCache::Drop(Entries::iterator entry, Entries& dropped) {
   bytes_ -= entry->graph.scratch.bytes();
+  steps_ -= entry->steps;
   dropped.splice(dropped.end(), entries_, entry);
 }
 
@@ -62,10 +65,11 @@ void GraphSet::Put(CapturedGraph graph) {
   GraphCache::Entries dropped;
   const absl::MutexLock lock(&cache_.mutex_);
   const int64_t bytes = graph.scratch.bytes();
-  cache_.entries_.push_back({this, std::move(graph), Clock::now()});
+  cache_.entries_.push_back({this, std::move(graph), steps_, Clock::now()});
   cache_.bytes_ += bytes;
+  cache_.steps_ += steps_;
   while (std::ssize(cache_.entries_) > cache_.limit_graphs_ ||
-         cache_.bytes_ > cache_.limit_bytes_) {
+         cache_.bytes_ > cache_.limit_bytes_ || cache_.steps_ > cache_.limit_steps_) {
     cache_.Drop(cache_.entries_.begin(), dropped);
   }
 }

@@ -61,6 +61,7 @@ class GraphCache {
   struct Entry {
     const GraphSet* owner = nullptr;
     CapturedGraph graph;
+    int64_t steps = 0;
     Clock::time_point last_use;
   };
   using Entries = std::list<Entry>;
@@ -70,18 +71,20 @@ class GraphCache {
 
   const int limit_graphs_;
   const int64_t limit_bytes_;
+  const int64_t limit_steps_;
   std::atomic<int64_t> captures_ = 0;
   std::atomic<int64_t> failed_captures_ = 0;
   std::atomic<bool> device_has_graphs_ = true;
   mutable absl::Mutex mutex_;
   Entries entries_ ABSL_GUARDED_BY(mutex_);  // Least recently used first.
   int64_t bytes_ ABSL_GUARDED_BY(mutex_) = 0;
+  int64_t steps_ ABSL_GUARDED_BY(mutex_) = 0;
 };
 
 // The graphs of one plan, which go when it does. Safe to call from any thread.
 class GraphSet {
  public:
-  explicit GraphSet(GraphCache& cache) : cache_(cache) {}
+  GraphSet(GraphCache& cache, int64_t steps) : cache_(cache), steps_(steps) {}
   GraphSet(const GraphSet&) = delete;
   GraphSet& operator=(const GraphSet&) = delete;
   ~GraphSet();
@@ -99,6 +102,7 @@ class GraphSet {
 
  private:
   GraphCache& cache_;
+  const int64_t steps_;                              // Of each graph.
   std::array<std::atomic<size_t>, 16> recent_ = {};  // Hashes of addresses.
   std::atomic<size_t> next_recent_ = 0;
   std::atomic<int> failures_ = 0;

@@ -44,7 +44,9 @@ class Placer {
     PlaceReports();
     plan_.device_bytes = NeededBytes();
     if (!Fits()) return Shortage(0);
-    if (MayBeGraph()) plan_.graphs = std::make_unique<GraphSet>(context_.memory.graphs());
+    if (MayBeGraph()) {
+      plan_.graphs = std::make_unique<GraphSet>(context_.memory.graphs(), std::ssize(plan_.steps));
+    }
     return CheckEstimate(context_.limits, plan_.estimated_seconds);
   }
 
