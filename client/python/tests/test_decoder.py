@@ -97,11 +97,12 @@ def test_a_loop_that_is_cut_off_cannot_reach_the_next_calls_cache(ks, model):
         next(stream)
     for connection in list(ks._balancer.home.endpoint.pool._busy):
         connection.cancel()
-    with pytest.raises(kernelserve.Unavailable):
+    with pytest.raises(kernelserve.Unavailable) as cut:
         list(stream)
     assert model.generate(PROMPTS, max_new_tokens=8) == expected
     after = {tensor.handle for tensor in ks.tensors()}
     assert len(after - before) == len(before - after) == 4  # Each layer's keys and values.
+    assert cut.tb  # It still refers to the old program, as a notebook's last error would.
 
 
 def test_threads_take_turns(model):
@@ -117,6 +118,7 @@ def test_the_capacity_can_be_filled(ks):
     assert [len(ids) for ids in model.generate(np.ones((2, 250), int))] == [6, 6]
     assert model.generate([[1]], max_new_tokens=0) == [[]]
     assert model.generate([]) == []
+    assert model.generate(iter([[1]]), max_new_tokens=0) == [[]]
 
 
 @pytest.mark.parametrize(

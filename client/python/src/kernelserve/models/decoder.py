@@ -3,7 +3,7 @@
 import math
 import os
 import threading
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager, suppress
 from numbers import Integral, Real
 from typing import Any
@@ -113,6 +113,7 @@ class Decoder:
 
     def generate(self, prompts: Prompts, **options: Any) -> list[list[int]]:
         """Each prompt's new ids, with the one that ended it. The options are those of `stream`."""
+        prompts = list(prompts) if isinstance(prompts, Iterator) else prompts
         rounds = list(self.stream(prompts, **options))
         return [[ids[row] for ids in rounds if ids[row] is not None] for row in range(len(prompts))]  # type: ignore[misc]
 
@@ -147,12 +148,9 @@ class Decoder:
 
     def close(self) -> None:
         """Frees the programs, the weights and the cache. A call under way then fails."""
-        tensors = {id(t): t for inputs in self._tensors.values() for t in inputs.values()}
-        held: list[Any] = [*self._programs.values(), *tensors.values()]
-        self._programs, self._tensors = {}, {}
+        steps, self._tensors = self._tensors, {}
         with suppress(_errors.Unavailable):  # What is dropped goes before the client's next call.
-            for each in held:
-                each.release()
+            self._release(steps.values())
 
     def __enter__(self) -> "Decoder":
         return self
@@ -160,8 +158,15 @@ class Decoder:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _release(self, steps: Iterable[Mapping[str, Any]]) -> None:
+        """Frees the programs and these steps' tensors, which a traceback may still refer to."""
+        programs, self._programs = self._programs, {}
+        tensors = {id(tensor): tensor for inputs in steps for tensor in inputs.values()}
+        for each in (*programs.values(), *tensors.values()):
+            each.release()
+
     def _renew_cache(self) -> None:
-        self._programs.clear()
+        self._release(each for label, each in self._tensors.items() if label.endswith("attention"))
         shape = (self._pages.size, self._config.kv_heads, _PAGE, self._config.head_size)
         for index in range(len(self._config.windows)):
             k, v = self._client.zeros(shape, self.dtype), self._client.zeros(shape, self.dtype)
