@@ -151,8 +151,13 @@ def test_mistakes_are_named(ks):
     step = Step("relu", {"x": Input("x")})
     with pytest.raises(InvalidArgument, match="only the steps of a program"):
         ks.run_steps([step])
-    with pytest.raises(InvalidArgument, match="one or more steps"):
-        ks.program([])
+    for steps in ([], step):
+        with pytest.raises(InvalidArgument, match="one or more steps"):
+            ks.program(steps)
+    with pytest.raises(TypeError, match="not iterable"):
+        iter(step)
+    with pytest.raises(InvalidArgument, match="a dictionary from names to steps"):
+        ks.program([step], outputs=[step])
     with pytest.raises(InvalidArgument, match="nothing"):
         ks.program([Step("nothing", {"x": Input("x")})])
     with pytest.raises(InvalidArgument, match="'y' must come from one of the program's steps"):
@@ -168,6 +173,8 @@ def test_mistakes_are_named(ks):
             program(**inputs)
     with pytest.raises(InvalidArgument, match="by name: x"):
         program(X)
+    with pytest.raises(InvalidArgument, match="'carry' is a dictionary"):
+        program.loop(x=X, rounds=2, carry=["x"])
 
 
 def test_a_bad_index_fails_its_call_alone(ks):

@@ -16,6 +16,10 @@ from kernelserve.transport.call import Call
 _MOST_PAYLOADS = 65_536  # The server's limit.
 
 
+def is_by_name(value: object) -> bool:
+    return isinstance(value, Mapping) and all(isinstance(key, str) for key in value)
+
+
 @dataclass(eq=False)
 class Stored:
     """A program in one session, which releases it when this is dropped."""
@@ -34,9 +38,11 @@ class Definition(Steps):
     def __init__(
         self, client: Any, steps: Sequence[Step], outputs: Mapping[str, Step | StepOutput] | None
     ) -> None:
-        steps = list(steps)
+        steps = [] if isinstance(steps, Step) else list(steps)
         if not steps or not all(isinstance(step, Step) for step in steps):
             raise InvalidArgument("a program needs a list of one or more steps")
+        if outputs is not None and not is_by_name(outputs):
+            raise InvalidArgument("a program's 'outputs' is a dictionary from names to steps")
         self.dtypes: dict[str, DType] = {}  # Of the inputs that have one.
         self.shapes: dict[str, tuple[int, ...]] = {}
         self.payloads: list[Array] = []

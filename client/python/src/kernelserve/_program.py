@@ -11,7 +11,7 @@ import numpy as np
 
 from kernelserve import _arrays, _binding, _dtypes, _errors, _grad, _model_folder, _scalars, _wire
 from kernelserve._binding import Binding, Memory
-from kernelserve._definition import Definition, Stored
+from kernelserve._definition import Definition, Stored, is_by_name
 from kernelserve._replica import Replica
 from kernelserve._run import Attempt
 from kernelserve._steps import Result, Step
@@ -109,6 +109,8 @@ class Program:
         """
         if not (isinstance(rounds, int | np.integer) and 0 < rounds < 2**64):
             raise _errors.InvalidArgument(f"rounds is {rounds!r}; expected a positive integer")
+        if carry is not None and not is_by_name(carry):
+            raise _errors.InvalidArgument("'carry' is a dictionary from inputs' names to outputs'")
         if not all(isinstance(name, str) for name in (*(carry or {}).values(), stop or "")):
             raise _errors.InvalidArgument("'carry' and 'stop' take outputs by their names")
         step = Step(_OP, self._bind(inputs, named), outputs=outputs)
@@ -140,7 +142,7 @@ class Program:
 
     def _bind(self, inputs: Mapping[str, object] | None, named: dict[str, Any]) -> dict[str, Any]:
         if inputs is not None:
-            if not isinstance(inputs, Mapping):
+            if not is_by_name(inputs):
                 raise _errors.InvalidArgument(f"give the inputs by name: {', '.join(self.inputs)}")
             named = {**inputs, **named}
         for name, value in named.items():

@@ -79,6 +79,8 @@ class Step:
     def __getitem__(self, output: str) -> "StepOutput":
         return StepOutput(self, output)
 
+    __iter__ = None  # Or Python would iterate by `__getitem__`, for ever.
+
 
 def take_request_options(options: dict[str, Any]) -> dict[str, Any]:
     """Removes the keywords of `Client.run` that are not a step's, and gives them."""
