@@ -140,6 +140,11 @@ void AddModels(std::vector<Case>& cases) {
               Ragged);
     AddMasked(cases, "wide", {{dtype, {1, 150, 150, 256}}, 8, 32, attrs, kF32, kMedium}, kBool,
               Ragged);
+    // These have fewer, and more, values in their heads than channels.
+    for (const int64_t heads : {2, 6}) {
+      Add(cases, "heads",
+          {{dtype, {1, 40, 40, heads == 2 ? 256 : 128}}, heads, 32, attrs, kF32, kMedium});
+    }
     AddMasked(cases, "sliced", {{dtype, {2, 255, 255, 128}}, 4, 32, attrs, kF32, kMedium}, kF32,
               Padded)
         .workspace_limit = 40 << 20;

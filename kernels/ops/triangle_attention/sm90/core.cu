@@ -109,24 +109,24 @@ struct Variant {
   CoreKernel shifted_f16;
 };
 
-template <int kKeys, int kBlocks, int kPolynomials, bool kTruncates, int kMode>
+template <int kKeys, int kBlocks, int kPolynomials, bool kBranches, int kMode>
 Variant VariantOf() {
   return {
-      StrCat("k", kKeys, "_c", kBlocks, "_p", kPolynomials, kTruncates ? "_t" : "_r", kMode),
+      StrCat("k", kKeys, "_c", kBlocks, "_p", kPolynomials, kBranches ? "_b" : "_f", kMode),
       kKeys,
       kBlocks,
       sizeof(CoreStorage<kKeys>),
-      AttendRows<gpu::BFloat16, UnshiftedSoftmax<kPolynomials, kTruncates>, kKeys, kBlocks, kMode>,
+      AttendRows<gpu::BFloat16, UnshiftedSoftmax<kPolynomials, kBranches>, kKeys, kBlocks, kMode>,
       AttendRows<gpu::BFloat16, ShiftedSoftmax, kKeys, 1>,
       AttendRows<gpu::Half, ShiftedSoftmax, kKeys, 1>};
 }
 
 const auto& Variants() {
   static const std::array variants = {
-      VariantOf<32, 1, 0, false, 1>(), VariantOf<32, 1, 0, true, 0>(),
-      VariantOf<32, 1, 0, true, 1>(),  VariantOf<32, 1, 2, true, 1>(),
-      VariantOf<32, 2, 0, true, 1>(),  VariantOf<32, 2, 2, true, 1>(),
-      VariantOf<48, 1, 0, true, 0>(),  VariantOf<48, 1, 3, true, 0>()};
+      VariantOf<32, 1, 0, false, 1>(), VariantOf<32, 1, 0, true, 1>(),
+      VariantOf<32, 1, 0, false, 0>(), VariantOf<32, 1, 1, false, 1>(),
+      VariantOf<32, 1, 2, false, 1>(), VariantOf<32, 2, 0, false, 1>(),
+      VariantOf<32, 2, 2, false, 1>(), VariantOf<48, 1, 0, false, 0>()};
   return variants;
 }
 

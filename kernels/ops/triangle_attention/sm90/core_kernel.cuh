@@ -206,6 +206,7 @@ class CoreConsumer {
       uint32_t masks[kTaskRows];
       sm90::LoadShared(masks, sm90::SharedAddress(shared_.masks[stage]) + thread_ % 4 * 16);
       if (tile + 1 < tiles) at_.Advance();
+      shared_.key_ring.WaitFull(at_);
 #pragma unroll
       for (int row = 0; row < kTaskRows; ++row) {
         sm90::MmaFence();
@@ -220,10 +221,9 @@ class CoreConsumer {
         softmax[row].template Step<T>(logits, {masks[row]}, probs_[row], out_[row]);
 #pragma unroll
         for (auto& fragment : probs_[row]) sm90::KeepInRegisters(fragment);
-        if (row == kLastRow - 1) shared_.key_ring.WaitFull(at_);
         sm90::MmaWait<kMode>();
-        if (row == kMode && tile > 0) Release(previous);
       }
+      if (tile > 0) Release(previous);
       previous = stage;
     }
     sm90::MmaFence();
@@ -272,7 +272,7 @@ class CoreConsumer {
   __device__ void Release(int stage) {
     sm90::Barrier& empty = shared_.key_ring.empty[stage];
     if constexpr (kBlocks == 1) {
-      if (sm90::ElectOne()) empty.Arrive();
+      if (sm90::LaneIndex() == 0) empty.Arrive();
     } else {
       if (sm90::LaneIndex() < kBlocks) empty.ArriveAt(sm90::LaneIndex());
     }

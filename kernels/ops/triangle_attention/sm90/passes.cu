@@ -91,10 +91,13 @@ struct PassArgs {
   int parts, part_tensors;
   float eps;
   bool residual;
+  bool prefetch;
 };
 
-template <int kChannels>
-constexpr int kPassThreads = (kChannels > 128 ? 2 : 3) * sm90::kWarpgroupSize;
+// As many warpgroups as there are registers for.
+KS_HOST_DEVICE constexpr int PassThreads(int64_t channels, bool finishes) {
+  return (channels > (finishes ? 64 : 128) ? 2 : 3) * sm90::kWarpgroupSize;
+}
 
 // One of the two pairs that a thread has a share of. Past the slice's end, it repeats the last.
 struct HeldPair {
@@ -134,33 +137,56 @@ __device__ sm90::PairRows<X, kChannels> LoadPairs(const PassArgs& args,
 }
 
 template <typename X, int kChannels>
-__device__ void NormalizePairs(uint32_t (&normal)[kChannels / 16][4], const PassArgs& args,
-                               const HeldPair (&pairs)[2], const SharedWeights<kChannels>& shared) {
-  LoadPairs<X, kChannels>(args, pairs).Normalize(normal, shared.norm, args.eps);
+__device__ void Normalize(uint32_t (&normal)[kChannels / 16][4],
+                          const sm90::PairRows<X, kChannels>& x, const PassArgs& args,
+                          const SharedWeights<kChannels>& shared) {
+  x.Normalize(normal, shared.norm, args.eps);
 #pragma unroll
   for (auto& fragment : normal) sm90::KeepInRegisters(fragment);
 }
 
 // sums (+)= fragments * weightsᵀ, where the weights have as many rows as `sums` has columns.
 template <int kCount, int kSteps>
-__device__ void Multiply(float (&sums)[kCount], const uint32_t (&fragments)[kSteps][4],
-                         uint32_t weights, bool accumulate = false) {
+__device__ void IssueProduct(float (&sums)[kCount], const uint32_t (&fragments)[kSteps][4],
+                             uint32_t weights, bool accumulate) {
   const sm90::KMajor tiles(weights);
-  sm90::MmaFence();
 #pragma unroll
   for (int step = 0; step < kSteps; ++step) {
     sm90::Mma<BFloat16>(sums, fragments[step],
                         tiles.Offset(step / 4 * 2 * kCount * sm90::kRowBytes).KStep(step % 4),
                         accumulate || step > 0);
   }
+}
+
+template <int kCount, int kSteps>
+__device__ void Multiply(float (&sums)[kCount], const uint32_t (&fragments)[kSteps][4],
+                         uint32_t weights) {
+  sm90::MmaFence();
+  IssueProduct(sums, fragments, weights, false);
   sm90::MmaCommit();
   sm90::MmaWait();
   sm90::KeepInRegisters(sums);
 }
 
+// Brings what a pass reads of a pair into L2. The lanes of its quad take turns at every 64 bytes.
+template <typename X, int kChannels, bool kFinishes>
+__device__ void Prefetch(const PassArgs& args, const HeldPair& pair) {
+  constexpr int kRun = 64 / sizeof(X);
+  const auto prefetch = [](const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); };
+  for (int channel = threadIdx.x % 4 * kRun; channel < kChannels; channel += 4 * kRun) {
+    prefetch(static_cast<const X*>(args.x) + pair.in_x * kChannels + channel);
+  }
+#pragma unroll 1
+  for (int head = threadIdx.x % 4; kFinishes && head < args.heads; head += 4) {
+    const int64_t at = pair.in_heads + (head * args.n << args.head_shift);
+    prefetch(args.attended + at);
+    if (StoresGate(kChannels)) prefetch(args.projected + 3 * args.tensor_stride + at);
+  }
+}
+
 // Loads the header and some chunks, and calls body(weights, pairs) on each of the warpgroup's
 // tiles.
-template <typename X, int kChannels, typename Body>
+template <typename X, int kChannels, bool kFinishes, typename Body>
 __device__ void RunPass(const PassArgs& args, int first_chunk, int chunks, Body body) {
   constexpr int kBytes = ChunkBytes(kChannels);
   auto& shared = sm90::DynamicShared<SharedWeights<kChannels>>();
@@ -181,9 +207,14 @@ __device__ void RunPass(const PassArgs& args, int first_chunk, int chunks, Body 
   __syncthreads();
   shared.loaded.Wait(0);
   const uint32_t blocks = gridDim.x / args.parts;
+  const uint32_t stride = blocks * (blockDim.x / sm90::kWarpgroupSize);
   for (uint32_t tile = sm90::WarpgroupIndex() * blocks + blockIdx.x / args.parts;
-       tile * kTilePairs < args.pairs;
-       tile += blocks * (kPassThreads<kChannels> / sm90::kWarpgroupSize)) {
+       tile * kTilePairs < args.pairs; tile += stride) {
+    if (args.prefetch) {
+#pragma unroll
+      for (int half = 0; half < 2; ++half)
+        Prefetch<X, kChannels, kFinishes>(args, {args, tile + stride, half});
+    }
     const HeldPair pairs[] = {{args, tile, 0}, {args, tile, 1}};
     body(shared, pairs);
   }
@@ -192,11 +223,12 @@ __device__ void RunPass(const PassArgs& args, int first_chunk, int chunks, Body 
 // ---- The passes ----
 
 template <typename X, int kChannels>
-__global__ void __launch_bounds__(kPassThreads<kChannels>, 1) ProjectPairs(const PassArgs args) {
+__global__ void __launch_bounds__(PassThreads(kChannels, false), 1)
+    ProjectPairs(const PassArgs args) {
   const int first_tensor = blockIdx.x % args.parts * args.part_tensors;
   const auto project = [&](const SharedWeights<kChannels>& shared, const HeldPair(&pairs)[2]) {
     uint32_t normal[kChannels / 16][4];
-    NormalizePairs<X>(normal, args, pairs, shared);
+    Normalize(normal, LoadPairs<X, kChannels>(args, pairs), args, shared);
     uint32_t weights = shared.chunks();
     for (int tensor = first_tensor; tensor < first_tensor + args.part_tensors; ++tensor) {
 #pragma unroll 1
@@ -227,8 +259,8 @@ __global__ void __launch_bounds__(kPassThreads<kChannels>, 1) ProjectPairs(const
       }
     }
   };
-  RunPass<X, kChannels>(args, first_tensor * args.width_chunks,
-                        args.part_tensors * args.width_chunks, project);
+  RunPass<X, kChannels, false>(args, first_tensor * args.width_chunks,
+                               args.part_tensors * args.width_chunks, project);
 }
 
 // A thread's share of one chunk of a tensor that is stored by head.
@@ -239,23 +271,27 @@ class HeadValues {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       const BFloat16* at = tensor + pairs[i % 2].ByHead(args, 2 * chunk + i / 2);
-      runs_[i % 2][i / 2] =
-          std::bit_cast<gpu::Vector<BFloat16>>(__ldcg(reinterpret_cast<const uint4*>(at)));
+      runs_[i % 2][i / 2] = __ldcg(reinterpret_cast<const uint4*>(at));
     }
   }
 
   // Indexed as an accumulator is.
   __device__ float operator[](int slot) const {
-    return gpu::ToFloat(runs_[slot / 2 % 2][slot / 16].values[slot % 16 / 4 * 2 + slot % 2]);
+    const uint4& run = runs_[slot / 2 % 2][slot / 16];
+    const uint32_t words[] = {run.x, run.y, run.z, run.w};
+    const float2 pair = gpu::Unpack2<BFloat16>(words[slot % 16 / 4]);
+    return slot % 2 == 0 ? pair.x : pair.y;
   }
 
  private:
-  gpu::Vector<BFloat16> runs_[2][2];
+  uint4 runs_[2][2];
 };
 
 template <typename X, int kChannels>
-__global__ void __launch_bounds__(kPassThreads<kChannels>, 1) FinishPairs(const PassArgs args) {
+__global__ void __launch_bounds__(PassThreads(kChannels, true), 1)
+    FinishPairs(const PassArgs args) {
   constexpr bool kStoredGate = StoresGate(kChannels);
+  constexpr int kBytes = ChunkBytes(kChannels);
   const int gate_chunks = kStoredGate ? 0 : args.width_chunks;
   const auto finish = [&](const SharedWeights<kChannels>& shared, const HeldPair(&pairs)[2]) {
     HeadValues attended;
@@ -267,13 +303,16 @@ __global__ void __launch_bounds__(kPassThreads<kChannels>, 1) FinishPairs(const 
       }
     };
     load(0);
+    sm90::PairRows<X, kChannels> x;
     [[maybe_unused]] uint32_t normal[kChannels / 16][4];
-    if constexpr (!kStoredGate) NormalizePairs<X>(normal, args, pairs, shared);
+    if constexpr (!kStoredGate) {
+      x = LoadPairs<X, kChannels>(args, pairs);
+      Normalize(normal, x, args, shared);
+      Multiply(logits, normal, shared.chunks());
+    }
     sm90::PairRows<X, kChannels> update = {};
 #pragma unroll 1
     for (int chunk = 0; chunk < args.width_chunks; ++chunk) {
-      const uint32_t weights = shared.chunks() + chunk * ChunkBytes(kChannels);
-      if constexpr (!kStoredGate) Multiply(logits, normal, weights);
       const auto gate = [&](int slot) {
         return sm90::TimesSigmoid(attended[slot], -sm90::kLog2OfE * logits[slot]);
       };
@@ -286,11 +325,19 @@ __global__ void __launch_bounds__(kPassThreads<kChannels>, 1) FinishPairs(const 
       for (auto& fragment : gated) sm90::KeepInRegisters(fragment);
       if (chunk + 1 < args.width_chunks) load(chunk + 1);
       sm90::KeepInRegisters(update.values);
-      Multiply(update.values, gated, weights + gate_chunks * ChunkBytes(kChannels), true);
+      sm90::MmaFence();
+      IssueProduct(update.values, gated, shared.chunks() + (gate_chunks + chunk) * kBytes, true);
+      // The next chunk's gate, which the last chunk drops. If it is a product of its own,
+      // nvcc 13.0 may give `gated` the registers of `normal`.
+      if constexpr (!kStoredGate)
+        IssueProduct(logits, normal, shared.chunks() + (chunk + 1) * kBytes, false);
+      sm90::MmaCommit();
+      sm90::MmaWait();
+      sm90::KeepInRegisters(update.values);
+      if constexpr (!kStoredGate) sm90::KeepInRegisters(logits);
     }
     if (args.residual) {
-      // Reading x again, from the cache, takes fewer registers than keeping it.
-      const auto x = LoadPairs<X, kChannels>(args, pairs);
+      if constexpr (kStoredGate) x = LoadPairs<X, kChannels>(args, pairs);
 #pragma unroll
       for (int i = 0; i < kChannels / 2; ++i) update.values[i] += x.values[i];
     }
@@ -300,8 +347,8 @@ __global__ void __launch_bounds__(kPassThreads<kChannels>, 1) FinishPairs(const 
         update.Store(half, static_cast<X*>(args.out) + pairs[half].in_x * kChannels);
     }
   };
-  RunPass<X, kChannels>(args, 4 * args.width_chunks - gate_chunks, gate_chunks + args.width_chunks,
-                        finish);
+  RunPass<X, kChannels, true>(args, 4 * args.width_chunks - gate_chunks,
+                              gate_chunks + args.width_chunks, finish);
 }
 
 // ---- Launching ----
@@ -309,16 +356,14 @@ __global__ void __launch_bounds__(kPassThreads<kChannels>, 1) FinishPairs(const 
 struct PassKernels {
   void (*project)(PassArgs);
   void (*finish)(PassArgs);
-  int threads;
 };
 
 template <int kChannels>
 PassKernels KernelsOf(DType dtype) {
   if (dtype == DType::kF32) {
-    return {ProjectPairs<float, kChannels>, FinishPairs<float, kChannels>, kPassThreads<kChannels>};
+    return {ProjectPairs<float, kChannels>, FinishPairs<float, kChannels>};
   }
-  return {ProjectPairs<BFloat16, kChannels>, FinishPairs<BFloat16, kChannels>,
-          kPassThreads<kChannels>};
+  return {ProjectPairs<BFloat16, kChannels>, FinishPairs<BFloat16, kChannels>};
 }
 
 PassKernels KernelsFor(const Params& p) {
@@ -352,7 +397,8 @@ PassArgs ArgsFor(const Passes& passes, const LaunchArgs& args, const Slice& slic
           .width_chunks = static_cast<int>(p.heads * p.head_size / kChunkWidth),
           .parts = 1,
           .eps = p.eps,
-          .residual = p.residual};
+          .residual = p.residual,
+          .prefetch = passes.prefetch};
 }
 
 int SharedBytes(const Params& p, int matrices) {
@@ -360,10 +406,11 @@ int SharedBytes(const Params& p, int matrices) {
                           matrices * p.heads * p.head_size * p.channels * sizeof(BFloat16));
 }
 
-gpu::Grid PassGrid(const Params& p, int processors, const PassArgs& pass, int matrices) {
+gpu::Grid PassGrid(const Params& p, int processors, const PassArgs& pass, bool finishes,
+                   int matrices) {
   const int64_t tiles = CeilDiv(int64_t{pass.pairs}, kTilePairs);
   return {.blocks = std::min<int64_t>(tiles, processors / pass.parts) * pass.parts,
-          .threads = KernelsFor(p).threads,
+          .threads = PassThreads(p.channels, finishes),
           .shared_bytes = SharedBytes(p, matrices),
           .pdl = true};
 }
@@ -398,7 +445,7 @@ Status Passes::Project(const LaunchArgs& args, const Slice& slice,
   if (SharedBytes(p, pass.part_tensors) > sm90::kMaxSharedBytes) {
     std::swap(pass.parts, pass.part_tensors);
   }
-  return gpu::Launch(KernelsFor(p).project, PassGrid(p, processors, pass, pass.part_tensors),
+  return gpu::Launch(KernelsFor(p).project, PassGrid(p, processors, pass, false, pass.part_tensors),
                      args.stream, pass);
 }
 
@@ -406,8 +453,8 @@ Status Passes::Finish(const LaunchArgs& args, const Slice& slice,
                       const Intermediates& buffers) const {
   const PassArgs pass = ArgsFor(*this, args, slice, buffers);
   return gpu::Launch(KernelsFor(p).finish,
-                     PassGrid(p, processors, pass, StoresGate(p.channels) ? 1 : 2), args.stream,
-                     pass);
+                     PassGrid(p, processors, pass, true, StoresGate(p.channels) ? 1 : 2),
+                     args.stream, pass);
 }
 
 }  // namespace kernelserve::triangle_attention

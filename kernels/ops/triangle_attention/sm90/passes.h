@@ -34,6 +34,7 @@ struct Passes {
   Params p;
   Operands operands;
   int processors;
+  bool prefetch;
 
   Packing PackWeights() const;
   // Normalises x, and writes those of `projected` and `bias` that are not null.

@@ -45,7 +45,7 @@ __device__ inline float PolynomialExp2(float x) {
 // Subtracts no maximum. bf16 has the range of f32, so this is as accurate as the usual way while a
 // row's sum stays well inside that range; Trusts says whether it did. A polynomial takes
 // kPolynomials of a thread's exponentials in each tile.
-template <int kPolynomials, bool kTruncates>
+template <int kPolynomials, bool kBranches>
 struct UnshiftedSoftmax {
   static constexpr bool kMayFail = true;
 
@@ -62,12 +62,11 @@ struct UnshiftedSoftmax {
 #pragma unroll
     for (int i = 0; i < kCount / 2; ++i) {
       // Truncating does as well as rounding, since the row's sum falls by as much on average.
-      probs[i / 4][i % 4] = kTruncates ? __byte_perm(__float_as_uint(logits[2 * i]),
-                                                     __float_as_uint(logits[2 * i + 1]), 0x7632)
-                                       : gpu::Pack2<T>(logits[2 * i], logits[2 * i + 1]);
+      probs[i / 4][i % 4] =
+          __byte_perm(__float_as_uint(logits[2 * i]), __float_as_uint(logits[2 * i + 1]), 0x7632);
     }
-    if (!mask.SomeHidden()) return;
-    const uint32_t hidden = (mask.bits & MaskWord::kRowHidden) != 0 ? gpu::Pack2<T>(1, 1) : 0;
+    if (kBranches && !mask.SomeHidden()) return;
+    const uint32_t hidden = (mask.bits & MaskWord::kRowHidden) != 0 ? 0x3f803f80 : 0;  // Ones.
 #pragma unroll
     for (int i = 0; i < kCount / 2; ++i) {
       const uint32_t visible = mask.Halves(i / 2);

@@ -102,7 +102,7 @@ Result<Plan> PlanSublayer(const Problem& problem, const DeviceInfo& device,
   constexpr int64_t kRowStep = kTaskRows * kClusterBlocks;
   const Params p = ParamsOf(problem);
   KS_RETURN_IF_ERROR(CheckTaken(p));
-  const Passes passes = {p, Operands(problem), device.processors};
+  const Passes passes = {p, Operands(problem), device.processors, options.config == "prefetch"};
   const auto scale = static_cast<float>(1 / std::sqrt(p.head_size));
   // Whole batch entries if one fits, and otherwise rows of one.
   int64_t batch_parts = CeilDiv(p.batch, std::max<int64_t>(1, kAmplePairs / (p.n * p.n)));
@@ -115,7 +115,7 @@ Result<Plan> PlanSublayer(const Problem& problem, const DeviceInfo& device,
         Core::Make({batches, rows, p.heads, p.n, p.n, p.head_size, scale, p.product}, device, ""));
     const Sublayer layer(passes, core, batches, rows);
     if (layer.workspace_bytes() <= options.workspace_limit || (batches == 1 && rows <= kRowStep)) {
-      return Plan{.config = rows < p.n ? StrCat("slices_of_", rows) : "",
+      return Plan{.config = rows < p.n ? StrCat("slices_of_", rows) : options.config,
                   .workspace_bytes = layer.workspace_bytes(),
                   .estimated_seconds = EstimateSeconds(problem.cost, device, kShareOfF32Peak),
                   .launch = layer,
@@ -133,6 +133,7 @@ const bool kSm90Registered = RegisterKernel({
     .backend = gpu::kBackend,
     .arch = sm90::kArch,
     .priority = kUntriedPriority,
+    .configs = {"plain", "prefetch"},
     .plan = PlanSublayer,
 });
 
