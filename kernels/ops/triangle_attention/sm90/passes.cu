@@ -56,19 +56,19 @@ __global__ void PackPassWeights(const WeightPackArgs args) {
            sm90::SwizzledOffset(row, column % kBoxColumns / 8) / 2 + column % 8] =
         gpu::FromFloat<BFloat16>(value);
   };
-  const int outer = index / channels;
-  const int inner = index % channels;
-  const int channel = sm90::RowChannel(inner, args.run);
-  const int feature = sm90::RowChannel(outer, 8);
+  const int feature = index / channels;
+  const int channel = index % channels;
+  const int outer = sm90::ColumnOf(feature, 8);
+  const int inner = sm90::ColumnOf(channel, args.run);
   auto* matrix = reinterpret_cast<BFloat16*>(args.packed + 1);
   for (int input = kQWeight; input <= kGateWeight; ++input, matrix += args.width * channels) {
     store(matrix + outer / kChunkWidth * kChunkWidth * channels, kChunkWidth, outer % kChunkWidth,
-          inner, load(input, feature * channels + channel));
+          inner, load(input, index));
   }
   store(matrix, channels, inner, outer, load(kToOutWeight, channel * args.width + feature));
-  if (outer < kMaxHeads) {
-    store(args.packed->bias_weight, kMaxHeads, outer, inner,
-          outer < args.heads ? load(kBiasWeight, outer * channels + channel) : 0);
+  if (feature < kMaxHeads) {
+    store(args.packed->bias_weight, kMaxHeads, feature, inner,
+          feature < args.heads ? load(kBiasWeight, index) : 0);
   }
 }
 
@@ -140,7 +140,7 @@ template <typename X, int kChannels>
 __device__ void Normalize(uint32_t (&normal)[kChannels / 16][4],
                           const sm90::PairRows<X, kChannels>& x, const PassArgs& args,
                           const SharedWeights<kChannels>& shared) {
-  x.Normalize(normal, shared.norm, args.eps);
+  x.Normalize(normal, x.Measure(args.eps), shared.norm);
 #pragma unroll
   for (auto& fragment : normal) sm90::KeepInRegisters(fragment);
 }
