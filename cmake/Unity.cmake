@@ -10,6 +10,8 @@ foreach(target IN LISTS targets)
   get_target_property(sources ${target} SOURCES)
   get_target_property(folder ${target} BINARY_DIR)
   list(FILTER sources INCLUDE REGEX "\\.(pb\\.cc|cu)$")
+  list(TRANSFORM sources PREPEND ${folder}/ REGEX "^[^/].*\\.cc$")
+  get_target_property(folder ${target} SOURCE_DIR)
   list(TRANSFORM sources PREPEND ${folder}/ REGEX "^[^/]")
   set_source_files_properties(${sources} TARGET_DIRECTORY ${target}
     PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
