@@ -32,10 +32,17 @@ struct ChunkRing {
   alignas(1024) std::byte stages[kStages][kBytes];
   sm90::Ring<kStages> barriers;
 
-  // For one thread of the block.
-  __device__ void Feed(Cursor at, const std::byte* chunk) {
-    sm90::BulkLoad(sm90::SharedAddress(stages[at.stage]), chunk, kBytes,
-                   barriers.Acquire(at, kBytes));
+  // For one thread of the block: all the chunks, `rounds` times over.
+  __device__ void Feed(const std::byte* packed, int chunks, int rounds) {
+    Cursor at;
+    for (int round = 0; round < rounds; ++round) {
+#pragma unroll 1
+      for (int chunk = 0; chunk < chunks; ++chunk, at.Advance()) {
+        sm90::Barrier& full = barriers.Acquire(at, kBytes);
+        sm90::BulkLoad(sm90::SharedAddress(stages[at.stage]), packed + int64_t{chunk} * kBytes,
+                       kBytes, full);
+      }
+    }
   }
 
   // Every consumer warp releases every stage.

@@ -63,7 +63,6 @@ struct Arguments {
   int chunks;
   int rounds;
   int lag;  // A warpgroup starts once the one before it has done this many chunks; 0 for at once.
-  int spread;
   bool residual;
   float eps;
 };
@@ -76,42 +75,14 @@ struct Shared {
   sm90::NormTable<kChannels> norm;
 };
 
-// Tiles go round the blocks first, so that a last, partial round is spread over all of them.
-template <int kChannels>
-__device__ inline int FirstRow(int round, int group) {
-  return ((round * Groups(kChannels) + group) * gridDim.x + blockIdx.x) * kTileRows;
-}
-
-// Streams the weights, and with each chunk brings a share of the next round's rows into L2. All
-// blocks keep in step, so fetching whole tiles would come in bursts.
-template <typename T, int kChannels>
-__device__ inline void Produce(const Arguments& args, ChunkRing<kChannels>& ring) {
-  constexpr int kPieceRows = 8;
-  constexpr int kTilePieces = kTileRows / kPieceRows;
-  constexpr int kPieces = Groups(kChannels) * kTilePieces;
-  typename ChunkRing<kChannels>::Cursor at;
-  for (int round = 0; round < args.rounds; ++round) {
-    int piece = 0;
-#pragma unroll 1
-    for (int chunk = 0; chunk < args.chunks; ++chunk, at.Advance()) {
-      ring.Feed(at, args.packed + int64_t{chunk} * ring.kBytes);
-#pragma unroll 1
-      for (; piece * args.spread < (chunk + 1 - args.chunks + args.spread) * kPieces; ++piece) {
-        const int row =
-            FirstRow<kChannels>(round + 1, piece / kTilePieces) + piece % kTilePieces * kPieceRows;
-        if (row >= args.rows) break;
-        sm90::BulkPrefetch(static_cast<const T*>(args.x) + int64_t{row} * kChannels,
-                           min(kPieceRows, args.rows - row) * kChannels * sizeof(T));
-      }
-    }
-  }
-}
-
 template <typename T, int kChannels>
 __device__ inline void Consume(const Arguments& args, Shared<kChannels>& shared, int group) {
   constexpr int kGroups = Groups(kChannels);
   const T* const x = static_cast<const T*>(args.x);
-  const auto first_row = [&](int round) { return FirstRow<kChannels>(round, group); };
+  // Tiles go round the blocks first, so that a last, partial round is spread over all of them.
+  const auto first_row = [&](int round) -> int {
+    return ((round * kGroups + group) * gridDim.x + blockIdx.x) * kTileRows;
+  };
   const auto held = [&](int round, int half) -> int {
     return first_row(round) + threadIdx.x % sm90::kWarpgroupSize / sm90::kWarpSize * 16 +
            sm90::LaneIndex() / 4 + 8 * half;
@@ -135,7 +106,7 @@ __device__ inline void Consume(const Arguments& args, Shared<kChannels>& shared,
     sm90::PairRows<T, kChannels> rows;
     rows.Load(from);
     if (const int next = first_row(round + 1);
-        args.spread == 0 && next < args.rows && threadIdx.x % sm90::kWarpgroupSize == 0) {
+        next < args.rows && threadIdx.x % sm90::kWarpgroupSize == 0) {
       sm90::BulkPrefetch(x + int64_t{next} * kChannels,
                          min(kTileRows, args.rows - next) * kChannels * sizeof(T));
     }
@@ -181,7 +152,7 @@ __global__ void __launch_bounds__(Threads(kChannels), 1) Transition(const Argume
   if (group == kGroups) {
     sm90::ShrinkRegisters<24>();
     if (threadIdx.x % sm90::kWarpgroupSize == 0) {
-      Produce<T>(args, shared.ring);
+      shared.ring.Feed(args.packed, args.chunks, args.rounds);
     }
   } else {
     sm90::GrowRegisters<kGroups == 2 ? 240 : 160>();
@@ -189,8 +160,7 @@ __global__ void __launch_bounds__(Threads(kChannels), 1) Transition(const Argume
   }
 }
 
-Result<Plan> PlanTransition(const Problem& problem, const DeviceInfo& device,
-                            const PlanOptions& options) {
+Result<Plan> PlanTransition(const Problem& problem, const DeviceInfo& device, const PlanOptions&) {
   const Params p = ParamsOf(problem);
   if (p.product != DType::kBF16) return Decline("it multiplies in bf16");
   if (p.rows > 1 << 30 || p.inner > 1 << 20) {
@@ -205,9 +175,6 @@ Result<Plan> PlanTransition(const Problem& problem, const DeviceInfo& device,
     // The ring must hold the chunks between the first warpgroup and the last.
     const int most_lag = (ChunkRing<kChannels>::kStages - 2) / (Groups(kChannels) - 1);
     const int lag = rounds > 1 ? std::min({kLag, most_lag, chunks}) : 0;
-    const int spread = options.config == "even"   ? chunks
-                       : options.config == "late" ? CeilDiv(chunks, 2)
-                                                  : 0;
     const gpu::Grid grid = {blocks, Threads(kChannels), sizeof(Shared<kChannels>), 1, true};
     const Operands operands(problem);
     const auto launch = [=](const LaunchArgs& args) {
@@ -215,7 +182,7 @@ Result<Plan> PlanTransition(const Problem& problem, const DeviceInfo& device,
                          {args.inputs[kX], args.outputs[0], operands.input(args, kMask),
                           operands.input(args, kNormWeight), operands.input(args, kNormBias),
                           static_cast<const std::byte*>(args.packed), static_cast<int>(p.rows),
-                          chunks, rounds, lag, spread, p.residual, p.eps});
+                          chunks, rounds, lag, p.residual, p.eps});
     };
     const int64_t bytes = int64_t{chunks} * ChunkBytes(kChannels);
     const auto pack = [=](const LaunchArgs& args) {
@@ -234,9 +201,8 @@ Result<Plan> PlanTransition(const Problem& problem, const DeviceInfo& device,
   });
 }
 
-const bool kKernelRegistered =
-    gpu::RegisterSm90Kernel("transition", "One kernel, which streams the inner width in chunks.",
-                            PlanTransition, {"even", "late"});
+const bool kKernelRegistered = gpu::RegisterSm90Kernel(
+    "transition", "One kernel, which streams the inner width in chunks.", PlanTransition);
 
 }  // namespace
 }  // namespace kernelserve::transition
