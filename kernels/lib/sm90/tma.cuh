@@ -99,16 +99,6 @@ __device__ inline void BulkLoad(uint32_t shared, const void* global, uint32_t by
       : "memory");
 }
 
-// The same, to the blocks that TmaLoadMulticast would reach.
-__device__ inline void BulkLoadMulticast(uint32_t shared, const void* global, uint32_t bytes,
-                                         Barrier& done, uint16_t blocks) {
-  asm volatile(
-      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1], %2, [%3], %4;" ::"r"(shared),
-      "l"(global), "r"(bytes), "r"(done.address()), "h"(blocks)
-      : "memory");
-}
-
 // Brings a run of bytes into L2 only.
 __device__ inline void BulkPrefetch(const void* global, uint32_t bytes,
                                     L2Hint hint = L2Hint::kNormal) {

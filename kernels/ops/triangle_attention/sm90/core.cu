@@ -1,6 +1,5 @@
 // Plans and launches the Hopper core, and packs its bias and its mask.
-#include <array>
-#include <numbers>
+#include <algorithm>
 
 #include "kernels/lib/gpu/dependent_launch.cuh"
 #include "kernels/lib/gpu/registration.cuh"
@@ -23,8 +22,8 @@ struct PackArgs {
 template <typename T>
 __device__ void PackBias(const PackArgs& args, uint32_t block) {
   const CoreTiling& tiling = args.tiling;
-  const int groups = tiling.tile_keys / 8;
-  const int first_key = block % tiling.key_tiles * tiling.tile_keys + threadIdx.x % 4 * 2;
+  constexpr int kGroups = kTileKeys / 8;
+  const int first_key = block % tiling.key_tiles * kTileKeys + threadIdx.x % 4 * 2;
   const uint32_t query_tile = block / tiling.key_tiles;
   const int first_query =
       query_tile % tiling.query_tiles * kTaskQueries + threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
@@ -39,15 +38,15 @@ __device__ void PackBias(const PackArgs& args, uint32_t block) {
     const float value = gpu::ToFloat(__ldg(bias + min(query, queries - 1) * args.bias.line +
                                            min(key, keys - 1) * args.bias.key));
     // The lowest finite value, which callers use as a mask, stays finite.
-    const float scaled = value * std::numbers::log2e_v<float>;
+    const float scaled = value * sm90::kLog2OfE;
     return key >= keys                      ? -INFINITY
            : isinf(scaled) && !isinf(value) ? copysignf(FLT_MAX, value)
                                             : scaled;
   };
-#pragma unroll 4
-  for (int group = 0; group < groups; ++group) {
+#pragma unroll
+  for (int group = 0; group < kGroups; ++group) {
     const int key = first_key + 8 * group;
-    args.packed_bias[(int64_t{block} * groups + group) * kConsumerThreads + threadIdx.x] = {
+    args.packed_bias[(int64_t{block} * kGroups + group) * kConsumerThreads + threadIdx.x] = {
         load(first_query, key), load(first_query, key + 1), load(first_query + 8, key),
         load(first_query + 8, key + 1)};
   }
@@ -70,9 +69,9 @@ __device__ void PackMask(const PackArgs& args, uint32_t block) {
   const int lane = sm90::LaneIndex();
   for (int tile = threadIdx.x / 32; tile < tiling.key_tiles; tile += kTaskWarps) {
     uint32_t bits = row_bits;
-    for (int i = 0; i < 2 && 2 * lane < tiling.tile_keys; ++i) {
-      bits |= visible(tile * tiling.tile_keys + 2 * lane + i) ? MaskWord::Visible(lane / 4 * 4 + i)
-                                                              : MaskWord::kSomeHidden;
+    for (int i = 0; i < 2 && 2 * lane < kTileKeys; ++i) {
+      bits |= visible(tile * kTileKeys + 2 * lane + i) ? MaskWord::Visible(lane / 4 * 4 + i)
+                                                       : MaskWord::kSomeHidden;
     }
     for (int other = 4; other < 32; other *= 2) bits |= __shfl_xor_sync(~0U, bits, other);
     if (lane < 4) {
@@ -97,39 +96,6 @@ __global__ void __launch_bounds__(kConsumerThreads) PackBiasAndMask(const PackAr
   }
 }
 
-using CoreKernel = void (*)(CoreArgs);
-
-struct Variant {
-  std::string name;
-  int keys;
-  int blocks;
-  int shared_bytes;
-  CoreKernel unshifted;  // For bf16. The shifted kernel then redoes the tasks where it failed.
-  CoreKernel shifted;
-  CoreKernel shifted_f16;
-};
-
-template <int kKeys, int kBlocks, int kPolynomials, bool kBranches, int kMode>
-Variant VariantOf() {
-  return {
-      StrCat("k", kKeys, "_c", kBlocks, "_p", kPolynomials, kBranches ? "_b" : "_f", kMode),
-      kKeys,
-      kBlocks,
-      sizeof(CoreStorage<kKeys>),
-      AttendRows<gpu::BFloat16, UnshiftedSoftmax<kPolynomials, kBranches>, kKeys, kBlocks, kMode>,
-      AttendRows<gpu::BFloat16, ShiftedSoftmax, kKeys, 1>,
-      AttendRows<gpu::Half, ShiftedSoftmax, kKeys, 1>};
-}
-
-const auto& Variants() {
-  static const std::array variants = {
-      VariantOf<32, 1, 0, false, 1>(), VariantOf<32, 1, 0, true, 1>(),
-      VariantOf<32, 1, 0, false, 0>(), VariantOf<32, 1, 1, false, 1>(),
-      VariantOf<32, 1, 2, false, 1>(), VariantOf<32, 2, 0, false, 1>(),
-      VariantOf<32, 2, 2, false, 1>(), VariantOf<48, 1, 0, false, 0>()};
-  return variants;
-}
-
 template <typename T>
 T* At(void* buffer, int64_t offset) {
   return reinterpret_cast<T*>(static_cast<std::byte*>(buffer) + offset);
@@ -139,7 +105,7 @@ Result<Plan> PlanCore(const Problem& problem, const DeviceInfo& device,
                       const PlanOptions& options) {
   constexpr double kShareOfF32Peak = 2;
   const CoreParams p = CoreParamsOf(problem);
-  KS_ASSIGN_OR_RETURN(const Core core, Core::Make(p, device, options.config));
+  KS_ASSIGN_OR_RETURN(const Core core, Core::Make(p, device));
   if (core.workspace_bytes() > options.workspace_limit) {
     return Decline("its copy of the bias needs ", core.workspace_bytes(), " bytes of workspace");
   }
@@ -147,8 +113,7 @@ Result<Plan> PlanCore(const Problem& problem, const DeviceInfo& device,
   const Strided bias = {nullptr, problem.input(kCoreBias).dtype, p.heads * plane, plane, p.keys, 1};
   Strided mask = {.batch = p.rows * p.keys, .line = p.keys, .key = 1};
   if (problem.has_input(kCoreMask)) mask.dtype = problem.input(kCoreMask).dtype;
-  return Plan{.config = core.config(),
-              .workspace_bytes = core.workspace_bytes(),
+  return Plan{.workspace_bytes = core.workspace_bytes(),
               .estimated_seconds = EstimateSeconds(problem.cost, device, kShareOfF32Peak),
               .launch = [=](const LaunchArgs& args) -> Status {
                 KS_RETURN_IF_ERROR(core.Pack(args.stream, bias.At(args.inputs[kCoreBias]),
@@ -164,47 +129,39 @@ const bool kSm90CoreRegistered = RegisterKernel({
     .doc = "Four rows at a time on Hopper's tensor cores, for f16 and bf16 heads up to 32.",
     .backend = gpu::kBackend,
     .arch = sm90::kArch,
-    .priority = kUntriedPriority,
-    .configs = Core::Configs(),
+    .priority = kTunedPriority,
     .plan = PlanCore,
+    // With fewer rows, most of each task would be padding.
+    .priority_for =
+        [](const Problem& problem, const DeviceInfo& /*device*/) {
+          return CoreParamsOf(problem).rows >= kTaskRows ? kTunedPriority : kPortablePriority - 1;
+        },
 });
 
 }  // namespace
 
-std::vector<std::string> Core::Configs() {
-  std::vector<std::string> names;
-  for (const Variant& variant : Variants()) names.push_back(variant.name);
-  return names;
-}
-
-const std::string& Core::config() const { return Variants()[variant_].name; }
-
-Result<Core> Core::Make(const CoreParams& p, const DeviceInfo& device, const std::string& config) {
+Result<Core> Core::Make(const CoreParams& p, const DeviceInfo& device) {
   constexpr int64_t kMaxCount = int64_t{1} << 30;
   if (p.dtype == DType::kF32) return Decline("it needs f16 or bf16 products");
   if (p.head_size > kHeadSize || p.head_size % 8 != 0) {
     return Decline("it needs heads of 8, 16, 24 or 32");
   }
-  Core core;
-  for (size_t i = 0; i < Variants().size(); ++i) {
-    if (Variants()[i].name == config) core.variant_ = static_cast<int>(i);
-  }
-  const int tile_keys = Variants()[core.variant_].keys;
-  const int64_t key_tiles = CeilDiv(p.keys, tile_keys);
+  const int64_t key_tiles = CeilDiv(p.keys, kTileKeys);
   const int64_t query_tiles = CeilDiv(p.queries, kTaskQueries);
-  const int64_t row_groups = RoundUp(CeilDiv(p.rows, kTaskRows), kClusterBlocks);
+  const int64_t row_groups = CeilDiv(p.rows, kTaskRows);
   const int64_t planes = p.batch * p.heads;
   const int64_t tasks = planes * query_tiles * row_groups;
   if (std::max({p.keys, p.queries, tasks * kTaskRows, planes * query_tiles * key_tiles}) >=
       kMaxCount) {
     return Decline("it needs fewer than 2^30 keys, queries and tiles");
   }
+  Core core;
   core.params_ = p;
   core.processors_ = device.processors;
-  core.tiling_ = {tile_keys, static_cast<int>(key_tiles), static_cast<int>(query_tiles),
+  core.tiling_ = {static_cast<int>(key_tiles), static_cast<int>(query_tiles),
                   static_cast<int>(row_groups), tasks};
   BufferLayout layout;
-  layout.Add(planes * query_tiles * key_tiles * kTaskQueries * tile_keys * sizeof(float));
+  layout.Add(planes * query_tiles * key_tiles * kTaskQueries * kTileKeys * sizeof(float));
   core.mask_at_ = layout.Add(p.batch * row_groups * key_tiles * kTileMaskWords * sizeof(uint32_t));
   core.failed_at_ = layout.Add(tasks * kTaskWarps);
   core.any_failed_at_ = layout.Add(sizeof(uint32_t));
@@ -226,7 +183,6 @@ Status Core::Pack(Stream* stream, const Strided& bias, const Strided& mask, void
 Status Core::Attend(Stream* stream, const void* q, const void* k, const void* v, void* out,
                     void* workspace) const {
   const CoreParams& p = params_;
-  const Variant& variant = Variants()[variant_];
   const auto map = [&](const void* data, int64_t tokens, int box) {
     const int64_t head = tokens * p.head_size;
     return sm90::MakeTensorMap(data, p.dtype,
@@ -240,28 +196,26 @@ Status Core::Attend(Stream* stream, const void* q, const void* k, const void* v,
   CoreArgs args = {.tiling = tiling_,
                    .heads = static_cast<int>(p.heads),
                    .queries = static_cast<int>(p.queries),
-                   .scale = p.scale * std::numbers::log2e_v<float>,
+                   .scale = p.scale * sm90::kLog2OfE,
                    .bias = At<float4>(workspace, 0),
                    .mask = At<uint32_t>(workspace, mask_at_),
                    .failed = At<uint64_t>(workspace, failed_at_),
                    .any_failed = At<uint32_t>(workspace, any_failed_at_)};
   KS_ASSIGN_OR_RETURN(args.q, map(q, p.queries, kTaskQueries));
   KS_ASSIGN_OR_RETURN(args.out, map(out, p.queries, kTaskQueries / kTaskWarps));
-  KS_ASSIGN_OR_RETURN(args.k, map(k, p.keys, variant.keys));
-  KS_ASSIGN_OR_RETURN(args.v, map(v, p.keys, variant.keys));
-  const auto launch = [&](CoreKernel kernel, int cluster) {
-    return gpu::Launch(kernel,
-                       {.blocks = std::min<int64_t>(tiling_.tasks, processors_ / cluster * cluster),
-                        .threads = kCoreThreads,
-                        .shared_bytes = variant.shared_bytes,
-                        .cluster = cluster,
-                        .pdl = true},
-                       stream, args);
-  };
-  if (p.dtype == DType::kF16) return launch(variant.shifted_f16, 1);
-  KS_RETURN_IF_ERROR(launch(variant.unshifted, variant.blocks));
+  KS_ASSIGN_OR_RETURN(args.k, map(k, p.keys, kTileKeys));
+  KS_ASSIGN_OR_RETURN(args.v, map(v, p.keys, kTileKeys));
+  const gpu::Grid grid = {.blocks = std::min<int64_t>(tiling_.tasks, processors_),
+                          .threads = kCoreThreads,
+                          .shared_bytes = sizeof(CoreStorage),
+                          .pdl = true};
+  if (p.dtype == DType::kF16) {
+    return gpu::Launch(AttendRows<gpu::Half, ShiftedSoftmax>, grid, stream, args);
+  }
+  KS_RETURN_IF_ERROR(gpu::Launch(AttendRows<gpu::BFloat16, UnshiftedSoftmax>, grid, stream, args));
+  // This one ends at once unless a task must be redone.
   args.only_failed = true;
-  return launch(variant.shifted, 1);
+  return gpu::Launch(AttendRows<gpu::BFloat16, ShiftedSoftmax>, grid, stream, args);
 }
 
 }  // namespace kernelserve::triangle_attention

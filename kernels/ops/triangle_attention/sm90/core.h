@@ -1,9 +1,7 @@
-// Triangle attention's core on Hopper, and the order in which it reads its bias and its mask.
+// Triangle attention's core on Hopper, which runs alone and inside the sublayer.
 #pragma once
 
 #include <cstdint>
-#include <string>
-#include <vector>
 
 #include "kernels/core/kernel.h"
 #include "kernels/ops/triangle_attention/op.h"
@@ -16,8 +14,7 @@ inline constexpr int kHeadSize = 32;  // Smaller heads are padded with zeros as 
 inline constexpr int kTaskQueries = 128;
 inline constexpr int kTaskRows = 4;
 inline constexpr int kTaskWarps = kTaskQueries / 16;
-// The blocks of a cluster take neighbouring groups of rows, and so need the same bias.
-inline constexpr int kClusterBlocks = 2;
+inline constexpr int kTileKeys = 32;
 
 // A tensor of any dtype, with strides in elements.
 struct Strided {
@@ -32,20 +29,16 @@ struct Strided {
 };
 
 struct CoreTiling {
-  int tile_keys = 0;
   int key_tiles = 0;
   int query_tiles = 0;
-  int row_groups = 0;  // A multiple of kClusterBlocks.
+  int row_groups = 0;
   int64_t tasks = 0;
 };
 
 class Core {
  public:
-  static std::vector<std::string> Configs();
-  static Result<Core> Make(const CoreParams& params, const DeviceInfo& device,
-                           const std::string& config);
+  static Result<Core> Make(const CoreParams& params, const DeviceInfo& device);
 
-  const std::string& config() const;
   int64_t workspace_bytes() const { return workspace_bytes_; }
 
   // Leaves the bias and the mask, which may be absent, in the workspace for Attend.
@@ -57,7 +50,6 @@ class Core {
  private:
   CoreParams params_;
   CoreTiling tiling_;
-  int variant_ = 0;
   int processors_ = 0;
   // The workspace starts with the bias.
   int64_t mask_at_ = 0;

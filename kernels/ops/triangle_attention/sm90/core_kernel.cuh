@@ -2,15 +2,16 @@
 // two warpgroups that take 64 of a task's queries each.
 //
 // With heads of 32 the exponentials are the bottleneck, so a score costs little else: one FMA that
-// scales it and adds its bias, and half a conversion. A tile's bias is read into registers once for
-// the task's four rows, and the sums of the probabilities come from columns of ones beside V.
+// scales it and adds its bias, and half an instruction each to pack and to mask it. A tile's bias
+// is read into registers once for the task's four rows, and the sums of the probabilities come from
+// columns of ones beside V.
 //
 // A step is one row and one tile of keys. It issues the next step's Q·Kᵀ and the previous step's
 // P·V, and turns its own scores into probabilities while they run.
 //
-//   ring        holds                                 is released when
-//   query_ring  a task and its queries                they are in registers
-//   key_ring    a tile of K, V, the bias and the mask  its last P·V is done, in the whole cluster
+//   ring        holds                                  is released when
+//   query_ring  a task and its queries                 they are in registers
+//   key_ring    a tile of K, V, the bias and the mask  its last P·V is done
 #pragma once
 
 #include "kernels/lib/sm90/attention/warp_uniform.cuh"
@@ -39,18 +40,16 @@ struct CoreArgs {
   bool only_failed;
 };
 
-// Neighbouring tasks share their bias, the next ones their keys, and a head's tasks are together.
+// Neighbouring tasks share their keys, and a head's tasks are together, so that both the keys and
+// the bias come from L2.
 struct alignas(16) CoreTask {
   CoreTask() = default;
 
   __device__ CoreTask(const CoreArgs& args, uint32_t index) {
-    const uint32_t rank = index % kClusterBlocks;
-    const uint32_t clusters = args.tiling.row_groups / kClusterBlocks;
-    index /= kClusterBlocks;
     query_tile = index % args.tiling.query_tiles;
     index /= args.tiling.query_tiles;
-    row_group = index % clusters * kClusterBlocks + rank;
-    index /= clusters;
+    row_group = index % args.tiling.row_groups;
+    index /= args.tiling.row_groups;
     head = index % args.heads;
     batch = index / args.heads;
   }
@@ -65,14 +64,13 @@ __device__ inline void ForEachTask(const CoreArgs& args, Visit visit) {
   }
 }
 
-template <int kKeys>
 struct CoreStorage {
-  static constexpr int kStages = 160 / kKeys;
+  static constexpr int kStages = 5;
 
   struct Stage {
-    uint8_t k[kTaskRows][kKeys * kHeadBytes];
-    uint8_t v[kTaskRows][kKeys * kHeadBytes];
-    float4 bias[kKeys / 8][kConsumerThreads];
+    uint8_t k[kTaskRows][kTileKeys * kHeadBytes];
+    uint8_t v[kTaskRows][kTileKeys * kHeadBytes];
+    float4 bias[kTileKeys / 8][kConsumerThreads];
   };
 
   Stage stages[kStages];
@@ -85,14 +83,10 @@ struct CoreStorage {
   sm90::Ring<1> query_ring;
 };
 
-template <int kKeys, int kBlocks>
-__device__ inline void LoadTasks(const CoreArgs& args, CoreStorage<kKeys>& shared) {
-  using Storage = CoreStorage<kKeys>;
-  constexpr int kTileVectors = kKeys / 8 * kConsumerThreads;
-  constexpr int kShare = kTileVectors / kBlocks;  // What this block loads for the cluster.
+__device__ inline void LoadTasks(const CoreArgs& args, CoreStorage& shared) {
+  constexpr int kTileVectors = kTileKeys / 8 * kConsumerThreads;
   const CoreTiling& tiling = args.tiling;
-  const int own = blockIdx.x % kBlocks * kShare;
-  sm90::RingCursor<Storage::kStages> at;
+  sm90::RingCursor<CoreStorage::kStages> at;
   sm90::RingCursor<1> query_at;
   ForEachTask(args, [&](uint32_t index) {
     const CoreTask task(args, index);
@@ -112,16 +106,10 @@ __device__ inline void LoadTasks(const CoreArgs& args, CoreStorage<kKeys>& share
     for (int tile = 0; tile < tiling.key_tiles; ++tile) {
       auto& stage = shared.stages[at.stage];
       sm90::Barrier& full = shared.key_ring.Acquire(at, sizeof(stage) + sizeof(shared.masks[0]));
-      const int place[] = {0, tile * kKeys, task.head, row, task.batch};
+      const int place[] = {0, tile * kTileKeys, task.head, row, task.batch};
       sm90::TmaLoad(sm90::SharedAddress(stage.k), args.k, place, full);
       sm90::TmaLoad(sm90::SharedAddress(stage.v), args.v, place, full);
-      const uint32_t share = sm90::SharedAddress(&stage.bias[0][0] + own);
-      if constexpr (kBlocks == 1) {
-        sm90::BulkLoad(share, bias, sizeof(stage.bias), full);
-      } else {
-        sm90::BulkLoadMulticast(share, bias + own, kShare * sizeof(float4), full,
-                                (1 << kBlocks) - 1);
-      }
+      sm90::BulkLoad(sm90::SharedAddress(stage.bias), bias, sizeof(stage.bias), full);
       sm90::BulkLoad(sm90::SharedAddress(shared.masks[at.stage]), mask, sizeof(shared.masks[0]),
                      full);
       bias += kTileVectors;
@@ -131,12 +119,11 @@ __device__ inline void LoadTasks(const CoreArgs& args, CoreStorage<kKeys>& share
   });
 }
 
-template <typename T, typename Softmax, int kKeys, int kBlocks, int kMode = 0>
+template <typename T, typename Softmax>
 class CoreConsumer {
  public:
-  using Storage = CoreStorage<kKeys>;
-
-  __device__ CoreConsumer(const CoreArgs& args, Storage& shared) : args_(args), shared_(shared) {}
+  __device__ CoreConsumer(const CoreArgs& args, CoreStorage& shared)
+      : args_(args), shared_(shared) {}
 
   __device__ void Run(uint32_t index) {
     const CoreTask task = ReceiveTask();
@@ -161,9 +148,9 @@ class CoreConsumer {
   }
 
  private:
-  static constexpr int kScores = kKeys / 2;
+  static constexpr int kScores = kTileKeys / 2;
   static constexpr int kValues = kHeadSize / 2;  // Four sums follow them in a row's accumulator.
-  using Stage = Storage::Stage;
+  using Stage = CoreStorage::Stage;
 
   // This lane's place in 16 swizzled heads, for moving their step-th 16 values as a fragment.
   __device__ static uint32_t FragmentOffset(int step) {
@@ -221,7 +208,8 @@ class CoreConsumer {
         softmax[row].template Step<T>(logits, {masks[row]}, probs_[row], out_[row]);
 #pragma unroll
         for (auto& fragment : probs_[row]) sm90::KeepInRegisters(fragment);
-        sm90::MmaWait<kMode>();
+        // ptxas serialises all products if one whose sums the loop touches outlives an iteration.
+        sm90::MmaWait<Softmax::kRescales ? 0 : 1>();
       }
       if (tile > 0) Release(previous);
       previous = stage;
@@ -237,7 +225,7 @@ class CoreConsumer {
 
   __device__ void LoadBias(int stage) {
 #pragma unroll
-    for (int group = 0; group < kKeys / 8; ++group) {
+    for (int group = 0; group < kTileKeys / 8; ++group) {
       uint32_t words[4];
       sm90::LoadShared(words, sm90::SharedAddress(&shared_.stages[stage].bias[group][thread_]));
 #pragma unroll
@@ -249,20 +237,21 @@ class CoreConsumer {
     const sm90::Operand<sm90::Major::kK, kHeadBytes> keys(sm90::SharedAddress(shared_.stages));
 #pragma unroll
     for (int step = 0; step < 2; ++step) {
-      sm90::Mma<T>(scores_[row % 2], queries_[row][step],
-                   keys.Offset(row * kKeys * kHeadBytes).KStep(step).Offset(stage * sizeof(Stage)),
-                   step > 0);
+      sm90::Mma<T>(
+          scores_[row % 2], queries_[row][step],
+          keys.Offset(row * kTileKeys * kHeadBytes).KStep(step).Offset(stage * sizeof(Stage)),
+          step > 0);
     }
     sm90::MmaCommit();
   }
 
   __device__ void IssuePV(int stage, int row, bool accumulate) {
     const sm90::Operand<sm90::Major::kMN, kHeadBytes> values(
-        sm90::SharedAddress(shared_.stages[0].v), offsetof(Storage, ones) - offsetof(Stage, v));
+        sm90::SharedAddress(shared_.stages[0].v), offsetof(CoreStorage, ones) - offsetof(Stage, v));
 #pragma unroll
-    for (int step = 0; step < kKeys / 16; ++step) {
+    for (int step = 0; step < kTileKeys / 16; ++step) {
       sm90::Mma<T>(out_[row], probs_[row][step],
-                   values.TowardNextTile(row * kKeys + step * 16, kHeadBytes)
+                   values.TowardNextTile(row * kTileKeys + step * 16, kHeadBytes)
                        .TowardNextTile(stage, sizeof(Stage)),
                    accumulate || step > 0);
     }
@@ -270,12 +259,7 @@ class CoreConsumer {
   }
 
   __device__ void Release(int stage) {
-    sm90::Barrier& empty = shared_.key_ring.empty[stage];
-    if constexpr (kBlocks == 1) {
-      if (sm90::LaneIndex() == 0) empty.Arrive();
-    } else {
-      if (sm90::LaneIndex() < kBlocks) empty.ArriveAt(sm90::LaneIndex());
-    }
+    if (sm90::LaneIndex() == 0) shared_.key_ring.empty[stage].Arrive();
   }
 
   // Returns whether one of the thread's results cannot be trusted.
@@ -319,51 +303,43 @@ class CoreConsumer {
   }
 
   const CoreArgs& args_;
-  Storage& shared_;
+  CoreStorage& shared_;
   const int thread_ = threadIdx.x - sm90::kWarpgroupSize;
   const int warp_ = sm90::WarpUniform(thread_ / sm90::kWarpSize);
-  sm90::RingCursor<Storage::kStages> at_;
+  sm90::RingCursor<CoreStorage::kStages> at_;
   sm90::RingCursor<1> query_at_;
   uint32_t queries_[kTaskRows][2][4];
   float bias_[kScores];
   float scores_[2][kScores] = {};
-  uint32_t probs_[kTaskRows][kKeys / 16][4] = {};
+  uint32_t probs_[kTaskRows][kTileKeys / 16][4] = {};
   float out_[kTaskRows][kValues + 4] = {};
 };
 
-// kBlocks is the size of a cluster.
-template <typename T, typename Softmax, int kKeys, int kBlocks, int kMode = 0>
+template <typename T, typename Softmax>
 __global__ void __launch_bounds__(kCoreThreads, 1)
     AttendRows(const __grid_constant__ CoreArgs args) {
-  using Storage = CoreStorage<kKeys>;
-  static_assert(sizeof(Storage) <= sm90::kMaxSharedBytes);
-  auto& shared = sm90::DynamicShared<Storage>();
+  static_assert(sizeof(CoreStorage) <= sm90::kMaxSharedBytes);
+  auto& shared = sm90::DynamicShared<CoreStorage>();
   if (threadIdx.x == 0) {
-    shared.key_ring.Init(kBlocks * kTaskWarps);
+    shared.key_ring.Init(kTaskWarps);
     shared.query_ring.Init(kTaskWarps);
     sm90::FenceBarrierInit();
   }
   if (threadIdx.x < sizeof(shared.ones) / 4) shared.ones[threadIdx.x] = gpu::Pack2<T>(1, 1);
   sm90::FenceSharedForAsync();
   __syncthreads();
-  if constexpr (kBlocks > 1) sm90::ClusterSyncRelaxed();
   sm90::PdlLaunchDependents();
   sm90::PdlWait();
   if (args.only_failed && *args.any_failed == 0) return;
   if (sm90::WarpgroupIndex() == 0) {
     sm90::ShrinkRegisters<24>();
-    if (sm90::WarpIndex() == 0 && sm90::ElectOne()) LoadTasks<kKeys, kBlocks>(args, shared);
-    __syncwarp();
+    if (sm90::WarpIndex() == 0 && sm90::ElectOne()) LoadTasks(args, shared);
   } else {
     sm90::GrowRegisters<240>();
-    CoreConsumer<T, Softmax, kKeys, kBlocks, kMode> consumer(
-        args, attention::fmha::WithUniformAddress(shared));
+    CoreConsumer<T, Softmax> consumer(args, attention::fmha::WithUniformAddress(shared));
     ForEachTask(args, [&](uint32_t index) { consumer.Run(index); });
     if (sm90::LaneIndex() == 0) sm90::WaitStoresDone();
-    __syncwarp();
   }
-  // A block's barriers must outlive its neighbour's arrivals.
-  if constexpr (kBlocks > 1) sm90::ClusterSyncRelaxed();
 }
 
 }  // namespace kernelserve::triangle_attention

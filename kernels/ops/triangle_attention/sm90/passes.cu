@@ -91,7 +91,6 @@ struct PassArgs {
   int parts, part_tensors;
   float eps;
   bool residual;
-  bool prefetch;
 };
 
 // As many warpgroups as there are registers for.
@@ -207,10 +206,12 @@ __device__ void RunPass(const PassArgs& args, int first_chunk, int chunks, Body 
   __syncthreads();
   shared.loaded.Wait(0);
   const uint32_t blocks = gridDim.x / args.parts;
-  const uint32_t stride = blocks * (blockDim.x / sm90::kWarpgroupSize);
+  constexpr int kGroups = PassThreads(kChannels, kFinishes) / sm90::kWarpgroupSize;
+  const uint32_t stride = blocks * kGroups;
   for (uint32_t tile = sm90::WarpgroupIndex() * blocks + blockIdx.x / args.parts;
        tile * kTilePairs < args.pairs; tile += stride) {
-    if (args.prefetch) {
+    // Two warpgroups are too few to hide each other's loads.
+    if constexpr (kGroups == 2) {
 #pragma unroll
       for (int half = 0; half < 2; ++half)
         Prefetch<X, kChannels, kFinishes>(args, {args, tile + stride, half});
@@ -397,8 +398,7 @@ PassArgs ArgsFor(const Passes& passes, const LaunchArgs& args, const Slice& slic
           .width_chunks = static_cast<int>(p.heads * p.head_size / kChunkWidth),
           .parts = 1,
           .eps = p.eps,
-          .residual = p.residual,
-          .prefetch = passes.prefetch};
+          .residual = p.residual};
 }
 
 int SharedBytes(const Params& p, int matrices) {

@@ -34,7 +34,6 @@ struct Passes {
   Params p;
   Operands operands;
   int processors;
-  bool prefetch;
 
   Packing PackWeights() const;
   // Normalises x, and writes those of `projected` and `bias` that are not null.

@@ -31,23 +31,11 @@ struct MaskWord {
   uint32_t bits;
 };
 
-// 2^x to 1e-4, without the special-function unit. It stops at 2^-125 and at 2^127, and gives a huge
-// value for NaN.
-__device__ inline float PolynomialExp2(float x) {
-  constexpr float kRounder = 0x1.8p23F;
-  asm("max.NaN.f32 %0, %0, -125.0; min.NaN.f32 %0, %0, 127.0;" : "+f"(x));
-  const float whole = x + kRounder;
-  const float part = x - (whole - kRounder);
-  const float power = fmaf(fmaf(fmaf(0.0550089F, part, 0.242211F), part, 0.693283F), part, 1);
-  return __uint_as_float(__float_as_uint(power) + (__float_as_uint(whole) << 23));
-}
-
 // Subtracts no maximum. bf16 has the range of f32, so this is as accurate as the usual way while a
-// row's sum stays well inside that range; Trusts says whether it did. A polynomial takes
-// kPolynomials of a thread's exponentials in each tile.
-template <int kPolynomials, bool kBranches>
+// row's sum stays well inside that range; Trusts says whether it did.
 struct UnshiftedSoftmax {
   static constexpr bool kMayFail = true;
+  static constexpr bool kRescales = false;
 
   __device__ static bool Trusts(float sum) { return sum > 0x1p-60F && sum < 0x1p100F; }
 
@@ -55,23 +43,16 @@ struct UnshiftedSoftmax {
   __device__ void Step(float (&logits)[kCount], MaskWord mask, uint32_t (&probs)[kCount / 8][4],
                        float (& /*out*/)[kOutputs]) {
     static_assert(std::is_same_v<T, gpu::BFloat16>);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      logits[i] = i < kCount - kPolynomials ? sm90::FastExp2(logits[i]) : PolynomialExp2(logits[i]);
-    }
+    constexpr uint32_t kOnes = 0x3f803f80;
+    const uint32_t hidden = (mask.bits & MaskWord::kRowHidden) != 0 ? kOnes : 0;
 #pragma unroll
     for (int i = 0; i < kCount / 2; ++i) {
       // Truncating does as well as rounding, since the row's sum falls by as much on average.
-      probs[i / 4][i % 4] =
-          __byte_perm(__float_as_uint(logits[2 * i]), __float_as_uint(logits[2 * i + 1]), 0x7632);
-    }
-    if (kBranches && !mask.SomeHidden()) return;
-    const uint32_t hidden = (mask.bits & MaskWord::kRowHidden) != 0 ? 0x3f803f80 : 0;  // Ones.
-#pragma unroll
-    for (int i = 0; i < kCount / 2; ++i) {
+      const uint32_t pair = __byte_perm(__float_as_uint(sm90::FastExp2(logits[2 * i])),
+                                        __float_as_uint(sm90::FastExp2(logits[2 * i + 1])), 0x7632);
+      // The mask fits between the exponentials, where a branch would keep steps from overlapping.
       const uint32_t visible = mask.Halves(i / 2);
-      uint32_t& pair = probs[i / 4][i % 4];
-      pair = (pair & visible) | (hidden & ~visible);
+      probs[i / 4][i % 4] = (pair & visible) | (hidden & ~visible);
     }
   }
 };
@@ -80,6 +61,7 @@ struct UnshiftedSoftmax {
 class ShiftedSoftmax {
  public:
   static constexpr bool kMayFail = false;
+  static constexpr bool kRescales = true;
 
   template <typename T, int kCount, int kOutputs>
   __device__ void Step(float (&logits)[kCount], MaskWord mask, uint32_t (&probs)[kCount / 8][4],

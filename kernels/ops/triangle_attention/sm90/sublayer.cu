@@ -3,7 +3,6 @@
 #include <cmath>
 
 #include "kernels/lib/gpu/registration.cuh"
-#include "kernels/lib/sm90/sync.cuh"
 #include "kernels/ops/triangle_attention/sm90/core.h"
 #include "kernels/ops/triangle_attention/sm90/passes.h"
 
@@ -99,23 +98,23 @@ Result<Plan> PlanSublayer(const Problem& problem, const DeviceInfo& device,
   constexpr double kShareOfF32Peak = 2;
   // The GPU is full long before a slice has this many pairs.
   constexpr int64_t kAmplePairs = int64_t{1} << 22;
-  constexpr int64_t kRowStep = kTaskRows * kClusterBlocks;
   const Params p = ParamsOf(problem);
   KS_RETURN_IF_ERROR(CheckTaken(p));
-  const Passes passes = {p, Operands(problem), device.processors, options.config == "prefetch"};
+  const Passes passes = {p, Operands(problem), device.processors};
   const auto scale = static_cast<float>(1 / std::sqrt(p.head_size));
+  const int64_t padded_pairs = RoundUp(p.n, kTaskQueries) * RoundUp(p.n, kTileKeys);
   // Whole batch entries if one fits, and otherwise rows of one.
-  int64_t batch_parts = CeilDiv(p.batch, std::max<int64_t>(1, kAmplePairs / (p.n * p.n)));
+  int64_t batch_parts = CeilDiv(p.batch, std::max<int64_t>(1, kAmplePairs / padded_pairs));
   int64_t row_parts = CeilDiv(p.n * p.n, kAmplePairs);
   for (;;) {
     const int64_t batches = CeilDiv(p.batch, batch_parts);
-    const int64_t rows = std::min(p.n, RoundUp(CeilDiv(p.n, row_parts), kRowStep));
+    const int64_t rows = std::min(p.n, RoundUp(CeilDiv(p.n, row_parts), kTaskRows));
     KS_ASSIGN_OR_RETURN(
         const Core core,
-        Core::Make({batches, rows, p.heads, p.n, p.n, p.head_size, scale, p.product}, device, ""));
+        Core::Make({batches, rows, p.heads, p.n, p.n, p.head_size, scale, p.product}, device));
     const Sublayer layer(passes, core, batches, rows);
-    if (layer.workspace_bytes() <= options.workspace_limit || (batches == 1 && rows <= kRowStep)) {
-      return Plan{.config = rows < p.n ? StrCat("slices_of_", rows) : options.config,
+    if (layer.workspace_bytes() <= options.workspace_limit || (batches == 1 && rows <= kTaskRows)) {
+      return Plan{.config = rows < p.n ? StrCat("slices_of_", rows) : "",
                   .workspace_bytes = layer.workspace_bytes(),
                   .estimated_seconds = EstimateSeconds(problem.cost, device, kShareOfF32Peak),
                   .launch = layer,
@@ -126,16 +125,10 @@ Result<Plan> PlanSublayer(const Problem& problem, const DeviceInfo& device,
   }
 }
 
-const bool kSm90Registered = RegisterKernel({
-    .op = "triangle_attention",
-    .name = "triangle_attention.sm90",
-    .doc = "One pass that normalises and projects, the Hopper core, and one pass for the rest.",
-    .backend = gpu::kBackend,
-    .arch = sm90::kArch,
-    .priority = kUntriedPriority,
-    .configs = {"plain", "prefetch"},
-    .plan = PlanSublayer,
-});
+const bool kSm90Registered = gpu::RegisterSm90Kernel(
+    "triangle_attention",
+    "One pass that normalises and projects, the Hopper core, and one pass for the rest.",
+    PlanSublayer);
 
 }  // namespace
 }  // namespace kernelserve::triangle_attention
