@@ -34,6 +34,8 @@ class Client:
     Times are in seconds. A `timeout` covers a whole call, its transfers and retries included.
     """
 
+    is_local = False  # Whether the kernels run in this process, with no server.
+
     def __init__(
         self,
         address: str | None = None,
