@@ -1,5 +1,6 @@
 """Ctrl-C at any instant: the next call works, and nothing is left behind."""
 
+import dis
 import itertools
 import os
 import random
@@ -7,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -34,6 +36,8 @@ class Workload:
         self.calls = {
             "program": lambda: ks.program(relu)(x=self.small),
             "loop": lambda: list(self.program.loop(x=self.small, rounds=2)),
+            "left loop": self._leave_a_loop,
+            "release": lambda: ks.zeros(4).release(),
             "small": lambda: ks.run("add", {"a": self.small, "b": self.small}),
             "kept": lambda: ks.run("relu", {"x": ks.zeros(4)}, keep=True),
             "large": lambda: ks.run("relu", {"x": large}),
@@ -42,7 +46,17 @@ class Workload:
             "download": lambda: self.resident.numpy(out=self.out),
         }
 
+    def _leave_a_loop(self):
+        with closing(self.program.loop(x=self.small, rounds=10**12)) as loop:
+            next(loop)
+
+    def check_nothing_is_taken(self):
+        replica = self.ks._balancer.home
+        assert not replica.calls
+        wait_until(lambda: not replica.endpoint.pool._busy)  # The background thread borrows too.
+
     def check(self):
+        self.check_nothing_is_taken()
         self.out[::512] = -7
         assert_same(self.calls["small"]()["out"], self.small + self.small)
         assert [tensor.handle for tensor in self.ks.tensors()] == self.expected
@@ -50,7 +64,6 @@ class Workload:
 
     def check_end(self):
         replica = self.ks._balancer.home
-        wait_until(lambda: not replica.calls and not replica.endpoint.pool._busy)
         self.ks.unshare()
         assert not replica.regions._all and not replica.regions.staging._users
         usage = self.ks.info()["usage"]
@@ -107,12 +120,14 @@ def test_an_interrupt_at_each_instant_of_a_call(workload):
     """Python runs a signal's handler as a function starts, and as a C function returns."""
 
     def interrupt(frame, event, _):
-        if event in ("call", "c_return") and next(countdown) == 0:
+        # The hook also sees a generator being closed, where its error would skip every `finally`.
+        is_closing = frame.f_code.co_code[frame.f_lasti] == dis.opmap["YIELD_VALUE"]
+        if event in ("call", "c_return") and not is_closing and next(countdown) == 0:
             raise KeyboardInterrupt  # This also removes the hook.
 
     for name, call in workload.calls.items():
         call()
-        stride = 1 if name in ("small", "kept") else 7
+        stride = 1 if name in ("small", "kept", "loop", "left loop", "release") else 7
         for instant in itertools.count(random.randrange(stride), stride):
             countdown = itertools.count(instant, -1)
             try:
@@ -122,7 +137,9 @@ def test_an_interrupt_at_each_instant_of_a_call(workload):
                 if next(countdown) >= 0:
                     break
             except KeyboardInterrupt:
-                pass
+                # While the traceback lives, as at a prompt. An open iterator is the caller's own.
+                if name != "left loop":
+                    workload.check_nothing_is_taken()
             workload.check()
         assert instant > 50
 

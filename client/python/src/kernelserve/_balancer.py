@@ -98,7 +98,8 @@ class Balancer:
                     replica.calls.add(call)
                     replica.session.enter(call)
                     result = work(replica, call)
-                    replica.finish(call)
+                    if not call.is_stream:
+                        replica.finish(call)
                     return result
                 except _errors.Error as error:
                     replica.finish(call, error)

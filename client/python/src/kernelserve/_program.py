@@ -157,43 +157,50 @@ class Program:
     def _rounds(
         self, step: Step, fields: _wire.Message, priority: str, new_call: Callable[[], Call]
     ) -> Generator[Result, None, None]:
+        finish: Callable[[], None] = lambda: None  # noqa: E731
+
         def start(memory: Memory, replica: Replica, call: Call) -> tuple[Any, ...]:
             """Up to the first reply, a loop is retried as any call is."""
+            nonlocal finish
+            finish = partial(replica.finish, call)
             binding = Binding(step, priority, False, memory)
             binding.message.call.loop.CopyFrom(fields)
             for name in step.outputs or ():
                 binding.message.call.outputs.add(name=name)
             replies = replica.endpoint.loop(self._attempt(binding, replica, call).unshared(), call)
-            return (
-                binding,
-                replica,
-                replies,
-                Lease(replica.regions, call).run(replies, memory.changes),
-            )
+            data = Lease(replica.regions, call).run(replies, memory.changes)
+            replica.session.release_soon(call.temporaries)
+            return binding, replica.endpoint.address.target, replies, data
 
-        call = new_call()
-        binding, replica, replies, data = self._perform(start, step.inputs, call, spread=True)
+        call, replies = new_call(), None
+        call.is_stream = True
         try:
-            replica.calls.add(call)
-            while data is not None:
-                reply = _wire.parse("RunResponse", data)
-                values = _binding.inline_outputs(reply)
-                if binding.device is not None:
-                    values = {n: _arrays.to_torch(v, binding.device) for n, v in values.items()}
-                result = binding.result(reply, [values], replica.endpoint.address.target)
-                if binding.device is not None:
-                    _grad.guard_results([step], [result])
-                yield result
-                data = next(replies, None)
-        except _errors.Error as error:
-            if error.reason == _errors.NOT_RUN:  # That is so only of its last round.
-                error.reason = None
-            raise
+            try:
+                binding, server, replies, data = self._perform(start, step.inputs, call, True)
+                while data is not None:
+                    reply = _wire.parse("RunResponse", data)
+                    values = _binding.inline_outputs(reply)
+                    if binding.device is not None:
+                        values = {n: _arrays.to_torch(v, binding.device) for n, v in values.items()}
+                    result = binding.result(reply, [values], server)
+                    if binding.device is not None:
+                        _grad.guard_results([step], [result])
+                    try:
+                        yield result
+                    except GeneratorExit:
+                        # A round that fails after the caller has left has ended the loop as well.
+                        with suppress(_errors.InvalidArgument, _errors.Cancelled):
+                            replies.close()
+                        return
+                    data = next(replies, None)
+            except _errors.Error as error:
+                if replies and error.reason == _errors.NOT_RUN:  # Only its last round did not.
+                    error.reason = None
+                raise
+            finally:
+                finish()
         finally:
-            replica.calls.discard(call)
-            # A round that fails after the caller has left has ended the loop just as well.
-            with suppress(_errors.InvalidArgument, _errors.Cancelled):
-                replies.close()
+            finish()  # Ctrl-C may have come in the middle of the first.
 
     def _perform(
         self,

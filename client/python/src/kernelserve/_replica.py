@@ -93,8 +93,9 @@ class Replica:
 
     def finish(self, call: Call, failure: BaseException | None = None) -> None:
         """Gives back all that an attempt took. If this is interrupted, it is called again."""
-        if failure is not None:
+        if failure is not None or call.is_stream:
             self.endpoint.pool.reclaim(call)
+        if failure is not None:
             if call.release_keys and not _errors.proves_finished(failure):
                 self.session.release_soon([], call.release_keys)
             call.release_keys.clear()

@@ -61,6 +61,7 @@ class Call:
     may_have_run = False  # A request was sent, and nothing proves that it did not run.
     may_have_changed = False  # That request changes a tensor, so the call is never repeated.
     is_output_unsafe = False  # The server may still write to the caller's memory.
+    is_stream = False  # Its attempt outlasts `Balancer.perform`, so its reader must finish it.
     spin_seconds = 0.0  # How long to poll for a reply before sleeping.
     _backoffs = 0
 

@@ -2,6 +2,8 @@
 
 import queue
 from collections.abc import Callable, Generator, Hashable, Mapping
+from contextlib import suppress
+from functools import partial
 from typing import Any, TypeVar
 
 import grpc
@@ -41,6 +43,11 @@ def _until_closed(
         stop()
         while next_round() is not None:
             pass
+
+
+def _give_up(replies: Generator[bytes, None, None]) -> None:
+    with suppress(_errors.Cancelled):
+        replies.throw(_errors.Cancelled("the loop was given up"))
 
 
 class Endpoint:
@@ -106,24 +113,42 @@ class Endpoint:
     ) -> T:
         """Any RPC. The first function finishes it on a connection, or the second makes it."""
         refusals = 0
-        while connection := self._borrow(call):
-            try:
-                connection.start(path(method), self._metadata(call))
-                result = directly(connection)
-            except OSError as error:
+        try:
+            while connection := self._borrow(call):
+                try:
+                    connection.start(path(method), self._metadata(call))
+                    result = directly(connection)
+                except OSError as error:
+                    is_unsent = connection.is_sending
+                    self.pool.give_back(connection, call)
+                    refusals += 1
+                    if isinstance(error, StreamRefused) and refusals < _MOST_REFUSED_STREAMS:
+                        continue
+                    raise self._socket_failure(error, is_unsent, call) from None
                 self.pool.give_back(connection, call)
-                refusals += 1
-                if isinstance(error, StreamRefused) and refusals < _MOST_REFUSED_STREAMS:
-                    continue
-                raise self._socket_failure(error, connection.is_sending, call) from None
-            self.pool.give_back(connection, call)
-            return result
+                return result
+        except BaseException:
+            self.pool.reclaim(call)  # Not every RPC is part of an attempt, which would do this.
+            raise
         result = self._on_channel(method, call, through_grpcio, channel)
         self._is_direct = self._is_direct or False
         return result
 
     def loop(self, request: bytes, call: Call) -> Generator[bytes, None, None]:
-        """The replies of RunLoop. Closing this stops the loop, and waits until it has ended."""
+        """The replies of RunLoop. Closing this stops the loop, and waits until it has ended.
+
+        Finishing the call's attempt gives up a loop that has not ended, without a wait.
+        """
+        replies = self._loop(request, call)
+        call.cleanups.append(partial(_give_up, replies))
+        return replies
+
+    def close(self) -> None:
+        self.closed = True
+        self.pool.close()
+        self._channels.close()
+
+    def _loop(self, request: bytes, call: Call) -> Generator[bytes, None, None]:
         connection = None if self.pool.is_full else self._borrow(call)
         if connection is None:
             yield from self._loop_through_grpcio(request, call)
@@ -140,11 +165,6 @@ class Endpoint:
             raise self._socket_failure(error, is_unsent, call) from None
         finally:
             self.pool.give_back(connection, call)
-
-    def close(self) -> None:
-        self.closed = True
-        self.pool.close()
-        self._channels.close()
 
     def _loop_through_grpcio(self, request: bytes, call: Call) -> Generator[bytes, None, None]:
         """Ctrl-C inside a grpcio stream can hang its channel, so another thread reads this one."""
@@ -182,13 +202,10 @@ class Endpoint:
             requests.put(b"")
             requests.put(None)
 
-        try:
-            requests.put(request)
-            Task(read)
-            yield from _until_closed(next_message, stop, lambda: requests.put(None))
-        finally:
-            wishes.put(False)
-            stop()
+        call.cleanups += [stop, partial(wishes.put, False)]
+        requests.put(request)
+        Task(read)
+        yield from _until_closed(next_message, stop, lambda: requests.put(None))
 
     def _borrow(self, call: Call) -> Connection | None:
         """None if grpcio is to make the RPC."""

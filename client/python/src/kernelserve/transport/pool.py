@@ -22,7 +22,8 @@ class ConnectionPool:
     def __init__(self, address: Address) -> None:
         self._address = address
         self._closed = False
-        self._lock = threading.Lock()
+        # The garbage collector may end a loop, and give back its connection, at any instant.
+        self._lock = threading.RLock()
         self._idle: list[Connection] = []
         self._busy: dict[Connection, Call] = {}
         self._returned = threading.Lock()  # A binary semaphore, which `give_back` raises.
@@ -46,13 +47,16 @@ class ConnectionPool:
         if call.cancellation:
             call.cancellation.forget(connection)
         with self._lock:
-            self._busy.pop(connection, None)
-            if connection.is_idle and len(self._idle) < _MOST_CONNECTIONS:
+            if self._busy.get(connection) is not call:  # It was reclaimed.
+                return
+            is_kept = connection.is_idle and len(self._idle) < _MOST_CONNECTIONS
+            if not is_kept:  # While it is still listed, so that `reclaim` can make up for Ctrl-C.
+                connection.close()
+            del self._busy[connection]
+            if is_kept:
                 self._idle.append(connection)
                 if self._returned.locked():
                     self._returned.release()
-                return
-        connection.close()
 
     def reclaim(self, call: Call) -> None:
         """Closes what the call has not given back, which cancels its RPC on the server."""
@@ -71,7 +75,7 @@ class ConnectionPool:
     def close(self) -> None:
         with self._lock:
             self._closed = True
-            for connection in self._busy:
+            for connection in list(self._busy):
                 connection.cancel()
         self.close_idle(0)
 

@@ -118,8 +118,6 @@ class _Stream:
                 except _errors.Unavailable:
                     if is_last:
                         raise
-                finally:
-                    self._endpoint.pool.reclaim(self._call)
 
 
 @dataclass(frozen=True)
