@@ -33,7 +33,10 @@ class HopperPlans : public testing::Test {
                        int64_t workspace_limit = PlanOptions().workspace_limit) const {
     const Result<Problem> problem = Make(op, inputs, attrs);
     EXPECT_TRUE(problem.ok()) << problem.status();
-    return *Registry::Global().Select(*problem, h100_, "", workspace_limit);
+    const Result<PlannedKernel> chosen =
+        Registry::Global().Select(*problem, h100_, "", workspace_limit);
+    EXPECT_TRUE(chosen.ok()) << chosen.status();
+    return *chosen;
   }
 
   // The plan of the default kernel, which must be this one.
@@ -113,8 +116,12 @@ TEST_F(HopperPlans, APrefillFusesItsProjections) {
   EXPECT_EQ(gate_up.workspace_bytes, 0);
   EXPECT_EQ(Default("fused_linear.sm90", inputs(2048, 3072, 2048)).config, "128x192_2x1");
   Default("fused_linear.sm90", inputs(100, 16'384, 2048), gated);
-  // Too few tiles to fill the card, unless K is split.
-  Default("fused_linear.portable", inputs(128, 4096, 14'336));
+  // One wave of tiles, or too few to fill the card, goes to gemm's kernels. Planning cuBLASLt needs
+  // a driver, so only the priority is checked.
+  for (const NamedSpecs& few : {inputs(2048, 2048, 2048), inputs(128, 4096, 14'336)}) {
+    const Kernel& kernel = *Named("fused_linear.sm90", few)->kernel;
+    EXPECT_LT(kernel.priority_for(*Make("fused_linear", few), h100()), kPortablePriority);
+  }
   EXPECT_EQ(Default("fused_linear.sm90_few_rows", inputs(1, 4096, 14'336)).config, "16");
   EXPECT_EQ(Default("fused_linear.sm90_few_rows", inputs(32, 4096, 14'336)).config, "32_split2");
   EXPECT_EQ(Default("fused_linear.sm90_few_rows", inputs(64, 28'672, 4096), gated).config, "128");
@@ -224,8 +231,20 @@ TEST_F(HopperPlans, EveryPagedHeadSizeHasBothKernels) {
     const std::string suffix = dim % 8 == 0 ? "" : "_unaligned";
     SCOPED_TRACE(dim);
     Default("attention.sm90" + suffix, PagedInputs(512, dim, 999, 64));
-    Default("attention.sm90_decode" + suffix, PagedInputs(1, dim, 999, 64));
+    Default("attention.sm90_decode" + suffix, PagedInputs(2, dim, 999, 64));
   }
+}
+
+TEST_F(HopperPlans, OneTokenTakesOneLaunchUnlessTheCacheIsLarge) {
+  const auto step = [](int64_t batch, int64_t keys, int64_t dim) {
+    const TensorSpec cache = {kBF16, {batch, keys, 8, dim}};
+    return NamedSpecs{{"q", {kBF16, {batch, 1, 32, dim}}}, {"k", cache}, {"v", cache}};
+  };
+  Default("attention.sm90_token", step(1, 4096, 64));
+  Default("attention.sm90_token", step(32, 2304, 128));
+  Default("attention.sm90_decode", step(1, 4096, 96));
+  Default("attention.sm90_decode", step(1, 131'072, 128));
+  Default("attention.sm90_decode", step(256, 1024, 128));
 }
 
 TEST_F(HopperPlans, UnalignedPagesCostTheLesserOfTheTableAndTheCache) {

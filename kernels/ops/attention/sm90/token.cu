@@ -78,11 +78,15 @@ Result<Plan> PlanToken(const Problem& problem, const DeviceInfo& device,
 
 // The split of the keys does not depend on their lengths, so one long sequence can leave most of
 // the device idle. Where that could take long, attention.sm90_decode's schedule is worth its cost.
+// That kernel also streams a large cache faster, by more than its two further launches take.
 int PriorityOfToken(const Problem& problem, const DeviceInfo& device) {
   constexpr int64_t kMostValuesForBlock = 1 << 19;
+  constexpr double kLargeCacheBytes = 512 << 20;
   const Params p = ParamsOf(problem);
   const int64_t keys = std::min(p.max_keys, p.window_left + p.window_right + 1);
-  const bool wins = (keys >> SplitBits(p, device)) * p.head_dim <= kMostValuesForBlock;
+  const double cache_bytes = 4.0 * p.batch * p.kv_heads * keys * p.head_dim;
+  const bool wins = (keys >> SplitBits(p, device)) * p.head_dim <= kMostValuesForBlock &&
+                    cache_bytes < kLargeCacheBytes;
   return wins ? kTunedPriority + 2 : kTunedPriority - 2;
 }
 
