@@ -169,7 +169,7 @@ class Emulated : public ::testing::TestWithParam<std::string> {};
 INSTANTIATE_TEST_SUITE_P(All, Emulated, ::testing::ValuesIn(OperatorNames()),
                          [](const auto& info) { return info.param; });
 
-// An even spread of the cases that are quick to emulate; `half` picks one of two that share none.
+// An even spread of the cases that are quick to emulate; `half` picks one of two that share few.
 // `kernelserve selftest` runs them all.
 OpSuite QuickSample(const std::string& op, size_t half) {
   constexpr size_t kMostCases = 32;
@@ -183,7 +183,12 @@ OpSuite QuickSample(const std::string& op, size_t half) {
   // The step is odd, so that it does not keep to one of the dtypes that cases alternate between.
   const size_t step = quick.size() / (2 * kMostCases) | 1;
   std::vector<Case> sample;
-  for (size_t i = half * step; i < quick.size(); i += 2 * step) sample.push_back(quick[i]);
+  std::set<std::vector<std::string>> named;
+  for (size_t i = 0; i < quick.size(); ++i) {
+    // A kernel that takes few problems could otherwise fall between the steps.
+    const bool first_to_name = named.insert(quick[i].must_run).second;
+    if (first_to_name || i % (2 * step) == half * step) sample.push_back(quick[i]);
+  }
   suite.cases = [sample] { return sample; };
   return suite;
 }

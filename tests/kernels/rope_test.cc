@@ -44,6 +44,7 @@ class Rope : public OnDevice {
     EXPECT_TRUE(planned.plan.skips_after_error);
     const ErrorWord* word = nullptr;
     Plan plan = planned.plan;
+    plan.skips_after_error = false;  // The earlier errors are this test's, and not the runner's.
     plan.launch = [&](LaunchArgs args) {
       word = args.error;
       args.earlier = earlier;
