@@ -2,6 +2,7 @@
 
 import dataclasses
 import dis
+import functools
 import importlib
 import inspect
 import re
@@ -185,7 +186,10 @@ def python() -> Entries:
     """Only signatures are read, so PyTorch is stood in for."""
     torch = mock.MagicMock(Tensor=type("Tensor", (), {}), float32="torch.float32")
     torch.nn.Module = torch.autograd.Function = object
-    with mock.patch.dict(sys.modules, {"torch": torch, "torch.autograd.function": torch}):
+    source = "".join(path.read_text() for path in Path(kernelserve.__file__).parent.rglob("*.py"))
+    imported = re.findall(r"^(?:from|import) (torch[\w.]*)", source, re.M)
+    stand_ins = {name: functools.reduce(getattr, name.split(".")[1:], torch) for name in imported}
+    with mock.patch.dict(sys.modules, stand_ins):
         modules = [kernelserve, importlib.import_module("kernelserve.torch")]
         for module in modules:
             for name in module.__all__:
