@@ -17,7 +17,7 @@
 #include "kernels/ops/moe/sm90/gather_loader.cuh"
 #include "kernels/ops/mxfp8/op.h"
 
-namespace kernelserve::sm90::gemm {
+namespace kernelserve::sm90::gemm::experts {
 namespace {
 
 using enum moe::Input;
@@ -221,4 +221,4 @@ const bool kRegistered = gpu::RegisterSm90Kernel(
     PlanMoe, ConfigNames());
 
 }  // namespace
-}  // namespace kernelserve::sm90::gemm
+}  // namespace kernelserve::sm90::gemm::experts

@@ -12,7 +12,7 @@
 #include "kernels/ops/mxfp8/op.h"
 #include "kernels/ops/mxfp8/sm90/cost_model.h"
 
-namespace kernelserve::sm90::gemm {
+namespace kernelserve::sm90::gemm::scaled {
 namespace {
 
 using mxfp8::GemmParams;
@@ -184,4 +184,4 @@ const bool kGroupedRegistered = gpu::RegisterSm90Kernel(
 
 }  // namespace
 
-}  // namespace kernelserve::sm90::gemm
+}  // namespace kernelserve::sm90::gemm::scaled
