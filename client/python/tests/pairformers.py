@@ -69,3 +69,15 @@ def inputs(n=7, lengths=(7, 4), channels=(S, Z), device="cpu"):
 def call(module, *args, **kwargs):
     """On copies, which a library may change in place."""
     return module(*copy.deepcopy(args), **kwargs)
+
+
+def weights_of(layer):
+    """A Boltz-2 block's, as cuEquivariance's `attention_pair_bias` names them."""
+    modules = {"ln_a": layer.pre_norm_s, "ln_z": layer.attention.proj_z[0]}
+    modules |= {f"proj_{name}": getattr(layer.attention, f"proj_{name}") for name in "qkvgo"}
+    modules["proj_z"] = layer.attention.proj_z[1]
+    return {
+        f"{kind[0]}_{name}": value
+        for name, module in modules.items()
+        for kind, value in module.named_parameters()
+    }

@@ -150,7 +150,7 @@ def test_training_through_trimul_is_an_error(is_frozen):
         x.requires_grad_()
     out = module(x)
     out += x
-    with pytest.raises(kernelserve.Unimplemented, match="no gradients"):
+    with pytest.raises(kernelserve.Unimplemented, match="no gradient"):
         head(out).sum().backward()
 
 
@@ -287,7 +287,8 @@ def test_weights_leave_with_their_client(server, is_closed):
     def use_a_client():
         client = kernelserve.Client(server.address)
         remote.triangle_multiplicative_update(x, client=client, **weights)
-        copies = [weakref.ref(t) for copy in client._weight_copies.values() for t in copy.parts]
+        stored = client._weight_copies.values()
+        copies = [weakref.ref(copy.resident) for views in stored for copy in views.copies.values()]
         if is_closed:
             client.close()
             assert copies and not any(copy() for copy in copies)
@@ -296,4 +297,4 @@ def test_weights_leave_with_their_client(server, is_closed):
     references = use_a_client()
     gc.collect()
     assert not any(reference() for reference in references)
-    assert not any(weakref.getweakrefcount(weight) for weight in weights.values())
+    assert not any(weakref.getweakrefcount(w.untyped_storage()) for w in weights.values())

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 import kernelserve
-from pairformers import S, boltz2, call, inputs, torch
+from pairformers import S, boltz2, call, inputs, torch, weights_of
 
 functional = torch.nn.functional
 triangle_attention = kernelserve.torch.triangle_attention
@@ -36,7 +36,7 @@ def test_triangle_attention(ks, device, dtype, tolerance):
         triangle_attention(q, k, v, bias, holes, kv_lengths=lengths)
     with pytest.raises(kernelserve.Unimplemented, match="return_aux"):
         triangle_attention(q, k, v, bias, return_aux=True)
-    with pytest.raises(kernelserve.Unimplemented, match="no gradients"):
+    with pytest.raises(kernelserve.Unimplemented, match="no gradient"):
         triangle_attention(q, k, v, bias.requires_grad_()).sum().backward()
 
 
@@ -45,17 +45,6 @@ def test_boltz_can_call_ours_as_cuequivariances(ks, sent, monkeypatch):
     monkeypatch.setitem(sys.modules, "cuequivariance_torch.primitives.triangle", ours)
     assert_close(call(boltz2(), *inputs(), use_kernels=True), call(boltz2(), *inputs()))
     assert [run.steps[0].op for run in sent["Run"]].count("triangle_attention_core") == 4
-
-
-def weights_of(layer):
-    modules = {"ln_a": layer.pre_norm_s, "ln_z": layer.attention.proj_z[0]}
-    modules |= {f"proj_{name}": getattr(layer.attention, f"proj_{name}") for name in "qkvgo"}
-    modules["proj_z"] = layer.attention.proj_z[1]
-    return {
-        f"{kind[0]}_{name}": value
-        for name, module in modules.items()
-        for kind, value in module.named_parameters()
-    }
 
 
 @pytest.mark.parametrize("replicas", [1, 3])
@@ -72,7 +61,7 @@ def test_attention_pair_bias_is_boltzs(ks, device, replicas):
     with torch.autocast(device, torch.bfloat16):
         rounded = attention_pair_bias(s, z, mask, 3, **weights)[0]
     assert_close(rounded, expected.bfloat16(), rtol=3e-2, atol=3e-2)
-    with pytest.raises(kernelserve.Unimplemented, match="no gradients"):
+    with pytest.raises(kernelserve.Unimplemented, match="no gradient"):
         out.sum().backward()
     with pytest.raises(kernelserve.InvalidArgument, match=r"mask is \[2, 3\]"):
         attention_pair_bias(s, z, mask[:, :3], 3, **weights)

@@ -212,16 +212,9 @@ def test_a_restart_and_a_new_client(own_server):
 
 
 def test_training_is_refused(ks):
-    model = accelerate(boltz2())
-    for result in model(*inputs()):
-        with pytest.raises(kernelserve.Unimplemented, match="computes no gradients"):
+    for result in accelerate(boltz2()).train()(*inputs()):
+        with pytest.raises(kernelserve.Unimplemented, match="no gradient"):
             result.sum().backward()
-    for part in (model, model.layers[1]):
-        part.train()
-        with pytest.raises(kernelserve.Unimplemented, match="training mode"):
-            model(*inputs())
-        model.eval()
-    assert not model.requires_grad_(False)(*inputs())[1].requires_grad
 
 
 def test_a_compiled_model_breaks_its_graph_at_the_stack(calls):

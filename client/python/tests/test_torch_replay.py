@@ -21,7 +21,7 @@ class Loop:
 
     def expect_results(self, *shape):
         out = self.to_gpu(torch.zeros(shape))
-        self._monkeypatch.setattr("kernelserve.torch.operands.output_like", lambda *_: out.detach())
+        self._monkeypatch.setattr("kernelserve.torch.operands.new_output", lambda *_: out.detach())
 
     def allow_only_replays(self):
         self._monkeypatch.setattr("kernelserve._client.Attempt", None)

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -35,6 +35,8 @@ class Client:
     """
 
     is_local = False  # Whether the kernels run in this process, with no server.
+    # A traced graph can hold text, but no client, so kernelserve.torch finds one by its name.
+    _by_name: ClassVar[WeakValueDictionary[str, "Client"]] = WeakValueDictionary()
 
     def __init__(
         self,
@@ -64,6 +66,8 @@ class Client:
         self._recordings = _replay.Recordings()
         self._shared_weights: WeakValueDictionary[int, Any] = WeakValueDictionary()  # By address.
         self._weight_copies: dict[object, Any] = {}  # kernelserve.torch keeps its own here.
+        self._name = os.urandom(8).hex()
+        self._by_name[self._name] = self
         credentials = Credentials(token, token_file, tls_ca, client_cert, client_key)
         connections = connections or min(max((os.cpu_count() or 0) // 2, 2), 8)
         settings = Settings(

@@ -5,13 +5,8 @@ on the input's device. `client` defaults to `kernelserve.default_client()`.
 """
 
 from kernelserve.torch.acceleration import accelerate
-from kernelserve.torch.functions import (
-    gemm,
-    grouped_gemm,
-    linear,
-    scaled_dot_product_attention,
-    shared_tensor,
-)
+from kernelserve.torch.attention import register_attention, scaled_dot_product_attention
+from kernelserve.torch.functions import gemm, grouped_gemm, linear, shared_tensor
 from kernelserve.torch.modules import TriMul
 from kernelserve.torch.pair_attention import attention_pair_bias, triangle_attention
 from kernelserve.torch.trimul import triangle_multiplicative_update
@@ -23,6 +18,7 @@ __all__ = [
     "gemm",
     "grouped_gemm",
     "linear",
+    "register_attention",
     "scaled_dot_product_attention",
     "shared_tensor",
     "triangle_attention",

@@ -3,34 +3,35 @@
 import inspect
 import threading
 import warnings
-from collections.abc import Hashable, Mapping
-from dataclasses import dataclass, field, replace
-from functools import cache, wraps
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cache, partial, wraps
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 from torch.nn import Module
 
-from kernelserve import _arrays, _grad
 from kernelserve._client import Client
 from kernelserve._default import default_client
-from kernelserve._errors import InvalidArgument, NotFound, Unimplemented
-from kernelserve._program import Program
-from kernelserve._steps import Input
-from kernelserve.models import bulk, pairformer
+from kernelserve._errors import Error, InvalidArgument, NotFound
+from kernelserve.models import pairformer
 from kernelserve.models.pairformer import MASKS, ROLES, Sublayer
 from kernelserve.models.pairformer_names import Library
+from kernelserve.sharing import cuda
 from kernelserve.torch import libraries, operands
-from kernelserve.torch.compiler import graph_break
+from kernelserve.torch.compiler import graph_break, is_traced
+from kernelserve.torch.sublayers import Job, Stored, Tracks, run_each
 from kernelserve.torch.watch import Watch
+from kernelserve.transport.threads import Task
 
 M = TypeVar("M", bound=Module)
+Run = Callable[[Job], Tracks]
 
 # The libraries use their transitions' class for much else, which is too small to be worth a call.
 _PAIR_TRANSITIONS = ("", "transition_z", "z_transition", "pair_transition")
 _RANKS = {"s": 2, "z": 3}  # Without the batch.
-_NO_GRADIENTS = "kernelserve.torch.accelerate computes no gradients"
 
 
 @dataclass(frozen=True)
@@ -42,40 +43,46 @@ class _Options:
 
 
 @dataclass
-class _Loaded:
-    """A module's weights on a server, and a program for each way in which it has been called."""
+class _Reading:
+    """What a module is made of. It holds until the watch sees a new structure."""
 
-    client: Client
+    watch: Watch
     library: Library
     sublayers: list[Sublayer]
     inputs: set[str]
-    programs: dict[Hashable, Program] = field(default_factory=dict)
+    stored: Stored | None = None
 
-    def run(
-        self,
-        inputs: Mapping[str, Tensor],
-        precisions: Mapping[str, str],
-        masks_transitions: bool = True,
-        **attrs: object,
-    ) -> dict[str, Tensor]:
-        key = (*inputs, *precisions.items(), masks_transitions, *attrs.items())
-        if key not in self.programs:
-            sublayers = [
-                s
-                if masks_transitions or ROLES[s.role].op != "transition"
-                else replace(s, is_masked=False)
-                for s in self.sublayers
-            ]
-            opened = {name: Input(name) for name in inputs}
-            steps, outputs = pairformer.build(sublayers, opened, precisions, **attrs)
-            self.programs[key] = self.client.program(steps, outputs=outputs)
-        out = {t: operands.output_like(inputs[t], inputs[t].shape) for t in precisions}
-        self.programs[key](inputs, out=out)
-        return out
+
+def _read(module: Module, watch: Watch) -> _Reading | None:
+    try:
+        library, sublayers = libraries.read(module)
+    except InvalidArgument as error:
+        name = type(module).__name__
+        warnings.warn(f"this {name} runs its own, slower code: {error}", stacklevel=1)
+        return None
+    return _Reading(watch, library, sublayers, pairformer.inputs_of(sublayers))
+
+
+def _run_while_checking(stored: Stored, job: Job) -> Tracks | None:
+    """None if the weights have changed. A stack's take long to read, but less than it runs."""
+    verdict, on_callers_stream = [], cuda.current_stream()
+
+    def check() -> None:
+        with on_callers_stream():
+            verdict.append(stored.is_current())
+
+    checking = Task(check)
+    try:
+        results = stored.run(job)
+    except Error:
+        if checking.wait(-1) and verdict[0]:
+            raise
+        return None
+    return results if checking.wait(-1) and verdict[0] else None
 
 
 def _tensor(value: object, name: str, rank: int) -> Tensor:
-    _arrays.require_plain(value, name)
+    operands.checked(value, name)
     if not isinstance(value, Tensor) or value.ndim < rank:
         raise InvalidArgument(f"{name} must be a tensor with at least {rank} axes")
     return value
@@ -95,96 +102,102 @@ class _Runner:
         self._options = options
         self._lock = threading.Lock()
         self._watch: Watch | None = None
-        self._loaded: _Loaded | None = None  # None if the module must run as its library wrote it.
+        self._reading: _Reading | None = None  # None if the module must run its library's code.
 
     def __reduce__(self) -> tuple[object, ...]:
         """A copy of the module uploads its own weights."""
         return _Runner, (self._options,)
 
-    def call(self, module: Module, given: Mapping[str, Any]) -> dict[str, Tensor] | None:
+    def call(self, module: Module, given: Mapping[str, Any]) -> Tracks | None:
         """Gives the new value of each track, or None if the module's own code must run."""
-        try:
-            return self._attempt(module, given)
-        except NotFound:  # The server has restarted, and the weights have gone with it.
-            self._watch = None
-            return self._attempt(module, given)
-
-    def _attempt(self, module: Module, given: Mapping[str, Any]) -> dict[str, Tensor] | None:
-        watch, loaded = self._current(module)
-        if loaded is None:
+        kind = libraries.kind_of(module)
+        if kind == "stack" and module.training:
+            return None  # Its own loop does the checkpointing, and calls the blocks.
+        if (reading := self._current(module)) is None:
             return None
-        if libraries.kind_of(module) in ("stack", "block"):
-            results = self._run_blocks(loaded, given)
+        is_training = module.training or reading.watch.is_training()
+        is_recorded = is_training or (
+            torch.is_grad_enabled()
+            and any(
+                getattr(value, "requires_grad", False)
+                for value in (*given.values(), *reading.watch.parameters)
+            )
+        )
+        # With `inplace_safe`, each library leaves out some of its dropout.
+        if (is_recorded and kind == "stack") or (
+            is_training and kind == "block" and given.get("inplace_safe")
+        ):
+            return None
+        client = self._options.client
+        if is_recorded or is_traced() or (client or default_client()).is_local:
+            dropout = partial(libraries.dropout, module) if kind == "block" else None
+            run = partial(run_each, client, reading.sublayers, dropout)
         else:
-            results = self._run_sublayer(loaded, given)
-        if sources := _grad.tracked([*given.values(), *watch.parameters]):
-            for name, result in results.items():
-                results[name] = result.detach()  # Autograd marks it as changed, so not as a view.
-                _grad.forbid_backward(results[name], sources, _NO_GRADIENTS)
-        return results
+            run = partial(self._run_stored, reading, kind == "stack")
+        if kind in ("stack", "block"):
+            return self._run_blocks(reading, run, given)
+        return self._run_sublayer(reading, run, given)
 
-    def _current(self, module: Module) -> tuple[Watch, _Loaded | None]:
-        client = self._options.client or default_client()
+    def _current(self, module: Module) -> _Reading | None:
+        if is_traced():  # The parameters may be the tracer's, which must not be kept.
+            return _read(module, Watch(module))
         with self._lock:
-            watch = self._watch
-            if not watch or watch.sees_change() or (self._loaded and self._loaded.client != client):
-                self._watch = self._loaded = None
+            if not self._watch or self._watch.sees_new_structure():
+                self._watch = self._reading = None
                 watch = Watch(module)
-            if module.training or watch.is_training():
-                raise Unimplemented(
-                    f"this {type(module).__name__} is in training mode, but {_NO_GRADIENTS} and"
-                    " has no dropout; call its eval(), or train a model that is not accelerated"
-                )
-            if not self._watch:
-                self._loaded = self._load(module, watch, client)
-                self._watch = watch
-            return watch, self._loaded
+                self._reading, self._watch = _read(module, watch), watch
+            return self._reading
 
-    def _load(self, module: Module, watch: Watch, client: Client) -> _Loaded | None:
-        try:
-            library, sublayers = libraries.read(module)
-        except InvalidArgument as error:
-            name = type(module).__name__
-            warnings.warn(f"this {name} runs its own, slower code: {error}", stacklevel=1)
-            return None
-        watch.follow_values()
-        arrays = [array for sublayer in sublayers for array in sublayer.weights.values()]
-        progress = self._options.progress and libraries.kind_of(module) == "stack"
-        tensors = iter(bulk.put_all(client, arrays, progress))
-        sublayers = [replace(s, weights={n: next(tensors) for n in s.weights}) for s in sublayers]
-        return _Loaded(client, library, sublayers, pairformer.inputs_of(sublayers))
+    def _run_stored(self, reading: _Reading, is_stack: bool, job: Job) -> Tracks:
+        client, stored = self._options.client or default_client(), reading.stored
+        if stored and stored.client is client:
+            with suppress(NotFound):  # The server has restarted, and the weights have gone with it.
+                if is_stack and (results := _run_while_checking(stored, job)):
+                    return results
+                if not is_stack and stored.is_current():
+                    return stored.run(job)
+        with self._lock:
+            fresh = reading.stored
+            if not (
+                fresh and fresh is not stored and fresh.client is client and fresh.is_current()
+            ):
+                reading.stored = stored = fresh = None  # The old weights go before the new come.
+                is_current = reading.watch.follow_values()
+                progress = self._options.progress and is_stack
+                reading.stored = fresh = Stored(client, reading.sublayers, is_current, progress)
+        return fresh.run(job)
 
     def _precision(self, products: torch.dtype) -> str:
         # Products in bf16 have fewer bits than TF32, so PyTorch's `allow_tf32` does not allow them.
         return self._options.precision or ("default" if products.itemsize == 2 else "exact")
 
-    def _run_blocks(self, loaded: _Loaded, given: Mapping[str, Any]) -> dict[str, Tensor]:
-        tracks = {t: _tensor(given.get(t), t, _RANKS[t]) for t in _RANKS if t in loaded.inputs}
+    def _run_blocks(self, reading: _Reading, run: Run, given: Mapping[str, Any]) -> Tracks:
+        tracks = {t: _tensor(given.get(t), t, _RANKS[t]) for t in _RANKS if t in reading.inputs}
         batch = operands.broadcast([x.shape[: -_RANKS[t]] for t, x in tracks.items()], "s and z")
         masks = {"s": given.get("single_mask", given.get("mask")), "z": given["pair_mask"]}
         masks_transitions = bool(given.get("_mask_trans", True))
         inputs, precisions, dtypes = {}, {}, {}
         for track, x in tracks.items():
             rank, is_autocast = _RANKS[track], torch.is_autocast_enabled(x.device.type)
-            is_f32 = is_autocast and track in loaded.library.f32_tracks
+            is_f32 = is_autocast and track in reading.library.f32_tracks
             dtype = torch.float32 if is_f32 else x.dtype
             if masks_transitions:
-                dtype = _promoted(dtype, loaded.library, masks[track])
+                dtype = _promoted(dtype, reading.library, masks[track])
             dtypes[track] = dtype
             if track == "z":
                 dtype = self._options.pair_dtype or dtype
             inputs[track] = operands.flatten_batch(x.to(dtype), batch, rank).contiguous()
-            is_own = track in loaded.library.ignores_autocast
+            is_own = track in reading.library.ignores_autocast
             products = dtype if is_own else operands.autocast_dtype(inputs[track])
             precisions[track] = self._precision(products)
-            if masks[track] is not None and MASKS[track] in loaded.inputs:
+            if masks[track] is not None and MASKS[track] in reading.inputs:
                 mask = operands.expand_mask(masks[track], (*batch, *x.shape[-rank:-1]))
                 inputs[MASKS[track]] = operands.flatten_batch(mask, batch, rank - 1)
-        results = loaded.run(inputs, precisions, masks_transitions)
+        results = run(Job(inputs, precisions, {}, masks_transitions))
         return {t: y.reshape(*batch, *y.shape[1:]).to(dtypes[t]) for t, y in results.items()}
 
-    def _run_sublayer(self, loaded: _Loaded, given: Mapping[str, Any]) -> dict[str, Tensor]:
-        op = ROLES[loaded.sublayers[0].role].op
+    def _run_sublayer(self, reading: _Reading, run: Run, given: Mapping[str, Any]) -> Tracks:
+        op = ROLES[reading.sublayers[0].role].op
         rank = 1 if op == "transition" else 3
         x = _tensor(given.get("x", given.get("z")), "the input", rank)
         # With these, Protenix's and OpenFold3's TriMul gives the sum in place of the update.
@@ -197,9 +210,9 @@ class _Runner:
         if given.get("mask") is not None:
             mask = operands.expand_mask(given["mask"], x.shape[:-1])
             inputs["pair_mask"] = mask.reshape(inputs["z"].shape[:-1])
-        y = loaded.run(inputs, {"z": self._precision(dtype)}, **attrs)["z"]
+        y = run(Job(inputs, {"z": self._precision(dtype)}, attrs))["z"]
         if op == "transition":
-            dtype = _promoted(dtype, loaded.library, given.get("mask", x))
+            dtype = _promoted(dtype, reading.library, given.get("mask", x))
         return {"z": y.reshape(x.shape).to(x.dtype if attrs["residual"] else dtype)}
 
 
@@ -240,9 +253,9 @@ def accelerate(
     """Changes a Boltz, Protenix or OpenFold3 model, or a part of one, in place, and gives it back.
 
     Each Pairformer stack then runs as one call, as does each block or pair sublayer outside one.
-    Weights are uploaded at their first use, and again after any change. `precision` is the
-    operators' attribute, and by default follows autocast. `pair_dtype` is what z is held in
-    between the sublayers of a block or a stack.
+    In training each sublayer is a call. Weights are uploaded at their first use, and again after
+    any change. `precision` is the operators' attribute, and by default follows autocast.
+    `pair_dtype` is what z is held in between the sublayers of a block or a stack.
     """
     if precision not in (None, "default", "exact"):
         raise InvalidArgument(f"precision is {precision!r}; expected 'default' or 'exact'")

@@ -1,6 +1,7 @@
-"""Records an operator's call in PyTorch's graph, so that the server computes its gradients."""
+"""Runs an operator's call, and records it so that the server also computes its gradients."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -13,18 +14,58 @@ from kernelserve._errors import InvalidArgument
 from kernelserve._steps import Step
 from kernelserve._tensor import Resident
 from kernelserve.torch import backward, operands
+from kernelserve.torch.request import Request
+from kernelserve.torch.schemas import SCHEMAS, lse_shape
 
 
-def _ask_for_lse(step: Step) -> None:
-    """Attention's backward pass starts from the forward pass's `out` and `lse`."""
-    step.outputs = ["out", "lse"]
-    q: Any = step.inputs.get("q")
-    v: Any = step.inputs.get("v")
-    if isinstance(q, Tensor) and isinstance(v, Tensor) and q.ndim in (3, 4):
-        is_heads_first = q.ndim == 4 and step.attrs.get("layout") == "bhsd"
-        rows = q.shape[:-1] if is_heads_first else q.transpose(-2, -3).shape[:-1]
-        out = operands.output_like(q, (*q.shape[:-1], *v.shape[-1:]))
-        step.out = {"out": out, "lse": q.new_empty(rows, dtype=torch.float32)}
+@dataclass
+class Call:
+    """`options` are keywords of `Client.run_steps`, for both passes.
+
+    With `is_drop_in`, the step keeps to its operator's entry in `SCHEMAS`.
+    """
+
+    client: Client
+    step: Step
+    options: dict[str, Any] = field(default_factory=dict)
+    autocast: torch.dtype | None = None
+    is_drop_in: bool = True
+
+    def forward(self, saves: bool) -> dict[str, Tensor]:
+        """Gives `out`, and with `saves` whatever else the backward pass starts from."""
+        step, request = self.step, Request(self.client, self.options)
+        schema = SCHEMAS[step.op] if self.is_drop_in else None
+        given: dict[str, Any] = step.inputs
+        out = {}
+        if schema:
+            beside = next((value for value in given.values() if isinstance(value, Tensor)), None)
+            dtype = operands.cast_dtype(given[schema.inputs[0]], self.autocast)
+            out["out"] = request.output(beside, schema.shape(given, step.attrs), dtype)
+        if saves and step.op == "attention":
+            step.outputs = ["out", "lse"]
+            if schema:
+                rows = lse_shape(given["q"].shape, step.attrs.get("layout"))
+                out["lse"] = request.output(beside, rows, torch.float32)
+        step.out = out["out"] if len(out) == 1 else out or None
+        step.inputs = {
+            n: request.place_input(schema, n, v, self.autocast) for n, v in given.items()
+        }
+        request.steps.append(step)
+        result = request.run()
+        if schema:
+            return out
+        # The result is NumPy's if every tensor has been replaced by its resident copy.
+        device = _arrays.torch_device([*given.values(), *step.attrs.values()])
+        return {
+            name: value if isinstance(value, Tensor) else _arrays.to_torch(value, device)
+            for name, value in result().outputs.items()
+        }
+
+    def run(self) -> Tensor:
+        """Gives the step's `out`."""
+        if not _grad.tracked_operands([self.step]):
+            return self.forward(saves=False)["out"]
+        return _Operator.apply(self, *_tensors_of(self.step).values())
 
 
 class _Constants:
@@ -35,14 +76,14 @@ class _Constants:
         self._versions: dict[str, int] = {}
         for name, value in inputs.items():
             if isinstance(value, Resident):
-                self._values[name] = value._blocking()
-                self._versions[name] = self._values[name]._version
+                self._values[name] = value
+                self._versions[name] = value._blocking()._version
             elif not isinstance(value, Tensor):
                 self._values[name] = np.array(_arrays.to_numpy(value, name))
 
     def unchanged(self, op: str) -> dict[str, Any]:
         for name, version in self._versions.items():
-            if self._values[name]._version != version:
+            if self._values[name]._blocking()._version != version:
                 raise InvalidArgument(
                     f"{op}: the gradients need input {name!r}, a resident tensor that has been"
                     " changed in place since the forward pass"
@@ -50,44 +91,43 @@ class _Constants:
         return self._values
 
 
-class Operator(torch.autograd.Function):
+class _Operator(torch.autograd.Function):
     @staticmethod
-    def forward(
-        context: Any, client: Client, step: Step, options: dict[str, Any], *_tensors: Tensor
-    ) -> Tensor:
-        tensors = _tensors_of(step)
+    def forward(context: Any, call: Call, *_tensors: Tensor) -> Tensor:
+        step = call.step
+        tensors, context.constants = _tensors_of(step), _Constants(step.inputs)
         context.operand_names = list(tensors)
-        if step.op == "attention":
-            _ask_for_lse(step)
-        result = client.run_steps([step], **options)
-        if step.op == "attention":
-            tensors |= result.outputs
+        results = call.forward(saves=True)
+        if "lse" in results:
+            tensors |= results
         # Only `save_for_backward` may hold tensors, or checkpointing could not free them.
         context.save_for_backward(*tensors.values())
-        context.saved_names, context.constants = list(tensors), _Constants(step.inputs)
+        context.saved_names = list(tensors)
         context.attrs = {
             name: value.item() if isinstance(value, Tensor) else value
             for name, value in step.attrs.items()
         }
-        context.client, context.op, context.options = client, step.op, options
-        return result["out"]
+        context.client, context.op, context.options = call.client, step.op, call.options
+        context.autocast = call.autocast
+        return results["out"]
 
     @staticmethod
     def backward(context: Any, d_out: Tensor) -> tuple[Tensor | None, ...]:
         saved = dict(zip(context.saved_names, context.saved_tensors, strict=True))
-        needs = zip(context.operand_names, context.needs_input_grad[3:], strict=True)
+        needs = zip(context.operand_names, context.needs_input_grad[1:], strict=True)
         wanted = [name for name, is_needed in needs if is_needed]
         inputs = {name: value for name, value in saved.items() if name not in context.attrs}
         inputs |= context.constants.unchanged(context.op)
-        work = backward.Pass(context.client, context.options, inputs, context.attrs, wanted)
+        request = Request(context.client, context.options)
+        work = backward.Pass(request, context.op, inputs, context.attrs, context.autocast, wanted)
         with torch.no_grad():
-            gradients = backward.compute(context.op, work, d_out)
+            gradients = work.compute(d_out)
         # PyTorch's `once_differentiable` is silent when `d_out` is a constant, as that of a sum is.
         if sources := _grad.tracked([d_out, *saved.values()]):
             gradients = {name: gradient.detach() for name, gradient in gradients.items()}
             for gradient in gradients.values():
                 _grad.forbid_backward(gradient, sources, f"{context.op} has no second derivatives")
-        return None, None, None, *map(gradients.get, context.operand_names)
+        return None, *map(gradients.get, context.operand_names)
 
 
 def _tensors_of(step: Step) -> dict[str, Tensor]:
@@ -95,9 +135,8 @@ def _tensors_of(step: Step) -> dict[str, Tensor]:
     return {name: value for name, value in values.items() if isinstance(value, Tensor)}
 
 
-def run(client: Client, step: Step, options: dict[str, Any] | None = None) -> Tensor:
-    """Gives the step's `out`. `options` are keywords of `Client.run_steps`, for both passes."""
-    tensors = _tensors_of(step)
-    for name, tensor in tensors.items():
+def run(client: Client, step: Step, options: dict[str, Any]) -> Tensor:
+    """For `kernelserve.ops`, whose steps may have any input and attribute."""
+    for name, tensor in _tensors_of(step).items():
         _arrays.require_plain(tensor, f"{step.op}: input {name!r}")
-    return Operator.apply(client, step, options or {}, *tensors.values())
+    return Call(client, step, options, is_drop_in=False).run()

@@ -1,7 +1,7 @@
 """Each operator's backward pass, as the steps of one request."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,24 +13,46 @@ from kernelserve._client import Client
 from kernelserve._errors import Unimplemented
 from kernelserve._steps import Step
 from kernelserve.torch import operands
+from kernelserve.torch.request import Request
+from kernelserve.torch.schemas import SCHEMAS
 
 Gradients = dict[str, Tensor]
 
 
 @dataclass
 class Pass:
-    """What the forward call had, and the steps that have been collected for its gradients."""
+    """What the forward call had, and the request that collects the steps for its gradients."""
 
-    client: Client
-    options: dict[str, Any]
+    request: Request
+    op: str
     inputs: dict[str, Any]
     attrs: dict[str, Any]
+    autocast: torch.dtype | None
     wanted: list[str]
-    steps: list[Step] = field(default_factory=list)
+    _placed: dict[str, object] = field(default_factory=dict)
+
+    def compute(self, d_out: Tensor) -> Gradients:
+        rule, differentiable = _RULES.get(self.op, (None, ()))
+        for name in self.wanted:
+            if name not in differentiable or self.inputs[name].element_size() == 1:
+                raise Unimplemented(f"{self.op} has no gradient for {name!r}; detach that tensor")
+        gradients = rule(self, d_out) if rule else {}
+        return {n: g.to(operands.result_dtype(self.inputs[n].dtype)) for n, g in gradients.items()}
+
+    def __getitem__(self, name: str) -> object:
+        """An input of the forward call, as a step reads it."""
+        if name not in self._placed:
+            value, schema = self.inputs[name], SCHEMAS.get(self.op)
+            if schema and name in schema.broadcast and name in self.wanted:
+                schema = replace(schema, broadcast=())  # Each element has a gradient of its own.
+            self._placed[name] = self.request.place_input(schema, name, value, self.autocast)
+        return self._placed[name]
+
+    def all_inputs(self) -> dict[str, object]:
+        return {name: self[name] for name in self.inputs}
 
     def step(self, op: str, inputs: Mapping[str, object], **options: Any) -> Step:
-        self.steps.append(Step(op, inputs, **options))
-        return self.steps[-1]
+        return self.request.add(op, inputs, **options)
 
     def cast(self, value: object, have: object, want: object) -> object:
         return value if have == want else self.step("cast", {"x": value}, out_dtype=want)
@@ -51,12 +73,19 @@ class Pass:
         for axis in (axis for axis, size in enumerate(shape) if size != padded[axis]):
             inputs = {"x": self.step(op, inputs, **options, out_dtype="f32")}
             op, options = "sum", {"axis": axis, "keepdim": True}
-        out = operands.output_like(of, padded)
+        out = self.request.output(of, padded, of.dtype)
         self.step(op, inputs, **options, out_dtype=out.dtype, out=out)
         return out.view(of.shape)
 
+    def output_for(self, name: str) -> Tensor:
+        """For the gradient of an input, in the dtype in which the forward call read it."""
+        of = self.inputs[name]
+        is_factor = self.op in SCHEMAS and name in SCHEMAS[self.op].factors
+        dtype = operands.cast_dtype(of, self.autocast if is_factor else None)
+        return self.request.output(of, of.shape, dtype)
+
     def run(self) -> None:
-        self.client.run_steps(self.steps, **self.options)
+        self.request.run()
 
 
 def _is_true(value: Any) -> bool:
@@ -67,20 +96,24 @@ def _is_true(value: Any) -> bool:
 
 
 def _gemm(work: Pass, d_out: Tensor) -> Gradients:
-    inputs, attrs, gradients = dict(work.inputs), work.attrs, {}
-    a, b, y = inputs["a"], inputs["b"], inputs.pop("y", None)
+    inputs, attrs, gradients = work.inputs, work.attrs, {}
+    a, b, y = inputs["a"], inputs["b"], inputs.get("y")
     dtype = _arrays.floating_dtype(d_out)
 
-    # Running the forward product again costs less than fetching its result and returning it.
+    def again(**changes: object) -> Step:
+        """The forward product costs less than fetching its result and returning it."""
+        factors = {name: work[name] for name in inputs if name != "y"}
+        return work.step("gemm", factors, attrs=attrs | changes)
+
     d_sum: object = d_out
     if "y" in work.wanted:
-        x = work.step("gemm", inputs, attrs=attrs)
-        gradients["y"] = work.gradient(y, d_out.shape, "mul", {"a": d_out, "b": x})
+        gradients["y"] = work.gradient(y, d_out.shape, "mul", {"a": d_out, "b": again()})
     if y is not None:
-        gated = work.step("mul", {"a": d_out, "b": work.cast(y, _arrays.floating_dtype(y), dtype)})
+        gate = work.cast(work["y"], _arrays.floating_dtype(y), dtype)
+        gated = work.step("mul", {"a": d_out, "b": gate})
         d_sum = work.step("add", {"a": d_out, "b": gated})
     if (activation := attrs.get("activation", "none")) != "none":
-        x = work.step("gemm", inputs, attrs=attrs | {"activation": "none"})
+        x = again(activation="none")
         d_sum = work.step("activation_backward", {"x": x, "d_out": d_sum}, activation=activation)
 
     def product(of: Tensor, is_transposed: bool, *factors: tuple[object, bool]) -> Tensor:
@@ -94,11 +127,11 @@ def _gemm(work: Pass, d_out: Tensor) -> Gradients:
         return work.gradient(of, shape, "gemm", {"a": left, "b": right}, **options)
 
     trans_a, trans_b = _is_true(attrs.get("trans_a")), _is_true(attrs.get("trans_b"))
-    d_product = work.cast(d_sum, dtype, _arrays.floating_dtype(a))
+    d_product = d_sum if work.autocast else work.cast(d_sum, dtype, _arrays.floating_dtype(a))
     if "a" in work.wanted:
-        gradients["a"] = product(a, trans_a, (d_product, False), (b, not trans_b))
+        gradients["a"] = product(a, trans_a, (d_product, False), (work["b"], not trans_b))
     if "b" in work.wanted:
-        gradients["b"] = product(b, trans_b, (a, not trans_a), (d_product, False))
+        gradients["b"] = product(b, trans_b, (work["a"], not trans_a), (d_product, False))
     is_gathered = "c" in work.wanted and "c_index" in inputs
     if "c" in work.wanted:
         c = inputs["c"]
@@ -123,7 +156,7 @@ def _scatter_add(entries: Tensor, index: object, shape: Sequence[int]) -> Tensor
 
 def _grouped_input_gradient(work: Pass, d_out: object, experts: Step) -> Tensor:
     """`experts` is `[G,N,K]`."""
-    x, sizes = work.inputs["x"], work.inputs["split_sizes"]
+    x, sizes = work.inputs["x"], work["split_sizes"]
     inputs = {"x": d_out, "w": work.step("transpose", {"x": experts}), "split_sizes": sizes}
     return work.gradient(x, x.shape, "grouped_gemm", inputs, num_sms=work.attrs.get("num_sms"))
 
@@ -133,14 +166,14 @@ def _experts_shape(work: Pass, d_out: Tensor) -> tuple[int, int, int]:
 
 
 def _grouped_gemm(work: Pass, d_out: Tensor) -> Gradients:
-    x, w, sizes = (work.inputs[name] for name in ("x", "w", "split_sizes"))
-    shape, gradients = _experts_shape(work, d_out), {}
-    experts = w.reshape(shape)
+    w, shape, gradients = work.inputs["w"], _experts_shape(work, d_out), {}
     if "x" in work.wanted:
+        experts = work.step("reshape", {"x": work["w"]}, shape=shape)
         gradients["x"] = _grouped_input_gradient(work, d_out, experts)
     if "w" in work.wanted:
-        inputs = {"x": x, "d_out": d_out, "split_sizes": sizes}
-        gradients["w"] = work.gradient(experts, shape, "grouped_gemm_wgrad", inputs).view(w.shape)
+        inputs = {"x": work["x"], "d_out": d_out, "split_sizes": work["split_sizes"]}
+        stacked = w.new_empty(()).expand(shape)
+        gradients["w"] = work.gradient(stacked, shape, "grouped_gemm_wgrad", inputs).view(w.shape)
     work.run()
     return gradients
 
@@ -156,7 +189,7 @@ def _dequantized(work: Pass, d_out: Tensor, elements: object, scale: object) -> 
 
 def _mm_mxfp8(work: Pass, d_out: Tensor) -> Gradients:
     a = work.inputs["a"]
-    d_product, b = _dequantized(work, d_out, work.inputs["b"], work.inputs["b_scale"])
+    d_product, b = _dequantized(work, d_out, work["b"], work["b_scale"])
     gradient = work.gradient(a, a.shape, "gemm", {"a": d_product, "b": b})
     work.run()
     return {"a": gradient}
@@ -164,8 +197,8 @@ def _mm_mxfp8(work: Pass, d_out: Tensor) -> Gradients:
 
 def _grouped_gemm_mxfp8(work: Pass, d_out: Tensor) -> Gradients:
     groups, rows, columns = _experts_shape(work, d_out)
-    w = work.step("reshape", {"x": work.inputs["w"]}, shape=(groups, rows, columns))
-    scale = work.inputs["w_scale"]
+    w = work.step("reshape", {"x": work["w"]}, shape=(groups, rows, columns))
+    scale = work["w_scale"]
     if work.attrs.get("sf_layout", "natural") == "natural":
         scale = work.step("reshape", {"x": scale}, shape=(groups, rows, columns // 32))
     gradient = _grouped_input_gradient(work, *_dequantized(work, d_out, w, scale))
@@ -173,19 +206,26 @@ def _grouped_gemm_mxfp8(work: Pass, d_out: Tensor) -> Gradients:
     return {"x": gradient}
 
 
-def _attention(op: str) -> Callable[[Pass, Tensor], Gradients]:
-    def rule(work: Pass, d_out: Tensor) -> Gradients:
-        attrs = dict(work.attrs)
-        if (precision := attrs.pop("precision", "none")) != "none":
-            raise Unimplemented(f"attention has no gradients with precision={precision!r}")
-        wanted = {name: work.inputs[name] for name in work.wanted}
-        gradients = {name: operands.output_like(x, x.shape) for name, x in wanted.items()}
-        out = {f"d{name}": gradient for name, gradient in gradients.items()}
-        work.step(op, work.inputs | {"d_out": d_out}, outputs=list(out), out=out, attrs=attrs)
-        work.run()
-        return gradients
+def _repeatable_kernel(client: Client, op: str) -> str | None:
+    """Hopper's attention adds into `dq` atomically, in an order that varies."""
+    if not torch.are_deterministic_algorithms_enabled():
+        return None
+    return f"{op}.{'cpu' if client.info()['device']['id'].startswith('cpu') else 'portable'}"
 
-    return rule
+
+def _attention(work: Pass, d_out: Tensor) -> Gradients:
+    op, attrs = f"{work.op}_backward", dict(work.attrs)
+    if (precision := attrs.pop("precision", "none")) != "none":
+        raise Unimplemented(f"attention has no gradients with precision={precision!r}")
+    gradients = {name: work.output_for(name) for name in work.wanted}
+    out = {f"d{name}": gradient for name, gradient in gradients.items()}
+    inputs, kernel = (
+        work.all_inputs() | {"d_out": d_out},
+        _repeatable_kernel(work.request.client, op),
+    )
+    work.step(op, inputs, outputs=list(out), out=out, attrs=attrs, kernel=kernel)
+    work.run()
+    return gradients
 
 
 # Each operator's rule, and the inputs that it gives gradients for.
@@ -194,14 +234,6 @@ _RULES: dict[str, tuple[Callable[[Pass, Tensor], Gradients], set[str]]] = {
     "grouped_gemm": (_grouped_gemm, {"x", "w"}),
     "mm_mxfp8": (_mm_mxfp8, {"a"}),
     "grouped_gemm_mxfp8": (_grouped_gemm_mxfp8, {"x"}),
-    "attention": (_attention("attention_backward"), {"q", "k", "v"}),
-    "hstu_cross_attn": (_attention("hstu_cross_attn_backward"), {"q", "k", "v"}),
+    "attention": (_attention, {"q", "k", "v"}),
+    "hstu_cross_attn": (_attention, {"q", "k", "v"}),
 }
-
-
-def compute(op: str, work: Pass, d_out: Tensor) -> Gradients:
-    rule, differentiable = _RULES[op]
-    for name in work.wanted:
-        if name not in differentiable or work.inputs[name].element_size() == 1:
-            raise Unimplemented(f"{op} has no gradient for {name!r}; detach that tensor")
-    return rule(work, d_out)

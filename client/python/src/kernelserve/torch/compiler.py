@@ -1,4 +1,4 @@
-"""Lets the functions be called from a model under `torch.compile`."""
+"""What the functions must know of `torch.compile`, `torch.export` and the other tracers."""
 
 from collections.abc import Callable
 from functools import wraps
@@ -8,6 +8,15 @@ import torch
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+def is_traced() -> bool:
+    """Whether something is watching PyTorch's dispatcher, so that a call must go through it."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()
+    )
 
 
 def graph_break(function: Callable[P, T]) -> Callable[P, T]:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from kernelserve import _arrays, checkpoints
 from kernelserve._client import Client
+from kernelserve.torch.operands import Operand, checked
 from kernelserve.torch.trimul import trimul
 
 
@@ -59,9 +60,9 @@ class TriMul(torch.nn.Module):
         weights = checkpoints.trimul_weights(state_dict, prefix, direction=direction, layer=layer)
         return cls(weights, direction=direction, **options)
 
-    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+    def forward(self, x: Operand, mask: Operand | None = None) -> Tensor:
         weights = {
-            f"{name}.{kind}": value
+            f"{name}.{kind}": checked(value, name)
             for name, module in self._modules.items()
             if module is not None
             for kind, value in _weights_of(module).items()

@@ -7,15 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelserve import _arrays, _grad
 from kernelserve._client import Client
-from kernelserve._default import default_client
 from kernelserve._errors import InvalidArgument
-from kernelserve._steps import Step, take_request_options
-from kernelserve.torch import operands
-from kernelserve.torch.compiler import graph_break
-from kernelserve.torch.operands import expand_mask, flatten_batch
-from kernelserve.torch.weights import as_inputs
+from kernelserve.torch import library, operands
+from kernelserve.torch.compiler import is_traced
+from kernelserve.torch.operands import Operand, expand_mask, flatten_batch
 
 # cuEquivariance's precisions, and ours. None leaves the choice to `_precision_for`.
 _PRECISIONS: dict[str, str | None] = {"none": None, "default": "default", "tf32": "default"}
@@ -26,76 +22,66 @@ _unit_scales: dict[int, Tensor] = {}  # By the identity of a matrix.
 
 def _precision_for(dtype: torch.dtype) -> str:
     """f16 intermediates have the 11 bits of TF32, so f32 input gets them where TF32 is allowed."""
-    if dtype.itemsize == 2:
-        return "default"
-    # PyTorch 2.9 added `fp32_precision`. Once that has been set, reading `allow_tf32` raises.
-    matmul = torch.backends.cuda.matmul
-    setting = getattr(matmul, "fp32_precision", None)
-    allows_tf32 = setting == "tf32" if setting else matmul.allow_tf32
-    return "default" if allows_tf32 and dtype == torch.float32 else "exact"
+    if dtype == torch.float32:
+        return library.AS_TF32
+    return "exact" if dtype == torch.float64 else "default"
 
 
-@graph_break
 def trimul(
-    x: Tensor,
-    mask: Tensor | None,
-    weights: Mapping[str, Tensor],
+    x: Operand,
+    mask: Operand | None,
+    weights: Mapping[str, Operand],
     client: Client | None,
     gate: str = "after_projection",
     **options: Any,
 ) -> Tensor:
-    """`weights` are what `as_inputs` takes, and `options` are keywords of `Client.run`."""
-    _arrays.require_plain(x, "x")
-    dtype = operands.autocast_dtype(x)
+    """`weights` have the operator's names, and `options` are keywords of `Client.run`."""
+    autocast = operands.autocast_of(x)
+    # Whoever names a kernel has chosen its precision.
+    if options.get("kernel") is None and options.get("precision") is None:
+        options["precision"] = _precision_for(operands.cast_dtype(x, autocast))
     # Autocast leaves the sum `x + update` in f32, since a 16-bit residual stream drifts.
-    if not options.get("residual") and dtype != x.dtype:
-        x = x.to(dtype)
+    x = operands.activation(x, "x", None if options.get("residual") else autocast)
     if x.ndim < 3:
         raise InvalidArgument(f"x has shape {list(x.shape)}; expected [...,N,N,D]")
     batch = tuple(x.shape[:-3])
-    inputs = {"x": flatten_batch(x, batch, 3)}
+    inputs = {"x": flatten_batch(x, batch, 3), **weights}
     if mask is not None:
         inputs["mask"] = flatten_batch(expand_mask(mask, x.shape[:-1]), batch, 2)
-
-    client, of_request = client or default_client(), take_request_options(options)
-    out = operands.output_like(x, inputs["x"].shape)
-    step = Step("trimul", {**inputs, **as_inputs(client, weights)}, out=out, gate=gate, **options)
-    # Whoever names a kernel has chosen its precision.
-    if step.kernel is None:
-        step.attrs.setdefault("precision", _precision_for(dtype))
-    client._perform([step], **of_request)
-    if sources := _grad.tracked([x, mask, *weights.values()]):
-        _grad.forbid_backward(out, sources, "kernelserve.torch computes no gradients for TriMul")
-    return out if (out.shape, out.dtype) == (x.shape, x.dtype) else out.reshape(x.shape).to(x.dtype)
+    out = library.call("trimul", client, inputs, gate=gate, **options)
+    return operands.widened(operands.reshape(out, x.shape), x)
 
 
-def _unit_scale(matrix: Tensor) -> Tensor:
+def _unit_scale(matrix: Operand) -> Tensor:
     """For a missing norm before the matrix: on its device, and kept for as long as it lives."""
+    device = matrix.device if isinstance(matrix, Tensor) else torch.device("cpu")
+    if is_traced():
+        return torch.ones(matrix.shape[-1:], device=device)
     scale = _unit_scales.get(id(matrix))
     if scale is None:
         weakref.finalize(matrix, _unit_scales.pop, id(matrix), None)
-    if scale is None or (scale.device, scale.shape) != (matrix.device, matrix.shape[-1:]):
-        scale = _unit_scales[id(matrix)] = torch.ones(matrix.shape[-1:], device=matrix.device)
+    if scale is None or (scale.device, scale.shape) != (device, matrix.shape[-1:]):
+        with torch.inference_mode(False):  # A later call may save it for a backward pass.
+            scale = _unit_scales[id(matrix)] = torch.ones(matrix.shape[-1:], device=device)
     return scale
 
 
-@graph_break
 def triangle_multiplicative_update(
-    x: Tensor,
+    x: Operand,
     direction: str = "outgoing",
-    mask: Tensor | None = None,
-    norm_in_weight: Tensor | None = None,
-    norm_in_bias: Tensor | None = None,
-    p_in_weight: Tensor | None = None,
-    p_in_bias: Tensor | None = None,
-    g_in_weight: Tensor | None = None,
-    g_in_bias: Tensor | None = None,
-    norm_out_weight: Tensor | None = None,
-    norm_out_bias: Tensor | None = None,
-    p_out_weight: Tensor | None = None,
-    p_out_bias: Tensor | None = None,
-    g_out_weight: Tensor | None = None,
-    g_out_bias: Tensor | None = None,
+    mask: Operand | None = None,
+    norm_in_weight: Operand | None = None,
+    norm_in_bias: Operand | None = None,
+    p_in_weight: Operand | None = None,
+    p_in_bias: Operand | None = None,
+    g_in_weight: Operand | None = None,
+    g_in_bias: Operand | None = None,
+    norm_out_weight: Operand | None = None,
+    norm_out_bias: Operand | None = None,
+    p_out_weight: Operand | None = None,
+    p_out_bias: Operand | None = None,
+    g_out_weight: Operand | None = None,
+    g_out_bias: Operand | None = None,
     eps: float = 1e-5,
     precision: object = None,
     *,
@@ -119,12 +105,13 @@ def triangle_multiplicative_update(
         ("to_out",): (p_out_weight, p_out_bias),
         ("out_gate",): (g_out_weight, g_out_bias),
     }
-    weights = {
-        "+".join(f"{module}.{kind}" for module in names): parameter
-        for names, pair in modules.items()
-        for kind, parameter in zip(("weight", "bias"), pair, strict=True)
-        if parameter is not None
-    }
+    weights = {}
+    for names, pair in modules.items():
+        for kind, parameter in zip(("weight", "bias"), pair, strict=True):
+            if parameter is not None:
+                operands.checked(parameter, f"{names[0]}.{kind}")
+                parts = operands.halves(parameter) if len(names) > 1 else [parameter]
+                weights.update({f"{n}.{kind}": part for n, part in zip(names, parts, strict=True)})
     return trimul(
         x, mask, weights, client, direction=direction, eps=eps, precision=_PRECISIONS[name]
     )

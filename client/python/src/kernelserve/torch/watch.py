@@ -1,9 +1,8 @@
-"""Notices any change of a module's parameters or structure, cheaply enough for every call."""
+"""Notices any change of a module's parameters or structure."""
 
 from collections import defaultdict
 from collections.abc import Callable
 from functools import lru_cache
-from itertools import chain
 from typing import Any
 
 import torch
@@ -22,9 +21,10 @@ def _factors(count: int, seed: int, device: torch.device) -> Tensor:
     return (2 * halves + 1).to(device)
 
 
-def _checksum(group: list[Tensor]) -> Tensor:
+def checksum(group: list[Tensor]) -> Tensor:
     """A random linear function of the bits. It misses a change less than once in 2^30 times."""
-    values = torch.cat(group).view(-1, group[0].shape[-1])
+    whole = torch.cat(group) if len(group) > 1 else torch.atleast_1d(group[0]).contiguous()
+    values = whole.view(-1, whole.shape[-1])
     bits = values.view(torch.int16 if values.itemsize == 2 else torch.int32)
     rows = (bits * _factors(bits.shape[-1], 0, bits.device)).sum(-1)
     return (rows * _factors(len(rows), 1, bits.device)).sum()
@@ -42,8 +42,9 @@ def _by_checksums(parameters: list[Tensor]) -> Callable[[], bool]:
 
     def checksums() -> list[object]:
         with torch.no_grad():
-            sums = list(map(_checksum, groups))
-        return [(s.item(), g[0].shape, g[0].dtype) for s, g in zip(sums, groups, strict=True)]
+            sums = list(map(checksum, groups))
+            fetched = torch.stack([each.to(sums[0].device) for each in sums]).tolist()
+        return [(s, g[0].shape, g[0].dtype) for s, g in zip(fetched, groups, strict=True)]
 
     first = checksums()
     return lambda: checksums() == first
@@ -69,23 +70,28 @@ class Watch:
         for each in inner:
             self._tables += each._modules, each._parameters
             self._tables += each._forward_hooks, each._forward_pre_hooks
-        self._members = self._list_members()  # Their ids stay theirs while this holds them.
-        self._ids = list(map(id, self._members))
-        self._has_same_values: Callable[[], bool] = lambda: True
+        self._empty = [table for table in self._tables if not table]
+        self._tables = list(filter(None, self._tables))
+        self._copies = list(map(dict, self._tables))
 
     def is_training(self) -> bool:
         return any(each.training for each in self._with_dropout)
 
-    def follow_values(self) -> None:
-        """Until this is called, only the structure is watched."""
-        is_on_host = all(parameter.is_cpu for parameter in self.parameters)
-        self._has_same_values = (_by_copies if is_on_host else _by_checksums)(self.parameters)
-
-    def sees_change(self) -> bool:
-        try:
-            return list(map(id, self._list_members())) != self._ids or not self._has_same_values()
-        except RuntimeError:  # A parameter has another shape or device now.
+    def sees_new_structure(self) -> bool:
+        try:  # Dictionaries compare their members by identity first, which is all that runs.
+            return any(self._empty) or self._tables != self._copies
+        except RuntimeError:  # Two tensors were compared.
             return True
 
-    def _list_members(self) -> list[object]:
-        return list(chain.from_iterable(map(dict.values, self._tables)))
+    def follow_values(self) -> Callable[[], bool]:
+        """Gives a test that the parameters are as they are now. It reads every byte."""
+        is_on_host = all(parameter.is_cpu for parameter in self.parameters)
+        are_same = (_by_copies if is_on_host else _by_checksums)(self.parameters)
+
+        def test() -> bool:
+            try:
+                return are_same()
+            except RuntimeError:  # A parameter has another shape or device now.
+                return False
+
+        return test

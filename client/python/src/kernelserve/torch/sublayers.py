@@ -1,0 +1,94 @@
+"""The two ways to run a module's sublayers: as one stored program, or as a call for each."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from kernelserve import _arrays
+from kernelserve._client import Client
+from kernelserve._program import Program
+from kernelserve._steps import Input, Step
+from kernelserve.models import bulk, pairformer
+from kernelserve.models.pairformer import ROLES, Sublayer
+from kernelserve.torch import library, operands
+
+Tracks = dict[str, Tensor]
+
+
+@dataclass
+class Job:
+    """The arguments of `pairformer.build`, for one call of a module."""
+
+    inputs: Mapping[str, Tensor]
+    precisions: Mapping[str, str]
+    attrs: Mapping[str, object]
+    masks_transitions: bool = True
+
+    def steps(
+        self, sublayers: Sequence[Sublayer], inputs: Mapping[str, object]
+    ) -> tuple[list[Step], dict[str, Step]]:
+        if not self.masks_transitions:
+            sublayers = [
+                replace(s, is_masked=False) if ROLES[s.role].op == "transition" else s
+                for s in sublayers
+            ]
+        return pairformer.build(sublayers, inputs, self.precisions, **self.attrs)
+
+
+class Stored:
+    """A module's weights on a server, and a program for each way in which it has been called."""
+
+    def __init__(
+        self,
+        client: Client,
+        sublayers: Sequence[Sublayer],
+        is_current: Callable[[], bool],
+        progress: bool,
+    ) -> None:
+        self.client, self.is_current = client, is_current
+        arrays = [
+            _arrays.to_numpy(rows.tensor(), name)
+            for sublayer in sublayers
+            for name, rows in sublayer.weights.items()
+        ]
+        tensors = iter(bulk.put_all(client, arrays, progress))
+        self._sublayers = [
+            replace(s, weights={n: next(tensors) for n in s.weights}) for s in sublayers
+        ]
+        self._programs: dict[Hashable, Program] = {}
+
+    def run(self, job: Job) -> Tracks:
+        key = (*job.inputs, *job.precisions.items(), job.masks_transitions, *job.attrs.items())
+        if key not in self._programs:
+            steps, outputs = job.steps(self._sublayers, {name: Input(name) for name in job.inputs})
+            self._programs[key] = self.client.program(steps, outputs=outputs)
+        tracks = {track: job.inputs[track] for track in job.precisions}
+        out = {track: operands.new_output(x, x.shape, x.dtype) for track, x in tracks.items()}
+        self._programs[key](job.inputs, out=out)
+        return out
+
+
+def run_each(
+    client: Client | None,
+    sublayers: Sequence[Sublayer],
+    dropout: Callable[[str, Tensor], Tensor | None] | None,
+    job: Job,
+) -> Tracks:
+    """On the parameters as they are now. Autograd keeps only each sublayer's input."""
+    tracks = {track: job.inputs[track] for track in job.precisions}
+    for sublayer, step in zip(sublayers, job.steps(sublayers, job.inputs)[0], strict=True):
+        track = ROLES[sublayer.role].track
+        inputs: dict[str, Any] = {n: rows.tensor() for n, rows in sublayer.weights.items()}
+        inputs["x"] = x = tracks[track]
+        if "z" in step.inputs:
+            inputs["z"] = tracks["z"]
+        if "mask" in step.inputs:
+            inputs["mask"] = step.inputs["mask"]
+        factor = dropout(sublayer.role, x) if dropout else None
+        attrs = step.attrs if factor is None else step.attrs | {"residual": False}
+        y = library.call(step.op, client, inputs, label=step.label, **attrs)
+        tracks[track] = y if factor is None else torch.addcmul(x, factor, y)
+    return tracks
