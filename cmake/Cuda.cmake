@@ -4,6 +4,21 @@ set(KERNELSERVE_CUDA AUTO CACHE STRING "Build the CUDA back end: ON, OFF, or AUT
 set(KERNELSERVE_CUDA_ARCHITECTURES "75-virtual;90-real" CACHE STRING "Targets of the portable kernels")
 option(KERNELSERVE_PROFILING "Let profiles count the Hopper kernels' clock ticks by section" OFF)
 
+# The Hopper sources are the files named sm90*.cu, and everything in an sm90/ folder.
+set(sm90_sources ${gpu_sources})
+list(FILTER sm90_sources INCLUDE REGEX "/sm90")
+file(GLOB cuda_sources ${glob} backends/cuda/*.cu ops/*/cublaslt*.cu)
+list(PREPEND cuda_sources ${portable_sources})
+set(sm80_sources ${portable_sources})
+list(FILTER cuda_sources EXCLUDE REGEX "/mma\\.cu$")
+list(FILTER sm80_sources INCLUDE REGEX "/mma\\.cu$")
+# clang-tidy reads these bundles too, so they are written with or without an nvcc.
+if(KERNELSERVE_UNITY)
+  foreach(family IN ITEMS cuda sm80 sm90)
+    kernelserve_bundles(${family}_sources ${family} ${${family}_sources})
+  endforeach()
+endif()
+
 set(oldest_nvcc 12.5)
 
 # Sets `problem` to why CUDA cannot be built, or to nothing. This asks nvcc itself, since CMake's own
@@ -50,15 +65,6 @@ set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
 set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
 set(CMAKE_CUDA_FLAGS_RELEASE "-O2 -DNDEBUG")
 
-# The Hopper sources are the files named sm90*.cu, and everything in an sm90/ folder.
-set(sm90_sources ${gpu_sources})
-list(FILTER sm90_sources INCLUDE REGEX "/sm90")
-file(GLOB cuda_sources CONFIGURE_DEPENDS backends/cuda/*.cu ops/*/cublaslt*.cu)
-set(any_card_sources ${portable_sources})
-set(sm80_sources ${portable_sources})
-list(FILTER any_card_sources EXCLUDE REGEX "/mma\\.cu$")
-list(FILTER sm80_sources INCLUDE REGEX "/mma\\.cu$")
-
 add_library(kernelserve_cuda_settings INTERFACE)
 target_link_libraries(kernelserve_cuda_settings INTERFACE kernelserve_kernels ${CMAKE_DL_LIBS})
 target_compile_options(kernelserve_cuda_settings INTERFACE
@@ -69,14 +75,13 @@ if(KERNELSERVE_QUICK_GPU_CODE AND CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQ
   set(CMAKE_CUDA_FLAGS_RELEASE -DNDEBUG)
 endif()
 
-add_library(kernelserve_cuda MODULE ${any_card_sources} ${cuda_sources})
+add_library(kernelserve_cuda MODULE ${cuda_sources})
 target_link_libraries(kernelserve_cuda PRIVATE kernelserve_cuda_settings)
 target_compile_options(kernelserve_cuda PRIVATE ${effort})
 # For backends/cuda/preload.cu.
 target_link_options(kernelserve_cuda PRIVATE LINKER:--wrap=__cudaRegisterFunction)
 list(JOIN KERNELSERVE_CUDA_ARCHITECTURES " " architectures)
-set_source_files_properties(backends/cuda/preload.cu PROPERTIES
-  COMPILE_DEFINITIONS KS_CUDA_ARCHITECTURES="${architectures}")
+target_compile_definitions(kernelserve_cuda PRIVATE KS_CUDA_ARCHITECTURES="${architectures}")
 
 # Machine code for sm_80, and PTX for later cards, all from one pass of the front end. A card from
 # Hopper on gets machine code too, if the portable kernels have it.

@@ -67,41 +67,20 @@ if(old_headers AND NOT KERNELSERVE_HIP_COMPILER MATCHES "hipcc$|/llvm/bin/")
   list(APPEND hip_flags -D__AMDGCN_WAVEFRONT_SIZE=64)
 endif()
 
-# Parsing the headers once for each target takes longer than most files' own code, so files are
-# compiled in bundles. Two files of one folder may define the same private name, so the n-th of
-# each folder goes into bundle n; matrix kernels, which take longest, have a bundle of their own.
-set(hip_bundles "")
-set(folders_seen "")
-foreach(source IN LISTS portable_sources ITEMS backends/hip/vendor.hip)
-  cmake_path(GET source PARENT_PATH folder)
-  if(NOT folder MATCHES "^(lib|ops)/")
-    set(bundle runtime)
-  elseif(source MATCHES "/mma\\.cu$")
-    set(bundle mma)
-  else()
-    set(earlier ${folders_seen})
-    list(FILTER earlier INCLUDE REGEX "^${folder}$")
-    list(LENGTH earlier bundle)
-    list(APPEND folders_seen ${folder})
-  endif()
-  list(APPEND hip_bundles ${bundle})
-  string(APPEND hip_includes_${bundle} "#include \"kernels/${source}\"\n")
-endforeach()
-list(REMOVE_DUPLICATES hip_bundles)
+list(APPEND hip_flags -include kernels/backends/hip/runtime.h
+  -DKS_HIP_ARCHITECTURES="${target_names}")
 
+kernelserve_bundles(hip_bundles hip ${portable_sources} backends/hip/vendor.hip)
 set(hip_objects "")
-foreach(bundle IN LISTS hip_bundles)
-  set(file ${CMAKE_BINARY_DIR}/hip/bundle_${bundle}.hip)
-  string(CONCAT preamble "#define KS_HIP_ARCHITECTURES \"${target_names}\"\n"
-    "#include \"kernels/backends/hip/runtime.h\"\n")
-  file(CONFIGURE OUTPUT ${file} CONTENT "${preamble}${hip_includes_${bundle}}")
+foreach(file IN LISTS hip_bundles)
+  cmake_path(GET file STEM bundle)
   set(effort -O2)
-  if(KERNELSERVE_QUICK_GPU_CODE AND NOT bundle STREQUAL "mma")
+  if(KERNELSERVE_QUICK_GPU_CODE AND NOT bundle STREQUAL "hip_mma")
     set(effort -O0)
   endif()
   add_custom_command(OUTPUT ${file}.o
     COMMAND ${KERNELSERVE_HIP_COMPILER} ${hip_flags} ${effort} -MD -MF ${file}.d -c ${file} -o ${file}.o
-    DEPENDS ${file} DEPFILE ${file}.d COMMENT "Building HIP bundle ${bundle}" VERBATIM)
+    DEPENDS ${file} DEPFILE ${file}.d COMMENT "Building the bundle ${bundle}" VERBATIM)
   list(APPEND hip_objects ${file}.o)
 endforeach()
 

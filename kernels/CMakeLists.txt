@@ -60,6 +60,7 @@ file(GLOB_RECURSE gpu_sources ${glob} backends/gpu/*.cu lib/*.cu ops/*.cu)
 set(portable_sources ${gpu_sources})
 list(FILTER portable_sources EXCLUDE REGEX "/(sm90|cublaslt)")
 
+include(../cmake/Bundles.cmake)
 include(../cmake/Cuda.cmake)
 include(../cmake/Hip.cmake)
 include(../cmake/Emulator.cmake)

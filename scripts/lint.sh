@@ -61,9 +61,18 @@ tidy_cuda() {
     return
   fi
   # branch-clone takes any two asm statements for the same.
-  tidy "clang-tidy on CUDA" '\.cu$' --checks=-bugprone-branch-clone -- \
-    -x cuda --cuda-host-only --cuda-path="$toolkit" --cuda-gpu-arch=sm_90a -std=c++20 \
-    -DKS_CUDA_ARCHITECTURES='"90"' -Wno-unknown-cuda-version -I. -Ikernels/core/include -isystem "$toolkit/include/cccl"
+  local singly='\.cu$' flags=('--checks=-bugprone-branch-clone,-bugprone-suspicious-include' --
+    -x cuda --cuda-host-only --cuda-path="$toolkit" --cuda-gpu-arch=sm_90a -std=c++20
+    -DKS_CUDA_ARCHITECTURES='"90"' -Wno-unknown-cuda-version -I"$PWD" -Ikernels/core/include
+    -isystem "$toolkit/include/cccl")
+  if ((${#paths[@]} == 0)); then
+    singly='^(examples|tests)/.*\.cu$'
+    echo "lint: clang-tidy on the kernels' bundles"
+    printf '%s\n' build-lint-unity/bundles/*.cu |
+      xargs -P "${JOBS:-$(nproc)}" -I FILE "${TIDY[@]}" FILE "${flags[@]}" ||
+      failed+=("clang-tidy on the kernels' bundles")
+  fi
+  tidy "clang-tidy on CUDA" "$singly" "${flags[@]}"
 }
 
 # C is for plug-ins, which build outside the project and see only its public headers.
