@@ -249,8 +249,9 @@ class Loader {
     Tensor& scalar = inputs_.tensors.at(name);
     if (!IsFloat(dtype) && op_.inputs[0].dtypes == op_.inputs[1].dtypes) {
       Result<Tensor> integers = ParseValues(text, {&dtype, 1});
-      if (integers.ok()) scalar = *std::move(integers);
-      return integers.status().WithContext("input " + Quote(name));
+      if (!integers.ok()) return integers.status().WithContext("input " + Quote(name));
+      scalar = *std::move(integers);
+      return {};
     }
     if (!IsFloat(dtype) || !scalar.spec().shape.empty()) return {};
     const float typed = scalar.ToFloats()[0];

@@ -124,10 +124,10 @@ Status Infer(engine::Caller caller, const grpc::ByteBuffer& message) {
   KS_ASSIGN_OR_RETURN(auto raw,
                       wire::Decode(message, request, wire::kMaxFieldBytes,
                                    inference::ModelInferRequest::kRawInputContentsFieldNumber));
-  KS_ASSIGN_OR_RETURN(
-      const rpc::kserve::Model model,
-      rpc::kserve::FindModel(Registry::Global(), request.model_name(), request.model_version()));
-  KS_ASSIGN_OR_RETURN(auto inference, rpc::kserve::Translate(request, std::move(raw), *model.op,
+  KS_ASSIGN_OR_RETURN(const rpc::kserve::Model model,
+                      rpc::kserve::FindModel(Registry::Global(), {}, request.model_name(),
+                                             request.model_version()));
+  KS_ASSIGN_OR_RETURN(auto inference, rpc::kserve::Translate(request, std::move(raw), model,
                                                              TheEngine().store(), caller));
   return RunSteps(caller, std::move(inference.run));
 }

@@ -134,8 +134,8 @@ class InferBase : public Handler {
                                      ModelInferRequest::kRawInputContentsFieldNumber));
     KS_RETURN_IF_ERROR(CheckId(request.id()));
     state.id = request.id();
-    KS_ASSIGN_OR_RETURN(state.model,
-                        FindModel(call().service(), request.model_name(), request.model_version()));
+    KS_ASSIGN_OR_RETURN(state.model, FindModel(engine().registry(), call().service().options.models,
+                                               request.model_name(), request.model_version()));
     state.op = state.model.stored != nullptr ? "program" : std::string_view(state.model.op->name);
     KS_ASSIGN_OR_RETURN(caller, call().MakeCaller());
     caller.arrival = state.arrival;

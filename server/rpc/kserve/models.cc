@@ -99,7 +99,9 @@ std::vector<TensorMetadata> OutputsOf(const Model& model) {
 }
 
 Result<Model> Find(Call& call, const ModelRequest& request) {
-  return FindModel(call.service(), request.name(), request.version());
+  const Service& service = call.service();
+  return FindModel(service.engine.registry(), service.options.models, request.name(),
+                   request.version());
 }
 
 Status Readiness(Call& call, const Model& model) {
@@ -227,15 +229,14 @@ void Add(double micros, inference::StatisticDuration* total) {
 
 }  // namespace
 
-Result<Model> FindModel(const Service& service, std::string_view name, std::string_view version) {
+Result<Model> FindModel(const Registry& registry, const ModelSignatures& stored,
+                        std::string_view name, std::string_view version) {
   if (!version.empty() && version != kModelVersion) {
     return NotFound("there is no version ", Quote(version), "; every model has only version 1");
   }
-  const ModelSignatures& stored = service.options.models;
   if (const auto found = stored.find(name); found != stored.end()) {
     return StoredAsModel(found->second);
   }
-  const Registry& registry = service.engine.registry();
   const Result<const OpDef*> exact = registry.FindOp(name);
   if (exact.ok()) return Model{*exact};
   if (const Result<const OpDef*> op = registry.FindOp(name.substr(0, name.rfind('_'))); op.ok()) {

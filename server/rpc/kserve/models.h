@@ -29,7 +29,8 @@ struct Model {
   std::string name() const { return dtype ? StrCat(op->name, "_", *dtype) : op->name; }
 };
 
-Result<Model> FindModel(const Service& service, std::string_view name, std::string_view version);
+Result<Model> FindModel(const Registry& registry, const ModelSignatures& stored,
+                        std::string_view name, std::string_view version);
 
 struct Datatype {
   DType dtype;
