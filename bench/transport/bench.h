@@ -30,6 +30,7 @@ struct Options {
   int64_t clients = 0;
   int64_t repeats = 0;
   std::string server = {};
+  std::string tls = {};  // A PEM file with a key, and its self-signed certificate for 127.0.0.1.
 };
 
 Status Bulk(const Options& options);

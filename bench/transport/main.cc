@@ -29,6 +29,8 @@ cli::FlagList FlagsOf(Options& options) {
   add(cli::IntegerFlag<int64_t>, "--repeats", options.repeats, "Turns of each contender");
   flags.push_back(cli::SecondsFlag("--seconds", options.seconds, "For rate, mixed and replicas"));
   flags.push_back(cli::TextFlag("--server", "ADDRESS", options.server, "For rate's callers"));
+  flags.push_back(cli::TextFlag("--tls", "FILE", options.tls,
+                                "For bulk and latency: a key and its certificate for 127.0.0.1"));
   return flags;
 }
 

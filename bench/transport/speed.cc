@@ -76,6 +76,12 @@ struct PeerProcess {
   }
 };
 
+Result<std::unique_ptr<Server>> StartWithAnyTls(const Options& options) {
+  if (options.tls.empty()) return Server::Start(options.device);
+  std::printf("Our calls over TCP use TLS. The baselines do not.\n");
+  return Server::Start(options.device, {"--tls-cert", options.tls, "--tls-key", options.tls});
+}
+
 Status PrintDevice(const Client& client) {
   KS_ASSIGN_OR_RETURN(const client::ServerInfo info, client.GetServerInfo());
   std::printf("%s (%s), %u cores\n", info.device.id.c_str(), info.device.name.c_str(),
@@ -144,12 +150,14 @@ Result<double> CallsPerSecond(const char* role, const std::string& server, const
 }  // namespace
 
 Status Bulk(const Options& options) {
-  KS_ASSIGN_OR_RETURN(const auto server, Server::Start(options.device));
+  KS_ASSIGN_OR_RETURN(const auto server, StartWithAnyTls(options));
   KS_ASSIGN_OR_RETURN(const PeerProcess peer, PeerProcess::Start(1));
-  KS_ASSIGN_OR_RETURN(const Client client,
-                      Connect(server->address(), {.connections = kConnections}));
-  KS_ASSIGN_OR_RETURN(const Client channels,
-                      Connect(server->address(), {.connections = kConnections, .links = false}));
+  KS_ASSIGN_OR_RETURN(const Client client, Connect(server->address(), {.connections = kConnections,
+                                                                       .tls_ca = options.tls}));
+  KS_ASSIGN_OR_RETURN(
+      const Client channels,
+      Connect(server->address(),
+              {.connections = kConnections, .links = false, .tls_ca = options.tls}));
   KS_ASSIGN_OR_RETURN(const auto tcp, ConnectTcp(peer.tcp_port, kConnections));
   PlainGrpc grpc(peer.grpc_address);
 
@@ -219,16 +227,18 @@ Status Shared(const Options& options) {
 
 Status Latency(const Options& options) {
   constexpr int kFurtherSteps = 32;
-  KS_ASSIGN_OR_RETURN(const auto server, Server::Start(options.device));
+  KS_ASSIGN_OR_RETURN(const auto server, StartWithAnyTls(options));
   KS_ASSIGN_OR_RETURN(const PeerProcess peer, PeerProcess::Start(1));
-  KS_ASSIGN_OR_RETURN(const Client client, Connect(server->address()));
+  KS_ASSIGN_OR_RETURN(const Client client, Connect(server->address(), {.tls_ca = options.tls}));
   KS_ASSIGN_OR_RETURN(
       const Client spinning,
-      Connect(server->address(), {.session = client.session(), .spin = Seconds(1)}));
+      Connect(server->address(),
+              {.session = client.session(), .spin = Seconds(1), .tls_ca = options.tls}));
   KS_ASSIGN_OR_RETURN(const Client local,
                       Connect(server->socket_address(), {.session = client.session()}));
-  KS_ASSIGN_OR_RETURN(const Client channel,
-                      Connect(server->address(), {.session = client.session(), .links = false}));
+  KS_ASSIGN_OR_RETURN(const Client channel, Connect(server->address(), {.session = client.session(),
+                                                                        .links = false,
+                                                                        .tls_ca = options.tls}));
   PlainGrpc grpc(peer.grpc_address);
   KS_ASSIGN_OR_RETURN(const Case one, SmallGemms(client, 1));
   KS_ASSIGN_OR_RETURN(const Case chain, SmallGemms(client, 1 + kFurtherSteps));

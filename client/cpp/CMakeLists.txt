@@ -1,5 +1,6 @@
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(nghttp2 REQUIRED IMPORTED_TARGET GLOBAL libnghttp2)
+find_package(OpenSSL REQUIRED COMPONENTS SSL)
 
 file(GLOB sources CONFIGURE_DEPENDS src/*.cc src/http2/*.cc)
 add_library(kernelserve_client SHARED ${sources})
@@ -10,4 +11,4 @@ target_include_directories(kernelserve_client PUBLIC
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 target_link_libraries(kernelserve_client
   PUBLIC kernelserve_types
-  PRIVATE kernelserve_proto kernelserve_abseil PkgConfig::nghttp2)
+  PRIVATE kernelserve_proto kernelserve_abseil PkgConfig::nghttp2 OpenSSL::SSL)

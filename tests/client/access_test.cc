@@ -72,7 +72,7 @@ TEST(Access, TlsChecksTheServerAndMutualTlsNamesTheClient) {
   EXPECT_TRUE(Fails(Client::Connect(named(), {.tls_ca = ca}), kUnavailable));
   const client::ClientOptions mismatched = {
       .tls_ca = ca, .client_cert = dir / "alice.pem", .client_key = dir / "localhost.key"};
-  EXPECT_TRUE(Fails(Client::Connect(named(), mismatched), kUnavailable, {"TLS"}));
+  EXPECT_TRUE(IsInvalid(Client::Connect(named(), mismatched), {"not that of the client cert"}));
 }
 
 TEST(Access, TokensComeFromOptionsVariablesAndFiles) {
@@ -107,6 +107,9 @@ TEST(Access, TokensComeFromOptionsVariablesAndFiles) {
 TEST(Access, BadSettingsAreNamed) {
   const auto server = StartServer();
   const std::string good = server->address();
+  // Links lack these roots, and must not fall back to plain text.
+  EXPECT_TRUE(Fails(ConnectWith({{"GRPC_NOT_USE_SYSTEM_SSL_ROOTS", "1"}}, "tls://" + good),
+                    kUnavailable, {"TLS"}));
   for (const std::string& address :
        {std::string(), good + ",", "tls://unix:" + good + "/s", std::string("unix:"),
         std::string("dns:///localhost"), std::string("localhost:99999")}) {

@@ -2,14 +2,14 @@ import re
 from contextlib import ExitStack
 
 import pytest
-from harness import Driver, reverse_proxy
+from harness import KINDS, Driver, reverse_proxy
 from support import Server
 
 
 def pytest_collection_modifyitems(items):
     """The asyncio client puts the same bytes on the wire as the blocking one, so skips proxies."""
-    is_repeat = re.compile(r"\[(?=.*asyncio)(?=.*(nginx|haproxy))").search
-    items[:] = [item for item in items if not is_repeat(item.name)]
+    is_repeat = re.compile(r"(?=.*asyncio)(\[.*(nginx|haproxy)|test_tls\.py:(?!:test_mutual))").search
+    items[:] = [item for item in items if not is_repeat(item.nodeid)]
 
 
 @pytest.fixture
@@ -18,10 +18,26 @@ def own_server(tmp_path):
         yield own
 
 
-@pytest.fixture(params=["blocking", "asyncio", "grpcio", "cpp", "cpp-channels"])
-def client(request):
-    with Driver(request.param) as driver:
+@pytest.fixture(scope="session")
+def idle_drivers():
+    """By kind. Starting a driver takes longer than most tests do."""
+    idle = {}
+    yield idle
+    for driver in idle.values():
+        driver.__exit__()
+
+
+@pytest.fixture(params=KINDS)
+def client(request, idle_drivers):
+    failures = request.session.testsfailed
+    with ExitStack() as stack:
+        driver = idle_drivers.pop(request.param, None) or Driver(request.param)
+        stack.push(driver)
         yield driver
+        if request.session.testsfailed == failures:  # Or else it may be stuck in a command.
+            driver("close")
+            idle_drivers[driver.kind] = driver
+            stack.pop_all()
 
 
 @pytest.fixture(params=["direct", "nginx", "haproxy"])

@@ -44,6 +44,10 @@ class Driver {
     if (command == "connect") return Connect(words);
     if (command == "run") return Run(words);
     if (command == "session") return " " + client().session();
+    if (command == "identity") {
+      KS_ASSIGN_OR_RETURN(const ServerInfo info, client().GetServerInfo());
+      return " " + info.identity;
+    }
     if (command == "handle") return " " + resident(words.at(1)).handle();
     if (command == "get") {
       KS_ASSIGN_OR_RETURN(const Tensor tensor, client().Get(resident(words.at(1))));
@@ -63,6 +67,7 @@ class Driver {
       }
     } else if (command == "close") {
       client_.reset();
+      tensors_.clear();
     } else {
       return InvalidArgument("there is no command ", Quote(command));
     }
@@ -81,6 +86,10 @@ class Driver {
       const auto [name, value] = SplitAt(words[i], '=');
       if (name == "retries") options.retries = std::stoi(value);
       if (name == "timeout") options.timeout = Seconds(std::stod(value));
+      if (name == "tls_ca") options.tls_ca = value;
+      if (name == "client_cert") options.client_cert = value;
+      if (name == "client_key") options.client_key = value;
+      if (name == "token") options.token = value;
       if (name == "session") options.session = value;
       if (name == "session_idle") options.session_idle = Seconds(std::stod(value));
     }
@@ -130,7 +139,7 @@ std::string ErrorLine(const Status& status) {
 }  // namespace
 }  // namespace kernelserve::client
 
-// With the argument "cpp-channels", the gRPC library carries every call, as it does under TLS.
+// With the argument "cpp-channels", the gRPC library carries every call, as behind a proxy.
 int main(int argc, char** argv) {  // NOLINT(bugprone-exception-escape): only for a bad command.
   namespace client = kernelserve::client;
   client::Driver driver(/*links=*/argc < 2 || std::string_view(argv[1]) != "cpp-channels");

@@ -4,6 +4,7 @@ A driver reads one command a line, and answers each with one line: `ok` and the 
 `error CODE REASON MESSAGE`, with `-` for no reason. A tensor is f32, and is filled with one value.
 
     connect ADDRESS [retries=N] [timeout=S] [session=NAME] [session_idle=S]
+        [token=TEXT] [tls_ca=FILE] [client_cert=FILE] [client_key=FILE]
     array NAME ROWS COLS VALUE                  makes a local array
     put NAME ROWS COLS VALUE                    makes a resident tensor
     run OP [INPUT=NAME ...] [ATTR:NUMBER ...]   SERVER, and COUNT MIN MAX of any first output
@@ -13,9 +14,10 @@ A driver reads one command a line, and answers each with one line: `ok` and the 
     attach NAME HANDLE
     session                                     NAME
     serving                                     the addresses of the replicas that get calls
-    close
+    identity                                    who the server takes the client for
+    close                                       also forgets every tensor
 
-This one's argument is `blocking`, `asyncio`, or `grpcio` for the path that TLS takes.
+This one's argument is `blocking`, `asyncio`, or `grpcio` for the path that an HTTP proxy takes.
 """
 
 import asyncio
@@ -25,6 +27,7 @@ import sys
 
 import kernelserve
 import numpy as np
+from kernelserve.transport import sockets
 
 
 async def settled(value):
@@ -46,10 +49,11 @@ class Driver:
     async def connect(self, address, *options):
         if self._kind == "grpcio":
             address = re.sub(r"(^|,)(?=\d)", r"\1ipv4:", address)
-        types = {"retries": int, "timeout": float, "session": str, "session_idle": float}
+            sockets.IS_SUPPORTED = not address.startswith("localhost")  # `ipv4:` takes no name.
+        types = {"retries": int, "timeout": float, "session_idle": float}
         pairs = (option.split("=") for option in options)
         connect = kernelserve.connect_async if self._kind == "asyncio" else kernelserve.connect
-        self._ks = await settled(connect(address, **{k: types[k](v) for k, v in pairs}))
+        self._ks = await settled(connect(address, **{k: types.get(k, str)(v) for k, v in pairs}))
 
     async def array(self, name, *contents):
         self._values[name] = filled(*contents)
@@ -80,8 +84,13 @@ class Driver:
     async def serving(self):
         return [address for address, serves in self._ks.replicas.items() if serves]
 
+    async def identity(self):
+        return [(await settled(self._ks.info()))["identity"]]
+
     async def close(self):
-        await settled(self._ks.close())
+        if self._ks:
+            await settled(self._ks.close())
+        self._ks, self._values = None, {}
 
 
 async def main(kind):

@@ -12,6 +12,8 @@ from pathlib import Path
 import pytest
 from support import PACKAGE, PROGRAM, ROOT, free_address, tool, wait_until
 
+KINDS = ["blocking", "asyncio", "grpcio", "cpp", "cpp-channels"]
+
 
 class Failure(Exception):
     def __init__(self, code, reason, *words):
@@ -66,7 +68,8 @@ def _listens(address):
 
 
 def _documented(name):
-    return re.search(f"```{name}\n(.*?)```", (ROOT / "docs/proxies.md").read_text(), re.S)[1]
+    """The page's blocks of settings in this language."""
+    return re.findall(f"```{name}\n(.*?)```", (ROOT / "docs/proxies.md").read_text(), re.S)
 
 
 def _nginx(settings, folder):
@@ -83,11 +86,10 @@ def _haproxy(settings, folder):
 
 
 @contextmanager
-def reverse_proxy(name, target, folder):
-    """Gives its address."""
+def _running(name, settings, target, folder):
     program, address = tool(name), free_address()
     places = {"127.0.0.1:50050": address, "127.0.0.1:50051": target}
-    settings = re.sub("|".join(places), lambda found: places[found[0]], _documented(name))
+    settings = re.sub("|".join(places), lambda found: places[found[0]], settings)
     arguments = {"nginx": _nginx, "haproxy": _haproxy}[name](settings, folder)
     with subprocess.Popen([program, *arguments]) as process:
         try:
@@ -95,3 +97,23 @@ def reverse_proxy(name, target, folder):
             yield address
         finally:
             process.kill()
+
+
+def reverse_proxy(name, target, folder):
+    """A context that gives its address, as the next two are."""
+    return _running(name, _documented(name)[0], target, folder)
+
+
+def nginx_with_tls(target, folder, keys):
+    plain, secure = _documented("nginx")
+    secure = secure.replace("/etc/kernelserve", str(keys))
+    return _running("nginx", re.sub("listen .*", secure, plain), target, folder)
+
+
+def tls_tunnel(target, folder, keys, name="server", alpn="alpn h2"):
+    """Decrypts with that certificate, and passes the bytes on as they are."""
+    (folder / "pem").write_text("".join((keys / f"{name}.{k}").read_text() for k in ("pem", "key")))
+    lines = ["listen tunnel", f"bind 127.0.0.1:50050 ssl crt {folder}/pem {alpn}"]
+    lines += ["server only 127.0.0.1:50051"]
+    lines += [f"timeout {kind} 1h" for kind in ("connect", "client", "server")]
+    return _running("haproxy", "\n  ".join(lines) + "\n", target, folder)

@@ -3,10 +3,12 @@
 import signal
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import kernelserve
 import numpy as np
 import pytest
+from harness import KINDS, Driver
 from proxy import Proxy, status
 from support import wait_until
 
@@ -16,14 +18,19 @@ def tensors_on(server):
         return observer.info()["usage"]["tensors"]
 
 
-def test_a_paused_client_keeps_its_tensors_and_a_killed_one_loses_them(client, own_server, route):
-    client(f"connect {route(own_server.address)} session_idle=1")
-    client("put w 1 1 3")
-    client.process.send_signal(signal.SIGSTOP)
-    time.sleep(2.5)
-    client.process.send_signal(signal.SIGCONT)
-    assert client.value("get w") == 3
-    client.process.kill()
+def test_a_paused_client_keeps_its_tensors_and_a_killed_one_loses_them(own_server, route):
+    """Every kind of client sits out the same pause."""
+    address = route(own_server.address)
+    with ExitStack() as stack:
+        clients = [stack.enter_context(Driver(kind)) for kind in KINDS]
+        for client in clients:
+            client(f"connect {address} session_idle=1")
+            client("put w 1 1 3")
+            client.process.send_signal(signal.SIGSTOP)
+        time.sleep(2.5)
+        for client in clients:
+            client.process.send_signal(signal.SIGCONT)
+            assert client.value("get w") == 3, client.kind
     wait_until(lambda: tensors_on(own_server) == 0)
 
 

@@ -1,5 +1,5 @@
 // Blocking calls on raw bytes through the gRPC library, built on completion queues. Channels carry
-// what links do not: TLS, HTTP proxies, and streams that stay open.
+// what links do not: HTTP proxies, and streams that stay open.
 #pragma once
 
 #include <memory>

@@ -48,13 +48,6 @@ bool IsWorthRepeating(const Status& status) {
          status.code() == StatusCode::kUnauthenticated;
 }
 
-// The Unix socket is never encrypted.
-std::optional<TlsFiles> TlsFor(const Endpoint& endpoint, const Credentials& credentials) {
-  const bool wanted = endpoint.tls || credentials.wants_tls();
-  if (!wanted || !SocketPath(endpoint.address).empty()) return std::nullopt;
-  return credentials.tls;
-}
-
 std::string Bearer(const std::string& token) { return token.empty() ? "" : "Bearer " + token; }
 
 }  // namespace
@@ -67,10 +60,11 @@ std::string RandomName() {
 Connection::Connection(Endpoint endpoint, ClientOptions options, const Credentials& credentials)
     : endpoint_(std::move(endpoint)),
       options_(std::move(options)),
-      tls_(TlsFor(endpoint_, credentials)),
+      tls_(credentials.UsesTls(endpoint_) ? std::optional(credentials.tls) : std::nullopt),
       token_file_(credentials.token_file),
-      uses_links_(options_.links && !tls_ && !MayBeProxied(endpoint_)),
-      link_pool_(endpoint_, ToDuration(options_.connect_timeout)),
+      uses_links_(options_.links && (!tls_ || credentials.tls_context) && !MayBeProxied(endpoint_)),
+      link_pool_(endpoint_, tls_ ? credentials.tls_context : nullptr,
+                 ToDuration(options_.connect_timeout)),
       session_(options_.session.value_or("")),
       authorization_(Bearer(credentials.token)),
       maintenance_period_(ToDuration(options_.refresh_period)) {

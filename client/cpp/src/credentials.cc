@@ -33,7 +33,7 @@ Result<std::string> ReadFile(std::string_view what, const std::string& path) {
   return content;
 }
 
-// Empty for an empty path. gRPC would report a file of the wrong kind as a failed connection.
+// Empty for an empty path.
 Result<std::string> ReadPem(std::string_view what, const std::string& path,
                             std::string_view label) {
   if (path.empty()) return std::string();
@@ -71,7 +71,8 @@ Result<std::string> ReadTokenFile(const std::string& path) {
   return token;
 }
 
-Result<Credentials> Credentials::Load(const ClientOptions& options) {
+Result<Credentials> Credentials::Load(const ClientOptions& options,
+                                      std::span<const Endpoint> endpoints) {
   const auto setting = [&](const std::string& given, const char* variable) {
     return given.empty() && options.use_environment ? Variable(variable) : given;
   };
@@ -98,7 +99,16 @@ Result<Credentials> Credentials::Load(const ClientOptions& options) {
   KS_ASSIGN_OR_RETURN(loaded.tls.certificate,
                       ReadPem("the client certificate", certificate, "CERTIFICATE"));
   KS_ASSIGN_OR_RETURN(loaded.tls.key, ReadPem("the client key", key, "PRIVATE KEY"));
+  if (std::ranges::any_of(endpoints, [&](const Endpoint& each) { return loaded.UsesTls(each); })) {
+    KS_ASSIGN_OR_RETURN(loaded.tls_context, NewTlsContext(loaded.tls));
+  }
   return loaded;
+}
+
+// The Unix socket is never encrypted.
+bool Credentials::UsesTls(const Endpoint& endpoint) const {
+  const bool is_wanted = endpoint.tls || !tls.ca.empty() || !tls.certificate.empty();
+  return is_wanted && SocketPath(endpoint.address).empty();
 }
 
 }  // namespace kernelserve::client::internal

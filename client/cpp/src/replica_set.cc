@@ -64,7 +64,7 @@ Result<std::shared_ptr<ReplicaSet>> ReplicaSet::Open(const std::string& addresse
                                                      const ClientOptions& options) {
   KS_RETURN_IF_ERROR(CheckOptions(options));
   KS_ASSIGN_OR_RETURN(std::vector<Endpoint> endpoints, ParseAddresses(addresses, options));
-  KS_ASSIGN_OR_RETURN(Credentials credentials, Credentials::Load(options));
+  KS_ASSIGN_OR_RETURN(Credentials credentials, Credentials::Load(options, endpoints));
   const bool has_names = std::ranges::any_of(endpoints, &Endpoint::every_record);
   auto set = std::make_shared<ReplicaSet>(std::move(endpoints), options, std::move(credentials));
   if (set->replicated_ && !options.session.value_or("").empty()) {
@@ -78,7 +78,7 @@ Result<std::shared_ptr<ReplicaSet>> ReplicaSet::Open(const std::string& addresse
 Status ReplicaSet::Probe(const std::string& addresses, const ClientOptions& options) {
   KS_RETURN_IF_ERROR(CheckOptions(options));
   KS_ASSIGN_OR_RETURN(const std::vector<Endpoint> endpoints, ParseAddresses(addresses, options));
-  KS_ASSIGN_OR_RETURN(const Credentials credentials, Credentials::Load(options));
+  KS_ASSIGN_OR_RETURN(const Credentials credentials, Credentials::Load(options, endpoints));
   Status status;
   for (const Endpoint& endpoint : endpoints) {
     const Result<std::vector<Endpoint>> records = Resolve(endpoint, options);

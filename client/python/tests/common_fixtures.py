@@ -32,6 +32,10 @@ def keys(tmp_path_factory):
         ("server", "ca", "/CN=server", "IP:127.0.0.1"),
         ("next-server", "next-ca", "/CN=server", "IP:127.0.0.1"),
         ("localhost", "ca", "/CN=server", "DNS:localhost"),
+        ("only-common", "ca", "/CN=localhost", None),
+        ("common-and-ip", "ca", "/CN=localhost", "IP:127.0.0.1"),
+        ("middle-ca", "ca", "/CN=middle-ca", None),
+        ("far-server", "middle-ca", "/CN=server", "IP:127.0.0.1"),
         ("self-signed", None, "/CN=test", "IP:127.0.0.1"),
         ("by-uri", "ca", "/CN=common", "DNS:b.example,URI:spiffe://example/a"),
         ("by-dns", "ca", "/CN=common", "DNS:b.example,DNS:c.example"),
@@ -40,8 +44,18 @@ def keys(tmp_path_factory):
     ]:
         command = f"{new} -subj {subject} -keyout {name}.key -out {name}.pem"
         if signer:
-            command += f" -CA {signer}.pem -CAkey {signer}.key -addext basicConstraints=CA:FALSE"
+            command += f" -CA {signer}.pem -CAkey {signer}.key"
+        if not name.endswith("ca") and signer:
+            command += " -addext basicConstraints=CA:FALSE"
         if names:
             command += f" -addext subjectAltName={names}"
         subprocess.run([openssl, *command.split()], cwd=folder, check=True, capture_output=True)
+    for command in (  # `req` cannot make a certificate that expires at once.
+        "req -new -key server.key -subj /CN=server -addext subjectAltName=IP:127.0.0.1 -out csr",
+        "x509 -req -in csr -copy_extensions copy -CA ca.pem -CAkey ca.key -days 0 -out expired.pem",
+    ):
+        subprocess.run([openssl, *command.split()], cwd=folder, check=True, capture_output=True)
+    with (folder / "far-server.pem").open("a") as chain:
+        chain.write((folder / "middle-ca.pem").read_text())
+    (folder / "expired.key").symlink_to("server.key")
     return folder

@@ -36,6 +36,13 @@ def own_server(tmp_path):
 
 
 @pytest.fixture
+def tls_flags(keys, monkeypatch):
+    """Those of a server with TLS, which each client that the test makes then trusts."""
+    monkeypatch.setenv("KERNELSERVE_TLS_CA", str(keys / "ca.pem"))
+    return ["--tls-cert", keys / "server.pem", "--tls-key", keys / "server.key"]
+
+
+@pytest.fixture
 def ks(server):
     with kernelserve.connect(server.address, timeout=60, connections=3) as client:
         yield client

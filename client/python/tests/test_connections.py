@@ -10,9 +10,9 @@ import hpack
 import pytest
 
 import kernelserve
-from kernelserve.transport import headers, pool, sockets
+from kernelserve.transport import headers, http2, pool, sockets
 from proxy import END_HEADERS, END_STREAM, HEADERS, PADDED, frame
-from support import MIB, Server, assert_same, normal, wait_until
+from support import MIB, Server, assert_same, noise, normal, wait_until
 
 X = normal(4)
 PAIR = {"a": X, "b": X}
@@ -20,6 +20,17 @@ PAIR = {"a": X, "b": X}
 
 def endpoint(ks):
     return ks._balancer.home.endpoint
+
+
+@pytest.fixture(params=["plain", "tls"])
+def flags(request):
+    return request.getfixturevalue("tls_flags") if request.param == "tls" else []
+
+
+@pytest.fixture
+def either_server(tmp_path, flags):
+    with Server(tmp_path, *flags) as running:
+        yield running
 
 
 def test_a_cached_block_is_decoded_again_once_the_table_has_changed():
@@ -74,10 +85,10 @@ def test_calls_beyond_the_pool_share_a_channel(own_server, monkeypatch):
             assert_same(call.result()["out"], X + X)
 
 
-def test_threads_take_turns_on_the_connections_that_a_server_allows(tmp_path):
+def test_threads_take_turns_on_the_connections_that_a_server_allows(tmp_path, flags):
     big = normal(8 * MIB)
     with (
-        Server(tmp_path, "--max-connections", "2") as server,
+        Server(tmp_path, "--max-connections", "2", *flags) as server,
         kernelserve.Client(server.address, connections=4, retries=0) as ks,
         ThreadPoolExecutor(8) as threads,
     ):
@@ -97,24 +108,62 @@ def test_calls_keep_the_session_when_there_is_no_room_for_its_hold(tmp_path):
         assert_same(tensor.numpy(), X)
 
 
-def test_closing_the_client_ends_a_call(own_server):
-    ks = kernelserve.Client(own_server.address, session="")
-    with ThreadPoolExecutor(1) as threads, own_server.frozen():
+def test_closing_the_client_ends_a_call(either_server):
+    ks = kernelserve.Client(either_server.address, session="")
+    with ThreadPoolExecutor(1) as threads, either_server.frozen():
         call = threads.submit(ks.run, "add", PAIR)
         wait_until(lambda: endpoint(ks).pool._busy)
         ks.close()
         assert isinstance(call.exception(60), kernelserve.Cancelled)
 
 
-def test_a_silent_server_is_given_up(own_server, monkeypatch):
+def test_a_silent_server_is_given_up(either_server, monkeypatch):
     with (
-        kernelserve.Client(own_server.address) as ks,
-        own_server.frozen(),
+        kernelserve.Client(either_server.address) as ks,
+        either_server.frozen(),
         monkeypatch.context() as patch,
     ):
         patch.setattr(sockets, "_TICK_SECONDS", 0.001)
         with pytest.raises(kernelserve.Unavailable, match="silent"):
             ks.run("add", PAIR)
+
+
+def test_a_transfer_goes_on_all_connections_and_outlasts_a_pause(either_server, monkeypatch):
+    """The pause makes waits run out in the middle of a write, and of a read."""
+
+    def hold_up(name):
+        def held(connection, *arguments, **options):
+            if len(arguments[-1]) > MIB and connection not in seen:
+                seen.add(connection)
+                together.wait(60)
+                together.wait(60)
+            return original(connection, *arguments, **options)
+
+        original = getattr(http2.Connection, name)
+        monkeypatch.setattr(http2.Connection, name, held)
+
+    def paused(work):
+        seen.clear()
+        result = threads.submit(work)
+        together.wait(60)
+        with either_server.frozen():
+            together.wait(60)
+            time.sleep(0.3)
+        return result.result()
+
+    data, seen, together = noise(64 * MIB), set(), threading.Barrier(3)
+    hold_up("send")
+    hold_up("read_into")
+    monkeypatch.setattr(sockets, "_TICK_SECONDS", 0.05)
+    monkeypatch.setattr(sockets, "_DEAD_TICKS", 2000)
+    with (
+        kernelserve.Client(either_server.address, connections=2) as ks,
+        ThreadPoolExecutor(1) as threads,
+    ):
+        assert_same(paused(paused(lambda: ks.put(data)).numpy), data)
+        assert len(seen) == 2 and not endpoint(ks)._channels._open
+        with either_server.frozen(), pytest.raises(kernelserve.DeadlineExceeded):
+            ks.run("add", PAIR, timeout=0.1)
 
 
 def test_a_server_of_another_protocol_is_unavailable(bound_socket):

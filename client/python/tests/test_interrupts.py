@@ -14,9 +14,14 @@ import numpy as np
 import pytest
 
 import kernelserve
-from support import MIB, assert_same, normal, wait_until
+from support import MIB, Server, assert_same, normal, wait_until
 
-WAYS = {"tcp": "{0.address}", "unix": "{0.local}", "grpcio": "ipv4:{0.address}"}
+WAYS = {
+    "tcp": "{0.address}",
+    "tls": "{0.address}",
+    "unix": "{0.local}",
+    "grpcio": "ipv4:{0.address}",
+}
 # A thread could send a signal only at the instants when the main thread gives up the GIL.
 SENDER = """
 import os, signal, sys, time
@@ -72,10 +77,14 @@ class Workload:
 
 
 @pytest.fixture(params=WAYS)
-def workload(request, own_server, monkeypatch):
+def workload(request, tmp_path, monkeypatch):
     # Python drops an exception that lands in a finaliser. pytest would keep it, and its frames.
     monkeypatch.setattr(sys, "unraisablehook", lambda _: None)
-    with kernelserve.Client(WAYS[request.param].format(own_server), timeout=60) as ks:
+    flags = request.getfixturevalue("tls_flags") if request.param == "tls" else []
+    with (
+        Server(tmp_path, "--device-bytes", "256MiB", *flags, socket=True) as server,
+        kernelserve.Client(WAYS[request.param].format(server), timeout=60) as ks,
+    ):
         made = Workload(ks)
         yield made
         made.check_end()

@@ -105,6 +105,12 @@ def test_tls_refuses_the_wrong_server(with_tls, with_tokens, files):
             kernelserve.Client(address, token=BOB, tls_ca=ca)
 
 
+def test_tls_stays_on_where_python_has_no_roots(with_tokens, monkeypatch):
+    monkeypatch.setenv("SSL_CERT_FILE", "missing")
+    with pytest.raises(kernelserve.Unavailable):
+        kernelserve.Client(f"tls://{with_tokens.address}", token=BOB)
+
+
 def test_mutual_tls(mutual, files, monkeypatch):
     async def through_asyncio():
         async with kernelserve.connect_async(by_name(mutual), connect_timeout=60) as ks:

@@ -145,13 +145,16 @@ struct Http2Connection::Callbacks {
   }
 };
 
-Http2Connection::Http2Connection(FileDescriptor connected, std::string authority)
-    : socket_(std::move(connected)),
+Http2Connection::Http2Connection(FileDescriptor connected, std::string authority,
+                                 const TlsContext& tls)
+    : socket_(std::move(connected), tls ? std::make_unique<TlsSession>(tls, authority) : nullptr),
       authority_(std::move(authority)),
+      scheme_(tls ? "https" : "http"),
       session_(Callbacks::NewSession(*this), nghttp2_session_del) {}
 
 Status Http2Connection::Handshake(const Timeouts& timeouts) {
   socket_.set_timeouts(timeouts);
+  KS_RETURN_IF_ERROR(socket_.Handshake());
   constexpr auto kSettings = std::to_array<nghttp2_settings_entry>(
       {{NGHTTP2_SETTINGS_ENABLE_PUSH, 0},
        {NGHTTP2_SETTINGS_INITIAL_WINDOW_SIZE, kReceiveWindow},
@@ -180,7 +183,7 @@ void Http2Connection::Start(const CallHeaders& headers, const Timeouts& timeouts
   inbox_read_ = 0;
 
   absl::InlinedVector<nghttp2_nv, 10> fields = {
-      Header(":method", "POST"),        Header(":scheme", "http"),
+      Header(":method", "POST"),        Header(":scheme", scheme_),
       Header(":authority", authority_), Header(":path", headers.path),
       Header("te", "trailers"),         Header("content-type", "application/grpc")};
   const bool has_deadline = headers.deadline != kNoDeadline;

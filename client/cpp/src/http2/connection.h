@@ -31,12 +31,14 @@ namespace kernelserve::client::internal {
 // the server's status.
 class Http2Connection {
  public:
-  Http2Connection(FileDescriptor connected, std::string authority);
+  // Without `tls`, it is plain.
+  Http2Connection(FileDescriptor connected, std::string authority, const TlsContext& tls);
   Http2Connection(const Http2Connection&) = delete;
   Http2Connection& operator=(const Http2Connection&) = delete;
 
   // Exchanges settings, which shows that the server keeps the new connection.
   Status Handshake(const Timeouts& timeouts);
+  bool tls_has_failed() const { return socket_.tls_has_failed(); }
   // Whether it can carry another call.
   bool is_idle() const;
   // Takes in what arrived while the link was idle, and says whether it still is.
@@ -93,6 +95,7 @@ class Http2Connection {
 
   Socket socket_;
   const std::string authority_;
+  const std::string_view scheme_;
   Call call_;
   bool has_settings_ = false;
   bool poisoned_ = false;

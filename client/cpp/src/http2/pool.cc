@@ -16,8 +16,10 @@ std::string AuthorityOf(const Endpoint& endpoint) {
 
 }  // namespace
 
-Http2Pool::Http2Pool(const Endpoint& endpoint, absl::Duration connect_timeout)
-    : dialer_(endpoint.address, connect_timeout), authority_(AuthorityOf(endpoint)) {}
+Http2Pool::Http2Pool(const Endpoint& endpoint, TlsContext tls, absl::Duration connect_timeout)
+    : dialer_(endpoint.address, connect_timeout),
+      authority_(AuthorityOf(endpoint)),
+      tls_(std::move(tls)) {}
 
 Result<Http2Pool::Lease> Http2Pool::Acquire(const Timeouts& timeouts) {
   {
@@ -53,10 +55,12 @@ std::unique_ptr<Http2Connection> Http2Pool::TakeIdle() {
 
 Result<std::unique_ptr<Http2Connection>> Http2Pool::Open(const Timeouts& timeouts) {
   KS_ASSIGN_OR_RETURN(FileDescriptor socket, dialer_.Connect(timeouts.deadline));
-  auto link = std::make_unique<Http2Connection>(std::move(socket), authority_);
+  auto link = std::make_unique<Http2Connection>(std::move(socket), authority_, tls_);
   const Status status = link->Handshake(timeouts);
   // A server at its limit accepts the connection, and closes it.
-  if (status.code() == StatusCode::kUnavailable) return ResourceExhausted(status.message());
+  if (status.code() == StatusCode::kUnavailable && !link->tls_has_failed()) {
+    return ResourceExhausted(status.message());
+  }
   KS_RETURN_IF_ERROR(status);
   const absl::MutexLock lock(&mutex_);
   ++leased_;

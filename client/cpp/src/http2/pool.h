@@ -20,7 +20,8 @@ class Http2Pool {
   // Gives the link back when it is destroyed.
   using Lease = std::unique_ptr<Http2Connection, std::function<void(Http2Connection*)>>;
 
-  Http2Pool(const Endpoint& endpoint, absl::Duration connect_timeout);
+  // Without `tls`, the links are plain.
+  Http2Pool(const Endpoint& endpoint, TlsContext tls, absl::Duration connect_timeout);
 
   // An idle link or a new one. Null when the most links are in use, or when there is no room for a
   // first one, so that a channel must carry the call.
@@ -44,6 +45,7 @@ class Http2Pool {
 
   Dialer dialer_;
   const std::string authority_;
+  const TlsContext tls_;
   absl::Mutex mutex_;
   absl::CondVar returned_;
   std::vector<Idle> idle_ ABSL_GUARDED_BY(mutex_);  // The newest is last.

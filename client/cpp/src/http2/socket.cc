@@ -28,6 +28,29 @@ bool AwaitReady(const FileDescriptor& socket, bool reading, absl::Time end) {
   return TEMP_FAILURE_RETRY(wait()) > 0;
 }
 
+Status Socket::Handshake() {
+  if (!tls_) return {};
+  return tls_->Handshake([this](std::span<char> bytes) { return SendRaw(bytes); },
+                         [this](std::span<char> room) { return ReceiveRaw(room, /*fill=*/false); });
+}
+
+Result<size_t> Socket::Receive(std::span<char> destination, bool fill) {
+  if (!tls_) return ReceiveRaw(destination, fill);
+  return tls_->Read(destination,
+                    [this](std::span<char> room) { return ReceiveRaw(room, /*fill=*/false); });
+}
+
+Result<size_t> Socket::ReceiveWithoutWaiting(std::span<char> destination) {
+  if (!tls_) return ReceiveRawWithoutWaiting(destination);
+  return tls_->Read(destination,
+                    [this](std::span<char> room) { return ReceiveRawWithoutWaiting(room); });
+}
+
+Status Socket::Send(std::span<iovec> pieces) {
+  if (!tls_) return SendRaw(pieces);
+  return tls_->Write(pieces, [this](std::span<char> bytes) { return SendRaw(bytes); });
+}
+
 Result<size_t> Socket::Await(bool reading, absl::FunctionRef<ssize_t(int)> transfer) {
   while (true) {
     if (timeouts_.cancelled != nullptr && *timeouts_.cancelled) return Cancelled("it was given up");
@@ -55,21 +78,26 @@ Result<size_t> Socket::Await(bool reading, absl::FunctionRef<ssize_t(int)> trans
   }
 }
 
-Result<size_t> Socket::Receive(std::span<char> destination, bool fill) {
+Result<size_t> Socket::ReceiveRaw(std::span<char> destination, bool fill) {
   return Await(/*reading=*/true, [&](int flags) {
     return recv(socket_.get(), destination.data(), destination.size(),
                 flags == 0 && fill ? MSG_WAITALL : flags);
   });
 }
 
-Result<size_t> Socket::ReceiveWithoutWaiting(std::span<char> destination) {
+Result<size_t> Socket::ReceiveRawWithoutWaiting(std::span<char> destination) {
   const ssize_t size = recv(socket_.get(), destination.data(), destination.size(), MSG_DONTWAIT);
   if (size > 0) return static_cast<size_t>(size);
   if (WouldBlock(size)) return size_t{0};
   return Dropped();
 }
 
-Status Socket::Send(std::span<iovec> pieces) {
+Status Socket::SendRaw(std::span<char> bytes) {
+  iovec piece = {bytes.data(), bytes.size()};
+  return SendRaw(std::span(&piece, 1));
+}
+
+Status Socket::SendRaw(std::span<iovec> pieces) {
   // The kernel takes a ping even for a dead peer, so sending does not end the peer's silence.
   const absl::Duration silent_before = silent_for_;
   for (size_t sent = 0;;) {

@@ -34,8 +34,8 @@ struct ClientOptions {
   int64_t inline_bytes = int64_t{4} << 20;
   // Connections for chunks. 0 means half of the cores, from 2 to 8.
   int connections = 0;
-  // Calls go on plain sockets of the client's own where they can, which spares a copy of each byte.
-  // Without this, or with TLS or a proxy, gRPC's channels carry them.
+  // Calls go on sockets of the client's own where they can, which spares a copy of each byte.
+  // Without this, or with an HTTP proxy, gRPC's channels carry them.
   bool links = true;
   // Raises glibc's thresholds for giving freed memory back, for the whole process, when a channel
   // first carries a large tensor. Without it, gRPC faults its buffers in again for each chunk.

@@ -20,6 +20,11 @@ class Address:
     is_group: bool = False  # Each of the host's records is a replica.
     name: str = ""  # NAME:PORT of the group that this replica came from.
 
+    @property
+    def server_name(self) -> str:
+        """What the certificate must be for: a group's name, and not its record."""
+        return _host_and_port(self.name)[0] or self.host
+
     def records(self) -> list["Address"]:
         """Of one family, so that a server with both kinds of address counts once."""
         found = socket.getaddrinfo(self.host, self.port, type=socket.SOCK_STREAM)

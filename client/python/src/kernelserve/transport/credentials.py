@@ -7,6 +7,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import NamedTuple
 
 import grpc
 
@@ -34,6 +35,13 @@ def _checked_token(token: str, origin: str) -> str:
     if not re.fullmatch(r"[!-~]{1,1024}", token):
         raise InvalidArgument(f"{origin} must be 1 to 1024 printable characters without spaces")
     return token
+
+
+class Tls(NamedTuple):
+    """The same files, for the package's own connections and for grpcio's channels."""
+
+    context: ssl.SSLContext | None  # None where Python has no roots, and so grpcio's must serve.
+    for_channels: grpc.ChannelCredentials
 
 
 class Credentials:
@@ -70,9 +78,11 @@ class Credentials:
                 self._read_token()
         return self._token
 
-    def for_tls(self) -> grpc.ChannelCredentials:
-        # gRPC would report a bad file only as a failure to connect.
+    def for_tls(self) -> Tls:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        context.set_alpn_protocols(["h2"])
+        context.options |= ssl.OP_NO_RENEGOTIATION
+        context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # As in gRPC, a CA need be no root.
         ca = self._ca or ssl.get_default_verify_paths().cafile
         roots = key = cert = None
         if ca:
@@ -83,7 +93,7 @@ class Credentials:
             with _reading(f"the client certificate {self._cert!r} with the key {self._key!r}"):
                 context.load_cert_chain(self._cert, self._key, password="")
                 key, cert = Path(self._key).read_bytes(), Path(self._cert).read_bytes()
-        return grpc.ssl_channel_credentials(roots, key, cert)
+        return Tls(context if ca else None, grpc.ssl_channel_credentials(roots, key, cert))
 
     def _read_token(self) -> None:
         self._read_at = time.monotonic()

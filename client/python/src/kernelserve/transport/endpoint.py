@@ -1,5 +1,6 @@
 """Makes RPCs to one server, and turns whatever goes wrong into the package's exceptions."""
 
+import os
 import queue
 from collections.abc import Callable, Generator, Hashable, Mapping
 from contextlib import suppress
@@ -13,10 +14,11 @@ from kernelserve.transport import sockets
 from kernelserve.transport.address import Address
 from kernelserve.transport.call import Call
 from kernelserve.transport.channels import Channels, path
-from kernelserve.transport.credentials import Credentials
-from kernelserve.transport.http2 import CallFailed, Connection, StreamRefused
+from kernelserve.transport.credentials import Credentials, Tls
+from kernelserve.transport.http2 import CallFailed, Connection, ConnectionLimit, StreamRefused
 from kernelserve.transport.pool import ConnectionPool
 from kernelserve.transport.threads import Task
+from kernelserve.transport.tls import TlsFailed
 
 T = TypeVar("T")
 
@@ -26,6 +28,10 @@ _NOT_RUN = {_REASON_KEY: _errors.NOT_RUN}
 _SERVING = b"\x08\x01"  # A HealthCheckResponse.
 _CLOCK_SLACK_SECONDS = 0.02  # The server may reset a call just before we see its deadline.
 _MOST_REFUSED_STREAMS = 3
+
+
+def _names_a_proxy() -> bool:
+    return any(map(os.environ.get, ("grpc_proxy", "https_proxy", "http_proxy")))
 
 
 def _until_closed(
@@ -53,23 +59,23 @@ def _give_up(replies: Generator[bytes, None, None]) -> None:
 class Endpoint:
     """RPCs go on the package's own connections, or through grpcio where those cannot serve.
 
-    grpcio is needed for TLS, for gRPC's own address syntax, and for a server that can be reached
-    only through the HTTP proxy that the environment names.
+    grpcio is needed for gRPC's own address syntax, and for a server that can be reached only
+    through the HTTP proxy that the environment names.
     """
 
-    def __init__(self, address: Address, credentials: Credentials, tls: Any = None) -> None:
+    def __init__(self, address: Address, credentials: Credentials, tls: Tls | None = None) -> None:
         self.address = address
         self.closed = False
         self.is_serving: bool | None = None  # As last seen.
-        self.pool = ConnectionPool(address)
         self._credentials = credentials
         self._tls = tls or (credentials.for_tls() if address.tls else None)
-        self._channels = Channels(address, self._tls)
-        self._is_plain = (
-            sockets.IS_SUPPORTED and not address.tls and bool(address.path or address.host)
-        )
+        context, for_channels = self._tls or (None, None)
+        self.pool = ConnectionPool(address, context)
+        self._channels = Channels(address, for_channels)
+        self._may_be_direct = sockets.IS_SUPPORTED and bool(address.path or address.host)
+        self._may_be_direct &= context is not None or not address.tls
         # Whether our own connections reach the server. None until a call has found out.
-        self._is_direct = (bool(address.path) or None) if self._is_plain else False
+        self._is_direct = (bool(address.path) or None) if self._may_be_direct else False
 
     def sibling(self) -> "Endpoint":
         """Another way to the same server, which shares no connection with this one."""
@@ -216,7 +222,9 @@ class Endpoint:
         except OSError as error:
             # grpcio tries a proxy, and waits longer for a connection than we do.
             may_be_slow = isinstance(error, TimeoutError) and call.remaining() != 0
-            if self._is_direct is None or may_be_slow:
+            # A peer that has refused TLS would refuse grpcio too, which would not say why.
+            is_final = self.address.tls and isinstance(error, TlsFailed | ConnectionLimit)
+            if may_be_slow or (self._is_direct is None and (not is_final or _names_a_proxy())):
                 return None
             if isinstance(error, ConnectionRefusedError | FileNotFoundError):
                 raise _errors.NotListening(self._unavailable(str(error.strerror))) from None
@@ -272,7 +280,7 @@ class Endpoint:
             # We did not cancel: gRPC says so of a call that comes as the server stops listening.
             code, message = "UNAVAILABLE", self._unavailable(message)
             self._channels.forget_all()
-            if self._is_plain and not self._is_direct:
+            if self._may_be_direct and not self._is_direct:
                 self._is_direct = None
         hint = trailers.get(_RETRY_AFTER_KEY, "")
         return _errors.from_status(code, message, trailers.get(_REASON_KEY), hint)

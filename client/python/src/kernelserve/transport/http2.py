@@ -1,10 +1,11 @@
-"""gRPC calls, one after another, on a plain socket and in the caller's own thread.
+"""gRPC calls, one after another, on a socket of our own and in the caller's own thread.
 
 grpcio hands each call between several threads, which is most of a small call's time, and copies
 every message while it holds the GIL, which caps all threads together near 2 GB/s. Python's HTTP/2
 libraries copy each message too, so the framing is done here. Whatever goes wrong is an OSError.
 """
 
+import ssl
 import struct
 import time
 from collections.abc import Mapping
@@ -18,6 +19,7 @@ from kernelserve.transport import headers
 from kernelserve.transport.address import Address
 from kernelserve.transport.call import Call
 from kernelserve.transport.sockets import Socket
+from kernelserve.transport.tls import TlsSocket
 
 _DATA, _HEADERS, _RST_STREAM, _SETTINGS, _PING, _GOAWAY, _WINDOW_UPDATE = 0, 1, 3, 4, 6, 7, 8
 _CONTINUATION = 9
@@ -31,6 +33,10 @@ _RECEIVE_WINDOW = 1 << 30  # TCP's own window does the pacing.
 _LAST_STREAM = 1 << 30
 _SMALL_BYTES = 16 << 10  # Cheaper to copy than to give a system call.
 _MOST_HEADER_BYTES = 64 << 10
+_CLOSED_IN_TLS = (
+    "it closed the connection during the TLS handshake, as a server does that wants a client"
+    " certificate which it trusts, has no TLS, or has no room"
+)
 
 _CODES = {str(code.value[0]): code.name for code in grpc.StatusCode}
 # gRPC's standard mapping, for an answer that comes from a proxy and so has no gRPC status.
@@ -91,20 +97,22 @@ def _failure(trailers: Mapping[str, str]) -> CallFailed:
 class Connection:
     """One HTTP/2 connection, which carries one call at a time."""
 
-    def __init__(self, address: Address, call: Call) -> None:
+    def __init__(self, address: Address, tls: ssl.SSLContext | None, call: Call) -> None:
         self.started_at = 0.0
         self.is_established = False
         self.is_sending = False  # The present call's request is not yet complete.
         self._trailers: dict[str, str] | None = {}  # None during a call.
-        self._socket = Socket(address, call.remaining, ping=_frame(_PING, 0, 0, bytes(8)))
+        settings = address, call.remaining, _frame(_PING, 0, 0, bytes(8))
+        self._socket = TlsSocket(*settings, tls) if tls else Socket(*settings)
         authority = "localhost" if address.path else address.name or address.target
-        pseudo = ((":method", "POST"), (":scheme", "http"), (":authority", authority))
+        scheme = "https" if tls else "http"
+        pseudo = ((":method", "POST"), (":scheme", scheme), (":authority", authority))
         self._pseudo_headers = headers.encode(pseudo)
         self._decoder = headers.Decoder()
-        settings = (_INITIAL_WINDOW_SIZE, _RECEIVE_WINDOW, _MAX_FRAME_SIZE, 4 << 20)
+        limits = (_INITIAL_WINDOW_SIZE, _RECEIVE_WINDOW, _MAX_FRAME_SIZE, 4 << 20)
         self._unsent = (
             _PREFACE
-            + _frame(_SETTINGS, 0, 0, struct.pack(">HIHI", *settings))
+            + _frame(_SETTINGS, 0, 0, struct.pack(">HIHI", *limits))
             + _window_update(0, _RECEIVE_WINDOW - _DEFAULT_WINDOW)
         )
         self._stream = -1
@@ -123,10 +131,12 @@ class Connection:
     def handshake(self) -> None:
         """Waits for the server's first frame, its settings. No call is lost if it sends none."""
         try:
+            self._socket.handshake()
             self._write(b"")
             self._read_frame()
         except (ConnectionResetError, BrokenPipeError) as error:
-            raise ConnectionLimit(str(error)) from None
+            is_tls = isinstance(self._socket, TlsSocket)
+            raise ConnectionLimit(_CLOSED_IN_TLS if is_tls else str(error)) from None
         self.is_established = True
 
     def resume(self, call: Call) -> bool:

@@ -1,6 +1,7 @@
 """The connections to one server, each lent to one call at a time."""
 
 import errno
+import ssl
 import threading
 import time
 
@@ -19,8 +20,8 @@ def _means_no_room(error: OSError) -> bool:
 
 
 class ConnectionPool:
-    def __init__(self, address: Address) -> None:
-        self._address = address
+    def __init__(self, address: Address, tls: ssl.SSLContext | None) -> None:
+        self._address, self._tls = address, tls
         self._closed = False
         # The garbage collector may end a loop, and give back its connection, at any instant.
         self._lock = threading.RLock()
@@ -82,7 +83,7 @@ class ConnectionPool:
     def _lend(self, call: Call) -> Connection:
         connection = self._take_idle(call)
         if connection is None:
-            connection = Connection(self._address, call)
+            connection = Connection(self._address, self._tls, call)
             with self._lock:
                 self._busy[connection] = call
                 if self._closed:

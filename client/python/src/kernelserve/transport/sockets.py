@@ -44,8 +44,10 @@ class Socket:
         self._buffer, self._at = b"", 0
         self._armed = 0.0
         self._socket = _connect(address, self._seconds(_CONNECT_SECONDS))
-        # The kernel times the waits. Python would, with a poll before each, and no MSG_WAITALL.
         self._socket.settimeout(None)
+
+    def handshake(self) -> None:
+        """Comes before any other use."""
 
     def close(self) -> None:
         self._socket.close()
@@ -53,20 +55,19 @@ class Socket:
     def shut_down(self) -> None:
         """Wakes and fails the thread that uses the socket."""
         with suppress(OSError):
-            self._socket.shutdown(socket.SHUT_RDWR)
+            # A TLS socket's own method would drop its encryption, under that thread.
+            socket.socket.shutdown(self._socket, socket.SHUT_RDWR)
 
     def has_input(self) -> bool:
         if self._at == len(self._buffer):
-            try:
-                self._buffer = self._socket.recv(_BUFFER_BYTES, socket.MSG_DONTWAIT)
-            except BlockingIOError:
+            if (waiting := self._receive_waiting(_BUFFER_BYTES)) is None:
                 return False
-            self._at = 0
+            self._buffer, self._at = waiting, 0
         return True
 
     def write(self, data: bytes | memoryview) -> None:
         while data:
-            sent = self._wait(False, self._socket.send, data)
+            sent = self._wait(False, self._send, data)
             data = memoryview(data)[sent:]
 
     def read(self, size: int) -> bytes:
@@ -81,7 +82,29 @@ class Socket:
         size = min(len(target), len(self._buffer) - self._at)
         target[:size] = self.read(size)
         while target := target[size:]:
-            size = self._wait(True, self._socket.recv_into, target, 0, socket.MSG_WAITALL)
+            size = self._wait(True, self._receive_into, target)
+
+    # These four are all that TLS does differently. A wait that runs out raises one of `_LATE`.
+
+    _LATE: tuple[type[OSError], ...] = (BlockingIOError,)
+
+    def _arm(self, seconds: float) -> None:
+        """The kernel times the waits. Python would, with a poll before each, and no MSG_WAITALL."""
+        time = struct.pack("ll", *divmod(int(seconds * 1e6) + 1, 1_000_000))
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, time)
+        self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, time)
+
+    def _send(self, data: bytes | memoryview) -> int:
+        return self._socket.send(data)
+
+    def _receive_into(self, target: memoryview) -> int:
+        return self._socket.recv_into(target, 0, socket.MSG_WAITALL)
+
+    def _receive_waiting(self, size: int) -> bytes | None:
+        try:
+            return self._socket.recv(size, socket.MSG_DONTWAIT)
+        except BlockingIOError:
+            return None
 
     def _seconds(self, most: float) -> float:
         remaining = self.remaining()
@@ -93,15 +116,13 @@ class Socket:
         for tick in range(1, _DEAD_TICKS + 1):
             seconds = self._seconds(_TICK_SECONDS)
             if seconds != self._armed:
-                time = struct.pack("ll", *divmod(int(seconds * 1e6) + 1, 1_000_000))
-                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, time)
-                self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, time)
+                self._arm(seconds)
                 self._armed = seconds
             try:
                 if moved := move(*arguments):
                     return moved
                 raise ConnectionResetError("the connection was closed")
-            except BlockingIOError:
+            except self._LATE:
                 if may_ping and tick == _PING_TICKS:
                     self.write(self._ping)
         raise ConnectionError(f"it has been silent for {_DEAD_TICKS * _TICK_SECONDS:g} s")
