@@ -2,6 +2,7 @@
 
 #include "kernels/core/registry.h"
 #include "kernels/core/shape_checks.h"
+#include "kernels/lib/backward/schema.h"
 #include "kernels/lib/out_dtype.h"
 
 namespace kernelserve::attention_pair_bias {
@@ -52,7 +53,7 @@ Result<Inferred> InferBias(const Problem& problem) {
   return Inferred{.outputs = {out}, .flops = flops};
 }
 
-const bool kRegistered = RegisterOp({
+const bool kRegistered = backward::RegisterSublayer({
     .name = "attention_pair_bias",
     .doc = "AlphaFold 3's gated attention on the single representation, with a bias that is "
            "projected from the pair representation.",

@@ -6,6 +6,7 @@
 #include "kernels/core/shape_checks.h"
 #include "kernels/lib/eps.h"
 #include "kernels/lib/inner_call.h"
+#include "kernels/ops/norm/weight_axes.h"
 
 namespace kernelserve::reduction::norm {
 namespace {
@@ -16,21 +17,6 @@ Kind KindOf(const Problem& problem) {
   const bool training =
       problem.has_attr("training") ? problem.GetBool("training") : !problem.has_input(kRunningMean);
   return training ? Kind::kBatchTraining : Kind::kBatchInference;
-}
-
-// The axes that the weight has.
-Result<Axes> WeightAxes(const Problem& problem) {
-  const int rank = problem.input(kX).rank();
-  if (problem.op->name == "batch_norm") {
-    if (rank < 2) return BadInput(problem, kX, "[N,C,...]");
-    return Axes{1, 2};
-  }
-  if (problem.has_attr("axis")) {
-    KS_ASSIGN_OR_RETURN(const Axes axis, ReducedAxes(problem));
-    return Axes{axis.first, rank};
-  }
-  const int count = problem.has_input(kWeight) ? problem.input(kWeight).rank() : 1;
-  return Axes{std::max(rank - std::max(count, 1), 0), rank};
 }
 
 Status CheckRunningStatistics(const Problem& problem) {
@@ -84,8 +70,6 @@ bool RegisterAll() {
   const InputDef weight =
       Optional("weight", "Multiplies the result. Shaped like the normalised axes.");
   const InputDef residual = Optional("residual", "Like x, to which it is added first.");
-  const AttrDef axis = {"axis", AttrType::kInt, std::nullopt,
-                        "The first normalised axis. By default that of weight, or else the last."};
   const OutputDef out = {"out", "Like x."};
   const OutputDef mean = {"mean", "f32: each mean that was subtracted.", true};
   const OutputDef rstd = {"rstd", "f32: each 1 / sqrt(variance + eps).", true};
@@ -94,13 +78,13 @@ bool RegisterAll() {
               .doc = "(x - mean) / sqrt(variance + eps) * weight + bias, over the last axes.",
               .inputs = {x, weight, Optional("bias", "Added last. Shaped like weight."), residual},
               .outputs = {out, mean, rstd, sum},
-              .attrs = {EpsAttr(1e-5), axis},
+              .attrs = {EpsAttr(kLayerNormEps), AxisAttr()},
               .infer = Infer});
   RegisterOp({.name = "rms_norm",
               .doc = "x / sqrt(mean(x^2) + eps) * weight, over the last axes.",
               .inputs = {x, weight, residual},
               .outputs = {out, sum},
-              .attrs = {EpsAttr(0x1p-23), axis},
+              .attrs = {EpsAttr(kRmsNormEps), AxisAttr()},
               .infer = Infer});
   return RegisterOp(
       {.name = "batch_norm",
@@ -125,6 +109,20 @@ bool RegisterAll() {
 const bool kRegistered = RegisterAll();
 
 }  // namespace
+
+Result<Axes> WeightAxes(const Problem& problem) {
+  const int rank = problem.input(kX).rank();
+  if (problem.op->name == "batch_norm") {
+    if (rank < 2) return BadInput(problem, kX, "[N,C,...]");
+    return Axes{1, 2};
+  }
+  if (problem.has_attr("axis")) {
+    KS_ASSIGN_OR_RETURN(const Axes axis, ReducedAxes(problem));
+    return Axes{axis.first, rank};
+  }
+  const int count = problem.has_input(kWeight) ? problem.input(kWeight).rank() : 1;
+  return Axes{std::max(rank - std::max(count, 1), 0), rank};
+}
 
 Norm::Norm(const Problem& problem) : kind_(KindOf(problem)), operands_(problem) {
   const TensorSpec& x = problem.input(kX);

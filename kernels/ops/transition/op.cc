@@ -1,7 +1,7 @@
 #include "kernels/ops/transition/op.h"
 
-#include "kernels/core/registry.h"
 #include "kernels/core/shape_checks.h"
+#include "kernels/lib/backward/schema.h"
 
 namespace kernelserve::transition {
 namespace {
@@ -21,7 +21,7 @@ Result<Inferred> Infer(const Problem& problem) {
                   .flops = 6 * static_cast<double>(x.elements()) * static_cast<double>(p.inner)};
 }
 
-const bool kRegistered = RegisterOp({
+const bool kRegistered = backward::RegisterSublayer({
     .name = "transition",
     .doc = "AlphaFold 3's transition: with y = LayerNorm(x), out = mask * "
            "down_proj(silu(gate_proj(y)) * up_proj(y)).",

@@ -4,6 +4,7 @@
 
 #include "kernels/core/registry.h"
 #include "kernels/core/shape_checks.h"
+#include "kernels/lib/backward/schema.h"
 
 namespace kernelserve::triangle_attention {
 namespace {
@@ -49,7 +50,7 @@ Result<Inferred> InferCore(const Problem& problem) {
                   .flops = 4 * static_cast<double>(q.elements()) * static_cast<double>(p.keys)};
 }
 
-const bool kRegistered = RegisterOp({
+const bool kRegistered = backward::RegisterSublayer({
     .name = "triangle_attention",
     .doc = "AlphaFold's triangle attention on a pair representation, with its norm, projections "
            "and gate.",
@@ -79,7 +80,7 @@ const bool kRegistered = RegisterOp({
     .infer = Infer,
 });
 
-const bool kCoreRegistered = RegisterOp({
+const OpDef kCore = {
     .name = "triangle_attention_core",
     .doc = "softmax(scale * q * k^T + bias) * v, for N rows that share a bias and have a mask "
            "each. A row whose keys are all hidden gives the mean of v.",
@@ -91,7 +92,26 @@ const bool kCoreRegistered = RegisterOp({
     .outputs = {{"out", "Like q."}},
     .attrs = {{"scale", AttrType::kFloat, std::nullopt, "By default 1/sqrt(D)."}},
     .infer = InferCore,
-});
+};
+
+Result<Inferred> InferCoreBackward(const Problem& problem) {
+  KS_ASSIGN_OR_RETURN(const Inferred forward, InferCore(problem));
+  const TensorSpec& q = problem.input(kCoreQ);
+  KS_RETURN_IF_ERROR(ExpectSameDType(problem, backward::DOutOf(problem), kCoreQ));
+  KS_RETURN_IF_ERROR(ExpectShape(problem, backward::DOutOf(problem), q.shape, "[B,N,H,Q,D]"));
+  return Inferred{
+      .outputs = {q, problem.input(kCoreK), problem.input(kCoreV), problem.input(kCoreBias)},
+      .flops = 3 * forward.flops};
+}
+
+const bool kCoreRegistered =
+    RegisterOp(kCore) &&
+    RegisterOp(backward::BackwardOf(kCore,
+                                    {{"dq", "Like q."},
+                                     {"dk", "Like k."},
+                                     {"dv", "Like v."},
+                                     {"d_bias", "Like bias: the sum over the N rows."}},
+                                    InferCoreBackward));
 
 }  // namespace
 

@@ -2,8 +2,8 @@
 
 #include <limits>
 
-#include "kernels/core/registry.h"
 #include "kernels/core/shape_checks.h"
+#include "kernels/lib/backward/schema.h"
 
 namespace kernelserve::trimul {
 namespace {
@@ -92,7 +92,7 @@ std::vector<InputDef> Inputs() {
   return inputs;
 }
 
-const bool kRegistered = RegisterOp({
+const bool kRegistered = backward::RegisterSublayer({
     .name = "trimul",
     .doc = "AlphaFold's triangle multiplicative update of a pair representation.",
     .inputs = Inputs(),
