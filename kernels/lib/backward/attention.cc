@@ -64,7 +64,7 @@ class GatedSublayer : pairformer::GatedAttention, pairformer::Options {
         norm_(s, kNormWeight),
         projections_(s, product, {{kQWeight, q_bias}, {kKWeight}, {kVWeight}, {kGateWeight}}),
         to_out_(s, product, {{kToOutWeight}}),
-        bias_(s.Buffer(product, {{1, batch, heads_, tokens}, tokens})),
+        bias_(s.Buffer(DType::kF32, {{1, batch, heads_, tokens}, tokens})),
         d_bias_(s.Buffer(DType::kF32, bias_.lines)),
         d_normal_(s.Buffer(product, x_.lines)) {}
 
@@ -87,10 +87,13 @@ class GatedSublayer : pairformer::GatedAttention, pairformer::Options {
                         {"norm.weight", problem.input(pair_norm_weight)},
                         {"proj.weight", problem.input(kBiasWeight)}};
               if (problem.has_input(norm_bias)) inputs["norm.bias"] = problem.input(norm_bias);
+              // pair_bias would multiply in bf16 unless z itself is f16.
+              const bool narrow = product == DType::kBF16 ||
+                                  (product == DType::kF16 && problem.input(z).dtype == product);
               attrs = {{"transpose", transposed_bias},
                        {"eps", problem.GetFloat("eps")},
-                       {"precision", problem.GetString("precision")},
-                       {"out_dtype", std::string(DTypeName(product))}};
+                       {"precision", narrow ? "default" : "exact"},
+                       {"out_dtype", "f32"}};
             });
   }
 
@@ -119,7 +122,7 @@ class GatedSublayer : pairformer::GatedAttention, pairformer::Options {
     const Tensor logits = projected.Columns(3 * width_, width_);
     const Tensor d_update = s_.Staged(InSlice(d_out_, channels, first, count), product)
                                 .AsMatrix(normal.rows(), channels);
-    const Tensor d_gated = to_out_.InputGradient(d_update, product);
+    const Tensor d_gated = to_out_.InputGradient(d_update, DType::kF32);
     const Tensor d_attended = s_.Buffer(product, d_gated.lines);
     s_.Run(d_gated.lines, pairformer::Combine{d_gated.lines, d_attended, d_gated, logits});
 
@@ -170,7 +173,7 @@ class GatedSublayer : pairformer::GatedAttention, pairformer::Options {
       const Tensor slice = pairs.Rows(first, count);
       const Tensor d_bias = s_.Staged(by_pair.Rows(first, count), product);
       bias_proj.AddWeightGradients(pair_norm.Forward(slice, product), d_bias);
-      const Tensor from_bias = bias_proj.InputGradient(d_bias, product);
+      const Tensor from_bias = bias_proj.InputGradient(d_bias, DType::kF32);
       if (z != kX) {
         pair_norm.Backward(slice, from_bias, s_.Output(kDz).Rows(first, count));
         return;
@@ -208,7 +211,12 @@ void AttentionBackward(Sequence& s, const Attention& attention) {
     staged.mask = s.Buffer(DType::kF32, keys);
     s.Run(keys, pairformer::StageMask{keys, staged.mask, attention.mask, attention.unmask_empty});
   }
-  AttendWithGemms(s, staged);
+  if (!s.has_flash()) {
+    AttendWithGemms(s, staged);
+    return;
+  }
+  staged.statistics = s.Matrix(DType::kF32, attention.q.rows(), 4);
+  s.Flash(staged);
 }
 
 void GatedAttentionBackward(Sequence& s, const pairformer::GatedAttention& layer) {

@@ -13,7 +13,8 @@ namespace {
 constexpr int kThreads = 256;
 constexpr int kSide = 64;  // Of the squares that are transposed.
 
-__global__ void __launch_bounds__(kThreads) TransposeRowsKernel(const Transpose p, int64_t squares) {
+__global__ void __launch_bounds__(kThreads)
+    TransposeRowsKernel(const Transpose p, int64_t squares) {
   __shared__ float square[kSide][kSide + 1];
   constexpr int kPacks = kSide / gpu::kPack;
   const int64_t across = CeilDiv(p.in.width(), kSide);
@@ -88,8 +89,8 @@ Status LaunchPrimitive(const SoftmaxBackward& step, Stream* stream) {
 
 Status LaunchPrimitive(const Transpose& p, Stream* stream) {
   const int64_t squares = CeilDiv(p.in.rows(), kSide) * CeilDiv(p.in.width(), kSide);
-  return gpu::Launch(TransposeRowsKernel, gpu::StridingGrid(squares * kThreads, kThreads), stream, p,
-                     squares);
+  return gpu::Launch(TransposeRowsKernel, gpu::StridingGrid(squares * kThreads, kThreads), stream,
+                     p, squares);
 }
 
 Status LaunchPrimitive(const SumRows& p, Stream* stream) {
@@ -104,14 +105,15 @@ Status LaunchPrimitive(const SumRows& p, Stream* stream) {
 Status LaunchPrimitive(const NormBackward& p, Stream* stream) { return norm::Launch(p, stream); }
 
 const bool kRegistered = std::ranges::all_of(SequenceOps(), [](const SequenceOp& op) {
-  return gpu::RegisterPortableKernel(op.name, op.doc,
-                                     std::bind_front(Sequence::MakePlan, op.body, RunOnGpu));
+  return gpu::RegisterPortableKernel(
+      op.name, op.doc, std::bind_front(Sequence::MakePlan, op.body, Runner{RunOnGpu}));
 });
 
 }  // namespace
 
 Status RunOnGpu(const LaunchArgs& args, const Primitive& primitive) {
-  return std::visit([&](const auto& work) { return LaunchPrimitive(work, args.stream); }, primitive);
+  return std::visit([&](const auto& work) { return LaunchPrimitive(work, args.stream); },
+                    primitive);
 }
 
 }  // namespace kernelserve::backward

@@ -213,13 +213,15 @@ __global__ void __launch_bounds__(kMostThreads)
 
 inline Status Launch(const NormBackward& p, Stream* stream) {
   if (p.statistics.present()) {
-    KS_RETURN_IF_ERROR(gpu::Launch(
-        NormStatisticsKernel, gpu::StridingGrid(p.x.rows() * kMostThreads, kMostThreads), stream, p));
+    KS_RETURN_IF_ERROR(gpu::Launch(NormStatisticsKernel,
+                                   gpu::StridingGrid(p.x.rows() * kMostThreads, kMostThreads),
+                                   stream, p));
   }
   const auto wanted = std::min<uint64_t>(CeilDiv(p.x.width(), kPacks * kPack), kMostThreads);
   const auto lanes = static_cast<int>(std::bit_ceil(wanted));
   const int64_t blocks = p.parts * CeilDiv(p.x.width(), NormBackward::kWidestInOnePass);
-  return gpu::Launch(NormBackwardKernel, {blocks, std::max(lanes, kLeastThreads)}, stream, p, lanes);
+  return gpu::Launch(NormBackwardKernel, {blocks, std::max(lanes, kLeastThreads)}, stream, p,
+                     lanes);
 }
 
 }  // namespace kernelserve::backward::norm

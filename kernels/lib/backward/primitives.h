@@ -181,11 +181,32 @@ struct NormBackward {
   bool centered;  // False for an RMSNorm.
 };
 
+// The gradients of attention with a bias that the rows share. The first eight tensors have the axes
+// [rows,batch,heads,tokens], and the dtype that is multiplied.
+struct Attention {
+  Tensor q, k, v, d_out;
+  Tensor out;  // The forward pass's result, which is written if it is present.
+  Tensor dq, dk, dv;
+  Tensor bias;    // Dense and f32: [1,batch,heads,queries] by keys.
+  Tensor d_bias;  // Likewise. The sum over the rows is added to it.
+  Tensor mask;    // [rows,batch,1,1] by keys; optional.
+  float scale;
+  bool unmask_empty;  // A row without a visible key sees them all, and does not take their mean.
+  Tensor statistics = {};  // For Runner::flash: four f32 of scratch memory for each query.
+};
+
 using Primitive =
     std::variant<pairformer::Step, GateBackward, SoftmaxBackward, Transpose, SumRows, NormBackward>;
 
-// Enqueues a primitive on the stream of `args`.
-using Runner = Status (*)(const LaunchArgs& args, const Primitive& primitive);
+// Both functions enqueue on the stream of `args`.
+struct Runner {
+  static constexpr int64_t kFlashHeadSize = 32;
+
+  Status (*run)(const LaunchArgs& args, const Primitive& primitive);
+  // Optional: attention without storing the scores. It takes f16 and bf16 heads whose size is a
+  // multiple of 8 up to kFlashHeadSize, and a dense f32 mask.
+  Status (*flash)(const LaunchArgs& args, const Attention& attention) = nullptr;
+};
 
 Status RunOnCpu(const LaunchArgs& args, const Primitive& primitive);
 Status RunOnGpu(const LaunchArgs& args, const Primitive& primitive);

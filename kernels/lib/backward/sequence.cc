@@ -86,7 +86,8 @@ void Sequence::PlanSlices(int64_t rows, const std::function<void(int64_t, int64_
     const double each = earlier > 0 ? seconds_of(0, size) : 0;
     const Loop loop = {size, calls.size()};
     const double last = seconds_of(earlier * size, rows - earlier * size);
-    if (size == 1 || (status_.ok() && plan.peak <= std::min(plan.limit, top_ + kAmple))) {
+    const bool fits = status_.ok() && plan.peak <= std::min(plan.limit, top_ + kAmple);
+    if (fits || size == 1 || status_.code() == StatusCode::kUnimplemented) {
       plan.recording.loops.push_back(loop);
       plan.peak = std::max(plan.peak, before.peak);
       plan.seconds = before.seconds + static_cast<double>(earlier) * each + last;
@@ -116,12 +117,35 @@ void Sequence::Run(const Lines& size, const Primitive& primitive) {
   constexpr double kLaunchSeconds = 5e-6;
   if (!status_.ok() || size.width == 0 || size.count() == 0) return;
   if (planning_ == nullptr) {
-    status_ = run_(args_, primitive);
+    status_ = run_.run(args_, primitive);
     return;
   }
   const double elements = static_cast<double>(size.count()) * static_cast<double>(size.width);
   planning_->seconds +=
       kLaunchSeconds + EstimateSeconds({elements, 8 * elements}, recording_.device, 0.004);
+}
+
+void Sequence::Flash(const Attention& attention) {
+  constexpr int64_t kMostTokens = int64_t{1} << 30;
+  if (!status_.ok()) return;
+  const Tensor& q = attention.q;
+  const int64_t keys = attention.bias.width();
+  if (planning_ == nullptr) {
+    status_ = run_.flash(args_, attention);
+  } else if (q.tensor.dtype == DType::kF32) {
+    status_ = Decline("it multiplies in f16 or bf16");
+  } else if (q.width() % 8 != 0 || q.width() > Runner::kFlashHeadSize) {
+    status_ = Decline("it needs a head size that is a multiple of 8, up to 32");
+  } else if (std::max(q.lines.sizes[3], keys) > kMostTokens) {
+    status_ = Decline("it takes at most 2^30 queries and keys");
+  } else {
+    // Twelve products over whole tiles, bound by the arithmetic on each score.
+    const double pairs = static_cast<double>(q.rows() / q.lines.sizes[3]) *
+                         static_cast<double>(RoundUp(q.lines.sizes[3], 64)) *
+                         static_cast<double>(RoundUp(keys, 64));
+    planning_->seconds +=
+        EstimateSeconds({24 * Runner::kFlashHeadSize * pairs}, recording_.device, 1);
+  }
 }
 
 void Sequence::Copy(const Tensor& out, const Strided& in) {
@@ -183,7 +207,8 @@ std::vector<SequenceOp>& SequenceOps() {
 
 bool RegisterSequence(const SequenceOp& op) {
   SequenceOps().push_back(op);
-  return RegisterCpuKernel(op.name, op.doc, std::bind_front(Sequence::MakePlan, op.body, RunOnCpu));
+  return RegisterCpuKernel(op.name, op.doc,
+                           std::bind_front(Sequence::MakePlan, op.body, Runner{RunOnCpu}));
 }
 
 }  // namespace kernelserve::backward

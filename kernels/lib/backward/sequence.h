@@ -63,6 +63,9 @@ class Sequence {
 
   // `size` is what it works on, for the estimate of its time. Nothing runs if that is empty.
   void Run(const Lines& size, const Primitive& primitive);
+  bool has_flash() const { return run_.flash != nullptr; }
+  // Declines the problem if the heads do not suit Runner::flash.
+  void Flash(const Attention& attention);
   void Copy(const Tensor& out, const Strided& in);
   // A dense copy.
   Tensor Staged(const Tensor& in, DType dtype);
@@ -116,9 +119,11 @@ struct SequenceOp {
   std::string name;
   const char* doc;
   Sequence::Body body;
+  bool attends = false;
 };
 
-// Registers OP.cpu. A GPU back end adds OP.portable for each of SequenceOps() as it loads.
+// Registers OP.cpu. As it loads, a GPU back end adds OP.portable for each of SequenceOps(), and
+// OP.sm80 or OP.mfma for those that attend.
 bool RegisterSequence(const SequenceOp& op);
 std::vector<SequenceOp>& SequenceOps();
 

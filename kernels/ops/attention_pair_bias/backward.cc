@@ -16,7 +16,7 @@ void Backward(backward::Sequence& s) {
 }
 
 const bool kRegistered = backward::RegisterSequence(
-    {"attention_pair_bias_backward", "Batched GEMMs around a softmax.", Backward});
+    {"attention_pair_bias_backward", "Batched GEMMs around a softmax.", Backward, true});
 
 }  // namespace
 }  // namespace kernelserve::attention_pair_bias

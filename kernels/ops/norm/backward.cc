@@ -27,7 +27,9 @@ void Backward(backward::Sequence& s) {
   const Problem& problem = s.problem();
   const ReduceShape shape = ReduceShape::Of(problem.input(kX).shape, *WeightAxes(problem));
   const bool centered = std::ssize(problem.outputs) > kDBias;
-  const auto rows = [&](const backward::Tensor& t) { return t.AsMatrix(shape.outer, shape.length); };
+  const auto rows = [&](const backward::Tensor& t) {
+    return t.AsMatrix(shape.outer, shape.length);
+  };
   const auto row = [&](const backward::Tensor& t) { return t.AsMatrix(1, shape.length); };
   const backward::NormBackward norm = {.x = rows(s.Input(kX)),
                                        .weight = row(s.Input(kWeight)),

@@ -48,7 +48,8 @@ std::vector<Case> CasesWith(const std::vector<std::string>& outputs) {
     add("model", {dtype, {1100, 4096}}, Tier::kMedium);
   }
   // A row in one thread, in several groups of lanes, in a whole block, and in two passes.
-  for (const int64_t width : {13, 1000, 4104, 8203}) add("width", {kF32, {width < 20 ? 700 : 5, width}});
+  for (const int64_t width : {13, 1000, 4104, 8203})
+    add("width", {kF32, {width < 20 ? 700 : 5, width}});
   add("wide", {kBF16, {300, 20'000}}, Tier::kMedium);
 
   InputOf(add("f32_weight", {kBF16, {9, 64}}), "weight").spec.dtype = kF32;
@@ -70,13 +71,12 @@ std::vector<Case> CasesWith(const std::vector<std::string>& outputs) {
   return cases;
 }
 
-const bool kRegistered =
-    RegisterSuite({.op = "layer_norm_backward",
-                   .cases = [] { return CasesWith({"d_weight", "d_bias"}); },
-                   .reference = Gradient}) &&
-    RegisterSuite({.op = "rms_norm_backward",
-                   .cases = [] { return CasesWith({"d_weight"}); },
-                   .reference = Gradient});
+const bool kRegistered = RegisterSuite({.op = "layer_norm_backward",
+                                        .cases = [] { return CasesWith({"d_weight", "d_bias"}); },
+                                        .reference = Gradient}) &&
+                         RegisterSuite({.op = "rms_norm_backward",
+                                        .cases = [] { return CasesWith({"d_weight"}); },
+                                        .reference = Gradient});
 
 }  // namespace
 }  // namespace kernelserve::reduction::norm

@@ -25,7 +25,8 @@ void CoreBackward(backward::Sequence& s) {
     for (const int output : {kCoreK, kCoreV, kCoreBias}) s.Zero(s.Output(output));
     return;
   }
-  const Tensor bias = s.Input(kCoreBias).As({{1, p.batch, p.heads, p.queries}, p.keys});
+  Tensor bias = s.Input(kCoreBias).As({{1, p.batch, p.heads, p.queries}, p.keys});
+  if (bias.tensor.dtype != DType::kF32) bias = s.Staged(bias, DType::kF32);
   const Tensor d_bias = s.Buffer(DType::kF32, bias.lines);
   s.Zero(d_bias);
   s.InSlices(p.rows, [&](int64_t first, int64_t count) {
@@ -56,8 +57,8 @@ void CoreBackward(backward::Sequence& s) {
 
 constexpr const char* kDoc = "Batched GEMMs around a softmax, in slices of rows.";
 const bool kRegistered =
-    backward::RegisterSequence({"triangle_attention_backward", kDoc, Backward}) &&
-    backward::RegisterSequence({"triangle_attention_core_backward", kDoc, CoreBackward});
+    backward::RegisterSequence({"triangle_attention_backward", kDoc, Backward, true}) &&
+    backward::RegisterSequence({"triangle_attention_core_backward", kDoc, CoreBackward, true});
 
 }  // namespace
 }  // namespace kernelserve::triangle_attention

@@ -63,6 +63,9 @@ std::vector<Case> Cases() {
     pairformer::AddHeads(test, kF32, heads * head_size, x.dim(-1));
     pairformer::AddLinear(test, "bias_proj", kF32, heads, x.dim(-1));
     pairformer::AddMask(test, {kBool, pairformer::Leading(x)}, Integers(1, 0, 1));
+    if (x.dtype != kF32) {
+      test.must_run = {"triangle_attention_backward.sm80", "triangle_attention_backward.mfma"};
+    }
     return test;
   };
   for (const char* node : {"starting", "ending"}) {
@@ -83,9 +86,15 @@ std::vector<Case> CoreCases() {
     test.inputs.push_back({"v", k});
     test.inputs.push_back({"bias", {kF32, {q.dim(0), 1, q.dim(2), q.dim(3), keys}}});
     pairformer::AddMask(test, {kBool, {q.dim(0), q.dim(1), 1, 1, keys}}, Integers(1, 0, 1));
+    if (q.dtype != kF32) {
+      test.must_run = {"triangle_attention_core_backward.sm80",
+                       "triangle_attention_core_backward.mfma"};
+    }
     return test;
   };
   add("sliced", {kF32, {2, 5, 2, 6, 4}}, 7, Tier::kSmall).workspace_limit = 14'000;
+  add("tiles", {kBF16, {2, 2, 1, 70, 24}}, 131, Tier::kSmall);
+  add("tiles", {kF16, {1, 3, 2, 131, 8}}, 70, Tier::kSmall);
   add("no_queries", {kF32, {1, 2, 2, 0, 4}}, 3, Tier::kSmall);
   add("rows", {kBF16, {2, 19, 4, 200, 32}}, 333, Tier::kMedium);
   add("rows", {kF16, {1, 64, 4, 128, 16}}, 128, Tier::kMedium);

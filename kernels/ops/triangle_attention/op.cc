@@ -82,8 +82,9 @@ const bool kRegistered = backward::RegisterSublayer({
 
 const OpDef kCore = {
     .name = "triangle_attention_core",
-    .doc = "softmax(scale * q * k^T + bias) * v, for N rows that share a bias and have a mask "
-           "each. A row whose keys are all hidden gives the mean of v.",
+    .doc =
+        "softmax(scale * q * k^T + bias) * v, for N rows that share a bias and have a mask "
+        "each. A row whose keys are all hidden gives the mean of v.",
     .inputs = {{"q", FloatDTypes(), "[B,N,H,Q,D]"},
                {"k", FloatDTypes(), "[B,N,H,K,D]"},
                {"v", FloatDTypes(), "[B,N,H,K,D]"},

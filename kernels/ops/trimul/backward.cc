@@ -105,11 +105,11 @@ class Backward {
       gate.value = to_out_.Forward(normal);
       s_.Run(gate.lines, gate);
       to_out_.AddWeightGradients(normal, d_value);
-      d_normal = to_out_.InputGradient(d_value, product_);
+      d_normal = to_out_.InputGradient(d_value, DType::kF32);
     } else {
       const Tensor d_update = s_.Staged(d_out_.Rows(first, count), product_);
       const Tensor gated = s_.Buffer(product_, logits.lines);
-      gate.d_gated = to_out_.InputGradient(d_update, product_);
+      gate.d_gated = to_out_.InputGradient(d_update, DType::kF32);
       gate.gated = gated;
       s_.Run(gate.lines, gate);
       to_out_.AddWeightGradients(gated, d_update);

@@ -35,11 +35,13 @@ std::vector<Case> Cases() {
     return cases.emplace_back(MakeCase(recipe));
   };
   for (const int form : {0, 1, 2, 3}) {
-    Recipe r = {.name = "odd", .n = 5, .d = 11, .h = 13, .batch = 2, .mask = kBool};
+    Recipe r = {.name = "odd", .n = 9, .d = 11, .h = 21, .batch = 2, .mask = kBool};
     r.incoming = form % 2 == 1;
     r.gate_after = form / 2 == 1;
     r.biases = r.exact = true;
     r.residual = form % 3 == 0;
+    // A pair with few terms has small sums, whose norm would make its error stand for all.
+    r.fills[kMask] = [](int64_t pair) { return pair % 7 != 3 ? 1 : 0; };
     add(r);
     r = {"padded", 6, 16, 24, std::nullopt, kBF16, kF32, r.incoming, r.gate_after};
     r.fills[kMask] = Padding;

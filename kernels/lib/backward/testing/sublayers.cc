@@ -17,8 +17,11 @@ std::vector<Case> WithDOut(std::vector<Case> cases) {
   for (Case& test : cases) {
     const auto first = std::ranges::find_if(
         test.inputs, [](const CaseInput& input) { return input.name == "x" || input.name == "q"; });
-    test.inputs.push_back({"d_out", first->spec});
-    test.must_run.clear();
+    test.inputs.push_back({"d_out", first->spec, Random({.seed = 100})});
+    // Those of the forward operator do not count.
+    std::erase_if(test.must_run, [](const std::string& kernel) {
+      return kernel.find("_backward.") == std::string::npos;
+    });
   }
   Case wrong = cases.front();
   wrong.name = "bad_d_out";
@@ -44,8 +47,10 @@ std::vector<double> GatedAttentionGradient(const ReferenceRequest& request, cons
       .scale = 1 / std::sqrt(size),
       .query = offset,
       .key = offset,
-      .bias = [&](int64_t head, int64_t query,
-                  int64_t key) { return groups.bias(head / heads, query, key) * heads + head % heads; },
+      .bias =
+          [&](int64_t head, int64_t query, int64_t key) {
+            return groups.bias(head / heads, query, key) * heads + head % heads;
+          },
       .hidden =
           [&](int64_t head, int64_t key) {
             return problem.has_input(kMask) &&

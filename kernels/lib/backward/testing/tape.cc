@@ -92,7 +92,8 @@ Tape::Var Tape::Norm(Var x, int64_t width, Var weight, Var bias, bool centered) 
       const double mean = centered ? mean_of(g) : 0;
       const double slope = mean_of([&](int64_t i) { return g(i) * normal[row + i]; });
       for (int64_t i = 0; i < width; ++i) {
-        const double rest = round_.F32(round_.F32(g(i) - mean) - round_.F32(normal[row + i] * slope));
+        const double rest =
+            round_.F32(round_.F32(g(i) - mean) - round_.F32(normal[row + i] * slope));
         Add(x->gradient[row + i], round_.F32(rest / deviations[row / width]));
         if (weight != nullptr) Add(weight->gradient[i], round_.F32(d[i] * normal[row + i]));
         if (bias != nullptr) Add(bias->gradient[i], d[i]);
