@@ -1,6 +1,6 @@
 // What the Hopper kernels plan, and their index arithmetic. Planning needs their library but no
 // card, so these run anywhere.
-#include <gtest/gtest.h>
+#include <gmock/gmock.h>
 
 #include <cmath>
 #include <cstring>
@@ -303,6 +303,86 @@ TEST_F(HopperPlans, MoeKeepsOnlyTheActivationsAndTheResults) {
                                          {"ids", {DType::kI32, {4096, 8}}},
                                          {"weights", {DType::kF32, {4096, 8}}}});
   EXPECT_NEAR(plan.workspace_bytes, 4096 * 8 * (2048 + 768) * 2, 1 << 20);
+}
+
+// What a tuned kernel ignored would be a wrong result that only a card could show.
+TEST_F(HopperPlans, TunedKernelsDeclineTheOptionsThatTheyLack) {
+  const auto expect_declined = [&](const std::string& op, NamedSpecs inputs, NamedSpecs added,
+                                   const Attrs& attrs = {}) {
+    added.merge(inputs);
+    if (attrs.contains("value_dim")) added.erase("v");
+    const Result<Problem> problem = Make(op, added, attrs);
+    ASSERT_TRUE(problem.ok()) << problem.status();
+    for (const Kernel* kernel : Registry::Global().Kernels(op, h100())) {
+      if (kernel->name.ends_with(".portable") || kernel->name.ends_with(".dequantize")) continue;
+      const Status status = PlanKernel(*kernel, *problem, h100()).status();
+      EXPECT_EQ(status.code(), StatusCode::kUnimplemented) << kernel->name;
+      EXPECT_THAT(status.message(), testing::ContainsRegex("it (takes|has) no |v apart from k"))
+          << kernel->name << " on " << problem->ToString();
+    }
+  };
+  const TensorSpec x = {kBF16, {8, 128}};
+  const Attrs linear = {{"trans_b", true}};
+  expect_declined("gemm", {{"a", x}}, {{"b", {kE4M3, {8, 128}}}, {"b_scale", {kF32, {1, 1}}}},
+                  linear);
+  expect_declined("gemm", {{"a", x}}, {{"b", {kU8, {8, 4, 16}}}, {"b_scale", {kU8, {8, 4}}}},
+                  linear);
+
+  const TensorSpec fp8 = {kE4M3, {2, 128, 128}};
+  const TensorSpec fp8_scale = {kF32, {2, 1, 1}};
+  const TensorSpec mxfp4 = {kU8, {2, 128, 4, 16}};
+  const TensorSpec mxfp4_scale = {kU8, {2, 128, 4}};
+  const NamedSpecs grouped = {{"x", x}, {"split_sizes", {kI32, {2}}}};
+  expect_declined("grouped_gemm", grouped, {{"w", fp8}, {"w_scale", fp8_scale}});
+  expect_declined("grouped_gemm", grouped, {{"w", mxfp4}, {"w_scale", mxfp4_scale}});
+
+  const NamedSpecs moe = {{"x", x},
+                          {"w_gate_up", {kBF16, {2, 256, 128}}},
+                          {"w_down", {kBF16, {2, 128, 128}}},
+                          {"ids", {kI32, {8, 1}}},
+                          {"weights", {kF32, {8, 1}}}};
+  Default("moe.sm90", moe);
+  expect_declined("moe", moe, {{"w_down", fp8}, {"w_down_scale", fp8_scale}});
+  expect_declined("moe", moe, {{"w_down", mxfp4}, {"w_down_scale", mxfp4_scale}});
+  expect_declined("moe", moe,
+                  {{"w_gate_up", {kE4M3, {2, 256, 128}}}, {"w_gate_up_scale", {kF32, {2, 2, 1}}}});
+  expect_declined("moe", moe, {{"gate_up_bias", {kBF16, {2, 256}}}});
+  expect_declined("moe", moe, {{"down_bias", {kBF16, {2, 128}}}});
+  expect_declined("moe", moe, {{"shared_gate_up", x}, {"shared_down", {kBF16, {128, 4}}}});
+  expect_declined("moe", moe, {}, {{"activation", "clamped_swiglu"}});
+
+  const TensorSpec keys = {kBF16, {2, 256, 1, 64}};
+  const NamedSpecs attention = {{"q", {kBF16, {2, 1, 8, 64}}}, {"k", keys}, {"v", keys}};
+  expect_declined("attention", attention, {{"sinks", {kF32, {8}}}});
+  expect_declined("attention", attention, {}, {{"value_dim", 64}});
+}
+
+TEST_F(HopperPlans, SinksKeepTheTunedKernelsInUse) {
+  const auto inner = [&](int64_t queries) {
+    const TensorSpec keys = {kBF16, {4, 1024, 8, 64}};
+    return Default("attention.portable", {{"q", {kBF16, {4, queries, 64, 64}}},
+                                          {"k", keys},
+                                          {"v", keys},
+                                          {"sinks", {kBF16, {64}}}})
+        .config;
+  };
+  EXPECT_EQ(inner(1), "attention.sm90_token");
+  EXPECT_EQ(inner(4), "attention.sm90_decode");
+  EXPECT_EQ(inner(1024), "attention.sm90");
+}
+
+TEST_F(HopperPlans, QuantisedWeightsAreStreamedForFewRowsAndDequantisedForMany) {
+  const auto inputs = [](int64_t rows) {
+    return NamedSpecs{{"x", {kBF16, {rows, 2880}}},
+                      {"w", {kU8, {32, 5760, 90, 16}}},
+                      {"w_scale", {kU8, {32, 5760, 90}}},
+                      {"split_sizes", {kI32, {32}}}};
+  };
+  const Plan few = Default("grouped_gemm.portable", inputs(256));
+  EXPECT_EQ(few.config, "streaming");
+  EXPECT_LT(few.workspace_bytes, 4096);
+  EXPECT_EQ(Default("grouped_gemm.dequantize", inputs(8192)).config, "grouped_gemm.sm90");
+  EXPECT_EQ(Choose("grouped_gemm", inputs(8192), {}, 1 << 20).plan.config, "streaming");
 }
 
 constexpr uint32_t kTileAddress = 5 << 10;

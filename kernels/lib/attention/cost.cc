@@ -35,9 +35,12 @@ Cost TypicalCost(const Problem& problem, const Params& p) {
   // A call reads only its own sequences out of a cache.
   const auto batch = static_cast<double>(p.batch);
   const double token_bytes = SizeOf(p.dtype) * static_cast<double>(p.head_dim + p.value_dim);
+  const bool latent = !problem.has_input(kV);
+  const double key_bytes = latent ? SizeOf(p.dtype) * static_cast<double>(p.head_dim) : token_bytes;
+  const int64_t stored = problem.input(kK).bytes() + (latent ? 0 : problem.input(kV).bytes());
   const double kv_bytes =
-      std::min(batch * std::min(keys, pairs) * static_cast<double>(p.kv_heads) * token_bytes,
-               static_cast<double>(problem.input(kK).bytes() + problem.input(kV).bytes()));
+      std::min(batch * std::min(keys, pairs) * static_cast<double>(p.kv_heads) * key_bytes,
+               static_cast<double>(stored));
   const double query_bytes =
       static_cast<double>(p.total_queries()) * static_cast<double>(p.q_heads) * token_bytes;
   const auto mask_bytes = static_cast<double>(p.mask.present ? problem.input(kMask).bytes() : 0);

@@ -44,7 +44,8 @@ void SetSizes(const Problem& problem, Params& p) {
   p.kv_heads = k.heads;
   p.group = k.heads == 0 ? 1 : std::max<int64_t>(q.heads / k.heads, 1);
   p.head_dim = static_cast<int>(problem.input(kQ).dim(-1));
-  p.value_dim = static_cast<int>(problem.input(kV).dim(-1));
+  const bool latent = !problem.has_input(kV);  // The values are the first of each key.
+  p.value_dim = static_cast<int>(latent ? problem.GetInt("value_dim") : problem.input(kV).dim(-1));
   p.q_tokens = p.max_queries = q.tokens;
   p.kv_tokens = p.max_keys = k.tokens;
   if (p.paged()) {
@@ -59,7 +60,7 @@ void SetSizes(const Problem& problem, Params& p) {
   p.q_strides = q.StridesFor(p.head_dim);
   p.out_strides = q.StridesFor(p.value_dim);
   p.k_strides = k.StridesFor(p.head_dim);
-  p.v_strides = k.StridesFor(p.value_dim);
+  p.v_strides = latent ? p.k_strides : k.StridesFor(p.value_dim);
   p.lse_strides = {.outer = q.packed ? 0 : q.heads * q.tokens, .token = 1, .head = q.tokens};
 }
 
@@ -124,7 +125,7 @@ Params ParamsOf(const Problem& problem) {
 Params Bind(Params params, const LaunchArgs& args) {
   params.q = args.inputs[kQ];
   params.k = args.inputs[kK];
-  params.v = args.inputs[kV];
+  params.v = args.inputs[args.inputs[kV] != nullptr ? kV : kK];
   params.mask.data = args.inputs[kMask];
   params.kv_lens.data = args.inputs[kKvLens];
   params.cu_seqlens_q.data = args.inputs[kCuSeqlensQ];

@@ -46,7 +46,7 @@ Status CheckRanks(const Problem& problem) {
 
 Status CheckOperands(const Problem& problem) {
   for (const int input : {kQ, kV}) {
-    if (problem.input(input).dim(-1) > kMaxHeadDim) {
+    if (problem.has_input(input) && problem.input(input).dim(-1) > kMaxHeadDim) {
       return BadInput(problem, input, StrCat("a head size of at most ", kMaxHeadDim));
     }
   }
@@ -56,6 +56,7 @@ Status CheckOperands(const Problem& problem) {
   if (problem.input(kK).dim(-1) != head_dim) {
     return BadInput(problem, kK, StrCat("a head size of ", head_dim, ", as q has"));
   }
+  if (!problem.has_input(kV)) return {};
   Shape value_shape = problem.input(kK).shape;
   value_shape.back() = problem.input(kV).dim(-1);
   return ExpectShape(problem, kV, value_shape, "the shape of k, but for its last size");

@@ -32,6 +32,10 @@ void Run(const Params& params, const CpuOperands& operands, const TiledGemm& gem
                                columns.first + i % columns.count);
     }
     for (int64_t i = 0; i < tile.rows; ++i) {
+      for (int64_t j = 0; operands.addend && j < columns.count; ++j) {
+        accum[i * columns.count + j] +=
+            operands.addend(args, tile.first_row + i, columns.first + j);
+      }
       FromFloats(accum + i * columns.count, columns.count, args.outputs[0], params.out_dtype,
                  (tile.first_row + i) * params.n + columns.first);
     }

@@ -17,6 +17,8 @@ struct CpuOperands {
   // If given, it replaces each result that is not finite.
   std::function<float(const LaunchArgs&, int64_t row, int64_t group, int64_t column)> redo =
       nullptr;
+  // If given, it is added to each result before that is rounded.
+  std::function<float(const LaunchArgs&, int64_t row, int64_t column)> addend = nullptr;
 };
 
 // False after reporting bad sizes.

@@ -492,6 +492,88 @@ void AddLarge(Cases& cases) {
        .attrs = {{"causal", true}, {"window_left", 300}}});
 }
 
+void AddSinks(Cases& cases) {
+  const auto add = [&](const Scenario& s, DType dtype = kF32) -> Case& {
+    Case& test = Add(cases, s);
+    test.inputs.push_back(
+        {"sinks", {dtype, {s.q_heads}}, Except(Random({.scale = 2, .offset = 2}), {{1, -kInf}})});
+    return test;
+  };
+  for (const bool heads_first : {false, true}) {
+    const auto name = [&](const char* what) {
+      return StrCat("sinks_", what, heads_first ? "_bhsd" : "");
+    };
+    const Attrs attrs = {
+        {"layout", heads_first ? "bhsd" : "bshd"}, {"causal", true}, {"window_left", 15}};
+    for (const DType dtype : {kF32, kF16, kBF16}) {
+      add({.name = StrCat(name("dense"), "_", dtype),
+           .dtype = dtype,
+           .queries = {9, 9},
+           .keys = {7, 7},
+           .q_heads = 6,
+           .kv_heads = 2,
+           .head_dim = dtype == kF32 ? 13 : 16,
+           .attrs = attrs,
+           .lse = heads_first},
+          dtype);
+    }
+    add({.name = name("token"),
+         .queries = {1, 1, 1},
+         .keys = {40, 0, 3},
+         .q_heads = 8,
+         .storage = kPaged,
+         .attrs = attrs,
+         .lse = false});
+    add({.name = name("packed"),
+         .queries = {5, 0, 20},
+         .keys = {30, 4, 20},
+         .q_heads = 4,
+         .packed_q = true,
+         .storage = kPaged,
+         .attrs = attrs,
+         .padding = 3});
+  }
+  add({.name = "sinks_waves",
+       .queries = {1500},
+       .keys = {1500},
+       .q_heads = 64,
+       .kv_heads = 8,
+       .attrs = {{"causal", true}},
+       .lse = false,
+       .tier = Tier::kMedium});
+  Case& bad = add({.name = "sinks_for_kv_heads", .queries = {2}, .keys = {2}, .q_heads = 4});
+  bad.inputs.back().spec.shape = {1};
+  bad.error = "[Hq] = [4]";
+}
+
+void AddLatent(Cases& cases) {
+  const auto add = [&](const Scenario& s, int64_t value_dim) -> Case& {
+    Case& test = Add(cases, s);
+    std::erase_if(test.inputs, [](const CaseInput& input) { return input.name == "v"; });
+    test.attrs["value_dim"] = value_dim;
+    return test;
+  };
+  for (const DType dtype : {kF32, kF16, kBF16}) {
+    const auto name = [&](const char* what) { return StrCat("latent_", what, "_", dtype); };
+    add({name("decode"), dtype, {1, 1}, {37, 5}, 16, 1, 576, 512, false, kPaged}, 512);
+    add({name("dense"), dtype, {3}, {70}, 4, 2, 24}, 16);
+    add({.name = name("packed"),
+         .dtype = dtype,
+         .queries = {5, 9},
+         .keys = {20, 9},
+         .q_heads = 3,
+         .head_dim = 21,
+         .packed_q = true,
+         .storage = kPaged,
+         .attrs = {{"causal", true}, {"layout", "bhsd"}}},
+        13);
+  }
+  add({"latent_waves", kBF16, Ints(8, 1), Ragged(8, 3000), 128, 1, 576, 512, false, kPaged, 64},
+      512)
+      .tier = Tier::kMedium;
+  add({.name = "latent_too_wide", .queries = {2}, .keys = {2}}, 65).error = "'value_dim' is 65";
+}
+
 Cases AllCases() {
   Cases cases;
   AddOptions(cases);
@@ -513,6 +595,8 @@ Cases AllCases() {
   AddMedium(cases);
   AddUnaligned(cases);
   AddLarge(cases);
+  AddSinks(cases);
+  AddLatent(cases);
   return cases;
 }
 

@@ -8,8 +8,9 @@
 #include "kernels/lib/attention/check.h"
 #include "kernels/lib/attention/tile_loop/plan.h"
 #include "kernels/lib/cpu/blas.h"
+#include "kernels/lib/cpu/host_elements.h"
 #include "kernels/lib/cpu/row_math.h"
-#include "kernels/ops/attention/op.h"
+#include "kernels/ops/attention/sinks.h"
 #include "kernelserve/convert.h"
 
 namespace kernelserve::attention {
@@ -183,8 +184,23 @@ void Run(const Params& p, float* scratch) {
   });
 }
 
-Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device,
-                     const PlanOptions& /*options*/) {
+Status ApplySinks(const SinkPass& pass, const LaunchArgs& args) {
+  return OnCpuStream([pass](const LaunchArgs& /*args*/) {
+    constexpr int64_t kRowsPerTask = 256;
+    ParallelRanges(pass.rows, kRowsPerTask, [&](int64_t begin, int64_t end) {
+      std::array<float, kMaxHeadDim> buffer = {};
+      const row_math::Row values(buffer.data(), pass.width);
+      for (int64_t row = begin; row < end; ++row) {
+        row_math::Load(pass.out, pass.dtype, row * pass.width, values);
+        row_math::Affine(values, pass.FactorOf<HostElements>(row));
+        row_math::Store(values, pass.out, pass.dtype, row * pass.width);
+      }
+    });
+  })(args);
+}
+
+Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device, const PlanOptions& options) {
+  if (problem.has_input(kSinks)) return PlanWithSinks(problem, device, options, ApplySinks);
   if (WantsMxfp8(problem)) return tile_loop::PlanOnCpu(Mxfp8Variant(problem), device);
   const Params p = ParamsOf(problem);
   // With few rows to a tile, converting the keys takes longer than the products.

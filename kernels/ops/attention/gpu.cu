@@ -2,9 +2,10 @@
 #include "kernels/lib/attention/device.cuh"
 #include "kernels/lib/attention/tile_loop/block.cuh"
 #include "kernels/lib/attention/tile_loop/plan.h"
+#include "kernels/lib/gpu/pack.cuh"
 #include "kernels/lib/gpu/registration.cuh"
 #include "kernels/lib/reduce/warp.cuh"
-#include "kernels/ops/attention/op.h"
+#include "kernels/ops/attention/sinks.h"
 
 namespace kernelserve::attention {
 namespace {
@@ -254,8 +255,28 @@ double EstimateTime(const Problem& problem, const Params& p, const DeviceInfo& d
   return EstimateSeconds(WorstCaseCost(problem), device, 0.1 * filled * busy / OutBlocks(p));
 }
 
+__global__ void SinkKernel(const SinkPass pass) {
+  const int64_t packs = CeilDiv(pass.width, gpu::kPack);
+  for (int64_t i = gpu::GlobalThread(); i < pass.rows * packs; i += gpu::GridThreads()) {
+    const int64_t row = i / packs;
+    const int64_t column = i % packs * gpu::kPack;
+    const int count = gpu::PackCount(pass.width - column);
+    gpu::Pack pack = gpu::LoadPack(pass.out, pass.dtype, row * pass.width + column, count);
+    const float factor = pass.FactorOf<gpu::DeviceElements>(row);
+#pragma unroll
+    for (float& value : pack.values) value *= factor;
+    gpu::StorePack(pass.out, pass.dtype, row * pass.width + column, count, pack);
+  }
+}
+
+Status ApplySinks(const SinkPass& pass, const LaunchArgs& args) {
+  const int64_t packs = pass.rows * CeilDiv(pass.width, gpu::kPack);
+  return gpu::Launch(SinkKernel, gpu::StridingGrid(packs), args.stream, pass);
+}
+
 Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
-                          const PlanOptions& /*options*/) {
+                          const PlanOptions& options) {
+  if (problem.has_input(kSinks)) return PlanWithSinks(problem, device, options, ApplySinks);
   if (WantsMxfp8(problem)) return tile_loop::PlanOnGpu(Mxfp8Variant(problem), device);
   const Params p = ParamsOf(problem);
   const gpu::Grid grid = {TilingOf(p).Count(p) * p.kv_heads * OutBlocks(p), kThreads};

@@ -53,7 +53,7 @@ Result<Plan> PlanMma(const Problem& problem, const DeviceInfo& device,
                      const PlanOptions& /*options*/) {
   const Params p = ParamsOf(problem);
   const auto fits = [](int dim) { return dim > 0 && dim <= 256 && dim % mma::kChunk == 0; };
-  if (WantsMxfp8(problem)) return Decline("it does not round to MXFP8");
+  KS_RETURN_IF_ERROR(DeclineOptions(problem));
   if (p.dtype == DType::kF32) return Decline("it needs f16 or bf16 input");
   if (!fits(p.head_dim) || !fits(p.value_dim)) {
     return Decline("it needs D and Dv that are multiples of 8, from 8 to 256");

@@ -1,9 +1,32 @@
 #include "kernels/ops/attention/op.h"
 
 #include "kernels/core/registry.h"
+#include "kernels/core/shape_checks.h"
 
 namespace kernelserve::attention {
 namespace {
+
+Status CheckValues(const Problem& problem) {
+  if (!problem.has_attr("value_dim")) {
+    if (problem.has_input(kV)) return {};
+    return InvalidArgument("input 'v' is missing; expected it, or the attribute 'value_dim'");
+  }
+  if (problem.has_input(kV) || WantsMxfp8(problem)) {
+    return InvalidArgument("attribute 'value_dim' goes with neither input 'v' nor a precision");
+  }
+  const TensorSpec& k = problem.input(kK);
+  const int64_t size = problem.GetInt("value_dim");
+  if (k.rank() > 0 && size >= 0 && size <= k.dim(-1)) return {};
+  return InvalidArgument("attribute 'value_dim' is ", size,
+                         "; expected 0 to the head size of 'k', which is ", k);
+}
+
+Result<Inferred> Infer(const Problem& problem) {
+  KS_RETURN_IF_ERROR(CheckValues(problem));
+  KS_ASSIGN_OR_RETURN(Inferred inferred, Schema().infer(problem));
+  KS_RETURN_IF_ERROR(ExpectShape(problem, kSinks, {inferred.outputs[kLse].dim(-2)}, "[Hq]"));
+  return inferred;
+}
 
 OpDef Attention() {
   OpDef op = Schema();
@@ -13,6 +36,14 @@ OpDef Attention() {
                       std::nullopt,
                       "mxfp8 rounds q, k, v and the probabilities to MXFP8 before each product.",
                       {"mxfp8"}});
+  op.inputs[kV].optional = true;
+  op.inputs.push_back({"sinks", FloatDTypes(),
+                       "[Hq]: for each head, a logit that joins the softmax and has no value.",
+                       true});
+  op.attrs.push_back(
+      {"value_dim", AttrType::kInt, std::nullopt,
+       "In place of v: the values are this many of each key's first, as in a latent cache."});
+  op.infer = Infer;
   op.checks_only_indices = true;
   return op;
 }
@@ -20,6 +51,12 @@ OpDef Attention() {
 const bool kRegistered = RegisterOp(Attention());
 
 }  // namespace
+
+Status DeclineOptions(const Problem& problem) {
+  if (WantsMxfp8(problem)) return Decline("it does not round to MXFP8");
+  if (problem.has_input(kSinks)) return Decline("it takes no sinks");
+  return problem.has_input(kV) ? Status() : Decline("it needs v apart from k");
+}
 
 Variant Mxfp8Variant(const Problem& problem) {
   Variant variant(problem);

@@ -11,4 +11,10 @@ inline bool WantsMxfp8(const Problem& problem) { return problem.has_attr("precis
 
 Variant Mxfp8Variant(const Problem& problem);
 
+// The input that follows those of lib/attention/params.h.
+inline constexpr int kSinks = kKvIndex + 1;
+
+// For a kernel on the matrix units: declines MXFP8, sinks, and values that lie in k.
+Status DeclineOptions(const Problem& problem);
+
 }  // namespace kernelserve::attention

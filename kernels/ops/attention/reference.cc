@@ -30,12 +30,15 @@ void ThroughMxfp8(int64_t begin, int64_t end, const At& at) {
   }
 }
 
+int64_t ValueSize(const ReferenceRequest& request) { return request.problem.output(0).dim(-1); }
+
 // One KV head of one sequence, and the queries that attend to it. `Real` is the type of sums.
 template <typename Real>
 class Head {
  public:
   Head(const ReferenceRequest& request, int64_t sequence, int64_t kv_head)
-      : problem_(request.problem),
+      : request_(request),
+        problem_(request.problem),
         call_(request),
         keys_(call_.Keys(sequence)),
         mxfp8_(problem_.has_attr("precision")) {
@@ -43,9 +46,10 @@ class Head {
     for (int64_t j = 0; j < keys_; ++j) {
       const std::vector<float> key = Quantized(call_.KeyVector("k", sequence, j, kv_head));
       for (size_t c = 0; c < key.size(); ++c) columns_[c][j] = key[c];
-      if (request.result == "out") values_.push_back(call_.KeyVector("v", sequence, j, kv_head));
+      if (request.result != "out") continue;
+      values_.push_back(call_.Has("v") ? call_.KeyVector("v", sequence, j, kv_head) : key);
     }
-    for (int64_t c = 0; mxfp8_ && c < call_.Spec("v").dim(-1); ++c) {
+    for (int64_t c = 0; mxfp8_ && c < ValueSize(request); ++c) {
       ThroughMxfp8(0, std::ssize(values_), [&](int64_t j) -> float& { return values_[j][c]; });
     }
   }
@@ -57,13 +61,17 @@ class Head {
 
   void WriteOut(const Query& query, double* out) const {
     SoftmaxRow row = SoftmaxOf(query);
+    if (call_.Has("sinks") && row.sum != 0) {
+      const double sink = request_.Load(problem_.op->InputIndex("sinks"), query.head);
+      row.sum += std::exp(static_cast<Real>(sink) - row.max);
+    }
     std::vector<Real>& probabilities = row.exps;
     for (Real& probability : probabilities) probability = Round(probability / row.sum);
     if (mxfp8_) {
       ThroughMxfp8(row.first, row.first + std::ssize(probabilities),
                    [&](int64_t j) -> Real& { return probabilities[j - row.first]; });
     }
-    std::vector<Real> sums(call_.Spec("v").dim(-1));
+    std::vector<Real> sums(ValueSize(request_));
     for (size_t j = 0; j < probabilities.size() && row.sum != 0; ++j) {
       const Real probability = probabilities[j];
       const std::vector<float>& value = values_[row.first + j];
@@ -151,6 +159,7 @@ class Head {
     return row;
   }
 
+  const ReferenceRequest& request_;
   const Problem& problem_;
   Call call_;
   int64_t keys_;
@@ -163,7 +172,7 @@ template <typename Real>
 std::vector<double> Compute(const ReferenceRequest& request) {
   const Call call(request);
   const bool lse = request.result == "lse";
-  const int64_t width = lse ? call.Tokens("q") : call.Spec("v").dim(-1);
+  const int64_t width = lse ? call.Tokens("q") : ValueSize(request);
   std::vector<double> results(request.rows.size() * width, lse ? -kInf : 0);
 
   std::map<std::pair<int64_t, int64_t>, std::vector<Query>> by_head;

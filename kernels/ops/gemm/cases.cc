@@ -6,6 +6,7 @@
 #include "kernels/harness/fills.h"
 #include "kernels/harness/rng.h"
 #include "kernels/harness/suite.h"
+#include "kernels/lib/quantized/testing/weights.h"
 #include "kernels/ops/gemm/reference.h"
 
 namespace kernelserve::gemm {
@@ -362,10 +363,57 @@ void AddLarge(std::vector<Case>& cases) {
   add(Gemm("vast_tf32", kF32, "tn", kLong, 16, 2056).AsTf32());
 }
 
+void AddQuantized(std::vector<Case>& cases) {
+  const auto add = [&](const char* name, const char* format, DType dtype, Shape a,
+                       int64_t n) -> Case& {
+    const int64_t k = a.back();
+    Case& test =
+        AddCase(cases, StrCat(format, "_", name),
+                {{"a", {dtype, std::move(a)}}, {"b", {dtype, {n, k}}}}, {{"trans_b", true}});
+    quantized::QuantizeInput(test, "b", format);
+    return test;
+  };
+  for (const char* format : {"fp8", "mxfp4"}) {
+    for (const int64_t m : {1, 2, 5}) add("rows", format, kBF16, {m, 640}, 131);
+    add("bias", format, kBF16, {2, 3, 128}, 19).inputs.push_back({"c", {kF32, {19}}});
+    add("residual", format, kBF16, {2, 9, 128}, 24).inputs.push_back({"c", {kBF16, {2, 9, 24}}});
+    add("wide_out", format, kBF16, {3, 256}, 40).attrs["out_dtype"] = "f32";
+  }
+  add("three_blocks", "mxfp4", kBF16, {3, 96}, 40);
+  InputOf(add("nan_scale", "mxfp4", kBF16, {3, 64}, 8), "b_scale").fill =
+      Except(Constant(127), {{5, 0xff}});
+  for (const DType dtype : {kBF16, kF16, kF32}) {
+    Case& test = add("activations", "fp8", dtype, {5, 640}, 40);
+    test.attrs["precision"] = "fp8";
+    // A block of zeros, an outlier, and a NaN that must stay in its row.
+    test.inputs[0].fill = [given = Except(Random({}), {{700, 300}, {2000, kNaN}})](int64_t i) {
+      return i < 128 ? 0 : given(i);
+    };
+  }
+  add("rows", "fp8", kF32, {7, 128}, 130);
+  add("rows", "mxfp4", kF16, {7, 544}, 30);
+  add("empty", "fp8", kBF16, {0, 128}, 8);
+  add("empty", "mxfp4", kBF16, {3, 0}, 8);
+  for (const char* format : {"fp8", "mxfp4"}) {
+    add("decode", format, kBF16, {3, 7168}, 2112).tier = Tier::kMedium;
+    add("prefill", format, kBF16, {1001, 1536}, 1000).tier = Tier::kMedium;
+  }
+  const auto refuse = [&](const char* name, const char* format, const char* error) -> Case& {
+    Case& test = add(name, format, kBF16, {3, 128}, 8);
+    test.error = error;
+    return test;
+  };
+  refuse("without_scales", "fp8", "'b_scale' is missing").inputs.pop_back();
+  refuse("bad_scales", "fp8", "[...,ceil(N/128),K/128]").inputs.back().spec.shape = {8, 1};
+  refuse("bytes", "mxfp4", "8-bit scales mean MXFP4").inputs[1].spec.shape = {8, 128};
+  refuse("activation", "fp8", "takes no trans_a").attrs["activation"] = "relu";
+  refuse("activations", "mxfp4", "needs block-scaled FP8").attrs["precision"] = "fp8";
+}
+
 std::vector<Case> Cases() {
   std::vector<Case> cases;
   for (const auto add : {AddLayouts, AddExtremeSizes, AddTiny, AddBatches, AddEpilogues, AddIndexed,
-                         AddNumerics, AddRandom, AddMedium, AddTf32, AddLarge}) {
+                         AddNumerics, AddRandom, AddMedium, AddTf32, AddLarge, AddQuantized}) {
     add(cases);
   }
   return cases;

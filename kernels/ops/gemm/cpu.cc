@@ -159,6 +159,9 @@ void RunConverting(const Params& params, const LaunchArgs& args, const OutputTil
 
 Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device, const PlanOptions& options) {
   constexpr double kSecondsPerTile = 1e-6;  // What a batch of tiny GEMMs costs.
+  if (problem.has_input(kBScale)) {
+    return quantized::PlanOnCpu(QuantizedOf(problem), problem.cost, device, options);
+  }
   const Params params = FoldBatchIntoRows(ParamsOf(problem));
   const bool in_place = params.dtype == DType::kF32 && params.out_dtype == DType::kF32;
   const Tiling tiling = in_place ? FastestTiling(params, device.processors) : Tiling();

@@ -102,6 +102,7 @@ Result<Plan> PlanPasses(const Params& params, const DeviceInfo& device,
 
 Result<Plan> PlanCublasLt(const Problem& problem, const DeviceInfo& device,
                           const PlanOptions& options) {
+  KS_RETURN_IF_ERROR(quantized::DeclineIfGiven(problem, kBScale));
   const Params params = FoldBatchIntoRows(ParamsOf(problem));
   if (params.empty() || params.k == 0) return Decline("it needs sizes above 0");
   if (std::max({params.batch, params.m, params.n, params.k}) > std::numeric_limits<int>::max()) {

@@ -63,6 +63,7 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerProcessor)
 
 Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
                           const PlanOptions& options) {
+  if (problem.has_input(kBScale)) return quantized::PlanStreaming(QuantizedOf(problem), device);
   const Params params = FoldBatchIntoRows(ParamsOf(problem));
   return gpu::ChooseTile(options, [&]<typename Tile>() {
     const int64_t tiles =
@@ -81,6 +82,8 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
 const bool kRegistered = gpu::RegisterPortableKernel(
     "gemm", "Register-tiled f32 arithmetic, for any GPU and any problem.", PlanPortable,
     gpu::TileNames());
+
+const bool kDequantizingRegistered = quantized::RegisterDequantizing("gemm", kBScale, QuantizedOf);
 
 }  // namespace
 }  // namespace kernelserve::gemm

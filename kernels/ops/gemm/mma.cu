@@ -196,6 +196,7 @@ int64_t CountTiles(const Params& params) {
 
 template <typename Isa>
 Result<Plan> PlanMma(const Problem& problem, const DeviceInfo& device, const PlanOptions& options) {
+  KS_RETURN_IF_ERROR(quantized::DeclineIfGiven(problem, kBScale));
   const Params params = FoldBatchIntoRows(ParamsOf(problem));
   if (params.dtype == DType::kF32) return Decline("it needs f16 or bf16 input");
   if (params.empty() || params.k == 0) return Decline("it needs sizes of 1 or more");

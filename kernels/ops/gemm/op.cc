@@ -65,7 +65,7 @@ Status CheckAddend(const Problem& problem, const TensorSpec& out) {
                          ShapeToString(matrix)));
 }
 
-Result<Inferred> Infer(const Problem& problem) {
+Result<Inferred> InferFloating(const Problem& problem) {
   KS_RETURN_IF_ERROR(ExpectSameDType(problem, kB, kA));
   TensorSpec out = {.dtype = problem.GetDType("out_dtype", problem.input(kA).dtype)};
   KS_ASSIGN_OR_RETURN(out.shape, OutputShape(problem));
@@ -75,6 +75,32 @@ Result<Inferred> Infer(const Problem& problem) {
   const double flops =
       2 * static_cast<double>(out.elements()) * static_cast<double>(InnerSize(problem));
   return Inferred{.outputs = {out}, .flops = flops};
+}
+
+// A quantised b is a linear layer's weight, with a bias or a residual at most.
+Status CheckLinear(const Problem& problem) {
+  if (problem.GetBool("trans_b") && !problem.GetBool("trans_a") && problem.GetFloat("alpha") == 1 &&
+      problem.GetFloat("beta") == 1 && problem.GetString("activation") == "none" &&
+      !problem.has_input(kCIndex) && !problem.has_input(kY)) {
+    return {};
+  }
+  return InvalidArgument(
+      "a quantised 'b' needs trans_b, and takes no trans_a, alpha, beta, activation, 'c_index' or "
+      "'y'");
+}
+
+Result<Inferred> Infer(const Problem& problem) {
+  KS_RETURN_IF_ERROR(quantized::CheckPrecision(problem, kBScale));
+  if (!problem.has_input(kBScale) && IsFloat(problem.input(kB).dtype))
+    return InferFloating(problem);
+  KS_ASSIGN_OR_RETURN(const Problem floating, quantized::Dequantized(problem, kB, kBScale, 2));
+  KS_RETURN_IF_ERROR(CheckLinear(problem));
+  KS_ASSIGN_OR_RETURN(Inferred inferred, InferFloating(floating));
+  const Shape& out = inferred.outputs[0].shape;
+  if (problem.has_input(kC) && problem.input(kC).shape != Shape{out.back()}) {
+    KS_RETURN_IF_ERROR(ExpectShape(problem, kC, out, "with a quantised 'b', [N] or [...,M,N]"));
+  }
+  return inferred;
 }
 
 std::string DescribeError(const Problem& problem, const ErrorWord& word) {
@@ -139,10 +165,13 @@ const bool kRegistered = RegisterOp({
     .inputs =
         {
             {"a", FloatDTypes(), "[...,M,K], or [...,K,M] with trans_a. Batch axes broadcast."},
-            {"b", FloatDTypes(), "[...,K,N], or [...,N,K] with trans_b, in the dtype of a."},
+            {"b", quantized::WeightDTypes(),
+             "[...,K,N], or [...,N,K] with trans_b. In the dtype of a, or quantised."},
             {"c", FloatDTypes(), "Broadcasts to [...,M,N], so [N] is a bias.", true},
             {"c_index", IndexDTypes(), "[B]: batch i adds c[c_index[i]].", true},
             {"y", FloatDTypes(), "Broadcasts to [...,M,N].", true},
+            {"b_scale", quantized::ScaleDTypes(), "The scales of a b in block-scaled FP8 or MXFP4.",
+             true},
         },
     .outputs = {{"out", "[...,M,N]"}},
     .attrs =
@@ -155,8 +184,9 @@ const bool kRegistered = RegisterOp({
             {"precision",
              AttrType::kString,
              "exact",
-             "tf32 lets a kernel shorten f32 operands to 11 significant bits.",
-             {"exact", "tf32"}},
+             "tf32 lets a kernel shorten f32 operands to 11 significant bits. With a b in "
+             "block-scaled FP8, fp8 also quantises each 128 values of a row of a.",
+             {"exact", "tf32", "fp8"}},
             {"out_dtype",
              AttrType::kDType,
              std::nullopt,
@@ -170,7 +200,24 @@ const bool kRegistered = RegisterOp({
 
 }  // namespace
 
+quantized::Gemm QuantizedOf(const Problem& problem) {
+  const Params p = ParamsOf(problem);
+  return {.shape = {.groups = 1,
+                    .rows = p.batch * p.m,
+                    .n = p.n,
+                    .k = p.k,
+                    .dtype = p.dtype,
+                    .out_dtype = p.out_dtype},
+          .format = quantized::FormatOf(problem, kBScale),
+          .rounds_x = quantized::RoundsActivations(problem),
+          .scales = kBScale,
+          .addend = p.has_c ? int{kC} : quantized::Gemm::kAbsent,
+          .addend_dtype = p.c_dtype,
+          .addend_pitch = p.has_c && problem.input(kC).rank() > 1 ? p.n : 0};
+}
+
 Params ParamsOf(const Problem& problem) {
+  if (problem.has_input(kBScale)) return ParamsOf(*quantized::Dequantized(problem, kB, kBScale, 2));
   const TensorSpec& out = problem.output(0);
   const DType dtype = problem.input(kA).dtype;
   Params params = {

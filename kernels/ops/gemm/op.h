@@ -6,10 +6,12 @@
 
 #include "kernels/core/arith.h"
 #include "kernels/core/op.h"
+#include "kernels/lib/quantized/gemm.h"
+#include "kernels/lib/quantized/schema.h"
 
 namespace kernelserve::gemm {
 
-enum Input : uint8_t { kA, kB, kC, kCIndex, kY };
+enum Input : uint8_t { kA, kB, kC, kCIndex, kY, kBScale };
 
 // ErrorWord::code. The position is the batch, and the value its entry of c_index.
 inline constexpr uint32_t kBadCIndex = 1;
@@ -75,7 +77,9 @@ struct Params {
   }
 };
 
+// Params describe b as floating. A kernel must decline b_scale, or go by QuantizedOf.
 Params ParamsOf(const Problem& problem);
+quantized::Gemm QuantizedOf(const Problem& problem);
 
 // The same problem with its batch folded into m, where one `b` serves rows that lie evenly in
 // every other input, as in a linear layer on [B,S,K]. Otherwise `params` unchanged.

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <numbers>
 
+#include "kernels/lib/quantized/testing/weights.h"
 #include "kernels/ops/gemm/op.h"
 
 namespace kernelserve::gemm {
@@ -55,9 +56,13 @@ void MultiplyRow(const ReferenceRequest& request, const Shape& position, std::sp
   const int64_t k = a.dim(trans_a ? -2 : -1);
   const int64_t i = position[position.size() - 2];
   const int64_t a_start = MatrixStart(a, position);
-  const int64_t b_start = MatrixStart(problem.input(kB), position);
   std::vector<double> left(k);
   for (int64_t l = 0; l < k; ++l) left[l] = load(kA, a_start + (trans_a ? l * m + i : i * k + l));
+  if (problem.has_input(kBScale)) {
+    MultiplyQuantized(request, kB, kBScale, 0, left, out);
+    return;
+  }
+  const int64_t b_start = MatrixStart(problem.input(kB), position);
   for (int64_t j = 0; j < n; ++j) {
     out[j] = Dot(request.arithmetic, left,
                  [&](int64_t l) { return load(kB, b_start + (trans_b ? j * k + l : l * n + j)); });
@@ -94,6 +99,15 @@ void ComputeRow(const ReferenceRequest& request, int64_t row, std::span<double> 
 }
 
 }  // namespace
+
+void MultiplyQuantized(const ReferenceRequest& request, int weights, int scale, int64_t matrix,
+                       const std::vector<double>& x, std::span<double> out) {
+  const std::vector<double> left = quantized::AsMultiplied(request, scale, x);
+  for (int64_t j = 0; j < std::ssize(out); ++j) {
+    const std::vector<double> w = quantized::DequantizeRow(request, weights, scale, matrix, j);
+    out[j] = Dot(request.arithmetic, left, [&](int64_t l) { return w[l]; });
+  }
+}
 
 double Activated(const std::string& activation, double x) {
   if (activation == "relu") return x < 0 ? 0 : x;

@@ -23,6 +23,10 @@ double Dot(Arithmetic arithmetic, std::span<const double> left, const Right& rig
   return sum;
 }
 
+// x times each row of one matrix in block-scaled FP8 or MXFP4, under the attribute `precision`.
+void MultiplyQuantized(const ReferenceRequest& request, int weights, int scale, int64_t matrix,
+                       const std::vector<double>& x, std::span<double> out);
+
 // `activation` is a name of gemm's attribute.
 double Activated(const std::string& activation, double x);
 

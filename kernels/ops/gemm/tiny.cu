@@ -62,6 +62,7 @@ __global__ void __launch_bounds__(kThreads)
 
 Result<Plan> PlanTiny(const Problem& problem, const DeviceInfo& device,
                       const PlanOptions& /*options*/) {
+  KS_RETURN_IF_ERROR(quantized::DeclineIfGiven(problem, kBScale));
   const Params params = FoldBatchIntoRows(ParamsOf(problem));
   if (params.has_c || params.has_c_index || params.has_y ||
       params.activation != Activation::kNone || params.out_dtype != params.dtype) {

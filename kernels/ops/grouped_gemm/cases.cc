@@ -4,6 +4,7 @@
 #include "kernels/harness/fills.h"
 #include "kernels/harness/rng.h"
 #include "kernels/harness/suite.h"
+#include "kernels/lib/quantized/testing/weights.h"
 #include "kernels/ops/gemm/reference.h"
 #include "kernels/ops/grouped_gemm/op.h"
 #include "kernels/ops/grouped_gemm/reference.h"
@@ -24,6 +25,10 @@ std::vector<double> Reference(const ReferenceRequest& request) {
     if (expert == request.problem.input(kSplitSizes).dim(0)) return;
     std::vector<double> left(k);
     for (int64_t l = 0; l < k; ++l) left[l] = request.Load(kX, row * k + l);
+    if (request.problem.has_input(kWScale)) {
+      gemm::MultiplyQuantized(request, kW, kWScale, expert, left, out);
+      return;
+    }
     for (int64_t j = 0; j < n; ++j) {
       const auto weight = [&](int64_t l) {
         return LoadElement(request.inputs[kW], x.dtype, (expert * n + j) * k + l);
@@ -181,10 +186,33 @@ void AddBig(std::vector<Case>& cases) {
   Add(cases, "vast_w", kBF16, Sizes(520, 2), 2048, 2048, Tier::kLarge);
 }
 
+void AddQuantized(std::vector<Case>& cases) {
+  for (const char* format : {"fp8", "mxfp4"}) {
+    const auto add = [&](const char* name, DType dtype, const Sizes& sizes, int64_t n, int64_t k,
+                         Tier tier = Tier::kSmall) -> Case& {
+      Case& test = Add(cases, StrCat(format, "_", name), dtype, sizes, n, k, tier);
+      test.must_run.clear();
+      quantized::QuantizeInput(test, "w", format);
+      return test;
+    };
+    add("few", kBF16, {1, 0, 2, 5}, 131, 128);
+    add("on_1_sm", kBF16, {3, 1}, 24, 640).attrs["num_sms"] = int64_t{1};
+    Case& padded = add("padded", kBF16, {0, 6, 1}, 24, 256);
+    padded.inputs[kX] = {"x", {kBF16, {11, 256}}, NaNFrom(int64_t{7} * 256, Random({}))};
+    if (std::string_view(format) == "fp8") padded.attrs["precision"] = "fp8";
+    Case& bad = add("bad_sum", kBF16, {2, 2}, 8, 128);
+    bad.inputs[kSplitSizes].fill = Constant(3);
+    bad.error = "sums to 6";
+    for (const DType dtype : {kF16, kF32}) add("few", dtype, {4, 0, 3}, 19, 256);
+    add("decode", kBF16, RandomSizes(32, 6), 1000, 2944, Tier::kMedium);
+    add("prefill", kBF16, RandomSizes(9, 400), 776, 512, Tier::kMedium);
+  }
+}
+
 std::vector<Case> Cases() {
   std::vector<Case> cases;
   for (const auto add :
-       {AddShapes, AddEmpty, AddNumerics, AddPadding, AddBadSizes, AddRandom, AddBig})
+       {AddShapes, AddEmpty, AddNumerics, AddPadding, AddBadSizes, AddRandom, AddBig, AddQuantized})
     add(cases);
   return cases;
 }

@@ -6,6 +6,9 @@ namespace kernelserve::grouped_gemm {
 namespace {
 
 Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device, const PlanOptions& options) {
+  if (problem.has_input(kWScale)) {
+    return quantized::PlanOnCpu(QuantizedOf(problem), problem.cost, device, options);
+  }
   const Params params = ParamsOf(problem);
   const grouped::CpuOperands operands = {
       .split_sizes = kSplitSizes,

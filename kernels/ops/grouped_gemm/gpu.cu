@@ -28,6 +28,7 @@ struct DenseOperands {
 
 Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
                           const PlanOptions& options) {
+  if (problem.has_input(kWScale)) return quantized::PlanStreaming(QuantizedOf(problem), device);
   const auto operands_of = [](const LaunchArgs& args) {
     return DenseOperands{args.inputs[kX], args.inputs[kW]};
   };
@@ -38,6 +39,9 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
 const bool kRegistered = gpu::RegisterPortableKernel(
     "grouped_gemm", "Register-tiled f32 arithmetic, for any GPU and any problem.", PlanPortable,
     gpu::TileNames());
+
+const bool kDequantizingRegistered =
+    quantized::RegisterDequantizing("grouped_gemm", kWScale, QuantizedOf);
 
 }  // namespace
 }  // namespace kernelserve::grouped_gemm

@@ -22,6 +22,7 @@ struct MmaOperands {
 
 template <typename Isa>
 Result<Plan> PlanMma(const Problem& problem, const DeviceInfo& device, const PlanOptions& options) {
+  KS_RETURN_IF_ERROR(quantized::DeclineIfGiven(problem, kWScale));
   const Params params = ParamsOf(problem);
   if (params.dtype == DType::kF32) return Decline("it needs f16 or bf16 input");
   KS_RETURN_IF_ERROR(grouped::CheckMmaSizes(params));

@@ -5,6 +5,7 @@
 #include "kernels/harness/fills.h"
 #include "kernels/harness/rng.h"
 #include "kernels/lib/mxfp8/testing/inputs.h"
+#include "kernels/lib/quantized/testing/weights.h"
 #include "kernels/ops/gemm/reference.h"
 #include "kernels/ops/moe/op.h"
 #include "kernels/ops/mxfp8/reference.h"
@@ -16,38 +17,69 @@ using enum DType;
 
 using gemm::Stored;
 
-// One expert's matrix in input `weights`, times a vector.
-std::vector<double> Project(const ReferenceRequest& request, int weights, int scale, int64_t expert,
+// The inputs that make one linear layer of an expert.
+struct Linear {
+  Input weights;
+  Input scale;
+  std::optional<Input> bias = std::nullopt;
+};
+
+std::vector<double> Project(const ReferenceRequest& request, const Linear& linear, int64_t expert,
                             const std::vector<double>& vector) {
-  const int64_t rows = request.problem.input(weights).dim(1);
+  const Problem& problem = request.problem;
+  const TensorSpec& spec = problem.input(linear.weights);
+  const bool shared = !linear.bias;
+  const int64_t rows = spec.dim(shared ? 0 : 1);
   std::vector<double> projected(rows);
+  if (problem.has_input(linear.scale) &&
+      (shared || spec.rank() == 4 || problem.input(linear.scale).dtype == kF32)) {
+    gemm::MultiplyQuantized(request, linear.weights, linear.scale, expert, vector, projected);
+  } else {
+    for (int64_t i = 0; i < rows; ++i) {
+      const std::vector<double> w =
+          mxfp8::ReadRow(request, linear.weights, linear.scale, rows, expert * rows + i);
+      projected[i] = gemm::Dot(request.arithmetic, vector, [&](int64_t l) { return w[l]; });
+    }
+  }
   for (int64_t i = 0; i < rows; ++i) {
-    const std::vector<double> w = mxfp8::ReadRow(request, weights, scale, rows, expert * rows + i);
-    projected[i] =
-        Stored(request, gemm::Dot(request.arithmetic, vector, [&](int64_t l) { return w[l]; }));
+    projected[i] = Stored(request, projected[i]);
+    if (!linear.bias || !problem.has_input(*linear.bias)) continue;
+    projected[i] = Stored(request, projected[i] + request.Load(*linear.bias, expert * rows + i));
   }
   return projected;
 }
 
-std::vector<double> RunExpert(const ReferenceRequest& request, int64_t expert,
-                              const std::vector<double>& x) {
-  const std::vector<double> gate_up = Project(request, kGateUp, kGateUpScale, expert, x);
+std::vector<double> RunExpert(const ReferenceRequest& request, const Linear& first,
+                              const Linear& second, int64_t expert, const std::vector<double>& x) {
+  const Problem& problem = request.problem;
+  const bool clamped = problem.GetString("activation") == "clamped_swiglu";
+  const double limit = clamped ? problem.GetFloat("swiglu_limit") : kInf;
+  const double alpha = clamped ? problem.GetFloat("swiglu_alpha") : 1;
+  const std::vector<double> gate_up = Project(request, first, expert, x);
   std::vector<double> activations(gate_up.size() / 2);
   for (size_t i = 0; i < activations.size(); ++i) {
-    const double gate = Stored(request, gate_up[i] / (1 + std::exp(-gate_up[i])));
-    activations[i] = Stored(request, gate * gate_up[activations.size() + i]);
+    const double gate = std::min(gate_up[i], limit);
+    const double up = std::clamp(gate_up[activations.size() + i], -limit, limit);
+    activations[i] = Stored(request, Stored(request, gate / (1 + std::exp(-alpha * gate))) *
+                                         Stored(request, up + (clamped ? 1 : 0)));
   }
-  return Project(request, kDown, kDownScale, expert, activations);
+  return Project(request, second, expert, activations);
 }
 
 void ComputeToken(const ReferenceRequest& request, int64_t token, std::span<double> out) {
   const int64_t choices = request.problem.input(kIds).dim(1);
   std::vector<double> x(out.size());
   for (int64_t l = 0; l < std::ssize(x); ++l) x[l] = request.Load(kX, token * std::ssize(x) + l);
+  if (request.problem.has_input(kSharedDown)) {
+    std::ranges::copy(RunExpert(request, {kSharedGateUp, kSharedGateUpScale},
+                                {kSharedDown, kSharedDownScale}, 0, x),
+                      out.begin());
+  }
   for (int64_t pair = token * choices; pair < (token + 1) * choices; ++pair) {
     const auto expert = static_cast<int64_t>(request.Load(kIds, pair));
     if (expert == -1) continue;
-    const std::vector<double> result = RunExpert(request, expert, x);
+    const std::vector<double> result = RunExpert(request, {kGateUp, kGateUpScale, kGateUpBias},
+                                                 {kDown, kDownScale, kDownBias}, expert, x);
     for (size_t l = 0; l < out.size(); ++l) {
       out[l] += Stored(request, request.Load(kWeights, pair) * result[l]);
       if (request.arithmetic == Arithmetic::kPlain) out[l] = static_cast<float>(out[l]);
@@ -208,12 +240,76 @@ void AddFused(std::vector<Case>& cases) {
   };
 }
 
+// As gpt-oss's experts are, but with a limit that values reach.
+Case& WithBiasesAndClamp(Case& test) {
+  const TensorSpec down = test.inputs[kDown].spec;
+  test.inputs.push_back({"gate_up_bias", {down.dtype, {down.dim(0), 2 * down.dim(2)}}});
+  test.inputs.push_back({"down_bias", {down.dtype, {down.dim(0), down.dim(1)}}});
+  test.attrs = {{"activation", "clamped_swiglu"}, {"swiglu_limit", 1.25}};
+  test.must_run.clear();
+  return test;
+}
+
+Case& WithSharedExpert(Case& test, int64_t inner) {
+  const TensorSpec x = test.inputs[kX].spec;
+  test.inputs.push_back(
+      {"shared_gate_up", {x.dtype, {2 * inner, x.dim(1)}}, Random({.scale = 0.1F, .seed = 4})});
+  test.inputs.push_back(
+      {"shared_down", {x.dtype, {x.dim(1), inner}}, Random({.scale = 0.1F, .seed = 5})});
+  test.must_run.clear();
+  return test;
+}
+
+void AddOptions(std::vector<Case>& cases) {
+  for (const DType dtype : {kF32, kF16, kBF16}) {
+    MarkPadding(WithBiasesAndClamp(Add(cases, "biases", dtype, {13, 3, 5, 72, 40})));
+    WithSharedExpert(Add(cases, "shared", dtype, {13}), 48);
+  }
+  WithSharedExpert(WithBiasesAndClamp(Add(cases, "odd_options", kBF16, {9, 3, 5, 35, 21})), 11);
+  WithSharedExpert(Add(cases, "only_shared", kBF16, {.choices = 0}), 16);
+  WithSharedExpert(Add(cases, "empty_shared", kBF16, {9}), 0);
+  WithBiasesAndClamp(Add(cases, "gate_up_bias", kBF16, {9})).inputs.pop_back();
+  Case& lone = WithSharedExpert(Add(cases, "half_a_shared_expert", kBF16), 8);
+  lone.inputs.pop_back();
+  lone.error = "needs both 'shared_gate_up' and 'shared_down'";
+}
+
+void AddFormats(std::vector<Case>& cases) {
+  const auto quantize = [](Case& test, const char* format) -> Case& {
+    for (const Input input : {kGateUp, kDown}) {
+      quantized::QuantizeInput(test, std::string(test.inputs[input].name), format, 0.125F);
+    }
+    test.must_run.clear();
+    return test;
+  };
+  const auto fp8 = [&](const char* name, DType dtype, const Sizes& sizes,
+                       Tier tier = Tier::kSmall) -> Case& {
+    Case& test = WithSharedExpert(Add(cases, name, dtype, sizes, tier), 128);
+    for (const char* input : {"shared_gate_up", "shared_down"}) {
+      quantized::QuantizeInput(test, input, "fp8", 0.125F);
+    }
+    return quantize(test, "fp8");
+  };
+  for (const DType dtype : {kF32, kBF16}) {
+    fp8("fp8", dtype, {3, 2, 3, 128, 128});
+    quantize(WithBiasesAndClamp(Add(cases, "mxfp4", dtype, {5, 2, 4, 96, 32})), "mxfp4");
+  }
+  fp8("fp8_activations", kBF16, {5, 2, 2, 128, 128}).attrs["precision"] = "fp8";
+  MarkPadding(quantize(Add(cases, "mxfp4_many_rows", kBF16, {30, 2, 2, 64, 32}), "mxfp4"));
+  fp8("fp8_prefill", kBF16, {501, 4, 16, 512, 256}, Tier::kMedium).attrs["precision"] = "fp8";
+  quantize(
+      WithBiasesAndClamp(Add(cases, "mxfp4_decode", kBF16, {16, 4, 32, 736, 736}, Tier::kMedium)),
+      "mxfp4");
+}
+
 std::vector<Case> Cases() {
   std::vector<Case> cases;
   AddShapes(cases);
   AddValues(cases);
   AddMinusOne(cases);
   AddFused(cases);
+  AddOptions(cases);
+  AddFormats(cases);
   Add(cases, "prefill", kBF16, {3001, 8, 64, 520, 136}, Tier::kMedium).repeats = 20;
   Add(cases, "decode", kF16, {16, 8, 128, 520, 264}, Tier::kMedium).repeats = 20;
   Quantize(Add(cases, "prefill_mxfp8", kBF16, {1001, 4, 16, 544, 160}, Tier::kMedium),

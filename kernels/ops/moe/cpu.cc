@@ -6,7 +6,6 @@
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/backends/cpu/parallel.h"
 #include "kernels/core/index.h"
-#include "kernels/lib/activations.h"
 #include "kernels/ops/moe/layer.h"
 #include "kernelserve/convert.h"
 
@@ -60,37 +59,56 @@ void Scatter(const Params& params, const Buffers& buffers) {
   });
 }
 
-void Activate(const Params& params, const Buffers& buffers) {
-  ForEachPiece(params.pairs(), params.inner, [&](int64_t row, int64_t column, int64_t count) {
-    Piece gate = {};
-    Piece up = {};
-    const int64_t first = 2 * row * params.inner + column;
-    ToFloats(buffers.gate_up, params.dtype, first, count, gate.data());
-    ToFloats(buffers.gate_up, params.dtype, first + params.inner, count, up.data());
-    for (int64_t i = 0; i < count; ++i) up[i] *= Silu(gate[i]);
-    FromFloats(up.data(), count, buffers.activations, params.dtype, row * params.inner + column);
+void AddPiece(const void* data, DType dtype, int64_t first, int64_t count, Piece& sums) {
+  Piece addend = {};
+  ToFloats(data, dtype, first, count, addend.data());
+  for (int64_t i = 0; i < count; ++i) sums[i] += addend[i];
+}
+
+void Activate(const Gating& g) {
+  ForEachPiece(g.count, g.inner, [&](int64_t item, int64_t column, int64_t count) {
+    const int64_t row = g.RowOf(item);
+    if (row == kNoRow) return;
+    const auto load = [&](int64_t first) {
+      Piece piece = {};
+      ToFloats(g.gate_up, g.dtype, 2 * row * g.inner + first, count, piece.data());
+      if (g.bias != nullptr)
+        AddPiece(g.bias, g.dtype, 2 * g.inner * g.experts[item] + first, count, piece);
+      return piece;
+    };
+    const Piece gate = load(column);
+    Piece up = load(g.inner + column);
+    for (int64_t i = 0; i < count; ++i) up[i] = g.activation(gate[i], up[i]);
+    FromFloats(up.data(), count, g.out, g.dtype, row * g.inner + column);
   });
 }
 
 void Combine(const Params& params, const Buffers& buffers) {
   ForEachPiece(params.tokens, params.hidden, [&](int64_t token, int64_t column, int64_t count) {
+    const auto add = [&](const void* matrix, int64_t row, Piece& to) {
+      if (matrix != nullptr)
+        AddPiece(matrix, params.dtype, row * params.hidden + column, count, to);
+    };
     Piece sums = {};
     Piece result = {};
+    add(buffers.shared, token, sums);
     for (int64_t pair = token * params.choices; pair < (token + 1) * params.choices; ++pair) {
       if (buffers.rows[pair] == kNoRow) continue;
       const auto weight =
           static_cast<float>(LoadElement(buffers.weights, params.weight_dtype, pair));
       ToFloats(buffers.hidden, params.dtype, buffers.rows[pair] * params.hidden + column, count,
                result.data());
+      add(buffers.down_bias, buffers.experts[pair], result);
       for (int64_t i = 0; i < count; ++i) sums[i] += weight * result[i];
     }
     FromFloats(sums.data(), count, buffers.out, params.dtype, token * params.hidden + column);
   });
 }
 
-Step OnStream(void (*body)(const Params&, const Buffers&)) {
-  return [body](const Params& params, const Buffers& buffers, const LaunchArgs& args) {
-    return OnCpuStream([=](const LaunchArgs& /*args*/) { body(params, buffers); })(args);
+template <typename... Data>
+auto OnStream(void (*body)(const Data&...)) {
+  return [body](const Data&... data, const LaunchArgs& args) {
+    return OnCpuStream([=](const LaunchArgs& /*args*/) { body(data...); })(args);
   };
 }
 

@@ -1,7 +1,7 @@
 #include <type_traits>
 
 #include "kernels/backends/gpu/elements.cuh"
-#include "kernels/lib/activations.h"
+#include "kernels/lib/gpu/pack.cuh"
 #include "kernels/lib/gpu/registration.cuh"
 #include "kernels/lib/reduce/scan.cuh"
 #include "kernels/ops/moe/layer.h"
@@ -60,6 +60,31 @@ __global__ void __launch_bounds__(kSortThreads)
   }
 }
 
+__global__ void ActivateKernel(const Gating g) {
+  const int64_t packs = CeilDiv(g.inner, gpu::kPack);
+  for (int64_t i = gpu::GlobalThread(); i < g.count * packs; i += gpu::GridThreads()) {
+    const int64_t item = i / packs;
+    const int64_t row = g.RowOf(item);
+    if (row == kNoRow) continue;
+    const int64_t column = i % packs * gpu::kPack;
+    const int count = gpu::PackCount(g.inner - column);
+    const auto load = [&](int64_t first) {
+      gpu::Pack pack = gpu::LoadPack(g.gate_up, g.dtype, 2 * row * g.inner + first, count);
+      if (g.bias == nullptr) return pack;
+      const gpu::Pack bias =
+          gpu::LoadPack(g.bias, g.dtype, 2 * g.inner * g.experts[item] + first, count);
+#pragma unroll
+      for (int v = 0; v < gpu::kPack; ++v) pack.values[v] += bias.values[v];
+      return pack;
+    };
+    const gpu::Pack gate = load(column);
+    gpu::Pack up = load(g.inner + column);
+#pragma unroll
+    for (int v = 0; v < gpu::kPack; ++v) up.values[v] = g.activation(gate.values[v], up.values[v]);
+    gpu::StorePack(g.out, g.dtype, row * g.inner + column, count, up);
+  }
+}
+
 // The kernels below take a vector V of one row in each turn; `width` counts those in a row.
 
 template <typename V>
@@ -79,26 +104,21 @@ __global__ void ScatterKernel(const Params params, const Buffers buffers, int64_
 }
 
 template <typename V>
-__global__ void ActivateKernel(const Params params, const Buffers buffers, int64_t width) {
-  for (int64_t i = gpu::GlobalThread(); i < params.pairs() * width; i += gpu::GridThreads()) {
-    const V* from = static_cast<const V*>(buffers.gate_up) + i + i / width * width;
-    const V gate = from[0];
-    V values = from[width];
+__device__ void AddScaled(const void* matrix, int64_t index, float factor,
+                          float (&sums)[V::kSize]) {
+  const V addend = static_cast<const V*>(matrix)[index];
 #pragma unroll
-    for (int v = 0; v < V::kSize; ++v) {
-      values.values[v] = gpu::FromFloat<ElementOf<V>>(Silu(gpu::ToFloat(gate.values[v])) *
-                                                      gpu::ToFloat(values.values[v]));
-    }
-    static_cast<V*>(buffers.activations)[i] = values;
-  }
+  for (int v = 0; v < V::kSize; ++v) sums[v] += factor * gpu::ToFloat(addend.values[v]);
 }
 
-template <typename V>
+// With kAddends, it also takes Buffers::down_bias and Buffers::shared.
+template <typename V, bool kAddends>
 __global__ void CombineKernel(const Params params, const Buffers buffers, int64_t width) {
   for (int64_t i = gpu::GlobalThread(); i < params.tokens * width; i += gpu::GridThreads()) {
     const int64_t first = i / width * params.choices;
     const V* column = static_cast<const V*>(buffers.hidden) + i % width;
     float sums[V::kSize] = {};
+    if (kAddends && buffers.shared != nullptr) AddScaled<V>(buffers.shared, i, 1, sums);
 #pragma unroll 4
     for (int64_t pair = first; pair < first + params.choices; ++pair) {
       // A pair without a row reads row 0 and drops it, since a branch would hold up later loads.
@@ -109,6 +129,9 @@ __global__ void CombineKernel(const Params params, const Buffers buffers, int64_
       for (int v = 0; v < V::kSize; ++v) {
         const float sum = sums[v] + weight * gpu::ToFloat(result.values[v]);
         sums[v] = row == kNoRow ? sums[v] : sum;
+      }
+      if (kAddends && buffers.down_bias != nullptr && row != kNoRow) {
+        AddScaled<V>(buffers.down_bias, buffers.experts[pair] * width + i % width, weight, sums);
       }
     }
     V out;
@@ -140,9 +163,9 @@ Status Scatter(const Params& params, const Buffers& buffers, const LaunchArgs& a
                         []<typename V>(V /*vector*/) -> RowKernel { return ScatterKernel<V>; });
 }
 
-Status Activate(const Params& params, const Buffers& buffers, const LaunchArgs& args) {
-  return LaunchOverRows(params, buffers, args.stream, params.pairs(), params.inner,
-                        []<typename V>(V /*vector*/) -> RowKernel { return ActivateKernel<V>; });
+Status Activate(const Gating& gating, const LaunchArgs& args) {
+  const int64_t packs = gating.count * CeilDiv(gating.inner, gpu::kPack);
+  return gpu::Launch(ActivateKernel, gpu::StridingGrid(packs), args.stream, gating);
 }
 
 Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
@@ -165,8 +188,11 @@ Status SortOnGpu(const Params& params, const Buffers& buffers, const LaunchArgs&
 }
 
 Status CombineOnGpu(const Params& params, const Buffers& buffers, const LaunchArgs& args) {
+  const bool addends = buffers.down_bias != nullptr || buffers.shared != nullptr;
   return LaunchOverRows(params, buffers, args.stream, params.tokens, params.hidden,
-                        []<typename V>(V /*vector*/) -> RowKernel { return CombineKernel<V>; });
+                        [=]<typename V>(V /*vector*/) -> RowKernel {
+                          return addends ? CombineKernel<V, true> : CombineKernel<V, false>;
+                        });
 }
 
 double GpuStepSeconds(const Params& params, const DeviceInfo& device) {

@@ -27,6 +27,25 @@ struct Buffers {
   void* hidden;       // [pairs,hidden]: first the tokens, later the experts' results.
   void* gate_up;      // [pairs,2*inner]
   void* activations;  // [pairs,inner]
+
+  const void* down_bias = nullptr;  // [experts,hidden]
+  const void* shared = nullptr;     // [tokens,hidden]: the shared expert's results.
+};
+
+// One pass from gate and up projections to activations.
+struct Gating {
+  Activation activation;
+  DType dtype;
+  int64_t count;  // Of rows.
+  int64_t inner;
+  void* gate_up;
+  void* out;
+  // With a bias [experts,2*inner], the pass goes by pairs, and these two are those of Buffers.
+  const void* bias = nullptr;
+  const int32_t* experts = nullptr;
+  const int64_t* rows = nullptr;
+
+  KS_HOST_DEVICE int64_t RowOf(int64_t item) const { return bias == nullptr ? item : rows[item]; }
 };
 
 // Where the parts of Buffers lie in the workspace. The GEMMs' own workspace follows them.
@@ -50,7 +69,8 @@ class Workspace {
   int64_t activations_;
 };
 
-// The GEMM of each pair's row with its expert's matrix in input `weights`.
+// The GEMM of each pair's row with its expert's matrix in input `weights`, or of each token with
+// the shared expert's.
 struct Projection {
   InnerCall call;
   int weights;
@@ -65,10 +85,12 @@ Result<Projection> PlanProjection(const Problem& problem, int weights, int scale
 
 using Step = std::function<Status(const Params&, const Buffers&, const LaunchArgs&)>;
 
+using GatingStep = std::function<Status(const Gating&, const LaunchArgs&)>;
+
 struct Steps {
-  Step scatter;   // Fills experts, sizes and rows, the same way on every run; then hidden.
-  Step activate;  // From gate_up to activations.
-  Step combine;   // From hidden to out.
+  Step scatter;  // Fills experts, sizes and rows, the same way on every run; then hidden.
+  GatingStep activate;
+  Step combine;              // From hidden, down_bias and shared to out.
   double extra_seconds = 0;  // Beyond the time to move those bytes.
 };
 

@@ -107,6 +107,15 @@ void AddShapes(std::vector<Case>& cases) {
     for (const char* cache : {"k_cache", "v_cache"})
       InputOf(test, cache).spec.shape = {13, 2, 4, 64};
   }
+  for (const Rotation& r :
+       {Rotation{"latent", kBF16, {3, 2}, 4, 1, 576, 64, Target::kTable, false, true},
+        Rotation{"latent", kF32, {9}, 3, 1, 38, 22}}) {
+    Case& test = add(r);
+    test.attrs["latent"] = true;
+    test.inputs[0] = {"qkv", test.inputs[0].spec};
+    test.inputs[0].spec.shape.back() -= r.head_dim;
+    std::erase_if(test.inputs, [](const CaseInput& input) { return input.name == "v_cache"; });
+  }
   add({.name = "no_rotation", .rotary_dim = 0, .norms = true});
   add({.name = "no_keys", .kv_heads = 0, .target = Target::kOutputs});
   add({.name = "no_tokens", .tokens = {3, 0}});
@@ -242,12 +251,14 @@ std::vector<double> HeadOf(const ReferenceRequest& request, char kind, int64_t t
   }
   std::vector<double> rotated = x;
   const int64_t half = problem.input(kCosSin).dim(1) / 2;
+  const int64_t first = problem.GetBool("latent") ? size - 2 * half : 0;
   const bool interleaved = problem.GetBool("interleaved");
   for (int64_t i = 0; i < 2 * half; ++i) {
     const int64_t angle = 2 * half * position + (interleaved ? i / 2 : i % half);
     const int64_t partner = interleaved ? i ^ 1 : (i + half) % (2 * half);
-    rotated[i] = r.F32(x[i] * request.Load(kCosSin, angle)) +
-                 r.F32((partner > i ? -1 : 1) * x[partner] * request.Load(kCosSin, angle + half));
+    rotated[first + i] =
+        r.F32(x[first + i] * request.Load(kCosSin, angle)) +
+        r.F32((partner > i ? -1 : 1) * x[first + partner] * request.Load(kCosSin, angle + half));
   }
   return rotated;
 }

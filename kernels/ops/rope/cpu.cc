@@ -46,7 +46,7 @@ void RunToken(const Params& p, int64_t token, ErrorWord* error) {
       if (head.norm_weight != nullptr) {
         Normalise(p, head.norm_weight, values, Row(buffer).last(p.head_dim));
       }
-      if (head.rotates) Rotate(p, position, values);
+      if (head.rotates) Rotate(p, position, values.subspan(p.rotary_start));
     }
     if (head.out != nullptr)
       row_math::Store(values, head.out, p.dtype, (token * head.count + head.index) * p.head_dim);

@@ -29,7 +29,8 @@ KS_HOST_DEVICE inline int LanesFor(uint32_t values) {
 template <bool kWhole>
 struct Share {
   __device__ Share(const Params& p, int lane) : rotates(lane < LanesFor(p.rotary_dim)) {
-    const int start = rotates ? 0 : p.rotary_dim;
+    const int rest = p.rotary_start == 0 ? p.rotary_dim : 0;
+    const int start = rotates ? p.rotary_start : rest;
     const int half = (rotates ? p.rotary_dim : p.head_dim - p.rotary_dim) >> 1;
     first_pair = (rotates ? lane : lane - LanesFor(p.rotary_dim)) * kPack;
     pairs = min(half - first_pair, kPack);

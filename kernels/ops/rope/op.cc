@@ -13,6 +13,10 @@ int64_t KvHeads(const Problem& problem) {
   return problem.GetInt(problem.has_attr("kv_heads") ? "kv_heads" : "q_heads");
 }
 
+int64_t ValueHeads(const Problem& problem) {
+  return problem.GetBool("latent") ? 0 : KvHeads(problem);
+}
+
 Status CheckHeads(const Problem& problem) {
   const TensorSpec& qkv = problem.input(kQkv);
   if (qkv.rank() != 2 && qkv.rank() != 3) {
@@ -29,11 +33,12 @@ Status CheckHeads(const Problem& problem) {
                            "; expected one query head or more, and at most ", kMaxHeads,
                            " of each");
   }
-  const int64_t heads = q_heads + 2 * kv_heads;
+  const int64_t heads = q_heads + kv_heads + ValueHeads(problem);
   if (width > 0 && width % (2 * heads) == 0 && width / heads <= kMaxHeadDim) return {};
   return BadInput(problem, kQkv,
-                  StrCat("a last size of (q_heads + 2*kv_heads)*D, with q_heads = ", q_heads,
-                         ", kv_heads = ", kv_heads, " and an even D from 2 to ", kMaxHeadDim));
+                  StrCat("a last size of (q_heads + ", problem.GetBool("latent") ? "" : "2*",
+                         "kv_heads)*D, with q_heads = ", q_heads, ", kv_heads = ", kv_heads,
+                         " and an even D from 2 to ", kMaxHeadDim));
 }
 
 // The caches' axis of tokens. That of heads is the other of 1 and 2.
@@ -42,7 +47,12 @@ int TokenAxis(const Problem& problem) { return problem.GetString("layout") == "b
 Status CheckCacheInputs(const Problem& problem) {
   const bool cached = problem.has_input(kKCache);
   const bool paged = problem.has_input(kBlockTable);
-  if (problem.has_input(kVCache) != cached ||
+  const bool latent = problem.GetBool("latent");
+  if (latent && problem.has_input(kVCache)) {
+    return InvalidArgument(
+        "input 'v_cache' is given, but with 'latent' the values lie in 'k_cache'");
+  }
+  if ((!latent && problem.has_input(kVCache) != cached) ||
       (problem.has_input(kSlots) ? 1 : 0) + (paged ? 1 : 0) != (cached ? 1 : 0)) {
     return InvalidArgument(
         "expected 'k_cache' and 'v_cache' with either 'slots' or 'block_table', or none of them");
@@ -83,7 +93,8 @@ Result<Inferred> Infer(const Problem& problem) {
   KS_RETURN_IF_ERROR(CheckHeads(problem));
   const TensorSpec& qkv = problem.input(kQkv);
   const Shape tokens(qkv.shape.begin(), qkv.shape.end() - 1);
-  const int64_t head_dim = qkv.dim(-1) / (problem.GetInt("q_heads") + 2 * KvHeads(problem));
+  const int64_t head_dim =
+      qkv.dim(-1) / (problem.GetInt("q_heads") + KvHeads(problem) + ValueHeads(problem));
   KS_RETURN_IF_ERROR(ExpectShape(problem, kPositions, tokens, qkv.rank() == 2 ? "[T]" : "[B,S]"));
   const TensorSpec& cos_sin = problem.input(kCosSin);
   if (cos_sin.rank() != 2 || cos_sin.dim(1) % 2 != 0 || cos_sin.dim(1) > head_dim) {
@@ -99,7 +110,7 @@ Result<Inferred> Infer(const Problem& problem) {
   KS_RETURN_IF_ERROR(ExpectNonNegativeF32(problem, "eps"));
   Inferred inferred = {.flops = 3 * static_cast<double>(qkv.elements()),
                        .bytes = 2 * static_cast<double>(qkv.bytes())};
-  for (const int64_t heads : {problem.GetInt("q_heads"), KvHeads(problem), KvHeads(problem)}) {
+  for (const int64_t heads : {problem.GetInt("q_heads"), KvHeads(problem), ValueHeads(problem)}) {
     Shape shape = tokens;
     shape.insert(shape.end(), {heads, head_dim});
     inferred.outputs.push_back({qkv.dtype, shape});
@@ -160,6 +171,8 @@ const bool kRegistered = RegisterOp({
                {"bshd", "bhsd"}},
               {"interleaved", AttrType::kBool, false,
                "Rotates neighbouring values together, and not value i with value i + R/2."},
+              {"latent", AttrType::kBool, false,
+               "For a latent cache: there are no value heads, and the last R values rotate."},
               EpsAttr(1e-6)},
     .infer = Infer,
     .describe_error = DescribeError,
@@ -175,12 +188,16 @@ Params ParamsOf(const Problem& problem) {
   const auto indices = [&](Input input) {
     return TensorRef{nullptr, problem.has_input(input) ? problem.input(input).dtype : DType::kI32};
   };
+  const auto head_dim = static_cast<int>(problem.output(0).dim(-1));
+  const auto rotary_dim = static_cast<int>(size(kCosSin, 1, 0));
   return {.tokens = problem.input(kPositions).elements(),
           .sequence_length = qkv.rank() == 3 ? qkv.dim(1) : 1,
           .q_heads = static_cast<int>(problem.GetInt("q_heads")),
           .kv_heads = static_cast<int>(KvHeads(problem)),
-          .head_dim = static_cast<int>(problem.output(0).dim(-1)),
-          .rotary_dim = static_cast<int>(size(kCosSin, 1, 0)),
+          .value_heads = static_cast<int>(ValueHeads(problem)),
+          .head_dim = head_dim,
+          .rotary_dim = rotary_dim,
+          .rotary_start = problem.GetBool("latent") ? head_dim - rotary_dim : 0,
           .max_positions = size(kCosSin, 0, 0),
           .pages = size(kKCache, 0, 0),
           .page_size = size(kKCache, TokenAxis(problem), 1),

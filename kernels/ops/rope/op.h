@@ -52,8 +52,10 @@ struct Params {
   int64_t sequence_length = 1;  // S.
   int q_heads = 0;
   int kv_heads = 0;
+  int value_heads = 0;  // 0 with a latent cache, and otherwise kv_heads.
   int head_dim = 0;
   int rotary_dim = 0;
+  int rotary_start = 0;       // Where in a head the values that rotate start.
   int64_t max_positions = 0;  // The rows of cos_sin.
   int64_t pages = 0;
   int64_t page_size = 1;
@@ -79,7 +81,7 @@ struct Params {
 
   Params Bind(const LaunchArgs& args) const;
 
-  KS_HOST_DEVICE int heads() const { return q_heads + 2 * kv_heads; }
+  KS_HOST_DEVICE int heads() const { return q_heads + kv_heads + value_heads; }
 
   KS_HOST_DEVICE Head HeadAt(int head) const {
     if (head < q_heads) return {q_norm_weight, q, nullptr, head, q_heads, true};

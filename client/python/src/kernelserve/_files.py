@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from safetensors import safe_open
 
+from kernelserve import _dtypes
 from kernelserve._errors import InvalidArgument
 
 Checkpoint = Mapping[str, Any] | str | os.PathLike[str]
@@ -18,8 +19,22 @@ Checkpoint = Mapping[str, Any] | str | os.PathLike[str]
 _Entries = Iterator[tuple[str, Callable[[], object]]]
 
 
+def _read_bytes(path: Path, name: str) -> _dtypes.Array:
+    """The library has checked the file, but cannot give NumPy an 8-bit float."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        start, end = header[name]["data_offsets"]
+        return np.fromfile(file, np.uint8, end - start, offset=start)
+
+
 def _read_safetensor(path: Path, name: str) -> object:
     with reading(f"{name!r} from {str(path)!r}"), safe_open(path, "numpy") as file:
+        if (part := file.get_slice(name)).get_dtype().startswith("F8_"):
+            return (
+                _read_bytes(path, name)
+                .view(_dtypes.parse(part.get_dtype()))
+                .reshape(part.get_shape())
+            )
         return file.get_tensor(name)
 
 

@@ -6,7 +6,7 @@ import math
 import os
 import re
 import zlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -17,6 +17,7 @@ from kernelserve import _dtypes, _wire
 from kernelserve._arrays import Source
 from kernelserve._definition import Definition
 from kernelserve._errors import InvalidArgument
+from kernelserve._steps import Step, StepOutput
 from kernelserve._tensor import ReplicatedTensor, ResidentTensor
 
 _FORMAT, _VERSION = "kernelserve-model", 1
@@ -52,6 +53,20 @@ def save(
         return name
 
     _replace_model(Path(path), write)
+
+
+def save_steps(
+    steps: Sequence[Step], outputs: Mapping[str, Step | StepOutput], path: str | os.PathLike[str]
+) -> None:
+    """For steps that change nothing in place, so that no server need be asked for their schemas."""
+    operands: dict[str, dict[str, object]] = {}
+    for step in steps:
+        operands.setdefault(step.op, {}).update(step.inputs)
+    schemas = {
+        op: {"inputs": [{"name": name, "in_place": False} for name in used]}
+        for op, used in operands.items()
+    }
+    save(Definition(None, steps, outputs), path, schemas)
 
 
 class _Contents:

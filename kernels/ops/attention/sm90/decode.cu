@@ -49,7 +49,7 @@ int64_t RowsPerSequence(const Params& p) {
 }
 
 Status CheckSupported(const Problem& problem, const Params& p, bool aligned) {
-  if (WantsMxfp8(problem)) return Decline("it does not round to MXFP8");
+  KS_RETURN_IF_ERROR(DeclineOptions(problem));
   if (p.dtype == DType::kF32) return Decline("it needs f16 or bf16 input");
   for (const int dim : {p.head_dim, p.value_dim}) {
     if (dim == 0 || dim > kMaxDim) return Decline("it needs head sizes from 1 to ", kMaxDim);

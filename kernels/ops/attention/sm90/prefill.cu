@@ -8,7 +8,7 @@ namespace kernelserve::attention::fmha::prefill {
 namespace {
 
 Status CheckSupported(const Problem& problem, const Params& p, bool copies_pages) {
-  if (WantsMxfp8(problem)) return Decline("it does not round to MXFP8");
+  KS_RETURN_IF_ERROR(DeclineOptions(problem));
   KS_RETURN_IF_ERROR(CheckSizes(problem, p));
   if (copies_pages != NeedsPageCopy(p)) {
     return copies_pages ? Decline("it is for paged caches whose head sizes are not multiples of 8")

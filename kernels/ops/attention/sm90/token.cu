@@ -10,7 +10,7 @@ namespace {
 
 Status CheckTaken(const Problem& problem, const Params& p) {
   constexpr int64_t kMaxCount = int64_t{1} << 30;  // Rows and keys are 32-bit in the kernel.
-  if (WantsMxfp8(problem)) return Decline("it does not round to MXFP8");
+  KS_RETURN_IF_ERROR(DeclineOptions(problem));
   if (p.dtype == DType::kF32) return Decline("it needs f16 or bf16 input");
   if (p.packed_q() || p.q_tokens != 1) return Decline("it needs one query for each sequence");
   if (p.mask.present) return Decline("it takes no mask");

@@ -162,6 +162,7 @@ Capacity CapacityOf(const DeviceInfo& device) {
 template <typename G>
 Result<Plan> PlanGemm(const Problem& problem, const DeviceInfo& device,
                       const PlanOptions& options) {
+  KS_RETURN_IF_ERROR(quantized::DeclineIfGiven(problem, op::kBScale));
   const Params params = op::FoldBatchIntoRows(op::ParamsOf(problem));
   if constexpr (std::is_same_v<G, Tf32Gemm>) {
     if (!params.allow_tf32 || params.out_dtype != DType::kF32) {

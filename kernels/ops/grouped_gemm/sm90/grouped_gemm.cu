@@ -31,6 +31,7 @@ bool ChoosePair(const Params& params, int sms, const std::string& config) {
 
 Result<Plan> PlanGrouped(const Problem& problem, const DeviceInfo& device,
                          const PlanOptions& options) {
+  KS_RETURN_IF_ERROR(quantized::DeclineIfGiven(problem, grouped_gemm::kWScale));
   const Params params = grouped_gemm::ParamsOf(problem);
   KS_ASSIGN_OR_RETURN(const int sms, grouped::UsableSms(params, device));
   if (params.dtype == DType::kF32) return Decline("it needs f16 or bf16 input");

@@ -161,6 +161,7 @@ Result<GroupedGrid> PlanGateUp(const grouped::Params& shape, int sms, const std:
 }
 
 Result<Plan> PlanMoe(const Problem& problem, const DeviceInfo& device, const PlanOptions& options) {
+  KS_RETURN_IF_ERROR(moe::DeclineOptions(problem));
   const moe::Params params = moe::ParamsOf(problem);
   BufferLayout packed;
   const Weights gate_up = Weights::Of(problem, kGateUp, kGateUpScale, packed);

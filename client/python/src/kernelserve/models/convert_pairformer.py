@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import NamedTuple
 
 from kernelserve import _arrays, _dtypes, _model_folder
-from kernelserve._definition import Definition
 from kernelserve._dtypes import Array
 from kernelserve._errors import Error, InvalidArgument
 from kernelserve._files import reading
@@ -124,15 +123,7 @@ def _save(sublayers: list[Sublayer], folder: Path, precision: str, pair_dtype: s
         "pair_mask": Input("pair_mask", "bool", [-1, -1, -1]),
     }
     steps, outputs = pairformer.build(sublayers, inputs, dict.fromkeys("sz", precision))
-    # These operators change nothing in place, so no server need be asked for their schemas.
-    operands: dict[str, dict[str, object]] = {}
-    for step in steps:
-        operands.setdefault(step.op, {}).update(step.inputs)
-    schemas = {
-        op: {"inputs": [{"name": name, "in_place": False} for name in used]}
-        for op, used in operands.items()
-    }
-    _model_folder.save(Definition(None, steps, outputs), folder, schemas)
+    _model_folder.save_steps(steps, outputs, folder)
 
 
 def _convert(options: argparse.Namespace) -> str:

@@ -58,7 +58,7 @@ def _sampling(
 
 
 class Decoder:
-    """A Llama, Mistral, Qwen2 or Qwen3 model, which takes token ids and gives token ids.
+    """A language model, dense or a mixture of experts, which takes token ids and gives token ids.
 
     `config` is the content of a config.json, and `state` has the weights by transformers' names.
     The cache holds `batch` sequences of `capacity` tokens each. Calls take turns on it.
@@ -83,7 +83,8 @@ class Decoder:
             raise InvalidArgument(f"dtype is {dtype!r}; expected f32, f16 or bf16")
         if not isinstance(client, Client | None):
             raise InvalidArgument("client must be a blocking one, from kernelserve.connect")
-        angles = rotary.cos_sin(self._config.rope, self._config.head_size, self.capacity)
+        rotated = latent.rotary if (latent := self._config.latent) else self._config.head_size
+        angles = rotary.cos_sin(self._config.rope, rotated, self.capacity)
         self._client = client or default_client()
         self._pages = np.arange(batch * -(-capacity // _PAGE), dtype=np.int32).reshape(batch, -1)
         self._programs: dict[tuple[str, ...], Program] = {}
@@ -166,12 +167,15 @@ class Decoder:
             each.release()
 
     def _renew_cache(self) -> None:
-        self._release(each for label, each in self._tensors.items() if label.endswith("attention"))
+        layers = [f"layers.{index}" for index in range(len(self._config.windows))]
+        readers = [self._tensors[f"{layer}.attention"] for layer in layers]
+        names = "k" if self._config.latent else "kv"
+        self._release({name: each[name] for name in names if name in each} for each in readers)
         shape = (self._pages.size, self._config.kv_heads, _PAGE, self._config.head_size)
-        for index in range(len(self._config.windows)):
-            k, v = self._client.zeros(shape, self.dtype), self._client.zeros(shape, self.dtype)
-            self._tensors[f"layers.{index}.rope"].update(k_cache=k, v_cache=v)
-            self._tensors[f"layers.{index}.attention"] = {"k": k, "v": v}
+        for layer, reader in zip(layers, readers, strict=True):
+            for name in names:
+                reader[name] = self._client.zeros(shape, self.dtype)
+                self._tensors[f"{layer}.rope"][f"{name}_cache"] = reader[name]
         # Whether a loop was cut off, as by Ctrl-C, before the server had confirmed its end.
         self._may_be_written = False
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from kernelserve._dtypes import Array
-from kernelserve.models.config import choice, number
+from kernelserve.models.config import choice, number, yarn_gain
 
 _Rope = Mapping[str, Any]
 # The angle by which each pair of channels turns from one token to the next, and a gain on q and k.
@@ -39,17 +39,15 @@ def _yarn(frequencies: Array, rope: _Rope) -> _Scaled:
     def pair_that_makes(turns: float) -> float:
         return pairs * math.log(trained / (turns * math.tau), rope["rope_theta"])
 
-    def gain_at(weight: float) -> float:
-        return 1 + 0.1 * weight * math.log(max(factor, 1))
-
     first = pair_that_makes(number(rope, "beta_fast", 32))
     last = pair_that_makes(number(rope, "beta_slow", 1))
     if rope.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
-    gain = gain_at(1)
+    gain = yarn_gain(factor)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        gain = gain_at(number(rope, "mscale")) / gain_at(number(rope, "mscale_all_dim"))
+        gain = yarn_gain(factor, number(rope, "mscale"))
+        gain /= yarn_gain(factor, number(rope, "mscale_all_dim"))
     share = (np.arange(pairs) - first) / (last - first or 1e-3)
     return _slowed(frequencies, factor, share), number(rope, "attention_factor", gain)
 

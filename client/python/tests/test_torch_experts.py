@@ -1,0 +1,175 @@
+"""Mixtures of experts against transformers: greedy tokens, and a layer on expert servers."""
+
+import json
+
+import ml_dtypes
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from kernelserve import InvalidArgument
+from kernelserve.models import Decoder, convert_experts
+from support import PACKAGE, Server, needs, python
+from test_torch_decoder import PROMPTS, SIZES, YARN, greedy, load
+
+torch = needs("torch")
+transformers = needs("transformers")
+
+# Block-scaled FP8 needs multiples of 128.
+WIDE = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 64, "num_experts_per_tok": 2}
+QWEN = {"num_experts": 4, "moe_intermediate_size": 128}
+LATENT = {"kv_lora_rank": 128, "qk_nope_head_dim": 24, "qk_rope_head_dim": 8, "v_head_dim": 32}
+DEEPSEEK = LATENT | {"num_key_value_heads": 4, "first_k_dense_replace": 1, "q_lora_rank": 128}
+DEEPSEEK |= {"n_routed_experts": 6, "n_group": 3, "topk_group": 2, "moe_intermediate_size": 128}
+MSCALE = YARN | {"mscale": 1.0, "mscale_all_dim": 1.0}
+MODELS = {
+    "qwen3_moe": ("qwen3_moe", QWEN | {"norm_topk_prob": True, "attention_bias": True}),
+    "a dense layer first": ("qwen3_moe", QWEN | {"mlp_only_layers": [0]}),
+    "mixtral": ("mixtral", {"num_local_experts": 3, "sliding_window": 9}),
+    "gpt_oss": ("gpt_oss", {"num_local_experts": 5, "sliding_window": 6, "swiglu_limit": 2.0}),
+    "deepseek_v3": ("deepseek_v3", DEEPSEEK | {"rope_parameters": MSCALE}),
+    "one query projection": (
+        "deepseek_v3",
+        DEEPSEEK | {"q_lora_rank": None, "rope_interleave": False, "n_shared_experts": 2},
+    ),
+}
+
+
+def make(folder, name):
+    family, fields = MODELS[name]
+    fields = json.loads(json.dumps(SIZES | WIDE | fields))
+    if family == "deepseek_v3":
+        del fields["head_dim"]
+    made = transformers.AutoConfig.for_model(family, **fields, eos_token_id=None)
+    model = transformers.AutoModelForCausalLM.from_config(made).eval()
+    generator = torch.Generator().manual_seed(0)
+    for key, weight in model.state_dict().items():
+        weight.normal_("norm" in key or "sinks" in key, 0.15, generator=generator)
+    model.save_pretrained(folder)
+    return model
+
+
+def to_fp8(name, weight):
+    """The tensors of a published checkpoint, and the values that they stand for."""
+    rows, columns = weight.shape
+    scales = np.random.default_rng(len(name)).uniform(
+        0.002, 0.008, (-(-rows // 128), columns // 128)
+    )
+    scales = scales.astype(np.float32)
+    each = np.kron(scales, np.ones((128, 128), np.float32))[:rows]
+    elements = (weight / each).astype(ml_dtypes.float8_e4m3fn)
+    return {name: elements, f"{name}_scale_inv": scales}, elements.astype(np.float32) * each
+
+
+def to_mxfp4(name, weight):
+    count, columns, rows = weight.shape
+    random = np.random.default_rng(len(name))
+    blocks = random.integers(256, size=(count, rows, columns // 32, 16), dtype=np.uint8)
+    scales = random.integers(121, 124, blocks.shape[:-1], np.uint8)
+    convert = pytest.importorskip("transformers.integrations.mxfp4").convert_moe_packed_tensors
+    values = convert(torch.tensor(blocks), torch.tensor(scales), dtype=torch.float32).numpy()
+    return {f"{name}_blocks": blocks, f"{name}_scales": scales}, values
+
+
+def quantize(folder):
+    """Rewrites the checkpoint in its family's format, and gives the dequantised model."""
+    fields = json.loads((folder / "config.json").read_text())
+    is_fp4 = fields["model_type"] == "gpt_oss"
+    plain, stored = load_file(folder / "model.safetensors"), {}
+    for name, weight in plain.items():
+        tensors = {name: weight}
+        if is_fp4 and weight.ndim == 3:
+            tensors, plain[name] = to_mxfp4(name, weight)
+        elif not is_fp4 and weight.ndim == 2 and "layers" in name and ".gate." not in name:
+            tensors, plain[name] = to_fp8(name, weight)
+        stored |= tensors
+    assert len(stored) > len(plain)
+    save_file(plain, folder / "model.safetensors", {"format": "pt"})
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder).eval()
+    (folder / "model.safetensors").unlink()  # The model has it mapped.
+    save_file(stored, folder / "model.safetensors")
+    fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128], "activation_scheme": "dynamic"}
+    fields["quantization_config"] = {"quant_method": "mxfp4"} if is_fp4 else fp8
+    (folder / "config.json").write_text(json.dumps(fields))
+    return model
+
+
+def assert_same_tokens(model, reference):
+    expected = greedy(reference, PROMPTS[:3], 8)
+    assert len({token for ids in expected for token in ids}) > 8
+    assert model.generate(PROMPTS[:3], max_new_tokens=8) == expected
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_greedy_tokens_are_transformers(ks, tmp_path, name):
+    reference = make(tmp_path, name)
+    assert_same_tokens(load(tmp_path, ks), reference)
+
+
+@pytest.mark.parametrize("name", ["qwen3_moe", "mixtral", "gpt_oss", "deepseek_v3"])
+def test_a_quantised_checkpoint_gives_the_dequantised_models_tokens(ks, tmp_path, name):
+    make(tmp_path, name)
+    reference = quantize(tmp_path)
+    model = load(tmp_path, ks)
+    assert_same_tokens(model, reference)
+    assert {tensor.dtype.itemsize for tensor in ks.tensors() if len(tensor.shape) > 2} == {1, 4}
+    assert len(load(tmp_path, ks, dtype="bf16").generate([[5, 6]], max_new_tokens=3)[0]) == 3
+
+
+def test_a_state_dict_has_all_experts_in_one_tensor(ks, tmp_path):
+    reference = make(tmp_path, "mixtral")
+    model = Decoder(reference.config.to_dict(), reference.state_dict(), client=ks, capacity=300)
+    assert_same_tokens(model, reference)
+
+
+def test_a_latent_cache_is_stored_once(ks, tmp_path):
+    make(tmp_path, "deepseek_v3")
+    with load(tmp_path, ks):
+        assert [t.shape for t in ks.tensors() if len(t.shape) == 4] == [(8, 1, 256, 136)] * 2
+
+
+def test_fp8_weights_without_their_scales_are_refused(ks, tmp_path):
+    make(tmp_path, "mixtral")
+    name = "model.layers.1.self_attn.o_proj.weight"
+    state = load_file(tmp_path / "model.safetensors")
+    state[name] = state[name].astype(ml_dtypes.float8_e4m3fn)
+    with pytest.raises(InvalidArgument, match=f"{name}' is float8_e4m3fn; expected f32"):
+        Decoder(json.loads((tmp_path / "config.json").read_text()), state, client=ks)
+
+
+def test_two_servers_share_a_layer(tmp_path):
+    """One pair of servers holds a layer of each format: gpt-oss's 0, and DeepSeek's 1."""
+    references = []
+    for layer, name in enumerate(["gpt_oss", "deepseek_v3"]):
+        make(tmp_path / name, name)
+        references.append(quantize(tmp_path / name).model.layers[layer].mlp)
+        for shard in "01":
+            flags = [f"--shard={shard}/2", f"--layers={layer}", "--dtype=f32"]
+            convert_experts.main([str(tmp_path / name), str(tmp_path / shard), *flags])
+    x, out = tmp_path / "x.npy", tmp_path / "out.npy"
+    np.save(x, tokens := np.random.default_rng(0).standard_normal((9, 128), np.float32))
+    with (
+        Server(tmp_path, "--models", tmp_path / "0") as first,
+        Server(tmp_path, "--models", tmp_path / "1") as second,
+    ):
+        for layer, (block, count) in enumerate(zip(references, [5, 6], strict=True)):
+            flags = [f"--layer={layer}", f"--experts={count}", "--dtype=float32", f"--out={out}"]
+            python(PACKAGE / "examples/expert_shards.py", x, first.address, second.address, *flags)
+            with torch.no_grad():
+                expected = block(torch.tensor(tokens)[None])[0].reshape(9, 128)
+            np.testing.assert_allclose(np.load(out), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("flag", "message"),
+    [
+        ("--shard=2/2", "--shard is '2/2'"),
+        ("--shard=0/5", "N at most 4"),
+        ("--layers=0", r"layer 0 has no experts; those that do are \[1\]"),
+    ],
+)
+def test_a_bad_conversion_writes_nothing(tmp_path, flag, message):
+    make(tmp_path, "a dense layer first")
+    with pytest.raises(SystemExit, match=message):
+        convert_experts.main([str(tmp_path), str(tmp_path / "models"), flag])
+    assert not (tmp_path / "models").exists()
