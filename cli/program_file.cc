@@ -14,7 +14,7 @@ namespace {
 using nlohmann::json;
 
 constexpr std::string_view kModelFormat = "kernelserve-model";
-constexpr int64_t kNewestModelVersion = 1;
+constexpr int64_t kNewestModelVersion = 2;
 
 // Reads an object's fields, and keeps the first thing that is wrong with them. A field that is
 // absent or wrong reads as empty.
@@ -132,6 +132,7 @@ class ProgramReader {
     file_.weights_file =
         fields.Text("weights_file", weights.empty() ? Fields::kOptional : Fields::kRequired);
     const json::array_t& steps = fields.List("steps", Fields::kRequired);
+    KS_RETURN_IF_ERROR(ReadBatchAxis(fields, version));
     KS_RETURN_IF_ERROR(fields.Finish());
     if (file_.weights_file.find_first_of(std::string_view("/\0", 2)) != std::string::npos) {
       return InvalidArgument("its weights_file is ", Quote(file_.weights_file),
@@ -154,6 +155,17 @@ class ProgramReader {
   }
 
  private:
+  Status ReadBatchAxis(Fields& fields, int64_t version) {
+    if (!fields.Has("batch_axis")) return {};
+    if (version < 2) return InvalidArgument("the field 'batch_axis' needs format version 2");
+    file_.program.batch_axis = fields.Count("batch_axis");
+    for (const json& name : fields.List("unbatched_inputs", Fields::kOptional)) {
+      if (!name.is_string()) return InvalidArgument("its unbatched_inputs are not all strings");
+      file_.program.unbatched_inputs.push_back(name.get<std::string>());
+    }
+    return {};
+  }
+
   Status AddWeight(const std::string& name, const json& object) {
     Fields fields(object);
     ProgramFile::Weight weight = {name};

@@ -11,7 +11,7 @@ NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(KernelSchema, name, doc, configs)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(LaunchTime, name, us)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(SectionTicks, name, ticks)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Timing, queue_us, upload_us, kernel_us, download_us, total_us,
-                                   overlapped)
+                                   overlapped, batch_calls, batch_rows)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(Transfer, upload_bytes, upload_us, download_bytes, download_us,
                                    total_us)
 NLOHMANN_DEFINE_TYPE_NON_INTRUSIVE(DeviceDescription, id, name, arch, uuid, processors,
@@ -63,6 +63,7 @@ Json ToJson(const Element& element) {
 
 Json ToJson(const client::ProgramInfo::Input& input) {
   Json json = {{"name", input.name}, {"in_place", input.in_place}};
+  if (input.batched) json["batched"] = true;
   if (input.spec) json.update(ToJson(*input.spec));
   return json;
 }
@@ -179,6 +180,7 @@ std::string ProgramsJson(const std::string& key, std::span<const client::Program
                     {"steps", program.steps},
                     {"inputs", ToJson(program.inputs)},
                     {"outputs", program.outputs}});
+    if (program.batch_axis) list.back()["batch_axis"] = *program.batch_axis;
   }
   return Dump({{key, list}});
 }

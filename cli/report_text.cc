@@ -121,7 +121,7 @@ std::string OpText(const client::OpSchema& op) {
 std::string ProgramsText(std::span<const client::ProgramInfo> programs) {
   const auto describe = [](const client::ProgramInfo::Input& input) {
     return StrCat(input.name, input.spec ? StrCat(": ", *input.spec) : "",
-                  input.in_place ? " (changed in place)" : "");
+                  input.in_place ? " (changed in place)" : "", input.batched ? " (batched)" : "");
   };
   std::vector<Row> rows = {{"NAME", "STEPS", "INPUTS", "OUTPUTS"}};
   for (const client::ProgramInfo& program : programs) {

@@ -38,7 +38,7 @@ list(FILTER host_sources EXCLUDE REGEX ${test_only})
 
 file(GLOB backend_sources CONFIGURE_DEPENDS backends/*.cc backends/cpu/*.cc)
 add_library(kernelserve_kernels SHARED
-  core/attr_coercion.cc core/op.cc core/registry.cc core/shape_checks.cc
+  core/attr_coercion.cc core/op.cc core/registry.cc core/rows.cc core/shape_checks.cc
   ${backend_sources} ${host_sources})
 target_include_directories(kernelserve_kernels PUBLIC ${KERNELSERVE_ROOT})
 target_link_libraries(kernelserve_kernels

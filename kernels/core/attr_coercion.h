@@ -8,4 +8,7 @@ namespace kernelserve {
 // int, text for any of them. A dtype comes back as its canonical name.
 Result<AttrValue> CoerceAttr(const AttrDef& def, const AttrValue& value);
 
+// Fills the attributes of a problem that has its operator: these, coerced, and then the defaults.
+Status BindAttrs(const Attrs& attrs, Problem& problem);
+
 }  // namespace kernelserve

@@ -59,20 +59,6 @@ Status BindInputs(const NamedSpecs& inputs, Problem& problem) {
   return {};
 }
 
-Status BindAttrs(const Attrs& attrs, Problem& problem) {
-  const std::vector<AttrDef>& defs = problem.op->attrs;
-  for (const auto& [name, value] : attrs) {
-    KS_ASSIGN_OR_RETURN(const int index, Lookup(defs, name, "attribute"));
-    KS_ASSIGN_OR_RETURN(problem.attrs[name], CoerceAttr(defs[index], value));
-  }
-  for (const AttrDef& def : defs) {
-    if (def.default_value && !problem.has_attr(def.name)) {
-      KS_ASSIGN_OR_RETURN(problem.attrs[def.name], CoerceAttr(def, *def.default_value));
-    }
-  }
-  return {};
-}
-
 double TotalBytes(const std::vector<std::optional<TensorSpec>>& specs) {
   double total = 0;
   for (const auto& spec : specs) total += spec ? static_cast<double>(spec->bytes()) : 0;
@@ -97,6 +83,20 @@ Status InferOutputs(std::span<const std::string> wanted, Problem& problem) {
 }
 
 }  // namespace
+
+Status BindAttrs(const Attrs& attrs, Problem& problem) {
+  const std::vector<AttrDef>& defs = problem.op->attrs;
+  for (const auto& [name, value] : attrs) {
+    KS_ASSIGN_OR_RETURN(const int index, Lookup(defs, name, "attribute"));
+    KS_ASSIGN_OR_RETURN(problem.attrs[name], CoerceAttr(defs[index], value));
+  }
+  for (const AttrDef& def : defs) {
+    if (def.default_value && !problem.has_attr(def.name)) {
+      KS_ASSIGN_OR_RETURN(problem.attrs[def.name], CoerceAttr(def, *def.default_value));
+    }
+  }
+  return {};
+}
 
 std::vector<DType> FloatDTypes() { return {DType::kF32, DType::kF16, DType::kBF16}; }
 

@@ -220,8 +220,8 @@ Status Engine::health() const { return scheduler_->health(); }
 
 Usage Engine::usage() const {
   const QueueUsage queue = scheduler_->usage();
-  return {memory_.usage(),       store_.usage(),         plans_.usage(),
-          queue.queued_requests, queue.running_requests, queue.queued_seconds};
+  return {memory_.usage(),        store_.usage(),       plans_.usage(),      queue.queued_requests,
+          queue.running_requests, queue.queued_seconds, queue.failed_batches};
 }
 
 void Engine::Housekeep() {

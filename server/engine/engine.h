@@ -45,7 +45,8 @@ struct Usage {
   PlanUsage plans;
   int queued_requests = 0;
   int running_requests = 0;
-  double queued_seconds = 0;  // The estimated device time of what waits.
+  double queued_seconds = 0;   // The estimated device time of what waits.
+  int64_t failed_batches = 0;  // Ever. Their calls then ran one by one.
 };
 
 // Safe to call from any thread, and only RunInline and Stop wait for the device. A call that takes

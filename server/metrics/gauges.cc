@@ -67,6 +67,8 @@ void WriteEngine(const engine::Engine& engine, Writer& out) {
   out.Gauge("programs", "Stored programs, with the models.", usage.store.programs);
   out.Gauge("program_plans", "Their plans, one for each set of input shapes.", usage.plans.plans);
   out.Counter("program_plans_made_total", "Plans made.", usage.plans.made);
+  out.Counter("batch_failures_total", "Batches whose calls then ran one by one.",
+              usage.failed_batches);
 
   const engine::GraphUsage& graphs = usage.memory.graphs;
   out.Gauge("graphs", "Captured graphs that wait for a call.", graphs.graphs);

@@ -27,6 +27,12 @@ Histogram::BucketBoundaries SecondsBuckets() {
           5e-2, 0.1,    0.25, 0.5,  1,      2.5,  5,    10,     25,   50,   100};
 }
 
+Histogram::BucketBoundaries PowersOfTwo(int most) {
+  Histogram::BucketBoundaries bounds;
+  for (int bound = 1; bound <= most; bound *= 2) bounds.push_back(bound);
+  return bounds;
+}
+
 // Remembers the series that one event updates. Finding them here takes one look-up and allocates
 // nothing, unlike Family::Add.
 template <typename Key, typename Series>
@@ -108,6 +114,10 @@ struct Metrics::State {
   Counter& replayed_runs = program_runs.Add({{"launch", "graph"}});
   Counter& plain_runs = program_runs.Add({{"launch", "steps"}});
   Counter& loop_rounds = Counters("loop_rounds_total", "The rounds that loops have run.").Add({});
+  Histogram& batch_calls = Histograms("batch_calls", "For each call, the calls in its batch.")
+                               .Add({}, PowersOfTwo(engine.limits().batch_calls));
+  Histogram& batch_rows = Histograms("batch_rows", "For each call, the rows in its batch.")
+                              .Add({}, PowersOfTwo(engine.limits().batch_rows));
 
   SeriesCache<std::tuple<StatusCode, std::string_view, std::string_view>, RequestSeries> by_request;
   SeriesCache<std::string_view, PhaseSeries> by_op;
@@ -188,8 +198,13 @@ void Metrics::ObserveRun(std::string_view op, const engine::RunResult& result) {
   };
   if (result.program) {
     // It is timed whole, so its steps count together.
-    count(state_->program, result.program->steps, result.timing.kernel_us, result.program->cost);
+    const engine::Timing& timing = result.timing;
+    count(state_->program, result.program->steps, timing.kernel_us * timing.batch_share(),
+          result.program->cost);
     (result.replayed ? state_->replayed_runs : state_->plain_runs).Increment();
+    if (timing.batch_calls == 0) return;
+    state_->batch_calls.Observe(static_cast<double>(timing.batch_calls));
+    state_->batch_rows.Observe(static_cast<double>(timing.batch_rows));
     return;
   }
   for (const engine::StepResult& step : result.steps) {

@@ -238,6 +238,8 @@ Result<engine::ProgramRequest> ToEngine(const v1::CreateProgramRequest& request,
     program.outputs.push_back(
         {output.name(), {output.from_step().step(), output.from_step().output()}});
   }
+  if (request.has_batch_axis()) program.batch_axis = request.batch_axis();
+  program.unbatched_inputs = {request.unbatched_inputs().begin(), request.unbatched_inputs().end()};
   AddPayloads(std::move(payloads), message_bytes, program);
   return program;
 }
@@ -312,6 +314,8 @@ std::vector<wire::BorrowedBytes> ToProto(const engine::RunResult& result,
   timing.set_download_us(result.timing.download_us);
   timing.set_total_us(result.timing.total_us);
   timing.set_overlapped(result.timing.overlapped);
+  timing.set_batch_calls(result.timing.batch_calls);
+  timing.set_batch_rows(result.timing.batch_rows);
   return payloads;
 }
 

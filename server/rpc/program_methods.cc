@@ -15,14 +15,16 @@ namespace {
 
 void Describe(const engine::ProgramInfo& from, v1::ProgramInfo& program) {
   program.set_handle(from.handle);
-  for (const auto& [name, in_place, declared] : from.inputs) {
+  for (const auto& [name, in_place, declared, batched] : from.inputs) {
     v1::ProgramInput& input = *program.add_inputs();
     input.set_name(name);
     input.set_in_place(in_place);
+    input.set_batched(batched);
     if (declared) *input.mutable_spec() = wire::ToProto(*declared);
   }
   for (const std::string& output : from.outputs) program.add_outputs(output);
   program.set_steps(static_cast<uint32_t>(from.steps));
+  if (from.batch_axis) program.set_batch_axis(*from.batch_axis);
 }
 
 class CreateProgramHandler final : public Handler {

@@ -79,6 +79,20 @@ TEST_F(Programs, DeliverNamedOutputsOfAnySizeAnywhere) {
               ElementsAre(21, 42));
 }
 
+TEST_F(Programs, MayHaveABatchAxis) {
+  const Program program =
+      Must(client.DefineProgram({.steps = {Add(ProgramInput{"x"}, ProgramInput{"bias"})},
+                                 .batch_axis = 0,
+                                 .unbatched_inputs = {"bias"}}));
+  EXPECT_EQ(program.info().batch_axis, 0);
+  for (const auto& input : program.info().inputs) EXPECT_EQ(input.batched, input.name == "x");
+  const RunResult result = Must(client.Run({program, {{"x", x}, {"bias", Floats({}, {1})}}}));
+  EXPECT_THAT(result.output().ToFloats(), ElementsAre(2, 3));
+  EXPECT_EQ(result.timing.batch_calls, 1);
+  EXPECT_EQ(result.timing.batch_rows, 2);
+  EXPECT_TRUE(IsInvalid(client.Run({program, {{"x", x}, {"bias", tens}}}), {"batch axis too"}));
+}
+
 TEST_F(Programs, NameTheCauseOfAMistake) {
   const Program program = AddTwice(client, tens);
   EXPECT_TRUE(IsInvalid(client.Run({program}), {"'x'"}));

@@ -24,7 +24,10 @@ def load(address, stop):
     x = np.ones((32, 32), np.float32)
     with kernelserve.connect(address) as client:
         weights = client.put(x)
+        step = kernelserve.Step("gemm", {"a": kernelserve.Input("x"), "b": weights})
+        program = client.program([step], batch_axis=0)
         while not stop.wait(0.05):
+            program(x=x)
             client.run("gemm", {"a": x, "b": weights})
             with pytest.raises(kernelserve.Error):
                 client.run("gemm", {"a": x[:, :3], "b": weights})
@@ -76,8 +79,8 @@ def prometheus(tmp_path_factory):
         wait_until(lambda: fetch(api.address, "/-/ready")[0] == 200, process)
         stop = threading.Event()
         loading = pool.submit(load, busy.address, stop)
-        # Both kinds of run have grown over a few scrapes, and both servers have been seen.
-        seen = 'count(changes(kernelserve_requests_total{rpc="Run"}[5m]) > 2) + sum(up) == 4'
+        # All three kinds of run have grown over a few scrapes, and both servers have been seen.
+        seen = 'count(changes(kernelserve_requests_total{rpc="Run"}[5m]) > 2) + sum(up) == 5'
         try:
             wait_until(lambda: loading.done() or api.values(seen), process)
         finally:

@@ -20,7 +20,7 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 from support import MIB, PACKAGE, Server, assert_close, assert_same, command, normal
 
-VERSION_1 = Path(__file__).with_name("models") / "version1"
+VERSIONS = [Path(__file__).with_name("models") / f"version{number}" for number in (1, 2)]
 X, GAIN, HEAD = normal(3, 8), normal(8), normal(5, 8)
 
 
@@ -68,7 +68,8 @@ def saved(ks, tmp_path_factory):
     mlp(ks).save(root / "mlp")
     mlp(ks, -HEAD).save(root / "softmax")
     append(ks, Input("k"), Input("v")).save(root / "cache")
-    (root / "version1").symlink_to(VERSION_1)
+    for version in VERSIONS:
+        (root / version.name).symlink_to(version)
 
     # As Kubernetes lays out a projected volume, and with a file that Windows has saved.
     data = shutil.copytree(root / "mlp", root / "mounted" / "..2027_01_01")
@@ -104,7 +105,7 @@ def folder(saved, tmp_path):
 
 
 def test_models_are_served_by_name_among_stray_files(serving, served):
-    assert served.models() == ["cache", "mlp", "mounted", "softmax", "version1"]
+    assert served.models() == ["cache", "mlp", "mounted", "softmax", "version1", "version2"]
     for name in ("mlp", "mounted"):
         for x in (X, normal(2, 7, 8)[0]):
             result = served.model(name)(x=x)
@@ -119,12 +120,23 @@ def test_models_are_served_by_name_among_stray_files(serving, served):
         served.model("mpl")
 
 
-def test_a_folder_of_version_1_gives_the_results_that_it_always_has(served):
-    recorded = json.loads(VERSION_1.with_suffix(".json").read_text())
-    result = served.model("version1")(ids=np.array(recorded["ids"], np.int32), scale=0.5)
+@pytest.mark.parametrize(("version", "batch_axis"), zip(VERSIONS, [None, 0], strict=True))
+def test_a_folder_of_each_version_gives_the_results_that_it_always_has(served, version, batch_axis):
+    recorded, model = json.loads(version.with_suffix(".json").read_text()), served.model(version.name)
+    result = model(ids=np.array(recorded["ids"], np.int32), scale=0.5)
+    assert model.batch_axis == batch_axis
     assert list(result) == ["logits", "hidden"]
     for name, values in result.items():
         assert_close(values, np.array(recorded[name]), 2e-3)
+
+
+def test_only_a_program_with_a_batch_axis_is_saved_in_version_2(ks, saved, tmp_path):
+    step = Step("mul", {"a": Input("x"), "b": Input("scale", batched=False)})
+    ks.program([step], batch_axis=0).save(tmp_path)
+    document = json.loads((tmp_path / "program.json").read_text())
+    assert document.items() >= {"version": 2, "batch_axis": 0}.items()
+    assert document["unbatched_inputs"] == ["scale"]
+    assert json.loads((saved / "mlp/program.json").read_text())["version"] == 1
 
 
 def test_no_caller_can_release_a_model_or_reach_its_weights(serving, served):
@@ -295,8 +307,12 @@ PROGRAM_DAMAGE = {
         lambda data: b"\n".join(data.split(b"\n")[:5])
     ),
     "not a model's program": rewrite(lambda _: b"[]"),
-    "version 2, but this server reads up to version 1": in_program(
-        lambda d: d.update(version=2, steps="anything", more=1)
+    "version 3, but this server reads up to version 2": in_program(
+        lambda d: d.update(version=3, steps="anything", more=1)
+    ),
+    "'batch_axis' needs format version 2": in_program(lambda d: d.update(batch_axis=0)),
+    "'out' has no batch axis": in_program(
+        lambda d: d.update(version=2, batch_axis=0, unbatched_inputs=["x"])
     ),
     "the field 'steps' is missing": in_program(lambda d: d.pop("steps")),
     "step 1: it has the field 'atrs'": in_program(lambda d: d["steps"][1].update(atrs={})),
@@ -360,6 +376,7 @@ def run(serving, tmp_path):
 def test_the_command_lists_models(run):
     rows = [line.split() for line in run("models").splitlines()]
     assert ["mlp", "2", "x:", "f32[-1,8]", "out"] in rows
+    assert any(row[0] == "version2" and "(batched)," in row for row in rows)
     cache, listed, *_ = json.loads(run("models", "--json"))["models"]
     x = {"name": "x", "in_place": False, "dtype": "f32", "shape": [-1, 8]}
     assert listed == {"name": "mlp", "steps": 2, "inputs": [x], "outputs": ["out"]}

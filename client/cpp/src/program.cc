@@ -20,8 +20,10 @@ ProgramInfo DescribeProgram(const v1::ProgramInfo& program) {
   ProgramInfo info = {.handle = program.handle(),
                       .outputs = {program.outputs().begin(), program.outputs().end()},
                       .steps = program.steps()};
+  if (program.has_batch_axis()) info.batch_axis = program.batch_axis();
   for (const v1::ProgramInput& input : program.inputs()) {
-    info.inputs.push_back({input.name(), input.in_place()});
+    info.inputs.push_back(
+        {.name = input.name(), .in_place = input.in_place(), .batched = input.batched()});
     // The sizes may be -1, so the spec cannot be converted whole.
     const v1::TensorSpec& spec = input.spec();
     if (const Result<DType> dtype = wire::FromProto(spec.dtype()); dtype.ok()) {
@@ -98,9 +100,9 @@ Status StreamRounds(Connection& connection, PendingRun& run, const CallContext& 
 
 }  // namespace
 
-Result<Program> ProgramState::Create(ReplicaSet& replicas, std::vector<Step> steps,
-                                     std::vector<ProgramOutput> outputs,
+Result<Program> ProgramState::Create(ReplicaSet& replicas, ProgramDefinition given,
                                      const CallOptions& options) {
+  std::vector<Step>& steps = given.steps;
   ConstantKeeper constants;
   for (size_t i = 0; i < steps.size(); ++i) {
     if (!steps[i].outputs.empty() || steps[i].keep || !steps[i].into.empty()) {
@@ -112,8 +114,7 @@ Result<Program> ProgramState::Create(ReplicaSet& replicas, std::vector<Step> ste
           constants.Keep(input).WithContext(StrCat("step ", i, ": input ", Quote(name))));
     }
   }
-  const auto definition =
-      std::make_shared<const Definition>(Definition{std::move(steps), std::move(outputs)});
+  const auto definition = std::make_shared<const ProgramDefinition>(std::move(given));
   const Placement of_steps = Placement::Of(definition->steps);
   auto state = std::make_shared<ProgramState>();
   state->owned_ = true;
@@ -143,7 +144,7 @@ Program ProgramState::Attach(ProgramInfo info) {
   return Program(std::move(state));
 }
 
-Result<ProgramInfo> ProgramState::Store(const Definition& definition, Connection& connection,
+Result<ProgramInfo> ProgramState::Store(const ProgramDefinition& definition, Connection& connection,
                                         const CallContext& context) {
   v1::CreateProgramRequest request;
   request.set_release_key(connection.NewReleaseKey());
@@ -159,6 +160,8 @@ Result<ProgramInfo> ProgramState::Store(const Definition& definition, Connection
     output.mutable_from_step()->set_step(from.step);
     output.mutable_from_step()->set_output(from.output);
   }
+  if (definition.batch_axis) request.set_batch_axis(*definition.batch_axis);
+  for (const std::string& name : definition.unbatched_inputs) request.add_unbatched_inputs(name);
   v1::CreateProgramResponse reply;
   const Status status = connection.Call(wire::kCreateProgramPath, request, reply, context);
   if (status.ok()) return DescribeProgram(reply.program());
@@ -177,7 +180,7 @@ Result<std::string> ProgramState::HandleOn(Connection& connection, const CallCon
   if (!owned_) return info_.handle;
   return copies_.FindOrMake(connection, context, [&]() -> Result<std::string> {
     mutex_.Lock();
-    const std::shared_ptr<const Definition> definition = definition_;
+    const std::shared_ptr<const ProgramDefinition> definition = definition_;
     mutex_.Unlock();
     if (!definition) return NotFound("the program was released");
     const Result<ProgramInfo> stored = Store(*definition, connection, context);
@@ -194,7 +197,8 @@ void ProgramState::NoteFailure(Connection& connection, const std::string& handle
 Status ProgramState::Release() {
   if (!owned_) return FailedPrecondition(Quote(info_.handle), " is not this client's to release");
   mutex_.Lock();
-  const std::shared_ptr<const Definition> weights_go_last = std::exchange(definition_, nullptr);
+  const std::shared_ptr<const ProgramDefinition> weights_go_last =
+      std::exchange(definition_, nullptr);
   mutex_.Unlock();
   return copies_.Release();
 }
@@ -208,7 +212,12 @@ Status Program::Release() const { return state_->Release(); }
 
 Result<Program> Client::CreateProgram(std::vector<Step> steps, std::vector<ProgramOutput> outputs,
                                       const CallOptions& options) const {
-  return internal::ProgramState::Create(*replicas_, std::move(steps), std::move(outputs), options);
+  return DefineProgram({std::move(steps), std::move(outputs)}, options);
+}
+
+Result<Program> Client::DefineProgram(ProgramDefinition definition,
+                                      const CallOptions& options) const {
+  return internal::ProgramState::Create(*replicas_, std::move(definition), options);
 }
 
 Result<Program> Client::GetModel(const std::string& name, const CallOptions& options) const {

@@ -18,8 +18,8 @@ class ReplicaSet;
 // Thread-safe.
 class ProgramState {
  public:
-  static Result<Program> Create(ReplicaSet& replicas, std::vector<Step> steps,
-                                std::vector<ProgramOutput> outputs, const CallOptions& options);
+  static Result<Program> Create(ReplicaSet& replicas, ProgramDefinition given,
+                                const CallOptions& options);
   // For one that the server has already, and that this client does not own.
   static Program Attach(ProgramInfo info);
   static ProgramState& Of(const Program& program) { return *program.state_; }
@@ -34,12 +34,7 @@ class ProgramState {
   Status Release();
 
  private:
-  struct Definition {
-    std::vector<Step> steps;
-    std::vector<ProgramOutput> outputs;
-  };
-
-  static Result<ProgramInfo> Store(const Definition& definition, Connection& connection,
+  static Result<ProgramInfo> Store(const ProgramDefinition& definition, Connection& connection,
                                    const CallContext& context);
 
   // These are set before a second thread can have the program.
@@ -49,7 +44,8 @@ class ProgramState {
   bool changes_a_tensor_ = false;
 
   absl::Mutex mutex_;
-  std::shared_ptr<const Definition> definition_ ABSL_GUARDED_BY(mutex_);  // Null once released.
+  std::shared_ptr<const ProgramDefinition> definition_
+      ABSL_GUARDED_BY(mutex_);             // Null once released.
   ServerCopies copies_{Stored::kProgram};  // Last, so that they are released before the weights.
 };
 

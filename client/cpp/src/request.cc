@@ -183,13 +183,14 @@ Result<RunResult> PendingRun::Finish(const v1::RunResponse& reply,
 Result<RunResult> PendingRun::Read(const v1::RunResponse& reply,
                                    std::span<const wire::Payload> payloads) {
   const v1::Timing& timing = reply.timing();
-  RunResult result{.device = reply.device(),
-                   .timing = {timing.queue_us(), timing.upload_us(), timing.kernel_us(),
-                              timing.download_us(), timing.total_us(), timing.overlapped()},
-                   .transfer = inputs_.transfer(),
-                   .replica = connection_->address(),
-                   .replayed = reply.replayed(),
-                   .round = reply.round()};
+  RunResult result{
+      .device = reply.device(),
+      .timing = {timing.queue_us(), timing.upload_us(), timing.kernel_us(), timing.download_us(),
+                 timing.total_us(), timing.overlapped(), timing.batch_calls(), timing.batch_rows()},
+      .transfer = inputs_.transfer(),
+      .replica = connection_->address(),
+      .replayed = reply.replayed(),
+      .round = reply.round()};
 
   Status error;
   result.steps.reserve(reply.steps_size());

@@ -1,5 +1,6 @@
 #include "kernels/core/registry.h"
 #include "kernels/core/shape_checks.h"
+#include "kernels/lib/reduce/row_rule.h"
 #include "kernels/lib/reduce/shape.h"
 #include "kernels/lib/select/rank_key.h"
 
@@ -29,6 +30,8 @@ const bool kRegistered = RegisterOp({
               selection::IndexDTypeAttr()},
     .infer = Infer,
 });
+
+const bool kRows = RegisterRowRule("argmax", reduction::RowsBesideAxis());
 
 }  // namespace
 }  // namespace kernelserve::argmax

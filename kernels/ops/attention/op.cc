@@ -1,6 +1,7 @@
 #include "kernels/ops/attention/op.h"
 
 #include "kernels/core/registry.h"
+#include "kernels/core/rows.h"
 #include "kernels/core/shape_checks.h"
 
 namespace kernelserve::attention {
@@ -49,6 +50,26 @@ OpDef Attention() {
 }
 
 const bool kRegistered = RegisterOp(Attention());
+
+bool HasDenseBatch(const Problem& problem) {
+  return !problem.has_input(kCuSeqlensQ) && !problem.has_input(kCuSeqlensK);
+}
+
+// Keys that are found through an index belong to all sequences.
+RowUse UseOfRows(const Problem& problem, int input) {
+  if (input == kMask) return BroadcastUse(problem, input);
+  const bool is_indexed = problem.has_input(kKvIndex);
+  if (input == kK || input == kV) {
+    return is_indexed || problem.has_input(kBlockTable) ? RowUse::kWhole : RowUse::kRows;
+  }
+  return input == kBlockTable && is_indexed ? RowUse::kWhole : RowUse::kRows;
+}
+
+const bool kRows =
+    RegisterRowRule("attention", {{"q", "k", "v", "mask", "kv_lens", "block_table", "kv_index"},
+                                  HasDenseBatch,
+                                  "sequences that are not packed",
+                                  UseOfRows});
 
 }  // namespace
 

@@ -1,6 +1,7 @@
 #include "kernels/ops/attention_pair_bias/op.h"
 
 #include "kernels/core/registry.h"
+#include "kernels/core/rows.h"
 #include "kernels/core/shape_checks.h"
 #include "kernels/lib/backward/schema.h"
 #include "kernels/lib/out_dtype.h"
@@ -96,6 +97,10 @@ const bool kBiasRegistered = RegisterOp({
         {{"transpose", AttrType::kBool, false, "Takes out[h,i,j] from z[j,i]."}, OutDTypeAttr()}),
     .infer = InferBias,
 });
+
+const bool kRows =
+    RegisterRowRule("attention_pair_bias", RowsBeforeLastAxes(2, {"x", "mask", "z"}));
+const bool kBiasRows = RegisterRowRule("pair_bias", RowsBeforeLastAxes(3, {"z"}));
 
 }  // namespace
 

@@ -1,4 +1,5 @@
 #include "kernels/core/registry.h"
+#include "kernels/core/rows.h"
 
 namespace kernelserve::copy {
 namespace {
@@ -36,6 +37,8 @@ const bool kOnCpu = RegisterFor(Backend::kCpu, "copy.cpu");
 const bool kOnCuda = RegisterFor(Backend::kCuda, "copy.portable");
 const bool kOnHip = RegisterFor(Backend::kHip, "copy.portable");
 const bool kOnEmulator = RegisterFor(Backend::kEmulator, "copy.portable");
+
+const bool kRows = RegisterRowRule("copy", {{"x"}});
 
 }  // namespace
 }  // namespace kernelserve::copy

@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "kernels/core/registry.h"
+#include "kernels/core/rows.h"
 #include "kernels/core/shape_checks.h"
 #include "kernels/lib/out_dtype.h"
 #include "kernels/ops/elementwise/exact.h"
@@ -172,6 +173,8 @@ bool RegisterOnX(OpDef op) {
   if (op.inputs.empty()) op.inputs = {{"x", FloatDTypes(), "Any shape."}};
   op.outputs = {{"out", "Shaped like x."}};
   op.infer = InferLikeX;
+  // What dropout drops depends on where an element stands.
+  if (op.name != "dropout") RegisterRowRule(op.name, {{"x", "d_out"}});
   return RegisterOp(std::move(op));
 }
 
@@ -190,6 +193,7 @@ OpDef BroadcastOp(std::string_view name, const char* formula, const std::vector<
 }
 
 void RegisterBroadcasting() {
+  const RowRule rows = {.inputs = {"condition", "a", "b"}, .use = BroadcastUse};
   for (const Named& binary : kBinary) {
     OpDef op = BroadcastOp(binary.name, binary.formula, binary.dtypes());
     if (binary.function == kFloorDiv || binary.function == kRemainder) {
@@ -198,11 +202,13 @@ void RegisterBroadcasting() {
       op.attrs = {OutDTypeAttr()};
     }
     RegisterOp(std::move(op));
+    RegisterRowRule(binary.name, rows);
   }
   OpDef where = BroadcastOp("where", "a where the condition holds and b elsewhere",
                             {kAllDTypes.begin(), kAllDTypes.end()});
   where.inputs.insert(where.inputs.begin(), {"condition", {DType::kBool}, "Any shape."});
   RegisterOp(std::move(where));
+  RegisterRowRule("where", rows);
 }
 
 bool RegisterPointwise() {

@@ -3,6 +3,7 @@
 #include <span>
 
 #include "kernels/core/registry.h"
+#include "kernels/core/rows.h"
 #include "kernels/core/shape_checks.h"
 #include "kernels/lib/eps.h"
 #include "kernels/lib/out_dtype.h"
@@ -54,6 +55,8 @@ const bool kRegistered = RegisterOp({
               OutDTypeAttr()},
     .infer = Infer,
 });
+
+const bool kRows = RegisterRowRule("fused_linear", RowsBeforeLastAxes(1, {"x", "residual"}));
 
 }  // namespace
 

@@ -1,6 +1,7 @@
 #include "kernels/ops/gated_product/op.h"
 
 #include "kernels/core/registry.h"
+#include "kernels/core/rows.h"
 #include "kernels/core/shape_checks.h"
 
 namespace kernelserve::gated_product {
@@ -33,6 +34,8 @@ const bool kRegistered = RegisterOp({
                ActivationNames()}},
     .infer = Infer,
 });
+
+const bool kRows = RegisterRowRule("gated_product", RowsBeforeLastAxes(1, {"x", "up"}));
 
 }  // namespace
 

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "kernels/core/registry.h"
+#include "kernels/core/rows.h"
 #include "kernels/core/shape_checks.h"
 
 namespace kernelserve::gemm {
@@ -197,6 +198,22 @@ const bool kRegistered = RegisterOp({
     .describe_error = DescribeError,
     .checks_only_indices = true,
 });
+
+// The rows are those of the first batch axis, or without one those of a.
+RowUse UseOfRows(const Problem& problem, int input) {
+  const bool has_batch = problem.output(0).rank() > 2;
+  if (input == kCIndex || (input == kA && !has_batch)) return RowUse::kRows;
+  if ((input == kB && !has_batch) || (input == kC && problem.has_input(kCIndex))) {
+    return RowUse::kWhole;
+  }
+  return BroadcastUse(problem, input);
+}
+
+const bool kRows = RegisterRowRule(
+    "gemm", {{"a", "b", "c", "c_index", "y"},
+             [](const Problem& p) { return p.input(kA).rank() > 2 || !p.GetBool("trans_a"); },
+             "batch axes, or no 'trans_a'",
+             UseOfRows});
 
 }  // namespace
 

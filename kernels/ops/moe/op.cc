@@ -4,6 +4,7 @@
 #include <span>
 
 #include "kernels/core/registry.h"
+#include "kernels/core/rows.h"
 #include "kernels/core/shape_checks.h"
 #include "kernels/lib/eps.h"
 #include "kernels/lib/grouped/params.h"
@@ -143,6 +144,8 @@ const bool kRegistered = RegisterOp({
     .infer = Infer,
     .describe_error = DescribeError,
 });
+
+const bool kRows = RegisterRowRule("moe", {{"x", "ids", "weights"}});
 
 }  // namespace
 

@@ -5,6 +5,7 @@
 #include <numeric>
 
 #include "kernels/core/registry.h"
+#include "kernels/core/rows.h"
 #include "kernels/core/shape_checks.h"
 #include "kernels/lib/axis.h"
 #include "kernels/ops/movement/copy_planner.h"
@@ -236,7 +237,33 @@ bool RegisterAll() {
   });
 }
 
-const bool kRegistered = RegisterAll();
+bool RegisterRowRules() {
+  const auto along_later_axis = [](std::vector<std::string> inputs) {
+    const auto holds = [](const Problem& problem) {
+      const Result<int> axis = AxisOf(problem, "axis");
+      return axis.ok() && *axis > 0;
+    };
+    return RowRule{std::move(inputs), holds, "an 'axis' other than the first"};
+  };
+  const auto list_starts_with = [](const Result<Shape>& list, int64_t first) {
+    return list.ok() && !list->empty() && list->front() == first;
+  };
+  std::vector<std::string> parts;
+  for (const InputDef& part : Parts()) parts.push_back(part.name);
+  RegisterRowRule("concat", along_later_axis(parts));
+  RegisterRowRule("slice", along_later_axis({"x"}));
+  RegisterRowRule("gather", along_later_axis({"x", "index"}));
+  RegisterRowRule("transpose", {{"x"},
+                                [=](const Problem& p) { return list_starts_with(OrderOf(p), 0); },
+                                "an order that leaves the first axis first"});
+  const auto first_size_is_free = [=](const Problem& problem) {
+    return problem.has_attr("shape") && list_starts_with(ListOf(problem, "shape"), -1);
+  };
+  RegisterRowRule("reshape", {{"x"}, first_size_is_free, "a 'shape' that starts with -1"});
+  return RegisterRowRule("embedding", {{"ids"}});
+}
+
+const bool kRegistered = RegisterAll() && RegisterRowRules();
 
 std::vector<Copy> ConcatCopies(const Problem& problem) {
   const int axis = *AxisOf(problem, "axis");

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "kernels/core/registry.h"
+#include "kernels/core/rows.h"
 #include "kernels/core/shape_checks.h"
 
 namespace kernelserve::mxfp8 {
@@ -132,6 +133,17 @@ const bool kGroupedRegistered = RegisterOp({
     .infer = InferGemm,
     .describe_error = grouped::DescribeSplitError,
 });
+
+// Blocked scales interleave the rows of a matrix.
+RowRule RowsOfNaturalScales(std::vector<std::string> inputs) {
+  return {std::move(inputs),
+          [](const Problem& p) { return p.input(kX).rank() > 1 && !IsBlocked(p); },
+          "the natural 'sf_layout', and an input of rank 2 or more"};
+}
+
+const bool kRows = RegisterRowRule("quantize_mxfp8", RowsOfNaturalScales({"x"})) &&
+                   RegisterRowRule("dequantize_mxfp8", RowsOfNaturalScales({"x", "scale"})) &&
+                   RegisterRowRule("mm_mxfp8", RowsOfNaturalScales({"a", "a_scale"}));
 
 }  // namespace
 

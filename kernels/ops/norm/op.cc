@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kernels/core/registry.h"
+#include "kernels/core/rows.h"
 #include "kernels/core/shape_checks.h"
 #include "kernels/lib/eps.h"
 #include "kernels/lib/inner_call.h"
@@ -86,6 +87,13 @@ bool RegisterAll() {
               .outputs = {out, sum},
               .attrs = {EpsAttr(kRmsNormEps), AxisAttr()},
               .infer = Infer});
+  const auto spares_first_axis = [](const Problem& problem) {
+    const Result<Axes> axes = WeightAxes(problem);
+    return axes.ok() && axes->first > 0;
+  };
+  for (const char* name : {"layer_norm", "rms_norm"}) {
+    RegisterRowRule(name, {{"x", "residual"}, spares_first_axis, "an axis before the normalised"});
+  }
   return RegisterOp(
       {.name = "batch_norm",
        .doc = "(x - mean) / sqrt(variance + eps) * weight + bias, for each channel.",

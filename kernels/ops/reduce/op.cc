@@ -3,6 +3,7 @@
 #include "kernels/core/registry.h"
 #include "kernels/core/shape_checks.h"
 #include "kernels/lib/out_dtype.h"
+#include "kernels/lib/reduce/row_rule.h"
 
 namespace kernelserve::reduction::reduce {
 namespace {
@@ -21,6 +22,7 @@ Result<Inferred> Infer(const Problem& problem) {
 }
 
 bool Register(const char* name, const char* doc) {
+  RegisterRowRule(name, RowsBesideAxis());
   return RegisterOp({
       .name = name,
       .doc = doc,

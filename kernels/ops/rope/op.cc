@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "kernels/core/registry.h"
+#include "kernels/core/rows.h"
 #include "kernels/core/shape_checks.h"
 #include "kernels/lib/eps.h"
 
@@ -177,6 +178,10 @@ const bool kRegistered = RegisterOp({
     .infer = Infer,
     .describe_error = DescribeError,
 });
+
+const bool kRows = RegisterRowRule(
+    "rope",
+    {{"qkv", "positions"}, [](const Problem& p) { return !p.has_input(kKCache); }, "no cache"});
 
 }  // namespace
 

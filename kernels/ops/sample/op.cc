@@ -4,6 +4,7 @@
 #include <limits>
 
 #include "kernels/core/registry.h"
+#include "kernels/core/rows.h"
 #include "kernels/core/shape_checks.h"
 #include "kernels/lib/select/rank_key.h"
 
@@ -95,6 +96,29 @@ const bool kRegistered = RegisterOp({
     .infer = Infer,
     .describe_error = DescribeError,
 });
+
+bool HasOneForEachRow(const Problem& problem, int input) {
+  const TensorSpec& logits = problem.input(kLogits);
+  return problem.input(input).elements() * logits.dim(-1) == logits.elements();
+}
+
+// With one seed for all, a row's draw depends on where it stands.
+bool DrawsRowsApart(const Problem& problem) {
+  return problem.input(kLogits).rank() > 1 &&
+         (!problem.has_input(kSeed) ||
+          (problem.input(kSeed).rank() > 0 && HasOneForEachRow(problem, kSeed)));
+}
+
+RowUse UseOfRows(const Problem& problem, int input) {
+  if (input <= kSeed || problem.input(input).elements() > 1) return RowUse::kRows;
+  return HasOneForEachRow(problem, input) ? RowUse::kRowsOrOne : RowUse::kWhole;
+}
+
+const bool kRows =
+    RegisterRowRule("sample", {{"logits", "seed", "offset", "temperature", "top_k", "top_p"},
+                               DrawsRowsApart,
+                               "logits of rank 2 or more, and a seed for each row",
+                               UseOfRows});
 
 }  // namespace
 

@@ -1,5 +1,6 @@
 #include "kernels/core/registry.h"
 #include "kernels/lib/out_dtype.h"
+#include "kernels/lib/reduce/row_rule.h"
 #include "kernels/lib/reduce/shape.h"
 
 namespace kernelserve::reduction::softmax {
@@ -21,6 +22,8 @@ const bool kRegistered = RegisterOp({
               OutDTypeAttr()},
     .infer = Infer,
 });
+
+const bool kRows = RegisterRowRule("softmax", RowsBesideAxis());
 
 }  // namespace
 }  // namespace kernelserve::reduction::softmax

@@ -1,6 +1,7 @@
 #include "kernels/ops/topk/op.h"
 
 #include "kernels/core/registry.h"
+#include "kernels/core/rows.h"
 #include "kernels/core/shape_checks.h"
 #include "kernels/lib/select/rank_key.h"
 
@@ -57,6 +58,9 @@ const bool kRegistered = RegisterOp({
         },
     .infer = Infer,
 });
+
+const bool kTopkRows = RegisterRowRule("topk", RowsBeforeLastAxes(1, {"x"}));
+const bool kRows = RegisterRowRule("topk_softmax", RowsBeforeLastAxes(1, {"logits"}));
 
 }  // namespace
 

@@ -1,5 +1,6 @@
 #include "kernels/ops/transition/op.h"
 
+#include "kernels/core/rows.h"
 #include "kernels/core/shape_checks.h"
 #include "kernels/lib/backward/schema.h"
 
@@ -36,6 +37,8 @@ const bool kRegistered = backward::RegisterSublayer({
     .attrs = pairformer::WithNormAttrs({pairformer::ResidualAttr()}),
     .infer = Infer,
 });
+
+const bool kRows = RegisterRowRule("transition", RowsBeforeLastAxes(1, {"x", "mask"}));
 
 }  // namespace
 

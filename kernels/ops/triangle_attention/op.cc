@@ -3,6 +3,7 @@
 #include <cmath>
 
 #include "kernels/core/registry.h"
+#include "kernels/core/rows.h"
 #include "kernels/core/shape_checks.h"
 #include "kernels/lib/backward/schema.h"
 
@@ -113,6 +114,10 @@ const bool kCoreRegistered =
                                      {"dv", "Like v."},
                                      {"d_bias", "Like bias: the sum over the N rows."}},
                                     InferCoreBackward));
+
+const bool kRows = RegisterRowRule("triangle_attention", RowsBeforeLastAxes(3, {"x", "mask"}));
+const bool kCoreRows =
+    RegisterRowRule("triangle_attention_core", {{"q", "k", "v", "bias", "mask"}});
 
 }  // namespace
 

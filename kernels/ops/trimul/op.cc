@@ -2,6 +2,7 @@
 
 #include <limits>
 
+#include "kernels/core/rows.h"
 #include "kernels/core/shape_checks.h"
 #include "kernels/lib/backward/schema.h"
 
@@ -121,6 +122,8 @@ const bool kRegistered = backward::RegisterSublayer({
                {"f32", "f16", "bf16"}}},
     .infer = Infer,
 });
+
+const bool kRows = RegisterRowRule("trimul", RowsBeforeLastAxes(3, {"x", "mask"}));
 
 }  // namespace
 

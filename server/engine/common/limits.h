@@ -52,6 +52,12 @@ struct Limits {
   // Of all graphs together. The driver keeps memory for each launch, which no budget sees.
   int64_t cached_graph_steps = 262'144;
   int benchmark_runs = 10'000;  // For warm-ups and for samples.
+  // Of the calls that run as one. The bytes are those of their inputs and outputs, and the seconds
+  // the sum of their own estimates.
+  int batch_calls = 256;
+  int batch_rows = 4096;
+  int batch_bytes = 64 << 20;
+  double batch_seconds = 1;
 
   double request_seconds = 60;
   // A job that runs this much longer than a multiple of its estimate counts as a device fault.

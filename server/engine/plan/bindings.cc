@@ -4,6 +4,8 @@
 #include <tuple>
 #include <utility>
 
+#include "server/engine/schedule/stream_worker.h"
+
 namespace kernelserve::engine {
 namespace {
 
@@ -51,6 +53,11 @@ Status Binding::CheckRange() const {
   }
   if (std::cmp_less_equal(spec.bytes(), bytes)) return {};
   return InvalidArgument(spec, " takes ", spec.bytes(), " bytes, but its range has ", bytes);
+}
+
+Status Binding::CopyIn(StreamWorker& worker, std::byte* to, int64_t first_bytes) const {
+  if (tensor) return worker.Gather({to, tensor->data(), first_bytes});
+  return region->CopyIn(worker, to, static_cast<int64_t>(offset), first_bytes);
 }
 
 Status Bindings::CheckNoOverlap() const {

@@ -28,6 +28,8 @@ struct Binding {
   std::byte* device_address() const;
   // INVALID_ARGUMENT unless it fits in its room, and that in its region.
   Status CheckRange() const;
+  // Enqueues or gathers a copy of the first bytes of its tensor, or of its part of a region.
+  Status CopyIn(StreamWorker& worker, std::byte* to, int64_t first_bytes) const;
 };
 
 struct Bindings {

@@ -59,7 +59,7 @@ Result<std::vector<Binding>> InProgramOrder(const Program& program, const Given&
 Status CheckChanges(const Program& program, std::span<const Binding> inputs) {
   absl::flat_hash_map<uint64_t, bool> changed;
   for (size_t i = 0; i < inputs.size(); ++i) {
-    const auto& [name, in_place, declared] = program.info.inputs[i];
+    const auto& [name, in_place, declared, batched] = program.info.inputs[i];
     const Tensor* const tensor = inputs[i].tensor.get();
     if (in_place) KS_RETURN_IF_ERROR(CheckMayChange(name, tensor));
     if (tensor == nullptr) continue;
@@ -213,6 +213,32 @@ Status FinishPlan(const Context& context, const RunRequest& request, ProgramPlan
   return {};
 }
 
+// For a call that has its program and its bindings. A merged one has an empty request.
+Status FindOrMakePlan(const Context& context, const RunRequest& request,
+                      std::span<const ChosenOutput> outputs, std::optional<LoopPlan> loop,
+                      PlannedCall& call) {
+  const Program& program = *call.program;
+  Bindings& bindings = call.bindings;
+  std::string key = KeyOfCall(program, request, bindings, outputs, loop);
+  call.plan = context.plans.Find(key);
+  // With less memory than there was, kernels may have to work in smaller slices.
+  if (call.plan && call.plan->device_bytes <= context.memory.unpromised_bytes()) {
+    return CheckSharedOutputs(*call.plan, bindings);
+  }
+  KS_ASSIGN_OR_RETURN(ProgramPlan plan, CheckProgram(context, program, bindings.inputs, outputs));
+  // Autotuning needs the device alone, which a batch does not wait for.
+  for (StepPlan& step : plan.steps) step.tune &= request.call.has_value();
+  if (loop) KS_RETURN_IF_ERROR(LinkLoop(program, bindings.inputs, *std::move(loop), plan));
+  KS_RETURN_IF_ERROR(FinishPlan(context, request, std::move(plan), call));
+  // A plan takes about as much as its program, and may outlast its place in the cache.
+  const int64_t plan_bytes = program.host.amount();
+  call.host_bytes += plan_bytes;
+  // The next call will know the winners, and needs no room for the other candidates.
+  if (!call.plan->autotunes)
+    context.plans.Insert(program.id, std::move(key), plan_bytes, call.plan);
+  return {};
+}
+
 Status PlanStored(const Context& context, const Caller& caller, const RunRequest& request,
                   const ProgramCall& asked, const LoopOptions* options, PlannedCall& call) {
   if (!request.steps.empty()) return InvalidArgument("a request has steps or a call, not both");
@@ -233,23 +259,7 @@ Status PlanStored(const Context& context, const Caller& caller, const RunRequest
   }
   bindings.outputs = std::move(outputs.bindings);
 
-  std::string key = KeyOfCall(program, request, bindings, outputs.chosen, loop);
-  call.plan = context.plans.Find(key);
-  // With less memory than there was, kernels may have to work in smaller slices.
-  if (call.plan && call.plan->device_bytes <= context.memory.unpromised_bytes()) {
-    return CheckSharedOutputs(*call.plan, bindings);
-  }
-  KS_ASSIGN_OR_RETURN(ProgramPlan plan,
-                      CheckProgram(context, program, bindings.inputs, outputs.chosen));
-  if (loop) KS_RETURN_IF_ERROR(LinkLoop(program, bindings.inputs, *std::move(loop), plan));
-  KS_RETURN_IF_ERROR(FinishPlan(context, request, std::move(plan), call));
-  // A plan takes about as much as its program, and may outlast its place in the cache.
-  const int64_t plan_bytes = program.host.amount();
-  call.host_bytes += plan_bytes;
-  // The next call will know the winners, and needs no room for the other candidates.
-  if (!call.plan->autotunes)
-    context.plans.Insert(program.id, std::move(key), plan_bytes, call.plan);
-  return {};
+  return FindOrMakePlan(context, request, outputs.chosen, std::move(loop), call);
 }
 
 }  // namespace
@@ -294,6 +304,27 @@ Result<PlannedCall> PlanCall(const Context& context, const Caller& caller, RunRe
     KS_RETURN_IF_ERROR(call.plan->InOutput(output, tensor.status()));
     call.bindings.outputs[i].tensor = call.bindings.new_tensors.emplace_back(*std::move(tensor));
   }
+  return call;
+}
+
+Result<PlannedCall> PlanMerged(const Context& context, const PlannedCall& one, int64_t rows) {
+  const Program& program = *one.program;
+  PlannedCall call = {.program = one.program};
+  for (size_t i = 0; i < one.bindings.inputs.size(); ++i) {
+    const Binding& input = one.bindings.inputs[i];
+    if (program.info.inputs[i].batched) {
+      call.bindings.inputs.emplace_back(Binding{input.spec}).spec.shape[0] = rows;
+    } else {
+      call.bindings.inputs.push_back(input);
+    }
+  }
+  std::vector<ChosenOutput> outputs;
+  outputs.reserve(one.plan->outputs.size());
+  for (const PlanOutput& output : one.plan->outputs) {
+    outputs.push_back({program.output_indices.at(output.name), Delivery::kDiscard});
+  }
+  call.bindings.outputs.resize(outputs.size());
+  KS_RETURN_IF_ERROR(FindOrMakePlan(context, {}, outputs, std::nullopt, call));
   return call;
 }
 

@@ -25,6 +25,10 @@ struct PlannedCall {
 Result<PlannedCall> PlanCall(const Context& context, const Caller& caller, RunRequest& request,
                              const LoopOptions* loop = nullptr);
 
+// A call like `one`, but with `rows` along its program's batch axis. Its batched inputs and its
+// outputs lie in scratch and are bound to nothing, so its job must copy them.
+Result<PlannedCall> PlanMerged(const Context& context, const PlannedCall& one, int64_t rows);
+
 // Engine describes it.
 Result<std::vector<TensorSpec>> InferOutputs(const Context& context, const Program& program,
                                              const NamedSpecs& inputs);

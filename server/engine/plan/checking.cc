@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <utility>
 
+#include "server/engine/plan/batch_axis.h"
 #include "server/engine/plan/plan.h"
 #include "server/engine/plan/program.h"
 #include "server/engine/plan/step_rules.h"
@@ -235,6 +236,7 @@ class ProgramChecker final : public StepChecker {
       Want(source.step, source.name);
     }
     KS_RETURN_IF_ERROR(CheckSteps());
+    KS_RETURN_IF_ERROR(CheckBatchAxis(program_, inputs_, plan()));
     for (const auto& [index, delivery] : outputs) {
       const Program::Output& source = program_.outputs[index];
       AddOutput(program_.info.outputs[index], source.step, source.index, delivery);

@@ -149,6 +149,7 @@ struct ProgramPlan {
   std::vector<PlanOutput> outputs;
   std::vector<Change> changes;  // In the steps' order.
   std::optional<LoopPlan> loop;
+  int64_t batch_rows = 0;  // Along the batch axis, if its program has one.
 
   std::vector<CachedPacking> packings;
   ErrorWords words;

@@ -24,23 +24,31 @@ PlannedJob::~PlannedJob() {
 }
 
 Status PlannedJob::Acquire() {
+  KS_RETURN_IF_ERROR(AcquireBindings());
+  Status status = AcquireMemory();
+  if (!status.ok()) {
+    memory_ = {};
+    DropNewTensors();
+  }
+  return status;
+}
+
+Status PlannedJob::AcquireBindings() const {
   for (const auto* side : {&call_.bindings.inputs, &call_.bindings.outputs}) {
     for (const Binding& binding : *side) {
       if (!binding.region || !binding.region->withdrawn) continue;
       return NotFound("region ", Quote(binding.region->info().name), " was unregistered");
     }
   }
-  Status status = AcquireMemory();
-  if (!status.ok()) {
-    memory_ = {};
-    for (const std::shared_ptr<Tensor>& tensor : call_.bindings.new_tensors) tensor->set_memory({});
-  }
-  return status;
+  return AllocateTensors(context_.memory, call_.bindings.new_tensors);
+}
+
+void PlannedJob::DropNewTensors() const {
+  for (const std::shared_ptr<Tensor>& tensor : call_.bindings.new_tensors) tensor->set_memory({});
 }
 
 // Only now is it this job's turn, so only now are the tensors' versions settled.
 Status PlannedJob::AcquireMemory() {
-  KS_RETURN_IF_ERROR(AllocateTensors(context_.memory, call_.bindings.new_tensors));
   GraphSet* const graphs = plan().graphs.get();
   if (graphs != nullptr) {
     const auto note = [&](int value) {
@@ -162,22 +170,17 @@ Result<bool> PlannedJob::Upload(StreamWorker& worker) {
     const Value& value = plan().values[plan().inputs[i]];
     if (value.place != Place::kScratch) continue;
     any = true;
-    const Binding& input = call_.bindings.inputs[i];
-    std::byte* const to = scratch() + value.offset;
-    if (input.bytes) {
-      KS_RETURN_IF_ERROR(worker.GatherUpload(to, *input.bytes));
-    } else if (input.fill) {
-      KS_RETURN_IF_ERROR(
-          worker.stream().FillRandom(to, input.spec.dtype, input.spec.elements(), *input.fill));
-    } else if (input.tensor) {
-      KS_RETURN_IF_ERROR(worker.Gather({to, input.tensor->data(), value.bytes}));
-    } else {
-      KS_RETURN_IF_ERROR(
-          input.region->CopyIn(worker, to, static_cast<int64_t>(input.offset), value.bytes));
-    }
+    KS_RETURN_IF_ERROR(UploadInput(worker, i, scratch() + value.offset));
   }
   KS_RETURN_IF_ERROR(worker.Flush());
   return any;
+}
+
+Status PlannedJob::UploadInput(StreamWorker& worker, size_t index, std::byte* to) {
+  const Binding& input = call_.bindings.inputs[index];
+  if (input.bytes) return worker.GatherUpload(to, *input.bytes);
+  if (!input.fill) return input.CopyIn(worker, to, input.spec.bytes());
+  return worker.stream().FillRandom(to, input.spec.dtype, input.spec.elements(), *input.fill);
 }
 
 LaunchArgs PlannedJob::Arguments(StreamWorker& worker, size_t index, std::byte* reply) const {
@@ -210,6 +213,34 @@ Status PlannedJob::PackWeights(size_t step, const PlannedKernel& planned, const 
 Status PlannedJob::Launch(size_t step, const PlannedKernel& planned, const LaunchArgs& args) {
   KS_RETURN_IF_ERROR(PackWeights(step, planned, args));
   return planned.plan.launch(args).WithContext(planned.kernel->name);
+}
+
+void PlannedJob::AddOutputs(const std::shared_ptr<Buffer>& reply, RunResult& result) const {
+  if (plan().is_stored) result.program = {std::ssize(plan().steps), plan().cost};
+  for (size_t i = 0; i < plan().outputs.size(); ++i) {
+    const PlanOutput& output = plan().outputs[i];
+    if (output.delivery == Delivery::kDiscard) continue;
+    (plan().is_stored ? result.outputs : result.steps[output.step].outputs)
+        .push_back(MakeOutput(i, reply));
+  }
+}
+
+Output PlannedJob::MakeOutput(size_t index, const std::shared_ptr<Buffer>& reply) const {
+  const PlanOutput& output = plan().outputs[index];
+  const Binding& binding = call_.bindings.outputs[index];
+  const TensorSpec& spec = plan().spec(output);
+  if (binding.tensor) {
+    TensorInfo info = binding.tensor->info();
+    info.sealed = true;  // As it is once the job publishes it.
+    return {output.name, std::move(info)};
+  }
+  if (binding.region) {
+    return {output.name, SharedTensor{spec, binding.region->info().name, binding.offset}};
+  }
+  PinnedBytes data;
+  if (spec.bytes() > 0)
+    data = {BytePiece(reply->data() + output.reply_offset, spec.bytes()), reply};
+  return {output.name, InlineOutput{spec, std::move(data)}};
 }
 
 void PlannedJob::CachePackedWeights() {

@@ -25,6 +25,11 @@ class PlannedJob : public Job {
   Status Acquire() override;
   std::string Describe() const override { return plan().Describe(); }
 
+  // The part of Acquire that checks the call's regions and allocates its new tensors, and its
+  // undoing.
+  Status AcquireBindings() const;
+  void DropNewTensors() const;
+
   const Context& context() const { return context_; }
   const PlannedCall& call() const { return call_; }
   const ProgramPlan& plan() const { return *call_.plan; }
@@ -42,11 +47,17 @@ class PlannedJob : public Job {
   // Enqueues the step's launches, after that.
   Status Launch(size_t step, const PlannedKernel& planned, const LaunchArgs& args);
 
+  // Enqueues or gathers copies of the outputs, beyond those that the plan's deliveries call for.
+  virtual Status DownloadMore(StreamWorker& /*worker*/) { return {}; }
+  // Adds the delivered outputs, and a program's totals. `reply` holds the inline ones.
+  void AddOutputs(const std::shared_ptr<Buffer>& reply, RunResult& result) const;
+
   // Null if the steps are to be launched one by one.
   Graph* graph() const { return memory_.graph.get(); }
 
  protected:
   Reservation& host() { return host_; }
+  virtual Status UploadInput(StreamWorker& worker, size_t index, std::byte* to);
   // The next job of this call could have a graph, which this one has not.
   bool is_warm_up() const { return is_warm_up_; }
   // For the start of Execute. Captures the steps if that is due. They run without a graph if it
@@ -67,6 +78,7 @@ class PlannedJob : public Job {
   void FindPackedWeights();
   void ConsiderCapture();
   Status AllocateScratch();
+  Output MakeOutput(size_t index, const std::shared_ptr<Buffer>& reply) const;
 
   const Context& context_;
   const PlannedCall call_;

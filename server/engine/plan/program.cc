@@ -4,6 +4,7 @@
 #include <set>
 #include <utility>
 
+#include "server/engine/plan/batch_axis.h"
 #include "server/engine/plan/bindings.h"
 #include "server/engine/plan/plan_cache.h"
 #include "server/engine/plan/step_rules.h"
@@ -43,6 +44,7 @@ class ProgramBuilder {
       }
       program_.info.inputs[input->second].declared = spec;
     }
+    KS_RETURN_IF_ERROR(LinkBatchAxis(request_, ops_, program_));
     program_.info.steps = std::ssize(steps);
     program_.steps = std::move(steps);
     return std::move(constants_);

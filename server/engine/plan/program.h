@@ -37,6 +37,8 @@ struct Program final : StoredProgram {
   absl::flat_hash_map<std::string, int> input_indices;
   absl::flat_hash_map<std::string, int> output_indices;
   std::vector<Output> outputs;
+  // With a batch axis, for each step: bit i is set if its operator's input i has that axis.
+  std::vector<uint32_t> batched_inputs;
 };
 
 // NOT_FOUND with the reason PROGRAM_LOST, if the session has none of that name.

@@ -104,6 +104,9 @@ struct ProgramRequest {
   // What a model says of its inputs, with -1 for any size. Only listed, and never enforced.
   NamedSpecs declared = {};
   bool payloads_are_mapped = false;  // From a file, so they count against no budget of the host's.
+  // With it, calls that wait may run as one. Every input has this axis, but for those named here.
+  std::optional<int64_t> batch_axis = std::nullopt;
+  std::vector<std::string> unbatched_inputs = {};
 };
 
 struct ProgramCall {
@@ -182,6 +185,13 @@ struct Timing {
   double download_us = 0;
   double total_us = 0;
   bool overlapped = false;
+  // For a program with a batch axis: the calls that ran as one, this one included, and their rows.
+  // The upload, the kernel and the download are those of them all.
+  int64_t batch_calls = 0;
+  int64_t batch_rows = 0;
+
+  // This call's part of a run, for sums over calls that should count the run once.
+  double batch_share() const { return batch_calls > 1 ? 1 / static_cast<double>(batch_calls) : 1; }
 };
 
 // All of a stored program's steps together.

@@ -17,8 +17,11 @@ void Round::Enqueue(Reservation& host, bool uploads, const Round* ahead_of) {
 }
 
 Status Round::EnqueueAll(Reservation& host, bool uploads, const Round* ahead_of) {
-  KS_ASSIGN_OR_RETURN(Buffer reply, job_.context().memory.AllocatePinned(host, plan_.reply_bytes));
-  reply_ = std::make_shared<Buffer>(std::move(reply));
+  if (!reply_) {
+    KS_ASSIGN_OR_RETURN(Buffer reply,
+                        job_.context().memory.AllocatePinned(host, plan_.reply_bytes));
+    reply_ = std::make_shared<Buffer>(std::move(reply));
+  }
   if (!plan_.words.offset)
     std::uninitialized_fill_n(host_words(), plan_.words.count(), ErrorWord());
   if (ahead_of != nullptr) {
@@ -118,6 +121,7 @@ Result<bool> Round::Download() {
                                                  from, value.bytes));
     }
   }
+  KS_RETURN_IF_ERROR(job_.DownloadMore(worker_));
   if (plan_.loop) KS_RETURN_IF_ERROR(PrepareNextRound(*plan_.loop));
   KS_RETURN_IF_ERROR(FetchWords(plan_.words.count()));
   return any;
@@ -209,12 +213,7 @@ Result<RunResult> Round::Collect(bool list_steps) {
     KS_ASSIGN_OR_RETURN(result.timing.kernel_us, kernels_.Micros());
   }
   if (times_steps() || list_steps) KS_RETURN_IF_ERROR(CollectSteps(result));
-  if (plan_.is_stored) result.program = {std::ssize(plan_.steps), plan_.cost};
-  for (size_t i = 0; i < plan_.outputs.size(); ++i) {
-    const PlanOutput& output = plan_.outputs[i];
-    if (output.delivery == Delivery::kDiscard) continue;
-    (plan_.is_stored ? result.outputs : result.steps[output.step].outputs).push_back(MakeOutput(i));
-  }
+  job_.AddOutputs(reply_, result);
   return result;
 }
 
@@ -237,23 +236,6 @@ Status Round::CollectSteps(RunResult& result) {
     result.timing.kernel_us += micros;
   }
   return {};
-}
-
-Output Round::MakeOutput(size_t index) const {
-  const PlanOutput& output = plan_.outputs[index];
-  const Binding& binding = job_.call().bindings.outputs[index];
-  const TensorSpec& spec = plan_.spec(output);
-  if (binding.tensor) {
-    TensorInfo info = binding.tensor->info();
-    info.sealed = true;  // As it is once the job publishes it.
-    return {output.name, std::move(info)};
-  }
-  if (binding.region) {
-    return {output.name, SharedTensor{spec, binding.region->info().name, binding.offset}};
-  }
-  PinnedBytes data;
-  if (spec.bytes() > 0) data = {BytePiece(reply() + output.reply_offset, spec.bytes()), reply_};
-  return {output.name, InlineOutput{spec, std::move(data)}};
 }
 
 }  // namespace kernelserve::engine

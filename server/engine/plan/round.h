@@ -3,6 +3,7 @@
 
 #include <memory>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "server/engine/plan/launch_profile.h"
@@ -13,7 +14,9 @@ namespace kernelserve::engine {
 // It owns memory that its work writes, so it must live until the stream is idle.
 class Round {
  public:
-  Round(PlannedJob& job, StreamWorker& worker) : job_(job), plan_(job.plan()), worker_(worker) {}
+  // Without `reply`, it allocates its own.
+  Round(PlannedJob& job, StreamWorker& worker, std::shared_ptr<Buffer> reply = nullptr)
+      : job_(job), plan_(job.plan()), worker_(worker), reply_(std::move(reply)) {}
 
   // `host` covers the reply. Only a job's first round uploads. `ahead_of` is the round that is
   // still on the device, if there is one. An error is kept for Finish.
@@ -51,7 +54,6 @@ class Round {
   Status AwaitChecks(size_t end_step);
   Status CheckWords(size_t end);
   Status CollectSteps(RunResult& result);
-  Output MakeOutput(size_t index) const;
 
   PlannedJob& job_;
   const ProgramPlan& plan_;

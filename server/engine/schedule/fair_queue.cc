@@ -57,6 +57,24 @@ const QueuedJob* FairQueue::Next(const Filter& may_start) {
   return best;
 }
 
+std::vector<const QueuedJob*> FairQueue::InOrder(const Filter& wanted) const {
+  std::map<std::pair<double, uint64_t>, const QueuedJob*> by_rank;
+  for (const auto& [name, client] : clients_) {
+    for (const Flow& flow : client.flows) {
+      double clock = flow.clock;
+      for (const auto& [id, entry] : flow.jobs) {
+        if (!wanted(entry)) continue;
+        clock += WeightedSeconds(*entry.job);
+        by_rank[{clock, id}] = &entry;
+      }
+    }
+  }
+  std::vector<const QueuedJob*> ordered;
+  ordered.reserve(by_rank.size());
+  for (const auto& [rank, entry] : by_rank) ordered.push_back(entry);
+  return ordered;
+}
+
 QueuedJob FairQueue::Start(const QueuedJob& entry) {
   Flow& flow = clients_.at(entry.job->caller().client).FlowOf(*entry.job);
   flow.clock += WeightedSeconds(*entry.job);

@@ -13,11 +13,14 @@
 
 namespace kernelserve::engine {
 
+struct MergeGroup;
+
 struct QueuedJob {
   uint64_t id = 0;  // Rises in the order of admission.
   std::unique_ptr<Job> job;
   Clock::time_point admitted;
-  bool starved = false;  // It found too little memory once.
+  bool starved = false;          // It found too little memory once.
+  MergeGroup* merges = nullptr;  // Null for a job that is to run alone.
 };
 
 // Self-clocked fair queueing. A client has one flow for each priority, which is first in, first
@@ -41,7 +44,9 @@ class FairQueue {
   void Push(QueuedJob entry);
   // The job that is due, among those that pass; null when none does.
   const QueuedJob* Next(const Filter& may_start);
-  // Takes out the one that Next gave, and charges its flow.
+  // All that pass, in the order in which they would be due.
+  std::vector<const QueuedJob*> InOrder(const Filter& wanted) const;
+  // Takes out one that Next or InOrder gave, and charges its flow.
   QueuedJob Start(const QueuedJob& entry);
   // Takes out those that pass, each flow's in order.
   std::vector<QueuedJob> Remove(const Filter& unwanted);

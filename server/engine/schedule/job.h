@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <span>
 #include <string>
 #include <utility>
 
@@ -28,6 +29,12 @@ struct JobOutcome {
   bool overlapped = false;
 };
 
+// Waiting jobs with equal keys may run as one, while their shares add up to at most 1.
+struct MergeTerms {
+  std::string key;
+  double share = 0;
+};
+
 // A job owns every buffer that its work touches, and is destroyed only once its stream is idle,
 // whatever happens to its caller.
 class Job {
@@ -49,6 +56,13 @@ class Job {
 
   // It never changes, and any thread may ask.
   virtual double estimated_seconds() const { return 0; }
+  // Null for a job that always runs alone. It never changes either.
+  virtual const MergeTerms* merge_terms() const { return nullptr; }
+  // A job that does the work of `jobs`, which have this one's key and outlive the result. If that
+  // succeeds, each has its reply. If it fails, it has had no effect, and each may yet run alone.
+  virtual Result<std::unique_ptr<Job>> Merge(std::span<Job* const> /*jobs*/) const {
+    return Internal("this job cannot merge");
+  }
 
   // Takes its device memory, all or nothing. After RESOURCE_EXHAUSTED it gets a second try, when
   // no other job holds any.

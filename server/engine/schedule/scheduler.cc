@@ -18,6 +18,8 @@ constexpr double kBriefSeconds = 10e-3;
 
 bool TakesMemory(JobKind kind) { return kind != JobKind::kCopy; }
 
+bool Gathers(const MergeGroup* merges) { return merges != nullptr && merges->gathers(); }
+
 void Deliver(const Job::Reply& reply, const JobOutcome& outcome) {
   const Status status = CatchExceptions([&] {
     reply(outcome);
@@ -61,8 +63,10 @@ Status Scheduler::Submit(std::unique_ptr<Job> job) {
     job->turn_ = {nullptr, [this, id, accesses = job->accesses_](void*) { EndTurn(id, accesses); }};
   }
   if (job->caller().deadline < next_reaping_) wake_reaper_.Signal();
-  const bool wakes = !job->caller().runs_inline && !group.free_workers.empty();
-  group.queue.Push({id, std::move(job), now});
+  const MergeTerms* const terms = job->merge_terms();
+  MergeGroup* const merges = terms != nullptr ? merge_groups_.AddWaiting(*terms) : nullptr;
+  const bool wakes = !job->caller().runs_inline && !group.free_workers.empty() && !Gathers(merges);
+  group.queue.Push({.id = id, .job = std::move(job), .admitted = now, .merges = merges});
   lock.Release();
   if (wakes) group.wake.Signal();
   return {};
@@ -114,7 +118,7 @@ Status Scheduler::health() const {
 QueueUsage Scheduler::usage() const {
   const absl::MutexLock lock(&mutex_);
   const FairQueue::Load& queued = compute_.queue.load();
-  return {queued.jobs, compute_.running, transfer_.running, queued.seconds};
+  return {queued.jobs, compute_.running, transfer_.running, queued.seconds, failed_batches_};
 }
 
 bool Scheduler::is_contended() const {
@@ -138,6 +142,10 @@ void Scheduler::Work(Group& group) {
 }
 
 void Scheduler::Run(Started started) {
+  if (!started.companions.empty()) {
+    RunMerged(std::move(started));
+    return;
+  }
   StreamWorker& worker = *started.worker;
   QueuedJob& entry = started.entry;
   const JobKind kind = entry.job->kind();
@@ -164,7 +172,7 @@ void Scheduler::Run(Started started) {
     const absl::MutexLock lock(&mutex_);
     outcome.overlapped = started.beside_others || starts_ != started.number;
     if (entry.starved) --starved_;
-    CountEnd(*started.group, kind, worker);
+    CountEnd(started, kind);
   }
   Deliver(reply, outcome);
 }
@@ -176,8 +184,59 @@ void Scheduler::Requeue(Started started) {
   const absl::MutexLock lock(&mutex_);
   ++starved_;
   started.group->queue.Push(std::move(entry));
-  CountEnd(*started.group, kind, *started.worker);
+  CountEnd(started, kind);
   wake_reaper_.Signal();
+}
+
+void Scheduler::RunMerged(Started started) {
+  std::vector<QueuedJob>& entries = started.companions;
+  entries.insert(entries.begin(), std::move(started.entry));
+  const Clock::time_point start = Clock::now();
+  const Result<bool> succeeded = TryAsOne(entries, *started.worker);
+
+  absl::ReleasableMutexLock lock(&mutex_);
+  const bool overlapped = started.beside_others || starts_ != started.number;
+  // Whatever the cause, and whoever is to blame, each then gets what it would have had alone.
+  if (succeeded.ok() && !*succeeded) {
+    ++failed_batches_;
+    for (QueuedJob& entry : std::exchange(entries, {})) started.group->queue.Push(std::move(entry));
+    wake_reaper_.Signal();
+  }
+  // First, so that the next batch has the device while these replies are written.
+  CountEnd(started, JobKind::kCompute);
+  lock.Release();
+  for (QueuedJob& entry : entries) {
+    const Job::Reply reply = entry.job->TakeReply();
+    entry.job.reset();
+    Deliver(reply, {succeeded.status(), start - entry.admitted, overlapped});
+  }
+}
+
+// Returns whether they have their replies. An error means that the device has failed.
+Result<bool> Scheduler::TryAsOne(std::span<const QueuedJob> entries, StreamWorker& worker) {
+  std::unique_ptr<Job> merged;
+  const Status made = CatchExceptions([&]() -> Status {
+    std::vector<Job*> jobs;
+    std::vector<Job::GiveUp> callers;
+    for (const QueuedJob& entry : entries) {
+      callers.push_back(jobs.emplace_back(entry.job.get())->give_up());
+    }
+    KS_ASSIGN_OR_RETURN(merged, jobs.front()->Merge(jobs));
+    merged->set_give_up([callers = std::move(callers)](const Status& answer) {
+      for (const Job::GiveUp& give_up : callers) give_up(answer);
+    });
+    return {};
+  });
+  if (!made.ok()) return false;
+  const NvtxRange range(*merged);
+  const Watchdog::Watch watch(watchdog_, *merged);
+  const Status status = CatchExceptions([&] {
+    KS_RETURN_IF_ERROR(merged->Acquire());
+    worker.Reset();
+    return merged->Execute(worker);
+  });
+  if (!status.ok()) KS_RETURN_IF_ERROR(CheckForFault(worker, {}));
+  return status.ok();
 }
 
 // A failed job may have left work in the stream. Waiting for it makes its buffers safe to free,
@@ -249,7 +308,8 @@ std::optional<Scheduler::Started> Scheduler::Take(Group& group, double most_seco
   const Clock::time_point now = Clock::now();
   const QueuedJob* const next =
       group.queue.Next([&](const QueuedJob& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
-        return MayStart(entry) && entry.job->caller().StillWaiting(now).ok();
+        return !Gathers(entry.merges) && MayStart(entry) &&
+               entry.job->caller().StillWaiting(now).ok();
       });
   if (next == nullptr) return std::nullopt;
   const JobKind kind = next->job->kind();
@@ -258,13 +318,43 @@ std::optional<Scheduler::Started> Scheduler::Take(Group& group, double most_seco
     exclusive_waiting_ = true;
     return std::nullopt;
   }
-  if (next->job->estimated_seconds() > most_seconds) return std::nullopt;
+  const int jobs = next->merges != nullptr ? next->merges->waiting : 1;
+  if (jobs * next->job->estimated_seconds() > most_seconds) return std::nullopt;
   StreamWorker* const worker = group.free_workers.back();
   group.free_workers.pop_back();
   ++group.running;
   if (TakesMemory(kind)) ++holding_memory_;
   exclusive_running_ = kind == JobKind::kExclusive;
-  return Started{group.queue.Start(*next), &group, worker, ++starts_, beside_others};
+  Started started = {group.queue.Start(*next), &group, worker, ++starts_, beside_others};
+  if (started.entry.merges != nullptr) TakeCompanions(started);
+  return started;
+}
+
+// Each is charged to its own client, as if it ran alone.
+void Scheduler::TakeCompanions(Started& started) {
+  started.merges = started.entry.merges;
+  ++started.merges->running;
+  LeaveMergeGroup(started.entry);
+  if (started.merges->waiting == 0) return;
+  const Clock::time_point now = Clock::now();
+  const auto may_join = [&](const QueuedJob& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
+    return entry.merges == started.merges && MayStart(entry) &&
+           entry.job->caller().StillWaiting(now).ok();
+  };
+  FairQueue& queue = started.group->queue;
+  double share = started.entry.job->merge_terms()->share;
+  for (const QueuedJob* entry : queue.InOrder(may_join)) {
+    share += entry->job->merge_terms()->share;
+    if (share > 1) break;
+    LeaveMergeGroup(started.companions.emplace_back(queue.Start(*entry)));
+  }
+}
+
+// If the job is ever queued again, it runs alone.
+void Scheduler::LeaveMergeGroup(QueuedJob& entry) {
+  if (MergeGroup* const merges = std::exchange(entry.merges, nullptr)) {
+    merge_groups_.RemoveWaiting(*merges, *entry.job->merge_terms());
+  }
 }
 
 bool Scheduler::MayStart(const QueuedJob& entry) const {
@@ -274,9 +364,10 @@ bool Scheduler::MayStart(const QueuedJob& entry) const {
   return order_.IsTurnOf(entry.id, entry.job->accesses_);
 }
 
-void Scheduler::CountEnd(Group& group, JobKind kind, StreamWorker& worker) {
-  group.free_workers.push_back(&worker);
-  --group.running;
+void Scheduler::CountEnd(const Started& started, JobKind kind) {
+  started.group->free_workers.push_back(started.worker);
+  --started.group->running;
+  if (started.merges != nullptr) merge_groups_.EndRun(*started.merges);
   if (TakesMemory(kind)) --holding_memory_;
   exclusive_running_ = false;
   WakeWorkers();
@@ -299,6 +390,7 @@ std::vector<std::pair<QueuedJob, Status>> Scheduler::TakeUnwanted() {
   for (Group* group : {&compute_, &transfer_}) {
     for (QueuedJob& entry : group->queue.Remove(is_unwanted)) {
       if (entry.starved) --starved_;
+      LeaveMergeGroup(entry);
       Status status = verdict(entry);
       unwanted.emplace_back(std::move(entry), std::move(status));
     }

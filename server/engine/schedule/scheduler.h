@@ -14,6 +14,7 @@
 #include "server/engine/schedule/access_order.h"
 #include "server/engine/schedule/fair_queue.h"
 #include "server/engine/schedule/job.h"
+#include "server/engine/schedule/merge_groups.h"
 #include "server/engine/schedule/stream_worker.h"
 #include "server/engine/schedule/watchdog.h"
 
@@ -24,12 +25,13 @@ struct QueueUsage {
   int running_requests = 0;
   int running_transfers = 0;
   double queued_seconds = 0;
+  int64_t failed_batches = 0;  // Ever.
 };
 
 // There is a thread for each stream worker. It takes the next job whose turn it is and a free
 // stream worker, enqueues the work, waits for its event and replies. A job starts only after those
-// it must follow have ended, so streams never wait for each other. One more thread fails queued
-// jobs that are no longer wanted.
+// it must follow have ended, so streams never wait for each other. It takes along the waiting jobs
+// that can merge with it. One more thread fails queued jobs that are no longer wanted.
 class Scheduler {
  public:
   using Workers = std::vector<std::unique_ptr<StreamWorker>>;
@@ -68,6 +70,8 @@ class Scheduler {
     StreamWorker* worker = nullptr;
     uint64_t number = 0;
     bool beside_others = false;
+    MergeGroup* merges = nullptr;
+    std::vector<QueuedJob> companions = {};  // They run as one with `entry`.
   };
 
   // The workers that compute, or those that transfer, with the jobs that wait for them.
@@ -84,6 +88,8 @@ class Scheduler {
   void Work(Group& group);
   void Run(Started started);
   void Requeue(Started started);
+  void RunMerged(Started started);
+  Result<bool> TryAsOne(std::span<const QueuedJob> entries, StreamWorker& worker);
   Status CheckForFault(StreamWorker& worker, Status failure);
   void Fault(const Status& cause);
   void Reap();
@@ -94,8 +100,9 @@ class Scheduler {
   std::optional<Started> Take(Group& group, double most_seconds)
       ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   bool MayStart(const QueuedJob& entry) const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
-  void CountEnd(Group& group, JobKind kind, StreamWorker& worker)
-      ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void TakeCompanions(Started& started) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void LeaveMergeGroup(QueuedJob& entry) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
+  void CountEnd(const Started& started, JobKind kind) ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   std::vector<std::pair<QueuedJob, Status>> TakeUnwanted() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   void WakeWorkers() ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_);
   int running() const ABSL_EXCLUSIVE_LOCKS_REQUIRED(mutex_) {
@@ -110,6 +117,8 @@ class Scheduler {
   Group compute_ ABSL_GUARDED_BY(mutex_);
   Group transfer_ ABSL_GUARDED_BY(mutex_);
   AccessOrder order_ ABSL_GUARDED_BY(mutex_);
+  MergeGroups merge_groups_ ABSL_GUARDED_BY(mutex_);
+  int64_t failed_batches_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t next_id_ ABSL_GUARDED_BY(mutex_) = 0;
   uint64_t starts_ ABSL_GUARDED_BY(mutex_) = 0;
   int holding_memory_ ABSL_GUARDED_BY(mutex_) = 0;

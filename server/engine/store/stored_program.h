@@ -19,12 +19,14 @@ struct ProgramInfo {
     std::string name;
     bool in_place = false;  // A step changes it, so each call must bind it to a resident tensor.
     std::optional<TensorSpec> declared = std::nullopt;  // From ProgramRequest::declared.
+    bool batched = false;                               // It has the program's batch axis.
   };
 
   std::string handle;         // Or a model's name.
   std::vector<Input> inputs;  // In the order of their first use.
   std::vector<std::string> outputs;
   int64_t steps = 0;
+  std::optional<int64_t> batch_axis = std::nullopt;
 };
 
 // Shared by its session and by the jobs that run it.

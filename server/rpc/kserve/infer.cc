@@ -39,6 +39,9 @@ void Describe(const engine::RunResult& result, const std::string& device,
   parameters["kernel_us"].set_double_param(result.timing.kernel_us);
   parameters["download_us"].set_double_param(result.timing.download_us);
   parameters["total_us"].set_double_param(result.timing.total_us);
+  if (result.timing.batch_calls == 0) return;
+  parameters["batch_calls"].set_int64_param(result.timing.batch_calls);
+  parameters["batch_rows"].set_int64_param(result.timing.batch_rows);
 }
 
 // A message whose one field is `inner`. No tensor is copied.

@@ -4,6 +4,7 @@
 #include <absl/time/clock.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "kernels/core/names.h"
 #include "server/rpc/kserve/methods.h"
@@ -271,7 +272,9 @@ void Statistics::Record(const Model& model, const Result<engine::RunResult>& res
   Add(engine::ToMicros(time), result.ok() ? phases.mutable_success() : phases.mutable_fail());
   if (!result.ok()) return;
   totals.set_inference_count(phases.success().count());
-  totals.set_execution_count(phases.success().count());
+  double& executions = executions_[name];
+  executions += result->timing.batch_share();
+  totals.set_execution_count(std::llround(executions));
   Add(result->timing.queue_us, phases.mutable_queue());
   Add(result->timing.upload_us, phases.mutable_compute_input());
   Add(result->timing.kernel_us, phases.mutable_compute_infer());

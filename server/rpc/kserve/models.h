@@ -51,6 +51,8 @@ class Statistics {
  private:
   absl::Mutex mutex_;
   absl::flat_hash_map<std::string, inference::ModelStatistics> by_model_ ABSL_GUARDED_BY(mutex_);
+  // Calls that ran as one add up to one.
+  absl::flat_hash_map<std::string, double> executions_ ABSL_GUARDED_BY(mutex_);
 };
 
 // For a handler that takes the statistics after its call.

@@ -61,6 +61,10 @@ class Client {
   // step's default ones. A Tensor becomes Weights, and so does a copy of a TensorView.
   Result<Program> CreateProgram(std::vector<Step> steps, std::vector<ProgramOutput> outputs = {},
                                 const CallOptions& options = {}) const;
+  // The same, for a program whose calls may run as one. It has a name of its own, since a braced
+  // list of steps would fit both.
+  Result<Program> DefineProgram(ProgramDefinition definition,
+                                const CallOptions& options = {}) const;
   // A model of `serve --models` by its name, or a program of this session by its handle.
   Result<Program> GetModel(const std::string& name, const CallOptions& options = {}) const;
   Result<std::vector<ProgramInfo>> ListModels(const CallOptions& options = {}) const;

@@ -90,6 +90,7 @@ class AsyncProgram:
     def __init__(self, program: Program) -> None:
         self._program = program
         self.inputs, self.outputs = program.inputs, program.outputs
+        self.batch_axis = program.batch_axis
 
     async def __call__(self, inputs: Mapping[str, object] | None = None, /, **named: Any) -> Result:
         result = await _offload(lambda: self._program(inputs, **named), touches_arrays=True)
@@ -184,9 +185,9 @@ class AsyncClient:
         return result
 
     async def program(
-        self, steps: Sequence[Step], *, outputs: Mapping[str, Step | StepOutput] | None = None
+        self, steps: Sequence[Step], *, outputs: Mapping[str, Step | StepOutput] | None = None, batch_axis: int | None = None
     ) -> AsyncProgram:
-        return AsyncProgram(await _offload(lambda: self._client.program(steps, outputs=outputs)))
+        return AsyncProgram(await _offload(lambda: self._client.program(steps, outputs=outputs, batch_axis=batch_axis)))
 
     async def model(self, name: str) -> AsyncProgram:
         return AsyncProgram(await _offload(lambda: self._client.model(name)))

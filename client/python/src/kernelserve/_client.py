@@ -152,13 +152,14 @@ class Client:
         return result
 
     def program(
-        self, steps: Sequence[Step], *, outputs: Mapping[str, Step | StepOutput] | None = None
+        self, steps: Sequence[Step], *, outputs: Mapping[str, Step | StepOutput] | None = None, batch_axis: int | None = None
     ) -> Program:
         """Stores steps on the server, to be called many times. Each call binds their `Input`s.
 
         `outputs` names what a call gives back. By default that is the last step's usual outputs.
+        With `batch_axis=0`, calls that wait for the program run as one.
         """
-        return Program(self, Definition(self, steps, outputs))
+        return Program(self, Definition(self, steps, outputs, batch_axis))
 
     def model(self, name: str) -> Program:
         """A model that the servers have loaded with `--models`."""

@@ -36,18 +36,24 @@ class Definition(Steps):
     """`message` is a CreateProgramRequest. Arrays are copied, into `payloads` or `residents`."""
 
     def __init__(
-        self, client: Any, steps: Sequence[Step], outputs: Mapping[str, Step | StepOutput] | None
+        self, client: Any, steps: Sequence[Step], outputs: Mapping[str, Step | StepOutput] | None, batch_axis: int | None = None
     ) -> None:
         steps = [] if isinstance(steps, Step) else list(steps)
         if not steps or not all(isinstance(step, Step) for step in steps):
             raise InvalidArgument("a program needs a list of one or more steps")
         if outputs is not None and not is_by_name(outputs):
             raise InvalidArgument("a program's 'outputs' is a dictionary from names to steps")
+        if batch_axis is not None and (isinstance(batch_axis, bool) or batch_axis != 0):
+            raise InvalidArgument(f"batch_axis is {batch_axis!r}; expected 0 or None")
         self.dtypes: dict[str, DType] = {}  # Of the inputs that have one.
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self._batched: dict[str, bool] = {}
         self.payloads: list[Array] = []
         super().__init__(steps, _wire.message("CreateProgramRequest"))
         self._copy_constants(client)
+        if batch_axis is not None:
+            self.message.batch_axis = 0
+            self.message.unbatched_inputs.extend(n for n, has in self._batched.items() if not has)
         for name, source in (outputs or {}).items():
             self._add_output(name, source)
         for position, step in enumerate(steps):
@@ -95,6 +101,7 @@ class Definition(Steps):
         use[2].program_input = value.name
         self._declare(self.dtypes, value.name, value.dtype, "dtypes")
         self._declare(self.shapes, value.name, value.shape, "shapes")
+        self._declare(self._batched, value.name, value.batched, "values of 'batched'")
 
     @staticmethod
     def _declare(known: dict[str, Any], name: str, value: object, what: str) -> None:

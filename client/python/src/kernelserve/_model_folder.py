@@ -20,7 +20,7 @@ from kernelserve._errors import InvalidArgument
 from kernelserve._steps import Step, StepOutput
 from kernelserve._tensor import ReplicatedTensor, ResidentTensor
 
-_FORMAT, _VERSION = "kernelserve-model", 1
+_FORMAT = "kernelserve-model"
 _PROGRAM = "program.json"
 _WEIGHTS = re.compile(r"weights-[0-9a-f]{16}\.safetensors")
 
@@ -47,7 +47,7 @@ def save(
         # Other weights get another name, so a program is never seen beside the wrong ones.
         digest = hashlib.sha256(json.dumps(weights).encode()).hexdigest()
         name = f"weights-{digest[:16]}.safetensors"
-        document = {"format": _FORMAT, "version": _VERSION, "inputs": inputs, "outputs": outputs}
+        document = _header(definition.message) | {"inputs": inputs, "outputs": outputs}
         document |= {"weights_file": name, "weights": weights, "steps": contents.steps}
         program_file.write(_to_json(document).encode())
         return name
@@ -67,6 +67,14 @@ def save_steps(
         for op, used in operands.items()
     }
     save(Definition(None, steps, outputs), path, schemas)
+
+
+def _header(program: _wire.Message) -> dict[str, Any]:
+    """With the oldest version that can hold the program, so that the most servers open it."""
+    if not program.HasField("batch_axis"):
+        return {"format": _FORMAT, "version": 1}
+    header = {"format": _FORMAT, "version": 2, "batch_axis": program.batch_axis}
+    return header | {"unbatched_inputs": list(program.unbatched_inputs)}
 
 
 class _Contents:

@@ -46,6 +46,7 @@ class Program:
         )
         self.inputs: tuple[str, ...] = tuple(each.name for each in info.inputs)
         self.outputs: tuple[str, ...] = tuple(info.outputs)
+        self.batch_axis: int | None = info.batch_axis if info.HasField("batch_axis") else None
         for each in info.inputs:
             if each.spec.dtype:  # A model's folder declares it.
                 self._dtypes[each.name] = _dtypes.BY_NUMBER[each.spec.dtype]

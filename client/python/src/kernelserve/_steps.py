@@ -16,14 +16,16 @@ class Input:
 
     `dtype` is that of the Python numbers which are bound to it, or are combined with it. A saved
     model tells its callers that dtype and `shape`, in which -1 or None stands for any size.
+    In a program with a batch axis, `batched=False` marks an input that lacks it.
     """
 
     def __init__(
-        self, name: str, dtype: object = None, shape: Sequence[int | None] | None = None
+        self, name: str, dtype: object = None, shape: Sequence[int | None] | None = None, *, batched: bool = True
     ) -> None:
         if not (isinstance(name, str) and name):
             raise InvalidArgument(f"an Input's name is {name!r}; expected some text")
         self.name = name
+        self.batched = bool(batched)
         self.dtype = None if dtype is None else _dtypes.parse(dtype)
         self.shape = None
         if shape is not None:
@@ -96,7 +98,10 @@ class StepOutput:
 
 @dataclass(frozen=True)
 class Timing:
-    """The server's times for a request. Chunked transfers are not part of them."""
+    """The server's times for a request. Chunked transfers are not part of them.
+
+    For a program with a batch axis, `batch_calls` and `batch_rows` count what ran as one with it.
+    """
 
     queue_us: float
     upload_us: float
@@ -104,6 +109,8 @@ class Timing:
     download_us: float
     total_us: float
     overlapped: bool
+    batch_calls: int = 0
+    batch_rows: int = 0
 
 
 class Launch(NamedTuple):

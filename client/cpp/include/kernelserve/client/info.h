@@ -65,6 +65,7 @@ struct Limits {
   uint32_t session_tensors = 0;
   uint32_t sessions = 0;
   uint32_t steps = 0;
+  std::optional<int64_t> batch_axis = std::nullopt;
   uint32_t rank = 0;
   double request_seconds = 0;
   double session_idle_seconds = 0;
@@ -111,6 +112,7 @@ struct ProgramInfo {
     bool in_place = false;  // A step changes it, so it must be a ResidentTensor.
     // What a model's folder says that it takes. A size of -1 stands for any.
     std::optional<TensorSpec> spec = std::nullopt;
+    bool batched = false;  // It has the program's batch axis.
   };
 
   std::string handle;              // Or a model's name.

@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -19,6 +20,14 @@ class ProgramState;
 struct ProgramOutput {
   std::string name;
   FromStep from;
+};
+
+struct ProgramDefinition {
+  std::vector<Step> steps;
+  std::vector<ProgramOutput> outputs = {};
+  // With it, calls that wait for the program may run as one. It must be 0.
+  std::optional<int64_t> batch_axis = std::nullopt;
+  std::vector<std::string> unbatched_inputs = {};  // The ProgramInputs that lack that axis.
 };
 
 // Copies refer to the same program, and the last one to be destroyed releases it. It keeps its

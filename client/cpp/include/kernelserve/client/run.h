@@ -96,6 +96,9 @@ struct Timing {
   double download_us = 0;
   double total_us = 0;
   bool overlapped = false;  // Other work was on the device meanwhile.
+  // For a program with a batch axis: the calls that ran as one, this one included, and their rows.
+  int64_t batch_calls = 0;
+  int64_t batch_rows = 0;
 };
 
 // As the client saw it. Upload and download count the tensors that were too large to travel
