@@ -14,10 +14,12 @@ import sys
 from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+import kernelserve
 import torch
 
-from bridge import Bridge, BridgeError, Call
+from call import Call, configs, open_device
 from measure import Case, OwnPeer, time_alternating, time_launches
 
 Suite = Callable[[], Iterable[Case]]
@@ -34,7 +36,6 @@ RATE_SCALE = {"TFLOP/s": 1e-6, "GB/s": 1e-3}
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}")
-    parser.add_argument("--build", type=Path, default=HERE.parent / "build")
     parser.add_argument("--cases", default="", help="a regular expression on case names")
     parser.add_argument("--kernel", action="append", help="instead of the suite's; repeatable")
     parser.add_argument("--sweep", action="store_true", help="time every configuration too")
@@ -54,8 +55,8 @@ def row(cells: Iterable[object]) -> None:
 class Table:
     """Runs one suite's cases, and prints a row for each kernel."""
 
-    def __init__(self, bridge: Bridge, arguments: argparse.Namespace) -> None:
-        self._bridge = bridge
+    def __init__(self, client: Any, arguments: argparse.Namespace) -> None:
+        self._client = client
         self._arguments = arguments
         self._header: list[str] = []
         self._firsts: list[tuple[float, float | None]] = []  # The first kernel's time and ratio.
@@ -63,21 +64,21 @@ class Table:
 
     def _plan(self, case: Case) -> list[Call]:
         kernels = self._arguments.kernel or [case.kernel]
-        plan = partial(Call, self._bridge, case.op, case.inputs, case.attrs)
+        plan = partial(Call, self._client, case.op, case.inputs, case.attrs)
         # Only one may share, or its result could pass for that of the next.
         calls = [plan(kernels[0], out=case.out), *map(plan, kernels[1:])]
         if self._arguments.sweep:
-            for config in self._bridge.configs(case.op, calls[0].kernel.split(":")[0]):
+            for config in configs(self._client, case.op, calls[0].kernel.split(":")[0]):
                 try:
                     calls.append(plan(config))
-                except BridgeError as error:
-                    if "declines" not in str(error):
+                except kernelserve.Error as error:
+                    if error.reason != "KERNEL_DECLINED":
                         raise
         return calls
 
     def _runnable(self, peer: Callable[[], object] | OwnPeer) -> Callable[[], object]:
         if isinstance(peer, OwnPeer):
-            return Call(self._bridge, peer.op, peer.inputs, peer.attrs, peer.kernel)
+            return Call(self._client, peer.op, peer.inputs, peer.attrs, peer.kernel)
         return peer
 
     def _start(self, case: Case, peers: list[str]) -> None:
@@ -113,7 +114,7 @@ class Table:
             cells += [f"{peer:.1f}" for peer in peer_times]
             cells.append(("SLOW " if slow else "") + (f"{ratio:.2f}" if ratio else ""))
             cells.append(f"{error:.2f}" if passed else f"WRONG {error:.3g}")
-            cells.append(f"{call.workspace.numel() / 2**20:.0f}")
+            cells.append(f"{call.scratch_bytes / 2**20:.0f}")
             if self._arguments.launches:
                 cells.append(", ".join(f"{name} {us:.1f}" for name, us in time_launches(call)))
             row(cells)
@@ -131,13 +132,13 @@ def main() -> int:
     arguments = parse_arguments()
     if not torch.cuda.is_available():
         sys.exit("compare.py needs a GPU, and a PyTorch built for CUDA")
-    bridge = Bridge(arguments.build)
-    print(f"{bridge.heading}, PyTorch {torch.__version__}, CUDA {torch.version.cuda}")
+    client, heading = open_device("cuda:0")
+    print(f"{heading}, PyTorch {torch.__version__}, CUDA {torch.version.cuda}")
     failures = 0
     for suite in arguments.suites or SUITES:
         print(f"\n### {suite}")
         torch.manual_seed(0)
-        table = Table(bridge, arguments)
+        table = Table(client, arguments)
         for case in SUITES[suite]():
             if re.search(arguments.cases, case.name):
                 table.add(case)

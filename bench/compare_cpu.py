@@ -12,14 +12,14 @@ import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from bridge import Bridge, Call
-from compare import HERE, row
+from call import Call, open_device
+from compare import row
 from measure import Case, OwnPeer, accuracy_rule
 from suites import trimul
 
@@ -115,7 +115,7 @@ def time_in_turns(runs: Sequence[Callable[[], object]]) -> list[float]:
     return [min(taken) for taken in times]
 
 
-def run_suite(bridge: Bridge, cases: Iterator[Case]) -> bool:
+def run_suite(client: Any, cases: Iterator[Case]) -> bool:
     """False if a result is wrong."""
     ratios: list[float] = []
     passed = True
@@ -125,10 +125,10 @@ def run_suite(bridge: Bridge, cases: Iterator[Case]) -> bool:
         if not ratios:
             row(["case", "kernel", "ms", "GFLOP/s", f"{name} ms", "ratio", "error / allowed"])
             row(["---"] * 7)
-        call = Call(bridge, case.op, case.inputs, case.attrs)
+        call = Call(client, case.op, case.inputs, case.attrs)
         error = case.check(call.result())
         passed &= error <= 1
-        ours, theirs = time_in_turns([call.result, peer])
+        ours, theirs = time_in_turns([call, peer])
         ratios.append(theirs / ours)
         cells = [f"{ours:.1f}", f"{call.flops / ours / 1e6:.0f}", f"{theirs:.1f}"]
         verdict = f"{error:.2f}" if error <= 1 else f"WRONG {error:.3g}"
@@ -141,7 +141,6 @@ def run_suite(bridge: Bridge, cases: Iterator[Case]) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"of {', '.join(SUITES)}")
-    parser.add_argument("--build", type=Path, default=HERE.parent / "build")
     parser.add_argument("--cases", default="", help="a regular expression on case names")
     arguments = parser.parse_args()
     for suite in set(arguments.suites) - set(SUITES):
@@ -150,15 +149,15 @@ def main() -> int:
         parser.error(f"unset {setting}, or the two sides get different threads")
     threads = len(os.sched_getaffinity(0))
     torch.set_num_threads(threads)
-    bridge = Bridge(arguments.build, "cpu")
-    print(f"{bridge.heading}, {threads} threads")
+    client, heading = open_device("cpu")
+    print(f"{heading}, {threads} threads")
     print(f"NumPy {np.__version__}, PyTorch {torch.__version__}")
     passed = True
     for suite in arguments.suites or SUITES:
         print(f"\n### {suite}\n")
         torch.manual_seed(0)
         cases = (case for case in SUITES[suite]() if re.search(arguments.cases, case.name))
-        passed &= run_suite(bridge, cases)
+        passed &= run_suite(client, cases)
     return 0 if passed else 1
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from bridge import Attrs
+from call import Attrs
 
 WARMUPS = 3
 EVICTION_BYTES = 256 << 20

@@ -7,9 +7,18 @@ if(CMAKE_SOURCE_DIR STREQUAL CMAKE_CURRENT_SOURCE_DIR)
 endif()
 
 find_package(Threads REQUIRED)
-find_package(nlohmann_json REQUIRED)
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(OpenBLAS REQUIRED IMPORTED_TARGET openblas)
+pkg_check_modules(OpenBLAS IMPORTED_TARGET openblas)
+if(NOT OpenBLAS_FOUND)
+  message(FATAL_ERROR "OpenBLAS is missing. Install libopenblas-dev (Debian and Ubuntu) or openblas "
+    "(conda-forge), or name its prefix in CMAKE_PREFIX_PATH.")
+endif()
+if(SKBUILD)
+  # The kernels set OpenBLAS to one thread, which must not reach a NumPy or PyTorch that uses it too.
+  find_library(OPENBLAS_ARCHIVE libopenblas.a HINTS ${OpenBLAS_LIBRARY_DIRS} REQUIRED)
+  set_target_properties(PkgConfig::OpenBLAS PROPERTIES INTERFACE_LINK_LIBRARIES ${OPENBLAS_ARCHIVE}
+    INTERFACE_LINK_OPTIONS LINKER:--exclude-libs,ALL)
+endif()
 
 # The value types that the kernels, the server and the client share.
 add_library(kernelserve_types SHARED
@@ -45,15 +54,17 @@ target_link_libraries(kernelserve_kernels
   PUBLIC kernelserve_types Threads::Threads
   PRIVATE PkgConfig::OpenBLAS ${CMAKE_DL_LIBS})
 
-add_library(kernelserve_harness SHARED ${harness_sources})
-target_link_libraries(kernelserve_harness
-  PUBLIC kernelserve_kernels PRIVATE nlohmann_json::nlohmann_json)
-
 set_source_files_properties(lib/cpu/row_math.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON
   COMPILE_OPTIONS "-O3;-fopenmp-simd;-fno-trapping-math;$<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed>")
 
-add_executable(kernelserve-selftest harness/main/main.cc)
-target_link_libraries(kernelserve-selftest PRIVATE kernelserve_harness)
+if(NOT SKBUILD)
+  find_package(nlohmann_json REQUIRED)
+  add_library(kernelserve_harness SHARED ${harness_sources})
+  target_link_libraries(kernelserve_harness
+    PUBLIC kernelserve_kernels PRIVATE nlohmann_json::nlohmann_json)
+  add_executable(kernelserve-selftest harness/main/main.cc)
+  target_link_libraries(kernelserve-selftest PRIVATE kernelserve_harness)
+endif()
 
 # The sources that every GPU back end compiles. Those of one vendor are named for it.
 file(GLOB_RECURSE gpu_sources ${glob} backends/gpu/*.cu lib/*.cu ops/*.cu)

@@ -7,18 +7,6 @@ endif()
 find_package(PkgConfig REQUIRED)
 pkg_check_modules(gRPC REQUIRED IMPORTED_TARGET GLOBAL grpc++)
 
-# The parts of Abseil that the server and the client's implementation use.
-find_package(absl CONFIG REQUIRED GLOBAL)
-add_library(kernelserve_abseil INTERFACE)
-target_link_libraries(kernelserve_abseil INTERFACE
-  absl::cleanup absl::flat_hash_map absl::flat_hash_set absl::function_ref absl::hash
-  absl::node_hash_map
-  absl::str_format absl::strings absl::synchronization absl::time)
-# These releases deprecate the only spelling of MutexLock that Debian's has.
-if(absl_VERSION VERSION_GREATER_EQUAL 20250814)
-  target_compile_options(kernelserve_abseil INTERFACE -Wno-deprecated-declarations)
-endif()
-
 file(GLOB protos CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} kernelserve/v1/*.proto)
 list(TRANSFORM protos REPLACE "\\.proto$" ".pb.cc" OUTPUT_VARIABLE generated_sources)
 list(TRANSFORM protos REPLACE "\\.proto$" ".pb.h" OUTPUT_VARIABLE generated_headers)

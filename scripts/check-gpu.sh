@@ -51,7 +51,12 @@ stage_memcheck() {
   sharded memcheck 900 compute-sanitizer --error-exitcode 1 "${selftest[@]}" --tier small
 }
 
-stage_speed() { step speed 1800 python3 bench/compare.py --build "$build"; }
+stage_speed() { step speed 1800 python3 bench/compare.py; }
+
+stage_local() {
+  step local 300 python3 -m pytest -q -ra client/python/tests/test_torch_local.py
+  step drop_ins 600 python3 bench/drop_ins.py
+}
 
 stage_server() {
   step e2e 200 "$build/bin/kernelserve-e2e-test"
@@ -78,7 +83,7 @@ stage_transport() {
 
 for stage in "${@:-none}"; do
   if ! declare -F "stage_$stage" >/dev/null; then
-    echo "Name stages among: kernels large memcheck speed server transport" >&2
+    echo "Name stages among: kernels large memcheck speed local server transport" >&2
     exit 2
   fi
 done

@@ -44,7 +44,7 @@ tidy_cxx() {
     return
   fi
   echo "lint: clang-tidy on C++"
-  sed -n 's/^ *"file": "\(.*\)".*/\1/p' $build/compile_commands.json | grep -v '\.pb\.cc$\|\.c$\|emulated' |
+  sed -n 's/^ *"file": "\(.*\)".*/\1/p' $build/compile_commands.json | grep -v '\.pb\.cc$\|\.c$\|emulated\|nanobind' |
     sort -u | xargs -d '\n' -P "${JOBS:-$(nproc)}" -n 1 "${TIDY[@]}" -p $build \
     --checks=-bugprone-suspicious-include || failed+=("clang-tidy on C++")
   tidy "clang-tidy on C++ outside that build" '^(client/cpp/example|tests/sanitizers)/.*\.cc$' -- \

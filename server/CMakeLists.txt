@@ -10,6 +10,10 @@ if(KERNELSERVE_NVTX_INCLUDE)
     COMPILE_DEFINITIONS KS_NVTX COMPILE_OPTIONS "-idirafter${KERNELSERVE_NVTX_INCLUDE}")
 endif()
 
+if(SKBUILD)
+  return()
+endif()
+
 find_package(nlohmann_json REQUIRED)
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 find_library(CIVETWEB_LIBRARY civetweb REQUIRED)

@@ -6,7 +6,7 @@ from functools import cache, partial
 import torch
 from torch.nn import functional
 
-from bridge import Attrs
+from call import Attrs
 from measure import Case, OwnPeer, accuracy_rule
 from suites.small import normal
 

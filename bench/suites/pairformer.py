@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch.nn import functional
 
-from bridge import Attrs
+from call import Attrs
 from measure import Case, accuracy_rule
 
 Tensors = Mapping[str, torch.Tensor]

@@ -112,6 +112,8 @@ class Engine {
   // True when half of the host budget is in use: callers that can wait, should.
   bool congested() const { return memory_.host().used() > memory_.host().limit() / 2; }
 
+  // For planning outside any job, as for a Launcher.
+  const Context& context() const { return *context_; }
   TensorStore& store() { return store_; }
   const Registry& registry() const { return registry_; }
   const DeviceInfo& device() const { return device_->info(); }

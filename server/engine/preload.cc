@@ -1,21 +1,13 @@
 #include "server/engine/preload.h"
 
 #include <algorithm>
-#include <future>
+
+#include "server/engine/await.h"
 
 namespace kernelserve::engine {
 namespace {
 
 constexpr int64_t kMaxChunkBytes = int64_t{64} << 20;
-
-template <typename T, typename Submit>
-Result<T> Await(const Submit& submit) {
-  const auto promise = std::make_shared<std::promise<Result<T>>>();
-  std::future<Result<T>> future = promise->get_future();
-  KS_RETURN_IF_ERROR(
-      submit([promise](Result<T> result) { promise->set_value(std::move(result)); }));
-  return future.get();
-}
 
 }  // namespace
 

@@ -11,6 +11,8 @@ add_test(NAME Install.TarballRunsAnywhere
   COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/tarball_test.sh ${CMAKE_BINARY_DIR})
 add_test(NAME Install.DemoPassesAndStopsItsServer
   COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/demo_test.sh ${CMAKE_BINARY_DIR})
+add_test(NAME Install.PythonKernelsInstallFromGitAndFromAWheel
+  COMMAND ${CMAKE_CURRENT_SOURCE_DIR}/wheel_test.sh ${CMAKE_BINARY_DIR} ${KERNELSERVE_PYTHON})
 
 # The tarball takes its libraries and their notices from Debian's packages.
 if(NOT gRPC_LIBDIR MATCHES "^/usr/")
@@ -19,3 +21,4 @@ endif()
 
 get_directory_property(tests TESTS)
 set_tests_properties(${tests} PROPERTIES TIMEOUT 300 WORKING_DIRECTORY ${KERNELSERVE_ROOT})
+set_tests_properties(Install.PythonKernelsInstallFromGitAndFromAWheel PROPERTIES TIMEOUT 900 COST 200)

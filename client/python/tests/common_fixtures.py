@@ -5,13 +5,22 @@ import subprocess
 import pytest
 
 from proxy import Proxy
-from support import Server, tool
+from support import PROGRAM, Server, tool
 
 
 @pytest.fixture(scope="session")
 def server(tmp_path_factory):
     with Server(tmp_path_factory.getbasetemp(), socket=True) as shared:
         yield shared
+
+
+@pytest.fixture
+def extension(monkeypatch):
+    """Puts the build's own `_kernelserve` within reach, in this process and in its children."""
+    libraries = str(PROGRAM.parents[1] / "lib")
+    monkeypatch.syspath_prepend(libraries)
+    monkeypatch.setenv("PYTHONPATH", libraries, prepend=":")
+    pytest.importorskip("_kernelserve")
 
 
 @pytest.fixture

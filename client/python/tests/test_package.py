@@ -42,7 +42,7 @@ LAYERS = [
     *("_errors", "_dtypes", "_dlpack", "_arrays", "_wire", "_steps", "_scalars", "_grad", "_files"),
     *("transport", "sharing", "_replica", "_balancer"),
     *("_target", "_tensor", "_request", "_replay", "_run", "_definition", "_binding"),
-    *("_model_folder", "_program", "_client", "_async", "_default"),
+    *("_model_folder", "_program", "_client", "local", "_default", "_async"),
     *("checkpoints", "models", "torch", "ops", "__init__"),
 ]
 
@@ -84,3 +84,13 @@ import kernelserve
 print(kernelserve.__file__, kernelserve.connect().put([7]).numpy(), "torch" in sys.modules)
 """
     assert python("-c", script, wheel) == f"{wheel}/kernelserve/__init__.py [7] False\n"
+
+
+def test_the_package_with_kernels_is_the_same_package():
+    toml = pytest.importorskip("tomllib")
+    alone, whole = (
+        toml.loads((at / "pyproject.toml").read_text())["project"] for at in (PACKAGE, ROOT)
+    )
+    assert whole.pop("version") == kernelserve.__version__
+    assert alone.pop("dynamic") == ["version"]
+    assert alone | {"description": ""} == whole | {"description": ""}

@@ -13,6 +13,7 @@
 #include <mutex>
 #include <thread>
 
+#include "kernels/backends/borrow_stream.h"
 #include "kernels/backends/cpu/parallel.h"
 #include "kernels/core/host_memory.h"
 #include "kernels/core/registry.h"
@@ -58,15 +59,10 @@ class CpuEvent final : public Event {
   Mark mark_;
 };
 
-class ThreadStream final : public CpuStream {
+// It does each piece of work at once, on the calling thread.
+class ImmediateStream : public CpuStream {
  public:
-  ThreadStream() : thread_([this](const std::stop_token& stop) { Drain(stop); }) {}
-
-  void Enqueue(std::function<void()> work) override {
-    const std::scoped_lock lock(mutex_);
-    queue_.push_back(std::move(work));
-    wake_.notify_one();
-  }
+  void Enqueue(std::function<void()> work) override { work(); }
 
   Status CopyToDevice(void* device, const void* host, int64_t bytes) override {
     return CopyOnDevice(device, host, bytes);
@@ -120,7 +116,19 @@ class ThreadStream final : public CpuStream {
     Enqueue([reached] { reached->set_value(Clock::now()); });
     return mark;
   }
+};
 
+class ThreadStream final : public ImmediateStream {
+ public:
+  ThreadStream() : thread_([this](const std::stop_token& stop) { Drain(stop); }) {}
+
+  void Enqueue(std::function<void()> work) override {
+    const std::scoped_lock lock(mutex_);
+    queue_.push_back(std::move(work));
+    wake_.notify_one();
+  }
+
+ private:
   // Finishes what is queued even after a stop request.
   void Drain(const std::stop_token& stop) {
     std::unique_lock lock(mutex_);
@@ -176,7 +184,7 @@ DeviceInfo DescribeHost() {
           .bytes_per_second = 1e10};
 }
 
-class CpuDevice final : public Device {
+class CpuDevice final : public StreamBorrower {
  public:
   const DeviceInfo& info() const override { return info_; }
 
@@ -196,6 +204,10 @@ class CpuDevice final : public Device {
 
   Result<std::unique_ptr<Stream>> CreateStream() override {
     return std::make_unique<ThreadStream>();
+  }
+
+  std::unique_ptr<Stream> Borrow(void* /*native*/) override {
+    return std::make_unique<ImmediateStream>();
   }
 
   Result<std::unique_ptr<Event>> CreateEvent() override { return std::make_unique<CpuEvent>(); }

@@ -87,7 +87,9 @@ Status LaunchNative(const void* kernel, const Grid& grid, NativeStream stream, v
     return ResourceExhausted("a launch of ", threads, " threads is slow to emulate; ",
                              kThreadLimitVariable, " is ", ThreadLimit());
   }
-  const std::string fault = RunGrid(*stream, grid, *static_cast<emulator::ThreadBody*>(*arguments));
+  // The default stream is that of the first model.
+  const emulator::Model& model = stream != nullptr ? *stream : emulator::kModels[0];
+  const std::string fault = RunGrid(model, grid, *static_cast<emulator::ThreadBody*>(*arguments));
   if (fault.empty()) return {};
   return Internal(ShortKernelName(KernelSymbol(kernel, stream)), ": ", fault);
 }

@@ -1,6 +1,7 @@
 // The GPU as a Device, and the entry point that OpenDevice looks up.
 #include <algorithm>
 
+#include "kernels/backends/borrow_stream.h"
 #include "kernels/backends/gpu/gpu_stream.h"
 #include "kernels/backends/gpu/ipc.h"
 #include "kernels/backends/gpu/vendor.h"
@@ -9,7 +10,7 @@
 namespace kernelserve::gpu {
 namespace {
 
-class GpuDevice final : public Device {
+class GpuDevice final : public StreamBorrower {
  public:
   GpuDevice(int index, DeviceInfo info) : index_(index), info_(std::move(info)), foreign_(index) {}
 
@@ -59,6 +60,10 @@ class GpuDevice final : public Device {
   }
 
   Result<std::unique_ptr<Stream>> CreateStream() override { return MakeStream(index_, info_); }
+
+  std::unique_ptr<Stream> Borrow(void* native) override {
+    return BorrowStream(index_, info_, native);
+  }
 
   Result<std::unique_ptr<Event>> CreateEvent() override { return MakeEvent(index_); }
 

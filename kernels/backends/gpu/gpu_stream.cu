@@ -137,11 +137,13 @@ class GpuEvent final : public Event {
 
 class GpuStream final : public Stream {
  public:
-  GpuStream(int device, NativeStream stream, bool pdl)
-      : device_(device), stream_(stream), pdl_(pdl) {}
+  GpuStream(int device, NativeStream stream, bool pdl, bool is_own)
+      : device_(device), stream_(stream), pdl_(pdl), is_own_(is_own) {}
   GpuStream(const GpuStream&) = delete;
   GpuStream& operator=(const GpuStream&) = delete;
-  ~GpuStream() override { (void)KS_GPU(StreamDestroy)(stream_); }
+  ~GpuStream() override {
+    if (is_own_) (void)KS_GPU(StreamDestroy)(stream_);
+  }
 
   Status CopyToDevice(void* device, const void* host, int64_t bytes) override {
     return Copy(device, host, bytes, KS_GPU(MemcpyHostToDevice));
@@ -231,6 +233,7 @@ class GpuStream final : public Stream {
   int device_;
   NativeStream stream_;
   bool pdl_;
+  bool is_own_;
 };
 
 }  // namespace
@@ -242,7 +245,12 @@ Result<std::unique_ptr<Stream>> MakeStream(int device, const DeviceInfo& info) {
   NativeStream stream = nullptr;
   KS_RETURN_IF_ERROR(Check(KS_GPU(StreamCreateWithFlags)(&stream, KS_GPU(StreamNonBlocking)),
                            "creating a stream"));
-  return std::make_unique<GpuStream>(device, stream, SupportsPdl(info));
+  return std::make_unique<GpuStream>(device, stream, SupportsPdl(info), true);
+}
+
+std::unique_ptr<Stream> BorrowStream(int device, const DeviceInfo& info, void* native) {
+  return std::make_unique<GpuStream>(device, static_cast<NativeStream>(native), SupportsPdl(info),
+                                     false);
 }
 
 Result<std::unique_ptr<Event>> MakeEvent(int device) {

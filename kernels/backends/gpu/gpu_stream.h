@@ -11,6 +11,7 @@ namespace kernelserve::gpu {
 Status SelectDevice(int index);
 
 Result<std::unique_ptr<Stream>> MakeStream(int device, const DeviceInfo& info);
+std::unique_ptr<Stream> BorrowStream(int device, const DeviceInfo& info, void* native);
 Result<std::unique_ptr<Event>> MakeEvent(int device);
 
 }  // namespace kernelserve::gpu

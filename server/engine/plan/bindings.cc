@@ -33,13 +33,14 @@ Result<Binding> BindInline(const InlineInput& input, std::span<const HostBytes> 
 }  // namespace
 
 bool Binding::is_addressable() const {
-  if (!region) return tensor != nullptr;
+  if (!region) return tensor != nullptr || address != nullptr;
   const auto start = reinterpret_cast<uintptr_t>(region->device_address());
   return start != 0 && (start + offset) % kAlignment == 0;
 }
 
 std::byte* Binding::device_address() const {
-  return tensor ? tensor->data() : region->device_address() + offset;
+  if (region) return region->device_address() + offset;
+  return tensor ? tensor->data() : address;
 }
 
 Status Binding::CheckRange() const {

@@ -13,7 +13,8 @@
 
 namespace kernelserve::engine {
 
-// At most one of `bytes`, `fill`, `tensor` and `region` is set. An inline output has none.
+// At most one of `bytes`, `fill`, `tensor`, `region` and `address` is set. An inline output has
+// none.
 struct Binding {
   TensorSpec spec;
   std::optional<HostBytes> bytes = std::nullopt;
@@ -22,6 +23,7 @@ struct Binding {
   std::shared_ptr<const Region> region = nullptr;
   uint64_t offset = 0;                          // In the region.
   std::optional<uint64_t> room = std::nullopt;  // There. The spec's size when absent.
+  std::byte* address = nullptr;                 // Device memory that a Launcher's caller owns.
 
   // A kernel can be given it where it lies, at device_address().
   bool is_addressable() const;

@@ -55,24 +55,6 @@ Result<std::vector<Binding>> InProgramOrder(const Program& program, const Given&
                          Quote(program.info.inputs[missing - bound.begin()].name), " is missing");
 }
 
-// A plan takes its values to be apart, so a tensor that it changes may reach it by one name only.
-Status CheckChanges(const Program& program, std::span<const Binding> inputs) {
-  absl::flat_hash_map<uint64_t, bool> changed;
-  for (size_t i = 0; i < inputs.size(); ++i) {
-    const auto& [name, in_place, declared, batched] = program.info.inputs[i];
-    const Tensor* const tensor = inputs[i].tensor.get();
-    if (in_place) KS_RETURN_IF_ERROR(CheckMayChange(name, tensor));
-    if (tensor == nullptr) continue;
-    const auto [known, is_new] = changed.try_emplace(tensor->id(), in_place);
-    if ((!is_new && (in_place || known->second)) ||
-        program.accesses->ConflictsWith({tensor->id(), in_place})) {
-      return InvalidArgument("input ", Quote(name), ": the program changes this tensor in place, ",
-                             "so it cannot also have it as another input or by its handle");
-    }
-  }
-  return {};
-}
-
 // What a call asks of its program, besides the inputs.
 class CallOutputs {
  public:
@@ -263,6 +245,24 @@ Status PlanStored(const Context& context, const Caller& caller, const RunRequest
 }
 
 }  // namespace
+
+// A plan takes its values to be apart, so a tensor that it changes may reach it by one name only.
+Status CheckChanges(const Program& program, std::span<const Binding> inputs) {
+  absl::flat_hash_map<uint64_t, bool> changed;
+  for (size_t i = 0; i < inputs.size(); ++i) {
+    const auto& [name, in_place, declared, batched] = program.info.inputs[i];
+    const Tensor* const tensor = inputs[i].tensor.get();
+    if (in_place) KS_RETURN_IF_ERROR(CheckMayChange(name, tensor));
+    if (tensor == nullptr) continue;
+    const auto [known, is_new] = changed.try_emplace(tensor->id(), in_place);
+    if ((!is_new && (in_place || known->second)) ||
+        program.accesses->ConflictsWith({tensor->id(), in_place})) {
+      return InvalidArgument("input ", Quote(name), ": the program changes this tensor in place, ",
+                             "so it cannot also have it as another input or by its handle");
+    }
+  }
+  return {};
+}
 
 Accesses PlannedCall::accesses() const {
   Accesses accesses;

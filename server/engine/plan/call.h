@@ -29,6 +29,9 @@ Result<PlannedCall> PlanCall(const Context& context, const Caller& caller, RunRe
 // outputs lie in scratch and are bound to nothing, so its job must copy them.
 Result<PlannedCall> PlanMerged(const Context& context, const PlannedCall& one, int64_t rows);
 
+// What the program changes in place must be resident, and bound only once.
+Status CheckChanges(const Program& program, std::span<const Binding> inputs);
+
 // Engine describes it.
 Result<std::vector<TensorSpec>> InferOutputs(const Context& context, const Program& program,
                                              const NamedSpecs& inputs);

@@ -131,34 +131,6 @@ void PlannedJob::CaptureIfDue(StreamWorker& worker) {
   });
 }
 
-std::byte* PlannedJob::AddressOf(int value, std::byte* reply) const {
-  if (value == kAbsent) return nullptr;
-  const Value* found = &plan().values[value];
-  int64_t start = 0;
-  if (found->place == Place::kView) {
-    start = found->offset;
-    found = &plan().values[found->index];
-  }
-  switch (found->place) {
-    case Place::kReply:
-      return reply + found->offset + start;
-    case Place::kTensor:
-      return found->tensor->data() + start;
-    case Place::kInput:
-      return call_.bindings.inputs[found->index].device_address() + start;
-    case Place::kOutput:
-      return call_.bindings.outputs[found->index].device_address() + start;
-    default:
-      return scratch() + found->offset + start;
-  }
-}
-
-ErrorWord* PlannedJob::ErrorWordsFor(std::byte* reply) const {
-  const ErrorWords& words = plan().words;
-  return reinterpret_cast<ErrorWord*>(words.offset ? scratch() + *words.offset
-                                                   : reply + words.reply_offset);
-}
-
 Result<bool> PlannedJob::Upload(StreamWorker& worker) {
   const ErrorWords& words = plan().words;
   bool any = words.offset.has_value();
@@ -185,17 +157,8 @@ Status PlannedJob::UploadInput(StreamWorker& worker, size_t index, std::byte* to
 
 LaunchArgs PlannedJob::Arguments(StreamWorker& worker, size_t index, std::byte* reply) const {
   const StepPlan& step = plan().steps[index];
-  ErrorWord* const own =
-      ErrorWordsFor(reply) + (step.word == kAbsent ? plan().words.spare() : step.word);
-  LaunchArgs args = {.stream = &worker.stream(),
-                     .workspace = scratch() + step.workspace_offset,
-                     .error = own,
-                     .earlier = {own - step.earlier_words, step.earlier_words},
-                     .constant_inputs = step.constant_inputs};
-  const auto address = [&](int value) { return AddressOf(value, reply); };
-  std::ranges::transform(step.inputs, args.inputs.begin(), address);
-  std::ranges::transform(step.outputs, args.outputs.begin(), address);
-  if (step.packed_offset) args.packed = scratch() + *step.packed_offset;
+  LaunchArgs args = addresses(reply).Arguments(worker.stream(), index);
+  args.constant_inputs = step.constant_inputs;
   if (step.packing != kAbsent) args.packed = memory_.packed[step.packing]->data();
   // A kernel may take packed weights to be as constant as their inputs, and these are being made.
   if (step.packed_offset || (step.packing != kAbsent && !packed_[step.packing].cached)) {

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "server/engine/plan/addresses.h"
 #include "server/engine/plan/call.h"
 #include "server/engine/schedule/job.h"
 
@@ -35,8 +36,9 @@ class PlannedJob : public Job {
   const ProgramPlan& plan() const { return *call_.plan; }
   std::byte* scratch() const { return memory_.scratch.data(); }
   // `reply` is the pinned memory of the round.
-  std::byte* AddressOf(int value, std::byte* reply = nullptr) const;
-  ErrorWord* ErrorWordsFor(std::byte* reply) const;
+  Addresses addresses(std::byte* reply) const { return {plan(), call_.bindings, scratch(), reply}; }
+  std::byte* AddressOf(int value) const { return addresses(nullptr).Of(value); }
+  ErrorWord* ErrorWordsFor(std::byte* reply) const { return addresses(reply).ErrorWords(); }
 
   // Enqueues the copies of the inputs, and clears the error words that are on the device. Returns
   // whether there was anything to do.

@@ -225,6 +225,14 @@ Result<std::shared_ptr<const Program>> FindProgram(const Context& context, Sessi
   return std::static_pointer_cast<const Program>(program);
 }
 
+Result<std::shared_ptr<const Program>> BuildProgram(const Context& context, const Caller& caller,
+                                                    ProgramRequest request) {
+  KS_RETURN_IF_ERROR(CheckStepCount(context.limits, std::ssize(request.steps)));
+  auto program = std::make_shared<Program>(context);
+  KS_RETURN_IF_ERROR(ProgramBuilder(context, caller, request, *program).Build().status());
+  return program;
+}
+
 Result<std::unique_ptr<Job>> MakeCreateProgramJob(const Context& context, Caller caller,
                                                   ProgramRequest request,
                                                   Callback<ProgramInfo> done) {

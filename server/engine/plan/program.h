@@ -45,6 +45,10 @@ struct Program final : StoredProgram {
 Result<std::shared_ptr<const Program>> FindProgram(const Context& context, Session& session,
                                                    std::string_view name);
 
+// For steps that have no constants. The program belongs to no session.
+Result<std::shared_ptr<const Program>> BuildProgram(const Context& context, const Caller& caller,
+                                                    ProgramRequest request);
+
 // Checks the names in a program. The job uploads its constants and adds it to the session.
 Result<std::unique_ptr<Job>> MakeCreateProgramJob(const Context& context, Caller caller,
                                                   ProgramRequest request,

@@ -26,6 +26,15 @@ Status MoveAll(const Region& region, Move move, int file, std::span<Byte> bytes,
 
 }  // namespace
 
+std::shared_ptr<Region> Region::OfThisProcess(uint64_t id, std::string name, bool on_device) {
+  auto region = std::make_shared<Region>();
+  region->id_ = id;
+  region->object_ = name;
+  region->info_ = {.name = std::move(name), .on_device = on_device, .bytes = int64_t{1} << 62};
+  region->data_ = reinterpret_cast<std::byte*>(kBase);  // NOLINT(performance-no-int-to-ptr)
+  return region;
+}
+
 Status Region::CopyIn(StreamWorker& worker, std::byte* device, int64_t offset,
                       int64_t bytes) const {
   if (bytes == 0) return {};

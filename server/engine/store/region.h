@@ -3,6 +3,7 @@
 
 #include <absl/synchronization/mutex.h>
 
+#include <algorithm>
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
@@ -51,6 +52,11 @@ Status CheckSealed(const FileDescriptor& file);
 // Shared by its session and by the jobs that use it. Offsets count from the region's start.
 class Region {
  public:
+  // All of this process's own memory, on the host or on the device, for a caller inside it.
+  static std::shared_ptr<Region> OfThisProcess(uint64_t id, std::string name, bool on_device);
+  // Where an address lies in such a region.
+  static uint64_t OffsetOf(uintptr_t address) { return std::max(address, kBase) - kBase; }
+
   // From the same series as tensors' ids, so that the scheduler orders its users too.
   uint64_t id() const { return id_; }
   const RegionInfo& info() const { return info_; }
@@ -70,6 +76,9 @@ class Region {
 
  private:
   friend class RegionMapper;
+
+  // Nothing is mapped below this, and a null start would mean that kernels cannot address it.
+  static constexpr uintptr_t kBase = kAlignment;
 
   Status CheckSize(int64_t end) const;
 

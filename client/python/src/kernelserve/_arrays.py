@@ -112,7 +112,7 @@ def to_numpy(value: Any, what: str) -> Array:
 
 
 @cache
-def _say_float64_once() -> None:
+def say_float64_once() -> None:
     warnings.warn("kernelserve computes float64 inputs as float32", stacklevel=1)
 
 
@@ -127,7 +127,7 @@ def _wire_dtype(given: DType, wanted: object, what: str) -> DType:
     dtype = _dtypes.parse(_STAND_INS.get(given.name, given.name))
     if wanted is None:
         if given.name == "float64":
-            _say_float64_once()
+            say_float64_once()
         return dtype
     target = _dtypes.parse(wanted)
     if target != dtype and target not in _dtypes.FLOATING:

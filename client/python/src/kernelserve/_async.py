@@ -9,11 +9,13 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from kernelserve import _errors, _grad
-from kernelserve._client import Client
+from kernelserve._client import Client, address_or_default
+from kernelserve._default import is_local
 from kernelserve._dtypes import Array
 from kernelserve._program import Program
 from kernelserve._steps import Result, Step, StepOutput, StepResult
 from kernelserve._tensor import Resident, ResidentTensor
+from kernelserve.local.client import LocalClient
 from kernelserve.sharing import cuda
 from kernelserve.transport.call import CANCELLATION, Cancellation
 
@@ -221,6 +223,9 @@ class AsyncClient:
         tensors = await _offload(self._client.preloaded)
         return {name: AsyncResidentTensor(tensor) for name, tensor in tensors.items()}
 
+    async def synchronize(self) -> None:
+        await _offload(self._client.synchronize)
+
     async def unshare(self) -> None:
         await _offload(self._client.unshare)
 
@@ -248,4 +253,5 @@ class _Connecting:
 
 def connect_async(address: str | None = None, **options: Any) -> _Connecting:
     """Gives an `AsyncClient`, under `await` or `async with`. The options are those of `Client`."""
-    return _Connecting(lambda: Client(address, **options))
+    kind = LocalClient if is_local(address) else Client
+    return _Connecting(lambda: kind(address_or_default(address), **options))

@@ -28,6 +28,10 @@ from kernelserve.transport.progress import Progress, print_progress
 T = TypeVar("T")
 
 
+def address_or_default(address: str | None) -> str:
+    return address or os.environ.get("KERNELSERVE_SERVER") or "127.0.0.1:50051"
+
+
 class Client:
     """A connection to a server or its replicas, and a session on each. Threads may share it.
 
@@ -59,15 +63,14 @@ class Client:
         session: str | None = None,
         session_idle: float = 60,
     ) -> None:
-        self.address = address or os.environ.get("KERNELSERVE_SERVER") or "127.0.0.1:50051"
+        self._begin(address_or_default(address))
+        if self.address == "local":
+            raise _errors.InvalidArgument("a local client comes from kernelserve.connect('local')")
         priority_number(priority)
         self._timeout, self._priority, self._traceparent = timeout, priority, traceparent
         self._retries = retries
         self._recordings = _replay.Recordings()
         self._shared_weights: WeakValueDictionary[int, Any] = WeakValueDictionary()  # By address.
-        self._weight_copies: dict[object, Any] = {}  # kernelserve.torch keeps its own here.
-        self._name = os.urandom(8).hex()
-        self._by_name[self._name] = self
         credentials = Credentials(token, token_file, tls_ca, client_cert, client_key)
         connections = connections or min(max((os.cpu_count() or 0) // 2, 2), 8)
         settings = Settings(
@@ -85,6 +88,13 @@ class Client:
                 message = f"the server at {self.address} did not answer in {connect_timeout:g} s"
                 raise _errors.Unavailable(message) from None
             raise
+
+    def _begin(self, address: str) -> None:
+        """What a local client has too."""
+        self.address = address
+        self._weight_copies: dict[object, Any] = {}  # kernelserve.torch keeps its own here.
+        self._name = os.urandom(8).hex()
+        self._by_name[self._name] = self
 
     @property
     def session(self) -> str:
@@ -108,6 +118,9 @@ class Client:
         """Ends the client's own sessions, which frees its tensors."""
         self._balancer.close()
         self._weight_copies.clear()
+
+    def synchronize(self) -> None:
+        """Waits for a local client's launches, and raises what they found."""
 
     def __enter__(self) -> "Client":
         return self

@@ -1,6 +1,6 @@
 """A program's steps and constants, from which it is stored on any server that needs it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -65,6 +65,13 @@ class Definition(Steps):
         # Only a server knows the last step's usual outputs.
         self._lacks_usual_outputs = not (outputs or steps[-1].outputs)
 
+    def name_usual_outputs(self, outputs_of: Callable[[str], Sequence[str]]) -> None:
+        if self._lacks_usual_outputs:
+            last = len(self.message.steps) - 1
+            for name in outputs_of(self.message.steps[last].op):
+                self.message.outputs.add(name=name, from_step={"step": last, "output": name})
+            self._lacks_usual_outputs = False
+
     def store(self, replica: Replica, call: Call) -> Stored:
         """Threads must take turns, since this writes one replica's handles into `message`."""
         session, message = replica.session, self.message
@@ -72,11 +79,7 @@ class Definition(Steps):
         def usual_outputs(position: int) -> Sequence[str]:
             return session.schema(message.steps[position].op, call).outputs
 
-        if self._lacks_usual_outputs:
-            last = len(message.steps) - 1
-            for name in usual_outputs(last):
-                message.outputs.add(name=name, from_step={"step": last, "output": name})
-            self._lacks_usual_outputs = False
+        self.name_usual_outputs(lambda op: session.schema(op, call).outputs)
         changed = {}
         for tensor, (op, name, target) in self.residents:
             if name in session.schema(op, call).in_place:

@@ -36,8 +36,13 @@ P = ParamSpec("P")
 
 
 def _client_for(inputs: Iterable[object], client: Client | None) -> Client:
-    owners = (value.client for value in inputs if isinstance(value, ResidentTensor))
-    return client or next(owners, None) or default_client()
+    if client is not None:
+        return client
+    for value in inputs:
+        if isinstance(value, ResidentTensor):
+            owner: Client = value.client
+            return owner
+    return default_client()
 
 
 def _is_differentiated(steps: Sequence[Step]) -> bool:
@@ -58,9 +63,11 @@ def _call(
 ) -> Any:
     if "outputs" in options:
         raise InvalidArgument("this function returns only `out`; pass `outputs` to Client.run")
+    client = _client_for(inputs.values(), client)
+    if "attrs" not in options and not _grad.tracked((*inputs.values(), *options.values())):
+        return client.run(op, inputs, out=out, **options)["out"]  # A local client's shortest way.
     of_request = take_request_options(options)
-    step = Step(op, inputs, out=out, **options)
-    return _run(_client_for(inputs.values(), client), step, of_request)
+    return _run(client, Step(op, inputs, out=out, **options), of_request)
 
 
 def mm(a: Any, b: Any, *, out: Any = None, **options: Any) -> Any:

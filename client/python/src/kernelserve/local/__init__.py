@@ -1,0 +1,1 @@
+"""The client of `connect("local")`, which runs the kernels in this process."""

@@ -1,0 +1,212 @@
+// Programs, and the calls that go through the engine's queue and wait for their results.
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include "embedded/objects.h"
+
+namespace kernelserve::embedded {
+namespace {
+
+using BoundInputs = std::vector<std::pair<std::string, engine::Input>>;
+
+// A Resident, or an array as (dtype, shape, address, whether that is on the device). Python keeps
+// the array alive.
+engine::Input ToInput(nb::handle value, std::vector<engine::HostBytes>& payloads) {
+  if (nb::isinstance<Resident>(value)) {
+    return engine::ResidentInput{nb::cast<const Resident&>(value).handle};
+  }
+  const TensorSpec spec = {static_cast<DType>(nb::cast<int>(value[0])), nb::cast<Shape>(value[1])};
+  Require(spec.Validate());
+  const auto address = nb::cast<uintptr_t>(value[2]);
+  if (nb::cast<bool>(value[3])) {
+    return engine::SharedTensor{spec, kDeviceRegion, engine::Region::OffsetOf(address)};
+  }
+  // NOLINTNEXTLINE(performance-no-int-to-ptr)
+  payloads.push_back({{engine::BytePiece(reinterpret_cast<std::byte*>(address), spec.bytes())}});
+  return engine::InlineInput{spec, static_cast<uint32_t>(payloads.size() - 1)};
+}
+
+engine::StepOutputInput ToStepOutput(nb::handle source) {
+  return {nb::cast<uint32_t>(source[0]), nb::cast<std::string>(source[1])};
+}
+
+// A step's input may also be a program input's name, or an earlier step's (position, output).
+engine::Step ToStep(nb::handle given, std::vector<engine::HostBytes>& payloads) {
+  engine::Step step = {.op = nb::cast<std::string>(given["op"]),
+                       .attrs = nb::cast<Attrs>(given["attrs"]),
+                       .kernel = nb::cast<std::string>(given["kernel"]),
+                       .tune = Require(engine::ParseSpace(nb::cast<std::string>(given["space"]))),
+                       .label = nb::cast<std::string>(given["label"])};
+  for (const auto [name, source] : nb::cast<nb::dict>(given["inputs"])) {
+    engine::Input& input =
+        step.inputs.emplace_back(nb::cast<std::string>(name), engine::Input()).second;
+    if (nb::isinstance<nb::str>(source)) {
+      input = engine::ProgramInput{nb::cast<std::string>(source)};
+    } else if (nb::isinstance<nb::tuple>(source) && nb::len(source) == 2) {
+      input = ToStepOutput(source);
+    } else {
+      input = ToInput(source, payloads);
+    }
+  }
+  return step;
+}
+
+void MakeSteps(Steps* self, const std::shared_ptr<Backend>& backend, const nb::list& steps,
+               const nb::list& outputs, bool is_stored) {
+  engine::ProgramRequest request;
+  for (const nb::handle step : steps) request.steps.push_back(ToStep(step, request.payloads));
+  for (const nb::handle output : outputs) {
+    request.outputs.push_back({nb::cast<std::string>(output[0]), ToStepOutput(output[1])});
+  }
+  engine::ProgramInfo info;
+  std::shared_ptr<const engine::Program> unstored;
+  if (is_stored) {
+    info = Require(WithoutGil([&] { return backend->Store(std::move(request)); }));
+  } else {
+    unstored = Require(BuildProgram(backend->context(), backend->caller(), std::move(request)));
+    info = unstored->info;
+  }
+  new (self) Steps(backend, info.handle, unstored);
+  for (const engine::ProgramInfo::Input& input : info.inputs) {
+    self->input_names.push_back(nb::cast(input.name));
+  }
+}
+
+// Each of `outputs` is a name, with whether to keep it or else (address, whether on the device).
+engine::RunRequest ToCall(const Steps& steps, const nb::dict& inputs, const nb::list& outputs) {
+  engine::RunRequest request;
+  engine::ProgramCall& call = request.call.emplace(steps.handle);
+  call.list_steps = true;
+  for (const auto [name, value] : inputs) {
+    call.inputs.emplace_back(nb::cast<std::string>(name), ToInput(value, request.payloads));
+  }
+  for (const nb::handle given : outputs) {
+    engine::OutputRequest& output = call.outputs.emplace_back(nb::cast<std::string>(given[0]));
+    const nb::object target = given[1];
+    if (nb::isinstance<nb::tuple>(target)) {
+      output.delivery = engine::Delivery::kShared;
+      output.range = {nb::cast<bool>(target[1]) ? kDeviceRegion : kHostRegion,
+                      engine::Region::OffsetOf(nb::cast<uintptr_t>(target[0]))};
+    } else {
+      output.delivery = target.is(Py_True) ? engine::Delivery::kResident : engine::Delivery::kAuto;
+    }
+  }
+  return request;
+}
+
+// Steps that are not stored run as a plain request, which times each of them.
+void WriteOut(const engine::Program& program, const engine::ProgramCall& call,
+              std::vector<engine::Step>& steps) {
+  const std::map<std::string, engine::Input> bound(call.inputs.begin(), call.inputs.end());
+  steps = program.steps;
+  for (engine::Step& step : steps) {
+    for (auto& [name, input] : step.inputs) {
+      if (const auto* open = std::get_if<engine::ProgramInput>(&input))
+        input = bound.at(open->name);
+    }
+  }
+  for (engine::OutputRequest output : call.outputs) {
+    const engine::Program::Output& source = program.outputs[program.output_indices.at(output.name)];
+    output.name = source.name;
+    steps[source.step].outputs.push_back(std::move(output));
+  }
+}
+
+// A Resident, (dtype, shape, bytes), or None for one that is in its target.
+nb::object ToPython(const std::shared_ptr<Backend>& backend, const engine::Output& output) {
+  if (const auto* info = std::get_if<engine::TensorInfo>(&output.value)) {
+    return nb::cast(new Resident(backend, *info), nb::rv_policy::take_ownership);
+  }
+  const auto* given = std::get_if<engine::InlineOutput>(&output.value);
+  if (given == nullptr) return nb::none();
+  return nb::make_tuple(static_cast<int>(given->spec.dtype), ToTuple(given->spec.shape),
+                        nb::bytearray(given->data.bytes.data(), given->data.bytes.size()));
+}
+
+// The outputs by name, the listing, the fields of a Timing, and whether a graph ran.
+nb::object ToPython(const Steps& steps, engine::RunResult result) {
+  nb::dict outputs;
+  for (const engine::Output& output : result.outputs) {
+    outputs[nb::cast(output.name)] = ToPython(steps.backend, output);
+  }
+  for (size_t i = 0; steps.unstored && i < steps.unstored->outputs.size(); ++i) {
+    const engine::Program::Output& source = steps.unstored->outputs[i];
+    for (const engine::Output& output : result.steps[source.step].outputs) {
+      if (output.name != source.name) continue;
+      outputs[nb::cast(steps.unstored->info.outputs[i])] = ToPython(steps.backend, output);
+    }
+  }
+  for (engine::StepResult& step : result.steps) step.outputs.clear();
+  const engine::Timing& t = result.timing;
+  return nb::make_tuple(
+      outputs, Listing{std::move(result.steps)},
+      nb::make_tuple(t.queue_us, t.upload_us, t.kernel_us, t.download_us, t.total_us, t.overlapped),
+      result.replayed);
+}
+
+nb::object Run(const Steps& steps, const nb::dict& inputs, const nb::list& outputs, bool profile) {
+  engine::RunRequest request = ToCall(steps, inputs, outputs);
+  request.profile = profile;
+  if (steps.unstored) WriteOut(*steps.unstored, *std::exchange(request.call, {}), request.steps);
+  return ToPython(steps,
+                  Require(WithoutGil([&] { return steps.backend->Run(std::move(request)); })));
+}
+
+class PythonLoop {
+ public:
+  PythonLoop(const Steps& steps, const nb::dict& inputs, const nb::list& outputs, uint64_t rounds,
+             std::map<std::string, std::string> carry, std::string stop)
+      : steps_(steps),
+        rounds_(steps.backend->engine(),
+                Require(steps.backend->engine().PlanLoop(
+                    steps.backend->caller(), ToCall(steps, inputs, outputs),
+                    {rounds, std::move(carry), std::move(stop)}))) {}
+  PythonLoop(const PythonLoop&) = delete;
+  PythonLoop& operator=(const PythonLoop&) = delete;
+  ~PythonLoop() { rounds_.Stop(); }
+
+  nb::object Next() {
+    auto result = Require(WithoutGil([&] { return rounds_.Next(); }));
+    return result ? ToPython(steps_, *std::move(result)) : nb::none();
+  }
+
+  void Stop() {
+    WithoutGil([&] { rounds_.Stop(); });
+  }
+
+ private:
+  const Steps& steps_;
+  Rounds rounds_;
+};
+
+nb::list OutputsOf(const Steps& steps) {
+  const std::shared_ptr<const engine::Program> program = steps.program();
+  nb::list outputs;
+  for (size_t i = 0; i < program->outputs.size(); ++i) {
+    const engine::Program::Output& source = program->outputs[i];
+    outputs.append(nb::make_tuple(program->info.outputs[i], source.step, source.name));
+  }
+  return outputs;
+}
+
+}  // namespace
+
+void BindRequests(nb::module_& module) {
+  nb::class_<Steps>(module, "Steps")
+      .def("__init__", &MakeSteps)
+      .def_ro("inputs", &Steps::input_names)
+      .def_prop_ro("outputs", &OutputsOf)
+      .def("run", &Run);
+  nb::class_<PythonLoop>(module, "Loop")
+      .def(nb::init<const Steps&, const nb::dict&, const nb::list&, uint64_t,
+                    std::map<std::string, std::string>, std::string>(),
+           nb::keep_alive<1, 2>())
+      .def("next", &PythonLoop::Next)
+      .def("stop", &PythonLoop::Stop);
+}
+
+}  // namespace kernelserve::embedded
