@@ -131,6 +131,31 @@ def test_attention(device, sent, dtype, q, kv, options):
     assert [run.steps[0].op for run in sent["Run"]] == ["attention", "attention_backward"]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("bias", [(5, 7), (2, 1, 4, 5, 7), (3, 1, 1, 7), (2, 3, 4, 5, 7)])
+def test_attention_has_a_gradient_for_its_bias(device, dtype, bias):
+    def theirs(q, k, v, bias):
+        return (q @ k.mT / 4 + bias).softmax(-1) @ v
+
+    def expanded(q, k, v, bias):
+        return remote.scaled_dot_product_attention(q, k, v, bias.expand(2, 3, 4, 5, 7))
+
+    shapes = [(2, 3, 4, 5, 16), (2, 3, 4, 7, 16), (2, 3, 4, 7, 16), bias]
+    for ours in (remote.scaled_dot_product_attention, expanded):
+        check(ours, theirs, shapes, device, dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_triangle_attention_with_rows_that_are_fully_masked(device, dtype):
+    mask = torch.arange(7) < torch.tensor([7, 0, 4, 1, 0, 6]).view(2, 3, 1, 1, 1)
+
+    def theirs(q, k, v, bias):
+        return torch.where(mask, q @ k.mT / 4 + bias, -1e9).softmax(-1) @ v
+
+    shapes = [(2, 3, 4, 5, 16), (2, 3, 4, 7, 16), (2, 3, 4, 7, 16), (2, 1, 4, 5, 7)]
+    check(lambda *t: remote.triangle_attention(*t, mask.to(device)), theirs, shapes, device, dtype)
+
+
 def attend(q, k, v, causal=False):
     """On `[...,H,S,D]`, with the last query beside the last key."""
     k, v = (t.repeat_interleave(q.shape[-3] // t.shape[-3], dim=-3) for t in (k, v))
@@ -289,6 +314,17 @@ def test_mxfp8_weights_pass_gradients_to_a_floating_factor(ks, device, dtype, la
 
     check(dense, lambda x: x @ values[1].to(x).T, [(5, 64)], device, dtype)
     check(grouped, each_expert, [(5, 64)], device, dtype)
+
+
+@pytest.mark.parametrize("is_on", [False, True])
+def test_deterministic_algorithms_avoid_the_kernel_that_sums_atomically(ks, sent, request, is_on):
+    request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
+    torch.use_deterministic_algorithms(is_on)
+    check(*OPS["flash_attn"], "cpu", torch.bfloat16)
+    check(*OPS["cross_attention"], "cpu", torch.bfloat16)
+    kind = "cpu" if ks.info()["device"]["id"].startswith("cpu") else "portable"
+    for run in sent["Run"][1::2]:
+        assert run.steps[0].kernel == (f"{run.steps[0].op}.{kind}" if is_on else "")
 
 
 def test_arrays_and_resident_tensors_are_constants(ks):

@@ -49,18 +49,26 @@ class Model(torch.nn.Module):
 
 def results(function, model, x):
     out = function(x := x.clone().requires_grad_())
-    return out, torch.autograd.grad(out.square().sum(), [x, *model.parameters()])
+    leaves = {"x": x, **dict(model.named_parameters())}
+    gradients = torch.autograd.grad(out.square().mean(), list(leaves.values()))
+    return out, dict(zip(leaves, gradients, strict=True))
 
 
 def test_a_whole_graph_compiles_for_any_size():
-    model = Model().requires_grad_(False)
+    model = Model()
     counter = needs("torch._dynamo.testing").CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=counter)
     for shape in [(2, 5, 5, 8), (3, 7, 7, 8)]:
         x = torch.randn(shape)
-        with torch.inference_mode():
-            assert_close(compiled(x), model(x))
+        assert_close(results(compiled, model, x), results(model, model, x))
     assert counter.frame_count == 1
+
+
+def test_a_graph_follows_autocast_and_inference_mode():
+    model, x = Model(), torch.randn(2, 5, 5, 8)
+    compiled = torch.compile(model, fullgraph=True, backend="eager")
+    with torch.inference_mode(), torch.autocast("cpu"):
+        assert_close(compiled(x), model(x), rtol=3e-2, atol=3e-2)
 
 
 def test_inductor_calls_the_operators():
@@ -79,7 +87,7 @@ def test_an_exported_model_is_saved_and_loaded():
     loaded = torch.export.load(io.BytesIO(file.getvalue()))
     assert operators.trimul.default in {node.target for node in loaded.graph.nodes}
     x = torch.randn(2, 6, 6, 8)
-    assert_close(loaded.module()(x), model(x))
+    assert_close(*(results(each, each, x) for each in (loaded.module(), model)))
 
 
 def test_an_accelerated_model_is_exported():
@@ -137,9 +145,11 @@ def sample(op):
 def test_opcheck(name):
     args, kwargs = sample(op := getattr(operators, name))
     names = remote.schemas.SCHEMAS[name].inputs
-    trained = remote.backward._RULES.get(name, (None, ()))[1]
+    trained = remote.backward._RULES[name][1]
     args = [
-        x if x is None else x.detach().clone().requires_grad_(role in trained)
+        x
+        if x is None
+        else x.detach().clone().requires_grad_(role in trained and x.is_floating_point())
         for x, role in zip(args, names, strict=False)
     ]
     assert set(torch.library.opcheck(op.default, args, kwargs).values()) == {"SUCCESS"}

@@ -121,9 +121,6 @@ def test_attention_refuses_what_it_cannot_do():
         remote.scaled_dot_product_attention(q, q, q, dropout_p=0.1)
     with pytest.raises(kernelserve.InvalidArgument, match="enable_gqa"):
         remote.scaled_dot_product_attention(q, k, k)
-    out = remote.scaled_dot_product_attention(q, q, q, torch.zeros(5, 5, requires_grad=True))
-    with pytest.raises(kernelserve.Unimplemented, match="no gradient for 'mask'"):
-        out.sum().backward()
 
 
 @pytest.mark.parametrize("direction", ["outgoing", "incoming"])
@@ -139,19 +136,6 @@ def test_the_cuequivariance_function(ks, device, direction, batch):
     handles = {tensor.handle for tensor in ks.tensors()}
     assert torch.equal(remote.triangle_multiplicative_update(**given), out)
     assert handles and {tensor.handle for tensor in ks.tensors()} == handles
-
-
-@pytest.mark.parametrize("is_frozen", [False, True])
-def test_training_through_trimul_is_an_error(is_frozen):
-    module = remote.TriMul.from_state_dict(make_block("boltz"), direction="outgoing")
-    x, head = torch.randn(4, 4, 8), torch.nn.Linear(8, 1)
-    if is_frozen:
-        head(module.requires_grad_(False)(x)).sum().backward()
-        x.requires_grad_()
-    out = module(x)
-    out += x
-    with pytest.raises(kernelserve.Unimplemented, match="no gradient"):
-        head(out).sum().backward()
 
 
 @pytest.mark.parametrize(

@@ -36,8 +36,6 @@ def test_triangle_attention(ks, device, dtype, tolerance):
         triangle_attention(q, k, v, bias, holes, kv_lengths=lengths)
     with pytest.raises(kernelserve.Unimplemented, match="return_aux"):
         triangle_attention(q, k, v, bias, return_aux=True)
-    with pytest.raises(kernelserve.Unimplemented, match="no gradient"):
-        triangle_attention(q, k, v, bias.requires_grad_()).sum().backward()
 
 
 def test_boltz_can_call_ours_as_cuequivariances(ks, sent, monkeypatch):
@@ -47,6 +45,14 @@ def test_boltz_can_call_ours_as_cuequivariances(ks, sent, monkeypatch):
     assert [run.steps[0].op for run in sent["Run"]].count("triangle_attention_core") == 4
 
 
+@pytest.fixture(params=[True, False], ids=["autograd", "no_grad"])
+def _either_mode(request):
+    """`attention_pair_bias` is one request without autograd, and several under it."""
+    with torch.set_grad_enabled(request.param):
+        yield
+
+
+@pytest.mark.usefixtures("_either_mode")
 @pytest.mark.parametrize("replicas", [1, 3])
 def test_attention_pair_bias_is_boltzs(ks, device, replicas):
     layer, (s, z, mask, _) = boltz2().layers[0].to(device), inputs(device=device)
@@ -61,12 +67,11 @@ def test_attention_pair_bias_is_boltzs(ks, device, replicas):
     with torch.autocast(device, torch.bfloat16):
         rounded = attention_pair_bias(s, z, mask, 3, **weights)[0]
     assert_close(rounded, expected.bfloat16(), rtol=3e-2, atol=3e-2)
-    with pytest.raises(kernelserve.Unimplemented, match="no gradient"):
-        out.sum().backward()
     with pytest.raises(kernelserve.InvalidArgument, match=r"mask is \[2, 3\]"):
         attention_pair_bias(s, z, mask[:, :3], 3, **weights)
 
 
+@pytest.mark.usefixtures("_either_mode")
 @pytest.mark.parametrize("norm_kind", ["layer_norm", "rms_norm"])
 @pytest.mark.parametrize("inf", [1e4, 1e9])
 def test_attention_pair_biass_options(ks, norm_kind, inf):

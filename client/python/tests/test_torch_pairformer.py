@@ -211,12 +211,6 @@ def test_a_restart_and_a_new_client(own_server):
         assert_close(call(model, *inputs()), expected)
 
 
-def test_training_is_refused(ks):
-    for result in accelerate(boltz2()).train()(*inputs()):
-        with pytest.raises(kernelserve.Unimplemented, match="no gradient"):
-            result.sum().backward()
-
-
 def test_a_compiled_model_breaks_its_graph_at_the_stack(calls):
     model = accelerate(boltz2())
     compiled = torch.compile(lambda *given: model(*given)[1] * 2, backend="eager")

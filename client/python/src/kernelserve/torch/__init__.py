@@ -1,7 +1,7 @@
 """PyTorch functions and modules that compute on the server.
 
-All but the Pairformer's work under autograd, with their gradients computed there too. Results are
-on the input's device. `client` defaults to `kernelserve.default_client()`.
+They work under autograd, with their gradients computed there too. Results are on the input's
+device. `client` defaults to `kernelserve.default_client()`.
 """
 
 from kernelserve.torch.acceleration import accelerate

@@ -1,5 +1,6 @@
 """Each operator's backward pass, as the steps of one request."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -32,11 +33,11 @@ class Pass:
     _placed: dict[str, object] = field(default_factory=dict)
 
     def compute(self, d_out: Tensor) -> Gradients:
-        rule, differentiable = _RULES.get(self.op, (None, ()))
+        rule, differentiable = _RULES[self.op]
         for name in self.wanted:
             if name not in differentiable or self.inputs[name].element_size() == 1:
                 raise Unimplemented(f"{self.op} has no gradient for {name!r}; detach that tensor")
-        gradients = rule(self, d_out) if rule else {}
+        gradients = rule(self, d_out)
         return {n: g.to(operands.result_dtype(self.inputs[n].dtype)) for n, g in gradients.items()}
 
     def __getitem__(self, name: str) -> object:
@@ -77,11 +78,11 @@ class Pass:
         self.step(op, inputs, **options, out_dtype=out.dtype, out=out)
         return out.view(of.shape)
 
-    def output_for(self, name: str) -> Tensor:
-        """For the gradient of an input, in the dtype in which the forward call read it."""
+    def output_for(self, name: str, dtype: torch.dtype | None = None) -> Tensor:
+        """For the gradient of an input, by default in the dtype in which it was read."""
         of = self.inputs[name]
         is_factor = self.op in SCHEMAS and name in SCHEMAS[self.op].factors
-        dtype = operands.cast_dtype(of, self.autocast if is_factor else None)
+        dtype = dtype or operands.cast_dtype(of, self.autocast if is_factor else None)
         return self.request.output(of, of.shape, dtype)
 
     def run(self) -> None:
@@ -213,18 +214,50 @@ def _repeatable_kernel(client: Client, op: str) -> str | None:
     return f"{op}.{'cpu' if client.info()['device']['id'].startswith('cpu') else 'portable'}"
 
 
-def _attention(work: Pass, d_out: Tensor) -> Gradients:
-    op, attrs = f"{work.op}_backward", dict(work.attrs)
-    if (precision := attrs.pop("precision", "none")) != "none":
-        raise Unimplemented(f"attention has no gradients with precision={precision!r}")
-    gradients = {name: work.output_for(name) for name in work.wanted}
-    out = {f"d{name}": gradient for name, gradient in gradients.items()}
-    inputs, kernel = (
-        work.all_inputs() | {"d_out": d_out},
-        _repeatable_kernel(work.request.client, op),
-    )
-    work.step(op, inputs, outputs=list(out), out=out, attrs=attrs, kernel=kernel)
+def _backward_step(
+    work: Pass, inputs: Mapping[str, object], gradients: Gradients, kernel: str | None = None
+) -> Gradients:
+    """Has the operator's backward form fill `gradients`, which are by the names of inputs."""
+    out = {(f"d{n}" if len(n) == 1 else f"d_{n}"): gradient for n, gradient in gradients.items()}
+    op = f"{work.op}_backward"
+    work.step(op, inputs, outputs=list(out), out=out, attrs=work.attrs, kernel=kernel)
     work.run()
+    return gradients
+
+
+def _attention_core(work: Pass, d_out: Tensor, kernel: str | None = None) -> Gradients:
+    gradients = {name: work.output_for(name) for name in work.wanted}
+    return _backward_step(work, work.all_inputs() | {"d_out": d_out}, gradients, kernel)
+
+
+def _attention(work: Pass, d_out: Tensor) -> Gradients:
+    work.attrs = dict(work.attrs)
+    if (precision := work.attrs.pop("precision", "none")) != "none":
+        raise Unimplemented(f"attention has no gradients with precision={precision!r}")
+    kernel = _repeatable_kernel(work.request.client, f"{work.op}_backward")
+    return _attention_core(work, d_out, kernel)
+
+
+def _norm(work: Pass, d_out: Tensor) -> Gradients:
+    inputs = {name: work[name] for name in ("x", "weight") if name in work.inputs}
+    gradients = {
+        name: work.output_for(name, None if name == "x" else torch.float32) for name in work.wanted
+    }
+    return _backward_step(work, inputs | {"d_out": d_out}, gradients)
+
+
+def _sublayer(work: Pass, d_out: Tensor) -> Gradients:
+    """The operator computes the forward pass again, and gives all weights' gradients joined."""
+    names = [name for name in SCHEMAS[work.op].inputs if "." in name and name in work.inputs]
+    sizes = [math.prod(work.inputs[name].shape) for name in names]
+    gradients = {name: work.output_for(name) for name in work.wanted if "." not in name}
+    if len(gradients) < len(work.wanted):
+        gradients["weights"] = work.request.output(d_out, [sum(sizes)], torch.float32)
+    _backward_step(work, work.all_inputs() | {"d_out": d_out}, gradients)
+    if "weights" in gradients:
+        for name, part in zip(names, gradients.pop("weights").split(sizes), strict=True):
+            if name in work.wanted:
+                gradients[name] = part.view(work.inputs[name].shape)
     return gradients
 
 
@@ -234,6 +267,13 @@ _RULES: dict[str, tuple[Callable[[Pass, Tensor], Gradients], set[str]]] = {
     "grouped_gemm": (_grouped_gemm, {"x", "w"}),
     "mm_mxfp8": (_mm_mxfp8, {"a"}),
     "grouped_gemm_mxfp8": (_grouped_gemm_mxfp8, {"x"}),
-    "attention": (_attention, {"q", "k", "v"}),
+    "attention": (_attention, {"q", "k", "v", "mask"}),
     "hstu_cross_attn": (_attention, {"q", "k", "v"}),
+    "triangle_attention_core": (_attention_core, {"q", "k", "v", "bias"}),
+    "layer_norm": (_norm, {"x", "weight", "bias"}),
+    "rms_norm": (_norm, {"x", "weight"}),
+    **{
+        op: (_sublayer, set(SCHEMAS[op].inputs) - {"mask"})
+        for op in ("trimul", "triangle_attention", "transition", "attention_pair_bias")
+    },
 }
