@@ -103,7 +103,7 @@ Result<std::optional<client::Program>> FindProgram(const Client& client, const F
 
 OpSchema SchemaOf(const client::ProgramInfo& program) {
   OpSchema schema = {.name = program.handle};
-  for (const auto& [name, in_place, spec] : program.inputs) {
+  for (const auto& [name, in_place, spec, batched] : program.inputs) {
     std::vector dtypes(kAllDTypes.begin(), kAllDTypes.end());
     if (spec) dtypes = {spec->dtype};
     schema.inputs.push_back({.name = name, .dtypes = dtypes, .in_place = in_place});

@@ -65,7 +65,6 @@ struct Limits {
   uint32_t session_tensors = 0;
   uint32_t sessions = 0;
   uint32_t steps = 0;
-  std::optional<int64_t> batch_axis = std::nullopt;
   uint32_t rank = 0;
   double request_seconds = 0;
   double session_idle_seconds = 0;
@@ -119,6 +118,7 @@ struct ProgramInfo {
   std::vector<Input> inputs = {};  // In the order of their first use.
   std::vector<std::string> outputs = {};
   uint32_t steps = 0;
+  std::optional<int64_t> batch_axis = std::nullopt;
 };
 
 struct RegionInfo {
