@@ -74,7 +74,7 @@ class Conversation {
   explicit Conversation(const std::string& script) {
     std::array<int, 2> ends{};
     EXPECT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()), 0);
-    link_.emplace(FileDescriptor(ends[0]), "peer", TlsContext());
+    link_.emplace(FileDescriptor(ends[0]), "peer", nullptr);
     peer_ = FileDescriptor(ends[1]);
     Say(Frame(4, 0, 0) + Frame(4, 1, 0));  // Its settings, and its acknowledgement of the link's.
     EXPECT_TRUE(IsOk(link_->Handshake({})));
