@@ -191,7 +191,10 @@ def wait_until(condition, process=None):
 
 
 def free_address():
+    """Leaves the port in TIME_WAIT, so that for a minute only a server that names it can get it."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
+        with socket.create_connection(listener.getsockname()):
+            listener.accept()[0].close()
         return f"127.0.0.1:{listener.getsockname()[1]}"
 
 
