@@ -117,7 +117,9 @@ def time_lone_caller(args: argparse.Namespace, address: str) -> None:
             timing = model(inputs).timing
             around_kernel[name].append(timing.total_us - timing.kernel_us)
 
-        times = medians({name: partial(call, name, ks.model(name)) for name in MODELS}, args.repeats)
+        times = medians(
+            {name: partial(call, name, ks.model(name)) for name in MODELS}, args.repeats
+        )
         print(f"a lone caller of {ks.info()['device']['name']}, median µs")
     print(f"{'':8}{'call':>12}{'server, less the kernel':>26}")
     for name in MODELS:

@@ -8,7 +8,9 @@ from support import Server
 
 def pytest_collection_modifyitems(items):
     """The asyncio client puts the same bytes on the wire as the blocking one, so skips proxies."""
-    is_repeat = re.compile(r"(?=.*asyncio)(\[.*(nginx|haproxy)|test_tls\.py:(?!:test_mutual))").search
+    is_repeat = re.compile(
+        r"(?=.*asyncio)(\[.*(nginx|haproxy)|test_tls\.py:(?!:test_mutual))"
+    ).search
     items[:] = [item for item in items if not is_repeat(item.nodeid)]
 
 

@@ -70,7 +70,7 @@ def test_the_server_starts_and_passes_its_probes_with_the_pods_settings(
             request = container[probe]["httpGet"]
             assert variables["KERNELSERVE_METRICS_LISTEN"].endswith(f":{ports[request['port']]}")
             assert server.get(request["path"])[0] == 200
-        assert len(server.log("model")) == (1 if variant == "cpu" else 0)
+        assert len(server.log("model")) == (2 if variant == "cpu" else 0)
         if variant != "cpu":
             assert server.metrics()["resident_tensors"] == (2 if variant == "everything" else 0)
 

@@ -122,7 +122,10 @@ def test_models_are_served_by_name_among_stray_files(serving, served):
 
 @pytest.mark.parametrize(("version", "batch_axis"), zip(VERSIONS, [None, 0], strict=True))
 def test_a_folder_of_each_version_gives_the_results_that_it_always_has(served, version, batch_axis):
-    recorded, model = json.loads(version.with_suffix(".json").read_text()), served.model(version.name)
+    recorded, model = (
+        json.loads(version.with_suffix(".json").read_text()),
+        served.model(version.name),
+    )
     result = model(ids=np.array(recorded["ids"], np.int32), scale=0.5)
     assert model.batch_axis == batch_axis
     assert list(result) == ["logits", "hidden"]

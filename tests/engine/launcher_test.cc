@@ -106,7 +106,8 @@ TEST_F(LauncherTest, ABadValueFailsTheNextCallOnceAndNamesItsOwn) {
   rig_.ops.Open();
   ASSERT_TRUE(Ok(stream_->Synchronize()));
   EXPECT_TRUE(Failed(Launch({Unary("copy", Named("x"))}, {Own(w_)}, &out_),
-                     StatusCode::kInvalidArgument, "the earlier call at line 2: check: x[1] is -7"));
+                     StatusCode::kInvalidArgument,
+                     "the earlier call at line 2: check: x[1] is -7"));
   EXPECT_EQ(rig_.device->launches, 3);
   for (int call = 0; call < 3; ++call) {
     EXPECT_TRUE(Ok(Launch({Unary("check", Named("x"))}, {Own(x_)}, &out_)));

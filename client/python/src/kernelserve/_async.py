@@ -187,9 +187,17 @@ class AsyncClient:
         return result
 
     async def program(
-        self, steps: Sequence[Step], *, outputs: Mapping[str, Step | StepOutput] | None = None, batch_axis: int | None = None
+        self,
+        steps: Sequence[Step],
+        *,
+        outputs: Mapping[str, Step | StepOutput] | None = None,
+        batch_axis: int | None = None,
     ) -> AsyncProgram:
-        return AsyncProgram(await _offload(lambda: self._client.program(steps, outputs=outputs, batch_axis=batch_axis)))
+        return AsyncProgram(
+            await _offload(
+                lambda: self._client.program(steps, outputs=outputs, batch_axis=batch_axis)
+            )
+        )
 
     async def model(self, name: str) -> AsyncProgram:
         return AsyncProgram(await _offload(lambda: self._client.model(name)))

@@ -38,6 +38,7 @@ class Client:
     Times are in seconds. A `timeout` covers a whole call, its transfers and retries included.
     """
 
+    address: str
     is_local = False  # Whether the kernels run in this process, with no server.
     # A traced graph can hold text, but no client, so kernelserve.torch finds one by its name.
     _by_name: ClassVar[WeakValueDictionary[str, "Client"]] = WeakValueDictionary()
@@ -165,7 +166,11 @@ class Client:
         return result
 
     def program(
-        self, steps: Sequence[Step], *, outputs: Mapping[str, Step | StepOutput] | None = None, batch_axis: int | None = None
+        self,
+        steps: Sequence[Step],
+        *,
+        outputs: Mapping[str, Step | StepOutput] | None = None,
+        batch_axis: int | None = None,
     ) -> Program:
         """Stores steps on the server, to be called many times. Each call binds their `Input`s.
 

@@ -36,7 +36,11 @@ class Definition(Steps):
     """`message` is a CreateProgramRequest. Arrays are copied, into `payloads` or `residents`."""
 
     def __init__(
-        self, client: Any, steps: Sequence[Step], outputs: Mapping[str, Step | StepOutput] | None, batch_axis: int | None = None
+        self,
+        client: Any,
+        steps: Sequence[Step],
+        outputs: Mapping[str, Step | StepOutput] | None,
+        batch_axis: int | None = None,
     ) -> None:
         steps = [] if isinstance(steps, Step) else list(steps)
         if not steps or not all(isinstance(step, Step) for step in steps):

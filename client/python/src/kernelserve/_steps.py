@@ -20,7 +20,12 @@ class Input:
     """
 
     def __init__(
-        self, name: str, dtype: object = None, shape: Sequence[int | None] | None = None, *, batched: bool = True
+        self,
+        name: str,
+        dtype: object = None,
+        shape: Sequence[int | None] | None = None,
+        *,
+        batched: bool = True,
     ) -> None:
         if not (isinstance(name, str) and name):
             raise InvalidArgument(f"an Input's name is {name!r}; expected some text")
