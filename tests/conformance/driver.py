@@ -49,7 +49,8 @@ class Driver:
     async def connect(self, address, *options):
         if self._kind == "grpcio":
             address = re.sub(r"(^|,)(?=\d)", r"\1ipv4:", address)
-            sockets.IS_SUPPORTED = not address.startswith("localhost")  # `ipv4:` takes no name.
+            # `ipv4:` was put only before a bare number.
+            sockets.IS_SUPPORTED = not address.startswith(("localhost", "tls://"))
         types = {"retries": int, "timeout": float, "session_idle": float}
         pairs = (option.split("=") for option in options)
         connect = kernelserve.connect_async if self._kind == "asyncio" else kernelserve.connect

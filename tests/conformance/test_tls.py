@@ -63,6 +63,8 @@ def test_a_good_certificate_is_accepted(client, proxy, keys, tmp_path, certifica
         ("localhost", "127.0.0.1", "ca", "ip address mismatch"),
         ("by-dns", "localhost", "ca", "hostname mismatch"),
         ("common-and-ip", "localhost", "ca", "hostname mismatch"),
+        ("common-and-id", "localhost", "ca", "hostname mismatch"),
+        ("second-common", "localhost", "ca", "hostname mismatch"),
         ("next-server", "127.0.0.1", "ca", "unable to get local issuer"),
         ("server", "127.0.0.1", "localhost", "unable to get local issuer"),
         ("server", "tls://127.0.0.1", None, ""),
@@ -81,6 +83,10 @@ def test_a_peer_without_http2_or_tls_is_sent_nothing(client, server, proxy, keys
     options = f"token={TOKEN} tls_ca={keys}/ca.pem"
     with tls_tunnel(proxy.address, tmp_path, keys, alpn="") as address:
         assert_refused(client, f"connect {address} {options}", "does not offer http/2")
+    if client.kind not in THROUGH_GRPC:  # Its list of ciphers differs between its versions.
+        weak = "alpn h2 ssl-max-ver TLSv1.2 ciphers ECDHE-ECDSA-AES128-SHA256"
+        with tls_tunnel(proxy.address, tmp_path, keys, alpn=weak) as address:
+            assert_refused(client, f"connect {address} {options}", "handshake failure")
     assert not proxy.calls
     assert_refused(client, f"connect {server.address} {options}", "tls")
 

@@ -43,6 +43,8 @@ def keys(tmp_path_factory):
         ("localhost", "ca", "/CN=server", "DNS:localhost"),
         ("only-common", "ca", "/CN=localhost", None),
         ("common-and-ip", "ca", "/CN=localhost", "IP:127.0.0.1"),
+        ("common-and-id", "ca", "/CN=localhost", "RID:1.2.3"),
+        ("second-common", "ca", "/CN=other/CN=localhost", None),
         ("middle-ca", "ca", "/CN=middle-ca", None),
         ("far-server", "middle-ca", "/CN=server", "IP:127.0.0.1"),
         ("self-signed", None, "/CN=test", "IP:127.0.0.1"),

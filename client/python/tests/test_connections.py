@@ -1,7 +1,9 @@
 """The package's own HTTP/2."""
 
 import logging
+import signal
 import socket
+import ssl
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -164,6 +166,37 @@ def test_a_transfer_goes_on_all_connections_and_outlasts_a_pause(either_server, 
         assert len(seen) == 2 and not endpoint(ks)._channels._open
         with either_server.frozen(), pytest.raises(kernelserve.DeadlineExceeded):
             ks.run("add", PAIR, timeout=0.1)
+
+
+def test_a_broken_connection_raises_no_sigpipe(either_server):
+    caught = []
+    with kernelserve.Client(either_server.address) as ks:
+        connection = endpoint(ks).pool._idle[0]
+        connection.cancel()
+        before = signal.signal(signal.SIGPIPE, lambda number, _: caught.append(number))
+        try:
+            with pytest.raises(ConnectionError):
+                connection._write(b"more")
+            assert_same(ks.run("add", PAIR)["out"], X + X)
+        finally:
+            signal.signal(signal.SIGPIPE, before)
+    assert not caught and signal.SIGPIPE not in signal.pthread_sigmask(signal.SIG_BLOCK, ())
+
+
+def test_slow_tls_records_do_not_outlast_the_deadline(tmp_path, tls_flags, monkeypatch):
+    def slowly(tls, size, into=None):
+        if into is None:
+            return read(tls, size)
+        sizes.append(size)
+        time.sleep(0.01)
+        return read(tls, min(size, 1024), into)
+
+    read, sizes, x = ssl.SSLSocket.read, [], normal(1 << 16)
+    with Server(tmp_path, *tls_flags) as server, kernelserve.Client(server.address) as ks:
+        monkeypatch.setattr(ssl.SSLSocket, "read", slowly)
+        with pytest.raises(kernelserve.DeadlineExceeded):
+            ks.run("copy", {"x": x}, timeout=0.3)
+    assert len(sizes) <= 31
 
 
 def test_a_server_of_another_protocol_is_unavailable(bound_socket):

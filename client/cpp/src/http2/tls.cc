@@ -1,5 +1,6 @@
 #include "client/cpp/src/http2/tls.h"
 
+#include <absl/strings/match.h>
 #include <openssl/err.h>
 #include <openssl/pem.h>
 #include <openssl/ssl.h>
@@ -18,6 +19,7 @@ namespace {
 constexpr size_t kTlsBufferBytes = 256 << 10;  // Each way. It stays in a core's own cache.
 constexpr size_t kGatheredBytes = 4 << 10;     // A smaller piece is cheaper to copy than to seal.
 constexpr std::array<uint8_t, 3> kAlpnHttp2 = {2, 'h', '2'};
+constexpr const char* kTls12Ciphers = "ECDHE+AESGCM:ECDHE+CHACHA20";  // As HTTP/2 demands.
 
 // Empties this thread's queue of errors, which gRPC and the application read too.
 std::string TakeOpenSslError() {
@@ -76,19 +78,24 @@ Status ShowCertificate(SSL_CTX* context, const TlsFiles& files) {
                          key ? "not that of the client certificate" : "encrypted or damaged");
 }
 
-// OpenSSL tries the common name unless there is a DNS name, and gRPC unless there is any.
-bool HasOnlyOtherNames(const X509* certificate) {
+// OpenSSL tries each common name unless there is a DNS name. gRPC tries only the first, and only if
+// there is no alternative name of any kind.
+bool ReliesOnWrongCommonName(const X509* certificate, const std::string& host) {
   const std::shared_ptr<GENERAL_NAMES> names(
       static_cast<GENERAL_NAMES*>(
           X509_get_ext_d2i(certificate, NID_subject_alt_name, nullptr, nullptr)),
       GENERAL_NAMES_free);
-  bool has_other = false;
-  for (int i = 0; i < sk_GENERAL_NAME_num(names.get()); ++i) {
-    const int kind = sk_GENERAL_NAME_value(names.get(), i)->type;
-    if (kind == GEN_DNS) return false;
-    has_other = has_other || kind == GEN_IPADD || kind == GEN_URI || kind == GEN_EMAIL;
+  const int count = sk_GENERAL_NAME_num(names.get());
+  for (int i = 0; i < count; ++i) {
+    if (sk_GENERAL_NAME_value(names.get(), i)->type == GEN_DNS) return false;
   }
-  return has_other;
+  if (count > 0) return true;
+  const X509_NAME* const subject = X509_get_subject_name(certificate);
+  const int first = X509_NAME_get_index_by_NID(subject, NID_commonName, -1);
+  if (X509_NAME_get_index_by_NID(subject, NID_commonName, first) < 0) return false;
+  const ASN1_STRING* const name = X509_NAME_ENTRY_get_data(X509_NAME_get_entry(subject, first));
+  return !absl::EqualsIgnoreCase(host, {reinterpret_cast<const char*>(ASN1_STRING_get0_data(name)),
+                                        static_cast<size_t>(ASN1_STRING_length(name))});
 }
 
 std::string HostOfAuthority(std::string_view authority) {
@@ -106,14 +113,17 @@ Result<TlsContext> NewTlsContext(const TlsFiles& files) {
   if (context == nullptr) return Internal("cannot start TLS: ", TakeOpenSslError());
   SSL_CTX_set_min_proto_version(context, TLS1_2_VERSION);
   SSL_CTX_set_verify(context, SSL_VERIFY_PEER, nullptr);
-  // As in gRPC, a trusted certificate need be no root.
-  X509_VERIFY_PARAM_set_flags(SSL_CTX_get0_param(context), X509_V_FLAG_PARTIAL_CHAIN);
+  if (SSL_CTX_set_cipher_list(context, kTls12Ciphers) != 1) {
+    return Internal("cannot start TLS: ", TakeOpenSslError());
+  }
   SSL_CTX_set_options(context, SSL_OP_NO_RENEGOTIATION);
   if (SSL_CTX_set_alpn_protos(context, kAlpnHttp2.data(), kAlpnHttp2.size()) != 0) {
     throw std::bad_alloc();
   }
   if (!files.certificate.empty()) KS_RETURN_IF_ERROR(ShowCertificate(context, files));
   if (files.ca.empty()) return TrustSystemRoots(context) ? made : TlsContext();
+  // As in gRPC, a certificate of the CA file need be no root.
+  X509_VERIFY_PARAM_set_flags(SSL_CTX_get0_param(context), X509_V_FLAG_PARTIAL_CHAIN);
   const auto trust = [&](X509* certificate, int) {
     return X509_STORE_add_cert(SSL_CTX_get_cert_store(context), certificate) == 1;
   };
@@ -246,7 +256,7 @@ Status TlsSession::CheckPeer() {
   }
   const X509* const certificate = SSL_get0_peer_certificate(ssl_.get());
   if (certificate == nullptr) return Fail("the peer has no certificate");
-  if (!host_is_number_ && HasOnlyOtherNames(certificate)) {
+  if (!host_is_number_ && ReliesOnWrongCommonName(certificate, host_)) {
     return Fail(X509_verify_cert_error_string(X509_V_ERR_HOSTNAME_MISMATCH));
   }
   return {};

@@ -81,6 +81,7 @@ class Credentials:
     def for_tls(self) -> Tls:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
         context.set_alpn_protocols(["h2"])
+        context.set_ciphers("ECDHE+AESGCM:ECDHE+CHACHA20")  # For TLS 1.2, as HTTP/2 demands.
         context.options |= ssl.OP_NO_RENEGOTIATION
         context.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN  # As in gRPC, a CA need be no root.
         ca = self._ca or ssl.get_default_verify_paths().cafile

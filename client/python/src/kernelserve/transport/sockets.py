@@ -14,6 +14,7 @@ _CONNECT_SECONDS = 2.0
 _TICK_SECONDS = 1.0  # How often a wait looks at the deadline.
 _PING_TICKS, _DEAD_TICKS = 30, 90  # As gRPC's keepalive is set.
 _BUFFER_BYTES = 16 << 10
+_NO_SIGPIPE = getattr(socket, "MSG_NOSIGNAL", 0)  # A program may have turned the signal on again.
 
 
 def _connect(address: Address, seconds: float) -> socket.socket:
@@ -95,7 +96,7 @@ class Socket:
         self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_SNDTIMEO, time)
 
     def _send(self, data: bytes | memoryview) -> int:
-        return self._socket.send(data)
+        return self._socket.send(data, _NO_SIGPIPE)
 
     def _receive_into(self, target: memoryview) -> int:
         return self._socket.recv_into(target, 0, socket.MSG_WAITALL)

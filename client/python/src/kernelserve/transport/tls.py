@@ -1,8 +1,12 @@
 """A `Socket` over TLS, which accepts the servers that gRPC accepts."""
 
+import ipaddress
 import select
+import signal
 import ssl
+import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from kernelserve.transport.address import Address
@@ -10,9 +14,8 @@ from kernelserve.transport.sockets import Socket
 
 # Python reports nothing of a write until all of it has left, so a larger one could seem stalled.
 _MOST_WRITE_BYTES = 256 << 10
-_MOST_READ_BYTES = 256 << 10  # Between two looks at the deadline.
+_MOST_READ_BYTES = 256 << 10
 _CLOSED = (ssl.SSLEOFError, ssl.SSLZeroReturnError, ssl.SSLSyscallError)
-_NAME_KINDS = {"DNS", "IP Address", "URI", "email"}
 
 
 class TlsFailed(ConnectionError):
@@ -20,6 +23,36 @@ class TlsFailed(ConnectionError):
 
     def __init__(self, cause: str) -> None:
         super().__init__(f"TLS failed: {cause}")
+
+
+def _relies_on_wrong_common_name(certificate: Any, host: str) -> bool:
+    """OpenSSL tries each common name unless there is a DNS name.
+
+    gRPC tries only the first, and only if there is no alternative name of any kind.
+    """
+    with suppress(ValueError):
+        ipaddress.ip_address(host)
+        return False
+    if kinds := {kind for kind, _ in certificate.get("subjectAltName", ())}:
+        return "DNS" not in kinds
+    names = [name for part in certificate["subject"] for key, name in part if key == "commonName"]
+    return len(names) > 1 and names[0].lower() != host.lower()
+
+
+def _without_sigpipe(work: Callable[..., Any], *arguments: object) -> Any:
+    """OpenSSL writes without MSG_NOSIGNAL, even in a read, and a program may have SIGPIPE on."""
+    pipe = signal.SIGPIPE
+    if signal.getsignal(pipe) == signal.SIG_IGN or pipe in signal.pthread_sigmask(
+        signal.SIG_BLOCK, ()
+    ):
+        return work(*arguments)
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, [pipe])
+        return work(*arguments)
+    finally:
+        if pipe in signal.sigpending():
+            signal.sigwait([pipe])
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [pipe])
 
 
 class TlsSocket(Socket):
@@ -36,7 +69,8 @@ class TlsSocket(Socket):
         context: ssl.SSLContext,
     ) -> None:
         super().__init__(address, remaining, ping)
-        self._name, self._can_write = address.server_name.removesuffix("."), True
+        self._can_write = True
+        self._name = address.server_name.partition("%")[0].removesuffix(".")  # Less an IPv6 zone.
         self._socket = context.wrap_socket(
             self._socket, server_hostname=self._name, do_handshake_on_connect=False
         )
@@ -51,11 +85,7 @@ class TlsSocket(Socket):
         self._wait(False, shake)
         if self._socket.selected_alpn_protocol() != "h2":
             raise TlsFailed("the peer does not offer HTTP/2")
-        # OpenSSL tries the common name unless there is a DNS name, and gRPC unless there is any.
-        certificate: Any = self._socket.getpeercert()
-        kinds = {kind for kind, _ in certificate.get("subjectAltName", ())} & _NAME_KINDS
-        is_number = ":" in self._name or self._name.replace(".", "").isdecimal()
-        if kinds and "DNS" not in kinds and not is_number:
+        if _relies_on_wrong_common_name(self._socket.getpeercert(), self._name):
             raise TlsFailed(f"Hostname mismatch, certificate is not valid for {self._name!r}")
 
     def _arm(self, seconds: float) -> None:
@@ -74,11 +104,14 @@ class TlsSocket(Socket):
 
     def _receive_into(self, target: memoryview) -> int:
         """Each read gives one record of 16 KiB. All threads' loops share the GIL, so it is bare."""
-        read, done = self._socket.read, 0
+        read, now, done = self._socket.read, time.monotonic, 0
         size = min(len(target), _MOST_READ_BYTES)
+        end = now() + self._armed  # Each record could take that long, and the deadline pass.
         try:
             while done < size and (count := read(size - done, target[done:])):
                 done += count  # type: ignore[operator]
+                if now() > end:
+                    break
         except TimeoutError:
             if not done:
                 raise
@@ -90,13 +123,14 @@ class TlsSocket(Socket):
         self._armed = 0
         self._arm(0)
         try:
-            return self._socket.recv(size)
+            waiting: bytes = _without_sigpipe(self._socket.recv, size)
         except ssl.SSLWantReadError:  # Part of a record, or one that holds no data.
             return None
+        return waiting
 
     def _wait(self, may_ping: bool, move: Callable[..., Any], *arguments: object) -> Any:
         try:
-            return super()._wait(may_ping, move, *arguments)
+            return _without_sigpipe(super()._wait, may_ping, move, *arguments)
         except _CLOSED:
             raise ConnectionResetError("the connection was closed") from None
         except ssl.SSLCertVerificationError as error:
