@@ -1,6 +1,6 @@
 """Runs our kernels on PyTorch's tensors in this process, so that one method times both."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import kernelserve
@@ -33,13 +33,14 @@ class Call:
         attrs: Attrs,
         kernel: str = "",
         out: torch.Tensor | None = None,
+        outputs: Sequence[str] | None = None,
     ) -> None:
         self._client, self._op = client, op
         self._inputs = {name: tensor.contiguous() for name, tensor in inputs.items()}
         # Only a resident tensor can be changed in place.
         changed = {each["name"] for each in client.ops()[op]["inputs"] if each["in_place"]}
         self._inputs |= {name: client.put(inputs[name]) for name in changed & inputs.keys()}
-        self._options = {"attrs": attrs, "kernel": kernel}
+        self._options = {"attrs": attrs, "kernel": kernel, "outputs": outputs}
         first = client.run(op, self._inputs, out=out, **self._options)
         self.kernel: str = first.kernel + (f":{first.config}" if first.config else "")
         self.flops, self.bytes, self.scratch_bytes = first.cost

@@ -20,7 +20,7 @@ import kernelserve
 import torch
 
 from call import Call, configs, open_device
-from measure import Case, OwnPeer, time_alternating, time_launches
+from measure import Case, OwnPeer, row, time_alternating, time_launches
 
 Suite = Callable[[], Iterable[Case]]
 HERE = Path(__file__).resolve().parent
@@ -46,10 +46,6 @@ def parse_arguments() -> argparse.Namespace:
     for suite in set(arguments.suites) - set(SUITES):
         parser.error(f"unknown suite {suite!r}; the suites are {', '.join(SUITES)}")
     return arguments
-
-
-def row(cells: Iterable[object]) -> None:
-    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
 
 
 class Table:

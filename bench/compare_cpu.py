@@ -9,8 +9,7 @@ import os
 import re
 import statistics
 import sys
-import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -19,11 +18,9 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from call import Call, open_device
-from compare import row
-from measure import Case, OwnPeer, accuracy_rule
+from measure import Case, OwnPeer, accuracy_rule, row, time_in_turns
 from suites import trimul
 
-TURNS = 4
 CHECKED_ROWS = slice(None, None, 61)
 THREAD_SETTINGS = [f"{name}_NUM_THREADS" for name in ("OMP", "MKL", "OPENBLAS")]
 
@@ -90,29 +87,6 @@ SUITES: dict[str, Callable[[], Iterator[Case]]] = {
     "attention_bf16": partial(attention_cases, torch.bfloat16),
     "trimul": trimul_cases,
 }
-
-
-def wait_until_idle() -> None:
-    """A library's threads spin for a while after a call, and would slow the next one's."""
-    pause = 0.02
-    for _ in range(25):
-        used = time.process_time()
-        time.sleep(pause)
-        if time.process_time() - used < pause / 10:
-            return
-
-
-def time_in_turns(runs: Sequence[Callable[[], object]]) -> list[float]:
-    """Each run's best time in ms, since other work on the machine only ever adds to one."""
-    times: list[list[float]] = [[] for _ in runs]
-    for _ in range(TURNS):
-        for run, taken in zip(runs, times, strict=True):
-            wait_until_idle()
-            for _ in range(2):  # The first also wakes the threads.
-                start = time.perf_counter()
-                run()
-                taken.append(1e3 * (time.perf_counter() - start))
-    return [min(taken) for taken in times]
 
 
 def run_suite(client: Any, cases: Iterator[Case]) -> bool:

@@ -1,8 +1,9 @@
-"""The one timing method, and the check that comes before it."""
+"""The timing methods for a GPU and for the CPU, and the check that comes before them."""
 
 import re
 import statistics
-from collections.abc import Callable, Mapping, Sequence
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -47,6 +48,10 @@ class Case:
     out: torch.Tensor | None = None
 
 
+def row(cells: Iterable[object]) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
 def random_tensor(*shape: int) -> torch.Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
 
@@ -72,6 +77,29 @@ def time_alternating(runs: Sequence[Callable[[], object]], samples: int) -> list
         1e3 * statistics.median(start.elapsed_time(end) for start, end in taken[WARMUPS:])
         for taken in events
     ]
+
+
+def wait_until_idle() -> None:
+    """A library's threads spin for a while after a call, and would slow the next one's."""
+    pause = 0.02
+    for _ in range(25):
+        used = time.process_time()
+        time.sleep(pause)
+        if time.process_time() - used < pause / 10:
+            return
+
+
+def time_in_turns(runs: Sequence[Callable[[], object]], turns: int = 4) -> list[float]:
+    """Each run's best time in ms on the CPU, since other work on the machine only adds to one."""
+    times: list[list[float]] = [[] for _ in runs]
+    for _ in range(turns):
+        for run, taken in zip(runs, times, strict=True):
+            wait_until_idle()
+            for _ in range(2):  # The first also wakes the threads.
+                start = time.perf_counter()
+                run()
+                taken.append(1e3 * (time.perf_counter() - start))
+    return [min(taken) for taken in times]
 
 
 def time_launches(run: Callable[[], object], samples: int = 5) -> list[tuple[str, float]]:

@@ -5,7 +5,6 @@ It needs pyarrow, and the openssl command for a certificate.
 """
 
 import argparse
-import json
 import multiprocessing
 import os
 import statistics
@@ -13,9 +12,7 @@ import subprocess
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
@@ -27,6 +24,7 @@ from numpy.typing import NDArray
 from pyarrow import flight
 
 from python_timing import Work, medians, through_grpcio
+from servers import make_certificate, serving
 
 BATCH_BYTES = 2 << 20  # As our chunks.
 SCHEMA = pa.schema([("x", pa.int64())])
@@ -97,25 +95,6 @@ class Flight:
     def check(self) -> None:
         if self.download() != self._parts:
             raise SystemExit("Flight's download differs from its upload")
-
-
-@contextmanager
-def serving(program: str, pem: Path | None) -> Iterator[dict[str, Any]]:
-    """Gives the line of our server's ready file."""
-    with tempfile.TemporaryDirectory() as folder:
-        ready = Path(folder, "ready")
-        command = [program, "serve", "--listen=127.0.0.1:0", "--metrics-listen=off"]
-        command += [f"--ready-file={ready}", "--log-calls=none"]
-        command += [f"--tls-cert={pem}", f"--tls-key={pem}"] if pem else []
-        with subprocess.Popen(command) as process:
-            try:
-                while not ready.exists():
-                    if process.poll() is not None:
-                        raise SystemExit("the server did not start")
-                    time.sleep(0.05)
-                yield json.loads(ready.read_text())
-            finally:
-                process.terminate()
 
 
 def cpu_seconds(pid: int) -> float:
@@ -191,10 +170,7 @@ def main() -> None:
 
     print(f"{args.mib} MiB on {args.connections} connections, Arrow {pa.__version__}")
     with tempfile.TemporaryDirectory() as folder:
-        pem = Path(folder, "pem")
-        new = "openssl req -x509 -nodes -newkey ec -pkeyopt ec_paramgen_curve:P-256 -subj /CN=bench"
-        new += " -addext subjectAltName=IP:127.0.0.1 -keyout -"
-        pem.write_bytes(subprocess.run(new.split(), check=True, capture_output=True).stdout)
+        pem = make_certificate(folder)
         measure(args, None)
         measure(args, pem)
         transport = Path(args.program).with_name("kernelserve-transport")

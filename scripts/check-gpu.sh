@@ -53,6 +53,8 @@ stage_memcheck() {
 
 stage_speed() { step speed 1800 python3 bench/compare.py; }
 
+stage_cliffs() { step cliffs 560 python3 bench/cliffs.py --seed "${SEED:-0}"; }
+
 stage_local() {
   step local 300 python3 -m pytest -q -ra client/python/tests/test_torch_local.py
   step drop_ins 600 python3 bench/drop_ins.py
@@ -83,7 +85,7 @@ stage_transport() {
 
 for stage in "${@:-none}"; do
   if ! declare -F "stage_$stage" >/dev/null; then
-    echo "Name stages among: kernels large memcheck speed local server transport" >&2
+    echo "Name stages among: kernels large memcheck speed cliffs local server transport" >&2
     exit 2
   fi
 done

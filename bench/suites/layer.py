@@ -47,7 +47,7 @@ def _swiglu(x: torch.Tensor) -> torch.Tensor:
     return functional.silu(gate) * up
 
 
-def _linear(
+def linear(
     x: torch.Tensor,
     weight: torch.Tensor,
     norm_weight: torch.Tensor | None = None,
@@ -75,14 +75,14 @@ def _projections(model: str) -> Iterator[Case]:
         for rows in ROWS:
             other = {"residual": bf16(rows, n)} if n == hidden else {"norm_weight": bf16(k)}
             inputs = {"x": bf16(rows, k), "weight": weight, **other}
-            peer = partial(_linear, gated=gated)
+            peer = partial(linear, gated=gated)
             case = _case(f"{model} {name} {rows}", "fused_linear", inputs, attrs, peer)
             case.peers = {**case.peers, "portable": OwnPeer(case.op, inputs, attrs, "portable")}
             case.unit = "TFLOP/s" if rows >= 256 else "GB/s"
             yield case
 
 
-def _rope(
+def rope(
     qkv: torch.Tensor,
     positions: torch.Tensor,
     cos_sin: torch.Tensor,
@@ -90,14 +90,15 @@ def _rope(
     v_cache: torch.Tensor,
     block_table: torch.Tensor,
 ) -> torch.Tensor:
-    heads = qkv.unflatten(-1, (Q_HEADS + 2 * KV_HEADS, -1))
+    _, page, kv_heads, dim = k_cache.shape
+    heads = qkv.unflatten(-1, (-1, dim))
     cos, sin = cos_sin[positions].unsqueeze(-2).chunk(2, -1)
-    a, b = heads[..., :-KV_HEADS, :].chunk(2, -1)
+    a, b = heads[..., :-kv_heads, :].chunk(2, -1)
     rotated = torch.cat([a * cos - b * sin, b * cos + a * sin], -1).to(qkv.dtype)
-    slots = block_table.gather(1, positions // PAGE), positions % PAGE
-    k_cache[slots] = rotated[..., Q_HEADS:, :]
-    v_cache[slots] = heads[..., -KV_HEADS:, :]
-    return rotated[..., :Q_HEADS, :].contiguous()
+    slots = block_table.gather(1, positions // page), positions % page
+    k_cache[slots] = rotated[..., -kv_heads:, :]
+    v_cache[slots] = heads[..., -kv_heads:, :]
+    return rotated[..., :-kv_heads, :].contiguous()
 
 
 def _rope_case(model: str, batch: int, length: int) -> Case:
@@ -112,7 +113,7 @@ def _rope_case(model: str, batch: int, length: int) -> Case:
         "block_table": torch.randperm(batch * columns, device="cuda").view(batch, columns),
     }
     attrs = {"q_heads": Q_HEADS, "kv_heads": KV_HEADS}
-    case = _case(f"{model} rope {batch}×{length}", "rope", inputs, attrs, _rope)
+    case = _case(f"{model} rope {batch}×{length}", "rope", inputs, attrs, rope)
     case.output = "q"
     return case
 

@@ -41,14 +41,18 @@ def _linear(t: Tensors, name: str, x: torch.Tensor) -> torch.Tensor:
     return functional.linear(x, t[f"{name}.weight"])
 
 
-def _transition(t: Tensors) -> torch.Tensor:
+def transition(t: Tensors) -> torch.Tensor:
     y = _norm(t, "norm", t["x"])
     inner = functional.silu(_linear(t, "gate_proj", y)) * _linear(t, "up_proj", y)
     return t["x"] + _linear(t, "down_proj", inner)
 
 
-def _pair_bias(t: Tensors) -> torch.Tensor:
+def pair_bias(t: Tensors) -> torch.Tensor:
     return _linear(t, "proj", _norm(t, "norm", t["z"])).movedim(-1, 0).contiguous()
+
+
+def hide(bias: torch.Tensor, visible: torch.Tensor) -> torch.Tensor:
+    return bias.masked_fill(~visible, max(-1e9, torch.finfo(bias.dtype).min))
 
 
 def _attention(t: Tensors, x: torch.Tensor, mask: torch.Tensor, z: torch.Tensor) -> torch.Tensor:
@@ -61,21 +65,21 @@ def _attention(t: Tensors, x: torch.Tensor, mask: torch.Tensor, z: torch.Tensor)
             _linear(t, f"{name}_proj", y).unflatten(-1, (len(bias), -1)).transpose(1, 2)
             for name in "qkv"
         )
-        biases = bias.masked_fill(~visible[:, None, None], -1e9)
+        biases = hide(bias, visible[:, None, None])
         o = functional.scaled_dot_product_attention(q, k, v, biases).transpose(1, 2).flatten(2)
         results.append(rows + _linear(t, "to_out", o * _linear(t, "gate", y).sigmoid()))
     return torch.cat(results)
 
 
-def _starting(t: Tensors) -> torch.Tensor:
+def starting(t: Tensors) -> torch.Tensor:
     return _attention(t, t["x"], t["mask"], _norm(t, "norm", t["x"]))
 
 
-def _ending(t: Tensors) -> torch.Tensor:
-    return _starting({**t, "x": t["x"].transpose(0, 1), "mask": t["mask"].T}).transpose(0, 1)
+def ending(t: Tensors) -> torch.Tensor:
+    return starting({**t, "x": t["x"].transpose(0, 1), "mask": t["mask"].T}).transpose(0, 1)
 
 
-def _single(t: Tensors) -> torch.Tensor:
+def single(t: Tensors) -> torch.Tensor:
     return _attention(t, t["x"][None], t["mask"][None], _norm(t, "pair_norm", t["z"]))[0]
 
 
@@ -112,18 +116,18 @@ def cases() -> Iterator[Case]:
         tokens = torch.ones(n, dtype=torch.bool, device="cuda")
 
         inputs = {"x": z, **_feed_forward(c)}
-        yield _case(f"pair transition {size}", "transition", inputs, add, _transition)
+        yield _case(f"pair transition {size}", "transition", inputs, add, transition)
         # Boltz-2 keeps z and the whole single track in f32.
-        single: Attrs = {**add, "precision": "exact" if dtype == torch.float32 else "default"}
+        track: Attrs = {**add, "precision": "exact" if dtype == torch.float32 else "default"}
         inputs = {"x": s, **_feed_forward(SINGLE)}
-        yield _case(f"single transition {size}", "transition", inputs, single, _transition)
+        yield _case(f"single transition {size}", "transition", inputs, track, transition)
         inputs = {"z": z, **_weights(norm=(c,), proj=(SINGLE_HEADS, c))}
-        yield _case(f"pair bias {size}", "pair_bias", inputs, {"out_dtype": "bf16"}, _pair_bias)
+        yield _case(f"pair bias {size}", "pair_bias", inputs, {"out_dtype": "bf16"}, pair_bias)
         inputs = {"x": s, "z": z, "mask": tokens, **_heads(SINGLE)}
         inputs |= _weights(pair_norm=(c,), bias_proj=(SINGLE_HEADS, c))
-        yield _case(f"single attention {size}", "attention_pair_bias", inputs, single, _single)
+        yield _case(f"single attention {size}", "attention_pair_bias", inputs, track, single)
         inputs = {"x": z, "mask": tokens & tokens[:, None], **_heads(c)}
         inputs |= _weights(bias_proj=(c // 32, c))
-        for node, layer in (("starting", _starting), ("ending", _ending)):
+        for node, layer in (("starting", starting), ("ending", ending)):
             attrs: Attrs = {**add, "node": node}
             yield _case(f"{node} node {size}", "triangle_attention", inputs, attrs, layer)

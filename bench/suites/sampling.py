@@ -55,14 +55,15 @@ def _filtered(
     return x
 
 
-def _sample_case(logits: torch.Tensor, label: str = "", **attrs: Any) -> Case:
-    def draw(logits: torch.Tensor, _seed: torch.Tensor) -> torch.Tensor:
-        # What torch.multinomial does, without its check, which waits for the device.
-        shares = _filtered(logits, **attrs).softmax(-1)
-        return (shares / torch.empty_like(shares).exponential_()).argmax(-1)
+def draw_token(logits: torch.Tensor, _seed: torch.Tensor, **attrs: Any) -> torch.Tensor:
+    """What torch.multinomial does, without its check, which waits for the device."""
+    shares = _filtered(logits, **attrs).softmax(-1)
+    return (shares / torch.empty_like(shares).exponential_()).argmax(-1)
 
+
+def _sample_case(logits: torch.Tensor, label: str = "", **attrs: Any) -> Case:
     seed = torch.ones(1, dtype=torch.int64, device="cuda")
-    case = _exact("sample", {"logits": logits, "seed": seed}, draw, **attrs)
+    case = _exact("sample", {"logits": logits, "seed": seed}, partial(draw_token, **attrs), **attrs)
     case.name += label
     kept = _filtered(logits, **attrs).isfinite()
     case.check = lambda out: 0 if kept.gather(-1, out[:, None]).all() else torch.inf

@@ -36,6 +36,7 @@ struct Options {
 Status Bulk(const Options& options);
 Status Shared(const Options& options);
 Status Latency(const Options& options);
+Status OneCall(const Options& options);
 Status Rate(const Options& options);
 Status Soak(const Options& options);
 Status Mixed(const Options& options);

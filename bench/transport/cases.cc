@@ -171,6 +171,14 @@ std::vector<Case> ReadOnlyCases(int count) {
   return cases;
 }
 
+Case ArrayProduct(int64_t bytes) {
+  Values identity(kDepth * kDepth);
+  for (int64_t i = 0; i < kDepth; ++i) identity[(i * kDepth) + i] = 1;
+  const int64_t rows = bytes / (4 * kDepth);
+  const Tensor a = Make(kF32, {rows, kDepth}, Draw(rows * kDepth, 0, 100));
+  return {{Gemm(a, Make(kF32, {kDepth, kDepth}, identity))}, a};
+}
+
 Result<Case> SmallGemms(const Client& client, int steps) {
   constexpr int64_t kRows = 8;
   // Each product turns every row by one place.

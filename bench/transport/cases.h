@@ -29,6 +29,9 @@ Status Check(const Result<client::RunResult>& result, const Case& run);
 // turn. None changes or names a resident tensor.
 std::vector<Case> ReadOnlyCases(int count);
 
+// An f32 array of about that many bytes, [rows,64], times the identity.
+Case ArrayProduct(int64_t bytes);
+
 // `steps` products in a chain, each of bf16 [8,64] by [64,64], on resident tensors.
 Result<Case> SmallGemms(const Client& client, int steps);
 

@@ -28,9 +28,10 @@ cli::FlagList FlagsOf(Options& options) {
   add(cli::IntegerFlag<int64_t>, "--clients", options.clients, "At once");
   add(cli::IntegerFlag<int64_t>, "--repeats", options.repeats, "Turns of each contender");
   flags.push_back(cli::SecondsFlag("--seconds", options.seconds, "For rate, mixed and replicas"));
-  flags.push_back(cli::TextFlag("--server", "ADDRESS", options.server, "For rate's callers"));
+  flags.push_back(
+      cli::TextFlag("--server", "ADDRESS", options.server, "For call, and rate's callers"));
   flags.push_back(cli::TextFlag("--tls", "FILE", options.tls,
-                                "For bulk and latency: a key and its certificate for 127.0.0.1"));
+                                "For bulk, latency, call: a key and certificate for 127.0.0.1"));
   return flags;
 }
 
@@ -50,6 +51,7 @@ int Main(std::span<char*> arguments) {
   add("bulk", "Transfers, beside TCP and a bytes field", Bulk, {.bytes = kGiB, .repeats = 5});
   add("shared", "Transfers through shared memory", Shared, {.bytes = kGiB, .repeats = 9});
   add("latency", "A small GEMM, beside a bare echo", Latency, {.requests = 20'000, .repeats = 20});
+  add("call", "The median seconds of a GEMM on arrays", OneCall, {.bytes = 2048, .repeats = 100});
   add("rate", "The same from many processes at once", Rate, {.seconds = 10, .clients = 16});
   add("soak", "Transfers of all sizes; fails on a stall", Soak,
       {.bytes = 200 * kGiB, .tensor_bytes = 4 * kGiB, .clients = 4});

@@ -274,6 +274,17 @@ Status Latency(const Options& options) {
   return {};
 }
 
+Status OneCall(const Options& options) {
+  KS_ASSIGN_OR_RETURN(const Client client, Connect(options.server, {.tls_ca = options.tls}));
+  const Case run = ArrayProduct(options.bytes);
+  Result<client::RunResult> result = client.Run(run.steps);
+  Contender call = {"GEMM", [&] { return (result = client.Run(run.steps)).status(); },
+                    [&] { return Check(result, run); }};
+  KS_RETURN_IF_ERROR(Race({&call, 1}, options.repeats));
+  std::printf("%.9f\n", call.median());
+  return {};
+}
+
 Status Rate(const Options& options) {
   KS_ASSIGN_OR_RETURN(const auto server, Server::Start(options.device));
   // The callers never use OpenBLAS, whose thread for each core would spin as they start.

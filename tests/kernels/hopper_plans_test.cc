@@ -7,6 +7,7 @@
 #include <numeric>
 #include <set>
 
+#include "bench/h100.h"
 #include "kernels/backends/open_device.h"
 #include "kernels/core/registry.h"
 #include "kernels/lib/attention/visibility.h"
@@ -62,15 +63,7 @@ class HopperPlans : public testing::Test {
   }
 
  private:
-  DeviceInfo h100_ = {.backend = Backend::kCuda,
-                      .id = "cuda:0",
-                      .arch = "sm_90",
-                      .processors = 132,
-                      .memory_bytes = int64_t{80} << 30,
-                      .cache_bytes = 50 << 20,
-                      .shared_memory_bytes = 227 << 10,
-                      .f32_flops_per_second = 67e12,
-                      .bytes_per_second = 3.35e12};
+  DeviceInfo h100_ = H100();
 };
 
 NamedSpecs TriMulInputs(int64_t n, int64_t d, int64_t h) {
