@@ -1,10 +1,9 @@
 #include "embedded/backend.h"
 
-#include <unistd.h>
-
 #include <filesystem>
 #include <future>
 #include <limits>
+#include <map>
 #include <set>
 
 #include "kernels/backends/open_device.h"
@@ -40,6 +39,23 @@ Status LoadNewPlugins(std::span<const std::string> paths) {
   return {};
 }
 
+// Gives those that it has left out now. The server would check them in a process of its own first,
+// with a program that is not here. The registry belongs to the process, so the first client on a
+// kind of card chooses for the later ones.
+Result<std::vector<std::string>> LeaveOutUntried(const DeviceInfo& device, bool keeps_untried) {
+  static std::map<std::string, bool> has_left_out;  // By architecture.
+  const auto [known, is_first] = has_left_out.try_emplace(device.arch, false);
+  if (keeps_untried && known->second) {
+    return FailedPrecondition("an earlier local client has left out the tuned kernels of the ",
+                              device.name, "; give untried_kernels to the process's first one");
+  }
+  if (keeps_untried || !is_first) return std::vector<std::string>();
+  std::vector<std::string> kernels = UntriedKernels(Registry::Global(), device);
+  for (const std::string& kernel : kernels) Registry::Global().LeaveOut(kernel);
+  known->second = !kernels.empty();
+  return kernels;
+}
+
 // The GPU's runtime keeps a current device for each thread, and the caller's must stay as it is.
 template <typename Work>
 auto OnAnotherThread(const Work& work) {
@@ -49,8 +65,8 @@ auto OnAnotherThread(const Work& work) {
 }  // namespace
 
 Result<std::shared_ptr<Backend>> Backend::Open(const BackendOptions& options) {
-  const std::shared_ptr<Backend> backend(new Backend, [owner = getpid()](Backend* unused) {
-    if (getpid() != owner) return;
+  const std::shared_ptr<Backend> backend(new Backend, [](Backend* unused) {
+    if (unused->is_inherited()) return;
     if (unused->launcher_) unused->launcher_->DropPackings();
     OnAnotherThread([&] { delete unused; });
   });
@@ -61,15 +77,12 @@ Result<std::shared_ptr<Backend>> Backend::Open(const BackendOptions& options) {
 Status Backend::Start(const BackendOptions& options) {
   KS_ASSIGN_OR_RETURN(const std::shared_ptr<Device> opened, OpenDevice(options.device));
   device_ = std::static_pointer_cast<StreamBorrower>(opened);
-  Registry& registry = Registry::Global();
-  // The server would check them in a process of its own first, with a program that is not here.
-  if (!options.keeps_untried) left_out_ = UntriedKernels(registry, device());
-  for (const std::string& kernel : left_out_) registry.LeaveOut(kernel);
+  KS_ASSIGN_OR_RETURN(left_out_, LeaveOutUntried(device(), options.keeps_untried));
   KS_RETURN_IF_ERROR(LoadNewPlugins(options.plugins));
 
   KS_ASSIGN_OR_RETURN(
       engine_,
-      engine::Engine::Create(device_, registry,
+      engine::Engine::Create(device_, Registry::Global(),
                              {.limits = LimitsFor(device()), .streams = 2, .transfer_streams = 1}));
   engine::TensorStore& store = engine_->store();
   caller_ = {.session = store.NewStagingSession(), .sharing = engine::Sharing::kAny};

@@ -3,6 +3,7 @@
 
 #include <absl/container/flat_hash_map.h>
 #include <absl/synchronization/mutex.h>
+#include <unistd.h>
 
 #include <deque>
 #include <memory>
@@ -29,8 +30,11 @@ struct BackendOptions {
 
 class Backend {
  public:
-  // Its engine's threads do not survive a fork, so a forked process never destroys it.
   static Result<std::shared_ptr<Backend>> Open(const BackendOptions& options);
+
+  // A fork leaves the engine's threads behind, and whatever locks they held. So a forked process
+  // must not call the engine, even to free something.
+  bool is_inherited() const { return getpid() != owner_; }
 
   engine::Engine& engine() { return *engine_; }
   const engine::Context& context() const { return engine_->context(); }
@@ -52,6 +56,7 @@ class Backend {
   Status Start(const BackendOptions& options);
   engine::Caller CallerNow() const;
 
+  const pid_t owner_ = getpid();
   std::shared_ptr<StreamBorrower> device_;
   std::unique_ptr<engine::Engine> engine_;
   engine::Caller caller_;

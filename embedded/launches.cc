@@ -167,6 +167,9 @@ class PythonFramework final : public engine::Framework {
       const uintptr_t native = backend_.is_cpu() ? 0 : nb::cast<uintptr_t>(place_.stream());
       // NOLINTNEXTLINE(performance-no-int-to-ptr)
       stream_ = &backend_.StreamFor(reinterpret_cast<void*>(native));
+      // This makes the GPU's context current. Autograd's threads start without one, and the driver
+      // needs it to encode a tensor map, which comes before a kernel's launch.
+      stream_->native();
     }
     return *stream_;
   }
@@ -230,6 +233,7 @@ std::shared_ptr<const CachedPlan> FindPlan(Steps& steps, const engine::Program& 
     made.output_shapes.push_back(ToTuple(plan->spec(output).shape));
   }
   Listing listing = {.scratch_bytes = plan->scratch_bytes};
+  if (program.info.batch_axis) listing.batch_rows = plan->batch_rows;
   for (const engine::StepPlan& step : plan->steps) {
     listing.steps.push_back({.kernel = step.planned->kernel,
                              .config = step.planned->plan.config,

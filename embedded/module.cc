@@ -143,6 +143,7 @@ void BindValues(nb::module_& module) {
       .def("release", &Resident::Release);
   nb::class_<Listing>(module, "Listing")
       .def_ro("scratch_bytes", &Listing::scratch_bytes)
+      .def_ro("batch_rows", &Listing::batch_rows)
       .def("__len__", [](const Listing& listing) { return listing.steps.size(); })
       .def("__getitem__", &DescribeStep);
 }

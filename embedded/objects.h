@@ -2,8 +2,10 @@
 #pragma once
 
 #include <nanobind/nanobind.h>
+#include <unistd.h>
 
 #include <memory>
+#include <optional>
 #include <string>
 #include <unordered_map>
 #include <vector>
@@ -30,10 +32,29 @@ T Require(Result<T> result) {
   return *std::move(result);
 }
 
+// Before 3.14, an interpreter that is exiting unwinds a daemon thread that asks for the GIL, which
+// from nanobind's guard aborts the process. This one parks the thread, as later Pythons do.
+class ReleasedGil {
+ public:
+  ReleasedGil() = default;
+  ReleasedGil(const ReleasedGil&) = delete;
+  ReleasedGil& operator=(const ReleasedGil&) = delete;
+  ~ReleasedGil() {
+    try {
+      PyEval_RestoreThread(state_);
+    } catch (...) {
+      while (true) pause();
+    }
+  }
+
+ private:
+  PyThreadState* const state_ = PyEval_SaveThread();
+};
+
 // Lets other Python threads run meanwhile.
 template <typename Work>
 auto WithoutGil(const Work& work) {
-  const nb::gil_scoped_release released;
+  const ReleasedGil released;
   return work();
 }
 
@@ -48,7 +69,8 @@ struct Resident {
   ~Resident() { Release(); }
 
   void Release() {
-    if (std::exchange(tensor, nullptr)) {
+    // The store still holds the tensor, so this is not its last reference.
+    if (std::exchange(tensor, nullptr) && !backend->is_inherited()) {
       std::ignore = backend->context().store.Release(backend->session(), std::span(&handle, 1));
     }
   }
@@ -62,6 +84,7 @@ struct Resident {
 struct Listing {
   std::vector<engine::StepResult> steps;
   int64_t scratch_bytes = 0;
+  std::optional<int64_t> batch_rows = std::nullopt;  // Of a launched call with a batch axis.
 };
 
 // A plan for the caller's own memory, with the Python objects that each call would make again.
@@ -80,7 +103,7 @@ struct Steps {
   Steps(const Steps&) = delete;
   Steps& operator=(const Steps&) = delete;
   ~Steps() {
-    if (unstored) return;
+    if (unstored || backend->is_inherited()) return;
     std::ignore =
         backend->context().store.ReleasePrograms(backend->session(), std::span(&handle, 1));
   }

@@ -1,5 +1,6 @@
 // Programs, and the calls that go through the engine's queue and wait for their results.
 #include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
@@ -56,8 +57,11 @@ engine::Step ToStep(nb::handle given, std::vector<engine::HostBytes>& payloads) 
 }
 
 void MakeSteps(Steps* self, const std::shared_ptr<Backend>& backend, const nb::list& steps,
-               const nb::list& outputs, bool is_stored) {
+               const nb::list& outputs, bool is_stored, std::optional<int64_t> batch_axis,
+               std::vector<std::string> unbatched_inputs) {
   engine::ProgramRequest request;
+  request.batch_axis = batch_axis;
+  request.unbatched_inputs = std::move(unbatched_inputs);
   for (const nb::handle step : steps) request.steps.push_back(ToStep(step, request.payloads));
   for (const nb::handle output : outputs) {
     request.outputs.push_back({nb::cast<std::string>(output[0]), ToStepOutput(output[1])});
@@ -142,10 +146,10 @@ nb::object ToPython(const Steps& steps, engine::RunResult result) {
   }
   for (engine::StepResult& step : result.steps) step.outputs.clear();
   const engine::Timing& t = result.timing;
-  return nb::make_tuple(
-      outputs, Listing{std::move(result.steps)},
-      nb::make_tuple(t.queue_us, t.upload_us, t.kernel_us, t.download_us, t.total_us, t.overlapped),
-      result.replayed);
+  return nb::make_tuple(outputs, Listing{std::move(result.steps)},
+                        nb::make_tuple(t.queue_us, t.upload_us, t.kernel_us, t.download_us,
+                                       t.total_us, t.overlapped, t.batch_calls, t.batch_rows),
+                        result.replayed);
 }
 
 nb::object Run(const Steps& steps, const nb::dict& inputs, const nb::list& outputs, bool profile) {
@@ -167,7 +171,9 @@ class PythonLoop {
                     {rounds, std::move(carry), std::move(stop)}))) {}
   PythonLoop(const PythonLoop&) = delete;
   PythonLoop& operator=(const PythonLoop&) = delete;
-  ~PythonLoop() { rounds_.Stop(); }
+  ~PythonLoop() {
+    if (!steps_.backend->is_inherited()) rounds_.Stop();
+  }
 
   nb::object Next() {
     auto result = Require(WithoutGil([&] { return rounds_.Next(); }));
@@ -175,7 +181,7 @@ class PythonLoop {
   }
 
   void Stop() {
-    WithoutGil([&] { rounds_.Stop(); });
+    if (!steps_.backend->is_inherited()) WithoutGil([&] { rounds_.Stop(); });
   }
 
  private:
@@ -197,7 +203,9 @@ nb::list OutputsOf(const Steps& steps) {
 
 void BindRequests(nb::module_& module) {
   nb::class_<Steps>(module, "Steps")
-      .def("__init__", &MakeSteps)
+      .def("__init__", &MakeSteps, nb::arg("backend"), nb::arg("steps"), nb::arg("outputs"),
+           nb::arg("is_stored"), nb::arg("batch_axis") = nb::none(),
+           nb::arg("unbatched_inputs") = std::vector<std::string>())
       .def_ro("inputs", &Steps::input_names)
       .def_prop_ro("outputs", &OutputsOf)
       .def("run", &Run);

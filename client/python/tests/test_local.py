@@ -22,6 +22,7 @@ from test_decoder import CONFIG, PROMPTS, random_state
 
 pytestmark = pytest.mark.usefixtures("extension")
 VERSION_1 = ROOT / "tests/e2e/models/version1"
+VERSION_2 = ROOT / "tests/e2e/models/version2"
 
 
 @pytest.fixture
@@ -210,6 +211,28 @@ def test_a_program_is_launched_looped_saved_and_opened(here, tmp_path, queued):
         assert_same(other.model("half")(x=x)["y"], result["y"])
 
 
+def test_a_batch_axis_is_checked_reported_and_opened(here, tmp_path):
+    steps = [Step("add", {"a": Input("x"), "b": Input("bias", batched=False)})]
+    here.program(steps, batch_axis=0).save(tmp_path / "biased")
+    x, bias = normal(3, 8), normal(8)
+    with kernelserve.connect("local", device="cpu", models=[tmp_path, VERSION_2]) as other:
+        model = other.model("biased")
+        assert (model.batch_axis, here.program(steps).batch_axis) == (0, None)
+        for options in ({}, {"profile": True}):
+            result = model(x=x, bias=bias, **options)
+            assert_close(result["out"], x + bias)
+            assert (result.timing.batch_calls, result.timing.batch_rows) == (1, 3)
+        with ThreadPoolExecutor(4) as pool:  # Queued calls may merge.
+            kept = pool.map(lambda i: model(x=x * i, bias=bias, keep=True)["out"], range(12))
+            for i, each in enumerate(kept):
+                assert_close(each.numpy(), x * i + bias)
+        expected = json.loads(VERSION_2.with_suffix(".json").read_text())
+        result = other.model("version2")(ids=np.int32(expected["ids"]), scale=1)
+        assert_close(result["hidden"], np.array(expected["hidden"]), 1e-3)
+    with pytest.raises(InvalidArgument, match="mixes the rows"):
+        here.program([Step("mean", {"x": Input("x")})], batch_axis=0)
+
+
 def test_a_loop_stops_fails_and_closes(here):
     count = Step("add", {"a": Input("n", "i64"), "b": 1})
     done = Step("less", {"a": 29, "b": count})
@@ -224,12 +247,18 @@ def test_a_loop_stops_fails_and_closes(here):
     rounds = program.loop(**options)
     next(rounds)
     rounds.close()
+    next(rounds := program.loop(**options))
+    here.close()
+    with pytest.raises(kernelserve.Cancelled, match="closed"):
+        next(rounds)
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
         (lambda d: d.update(version=99), "format version 99"),
+        (lambda d: d.update(batch_axis=0), "needs format version 2"),
+        (lambda d: d.update(version=2, batch_axis=0, unbatched_inputs=["y"]), "no step uses it"),
         (lambda d: d["steps"][0].update(atrs={}), "the field 'atrs'"),
         (lambda d: d["outputs"][0].update(step=-1), "-1 is not the number of an earlier step"),
         (lambda d: next(iter(d["weights"].values())).update(crc32=1), "corrupt"),
@@ -289,6 +318,7 @@ def test_closing_frees_the_engine_and_later_calls_say_so():
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_forked_process_connects_for_itself(here):
+    program = here.program([Step("add", {"a": Input("x"), "b": here.put([1])})])
     if (child := os.fork()) == 0:
         try:
             own = kernelserve.connect("local", device="cpu")
@@ -296,6 +326,21 @@ def test_a_forked_process_connects_for_itself(here):
         finally:
             os._exit(1)
     assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 7 and not here.closed
+    assert_same(program(x=[2])["out"], np.array([3]))
+
+
+def test_a_process_exits_while_a_daemon_thread_computes():
+    script = """
+import threading, numpy, kernelserve
+ks = kernelserve.connect("local", device="cpu")
+x, busy = numpy.ones(1 << 16, "f4"), threading.Event()
+def work():
+    while ks.run("exp", {"x": x}):
+        busy.set()
+threading.Thread(target=work, daemon=True).start()
+print(busy.wait())
+"""
+    assert python("-c", script) == "True\n"
 
 
 def test_asyncio():

@@ -119,9 +119,21 @@ def test_tensors_of_every_layout_give_pytorchs_result(rig):
 
 def test_transposed_heads_come_back_transposed(rig):
     q, k, v = (rig.randn(1, 6, 2, 16).transpose(1, 2) for _ in range(3))
-    out = kernelserve.ops.flash_attn(q, k, v, causal=True, client=rig.ks)
-    close(out, F.scaled_dot_product_attention(q, k, v, is_causal=True))
-    assert out.stride()[1:] == q.stride()[1:]
+    for out in (
+        kernelserve.ops.flash_attn(q, k, v, causal=True),
+        kernelserve.torch.scaled_dot_product_attention(q, k, v, is_causal=True),
+    ):
+        close(out, F.scaled_dot_product_attention(q, k, v, is_causal=True))
+        assert out.stride()[1:] == q.stride()[1:]
+
+
+def test_a_build_for_the_cpu_says_that_it_copies_a_gpus_tensors(monkeypatch):
+    with kernelserve.connect("local") as ks:
+        if ks.info()["device"]["id"] != "cpu":
+            pytest.skip("needs a machine without a GPU")
+        monkeypatch.setattr("kernelserve.sharing.cuda.is_gpu", lambda device: device is not None)
+        with pytest.warns(UserWarning, match="without kernels for this GPU"):
+            close(ks.run("relu", {"x": torch.ones(2)})["out"], torch.ones(2))
 
 
 def test_a_known_call_still_minds_autograd_and_special_tensors(rig):

@@ -49,6 +49,7 @@ class Definition(Steps):
             raise InvalidArgument("a program's 'outputs' is a dictionary from names to steps")
         if batch_axis is not None and (isinstance(batch_axis, bool) or batch_axis != 0):
             raise InvalidArgument(f"batch_axis is {batch_axis!r}; expected 0 or None")
+        self.batch_axis = batch_axis
         self.dtypes: dict[str, DType] = {}  # Of the inputs that have one.
         self.shapes: dict[str, tuple[int, ...]] = {}
         self._batched: dict[str, bool] = {}

@@ -131,6 +131,8 @@ class Shortcut:
         targets: tuple[Any, ...] = ()
         if out is not None:
             targets = tuple(map(targets_of(out).get, self._keys))  # type: ignore[arg-type]
+            if any(getattr(target, "requires_grad", False) for target in targets):
+                return None  # Its history has to be replaced.
         outcome = self._launch(self._steps, self._place, inputs, self._numbers, targets, False)
         if outcome is None:
             return None

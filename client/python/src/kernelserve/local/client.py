@@ -3,6 +3,7 @@
 import inspect
 import os
 import threading
+import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -39,7 +40,9 @@ def _remember(memory: dict[Hashable, T], key: Hashable, value: T) -> None:
 
 
 def _paths(given: folders.Folder | Iterable[folders.Folder]) -> list[str]:
-    return list(map(os.fspath, [given] if isinstance(given, str | os.PathLike) else given))
+    return [
+        os.fspath(each) for each in ([given] if isinstance(given, str | os.PathLike) else given)
+    ]
 
 
 class LocalClient(Client):
@@ -84,8 +87,7 @@ class LocalClient(Client):
         }
         self._models: dict[str, LocalProgram] = {}
         for name, folder in folders.find(_paths(models)).items():
-            steps, outputs = folders.read(folder, self.put)
-            self._models[name] = LocalProgram(self, Definition(self, steps, outputs))
+            self._models[name] = LocalProgram(self, folders.read(folder, self))
         _open_clients.add(self)
 
     @property
@@ -112,8 +114,10 @@ class LocalClient(Client):
             self._devices = {}
             for memory in (self._shortcuts, self._templates, self._models):
                 memory.clear()
-            for each in (*self._programs, *self._tensors.values()):
-                each.release()
+            for program in list(self._programs):
+                program.release()
+            for tensor in self.tensors():
+                tensor.release()
 
     def synchronize(self) -> None:
         for device in list(self._devices.values()):
@@ -147,9 +151,9 @@ class LocalClient(Client):
         steps: Sequence[Step],
         *,
         outputs: Mapping[str, Step | StepOutput] | None = None,
-        **options: Any,
+        batch_axis: int | None = None,
     ) -> Program:
-        return LocalProgram(self, Definition(self, steps, outputs, **options))
+        return LocalProgram(self, Definition(self, steps, outputs, batch_axis))
 
     def model(self, name: str) -> Program:
         if name not in self._models:
@@ -261,7 +265,14 @@ class LocalClient(Client):
             raise InvalidArgument(f"the request's tensors are on different devices: {names}")
         home: Device = holders.pop() if holders else next(iter(self._devices.values()))
         where = _arrays.torch_device(values)
-        if residents or home.id == "cpu" or not (self._follows_tensors and cuda.is_gpu(where)):
+        if residents or not (self._follows_tensors and cuda.is_gpu(where)):
+            return home
+        if home.id == "cpu":
+            warnings.warn(
+                "kernelserve was installed without kernels for this GPU, so it copies your tensors"
+                " to the CPU and computes there. Install it again with nvcc on the PATH",
+                stacklevel=1,
+            )
             return home
         with self._lock:
             if (name := f"{home.id.partition(':')[0]}:{where.index}") not in self._devices:

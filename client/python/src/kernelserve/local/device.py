@@ -74,7 +74,7 @@ class Device:
             warnings.warn(
                 f"kernelserve's tuned kernels have never run on a {self.native.device['name']}, so"
                 " only its slower, portable ones are used. Run `kernelserve selftest` on this card,"
-                " and then connect('local', untried_kernels=True)",
+                " and then start your program with connect('local', untried_kernels=True)",
                 stacklevel=1,
             )
         self._new_identity = (
@@ -132,7 +132,8 @@ class Device:
             (output.name, (output.from_step.step, output.from_step.output))
             for output in definition.message.outputs
         ]
-        return self._module.Steps(self.native, steps, outputs, put is not None)
+        batching = definition.batch_axis, list(definition.message.unbatched_inputs)
+        return self._module.Steps(self.native, steps, outputs, put is not None, *batching)
 
     def perform(
         self,
@@ -195,8 +196,7 @@ class Device:
         buffer = cuda.buffer_of(value, "the array", dtype)
         lent = self.lent(value.device) if isinstance(buffer, cuda.OnGpu) else None
         if lent is None:
-            source = buffer.on_host()
-            value = np.require(source.array, source.dtype, "CAE")
+            value = dense_array(value, "the array", dtype)
         bound, _alive = self._bind({"x": (value, "the array")}, lent)
         return self._queue(self._copy, bound, [("out", True)], False)[0]["out"]
 

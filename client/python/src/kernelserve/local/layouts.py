@@ -46,42 +46,50 @@ def _gemm(step: Step) -> Rewritten | None:
     return (_changed(step, inputs, attrs), None) if inputs else None
 
 
+def has_transposed_heads(inputs: Mapping[str, Any]) -> bool:
+    """Whether attention can read these inputs without a copy only in its other layout."""
+    factors = [inputs.get(name) for name in "qkv"]
+    if inputs.keys() - {*"qkv", "mask"} or not all(_is_array(x, range(4, 5)) for x in factors):
+        return False
+    return not all(map(_is_dense, factors)) and all(_is_dense(_swapped(x)) for x in factors)
+
+
+def _swapped(value: Any) -> Any:
+    return value.swapaxes(1, 2)
+
+
 def _attention(step: Step) -> Rewritten | None:
     """The output is then laid out as the query is, as PyTorch's is."""
-    given: dict[str, Any] = {name: step.inputs.get(name) for name in "qkv"}
     layout, out = step.attrs.get("layout", "bshd"), step.out
     target = out.get("out") if isinstance(out, Mapping) else out
-    arrays = [*given.values()] if target is None else [*given.values(), target]
-    if step.inputs.keys() - {*given, "mask"} or not all(_is_array(a, range(4, 5)) for a in arrays):
-        return None
-    swapped = {name: value.swapaxes(1, 2) for name, value in given.items()}
-    if all(map(_is_dense, given.values())) or not all(map(_is_dense, swapped.values())):
+    if not (
+        has_transposed_heads(step.inputs) and (target is None or _is_array(target, range(4, 5)))
+    ):
         return None
     if not isinstance(layout, str) or layout not in _OTHER_LAYOUT:
         return None
+    swapped = {name: _swapped(step.inputs[name]) for name in "qkv"}
     step = _changed(step, swapped, {"layout": _OTHER_LAYOUT[layout]})
     if target is not None:
-        view = target.swapaxes(1, 2)
+        view = _swapped(target)
         step.out = {**out, "out": view} if isinstance(out, Mapping) else view
 
     def restore(outputs: dict[str, Any]) -> None:
         if "out" in outputs:
-            outputs["out"] = outputs["out"].swapaxes(1, 2) if target is None else target
+            outputs["out"] = _swapped(outputs["out"]) if target is None else target
 
     return step, restore
 
 
+_REWRITES = {"gemm": _gemm, "attention": _attention}
+
+
 def without_copies(step: Step) -> Rewritten | None:
     """None unless the step has transposed inputs that its operator can take as they are."""
-    if step.kernel or step.keep:  # A named kernel may take only one order.
+    rewrite = _REWRITES.get(step.op)
+    if not rewrite or step.kernel or step.keep:  # A named kernel may take only one order.
         return None
     try:
-        return (
-            _gemm(step)
-            if step.op == "gemm"
-            else _attention(step)
-            if step.op == "attention"
-            else None
-        )
+        return rewrite(step)
     except InvalidArgument:
         return None  # The usual path names the input.

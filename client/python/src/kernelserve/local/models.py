@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 
 from kernelserve import _dtypes
+from kernelserve._definition import Definition
 from kernelserve._errors import InvalidArgument
 from kernelserve._files import reading
-from kernelserve._steps import Input, Step, StepOutput
+from kernelserve._steps import Input, Step
 
 _PROGRAM = "program.json"
-_NEWEST_VERSION = 1
+_NEWEST_VERSION = 2
 _FIELDS = {"format", "version", "inputs", "outputs", "weights_file", "weights", "steps"}
+_BATCH_FIELDS = {"batch_axis", "unbatched_inputs"}
 
 Folder = str | os.PathLike[str]
 
@@ -75,18 +77,22 @@ def _document(folder: Path) -> Mapping[str, Any]:
         )
     if "/" in document.get("weights_file", ""):
         raise ValueError("its weights_file is not the name of a file in the same folder")
-    return _only(document, *_FIELDS)
+    if "batch_axis" not in document:
+        return _only(document, *_FIELDS)
+    if document["version"] < 2:
+        raise ValueError("the field 'batch_axis' needs format version 2")
+    return _only(document, *_FIELDS, *_BATCH_FIELDS)
 
 
-def read(folder: Path, put: Callable[[Any], Any]) -> tuple[list[Step], dict[str, StepOutput]]:
-    """Gives the steps and the outputs. `put` makes a weight resident."""
+def read(folder: Path, client: Any) -> Definition:
+    """Its weights become resident tensors of the client's."""
     what, weights = repr(str(folder / _PROGRAM)), {}
     with reading(what):
         document = _document(folder)
         path = folder / document["weights_file"] if document.get("weights") else None
     if path:
         with reading(repr(str(path))):
-            weights = _weights(path, document["weights"], put)
+            weights = _weights(path, document["weights"], client.put)
     steps: list[Step] = []
 
     def source(fields: Mapping[str, Any], *others: str) -> Any:
@@ -104,4 +110,7 @@ def read(folder: Path, put: Callable[[Any], Any]) -> tuple[list[Step], dict[str,
             options = dict(_only(fields, "op", "inputs", "attrs", "label", "space"))
             inputs = {name: source(each) for name, each in options.pop("inputs", {}).items()}
             steps.append(Step(options.pop("op"), inputs, **options))
-        return steps, {output["name"]: source(output, "name") for output in document["outputs"]}
+        outputs = {output["name"]: source(output, "name") for output in document["outputs"]}
+        definition = Definition(client, steps, outputs, document.get("batch_axis"))
+        definition.message.unbatched_inputs.extend(document.get("unbatched_inputs", ()))
+        return definition

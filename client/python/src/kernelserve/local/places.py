@@ -23,7 +23,7 @@ _GPU_ALIGNMENT = 256  # Bytes.
 def dense_array(value: object, what: str, dtype: object = None) -> _dtypes.Array:
     """It is the caller's own memory, if that needs no tidying."""
     source = Source.of(value, what, dtype)
-    return np.require(source.array, source.dtype, "CAE")
+    return np.require(source.array, source.dtype, ("C", "A", "E"))
 
 
 class Place:

@@ -23,7 +23,7 @@ class LocalProgram(Program):
 
     def __init__(self, client: Any, definition: Definition) -> None:
         self.client, self._source, self._dtypes = client, definition, definition.dtypes
-        self._positions = definition.positions
+        self._positions, self.batch_axis = definition.positions, definition.batch_axis
         residents = (tensor for tensor, _ in definition.residents)
         self._anchors = [tensor for tensor in residents if not isinstance(tensor, ReplicatedTensor)]
         self._home = client._device_for(self._anchors) if self._anchors else None
@@ -78,6 +78,7 @@ class LocalProgram(Program):
                 result = self._result(device, asked, outcome)
                 _grad.guard_results([step], [result])
                 yield result
+                self.client._require_open()
 
     def _prepare(self, step: Step) -> tuple[Device, Any, dict[str, Any], list[Asked]]:
         self.client._require_open()

@@ -75,7 +75,8 @@ class LocalResult(Result):
         if not is_program:
             outputs[len(listing) - 1] = self.outputs
         if not isinstance(times, Report):
-            times = Report(Timing(0, 0, sum(times), 0, sum(times), False), False)
+            batch = () if listing.batch_rows is None else (1, listing.batch_rows)
+            times = Report(Timing(0, 0, sum(times), 0, sum(times), False, *batch), False)
         steps = _Steps(outcome, outputs)
         fields = {"server": "local", "device": device, "steps": steps, "_positions": {}}
         vars(self).update(vars(steps[-1]) | fields | times._asdict() | vars(self))

@@ -1,4 +1,4 @@
-"""PyTorch functions and modules that compute on the server.
+"""PyTorch functions and modules that compute on a server, or in this process.
 
 They work under autograd, with their gradients computed there too. Results are on the input's
 device. `client` defaults to `kernelserve.default_client()`.

@@ -1,4 +1,4 @@
-"""Runs the Pairformer stacks and pair sublayers of another library's model on the server."""
+"""Runs the Pairformer stacks and pair sublayers of another library's model on our operators."""
 
 import inspect
 import threading
@@ -253,8 +253,9 @@ def accelerate(
     """Changes a Boltz, Protenix or OpenFold3 model, or a part of one, in place, and gives it back.
 
     Each Pairformer stack then runs as one call, as does each block or pair sublayer outside one.
-    In training each sublayer is a call. Weights are uploaded at their first use, and again after
-    any change. `precision` is the operators' attribute, and by default follows autocast.
+    In training, and on a local client, each sublayer is a call. A server gets the weights at their
+    first use, and again after any change. `precision` is the operators' attribute, and by default
+    follows autocast.
     `pair_dtype` is what z is held in between the sublayers of a block or a stack.
     """
     if precision not in (None, "default", "exact"):

@@ -13,6 +13,7 @@ from kernelserve._client import Client
 from kernelserve._errors import InvalidArgument
 from kernelserve._steps import Step
 from kernelserve._tensor import Resident
+from kernelserve.local import layouts
 from kernelserve.torch import backward, operands
 from kernelserve.torch.request import Request
 from kernelserve.torch.schemas import SCHEMAS, lse_shape
@@ -40,7 +41,12 @@ class Call:
         if schema:
             beside = next((value for value in given.values() if isinstance(value, Tensor)), None)
             dtype = operands.cast_dtype(given[schema.inputs[0]], self.autocast)
-            out["out"] = request.output(beside, schema.shape(given, step.attrs), dtype)
+            shape = schema.shape(given, step.attrs)
+            # The backward pass would have to copy such a result, and a traced graph expects none.
+            if not saves and self._reads_transposed_heads():
+                out["out"] = operands.new_with_heads_inside(given["q"], shape, dtype)
+            else:
+                out["out"] = request.output(beside, shape, dtype)
         if saves and step.op == "attention":
             step.outputs = ["out", "lse"]
             if schema:
@@ -60,6 +66,13 @@ class Call:
             name: value if isinstance(value, Tensor) else _arrays.to_torch(value, device)
             for name, value in result().outputs.items()
         }
+
+    def _reads_transposed_heads(self) -> bool:
+        if not (self.client.is_local and self.step.op == "attention"):
+            return False
+        q = self.step.inputs["q"]
+        is_strided = isinstance(q, Tensor) and not q.is_contiguous()
+        return is_strided and layouts.has_transposed_heads(self.step.inputs)
 
     def run(self) -> Tensor:
         """Gives the step's `out`."""
