@@ -48,6 +48,32 @@ def ks(server):
         yield client
 
 
+@pytest.fixture(params=["server", "in-process"])
+def either(request):
+    """The default client is a server's, or else a local one."""
+    if request.param == "server":
+        yield request.getfixturevalue("ks")
+        return
+    request.getfixturevalue("extension")
+    with kernelserve.connect("local") as client:
+        yield client
+
+
+@pytest.fixture
+def ran(monkeypatch):
+    """The operators that the drop-ins have run, on a server or not."""
+    ops, run = [], kernelserve.torch.request.Request.run
+
+    def spy(request):
+        assert request.client is kernelserve.default_client()
+        result = run(request)
+        ops.extend(step.op for step in result().steps)
+        return result
+
+    monkeypatch.setattr(kernelserve.torch.request.Request, "run", spy)
+    return ops
+
+
 @pytest.fixture
 def local(server):
     """A client that may share memory, and fails where it would have to copy instead."""

@@ -359,7 +359,8 @@ def test_a_missing_gradient_is_an_error(ks, call):
         torch.autograd.grad(loss, x)
 
 
-def test_a_loop_fills_one_out_without_growing_its_history(ks):
+def test_a_loop_fills_one_out_without_growing_its_history(either):
+    ks = either
     x, out = torch.randn(3, requires_grad=True), torch.empty(3)
     for _ in range(3):
         assert ks.run("relu", {"x": x}, out=out)["out"] is out

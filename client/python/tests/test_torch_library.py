@@ -47,6 +47,12 @@ class Model(torch.nn.Module):
         return remote.attention_pair_bias(s, z, mask[:, 0], 3, **pairs, **own)[0]
 
 
+@pytest.fixture
+def in_process(extension):
+    """Makes a local client the default one for a while. A graph looks its client up as it runs."""
+    return partial(kernelserve.connect, "local")
+
+
 def results(function, model, x):
     out = function(x := x.clone().requires_grad_())
     leaves = {"x": x, **dict(model.named_parameters())}
@@ -54,43 +60,57 @@ def results(function, model, x):
     return out, dict(zip(leaves, gradients, strict=True))
 
 
-def test_a_whole_graph_compiles_for_any_size():
+def test_a_whole_graph_compiles_for_any_size_and_client(in_process):
     model = Model()
     counter = needs("torch._dynamo.testing").CompileCounterWithBackend("aot_eager")
     compiled = torch.compile(model, fullgraph=True, dynamic=True, backend=counter)
     for shape in [(2, 5, 5, 8), (3, 7, 7, 8)]:
         x = torch.randn(shape)
         assert_close(results(compiled, model, x), results(model, model, x))
+    expected = results(model, model, x)
+    with in_process():
+        assert_close([results(each, model, x) for each in (compiled, model)], [expected] * 2)
     assert counter.frame_count == 1
 
 
-def test_a_graph_follows_autocast_and_inference_mode():
+def test_a_graph_follows_autocast_and_inference_mode(in_process):
     model, x = Model(), torch.randn(2, 5, 5, 8)
     compiled = torch.compile(model, fullgraph=True, backend="eager")
     with torch.inference_mode(), torch.autocast("cpu"):
-        assert_close(compiled(x), model(x), rtol=3e-2, atol=3e-2)
+        expected = model(x)
+        assert_close(compiled(x), expected, rtol=3e-2, atol=3e-2)
+        with in_process():
+            assert_close([compiled(x), model(x)], [expected] * 2, rtol=3e-2, atol=3e-2)
 
 
-def test_inductor_calls_the_operators():
+def test_inductor_calls_the_operators(in_process):
+    """It checks each result's strides, which in eager mode may follow transposed heads."""
+
     def block(x, w):
-        x = remote.linear(x, w)
+        x = remote.linear(x, w).transpose(1, 2)
         return remote.scaled_dot_product_attention(x, x, x, is_causal=True)
 
-    x, w = torch.randn(2, 1, 5, 8), torch.randn(8, 8)
-    assert_close(torch.compile(block, fullgraph=True)(x, w), block(x, w))
+    x, w = torch.randn(2, 5, 3, 8), torch.randn(8, 8)
+    compiled, expected = torch.compile(block, fullgraph=True), block(x, w)
+    assert_close(compiled(x, w), expected)
+    with in_process():
+        assert_close([compiled(x, w), block(x, w)], [expected] * 2)
 
 
-def test_an_exported_model_is_saved_and_loaded():
+def test_an_exported_model_is_saved_and_loaded(in_process):
     model, n = Model(), torch.export.Dim.DYNAMIC
     exported = torch.export.export(model, (torch.randn(2, 5, 5, 8),), dynamic_shapes=[{1: n, 2: n}])
     torch.export.save(exported, file := io.BytesIO())
     loaded = torch.export.load(io.BytesIO(file.getvalue()))
     assert operators.trimul.default in {node.target for node in loaded.graph.nodes}
     x = torch.randn(2, 6, 6, 8)
-    assert_close(*(results(each, each, x) for each in (loaded.module(), model)))
+    module, expected = loaded.module(), results(model, model, x)
+    assert_close(results(module, module, x), expected)
+    with in_process():
+        assert_close(results(module, module, x), expected)
 
 
-def test_an_accelerated_model_is_exported():
+def test_an_accelerated_model_is_exported(either):
     model = remote.accelerate(boltz2(1))
     with torch.no_grad():
         exported = torch.export.export(model, tuple(inputs()))
@@ -142,7 +162,7 @@ def sample(op):
 
 
 @pytest.mark.parametrize("name", remote.schemas.SCHEMAS)
-def test_opcheck(name):
+def test_opcheck(in_process, name):
     args, kwargs = sample(op := getattr(operators, name))
     names = remote.schemas.SCHEMAS[name].inputs
     trained = remote.backward._RULES[name][1]
@@ -153,3 +173,8 @@ def test_opcheck(name):
         for x, role in zip(args, names, strict=False)
     ]
     assert set(torch.library.opcheck(op.default, args, kwargs).values()) == {"SUCCESS"}
+    # The check that this leaves out traces the fake implementation, which no client affects.
+    checks = "test_schema", "test_autograd_registration", "test_faketensor"
+    with in_process():
+        outcomes = torch.library.opcheck(op.default, args, kwargs, test_utils=checks)
+    assert set(outcomes.values()) == {"SUCCESS"}

@@ -1,4 +1,4 @@
-"""The Pairformer under autograd, against the libraries' own modules."""
+"""The Pairformer under autograd, on a server and in process, against the libraries' own modules."""
 
 import copy
 import re
@@ -34,7 +34,7 @@ assert_close = partial(torch.testing.assert_close, rtol=5e-4, atol=5e-4)
 PAIR_OPS = ["trimul"] * 2 + ["triangle_attention"] * 2 + ["transition"]
 BLOCK_OPS = [*PAIR_OPS, "attention_pair_bias", "transition"]
 
-pytestmark = [pytest.mark.usefixtures("ks"), pytest.mark.filterwarnings("error:.*runs its own")]
+pytestmark = [pytest.mark.usefixtures("either"), pytest.mark.filterwarnings("error:.*runs its own")]
 
 
 def padded(device="cpu"):
@@ -76,10 +76,6 @@ def errors(actual, exact):
     return {name: float((actual[name] - x).abs().max()) for name, x in exact.items()}
 
 
-def ops_run(sent):
-    return [step.op for run in sent["Run"] for step in run.steps]
-
-
 @pytest.mark.parametrize("is_training", [False, True], ids=["eval", "dropout"])
 @pytest.mark.parametrize(
     "build",
@@ -93,14 +89,16 @@ def ops_run(sent):
         partial(openfold3, fused=True),
     ],
 )
-def test_a_stack_has_the_librarys_gradients_and_dropout(sent, device, build, is_training):
+def test_a_stack_has_the_librarys_gradients_and_dropout(ran, device, build, is_training):
     model, given = build().train(is_training).to(device), padded(device)
+    if build is protenix:  # It has no mask for single tokens, so its loss would depend on padding.
+        given = inputs(lengths=(7, 7), device=device)
     expected = of_stack(model, given)
     assert_close(of_stack(accelerate(model), given), expected)
     assert expected.keys() >= dict(model.named_parameters()).keys()
-    forward = [op for op in ops_run(sent) if "layer_norm" not in op and "backward" not in op]
+    forward = [op for op in ran if "layer_norm" not in op and "backward" not in op]
     assert forward == (PAIR_OPS if build is boltz_pairs else BLOCK_OPS) * 2
-    assert sum(op.endswith("_backward") for op in ops_run(sent)) == len(ops_run(sent)) / 2
+    assert sum(op.endswith("_backward") for op in ran) == len(ran) / 2
 
 
 def test_dropout_follows_the_generator_even_without_gradients():
@@ -119,9 +117,8 @@ def test_gradients_hold_the_accuracy_rule(device, monkeypatch, autocast):
     """Twice the error of Boltz's own gradients against float64, and a rounding step."""
     model, given = boltz2(1).to(device), padded(device)
     with monkeypatch.context() as patch:
-        patch.setattr(
-            torch.Tensor, "float", torch.Tensor.double
-        )  # Boltz casts to f32 here and there.
+        # Boltz casts to f32 here and there.
+        patch.setattr(torch.Tensor, "float", torch.Tensor.double)
         exact = of_stack(copy.deepcopy(model).double(), [x.double() for x in given])
     enter = torch.autocast
     # Boltz keeps its single track out of autocast only on CUDA.
@@ -142,12 +139,12 @@ def test_gradients_hold_the_accuracy_rule(device, monkeypatch, autocast):
 
 @pytest.mark.filterwarnings("ignore:.*use_reentrant")
 @pytest.mark.parametrize("how", ["Boltz's", "not reentrant"])
-def test_activation_checkpointing_repeats_the_dropout(sent, how):
+def test_activation_checkpointing_repeats_the_dropout(ran, how):
     expected = of_stack(boltz2().train())
     model = accelerate(boltz2(activation_checkpointing=how == "Boltz's").train())
     checkpoint = partial(library("torch.utils.checkpoint").checkpoint, model, use_reentrant=False)
     assert_close(gradients(model if how == "Boltz's" else checkpoint, model, padded()), expected)
-    assert (ops_run(sent).count("trimul"), ops_run(sent).count("trimul_backward")) == (8, 4)
+    assert (ran.count("trimul"), ran.count("trimul_backward")) == (8, 4)
 
 
 def test_a_block_saves_only_its_sublayers_inputs():
@@ -159,7 +156,8 @@ def test_a_block_saves_only_its_sublayers_inputs():
 
     with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         model(s, z, mask, pair_mask)
-    assert [x.shape for x in saved.values() if x.numel() >= z.numel()] == [z.shape] * 6
+    kept = [x for x in saved.values() if not isinstance(x, torch.nn.Parameter)]
+    assert [x.shape for x in kept if x.numel() >= z.numel()] == [z.shape] * 6
 
 
 def test_steps_change_the_weights_for_training_and_for_validation():
@@ -182,7 +180,7 @@ def test_frozen_parameters_get_no_gradients():
     assert not accelerate(build()).requires_grad_(False)(*inputs())[1].requires_grad
 
 
-def test_lone_sublayers_train(sent):
+def test_lone_sublayers_train(ran):
     layer = library("boltz.model.modules.trunk").MSALayer(8, Z, 0.1, 0.1, 8, 2)
     layer, msa = randomised(layer).train(), torch.randn(3, 2, 7, 8)
 
@@ -191,7 +189,7 @@ def test_lone_sublayers_train(sent):
 
     expected = gradients(function, layer, padded())
     assert_close(gradients(function, accelerate(layer), padded()), expected)
-    assert ops_run(sent) == PAIR_OPS + [f"{op}_backward" for op in reversed(PAIR_OPS)]
+    assert ran == PAIR_OPS + [f"{op}_backward" for op in reversed(PAIR_OPS)]
 
 
 def test_the_trimul_module_trains(device):
@@ -204,13 +202,13 @@ def test_the_trimul_module_trains(device):
     assert_close(actual, expected | {n: torch.tensor(a, device=device) for n, a in renamed.items()})
 
 
-def test_boltz_trains_on_ours_as_on_cuequivariances(sent, device, monkeypatch):
+def test_boltz_trains_on_ours_as_on_cuequivariances(ran, device, monkeypatch):
     ours = SimpleNamespace(**vars(remote))
     monkeypatch.setitem(sys.modules, "cuequivariance_torch.primitives.triangle", ours)
     model, given = boltz2().train().to(device), padded(device)
     assert_close(gradients(partial(model, use_kernels=True), model, given), of_stack(model, given))
-    assert ops_run(sent).count("trimul_backward") == 4
-    assert ops_run(sent).count("triangle_attention_core_backward") == 4
+    assert ran.count("trimul_backward") == 4
+    assert ran.count("triangle_attention_core_backward") == 4
 
 
 @pytest.mark.parametrize("replicas", [1, 2])
@@ -238,8 +236,11 @@ def test_gradients_repeat_under_deterministic_algorithms(request):
     assert_close(of_stack(model), of_stack(model), rtol=0, atol=0)
 
 
-def test_two_ranks_under_distributed_data_parallel(tmp_path, monkeypatch):
+@pytest.mark.parametrize("either", ["server"], indirect=True)
+def test_two_ranks_under_distributed_data_parallel(either, extension, tmp_path, monkeypatch):
+    """This rank uses a server, and the other one computes in its own process."""
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    monkeypatch.setenv("KERNELSERVE_SERVER", "local")
     with ThreadPoolExecutor(1) as pool:
         other = pool.submit(python, ranks.__file__, "1", tmp_path / "store")
         model = ranks.train(0, tmp_path / "store")
@@ -254,7 +255,8 @@ def test_two_ranks_under_distributed_data_parallel(tmp_path, monkeypatch):
     )
 
 
-def test_the_fine_tuning_example_follows_boltz(capsys, monkeypatch):
+@pytest.mark.parametrize("either", ["in-process"], indirect=True)
+def test_the_fine_tuning_example_follows_boltz(either, capsys, monkeypatch):
     library("boltz.model.layers.pairformer")
     monkeypatch.setattr("sys.argv", ["", "--steps=20"])
     runpy.run_path(str(PACKAGE / "examples/finetune_pairformer.py"), run_name="__main__")
