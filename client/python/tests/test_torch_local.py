@@ -8,6 +8,7 @@ from contextlib import nullcontext
 import pytest
 
 import kernelserve
+from blocks import make_block
 from kernelserve import Input, InvalidArgument, Step
 from kernelserve.local import places
 from support import needs
@@ -157,6 +158,17 @@ def test_the_drop_ins_train_on_the_default_client(rig):
     assert kernelserve.default_client() is rig.ks
     ours = torch.autograd.grad(kernelserve.torch.linear(x, weight).square().sum(), [x, weight])
     close(ours, torch.autograd.grad(F.linear(x, weight).square().sum(), [x, weight]), 0.2)
+
+
+def test_a_module_trains_without_waiting_for_the_gpu(make_rig):
+    """Its weights lie wherever PyTorch put them, and its gradients are slices of one output."""
+    module = kernelserve.torch.TriMul.from_state_dict(make_block("boltz"), direction="outgoing")
+    x, gradients = torch.randn(1, 3, 3, 8, requires_grad=True), []
+    for kind in ("cpu", "emulator"):
+        rig = make_rig(kind)
+        gradients.append(torch.autograd.grad(module(x).sin().sum(), [x, *module.parameters()]))
+    close(*gradients, 1e-3)
+    assert rig.place.allocated and rig.place.waits == 0
 
 
 def transition_inputs(rig):

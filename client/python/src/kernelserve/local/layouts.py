@@ -46,7 +46,7 @@ def _gemm(step: Step) -> Rewritten | None:
     return (_changed(step, inputs, attrs), None) if inputs else None
 
 
-def has_transposed_heads(inputs: Mapping[str, Any]) -> bool:
+def _has_transposed_heads(inputs: Mapping[str, Any]) -> bool:
     """Whether attention can read these inputs without a copy only in its other layout."""
     factors = [inputs.get(name) for name in "qkv"]
     if inputs.keys() - {*"qkv", "mask"} or not all(_is_array(x, range(4, 5)) for x in factors):
@@ -63,7 +63,7 @@ def _attention(step: Step) -> Rewritten | None:
     layout, out = step.attrs.get("layout", "bshd"), step.out
     target = out.get("out") if isinstance(out, Mapping) else out
     if not (
-        has_transposed_heads(step.inputs) and (target is None or _is_array(target, range(4, 5)))
+        _has_transposed_heads(step.inputs) and (target is None or _is_array(target, range(4, 5)))
     ):
         return None
     if not isinstance(layout, str) or layout not in _OTHER_LAYOUT:

@@ -126,7 +126,9 @@ class GpuPlace(TorchPlace):
             value = super().dense(value, what)
         if not (_arrays.is_torch(value) and value.device == self.device):
             return self._upload(dense_array(value, what), what)
-        return value.clone() if value.data_ptr() % _GPU_ALIGNMENT else value
+        if value.data_ptr() % _GPU_ALIGNMENT:
+            return self.makers[self.dtypes[value.dtype]](value.shape).copy_(value)
+        return value
 
     def _upload(self, array: _dtypes.Array, what: str) -> Any:
         if array.size == 1:  # The value travels with a launch, so a graph can hold it.

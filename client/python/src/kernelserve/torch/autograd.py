@@ -13,7 +13,6 @@ from kernelserve._client import Client
 from kernelserve._errors import InvalidArgument
 from kernelserve._steps import Step
 from kernelserve._tensor import Resident
-from kernelserve.local import layouts
 from kernelserve.torch import backward, operands
 from kernelserve.torch.request import Request
 from kernelserve.torch.schemas import SCHEMAS, lse_shape
@@ -37,16 +36,13 @@ class Call:
         step, request = self.step, Request(self.client, self.options)
         schema = SCHEMAS[step.op] if self.is_drop_in else None
         given: dict[str, Any] = step.inputs
+        beside = next((value for value in given.values() if isinstance(value, Tensor)), None)
         out = {}
-        if schema:
-            beside = next((value for value in given.values() if isinstance(value, Tensor)), None)
+        # A local client makes the result sooner itself, and lays it out as suits its kernel. The
+        # backward pass and a traced graph need it dense.
+        if schema and (saves or beside is None or not self.client.is_local):
             dtype = operands.cast_dtype(given[schema.inputs[0]], self.autocast)
-            shape = schema.shape(given, step.attrs)
-            # The backward pass would have to copy such a result, and a traced graph expects none.
-            if not saves and self._reads_transposed_heads():
-                out["out"] = operands.new_with_heads_inside(given["q"], shape, dtype)
-            else:
-                out["out"] = request.output(beside, shape, dtype)
+            out["out"] = request.output(beside, schema.shape(given, step.attrs), dtype)
         if saves and step.op == "attention":
             step.outputs = ["out", "lse"]
             if schema:
@@ -59,20 +55,13 @@ class Call:
         request.steps.append(step)
         result = request.run()
         if schema:
-            return out
+            return out or result().outputs
         # The result is NumPy's if every tensor has been replaced by its resident copy.
         device = _arrays.torch_device([*given.values(), *step.attrs.values()])
         return {
             name: value if isinstance(value, Tensor) else _arrays.to_torch(value, device)
             for name, value in result().outputs.items()
         }
-
-    def _reads_transposed_heads(self) -> bool:
-        if not (self.client.is_local and self.step.op == "attention"):
-            return False
-        q = self.step.inputs["q"]
-        is_strided = isinstance(q, Tensor) and not q.is_contiguous()
-        return is_strided and layouts.has_transposed_heads(self.step.inputs)
 
     def run(self) -> Tensor:
         """Gives the step's `out`."""

@@ -156,9 +156,3 @@ def new_output(beside: object, shape: Sequence[int], dtype: torch.dtype) -> Tens
     if isinstance(beside, Tensor) and beside.is_cuda:
         return regions.new_output(shape, result_dtype(dtype), beside.device)
     return torch.empty(shape, dtype=result_dtype(dtype), device="cpu")
-
-
-def new_with_heads_inside(beside: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """A `[B,H,S,D]` that lies as `[B,S,H,D]`, so that a model's transposition leaves it dense."""
-    options = {"dtype": result_dtype(dtype), "device": beside.device}
-    return torch.empty_permuted(shape, (0, 2, 1, 3), **options)
