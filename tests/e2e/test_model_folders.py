@@ -120,7 +120,7 @@ def test_models_are_served_by_name_among_stray_files(serving, served):
         served.model("mpl")
 
 
-@pytest.mark.parametrize(("version", "batch_axis"), zip(VERSIONS, [None, 0], strict=True))
+@pytest.mark.parametrize(("version", "batch_axis"), [(VERSIONS[0], None), (VERSIONS[1], 0)])
 def test_a_folder_of_each_version_gives_the_results_that_it_always_has(served, version, batch_axis):
     recorded, model = (
         json.loads(version.with_suffix(".json").read_text()),

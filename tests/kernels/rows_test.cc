@@ -5,6 +5,7 @@
 
 #include <cstring>
 #include <numeric>
+#include <set>
 
 #include "kernels/harness/fills.h"
 #include "kernels/harness/run_call.h"
@@ -56,7 +57,7 @@ std::string FormOf(const Batch& batch) {
 }
 
 // The cheapest case of each form, for every operator that has a rule.
-std::vector<Batch> AllBatches() {
+std::vector<Batch> FindBatches() {
   std::vector<Batch> batches;
   for (const OpSuite& suite : Suites()) {
     const OpDef& op = **Registry::Global().FindOp(suite.op);
@@ -71,6 +72,11 @@ std::vector<Batch> AllBatches() {
     EXPECT_FALSE(by_form.empty()) << op.name << " has a row rule, but no small case that tries it";
     for (auto& [form, batch] : by_form) batches.push_back(std::move(batch));
   }
+  return batches;
+}
+
+const std::vector<Batch>& AllBatches() {
+  static const std::vector<Batch> batches = FindBatches();
   return batches;
 }
 
@@ -112,6 +118,21 @@ std::vector<double> ReferenceRow(const Batch& batch, const HostCall& call, int64
   return values;
 }
 
+// A rule that refused an option would pass the other tests, since they would leave its cases out.
+TEST(RowRules, HoldWithTheOptionsOfLanguageModels) {
+  std::set<std::string> tried;
+  for (const Batch& batch : AllBatches()) {
+    const std::string op = batch.suite->op + " ";
+    for (const CaseInput& input : batch.test.inputs) tried.insert(op + input.name);
+    for (const auto& [name, value] : batch.test.attrs) tried.insert(op + name);
+  }
+  EXPECT_THAT(tried, ::testing::IsSupersetOf(
+                         {"gemm b_scale", "gemm precision", "moe w_gate_up_scale", "moe down_bias",
+                          "moe gate_up_bias", "moe shared_down_scale", "moe precision",
+                          "attention sinks", "attention value_dim", "rope latent",
+                          "topk_sigmoid bias", "topk_sigmoid topk_groups"}));
+}
+
 TEST(RowRules, ARowAloneGivesWhatItGivesAmongOthers) {
   for (const Batch& batch : AllBatches()) {
     SCOPED_TRACE(batch.suite->op + " " + batch.test.name);
@@ -137,7 +158,9 @@ TEST_P(RowsOnDevice, NanInOtherRowsChangesNothing) {
   for (const Batch& batch : AllBatches()) {
     SCOPED_TRACE(batch.suite->op + " " + batch.test.name);
     const HostTensors inputs = WithRows(batch, {0, batch.rows - 1, 0});
-    const HostCall call = *CallOn(batch, inputs);
+    const Result<HostCall> made = CallOn(batch, inputs);
+    ASSERT_TRUE(made.ok()) << made.status();
+    const HostCall& call = *made;
     const Result<CallResults> clean = RunCall(device(), call);
     ASSERT_TRUE(clean.ok()) << clean.status();
     for (const auto& [name, input] : inputs) {
@@ -188,6 +211,18 @@ TEST(RowRules, RefuseWhatMixesRows) {
   EXPECT_THAT(check("add", {{"a", f32({4})}, {"b", f32({3, 1})}}), HasSubstr("rows of input 'a'"));
   EXPECT_THAT(check("gemm", {{"a", f32({4, 6})}, {"b", f32({4, 6})}}, {{"trans_a", true}}),
               StartsWith("gemm: it mixes"));
+  EXPECT_THAT(check("gemm", {{"a", f32({4, 6})},
+                             {"b", f32({6, 2})},
+                             {"c", f32({3, 4, 2})},
+                             {"c_index", {DType::kI32, {}}}}),
+              StartsWith("gemm: it mixes"));
+  // The three axes of this b are those of one matrix.
+  EXPECT_EQ(check("gemm",
+                  {{"a", f32({4, 6, 32})},
+                   {"b", {DType::kU8, {4, 1, 16}}},
+                   {"b_scale", {DType::kU8, {4, 1}}}},
+                  {{"trans_b", true}}),
+            "");
   EXPECT_THAT(check("sample", {{"logits", f32({4, 6})}, {"seed", {DType::kI64, {1}}}}),
               HasSubstr("a seed for each row"));
 }

@@ -2,11 +2,11 @@
 
 import asyncio
 
-import kernelserve
 import numpy as np
 import pytest
-from kernelserve import Input, InvalidArgument, Step
 
+import kernelserve
+from kernelserve import Input, InvalidArgument, Step
 from support import assert_close, normal
 
 X, BIAS = normal(3, 8), normal(8)

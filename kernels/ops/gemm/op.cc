@@ -203,17 +203,22 @@ const bool kRegistered = RegisterOp({
 RowUse UseOfRows(const Problem& problem, int input) {
   const bool has_batch = problem.output(0).rank() > 2;
   if (input == kCIndex || (input == kA && !has_batch)) return RowUse::kRows;
-  if ((input == kB && !has_batch) || (input == kC && problem.has_input(kCIndex))) {
-    return RowUse::kWhole;
-  }
+  // A quantised b is one matrix, though in MXFP4 it has three axes.
+  if (input == kB && (!has_batch || problem.has_input(kBScale))) return RowUse::kWhole;
+  if (input == kC && problem.has_input(kCIndex)) return RowUse::kWhole;
   return BroadcastUse(problem, input);
 }
 
-const bool kRows = RegisterRowRule(
-    "gemm", {{"a", "b", "c", "c_index", "y"},
-             [](const Problem& p) { return p.input(kA).rank() > 2 || !p.GetBool("trans_a"); },
-             "batch axes, or no 'trans_a'",
-             UseOfRows});
+// Without batch axes, the entry that c_index picks may hold a row for each place in a.
+bool HasRows(const Problem& problem) {
+  return problem.input(kA).rank() > 2 ||
+         !(problem.GetBool("trans_a") || problem.has_input(kCIndex));
+}
+
+const bool kRows = RegisterRowRule("gemm", {{"a", "b", "c", "c_index", "y"},
+                                            HasRows,
+                                            "batch axes in 'a', or neither 'trans_a' nor 'c_index'",
+                                            UseOfRows});
 
 }  // namespace
 

@@ -109,7 +109,8 @@ void AddShapes(std::vector<Case>& cases) {
   }
   for (const Rotation& r :
        {Rotation{"latent", kBF16, {3, 2}, 4, 1, 576, 64, Target::kTable, false, true},
-        Rotation{"latent", kF32, {9}, 3, 1, 38, 22}}) {
+        Rotation{"latent", kF32, {9}, 3, 1, 38, 22},
+        Rotation{"latent_outputs", kF16, {5}, 2, 1, 48, 16, Target::kOutputs}}) {
     Case& test = add(r);
     test.attrs["latent"] = true;
     test.inputs[0] = {"qkv", test.inputs[0].spec};

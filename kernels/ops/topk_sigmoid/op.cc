@@ -1,6 +1,7 @@
 #include "kernels/ops/topk_sigmoid/op.h"
 
 #include "kernels/core/registry.h"
+#include "kernels/core/rows.h"
 #include "kernels/core/shape_checks.h"
 #include "kernels/lib/eps.h"
 
@@ -70,6 +71,8 @@ const bool kRegistered = RegisterOp({
         },
     .infer = Infer,
 });
+
+const bool kRows = RegisterRowRule("topk_sigmoid", RowsBeforeLastAxes(1, {"logits"}));
 
 }  // namespace
 
