@@ -1,15 +1,18 @@
 """Mixtures of experts against transformers: greedy tokens, and a layer on expert servers."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from kernelserve import InvalidArgument
+import kernelserve
+from kernelserve import InvalidArgument, _files
 from kernelserve.models import Decoder, convert_experts
-from support import PACKAGE, Server, needs, python
+from support import PACKAGE, Server, needs, python, wait_until
 from test_torch_decoder import PROMPTS, SIZES, YARN, greedy, load
 
 torch = needs("torch")
@@ -71,23 +74,31 @@ def to_mxfp4(name, weight):
     return {f"{name}_blocks": blocks, f"{name}_scales": scales}, values
 
 
+def stored(folder):
+    return {name: read() for name, read in _files.entries(folder)}
+
+
+def rewrite(folder, state):
+    (folder / "model.safetensors").unlink()  # A model may have it mapped.
+    save_file(state, folder / "model.safetensors")
+
+
 def quantize(folder):
     """Rewrites the checkpoint in its family's format, and gives the dequantised model."""
     fields = json.loads((folder / "config.json").read_text())
     is_fp4 = fields["model_type"] == "gpt_oss"
-    plain, stored = load_file(folder / "model.safetensors"), {}
+    plain, packed = load_file(folder / "model.safetensors"), {}
     for name, weight in plain.items():
         tensors = {name: weight}
         if is_fp4 and weight.ndim == 3:
             tensors, plain[name] = to_mxfp4(name, weight)
         elif not is_fp4 and weight.ndim == 2 and "layers" in name and ".gate." not in name:
             tensors, plain[name] = to_fp8(name, weight)
-        stored |= tensors
-    assert len(stored) > len(plain)
+        packed |= tensors
+    assert len(packed) > len(plain)
     save_file(plain, folder / "model.safetensors", {"format": "pt"})
     model = transformers.AutoModelForCausalLM.from_pretrained(folder).eval()
-    (folder / "model.safetensors").unlink()  # The model has it mapped.
-    save_file(stored, folder / "model.safetensors")
+    rewrite(folder, packed)
     fp8 = {"quant_method": "fp8", "weight_block_size": [128, 128], "activation_scheme": "dynamic"}
     fields["quantization_config"] = {"quant_method": "mxfp4"} if is_fp4 else fp8
     (folder / "config.json").write_text(json.dumps(fields))
@@ -113,7 +124,13 @@ def test_a_quantised_checkpoint_gives_the_dequantised_models_tokens(ks, tmp_path
     model = load(tmp_path, ks)
     assert_same_tokens(model, reference)
     assert {tensor.dtype.itemsize for tensor in ks.tensors() if len(tensor.shape) > 2} == {1, 4}
-    assert len(load(tmp_path, ks, dtype="bf16").generate([[5, 6]], max_new_tokens=3)[0]) == 3
+    # As published, the other tensors are bf16, and so are some checkpoints' scales.
+    narrow = {np.dtype(np.float32): ml_dtypes.bfloat16}
+    state = {k: v.astype(narrow.get(v.dtype, v.dtype)) for k, v in stored(tmp_path).items()}
+    rewrite(tmp_path, state)
+    published = load(tmp_path, ks)
+    assert published.dtype == ml_dtypes.bfloat16
+    assert len(published.generate([[5, 6]], max_new_tokens=3)[0]) == 3
 
 
 def test_a_state_dict_has_all_experts_in_one_tensor(ks, tmp_path):
@@ -128,13 +145,73 @@ def test_a_latent_cache_is_stored_once(ks, tmp_path):
         assert [t.shape for t in ks.tensors() if len(t.shape) == 4] == [(8, 1, 256, 136)] * 2
 
 
-def test_fp8_weights_without_their_scales_are_refused(ks, tmp_path):
-    make(tmp_path, "mixtral")
-    name = "model.layers.1.self_attn.o_proj.weight"
-    state = load_file(tmp_path / "model.safetensors")
-    state[name] = state[name].astype(ml_dtypes.float8_e4m3fn)
-    with pytest.raises(InvalidArgument, match=f"{name}' is float8_e4m3fn; expected f32"):
-        Decoder(json.loads((tmp_path / "config.json").read_text()), state, client=ks)
+def test_a_damaged_checkpoint_is_refused_with_the_tensor_at_fault(ks, tmp_path):
+    for name in ("mixtral", "gpt_oss"):
+        make(tmp_path / name, name)
+        quantize(tmp_path / name)
+    fp8, fp4 = stored(tmp_path / "mixtral"), stored(tmp_path / "gpt_oss")
+    out = "model.layers.1.self_attn.o_proj.weight"
+    last = "model.layers.1.block_sparse_moe.experts.2.w3.weight_scale_inv"
+    blocks = "model.layers.1.mlp.experts.down_proj_blocks"
+    for name, state, message in [
+        ("mixtral", fp8 | {f"{out}_scale_inv": None}, f"{out}' is float8_e4m3fn; expected f32"),
+        ("mixtral", fp8 | {last: None}, f"has no '{last}'"),
+        ("mixtral", fp8 | {last: np.ones((1, 1), np.float32)}, rf"{last}' is \[1, 1\]"),
+        ("mixtral", fp8 | {out: fp8[out].view(ml_dtypes.float8_e5m2)}, f"{out}' from .*F8_E5M2"),
+        ("gpt_oss", fp4 | {blocks: None}, f"has no '{blocks}'"),
+    ]:
+        rewrite(tmp_path / name, {key: each for key, each in state.items() if each is not None})
+        with pytest.raises(InvalidArgument, match=message):
+            load(tmp_path / name, ks)
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({"num_experts_per_tok": 7}, "num_experts_per_tok is 7; expected at most 6"),
+        ({"num_experts_per_tok": 5}, "num_experts_per_tok is 5; expected at most 4"),
+        ({"n_routed_experts": 7}, "n_group is 3, which does not divide its 7"),
+        ({"topk_group": 4}, "topk_group is 4; expected at most 3"),
+        ({"scoring_func": "softmax"}, "scoring_func is 'softmax'"),
+    ],
+)
+def test_a_bad_router_is_refused_before_any_weight_is_read(ks, fields, message):
+    with pytest.raises(InvalidArgument, match=message):
+        Decoder(SIZES | WIDE | DEEPSEEK | {"model_type": "deepseek_v3"} | fields, {}, client=ks)
+
+
+def assert_callers_merge(address, layer):
+    """Four clients call each of a shard's models at once, and the first sends NaN."""
+    random = np.random.default_rng(layer)
+    tokens = [random.standard_normal((count, 128), np.float32) for count in (300, 1, 200, 3)]
+    tokens[0][::2] = np.nan
+    with ExitStack() as stack, ThreadPoolExecutor(len(tokens)) as threads:
+        clients = [stack.enter_context(kernelserve.connect(address)) for _ in tokens]
+
+        def merged(name, calls):
+            models = [client.model(f"{name}-{layer}") for client in clients]
+            alone = [model(call) for model, call in zip(models, calls, strict=True)]
+
+            def the_first_has_company():
+                results = list(threads.map(lambda model, call: model(call), models, calls))
+                for result, expected in zip(results, alone, strict=True):
+                    for output, values in expected.items():
+                        np.testing.assert_allclose(result[output], values, atol=1e-4)
+                return results[0].timing.batch_calls > 1
+
+            wait_until(the_first_has_company)
+            return alone
+
+        routes = merged("router", [{"x": x} for x in tokens])
+        calls = [
+            {
+                "x": x,
+                "ids": np.where(route["ids"] < 2, route["ids"], -1),
+                "weights": route["weights"],
+            }
+            for x, route in zip(tokens, routes, strict=True)
+        ]
+        assert all(np.isfinite(each["out"]).all() for each in merged("experts", calls)[1:])
 
 
 def test_two_servers_share_a_layer(tmp_path):
@@ -158,6 +235,8 @@ def test_two_servers_share_a_layer(tmp_path):
             with torch.no_grad():
                 expected = block(torch.tensor(tokens)[None])[0].reshape(9, 128)
             np.testing.assert_allclose(np.load(out), expected, atol=1e-4)
+            assert_callers_merge(first.address, layer)
+        assert first.metrics()["batch_failures_total"] == 0
 
 
 @pytest.mark.parametrize(

@@ -29,13 +29,12 @@ def _read_bytes(path: Path, name: str) -> _dtypes.Array:
 
 def _read_safetensor(path: Path, name: str) -> object:
     with reading(f"{name!r} from {str(path)!r}"), safe_open(path, "numpy") as file:
-        if (part := file.get_slice(name)).get_dtype().startswith("F8_"):
-            return (
-                _read_bytes(path, name)
-                .view(_dtypes.parse(part.get_dtype()))
-                .reshape(part.get_shape())
-            )
-        return file.get_tensor(name)
+        part = file.get_slice(name)
+        if not (stored := part.get_dtype()).startswith("F8_"):
+            return file.get_tensor(name)
+        if stored not in ("F8_E4M3", "F8_E8M0"):
+            raise ValueError(f"it is {stored}; the 8-bit floats are F8_E4M3 and F8_E8M0")
+        return _read_bytes(path, name).view(_dtypes.parse(stored)).reshape(part.get_shape())
 
 
 def _read_npz(path: Path, name: str) -> object:

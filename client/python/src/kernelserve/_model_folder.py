@@ -56,7 +56,10 @@ def save(
 
 
 def save_steps(
-    steps: Sequence[Step], outputs: Mapping[str, Step | StepOutput], path: str | os.PathLike[str]
+    steps: Sequence[Step],
+    outputs: Mapping[str, Step | StepOutput],
+    path: str | os.PathLike[str],
+    batch_axis: int | None = None,
 ) -> None:
     """For steps that change nothing in place, so that no server need be asked for their schemas."""
     operands: dict[str, dict[str, object]] = {}
@@ -66,7 +69,7 @@ def save_steps(
         op: {"inputs": [{"name": name, "in_place": False} for name in used]}
         for op, used in operands.items()
     }
-    save(Definition(None, steps, outputs), path, schemas)
+    save(Definition(None, steps, outputs, batch_axis), path, schemas)
 
 
 def _header(program: _wire.Message) -> dict[str, Any]:

@@ -24,7 +24,7 @@ _FAMILIES: dict[str, dict[str, Any]] = {
     | {"rope_theta": 150_000, "rope_parameters": _YARN | {"truncate": False}},
     "deepseek_v3": {"q_lora_rank": 1536, "rope_interleave": True, "first_k_dense_replace": 3}
     | {"n_shared_experts": 1, "n_group": 8, "topk_group": 4}
-    | {"norm_topk_prob": True, "routed_scaling_factor": 2.5},
+    | {"norm_topk_prob": True, "routed_scaling_factor": 2.5, "scoring_func": "sigmoid"},
 }
 # The name of the number of experts. Version 5 may save any of them as `num_local_experts`.
 _EXPERTS = {"qwen3_moe": "num_experts", "deepseek_v3": "n_routed_experts"}
@@ -133,6 +133,24 @@ def _count_or_zero(fields: Mapping[str, Any], name: str) -> int:
     return _count(fields, name) if fields.get(name) else 0
 
 
+def _at_most(fields: Mapping[str, Any], name: str, most: int, default: int | None = None) -> int:
+    if (value := _count(fields, name, default)) > most:
+        raise InvalidArgument(f"the configuration's {name} is {value}; expected at most {most}")
+    return value
+
+
+def _groups(fields: Mapping[str, Any], experts: int) -> dict[str, int]:
+    """A server would refuse bad ones too, but only after a long upload or conversion."""
+    groups = _at_most(fields, "n_group", max(experts // 2, 1), 1)
+    if experts % groups:
+        raise InvalidArgument(
+            f"the configuration's n_group is {groups}, which does not divide its {experts} experts"
+        )
+    kept = _at_most(fields, "topk_group", groups, groups)
+    _at_most(fields, "num_experts_per_tok", experts // groups * kept)
+    return {"groups": groups, "topk_groups": kept}
+
+
 def _check_quantization(given: Any) -> None:
     if not given:
         return
@@ -149,7 +167,7 @@ def _experts(fields: Mapping[str, Any], family: str) -> Experts:
     choice(fields, "hidden_act", {"silu": None, "swish": None})
     layers = list(range(_count(fields, "num_hidden_layers")))
     count = _count(fields, _EXPERTS[family], fields.get("num_local_experts"))
-    routing: dict[str, Any] = {"k": _count(fields, "num_experts_per_tok")}
+    routing: dict[str, Any] = {"k": _at_most(fields, "num_experts_per_tok", count)}
     if family in ("mixtral", "gpt_oss"):
         activation: dict[str, Any] = {}
         if family == "gpt_oss":
@@ -167,9 +185,8 @@ def _experts(fields: Mapping[str, Any], family: str) -> Experts:
             )
         layers = [layer for layer in layers[step - 1 :: step] if layer not in dense]
         return Experts(layers, count, inner, 0, "topk_softmax", routing, {})
-    routing["groups"] = _count(fields, "n_group", 1)
-    routing["topk_groups"] = _count(fields, "topk_group", routing["groups"])
-    routing["scale"] = number(fields, "routed_scaling_factor")
+    routing |= _groups(fields, count) | {"scale": number(fields, "routed_scaling_factor")}
+    choice(fields, "scoring_func", {"sigmoid": None})
     layers = layers[_count_or_zero(fields, "first_k_dense_replace") :]
     shared = inner * _count_or_zero(fields, "n_shared_experts")
     return Experts(layers, count, inner, shared, "topk_sigmoid", routing, {})

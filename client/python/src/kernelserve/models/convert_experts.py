@@ -46,14 +46,14 @@ def _save_layer(
         mixture.router, {"logits": logits, **tensors["route"]}, label="route", **mixture.routing
     )
     outputs = {name: route[name] for name in ("ids", "weights")}
-    _model_folder.save_steps([logits, route], outputs, folder / f"router-{layer}")
+    _model_folder.save_steps([logits, route], outputs, folder / f"router-{layer}", batch_axis=0)
     inputs = {
         "x": x,
         "ids": Input("ids", "i32", choices),
         "weights": Input("weights", "f32", choices),
     }
     mixed = Step("moe", {**inputs, **tensors["experts"]}, label="experts", **mixture.activation)
-    _model_folder.save_steps([mixed], {"out": mixed}, folder / f"experts-{layer}")
+    _model_folder.save_steps([mixed], {"out": mixed}, folder / f"experts-{layer}", batch_axis=0)
 
 
 def _convert(options: argparse.Namespace) -> None:

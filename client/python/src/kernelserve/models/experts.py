@@ -39,7 +39,7 @@ def _gpt_oss(
     count, rows, columns = shape
     take = partial(_taken, held, interleaved=name == "gate_up")
     inputs = {f"{name}_bias": floating({f"{key}_bias": (count, rows)}, take)}
-    if f"{key}_blocks" in state:
+    if f"{key}_blocks" in state or f"{key}_scales" in state:
         return inputs | stacks.mxfp4(f"w_{name}", key, shape, take)
     transposed = floating({key: (count, columns, rows)}, partial(take, transposed=True))
     return inputs | {f"w_{name}": transposed}

@@ -70,13 +70,13 @@ def matrix(
     state: State, name: str, shapes: Shapes, arrange: Arrange | None = None
 ) -> dict[str, Stack]:
     """The input `name`, and its scales if the checkpoint has it in block-scaled FP8."""
-    *earlier, last = shapes
-    if f"{last}_scale_inv" not in state:
+    *_, last = shapes
+    if not any(f"{key}_scale_inv" in state for key in shapes):
         return {name: floating(shapes, arrange)}
     scales = {}
     for key, (*stack, rows, columns) in shapes.items():
         # Only the last part may end inside a block.
-        if columns % _FP8_BLOCK or (key in earlier and rows % _FP8_BLOCK):
+        if columns % _FP8_BLOCK or (key != last and rows % _FP8_BLOCK):
             raise InvalidArgument(
                 f"the checkpoint's {key!r} has {rows} rows and {columns} columns; in FP8, Decoder"
                 f" needs multiples of {_FP8_BLOCK} there"
