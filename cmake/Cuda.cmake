@@ -7,7 +7,7 @@ option(KERNELSERVE_PROFILING "Let profiles count the Hopper kernels' clock ticks
 # The Hopper sources are the files named sm90*.cu, and everything in an sm90/ folder.
 set(sm90_sources ${gpu_sources})
 list(FILTER sm90_sources INCLUDE REGEX "/sm90")
-file(GLOB cuda_sources ${glob} backends/cuda/*.cu ops/*/cublaslt*.cu)
+file(GLOB cuda_sources ${glob} backends/cuda/*.cu lib/cublaslt/*.cu ops/*/cublaslt*.cu)
 list(PREPEND cuda_sources ${portable_sources})
 set(sm80_sources ${portable_sources})
 list(FILTER cuda_sources EXCLUDE REGEX "/mma\\.cu$")

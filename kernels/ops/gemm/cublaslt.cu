@@ -11,8 +11,6 @@
 namespace kernelserve::gemm {
 namespace {
 
-constexpr int64_t kMaxLtWorkspace = int64_t{32} << 20;  // What NVIDIA advises for Hopper.
-
 // The epilogue as a pass of its own over f32 sums, which may lie in the output.
 __global__ void FinishKernel(const Params params, const Pointers pointers, const float* accum) {
   if (blockIdx.x == 0) CheckCIndex(params, pointers);
@@ -37,7 +35,6 @@ __global__ void FinishKernel(const Params params, const Pointers pointers, const
 }
 
 LtProblem BareGemm(const Params& params, int64_t workspace_limit) {
-  // Only two limits, so that a changing budget changes neither the cache's keys nor the bits.
   return {.batch = params.batch,
           .m = params.m,
           .n = params.n,
@@ -48,7 +45,7 @@ LtProblem BareGemm(const Params& params, int64_t workspace_limit) {
           .trans_a = params.trans_a,
           .trans_b = params.trans_b,
           .allow_tf32 = params.allow_tf32,
-          .workspace_limit = workspace_limit >= kMaxLtWorkspace ? kMaxLtWorkspace : 0};
+          .workspace_limit = LtWorkspaceWithin(workspace_limit)};
 }
 
 Result<Plan> PlanFused(const Params& params, LtAddend addend, const DeviceInfo& device,

@@ -79,7 +79,7 @@ class Search {
 }  // namespace
 
 bool RivalsLibrary(const op::Params& params, int processors) {
-  const std::optional<op::LtAddend> addend = op::FusedAddend(params);
+  const std::optional<LtAddend> addend = op::FusedAddend(params);
   if (!addend) return true;  // It would need a second pass.
   const int64_t a_length = params.trans_a ? params.m : params.k;
   const int64_t b_length = params.trans_b ? params.k : params.n;
@@ -93,7 +93,7 @@ bool RivalsLibrary(const op::Params& params, int processors) {
   if (params.dtype == DType::kF32)
     return large && volume >= 3e9 && params.trans_a && !params.trans_b;
   // It is quicker to start, to add c and to store f32, and has more tiles to fit odd sizes with.
-  if (params.k < 2048 || addend != op::LtAddend::kNone || params.out_dtype != params.dtype ||
+  if (params.k < 2048 || addend != LtAddend::kNone || params.out_dtype != params.dtype ||
       a_length % kBlockK != 0 || b_length % kBlockK != 0) {
     return false;
   }

@@ -1,5 +1,5 @@
 #include "kernels/core/kernel.h"
-#include "kernels/ops/gemm/cublaslt.h"
+#include "kernels/lib/cublaslt/matmul.h"
 
 // nvcc can be installed without cuBLAS.
 #if __has_include(<cublasLt.h>)
@@ -18,7 +18,8 @@
 #include "kernels/backends/gpu/gpu_stream.h"
 #include "kernels/backends/gpu/runtime.h"
 
-namespace kernelserve::gemm {
+namespace kernelserve {
+namespace cublaslt {
 namespace {
 
 #define KS_LT_FUNCTIONS(X)        \
@@ -77,6 +78,7 @@ using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, cublasStatus_t (*)(
 
 cudaDataType CudaType(DType dtype) {
   if (dtype == DType::kF32) return CUDA_R_32F;
+  if (dtype == DType::kE4M3) return CUDA_R_8F_E4M3;
   return dtype == DType::kF16 ? CUDA_R_16F : CUDA_R_16BF;
 }
 
@@ -99,7 +101,7 @@ Result<Owned<cublasLtMatrixLayout_t>> MakeLayout(const Library& lt, DType dtype,
 
 // cuBLAS is column-major, so it computes outᵀ = bᵀ·aᵀ: its A is our b.
 Result<Owned<cublasLtMatmulDesc_t>> MakeOperation(const Library& lt, const LtProblem& problem,
-                                                  const void* bias) {
+                                                  const LtOperands& operands) {
   cublasLtMatmulDesc_t operation = nullptr;
   KS_RETURN_IF_ERROR(lt.Check(lt.MatmulDescCreate(
       &operation, problem.allow_tf32 ? CUBLAS_COMPUTE_32F_FAST_TF32 : CUBLAS_COMPUTE_32F,
@@ -112,7 +114,18 @@ Result<Owned<cublasLtMatmulDesc_t>> MakeOperation(const Library& lt, const LtPro
   KS_RETURN_IF_ERROR(set(CUBLASLT_MATMUL_DESC_TRANSB, problem.trans_a ? CUBLAS_OP_T : CUBLAS_OP_N));
   if (problem.addend == LtAddend::kBias) {
     KS_RETURN_IF_ERROR(set(CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS));
-    KS_RETURN_IF_ERROR(set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, bias));
+    KS_RETURN_IF_ERROR(set(CUBLASLT_MATMUL_DESC_BIAS_POINTER, operands.c));
+  }
+  if (problem.dtype == DType::kE4M3) {
+#if CUBLAS_VERSION >= 120800
+    for (const auto mode : {CUBLASLT_MATMUL_DESC_A_SCALE_MODE, CUBLASLT_MATMUL_DESC_B_SCALE_MODE}) {
+      KS_RETURN_IF_ERROR(set(mode, int32_t{CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0}));
+    }
+    KS_RETURN_IF_ERROR(set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, operands.b_scales));
+    KS_RETURN_IF_ERROR(set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, operands.a_scales));
+#else
+    return Decline("this build's cuBLAS is older than 12.8, and has no block scales");
+#endif
   }
   return owned;
 }
@@ -191,10 +204,11 @@ class Context {
 
  private:
   Result<LtPlan> Choose(const LtProblem& problem) const {
-    // The heuristic only looks at a bias's alignment.
+    // The heuristic only looks at the alignment of a bias and of scales.
     // NOLINTNEXTLINE(performance-no-int-to-ptr)
-    const auto* const some_bias = reinterpret_cast<const void*>(kAlignment);
-    KS_ASSIGN_OR_RETURN(const auto operation, MakeOperation(lt_, problem, some_bias));
+    const auto* const aligned = reinterpret_cast<const void*>(kAlignment);
+    const LtOperands some = {.c = aligned, .a_scales = aligned, .b_scales = aligned};
+    KS_ASSIGN_OR_RETURN(const auto operation, MakeOperation(lt_, problem, some));
     KS_ASSIGN_OR_RETURN(const auto preference, MakePreference(lt_, problem));
     KS_ASSIGN_OR_RETURN(Layouts made, MakeLayouts(lt_, problem));
     const auto layouts = std::make_shared<const Layouts>(std::move(made));
@@ -214,8 +228,8 @@ class Context {
                 const cublasLtMatmulHeuristicResult_t& choice, const LtOperands& operands,
                 Stream* stream) const {
     const gpu::NativeStream native = gpu::Native(stream);
-    // Made anew, as it holds the bias's address and launches may be concurrent.
-    KS_ASSIGN_OR_RETURN(const auto operation, MakeOperation(lt_, problem, operands.c));
+    // Made anew, as it holds addresses and launches may be concurrent.
+    KS_ASSIGN_OR_RETURN(const auto operation, MakeOperation(lt_, problem, operands));
     const bool adds_matrix = problem.addend == LtAddend::kMatrix;
     const float beta = adds_matrix ? operands.beta : 0;
     KS_RETURN_IF_ERROR(lt_.Check(
@@ -234,22 +248,23 @@ class Context {
 };
 
 }  // namespace
+}  // namespace cublaslt
 
 Result<LtPlan> PlanLt(const LtProblem& problem, const DeviceInfo& device) {
-  KS_ASSIGN_OR_RETURN(Context* const context, Context::For(device));
+  KS_ASSIGN_OR_RETURN(auto* const context, cublaslt::Context::For(device));
   return context->Plan(problem);
 }
 
-}  // namespace kernelserve::gemm
+}  // namespace kernelserve
 
 #else
 
-namespace kernelserve::gemm {
+namespace kernelserve {
 
 Result<LtPlan> PlanLt(const LtProblem& /*problem*/, const DeviceInfo& /*device*/) {
   return Decline("this build was made without cuBLAS's headers");
 }
 
-}  // namespace kernelserve::gemm
+}  // namespace kernelserve
 
 #endif
