@@ -229,6 +229,19 @@ TEST(EmulatedOptions, PassTheirCases) {
   }
 }
 
+TEST(EmulatedMoe, PassesForFewTokensInEitherWidth) {
+  const OpSuite suite = **FindSuite("moe");
+  for (const char* name : {"emulator:wave32", "emulator:wave64-reversed"}) {
+    const Result<SelftestResult> result =
+        RunSuites(**OpenDevice(name), {&suite, 1}, {.kernels = {"gemv"}, .cases = {"few_tokens"}});
+    ASSERT_TRUE(result.ok()) << result.status();
+    EXPECT_GE(result->outcomes.size(), 7);
+    for (const CaseOutcome& outcome : result->outcomes) {
+      EXPECT_EQ(outcome.kind, CaseOutcome::Kind::kPassed) << name << ": " << outcome;
+    }
+  }
+}
+
 // The tile that small cases would not choose, with several tiles each way, turns of every stage,
 // and b in both layouts.
 TEST(EmulatedGemm, PassesOnEveryTileOfTheMatrixKernels) {

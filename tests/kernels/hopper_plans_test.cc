@@ -9,6 +9,7 @@
 
 #include "bench/h100.h"
 #include "kernels/backends/open_device.h"
+#include "kernels/backends/startup_check.h"
 #include "kernels/core/registry.h"
 #include "kernels/lib/attention/visibility.h"
 #include "kernels/lib/mxfp8/sm90/weights.h"
@@ -300,6 +301,7 @@ TEST_F(HopperPlans, MoeKeepsOnlyTheActivationsAndTheResults) {
 
 // What a tuned kernel ignored would be a wrong result that only a card could show.
 TEST_F(HopperPlans, TunedKernelsDeclineTheOptionsThatTheyLack) {
+  const std::set<std::string> emulated = {"portable", "dequantize", "gemv"};  // With those options.
   const auto expect_declined = [&](const std::string& op, NamedSpecs inputs, NamedSpecs added,
                                    const Attrs& attrs = {}) {
     added.merge(inputs);
@@ -307,7 +309,7 @@ TEST_F(HopperPlans, TunedKernelsDeclineTheOptionsThatTheyLack) {
     const Result<Problem> problem = Make(op, added, attrs);
     ASSERT_TRUE(problem.ok()) << problem.status();
     for (const Kernel* kernel : Registry::Global().Kernels(op, h100())) {
-      if (kernel->name.ends_with(".portable") || kernel->name.ends_with(".dequantize")) continue;
+      if (emulated.contains(kernel->name.substr(op.size() + 1))) continue;
       const Status status = PlanKernel(*kernel, *problem, h100()).status();
       EXPECT_EQ(status.code(), StatusCode::kUnimplemented) << kernel->name;
       EXPECT_THAT(status.message(), testing::ContainsRegex("it (takes|has) no |v apart from k"))
@@ -348,6 +350,40 @@ TEST_F(HopperPlans, TunedKernelsDeclineTheOptionsThatTheyLack) {
   const NamedSpecs attention = {{"q", {kBF16, {2, 1, 8, 64}}}, {"k", keys}, {"v", keys}};
   expect_declined("attention", attention, {{"sinks", {kF32, {8}}}});
   expect_declined("attention", attention, {}, {{"value_dim", 64}});
+}
+
+TEST_F(HopperPlans, AFewTokensOfAQuantisedLayerGoToTheGemvKernel) {
+  const auto plain = [](int64_t tokens) {
+    return NamedSpecs{{"x", {kBF16, {tokens, 2880}}},
+                      {"w_gate_up", {kBF16, {32, 5760, 2880}}},
+                      {"w_down", {kBF16, {32, 2880, 2880}}},
+                      {"ids", {kI32, {tokens, 4}}},
+                      {"weights", {kF32, {tokens, 4}}}};
+  };
+  const auto mxfp4 = [&](int64_t tokens) {
+    NamedSpecs inputs = plain(tokens);
+    inputs["w_down"] = {kU8, {32, 2880, 90, 16}};
+    inputs["w_down_scale"] = {kU8, {32, 2880, 90}};
+    return inputs;
+  };
+  EXPECT_EQ(Default("moe.gemv", mxfp4(4)).workspace_bytes, 4 * 4 * 2880 * 2);
+  Default("moe.portable", mxfp4(5));
+  Default("moe.sm90", plain(1));
+  EXPECT_EQ(Choose("moe", plain(1), {}, 0).kernel->name, "moe.sm90");
+  EXPECT_TRUE(Named("moe.gemv", plain(1)).ok());
+}
+
+TEST_F(HopperPlans, OnlyBlackwellHasTheBlockScaledProductAndChecksItAtStartUp) {
+  DeviceInfo device = h100();
+  for (const char* arch : {"sm_100", "sm_103", "sm_120"}) {
+    device.arch = arch;
+    const std::string first = Registry::Global().Kernels("mm_mxfp8", device).front()->name;
+    EXPECT_EQ(first, "mm_mxfp8.cublaslt_sm" + device.arch.substr(3));
+    EXPECT_THAT(UntriedKernels(Registry::Global(), device), testing::Contains(first));
+  }
+  for (const Kernel* kernel : Registry::Global().Kernels("mm_mxfp8", h100())) {
+    EXPECT_THAT(kernel->name, testing::Not(testing::HasSubstr("cublaslt")));
+  }
 }
 
 TEST_F(HopperPlans, SinksKeepTheTunedKernelsInUse) {

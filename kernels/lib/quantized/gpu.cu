@@ -4,7 +4,7 @@
 #include "kernels/lib/grouped/padding.cuh"
 #include "kernels/lib/inner_call.h"
 #include "kernels/lib/quantized/gemm.h"
-#include "kernels/lib/quantized/run.cuh"
+#include "kernels/lib/quantized/lane_products.cuh"
 #include "kernels/lib/quantized/schema.h"
 #include "kernels/lib/reduce/warp.cuh"
 
@@ -14,11 +14,7 @@ namespace {
 using gpu::kPack;
 using gpu::Pack;
 
-// A group of lanes shares out k, for kRows rows of x and kColumns rows of the weights. So each
-// decoded weight and each loaded activation is used up to four times.
-constexpr int kLanes = 32;
-constexpr int kRows = 4;
-constexpr int kColumns = 4;
+constexpr int kRows = 4;  // Of x, for which each weight is decoded once.
 constexpr int kThreads = 128;
 constexpr int kBlockColumns = kThreads / kLanes * kColumns;
 
@@ -62,7 +58,7 @@ __global__ void DequantizeKernel(const Weights w, int64_t runs, void* out) {
   for (int64_t i = gpu::GlobalThread(); i < runs; i += gpu::GridThreads()) {
     const int64_t matrix = i / row_runs / w.rows;
     const int64_t row = i / row_runs % w.rows;
-    const Run run = Run::Fetch(w, w.Row(matrix, row), w.FirstScale(matrix, row), i % row_runs);
+    const Run run = StoredRow<kFormat>::Of(w, matrix, row).Fetch(i % row_runs);
 #pragma unroll
     for (int part = 0; part < kRunPacks; ++part) {
       Pack pack = run.Decode(part);
@@ -84,64 +80,24 @@ struct Streamed {
   grouped::Padding padding;
 };
 
-// Adds the products with run number `run` of each column. Rows past the tile repeat its last.
-template <int kTileRows, typename Run>
-__device__ __forceinline__ void AddRuns(const Streamed& s, const grouped::RowTile& tile,
-                                        int64_t run, const Run (&stored)[kColumns],
-                                        float (&sums)[kTileRows][kColumns]) {
-#pragma unroll
-  for (int part = 0; part < kRunPacks; ++part) {
-    Pack x[kTileRows];
-#pragma unroll
-    for (int i = 0; i < kTileRows; ++i) {
-      const int64_t row = tile.first_row + min(int64_t{i}, tile.rows - 1);
-      const int64_t first = row * s.w.k + run * kRunLength + part * kPack;
-      x[i] = gpu::DecodePack(gpu::FetchWholePack(s.x, s.x_dtype, first), s.x_dtype);
-    }
-#pragma unroll
-    for (int j = 0; j < kColumns; ++j) {
-      const Pack w = stored[j].Decode(part);
-#pragma unroll
-      for (int i = 0; i < kTileRows; ++i) {
-        float sum = 0;
-#pragma unroll
-        for (int l = 0; l < kPack; ++l) sum += x[i].values[l] * w.values[l];
-        sums[i][j] += sum * Run::kGain * stored[j].scale();
-      }
-    }
-  }
-}
-
-// Every lane of the wave must call. Columns past the last repeat it, and are not stored.
+// Every lane of the wave must call. Rows past the tile repeat its last, and so do columns past the
+// weights' last. Neither are stored.
 template <Format kFormat, int kTileRows>
 __device__ __forceinline__ void MultiplyRows(const Streamed& s, const grouped::RowTile& tile,
                                              int64_t first_column) {
-  using Run = StoredRun<kFormat>;
   const Weights& w = s.w;
   const int lane = static_cast<int>(threadIdx.x) % kLanes;
-  const int64_t runs = w.k / kRunLength;
-  const uint8_t* rows[kColumns];
-  int64_t scales[kColumns];
-  Run next[kColumns] = {};
+  StoredRow<kFormat> columns[kColumns];
 #pragma unroll
   for (int j = 0; j < kColumns; ++j) {
-    const int64_t column = min(first_column + j, w.rows - 1);
-    rows[j] = w.Row(tile.group, column);
-    scales[j] = w.FirstScale(tile.group, column);
-    if (lane < runs) next[j] = Run::Fetch(w, rows[j], scales[j], lane);
+    columns[j] = StoredRow<kFormat>::Of(w, tile.group, min(first_column + j, w.rows - 1));
   }
+  const auto load_x = [&](int i, int64_t first) {
+    const int64_t row = tile.first_row + min(int64_t{i}, tile.rows - 1);
+    return gpu::DecodePack(gpu::FetchWholePack(s.x, s.x_dtype, row * w.k + first), s.x_dtype);
+  };
   float sums[kTileRows][kColumns] = {};
-#pragma unroll 1
-  for (int64_t run = lane; run < runs; run += kLanes) {
-    // The next runs are in flight while these are multiplied.
-    Run stored[kColumns];
-#pragma unroll
-    for (int j = 0; j < kColumns; ++j) {
-      stored[j] = next[j];
-      if (run + kLanes < runs) next[j] = Run::Fetch(w, rows[j], scales[j], run + kLanes);
-    }
-    AddRuns(s, tile, run, stored, sums);
-  }
+  AddLaneProducts(load_x, columns, w.k, sums);
   float own = 0;
 #pragma unroll
   for (int i = 0; i < kTileRows * kColumns; ++i) {

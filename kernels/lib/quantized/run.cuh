@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <type_traits>
 
 #include "kernels/lib/gpu/pack.cuh"
 #include "kernels/lib/mxfp8/format.h"
@@ -22,15 +23,6 @@ struct StoredRun {
 
   Words words;
   uint32_t scale_bits;
-
-  // `row` and `first_scale` are those that Weights gives.
-  __device__ static StoredRun Fetch(const Weights& w, const uint8_t* row, int64_t first_scale,
-                                    uint64_t run) {
-    const int64_t scale = first_scale + run / ((kFp8 ? kFp8Block : kMxfp4Block) / kRunLength);
-    return {reinterpret_cast<const Words*>(row)[run],
-            kFp8 ? static_cast<const uint32_t*>(w.scales)[scale]
-                 : uint32_t{static_cast<const uint8_t*>(w.scales)[scale]}};
-  }
 
   __device__ float scale() const {
     return kFp8 ? __uint_as_float(scale_bits) : mxfp8::ScaleValue(scale_bits);
@@ -56,6 +48,24 @@ struct StoredRun {
       }
     }
     return out;
+  }
+};
+
+template <Format kFormat>
+struct StoredRow {
+  using Run = StoredRun<kFormat>;
+  using Scale = std::conditional_t<Run::kFp8, uint32_t, uint8_t>;
+
+  const typename Run::Words* words;
+  const Scale* scales;
+
+  __device__ static StoredRow Of(const Weights& w, int64_t matrix, int64_t row) {
+    return {reinterpret_cast<const typename Run::Words*>(w.Row(matrix, row)),
+            static_cast<const Scale*>(w.scales) + w.FirstScale(matrix, row)};
+  }
+
+  __device__ Run Fetch(uint64_t run) const {
+    return {words[run], scales[run / ((Run::kFp8 ? kFp8Block : kMxfp4Block) / kRunLength)]};
   }
 };
 

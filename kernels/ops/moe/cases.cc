@@ -1,4 +1,5 @@
 #include <cmath>
+#include <span>
 #include <string>
 #include <vector>
 
@@ -274,32 +275,54 @@ void AddOptions(std::vector<Case>& cases) {
   lone.error = "needs both 'shared_gate_up' and 'shared_down'";
 }
 
+Case& InFormat(Case& test, const char* format) {
+  for (const Input input : {kGateUp, kDown}) {
+    quantized::QuantizeInput(test, std::string(test.inputs[input].name), format, 0.125F);
+  }
+  test.must_run.clear();
+  return test;
+}
+
 void AddFormats(std::vector<Case>& cases) {
-  const auto quantize = [](Case& test, const char* format) -> Case& {
-    for (const Input input : {kGateUp, kDown}) {
-      quantized::QuantizeInput(test, std::string(test.inputs[input].name), format, 0.125F);
-    }
-    test.must_run.clear();
-    return test;
-  };
   const auto fp8 = [&](const char* name, DType dtype, const Sizes& sizes,
                        Tier tier = Tier::kSmall) -> Case& {
     Case& test = WithSharedExpert(Add(cases, name, dtype, sizes, tier), 128);
     for (const char* input : {"shared_gate_up", "shared_down"}) {
       quantized::QuantizeInput(test, input, "fp8", 0.125F);
     }
-    return quantize(test, "fp8");
+    return InFormat(test, "fp8");
   };
   for (const DType dtype : {kF32, kBF16}) {
     fp8("fp8", dtype, {3, 2, 3, 128, 128});
-    quantize(WithBiasesAndClamp(Add(cases, "mxfp4", dtype, {5, 2, 4, 96, 32})), "mxfp4");
+    InFormat(WithBiasesAndClamp(Add(cases, "mxfp4", dtype, {5, 2, 4, 96, 32})), "mxfp4");
   }
   fp8("fp8_activations", kBF16, {5, 2, 2, 128, 128}).attrs["precision"] = "fp8";
-  MarkPadding(quantize(Add(cases, "mxfp4_many_rows", kBF16, {30, 2, 2, 64, 32}), "mxfp4"));
+  MarkPadding(InFormat(Add(cases, "mxfp4_many_rows", kBF16, {30, 2, 2, 64, 32}), "mxfp4"));
   fp8("fp8_prefill", kBF16, {501, 4, 16, 512, 256}, Tier::kMedium).attrs["precision"] = "fp8";
-  quantize(
+  InFormat(
       WithBiasesAndClamp(Add(cases, "mxfp4_decode", kBF16, {16, 4, 32, 736, 736}, Tier::kMedium)),
       "mxfp4");
+}
+
+void AddFewTokens(std::vector<Case>& cases) {
+  const auto add = [&](const char* name, DType dtype, const Sizes& sizes,
+                       Tier tier = Tier::kSmall) -> Case& {
+    return Add(cases, StrCat("few_tokens_", name), dtype, sizes, tier);
+  };
+  const size_t first = cases.size();
+  // Rows longer than a turn of the lanes, and more choices than a block has groups.
+  add("long_hidden", kF16, {1, 2, 3, 528, 16});
+  add("long_inner", kBF16, {2, 1, 2, 16, 528});
+  WithSharedExpert(add("many_choices", kF16, {2, 11, 4, 16, 32}), 16).inputs[kIds].spec.dtype =
+      kI64;
+  WithSharedExpert(add("only_shared", kBF16, {3, 0, 2, 32, 16}), 48);
+  MarkPadding(InFormat(WithBiasesAndClamp(add("mxfp4", kBF16, {4, 3, 4, 64, 32})), "mxfp4"));
+  InFormat(WithSharedExpert(add("fp8", kBF16, {2, 1, 2, 128, 128}), 16), "fp8");
+  Case& bad = add("bad_id", kBF16, {3, 2, 4, 16, 16});
+  bad.inputs[kIds].fill = Except(Constant(1), {{3, 4}});
+  bad.error = "'ids' holds 4 at [1,1]";
+  add("qwen", kBF16, {4, 8, 16, 2048, 768}, Tier::kMedium).repeats = 20;
+  for (Case& test : std::span(cases).subspan(first)) test.must_run.emplace_back("moe.gemv");
 }
 
 std::vector<Case> Cases() {
@@ -310,6 +333,7 @@ std::vector<Case> Cases() {
   AddFused(cases);
   AddOptions(cases);
   AddFormats(cases);
+  AddFewTokens(cases);
   Add(cases, "prefill", kBF16, {3001, 8, 64, 520, 136}, Tier::kMedium).repeats = 20;
   Add(cases, "decode", kF16, {16, 8, 128, 520, 264}, Tier::kMedium).repeats = 20;
   Quantize(Add(cases, "prefill_mxfp8", kBF16, {1001, 4, 16, 544, 160}, Tier::kMedium),
