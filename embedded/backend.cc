@@ -65,7 +65,7 @@ auto OnAnotherThread(const Work& work) {
 }  // namespace
 
 Result<std::shared_ptr<Backend>> Backend::Open(const BackendOptions& options) {
-  const std::shared_ptr<Backend> backend(new Backend, [](Backend* unused) {
+  std::shared_ptr<Backend> backend(new Backend, [](Backend* unused) {
     if (unused->is_inherited()) return;
     if (unused->launcher_) unused->launcher_->DropPackings();
     OnAnotherThread([&] { delete unused; });

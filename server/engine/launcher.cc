@@ -243,7 +243,7 @@ Status Launcher::Retire(Pending call) {
   if (call.end) free_events_.push_back(std::move(call.end));
   if (call.words == nullptr) return {};
   free_words_.at(SizeClass(call.plan->words.count())).push_back(call.words);
-  const Status status = TakeError(*call.plan, call.words);
+  Status status = TakeError(*call.plan, call.words);
   if (is_immediate_ || status.ok()) return status;
   return status.WithContext(StrCat("the earlier call at ", call.name));
 }
