@@ -10,6 +10,21 @@
 namespace kernelserve::gpu {
 namespace {
 
+// Pools free idle blocks on a thread of their own, at any time. That would spoil a graph that the
+// host program is capturing in the global mode, as PyTorch does, unless this thread opts out.
+template <typename Free>
+void FreeOn(int index, const Free& free) {
+  if (!SelectDevice(index).ok()) return;
+#ifdef KS_EMULATOR
+  (void)free();
+#else
+  KS_GPU(StreamCaptureMode) mode = KS_GPU(StreamCaptureModeRelaxed);
+  Ignore(KS_GPU(ThreadExchangeStreamCaptureMode)(&mode));
+  (void)free();
+  Ignore(KS_GPU(ThreadExchangeStreamCaptureMode)(&mode));
+#endif
+}
+
 class GpuDevice final : public StreamBorrower {
  public:
   GpuDevice(int index, DeviceInfo info) : index_(index), info_(std::move(info)), foreign_(index) {}
@@ -30,7 +45,7 @@ class GpuDevice final : public StreamBorrower {
     KS_RETURN_IF_ERROR(Check(KS_GPU(Malloc)(&data, std::max<int64_t>(bytes, 1)),
                              StrCat("allocating ", bytes, " bytes on ", info_.id)));
     return Memory(data, [index = index_](void* memory) {
-      if (SelectDevice(index).ok()) (void)KS_GPU(Free)(memory);
+      FreeOn(index, [&] { return KS_GPU(Free)(memory); });
     });
   }
 
@@ -41,7 +56,7 @@ class GpuDevice final : public StreamBorrower {
         Check(KS_GPU(HostAlloc)(&data, std::max<int64_t>(bytes, 1), KS_GPU(HostAllocMapped)),
               StrCat("pinning ", bytes, " bytes")));
     return Memory(data, [index = index_](void* memory) {
-      if (SelectDevice(index).ok()) (void)KS_GPU(FreeHost)(memory);
+      FreeOn(index, [&] { return KS_GPU(FreeHost)(memory); });
     });
   }
 
