@@ -216,14 +216,15 @@ TEST_P(Emulated, PassesItsQuickCases) {
 
 // These options have device code of their own inside one kernel, which a sample could miss.
 TEST(EmulatedOptions, PassTheirCases) {
-  const std::array suites = {**FindSuite("gemm"), **FindSuite("attention")};
-  const Result<SelftestResult> result =
-      RunSuites(**OpenDevice("emulator:wave64-reversed"), suites,
-                {.kernels = {"portable", "dequantize"},
-                 .cases = {"fp8_rows_bf16_5", "fp8_activations_bf16", "mxfp4_rows_bf16_1",
-                           "mxfp4_residual", "sinks_token", "latent_dense_bf16"}});
+  const std::array suites = {**FindSuite("gemm"), **FindSuite("attention"),
+                             **FindSuite("attention_backward")};
+  const Result<SelftestResult> result = RunSuites(
+      **OpenDevice("emulator:wave64-reversed"), suites,
+      {.kernels = {"portable", "dequantize"},
+       .cases = {"fp8_rows_bf16_5", "fp8_activations_bf16", "mxfp4_rows_bf16_1", "mxfp4_residual",
+                 "sinks_token", "latent_dense_bf16", "d_mask_tiles_q", "d_mask_packed"}});
   ASSERT_TRUE(result.ok()) << result.status();
-  EXPECT_GE(result->outcomes.size(), 11);
+  EXPECT_GE(result->outcomes.size(), 15);
   for (const CaseOutcome& outcome : result->outcomes) {
     EXPECT_EQ(outcome.kind, CaseOutcome::Kind::kPassed) << outcome;
   }

@@ -6,6 +6,7 @@
 #include "kernels/core/registry.h"
 #include "kernels/core/shape_checks.h"
 #include "kernels/lib/attention/tile_loop/plan.h"
+#include "kernels/lib/backward/schema.h"
 
 namespace kernelserve::attention {
 
@@ -18,6 +19,7 @@ Variant::Variant(const Problem& problem, const Attrs& defaults)
       num_targets_(problem.op->InputIndex("num_targets")) {
   params.base = ParamsOf(as_attention_);
   params.backward = d_out_ >= 0;
+  params.mask_gradient = std::ssize(problem.outputs) > kDMask && problem.has_output(kDMask);
   if (num_targets_ >= 0 && problem.has_input(num_targets_)) {
     params.num_targets = {.present = true,
                           .wide = problem.input(num_targets_).dtype == DType::kI64};
@@ -45,8 +47,13 @@ Results Variant::ResultsOf(const LaunchArgs& args) const {
 
 decltype(Kernel::plan) VariantOp::On(PlanVariant plan) const {
   return [make = make, plan](const Problem& problem, const DeviceInfo& device,
-                             const PlanOptions& options) {
-    return plan(make(problem), device, options);
+                             const PlanOptions& options) -> Result<Plan> {
+    const Variant variant = make(problem);
+    // OpDef::infer does not learn which outputs are asked for.
+    if (variant.params.mask_gradient && !variant.params.base.mask.additive) {
+      return InvalidArgument("output 'd_mask' needs a floating input 'mask'");
+    }
+    return plan(variant, device, options);
   };
 }
 
@@ -55,9 +62,9 @@ std::vector<VariantOp>& Variants() {
   return variants;
 }
 
-bool RegisterVariant(OpDef op, Variant (*make)(const Problem&)) {
+bool RegisterVariant(OpDef op, Variant (*make)(const Problem&), bool on_hopper) {
   op.describe_error = DescribeSequenceError;
-  Variants().push_back({op.name, op.InputIndex("d_out") >= 0, make});
+  Variants().push_back({op.name, op.InputIndex("d_out") >= 0, make, on_hopper});
   return RegisterCpuKernel(op.name, "Threaded passes over tiles, with OpenBLAS products in f32.",
                            Variants().back().On(tile_loop::PlanOnCpu)) &&
          RegisterOp(std::move(op));
@@ -84,12 +91,11 @@ std::vector<AttrDef> WithAttentionAttrs(std::vector<AttrDef> attrs,
 }
 
 OpDef BackwardOf(OpDef forward) {
-  OpDef op = std::move(forward);
-  op.doc = "The gradients of " + op.name + "'s q, k and v, given that of its output.";
-  op.name += "_backward";
-  op.inputs.push_back({"d_out", FloatDTypes(), "The gradient of out, in its shape and dtype."});
-  op.outputs = {{"dq", "Shaped like q."}, {"dk", "Shaped like k."}, {"dv", "Shaped like v."}};
-  return op;
+  auto infer = forward.infer;
+  return backward::BackwardOf(
+      std::move(forward),
+      {{"dq", "Shaped like q."}, {"dk", "Shaped like k."}, {"dv", "Shaped like v."}},
+      std::move(infer));
 }
 
 Result<Inferred> InferVariant(const Problem& problem, const Problem& as_attention) {

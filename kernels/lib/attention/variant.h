@@ -16,6 +16,9 @@ namespace kernelserve::attention {
 
 enum class Activation : uint8_t { kSilu, kGeluTanh };
 
+// In a backward operator that takes a mask, this output follows dq, dk and dv.
+inline constexpr int kDMask = 3;
+
 struct VariantParams {
   Params base;  // Its `out` is not used. Its `lse` is written, unless null.
 
@@ -25,6 +28,7 @@ struct VariantParams {
   float gain = 1;
   bool mxfp8 = false;  // Every operand is rounded to MXFP8.
   bool backward = false;
+  bool mask_gradient = false;  // The output kDMask is asked for.
 
   bool hstu_mask = false;  // hstu_attn's mask says which keys are seen, in place of the windows.
   int64_t contextual_len = 0;
@@ -69,13 +73,14 @@ struct VariantOp {
   std::string name;
   bool backward;
   Variant (*make)(const Problem&);
+  bool on_hopper;  // Whether the main loops in lib/sm90/attention/ have its arithmetic.
 
   // The Kernel::plan that runs this operator on one of the main loops.
   decltype(Kernel::plan) On(PlanVariant plan) const;
 };
 
 // Registers the operator and OP.cpu. A GPU back end adds its kernels for Variants() as it loads.
-bool RegisterVariant(OpDef op, Variant (*make)(const Problem&));
+bool RegisterVariant(OpDef op, Variant (*make)(const Problem&), bool on_hopper = true);
 std::vector<VariantOp>& Variants();
 
 // q, k and v, dense or packed. Without `separate_keys`, cu_seqlens_q packs all three.

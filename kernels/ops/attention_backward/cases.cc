@@ -58,7 +58,10 @@ class SoftmaxHead : public Head {
     const std::vector<double> cap_slopes = Cap(pairs);
     if (call_.Has("mask")) Mask(query, pairs);
     Normalises(query) ? ApplySoftmax(pairs) : ApplyGivenSoftmax(query, pairs);
-    for (Pair& pair : pairs) pair.gradient *= cap_slopes[pair.key];
+    for (Pair& pair : pairs) {
+      pair.mask_gradient = round_.Stored(pair.gradient);
+      pair.gradient *= cap_slopes[pair.key];
+    }
   }
 
   // Returns the softcap's derivative at each key.
@@ -93,6 +96,26 @@ class SoftmaxHead : public Head {
     }
   }
 };
+
+std::vector<double> Reference(const ReferenceRequest& request) {
+  if (request.result != "d_mask") return attention::reference::ComputeWith<SoftmaxHead>(request);
+  const attention::reference::Call call(request);
+  const Rounding round(request);
+  const int64_t batch =
+      call.Has("cu_seqlens_q") ? call.Spec("cu_seqlens_q").dim(0) - 1 : call.Spec("q").dim(0);
+  std::vector<double> sums(call.Spec("mask").elements());
+  for (int64_t i = 0; i < batch * call.Heads("q"); ++i) {
+    Query query = {.sequence = i / call.Heads("q"), .head = i % call.Heads("q")};
+    const SoftmaxHead head(request, query.sequence, query.head * call.Heads("k") / call.Heads("q"));
+    for (; query.position < call.Queries(query.sequence); ++query.position) {
+      for (const Pair& pair : head.PairsOf(query)) {
+        double& sum = sums[call.MaskIndex(query, pair.key)];
+        sum = round.F32(sum + pair.mask_gradient);
+      }
+    }
+  }
+  return ComputeElements(request, [&](int64_t i) { return sums[i]; });
+}
 
 // Where `lse` is small the gradients are a formula in it and `out`, so any values test them, and
 // these cost no forward pass. Every eleventh query is marked as one that saw no key.
@@ -147,7 +170,9 @@ void AddLargeLse(VariantCases& cases) {
   for (const auto& [dtype, value] : attention::HidingValues()) {
     Scenario hidden = {StrCat("large_bias", value), dtype, {40}, {150}, 2, 1, 16};
     hidden.mask = {dtype, "qk", attention::FiniteBias(150, value)};
-    GiveForwardPass(cases.Add(hidden));
+    Case& test = cases.Add(hidden);
+    GiveForwardPass(test);
+    test.outputs = {"d_mask"};
   }
 }
 
@@ -183,7 +208,8 @@ void AddOptions(VariantCases& cases) {
       random.kv_heads *= 8;
     }
     random.tier = seed < 12 ? Tier::kSmall : Tier::kMedium;
-    cases.Add(random);
+    Case& test = cases.Add(random);
+    if (random.mask && IsFloat(random.mask->dtype)) test.outputs = {"d_mask"};
   }
   Scenario bad = {"bad_kv_index", kBF16, {3, 3}, {5, 6}, 2, 1, 8, 8, false, kPadded};
   bad.kv_index = {1, 0};
@@ -196,11 +222,43 @@ void AddOptions(VariantCases& cases) {
   lse.error = "input 'lse' is f32[2,3,2]; expected f32[2,2,3]";
 }
 
+void AddMaskGradients(VariantCases& cases) {
+  const auto add = [&](Scenario s, DType dtype, const std::string& axes,
+                       const Attrs& attrs = {}) -> Case& {
+    s.name = StrCat("d_mask_", s.name, "_", axes);
+    s.mask = MaskScenario{dtype, axes};
+    Case& test = cases.Add(s, attrs);
+    test.outputs = {"d_mask"};
+    return test;
+  };
+  // Several tiles each way, in the mask or in what it is broadcast to.
+  add({"tiles", kF32, {131}, {140}, 1, 1, 4}, kF32, "qk", {{"causal", true}, {"window_left", 30}});
+  add({"tiles", kF32, {131}, {140}, 1, 1, 4}, kF32, "k");
+  add({"tiles", kF32, {131}, {140}, 1, 1, 4}, kF32, "q1");
+  add({"grouped", kBF16, {9, 9}, {20, 20}, 4, 2, 8}, kBF16, "bhqk", {{"layout", "bhsd"}});
+  add({"shared", kF16, {9, 9, 9}, {20, 20, 20}, 4, 2, 8}, kF32, "1hqk", {{"softcap", 1.5}});
+  add({"alike", kBF16, {9, 9, 9}, {20, 20, 20}, 32, 2, 8}, kF32, "h11");
+  Scenario packed = {"packed", kF32, {7, 0, 12}, {20, 5, 3}, 2, 1, 8, 8, true, kPacked};
+  add(packed, kF32, "b1qk");
+  packed.storage = kPadded;
+  packed.kv_index = {2, 0, 0};
+  add(packed, kF16, "hqk");
+  add({"no_heads", kF32, {5}, {6}, 0, 0, 8}, kF32, "qk");
+  add({"waves", kBF16, Ints(6, 200), Ints(6, 200), 4, 4, 32}, kF32, "1hqk").tier = Tier::kMedium;
+
+  const char* error = "output 'd_mask' needs a floating input 'mask'";
+  add({"bool", kBF16, {5}, {6}, 2, 1, 8}, kBool, "qk").error = error;
+  Case& absent = cases.Add({"d_mask_absent", kBF16, {5}, {6}, 2, 1, 8});
+  absent.outputs = {"d_mask"};
+  absent.error = error;
+}
+
 std::vector<Case> Cases() {
   VariantCases cases("attention_backward", MakeUpForwardPass);
   AddCommonCases(cases, {.causal = {{"causal", true}}});
   AddOptions(cases);
   AddLargeLse(cases);
+  AddMaskGradients(cases);
   for (uint64_t seed = 0; seed < attention::kTiledSeeds; ++seed) {
     Rng rng(seed);
     cases.Add(attention::TiledScenario(seed, rng));
@@ -210,7 +268,7 @@ std::vector<Case> Cases() {
 
 const bool kRegistered = RegisterSuite({.op = "attention_backward",
                                         .cases = Cases,
-                                        .reference = attention::reference::ComputeWith<SoftmaxHead>,
+                                        .reference = Reference,
                                         .may_vary = attention::IsAtomicGradient});
 
 }  // namespace

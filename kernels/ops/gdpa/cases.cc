@@ -27,16 +27,23 @@ class GeluHead : public Head {
   void Apply(const Query& /*query*/, std::vector<Pair>& pairs) const override {
     for (Pair& pair : pairs) {
       const double s = pair.probability;
-      const double cubic = std::sqrt(2 / std::numbers::pi) * (s + 0.044715 * s * s * s);
-      pair.probability = round_.Stored(s * round_.F32((1 + std::tanh(cubic)) / 2));
+      const double factor = std::sqrt(2 / std::numbers::pi);
+      const double t = round_.F32(std::tanh(round_.F32(factor * (s + 0.044715 * s * s * s))));
+      const double gate = round_.F32((1 + t) / 2);
+      const double gate_slope = (1 - round_.F32(t * t)) / 2 * factor * (1 + 3 * 0.044715 * s * s);
+      pair.probability = round_.Stored(s * gate);
+      pair.gradient *= round_.F32(gate + s * gate_slope);
     }
   }
 };
 
-std::vector<Case> Cases() {
-  attention::VariantCases cases("gdpa");
+std::vector<Case> CasesOf(const std::string& op) {
+  attention::VariantCases cases(op);
   AddCommonCases(cases);
   cases.Packed("scaled", DType::kF32, {40}, {70}, 16, {{"scale", 0.25}});
+  for (const DType dtype : FloatDTypes()) {
+    cases.Add({"grouped", dtype, {11, 11}, {17, 17}, 4, 2, 8, 16}, {{"scale", -0.5}});
+  }
   for (uint64_t seed = 0; seed < attention::kTiledSeeds; ++seed) {
     Rng rng(seed);
     cases.Add(WithoutOptions(attention::TiledScenario(seed, rng)), {{"scale", 0.2}});
@@ -45,8 +52,13 @@ std::vector<Case> Cases() {
   return cases.Take();
 }
 
-const bool kRegistered = RegisterSuite(
-    {.op = "gdpa", .cases = Cases, .reference = attention::reference::ComputeWith<GeluHead>});
+bool RegisterCases(const std::string& op) {
+  return RegisterSuite({.op = op,
+                        .cases = [op] { return CasesOf(op); },
+                        .reference = attention::reference::ComputeWith<GeluHead>});
+}
+
+const bool kRegistered = RegisterCases("gdpa") && RegisterCases("gdpa_backward");
 
 }  // namespace
 }  // namespace kernelserve::gdpa

@@ -22,7 +22,10 @@ OpDef Gdpa() {
   };
 }
 
-const bool kRegistered = RegisterVariant(Gdpa(), VariantOf);
+// Hopper's backward kernel has the slope of silu only.
+const bool kRegistered =
+    RegisterVariant(Gdpa(), VariantOf) &&
+    RegisterVariant(attention::BackwardOf(Gdpa()), VariantOf, /*on_hopper=*/false);
 
 }  // namespace
 

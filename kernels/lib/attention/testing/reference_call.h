@@ -89,17 +89,25 @@ class Call {
     return Vector(input, page, key % page_size, head);
   }
 
+  // The index of the mask's element for one pair.
+  int64_t MaskIndex(const Query& query, int64_t key) const {
+    const Shape& shape = Spec("mask").shape;
+    const std::array<int64_t, 4> at = {query.sequence, query.head, query.position, key};
+    int64_t index = 0;
+    for (size_t axis = 0; axis < shape.size(); ++axis) {
+      index = index * shape[axis] + at.at(4 - shape.size() + axis) % shape[axis];
+    }
+    return index;
+  }
+
   // The mask's elements for one query.
   std::vector<double> MaskRow(const Query& query, int64_t keys) const {
-    Shape shape = Spec("mask").shape;
-    shape.insert(shape.begin(), 4 - shape.size(), 1);
-    const std::array<int64_t, 3> at = {query.sequence, query.head, query.position};
-    int64_t row = 0;
-    for (int axis = 0; axis < 3; ++axis) row = row * shape[axis] + at.at(axis) % shape[axis];
-    const int mask = Index("mask");
     std::vector<double> values(keys);
-    for (int64_t j = 0; j < keys; ++j)
-      values[j] = request_.Load(mask, row * shape[3] + j % shape[3]);
+    if (keys == 0) return values;
+    const int mask = Index("mask");
+    const int64_t first = MaskIndex(query, 0);
+    const int64_t step = MaskIndex(query, 1) - first;
+    for (int64_t j = 0; j < keys; ++j) values[j] = request_.Load(mask, first + j * step);
     return values;
   }
 

@@ -1,10 +1,12 @@
 #include "kernels/lib/attention/testing/variant_cases.h"
 
+#include <algorithm>
 #include <numeric>
 
 #include "kernels/core/registry.h"
 #include "kernels/harness/fills.h"
 #include "kernels/harness/reference_tools.h"
+#include "kernels/lib/attention/variant.h"
 
 namespace kernelserve::attention {
 namespace {
@@ -178,6 +180,7 @@ bool VariantCases::HopperTakes(const Scenario& s) const {
   const auto any = [](const Ints& lengths) {
     return std::reduce(lengths.begin(), lengths.end()) > 0;
   };
+  if (!std::ranges::find(Variants(), op_->name, &VariantOp::name)->on_hopper) return false;
   if (s.dtype == kF32 || s.q_heads == 0 || !any(s.queries) || !any(s.keys)) return false;
   const auto fits = [&](int64_t dim) {
     return dim > 0 && (backward() ? dim <= 128 && dim % 8 == 0 : dim <= 256);

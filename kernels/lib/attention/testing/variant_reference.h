@@ -18,6 +18,7 @@ struct Pair {
   int64_t key = 0;
   double probability = 0;
   double gradient = 0;
+  double mask_gradient = 0;  // Set by an operator that takes a mask.
 };
 
 // One query sequence against one KV head.

@@ -1,6 +1,7 @@
 // The GPU's main loop: one block runs one task of a pass, in f32, on any GPU.
 #pragma once
 
+#include "kernels/lib/attention/tile_loop/mask_tasks.h"
 #include "kernels/lib/attention/tile_loop/scores.h"
 #include "kernels/lib/gpu/pack.cuh"
 #include "kernels/lib/simt/tile_loaders.cuh"
@@ -59,33 +60,21 @@ struct alignas(Quad) SharedStorage {
 };
 static_assert(sizeof(SharedStorage) <= 48 << 10);
 
-class Block {
- public:
-  __device__ Block(const VariantParams& p, const Tasks& tasks, SharedStorage& shared)
-      : p_(p), tasks_(tasks), task_(p, tasks, blockIdx.x), shared_(shared) {}
+// What every pass does with a pair of tiles.
+template <typename TaskType>
+class ScoreBlock {
+ protected:
+  __device__ ScoreBlock(const VariantParams& p, Pass pass, const TaskType& task,
+                        SharedStorage& shared)
+      : p_(p), pass_(pass), task_(task), shared_(shared) {}
 
-  __device__ void Run(void* result) {
-    const bool writes = task_.Writes(Thread());
-    if (__syncthreads_or(writes) == 0) return;
-    task_.ForEachTile([&](const Visibility& seen, Range rows, Range keys) {
-      Locate(seen, rows, keys);
-      MultiplySides();
-      ApplyScoreTerms(seen);
-      if (tasks_.pass != Pass::kStatistics) {
-        AddVectors();
-      } else if (Thread() < kTile) {
-        const float* dp = p_.backward ? &shared_.staged[0][Thread()] : nullptr;
-        softmax_.Add(&shared_.terms[0][Thread()], dp, kTile, kSharedStride);
-      }
-    });
-    if (tasks_.pass != Pass::kStatistics) {
-      Store(result);
-    } else if (writes) {
-      softmax_.Store(p_, task_.ResultOffset(Thread()));
-    }
+  // Leaves each pair's ScoreTerm in `terms`.
+  __device__ void ComputeTerms(const Visibility& seen, Range rows, Range keys) {
+    Locate(seen, rows, keys);
+    MultiplySides();
+    ApplyScoreTerms(seen);
   }
 
- private:
   __device__ static int Thread() { return static_cast<int>(threadIdx.x); }
   __device__ bool HasRows() const { return ThreadRow() < task_.tokens(); }
 
@@ -122,7 +111,7 @@ class Block {
     const int token = Thread() % kTile;
     const int channel = Thread() / kTile * gpu::kPack;
 #pragma unroll 1
-    for (int turn = 0; turn < (NeedsDp(p_, tasks_.pass) ? 2 : 1); ++turn) {
+    for (int turn = 0; turn < (NeedsDp(p_, pass_) ? 2 : 1); ++turn) {
       const bool for_dp = turn == 1;
       const int dim = for_dp ? p_.base.value_dim : p_.base.head_dim;
       const int64_t own_at = for_dp ? shared_.own[token].ov : shared_.own[token].qk;
@@ -157,21 +146,52 @@ class Block {
   // not sixteen copies of every option.
   __device__ void ApplyScoreTerms(const Visibility& seen) {
     const int i = Thread() % kTile;
-    const bool needs_dp = NeedsDp(p_, tasks_.pass);
+    const bool needs_dp = NeedsDp(p_, pass_);
 #pragma unroll 1
     for (int j = Thread() / kTile; j < kTile; j += kThreads / kTile) {
       const Token& query = task_.owns_keys() ? shared_.other[j] : shared_.own[i];
       const Token& key = task_.owns_keys() ? shared_.own[i] : shared_.other[j];
       float& term = shared_.terms[j][i];
-      term = ScoreTerm<gpu::DeviceElements>(p_, tasks_.pass, seen, query, key, term,
+      term = ScoreTerm<gpu::DeviceElements>(p_, pass_, seen, query, key, term,
                                             needs_dp ? shared_.staged[j][i] : 0);
     }
     __syncthreads();
   }
 
+  const VariantParams& p_;
+  Pass pass_;
+  TaskType task_;
+  SharedStorage& shared_;
+};
+
+class Block : ScoreBlock<Task> {
+ public:
+  __device__ Block(const VariantParams& p, const Tasks& tasks, SharedStorage& shared)
+      : ScoreBlock(p, tasks.pass, Task(p, tasks, blockIdx.x), shared), tasks_(tasks) {}
+
+  __device__ void Run(void* result) {
+    const bool writes = task_.Writes(Thread());
+    if (__syncthreads_or(writes) == 0) return;
+    task_.ForEachTile([&](const Visibility& seen, Range rows, Range keys) {
+      ComputeTerms(seen, rows, keys);
+      if (pass_ != Pass::kStatistics) {
+        AddVectors();
+      } else if (Thread() < kTile) {
+        const float* dp = p_.backward ? &shared_.staged[0][Thread()] : nullptr;
+        softmax_.Add(&shared_.terms[0][Thread()], dp, kTile, kSharedStride);
+      }
+    });
+    if (pass_ != Pass::kStatistics) {
+      Store(result);
+    } else if (writes) {
+      softmax_.Store(p_, task_.ResultOffset(Thread()));
+    }
+  }
+
+ private:
   // Adds the other side's vectors, each times its term.
   __device__ void AddVectors() {
-    const bool values = SumsValues(tasks_.pass);
+    const bool values = SumsValues(pass_);
     const Side other = SideOf(p_, !task_.owns_keys());
     constexpr int kPacks = kTile / gpu::kPack;
     RoundTile(shared_.terms);
@@ -211,12 +231,34 @@ class Block {
     }
   }
 
-  const VariantParams& p_;
   const Tasks& tasks_;
-  Task task_;
-  SharedStorage& shared_;
   ThreadTile accum_[kAccumTiles] = {};
   OnlineSoftmax softmax_;  // Of the token with this thread's number.
+};
+
+class MaskBlock : ScoreBlock<MaskTask> {
+ public:
+  __device__ MaskBlock(const VariantParams& p, const MaskTasks& tasks, SharedStorage& shared)
+      : ScoreBlock(p, Pass::kMaskGradient, MaskTask(p, tasks, blockIdx.x), shared) {}
+
+  __device__ void Run(void* d_mask) {
+    constexpr int kTerms = kTile * kTile / kThreads;
+    // These are the terms that this thread wrote, so it needs no barrier to write them again.
+    const auto term = [&](int n) -> float& {
+      return shared_.terms[Thread() / kTile + n * (kThreads / kTile)][Thread() % kTile];
+    };
+    float sums[kTerms] = {};
+    task_.ForEachTile([&](const Visibility& seen, Range rows, Range keys) {
+      ComputeTerms(seen, rows, keys);
+#pragma unroll
+      for (int n = 0; n < kTerms; ++n) sums[n] += term(n);
+    });
+#pragma unroll
+    for (int n = 0; n < kTerms; ++n) term(n) = sums[n];
+    __syncthreads();
+    task_.Store<gpu::DeviceElements>(d_mask, {Thread(), kThreads},
+                                     [&](int query, int key) { return shared_.terms[key][query]; });
+  }
 };
 
 }  // namespace kernelserve::attention::tile_loop

@@ -7,6 +7,7 @@
 
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/backends/cpu/parallel.h"
+#include "kernels/lib/attention/tile_loop/mask_tasks.h"
 #include "kernels/lib/attention/tile_loop/plan.h"
 #include "kernels/lib/attention/tile_loop/scores.h"
 #include "kernels/lib/cpu/blas.h"
@@ -20,7 +21,7 @@ static_assert(kTile % mxfp8::kBlock == 0);
 
 int64_t ScratchFloats(const Params& p) {
   return int64_t{kTile} *
-         (2 * (p.head_dim + p.value_dim) + std::max(p.head_dim, p.value_dim) + 2 * kTile);
+         (2 * (p.head_dim + p.value_dim) + std::max({p.head_dim, p.value_dim, kTile}) + 2 * kTile);
 }
 
 // Rounds blocks of 32 along one axis of a matrix.
@@ -53,10 +54,12 @@ struct Tokens {
   float* ov = nullptr;
 };
 
-class Worker {
- public:
-  Worker(const VariantParams& p, const Tasks& tasks, int64_t index, float* scratch)
-      : p_(p), pass_(tasks.pass), channels_(tasks.channels), task_(p, tasks, index) {
+// What every pass does with a pair of tiles.
+template <typename TaskType>
+class ScoreWorker {
+ protected:
+  ScoreWorker(const VariantParams& p, Pass pass, const TaskType& task, float* scratch)
+      : p_(p), pass_(pass), task_(task) {
     const auto take = [&](int width) { return std::exchange(scratch, scratch + kTile * width); };
     for (Tokens* side : {&own_, &other_}) {
       side->qk = take(p.base.head_dim);
@@ -67,30 +70,6 @@ class Worker {
     accum_ = scratch;
   }
 
-  void Run(void* result) {
-    const auto writes = [&](int i) { return task_.Writes(i); };
-    if (std::ranges::none_of(std::views::iota(0, task_.tokens()), writes)) return;
-    std::fill_n(accum_, task_.tokens() * channels_, 0.0F);
-    int64_t loaded = kAbsent;  // The sequence for which the task's own tokens were loaded.
-    task_.ForEachTile([&](const Visibility& seen, Range rows, Range keys) {
-      const bool by_keys = task_.owns_keys();
-      if (std::exchange(loaded, seen.sequence.index) != seen.sequence.index) {
-        Load(own_, by_keys, seen, by_keys ? keys : rows);
-      }
-      Load(other_, !by_keys, seen, by_keys ? rows : keys);
-      AddTile(seen);
-    });
-    for (int i = 0; i < task_.tokens(); ++i) {
-      if (!writes(i)) continue;
-      if (pass_ == Pass::kStatistics) {
-        softmax_[i].Store(p_, task_.ResultOffset(i));
-      } else {
-        FromFloats(accum_ + i * channels_, channels_, result, p_.base.dtype, task_.ResultOffset(i));
-      }
-    }
-  }
-
- private:
   void Load(Tokens& tokens, bool keys, const Visibility& seen, Range range) const {
     const auto [dim, value_dim] = std::pair(p_.base.head_dim, p_.base.value_dim);
     const Side side = SideOf(p_, keys);
@@ -118,7 +97,8 @@ class Worker {
               .out_stride = kTile});
   }
 
-  void AddTile(const Visibility& seen) {
+  // Leaves each loaded pair's ScoreTerm in terms_.
+  void ComputeTerms(const Visibility& seen) {
     const bool needs_dp = NeedsDp(p_, pass_);
     const auto [dim, value_dim] = std::pair(p_.base.head_dim, p_.base.value_dim);
     const float large_score = LargestSafeScore(p_.base.dtype) / 2;
@@ -140,9 +120,56 @@ class Worker {
         terms[j] =
             ScoreTerm<HostElements>(p_, pass_, seen, query, key, terms[j], needs_dp ? dp[j] : 0);
       }
-      if (pass_ == Pass::kStatistics) softmax_[i].Add(terms, dp, other_.count, 1);
     }
-    if (pass_ == Pass::kStatistics) return;
+  }
+
+  const VariantParams& p_;
+  Pass pass_;
+  TaskType task_;
+  Tokens own_;
+  Tokens other_;
+  float* terms_;
+  float* dp_;
+  float* accum_;
+};
+
+class Worker : ScoreWorker<Task> {
+ public:
+  Worker(const VariantParams& p, const Tasks& tasks, int64_t index, float* scratch)
+      : ScoreWorker(p, tasks.pass, Task(p, tasks, index), scratch), channels_(tasks.channels) {}
+
+  void Run(void* result) {
+    const auto writes = [&](int i) { return task_.Writes(i); };
+    if (std::ranges::none_of(std::views::iota(0, task_.tokens()), writes)) return;
+    std::fill_n(accum_, task_.tokens() * channels_, 0.0F);
+    int64_t loaded = kAbsent;  // The sequence for which the task's own tokens were loaded.
+    task_.ForEachTile([&](const Visibility& seen, Range rows, Range keys) {
+      const bool by_keys = task_.owns_keys();
+      if (std::exchange(loaded, seen.sequence.index) != seen.sequence.index) {
+        Load(own_, by_keys, seen, by_keys ? keys : rows);
+      }
+      Load(other_, !by_keys, seen, by_keys ? rows : keys);
+      ComputeTerms(seen);
+      pass_ == Pass::kStatistics ? AddToSoftmax() : AddVectors();
+    });
+    for (int i = 0; i < task_.tokens(); ++i) {
+      if (!writes(i)) continue;
+      if (pass_ == Pass::kStatistics) {
+        softmax_[i].Store(p_, task_.ResultOffset(i));
+      } else {
+        FromFloats(accum_ + i * channels_, channels_, result, p_.base.dtype, task_.ResultOffset(i));
+      }
+    }
+  }
+
+ private:
+  void AddToSoftmax() {
+    for (int i = 0; i < own_.count; ++i) {
+      softmax_[i].Add(terms_ + i * kTile, p_.backward ? dp_ + i * kTile : nullptr, other_.count, 1);
+    }
+  }
+
+  void AddVectors() {
     if (p_.mxfp8) RoundBlocks(terms_, own_.count, kTile, other_.count, 1);
     Multiply({.m = own_.count,
               .n = channels_,
@@ -154,16 +181,27 @@ class Worker {
               .accumulate = true});
   }
 
-  const VariantParams& p_;
-  Pass pass_;
   int channels_;
-  Task task_;
-  Tokens own_;
-  Tokens other_;
-  float* terms_;
-  float* dp_;
-  float* accum_;
   std::array<OnlineSoftmax, kTile> softmax_;
+};
+
+class MaskWorker : ScoreWorker<MaskTask> {
+ public:
+  MaskWorker(const VariantParams& p, const MaskTasks& tasks, int64_t index, float* scratch)
+      : ScoreWorker(p, Pass::kMaskGradient, MaskTask(p, tasks, index), scratch) {}
+
+  void Run(void* d_mask) {
+    std::fill_n(accum_, kTile * kTile, 0.0F);
+    task_.ForEachTile([&](const Visibility& seen, Range rows, Range keys) {
+      Load(own_, /*keys=*/false, seen, rows);
+      Load(other_, /*keys=*/true, seen, keys);
+      ComputeTerms(seen);
+      for (int i = 0; i < own_.count; ++i) {
+        for (int j = 0; j < other_.count; ++j) accum_[i * kTile + j] += terms_[i * kTile + j];
+      }
+    });
+    task_.Store<HostElements>(d_mask, {}, [&](int i, int j) { return accum_[i * kTile + j]; });
+  }
 };
 
 // The statistics that the given lse and out imply.
@@ -203,6 +241,10 @@ void Run(const Variant& variant, const LaunchArgs& args) {
           .Run(ResultOf(pass, results));
     });
   }
+  const MaskTasks mask(variant, kTile);
+  ParallelFor(mask.Count(), [&](int64_t index, int worker) {
+    MaskWorker(p, mask, index, scratch + worker * ScratchFloats(p.base)).Run(args.outputs[kDMask]);
+  });
 }
 
 }  // namespace
@@ -214,8 +256,8 @@ Result<Plan> PlanOnCpu(const Variant& variant, const DeviceInfo& device, const P
   return Plan{
       .workspace_bytes =
           ScratchOffset(variant.params) + ThreadCount() * ScratchFloats(p) * int64_t{sizeof(float)},
-      .estimated_seconds =
-          EstimateSeconds(WorstCaseCost(variant, kMaxHeadDim), device, 0.12 * rows / 32),
+      .estimated_seconds = EstimateSeconds(WorstCaseCost(variant, kMaxHeadDim, device.processors),
+                                           device, 0.12 * rows / 32),
       .launch = OnCpuStream([variant](const LaunchArgs& args) { Run(variant, args); }),
   };
 }

@@ -16,6 +16,12 @@ __global__ void __launch_bounds__(kThreads)
   Block(p, tasks, shared).Run(result);
 }
 
+__global__ void __launch_bounds__(kThreads, 1)
+    MaskGradientKernel(const VariantParams p, const MaskTasks tasks, void* d_mask) {
+  __shared__ SharedStorage shared;
+  MaskBlock(p, tasks, shared).Run(d_mask);
+}
+
 constexpr int kDeltaLanes = 8;
 
 // The statistics that the given lse and out imply, with a few lanes for each query's d_out·out.
@@ -53,7 +59,9 @@ Status LaunchPasses(const Variant& variant, const LaunchArgs& args) {
     KS_RETURN_IF_ERROR(gpu::Launch(TileLoopKernel, {tasks.Count(p), kThreads}, args.stream, p,
                                    tasks, ResultOf(pass, results)));
   }
-  return {};
+  const MaskTasks mask(variant, kTile);
+  return gpu::Launch(MaskGradientKernel, {mask.Count(), kThreads}, args.stream, p, mask,
+                     args.outputs[kDMask]);
 }
 
 // A tile costs the same however few tokens it has, and few blocks leave processors idle.
@@ -82,8 +90,8 @@ const bool kRegistered = std::ranges::all_of(Variants(), [](const VariantOp& op)
 Result<Plan> PlanOnGpu(const Variant& variant, const DeviceInfo& device, const PlanOptions&) {
   return Plan{
       .workspace_bytes = CountStatistics(variant.params) * int64_t{sizeof(RowStatistics)},
-      .estimated_seconds = EstimateSeconds(WorstCaseCost(variant, kPartChannels), device,
-                                           0.1 * UsefulShare(variant, device)),
+      .estimated_seconds = EstimateSeconds(WorstCaseCost(variant, kPartChannels, device.processors),
+                                           device, 0.1 * UsefulShare(variant, device)),
       .launch = [variant](const LaunchArgs& args) { return LaunchPasses(variant, args); },
   };
 }

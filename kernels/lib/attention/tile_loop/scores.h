@@ -30,8 +30,9 @@ KS_HOST_DEVICE float ScoreTerm(const VariantParams& p, Pass pass, const Visibili
   float score = RoundedProduct(product, base.scale);
   float slope = base.scale;
   if (query.statistic == kAbsent) {
-    if (!SumsValues(pass)) return dp * p.gain * slope * SiluSlope(score);
-    return p.gain * (p.activation == Activation::kSilu ? Silu(score) : GeluTanh(score));
+    const bool silu = p.activation == Activation::kSilu;
+    if (SumsValues(pass)) return p.gain * (silu ? Silu(score) : GeluTanh(score));
+    return dp * p.gain * slope * (silu ? SiluSlope(score) : GeluTanhSlope(score));
   }
   if (base.softcap > 0) {
     const float squashed = tanhf(score / base.softcap);
@@ -49,7 +50,9 @@ KS_HOST_DEVICE float ScoreTerm(const VariantParams& p, Pass pass, const Visibili
   const RowStatistics& softmax = query.softmax;
   if (softmax.max == kHidden || score - softmax.max < kSmallestExponent) return 0;
   const float probability = expf(score - softmax.max) * softmax.inverse_sum;
-  return SumsValues(pass) ? probability : probability * (dp - softmax.delta) * slope;
+  if (SumsValues(pass)) return probability;
+  // The mask is added after the scale and the cap.
+  return probability * (dp - softmax.delta) * (pass == Pass::kMaskGradient ? 1 : slope);
 }
 
 // One query's softmax, gathered a tile of keys at a time.

@@ -1,5 +1,9 @@
 #include "kernels/lib/attention/tile_loop/tasks.h"
 
+#include <algorithm>
+
+#include "kernels/lib/attention/tile_loop/mask_tasks.h"
+
 namespace kernelserve::attention::tile_loop {
 
 std::vector<Pass> PassesOf(const VariantParams& p) {
@@ -25,7 +29,17 @@ void* ResultOf(Pass pass, const Results& results) {
   }
 }
 
-Cost WorstCaseCost(const Variant& variant, int channels) {
+MaskTasks::MaskTasks(const Variant& variant, int tokens) : tile_tokens(tokens) {
+  if (!variant.params.mask_gradient) return;
+  const TensorSpec& mask = variant.as_attention().input(kMask);
+  const auto size = [&](int axis) { return mask.rank() < -axis ? 1 : mask.dim(axis); };
+  batch = size(-4);
+  heads = size(-3);
+  queries = size(-2);
+  keys = size(-1);
+}
+
+Cost WorstCaseCost(const Variant& variant, int channels, int processors) {
   // A tile of keys costs something even when no query reads it, and with kv_index it looks
   // through the whole batch for those that do.
   constexpr double kKeyFlops = 4096;
@@ -44,6 +58,14 @@ Cost WorstCaseCost(const Variant& variant, int channels) {
                (64 * kKeyFlops + search * kSearchFlops);
     }
     cost.flops += flops * tasks.parts;
+  }
+  if (const MaskTasks mask(variant, 64); mask.Count() > 0) {
+    // A small mask has few tasks, which leave processors idle, and each looks at every sequence.
+    const auto count = static_cast<double>(mask.Count());
+    const double search = mask.batch == 1 ? static_cast<double>(base.batch) : 1;
+    cost.flops += (1.5 * forward.flops + count * (64 * kKeyFlops + search * kSearchFlops)) *
+                  std::max(processors / count, 1.0);
+    cost.bytes += forward.bytes;
   }
   return cost;
 }

@@ -21,15 +21,17 @@ enum class Pass : uint8_t {
   kQueryGradient,  // dq = Σ ds·k
   kKeyGradient,    // dk = Σ ds·q
   kValueGradient,  // dv = Σ p·d_out
+  kMaskGradient,   // d_mask = Σ ds. It has tasks of its own, in mask_tasks.h.
 };
 
+// Without kMaskGradient.
 std::vector<Pass> PassesOf(const VariantParams& p);
 
 // Null for kStatistics.
 void* ResultOf(Pass pass, const Results& results);
 
 // If every sequence is as long as it may be, and a task gives `channels` of its result at once.
-Cost WorstCaseCost(const Variant& variant, int channels);
+Cost WorstCaseCost(const Variant& variant, int channels, int processors);
 
 // One for each query and head, if some head takes a softmax. They start the workspace.
 inline int64_t CountStatistics(const VariantParams& p) {
@@ -61,6 +63,34 @@ struct Token {
   int64_t statistic;  // For a query under a softmax, its offset in the statistics; else kAbsent.
   RowStatistics softmax;
 };
+
+KS_HOST_DEVICE inline Token NoToken() { return {kAbsent, kAbsent, 0, 0, kAbsent, {}}; }
+
+KS_HOST_DEVICE inline Token QueryAt(const VariantParams& p, Pass pass, const Sequence& sequence,
+                                    int64_t position, int64_t head) {
+  const Params& base = p.base;
+  Token token = {sequence.QueryOffset(base.q_strides, position, head),
+                 sequence.QueryOffset(base.out_strides, position, head),
+                 position,
+                 base.mask.Row(sequence.index, head, position),
+                 kAbsent,
+                 {}};
+  if (head >= p.softmax_heads) return token;
+  token.statistic = sequence.QueryOffset(base.lse_strides, position, head);
+  if (pass != Pass::kStatistics) token.softmax = p.statistics[token.statistic];
+  return token;
+}
+
+KS_HOST_DEVICE inline Token KeyAt(const Params& base, const Sequence& sequence, int64_t key,
+                                  int64_t kv_head) {
+  const KeyPlace place = LocateKey(base, sequence, key);
+  return {place.Offset(base.k_strides, kv_head),
+          place.Offset(base.v_strides, kv_head),
+          key,
+          key * base.mask.key_stride,
+          kAbsent,
+          {}};
+}
 
 // The tensors that one side's tokens lie in.
 struct Side {
@@ -162,31 +192,13 @@ class Task {
 
   // Token `i` of a tile of rows.
   KS_HOST_DEVICE Token QueryToken(const Visibility& seen, Range rows, int i) const {
-    Token token = {kAbsent, kAbsent, 0, 0, kAbsent, {}};
-    if (i >= rows.size()) return token;
-    const Params& base = p_.base;
-    const int64_t head = Head(rows.begin + i);
-    token.position = (rows.begin + i) / base.group;
-    token.qk = seen.sequence.QueryOffset(base.q_strides, token.position, head);
-    token.ov = seen.sequence.QueryOffset(base.out_strides, token.position, head);
-    token.mask = base.mask.Row(seen.sequence.index, head, token.position);
-    if (head >= p_.softmax_heads) return token;
-    token.statistic = seen.sequence.QueryOffset(base.lse_strides, token.position, head);
-    if (tasks_.pass != Pass::kStatistics) token.softmax = p_.statistics[token.statistic];
-    return token;
+    if (i >= rows.size()) return NoToken();
+    const int64_t row = rows.begin + i;
+    return QueryAt(p_, tasks_.pass, seen.sequence, row / p_.base.group, Head(row));
   }
 
   KS_HOST_DEVICE Token KeyToken(const Visibility& seen, Range keys, int i) const {
-    if (i >= keys.size()) return {kAbsent, kAbsent, 0, 0, kAbsent, {}};
-    const Params& base = p_.base;
-    const int64_t key = keys.begin + i;
-    const KeyPlace place = LocateKey(base, seen.sequence, key);
-    return {place.Offset(base.k_strides, kv_head_),
-            place.Offset(base.v_strides, kv_head_),
-            key,
-            key * base.mask.key_stride,
-            kAbsent,
-            {}};
+    return i < keys.size() ? KeyAt(p_.base, seen.sequence, keys.begin + i, kv_head_) : NoToken();
   }
 
   // Where channel 0 of the result of the task's token `i` goes; for kStatistics, its lse.

@@ -203,7 +203,8 @@ const bool kVariantsRegistered = std::ranges::all_of(Variants(), [](const Varian
   constexpr const char* kDoc =
       "One warp-specialised pass on Hopper's tensor cores, for f16 and bf16 heads up to 128. The "
       "last bits of dq may differ between runs.";
-  return !op.backward || gpu::RegisterSm90Kernel(op.name, kDoc, op.On(PlanBackward));
+  return !op.backward || !op.on_hopper ||
+         gpu::RegisterSm90Kernel(op.name, kDoc, op.On(PlanBackward));
 });
 
 }  // namespace

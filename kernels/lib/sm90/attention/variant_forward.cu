@@ -66,7 +66,7 @@ Result<Plan> PlanForward(const Variant& call, const DeviceInfo& device,
 const bool kVariantsRegistered = std::ranges::all_of(Variants(), [](const VariantOp& op) {
   constexpr const char* kDoc =
       "attention.sm90's main loop with another score function, for f16 and bf16 heads up to 256.";
-  return op.backward || gpu::RegisterSm90Kernel(op.name, kDoc, op.On(PlanForward));
+  return op.backward || !op.on_hopper || gpu::RegisterSm90Kernel(op.name, kDoc, op.On(PlanForward));
 });
 
 }  // namespace
