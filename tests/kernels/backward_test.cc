@@ -82,7 +82,7 @@ class Differences {
     return Exactly(backward_.name, test_, output);
   }
 
-  // The sum of out * d_out, with one input moved.
+  // The sum of each output times its gradient, with one input moved.
   double Loss(const std::string& moved, const Fill& direction, double step) const {
     Case call = {.attrs = test_.attrs};
     for (CaseInput input : test_.inputs) {
@@ -92,9 +92,13 @@ class Differences {
       }
       call.inputs.push_back(std::move(input));
     }
-    const std::vector<double> out = Exactly(forward_.name, call, "out");
     double loss = 0;
-    for (size_t i = 0; i < out.size(); ++i) loss += out[i] * values_.at("d_out")[i];
+    for (const OutputDef& output : forward_.outputs) {
+      const auto gradient = values_.find("d_" + output.name);
+      if (gradient == values_.end()) continue;
+      const std::vector<double> out = Exactly(forward_.name, call, output.name);
+      for (size_t i = 0; i < out.size(); ++i) loss += out[i] * gradient->second[i];
+    }
     return loss;
   }
 
@@ -123,7 +127,7 @@ class BackwardOf : public ::testing::TestWithParam<std::string> {};
 INSTANTIATE_TEST_SUITE_P(All, BackwardOf,
                          ::testing::Values("transition", "trimul", "triangle_attention",
                                            "triangle_attention_core", "attention_pair_bias",
-                                           "layer_norm", "rms_norm"),
+                                           "layer_norm", "rms_norm", "gdpa", "kda"),
                          [](const auto& info) { return info.param; });
 
 TEST_P(BackwardOf, HasAReferenceThatMatchesFiniteDifferences) {

@@ -54,6 +54,19 @@ def test_attention_backward(run, masked):
     check_backward(run, "attention", inputs, out, attrs, saved_by(run, inputs, attrs))
 
 
+@pytest.mark.parametrize("shape", [(2, 4, 11, 13), (11, 13), (2, 1, 1, 13), (4, 11, 1)])
+def test_the_gradient_of_a_bias(run, shape):
+    inputs = operands((2, 4, 11, 8), (2, 4, 13, 8), (2, 4, 13, 6))
+    inputs["mask"] = torch.randn(shape, requires_grad=True)
+    scores = 2 * torch.tanh(inputs["q"] @ inputs["k"].mT / 4) + inputs["mask"]
+    d_out = torch.randn(2, 4, 11, 6)
+    (scores.softmax(-1) @ inputs["v"]).backward(d_out)
+    attrs = {"layout": "bhsd", "scale": 0.5, "softcap": 2.0}
+    given = inputs | saved_by(run, inputs, attrs) | {"d_out": d_out}
+    ours = run("attention_backward", given, outputs=["d_mask"], **attrs)
+    close(ours["d_mask"], inputs["mask"].grad)
+
+
 def test_attention_backward_with_a_window_and_a_cap(run):
     inputs = operands((22, 4, 8), (40, 2, 8), (40, 2, 6))
     inputs |= {"cu_seqlens_q": torch.tensor(QUERIES), "cu_seqlens_k": torch.tensor(KEYS)}
@@ -184,6 +197,14 @@ def test_kda(run):
         state = forget @ (g[:, t, :, :, None].exp() * state) + strength * key @ v[:, t, :, None]
         close(ours["out"][:, t], 0.5 * (q[:, t, :, None] @ state)[:, :, 0])
     close(ours["final_state"], state)
+
+
+def test_embedding_backward(run):
+    weight, ids = torch.randn(9, 5, requires_grad=True), torch.randint(7, (3, 20))
+    d_out = torch.randn(3, 20, 5)
+    F.embedding(ids, weight, padding_idx=2).backward(d_out)
+    ours = run("embedding_backward", {"d_out": d_out, "ids": ids}, num_embeddings=9, padding_idx=2)
+    close(ours["d_weight"], weight.grad)
 
 
 def test_grouped_gemm_wgrad(run):

@@ -20,22 +20,16 @@ namespace kernelserve::kda {
 using attention::Sequence;
 using Quad = gpu::Vector<float, 4>;
 
-inline constexpr int kChunk = 16;
-
 // Lower triangles, indexed [t][s]. The rest of a row is zero, unless that row holds a NaN.
 struct alignas(Quad) ChunkMatrices {
   float solve[kChunk][kChunk];  // Turns v - Sᵀ(k·d) into u.
   float read[kChunk][kChunk];   // B.
 };
 
-__host__ __device__ inline attention::QueryTiling Chunks() { return {kChunk, 1}; }
-
 // Where the matrices of a head's first chunk lie. The next chunk's are base.q_heads further on.
 __device__ inline int64_t FirstMatrices(const attention::Params& base, const Sequence& sequence,
                                         int64_t head) {
-  const int64_t chunk = base.packed_q() ? sequence.q_start / kChunk + sequence.index
-                                        : sequence.index * CeilDiv(base.q_tokens, kChunk);
-  return chunk * base.q_heads + head;
+  return FirstChunk(base, sequence) * base.q_heads + head;
 }
 
 // The second kernel. Each block takes `columns` columns of one state through its sequence.

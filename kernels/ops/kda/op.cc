@@ -2,6 +2,7 @@
 
 #include "kernels/core/registry.h"
 #include "kernels/core/shape_checks.h"
+#include "kernels/lib/backward/schema.h"
 
 namespace kernelserve::kda {
 namespace {
@@ -24,7 +25,7 @@ Result<Inferred> Infer(const Problem& problem) {
                   .flops = 6 * static_cast<double>(q.elements()) * p.value_dim};
 }
 
-const bool kRegistered = RegisterOp({
+const OpDef kForward = {
     .name = "kda",
     .doc = "Kimi delta attention: a linear attention whose state decays channel by channel.",
     .inputs = {{"q", FloatDTypes(), "Queries [T,H,D] with cu_seqlens_q, or else [B,S,H,D]."},
@@ -40,7 +41,35 @@ const bool kRegistered = RegisterOp({
                "A checked bound on the lengths in cu_seqlens_q, for planning."}},
     .infer = Infer,
     .describe_error = attention::DescribeSequenceError,
-});
+};
+
+Result<Inferred> InferBackward(const Problem& problem) {
+  KS_ASSIGN_OR_RETURN(const Inferred forward, Infer(problem));
+  TensorSpec state = forward.outputs[kFinalState];
+  KS_RETURN_IF_ERROR(ExpectSameDType(problem, kDOut, kV));
+  KS_RETURN_IF_ERROR(ExpectShape(problem, kDOut, problem.input(kV).shape, "that of v"));
+  KS_RETURN_IF_ERROR(ExpectShape(problem, kDFinalState, state.shape, "[B,H,D,Dv]"));
+  if (problem.has_input(kInitialState)) state = problem.input(kInitialState);
+  return Inferred{.outputs = {problem.input(kQ), problem.input(kK), problem.input(kV),
+                              problem.input(kG), problem.input(kBeta), state},
+                  .flops = 3 * forward.flops};
+}
+
+OpDef Backward() {
+  OpDef op = backward::BackwardOf(kForward,
+                                  {{"dq", "Like q."},
+                                   {"dk", "Like k."},
+                                   {"dv", "Like v."},
+                                   {"dg", "Like g."},
+                                   {"d_beta", "Like beta."},
+                                   {"d_initial_state", "Like initial_state, or f32.", true}},
+                                  InferBackward);
+  op.inputs.push_back(
+      {"d_final_state", FloatDTypes(), "The gradient of final_state. By default, zeros.", true});
+  return op;
+}
+
+const bool kRegistered = RegisterOp(kForward) && RegisterOp(Backward());
 
 }  // namespace
 
@@ -52,13 +81,18 @@ Binder::Binder(const Problem& problem)
   if (problem.has_input(kInitialState)) params_.initial_dtype = problem.input(kInitialState).dtype;
 }
 
-Params Binder::Bind(const LaunchArgs& args) const {
+Params Binder::BindInputs(const LaunchArgs& args) const {
   Params p = params_;
   p.base = shared_.Bind(p.base, args);
-  p.base.out = args.outputs[kOut];
   p.g = args.inputs[kG];
   p.beta = args.inputs[kBeta];
   p.initial_state = args.inputs[kInitialState];
+  return p;
+}
+
+Params Binder::Bind(const LaunchArgs& args) const {
+  Params p = BindInputs(args);
+  p.base.out = args.outputs[kOut];
   p.final_state = static_cast<float*>(args.outputs[kFinalState]);
   return p;
 }

@@ -10,8 +10,21 @@ namespace kernelserve::kda {
 
 enum Input : uint8_t { kQ, kK, kV, kG, kBeta, kCuSeqlens, kInitialState };
 enum Output : uint8_t { kOut, kFinalState };
+// kda_backward's further inputs. Its first outputs are the gradients of kQ to kBeta.
+enum BackwardInput : uint8_t { kDOut = kInitialState + 1, kDFinalState };
+inline constexpr int kDInitialState = kBeta + 1;
 
 inline constexpr int kMaxKeyDim = 256;
+inline constexpr int kChunk = 16;
+
+// Numbers the chunks of all sequences.
+KS_HOST_DEVICE inline attention::QueryTiling Chunks() { return {kChunk, 1}; }
+
+KS_HOST_DEVICE inline int64_t FirstChunk(const attention::Params& base,
+                                         const attention::Sequence& sequence) {
+  return base.packed_q() ? sequence.q_start / kChunk + sequence.index
+                         : sequence.index * CeilDiv(base.q_tokens, kChunk);
+}
 
 struct Params {
   attention::Params base;  // The sizes, the sequences, q, k, v, out and the scale.
@@ -39,6 +52,8 @@ class Binder {
   explicit Binder(const Problem& problem);
 
   const Params& params() const { return params_; }
+  Params BindInputs(const LaunchArgs& args) const;
+  // With the forward pass's outputs too.
   Params Bind(const LaunchArgs& args) const;
 
  private:
