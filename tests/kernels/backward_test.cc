@@ -154,6 +154,24 @@ TEST_P(BackwardOf, TakesOneRowAtATimeWithNoWorkspaceToSpare) {
   }
 }
 
+TEST(TrimulBackward, DoesNotGoPairByPairWhenItsPlanesFillTheWorkspace) {
+  const TensorSpec x = {DType::kBF16, {512, 512, 128}};
+  NamedSpecs inputs = {{"x", x}, {"d_out", x}};
+  for (const char* name : {"norm", "to_out_norm"}) {
+    inputs[StrCat(name, ".weight")] = {DType::kF32, {128}};
+  }
+  for (const char* name :
+       {"left_proj", "right_proj", "left_gate", "right_gate", "out_gate", "to_out"}) {
+    inputs[StrCat(name, ".weight")] = {DType::kF32, {128, 128}};
+  }
+  const int64_t planes = 5 * x.bytes();
+  const Result<PlannedKernel> planned = Registry::Global().Select(
+      *Make("trimul_backward", inputs), MakeCpuDevice()->info(), "", planes);
+  // The slices take what is beyond the planes.
+  EXPECT_GT(planned->plan.workspace_bytes, planes + planes / 32);
+  EXPECT_LT(planned->plan.workspace_bytes, planes + planes / 10);
+}
+
 TEST(TriangleAttentionBackward, NeedsMemoryThatGrowsWithThePairs) {
   using enum DType;
   for (const int64_t n : {2048, 4096}) {

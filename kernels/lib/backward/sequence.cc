@@ -70,6 +70,9 @@ void Sequence::PlanSlices(int64_t rows, const std::function<void(int64_t, int64_
   // Larger slices than this, in bytes, are hardly faster, and training is short of memory.
   constexpr int64_t kAmple = int64_t{1} << 29;
   Planning& plan = *planning_;
+  // Where the whole tensors leave next to nothing under the limit, a slice would be one pair, and a
+  // call millions of launches. Asking for a little more lets the caller run it or refuse it.
+  plan.limit = std::max(plan.limit, top_ + top_ / 16);
   std::vector<InnerCall>& calls = plan.recording.calls;
   const Planning before = plan;
   const auto first_call = std::ssize(calls);
