@@ -421,11 +421,13 @@ Packing Passes::PackWeights() const {
   const int64_t elements = p.heads * p.head_size * p.channels;
   const auto launch = [*this, elements](const LaunchArgs& args) {
     constexpr int kThreads = 256;
-    WeightPackArgs pack = {.channels = static_cast<int>(p.channels),
-                           .width = static_cast<int>(p.heads * p.head_size),
-                           .heads = static_cast<int>(p.heads),
-                           .run = static_cast<int>(16 / SizeOf(p.dtype)),
-                           .packed = static_cast<WeightHeader*>(args.packed)};
+    WeightPackArgs pack = {
+        .channels = static_cast<int>(p.channels),
+        .width = static_cast<int>(p.heads * p.head_size),
+        .heads = static_cast<int>(p.heads),
+        .run = static_cast<int>(16 / SizeOf(p.dtype)),
+        .packed = static_cast<WeightHeader*>(args.packed),
+    };  // NOLINT(bugprone-invalid-enum-default-initialization): the rest is set below.
     for (int input = kQWeight; input <= kBiasWeight; ++input) {
       pack.inputs[input] = operands.input(args, input);
     }
