@@ -25,27 +25,30 @@ CHECKED_ROWS = slice(None, None, 61)
 THREAD_SETTINGS = [f"{name}_NUM_THREADS" for name in ("OMP", "MKL", "OPENBLAS")]
 
 
-def gemm_case(m: int, n: int, k: int, trans_b: bool) -> Case:
-    a, b = torch.randn(m, k), torch.randn((n, k) if trans_b else (k, n))
-    right = b.T if trans_b else b
-    peer = partial(np.matmul, a.numpy(), right.numpy(), out=np.empty((m, n), np.float32))
+def gemm_case(m: int, n: int, k: int, trans_b: bool, dtype: torch.dtype) -> Case:
+    a, b = torch.randn(m, k, dtype=dtype), torch.randn((n, k) if trans_b else (k, n), dtype=dtype)
+    right, out = b.T if trans_b else b, torch.empty(m, n, dtype=dtype)
+    name, peer = "PyTorch", partial(torch.mm, a, right, out=out)
+    if dtype == torch.float32:
+        name, peer = "NumPy", partial(np.matmul, a.numpy(), right.numpy(), out=out.numpy())
+    peer()
     exact = a[CHECKED_ROWS].double() @ right.double()
-    plain = torch.from_numpy(peer())[CHECKED_ROWS]
+    plain = out[CHECKED_ROWS].clone()
     return Case(
         name=f"{m}×{n}×{k} {'nt' if trans_b else 'nn'}",
         op="gemm",
         inputs={"a": a, "b": b},
         attrs={"trans_b": trans_b},
-        peers={"NumPy": peer},
+        peers={name: peer},
         check=accuracy_rule(exact, plain, lambda out: out[CHECKED_ROWS]),
     )
 
 
-def gemm_cases() -> Iterator[Case]:
+def gemm_cases(dtype: torch.dtype) -> Iterator[Case]:
     for side in (1024, 2048, 4096):
-        yield gemm_case(side, side, side, trans_b=False)
+        yield gemm_case(side, side, side, trans_b=False, dtype=dtype)
     for m, n, k in ((2048, 2048, 2048), (1000, 3000, 5000), (128, 7168, 7168), (16, 14336, 4096)):
-        yield gemm_case(m, n, k, trans_b=True)
+        yield gemm_case(m, n, k, trans_b=True, dtype=dtype)
 
 
 def attention_case(tokens: int, dim: int, causal: bool, dtype: torch.dtype) -> Case:
@@ -82,7 +85,8 @@ def trimul_cases() -> Iterator[Case]:
 
 
 SUITES: dict[str, Callable[[], Iterator[Case]]] = {
-    "gemm": gemm_cases,
+    "gemm": partial(gemm_cases, torch.float32),
+    "gemm_bf16": partial(gemm_cases, torch.bfloat16),
     "attention": partial(attention_cases, torch.float32),
     "attention_bf16": partial(attention_cases, torch.bfloat16),
     "trimul": trimul_cases,

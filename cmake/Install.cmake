@@ -9,7 +9,7 @@ target_include_directories(kernelserve_plugin INTERFACE
   $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 set_target_properties(kernelserve_plugin PROPERTIES EXPORT_NAME plugin)
 install(TARGETS kernelserve_plugin EXPORT kernelserve)
-foreach(backend kernelserve_cuda kernelserve_hip)
+foreach(backend kernelserve_cuda kernelserve_hip kernelserve_onednn)
   if(TARGET ${backend})
     install(TARGETS ${backend} LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
   endif()

@@ -16,7 +16,7 @@ if(NOT SKBUILD)
 endif()
 
 set(libraries kernelserve_kernels kernelserve_types)
-foreach(backend kernelserve_cuda kernelserve_hip)
+foreach(backend kernelserve_cuda kernelserve_hip kernelserve_onednn)
   if(TARGET ${backend})
     list(APPEND libraries ${backend})
   endif()

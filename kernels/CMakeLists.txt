@@ -34,7 +34,7 @@ target_compile_features(kernelserve_types PUBLIC cxx_std_20)
 # no pattern can match the folder that the checkout is in.
 set(glob RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS)
 file(GLOB_RECURSE host_sources ${glob} lib/*.cc ops/*.cc plugin/*.cc harness/*.cc)
-list(FILTER host_sources EXCLUDE REGEX "^harness/main/")
+list(FILTER host_sources EXCLUDE REGEX "^harness/main/|/onednn_module")
 option(KERNELSERVE_OPERATORS "Build the operators; the engine's and RPC tests bring their own" ON)
 if(NOT KERNELSERVE_OPERATORS)
   list(FILTER host_sources EXCLUDE REGEX "^(lib|ops)/")
@@ -54,8 +54,16 @@ target_link_libraries(kernelserve_kernels
   PUBLIC kernelserve_types Threads::Threads
   PRIVATE PkgConfig::OpenBLAS ${CMAKE_DL_LIBS})
 
-set_source_files_properties(lib/cpu/row_math.cc PROPERTIES SKIP_PRECOMPILE_HEADERS ON
-  COMPILE_OPTIONS "-O3;-fopenmp-simd;-fno-trapping-math;$<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed>")
+# The vectorised sources; see core/wide.h. Only GCC makes wide copies, so only it pays for compiling
+# most of them apart.
+set(vectorised core/convert.cc lib/cpu/row_math.cc)
+if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
+  list(APPEND vectorised lib/reduce/cpu.cc ops/elementwise/cpu.cc ops/gemm/cpu.cc)
+endif()
+set(flags -O3 -fopenmp-simd -fno-math-errno -fno-trapping-math
+  $<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed>)
+set_source_files_properties(${vectorised} PROPERTIES
+  SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS "${flags}")
 
 if(NOT SKBUILD)
   find_package(nlohmann_json REQUIRED)
@@ -71,6 +79,7 @@ file(GLOB_RECURSE gpu_sources ${glob} backends/gpu/*.cu lib/*.cu ops/*.cu)
 set(portable_sources ${gpu_sources})
 list(FILTER portable_sources EXCLUDE REGEX "/(sm90|cublaslt)")
 
+include(../cmake/OneDnn.cmake)
 include(../cmake/Bundles.cmake)
 include(../cmake/Cuda.cmake)
 include(../cmake/Hip.cmake)

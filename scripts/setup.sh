@@ -9,7 +9,8 @@ cd "$(dirname "$0")/.."
 declare -A GROUP=(
   [build]="g++=g++ cmake=cmake ninja-build=ninja pkg-config=pkg-config protobuf-compiler=protoc
            libgrpc++-dev libprotobuf-dev prometheus-cpp-dev libcivetweb-dev libopenblas-dev
-           nlohmann-json3-dev libzip-dev libnghttp2-dev libcli11-dev zlib1g-dev libssl-dev"
+           libdnnl-dev nlohmann-json3-dev libzip-dev libnghttp2-dev libcli11-dev zlib1g-dev
+           libssl-dev"
   [test]="libgtest-dev libgmock-dev python3-dev python3-venv libb64-0d openssl=openssl nginx haproxy"
   [package]="patchelf=patchelf"
   [lint]="git=git clang-format-22=clang-format-22 clang-tidy-22=clang-tidy-22

@@ -11,5 +11,7 @@ install -D --target-directory /stage/libexec deploy/image/{prepare,ready}.sh
 
 # The image installs these with apt, so that scanners and updates see them. A GPU's runtime is the
 # base's business. A merged /usr makes dpkg's folder names unreliable.
-ldd /stage/bin/* | awk '$2 == "=>" && $3 !~ "^/stage/" {print $3}' | sort -u | xargs realpath |
+shopt -s nullglob
+ldd /stage/bin/* /stage/lib/*_onednn.so |
+  awk '$2 == "=>" && $3 !~ "^/stage/" {print $3}' | sort -u | xargs realpath |
   sed 's|.*/|*/|' | xargs dpkg-query --search | cut -d: -f1 | sort -u >/stage/libexec/packages.txt

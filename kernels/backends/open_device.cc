@@ -7,20 +7,13 @@
 
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/backends/emulator/models.h"
+#include "kernels/backends/module_path.h"
 
 namespace kernelserve {
 namespace {
 
-// Back ends lie beside this library, in a build tree and in an install alike.
-std::filesystem::path BackendPath(std::string_view backend) {
-  Dl_info self = {};
-  dladdr(reinterpret_cast<void*>(&OpenDevice), &self);
-  return std::filesystem::path(self.dli_fname).parent_path() /
-         StrCat("libkernelserve_", backend, ".so");
-}
-
 Result<std::unique_ptr<Device>> OpenGpu(std::string_view backend, int index) {
-  const std::filesystem::path path = BackendPath(backend);
+  const std::filesystem::path path = ModulePath(backend);
   if (std::error_code ignored; !std::filesystem::exists(path, ignored)) {
     return NotFound("this build has no ", backend, " back end");
   }

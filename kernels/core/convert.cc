@@ -6,6 +6,7 @@
 #include <limits>
 
 #include "kernels/core/e4m3.h"
+#include "kernels/core/wide.h"
 
 namespace kernelserve {
 namespace {
@@ -114,13 +115,15 @@ void StoreElement(void* data, DType dtype, int64_t index, double value) {
   }
 }
 
-void ToFloats(const void* data, DType dtype, int64_t first, int64_t count, float* out) {
+KS_WIDE void ToFloats(const void* data, DType dtype, int64_t first, int64_t count, float* out) {
   if (dtype == DType::kF32) {
     for (int64_t i = 0; i < count; ++i) out[i] = Read<float>(data, first + i);
   } else if (dtype == DType::kBF16) {
     for (int64_t i = 0; i < count; ++i) out[i] = BF16ToFloat(Read<uint16_t>(data, first + i));
   } else if (dtype == DType::kF16) {
     for (int64_t i = 0; i < count; ++i) out[i] = F16ToFloat(Read<uint16_t>(data, first + i));
+  } else if (dtype == DType::kBool) {
+    for (int64_t i = 0; i < count; ++i) out[i] = Read<uint8_t>(data, first + i) != 0 ? 1 : 0;
   } else {
     for (int64_t i = 0; i < count; ++i) {
       out[i] = static_cast<float>(LoadElement(data, dtype, first + i));
@@ -128,7 +131,8 @@ void ToFloats(const void* data, DType dtype, int64_t first, int64_t count, float
   }
 }
 
-void FromFloats(const float* values, int64_t count, void* data, DType dtype, int64_t first) {
+KS_WIDE void FromFloats(const float* values, int64_t count, void* data, DType dtype,
+                        int64_t first) {
   if (dtype == DType::kF32) {
     for (int64_t i = 0; i < count; ++i) Write(data, first + i, values[i]);
   } else if (dtype == DType::kBF16) {

@@ -12,12 +12,15 @@ cd "$tree"
 find bin lib -maxdepth 1 \( -path 'bin/*' -o -name '*.so' \) ! -name libkernelserve_hip.so \
   -exec env -i "$(command -v ldd)" {} + | grep -F '=>' >"$folder/loaded"
 expect_line "$folder/loaded" "libgrpc.* => $tree/"
-if grep -vF "=> $tree/" "$folder/loaded" | grep -vE '^\s(libc|libm|libdl|librt|libpthread)\.so'; then
+if grep -vF "=> $tree/" "$folder/loaded" | grep -vE '^\slib(c|m|mvec|dl|rt|pthread)\.so'; then
   fail "these libraries come from outside the tarball"
 fi
 if find . | grep -E 'lib(c\.so|cuda\.so|cublas)'; then fail "these must not be bundled"; fi
 if [[ -e $build/lib/libkernelserve_cuda.so && ! -e lib/libkernelserve_cuda.so ]]; then
   fail "the CUDA back end is missing"
+fi
+if [[ -e $build/lib/libkernelserve_onednn.so ]]; then
+  expect_line "$folder/loaded" "libdnnl.* => $tree/"
 fi
 expect_line share/doc/kernelserve/LICENSE 'Apache License'
 grep -qi copyright share/doc/kernelserve/third-party/libopenblas*.txt || fail "a notice is missing"

@@ -6,6 +6,8 @@
 #include <cmath>
 #include <vector>
 
+#include "kernels/lib/cpu/vector_exp.h"
+
 namespace kernelserve::row_math {
 namespace {
 
@@ -27,6 +29,18 @@ TEST(RowMathTest, ExpIsWithinTwoUnitsInTheLastPlace) {
     exact_sum += exact;
   }
   EXPECT_NEAR(sum, exact_sum, 1e-5 * exact_sum);
+}
+
+TEST(RowMathTest, TheFullExpReachesSubnormalsAndOverflows) {
+  for (int i = 0; i < kLength; ++i) {
+    const float x = -110 + 198.72F * static_cast<float>(i) / (kLength - 1);
+    const double exact = std::exp(double{x});
+    const double unit = std::ldexp(1, std::max(std::ilogb(exact), -126) - 23);
+    ASSERT_NEAR(vector_math::Exp(x), exact, 1.25 * unit) << x;
+  }
+  for (const float x : {88.73F, 3e38F, INFINITY}) EXPECT_EQ(vector_math::Exp(x), INFINITY);
+  for (const float x : {-3e38F, -INFINITY}) EXPECT_EQ(vector_math::Exp(x), 0);
+  EXPECT_THAT(vector_math::Exp(NAN), IsNan());
 }
 
 TEST(RowMathTest, ExtremesSaturateAndNaNStays) {

@@ -21,6 +21,8 @@ struct IndexRange {
 using GemmOperand = std::function<MatrixView(IndexRange lines, IndexRange depth, float* buffer)>;
 
 // Value l of line i is element offset + i * line_stride + l * depth_stride. One stride must be 1.
+// The dtype is f32, f16 or bf16. Two bf16 operands are multiplied as they are, where that is
+// faster.
 GemmOperand DenseOperand(const void* data, DType dtype, int64_t offset, int64_t line_stride,
                          int64_t depth_stride);
 
@@ -38,6 +40,10 @@ class TiledGemm {
   // threads where that keeps it within `workspace_limit`.
   TiledGemm(int64_t m, int64_t n, int64_t k, int64_t max_tiles, int64_t workspace_limit);
 
+  // For tiles of any size whose operands are both dense bf16. It has no room to convert them.
+  static TiledGemm ForBf16(int64_t rows, int64_t columns, int64_t k, int64_t max_tiles,
+                           int64_t workspace_limit);
+
   int64_t workspace_bytes() const { return workers_ * worker_floats() * int64_t{sizeof(float)}; }
 
   // For Plan::estimated_seconds.
@@ -52,6 +58,9 @@ class TiledGemm {
                     float* scratch) const;
 
  private:
+  TiledGemm(int64_t k, int64_t a_floats, int64_t b_floats, int64_t accum_floats, int64_t max_tiles,
+            int64_t workspace_limit);
+
   int64_t worker_floats() const { return a_floats_ + b_floats_ + accum_floats_; }
 
   int64_t k_;

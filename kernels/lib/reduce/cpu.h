@@ -9,6 +9,7 @@
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/backends/cpu/parallel.h"
 #include "kernels/core/registry.h"
+#include "kernels/lib/cpu/row_math.h"
 #include "kernels/lib/reduce/coefficients.h"
 #include "kernelserve/convert.h"
 
@@ -27,6 +28,22 @@ inline LoadRun RunsOf(TensorRef x) {
   };
 }
 
+inline constexpr int64_t kColumns = 64;  // Rows that run down columns go this many at a time.
+
+// A dense [height,width] array, of at most kColumns columns.
+struct ColumnBlock {
+  const float* values;
+  int64_t height;
+  int64_t width;
+};
+
+// These merge each column into its state.
+void MergeColumns(const ColumnBlock& block, Scalar<Sum, double>* states);
+void MergeColumns(const ColumnBlock& block, Scalar<SumOfSquares, double>* states);
+void MergeColumns(const ColumnBlock& block, Scalar<Max, double>* states);
+void MergeColumns(const ColumnBlock& block, WelfordOf<double>* states);
+void MergeColumns(const ColumnBlock& block, OnlineSoftmaxOf<double>* states);
+
 template <typename State>
 class CpuReducer {
  public:
@@ -44,7 +61,10 @@ class CpuReducer {
     const int64_t tasks = shape_.outer * splits_ * CeilDiv(shape_.inner, kColumns);
     const int64_t elements = std::clamp<int64_t>(shape_.length * columns(), 16, kTaskElements);
     ParallelRanges(tasks, kTaskElements / elements, [&](int64_t begin, int64_t end) {
-      for (int64_t task = begin; task < end; ++task) ReduceSplit(task, load, partials, epilogue);
+      std::array<State, kColumns> states;
+      for (int64_t task = begin; task < end; ++task) {
+        ReduceSplit(task, load, states.data(), partials, epilogue);
+      }
     });
     const int64_t count = partials_per_result();
     if (count == 1) return;
@@ -58,12 +78,10 @@ class CpuReducer {
   }
 
  private:
-  static constexpr int64_t kColumns = 64;  // Rows that run down columns go this many at a time.
-
   int64_t columns() const { return std::clamp<int64_t>(shape_.inner, 1, kColumns); }
   int64_t partials_per_result() const { return shape_.rows_per_result() * splits_; }
 
-  void ReduceSplit(int64_t task, const LoadRun& load, State* partials,
+  void ReduceSplit(int64_t task, const LoadRun& load, State* states, State* partials,
                    const Epilogue& epilogue) const {
     const int64_t inner = shape_.inner;
     const int64_t tiles = CeilDiv(inner, kColumns);
@@ -72,7 +90,7 @@ class CpuReducer {
     const int64_t first_row = task / tiles / splits_ * inner + column;
     const int64_t width = std::min(kColumns, inner - column);
     const int64_t end = std::min(shape_.length, (split + 1) * split_length_);
-    std::array<State, kColumns> states;
+    std::fill_n(states, width, State());
     Floats values;
     for (int64_t position = split * split_length_; position < end; position += kRun / width) {
       const int64_t height = std::min(kRun / width, end - position);
@@ -80,11 +98,7 @@ class CpuReducer {
       if (width == inner) load(first, height * width, values.data());
       for (int64_t i = 0; width < inner && i < height; ++i)
         load(first + i * inner, width, &values[i * width]);
-      for (int64_t j = 0; j < width; ++j) {
-        states[j].Merge(State::Of([&](const auto& visit) {
-          for (int64_t i = 0; i < height; ++i) visit(values[i * width + j]);
-        }));
-      }
+      MergeColumns({values.data(), height, width}, states);
     }
     for (int64_t j = 0; j < width; ++j) {
       if (partials_per_result() == 1) {
@@ -128,19 +142,24 @@ inline void MapRuns(const ReduceShape& shape, const LoadRun& load, TensorRef out
   });
 }
 
+// These replace each value by the formula of it.
+void ApplyFormula(Affine formula, const CoefficientArrays& arrays, const RowRun& run,
+                  float* values);
+void ApplyFormula(Probability formula, const CoefficientArrays& arrays, const RowRun& run,
+                  float* values);
+
 template <typename Formula>
 void ApplyOnCpu(const ApplyParams& p, const CoefficientArrays& arrays) {
   MapRuns(p.shape, RunsOf(p.x), p.out, [&](const RowRun& run, Floats& values) {
-    for (int64_t i = 0; i < run.count; ++i)
-      values[i] = Formula::Of(values[i], arrays[run.result(i)]);
-    const auto zip = [&](TensorRef tensor, const auto& function) {
-      if (tensor.data == nullptr) return;
-      Floats others;
+    ApplyFormula(Formula(), arrays, run, values.data());
+    const row_math::Row row(values.data(), run.count);
+    Floats others;
+    const auto load = [&](TensorRef tensor) {
       ToFloats(tensor.data, tensor.dtype, run.first_position, run.count, others.data());
-      for (int64_t i = 0; i < run.count; ++i) values[i] = function(values[i], others[i]);
+      return others.data();
     };
-    zip(p.weight, std::multiplies<>());
-    zip(p.bias, std::plus<>());
+    if (p.weight.data != nullptr) row_math::MultiplyBy(row, load(p.weight));
+    if (p.bias.data != nullptr) row_math::Add(row, load(p.bias));
   });
 }
 

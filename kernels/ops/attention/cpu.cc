@@ -2,12 +2,14 @@
 #include <algorithm>
 #include <array>
 #include <cmath>
+#include <cstring>
+#include <type_traits>
 
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/backends/cpu/parallel.h"
 #include "kernels/lib/attention/check.h"
 #include "kernels/lib/attention/tile_loop/plan.h"
-#include "kernels/lib/cpu/blas.h"
+#include "kernels/lib/cpu/bf16_product.h"
 #include "kernels/lib/cpu/host_elements.h"
 #include "kernels/lib/cpu/row_math.h"
 #include "kernels/ops/attention/sinks.h"
@@ -24,10 +26,11 @@ constexpr int64_t kScoreStride = kBlockKeys + 16;  // So that rows fall in diffe
 QueryTiling TilingOf(const Params& p) { return {kTileRows, p.group}; }
 
 int64_t ScratchFloats(const Params& p) {
-  return (kTileRows + kBlockKeys) * (p.head_dim + p.value_dim) + kTileRows * kScoreStride;
+  return (kTileRows + kBlockKeys) * (p.head_dim + p.value_dim) + (kTileRows + 1) * kScoreStride;
 }
 
-// Computes one tile of rows against one KV head.
+// Computes one tile of rows against one KV head. Its products take floats, or the bits of bf16.
+template <typename Element>
 class Tile {
  public:
   Tile(const Params& p, QueryTiling::Tile tile, int64_t kv_head, float* scratch)
@@ -36,11 +39,11 @@ class Tile {
         kv_head_(kv_head),
         first_row_(tile.first_row),
         rows_(std::min(kTileRows, sequence_.queries * p.group - tile.first_row)),
-        q_(scratch),
+        q_(reinterpret_cast<Element*>(scratch)),
         k_(q_ + kTileRows * p.head_dim),
         v_(k_ + kBlockKeys * p.head_dim),
-        out_(v_ + kBlockKeys * p.value_dim),
-        scores_(out_ + kTileRows * p.value_dim) {}
+        out_(scratch + kTileRows * p.head_dim + kBlockKeys * (p.head_dim + p.value_dim)),
+        scores_(out_ + kTileRows * p.value_dim + kScoreStride) {}
 
   void Run() {
     if (rows_ <= 0) return;
@@ -53,71 +56,105 @@ class Tile {
   }
 
  private:
+  static constexpr bool kBf16 = std::is_same_v<Element, uint16_t>;
+
   int64_t Query(int64_t row) const { return (first_row_ + row) / p_.group; }
   int64_t Head(int64_t row) const { return kv_head_ * p_.group + (first_row_ + row) % p_.group; }
   int64_t Offset(const Strides& strides, int64_t row) const {
     return sequence_.QueryOffset(strides, Query(row), Head(row));
   }
 
+  void LoadRow(const void* tensor, int64_t first, int dim, Element* to) const {
+    if constexpr (kBf16) {
+      std::memcpy(to, static_cast<const Element*>(tensor) + first, dim * sizeof(Element));
+    } else {
+      row_math::Load(tensor, p_.dtype, first, row_math::Row(to, dim));
+    }
+  }
+
   void LoadQueries() {
     for (int64_t row = 0; row < rows_; ++row) {
-      row_math::Load(p_.q, p_.dtype, Offset(p_.q_strides, row),
-                     row_math::Row(q_ + row * p_.head_dim, p_.head_dim));
+      LoadRow(p_.q, Offset(p_.q_strides, row), p_.head_dim, q_ + row * p_.head_dim);
     }
     std::fill_n(out_, rows_ * p_.value_dim, 0.0F);
     row_max_.fill(kHidden);
   }
 
-  // Some keys or values as f32 rows: where they lie, if they can be, or else in `buffer`.
-  MatrixView Gather(const void* tensor, const Strides& strides, int dim, Range block,
-                    float* buffer) const {
+  // Some keys or values as rows: where they lie, if they can be, or else in `buffer`.
+  MatrixViewOf<Element> Gather(const void* tensor, const Strides& strides, int dim, Range block,
+                               Element* buffer) const {
     const auto offset = [&](int64_t j) {
       return LocateKey(p_, sequence_, block.begin + j).Offset(strides, kv_head_);
     };
-    if (p_.dtype == DType::kF32 && !p_.paged()) {
-      return {static_cast<const float*>(tensor) + offset(0), strides.token};
+    if ((kBf16 || p_.dtype == DType::kF32) && !p_.paged()) {
+      return {static_cast<const Element*>(tensor) + offset(0), strides.token};
     }
-    for (int64_t j = 0; j < block.size(); ++j) {
-      row_math::Load(tensor, p_.dtype, offset(j), row_math::Row(buffer + j * dim, dim));
-    }
+    for (int64_t j = 0; j < block.size(); ++j) LoadRow(tensor, offset(j), dim, buffer + j * dim);
     return {buffer, dim};
   }
 
+  static void MultiplyBlock(const MatrixProductOf<Element>& product, TinyValuesOfA tiny) {
+    if constexpr (kBf16) {
+      MultiplyBf16(product, tiny);
+    } else {
+      Multiply(product);
+    }
+  }
+
+  // The probabilities of a block, as a factor. In bf16 each row takes the place of the scores of
+  // the row above, which are still in the cache.
+  MatrixViewOf<Element> Softmax(Range block) {
+    for (int64_t row = 0; row < rows_; ++row) {
+      SoftmaxRow(row, block);
+      float* const scores = scores_ + row * kScoreStride;
+      if (kBf16) FromFloats(scores, block.size(), scores - kScoreStride, DType::kBF16, 0);
+    }
+    return {reinterpret_cast<const Element*>(kBf16 ? scores_ - kScoreStride : scores_),
+            kBf16 ? 2 * kScoreStride : kScoreStride};
+  }
+
   void AddBlock(Range block) {
-    MatrixView keys = Gather(p_.k, p_.k_strides, p_.head_dim, block, k_);
+    MatrixViewOf<Element> keys = Gather(p_.k, p_.k_strides, p_.head_dim, block, k_);
     keys.transposed = true;
-    Multiply({.m = rows_,
-              .n = block.size(),
-              .k = p_.head_dim,
-              .a = {q_, p_.head_dim},
-              .b = keys,
-              .out = scores_,
-              .out_stride = kScoreStride});
-    for (int64_t row = 0; row < rows_; ++row) SoftmaxRow(row, block);
-    Multiply({.m = rows_,
-              .n = p_.value_dim,
-              .k = block.size(),
-              .a = {scores_, kScoreStride},
-              .b = Gather(p_.v, p_.v_strides, p_.value_dim, block, v_),
-              .out = out_,
-              .out_stride = p_.value_dim,
-              .accumulate = true});
+    MultiplyBlock({.m = rows_,
+                   .n = block.size(),
+                   .k = p_.head_dim,
+                   .a = {q_, p_.head_dim},
+                   .b = keys,
+                   .out = scores_,
+                   .out_stride = kScoreStride},
+                  TinyValuesOfA::kMatter);
+    // Beside a row's greatest probability, which is 1, tiny ones change nothing.
+    MultiplyBlock({.m = rows_,
+                   .n = p_.value_dim,
+                   .k = block.size(),
+                   .a = Softmax(block),
+                   .b = Gather(p_.v, p_.v_strides, p_.value_dim, block, v_),
+                   .out = out_,
+                   .out_stride = p_.value_dim,
+                   .accumulate = true},
+                  TinyValuesOfA::kNegligible);
   }
 
   // Scales, caps and masks the products of one row with the keys from `first_key` on.
   void ScaleAndMask(int64_t row, int64_t first_key, std::span<float> scores) const {
     row_math::Affine(scores, p_.scale);
-    if (p_.softcap > 0) {
-      for (float& score : scores) score = p_.softcap * std::tanh(score / p_.softcap);
-    }
+    if (p_.softcap > 0) row_math::SoftCap(scores, p_.softcap);
     const Mask& mask = p_.mask;
-    if (!mask.present) return;
-    int64_t at = mask.Row(sequence_.index, Head(row), Query(row)) + first_key * mask.key_stride;
-    for (float& score : scores) {
-      const double element = LoadElement(mask.data, mask.dtype, at);
-      if (mask.additive) score += static_cast<float>(element);
-      if (!mask.additive && element == 0) score = kHidden;
-      at += mask.key_stride;
+    if (!mask.present || scores.empty()) return;
+    std::array<float, kBlockKeys> buffer;  // NOLINT(*-member-init): filled before its use.
+    const row_math::Row elements(buffer.data(), scores.size());
+    const int64_t at =
+        mask.Row(sequence_.index, Head(row), Query(row)) + first_key * mask.key_stride;
+    if (mask.key_stride == 0) {
+      std::ranges::fill(elements, HostElements::Load(mask.data, mask.dtype, at));
+    } else {
+      row_math::Load(mask.data, mask.dtype, at, elements);
+    }
+    if (mask.additive) {
+      row_math::Add(scores, elements.data());
+    } else {
+      row_math::FillWhereZero(scores, elements.data(), kHidden);
     }
   }
 
@@ -163,14 +200,21 @@ class Tile {
   int64_t kv_head_;
   int64_t first_row_;
   int64_t rows_;
-  float* q_;
-  float* k_;
-  float* v_;
+  Element* q_;
+  Element* k_;
+  Element* v_;
   float* out_;
   float* scores_;
   std::array<float, kTileRows> row_max_ = {};
   std::array<double, kTileRows> row_sum_ = {};
 };
+
+bool PrefersBf16(const Params& p, QueryTiling::Tile tile) {
+  if (p.dtype != DType::kBF16) return false;
+  const Sequence sequence = ResolveSequence(p, tile.sequence);
+  return Bf16IsFaster(std::min(kTileRows, sequence.queries * p.group - tile.first_row),
+                      std::min(kBlockKeys, sequence.keys), std::min(p.head_dim, p.value_dim));
+}
 
 void Run(const Params& p, float* scratch) {
   CheckIndices(p, {}, *p.error);
@@ -180,7 +224,12 @@ void Run(const Params& p, float* scratch) {
   ParallelFor(tiles * p.kv_heads, [&](int64_t task, int worker) {
     // Backwards, as the last tile of a causal sequence takes longest.
     const QueryTiling::Tile tile = tiling.Locate(p, tiles - 1 - task % tiles);
-    Tile(p, tile, task / tiles, scratch + worker * ScratchFloats(p)).Run();
+    float* const own = scratch + worker * ScratchFloats(p);
+    if (PrefersBf16(p, tile)) {
+      Tile<uint16_t>(p, tile, task / tiles, own).Run();
+    } else {
+      Tile<float>(p, tile, task / tiles, own).Run();
+    }
   });
 }
 
@@ -214,8 +263,8 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device, const Pla
 }
 
 const bool kRegistered = RegisterCpuKernel(
-    "attention", "Threaded online softmax over blocks of keys, with OpenBLAS products in f32.",
-    PlanCpu);
+    "attention",
+    "Threaded online softmax over blocks of keys, with products by OpenBLAS or oneDNN.", PlanCpu);
 
 }  // namespace
 }  // namespace kernelserve::attention

@@ -1,10 +1,10 @@
 #include <algorithm>
 #include <array>
-#include <utility>
 
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/backends/cpu/parallel.h"
 #include "kernels/lib/cpu/host_elements.h"
+#include "kernels/lib/cpu/vector_math.h"
 #include "kernels/ops/elementwise/exact.h"
 #include "kernels/ops/elementwise/functions.h"
 
@@ -17,35 +17,78 @@ using Run = std::array<float, kRun>;
 // Even, as are the runs, so that no pair of dropout is split.
 constexpr int64_t kGrain = 1 << 16;
 
-// A stride of 0 repeats one element.
-void LoadRun(const void* data, DType dtype, int64_t first, int64_t stride, int64_t count,
-             Run& run) {
-  ToFloats(data, dtype, first, stride == 0 ? 1 : count, run.data());
-  if (stride == 0) std::fill_n(run.begin() + 1, count - 1, run[0]);
+// One input of a broadcast, as the output's elements see it.
+class Operand {
+ public:
+  Operand(const BroadcastLayout& layout, int input)
+      : layout_(layout),
+        offset_(kOffsets.at(input)),
+        whole_(layout.Locate(layout.elements - 1).*offset_ == layout.elements - 1) {}
+
+  // Fills `out` for `count` elements of the output, by calls of load(first, count, to) for
+  // neighbouring elements of the input. A run spans rows, so that short rows still fill vectors.
+  template <typename T, typename Load>
+  void Gather(int64_t begin, int64_t count, T* out, const Load& load) const {
+    if (whole_) return load(begin, count, out);
+    const BroadcastLayout::Axis& inner = layout_.axes[0];
+    const BroadcastLayout::Axis& outer = layout_.axes[1];
+    const int64_t stride = inner.stride.*offset_;
+    int64_t row = begin / inner.size;
+    int64_t column = begin % inner.size;
+    int64_t row_start = 0;
+    for (int64_t rows_left = 0; count > 0; --rows_left, ++row, column = 0) {
+      if (rows_left == 0) {
+        row_start = layout_.Locate(row, 1).*offset_;
+        rows_left = outer.size - row % outer.size;
+      }
+      const int64_t length = std::min(count, inner.size - column);
+      load(row_start + column * stride, stride == 0 ? 1 : length, out);
+      if (stride == 0) std::fill_n(out, length, T{*out});
+      row_start += outer.stride.*offset_;
+      out += length;
+      count -= length;
+    }
+  }
+
+ private:
+  using Offsets = BroadcastLayout::Offsets;
+  static constexpr std::array kOffsets = {&Offsets::a, &Offsets::b, &Offsets::c};
+
+  const BroadcastLayout& layout_;
+  int64_t Offsets::* offset_;
+  bool whole_;  // It is not broadcast along any axis.
+};
+
+KS_WIDE void Apply(const Pointwise& p, int64_t count, float* __restrict a, const float* b) {
+  WithFunction(p.function, p.bounds, [&](auto function) {
+    for (int64_t i = 0; i < count; ++i) a[i] = function(a[i], b[i]);
+  });
+}
+
+KS_WIDE void DrawDropout(Dropout dropout, uint64_t seed, int64_t begin, int64_t count, Run& run) {
+  for (int64_t pair = 0; pair < (count + 1) / 2; ++pair) {
+    DropoutFactors(dropout, seed, begin / 2 + pair, run[2 * pair], run[2 * pair + 1]);
+  }
 }
 
 void ApplyToRange(const Pointwise& p, const LaunchArgs& args, int64_t begin, int64_t end) {
-  const BroadcastLayout& layout = p.layout;
-  const BroadcastLayout::Axis& inner = layout.axes[0];
   Run a;
   Run b = {};
-  while (begin < end) {
-    const int64_t count = std::min({kRun, end - begin, inner.size - begin % inner.size});
-    const BroadcastLayout::Offsets at = layout.Locate(begin);
-    LoadRun(args.inputs[0], layout.dtype, at.a, inner.stride.a, count, a);
+  for (; begin < end; begin += kRun) {
+    const int64_t count = std::min(kRun, end - begin);
+    const auto gather = [&](int input, Run& run) {
+      Operand(p.layout, input).Gather(begin, count, run.data(), [&](auto first, auto n, float* to) {
+        ToFloats(args.inputs[input], p.layout.dtype, first, n, to);
+      });
+    };
+    gather(0, a);
     if (p.b_source == Pointwise::SourceOfB::kInput) {
-      LoadRun(args.inputs[1], layout.dtype, at.b, inner.stride.b, count, b);
+      gather(1, b);
     } else if (p.b_source == Pointwise::SourceOfB::kDropout) {
-      const uint64_t seed = SeedOf(p.dropout, args.inputs[kSeedInput]);
-      for (int64_t i = 0; i < count; i += 2) {
-        DropoutFactors(p.dropout, seed, (begin + i) / 2, b[i], b[i + 1]);
-      }
+      DrawDropout(p.dropout, SeedOf(p.dropout, args.inputs[kSeedInput]), begin, count, b);
     }
-    WithFunction(p.function, p.bounds, [&](auto function) {
-      for (int64_t i = 0; i < count; ++i) a[i] = function(a[i], b[i]);
-    });
-    FromFloats(a.data(), count, args.outputs[0], layout.out_dtype, begin);
-    begin += count;
+    Apply(p, count, a.data(), b.data());
+    FromFloats(a.data(), count, args.outputs[0], p.layout.out_dtype, begin);
   }
 }
 
@@ -56,33 +99,54 @@ void CastRange(const Pointwise& p, const LaunchArgs& args, int64_t begin, int64_
   }
 }
 
-void ExactRange(const Exact& e, const LaunchArgs& args, int64_t begin, int64_t end) {
-  const BroadcastLayout::Axis& inner = e.layout.axes[0];
-  const auto load = [&](int input, int64_t index) {
-    return input < e.operands ? LoadBits(args.inputs[input], e.sizes[input], index) : 0;
-  };
-  // `element` takes the places of the operands.
-  const auto each = [&](auto element) {
-    while (begin < end) {
-      const int64_t stop = begin + std::min(end - begin, inner.size - begin % inner.size);
-      for (BroadcastLayout::Offsets at = e.layout.Locate(begin); begin < stop; ++begin) {
-        StoreBits(args.outputs[0], e.out_size, begin, element(at));
-        at = {at.a + inner.stride.a, at.b + inner.stride.b, at.c + inner.stride.c};
-      }
-    }
-  };
+using BitRuns = std::array<std::array<int64_t, kRun>, Exact::kMaxOperands>;
+
+KS_WIDE void LoadBitRun(const void* data, int size, int64_t first, int64_t count, int64_t* to) {
+  for (int64_t i = 0; i < count; ++i) to[i] = LoadBits(data, size, first + i);
+}
+
+KS_WIDE void StoreBitRun(const int64_t* bits, int64_t count, void* data, int size, int64_t first) {
+  for (int64_t i = 0; i < count; ++i) StoreBits(data, size, first + i, bits[i]);
+}
+
+// The results replace the first run. `e` is a copy, so that no store to a run can change it.
+KS_WIDE void ApplyExact(const Exact e, const void* second, int64_t count, BitRuns& runs) {
   if (e.function == Function::kWhere) {
-    return each([&](auto at) { return load(0, at.a) != 0 ? load(1, at.b) : load(2, at.c); });
+    for (int64_t i = 0; i < count; ++i) {
+      const int64_t a = runs[1][i];
+      const int64_t b = runs[2][i];
+      runs[0][i] = runs[0][i] != 0 ? a : b;
+    }
+    return;
   }
-  bool reported = false;
-  WithExactFunction(e, args.inputs[1], [&](auto function) {
-    each([&](auto at) {
-      const int64_t b = load(1, at.b);
-      if (e.divides() && b == 0 && !std::exchange(reported, true))
-        ReportError(args.error, 1, at.b, 0);
-      return function(load(0, at.a), b);
-    });
+  WithExactFunction(e, second, [&](auto function) {
+    for (int64_t i = 0; i < count; ++i) runs[0][i] = function(runs[0][i], runs[1][i]);
   });
+}
+
+void ExactRange(const Exact& e, const LaunchArgs& args, int64_t begin, int64_t end) {
+  BitRuns runs = {};
+  for (; begin < end; begin += kRun) {
+    const int64_t count = std::min(kRun, end - begin);
+    for (int input = 0; input < e.operands; ++input) {
+      Operand(e.layout, input)
+          .Gather(begin, count, runs[input].data(), [&](auto first, auto n, int64_t* to) {
+            LoadBitRun(args.inputs[input], e.sizes[input], first, n, to);
+          });
+    }
+    for (int64_t i = 0; e.divides() && i < count; ++i) {
+      if (runs[1][i] == 0) return ReportError(args.error, 1, e.layout.Locate(begin + i).b, 0);
+    }
+    ApplyExact(e, args.inputs[1], count, runs);
+    StoreBitRun(runs[0].data(), count, args.outputs[0], e.out_size, begin);
+  }
+}
+
+// `u` is a copy, so that no store to a run can change it.
+KS_WIDE void StepRun(const Update u, int64_t count, std::array<Run, kUpdateInputs>& runs) {
+  for (int64_t i = 0; i < count; ++i) {
+    Step(u, runs[kParam][i], runs[kGrad][i], runs[kFirstMoment][i], runs[kSecondMoment][i]);
+  }
 }
 
 void UpdateRange(const Update& u, const LaunchArgs& args, int64_t begin, int64_t end) {
@@ -92,9 +156,7 @@ void UpdateRange(const Update& u, const LaunchArgs& args, int64_t begin, int64_t
     for (int input = 0; input < u.inputs; ++input) {
       ToFloats(args.inputs[input], u.dtypes[input], begin, count, runs[input].data());
     }
-    for (int64_t i = 0; i < count; ++i) {
-      Step(u, runs[kParam][i], runs[kGrad][i], runs[kFirstMoment][i], runs[kSecondMoment][i]);
-    }
+    StepRun(u, count, runs);
     for (int input = 0; input < u.inputs; ++input) {
       if (input == kGrad) continue;
       FromFloats(runs[input].data(), count, args.inputs[input], u.dtypes[input], begin);

@@ -20,7 +20,7 @@ void RunRange(const Params& p, const LaunchArgs& args, int64_t begin, int64_t en
     const row_math::Row values(gates.data(), count);
     row_math::Load(args.inputs[kX], p.dtype, first, values);
     row_math::Load(args.inputs[p.up], p.dtype, first + p.up_offset, std::span(ups).first(count));
-    for (int64_t i = 0; i < count; ++i) values[i] = Gated(p.gate, values[i], ups[i]);
+    row_math::ApplyGate(p.gate, values, ups.data());
     row_math::Store(values, args.outputs[0], p.dtype, begin);
   }
 }

@@ -3,8 +3,10 @@
 
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/core/index.h"
+#include "kernels/lib/cpu/bf16_product.h"
 #include "kernels/lib/cpu/row_math.h"
 #include "kernels/lib/cpu/tiled_gemm.h"
+#include "kernels/lib/cpu/vector_math.h"
 #include "kernels/ops/gemm/activation.h"
 #include "kernels/ops/gemm/op.h"
 
@@ -12,6 +14,7 @@ namespace kernelserve::gemm {
 namespace {
 
 constexpr int64_t kMaxTileSide = 1024;
+constexpr int64_t kMaxBf16TileSide = 512;  // Its sums take workspace.
 
 struct OutputTile {
   int64_t batch;
@@ -38,9 +41,9 @@ struct Tiling {
   }
 };
 
-// OpenBLAS copies both operands for every tile, which favours large tiles, while the threads need
-// equal shares. This weighs the two.
-Tiling FastestTiling(const Params& p, int64_t threads) {
+// The libraries copy both operands for every tile, which favours large tiles, while the threads
+// need equal shares. This weighs the two.
+Tiling FastestTiling(const Params& p, int64_t threads, int64_t max_side) {
   constexpr int64_t kCopyCost = 32;  // Of one value, in multiply-adds.
   constexpr int64_t kGrain = 16;
   const auto even = [](int64_t size, int64_t most) {
@@ -53,8 +56,8 @@ Tiling FastestTiling(const Params& p, int64_t threads) {
            static_cast<double>(rows * columns + kCopyCost * (rows + columns));
   };
   Tiling best;
-  for (int64_t rows = TiledGemm::kTile; rows <= kMaxTileSide; rows += TiledGemm::kTile) {
-    for (int64_t columns = TiledGemm::kTile; columns <= kMaxTileSide; columns += TiledGemm::kTile) {
+  for (int64_t rows = TiledGemm::kTile; rows <= max_side; rows += TiledGemm::kTile) {
+    for (int64_t columns = TiledGemm::kTile; columns <= max_side; columns += TiledGemm::kTile) {
       const Tiling tiling = {even(p.m, rows), even(p.n, columns)};
       if (cost(tiling) < cost(best)) best = tiling;
     }
@@ -86,6 +89,18 @@ void LoadRow(const void* data, DType dtype, int64_t offset, const Strides& strid
   if (broadcast) std::fill_n(out + 1, columns.count - 1, out[0]);
 }
 
+KS_WIDE void ActivateRow(Activation activation, row_math::Row row) {
+  // A constant activation leaves no branch in the loop.
+  const auto apply_if = [&](Activation constant) {
+    if (activation != constant) return;
+    for (float& value : row) value = Activate(constant, value);
+  };
+  apply_if(Activation::kRelu);
+  apply_if(Activation::kGelu);
+  apply_if(Activation::kGeluTanh);
+  apply_if(Activation::kSilu);
+}
+
 // Applies the epilogue to the sums, whose rows are `stride` apart. False after a bad index.
 bool FinishTile(const Params& params, const LaunchArgs& args, const OutputTile& tile, float* accum,
                 int64_t stride) {
@@ -103,9 +118,7 @@ bool FinishTile(const Params& params, const LaunchArgs& args, const OutputTile& 
       LoadRow(args.inputs[kC], params.c_dtype, c_offset, params.c, row, columns, operand.data());
       row_math::Add(values, operand.data(), params.beta);
     }
-    if (params.activation != Activation::kNone) {
-      for (float& value : values) value = Activate(params.activation, value);
-    }
+    ActivateRow(params.activation, values);
     if (params.has_y) {
       LoadRow(args.inputs[kY], params.y_dtype, y_offset, params.y, row, columns, operand.data());
       row_math::Affine(row_math::Row(operand.data(), columns.count), 1, 1);
@@ -145,8 +158,8 @@ void RunInPlace(const Params& params, const LaunchArgs& args, const OutputTile& 
   FinishTile(params, args, tile, out, params.n);
 }
 
-void RunConverting(const Params& params, const LaunchArgs& args, const OutputTile& tile,
-                   const TiledGemm& gemm, float* scratch) {
+void RunInScratch(const Params& params, const LaunchArgs& args, const OutputTile& tile,
+                  const TiledGemm& gemm, float* scratch) {
   const int64_t width = tile.columns.count;
   float* accum = gemm.Accumulate(OperandA(params, args, tile.batch), tile.rows,
                                  OperandB(params, args, tile.batch), tile.columns, scratch);
@@ -164,12 +177,21 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device, const Pla
   }
   const Params params = FoldBatchIntoRows(ParamsOf(problem));
   const bool in_place = params.dtype == DType::kF32 && params.out_dtype == DType::kF32;
-  const Tiling tiling = in_place ? FastestTiling(params, device.processors) : Tiling();
+  const bool bf16 =
+      params.dtype == DType::kBF16 &&
+      Bf16IsFaster(std::min(params.m, TiledGemm::kTile), std::min(params.n, TiledGemm::kTile),
+                   std::min(params.k, TiledGemm::kTile));
+  const Tiling tiling = in_place || bf16 ? FastestTiling(params, device.processors,
+                                                         bf16 ? kMaxBf16TileSide : kMaxTileSide)
+                                         : Tiling();
   const int64_t tiles = tiling.Count(params);
-  // In place, it only shares out the tiles.
-  const TiledGemm gemm =
-      in_place ? TiledGemm(0, 0, 0, tiles, options.workspace_limit)
-               : TiledGemm(params.m, params.n, params.k, tiles, options.workspace_limit);
+  const TiledGemm gemm = [&] {
+    const int64_t limit = options.workspace_limit;
+    if (in_place) return TiledGemm(0, 0, 0, tiles, limit);  // It only shares out the tiles.
+    if (!bf16) return TiledGemm(params.m, params.n, params.k, tiles, limit);
+    return TiledGemm::ForBf16(std::min(tiling.rows, params.m), std::min(tiling.columns, params.n),
+                              params.k, tiles, limit);
+  }();
   return Plan{
       .workspace_bytes = gemm.workspace_bytes(),
       .estimated_seconds =
@@ -180,7 +202,7 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device, const Pla
           if (in_place) {
             RunInPlace(params, args, tiling.At(params, tile));
           } else {
-            RunConverting(params, args, tiling.At(params, tile), gemm, scratch);
+            RunInScratch(params, args, tiling.At(params, tile), gemm, scratch);
           }
         });
       }),
@@ -188,7 +210,7 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device, const Pla
 }
 
 const bool kRegistered =
-    RegisterCpuKernel("gemm", "OpenBLAS on f32 tiles, one per thread.", PlanCpu);
+    RegisterCpuKernel("gemm", "OpenBLAS or oneDNN on tiles, one per thread.", PlanCpu);
 
 }  // namespace
 }  // namespace kernelserve::gemm

@@ -26,7 +26,7 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device, const Pla
 }
 
 const bool kRegistered = RegisterCpuKernel(
-    "grouped_gemm", "OpenBLAS on f32 tiles, one per thread. It ignores num_sms.", PlanCpu);
+    "grouped_gemm", "OpenBLAS or oneDNN on tiles, one per thread. It ignores num_sms.", PlanCpu);
 
 }  // namespace
 

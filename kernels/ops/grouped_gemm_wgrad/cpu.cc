@@ -43,8 +43,8 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device, const Pla
               .launch = OnCpuStream([=](const LaunchArgs& args) { Run(p, longest, args); })};
 }
 
-const bool kRegistered =
-    RegisterCpuKernel("grouped_gemm_wgrad", "OpenBLAS on f32 tiles, one per thread.", PlanCpu);
+const bool kRegistered = RegisterCpuKernel("grouped_gemm_wgrad",
+                                           "OpenBLAS or oneDNN on tiles, one per thread.", PlanCpu);
 
 }  // namespace
 }  // namespace kernelserve::wgrad

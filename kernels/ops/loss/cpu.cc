@@ -11,7 +11,7 @@ LoadRun Differences(TensorRef x, TensorRef target) {
     Floats targets;
     ToFloats(x.data, x.dtype, first, count, values);
     ToFloats(target.data, target.dtype, first, count, targets.data());
-    for (int64_t i = 0; i < count; ++i) values[i] -= targets[i];
+    row_math::Add(row_math::Row(values, count), targets.data(), -1);
   };
 }
 
@@ -39,7 +39,7 @@ Result<Plan> PlanMse(const Problem& problem, const DeviceInfo& device,
     if (args.outputs[kGrad] == nullptr) return;
     MapRuns(shape, differences, operands.output(args, kGrad),
             [scale = 2 / divisor](const RowRun& run, Floats& values) {
-              for (int64_t i = 0; i < run.count; ++i) values[i] *= scale;
+              row_math::Affine(row_math::Row(values.data(), run.count), scale);
             });
   });
 }
@@ -73,9 +73,9 @@ Result<Plan> PlanCrossEntropy(const Problem& problem, const DeviceInfo& device,
     if (grad.data == nullptr) return;
     const auto scale = static_cast<float>(1 / divisor);
     MapRuns(p.shape, RunsOf(p.logits), grad, [&](const RowRun& run, Floats& values) {
+      ApplyFormula(Probability(), p.softmax, run, values.data());
       for (int64_t i = 0; i < run.count; ++i) {
-        const float probability = Probability::Of(values[i], p.softmax[run.result(i)]);
-        values[i] = p.Gradient(probability, run.position(i), p.Target(run.result(i)), scale);
+        values[i] = p.Gradient(values[i], run.position(i), p.Target(run.result(i)), scale);
       }
     });
   });

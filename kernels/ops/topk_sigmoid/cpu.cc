@@ -1,3 +1,5 @@
+#include <algorithm>
+#include <functional>
 #include <vector>
 
 #include "kernels/backends/cpu/cpu_device.h"
@@ -12,6 +14,12 @@ struct OneThread : HostElements {
   template <typename Body>
   void ForEach(int count, const Body& body) const {
     for (int i = 0; i < count; ++i) body(i);
+  }
+
+  template <typename Body>
+  void ForGreatest(uint64_t* keys, int count, int k, const Body& body) const {
+    std::partial_sort(keys, keys + k, keys + count, std::greater());
+    for (int rank = 0; rank < k; ++rank) body(rank, keys[rank]);
   }
 };
 

@@ -11,6 +11,14 @@ struct BlockTeam : gpu::DeviceElements {
     for (int i = threadIdx.x; i < count; i += blockDim.x) body(i);
     __syncthreads();
   }
+
+  template <typename Body>
+  __device__ void ForGreatest(const uint64_t* keys, int count, int k, const Body& body) const {
+    ForEach(count, [&](int i) {
+      const int rank = keys[i] == 0 ? k : CountGreater(keys, count, keys[i]);
+      if (rank < k) body(rank, keys[i]);
+    });
+  }
 };
 
 __global__ void RouteKernel(const Params p) {

@@ -57,7 +57,8 @@ KS_HOST_DEVICE inline float SumOfBestTwo(const uint64_t* keys, int count) {
 }
 
 // Every member of `team` calls. It has Load and Store as HostElements does, and ForEach(n, body),
-// which shares out body(0) to body(n - 1) and returns once all of them have run.
+// which shares out body(0) to body(n - 1) and returns once all of them have run. Likewise
+// ForGreatest(keys, n, k, body) runs body(rank, key) for the k greatest, and may reorder the keys.
 template <typename Team>
 KS_HOST_DEVICE void Route(const Params& p, int64_t row, uint64_t* scratch, const Team& team) {
   uint64_t* const keys = scratch;
@@ -80,9 +81,9 @@ KS_HOST_DEVICE void Route(const Params& p, int64_t row, uint64_t* scratch, const
       if (CountGreater(group_keys, p.groups, group_keys[i / size]) >= p.kept_groups) keys[i] = 0;
     });
   }
-  team.ForEach(p.experts, [&](int i) {
-    const int rank = keys[i] == 0 ? p.k : CountGreater(keys, p.experts, keys[i]);
-    if (rank < p.k) chosen[rank] = selection::RankKey(score(i), i);
+  team.ForGreatest(keys, p.experts, p.k, [&](int rank, uint64_t key) {
+    const auto i = static_cast<int>(selection::IndexOf(key));
+    chosen[rank] = selection::RankKey(score(i), i);
   });
   team.ForEach(p.k, [&](int j) {
     float sum = p.renormalize ? 1e-20F : 1;  // Scores that are all 0 give weights of 0.
