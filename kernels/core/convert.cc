@@ -122,6 +122,10 @@ KS_WIDE void ToFloats(const void* data, DType dtype, int64_t first, int64_t coun
     for (int64_t i = 0; i < count; ++i) out[i] = BF16ToFloat(Read<uint16_t>(data, first + i));
   } else if (dtype == DType::kF16) {
     for (int64_t i = 0; i < count; ++i) out[i] = F16ToFloat(Read<uint16_t>(data, first + i));
+  } else if (dtype == DType::kI32) {
+    for (int64_t i = 0; i < count; ++i) out[i] = static_cast<float>(Read<int32_t>(data, first + i));
+  } else if (dtype == DType::kU8) {
+    for (int64_t i = 0; i < count; ++i) out[i] = Read<uint8_t>(data, first + i);
   } else if (dtype == DType::kBool) {
     for (int64_t i = 0; i < count; ++i) out[i] = Read<uint8_t>(data, first + i) != 0 ? 1 : 0;
   } else {

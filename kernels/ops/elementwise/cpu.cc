@@ -3,10 +3,10 @@
 
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/backends/cpu/parallel.h"
-#include "kernels/lib/cpu/host_elements.h"
 #include "kernels/lib/cpu/vector_math.h"
 #include "kernels/ops/elementwise/exact.h"
 #include "kernels/ops/elementwise/functions.h"
+#include "kernelserve/convert.h"
 
 namespace kernelserve::elementwise {
 namespace {
@@ -92,10 +92,45 @@ void ApplyToRange(const Pointwise& p, const LaunchArgs& args, int64_t begin, int
   }
 }
 
+// For CastElement, on a run that is f32 already.
+struct RunElements {
+  static float Load(const void* run, DType /*dtype*/, int64_t i) {
+    return static_cast<const float*>(run)[i];
+  }
+  static void Store(void* run, DType /*dtype*/, int64_t i, float value) {
+    static_cast<float*>(run)[i] = value;
+  }
+};
+
+KS_WIDE void CastToIntegers(const void* x, DType from, void* out, DType to, int64_t count) {
+  // A constant dtype leaves few branches in the loop.
+  const auto cast_if = [&](DType constant) {
+    if (to != constant) return;
+    for (int64_t i = 0; i < count; ++i) CastElement<RunElements>(x, from, out, constant, i);
+  };
+  cast_if(DType::kBool);
+  cast_if(DType::kU8);
+  cast_if(DType::kI32);
+  cast_if(DType::kI64);
+}
+
 void CastRange(const Pointwise& p, const LaunchArgs& args, int64_t begin, int64_t end) {
-  for (int64_t i = begin; i < end; ++i) {
-    CastElement<HostElements>(args.inputs[0], p.layout.dtype, args.outputs[0], p.layout.out_dtype,
-                              i);
+  const DType from = p.layout.dtype;
+  const DType to = p.layout.out_dtype;
+  const auto at = [&](void* data, DType dtype) {
+    return static_cast<std::byte*>(data) + begin * SizeOf(dtype);
+  };
+  if (!IsFloat(to) && (from == DType::kI32 || from == DType::kI64)) {
+    return CastToIntegers(at(args.inputs[0], from), from, at(args.outputs[0], to), to, end - begin);
+  }
+  for (Run run; begin < end; begin += kRun) {
+    const int64_t count = std::min(kRun, end - begin);
+    ToFloats(args.inputs[0], from, begin, count, run.data());
+    if (IsFloat(to)) {
+      FromFloats(run.data(), count, args.outputs[0], to, begin);
+    } else {
+      CastToIntegers(run.data(), DType::kF32, at(args.outputs[0], to), to, count);
+    }
   }
 }
 
