@@ -88,33 +88,50 @@ def flash_cases() -> Iterator[Case]:
         yield replace(case, kernel="sm80", peers={"FlashAttention-2": peer})
 
 
-def _scores(q: torch.Tensor, k: torch.Tensor, causal: bool) -> torch.Tensor:
-    scores: torch.Tensor = q @ k.mT * q.shape[-1] ** -0.5
+def _scores(x: dict[str, torch.Tensor], causal: bool) -> torch.Tensor:
+    """Of one head."""
+    scores: torch.Tensor = x["q"] @ x["k"].mT * x["q"].shape[-1] ** -0.5
+    if (mask := x.get("mask")) is not None:
+        scores = scores + mask if mask.is_floating_point() else scores.where(mask, -torch.inf)
     return scores + torch.full_like(scores, -torch.inf).triu(1) if causal else scores
 
 
-def _backward_case(tokens: int, dim: int, causal: bool) -> Case:
-    leaves = {name: x.requires_grad_() for name, x in dense_inputs(tokens, dim).items()}
-    out = sdpa(leaves, causal)()
-    d_out = torch.randn_like(out)
-    inputs = {name: x.detach() for name, x in leaves.items()}
-    heads = zip(*(inputs[name].flatten(0, 1).float() for name in "qk"), strict=True)
-    lse = torch.stack([_scores(q, k, causal).logsumexp(-1) for q, k in heads])
+CUDNN = {"cuDNN": SDPBackend.CUDNN_ATTENTION}
 
+
+def _backward_case(
+    name: str, inputs: dict[str, torch.Tensor], causal: bool, backends: dict[str, SDPBackend]
+) -> Case:
+    leaves = {key: inputs[key].detach().requires_grad_() for key in "qkv"}
+    with torch.enable_grad():
+        outs = {peer: sdpa(inputs | leaves, causal, one)() for peer, one in backends.items()}
+    out = next(iter(outs.values())).detach().contiguous()
+    d_out = torch.randn_like(out)
+    batch, heads = out.shape[:2]
+
+    def head(index: int, dtype: torch.dtype) -> dict[str, torch.Tensor]:
+        parts = {key: x.expand(batch, heads, -1, -1) for key, x in inputs.items()}
+        one = {key: x[divmod(index, heads)] for key, x in parts.items()}
+        return one | {key: one[key].to(dtype).clone() for key in "qkv"}
+
+    lse = [_scores(head(i, torch.float32), causal).logsumexp(-1) for i in range(batch * heads)]
     checked = "q" if causal else "k"
 
     def last_head(dtype: torch.dtype) -> torch.Tensor:
-        x = {name: inputs[name][-1, -1].to(dtype).clone().requires_grad_() for name in "qkv"}
-        head = _scores(x["q"], x["k"], causal).softmax(-1) @ x["v"]
-        return torch.autograd.grad(head, x[checked], d_out[-1, -1].to(dtype))[0]
+        x = head(batch * heads - 1, dtype)
+        leaf = x[checked].requires_grad_()
+        with torch.enable_grad():
+            result = _scores(x, causal).softmax(-1) @ x["v"]
+        return torch.autograd.grad(result, leaf, d_out[-1, -1].to(dtype))[0]
 
     return Case(
-        name=f"S={tokens} D={dim} {'causal' if causal else 'full'}",
+        name=name,
         op="attention_backward",
-        inputs=inputs | {"out": out.detach(), "lse": lse.view(out.shape[:3]), "d_out": d_out},
+        inputs=inputs | {"out": out, "lse": torch.stack(lse).view(out.shape[:3]), "d_out": d_out},
         attrs={"layout": "bhsd", "causal": causal},
         peers={
-            "cuDNN": partial(torch.autograd.grad, out, [*leaves.values()], d_out, retain_graph=True)
+            peer: partial(torch.autograd.grad, own, [*leaves.values()], d_out, retain_graph=True)
+            for peer, own in outs.items()
         },
         output="d" + checked,
         check=accuracy_rule(
@@ -127,9 +144,30 @@ def backward_cases() -> Iterator[Case]:
     """bf16 attention_backward against cuDNN's backward pass, through PyTorch's autograd."""
     for tokens, dim in ((1024, 64), (8192, 64), (1024, 128), (8192, 128)):
         for causal in (False, True):
-            with torch.enable_grad():
-                case = _backward_case(tokens, dim, causal)
-            yield case
+            name = f"S={tokens} D={dim} {'causal' if causal else 'full'}"
+            yield _backward_case(name, dense_inputs(tokens, dim), causal, CUDNN)
+
+
+def backward_sm80_cases() -> Iterator[Case]:
+    """attention_backward.sm80 on masks and wide heads, which the Hopper kernel declines."""
+    efficient = {"memory-efficient": SDPBackend.EFFICIENT_ATTENTION}
+    keys = torch.arange(1024, device="cuda")
+    padding = keys < torch.linspace(512, 1024, 8, device="cuda").view(8, 1, 1, 1)
+    masks = {
+        "padding": padding,
+        "padding and causal in one mask": padding & (keys <= keys[:, None]),
+        "bias": random_tensor(1, 16, 1024, 1024),
+    }
+    for dim in (64, 128):
+        inputs = {name: random_tensor(8, 16, 1024, dim) for name in "qkv"}
+        for kind, mask in masks.items():
+            name = f"[8,16,1024,{dim}] {kind}"
+            case = _backward_case(name, inputs | {"mask": mask}, False, CUDNN | efficient)
+            yield replace(case, kernel="sm80")
+    inputs = {name: random_tensor(2, 8, 2048, 256) for name in "qkv"}
+    flash = {"FlashAttention-2": SDPBackend.FLASH_ATTENTION}
+    case = _backward_case("[2,8,2048,256] causal", inputs, True, flash | efficient)
+    yield replace(case, kernel="sm80")
 
 
 TOKENS = 8192

@@ -191,7 +191,7 @@ TEST_F(HopperPlans, AttentionsVariantsRunWhatTheirCasesPromise) {
                                "hstu_cross_attn", "hstu_cross_attn_backward", "gdpa"}) {
     int promised = 0;
     for (const Case& test : (*FindSuite(op))->cases()) {
-      if (test.must_run.empty() || !test.error.empty()) continue;
+      if (test.must_run != std::vector{op + ".sm90"} || !test.error.empty()) continue;
       const Problem problem = *MakeProblem(**Registry::Global().FindOp(op), test);
       EXPECT_EQ(Registry::Global().Select(problem, h100(), "")->kernel->name, op + ".sm90")
           << test.name;

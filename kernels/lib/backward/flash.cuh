@@ -14,7 +14,7 @@
 #include <numbers>
 
 #include "kernels/lib/backward/primitives.h"
-#include "kernels/lib/mma/tile.cuh"
+#include "kernels/lib/mma/vectors.cuh"
 
 namespace kernelserve::backward::flash {
 
@@ -113,6 +113,7 @@ class Block {
  private:
   using Accumulator = typename Isa::Accumulator;
   using Fragment = typename Isa::Fragment;
+  using Vectors = mma::WaveVectors<Isa, T, 1, kDepth>;
   using TileCopy = mma::TileCopy<Isa, Side::Tile, kThreads>;
   static constexpr bool kOwnsKeys = kPass == Pass::kKeys;
   static constexpr int kValues = 4 * Isa::kRows;  // A lane's, of a 16 x 16 block.
@@ -214,26 +215,8 @@ class Block {
   __device__ __forceinline__ static Accumulator Products(const Fragment (&own)[kDepth],
                                                          const Side::Tile& other, int block) {
     Accumulator products = {};
-#pragma unroll
-    for (int l = 0; l < kDepth; ++l) {
-      Isa::template Multiply<T>(
-          products, own[l],
-          Isa::template Load<mma::Side::kB, false>(other, block * mma::kBlock, l * mma::kBlock));
-    }
+    Vectors::AddDots(&products, &own, other, block);
     return products;
-  }
-
-  // Adds the vectors of one block of the other side, each times its factor.
-  __device__ __forceinline__ static void AddVectors(Accumulator (&sums)[kDepth],
-                                                    const Accumulator& factors,
-                                                    const Side::Tile& other, int block) {
-    const Fragment rounded = factors.template Rounded<T>();
-#pragma unroll
-    for (int l = 0; l < kDepth; ++l) {
-      Isa::template Multiply<T>(
-          sums[l], rounded,
-          Isa::template Load<mma::Side::kB, true>(other, l * mma::kBlock, block * mma::kBlock));
-    }
   }
 
   __device__ __forceinline__ float Score(float product, float bias, const Token& key) const {
@@ -275,7 +258,7 @@ class Block {
         own_[n / 4].inverse_sum += term;
         own_[n / 4].delta += term * dp.values[n / 4][n % 4];
       }
-      if (a_.out.present()) AddVectors(of_ov_, scores[block], keys.ov, block);
+      if (a_.out.present()) Vectors::AddVectors(&of_ov_, &scores[block], keys.ov, block);
     }
   }
 
@@ -296,22 +279,14 @@ class Block {
         gradient = key.score == 0 ? probability * (gradient - query.delta) : 0;
         if constexpr (kPass == Pass::kBias) d_bias_[block].values[n / 4][n % 4] += gradient;
       }
-      if constexpr (kPass != Pass::kBias) AddVectors(of_qk_, ds, other.qk, block);
-      if constexpr (kOwnsKeys) AddVectors(of_ov_, p, other.ov, block);
+      if constexpr (kPass != Pass::kBias) Vectors::AddVectors(&of_qk_, &ds, other.qk, block);
+      if constexpr (kOwnsKeys) Vectors::AddVectors(&of_ov_, &p, other.ov, block);
     }
   }
 
   __device__ __forceinline__ void StoreVector(const Tensor& to, const Accumulator (&sums)[kDepth],
                                               int r, float factor) const {
-    T* vector = At<T>(to, outer_, OwnToken(r));
-#pragma unroll
-    for (int n = 0; n < 4 * kDepth; n += 2) {
-      const int channel = n / 4 * mma::kBlock + Isa::Column(n % 4);
-      const float* pair = &sums[n / 4].values[r][n % 4];
-      if (channel >= a_.q.width()) continue;
-      *reinterpret_cast<uint32_t*>(vector + channel) =
-          gpu::Pack2<T>(pair[0] * factor, pair[1] * factor);
-    }
+    Vectors::Store(At<T>(to, outer_, OwnToken(r)), a_.q.width(), sums, r, factor);
   }
 
   __device__ __forceinline__ void Store() const {

@@ -57,6 +57,14 @@ bool Register(const Kernel& kernel, const PlanOf& plan_of) {
   return true;
 }
 
+// Passes for the heads that attention's kernels take, forward and backward.
+inline Status DeclineHeads(DType dtype, int head_dim, int value_dim) {
+  const auto fits = [](int dim) { return dim > 0 && dim <= 256 && dim % kChunk == 0; };
+  if (dtype == DType::kF32) return Decline("it needs f16 or bf16 input");
+  if (fits(head_dim) && fits(value_dim)) return {};
+  return Decline("it needs D and Dv that are multiples of 8, from 8 to 256");
+}
+
 // The time of `tiles` tiles, padding included, spread over `processors`.
 template <typename Shape>
 double ShapeSeconds(int64_t tiles, int64_t k, int processors, const DeviceInfo& device) {

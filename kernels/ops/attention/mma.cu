@@ -52,12 +52,8 @@ template <typename Isa>
 Result<Plan> PlanMma(const Problem& problem, const DeviceInfo& device,
                      const PlanOptions& /*options*/) {
   const Params p = ParamsOf(problem);
-  const auto fits = [](int dim) { return dim > 0 && dim <= 256 && dim % mma::kChunk == 0; };
   KS_RETURN_IF_ERROR(DeclineOptions(problem));
-  if (p.dtype == DType::kF32) return Decline("it needs f16 or bf16 input");
-  if (!fits(p.head_dim) || !fits(p.value_dim)) {
-    return Decline("it needs D and Dv that are multiples of 8, from 8 to 256");
-  }
+  KS_RETURN_IF_ERROR(mma::DeclineHeads(p.dtype, p.head_dim, p.value_dim));
   if (p.max_keys > mma::kMaxDepth) return Decline("it takes at most 2^30 keys in a sequence");
   const int width = std::max(p.head_dim, p.value_dim);
   if (width <= 64) return PlanWidth<MmaShape<Isa, 64>>(problem, p, device);

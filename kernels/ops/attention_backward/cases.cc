@@ -253,12 +253,74 @@ void AddMaskGradients(VariantCases& cases) {
   absent.error = error;
 }
 
+// For the kernels that sort a mask's blocks into hidden, shown and mixed.
+void AddMaskBlocks(VariantCases& cases) {
+  const auto add = [&](Scenario s, MaskScenario mask, const Attrs& attrs = {}) -> Case& {
+    s.name = StrCat("blocks_", s.name, "_", s.head_dim);
+    s.mask = std::move(mask);
+    Case& test = cases.Add(s, attrs);
+    test.must_run = {"attention_backward.sm80", "attention_backward.mfma"};
+    return test;
+  };
+  // Of 136 keys, the first sequence shows 70, and the second the last 72.
+  const auto padding = [](double shown, double hidden) -> Fill {
+    return [=](int64_t i) { return i < 70 || i >= 200 ? shown : hidden; };
+  };
+  // Blocks of 64 that are shown, hidden and mixed in turn, along both axes and between heads.
+  const auto chequered = [](int64_t queries, int64_t keys, double shown, double hidden) -> Fill {
+    return [=](int64_t i) {
+      const int64_t kind = (i / keys / queries + i / keys % queries / 64 + i % keys / 64) % 3;
+      return kind == 0 || (kind == 2 && RandomBits(3, i) % 2 == 0) ? shown : hidden;
+    };
+  };
+  for (const int64_t dim : {24, 72, 136}) {
+    const DType dtype = dim == 72 ? kF16 : kBF16;
+    const DType other = dim == 72 ? kBF16 : kF16;
+    add({"padding", dtype, {66, 66}, {136, 136}, 1, 1, dim}, {kBool, "b11k", padding(1, 0)});
+    add({"bias", other, {130}, {136}, 2, 1, dim}, {other, "hqk", chequered(130, 136, 0, -kInf)});
+    add({"unaligned", dtype, {200}, {197}, 1, 1, dim, 16}, {kU8, "qk", chequered(200, 197, 1, 0)},
+        {{"causal", true}, {"layout", "bhsd"}});
+    Scenario shared = {"shared", other, {70, 9, 0, 30}, {131, 12, 70}, 2, 1, dim, 8, true};
+    shared.storage = kPackedPadded;
+    shared.kv_index = {2, 0, 1, 0};
+    add(shared, {kF32, "b11k"}, {{"window_left", 100}, {"softcap", 1.5}});
+    // The first queries of the second sequence see only what a finite bias hides.
+    GiveForwardPass(add({"finite", dtype, {80, 80}, {136, 136}, 1, 1, dim, 8},
+                        {kF32, "b11k", padding(0, dim == 24 ? -0x1.fep127 : -1e9)},
+                        {{"causal", true}}));
+    const Scenario hot = {"one_hot", dtype, {70}, {70}, 1, 1, dim + 32, 8};
+    Case& large = add(hot, {kBool, "1", Constant(1)});
+    attention::MakeScoresOneHot(hot, large);
+    GiveForwardPass(large);
+  }
+  add({"queries", kBF16, {136, 136}, {70, 70}, 1, 1, 8}, {kI32, "b1q1", padding(1, 0)});
+  add({"widest", kBF16, {70}, {70}, 1, 1, 256}, {kBF16, "qk"}, {{"causal", true}});
+  for (uint64_t seed = 0; seed < 30; ++seed) {
+    Rng rng(seed);
+    Scenario random = attention::RandomScenario(200 + seed);
+    if (random.storage == kPaged) random.storage = kPadded;
+    random.dtype = rng.Pick({kF16, kBF16});
+    random.head_dim = 8 * rng.Between(1, 32 >> seed % 3);
+    random.value_dim = 8 * rng.Between(1, 32 >> seed % 3);
+    random.queries[0] += 20;
+    add(random, {rng.Pick({kBool, kI64, kF32, random.dtype}),
+                 rng.Pick({"bhqk", "qk", "b11k", "h1k", "b1q1"})})
+        .tier = Tier::kMedium;
+  }
+  for (const int64_t dim : {64, 128, 256}) {
+    add({"waves", kBF16, Ints(4, 600), Ints(4, 712), 8, 4, dim},
+        {kBool, "b1qk", chequered(600, 712, 1, 0)}, {{"causal", dim == 128}})
+        .tier = Tier::kMedium;
+  }
+}
+
 std::vector<Case> Cases() {
   VariantCases cases("attention_backward", MakeUpForwardPass);
   AddCommonCases(cases, {.causal = {{"causal", true}}});
   AddOptions(cases);
   AddLargeLse(cases);
   AddMaskGradients(cases);
+  AddMaskBlocks(cases);
   for (uint64_t seed = 0; seed < attention::kTiledSeeds; ++seed) {
     Rng rng(seed);
     cases.Add(attention::TiledScenario(seed, rng));

@@ -49,11 +49,7 @@ Status LaunchPasses(const Variant& variant, const LaunchArgs& args) {
   const Results results = variant.ResultsOf(args);
   KS_RETURN_IF_ERROR(LaunchCheckAndPad(p.base, results, args.stream));
   KS_RETURN_IF_ERROR(LaunchTargetCheck(p, args.stream));
-  if (variant.has_given_out()) {
-    const gpu::Grid grid = {CeilDiv(CountStatistics(p) * kDeltaLanes, kThreads), kThreads};
-    KS_RETURN_IF_ERROR(
-        gpu::Launch(GivenStatisticsKernel, grid, args.stream, p, CountStatistics(p)));
-  }
+  if (variant.has_given_out()) KS_RETURN_IF_ERROR(LaunchGivenStatistics(p, args.stream));
   for (const Pass pass : PassesOf(p)) {
     const Tasks tasks(p, pass, kTile, kPartChannels);
     KS_RETURN_IF_ERROR(gpu::Launch(TileLoopKernel, {tasks.Count(p), kThreads}, args.stream, p,
@@ -86,6 +82,11 @@ const bool kRegistered = std::ranges::all_of(Variants(), [](const VariantOp& op)
 });
 
 }  // namespace
+
+Status LaunchGivenStatistics(const VariantParams& p, Stream* stream) {
+  const gpu::Grid grid = {CeilDiv(CountStatistics(p) * kDeltaLanes, kThreads), kThreads};
+  return gpu::Launch(GivenStatisticsKernel, grid, stream, p, CountStatistics(p));
+}
 
 Result<Plan> PlanOnGpu(const Variant& variant, const DeviceInfo& device, const PlanOptions&) {
   return Plan{

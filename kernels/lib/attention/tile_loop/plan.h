@@ -10,4 +10,7 @@ namespace kernelserve::attention::tile_loop {
 Result<Plan> PlanOnCpu(const Variant& variant, const DeviceInfo& device, const PlanOptions& = {});
 Result<Plan> PlanOnGpu(const Variant& variant, const DeviceInfo& device, const PlanOptions& = {});
 
+// Fills p.statistics from the given lse and out, on a GPU.
+Status LaunchGivenStatistics(const VariantParams& p, Stream* stream);
+
 }  // namespace kernelserve::attention::tile_loop

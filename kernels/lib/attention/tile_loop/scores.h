@@ -77,6 +77,17 @@ class OnlineSoftmax {
     max_ = max;
   }
 
+  // Joins threads that each saw some of the keys. reduce(value, combine) goes over all of them.
+  template <typename Reduce>
+  KS_HOST_DEVICE void Merge(const Reduce& reduce) {
+    const float max = reduce(max_, [](float a, float b) { return fmaxf(a, b); });
+    const float rescale = expf(max_ - SoftmaxShift(max));
+    const auto add = [](float a, float b) { return a + b; };
+    sum_ = reduce(sum_ * rescale, add);
+    dp_sum_ = reduce(dp_sum_ * rescale, add);
+    max_ = max;
+  }
+
   KS_HOST_DEVICE void Store(const VariantParams& p, int64_t offset) const {
     const float lse = max_ + logf(sum_);
     if (p.base.lse != nullptr) p.base.lse[offset] = lse;
