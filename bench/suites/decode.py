@@ -1,7 +1,7 @@
 """Decode against PyTorch's attention, which gets the same keys unpaged and heads first."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -21,6 +21,7 @@ class Shape:
     kv_heads: int = 8
     dim: int = 128
     queries: int = 1
+    value_dim: int = 0  # If set, the cache is latent: the values are the first of each key.
 
 
 SHAPES = [
@@ -55,8 +56,10 @@ def step_case(shape: Shape) -> Case:
     order = (torch.randperm if shape.page else torch.arange)(sum(counts), device="cuda")
     table = torch.nn.utils.rnn.pad_sequence(list(order.split(counts)), batch_first=True)
     q = random_tensor(batch, shape.queries, shape.heads, shape.dim)
-    k, v = (random_tensor(sum(counts), page, shape.kv_heads, shape.dim) for _ in range(2))
-    inputs = {"q": q, "k": k, "v": v}
+    k = random_tensor(sum(counts), page, shape.kv_heads, shape.dim)
+    v = k[..., : shape.value_dim] if shape.value_dim else random_tensor(*k.shape)
+    cache = {"k": k} if shape.value_dim else {"k": k, "v": v}
+    inputs = {"q": q, **cache}
     if shape.page:
         inputs["block_table"] = table.int()
         inputs["kv_lens"] = torch.tensor(shape.lengths, dtype=torch.int32, device="cuda")
@@ -64,6 +67,8 @@ def step_case(shape: Shape) -> Case:
     peers = {}
     if min(shape.lengths) == longest:
         unpaged = [q, *(x[table].flatten(1, 2)[:, :longest] for x in (k, v))]
+        if shape.value_dim:  # Heads become queries, or PyTorch would copy the cache for each.
+            unpaged[0] = q.flatten(1, 2).unsqueeze(2)
         operands = (x.transpose(1, 2).contiguous() for x in unpaged)
         peers["PyTorch"] = partial(scaled_dot_product_attention, *operands, enable_gqa=True)
     last = (x[table[-1]].flatten(0, 1)[: shape.lengths[-1]] for x in (k, v))
@@ -73,10 +78,24 @@ def step_case(shape: Shape) -> Case:
         inputs=inputs,
         peers=peers,
         check=_check_last_sequence(q[-1], *last),
+        attrs={"value_dim": shape.value_dim} if shape.value_dim else {},
         unit="GB/s",
-        work=2 * (sum(shape.lengths) * shape.kv_heads * shape.dim * k.itemsize + q.nbytes),
+        work=len(cache) * sum(shape.lengths) * k[0, 0].nbytes + 2 * q.nbytes,
     )
 
 
 def cases() -> Iterator[Case]:
     return map(step_case, SHAPES)
+
+
+def latent_cases() -> Iterator[Case]:
+    """DeepSeek-V3's cache, with all of its heads and with a shard's, in both tiles."""
+    for heads, queries in (16, 1), (16, 2), (128, 1), (128, 2):
+        for batch, keys in (128, 8192), (32, 4096), (1, 32768):
+            name = f"B={batch}, {keys} keys, {heads} heads, {queries} queries"
+            case = step_case(Shape(name, [keys] * batch, 64, heads, 1, 576, queries, 512))
+            if heads == 128:
+                case = replace(case, unit="TFLOP/s", work=None)
+            yield replace(case, kernel="sm80_latent")
+            if heads * queries == 32:
+                yield replace(case, name=f"{case.name}, few_rows", kernel="sm80_latent:few_rows")

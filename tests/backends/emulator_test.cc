@@ -230,6 +230,22 @@ TEST(EmulatedOptions, PassTheirCases) {
   }
 }
 
+TEST(EmulatedLatentAttention, PassesWithItsKeysSplitInEitherWidthAndTile) {
+  const OpSuite suite = **FindSuite("attention");
+  for (const char* name : {"emulator:wave32", "emulator:wave64-reversed"}) {
+    const Result<SelftestResult> result =
+        RunSuites(**OpenDevice(name), {&suite, 1},
+                  {.kernels = {"sm80_latent:few_rows", "sm80_latent:many_rows",
+                               "mfma_latent:few_rows", "mfma_latent:many_rows"},
+                   .cases = {"latent_split"}});
+    ASSERT_TRUE(result.ok()) << result.status();
+    EXPECT_EQ(result->outcomes.size(), 8);
+    for (const CaseOutcome& outcome : result->outcomes) {
+      EXPECT_EQ(outcome.kind, CaseOutcome::Kind::kPassed) << name << ": " << outcome;
+    }
+  }
+}
+
 TEST(EmulatedMoe, PassesForFewTokensInEitherWidth) {
   const OpSuite suite = **FindSuite("moe");
   for (const char* name : {"emulator:wave32", "emulator:wave64-reversed"}) {

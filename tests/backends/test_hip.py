@@ -16,7 +16,7 @@ TARGETS = ("gfx90a", "gfx942", "gfx950")
 BUILT = os.environ.get("KERNELSERVE_HIP_TARGETS", "").split(",")
 BUNDLE_MAGIC = b"__CLANG_OFFLOAD_BUNDLE__"
 MATRIX_KERNELS = {"Gemm", "Grouped", "Attend", "Project", "Contract", "Gate", "Output"}
-MATRIX_KERNELS |= {"Gradient", "Backward"}
+MATRIX_KERNELS |= {"Gradient", "Backward", "Latent"}
 
 if not MODULE.exists() and not os.environ.get("CI"):
     pytest.skip("this build has no HIP back end", allow_module_level=True)

@@ -128,6 +128,27 @@ TEST_F(HopperPlans, AttentionGoesByQueriesAndDType) {
   EXPECT_EQ(AttentionKernel(DType::kF32, 1), "attention.portable");
 }
 
+// The calls that Decoder makes for DeepSeek-V3.
+TEST_F(HopperPlans, ALatentCacheGoesToTheMatrixUnits) {
+  const Attrs attrs = {{"layout", "bhsd"}, {"causal", true}, {"value_dim", 512}, {"scale", 0.135}};
+  const auto step = [](const Shape& q) {
+    return NamedSpecs{{"q", {kBF16, q}},
+                      {"k", {kBF16, {4096, 1, 64, 576}}},
+                      {"block_table", {kI32, {8, 512}}},
+                      {"kv_lens", {kI32, {8}}}};
+  };
+  EXPECT_EQ(Default("attention.sm80_latent", step({8, 16, 1, 576}), attrs).config, "few_rows");
+  EXPECT_EQ(Default("attention.sm80_latent", step({8, 128, 1, 576}), attrs).config, "many_rows");
+  NamedSpecs prefill = step({2048, 128, 576});
+  prefill["cu_seqlens_q"] = {kI32, {9}};
+  EXPECT_EQ(Default("attention.sm80_latent", prefill, attrs).config, "many_rows");
+  prefill["sinks"] = {kF32, {128}};
+  EXPECT_EQ(Default("attention.portable", prefill, attrs).config, "attention.sm80_latent");
+  prefill.erase("sinks");
+  prefill["mask"] = {kBool, {1}};
+  Default("attention.portable", prefill, attrs);
+}
+
 TEST_F(HopperPlans, KdaAndWeightGradientsUseTheTensorCoresFor16Bits) {
   for (const DType dtype : {kBF16, kF16, kF32}) {
     const TensorSpec heads = {dtype, {1, 8192, 32, 128}};
@@ -301,7 +322,8 @@ TEST_F(HopperPlans, MoeKeepsOnlyTheActivationsAndTheResults) {
 
 // What a tuned kernel ignored would be a wrong result that only a card could show.
 TEST_F(HopperPlans, TunedKernelsDeclineTheOptionsThatTheyLack) {
-  const std::set<std::string> emulated = {"portable", "dequantize", "gemv"};  // With those options.
+  // With those options.
+  const std::set<std::string> emulated = {"portable", "dequantize", "gemv", "sm80_latent"};
   const auto expect_declined = [&](const std::string& op, NamedSpecs inputs, NamedSpecs added,
                                    const Attrs& attrs = {}) {
     added.merge(inputs);

@@ -27,7 +27,7 @@ using PlanFn = Result<Plan> (*)(const Problem&, const DeviceInfo&, const PlanOpt
 
 template <typename Isa>
 bool RegisterFor(Kernel kernel, PlanFn plan) {
-  kernel.name = StrCat(kernel.op, ".", Isa::kName);
+  kernel.name = StrCat(kernel.op, ".", Isa::kName, kernel.name);
   kernel.doc = StrCat(kernel.doc, " ", Isa::kDoc);
   kernel.backend = gpu::kBackend;
   kernel.priority = kPriority;
@@ -45,7 +45,7 @@ bool RegisterFor(Kernel kernel, PlanFn plan) {
 }
 
 // Registers OP.sm80, OP.mfma or both, as the back end has them. `kernel` gives the operator, the
-// doc and the configurations, and plan_of(Isa()) gives a PlanFn.
+// doc, the configurations and any suffix of the name, and plan_of(Isa()) gives a PlanFn.
 template <typename PlanOf>
 bool Register(const Kernel& kernel, const PlanOf& plan_of) {
 #ifndef __HIP__

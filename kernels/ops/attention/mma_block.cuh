@@ -23,11 +23,6 @@ struct MmaShape {
   static constexpr int kKeys = Isa::kLanes == 64 ? 4096 / kWidth : (kWidth == 64 ? 128 : 48);
 };
 
-// Whether scores need more than a positive scale, which the exponential applies for free.
-KS_HOST_DEVICE inline bool AdjustsScores(const Params& p) {
-  return p.softcap != 0 || p.mask.present || !(p.scale > 0x1p-100F && p.scale < 0x1p100F);
-}
-
 // Where a sequence's keys or values lie, in elements.
 template <int kKeys>
 struct KeySource {

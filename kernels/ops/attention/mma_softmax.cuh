@@ -1,4 +1,4 @@
-// The online softmax of the matrix-unit attention kernel, for one wave's rows.
+// The online softmax of the matrix-unit attention kernels, for one wave's rows.
 #pragma once
 
 #include <numbers>
@@ -7,6 +7,11 @@
 #include "kernels/lib/mma/tile.cuh"
 
 namespace kernelserve::attention {
+
+// Whether scores need more than a positive scale, which the exponential applies for free.
+KS_HOST_DEVICE inline bool AdjustsScores(const Params& p) {
+  return p.softcap != 0 || p.mask.present || !(p.scale > 0x1p-100F && p.scale < 0x1p100F);
+}
 
 // Probabilities are exp((score - max) * scale), for a positive scale. A row's `max` may lag a
 // little behind the true one, so that most steps neither reduce it nor rescale the output.

@@ -10,7 +10,7 @@
 // out the rows instead, so the keys are still read once.
 //
 // The file goes from shared memory through the loads and a warp's softmax to the kernel.
-// decode_schedule.cuh makes the splits before it, and decode_combine.cuh joins their results after
+// split/schedule.cuh makes the splits before it, and split/combine.cuh joins their results after
 // it.
 #pragma once
 
@@ -19,9 +19,10 @@
 #include "kernels/lib/mma/sm80_ptx.cuh"
 #include "kernels/lib/reduce/warp.cuh"
 #include "kernels/lib/sm90/copy_async.cuh"
+#include "kernels/lib/sm90/sync.cuh"
 #include "kernels/lib/sm90/tile.cuh"
-#include "kernels/ops/attention/sm90/decode_combine.cuh"
 #include "kernels/ops/attention/sm90/decode_unaligned.h"
+#include "kernels/ops/attention/split/combine.cuh"
 
 namespace kernelserve::attention::decode {
 
@@ -67,27 +68,6 @@ using StorageFor = std::conditional_t<kAligned, SharedStorage<kDim>, UnalignedSt
 __device__ inline uint32_t ChunkOffset(int key, int chunk) {
   return chunk / 8 * kStepKeys * sm90::kRowBytes + sm90::SwizzledOffset(key, chunk % 8);
 }
-
-// One split under one KV head.
-struct WorkItem {
-  Tile tile;
-  int kv_head;
-  int split;
-  int first_key;
-  int end_key;
-
-  __device__ static WorkItem At(const Params& p, const Schedule& s, int index) {
-    const auto kv_heads = static_cast<int>(p.kv_heads);
-    const Split place = s.splits[index / kv_heads];
-    const Tile tile = s.tiles[place.tile];
-    const int steps = tile.Steps() / tile.splits;
-    const int longer = tile.Steps() % tile.splits;
-    const auto start = [&](int split) {
-      return min(tile.first_key + (split * steps + min(split, longer)) * kStepKeys, tile.end_key);
-    };
-    return {tile, index % kv_heads, place.split, start(place.split), start(place.split + 1)};
-  }
-};
 
 // ---- The loads ----
 
@@ -425,12 +405,7 @@ __device__ void StoreSplit(const Params& p, const Schedule& s, const WorkItem& i
       const float* values = shared.warps.values[warp][row % kWarpRows] + channel;
       total.Add({stats.x, stats.y, *reinterpret_cast<const float4*>(values)});
     }
-    if (tile.splits == 1) {
-      total.template Finish<T>(p, tile, Row::Of(p, tile, item.kv_head, row), channel);
-    } else {
-      total.Store(p, s, s.PartialRow(p, tile.first_partial + item.split, item.kv_head, row),
-                  channel);
-    }
+    total.template Deliver<T>(p, s, item, row, channel);
   }
 }
 

@@ -1,7 +1,7 @@
 // Joins softmaxes over separate keys, always in the same order, so that results repeat bitwise.
 #pragma once
 
-#include "kernels/ops/attention/sm90/decode_schedule.cuh"
+#include "kernels/ops/attention/split/schedule.cuh"
 
 namespace kernelserve::attention::decode {
 
@@ -55,6 +55,18 @@ struct Partial {
         values;
   }
 
+  // The result of `item`, which is the output if that is its tile's only split.
+  template <typename T>
+  __device__ void Deliver(const Params& p, const Schedule& s, const WorkItem& item, int row,
+                          int channel) const {
+    const Tile& tile = item.tile;
+    if (tile.splits == 1) {
+      Finish<T>(p, tile, Row::Of(p, tile, item.kv_head, row), channel);
+    } else {
+      Store(p, s, s.PartialRow(p, tile.first_partial + item.split, item.kv_head, row), channel);
+    }
+  }
+
   __device__ static Partial Load(const Params& p, const Schedule& s, int64_t row, int channel) {
     const float2 stats = s.partial_stats[row];
     return {stats.x, stats.y,
@@ -63,12 +75,13 @@ struct Partial {
   }
 
   __device__ Partial FromLane(int distance) const {
-    const auto from = [=](float x) { return __shfl_xor_sync(~0U, x, distance); };
+    const auto from = [=](float x) { return gpu::ShuffleXor<kSumLanes>(x, distance); };
     return {from(max), from(sum), {from(values.x), from(values.y), from(values.z), from(values.w)}};
   }
 };
 
 inline constexpr int kCombineThreads = 128;
+inline constexpr int kWidestWarp = gpu::kBackend == Backend::kCuda ? 32 : 64;
 // The splits that a thread loads at once, and the most neighbouring threads that share a row's.
 inline constexpr int kCombineLoads = 4;
 inline constexpr int kMaxSplitLanes = 8;
@@ -125,16 +138,18 @@ __device__ void Combine(const Params& p, const Schedule& s, int lanes, uint32_t 
 
 // Also checks the index inputs and fills the padding, in time that would otherwise go to waiting.
 // That is safe: this kernel cannot start before MakeSchedule has waited for all earlier work.
+// Static, as files that are compiled for different targets each need their own.
 template <typename T, bool kAligned>
-__global__ void __launch_bounds__(kCombineThreads) CombineSplits(const Params p, const Schedule s) {
-  sm90::PdlLaunchDependents();
+static __global__ void __launch_bounds__(kCombineThreads)
+    CombineSplits(const Params p, const Schedule s) {
+  gpu::PdlLaunchDependents();
   CheckAndPad(p, ForwardResults(p));
-  sm90::PdlWait();
+  gpu::PdlWait();
   const Counters counters = *s.counters;
   const int lanes = SplitLanes(counters.most_splits);
   const int64_t tasks = counters.split_tiles * p.kv_heads * s.partial_rows *
                         (PartialWidth<kAligned>(p) / kPartialChannels) * lanes;
-  for (int64_t task = gpu::GlobalThread(); task < RoundUp(tasks, sm90::kWarpSize);
+  for (int64_t task = gpu::GlobalThread(); task < RoundUp(tasks, kWidestWarp);
        task += gpu::GridThreads()) {
     Combine<T, kAligned>(p, s, lanes, task, task < tasks);
   }

@@ -6,7 +6,7 @@
 #include <cstdint>
 
 #include "kernels/lib/attention/device.cuh"
-#include "kernels/lib/sm90/sync.cuh"
+#include "kernels/lib/reduce/warp.cuh"
 
 namespace kernelserve::attention::decode {
 
@@ -78,6 +78,27 @@ struct Row {
   }
 };
 
+// One split under one KV head.
+struct WorkItem {
+  Tile tile;
+  int kv_head;
+  int split;
+  int first_key;
+  int end_key;
+
+  __device__ static WorkItem At(const Params& p, const Schedule& s, int index) {
+    const auto kv_heads = static_cast<int>(p.kv_heads);
+    const Split place = s.splits[index / kv_heads];
+    const Tile tile = s.tiles[place.tile];
+    const int steps = tile.Steps() / tile.splits;
+    const int longer = tile.Steps() % tile.splits;
+    const auto start = [&](int split) {
+      return min(tile.first_key + (split * steps + min(split, longer)) * kStepKeys, tile.end_key);
+    };
+    return {tile, index % kv_heads, place.split, start(place.split), start(place.split + 1)};
+  }
+};
+
 __device__ inline Tile ResolveTile(const Params& p, const QueryTiling& tiling, int index) {
   const QueryTiling::Tile place = tiling.Locate(p, index);
   Tile tile = {.sequence = ResolveSequence(p, place.sequence)};
@@ -102,14 +123,15 @@ __device__ inline int StepsPerSplit(const Schedule& s, int64_t total_steps) {
 }
 
 inline constexpr int kScheduleThreads = 256;
+inline constexpr int kSumLanes = 32;
 
 // It runs as one block. The atomics decide where things are stored, never what is computed.
 static __global__ void __launch_bounds__(kScheduleThreads)
     MakeSchedule(const Params p, const Schedule s) {
   __shared__ unsigned long long total_steps;
   __shared__ int total_splits, partials, split_tiles, most_splits;
-  sm90::PdlWait();  // First, since CombineSplits reads the index inputs before its own wait.
-  sm90::PdlLaunchDependents();
+  gpu::PdlWait();  // First, since CombineSplits reads the index inputs before its own wait.
+  gpu::PdlLaunchDependents();
   if (threadIdx.x == 0) total_steps = total_splits = partials = split_tiles = most_splits = 0;
   __syncthreads();
 
@@ -118,10 +140,10 @@ static __global__ void __launch_bounds__(kScheduleThreads)
     const Tile tile = s.tiles[i] = ResolveTile(p, s.tiling, i);
     steps += tile.Steps();
   }
-  for (int distance = sm90::kWarpSize / 2; distance > 0; distance /= 2) {
-    steps += __shfl_xor_sync(~0U, steps, distance);
+  for (int distance = kSumLanes / 2; distance > 0; distance /= 2) {
+    steps += gpu::ShuffleXor<kSumLanes>(steps, distance);
   }
-  if (sm90::LaneIndex() == 0 && steps > 0) atomicAdd(&total_steps, steps);
+  if (threadIdx.x % kSumLanes == 0 && steps > 0) atomicAdd(&total_steps, steps);
   __syncthreads();
 
   const int split_steps = StepsPerSplit(s, static_cast<int64_t>(total_steps));
