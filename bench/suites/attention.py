@@ -88,6 +88,34 @@ def flash_cases() -> Iterator[Case]:
         yield replace(case, kernel="sm80", peers={"FlashAttention-2": peer})
 
 
+def _f32_case(shape: tuple[int, int, int, int], causal: bool, biased: bool) -> Case:
+    inputs = {name: torch.randn(shape, device="cuda") for name in "qkv"}
+    if biased:
+        inputs["mask"] = torch.randn(*shape[:3], shape[2], device="cuda")
+
+    def attend(dtype: torch.dtype) -> torch.Tensor:
+        """The first head."""
+        head = {name: x[:1, :1].to(dtype) for name, x in inputs.items()}
+        return _scores(head, causal).softmax(-1) @ head["v"]
+
+    return Case(
+        name=f"f32 {list(shape)}{' causal' if causal else ''}{' bias' if biased else ''}",
+        op="attention",
+        kernel="sm80_split",
+        inputs=inputs,
+        attrs={"layout": "bhsd", "causal": causal},
+        peers={"PyTorch": sdpa(inputs, causal, SDPBackend.EFFICIENT_ATTENTION)},
+        check=accuracy_rule(attend(torch.float64), attend(torch.float32), lambda out: out[:1, :1]),
+    )
+
+
+def f32_cases() -> Iterator[Case]:
+    """Split products against PyTorch's memory-efficient kernel, which splits into TF32."""
+    yield _f32_case((BATCH, HEADS, 2048, 64), causal=False, biased=False)
+    yield _f32_case((BATCH, HEADS, 2048, 128), causal=True, biased=False)
+    yield _f32_case((1, 16, 768, 24), causal=False, biased=True)
+
+
 def _scores(x: dict[str, torch.Tensor], causal: bool) -> torch.Tensor:
     """Of one head."""
     scores: torch.Tensor = x["q"] @ x["k"].mT * x["q"].shape[-1] ** -0.5

@@ -48,6 +48,26 @@ def cases() -> Iterator[Case]:
         yield layer_case(name, *shape)
 
 
+def _f32_case(groups: int, each: int, n: int, k: int) -> Case:
+    x, w = torch.randn(groups, each, k, device="cuda"), torch.randn(groups, n, k, device="cuda")
+    split_sizes = torch.full((groups,), each, dtype=torch.int32, device="cuda")
+    peer = partial(torch.bmm, x, w.mT)
+    return Case(
+        name=f"f32 {groups}×{groups * each}×{n}×{k}",
+        op="grouped_gemm",
+        kernel="sm80_split",
+        inputs={"x": x.flatten(0, 1), "w": w, "split_sizes": split_sizes},
+        peers={"bmm": peer},
+        check=accuracy_rule((x.double() @ w.double().mT).flatten(0, 1), peer().flatten(0, 1)),
+    )
+
+
+def f32_cases() -> Iterator[Case]:
+    """Split products against cuBLAS's f32, on experts of one size."""
+    for shape in ((8, 1024, 2048, 2048), (64, 48, 1536, 2048), (4, 512, 1024, 16384)):
+        yield _f32_case(*shape)
+
+
 ALIGNMENT = 8  # PyTorch needs every expert's rows to be a multiple of this.
 
 

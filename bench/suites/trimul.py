@@ -3,6 +3,7 @@
 import importlib
 import importlib.util
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import cache, partial
 from itertools import product
 
@@ -161,6 +162,25 @@ def alphafold_cases() -> Iterator[Case]:
     for n in (512, 768, 1024):
         for incoming in (False, True):
             yield alphafold_case(n, incoming)
+
+
+def _exact_case(n: int) -> Case:
+    inputs = make_inputs(n, 1, H, masked=True, gate_after=True)
+    case = make_case(f"N={n} exact", inputs, gate_after=True)
+
+    def check(out: torch.Tensor) -> float:
+        expected = eager({k: v.double() for k, v in inputs.items()}, False, True)
+        return float(((out - expected).abs_() / (2e-4 + 2e-4 * expected.abs())).max())
+
+    peers = {name: case.peers[name] for name in ("cuEquivariance", "eager") if name in case.peers}
+    attrs = {**case.attrs, "precision": "exact"}
+    return replace(case, kernel="sm80_split", attrs=attrs, peers=peers, check=check)
+
+
+def exact_cases() -> Iterator[Case]:
+    """AlphaFold's form with precision=exact, against peers that have TF32 off, as by default."""
+    for n in (256, 563, 768, 1024):
+        yield _exact_case(n)
 
 
 def ragged_cases() -> Iterator[Case]:

@@ -259,6 +259,21 @@ TEST(EmulatedMoe, PassesForFewTokensInEitherWidth) {
   }
 }
 
+TEST(EmulatedSplitProducts, KeepTheRangeAndTheBitsOfF32) {
+  const std::array suites = {**FindSuite("grouped_gemm"), **FindSuite("trimul"),
+                             **FindSuite("attention")};
+  const Result<SelftestResult> result =
+      RunSuites(**OpenDevice("emulator:wave32"), suites,
+                {.kernels = {"attention.sm80_split", "grouped_gemm.sm80_split:128x96",
+                             "trimul.sm80_split:128x64"},
+                 .cases = {"bf16_terms"}});
+  ASSERT_TRUE(result.ok()) << result.status();
+  EXPECT_GE(result->outcomes.size(), 22);
+  for (const CaseOutcome& outcome : result->outcomes) {
+    EXPECT_EQ(outcome.kind, CaseOutcome::Kind::kPassed) << outcome;
+  }
+}
+
 // The tile that small cases would not choose, with several tiles each way, turns of every stage,
 // and b in both layouts.
 TEST(EmulatedGemm, PassesOnEveryTileOfTheMatrixKernels) {

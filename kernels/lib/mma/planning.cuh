@@ -26,11 +26,11 @@ inline constexpr double kShareOfF32Peak = 1.5;
 using PlanFn = Result<Plan> (*)(const Problem&, const DeviceInfo&, const PlanOptions&);
 
 template <typename Isa>
-bool RegisterFor(Kernel kernel, PlanFn plan) {
+bool RegisterFor(Kernel kernel, PlanFn plan, int priority = kPriority) {
   kernel.name = StrCat(kernel.op, ".", Isa::kName, kernel.name);
   kernel.doc = StrCat(kernel.doc, " ", Isa::kDoc);
   kernel.backend = gpu::kBackend;
-  kernel.priority = kPriority;
+  kernel.priority = priority;
 #ifdef KS_EMULATOR
   kernel.arch = StrCat("wave", Isa::kLanes);
   kernel.plan = plan;

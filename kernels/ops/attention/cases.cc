@@ -348,6 +348,26 @@ void AddNaNs(Cases& cases, DType dtype) {
   }
 }
 
+// What f32 must keep when it is split into bf16 terms.
+void AddSplit(Cases& cases) {
+  const auto add = [&](const char* name, int64_t dim, float q, float k, float v) -> Case& {
+    Scenario s = {StrCat("bf16_terms_", name), kF32, {35}, {70}, 2, 1, dim};
+    s.attrs = {{"causal", true}};
+    if (dim == 24) s.mask = {kF32, "hqk"};
+    Case& test = Add(cases, s);
+    test.must_run = {"attention.sm80_split"};
+    InputOf(test, "q").fill = Random({.scale = q, .seed = 1});
+    InputOf(test, "k").fill = Random({.scale = k, .seed = 2});
+    InputOf(test, "v").fill = Random({.scale = v, .seed = 3});
+    return test;
+  };
+  add("bias", 24, 1, 1, 1);
+  add("wide", 100, 1, 1, 1);
+  add("tiny_v", 16, 1, 1, 0x1p-125F);
+  add("huge_v", 24, 1, 1, 0x1p115F);
+  add("huge_q_tiny_k", 68, 0x1p120F, 0x1p-120F, 1);
+}
+
 // Counts that do not fit a grid's y or z axis.
 void AddWideGrids(Cases& cases) {
   constexpr int64_t kMany = 66000;
@@ -632,6 +652,7 @@ Cases AllCases() {
     AddHugeScores(cases, dtype);
     AddPadding(cases, dtype);
   }
+  AddSplit(cases);
   AddWideGrids(cases);
   for (uint64_t seed = 0; seed < 40; ++seed) Add(cases, RandomScenario(seed));
   AddMxfp8Cases(cases);

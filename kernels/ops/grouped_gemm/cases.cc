@@ -1,3 +1,4 @@
+#include <limits>
 #include <numeric>
 #include <vector>
 
@@ -53,6 +54,7 @@ Case& Add(std::vector<Case>& cases, std::string_view name, DType dtype, const Si
   if (dtype != kF32 && rows > 0 && n > 0 && k > 0 && n % 8 == 0 && k % 8 == 0) {
     added.must_run = {"grouped_gemm.sm90"};
   }
+  if (dtype == kF32 && k >= 16) added.must_run = {"grouped_gemm.sm80_split"};
   return added;
 }
 
@@ -110,6 +112,34 @@ void AddNumerics(std::vector<Case>& cases) {
   wide.inputs[kW].fill = Integers(2, -15, 15);
   wide.attrs = {{"out_dtype", "f32"}};
   wide.must_run.clear();
+}
+
+// What f32 must keep when it is split into bf16 terms.
+void AddSplit(std::vector<Case>& cases) {
+  constexpr int64_t kK = 36;
+  constexpr double kLargest = std::numeric_limits<float>::max();
+  const auto add = [&](const char* name, const Fill& x, const Fill& w) {
+    Case& test = Add(cases, StrCat("bf16_terms_", name), kF32, {9, 4}, 12, kK);
+    test.inputs[kX].fill = x;
+    test.inputs[kW].fill = w;
+  };
+  const auto normal = [](double scale, uint64_t seed) -> Fill {
+    return [=](int64_t index) { return scale * RandomValue({.seed = seed}, index); };
+  };
+  const Fill diagonal = [](int64_t index) { return index / kK == index % kK ? 1 : 0; };
+  add("all_bits", normal(1, 1), diagonal);
+  add("subnormal_x", normal(0x1p-135, 1), normal(0x1p100, 2));
+  add("subnormal_out", normal(0x1p-70, 1), normal(0x1p-70, 2));
+  add("large_out", normal(0x1p39, 1), normal(0x1p37, 2));  // Only some sums are redone.
+  add("largest", Except(normal(0x1p120, 1), {{3, kLargest}, {kK, -kLargest}}), normal(0x1p-9, 2));
+  add("infinite", Except(normal(1, 1), {{1, kInf}, {kK, -kInf}}), Integers(2, -1, 1));
+  Add(cases, "bf16_terms_tiles", kF32, {131, 3}, 133, 18);
+  // Sums of one sign show a tensor core's truncation, which the emulator does not have.
+  for (const int64_t k : {2048, 65536}) {
+    Case& deep = Add(cases, "bf16_terms_one_sign", kF32, {40}, 40, k, Tier::kMedium);
+    deep.inputs[kX].fill = Random({.distribution = Distribution::kUniform, .seed = 1});
+    deep.inputs[kW].fill = Random({.distribution = Distribution::kUniform, .seed = 2});
+  }
 }
 
 // x has more rows than the experts take, and those hold NaN.
@@ -211,8 +241,8 @@ void AddQuantized(std::vector<Case>& cases) {
 
 std::vector<Case> Cases() {
   std::vector<Case> cases;
-  for (const auto add :
-       {AddShapes, AddEmpty, AddNumerics, AddPadding, AddBadSizes, AddRandom, AddBig, AddQuantized})
+  for (const auto add : {AddShapes, AddEmpty, AddNumerics, AddSplit, AddPadding, AddBadSizes,
+                         AddRandom, AddBig, AddQuantized})
     add(cases);
   return cases;
 }

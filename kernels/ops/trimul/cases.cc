@@ -91,6 +91,39 @@ void AddExact(Cases& cases) {
   Add(cases, Tiered({.name = "cauchy", .n = 200, .exact = true, .fills = {{kX, Cauchy()}}}));
 }
 
+// precision=exact with every tensor in f32, as the kernel of split products needs it.
+void AddSplit(Cases& cases) {
+  int n = 0;
+  const auto add = [&](Recipe r) -> Case& {
+    r = Mixed(r, n++);
+    r.name = "bf16_terms_" + r.name;
+    r.dtype = kF32;
+    r.exact = true;
+    Case& test = Add(cases, r);
+    test.must_run = {"trimul.sm80_split"};
+    return test;
+  };
+  for (int form = 0; form < 4; ++form) add({.name = "form", .n = 9, .d = 20, .h = 8, .batch = 2});
+  add({.name = "wide", .n = 5, .d = 133, .h = 131});
+  add({.name = "wide", .n = 4, .d = 132, .h = 136});
+  add({.name = "wide", .n = 3, .d = 131, .h = 133});
+  add({.name = "sliced", .n = 43, .d = 7, .h = 17}).workspace_limit = 368 << 10;
+  add({.name = "huge",
+       .n = 5,
+       .d = 8,
+       .h = 8,
+       .fills = {{kLeftGateWeight, Random({.scale = 1e30F})}}});
+  add({.name = "nan",
+       .n = 5,
+       .d = 8,
+       .h = 8,
+       .batch = 2,
+       .fills = {{kX, Except(Random({}), {{59, kNaN}})}}});
+  add({.name = "tiles", .n = 132, .d = 4, .h = 4, .tier = Tier::kMedium});
+  add({.name = "waves", .n = 384, .batch = 2, .tier = Tier::kMedium}).repeats = 20;
+  add({.name = "waves", .n = 301, .d = 384, .tier = Tier::kMedium}).workspace_limit = 64 * kMiB;
+}
+
 void AddMasks(Cases& cases) {
   const auto add = [&](const char* name, DType dtype, const Fill& fill, bool incoming) {
     Recipe r = {.name = name, .n = 23, .d = 64, .h = 64, .batch = 2, .mask = dtype};
@@ -352,8 +385,9 @@ void AddErrors(Cases& cases) {
 
 Cases AllCases() {
   Cases cases;
-  for (const auto add : {AddShapes, AddExact, AddMasks, AddWeightForms, AddRanges, AddBeyondF16,
-                         AddNonFinite, AddSlices, AddRepeats, AddTask, AddLarge, AddErrors}) {
+  for (const auto add :
+       {AddShapes, AddExact, AddSplit, AddMasks, AddWeightForms, AddRanges, AddBeyondF16,
+        AddNonFinite, AddSlices, AddRepeats, AddTask, AddLarge, AddErrors}) {
     add(cases);
   }
   return cases;

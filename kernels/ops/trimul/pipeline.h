@@ -26,7 +26,7 @@ class Pipeline {
   double step_count() const { return step_count_; }
 
   // Calls steps.Run on each GatherStep, GemmStep and NormalizeStep in order, on the host or in a
-  // kernel.
+  // kernel. Steps that name a type Fuses get each ProjectStep, contraction and FinishStep.
   template <typename Steps>
   KS_HOST_DEVICE void Run(const LaunchArgs& args, Steps& steps) const {
     Runner<Steps>(*this, args, steps).RunAll();
@@ -73,6 +73,8 @@ class Pipeline::Runner {
   }
 
  private:
+  static constexpr bool kFuses = requires { typename Steps::Fuses; };
+
   // Steps::Run is a host function in one instantiation, and a device function in another.
 #ifdef __NVCC__
 #pragma nv_exec_check_disable
@@ -102,8 +104,12 @@ class Pipeline::Runner {
                    .out = sums_,
                    .out_stride = columns});
       const Window slice = {(batch * n + i) * n + j, batches, rows, columns, n, false};
-      for (int64_t first = 0; first < slice.size(); first += plan_.chunk_) {
-        Finish(slice, first, std::min(plan_.chunk_, slice.size() - first));
+      if constexpr (kFuses) {
+        Run(FinishStep{{slice, plan_.chunk_, z_}, sums_, gate_});
+      } else {
+        for (int64_t first = 0; first < slice.size(); first += plan_.chunk_) {
+          Finish(slice, first, std::min(plan_.chunk_, slice.size() - first));
+        }
       }
     }
   }
@@ -154,6 +160,15 @@ class Pipeline::Runner {
 
   // Fills `out`, [H,window.size()], with one side's gated and masked projections.
   KS_HOST_DEVICE void Project(const Window& window, int weight, int gate_weight, void* out) {
+    if constexpr (kFuses) {
+      Run(ProjectStep{{window, plan_.chunk_, z_}, weight, gate_weight, out});
+    } else {
+      ProjectInChunks(window, weight, gate_weight, out);
+    }
+  }
+
+  KS_HOST_DEVICE void ProjectInChunks(const Window& window, int weight, int gate_weight,
+                                      void* out) {
     for (int64_t first = 0; first < window.size(); first += plan_.chunk_) {
       const int64_t count = std::min(plan_.chunk_, window.size() - first);
       Gather(window, first, count);

@@ -33,6 +33,8 @@ __device__ inline float Affine(const Norm& norm, int64_t i, float value) {
   return value * Load(norm.weight, i) + LoadOr(norm.bias, i, 0);
 }
 
+__device__ inline float GateOf(float logit) { return __frcp_rn(1 + expf(-logit)); }
+
 KS_HOST_DEVICE inline int64_t BlocksOf(const GatherStep& step) {
   return CeilDiv(step.count * kPairLanes, kStepThreads);
 }
@@ -91,7 +93,7 @@ __device__ inline void FinishQuad(const GemmStep& step, int64_t batch, int64_t r
   for (int v = 0; v < 4; ++v) {
     if (v >= left) continue;
     float value = quad.values[v] + row_bias + LoadOr(step.column_bias, column + v, 0);
-    if (step.sigmoid) value = __frcp_rn(1 + expf(-value));
+    if (step.sigmoid) value = GateOf(value);
     if (step.gate != nullptr) value *= step.gate[row * step.n + column + v];
     if (step.column_scale != nullptr) value *= step.column_scale[column + v];
     quad.values[v] = value + LoadOr(step.residual, index + v, 0);

@@ -101,4 +101,24 @@ struct NormalizeStep {
   const float* gate = nullptr;  // [H,count], or null.
 };
 
+// For a back end that takes a window's pairs through several layers in one step.
+struct FusedStep {
+  Window window;
+  int64_t chunk = 0;
+  float* z = nullptr;  // Room for [chunk,D].
+};
+
+// Fills `out`, [H,window.size()], with one side's gated and masked projections.
+struct ProjectStep : FusedStep {
+  int weight = 0;  // The inputs that hold that side's layers.
+  int gate_weight = 0;
+  void* out = nullptr;
+};
+
+// From the window's sums, [H,window.size()], to the output.
+struct FinishStep : FusedStep {
+  const float* sums = nullptr;
+  float* normalized = nullptr;  // Room for [chunk,H].
+};
+
 }  // namespace kernelserve::trimul

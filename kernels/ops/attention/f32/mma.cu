@@ -1,0 +1,389 @@
+// attention.sm80_split: f32 on the tensor cores, with both GEMMs by split products.
+//
+// A block takes 64 rows (queries under the heads of one group), and a warp 16 of them. Keys and
+// values pass through registers, where they are split, and each loads while the other is
+// multiplied. A row whose sums cannot be trusted is computed again at the end, in plain f32.
+#ifndef __HIP__
+
+#include "kernels/lib/attention/device.cuh"
+#include "kernels/lib/mma/split.cuh"
+#include "kernels/ops/attention/op.h"
+
+namespace kernelserve::attention::f32 {
+namespace {
+
+using mma::kBlock, mma::Side, mma::Sm80, mma::SplitFragment;
+
+constexpr int kRows = 64;
+constexpr int kThreads = kRows / kBlock * Sm80::kLanes;
+
+// A thread's share of kLines rows of q, k or v, on their way to shared memory.
+template <int kLines, int kWidth>
+class Loader {
+ public:
+  using Terms = mma::Tile<kLines, kWidth>[mma::kTerms];
+
+  // Rows from `count` on read as zeros.
+  template <typename LineAt>
+  __device__ __forceinline__ void Fetch(const LineAt& line_at, int count, int dim) {
+#pragma unroll
+    for (int i = 0; i < kLines / kStep; ++i) {
+      quads_[i] = {};
+      if (Line(i) < count && Column() < dim) {
+        quads_[i] = *reinterpret_cast<const gpu::Quad*>(line_at(Line(i)) + Column());
+      }
+    }
+  }
+
+  __device__ __forceinline__ void Store(Terms& terms) const {
+#pragma unroll
+    for (int i = 0; i < kLines / kStep; ++i) {
+      mma::StoreTerms(quads_[i], terms, i * kStep / 8 * 8, Line(i % CeilDiv(8, kStep)), Column());
+    }
+  }
+
+ private:
+  static constexpr int kStep = kThreads / (kWidth / 4);
+
+  __device__ __forceinline__ static int Line(int i) {
+    return static_cast<int>(threadIdx.x / (kWidth / 4)) + i * kStep;
+  }
+  __device__ __forceinline__ static int Column() { return threadIdx.x % (kWidth / 4) * 4; }
+
+  gpu::Quad quads_[kLines / kStep];
+};
+
+// What the block needs of one of its rows.
+struct Row {
+  int64_t q;  // Element offsets.
+  int64_t out;
+  int64_t lse;
+  int64_t mask;
+  int begin;  // The keys that it sees, before the mask.
+  int end;
+};
+
+// For heads of up to kWidth channels.
+template <int kWidth>
+class Block {
+ public:
+  static constexpr int kKeys = 64 * 64 / kWidth;
+
+  struct SharedStorage {
+    typename Loader<kRows, kWidth>::Terms q;
+    typename Loader<kKeys, kWidth>::Terms k;
+    typename Loader<kKeys, kWidth>::Terms v;
+    Row rows[kRows];
+  };
+  static_assert(sizeof(SharedStorage) <= Sm80::kSharedBytes);
+
+  __device__ __forceinline__ Block(const Params& p, SharedStorage& shared)
+      : p_(p), shared_(shared) {}
+
+  __device__ __forceinline__ void Run(QueryTiling::Tile tile, int64_t kv_head) {
+    if (!Locate(tile, kv_head)) return;
+    Loader<kRows, kWidth> queries;
+    queries.Fetch([&](int row) { return Query(row); }, rows_, p_.head_dim);
+    queries.Store(shared_.q);
+    const int end = shared_.rows[rows_ - 1].end;
+    Loader<kKeys, kWidth> next;
+    const auto fetch_keys = [&](int first) {
+      next.Fetch([&](int j) { return Key(first + j); }, end - first, p_.head_dim);
+    };
+    fetch_keys(shared_.rows[0].begin);
+#pragma unroll 1
+    for (int first = shared_.rows[0].begin; first < end; first += kKeys) {
+      next.Store(shared_.k);
+      next.Fetch([&](int j) { return Value(first + j); }, end - first, p_.value_dim);
+      __syncthreads();
+      Scores scores = {};
+      MultiplyQK(scores);
+      ScaleAndMask(first, scores);
+      Softmax(scores);
+      next.Store(shared_.v);
+      fetch_keys(first + kKeys);
+      __syncthreads();
+      MultiplyPV(scores);
+    }
+    Store();
+  }
+
+ private:
+  using Scores = Sm80::Accumulator[kKeys / kBlock];
+  static constexpr int kLaneScores = 4 * kKeys / kBlock;  // Of each of a lane's rows.
+  static constexpr int kLaneChannels = 4 * kWidth / kBlock;
+
+  __device__ __forceinline__ static int WarpRow() { return threadIdx.x / Sm80::kLanes * kBlock; }
+  // Of a lane's n-th value in a row of blocks.
+  __device__ __forceinline__ static int Column(int n) {
+    return n / 4 * kBlock + Sm80::Column(n % 4);
+  }
+
+  __device__ __forceinline__ const float* Query(int row) const {
+    return static_cast<const float*>(p_.q) + shared_.rows[row].q;
+  }
+  __device__ __forceinline__ const float* Key(int key) const {
+    return keys_ + key * p_.k_strides.token;
+  }
+  __device__ __forceinline__ const float* Value(int key) const {
+    return values_ + key * p_.v_strides.token;
+  }
+
+  // Returns false for an idle tile.
+  __device__ __forceinline__ bool Locate(QueryTiling::Tile tile, int64_t kv_head) {
+    const Sequence sequence = ResolveSequence(p_, tile.sequence);
+    rows_ = static_cast<int>(Clamp(sequence.queries * p_.group - tile.first_row, 0, kRows));
+    if (rows_ == 0) return false;
+    const KeyPlace first_key = {sequence.kv_index, sequence.k_start};
+    keys_ = static_cast<const float*>(p_.k) + first_key.Offset(p_.k_strides, kv_head);
+    values_ = static_cast<const float*>(p_.v) + first_key.Offset(p_.v_strides, kv_head);
+    if (const int row = threadIdx.x; row < kRows) {
+      const int64_t query = (tile.first_row + row) / p_.group;
+      const int64_t head = kv_head * p_.group + (tile.first_row + row) % p_.group;
+      const Range keys = row < rows_ ? VisibleKeys(p_, sequence, query) : Range();
+      shared_.rows[row] = {sequence.QueryOffset(p_.q_strides, query, head),
+                           sequence.QueryOffset(p_.out_strides, query, head),
+                           sequence.QueryOffset(p_.lse_strides, query, head),
+                           p_.mask.Row(sequence.index, head, query),
+                           static_cast<int>(keys.begin),
+                           static_cast<int>(keys.end)};
+    }
+    __syncthreads();
+    return true;
+  }
+
+  __device__ __forceinline__ void MultiplyQK(Scores& scores) const {
+#pragma unroll 1
+    for (int l = 0; l < p_.head_dim; l += kBlock) {
+      const auto q = SplitFragment::Load<Side::kA>(shared_.q, WarpRow(), l);
+#pragma unroll
+      for (int j = 0; j < kKeys / kBlock; ++j) {
+        mma::MultiplySplit(scores[j], q, SplitFragment::Load<Side::kB>(shared_.k, j * kBlock, l));
+      }
+    }
+  }
+
+  __device__ __forceinline__ void ScaleAndMask(int first_key, Scores& scores) {
+#pragma unroll
+    for (int r = 0; r < Sm80::kRows; ++r) {
+      const Row& row = shared_.rows[WarpRow() + Sm80::Row(r)];
+      const int begin = row.begin - first_key;
+      const int end = row.end - first_key;
+      const auto for_each = [&](const auto& update) {
+#pragma unroll
+        for (int n = 0; n < kLaneScores; ++n) {
+          update(scores[n / 4].values[r][n % 4], Column(n), begin <= Column(n) && Column(n) < end);
+        }
+      };
+      for_each([&](float& score, int /*key*/, bool visible) {
+        score *= mma::kSplitUnscale;
+        redo_[r] |= visible & !mma::IsSplitSum(score);
+        score = visible ? score * p_.scale : kHidden;
+      });
+      if (!p_.mask.present) continue;
+      // ApplyMask would branch on the dtype for each key, and so load one at a time.
+      const int64_t first = row.mask + first_key * p_.mask.key_stride;
+      const auto stride = static_cast<int>(p_.mask.key_stride);  // 0 or 1.
+      if (p_.mask.additive) {
+        const float* bias = static_cast<const float*>(p_.mask.data) + first;
+        for_each([&](float& score, int key, bool visible) {
+          score += visible ? bias[key * stride] : 0;
+        });
+      } else {
+        const uint8_t* shown = static_cast<const uint8_t*>(p_.mask.data) + first;
+        for_each([&](float& score, int key, bool visible) {
+          if ((visible ? shown[key * stride] : 0) == 0) score = kHidden;
+        });
+      }
+    }
+  }
+
+  // Turns the scores into probabilities, and brings the accumulators to the same scale.
+  __device__ __forceinline__ void Softmax(Scores& scores) {
+#pragma unroll
+    for (int r = 0; r < Sm80::kRows; ++r) {
+      float max = row_max_[r];
+#pragma unroll
+      for (int n = 0; n < kLaneScores; ++n) max = fmaxf(max, scores[n / 4].values[r][n % 4]);
+      max = gpu::LaneMax<4>(max);
+      const float shift = SoftmaxShift(max);
+      const float rescale = expf(row_max_[r] - shift);
+      float sum = 0;
+#pragma unroll
+      for (int n = 0; n < kLaneScores; ++n) {
+        float& score = scores[n / 4].values[r][n % 4];
+        score = expf(score - shift);
+        sum += score;
+      }
+      row_max_[r] = max;
+      row_sum_[r] = row_sum_[r] * rescale + sum;
+#pragma unroll
+      for (int n = 0; n < kLaneChannels; ++n) {
+        float& value = accum_o_[n / 4].values[r][n % 4];
+        redo_[r] |= !(fabsf(value) < mma::kLargestSplitSum);  // Rescaling could hide it.
+        value *= rescale;
+      }
+    }
+  }
+
+  __device__ __forceinline__ void MultiplyPV(const Scores& probabilities) {
+    SplitFragment left[kKeys / kBlock];
+#pragma unroll
+    for (int j = 0; j < kKeys / kBlock; ++j) left[j] = SplitFragment::Of(probabilities[j]);
+#pragma unroll
+    for (int c = 0; c < kWidth / kBlock; ++c) {
+      if (c * kBlock >= p_.value_dim) break;
+#pragma unroll
+      for (int j = 0; j < kKeys / kBlock; ++j) {
+        mma::MultiplySplit(accum_o_[c], left[j],
+                           SplitFragment::Load<Side::kB, true>(shared_.v, c * kBlock, j * kBlock));
+      }
+    }
+  }
+
+  __device__ __forceinline__ void Store() {
+    uint32_t redo_rows = 0;
+#pragma unroll
+    for (int r = 0; r < Sm80::kRows; ++r) {
+      const float sum = gpu::LaneSum<4>(row_sum_[r]);
+      if (WarpRow() + Sm80::Row(r) >= rows_) continue;
+      const Row& row = shared_.rows[WarpRow() + Sm80::Row(r)];
+      if (p_.lse != nullptr && Column(0) == 0) p_.lse[row.lse] = row_max_[r] + logf(sum);
+      const float inverse = sum == 0 ? 0 : 1 / sum;
+#pragma unroll
+      for (int n = 0; n < kLaneChannels; n += 2) {
+        const float* values = &accum_o_[n / 4].values[r][n % 4];
+        const float2 sums = {values[0] * mma::kSplitUnscale, values[1] * mma::kSplitUnscale};
+        redo_[r] |= !(mma::IsSplitSum(sums.x) & mma::IsSplitSum(sums.y));
+        if (Column(n) >= p_.value_dim) continue;
+        *reinterpret_cast<float2*>(static_cast<float*>(p_.out) + row.out + Column(n)) =
+            float2{sums.x * inverse, sums.y * inverse};
+      }
+      if (redo_[r]) redo_rows |= 1U << Sm80::Row(r);
+    }
+    redo_rows =
+        gpu::LaneReduce<Sm80::kLanes>(redo_rows, [](uint32_t a, uint32_t b) { return a | b; });
+    Sm80::SyncWave();  // Other lanes write these rows again.
+    for (; redo_rows != 0; redo_rows &= redo_rows - 1) {
+      Redo(WarpRow() + __ffs(static_cast<int>(redo_rows)) - 1);
+    }
+  }
+
+  __device__ __forceinline__ float PlainScore(int i, int key) const {
+    float score = 0;
+#pragma unroll 4
+    for (int c = 0; c < p_.head_dim; ++c) score = fmaf(Query(i)[c], Key(key)[c], score);
+    score *= p_.scale;
+    return p_.mask.present ? ApplyMask(p_.mask, shared_.rows[i].mask, key, score) : score;
+  }
+
+  // One row, by a whole warp. A lane has one key's score, and every 32nd channel of the output. The
+  // first pass finds the softmax's statistics, so that the second's sums cannot overflow.
+  __device__ __forceinline__ void Redo(int i) const {
+    constexpr int kLanes = Sm80::kLanes;
+    const Row& row = shared_.rows[i];
+    const int lane = threadIdx.x % kLanes;
+    float own_max = kHidden;
+    float sum = 0;
+#pragma unroll 1
+    for (int key = row.begin + lane; key < row.end; key += kLanes) {
+      const float score = PlainScore(i, key);
+      const float shift = SoftmaxShift(fmaxf(own_max, score));
+      sum = sum * expf(own_max - shift) + expf(score - shift);
+      own_max = fmaxf(own_max, score);
+    }
+    const float max = gpu::LaneMax<kLanes>(own_max);
+    sum = gpu::LaneSum<kLanes>(sum * expf(own_max - SoftmaxShift(max)));
+    if (p_.lse != nullptr && lane == 0) p_.lse[row.lse] = max + logf(sum);
+    float out[kWidth / kLanes] = {};
+#pragma unroll 1
+    for (int first = row.begin; first < row.end && sum != 0; first += kLanes) {
+      const int count = min(row.end - first, kLanes);
+      const float own = expf(PlainScore(i, first + min(lane, count - 1)) - SoftmaxShift(max)) / sum;
+#pragma unroll 2
+      for (int j = 0; j < count; ++j) {
+        const float probability = gpu::ShuffleXor<kLanes>(own, lane ^ j);
+#pragma unroll
+        for (int n = 0; n < kWidth / kLanes; ++n) {
+          const int channel = min(lane + n * kLanes, p_.value_dim - 1);
+          out[n] = fmaf(probability, Value(first + j)[channel], out[n]);
+        }
+      }
+    }
+#pragma unroll
+    for (int n = 0; n < kWidth / kLanes; ++n) {
+      const int channel = lane + n * kLanes;
+      if (channel < p_.value_dim) static_cast<float*>(p_.out)[row.out + channel] = out[n];
+    }
+  }
+
+  const Params& p_;
+  SharedStorage& shared_;
+  const float* keys_ = nullptr;
+  const float* values_ = nullptr;
+  int rows_ = 0;
+  float row_max_[Sm80::kRows] = {kHidden, kHidden};
+  float row_sum_[Sm80::kRows] = {};  // Over this lane's keys only.
+  bool redo_[Sm80::kRows] = {};
+  Sm80::Accumulator accum_o_[kWidth / kBlock] = {};
+};
+
+template <int kWidth>
+__global__ void __launch_bounds__(kThreads, 2)
+    AttendKernel(const __grid_constant__ Params p, int tiles) {
+  const auto task = static_cast<int>(blockIdx.x);
+  // Backwards, as the last tile of a causal sequence takes longest.
+  Block<kWidth>(p, *gpu::DynamicShared<typename Block<kWidth>::SharedStorage>())
+      .Run(QueryTiling{kRows, p.group}.Locate(p, tiles - 1 - task % tiles), task / tiles);
+}
+
+template <int kWidth>
+Plan PlanWidth(const Problem& problem, const Params& p, int tiles, const DeviceInfo& device) {
+  const gpu::Grid grid = {tiles * p.kv_heads, kThreads,
+                          sizeof(typename Block<kWidth>::SharedStorage)};
+  // A tile costs the same however few rows it has, and few blocks leave processors idle.
+  const int64_t rows = CeilDiv(p.total_queries(), std::max<int64_t>(p.batch, 1)) * p.group;
+  const double used = static_cast<double>(Clamp(rows, 1, kRows)) / kRows *
+                      (p.head_dim + p.value_dim) / (2 * kWidth) *
+                      static_cast<double>(Clamp(grid.blocks, 1, device.processors)) /
+                      device.processors;
+  return {.config = StrCat(kRows, "x", Block<kWidth>::kKeys, "x", kWidth),
+          .estimated_seconds =
+              EstimateSeconds(WorstCaseCost(problem), device, mma::kSplitShareOfF32Peak * used),
+          .launch = [=](const LaunchArgs& args) {
+            const Params bound = Bind(p, args);
+            KS_RETURN_IF_ERROR(LaunchCheckAndPad(bound, ForwardResults(bound), args.stream));
+            return gpu::Launch(AttendKernel<kWidth>, grid, args.stream, bound, tiles);
+          }};
+}
+
+Result<Plan> PlanSplit(const Problem& problem, const DeviceInfo& device,
+                       const PlanOptions& /*options*/) {
+  KS_RETURN_IF_ERROR(DeclineOptions(problem));
+  const Params p = ParamsOf(problem);
+  const auto fits = [](int dim) { return dim >= kBlock && dim <= 128 && dim % 4 == 0; };
+  if (p.dtype != DType::kF32) return Decline("it needs f32 input");
+  if (!fits(p.head_dim) || !fits(p.value_dim)) {
+    return Decline("it needs D and Dv that are multiples of 4, from 16 to 128");
+  }
+  if (p.paged() || p.softcap != 0) return Decline("it takes neither a paged cache nor softcap");
+  if (p.mask.present && SizeOf(p.mask.dtype) != 1 && p.mask.dtype != DType::kF32) {
+    return Decline("it needs a mask of f32, bool or u8");
+  }
+  if (p.max_keys > mma::kMaxDepth) return Decline("it takes at most 2^30 keys in a sequence");
+  const int64_t tiles = QueryTiling{kRows, p.group}.Count(p);
+  if (tiles > mma::kMaxTiles / std::max<int64_t>(p.kv_heads, 1)) {
+    return Decline("it takes at most 2^22 tiles of queries");
+  }
+  const auto plan = std::max(p.head_dim, p.value_dim) <= 64 ? PlanWidth<64> : PlanWidth<128>;
+  return plan(problem, p, static_cast<int>(tiles), device);
+}
+
+const bool kRegistered = mma::RegisterSplit(
+    {.op = "attention", .doc = "Online softmax for f32 as three bf16 terms; dense or packed."},
+    PlanSplit, kUntriedPriority);
+
+}  // namespace
+}  // namespace kernelserve::attention::f32
+
+#endif
