@@ -31,6 +31,7 @@ struct InputDef {
   std::string doc;
   bool optional = false;
   bool in_place = false;  // The operator changes it, so it must be a resident tensor.
+  bool usual = false;     // It is optional only because an attribute can stand in for it.
 };
 
 struct OutputDef {

@@ -143,7 +143,8 @@ void Sequence::Flash(const Attention& attention) {
     status_ = Decline("it takes at most 2^30 queries and keys");
   } else {
     // Twelve products over whole tiles, bound by the arithmetic on each score.
-    const double pairs = static_cast<double>(q.rows() / q.lines.sizes[3]) *
+    const int64_t heads = q.rows() / q.lines.sizes[3];
+    const double pairs = static_cast<double>(heads) *
                          static_cast<double>(RoundUp(q.lines.sizes[3], 64)) *
                          static_cast<double>(RoundUp(keys, 64));
     planning_->seconds +=

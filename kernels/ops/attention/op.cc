@@ -37,7 +37,7 @@ OpDef Attention() {
                       std::nullopt,
                       "mxfp8 rounds q, k, v and the probabilities to MXFP8 before each product.",
                       {"mxfp8"}});
-  op.inputs[kV].optional = true;
+  op.inputs[kV].optional = op.inputs[kV].usual = true;
   op.inputs.push_back({"sinks", FloatDTypes(),
                        "[Hq]: for each head, a logit that joins the softmax and has no value.",
                        true});

@@ -81,7 +81,7 @@ std::vector<TensorMetadata> InputsOf(const Model& model) {
   if (model.stored != nullptr) return StoredTensors(model.op->inputs, model.stored->inputs);
   std::vector<TensorMetadata> tensors;
   for (const InputDef& input : model.op->inputs) {
-    if (model.dtype && input.optional) continue;
+    if (model.dtype && input.optional && !input.usual) continue;
     const DType dtype =
         model.dtype && Takes(input, *model.dtype) ? *model.dtype : input.dtypes.at(0);
     tensors.push_back({input.name, DatatypeOf(dtype), input.optional || model.dtype.has_value()});
