@@ -178,12 +178,12 @@ def _attention_backward(d: Draw, _: str) -> Problem:
 def _relative(d: Draw, op: str) -> Problem:
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         scores = q @ k.mT / 8
-        if op == "gdpa":
+        if op.startswith("gdpa"):
             return functional.gelu(scores, approximate="tanh") @ v
         weights = functional.silu(scores)
         return (weights.tril() if op.startswith("hstu_attn") else weights) @ v
 
-    scale = {"scale" if op == "gdpa" else "alpha": 1 / 8}
+    scale = {"scale" if op.startswith("gdpa") else "alpha": 1 / 8}
     forward = _packed(d, op.removesuffix("_backward"), partial(partial, attend), **scale)
     return forward if forward.op == op else backward(forward, forward.inputs["q"], "qkv", "dq")
 
@@ -194,7 +194,10 @@ def _kda(d: Draw, op: str) -> Problem:
     decay = Spec(torch.float32, shape, lambda shape: -torch.rand(shape))
     inputs = dict.fromkeys("qkv", unit) | {"g": decay, "beta": Spec(dtype, shape[:3], torch.rand)}
     state = shape[0] * shape[2] * shape[3] ** 2
-    return Problem(op, inputs, None, flops=8 * state * shape[1], largest=state)
+    flops = 8 * state * shape[1]
+    if op == "kda":
+        return Problem(op, inputs, None, flops=flops, largest=state)
+    return Problem(op, inputs | {"d_out": unit}, None, flops=3 * flops, largest=state, compared="")
 
 
 def _rope(d: Draw, op: str) -> Problem:
@@ -217,9 +220,9 @@ def _rope(d: Draw, op: str) -> Problem:
 
 DRAWERS: dict[str, Drawer] = {
     **dict.fromkeys(("hstu_attn", "hstu_cross_attn", "gdpa"), _relative),
-    **dict.fromkeys(("hstu_attn_backward", "hstu_cross_attn_backward"), _relative),
+    **dict.fromkeys(("hstu_attn_backward", "hstu_cross_attn_backward", "gdpa_backward"), _relative),
     "attention": _attention,
     "attention_backward": _attention_backward,
-    "kda": _kda,
+    **dict.fromkeys(("kda", "kda_backward"), _kda),
     "rope": _rope,
 }

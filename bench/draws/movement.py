@@ -52,7 +52,15 @@ def _embedding(d: Draw, op: str) -> Problem:
         "ids": integers(d.integer(), 0, rows, count),
         "weight": normal(d.floating(), rows, width),
     }
-    return Problem(op, inputs, in_order(functional.embedding), largest=count * width)
+    if op == "embedding":
+        return Problem(op, inputs, in_order(functional.embedding), largest=count * width)
+
+    def gradient(ids: torch.Tensor, d_out: torch.Tensor) -> torch.Tensor:
+        return torch.ops.aten.embedding_dense_backward(d_out, ids, rows, -1, False)
+
+    inputs["d_out"] = normal(inputs.pop("weight").dtype, count, width)
+    attrs = {"num_embeddings": rows}
+    return Problem(op, inputs, in_order(gradient), attrs, largest=rows * width, compared="d_weight")
 
 
 def _gather(d: Draw, op: str) -> Problem:
@@ -83,7 +91,7 @@ DRAWERS: dict[str, Drawer] = {
     "transpose": _transpose,
     "slice": _slice,
     "concat": _concat,
-    "embedding": _embedding,
+    **dict.fromkeys(("embedding", "embedding_backward"), _embedding),
     "gather": _gather,
     "kv_append": _kv_append,
 }

@@ -3,11 +3,19 @@
 #include <algorithm>
 #include <cstdlib>
 #include <iostream>
+#include <mutex>
+#include <shared_mutex>
 
 #include "kernels/core/names.h"
 
 namespace kernelserve {
 namespace {
+
+// For the entries of every registry, so that one can still be moved. Writers are rare.
+std::shared_mutex& EntriesMutex() {
+  static auto* const mutex = new std::shared_mutex;
+  return *mutex;
+}
 
 bool HasNothingToDo(const Problem& problem) {
   const OpDef& op = *problem.op;
@@ -91,11 +99,13 @@ Status Registry::AddOp(OpDef op) {
                            " inputs or ", kMaxOutputs, " outputs");
   }
   const std::string name = op.name;
+  const std::lock_guard lock(EntriesMutex());
   if (ops_.try_emplace(name, std::move(op)).second) return {};
   return AlreadyExists("operator ", Quote(name), " is already registered");
 }
 
 Status Registry::AddKernel(Kernel kernel) {
+  const std::lock_guard lock(EntriesMutex());
   if (std::ranges::any_of(kernels_, [&](const Kernel& other) {
         return other.name == kernel.name && other.backend == kernel.backend;
       })) {
@@ -105,14 +115,22 @@ Status Registry::AddKernel(Kernel kernel) {
   return {};
 }
 
+void Registry::LeaveOut(std::string kernel) {
+  const std::lock_guard lock(EntriesMutex());
+  left_out_.insert(std::move(kernel));
+}
+
 Result<const OpDef*> Registry::FindOp(std::string_view name) const {
-  const auto found = ops_.find(name);
-  if (found != ops_.end()) return &found->second;
+  {
+    const std::shared_lock lock(EntriesMutex());
+    if (const auto found = ops_.find(name); found != ops_.end()) return &found->second;
+  }
   return InvalidArgument("unknown operator ", Quote(name),
                          "; the operators are: ", JoinNames(Ops(), &OpDef::name));
 }
 
 std::vector<const OpDef*> Registry::Ops() const {
+  const std::shared_lock lock(EntriesMutex());
   std::vector<const OpDef*> ops;
   ops.reserve(ops_.size());
   for (const auto& [name, op] : ops_) ops.push_back(&op);
@@ -120,6 +138,7 @@ std::vector<const OpDef*> Registry::Ops() const {
 }
 
 std::vector<const Kernel*> Registry::Kernels(std::string_view op, const DeviceInfo& device) const {
+  const std::shared_lock lock(EntriesMutex());
   std::vector<const Kernel*> found;
   for (const Kernel& kernel : kernels_) {
     if (kernel.op == op && kernel.RunsOn(device) && !left_out_.contains(kernel.name))

@@ -18,7 +18,7 @@ struct PlannedKernel {
   Plan plan;
 };
 
-// Filled while libraries load, then only read, from any thread. Entries never move.
+// Thread-safe, since a local client may load a plug-in while another plans. Entries never move.
 class Registry {
  public:
   // The one that RegisterOp and RegisterKernel fill.
@@ -28,7 +28,7 @@ class Registry {
   Status AddOp(OpDef op);
   Status AddKernel(Kernel kernel);
   // From now on no device has this kernel. Its name stays taken.
-  void LeaveOut(std::string kernel) { left_out_.insert(std::move(kernel)); }
+  void LeaveOut(std::string kernel);
 
   // INVALID_ARGUMENT, listing the operators, for an unknown name.
   Result<const OpDef*> FindOp(std::string_view name) const;
