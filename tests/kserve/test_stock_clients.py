@@ -120,6 +120,8 @@ def test_models_are_listed_and_described(client):
     assert [port.datatype for port in typed.inputs] == ["FP16", "FP16", "INT32"]
     config = client.get_model_config("attention").config
     assert [port.name for port in config.input if not port.optional] == ["q", "k", "v"]
+    typed = client.get_model_metadata("attention_bf16")
+    assert [port.name for port in typed.inputs] == ["q", "k", "v"]
     assert [port.name for port in config.output] == ["out", "lse"]
 
 

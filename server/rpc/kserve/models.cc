@@ -81,10 +81,11 @@ std::vector<TensorMetadata> InputsOf(const Model& model) {
   if (model.stored != nullptr) return StoredTensors(model.op->inputs, model.stored->inputs);
   std::vector<TensorMetadata> tensors;
   for (const InputDef& input : model.op->inputs) {
-    if (model.dtype && input.optional && !input.usual) continue;
+    const bool optional = input.optional && !input.usual;
+    if (model.dtype && optional) continue;
     const DType dtype =
         model.dtype && Takes(input, *model.dtype) ? *model.dtype : input.dtypes.at(0);
-    tensors.push_back({input.name, DatatypeOf(dtype), input.optional || model.dtype.has_value()});
+    tensors.push_back({input.name, DatatypeOf(dtype), optional || model.dtype.has_value()});
   }
   return tensors;
 }
