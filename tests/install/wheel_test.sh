@@ -11,7 +11,8 @@ git init --quiet --bare "$folder/kernelserve.git"
 "${repository[@]}" --work-tree . commit --quiet --message "The working tree"
 
 cd "$folder"
-unset PYTHONPATH KERNELSERVE_SERVER
+# `make test` exports its CMAKE_ARGS, and scikit-build-core would take them.
+unset PYTHONPATH KERNELSERVE_SERVER CMAKE_ARGS
 install=("$python" -m pip install --quiet --no-index --no-deps --no-build-isolation --no-compile)
 # pip keeps the wheel that it builds from a commit.
 SKBUILD_CMAKE_DEFINE="KERNELSERVE_CUDA=OFF;KERNELSERVE_OPTIMIZE=-O0" \
