@@ -38,10 +38,11 @@ build-tests:
 serve: build
 	$(BUILD)/bin/kernelserve serve $(ARGS)
 
+# A first build goes in batches, which is faster from cold.
 demo: TARGETS = demo-programs
 demo:
 	$(call compile,build,-DKERNELSERVE_TESTS=OFF $(if $(shell scripts/list-gpus.sh),,-DKERNELSERVE_CUDA=OFF) \
-	  $(if $(wildcard /dev/kfd),,-DKERNELSERVE_HIP=OFF))
+	  $(if $(wildcard /dev/kfd),,-DKERNELSERVE_HIP=OFF) $(if $(wildcard $(BUILD)),,-DKERNELSERVE_UNITY=ON))
 	@scripts/demo.sh $(BUILD)
 
 test: build-tests

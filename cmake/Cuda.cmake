@@ -12,8 +12,9 @@ list(PREPEND cuda_sources ${portable_sources})
 set(sm80_sources ${portable_sources})
 list(FILTER cuda_sources EXCLUDE REGEX "/mma\\.cu$")
 list(FILTER sm80_sources INCLUDE REGEX "/mma\\.cu$")
-# clang-tidy reads these bundles too, so they are written with or without an nvcc.
-if(KERNELSERVE_UNITY)
+# Optimised code compiles file by file, which can use every core. clang-tidy reads the bundles too, so
+# they are written where CUDA is off.
+if(KERNELSERVE_UNITY AND (KERNELSERVE_QUICK_GPU_CODE OR NOT KERNELSERVE_CUDA))
   foreach(family IN ITEMS cuda sm80 sm90)
     kernelserve_bundles(${family}_sources ${family} ${${family}_sources})
   endforeach()

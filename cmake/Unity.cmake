@@ -6,8 +6,8 @@ foreach(target IN LISTS targets)
   # GCC takes every included file for a header, whose classes should have no private types.
   target_compile_options(${target} PRIVATE $<$<COMPILE_LANG_AND_ID:CXX,GNU>:-Wno-subobject-linkage>)
 
-  # protoc gives the private names of all its files the same spelling, and GPU sources are bundles
-  # already.
+  # protoc gives the private names of all its files the same spelling, and GPU sources have bundles
+  # of their own.
   get_target_property(sources ${target} SOURCES)
   get_target_property(folder ${target} BINARY_DIR)
   list(FILTER sources INCLUDE REGEX "\\.(pb\\.cc|cu)$")
