@@ -7,6 +7,8 @@ if(CMAKE_CXX_COMPILER_ID STREQUAL "Clang")
   set(for_ccache "SHELL:-Xclang -fno-pch-timestamp")
 else()
   set(for_ccache -fpch-preprocess)
+  # GCC then collects its garbage less often, which takes a seventh more memory and less time.
+  set(for_speed --param=ggc-min-heapsize=1048576)
 endif()
 
 # share_headers(NAME HEADERS ... TARGETS ... [OPTIONS ...] [LIBRARIES ...])
@@ -17,7 +19,7 @@ function(share_headers name)
   target_precompile_headers(${name} PRIVATE ${arg_HEADERS})
   target_link_libraries(${name} PRIVATE ${arg_LIBRARIES})
   foreach(target IN LISTS name arg_TARGETS)
-    target_compile_options(${target} PRIVATE -fPIC -pthread ${for_ccache} ${arg_OPTIONS})
+    target_compile_options(${target} PRIVATE -fPIC -pthread ${for_ccache} ${for_speed} ${arg_OPTIONS})
   endforeach()
   foreach(target IN LISTS arg_TARGETS)
     target_precompile_headers(${target} REUSE_FROM ${name})
@@ -35,6 +37,8 @@ share_headers(kernelserve_pch_standard
 share_headers(kernelserve_pch_rpc
   HEADERS ${standard_headers} <google/protobuf/map_field.h> <google/protobuf/message.h>
           <grpcpp/generic/async_generic_service.h> <grpcpp/generic/generic_stub.h>
+          <absl/container/flat_hash_map.h> <absl/container/flat_hash_set.h> <absl/strings/str_format.h>
+          <absl/synchronization/mutex.h>
   TARGETS kernelserve_proto kernelserve_server kernelserve_client
   LIBRARIES protobuf::libprotobuf PkgConfig::gRPC)
 
