@@ -10,6 +10,14 @@ import tritonclient.grpc as triton
 from inferring import tensors
 from support import ROOT, tool
 
+# Three windows of 50 requests, however unsteady. Not --request-count: perf_analyzer starts sending
+# before it starts counting, and waits for ever for those that were answered in between.
+WINDOWS = [
+    "--measurement-mode=count_windows",
+    "--measurement-request-count=50",
+    "--stability-percentage=1000000",
+]
+
 
 @pytest.fixture
 def client(server):
@@ -46,7 +54,7 @@ def perf_analyzer(server, client, tmp_path):
         before, address = successes(), server.local if "system" in flags else server.address
         command = [program, "-i", "grpc", "-u", address, "-m", model, "-f", report, *flags]
         environment = {**os.environ, "LD_LIBRARY_PATH": str(home / "nvidia/cuda_runtime/lib")}
-        subprocess.run([*command, "--request-count=50"], env=environment, check=True, timeout=120)
+        subprocess.run([*command, *WINDOWS], env=environment, check=True, timeout=120)
         (row,) = csv.DictReader(report.read_text().splitlines())
         assert float(row["Inferences/Second"]) > 0
         assert successes() - before >= 50
