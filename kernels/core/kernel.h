@@ -62,6 +62,8 @@ struct Plan {
   // It changes nothing in place if LaunchArgs::earlier holds an error. Before any other plan that
   // changes an input, the host has to wait for the earlier steps.
   bool skips_after_error = false;
+  // It reads the inputs in Problem::strides where they lie. Otherwise they must be copied.
+  bool follows_strides = false;
 };
 
 struct PlanOptions {

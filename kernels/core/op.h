@@ -68,6 +68,9 @@ struct Problem {
   std::vector<std::optional<TensorSpec>> outputs;
   Attrs attrs;  // In their declared types, with defaults filled in.
   Cost cost;
+  // By input, in elements and not negative, for those that are not dense. Only a caller in the same
+  // process has any, and it uses a plan for them only if that sets Plan::follows_strides.
+  std::map<int, Shape> strides = {};
 
   bool has_input(int index) const { return inputs[index].has_value(); }
   bool has_output(int index) const { return outputs[index].has_value(); }
@@ -83,7 +86,7 @@ struct Problem {
 
   DType GetDType(std::string_view name, DType if_absent) const;
 
-  // "gemm a=bf16[2,3] b=bf16[3,4] alpha=1 ...": equal exactly for equal problems.
+  // "gemm a=bf16[2,3] b=bf16[3,4] alpha=1 ...": equal exactly for equal dense problems.
   std::string ToString() const;
 };
 
