@@ -9,31 +9,13 @@ namespace {
 template <typename T, typename Shape>
 __global__ void __launch_bounds__(Shape::kThreads) AttendMmaKernel(const Params p, int tiles) {
   using Block = MmaBlock<T, Shape>;
-  const auto task = static_cast<int>(blockIdx.x);
-  // Backwards, as the last tile of a causal sequence takes longest.
   Block(p, *gpu::DynamicShared<typename Block::SharedStorage>())
-      .Run(QueryTiling{Shape::kRows, p.group}.Locate(p, tiles - 1 - task % tiles), task / tiles);
-}
-
-template <typename Shape>
-double EstimateMmaTime(const Problem& problem, const Params& p, const DeviceInfo& device,
-                       int64_t blocks) {
-  // A tile costs the same however few rows and channels it has, and few blocks leave processors
-  // idle.
-  const int64_t rows = CeilDiv(p.total_queries(), std::max<int64_t>(p.batch, 1)) * p.group;
-  const double filled = static_cast<double>(Clamp(rows, 1, Shape::kRows)) / Shape::kRows *
-                        (p.head_dim + p.value_dim) / (2 * Shape::kWidth);
-  const double busy = static_cast<double>(Clamp(blocks, 1, device.processors)) / device.processors;
-  return EstimateSeconds(WorstCaseCost(problem), device,
-                         mma::kShareOfF32Peak * filled * busy / (AdjustsScores(p) ? 8 : 1));
+      .Run(OwnTile(p, Shape::kRows, tiles), OwnKvHead(tiles));
 }
 
 template <typename Shape>
 Result<Plan> PlanWidth(const Problem& problem, const Params& p, const DeviceInfo& device) {
-  const int64_t tiles = QueryTiling{Shape::kRows, p.group}.Count(p);
-  if (tiles > mma::kMaxTiles / std::max<int64_t>(p.kv_heads, 1)) {
-    return Decline("it takes at most 2^22 tiles of queries");
-  }
+  KS_ASSIGN_OR_RETURN(const int tiles, CountRowTiles(p, Shape::kRows));
   return gpu::Dispatch16Bit(p.dtype, [&]<typename T>() {
     const gpu::Grid grid = {tiles * p.kv_heads, Shape::kThreads,
                             sizeof(typename MmaBlock<T, Shape>::SharedStorage)};
@@ -43,7 +25,7 @@ Result<Plan> PlanWidth(const Problem& problem, const Params& p, const DeviceInfo
                 .launch = [=](const LaunchArgs& args) {
                   const Params bound = Bind(p, args);
                   KS_RETURN_IF_ERROR(LaunchCheckAndPad(bound, ForwardResults(bound), args.stream));
-                  return gpu::Launch(kernel, grid, args.stream, bound, static_cast<int>(tiles));
+                  return gpu::Launch(kernel, grid, args.stream, bound, tiles);
                 }};
   });
 }
@@ -54,7 +36,6 @@ Result<Plan> PlanMma(const Problem& problem, const DeviceInfo& device,
   const Params p = ParamsOf(problem);
   KS_RETURN_IF_ERROR(DeclineOptions(problem));
   KS_RETURN_IF_ERROR(mma::DeclineHeads(p.dtype, p.head_dim, p.value_dim));
-  if (p.max_keys > mma::kMaxDepth) return Decline("it takes at most 2^30 keys in a sequence");
   const int width = std::max(p.head_dim, p.value_dim);
   if (width <= 64) return PlanWidth<MmaShape<Isa, 64>>(problem, p, device);
   if (width <= 128) return PlanWidth<MmaShape<Isa, 128>>(problem, p, device);

@@ -4,6 +4,7 @@
 #pragma once
 
 #include "kernels/lib/mma/tile.cuh"
+#include "kernels/ops/attention/mma_rows.cuh"
 #include "kernels/ops/attention/mma_softmax.cuh"
 
 namespace kernelserve::attention {
@@ -23,6 +24,14 @@ struct MmaShape {
   static constexpr int kKeys = Isa::kLanes == 64 ? 4096 / kWidth : (kWidth == 64 ? 128 : 48);
 };
 
+template <typename Shape>
+double EstimateMmaTime(const Problem& problem, const Params& p, const DeviceInfo& device,
+                       int64_t blocks) {
+  const double useful = UsefulShare(p, Shape::kRows, Shape::kWidth, blocks, device);
+  return EstimateSeconds(WorstCaseCost(problem), device,
+                         mma::kShareOfF32Peak * useful / (AdjustsScores(p) ? 8 : 1));
+}
+
 // Where a sequence's keys or values lie, in elements.
 template <int kKeys>
 struct KeySource {
@@ -37,15 +46,7 @@ class MmaBlock {
   using QueryTile = mma::Tile<Shape::kRows, Shape::kWidth>;
   using KeyTile = mma::Tile<Shape::kKeys, Shape::kWidth>;
 
-  // Element offsets are kAbsent for what must read as zero.
-  struct Row {
-    int64_t q;
-    int64_t out;
-    int64_t lse;
-    int64_t mask;
-    int first_key;
-    int end_key;
-  };
+  using Row = QueryRow;  // Its offsets are kAbsent for what must read as zero.
 
   // A step that starts at a key from `first` to `last` has no score to adjust or to hide.
   struct alignas(16) UnmaskedRange {
@@ -77,50 +78,16 @@ class MmaBlock {
   __device__ __forceinline__ void Run(QueryTiling::Tile tile, int64_t kv_head) {
     const int rows = LocateRows(tile, kv_head);
     if (rows == 0) return;
-    __syncthreads();
-    // Later rows see later keys.
-    const Row& top = shared_.rows[0];
-    const Row& bottom = shared_.bottom;
-    const bool has_rows = WaveRow() < rows;
-    LocatePagedKeys(top.first_key);
-    if (threadIdx.x == 0) {
-      shared_.unmasked = AdjustsScores(p_)
-                             ? UnmaskedRange{0, -1, 1}
-                             : UnmaskedRange{bottom.first_key, top.end_key - kKeys, p_.scale};
-    }
-    LoadQueries();
-    __syncthreads();
-    KeyCopy copy;
-    StartKeys(copy, top.first_key);
-    copy.Finish(shared_.k);
-    for (int first = top.first_key; first < bottom.end_key; first += kKeys) {
-      Isa::template Wait<0>();
-      __syncthreads();
-      StartValues(copy, first);
-      LocatePagedKeys(first + kKeys);
-      Scores scores;
-      if (has_rows) MultiplyQK(scores);
-      copy.Finish(shared_.v);
-      Isa::template Wait<0>();
-      __syncthreads();
-      const UnmaskedRange unmasked = shared_.unmasked;
-      StartKeys(copy, first + kKeys);
-      if (has_rows) {
-        if (first < unmasked.first || first > unmasked.last) {
-          if (AdjustsScores(p_)) ScaleAndMask(scores, first);
-          MaskOutsideWindow(scores, first);
-        }
-        softmax_.ToProbabilities(scores, accum_o_, unmasked.scale);
-        MultiplyPV(scores);
-      }
-      copy.Finish(shared_.k);
-    }
-    Isa::template Wait<0>();
-    __syncthreads();
+    const bool has_rows = Begin(rows);
+    Sweep</*kReadsValues=*/true>(has_rows, shared_.rows[0].first_key,
+                                 [&](Scores& scores, float scale) {
+                                   softmax_.ToProbabilities(scores, accum_o_, scale);
+                                   MultiplyPV(scores);
+                                 });
     Store();
   }
 
- private:
+ protected:
   static constexpr int64_t kAbsent = -mma::kChunk;  // Aligned, like any other offset.
   static constexpr int kKeys = Shape::kKeys;
   static constexpr int kRowBlocks = Shape::kWaveRows / mma::kBlock;
@@ -140,6 +107,56 @@ class MmaBlock {
     return WaveRow() + i * mma::kBlock + Isa::Row(r);
   }
 
+  // Loads the queries. Returns whether this wave has any of the `rows`.
+  __device__ __forceinline__ bool Begin(int rows) {
+    __syncthreads();
+    // Later rows see later keys.
+    const Row& top = shared_.rows[0];
+    const Row& bottom = shared_.bottom;
+    const bool has_rows = WaveRow() < rows;
+    LocatePagedKeys(top.first_key);
+    if (threadIdx.x == 0) {
+      shared_.unmasked = AdjustsScores(p_)
+                             ? UnmaskedRange{0, -1, 1}
+                             : UnmaskedRange{bottom.first_key, top.end_key - kKeys, p_.scale};
+    }
+    LoadQueries();
+    __syncthreads();
+    return has_rows;
+  }
+
+  // Calls use(scores, scale) for each step of keys from `begin` on, in the waves that have rows.
+  // The scores are masked, and `scale` is what is left to apply. `begin` may stay in shared memory.
+  template <bool kReadsValues, typename Use>
+  __device__ __forceinline__ void Sweep(bool has_rows, const int& begin, const Use& use) {
+    KeyCopy copy;
+    StartKeys(copy, begin);
+    copy.Finish(shared_.k);
+    for (int first = begin; first < shared_.bottom.end_key; first += kKeys) {
+      Isa::template Wait<0>();
+      __syncthreads();
+      if constexpr (kReadsValues) StartValues(copy, first);
+      LocatePagedKeys(first + kKeys);
+      Scores scores;
+      if (has_rows) MultiplyQK(scores);
+      if constexpr (kReadsValues) copy.Finish(shared_.v);
+      Isa::template Wait<0>();
+      __syncthreads();
+      const UnmaskedRange unmasked = shared_.unmasked;
+      StartKeys(copy, first + kKeys);
+      if (has_rows) {
+        if (first < unmasked.first || first > unmasked.last) {
+          if (AdjustsScores(p_)) ScaleAndMask(scores, first);
+          MaskOutsideWindow(scores, first);
+        }
+        use(scores, unmasked.scale);
+      }
+      copy.Finish(shared_.k);
+    }
+    Isa::template Wait<0>();
+    __syncthreads();
+  }
+
   // Returns how many there are. One thread reads the index inputs, so that all agree on them.
   __device__ __forceinline__ int LocateRows(QueryTiling::Tile tile, int64_t kv_head) {
     if (threadIdx.x == 0) {
@@ -157,15 +174,7 @@ class MmaBlock {
         static_cast<int>(Clamp(sequence.queries * p_.group - first_row, 0, Shape::kRows));
     const auto row = static_cast<int>(threadIdx.x);
     if (row < rows) {
-      const int64_t query = (first_row + row) / p_.group;
-      const int64_t head = (kv_head - query) * p_.group + first_row + row;
-      const Range keys = VisibleKeys(p_, sequence, query);
-      shared_.rows[row] = {sequence.QueryOffset(p_.q_strides, query, head),
-                           sequence.QueryOffset(p_.out_strides, query, head),
-                           sequence.QueryOffset(p_.lse_strides, query, head),
-                           p_.mask.Row(sequence.index, head, query),
-                           static_cast<int>(keys.begin),
-                           static_cast<int>(keys.end)};
+      shared_.rows[row] = LocateRow(p_, sequence, kv_head, first_row, row);
       if (row == rows - 1) shared_.bottom = shared_.rows[row];
     } else if (row < Shape::kRows) {
       shared_.rows[row] = {kAbsent, kAbsent, kAbsent, kAbsent, 0, 0};
@@ -316,6 +325,13 @@ class MmaBlock {
     }
   }
 
+  __device__ __forceinline__ void StoreLse(int i, int r, float sum) const {
+    const int64_t lse = shared_.rows[OwnRow(i, r)].lse;
+    if (p_.lse != nullptr && lse != kAbsent && Isa::Column(0) == 0) {
+      p_.lse[lse] = softmax_.Max(i, r) * shared_.unmasked.scale + logf(sum);
+    }
+  }
+
   // Through shared memory, so that neighbouring threads write whole rows.
   __device__ __forceinline__ void Store() {
 #pragma unroll
@@ -323,10 +339,7 @@ class MmaBlock {
       const int i = n / Isa::kRows;
       const int r = n % Isa::kRows;
       const float sum = softmax_.Sum(i, r);
-      const int64_t lse = shared_.rows[OwnRow(i, r)].lse;
-      if (p_.lse != nullptr && lse != kAbsent && Isa::Column(0) == 0) {
-        p_.lse[lse] = softmax_.Max(i, r) * shared_.unmasked.scale + logf(sum);
-      }
+      StoreLse(i, r, sum);
       const float inverse = __fdividef(1, sum);
 #pragma unroll
       for (int j = 0; j < 2 * kWidthBlocks; ++j) {

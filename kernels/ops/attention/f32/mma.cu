@@ -5,8 +5,8 @@
 // multiplied. A row whose sums cannot be trusted is computed again at the end, in plain f32.
 #ifndef __HIP__
 
-#include "kernels/lib/attention/device.cuh"
 #include "kernels/lib/mma/split.cuh"
+#include "kernels/ops/attention/mma_rows.cuh"
 #include "kernels/ops/attention/op.h"
 
 namespace kernelserve::attention::f32 {
@@ -53,16 +53,6 @@ class Loader {
   gpu::Quad quads_[kLines / kStep];
 };
 
-// What the block needs of one of its rows.
-struct Row {
-  int64_t q;  // Element offsets.
-  int64_t out;
-  int64_t lse;
-  int64_t mask;
-  int begin;  // The keys that it sees, before the mask.
-  int end;
-};
-
 // For heads of up to kWidth channels.
 template <int kWidth>
 class Block {
@@ -73,7 +63,7 @@ class Block {
     typename Loader<kRows, kWidth>::Terms q;
     typename Loader<kKeys, kWidth>::Terms k;
     typename Loader<kKeys, kWidth>::Terms v;
-    Row rows[kRows];
+    QueryRow rows[kRows];
   };
   static_assert(sizeof(SharedStorage) <= Sm80::kSharedBytes);
 
@@ -85,14 +75,14 @@ class Block {
     Loader<kRows, kWidth> queries;
     queries.Fetch([&](int row) { return Query(row); }, rows_, p_.head_dim);
     queries.Store(shared_.q);
-    const int end = shared_.rows[rows_ - 1].end;
+    const int end = shared_.rows[rows_ - 1].end_key;
     Loader<kKeys, kWidth> next;
     const auto fetch_keys = [&](int first) {
       next.Fetch([&](int j) { return Key(first + j); }, end - first, p_.head_dim);
     };
-    fetch_keys(shared_.rows[0].begin);
+    fetch_keys(shared_.rows[0].first_key);
 #pragma unroll 1
-    for (int first = shared_.rows[0].begin; first < end; first += kKeys) {
+    for (int first = shared_.rows[0].first_key; first < end; first += kKeys) {
       next.Store(shared_.k);
       next.Fetch([&](int j) { return Value(first + j); }, end - first, p_.value_dim);
       __syncthreads();
@@ -138,15 +128,8 @@ class Block {
     keys_ = static_cast<const float*>(p_.k) + first_key.Offset(p_.k_strides, kv_head);
     values_ = static_cast<const float*>(p_.v) + first_key.Offset(p_.v_strides, kv_head);
     if (const int row = threadIdx.x; row < kRows) {
-      const int64_t query = (tile.first_row + row) / p_.group;
-      const int64_t head = kv_head * p_.group + (tile.first_row + row) % p_.group;
-      const Range keys = row < rows_ ? VisibleKeys(p_, sequence, query) : Range();
-      shared_.rows[row] = {sequence.QueryOffset(p_.q_strides, query, head),
-                           sequence.QueryOffset(p_.out_strides, query, head),
-                           sequence.QueryOffset(p_.lse_strides, query, head),
-                           p_.mask.Row(sequence.index, head, query),
-                           static_cast<int>(keys.begin),
-                           static_cast<int>(keys.end)};
+      shared_.rows[row] =
+          row < rows_ ? LocateRow(p_, sequence, kv_head, tile.first_row, row) : QueryRow();
     }
     __syncthreads();
     return true;
@@ -166,9 +149,9 @@ class Block {
   __device__ __forceinline__ void ScaleAndMask(int first_key, Scores& scores) {
 #pragma unroll
     for (int r = 0; r < Sm80::kRows; ++r) {
-      const Row& row = shared_.rows[WarpRow() + Sm80::Row(r)];
-      const int begin = row.begin - first_key;
-      const int end = row.end - first_key;
+      const QueryRow& row = shared_.rows[WarpRow() + Sm80::Row(r)];
+      const int begin = row.first_key - first_key;
+      const int end = row.end_key - first_key;
       const auto for_each = [&](const auto& update) {
 #pragma unroll
         for (int n = 0; n < kLaneScores; ++n) {
@@ -247,7 +230,7 @@ class Block {
     for (int r = 0; r < Sm80::kRows; ++r) {
       const float sum = gpu::LaneSum<4>(row_sum_[r]);
       if (WarpRow() + Sm80::Row(r) >= rows_) continue;
-      const Row& row = shared_.rows[WarpRow() + Sm80::Row(r)];
+      const QueryRow& row = shared_.rows[WarpRow() + Sm80::Row(r)];
       if (p_.lse != nullptr && Column(0) == 0) p_.lse[row.lse] = row_max_[r] + logf(sum);
       const float inverse = sum == 0 ? 0 : 1 / sum;
 #pragma unroll
@@ -281,12 +264,12 @@ class Block {
   // first pass finds the softmax's statistics, so that the second's sums cannot overflow.
   __device__ __forceinline__ void Redo(int i) const {
     constexpr int kLanes = Sm80::kLanes;
-    const Row& row = shared_.rows[i];
+    const QueryRow& row = shared_.rows[i];
     const int lane = threadIdx.x % kLanes;
     float own_max = kHidden;
     float sum = 0;
 #pragma unroll 1
-    for (int key = row.begin + lane; key < row.end; key += kLanes) {
+    for (int key = row.first_key + lane; key < row.end_key; key += kLanes) {
       const float score = PlainScore(i, key);
       const float shift = SoftmaxShift(fmaxf(own_max, score));
       sum = sum * expf(own_max - shift) + expf(score - shift);
@@ -297,8 +280,8 @@ class Block {
     if (p_.lse != nullptr && lane == 0) p_.lse[row.lse] = max + logf(sum);
     float out[kWidth / kLanes] = {};
 #pragma unroll 1
-    for (int first = row.begin; first < row.end && sum != 0; first += kLanes) {
-      const int count = min(row.end - first, kLanes);
+    for (int first = row.first_key; first < row.end_key && sum != 0; first += kLanes) {
+      const int count = min(row.end_key - first, kLanes);
       const float own = expf(PlainScore(i, first + min(lane, count - 1)) - SoftmaxShift(max)) / sum;
 #pragma unroll 2
       for (int j = 0; j < count; ++j) {
@@ -331,25 +314,18 @@ class Block {
 template <int kWidth>
 __global__ void __launch_bounds__(kThreads, 2)
     AttendKernel(const __grid_constant__ Params p, int tiles) {
-  const auto task = static_cast<int>(blockIdx.x);
-  // Backwards, as the last tile of a causal sequence takes longest.
   Block<kWidth>(p, *gpu::DynamicShared<typename Block<kWidth>::SharedStorage>())
-      .Run(QueryTiling{kRows, p.group}.Locate(p, tiles - 1 - task % tiles), task / tiles);
+      .Run(OwnTile(p, kRows, tiles), OwnKvHead(tiles));
 }
 
 template <int kWidth>
 Plan PlanWidth(const Problem& problem, const Params& p, int tiles, const DeviceInfo& device) {
   const gpu::Grid grid = {tiles * p.kv_heads, kThreads,
                           sizeof(typename Block<kWidth>::SharedStorage)};
-  // A tile costs the same however few rows it has, and few blocks leave processors idle.
-  const int64_t rows = CeilDiv(p.total_queries(), std::max<int64_t>(p.batch, 1)) * p.group;
-  const double used = static_cast<double>(Clamp(rows, 1, kRows)) / kRows *
-                      (p.head_dim + p.value_dim) / (2 * kWidth) *
-                      static_cast<double>(Clamp(grid.blocks, 1, device.processors)) /
-                      device.processors;
+  const double useful = UsefulShare(p, kRows, kWidth, grid.blocks, device);
   return {.config = StrCat(kRows, "x", Block<kWidth>::kKeys, "x", kWidth),
           .estimated_seconds =
-              EstimateSeconds(WorstCaseCost(problem), device, mma::kSplitShareOfF32Peak * used),
+              EstimateSeconds(WorstCaseCost(problem), device, mma::kSplitShareOfF32Peak * useful),
           .launch = [=](const LaunchArgs& args) {
             const Params bound = Bind(p, args);
             KS_RETURN_IF_ERROR(LaunchCheckAndPad(bound, ForwardResults(bound), args.stream));
@@ -370,13 +346,9 @@ Result<Plan> PlanSplit(const Problem& problem, const DeviceInfo& device,
   if (p.mask.present && SizeOf(p.mask.dtype) != 1 && p.mask.dtype != DType::kF32) {
     return Decline("it needs a mask of f32, bool or u8");
   }
-  if (p.max_keys > mma::kMaxDepth) return Decline("it takes at most 2^30 keys in a sequence");
-  const int64_t tiles = QueryTiling{kRows, p.group}.Count(p);
-  if (tiles > mma::kMaxTiles / std::max<int64_t>(p.kv_heads, 1)) {
-    return Decline("it takes at most 2^22 tiles of queries");
-  }
+  KS_ASSIGN_OR_RETURN(const int tiles, CountRowTiles(p, kRows));
   const auto plan = std::max(p.head_dim, p.value_dim) <= 64 ? PlanWidth<64> : PlanWidth<128>;
-  return plan(problem, p, static_cast<int>(tiles), device);
+  return plan(problem, p, tiles, device);
 }
 
 const bool kRegistered = mma::RegisterSplit(
