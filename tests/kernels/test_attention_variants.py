@@ -104,9 +104,10 @@ def test_gradients_of_huge_equal_scores(run):
     close(ours["dv"], d_out.mean(1, keepdim=True).expand_as(v))
 
 
-def test_an_lse_merged_over_parts_of_the_keys_stands(run):
+@pytest.mark.parametrize("bias", [50.0, 5000.0, -10000.0])
+def test_an_lse_merged_over_parts_of_the_keys_stands(run, bias):
     inputs = operands((1, 2, 9, 16), (1, 2, 20, 16), (1, 2, 20, 8))
-    inputs["mask"] = torch.tensor(50.0)
+    inputs["mask"] = torch.tensor(bias)
     d_out = torch.randn(1, 2, 9, 8)
     attend(inputs).backward(d_out)
     given = inputs | saved_by(run, inputs, {"layout": "bhsd"}) | {"d_out": d_out}
@@ -114,8 +115,11 @@ def test_an_lse_merged_over_parts_of_the_keys_stands(run):
         run("attention_backward", given | {"k": k, "v": v}, layout="bhsd")
         for k, v in zip(inputs["k"].chunk(2, 2), inputs["v"].chunk(2, 2), strict=True)
     ]
-    close(sum(part["dq"] for part in parts), inputs["q"].grad)
-    close(torch.cat([part["dk"] for part in parts], 2), inputs["k"].grad)
+    # A probability is only as exact as the f32 lse.
+    tolerance = max(1e-4, abs(bias) * torch.finfo().eps)
+    near = partial(close, rtol=tolerance, atol=tolerance)
+    near(sum(part["dq"] for part in parts), inputs["q"].grad)
+    near(torch.cat([part["dk"] for part in parts], 2), inputs["k"].grad)
 
 
 def test_tokens_after_the_last_offset_get_zeros(run):
