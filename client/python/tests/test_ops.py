@@ -105,6 +105,9 @@ def test_flash_attn_varlen(causal):
     ("arguments", "keywords"),
     [
         ([0.0], {"causal": True}),
+        ([0.1], {}),
+        ([0.1], {"causal": True}),
+        ([0.1, 1], {}),
         ([0.1, 0.25], {}),
         ([0.1, None], {"causal": True}),
         ([0.1, 1, True], {}),
@@ -115,6 +118,21 @@ def test_flash_attentions_dropout_is_not_taken_for_a_scale(arguments, keywords):
     q = normal(5, 2, 16)
     with pytest.raises(kernelserve.InvalidArgument, match="dropout_p"):
         ops.flash_attn_varlen(q, q, q, [0, 5], [0, 5], 5, 5, *arguments, **keywords)
+
+
+@pytest.mark.parametrize("scale", [None, 24**-0.5, np.float32(24**-0.5), 1.0, 1.3])
+def test_a_scale_that_is_no_dropout_may_stand_alone(ks, scale):
+    q = normal(5, 2, 24)
+    given = ks.put(q), q, q, [0, 5], [0, 5], 5, 5
+    expected = ops.flash_attn_varlen(*given, sm_scale=scale)
+    assert_same(ops.flash_attn_varlen(*given, scale), expected)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_flash_attentions_dropout_is_not_taken_for_causal(dropout):
+    q = normal(1, 5, 2, 16)
+    with pytest.raises(kernelserve.InvalidArgument, match="dropout_p"):
+        ops.flash_attn(q, q, q, dropout, 0.25)
 
 
 def test_other_outputs_are_refused():

@@ -6,9 +6,13 @@ operator's other attributes. The client defaults to that of a resident input, an
 `kernelserve.default_client()`. PyTorch tensors get their gradients under autograd.
 """
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from functools import wraps
+from numbers import Real
 from typing import Any, ParamSpec
+
+import numpy as np
 
 from kernelserve import _grad
 from kernelserve._client import Client
@@ -176,8 +180,21 @@ def flash_attn(
     **options: Any,
 ) -> Any:
     """Attention over `[B,H,S,D]` tensors, or `[B,S,H,D]` with `layout="bshd"`."""
+    if isinstance(causal, float):
+        raise InvalidArgument(
+            "after v, flash_attn takes causal and sm_scale, and not FlashAttention's dropout_p and"
+            ' softmax_scale; it has no dropout, and needs layout="bshd" for that library\'s tensors'
+        )
     inputs = {"q": q, "k": k, "v": v}
     return _call("attention", inputs, out, causal=causal, scale=sm_scale, layout=layout, **options)
+
+
+def _may_be_dropout(value: Any, q: Any) -> bool:
+    """A number that could be a probability is known as a scale only if it is the usual one."""
+    if not isinstance(value, Real) or not 0 < float(value) < 1:
+        return False
+    head_size = np.shape(q)[-1:]
+    return not any(math.isclose(float(value) ** 2 * size, 1, rel_tol=1e-5) for size in head_size)
 
 
 def _refuses_flash_attention_order(function: Callable[P, Any]) -> Callable[P, Any]:
@@ -190,6 +207,12 @@ def _refuses_flash_attention_order(function: Callable[P, Any]) -> Callable[P, An
             raise InvalidArgument(
                 "after max_seqlen_k, flash_attn_varlen takes sm_scale and causal, and not"
                 " FlashAttention's dropout_p and softmax_scale; it has no dropout"
+            )
+        has_causal = any(isinstance(flag, bool | np.bool_) for flag in args[8:9])
+        if args[7:] and not has_causal and _may_be_dropout(args[7], args[0]):
+            raise InvalidArgument(
+                f"flash_attn_varlen cannot tell whether {args[7]} is sm_scale or FlashAttention's"
+                " dropout_p; pass it as sm_scale= if it is the scale, as there is no dropout"
             )
         return function(*args, **options)
 
