@@ -91,14 +91,24 @@ def errors(actual, exact):
 )
 def test_a_stack_has_the_librarys_gradients_and_dropout(ran, device, build, is_training):
     model, given = build().train(is_training).to(device), padded(device)
-    if build is protenix:  # It has no mask for single tokens, so its loss would depend on padding.
-        given = inputs(lengths=(7, 7), device=device)
     expected = of_stack(model, given)
     assert_close(of_stack(accelerate(model), given), expected)
     assert expected.keys() >= dict(model.named_parameters()).keys()
     forward = [op for op in ran if "layer_norm" not in op and "backward" not in op]
-    assert forward == (PAIR_OPS if build is boltz_pairs else BLOCK_OPS) * 2
+    # Protenix's loss reaches the padding, so it keeps its own attention and its single track.
+    ours = {boltz_pairs: PAIR_OPS, protenix: ["trimul", "trimul", "transition"]}
+    assert forward == ours.get(build, BLOCK_OPS) * 2
     assert sum(op.endswith("_backward") for op in ran) == len(ran) / 2
+
+
+@pytest.mark.parametrize("has_mask", [False, True])
+def test_protenix_trains_wholly_on_our_kernels_without_padding(ran, has_mask):
+    model, given = protenix().train(), inputs(lengths=(7, 7))
+    if not has_mask:
+        given[3] = None
+    expected = of_stack(model, given)
+    assert_close(of_stack(accelerate(model), given), expected)
+    assert [op for op in ran if "backward" not in op] == BLOCK_OPS * 2
 
 
 def test_dropout_follows_the_generator_even_without_gradients():
@@ -178,6 +188,18 @@ def test_frozen_parameters_get_no_gradients():
 
     assert_close(of_stack(accelerate(build())), of_stack(build()))
     assert not accelerate(build()).requires_grad_(False)(*inputs())[1].requires_grad
+
+
+@pytest.mark.parametrize("register", ["full_backward_hook", "full_backward_pre_hook"])
+def test_a_backward_hook_inside_a_block_is_called(register):
+    def hooked(model):
+        call(model, *inputs())
+        add = getattr(model.layers[0].transition_z.fc3, f"register_{register}")
+        add(lambda _, gradients, *__: (gradients[0] / 2,))
+        return model
+
+    with pytest.warns(UserWarning, match="fc3 has a hook"):
+        assert_close(of_stack(hooked(accelerate(boltz2(1)))), of_stack(hooked(boltz2(1))))
 
 
 def test_lone_sublayers_train(ran):

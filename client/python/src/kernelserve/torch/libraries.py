@@ -44,9 +44,15 @@ def has_dropout(module: Module) -> bool:
     return kind_of(module) == "block" or "Dropout" in type(module).__name__
 
 
+def hooks_of(module: Module) -> list[dict[int, object]]:
+    """PyTorch's tables of what it calls around a module, which our operators would skip."""
+    kinds = ("forward", "forward_pre", "backward", "backward_pre")
+    return [getattr(module, f"_{kind}_hooks") for kind in kinds]
+
+
 def _require_unaltered(module: Module) -> None:
     for name, inner in list(module.named_modules())[1:]:
-        if inner._forward_hooks or inner._forward_pre_hooks:
+        if any(hooks_of(inner)):
             raise InvalidArgument(f"{name} has a hook")
         if "forward" in vars(inner) or _package(inner) not in (_package(module), "torch", "einops"):
             raise InvalidArgument(f"{name} has been wrapped or replaced")

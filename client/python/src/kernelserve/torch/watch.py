@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from kernelserve.torch.libraries import has_dropout
+from kernelserve.torch.libraries import has_dropout, hooks_of
 
 _GROUP_BYTES = 16 << 20  # A group's checksum takes up to five times as much memory.
 
@@ -68,8 +68,7 @@ class Watch:
         self._with_dropout = list(filter(has_dropout, inner))
         self._tables: list[Any] = [module._modules, module._parameters]
         for each in inner:
-            self._tables += each._modules, each._parameters
-            self._tables += each._forward_hooks, each._forward_pre_hooks
+            self._tables += each._modules, each._parameters, *hooks_of(each)
         self._empty = [table for table in self._tables if not table]
         self._tables = list(filter(None, self._tables))
         self._copies = list(map(dict, self._tables))
