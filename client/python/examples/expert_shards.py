@@ -23,6 +23,8 @@ x, count = np.load(options.x).astype(options.dtype), len(options.servers)
 with ExitStack() as stack:
     clients = [stack.enter_context(kernelserve.connect(address)) for address in options.servers]
     route = clients[0].model(f"router-{options.layer}")(x=x)
+    if (chosen := route["ids"].max(initial=0)) >= options.experts:  # No shard would take it.
+        parser.error(f"--experts is {options.experts}, but the router chose expert {chosen}")
 
     def share(shard: int) -> NDArray[Any]:
         """A server numbers its own experts from 0, and gets -1 for the others."""

@@ -156,6 +156,7 @@ def test_a_bad_call_is_refused_at_once(model, prompts, options, message):
         ({"rope_scaling": {"type": "llama3"}}, "original_max_position_embeddings is None"),
         ({"hidden_act": "relu"}, "hidden_act is 'relu'"),
         ({"hidden_size": "32"}, "hidden_size is '32'"),
+        ({"tie_word_embeddings": "false"}, "tie_word_embeddings is 'false'; expected true or"),
         ({"num_hidden_layers": 3}, "no 'model.layers.2.input_layernorm.weight', nor 8 more"),
         ({"intermediate_size": 64}, r"gate_proj.weight' is \[48, 32\], .* \[64, 32\]"),
     ],
@@ -184,6 +185,8 @@ def test_a_missing_file_is_named(ks, folder):
         Decoder.from_pretrained(folder, client=ks)
     with pytest.raises(InvalidArgument, match=r"absent/config\.json"):
         Decoder.from_pretrained(str(folder / "absent"), client=ks)
+    with pytest.raises(InvalidArgument, match="is a file; give the folder"):
+        Decoder.from_pretrained(folder / "first.safetensors", client=ks)
 
 
 def test_loading_shows_progress_and_closing_frees_everything(own_server, folder, capsys):

@@ -97,7 +97,7 @@ class Config:
             gate=_GATES[choice(fields, "hidden_act", _GATES)],
             biased=_biased(fields, family),
             has_head_norms=family in ("qwen3", "qwen3_moe"),
-            is_tied=bool(fields.get("tie_word_embeddings")),
+            is_tied=flag(fields, "tie_word_embeddings"),
             rope=_rope(fields),
             eos=fields.get("eos_token_id"),
             experts=_experts(fields, family) if family in _EXPERTS else None,
@@ -127,6 +127,13 @@ def _count(fields: Mapping[str, Any], name: str, default: int | None = None) -> 
     if (value := number(fields, name, default)) % 1:
         raise InvalidArgument(f"the configuration's {name} is {value!r}; expected a whole number")
     return int(value)
+
+
+def flag(fields: Mapping[str, Any], name: str, default: bool = False) -> bool:
+    """The text "false" would count as true."""
+    if (value := fields.get(name, default)) not in (None, False, True):
+        raise InvalidArgument(f"the configuration's {name} is {value!r}; expected true or false")
+    return bool(value)
 
 
 def _count_or_zero(fields: Mapping[str, Any], name: str) -> int:
@@ -176,7 +183,7 @@ def _experts(fields: Mapping[str, Any], family: str) -> Experts:
         inner = _count(fields, "intermediate_size")
         return Experts(layers, count, inner, 0, "topk_softmax", routing, activation)
     inner = _count(fields, "moe_intermediate_size")
-    routing["renormalize"] = bool(fields.get("norm_topk_prob"))
+    routing["renormalize"] = flag(fields, "norm_topk_prob")
     if family == "qwen3_moe":
         step, dense = _count(fields, "decoder_sparse_step", 1), fields.get("mlp_only_layers") or []
         if not isinstance(dense, list):
@@ -204,7 +211,7 @@ def _latent(fields: Mapping[str, Any]) -> Latent:
         rotary=rotary,
         value=_count(fields, "v_head_dim"),
         scale=scale,
-        interleaved=bool(fields["rope_interleave"]),
+        interleaved=flag(fields, "rope_interleave"),
     )
 
 
@@ -215,7 +222,7 @@ def yarn_gain(factor: float, weight: float = 1) -> float:
 def _windows(fields: Mapping[str, Any], family: str) -> list[int | None]:
     layers = _count(fields, "num_hidden_layers")
     is_used = family in ("mistral", "mixtral", "gpt_oss") or (
-        family.startswith("qwen") and fields.get("use_sliding_window")
+        family.startswith("qwen") and flag(fields, "use_sliding_window")
     )
     if not is_used or fields.get("sliding_window") is None:
         return [None] * layers
@@ -232,10 +239,10 @@ def _windows(fields: Mapping[str, Any], family: str) -> list[int | None]:
 
 def _biased(fields: Mapping[str, Any], family: str) -> frozenset[str]:
     names = list(_QKV) if family == "qwen2" else []
-    if family not in ("mistral", "mixtral", "qwen2") and fields.get("attention_bias"):
+    if family not in ("mistral", "mixtral", "qwen2") and flag(fields, "attention_bias"):
         names += ["q_a_proj", "kv_a_proj_with_mqa"] if family == "deepseek_v3" else _QKV
         names.append("o_proj")
-    if family == "llama" and fields.get("mlp_bias"):
+    if family == "llama" and flag(fields, "mlp_bias"):
         names += ["gate_proj", "up_proj", "down_proj"]
     return frozenset(names)
 

@@ -63,6 +63,8 @@ def find(
     folder = Path(source).expanduser()
     if isinstance(source, str) and not folder.exists() and source[:1].isalnum():
         folder = _download(source, revision)
+    if folder.is_file():
+        raise InvalidArgument(f"{str(folder)!r} is a file; give the folder that has config.json")
     config = _read_json(folder / "config.json")
     if (generation := folder / "generation_config.json").exists():
         ends = _read_json(generation).get("eos_token_id")

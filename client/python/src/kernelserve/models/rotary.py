@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from kernelserve._dtypes import Array
-from kernelserve.models.config import choice, number, yarn_gain
+from kernelserve.models.config import choice, flag, number, yarn_gain
 
 _Rope = Mapping[str, Any]
 # The angle by which each pair of channels turns from one token to the next, and a gain on q and k.
@@ -41,7 +41,7 @@ def _yarn(frequencies: Array, rope: _Rope) -> _Scaled:
 
     first = pair_that_makes(number(rope, "beta_fast", 32))
     last = pair_that_makes(number(rope, "beta_slow", 1))
-    if rope.get("truncate", True):
+    if flag(rope, "truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, 2 * pairs - 1)
     gain = yarn_gain(factor)
