@@ -88,6 +88,46 @@ def flash_cases() -> Iterator[Case]:
         yield replace(case, kernel="sm80", peers={"FlashAttention-2": peer})
 
 
+def _masked_case(name: str, shape: tuple[int, int, int, int], **terms: torch.Tensor) -> Case:
+    inputs = {key: random_tensor(*shape) for key in "qkv"}
+    joined = terms["mask"]
+    if "bias" in terms:  # PyTorch takes one mask, so it gets their sum.
+        joined = terms["bias"].where(joined, -torch.inf)
+
+    def attend(dtype: torch.dtype) -> torch.Tensor:
+        """The first head."""
+        head = {key: x[:1, :1].to(dtype) for key, x in inputs.items()}
+        return _scores(head | {"mask": joined[:1, :1]}, False).softmax(-1) @ head["v"]
+
+    return Case(
+        name=f"{list(shape)} {name}",
+        op="attention",
+        kernel="sm80_masked",
+        inputs=inputs | terms,
+        attrs={"layout": "bhsd"},
+        peers={"cuDNN": sdpa(inputs | {"mask": joined}, causal=False)},
+        check=accuracy_rule(attend(torch.float64), attend(torch.bfloat16), lambda out: out[:1, :1]),
+    )
+
+
+def _padding(batch: int, keys: int) -> torch.Tensor:
+    lengths = torch.linspace(keys // 2, keys, batch, device="cuda").view(batch, 1, 1, 1)
+    return torch.arange(keys, device="cuda") < lengths
+
+
+def masked_cases() -> Iterator[Case]:
+    """attention.sm80_masked on masks that hide whole blocks, and on a bias that a batch shares."""
+    padding = _padding(8, 2048)
+    for dim in (64, 128):
+        shape = (8, 16, 2048, dim)
+        yield _masked_case("padding", shape, mask=padding)
+        causal = padding.expand(8, 1, 2048, 2048).tril()
+        yield _masked_case("padding and causal in one mask", shape, mask=causal)
+    for n in (384, 509, 768):
+        bias = random_tensor(1, 4, n, n)
+        yield _masked_case("padding and bias", (n, 4, n, 32), mask=_padding(n, n), bias=bias)
+
+
 def _f32_case(shape: tuple[int, int, int, int], causal: bool, biased: bool) -> Case:
     inputs = {name: torch.randn(shape, device="cuda") for name in "qkv"}
     if biased:
@@ -180,7 +220,7 @@ def backward_sm80_cases() -> Iterator[Case]:
     """attention_backward.sm80 on masks and wide heads, which the Hopper kernel declines."""
     efficient = {"memory-efficient": SDPBackend.EFFICIENT_ATTENTION}
     keys = torch.arange(1024, device="cuda")
-    padding = keys < torch.linspace(512, 1024, 8, device="cuda").view(8, 1, 1, 1)
+    padding = _padding(8, 1024)
     masks = {
         "padding": padding,
         "padding and causal in one mask": padding & (keys <= keys[:, None]),

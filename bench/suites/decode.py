@@ -99,3 +99,19 @@ def latent_cases() -> Iterator[Case]:
             yield replace(case, kernel="sm80_latent")
             if heads * queries == 32:
                 yield replace(case, name=f"{case.name}, few_rows", kernel="sm80_latent:few_rows")
+
+
+def mixed_cases() -> Iterator[Case]:
+    """A chunk among single tokens, on attention.mixed and attention.sm90, and each part alone."""
+    chunk, tokens = 2048, 127
+    step = step_case(Shape("", [4096] * (1 + tokens), 16))
+    q = torch.cat([random_tensor(chunk, *step.inputs["q"].shape[2:]), step.inputs["q"][1:, 0]])
+    offsets = torch.tensor([0, *range(chunk, len(q) + 1)], dtype=torch.int32, device="cuda")
+    inputs = {**step.inputs, "q": q, "cu_seqlens_q": offsets}
+    whole = replace(
+        step, inputs=inputs, attrs={"causal": True}, peers={}, unit="TFLOP/s", work=None
+    )
+    for kernel in ("mixed", "sm90"):
+        yield replace(whole, name=f"{chunk} queries and {tokens} tokens, {kernel}", kernel=kernel)
+    yield step_case(Shape(f"{tokens} tokens alone", [4096] * tokens, 16))
+    yield step_case(Shape(f"{chunk} queries alone, not causal", [4096], 16, queries=chunk))

@@ -12,6 +12,7 @@
 #include "kernels/backends/kernel_name.h"
 #include "kernels/backends/open_device.h"
 #include "kernels/harness/host_call.h"
+#include "kernels/harness/run_call.h"
 #include "kernels/harness/selftest.h"
 #include "tests/backends/probes/probes.h"
 
@@ -242,6 +243,52 @@ TEST(EmulatedLatentAttention, PassesWithItsKeysSplitInEitherWidthAndTile) {
     EXPECT_EQ(result->outcomes.size(), 8);
     for (const CaseOutcome& outcome : result->outcomes) {
       EXPECT_EQ(outcome.kind, CaseOutcome::Kind::kPassed) << name << ": " << outcome;
+    }
+  }
+}
+
+TEST(EmulatedAttention, PassesWithABiasWithBlocksOfAMaskAndOnMixedBatches) {
+  const OpSuite suite = **FindSuite("attention");
+  const auto expect_passes = [&](const char* device, const char* kernel,
+                                 const std::vector<std::string>& cases, size_t least) {
+    const Result<SelftestResult> result =
+        RunSuites(**OpenDevice(device), {&suite, 1}, {.kernels = {kernel}, .cases = cases});
+    ASSERT_TRUE(result.ok()) << result.status();
+    EXPECT_GE(result->outcomes.size(), least);
+    for (const CaseOutcome& outcome : result->outcomes) {
+      EXPECT_EQ(outcome.kind, CaseOutcome::Kind::kPassed) << outcome;
+    }
+  };
+  expect_passes("emulator:wave32-reversed", "sm80_masked",
+                {"bias_runs_bf16", "bias_shared", "bias_own", "bias_of_", "bias_packed", "bias_nan",
+                 "bias_finite", "mask_blocks", "heads_of_32"},
+                21);
+  expect_passes("emulator:wave32-reversed", "mixed", {"mixed_"}, 5);
+  expect_passes("emulator:wave64-reversed", "portable",
+                {"bias_runs_bf16", "bias_packed", "mask_blocks_group"}, 3);
+}
+
+// A kernel that multiplied these values by their probabilities of 0 would give NaN.
+TEST(HiddenBlocks, AreSkipped) {
+  constexpr int64_t kKeys = 320;
+  const auto shown = [](int64_t key) { return key >= 128 && key < 192; };
+  const TensorSpec keys = {DType::kF16, {1, kKeys, 1, 8}};
+  for (const DType dtype : {DType::kBool, DType::kF32}) {
+    const double hides = dtype == DType::kBool ? 0 : -INFINITY;
+    const HostTensors inputs = MakeInputs(
+        {.inputs = {{"q", {DType::kF16, {1, 3, 2, 8}}},
+                    {"k", keys},
+                    {"v", keys, [&](int64_t i) { return shown(i / 8) ? 3 : NAN; }},
+                    {"mask", {dtype, {kKeys}}, [&](int64_t i) { return shown(i) ? 1 : hides; }}}});
+    const HostCall call = *MakeCall("attention", ViewsOf(inputs));
+    for (const auto& [device, kernel] : {std::pair{"cpu", "cpu"},
+                                         {"emulator:wave64", "portable"},
+                                         {"emulator:wave32", "sm80_masked"}}) {
+      const Result<CallResults> ran = RunCall(**OpenDevice(device), call, kernel);
+      ASSERT_TRUE(ran.ok()) << ran.status();
+      std::array<float, 48> out = {};
+      ToFloats(ran->results.at("out").data(), DType::kF16, 0, out.size(), out.data());
+      EXPECT_THAT(out, Each(::testing::FloatNear(3, 0.01F))) << kernel;
     }
   }
 }

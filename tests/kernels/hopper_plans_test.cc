@@ -408,6 +408,36 @@ TEST_F(HopperPlans, OnlyBlackwellHasTheBlockScaledProductAndChecksItAtStartUp) {
   }
 }
 
+TEST_F(HopperPlans, OnlyABiasLeavesTheKernelsThatHaveRunOnACard) {
+  const TensorSpec heads = {kBF16, {768, 768, 4, 32}};
+  NamedSpecs inputs = {{"q", heads}, {"k", heads}, {"v", heads}};
+  inputs["mask"] = {kBool, {768, 1, 1, 768}};
+  Default("attention.sm90", inputs);
+  inputs["bias"] = {kBF16, {1, 4, 768, 768}};
+  const Plan plan = Default("attention.sm80_masked", inputs);
+  EXPECT_EQ(plan.config, "128x64x32");
+  EXPECT_EQ(plan.workspace_bytes, 768 * 12);
+  for (const Kernel* kernel : Registry::Global().Kernels("attention", h100())) {
+    if (kernel->name == "attention.sm80_masked" || kernel->name == "attention.portable") continue;
+    EXPECT_THAT(Named(kernel->name, inputs).status().message(),
+                testing::ContainsRegex("it takes no bias|it is for"));
+  }
+}
+
+TEST_F(HopperPlans, AMixedBatchGoesToAPrefillAndADecodeKernel) {
+  const TensorSpec cache = {kBF16, {128 * 256, 16, 8, 128}};
+  const NamedSpecs inputs = {{"q", {kBF16, {2048 + 127, 32, 128}}},
+                             {"k", cache},
+                             {"v", cache},
+                             {"cu_seqlens_q", {kI32, {129}}},
+                             {"block_table", {kI32, {128, 256}}},
+                             {"kv_lens", {kI32, {128}}}};
+  const Attrs causal = {{"causal", true}};
+  Default("attention.sm90", inputs, causal);
+  EXPECT_EQ(Named("attention.mixed", inputs, causal)->plan.config,
+            "attention.sm90+attention.sm90_decode");
+}
+
 TEST_F(HopperPlans, SinksKeepTheTunedKernelsInUse) {
   const auto inner = [&](int64_t queries) {
     const TensorSpec keys = {kBF16, {4, 1024, 8, 64}};

@@ -129,7 +129,7 @@ TEST(RowRules, HoldWithTheOptionsOfLanguageModels) {
   EXPECT_THAT(tried, ::testing::IsSupersetOf(
                          {"gemm b_scale", "gemm precision", "moe w_gate_up_scale", "moe down_bias",
                           "moe gate_up_bias", "moe shared_down_scale", "moe precision",
-                          "attention sinks", "attention value_dim", "rope latent",
+                          "attention sinks", "attention bias", "attention value_dim", "rope latent",
                           "topk_sigmoid bias", "topk_sigmoid topk_groups"}));
 }
 

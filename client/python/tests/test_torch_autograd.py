@@ -145,6 +145,22 @@ def test_attention_has_a_gradient_for_its_bias(device, dtype, bias):
         check(ours, theirs, shapes, device, dtype)
 
 
+def test_flash_attn_has_gradients_with_a_mask_and_refuses_them_with_a_bias(device):
+    def theirs(q, k, v, mask):
+        return (q @ k.mT / 4 + mask).softmax(-1) @ v
+
+    shapes = [(6, 2, 5, 16), (6, 2, 7, 16), (6, 2, 7, 16), (6, 1, 1, 7)]
+    check(lambda q, k, v, mask: ops.flash_attn(q, k, v, mask=mask), theirs, shapes, device)
+
+    draw = torch.Generator().manual_seed(0)
+    values = [torch.randn(shape, generator=draw) for shape in [*shapes, (2, 2, 5, 7)]]
+    q, k, v, mask, bias = (x.to(device) for x in values)
+    out = ops.flash_attn(q.requires_grad_(), k, v, mask=mask, bias=bias)
+    torch.testing.assert_close(out, theirs(q, k, v, mask + bias.repeat_interleave(3, 0)))
+    with pytest.raises(kernelserve.Unimplemented, match="no gradients with a 'bias'"):
+        out.sum().backward()
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_triangle_attention_with_rows_that_are_fully_masked(device, dtype):
     mask = torch.arange(7) < torch.tensor([7, 0, 4, 1, 0, 6]).view(2, 3, 1, 1, 1)

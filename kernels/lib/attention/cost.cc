@@ -1,7 +1,7 @@
 // The FLOPs and bytes of an attention call.
 #include <algorithm>
 
-#include "kernels/lib/attention/params.h"
+#include "kernels/lib/attention/bias.h"
 
 namespace kernelserve::attention {
 namespace {
@@ -43,7 +43,9 @@ Cost TypicalCost(const Problem& problem, const Params& p) {
                static_cast<double>(stored));
   const double query_bytes =
       static_cast<double>(p.total_queries()) * static_cast<double>(p.q_heads) * token_bytes;
-  const auto mask_bytes = static_cast<double>(p.mask.present ? problem.input(kMask).bytes() : 0);
+  const int bias = BiasInput(problem);
+  const auto mask_bytes = static_cast<double>((p.mask.present ? problem.input(kMask).bytes() : 0) +
+                                              (bias >= 0 ? problem.input(bias).bytes() : 0));
   return {.flops = batch * pairs * FlopsPerPair(p), .bytes = kv_bytes + query_bytes + mask_bytes};
 }
 

@@ -4,6 +4,8 @@
 #include <algorithm>
 #include <cmath>
 
+#include "kernels/lib/attention/bias.h"
+
 namespace kernelserve::attention {
 namespace {
 
@@ -64,21 +66,24 @@ void SetSizes(const Problem& problem, Params& p) {
   p.lse_strides = {.outer = q.packed ? 0 : q.heads * q.tokens, .token = 1, .head = q.tokens};
 }
 
-// Where lengths come from an input's values, the attributes and the mask's sizes bound them.
+// Where lengths come from an input's values, the attributes bound them, and so do the sizes of the
+// mask and the bias.
 void BoundLengths(const Problem& problem, Params& p) {
-  const auto bound = [&](int64_t& length, const char* attr, int mask_axis) {
+  const auto bound = [&](int64_t& length, const char* attr, int axis) {
     if (problem.has_attr(attr)) length = std::min(length, problem.GetInt(attr));
-    if (!problem.has_input(kMask) || problem.input(kMask).rank() < -mask_axis) return;
-    const int64_t size = problem.input(kMask).dim(mask_axis);
-    if (size != 1) length = std::min(length, size);
+    for (const int input : {int{kMask}, BiasInput(problem)}) {
+      if (input < 0 || !problem.has_input(input) || problem.input(input).rank() < -axis) continue;
+      const int64_t size = problem.input(input).dim(axis);
+      if (size != 1) length = std::min(length, size);
+    }
   };
   if (p.packed_q()) bound(p.max_queries, "max_seqlen_q", -2);
   if (p.packed_k() || p.kv_lens.present) bound(p.max_keys, "max_seqlen_k", -1);
 }
 
-Mask MaskOf(const Problem& problem) {
-  if (!problem.has_input(kMask)) return {};
-  const TensorSpec& spec = problem.input(kMask);
+Mask MaskOf(const Problem& problem, int input) {
+  if (!problem.has_input(input)) return {};
+  const TensorSpec& spec = problem.input(input);
   const auto stride = [&](int axis) -> int64_t {
     if (spec.rank() < -axis || spec.dim(axis) == 1) return 0;
     return Product(std::span(spec.shape).last(-axis - 1));
@@ -110,7 +115,7 @@ void SetScoring(const Problem& problem, Params& p) {
 Params ParamsOf(const Problem& problem) {
   Params p;
   p.dtype = problem.input(kQ).dtype;
-  p.mask = MaskOf(problem);
+  p.mask = MaskOf(problem, kMask);
   p.kv_lens = IndexArrayOf(problem, kKvLens);
   p.cu_seqlens_q = IndexArrayOf(problem, kCuSeqlensQ);
   p.cu_seqlens_k = IndexArrayOf(problem, kCuSeqlensK);
@@ -120,6 +125,19 @@ Params ParamsOf(const Problem& problem) {
   BoundLengths(problem, p);
   SetScoring(problem, p);
   return p;
+}
+
+int BiasInput(const Problem& problem) {
+  const int input = problem.op->InputIndex("bias");
+  return input >= 0 && problem.has_input(input) ? input : -1;
+}
+
+Bias BiasOf(const Problem& problem, const Params& p) {
+  const int input = BiasInput(problem);
+  if (input < 0) return {};
+  const Mask elements = MaskOf(problem, input);
+  if (elements.batch_stride == 0 || p.batch == 0) return {elements};
+  return {elements, p.batch / problem.input(input).dim(0)};
 }
 
 Params Bind(Params params, const LaunchArgs& args) {

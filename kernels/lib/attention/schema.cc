@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "kernels/core/shape_checks.h"
+#include "kernels/lib/attention/bias.h"
 
 namespace kernelserve::attention {
 namespace {
@@ -85,14 +86,26 @@ Status CheckSequences(const Problem& problem, const Params& p) {
   return ExpectShape(problem, kKvIndex, {p.batch}, "[B]");
 }
 
-// A packed or paged axis has no one length, so there the mask may have any size.
-Status CheckMask(const Problem& problem, const Params& p) {
-  if (!problem.has_input(kMask)) return {};
-  const TensorSpec& mask = problem.input(kMask);
-  const auto own_size = [&](int axis) { return mask.rank() < -axis ? 1 : mask.dim(axis); };
+// A packed or paged axis has no one length, so there a mask or a bias may have any size.
+Status ExpectLikeScores(const Problem& problem, const Params& p, int input, int64_t batch,
+                        std::string_view axes) {
+  if (!problem.has_input(input)) return {};
+  const TensorSpec& spec = problem.input(input);
+  const auto own_size = [&](int axis) { return spec.rank() < -axis ? 1 : spec.dim(axis); };
   const int64_t queries = p.packed_q() ? own_size(-2) : p.q_tokens;
   const int64_t keys = p.packed_k() || p.paged() ? own_size(-1) : p.kv_tokens;
-  return ExpectBroadcastsTo(problem, kMask, {p.batch, p.q_heads, queries, keys}, "[B,Hq,Sq,Sk]");
+  return ExpectBroadcastsTo(problem, input, {batch, p.q_heads, queries, keys}, axes);
+}
+
+Status CheckBias(const Problem& problem, const Params& p) {
+  const int input = BiasInput(problem);
+  if (input < 0) return {};
+  const int64_t runs = problem.input(input).rank() == 4 ? problem.input(input).dim(0) : 1;
+  if (runs == 0 ? p.batch != 0 : p.batch % runs != 0) {
+    return BadInput(problem, input,
+                    StrCat("[G,Hq,Sq,Sk], where G divides the ", p.batch, " sequences of q"));
+  }
+  return ExpectLikeScores(problem, p, input, runs, "[G,Hq,Sq,Sk]");
 }
 
 Result<Inferred> Infer(const Problem& problem) {
@@ -101,7 +114,8 @@ Result<Inferred> Infer(const Problem& problem) {
   KS_RETURN_IF_ERROR(CheckAttrs(problem));
   const Params p = ParamsOf(problem);
   KS_RETURN_IF_ERROR(CheckSequences(problem, p));
-  KS_RETURN_IF_ERROR(CheckMask(problem, p));
+  KS_RETURN_IF_ERROR(ExpectLikeScores(problem, p, kMask, p.batch, "[B,Hq,Sq,Sk]"));
+  KS_RETURN_IF_ERROR(CheckBias(problem, p));
 
   TensorSpec out = problem.input(kQ);
   out.shape.back() = p.value_dim;
@@ -122,7 +136,8 @@ std::string DescribeError(const Problem& problem, const ErrorWord& word) {
   };
   const auto length = [&](const char* input, int64_t longest, const char* attr) {
     return StrCat(input, " gives sequence ", word.position, " a length of ", word.value,
-                  "; expected at most ", longest, ", by ", attr, " or the mask's size");
+                  "; expected at most ", longest, ", by ", attr, " or the mask's size",
+                  BiasInput(problem) < 0 ? "" : ", or the bias's");
   };
   switch (word.code) {
     case kBadQueryOffset:

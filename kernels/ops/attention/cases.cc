@@ -1,4 +1,6 @@
 // The calls that every attention kernel must get right. error_cases.cc has those it must refuse.
+#include "kernels/ops/attention/cases.h"
+
 #include <algorithm>
 #include <limits>
 #include <utility>
@@ -7,7 +9,6 @@
 #include "kernels/harness/fills.h"
 #include "kernels/harness/reference_tools.h"
 #include "kernels/lib/attention/testing/scenario.h"
-#include "kernels/ops/attention/error_cases.h"
 #include "kernels/ops/attention/reference.h"
 
 namespace kernelserve::attention {
@@ -15,8 +16,6 @@ namespace {
 
 using enum DType;
 using enum KeyStorage;
-using Cases = std::vector<Case>;
-using Ints = std::vector<int64_t>;
 
 // Names the tuned kernels that promise to take a scenario, so that a decline fails it.
 Case& Add(Cases& cases, const Scenario& s) {
@@ -43,15 +42,6 @@ Case& Add(Cases& cases, const Scenario& s) {
 Scenario Named(Scenario s, std::string_view suffix) {
   s.name = StrCat(s.name, "_", suffix);
   return s;
-}
-
-// Lengths from `longest` down to about a tenth of it, in no order.
-Ints Ragged(int64_t count, int64_t longest) {
-  Ints lengths(count, longest);
-  for (int64_t i = 1; i < count; ++i) {
-    lengths[i] -= static_cast<int64_t>(RandomBits(longest, i) % (longest * 9 / 10 + 1));
-  }
-  return lengths;
 }
 
 std::vector<Scenario> AttributeOptions(const Scenario& base) {
@@ -512,132 +502,6 @@ void AddLarge(Cases& cases) {
        .attrs = {{"causal", true}, {"window_left", 300}}});
 }
 
-void AddSinks(Cases& cases) {
-  const auto add = [&](const Scenario& s, DType dtype = kF32) -> Case& {
-    Case& test = Add(cases, s);
-    test.inputs.push_back(
-        {"sinks", {dtype, {s.q_heads}}, Except(Random({.scale = 2, .offset = 2}), {{1, -kInf}})});
-    return test;
-  };
-  for (const bool heads_first : {false, true}) {
-    const auto name = [&](const char* what) {
-      return StrCat("sinks_", what, heads_first ? "_bhsd" : "");
-    };
-    const Attrs attrs = {
-        {"layout", heads_first ? "bhsd" : "bshd"}, {"causal", true}, {"window_left", 15}};
-    for (const DType dtype : {kF32, kF16, kBF16}) {
-      add({.name = StrCat(name("dense"), "_", dtype),
-           .dtype = dtype,
-           .queries = {9, 9},
-           .keys = {7, 7},
-           .q_heads = 6,
-           .kv_heads = 2,
-           .head_dim = dtype == kF32 ? 13 : 16,
-           .attrs = attrs,
-           .lse = heads_first},
-          dtype);
-    }
-    add({.name = name("token"),
-         .queries = {1, 1, 1},
-         .keys = {40, 0, 3},
-         .q_heads = 8,
-         .storage = kPaged,
-         .attrs = attrs,
-         .lse = false});
-    add({.name = name("packed"),
-         .queries = {5, 0, 20},
-         .keys = {30, 4, 20},
-         .q_heads = 4,
-         .packed_q = true,
-         .storage = kPaged,
-         .attrs = attrs,
-         .padding = 3});
-  }
-  add({.name = "sinks_waves",
-       .queries = {1500},
-       .keys = {1500},
-       .q_heads = 64,
-       .kv_heads = 8,
-       .attrs = {{"causal", true}},
-       .lse = false,
-       .tier = Tier::kMedium});
-  Case& bad = add({.name = "sinks_for_kv_heads", .queries = {2}, .keys = {2}, .q_heads = 4});
-  bad.inputs.back().spec.shape = {1};
-  bad.error = "[Hq] = [4]";
-}
-
-void AddLatent(Cases& cases) {
-  const auto add = [&](const Scenario& s, int64_t value_dim) -> Case& {
-    Case& test = Add(cases, s);
-    std::erase_if(test.inputs, [](const CaseInput& input) { return input.name == "v"; });
-    test.attrs["value_dim"] = value_dim;
-    if (s.dtype != kF32 && s.head_dim % 8 == 0 && value_dim % 8 == 0) {
-      test.must_run = {"attention.sm80_latent", "attention.mfma_latent"};
-    }
-    return test;
-  };
-  for (const DType dtype : {kF32, kF16, kBF16}) {
-    const auto name = [&](const char* what) { return StrCat("latent_", what, "_", dtype); };
-    add({name("decode"), dtype, {1, 1}, {37, 5}, 16, 1, 576, 512, false, kPaged}, 512);
-    add({name("dense"), dtype, {3}, {70}, 4, 2, 24}, 16);
-    add({.name = name("packed"),
-         .dtype = dtype,
-         .queries = {5, 9},
-         .keys = {20, 9},
-         .q_heads = 3,
-         .head_dim = 21,
-         .packed_q = true,
-         .storage = kPaged,
-         .attrs = {{"causal", true}, {"layout", "bhsd"}}},
-        13);
-  }
-  // Several splits, beside one and none. Scores that keep growing make each step rescale the sums.
-  Case& rising =
-      add({"latent_split_rising", kF16, {1, 1, 1}, {270, 0, 9}, 12, 1, 576, 512, false, kPaged, 7},
-          512);
-  Fill& keys = InputOf(rising, "k").fill;
-  keys = [flat = keys](int64_t i) { return flat(i) * static_cast<double>(1 + i / 576 % 61) / 8; };
-  // Rows that end inside a tile, and that see different keys.
-  add({.name = "latent_split_window",
-       .queries = {3, 0, 1},
-       .keys = {200, 5, 2},
-       .q_heads = 46,
-       .kv_heads = 2,
-       .head_dim = 328,
-       .packed_q = true,
-       .storage = kPacked,
-       .index_dtype = kI64,
-       .attrs = {{"causal", true}, {"window_left", 130}},
-       .padding = 2},
-      264);
-  // On the emulator: more splits than blocks, and splits so long that they locate keys twice.
-  Ints uneven(17, 1);
-  uneven[3] = 4100;
-  add({"latent_split_many", kBF16, Ints(17, 1), uneven, 2, 1, 8, 8, false, kPaged}, 8);
-  Case& bad = add({"latent_split_bad_page", kBF16, {1}, {9}, 2, 1, 8, 8, false, kPaged}, 8);
-  InputOf(bad, "block_table").fill = [](int64_t) { return 1 << 30; };
-  bad.error = "block_table[0,0] is 1073741824";
-  for (const int64_t heads : {16, 128}) {
-    const auto medium = [&](const char* name, int64_t queries, const Ints& lengths) -> Case& {
-      return add({.name = StrCat("latent_", name, "_h", heads),
-                  .dtype = queries == 1 ? kBF16 : kF16,
-                  .queries = Ints(lengths.size(), queries),
-                  .keys = lengths,
-                  .q_heads = heads,
-                  .head_dim = 576,
-                  .storage = kPaged,
-                  .page_size = 64,
-                  .attrs = {{"causal", true}},
-                  .tier = Tier::kMedium},
-                 512);
-    };
-    medium("waves", 1, Ragged(640 / heads, 3000));
-    medium("long", 2, {20000});
-    medium("repeats", 1, Ragged(3, 900)).repeats = 500;
-  }
-  add({.name = "latent_too_wide", .queries = {2}, .keys = {2}}, 65).error = "'value_dim' is 65";
-}
-
 Cases AllCases() {
   Cases cases;
   AddOptions(cases);
@@ -660,8 +524,11 @@ Cases AllCases() {
   AddMedium(cases);
   AddUnaligned(cases);
   AddLarge(cases);
-  AddSinks(cases);
-  AddLatent(cases);
+  AddSinkCases(cases);
+  AddLatentCases(cases);
+  AddBiasCases(cases);
+  AddBlockMaskCases(cases);
+  AddMixedCases(cases);
   return cases;
 }
 
@@ -669,4 +536,13 @@ const bool kRegistered =
     RegisterSuite({.op = "attention", .cases = AllCases, .reference = Reference});
 
 }  // namespace
+
+Ints Ragged(int64_t count, int64_t longest) {
+  Ints lengths(count, longest);
+  for (int64_t i = 1; i < count; ++i) {
+    lengths[i] -= static_cast<int64_t>(RandomBits(longest, i) % (longest * 9 / 10 + 1));
+  }
+  return lengths;
+}
+
 }  // namespace kernelserve::attention

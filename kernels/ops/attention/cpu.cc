@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 #include <type_traits>
+#include <utility>
 
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/backends/cpu/parallel.h"
@@ -22,6 +23,8 @@ namespace {
 constexpr int64_t kTileRows = 256;
 constexpr int64_t kBlockKeys = 512;
 constexpr int64_t kScoreStride = kBlockKeys + 16;  // So that rows fall in different cache sets.
+// Hidden keys are skipped this many at a time, so that the products have few shapes.
+constexpr int64_t kSkippedKeys = 64;
 
 QueryTiling TilingOf(const Params& p) { return {kTileRows, p.group}; }
 
@@ -29,12 +32,33 @@ int64_t ScratchFloats(const Params& p) {
   return (kTileRows + kBlockKeys) * (p.head_dim + p.value_dim) + (kTileRows + 1) * kScoreStride;
 }
 
+// The elements of a mask or a bias for the keys from `first_key` on, in the row at `mask_row`.
+void LoadMask(const Mask& mask, int64_t mask_row, int64_t first_key, row_math::Row elements) {
+  if (mask.key_stride == 0) {
+    std::ranges::fill(elements, HostElements::Load(mask.data, mask.dtype, mask_row));
+  } else {
+    row_math::Load(mask.data, mask.dtype, mask_row + first_key, elements);
+  }
+}
+
+void MaskScores(const Mask& mask, int64_t mask_row, int64_t first_key, row_math::Row scores) {
+  if (scores.empty()) return;
+  std::array<float, kBlockKeys> buffer;  // NOLINT(*-member-init): filled before its use.
+  LoadMask(mask, mask_row, first_key, {buffer.data(), scores.size()});
+  if (mask.additive) {
+    row_math::Add(scores, buffer.data());
+  } else {
+    row_math::FillWhereZero(scores, buffer.data(), kHidden);
+  }
+}
+
 // Computes one tile of rows against one KV head. Its products take floats, or the bits of bf16.
 template <typename Element>
 class Tile {
  public:
-  Tile(const Params& p, QueryTiling::Tile tile, int64_t kv_head, float* scratch)
+  Tile(const Params& p, const Bias& bias, QueryTiling::Tile tile, int64_t kv_head, float* scratch)
       : p_(p),
+        bias_(bias),
         sequence_(ResolveSequence(p, tile.sequence)),
         kv_head_(kv_head),
         first_row_(tile.first_row),
@@ -50,7 +74,8 @@ class Tile {
     LoadQueries();
     const Range keys = VisibleKeys(p_, sequence_, Query(0), Query(rows_ - 1));
     for (int64_t first = keys.begin; first < keys.end; first += kBlockKeys) {
-      AddBlock({first, std::min(first + kBlockKeys, keys.end)});
+      const Range block = WithoutHiddenEnds({first, std::min(first + kBlockKeys, keys.end)});
+      if (block.size() > 0) AddBlock(block);
     }
     for (int64_t row = 0; row < rows_; ++row) StoreRow(row);
   }
@@ -78,6 +103,37 @@ class Tile {
     }
     std::fill_n(out_, rows_ * p_.value_dim, 0.0F);
     row_max_.fill(kHidden);
+  }
+
+  int64_t MaskRow(int64_t row) const { return p_.mask.Row(sequence_.index, Head(row), Query(row)); }
+
+  // Whether the mask hides these keys from every row. A finite bias hides nothing.
+  bool Hides(Range keys) const {
+    std::array<float, kSkippedKeys> buffer = {};
+    const row_math::Row elements(buffer.data(), keys.size());
+    const float hidden = p_.mask.additive ? kHidden : 0;
+    int64_t checked = -1;
+    // Backwards, as the last row of a causal mask shows most.
+    for (int64_t row = rows_ - 1; row >= 0; --row) {
+      const int64_t mask_row = MaskRow(row);
+      if (std::exchange(checked, mask_row) == mask_row) continue;
+      LoadMask(p_.mask, mask_row, keys.begin, elements);
+      if (std::ranges::count(elements, hidden) != keys.size()) return false;
+    }
+    return true;
+  }
+
+  Range WithoutHiddenEnds(Range block) const {
+    while (p_.mask.present && block.size() > 0) {
+      const int64_t last = block.begin + (block.size() - 1) / kSkippedKeys * kSkippedKeys;
+      if (!Hides({last, block.end})) break;
+      block.end = last;
+    }
+    while (p_.mask.present && block.size() > kSkippedKeys &&
+           Hides({block.begin, block.begin + kSkippedKeys})) {
+      block.begin += kSkippedKeys;
+    }
+    return block;
   }
 
   // Some keys or values as rows: where they lie, if they can be, or else in `buffer`.
@@ -140,22 +196,11 @@ class Tile {
   void ScaleAndMask(int64_t row, int64_t first_key, std::span<float> scores) const {
     row_math::Affine(scores, p_.scale);
     if (p_.softcap > 0) row_math::SoftCap(scores, p_.softcap);
-    const Mask& mask = p_.mask;
-    if (!mask.present || scores.empty()) return;
-    std::array<float, kBlockKeys> buffer;  // NOLINT(*-member-init): filled before its use.
-    const row_math::Row elements(buffer.data(), scores.size());
-    const int64_t at =
-        mask.Row(sequence_.index, Head(row), Query(row)) + first_key * mask.key_stride;
-    if (mask.key_stride == 0) {
-      std::ranges::fill(elements, HostElements::Load(mask.data, mask.dtype, at));
-    } else {
-      row_math::Load(mask.data, mask.dtype, at, elements);
+    if (bias_.elements.present) {
+      MaskScores(bias_.elements, bias_.Row(sequence_.index, Head(row), Query(row)), first_key,
+                 scores);
     }
-    if (mask.additive) {
-      row_math::Add(scores, elements.data());
-    } else {
-      row_math::FillWhereZero(scores, elements.data(), kHidden);
-    }
+    if (p_.mask.present) MaskScores(p_.mask, MaskRow(row), first_key, scores);
   }
 
   // Turns a row of products into probabilities, and brings the row's accumulators to the same
@@ -196,6 +241,7 @@ class Tile {
   }
 
   const Params& p_;
+  const Bias& bias_;
   Sequence sequence_;
   int64_t kv_head_;
   int64_t first_row_;
@@ -216,7 +262,7 @@ bool PrefersBf16(const Params& p, QueryTiling::Tile tile) {
                       std::min(kBlockKeys, sequence.keys), std::min(p.head_dim, p.value_dim));
 }
 
-void Run(const Params& p, float* scratch) {
+void Run(const Params& p, const Bias& bias, float* scratch) {
   CheckIndices(p, {}, *p.error);
   FillPadding(p, ForwardResults(p), {});
   const QueryTiling tiling = TilingOf(p);
@@ -226,9 +272,9 @@ void Run(const Params& p, float* scratch) {
     const QueryTiling::Tile tile = tiling.Locate(p, tiles - 1 - task % tiles);
     float* const own = scratch + worker * ScratchFloats(p);
     if (PrefersBf16(p, tile)) {
-      Tile<uint16_t>(p, tile, task / tiles, own).Run();
+      Tile<uint16_t>(p, bias, tile, task / tiles, own).Run();
     } else {
-      Tile<float>(p, tile, task / tiles, own).Run();
+      Tile<float>(p, bias, tile, task / tiles, own).Run();
     }
   });
 }
@@ -257,8 +303,9 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device, const Pla
   return Plan{
       .workspace_bytes = ThreadCount() * ScratchFloats(p) * int64_t{sizeof(float)},
       .estimated_seconds = EstimateSeconds(WorstCaseCost(problem), device, 0.25 * rows / 32),
-      .launch = OnCpuStream(
-          [p](const LaunchArgs& args) { Run(Bind(p, args), args.workspace_at<float>(0)); }),
+      .launch = OnCpuStream([p, bias = BiasOf(problem, p)](const LaunchArgs& args) {
+        Run(Bind(p, args), Bind(bias, args), args.workspace_at<float>(0));
+      }),
   };
 }
 

@@ -1,8 +1,7 @@
-#include "kernels/ops/attention/error_cases.h"
-
 #include "kernels/harness/fills.h"
 #include "kernels/harness/reference_tools.h"
 #include "kernels/lib/attention/testing/scenario.h"
+#include "kernels/ops/attention/cases.h"
 
 namespace kernelserve::attention {
 namespace {

@@ -34,6 +34,7 @@ struct alignas(tile_loop::Quad) SharedStorage {
   int64_t k_offsets[kTile];
   int64_t v_offsets[kTile];
   int64_t mask_offsets[kTile];
+  int64_t bias_offsets[kTile];
   Range visible[kTile];
 };
 static_assert(sizeof(SharedStorage) <= 48 << 10);
@@ -61,9 +62,10 @@ __device__ void Gather(const void* tensor, const int64_t* offsets, int first, in
 template <typename T>
 class Block {
  public:
-  __device__ Block(const Params& p, SharedStorage& shared, QueryTiling::Tile tile, int64_t kv_head,
-                   int first_channel)
+  __device__ Block(const Params& p, const Bias& bias, SharedStorage& shared, QueryTiling::Tile tile,
+                   int64_t kv_head, int first_channel)
       : p_(p),
+        bias_(bias),
         shared_(shared),
         sequence_(ResolveSequence(p, tile.sequence)),
         kv_head_(kv_head),
@@ -76,6 +78,7 @@ class Block {
     LocateRows();
     const Range keys = VisibleKeys(p_, sequence_, Query(0), Query(rows_ - 1));
     for (int64_t first = keys.begin; first < keys.end; first += kTile) {
+      if (p_.mask.present && MaskHides(first)) continue;
       LocateKeys({first, keys.end});
       ThreadTile scores = {};
       MultiplyQK(scores);
@@ -100,7 +103,20 @@ class Block {
     shared_.q_offsets[row] =
         row < rows_ ? sequence_.QueryOffset(p_.q_strides, query, head) : kAbsent;
     shared_.mask_offsets[row] = p_.mask.Row(sequence_.index, head, query);
+    shared_.bias_offsets[row] = bias_.Row(sequence_.index, head, query);
     shared_.visible[row] = row < rows_ ? VisibleKeys(p_, sequence_, query) : Range();
+  }
+
+  // Whether no row sees a key of the tile. A thread stops at the first pair that is shown.
+  __device__ bool MaskHides(int64_t first_key) const {
+    __syncthreads();
+    bool shows = false;
+#pragma unroll 1
+    for (int i = 0; i < kThreadTile * kThreadTile && !shows; ++i) {
+      shows =
+          Visible(first_key, i) && Apply(p_.mask, shared_.mask_offsets, first_key, i, 0) != kHidden;
+    }
+    return __syncthreads_or(shows) == 0;
   }
 
   __device__ void LocateKeys(Range keys) {
@@ -130,7 +146,7 @@ class Block {
   // Scales, caps and masks. The rare steps go through this thread's own cells of `probs`, so
   // that they can be a loop and not sixteen copies.
   __device__ void ScaleAndMask(int64_t first_key, ThreadTile& scores) {
-    const bool plain = p_.softcap == 0 && !p_.mask.present;
+    const bool plain = p_.softcap == 0 && !p_.mask.present && !bias_.elements.present;
 #pragma unroll
     for (int i = 0; i < kThreadTile * kThreadTile; ++i) {
       float& score = scores[i / kThreadTile][i % kThreadTile];
@@ -144,9 +160,9 @@ class Block {
       if (!Visible(first_key, i)) continue;
       float& score = Probability(i);
       if (p_.softcap > 0) score = p_.softcap * tanhf(score / p_.softcap);
-      if (!p_.mask.present) continue;
-      score = ApplyMask(p_.mask, shared_.mask_offsets[ThreadRow() + i / kThreadTile],
-                        first_key + ThreadColumn() + i % kThreadTile, score);
+      if (bias_.elements.present)
+        score = Apply(bias_.elements, shared_.bias_offsets, first_key, i, score);
+      if (p_.mask.present) score = Apply(p_.mask, shared_.mask_offsets, first_key, i, score);
     }
 #pragma unroll
     for (int i = 0; i < kThreadTile * kThreadTile; ++i)
@@ -157,6 +173,11 @@ class Block {
   __device__ bool Visible(int64_t first_key, int i) const {
     return shared_.visible[ThreadRow() + i / kThreadTile].Contains(first_key + ThreadColumn() +
                                                                    i % kThreadTile);
+  }
+  __device__ static float Apply(const Mask& mask, const int64_t* rows, int64_t first_key, int i,
+                                float score) {
+    return ApplyMask(mask, rows[ThreadRow() + i / kThreadTile],
+                     first_key + ThreadColumn() + i % kThreadTile, score);
   }
   __device__ float& Probability(int i) {
     return shared_.probs[ThreadColumn() + i % kThreadTile][ThreadRow() + i / kThreadTile];
@@ -221,6 +242,7 @@ class Block {
   }
 
   const Params& p_;
+  const Bias& bias_;
   SharedStorage& shared_;
   Sequence sequence_;
   int64_t kv_head_;
@@ -233,14 +255,14 @@ class Block {
 };
 
 template <typename T>
-__global__ void __launch_bounds__(kThreads) Attend(const Params p) {
+__global__ void __launch_bounds__(kThreads) Attend(const Params p, const Bias bias) {
   // Raw storage, as shared variables may not have initialisers.
   alignas(SharedStorage) __shared__ char storage[sizeof(SharedStorage)];
   const QueryTiling tiling = TilingOf(p);
   const int64_t tiles = tiling.Count(p);
   const int64_t task = blockIdx.x / OutBlocks(p);
   // Backwards, as the last tile of a causal sequence takes longest.
-  Block<T>(p, *reinterpret_cast<SharedStorage*>(storage),
+  Block<T>(p, bias, *reinterpret_cast<SharedStorage*>(storage),
            tiling.Locate(p, tiles - 1 - task % tiles), task / tiles,
            static_cast<int>(blockIdx.x) % OutBlocks(p) * kOutChannels)
       .Run();
@@ -279,6 +301,7 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
   if (problem.has_input(kSinks)) return PlanWithSinks(problem, device, options, ApplySinks);
   if (WantsMxfp8(problem)) return tile_loop::PlanOnGpu(Mxfp8Variant(problem), device);
   const Params p = ParamsOf(problem);
+  const Bias bias = BiasOf(problem, p);
   const gpu::Grid grid = {TilingOf(p).Count(p) * p.kv_heads * OutBlocks(p), kThreads};
   const auto kernel = gpu::DispatchFloat(p.dtype, [&]<typename T>() { return &Attend<T>; });
   return Plan{
@@ -287,7 +310,7 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
           [=](const LaunchArgs& args) {
             const Params bound = Bind(p, args);
             KS_RETURN_IF_ERROR(LaunchCheckAndPad(bound, ForwardResults(bound), args.stream));
-            return gpu::Launch(kernel, grid, args.stream, bound);
+            return gpu::Launch(kernel, grid, args.stream, bound, Bind(bias, args));
           },
   };
 }

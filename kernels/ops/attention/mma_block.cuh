@@ -22,6 +22,10 @@ struct MmaShape {
   static constexpr int kRows = kWaves * kWaveRows;
   // As many as fit: in AMD's shared memory, and in NVIDIA's registers without a spill.
   static constexpr int kKeys = Isa::kLanes == 64 ? 4096 / kWidth : (kWidth == 64 ? 128 : 48);
+  static constexpr bool kTakesPages = true;
+
+  // The key of a step that lies in one row of its tiles. This may only permute the row's bits.
+  __device__ static constexpr int KeyOf(int row) { return row; }
 };
 
 template <typename Shape>
@@ -216,17 +220,18 @@ class MmaBlock {
   __device__ __forceinline__ void Start(KeyCopy& copy, KeyTile& tile, const void* tensor,
                                         int64_t stride, int dim, const KeySource<kKeys>& source,
                                         int first) const {
-    if (p_.paged()) {
+    if (Shape::kTakesPages && p_.paged()) {
       copy.Start(tile, [&](int i) {
         return SourceAt<KeyCopy>(tensor, source.paged[Parity(first)][KeyCopy::Row(i)], dim);
       });
     } else {
-      const int key = first + KeyCopy::Row(0);
+      const int key = first + Shape::KeyOf(KeyCopy::Row(0));
       const int left = KeyCopy::Column() < dim ? shared_.bottom.end_key - key : 0;
       const T* own =
           static_cast<const T*>(tensor) + source.first + key * stride + KeyCopy::Column();
       copy.Start(tile, [&](int i) {
-        return mma::Source{own + i * KeyCopy::kStep * stride, i * KeyCopy::kStep < left};
+        const int ahead = Shape::KeyOf(i * KeyCopy::kStep);
+        return mma::Source{own + ahead * stride, ahead < left};
       });
     }
     Isa::Commit();
@@ -297,12 +302,12 @@ class MmaBlock {
       const int i = n / Isa::kRows;
       const int r = n % Isa::kRows;
       const Row& row = shared_.rows[OwnRow(i, r)];
-      const int own_first = first_key + Isa::Column(0) - row.first_key;
+      const int own_first = first_key + Shape::KeyOf(Isa::Column(0)) - row.first_key;
       const unsigned seen = row.end_key - row.first_key;
 #pragma unroll
       for (int j = 0; j < 4 * kKeyBlocks; ++j) {
-        const unsigned place =
-            own_first + j / 4 * mma::kBlock + (Isa::Column(j % 4) - Isa::Column(0));
+        const unsigned place = own_first + Shape::KeyOf(j / 4 * mma::kBlock) +
+                               Shape::KeyOf(Isa::Column(j % 4) - Isa::Column(0));
         if (place >= seen) scores[i][j / 4].values[r][j % 4] = kHidden;
       }
     }

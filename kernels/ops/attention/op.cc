@@ -24,6 +24,9 @@ Status CheckValues(const Problem& problem) {
 
 Result<Inferred> Infer(const Problem& problem) {
   KS_RETURN_IF_ERROR(CheckValues(problem));
+  if (problem.has_input(kBias) && WantsMxfp8(problem)) {
+    return InvalidArgument("input 'bias' does not go with a precision; add it into 'mask'");
+  }
   KS_ASSIGN_OR_RETURN(Inferred inferred, Schema().infer(problem));
   KS_RETURN_IF_ERROR(ExpectShape(problem, kSinks, {inferred.outputs[kLse].dim(-2)}, "[Hq]"));
   return inferred;
@@ -41,6 +44,10 @@ OpDef Attention() {
   op.inputs.push_back({"sinks", FloatDTypes(),
                        "[Hq]: for each head, a logit that joins the softmax and has no value.",
                        true});
+  op.inputs.push_back({"bias", FloatDTypes(),
+                       "Broadcasts to [G,Hq,Sq,Sk], where G divides B and sequence i reads entry "
+                       "i/(B/G). Added to the scores, before the mask.",
+                       true});
   op.attrs.push_back(
       {"value_dim", AttrType::kInt, std::nullopt,
        "In place of v: the values are this many of each key's first, as in a latent cache."});
@@ -57,7 +64,7 @@ bool HasDenseBatch(const Problem& problem) {
 
 // Keys that are found through an index belong to all sequences.
 RowUse UseOfRows(const Problem& problem, int input) {
-  if (input == kMask) return BroadcastUse(problem, input);
+  if (input == kMask || input == kBias) return BroadcastUse(problem, input);
   const bool is_indexed = problem.has_input(kKvIndex);
   if (input == kK || input == kV) {
     return is_indexed || problem.has_input(kBlockTable) ? RowUse::kWhole : RowUse::kRows;
@@ -65,15 +72,20 @@ RowUse UseOfRows(const Problem& problem, int input) {
   return input == kBlockTable && is_indexed ? RowUse::kWhole : RowUse::kRows;
 }
 
-const bool kRows =
-    RegisterRowRule("attention", {{"q", "k", "v", "mask", "kv_lens", "block_table", "kv_index"},
-                                  HasDenseBatch,
-                                  "sequences that are not packed",
-                                  UseOfRows});
+const bool kRows = RegisterRowRule(
+    "attention", {{"q", "k", "v", "mask", "kv_lens", "block_table", "kv_index", "bias"},
+                  HasDenseBatch,
+                  "sequences that are not packed",
+                  UseOfRows});
 
 }  // namespace
 
 Status DeclineOptions(const Problem& problem) {
+  if (problem.has_input(kBias)) return Decline("it takes no bias");
+  return DeclineOptionsButBias(problem);
+}
+
+Status DeclineOptionsButBias(const Problem& problem) {
   if (WantsMxfp8(problem)) return Decline("it does not round to MXFP8");
   if (problem.has_input(kSinks)) return Decline("it takes no sinks");
   return problem.has_input(kV) ? Status() : Decline("it needs v apart from k");

@@ -1,6 +1,7 @@
 // What the kernels of `attention` need beyond lib/attention/params.h.
 #pragma once
 
+#include "kernels/lib/attention/bias.h"
 #include "kernels/lib/attention/variant.h"
 
 namespace kernelserve::attention {
@@ -11,10 +12,18 @@ inline bool WantsMxfp8(const Problem& problem) { return problem.has_attr("precis
 
 Variant Mxfp8Variant(const Problem& problem);
 
-// The input that follows those of lib/attention/params.h.
+// The inputs that follow those of lib/attention/params.h.
 inline constexpr int kSinks = kKvIndex + 1;
+inline constexpr int kBias = kSinks + 1;
 
-// For a kernel on the matrix units: declines MXFP8, sinks, and values that lie in k.
+// `bias` with the pointer of one launch.
+inline Bias Bind(Bias bias, const LaunchArgs& args) {
+  bias.elements.data = args.inputs[kBias];
+  return bias;
+}
+
+// For a kernel on the matrix units: declines MXFP8, sinks, a bias, and values that lie in k.
 Status DeclineOptions(const Problem& problem);
+Status DeclineOptionsButBias(const Problem& problem);
 
 }  // namespace kernelserve::attention

@@ -141,9 +141,10 @@ class Head {
   SoftmaxRow SoftmaxOf(const Query& query) const {
     const auto [first, end] = Window(query);
     SoftmaxRow row = {.first = first, .exps = Scores(query, first, end)};
-    if (call_.Has("mask")) {
-      const std::vector<double> mask = call_.MaskRow(query, keys_);
-      const bool additive = IsFloat(call_.Spec("mask").dtype);
+    for (const char* input : {"bias", "mask"}) {
+      if (!call_.Has(input)) continue;
+      const std::vector<double> mask = call_.MaskRow(query, keys_, input);
+      const bool additive = IsFloat(call_.Spec(input).dtype);
       for (int64_t j = first; j < end; ++j) {
         Real& score = row.exps[j - first];
         if (additive) score += static_cast<Real>(mask[j]);

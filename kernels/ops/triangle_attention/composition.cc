@@ -14,8 +14,9 @@ using pairformer::Combine;
 using pairformer::Lines;
 using pairformer::Strided;
 
-// `attention` takes one mask, and the sum of the bias and the mask would have N^3 values. So the
-// bias is its mask, and q and k get one more channel, whose product is -inf for a hidden key.
+// Hopper's `attention` kernels take no bias beside a mask, and the sum of the two would have N^3
+// values. So the bias is the mask, and q and k get one more channel, whose product is -inf for a
+// hidden key.
 //
 // A slice is some rows of one batch entry, which share a bias. If each entry has one row, it is
 // some entries.

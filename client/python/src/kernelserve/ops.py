@@ -176,16 +176,23 @@ def flash_attn(
     sm_scale: float | None = None,
     *,
     layout: str = "bhsd",
+    mask: Any = None,
+    bias: Any = None,
     out: Any = None,
     **options: Any,
 ) -> Any:
-    """Attention over `[B,H,S,D]` tensors, or `[B,S,H,D]` with `layout="bshd"`."""
+    """Attention over `[B,H,S,D]` tensors, or `[B,S,H,D]` with `layout="bshd"`.
+
+    `mask` broadcasts to `[B,H,Sq,Sk]`. `bias` broadcasts to `[G,H,Sq,Sk]`, and each of its G
+    entries serves B/G neighbouring sequences.
+    """
     if isinstance(causal, float):
         raise InvalidArgument(
             "after v, flash_attn takes causal and sm_scale, and not FlashAttention's dropout_p and"
             ' softmax_scale; it has no dropout, and needs layout="bshd" for that library\'s tensors'
         )
     inputs = {"q": q, "k": k, "v": v}
+    inputs |= {name: x for name, x in (("mask", mask), ("bias", bias)) if x is not None}
     return _call("attention", inputs, out, causal=causal, scale=sm_scale, layout=layout, **options)
 
 

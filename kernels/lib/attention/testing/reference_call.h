@@ -89,10 +89,11 @@ class Call {
     return Vector(input, page, key % page_size, head);
   }
 
-  // The index of the mask's element for one pair.
-  int64_t MaskIndex(const Query& query, int64_t key) const {
-    const Shape& shape = Spec("mask").shape;
-    const std::array<int64_t, 4> at = {query.sequence, query.head, query.position, key};
+  // The index of one pair's element in `input`: "mask" or "bias".
+  int64_t MaskIndex(const Query& query, int64_t key, std::string_view input = "mask") const {
+    const Shape& shape = Spec(input).shape;
+    const int64_t entry = shape.size() == 4 ? query.sequence * shape[0] / Sequences() : 0;
+    const std::array<int64_t, 4> at = {entry, query.head, query.position, key};
     int64_t index = 0;
     for (size_t axis = 0; axis < shape.size(); ++axis) {
       index = index * shape[axis] + at.at(4 - shape.size() + axis) % shape[axis];
@@ -100,13 +101,14 @@ class Call {
     return index;
   }
 
-  // The mask's elements for one query.
-  std::vector<double> MaskRow(const Query& query, int64_t keys) const {
+  // Its elements for one query.
+  std::vector<double> MaskRow(const Query& query, int64_t keys,
+                              std::string_view input = "mask") const {
     std::vector<double> values(keys);
     if (keys == 0) return values;
-    const int mask = Index("mask");
-    const int64_t first = MaskIndex(query, 0);
-    const int64_t step = MaskIndex(query, 1) - first;
+    const int mask = Index(input);
+    const int64_t first = MaskIndex(query, 0, input);
+    const int64_t step = MaskIndex(query, 1, input) - first;
     for (int64_t j = 0; j < keys; ++j) values[j] = request_.Load(mask, first + j * step);
     return values;
   }
@@ -122,6 +124,9 @@ class Call {
  private:
   int Index(std::string_view input) const { return request_.problem.op->InputIndex(input); }
   bool Packed(std::string_view input) const { return Spec(input).rank() == 3; }
+  int64_t Sequences() const {
+    return Packed("q") ? Spec("cu_seqlens_q").dim(0) - 1 : Spec("q").dim(0);
+  }
   int64_t Token(const Query& query) const {
     return (Packed("q") ? Int("cu_seqlens_q", query.sequence) : 0) + query.position;
   }

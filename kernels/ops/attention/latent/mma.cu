@@ -58,6 +58,7 @@ Result<Plan> PlanLatent(const Problem& problem, const DeviceInfo& device,
   const auto fits = [](int dim, int most) { return dim > 0 && dim <= most && dim % 8 == 0; };
   if (problem.has_input(kV)) return Decline("it is for a latent cache, which has no v");
   if (problem.has_input(kSinks)) return Decline("it takes no sinks");
+  if (problem.has_input(kBias)) return Decline("it takes no bias");
   if (p.dtype == DType::kF32) return Decline("it needs f16 or bf16 input");
   if (!fits(p.head_dim, kLatentWidth) || !fits(p.value_dim, kLatentValues)) {
     return Decline("it needs D and Dv that are multiples of 8, up to ", kLatentWidth, " and ",

@@ -234,6 +234,10 @@ def _attention(work: Pass, d_out: Tensor) -> Gradients:
     work.attrs = dict(work.attrs)
     if (precision := work.attrs.pop("precision", "none")) != "none":
         raise Unimplemented(f"attention has no gradients with precision={precision!r}")
+    if "bias" in work.inputs:
+        raise Unimplemented(
+            "attention has no gradients with a 'bias'; add it into a floating 'mask'"
+        )
     kernel = _repeatable_kernel(work.request.client, f"{work.op}_backward")
     return _attention_core(work, d_out, kernel)
 
