@@ -7,6 +7,7 @@ option(KERNELSERVE_PCH "Precompile the system headers; clang-tidy cannot read su
 option(KERNELSERVE_UNITY "Compile files in batches: faster from cold, slower after an edit" OFF)
 
 include(cmake/Abseil.cmake)
+add_subdirectory(formats)
 add_subdirectory(kernels)
 
 # pip sets this. Its wheel has the kernels and the engine, and so needs no gRPC.

@@ -1,6 +1,5 @@
 #include "cli/serve.h"
 
-#include "cli/model_folder.h"
 #include "cli/preload.h"
 
 namespace kernelserve::cli {
@@ -67,7 +66,7 @@ FlagList AllServeFlags(ServeFlags& flags) {
                     "Give up on a device after this many restarts in a row"),
         ListFlag("--plugin", "FILE", options.plugins,
                  "A shared library with more operators or kernels"),
-        ListFlag("--models", "DIR", flags.models,
+        ListFlag("--models", "DIR", options.models,
                  "A folder of the folders that program.save writes, each served under its name"),
         ListFlag("--preload", "PATH", flags.preload,
                  "A .safetensors or .npz file, or a checkpoint's folder or index.json, whose "
@@ -93,7 +92,6 @@ int ServeCommand(ServeFlags flags, char** argv) {
   if (options.network.listen == "off") options.network.listen.clear();
   if (options.metrics_listen == "off") options.metrics_listen.clear();
   if (!flags.preload.empty()) options.open_preloads = [&] { return OpenPreloads(flags.preload); };
-  options.find_models = [&] { return FindModels(flags.models); };
   return Serve(options, argv);
 }
 

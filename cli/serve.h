@@ -12,7 +12,6 @@ namespace kernelserve::cli {
 struct ServeFlags {
   ServeOptions options;
   std::vector<std::string> preload = {};  // Each is PATH or PREFIX=PATH.
-  std::vector<std::string> models = {};
 };
 
 // Its flags store into `flags`. Each worker is started with `argv`.

@@ -10,7 +10,7 @@ find_package(nanobind CONFIG REQUIRED)
 nanobind_add_module(_kernelserve NOMINSIZE NB_SUPPRESS_WARNINGS
   backend.cc launches.cc module.cc requests.cc)
 target_compile_definitions(_kernelserve PRIVATE KERNELSERVE_VERSION="${PROJECT_VERSION}")
-target_link_libraries(_kernelserve PRIVATE kernelserve_engine)
+target_link_libraries(_kernelserve PRIVATE kernelserve_models)
 if(NOT SKBUILD)
   return()
 endif()

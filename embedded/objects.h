@@ -95,11 +95,16 @@ struct CachedPlan {
   nb::object listing;
 };
 
-// A stored program, or else one call's steps, all of whose inputs are left open.
+// A stored program or a model, or else one call's steps, all of whose inputs are left open.
 struct Steps {
   Steps(std::shared_ptr<Backend> owner, std::string stored_as,
         std::shared_ptr<const engine::Program> built)
-      : backend(std::move(owner)), handle(std::move(stored_as)), unstored(std::move(built)) {}
+      : backend(std::move(owner)), handle(std::move(stored_as)), unstored(std::move(built)) {
+    const std::shared_ptr<const engine::Program> found = program();
+    for (const engine::ProgramInfo::Input& input : found->info.inputs) {
+      input_names.push_back(nb::str(input.name.data(), input.name.size()));
+    }
+  }
   Steps(const Steps&) = delete;
   Steps& operator=(const Steps&) = delete;
   ~Steps() {

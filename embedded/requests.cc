@@ -1,4 +1,5 @@
 // Programs, and the calls that go through the engine's queue and wait for their results.
+#include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -8,6 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "embedded/objects.h"
+#include "server/models/stored_model.h"
 
 namespace kernelserve::embedded {
 namespace {
@@ -66,18 +68,30 @@ void MakeSteps(Steps* self, const std::shared_ptr<Backend>& backend, const nb::l
   for (const nb::handle output : outputs) {
     request.outputs.push_back({nb::cast<std::string>(output[0]), ToStepOutput(output[1])});
   }
-  engine::ProgramInfo info;
+  std::string handle;
   std::shared_ptr<const engine::Program> unstored;
   if (is_stored) {
-    info = Require(WithoutGil([&] { return backend->Store(std::move(request)); }));
+    handle = Require(WithoutGil([&] { return backend->Store(std::move(request)); })).handle;
   } else {
     unstored = Require(BuildProgram(backend->context(), backend->caller(), std::move(request)));
-    info = unstored->info;
   }
-  new (self) Steps(backend, info.handle, unstored);
-  for (const engine::ProgramInfo::Input& input : info.inputs) {
-    self->input_names.push_back(nb::cast(input.name));
+  new (self) Steps(backend, handle, unstored);
+}
+
+// Gives each model's Steps by its name, and the warnings about folders that hold none.
+nb::tuple LoadModels(const std::shared_ptr<Backend>& backend,
+                     const std::vector<std::filesystem::path>& roots) {
+  std::vector<std::string> warnings;
+  const auto warn = [&](const std::string& text) { warnings.push_back(text); };
+  const std::vector<std::string> paths(roots.begin(), roots.end());
+  nb::dict loaded;
+  for (const models::ModelFolder& model : Require(models::FindModels(paths, warn))) {
+    const auto ignore = [](const std::string&) {};  // Only KServe describes a model's outputs.
+    Require(WithoutGil([&] { return models::LoadModel(backend->engine(), model, ignore); }));
+    loaded[model.name.c_str()] =
+        nb::cast(new Steps(backend, model.name, nullptr), nb::rv_policy::take_ownership);
   }
+  return nb::make_tuple(loaded, warnings);
 }
 
 // Each of `outputs` is a name, with whether to keep it or else (address, whether on the device).
@@ -199,6 +213,15 @@ nb::list OutputsOf(const Steps& steps) {
   return outputs;
 }
 
+nb::dict DeclaredDTypes(const Steps& steps) {
+  const std::shared_ptr<const engine::Program> program = steps.program();
+  nb::dict dtypes;
+  for (const engine::ProgramInfo::Input& input : program->info.inputs) {
+    if (input.declared) dtypes[nb::cast(input.name)] = static_cast<int>(input.declared->dtype);
+  }
+  return dtypes;
+}
+
 }  // namespace
 
 void BindRequests(nb::module_& module) {
@@ -208,7 +231,11 @@ void BindRequests(nb::module_& module) {
            nb::arg("unbatched_inputs") = std::vector<std::string>())
       .def_ro("inputs", &Steps::input_names)
       .def_prop_ro("outputs", &OutputsOf)
+      .def_prop_ro("dtypes", &DeclaredDTypes)
+      .def_prop_ro("batch_axis",
+                   [](const Steps& steps) { return steps.program()->info.batch_axis; })
       .def("run", &Run);
+  module.def("load_models", &LoadModels);
   nb::class_<PythonLoop>(module, "Loop")
       .def(nb::init<const Steps&, const nb::dict&, const nb::list&, uint64_t,
                     std::map<std::string, std::string>, std::string>(),

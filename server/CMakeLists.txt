@@ -10,11 +10,22 @@ if(KERNELSERVE_NVTX_INCLUDE)
     COMPILE_DEFINITIONS KS_NVTX COMPILE_OPTIONS "-idirafter${KERNELSERVE_NVTX_INCLUDE}")
 endif()
 
+find_package(ZLIB)
+if(NOT ZLIB_FOUND)
+  message(FATAL_ERROR "zlib is missing. Install zlib1g-dev (Debian and Ubuntu) or zlib "
+    "(conda-forge), or name its prefix in CMAKE_PREFIX_PATH.")
+endif()
+add_library(kernelserve_models STATIC
+  models/model_folder.cc models/program_file.cc models/stored_model.cc)
+# It spends its time in zlib and the engine, and compiles far sooner without the optimiser.
+target_compile_options(kernelserve_models PRIVATE -O0)
+target_link_libraries(kernelserve_models
+  PUBLIC kernelserve_engine PRIVATE kernelserve_formats nlohmann_json::nlohmann_json ZLIB::ZLIB)
+
 if(SKBUILD)
   return()
 endif()
 
-find_package(nlohmann_json REQUIRED)
 find_package(OpenSSL REQUIRED COMPONENTS Crypto)
 find_library(CIVETWEB_LIBRARY civetweb REQUIRED)
 find_package(PkgConfig REQUIRED)
@@ -44,7 +55,7 @@ target_include_directories(kernelserve_server SYSTEM PUBLIC ${CMAKE_CURRENT_BINA
 set_property(SOURCE metrics/gauges.cc rpc/info_methods.cc rpc/kserve/models.cc PROPERTY
   COMPILE_DEFINITIONS KERNELSERVE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(kernelserve_server
-  PUBLIC kernelserve_engine kernelserve_proto
+  PUBLIC kernelserve_models kernelserve_proto
   PRIVATE PkgConfig::Prometheus nlohmann_json::nlohmann_json OpenSSL::Crypto ${CIVETWEB_LIBRARY}
           ${CMAKE_DL_LIBS})
 add_dependencies(kernelserve_server kernelserve_server_headers)

@@ -17,7 +17,6 @@ namespace kernelserve {
 
 class Device;
 class Registry;
-struct StoredModel;
 
 // What a worker computes with. The registry lives as long as the process.
 struct Hardware {
@@ -58,8 +57,8 @@ struct ServeOptions {
   std::vector<std::string> plugins;
   // Every worker calls it, and has these tensors on its device before it listens.
   std::function<Result<std::vector<PreloadedTensor>>()> open_preloads;
-  // The same for models.
-  std::function<Result<std::vector<StoredModel>>()> find_models;
+  // Model folders, or folders of them, which every worker loads likewise.
+  std::vector<std::string> models;
   // How often in a row a device's worker is replaced before that counts as a crash loop.
   int max_restarts = 5;
 

@@ -26,10 +26,10 @@
 #include "server/engine/engine.h"
 #include "server/engine/preload.h"
 #include "server/metrics/metrics.h"
+#include "server/models/stored_model.h"
 #include "server/rpc/address.h"
 #include "server/rpc/rpc_server.h"
 #include "server/signals.h"
-#include "server/stored_model.h"
 
 namespace kernelserve {
 namespace {
@@ -244,12 +244,15 @@ class Worker {
 
   // A folder that was spoilt after the first start must not take the other models down with it.
   Status LoadModels() {
-    if (!options_.find_models) return {};
-    KS_ASSIGN_OR_RETURN(const std::vector<StoredModel> models, options_.find_models());
-    for (const StoredModel& model : models) {
+    const auto warn = [](const std::string& text) { Log(LogLevel::kWarning, "no_model", text); };
+    const auto note = [](const std::string& text) {
+      Log(LogLevel::kInfo, "note", "note: " + text);
+    };
+    KS_ASSIGN_OR_RETURN(const auto folders, models::FindModels(options_.models, warn));
+    for (const models::ModelFolder& model : folders) {
       if (signals::StopRequested()) return {};
-      Result<rpc::ModelSignature> loaded = LoadModel(*engine_, model);
-      Status status = loaded.status().WithContext("cannot load the model " + Quote(model.name));
+      Result<models::ModelSignature> loaded = models::LoadModel(*engine_, model, note);
+      Status status = loaded.status();
       if (status.ok()) {
         models_.emplace(model.name, *std::move(loaded));
         Log(LogLevel::kInfo, "model", "loaded the model " + Quote(model.name));
@@ -320,7 +323,7 @@ class Worker {
   const Assignment& assignment_;
   Ports ports_;
   std::string left_out_ = assignment_.left_out;
-  rpc::ModelSignatures models_;
+  models::ModelSignatures models_;
   std::atomic<bool> faulted_ = false;
   std::unique_ptr<engine::Engine> engine_;
   std::unique_ptr<metrics::Metrics> metrics_;

@@ -8,6 +8,10 @@
 namespace kernelserve::cli {
 namespace {
 
+using formats::ParseStoredType;
+using formats::StoredArray;
+using formats::StoredType;
+
 constexpr size_t kLengthOffset = kNpyMagic.size() + 2;  // After the version.
 
 // NumPy counts bytes, where our names count bits. ml_dtypes' types are saved as plain bytes, "V".

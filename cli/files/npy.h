@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "cli/files/stored_array.h"
+#include "cli/files/to_tensor.h"
 
 namespace kernelserve::cli {
 

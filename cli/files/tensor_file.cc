@@ -1,9 +1,6 @@
 #include "cli/files/tensor_file.h"
 
 #include <absl/strings/match.h>
-#include <fcntl.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
@@ -25,10 +22,23 @@ Result<Readers> OpenNpy(const Bytes& file) {
   return Readers{{"", {[file](Notes& notes) { return ParseNpy(file, notes); }}}};
 }
 
+// One file, by its content. Unlike an index, it cannot lead to another.
+Result<Readers> OpenAnyFormat(const std::string& path) {
+  KS_ASSIGN_OR_RETURN(const Bytes file, formats::MapFile(path));
+  const std::string_view content = file.view();
+  if (content.starts_with(kNpyMagic)) return OpenNpy(file);
+  if (content.starts_with("PK\3\4") || content.starts_with("PK\5\6")) return OpenNpz(file);
+  if (content.size() > 8 && content[8] == '{') return OpenSafetensors(file);
+  // It is none of them. The format that it was meant to be can best say why.
+  if (absl::EndsWithIgnoreCase(path, ".npy")) return OpenNpy(file);
+  if (absl::EndsWithIgnoreCase(path, ".safetensors")) return OpenSafetensors(file);
+  return InvalidArgument("it is not a .npy, .npz or .safetensors file");
+}
+
 // A checkpoint in several .safetensors files, as Hugging Face saves it. The index's "weight_map"
 // gives each tensor's file, relative to the index's folder.
 Result<Readers> OpenIndex(const std::string& path) {
-  KS_ASSIGN_OR_RETURN(const Bytes text, MapFile(path));
+  KS_ASSIGN_OR_RETURN(const Bytes text, formats::MapFile(path));
   const nlohmann::json index =
       nlohmann::json::parse(text.view(), nullptr, /*allow_exceptions=*/false);
   if (index.is_discarded()) return InvalidArgument("it is not valid JSON");
@@ -132,36 +142,6 @@ Status WriteAnyFormat(const std::string& path, const NamedTensors& tensors, Note
 }
 
 }  // namespace
-
-Result<Bytes> MapFile(const std::string& path) {
-  // Opening a pipe would otherwise wait for a writer.
-  const FileDescriptor file(open(path.c_str(), O_RDONLY | O_CLOEXEC | O_NONBLOCK));
-  struct stat info{};
-  if (!file.valid() || fstat(file.get(), &info) != 0) return InvalidArgument(LastError());
-  if (!S_ISREG(info.st_mode)) return InvalidArgument("it is not a regular file");
-  const auto size = static_cast<size_t>(info.st_size);
-  if (size == 0) return InvalidArgument("it is empty");
-  // Tensors are writable, so the mapping is too; nothing written to it reaches the file.
-  void* data =
-      mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_NORESERVE, file.get(), 0);
-  if (data == MAP_FAILED) return ResourceExhausted("it cannot be mapped: ", LastError());
-  return Bytes{{data, [size](void* mapped) { munmap(mapped, size); }}, size};
-}
-
-Result<Readers> OpenAnyFormat(const std::string& path) {
-  KS_ASSIGN_OR_RETURN(const Bytes file, MapFile(path));
-  const std::string_view content = file.view();
-  if (content.starts_with(kNpyMagic)) return OpenNpy(file);
-  if (content.starts_with("PK\3\4") || content.starts_with("PK\5\6")) return OpenNpz(file);
-  if (content.size() > 8 && content[8] == '{') return OpenSafetensors(file);
-  if (content.starts_with("version https://git-lfs")) {
-    return InvalidArgument("it is a Git LFS pointer; fetch the file with `git lfs pull`");
-  }
-  // It is none of them. The format that it was meant to be can best say why.
-  if (absl::EndsWithIgnoreCase(path, ".npy")) return OpenNpy(file);
-  if (absl::EndsWithIgnoreCase(path, ".safetensors")) return OpenSafetensors(file);
-  return InvalidArgument("it is not a .npy, .npz or .safetensors file");
-}
 
 Result<TensorFile> TensorFile::Open(const std::string& path) {
   std::error_code ignored;

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "cli/files/stored_array.h"
+#include "cli/files/to_tensor.h"
 #include "kernelserve/client/run.h"
 
 namespace kernelserve::cli {
@@ -20,11 +20,6 @@ struct Reader {
 };
 
 using Readers = client::ByName<Reader>;
-
-// The errors of these two do not name the file.
-Result<Bytes> MapFile(const std::string& path);
-// One file, by its content. Unlike an index, it cannot lead to another.
-Result<Readers> OpenAnyFormat(const std::string& path);
 
 // Reads a tensor only when it is asked for, so a checkpoint's other tensors cost nothing and may
 // be of any dtype. Tensors may outlive the TensorFile.

@@ -6,7 +6,7 @@
 #include <string_view>
 
 #include "kernelserve/status.h"
-#include "server/rpc/model_signature.h"
+#include "server/models/model_signature.h"
 
 namespace kernelserve::rpc {
 
@@ -46,7 +46,7 @@ struct RpcOptions {
   // Called on the network's and the engine's threads, so it must not wait.
   std::function<void(const CallRecord&)> on_answer = nullptr;
   std::function<void(const std::string&)> on_warning = nullptr;
-  ModelSignatures models = {};  // Of those that the engine has loaded.
+  models::ModelSignatures models = {};  // Of those that the engine has loaded.
 
   bool socket_is_shared() const { return (socket_mode & 077) != 0; }
 };

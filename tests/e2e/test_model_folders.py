@@ -310,7 +310,7 @@ PROGRAM_DAMAGE = {
         lambda data: b"\n".join(data.split(b"\n")[:5])
     ),
     "not a model's program": rewrite(lambda _: b"[]"),
-    "version 3, but this server reads up to version 2": in_program(
+    "version 3, but this release reads up to version 2": in_program(
         lambda d: d.update(version=3, steps="anything", more=1)
     ),
     "'batch_axis' needs format version 2": in_program(lambda d: d.update(batch_axis=0)),

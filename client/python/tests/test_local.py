@@ -260,7 +260,8 @@ def test_a_loop_stops_fails_and_closes(here):
         (lambda d: d.update(batch_axis=0), "needs format version 2"),
         (lambda d: d.update(version=2, batch_axis=0, unbatched_inputs=["y"]), "no step uses it"),
         (lambda d: d["steps"][0].update(atrs={}), "the field 'atrs'"),
-        (lambda d: d["outputs"][0].update(step=-1), "-1 is not the number of an earlier step"),
+        (lambda d: d["outputs"][0].update(step=-1), "'step' is not a whole number from 0"),
+        (lambda d: d["steps"][0].update(attrs={"z": 1}), "has no attribute 'z'"),
         (lambda d: next(iter(d["weights"].values())).update(crc32=1), "corrupt"),
         (lambda d: d.update(weights_file="../weights"), "same folder"),
         (lambda d: d.update(weights_file="gone"), "gone"),
@@ -271,8 +272,13 @@ def test_a_damaged_model_is_refused(tmp_path, change, message):
     document = json.loads((VERSION_1 / "program.json").read_text())
     change(document)
     (tmp_path / "model/program.json").write_text(json.dumps(document))
-    with pytest.raises(InvalidArgument, match=message):
+    with pytest.raises(InvalidArgument, match=f"the model 'model': '{tmp_path}/model/.*{message}"):
         kernelserve.connect("local", device="cpu", models=tmp_path)
+
+
+def test_a_folder_without_a_model_gets_a_warning(tmp_path):
+    with pytest.warns(UserWarning, match="holds no model"):
+        kernelserve.connect("local", device="cpu", models=tmp_path).close()
 
 
 def test_a_decoder_generates_what_it_does_on_a_server(here, ks):

@@ -40,12 +40,12 @@ std::vector<Model> ModelsOf(const OpDef& op) {
   return models;
 }
 
-Model StoredAsModel(const ModelSignature& signature) {
+Model StoredAsModel(const models::ModelSignature& signature) {
   return {.op = &signature.schema, .stored = &signature};
 }
 
 std::vector<Model> AllModels(const Service& service) {
-  const ModelSignatures& stored = service.options.models;
+  const models::ModelSignatures& stored = service.options.models;
   std::vector<Model> models;
   for (const auto& [name, signature] : stored) models.push_back(StoredAsModel(signature));
   for (const OpDef* op : service.engine.registry().Ops()) {
@@ -231,7 +231,7 @@ void Add(double micros, inference::StatisticDuration* total) {
 
 }  // namespace
 
-Result<Model> FindModel(const Registry& registry, const ModelSignatures& stored,
+Result<Model> FindModel(const Registry& registry, const models::ModelSignatures& stored,
                         std::string_view name, std::string_view version) {
   if (!version.empty() && version != kModelVersion) {
     return NotFound("there is no version ", Quote(version), "; every model has only version 1");

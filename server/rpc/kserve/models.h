@@ -24,12 +24,12 @@ inline constexpr const char* kModelVersion = "1";
 struct Model {
   const OpDef* op = nullptr;
   std::optional<DType> dtype = std::nullopt;
-  const ModelSignature* stored = nullptr;  // Then `op` is its schema.
+  const models::ModelSignature* stored = nullptr;  // Then `op` is its schema.
 
   std::string name() const { return dtype ? StrCat(op->name, "_", *dtype) : op->name; }
 };
 
-Result<Model> FindModel(const Registry& registry, const ModelSignatures& stored,
+Result<Model> FindModel(const Registry& registry, const models::ModelSignatures& stored,
                         std::string_view name, std::string_view version);
 
 struct Datatype {

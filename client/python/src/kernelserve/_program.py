@@ -127,7 +127,7 @@ class Program:
         if (source := self._source) is None:
             raise _errors.NotFound("the program was released")
         if isinstance(source, str):
-            raise _errors.InvalidArgument(f"the model {source!r} is the server's; copy its folder")
+            raise _errors.InvalidArgument(f"the model {source!r} is already saved; copy its folder")
         _model_folder.save(source, path, self.client.ops())
 
     def release(self) -> None:

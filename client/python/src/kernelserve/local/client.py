@@ -19,7 +19,6 @@ from kernelserve._program import Program
 from kernelserve._steps import Result, Step, StepOutput
 from kernelserve._tensor import Resident, ResidentTensor
 from kernelserve.local import extension, layouts
-from kernelserve.local import models as folders
 from kernelserve.local.calls import Opened, Shortcut, Template, settings_of
 from kernelserve.local.device import Device, current_gpu
 from kernelserve.local.program import LocalProgram
@@ -27,6 +26,7 @@ from kernelserve.local.tensor import LocalTensor
 from kernelserve.sharing import cuda
 
 T = TypeVar("T")
+_Path = str | os.PathLike[str]
 
 ADDRESS = "local"
 _MOST_REQUESTS = 4096  # That a client remembers.
@@ -39,7 +39,7 @@ def _remember(memory: dict[Hashable, T], key: Hashable, value: T) -> None:
     memory[key] = value
 
 
-def _paths(given: folders.Folder | Iterable[folders.Folder]) -> list[str]:
+def _paths(given: _Path | Iterable[_Path]) -> list[str]:
     return [
         os.fspath(each) for each in ([given] if isinstance(given, str | os.PathLike) else given)
     ]
@@ -59,8 +59,8 @@ class LocalClient(Client):
         address: str = ADDRESS,
         *,
         device: object = "auto",
-        plugins: folders.Folder | Iterable[folders.Folder] = (),
-        models: folders.Folder | Iterable[folders.Folder] = (),
+        plugins: _Path | Iterable[_Path] = (),
+        models: _Path | Iterable[_Path] = (),
         trust_versions: bool = False,
         untried_kernels: bool = False,
         **ignored: Any,
@@ -85,9 +85,10 @@ class LocalClient(Client):
             name: [output["name"] for output in schema["outputs"] if not output["on_request"]]
             for name, schema in self.ops().items()
         }
-        self._models: dict[str, LocalProgram] = {}
-        for name, folder in folders.find(_paths(models)).items():
-            self._models[name] = LocalProgram(self, folders.read(folder, self))
+        loaded, remarks = extension.load().load_models(home.native, _paths(models))
+        for remark in remarks:
+            warnings.warn(remark, stacklevel=1)
+        self._models = {name: LocalProgram(self, name, loaded[name]) for name in sorted(loaded)}
         _open_clients.add(self)
 
     @property
@@ -253,19 +254,25 @@ class LocalClient(Client):
         if self.closed:
             raise Cancelled("the client is closed, or belongs to the process that forked this one")
 
-    def _device_for(self, values: Sequence[Any]) -> Device:
-        """That of the resident tensors, or else of the first CUDA tensor, or else the home."""
+    def _device_for(self, values: Sequence[Any], holder: Device | None = None) -> Device:
+        """That of the resident tensors, or else of the first CUDA tensor, or else the home.
+
+        `holder` has resident tensors that are not among the values.
+        """
         self._require_open()
         residents = [value._blocking() for value in values if isinstance(value, Resident)]
         for tensor in residents:
             if not (isinstance(tensor, LocalTensor) and tensor.client is self):
                 raise InvalidArgument(f"{tensor!r} belongs to another client")
-        if len(holders := {getattr(tensor, "_device") for tensor in residents}) > 1:  # noqa: B009
+        holders: set[Device] = {getattr(tensor, "_device") for tensor in residents}  # noqa: B009
+        if holder:
+            holders.add(holder)
+        if len(holders) > 1:
             names = " and ".join(sorted(device.id for device in holders))
             raise InvalidArgument(f"the request's tensors are on different devices: {names}")
-        home: Device = holders.pop() if holders else next(iter(self._devices.values()))
+        home: Device = next(iter(holders or self._devices.values()))
         where = _arrays.torch_device(values)
-        if residents or not (self._follows_tensors and cuda.is_gpu(where)):
+        if holders or not (self._follows_tensors and cuda.is_gpu(where)):
             return home
         if home.id == "cpu":
             warnings.warn(

@@ -4,7 +4,7 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import closing
 from typing import Any
 
-from kernelserve import _grad, _wire
+from kernelserve import _dtypes, _grad, _wire
 from kernelserve._definition import Definition
 from kernelserve._errors import InvalidArgument, NotFound
 from kernelserve._program import Program
@@ -21,15 +21,23 @@ _OP = "program"
 class LocalProgram(Program):
     """One with no resident tensor is stored on each device that a call needs it on."""
 
-    def __init__(self, client: Any, definition: Definition) -> None:
-        self.client, self._source, self._dtypes = client, definition, definition.dtypes
-        self._positions, self.batch_axis = definition.positions, definition.batch_axis
-        residents = (tensor for tensor, _ in definition.residents)
-        self._anchors = [tensor for tensor in residents if not isinstance(tensor, ReplicatedTensor)]
-        self._home = client._device_for(self._anchors) if self._anchors else None
+    def __init__(self, client: Any, source: Definition | str, loaded: Any = None) -> None:
+        """For a model, `source` is its name, and `loaded` its steps on the client's home device."""
+        self.client, self._source = client, source
         self._stored: dict[Device, tuple[Any, list[LocalTensor]]] = {}
-        definition.name_usual_outputs(client._usual_outputs)
-        native = self._on(self._home or client._device_for([]))
+        self._home: Device | None
+        if isinstance(source, str):
+            self._home = client._device_for([])
+            self._stored[self._home] = loaded, []
+            self._dtypes = {name: _dtypes.BY_NUMBER[each] for name, each in loaded.dtypes.items()}
+            self._positions = {}
+        else:
+            own = [each for each, _ in source.residents if not isinstance(each, ReplicatedTensor)]
+            self._home = client._device_for(own) if own else None
+            self._dtypes, self._positions = source.dtypes, source.positions
+            source.name_usual_outputs(client._usual_outputs)
+        native = self._on(client._device_for([], self._home))
+        self.batch_axis = native.batch_axis
         self.inputs = tuple(native.inputs)
         self.outputs = tuple(name for name, *_ in native.outputs)
         self._numbers = {name: number for number, name in enumerate(self.outputs)}
@@ -66,7 +74,7 @@ class LocalProgram(Program):
         return other
 
     def release(self) -> None:
-        self._source, self._anchors, self._home = None, [], None
+        self._source, self._home = None, None
         self._stored.clear()
 
     def _rounds(
@@ -81,8 +89,7 @@ class LocalProgram(Program):
                 self.client._require_open()
 
     def _prepare(self, step: Step) -> tuple[Device, Any, dict[str, Any], list[Asked]]:
-        self.client._require_open()
-        device = self.client._device_for([*self._anchors[:1], *step.inputs.values()])
+        device = self.client._device_for([*step.inputs.values()], self._home)
         bound = {name: (value, f"{_OP}: input {name!r}") for name, value in step.inputs.items()}
         targets = targets_of(step.out)
         if targets and step.keep:
@@ -105,9 +112,9 @@ class LocalProgram(Program):
         return result_of(outputs, outcome, sources, device.id, self._positions, is_program=True)
 
     def _on(self, device: Device) -> Any:
-        if not isinstance(definition := self._source, Definition):
+        if (definition := self._source) is None:
             raise NotFound("the program was released")
-        if device not in self._stored:
+        if device not in self._stored and isinstance(definition, Definition):
             constants: dict[int, LocalTensor] = {}
 
             def put(tensor: ResidentTensor) -> Any:

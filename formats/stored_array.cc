@@ -1,4 +1,4 @@
-#include "cli/files/stored_array.h"
+#include "formats/stored_array.h"
 
 #include <algorithm>
 #include <array>
@@ -8,7 +8,9 @@
 #include <utility>
 #include <vector>
 
-namespace kernelserve::cli {
+#include "kernels/core/host_memory.h"
+
+namespace kernelserve::formats {
 namespace {
 
 static_assert(std::endian::native == std::endian::little);
@@ -49,10 +51,10 @@ class ElementWalk {
 
 // False when an integer does not fit.
 template <typename From, typename To = From>
-bool Convert(const StoredArray& array, Tensor& tensor) {
+bool Convert(const StoredArray& array, void* tensor) {
   const char* stored = array.data.view().data();
-  auto* out = static_cast<To*>(tensor.data());
-  const int64_t count = tensor.spec().elements();
+  auto* out = static_cast<To*>(tensor);
+  const int64_t count = Product(array.shape);
   ElementWalk walk(array);
   for (int64_t i = 0; i < count; ++i) {
     std::array<char, sizeof(From)> bytes{};
@@ -71,7 +73,7 @@ struct Converter {
   std::string_view name;
   DType dtype;
   int size;
-  bool (*convert)(const StoredArray&, Tensor&);
+  bool (*convert)(const StoredArray&, void*);
 };
 
 // In Foreign's order, from kF64.
@@ -112,8 +114,8 @@ Result<StoredType> ParseStoredType(std::string_view name) {
   return StoredType{dtype};
 }
 
-Result<Tensor> ToTensor(const StoredArray& array, Notes& notes) {
-  TensorSpec spec{array.type.dtype, array.shape};
+Result<Bytes> TensorBytes(const StoredArray& array) {
+  const TensorSpec spec = array.spec();
   KS_RETURN_IF_ERROR(spec.Validate());
   const Converter converter = ConverterOf(array.type);
   const int64_t needed = spec.elements() * converter.size;
@@ -123,14 +125,12 @@ Result<Tensor> ToTensor(const StoredArray& array, Notes& notes) {
         " bytes, but there are ", array.data.size,
         std::cmp_greater(needed, array.data.size) ? ": truncated, or the header is wrong" : "");
   }
-  if (IsAlreadyTensor(array)) return Tensor::Share(std::move(spec), array.data.memory);
+  if (IsAlreadyTensor(array)) return array.data;
 
-  KS_ASSIGN_OR_RETURN(Tensor tensor, Tensor::Allocate(std::move(spec)));
-  if (!converter.convert(array, tensor)) {
-    return InvalidArgument("a ", converter.name, " value does not fit ", converter.dtype);
-  }
-  if (array.type.foreign == Foreign::kF64) notes.insert("float64 inputs are computed as f32");
-  return tensor;
+  Bytes copy = {AllocateHostMemory(spec.bytes()), static_cast<size_t>(spec.bytes())};
+  if (!copy.memory) return ResourceExhausted("this process has no memory for a copy of ", spec);
+  if (converter.convert(array, copy.memory.get())) return copy;
+  return InvalidArgument("a ", converter.name, " value does not fit ", converter.dtype);
 }
 
-}  // namespace kernelserve::cli
+}  // namespace kernelserve::formats

@@ -1,4 +1,4 @@
-#include "cli/program_file.h"
+#include "server/models/program_file.h"
 
 #include <algorithm>
 #include <map>
@@ -8,7 +8,7 @@
 
 #include "kernels/core/names.h"
 
-namespace kernelserve::cli {
+namespace kernelserve::models {
 namespace {
 
 using nlohmann::json;
@@ -122,7 +122,7 @@ class ProgramReader {
     const int64_t version = fields.Count("version");
     KS_RETURN_IF_ERROR(fields.error());
     if (version < 1 || version > kNewestModelVersion) {
-      return InvalidArgument("it has format version ", version, ", but this server reads up to ",
+      return InvalidArgument("it has format version ", version, ", but this release reads up to ",
                              "version ", kNewestModelVersion,
                              version < 1 ? ", from 1" : "; it needs a newer kernelserve");
     }
@@ -255,4 +255,4 @@ Result<ProgramFile> ParseProgramFile(std::string_view text) {
   return ProgramReader().Read(document);
 }
 
-}  // namespace kernelserve::cli
+}  // namespace kernelserve::models

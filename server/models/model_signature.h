@@ -7,7 +7,7 @@
 
 #include "kernels/core/op.h"
 
-namespace kernelserve::rpc {
+namespace kernelserve::models {
 
 struct ModelSignature {
   // The model as if it were an operator: its name, and the names of its inputs and outputs.
@@ -19,4 +19,4 @@ struct ModelSignature {
 
 using ModelSignatures = std::map<std::string, ModelSignature, std::less<>>;
 
-}  // namespace kernelserve::rpc
+}  // namespace kernelserve::models

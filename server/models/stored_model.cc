@@ -1,13 +1,12 @@
-#include "server/stored_model.h"
+#include "server/models/stored_model.h"
 
 #include <algorithm>
 #include <utility>
 
 #include "kernels/core/attr_coercion.h"
 #include "server/engine/preload.h"
-#include "server/log.h"
 
-namespace kernelserve {
+namespace kernelserve::models {
 namespace {
 
 constexpr int64_t kAnySize = -1;
@@ -67,8 +66,8 @@ Result<std::vector<TensorSpec>> TryOutputs(engine::Engine& engine, const std::st
   return outputs;
 }
 
-Result<rpc::ModelSignature> LoadProgram(engine::Engine& engine, const std::string& name,
-                                        engine::ProgramRequest program) {
+Result<ModelSignature> LoadProgram(engine::Engine& engine, const std::string& name,
+                                   engine::ProgramRequest program, Remark note) {
   const DType main = MainDType(program);
   const NamedSpecs declared = program.declared;
   NamedSpecs guesses;
@@ -82,7 +81,7 @@ Result<rpc::ModelSignature> LoadProgram(engine::Engine& engine, const std::strin
   KS_ASSIGN_OR_RETURN(const engine::ProgramInfo info,
                       engine::PreloadModel(engine, name, std::move(program)));
 
-  rpc::ModelSignature signature = {{.name = name}};
+  ModelSignature signature = {{.name = name}};
   for (const engine::ProgramInfo::Input& input : info.inputs) {
     signature.schema.inputs.push_back({.name = input.name, .in_place = input.in_place});
     signature.inputs.push_back(input.declared.value_or(guesses.at(input.name)));
@@ -101,21 +100,21 @@ Result<rpc::ModelSignature> LoadProgram(engine::Engine& engine, const std::strin
     return outputs.status().WithContext("its steps do not take the inputs that it declares");
   } else {
     // The free axes may have to differ, so the model may well be sound.
-    Log(LogLevel::kInfo, "note",
-        StrCat("note: the outputs of the model ", Quote(name),
-               " are not described, since it fails ",
-               "when all free axes of its inputs have one size: ", outputs.status().message()));
+    note(StrCat("the outputs of the model ", Quote(name), " are not described, since it fails ",
+                "when all free axes of its inputs have one size: ", outputs.status().message()));
   }
   return signature;
 }
 
 }  // namespace
 
-Result<rpc::ModelSignature> LoadModel(engine::Engine& engine, const StoredModel& model) {
-  KS_ASSIGN_OR_RETURN(engine::ProgramRequest program, model.read());
-  Result<rpc::ModelSignature> signature = LoadProgram(engine, model.name, std::move(program));
+Result<ModelSignature> LoadModel(engine::Engine& engine, const ModelFolder& model, Remark note) {
+  const std::string failure = "cannot load the model " + Quote(model.name);
+  Result<engine::ProgramRequest> program = ReadModel(model);
+  if (!program.ok()) return program.status().WithContext(failure);
+  Result<ModelSignature> signature = LoadProgram(engine, model.name, *std::move(program), note);
   if (signature.ok()) return signature;
-  return signature.status().WithContext(Quote(model.path));
+  return signature.status().WithContext(Quote(model.program_file())).WithContext(failure);
 }
 
-}  // namespace kernelserve
+}  // namespace kernelserve::models

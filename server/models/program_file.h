@@ -10,7 +10,7 @@
 
 #include "server/engine/plan/request.h"
 
-namespace kernelserve::cli {
+namespace kernelserve::models {
 
 struct ProgramFile {
   struct Weight {
@@ -27,4 +27,4 @@ struct ProgramFile {
 
 Result<ProgramFile> ParseProgramFile(std::string_view text);
 
-}  // namespace kernelserve::cli
+}  // namespace kernelserve::models

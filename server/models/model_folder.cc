@@ -1,4 +1,4 @@
-#include "cli/model_folder.h"
+#include "server/models/model_folder.h"
 
 #include <zlib.h>
 
@@ -6,11 +6,10 @@
 #include <filesystem>
 #include <tuple>
 
-#include "cli/files/tensor_file.h"
-#include "cli/program_file.h"
-#include "server/log.h"
+#include "formats/safetensors.h"
+#include "server/models/program_file.h"
 
-namespace kernelserve::cli {
+namespace kernelserve::models {
 namespace {
 
 using std::filesystem::path;
@@ -49,27 +48,28 @@ bool IsModel(const path& folder, const std::vector<path>& entries) {
          HasEntry(folder / kProgramFile);
 }
 
-Result<engine::HostBytes> ReadWeight(const Readers& readers, const ProgramFile::Weight& weight) {
-  const auto reader = readers.find(weight.name);
-  if (reader == readers.end()) return InvalidArgument("it is missing");
-  Notes notes;
-  KS_ASSIGN_OR_RETURN(const Tensor tensor, reader->second.read(notes));
-  if (tensor.spec() != weight.spec) {
-    return InvalidArgument("it is ", tensor.spec(), ", but ", kProgramFile, " says ", weight.spec);
+Result<engine::HostBytes> ReadWeight(const formats::StoredArrays& arrays,
+                                     const ProgramFile::Weight& weight) {
+  const auto found = arrays.find(weight.name);
+  if (found == arrays.end()) return InvalidArgument("it is missing");
+  KS_ASSIGN_OR_RETURN(const formats::StoredArray array, found->second);
+  KS_ASSIGN_OR_RETURN(const formats::Bytes bytes, formats::TensorBytes(array));
+  if (array.spec() != weight.spec) {
+    return InvalidArgument("it is ", array.spec(), ", but ", kProgramFile, " says ", weight.spec);
   }
-  if (weight.crc32 &&
-      *weight.crc32 != crc32_z(0, static_cast<const Bytef*>(tensor.data()), tensor.bytes())) {
+  const void* const data = bytes.memory.get();
+  if (weight.crc32 && *weight.crc32 != crc32_z(0, static_cast<const Bytef*>(data), bytes.size)) {
     return InvalidArgument("its bytes are corrupt: they do not have the crc32 that ", kProgramFile,
                            " gives");
   }
-  return engine::HostBytes{{{static_cast<const std::byte*>(tensor.data()), tensor.bytes()}},
-                           tensor.memory()};
+  return engine::HostBytes{{{static_cast<const std::byte*>(data), bytes.size}}, bytes.memory};
 }
 
 Status ReadWeights(const path& weights_file, ProgramFile& file) {
-  KS_ASSIGN_OR_RETURN(const Readers readers, OpenAnyFormat(weights_file));
+  KS_ASSIGN_OR_RETURN(const formats::Bytes mapped, formats::MapFile(weights_file));
+  KS_ASSIGN_OR_RETURN(const formats::StoredArrays arrays, formats::ParseSafetensors(mapped));
   for (const ProgramFile::Weight& weight : file.weights) {
-    Result<engine::HostBytes> payload = ReadWeight(readers, weight);
+    Result<engine::HostBytes> payload = ReadWeight(arrays, weight);
     if (!payload.ok()) return payload.status().WithContext("tensor " + Quote(weight.name));
     file.program.payloads.push_back(*std::move(payload));
   }
@@ -78,7 +78,7 @@ Status ReadWeights(const path& weights_file, ProgramFile& file) {
 
 Result<ProgramFile> ReadProgramFile(const path& folder) {
   const path file = folder / kProgramFile;
-  const Result<Bytes> text = MapFile(file);
+  const Result<formats::Bytes> text = formats::MapFile(file);
   Result<ProgramFile> parsed = text.ok() ? ParseProgramFile(text->view()) : text.status();
   if (parsed.ok()) return parsed;
   return parsed.status().WithContext(Quote(file.native()));
@@ -94,25 +94,7 @@ Status CheckModelName(const std::string& name) {
   }
 }
 
-Result<engine::ProgramRequest> ReadModel(const std::string& name, const path& folder) {
-  KS_RETURN_IF_ERROR(CheckModelName(name));
-  KS_ASSIGN_OR_RETURN(ProgramFile file, ReadProgramFile(folder));
-  while (!file.weights.empty()) {
-    const path weights_file = folder / file.weights_file;
-    const Status status = ReadWeights(weights_file, file);
-    if (status.ok()) break;
-    // A save may have replaced the program, and removed the old weights, since the program was
-    // read.
-    KS_ASSIGN_OR_RETURN(ProgramFile newer, ReadProgramFile(folder));
-    if (newer.weights_file == file.weights_file) {
-      return status.WithContext(Quote(weights_file.native()));
-    }
-    file = std::move(newer);
-  }
-  return std::move(file.program);
-}
-
-Result<std::vector<path>> ModelFoldersOf(const path& root) {
+Result<std::vector<path>> ModelFoldersOf(const path& root, Remark warn) {
   KS_ASSIGN_OR_RETURN(const std::vector<path> entries, VisibleEntries(root));
   if (IsModel(root, entries)) return std::vector{root};
   std::vector<path> folders;
@@ -126,13 +108,10 @@ Result<std::vector<path>> ModelFoldersOf(const path& root) {
       folders.push_back(entry);
       continue;
     }
-    Log(LogLevel::kWarning, "no_model",
-        files.ok() ? StrCat(Quote(entry.native()), " is not served: it has no ", kProgramFile)
-                   : files.status().message());
+    warn(files.ok() ? StrCat(Quote(entry.native()), " is not served: it has no ", kProgramFile)
+                    : files.status().message());
   }
-  if (folders.empty()) {
-    Log(LogLevel::kWarning, "no_model", StrCat(Quote(root.native()), " holds no model"));
-  }
+  if (folders.empty()) warn(StrCat(Quote(root.native()), " holds no model"));
   return folders;
 }
 
@@ -147,17 +126,18 @@ std::string ModelNameOf(const path& folder) {
 
 }  // namespace
 
-Result<std::vector<StoredModel>> FindModels(const std::vector<std::string>& arguments) {
-  std::vector<StoredModel> models;
-  for (const std::string& argument : arguments) {
-    KS_ASSIGN_OR_RETURN(const std::vector<path> folders, ModelFoldersOf(argument));
+std::string ModelFolder::program_file() const { return path / kProgramFile; }
+
+Result<std::vector<ModelFolder>> FindModels(std::span<const std::string> roots, Remark warn) {
+  std::vector<ModelFolder> models;
+  for (const std::string& root : roots) {
+    KS_ASSIGN_OR_RETURN(const std::vector<path> folders, ModelFoldersOf(root, warn));
     for (const path& folder : folders) {
-      const std::string name = ModelNameOf(folder);
-      StoredModel model = {name, folder / kProgramFile, [=] { return ReadModel(name, folder); }};
-      const auto other = std::ranges::find(models, model.name, &StoredModel::name);
+      ModelFolder model = {ModelNameOf(folder), folder};
+      const auto other = std::ranges::find(models, model.name, &ModelFolder::name);
       if (other != models.end()) {
-        return InvalidArgument("two models are named ", Quote(model.name), ": ", Quote(other->path),
-                               " and ", Quote(model.path));
+        return InvalidArgument("two models are named ", Quote(model.name), ": ",
+                               Quote(other->program_file()), " and ", Quote(model.program_file()));
       }
       models.push_back(std::move(model));
     }
@@ -165,4 +145,22 @@ Result<std::vector<StoredModel>> FindModels(const std::vector<std::string>& argu
   return models;
 }
 
-}  // namespace kernelserve::cli
+Result<engine::ProgramRequest> ReadModel(const ModelFolder& model) {
+  KS_RETURN_IF_ERROR(CheckModelName(model.name));
+  KS_ASSIGN_OR_RETURN(ProgramFile file, ReadProgramFile(model.path));
+  while (!file.weights.empty()) {
+    const path weights_file = model.path / file.weights_file;
+    const Status status = ReadWeights(weights_file, file);
+    if (status.ok()) break;
+    // A save may have replaced the program, and removed the old weights, since the program was
+    // read.
+    KS_ASSIGN_OR_RETURN(ProgramFile newer, ReadProgramFile(model.path));
+    if (newer.weights_file == file.weights_file) {
+      return status.WithContext(Quote(weights_file.native()));
+    }
+    file = std::move(newer);
+  }
+  return std::move(file.program);
+}
+
+}  // namespace kernelserve::models
