@@ -62,6 +62,12 @@ auto OnAnotherThread(const Work& work) {
   return std::async(std::launch::async, work).get();
 }
 
+// For work that plans, since a kernel's planner may select its GPU to ask the driver about it.
+template <typename Work>
+auto KeepingCurrentDevice(const Backend& backend, const Work& work) {
+  return backend.is_cpu() ? work() : OnAnotherThread(work);
+}
+
 }  // namespace
 
 Result<std::shared_ptr<Backend>> Backend::Open(const BackendOptions& options) {
@@ -108,8 +114,16 @@ engine::Caller Backend::CallerNow() const {
 }
 
 Result<engine::RunResult> Backend::Run(engine::RunRequest request) {
-  return engine::Await<engine::RunResult>(
-      [&](auto done) { return engine_->Run(CallerNow(), std::move(request), std::move(done)); });
+  return engine::Await<engine::RunResult>([&](auto done) {
+    return KeepingCurrentDevice(
+        *this, [&] { return engine_->Run(CallerNow(), std::move(request), std::move(done)); });
+  });
+}
+
+Result<std::shared_ptr<engine::Loop>> Backend::PlanLoop(engine::RunRequest request,
+                                                        const engine::LoopOptions& options) {
+  return KeepingCurrentDevice(
+      *this, [&] { return engine_->PlanLoop(caller_, std::move(request), options); });
 }
 
 Result<engine::TensorInfo> Backend::Zeros(const TensorSpec& spec) {

@@ -49,6 +49,8 @@ class Backend {
   Stream& StreamFor(void* native);
 
   Result<engine::RunResult> Run(engine::RunRequest request);
+  Result<std::shared_ptr<engine::Loop>> PlanLoop(engine::RunRequest request,
+                                                 const engine::LoopOptions& options);
   Result<engine::TensorInfo> Zeros(const TensorSpec& spec);
   Result<engine::ProgramInfo> Store(engine::ProgramRequest request);
 

@@ -180,9 +180,8 @@ class PythonLoop {
              std::map<std::string, std::string> carry, std::string stop)
       : steps_(steps),
         rounds_(steps.backend->engine(),
-                Require(steps.backend->engine().PlanLoop(
-                    steps.backend->caller(), ToCall(steps, inputs, outputs),
-                    {rounds, std::move(carry), std::move(stop)}))) {}
+                Require(steps.backend->PlanLoop(ToCall(steps, inputs, outputs),
+                                                {rounds, std::move(carry), std::move(stop)}))) {}
   PythonLoop(const PythonLoop&) = delete;
   PythonLoop& operator=(const PythonLoop&) = delete;
   ~PythonLoop() {

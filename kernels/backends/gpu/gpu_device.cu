@@ -10,19 +10,10 @@
 namespace kernelserve::gpu {
 namespace {
 
-// Pools free idle blocks on a thread of their own, at any time. That would spoil a graph that the
-// host program is capturing in the global mode, as PyTorch does, unless this thread opts out.
+// Pools free idle blocks on a thread of their own, at any time.
 template <typename Free>
 void FreeOn(int index, const Free& free) {
-  if (!SelectDevice(index).ok()) return;
-#ifdef KS_EMULATOR
-  (void)free();
-#else
-  KS_GPU(StreamCaptureMode) mode = KS_GPU(StreamCaptureModeRelaxed);
-  Ignore(KS_GPU(ThreadExchangeStreamCaptureMode)(&mode));
-  (void)free();
-  Ignore(KS_GPU(ThreadExchangeStreamCaptureMode)(&mode));
-#endif
+  if (SelectDevice(index).ok()) Ignore(BesideCaptures(free));
 }
 
 class GpuDevice final : public StreamBorrower {

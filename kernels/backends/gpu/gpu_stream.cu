@@ -98,8 +98,11 @@ class GpuEvent final : public Event {
 
   Result<bool> Done() override {
     KS_RETURN_IF_ERROR(SelectDevice(device_));
-    const Error error = KS_GPU(EventQuery)(event_);
-    if (error == KS_GPU(ErrorNotReady)) return false;
+    const Error error = BesideCaptures([&] { return KS_GPU(EventQuery)(event_); });
+    if (error == KS_GPU(ErrorNotReady)) {
+      Ignore(error);  // PyTorch shares HIP's runtime, and would take it for its own launch's.
+      return false;
+    }
     KS_RETURN_IF_ERROR(Check(error, "the device failed"));
     return true;
   }
