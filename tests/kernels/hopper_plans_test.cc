@@ -67,6 +67,26 @@ class HopperPlans : public testing::Test {
   DeviceInfo h100_ = H100();
 };
 
+TEST_F(HopperPlans, AttentionFollowsTheStridesThatItsLoadsCan) {
+  const auto follows = [&](const std::string& kernel, int64_t dim, std::map<int, Shape> strides) {
+    const TensorSpec keys = {kBF16, {2, 16, 2, dim}};
+    Problem problem =
+        *Make("attention", {{"q", {kBF16, {2, 1, 4, dim}}}, {"k", keys}, {"v", keys}}, {});
+    problem.strides = std::move(strides);
+    return Registry::Global().Select(problem, h100(), kernel)->plan.follows_strides;
+  };
+  const auto fused = [](int64_t dim) { return Shape{16 * 8 * dim, 8 * dim, dim, 1}; };
+  for (const std::string kernel : {"sm90", "sm90_decode", "sm90_token"}) {
+    EXPECT_TRUE(follows(kernel, 64, {{0, fused(64)}, {1, fused(64)}, {2, fused(64)}})) << kernel;
+    EXPECT_FALSE(follows(kernel, 64, {{0, fused(72)}})) << kernel;
+    // The other two find a value by its key's row.
+    EXPECT_EQ(follows(kernel, 64, {{2, fused(64)}}), kernel == "sm90") << kernel;
+  }
+  EXPECT_FALSE(follows("sm90", 64, {{0, {9 * 64, 0, 2 * 64, 1}}}));  // Four and a half heads.
+  EXPECT_FALSE(follows("sm90", 60, {{0, fused(60)}}));
+  EXPECT_FALSE(follows("sm90_decode_unaligned", 60, {{0, fused(60)}}));
+}
+
 NamedSpecs TriMulInputs(int64_t n, int64_t d, int64_t h) {
   NamedSpecs inputs = {{"x", {kBF16, {1, n, n, d}}},
                        {"norm.weight", {kBF16, {d}}},

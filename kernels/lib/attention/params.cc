@@ -32,6 +32,18 @@ Axes AxesOf(const Problem& problem, int input) {
   return {spec.dim(0), spec.dim(1), spec.dim(2), false, false};
 }
 
+// An axis of size 1 keeps its dense stride, since a view's may be anything there.
+Strides StridesOf(const Problem& problem, int input, const Axes& axes, int64_t dim) {
+  Strides strides = axes.StridesFor(dim);
+  const auto view = problem.strides.find(input);
+  if (view == problem.strides.end()) return strides;
+  const std::span given = std::span(view->second).last(3);
+  if (axes.outer > 1) strides.outer = view->second[0];
+  if (axes.tokens > 1) strides.token = given[axes.heads_first ? 1 : 0];
+  if (axes.heads > 1) strides.head = given[axes.heads_first ? 0 : 1];
+  return strides;
+}
+
 IndexArray IndexArrayOf(const Problem& problem, int input) {
   if (!problem.has_input(input)) return {};
   return {.present = true, .wide = problem.input(input).dtype == DType::kI64};
@@ -59,10 +71,10 @@ void SetSizes(const Problem& problem, Params& p) {
         std::min(p.max_pages, kMaxElements / std::max<int64_t>(k.tokens, 1));
     p.max_keys = p.pages == 0 ? 0 : useful_pages * k.tokens;
   }
-  p.q_strides = q.StridesFor(p.head_dim);
+  p.q_strides = StridesOf(problem, kQ, q, p.head_dim);
   p.out_strides = q.StridesFor(p.value_dim);
-  p.k_strides = k.StridesFor(p.head_dim);
-  p.v_strides = latent ? p.k_strides : k.StridesFor(p.value_dim);
+  p.k_strides = StridesOf(problem, kK, k, p.head_dim);
+  p.v_strides = latent ? p.k_strides : StridesOf(problem, kV, k, p.value_dim);
   p.lse_strides = {.outer = q.packed ? 0 : q.heads * q.tokens, .token = 1, .head = q.tokens};
 }
 

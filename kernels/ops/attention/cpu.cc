@@ -306,6 +306,7 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device, const Pla
       .launch = OnCpuStream([p, bias = BiasOf(problem, p)](const LaunchArgs& args) {
         Run(Bind(p, args), Bind(bias, args), args.workspace_at<float>(0));
       }),
+      .follows_strides = ViewsAreWholeRows(problem),
   };
 }
 

@@ -312,6 +312,7 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
             KS_RETURN_IF_ERROR(LaunchCheckAndPad(bound, ForwardResults(bound), args.stream));
             return gpu::Launch(kernel, grid, args.stream, bound, Bind(bias, args));
           },
+      .follows_strides = ViewsAreWholeRows(problem),
   };
 }
 

@@ -20,13 +20,16 @@ Result<Plan> PlanWidth(const Problem& problem, const Params& p, const DeviceInfo
     const gpu::Grid grid = {tiles * p.kv_heads, Shape::kThreads,
                             sizeof(typename MmaBlock<T, Shape>::SharedStorage)};
     const auto kernel = AttendMmaKernel<T, Shape>;
-    return Plan{.config = StrCat(Shape::kRows, "x", Shape::kKeys, "x", Shape::kWidth),
-                .estimated_seconds = EstimateMmaTime<Shape>(problem, p, device, grid.blocks),
-                .launch = [=](const LaunchArgs& args) {
-                  const Params bound = Bind(p, args);
-                  KS_RETURN_IF_ERROR(LaunchCheckAndPad(bound, ForwardResults(bound), args.stream));
-                  return gpu::Launch(kernel, grid, args.stream, bound, tiles);
-                }};
+    return Plan{
+        .config = StrCat(Shape::kRows, "x", Shape::kKeys, "x", Shape::kWidth),
+        .estimated_seconds = EstimateMmaTime<Shape>(problem, p, device, grid.blocks),
+        .launch =
+            [=](const LaunchArgs& args) {
+              const Params bound = Bind(p, args);
+              KS_RETURN_IF_ERROR(LaunchCheckAndPad(bound, ForwardResults(bound), args.stream));
+              return gpu::Launch(kernel, grid, args.stream, bound, tiles);
+            },
+        .follows_strides = ViewsAreWholeRows(problem)};
   });
 }
 

@@ -1,5 +1,7 @@
 #include "kernels/ops/attention/op.h"
 
+#include <algorithm>
+
 #include "kernels/core/registry.h"
 #include "kernels/core/rows.h"
 #include "kernels/core/shape_checks.h"
@@ -78,7 +80,37 @@ const bool kRows = RegisterRowRule(
                   "sequences that are not packed",
                   UseOfRows});
 
+bool IsWholeRows(const TensorSpec& spec, const Shape& strides) {
+  constexpr int64_t kMostElements = int64_t{1} << 31;  // Kernels count rows in 32 bits.
+  const int64_t row = spec.dim(-1);
+  if (spec.elements() == 0 || (row > 1 && strides.back() != 1)) return false;
+  int64_t span = row;
+  for (int axis = 0; axis + 1 < spec.rank(); ++axis) {
+    const int64_t steps = spec.dim(axis) - 1;
+    if (steps == 0) continue;
+    const int64_t stride = strides[axis];
+    if (stride == 0 || stride % row != 0 || stride > kMostElements / steps) return false;
+    span += stride * steps;
+  }
+  return span < kMostElements;
+}
+
 }  // namespace
+
+bool ViewsAreWholeRows(const Problem& problem) {
+  return std::ranges::all_of(problem.strides, [&](const auto& view) {
+    return view.first <= kV && IsWholeRows(problem.input(view.first), view.second);
+  });
+}
+
+bool ViewsShareRows(const Problem& problem) {
+  if (!ViewsAreWholeRows(problem)) return false;
+  const Params p = ParamsOf(problem);
+  const auto is_shared = [&](int64_t Strides::* axis) {
+    return p.k_strides.*axis * p.value_dim == p.v_strides.*axis * p.head_dim;
+  };
+  return is_shared(&Strides::outer) && is_shared(&Strides::token) && is_shared(&Strides::head);
+}
 
 Status DeclineOptions(const Problem& problem) {
   if (problem.has_input(kBias)) return Decline("it takes no bias");

@@ -26,4 +26,11 @@ inline Bias Bind(Bias bias, const LaunchArgs& args) {
 Status DeclineOptions(const Problem& problem);
 Status DeclineOptionsButBias(const Problem& problem);
 
+// Plan::follows_strides, for a kernel that finds q, k and v only by the strides in Params. No other
+// input is a view, and those three lie as parts of larger dense tensors with their head sizes do.
+// So their rows are as well aligned as a dense tensor's.
+bool ViewsAreWholeRows(const Problem& problem);
+// The same, for a kernel that also finds a key's row of v by the number of its row of k.
+bool ViewsShareRows(const Problem& problem);
+
 }  // namespace kernelserve::attention

@@ -42,7 +42,8 @@ Result<Plan> PlanWithSinks(const Problem& problem, const DeviceInfo& device,
         pass.lse = static_cast<const float*>(with_lse.outputs[kLse]);
         pass.sinks = args.inputs[kSinks];
         return scale(pass, args);
-      }};
+      },
+      .follows_strides = inner.plan.follows_strides};
 }
 
 }  // namespace kernelserve::attention

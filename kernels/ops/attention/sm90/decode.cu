@@ -58,7 +58,9 @@ Result<Plan> PlanDecode(const Problem& problem, const DeviceInfo& device,
                           .threads = kThreads,
                           .shared_bytes = config.shared_bytes,
                           .pdl = true};
-  return PlanSplits(problem, device, kTileRows, grid, config.attend, config.combine);
+  Plan plan = PlanSplits(problem, device, kTileRows, grid, config.attend, config.combine);
+  plan.follows_strides = kAligned && ViewsShareRows(problem);
+  return plan;
 }
 
 // This kernel goes ahead of the prefill kernel while a sequence's rows fit one tile. With more rows

@@ -17,6 +17,16 @@ Status CheckSupported(const Problem& problem, const Params& p, bool copies_pages
   return {};
 }
 
+// The copies for other head sizes read dense tensors, and a TokenMap counts a sequence in heads.
+bool FollowsStrides(const Problem& problem, const Params& p) {
+  const auto has_map = [&](int input, const Strides& strides) {
+    return problem.input(input).dim(0) == 1 || strides.outer % strides.head == 0;
+  };
+  return p.head_dim % kAlignedChannels == 0 && p.value_dim % kAlignedChannels == 0 &&
+         ViewsAreWholeRows(problem) && has_map(kQ, p.q_strides) && has_map(kK, p.k_strides) &&
+         has_map(kV, p.v_strides);
+}
+
 template <bool kCopiesPages>
 Result<Plan> PlanPrefill(const Problem& problem, const DeviceInfo& device,
                          const PlanOptions& options) {
@@ -34,7 +44,8 @@ Result<Plan> PlanPrefill(const Problem& problem, const DeviceInfo& device,
               .workspace_bytes = workspace_bytes,
               .estimated_seconds =
                   launcher.EstimateTime(problem, device) + EstimateSeconds(copying, device, 1),
-              .launch = launcher};
+              .launch = launcher,
+              .follows_strides = FollowsStrides(problem, p)};
 }
 
 const bool kRegistered = gpu::RegisterSm90Kernel(

@@ -71,9 +71,11 @@ Result<Plan> PlanToken(const Problem& problem, const DeviceInfo& device,
   const auto kernel = gpu::Dispatch16Bit(
       p.dtype, [&]<typename T>() { return narrow ? AttendToToken<T, 64> : AttendToToken<T, 128>; });
   return Plan{.estimated_seconds = EstimateSeconds(WorstCaseCost(problem), device, 1),
-              .launch = [=](const LaunchArgs& args) {
-                return gpu::Launch(kernel, grid, args.stream, Bind(p, args), work);
-              }};
+              .launch =
+                  [=](const LaunchArgs& args) {
+                    return gpu::Launch(kernel, grid, args.stream, Bind(p, args), work);
+                  },
+              .follows_strides = ViewsShareRows(problem)};
 }
 
 // The split of the keys does not depend on their lengths, so one long sequence can leave most of
