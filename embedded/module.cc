@@ -88,6 +88,7 @@ nb::dict DescribeUsage(Backend& backend) {
   usage["device_bytes"] = memory.device_bytes;
   usage["resident_bytes"] = memory.resident_bytes;
   usage["graph_bytes"] = memory.graphs.bytes;
+  usage["packings_made"] = backend.launcher().packings_made();
   return usage;
 }
 

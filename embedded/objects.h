@@ -91,6 +91,7 @@ struct Listing {
 struct CachedPlan {
   std::shared_ptr<const engine::ProgramPlan> plan;
   bool runs_without_host = false;
+  std::vector<int> copied_inputs;  // The views that its kernels cannot read where they lie.
   std::vector<nb::object> output_shapes;
   nb::object listing;
 };

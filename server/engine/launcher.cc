@@ -110,6 +110,7 @@ Status Launcher::Launch(const std::shared_ptr<const ProgramPlan>& plan, const Bi
     TensorOf(plan->values[value], bindings)->MarkChanged();
   }
   for (StepPacking& packing : packings) {
+    if (!packing.is_filled) ++packings_made_;
     if (!launched.ok() || !packing.slot) continue;
     packed_[*std::move(packing.slot)] = std::move(packing.packed);
   }

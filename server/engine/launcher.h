@@ -69,6 +69,8 @@ class Launcher {
   // device only if there is one.
   Status Check(Framework& framework);
 
+  // How often a launch has packed weights, and not found them.
+  int64_t packings_made() const { return packings_made_; }
   // Frees the packed weights of tensors that are gone.
   void DropDeadPackings();
   // Gives all of the frameworks' memory back, on this thread.
@@ -124,6 +126,7 @@ class Launcher {
   };
   std::deque<Captured> captured_;
   std::map<PackedSlot, Packed> packed_;
+  int64_t packings_made_ = 0;
 };
 
 }  // namespace kernelserve::engine

@@ -8,6 +8,7 @@ import pytest
 
 import kernelserve
 from kernelserve import _wire
+from kernelserve.local import places
 from kernelserve.transport.endpoint import Endpoint
 from support import Server, needs
 
@@ -70,6 +71,14 @@ def ran(monkeypatch):
         ops.extend(step.op for step in result().steps)
         return result
 
+    def spy_on_direct_calls(op, *rest):
+        given = as_they_are(op, *rest)
+        if given and kernelserve.default_client().is_local:
+            ops.append(op)
+        return given
+
+    as_they_are = kernelserve.torch.library._as_they_are
+    monkeypatch.setattr(kernelserve.torch.library, "_as_they_are", spy_on_direct_calls)
     monkeypatch.setattr(kernelserve.torch.request.Request, "run", spy)
     return ops
 
@@ -135,3 +144,26 @@ def bound_socket():
     with socket.socket() as bound:
         bound.bind(("127.0.0.1", 0))
         yield bound
+
+
+@pytest.fixture
+def copied(monkeypatch):
+    """The shapes of the inputs that launched calls copy, in local clients that are yet to call."""
+    shapes = []
+
+    def address(array):
+        return array.ctypes.data if hasattr(array, "ctypes") else array.data_ptr()
+
+    def spied(method):
+        def spy(place, value, *what):
+            result = method(place, value, *what)
+            if address(result) != address(value):
+                shapes.append(tuple(value.shape))
+            return result
+
+        return spy
+
+    for kind in (places.Place, places.TorchPlace, places.GpuPlace):
+        for name in vars(kind).keys() & {"readable", "dense"}:
+            monkeypatch.setattr(kind, name, spied(vars(kind)[name]))
+    return shapes

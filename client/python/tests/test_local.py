@@ -133,23 +133,77 @@ def test_out_is_filled_however_it_lies(here):
         here.run("gemm", {"a": b, "b": b}, out=a)
 
 
-def test_transposed_inputs_are_read_where_they_lie(here, ks, monkeypatch):
+def test_transposed_inputs_are_read_where_they_lie(here, ks, copied):
     q, k, v = (normal(2, 5, 3, 8).swapaxes(1, 2) for _ in range(3))
-    attention = {"q": q, "k": k, "v": v, "mask": normal(2, 3, 5, 5)}
-    gemm = {"a": normal(4, 3).T, "b": normal(5, 4).T}
-    read, dense = [], kernelserve.local.places.dense_array
-    monkeypatch.setattr(
-        "kernelserve.local.places.dense_array",
-        lambda value, what: read.append(value.flags.c_contiguous) or dense(value, what),
-    )
-    assert_close(here.run("gemm", gemm)["out"], gemm["a"] @ gemm["b"])
-    options = {"layout": "bhsd", "outputs": ["out", "lse"]}
+    attention = {"q": q, "k": k, "v": v, "mask": normal(2, 3, 5, 5), "bias": normal(1, 3, 5, 5)}
+    a, b = normal(4, 3).T, normal(5, 4).T
+    assert_close(here.run("gemm", {"a": a, "b": b})["out"], a @ b)
+    assert_close(here.run_steps([Step("gemm", {"a": b, "b": b}, trans_a=True)])["out"], b.T @ b)
+    options = {"attrs": {"layout": "bhsd"}, "outputs": ["out", "lse"]}
     expected = ks.run("attention", attention, **options)
     for out in (None, normal(2, 3, 5, 8), {"out": np.empty_like(q)}):
         result = here.run("attention", attention, out=out, **options)
         assert_close(result["out"], expected["out"])
         assert_close(result["lse"], expected["lse"])
-    assert read and all(read)
+    assert not copied
+
+
+def fused_heads(*leading):
+    """Four heads of queries, and two each of keys and values."""
+    return dict(zip("qkv", np.split(normal(*leading, 8, 8), [4, 6], axis=-2), strict=True))
+
+
+OFFSETS = np.int32([0, 2, 6])
+PAGED = {
+    "q": normal(2, 1, 4, 8),
+    "block_table": np.int32([[2, 0], [1, 2]]),
+    "kv_lens": np.int32([7, 5]),
+}
+LATENT = {"q": normal(2, 1, 4, 8), "k": normal(2, 9, 1, 8)[:, :5]}
+
+
+@pytest.mark.parametrize(
+    ("inputs", "attrs", "copies"),
+    [
+        (fused_heads(2, 5), {"causal": True}, ""),
+        (fused_heads(2, 1), {}, ""),
+        (fused_heads(7) | {"cu_seqlens_q": OFFSETS, "cu_seqlens_k": OFFSETS}, {}, ""),
+        (fused_heads(3, 4) | PAGED, {}, ""),
+        (fused_heads(2, 5) | {"sinks": normal(4)}, {}, ""),
+        (LATENT, {"value_dim": 4}, ""),
+        (fused_heads(2, 5) | {"mask": normal(5, 5).T}, {}, "mask"),
+        (fused_heads(2, 5) | {"v": normal(2, 5, 2, 16)[..., ::2]}, {}, "v"),
+        (fused_heads(2, 5) | {"v": normal(2, 5, 2, 9)[..., :8]}, {}, "v"),
+        (fused_heads(2, 5) | {"v": normal(2, 5, 2, 8)[:, ::-1]}, {}, "v"),
+        (fused_heads(2, 5) | {"v": np.broadcast_to(normal(8), (2, 5, 2, 8))}, {}, "v"),
+        (fused_heads(2, 5), {"precision": "mxfp8"}, "v k q"),
+    ],
+)
+def test_attention_copies_only_the_views_that_its_kernel_cannot_follow(
+    here, copied, queued, inputs, attrs, copies
+):
+    dense = here.run("attention", {name: x.copy() for name, x in inputs.items()}, **attrs)
+    result = here.run("attention", inputs, **attrs)
+    assert_close(result["out"], dense["out"])
+    assert result.kernel == "attention.cpu" and not queued
+    assert copied == [inputs[name].shape for name in copies.split()]
+
+
+def test_a_program_copies_a_view_if_any_of_its_steps_needs_that(here, copied):
+    attend = Step("attention", {name: Input(name) for name in "qkv"})
+    program = here.program([attend, Step("add", {"a": attend, "b": Input("q")})])
+    inputs = fused_heads(2, 5)
+    expected = program({name: x.copy() for name, x in inputs.items()})["out"]
+    assert_close(program(inputs)["out"], expected)
+    assert copied == [inputs["q"].shape]
+
+
+def test_out_may_lie_between_the_rows_of_a_view(here):
+    memory = normal(4, 4, 2, 8)
+    inputs = {"q": normal(1, 2, 4, 8), "k": memory[None, :, 0], "v": memory[None, :, 1]}
+    expected = here.run("attention", inputs)["out"]
+    here.run("attention", inputs, out=(out := memory[3].reshape(1, 2, 4, 8)))
+    assert_close(out, expected)
 
 
 def test_steps_keep_and_profile(here):

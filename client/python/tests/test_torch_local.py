@@ -3,6 +3,7 @@
 import gc
 import math
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import pytest
@@ -21,8 +22,8 @@ pytestmark = pytest.mark.usefixtures("extension")
 class EmulatedPlace(places.GpuPlace):
     """The emulator's memory is the host's, so CPU tensors stand in for a GPU's. It logs its use."""
 
-    def __init__(self, device, _ours, new_identity):
-        super().__init__(device, new_identity)
+    def __init__(self, device, _ours, identities):
+        super().__init__(device, identities)
         self.allocated, self.waits, self.capturing = [], 0, False
         self.alive = weakref.WeakValueDictionary()
         self.makers = (None, *(self._aligned(make.keywords["dtype"]) for make in self.makers[1:]))
@@ -128,6 +129,37 @@ def test_transposed_heads_come_back_transposed(rig):
         assert out.stride()[1:] == q.stride()[1:]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(("queries", "keys"), [(1, 9), (5, 5), (70, 70)])
+def test_slices_of_a_fused_projection_are_not_copied(copied, rig, dtype, queries, keys):
+    fused = rig.tensor(torch.randn(2, keys, 8, 64, dtype=dtype))
+    q, k, v = fused.transpose(1, 2).split([4, 2, 2], dim=1)
+    q = q[:, :, :queries]
+    expected = F.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+    dense = {"q": rig.tensor(q), "k": rig.tensor(k), "v": rig.tensor(v)}
+    kernel = rig.ks.run("attention", dense, layout="bhsd").kernel
+    for _ in range(2):
+        result = rig.ks.run("attention", {"q": q, "k": k, "v": v}, layout="bhsd")
+        out = kernelserve.torch.scaled_dot_product_attention(q, k, v, enable_gqa=True)
+        close([result["out"], out], [expected] * 2)
+        assert result.kernel == kernel and out.transpose(1, 2).is_contiguous()
+    if rig.kind == "emulator":
+        assert kernel.endswith(".portable") == (dtype == torch.float32)
+    assert not copied
+
+
+def test_a_view_that_a_gpus_kernel_cannot_read_is_copied(copied, gpu_rig):
+    wide = gpu_rig.tensor(torch.randn(1, 2, 5, 68, dtype=torch.bfloat16))
+    q = gpu_rig.tensor(wide[..., :64])
+    for v in (
+        wide[..., :64],
+        wide[..., 4:],
+    ):  # Its rows are not aligned, and then nor is its start.
+        out = kernelserve.torch.scaled_dot_product_attention(q, q, v)
+        close(out, F.scaled_dot_product_attention(q, q, v.contiguous()))
+    assert copied == [q.shape] * 2
+
+
 def test_a_build_for_the_cpu_says_that_it_copies_a_gpus_tensors(monkeypatch):
     with kernelserve.connect("local") as ks:
         if ks.info()["device"]["id"] != "cpu":
@@ -160,6 +192,15 @@ def test_the_drop_ins_train_on_the_default_client(rig):
     close(ours, torch.autograd.grad(F.linear(x, weight).square().sum(), [x, weight]), 0.2)
 
 
+def test_a_drop_in_without_gradients_goes_straight_to_its_launch(rig, monkeypatch):
+    x, weight, bias = rig.randn(2, 4, 8), rig.randn(3, 8).requires_grad_(), rig.randn(3)
+    monkeypatch.setattr("kernelserve.torch.library.Call", None)
+    with torch.no_grad():
+        for _ in range(2):
+            close(kernelserve.torch.linear(x, weight, bias), F.linear(x, weight, bias))
+            monkeypatch.setattr("kernelserve.local.client.Opened", None)
+
+
 def test_a_module_trains_without_waiting_for_the_gpu(make_rig):
     """Its weights lie wherever PyTorch put them, and its gradients are slices of one output."""
     module = kernelserve.torch.TriMul.from_state_dict(make_block("boltz"), direction="outgoing")
@@ -186,15 +227,27 @@ def test_packed_weights_follow_their_tensors(make_rig, kind, trust_versions):
     def run():
         return rig.ks.run("transition", inputs)["out"]
 
+    def packings():
+        return rig.ks.info()["usage"]["packings_made"]
+
     first = run()
+    assert torch.equal(run(), first)
+    assert packings() == (1 if trust_versions or kind == "cpu" else 2)
     inputs["up_proj.weight"].mul_(2)
     close(run(), 2 * first, 0.3)
     inputs["up_proj.weight"].data = rig.tensor(inputs["up_proj.weight"] / 2)
     assert torch.equal(run(), first)
-    inputs[
-        "up_proj.weight"
-    ].data.zero_()  # This alone leaves the version and the storage as they are.
+    # This alone leaves the version and the storage as they are.
+    inputs["up_proj.weight"].data.zero_()
     assert torch.equal(run(), first if trust_versions else torch.zeros_like(first))
+
+
+def test_ever_new_slices_of_one_storage_do_not_pile_up(make_rig):
+    rig = make_rig("cpu")
+    inputs, rows = transition_inputs(rig), rig.randn(40, 16)
+    for start in (0, 1, 0, 2, 3, 0):  # The fourth slice passes twice the storage's size.
+        rig.ks.run("transition", inputs | {"up_proj.weight": rows[start : start + 32]})
+    assert rig.ks.info()["usage"]["packings_made"] == 5
 
 
 def test_a_bad_index_raises_later_and_names_its_line(gpu_rig):
@@ -226,12 +279,16 @@ def test_a_program_takes_the_callers_memory_and_never_waits(make_rig):
     rig.place.capturing = False
 
 
-def test_closing_gives_packed_weights_back(make_rig):
+@pytest.mark.parametrize("closes", [False, True])
+def test_packed_weights_go_with_their_tensors_or_their_client(make_rig, closes):
     rig = make_rig("emulator", trust_versions=True)
     inputs = transition_inputs(rig)
     rig.ks.run("transition", inputs)
     assert len(rig.place.alive) == len(inputs) + 1
-    rig.ks.close()
+    if closes:
+        rig.ks.close()
+    else:
+        inputs["up_proj.weight"] = rig.randn(1)
     gc.collect()
     assert len(rig.place.alive) == len(inputs)
 
@@ -239,7 +296,9 @@ def test_closing_gives_packed_weights_back(make_rig):
 def test_launches_follow_the_current_stream_without_waiting(make_rig):
     rig = make_rig("cuda")
     x, ids, side = rig.randn(64, 64), rig.tensor([3, 1]), torch.cuda.Stream()
-    rig.ks.run("embedding", {"ids": ids, "weight": x})
+    with torch.cuda.stream(side):  # Loading a kernel, or a stream's first allocation, may wait.
+        side.wait_stream(torch.cuda.default_stream())
+        rig.ks.run("embedding", {"ids": ids, "weight": x.fill_(1)})
     torch.cuda.synchronize()
     with torch.cuda.stream(side):
         torch.cuda._sleep(1 << 30)
@@ -281,3 +340,25 @@ def test_a_call_runs_on_its_tensors_gpu_and_leaves_the_current_one():
             result = ks.run("add", {"a": x, "b": x})
             assert result.device == "cuda:1" and torch.equal(result["out"], x + x)
             assert torch.cuda.current_device() == 0
+        ks.run("gemm", {"a": x.view(2, 2), "b": x.view(2, 2)}, keep=True)
+        assert torch.cuda.current_device() == 0
+
+
+def test_a_call_on_another_thread_does_not_spoil_a_capture(make_rig):
+    rig = make_rig("cuda")
+    inputs, side = {"ids": rig.tensor([3, 1]), "weight": rig.randn(4, 8)}, torch.cuda.Stream()
+    out = rig.randn(2, 8)
+
+    def look_up():
+        with torch.cuda.stream(side):
+            rig.ks.run("embedding", inputs, out=out)
+
+    torch.cuda.synchronize()
+    with ThreadPoolExecutor(1) as other:
+        other.submit(look_up).result()  # The next call asks whether this one has ended.
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            doubled = 2 * inputs["weight"]
+            other.submit(look_up).result()
+    graph.replay()
+    rig.ks.synchronize()
+    close([doubled, out], [2 * inputs["weight"], inputs["weight"][[3, 1]]])

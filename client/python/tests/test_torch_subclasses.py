@@ -75,18 +75,28 @@ def entry_points(ks, plain):
 
 
 @pytest.mark.parametrize("kind", SPECIAL)
-def test_every_entry_point_refuses(ks, kind):
+def test_every_entry_point_refuses(either, kind):
     plain = torch.randn(8, 8)
     with torch.autograd.forward_ad.dual_level():
-        for call in [*entry_points(ks, plain), lambda x: ops.mm(plain, plain, out=x)]:
+        for call in [*entry_points(either, plain), lambda x: ops.mm(plain, plain, out=x)]:
             with pytest.raises(kernelserve.InvalidArgument, match=f"{kind}.*convert it to a plain"):
                 call(SPECIAL[kind](plain.clone()))
 
 
+@pytest.mark.parametrize("kind", SPECIAL)
+def test_attention_refuses_operands_that_need_no_reshaping(either, kind):
+    plain = torch.randn(2, 2, 3, 8)
+    remote.scaled_dot_product_attention(plain, plain, plain)
+    with torch.autograd.forward_ad.dual_level():
+        special = SPECIAL[kind](plain.clone())
+        with pytest.raises(kernelserve.InvalidArgument, match=f"{kind}.*convert it to a plain"):
+            remote.scaled_dot_product_attention(plain, special, plain)
+
+
 @pytest.mark.parametrize("kind", HARMLESS)
-def test_every_entry_point_takes(ks, kind):
+def test_every_entry_point_takes(either, kind):
     plain = torch.randn(8, 8)
-    for call in entry_points(ks, plain):
+    for call in entry_points(either, plain):
         assert torch.equal(call(HARMLESS[kind](plain)), call(plain))
 
 

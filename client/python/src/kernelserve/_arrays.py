@@ -39,7 +39,8 @@ def _special_tensor(tensor: Any) -> str | None:
         return "a quantized tensor"
     if tensor.is_meta:
         return "a tensor on the meta device"
-    if torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+    forward_ad = torch.autograd.forward_ad
+    if forward_ad._current_level >= 0 and forward_ad.unpack_dual(tensor).tangent is not None:
         return "a dual tensor of forward-mode differentiation"
     return None
 

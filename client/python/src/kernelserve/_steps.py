@@ -89,10 +89,12 @@ class Step:
     __iter__ = None  # Or Python would iterate by `__getitem__`, for ever.
 
 
+REQUEST_OPTIONS = frozenset(("timeout", "priority", "profile", "traceparent"))
+
+
 def take_request_options(options: dict[str, Any]) -> dict[str, Any]:
     """Removes the keywords of `Client.run` that are not a step's, and gives them."""
-    names = options.keys() & {"timeout", "priority", "profile", "traceparent"}
-    return {name: options.pop(name) for name in names}
+    return {name: options.pop(name) for name in options.keys() & REQUEST_OPTIONS}
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,19 @@
 """Steps that run once. Those that differ only in their arrays share what was planned for them."""
 
 import weakref
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from copy import copy
 from typing import Any
 
 from kernelserve import _arrays, _scalars
 from kernelserve._definition import Definition
 from kernelserve._errors import InvalidArgument
-from kernelserve._steps import Input, Positions, Result, Step, StepOutput
+from kernelserve._steps import Input, Positions, Step, StepOutput
 from kernelserve.local import extension
 from kernelserve.local.device import Asked, Device, fill
-from kernelserve.local.results import result_of
+from kernelserve.local.results import LocalResult, result_of
+
+_OPTIONS = ("attrs", "outputs", "keep", "kernel", "space", "label")
 
 
 def targets_of(out: Any) -> Mapping[str, Any]:
@@ -23,10 +25,15 @@ def name_target(op: str, name: str) -> str:
     return f"{op}: out[{name!r}]" if name else f"{op}: 'out'"
 
 
-def settings_of(step: Step) -> str:
-    """All that a step's plan depends on but its operator and inputs."""
-    named = [*step.out] if isinstance(step.out, Mapping) else step.out is None
-    return repr((step.attrs, step.outputs, named, step.keep, step.kernel, step.space, step.label))
+def options_of(step: Step) -> dict[str, Any]:
+    """The keywords that make the step again, but for `out`."""
+    return {name: getattr(step, name) for name in _OPTIONS}
+
+
+def key_of(op: str, options: Mapping[str, Any], out: Any, inputs: Iterable[Hashable]) -> Hashable:
+    """All that a step's plan depends on but its arrays. Text tells 1 from 1.0 and from True."""
+    targets = out is not None and (not isinstance(out, Mapping) or tuple(out))
+    return op, repr(options), targets, *inputs
 
 
 class Opened:
@@ -51,7 +58,7 @@ class Opened:
         if any(_arrays.is_torch(value) for step in self.steps for value in step.attrs.values()):
             return None
         pairs = zip(self.steps, self.sources, strict=True)
-        return tuple((step.op, settings_of(step), *sources.items()) for step, sources in pairs)
+        return tuple(key_of(s.op, options_of(s), s.out, sources.items()) for s, sources in pairs)
 
     def _source(self, step: Step, name: str, value: object) -> str | tuple[int, str]:
         what = f"{step.op}: input {name!r}"
@@ -103,7 +110,7 @@ class Template:
             self.sources.append((position, name))
             self._wishes.append((bool(step.keep), keys.get(name)))
 
-    def perform(self, client: Any, opened: Opened, profile: bool) -> Result:
+    def perform(self, client: Any, opened: Opened, profile: bool) -> LocalResult:
         asked = []
         for number, ((position, _), (keep, key)) in enumerate(
             zip(self.sources, self._wishes, strict=True)
@@ -118,7 +125,7 @@ class Template:
 
 
 class Shortcut:
-    """Launches a lone step again, with next to no Python, if its arrays lie as they did."""
+    """Launches a lone step again, with next to no Python, if kernels can address its arrays."""
 
     def __init__(self, template: Template, place: Any, op: str) -> None:
         self._launch, self._steps, self._place = extension.load().launch, template.native, place
@@ -127,7 +134,7 @@ class Shortcut:
         self._numbers = tuple(range(len(self._names)))
         self._keys = [key for _, key in template._wishes]
 
-    def run(self, inputs: dict[str, Any], out: Any) -> Result | None:
+    def run(self, inputs: dict[str, Any], out: Any) -> LocalResult | None:
         targets: tuple[Any, ...] = ()
         if out is not None:
             targets = tuple(map(targets_of(out).get, self._keys))  # type: ignore[arg-type]

@@ -19,9 +19,10 @@ from kernelserve._program import Program
 from kernelserve._steps import Result, Step, StepOutput
 from kernelserve._tensor import Resident, ResidentTensor
 from kernelserve.local import extension, layouts
-from kernelserve.local.calls import Opened, Shortcut, Template, settings_of
+from kernelserve.local.calls import Opened, Shortcut, Template, key_of, options_of
 from kernelserve.local.device import Device, current_gpu
 from kernelserve.local.program import LocalProgram
+from kernelserve.local.results import LocalResult
 from kernelserve.local.tensor import LocalTensor
 from kernelserve.sharing import cuda
 
@@ -138,13 +139,9 @@ class LocalClient(Client):
         **options: Any,
     ) -> Result:
         given = {name: value for name, value in inputs.items() if value is not None}
-        key = (op, repr(options), (*out,) if isinstance(out, Mapping) else out is None, *given)
-        shortcut = None if profile else self._shortcuts.get(key)
-        if shortcut and (result := shortcut.run(given, out)) is not None:
-            return result
-        step = Step(op, given, out=out, **options)
-        result = self._run_alone(step, profile, key)
-        _grad.guard_results([step], [result])
+        result = self._run_alone(op, given, options, out, profile)
+        if result._may_be_tracked:
+            _grad.guard_results([Step(op, given, **options)], [result])
         return result
 
     def program(
@@ -211,28 +208,29 @@ class LocalClient(Client):
         traceparent: str | None = None,
     ) -> Callable[[], Result]:
         if isinstance(steps, Sequence) and len(steps) == 1 and isinstance(step := steps[0], Step):
-            result = self._run_step(step, profile)
+            result = self._run_alone(step.op, step.inputs, options_of(step), step.out, profile)
             vars(result)["_positions"] = {weakref.ref(step): 0}
         else:
             result = self._run_opened(Opened(steps), profile, None)
         return lambda: result
 
-    def _run_step(self, step: Step, profile: bool) -> Result:
-        key = (step.op, settings_of(step), *step.inputs)
+    def _run_alone(
+        self, op: str, inputs: dict[str, Any], options: dict[str, Any], out: Any, profile: bool
+    ) -> LocalResult:
+        """Takes a step in pieces, since making one would be a good part of a small call."""
+        restore = None
+        if reordered := layouts.reordered(op, inputs, options, out):
+            inputs, options, out, restore = reordered
+        key = key_of(op, options, out, inputs)
         shortcut = None if profile else self._shortcuts.get(key)
-        result = shortcut.run(step.inputs, step.out) if shortcut else None
-        return self._run_alone(step, profile, key) if result is None else result
-
-    def _run_alone(self, step: Step, profile: bool, key: Hashable) -> Result:
-        """For a step that has no shortcut, or whose arrays its shortcut does not take."""
-        if (rewritten := layouts.without_copies(step)) is None:
-            return self._run_opened(Opened([step]), profile, key)
-        result = self._run_step(rewritten[0], profile)
-        if restore := rewritten[1]:
+        if shortcut is None or (result := shortcut.run(inputs, out)) is None:
+            result = self._run_opened(Opened([Step(op, inputs, out=out, **options)]), profile, key)
+            vars(result)["_may_be_tracked"] = True
+        if restore:
             restore(result.outputs)
         return result
 
-    def _run_opened(self, opened: Opened, profile: bool, shortcut_key: Hashable) -> Result:
+    def _run_opened(self, opened: Opened, profile: bool, shortcut_key: Hashable) -> LocalResult:
         values = [value for value, _ in opened.inputs.values()]
         device, key = self._device_for(values), opened.key()
         if (template := self._templates.get((device.id, key))) is None:

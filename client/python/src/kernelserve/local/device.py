@@ -19,6 +19,7 @@ from kernelserve._steps import Timing
 from kernelserve._target import Target, note_change
 from kernelserve._tensor import Resident
 from kernelserve.local import extension, places
+from kernelserve.local.identities import Identities
 from kernelserve.local.places import Place, dense_array
 from kernelserve.local.results import Outcome, Report
 from kernelserve.local.tensor import LocalTensor
@@ -77,9 +78,7 @@ class Device:
                 " and then start your program with connect('local', untried_kernels=True)",
                 stacklevel=1,
             )
-        self._new_identity = (
-            partial(self._module.new_identity, self.native) if trust_versions else None
-        )
+        self._identities = Identities(partial(self._module.Identity, self.native), trust_versions)
         # Plug-ins are promised an alignment that the host's arrays do not have.
         Device._has_plugins |= bool(plugins)
         self._launches = not (Device._has_plugins and self.id == "cpu")
@@ -99,7 +98,7 @@ class Device:
         if where not in self._lent:
             place = Place() if where is None and self.id == "cpu" else None
             if where is not None:
-                place = places.torch_place(where, self.id, self._new_identity)
+                place = places.torch_place(where, self.id, self._identities)
             is_usable = place and self._launches
             self._lent[where] = (
                 Lent(place, self._module.Place(place)) if place and is_usable else None
@@ -228,19 +227,21 @@ class Device:
     def _launch(
         self, steps: Any, lent: Lent, inputs: Mapping[str, tuple[Any, str]], asked: Sequence[Asked]
     ) -> Outcome | None:
+        numbers = tuple(output.number for output in asked)
+        targets = tuple(output.target for output in asked)
+        launch: Callable[..., Outcome | None] = partial(self._module.launch, steps, lent.native)
+        # Most inputs need no tidying, which takes longer than the launch.
+        given = {name: value for name, (value, _) in inputs.items()}
+        if outcome := launch(given, numbers, targets, False):
+            return outcome
         with lent.place.selected():
-            dense = {
+            readable = {
                 name: _local(value)
                 if isinstance(value, Resident)
-                else lent.place.dense(value, what)
+                else lent.place.readable(value, what)
                 for name, (value, what) in inputs.items()
             }
-            numbers = tuple(output.number for output in asked)
-            targets = tuple(output.target for output in asked)
-            outcome: Outcome | None = self._module.launch(
-                steps, lent.native, dense, numbers, targets, True
-            )
-        return outcome
+            return launch(readable, numbers, targets, True)
 
     def _bind(
         self, inputs: Mapping[str, tuple[Any, str]], lent: Lent | None, may_share: bool = True
@@ -252,7 +253,7 @@ class Device:
                 bound[name] = _local(value)._native
             elif lent and self.id != "cpu" and _arrays.is_torch(value):
                 with lent.place.selected():
-                    alive.append(tensor := lent.place.dense(value, what))
+                    alive.append(tensor := lent.place.dense(lent.place.readable(value, what)))
                 bound[name] = lent.place.dtypes[tensor.dtype], tensor.shape, tensor.data_ptr(), True
             else:
                 alive.append(array := dense_array(value, what))

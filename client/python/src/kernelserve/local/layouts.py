@@ -1,95 +1,112 @@
-"""Kernels take dense tensors, but some take them in either of two orders. That spares a copy."""
+"""Some operators take their inputs in either of two orders, and the right one spares a copy."""
 
+import sys
 from collections.abc import Callable, Mapping
-from copy import copy
-from typing import Any
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from kernelserve import _arrays
-from kernelserve._errors import InvalidArgument
-from kernelserve._steps import Step
-
 _OTHER_LAYOUT = {"bshd": "bhsd", "bhsd": "bshd"}
 
-# A step that reads the same memory, and what turns its outputs into those of the original.
-Rewritten = tuple[Step, Callable[[dict[str, Any]], None] | None]
+Named = dict[str, Any]
 
 
-def _is_dense(value: Any) -> bool:
-    return bool(value.flags.c_contiguous if type(value) is np.ndarray else value.is_contiguous())
+class Reordered(NamedTuple):
+    """A call that reads the same memory. `restore` turns its outputs into the original's."""
+
+    inputs: Named
+    options: Named
+    out: Any
+    restore: Callable[[Named], None] | None = None
 
 
-def _is_array(value: Any, ranks: range) -> bool:
-    if type(value) is not np.ndarray:
-        if not _arrays.is_torch(value):
-            return False
-        _arrays.require_plain(value, "an input")
-    return value.ndim in ranks
+@cache
+def _is_tensor_type(kind: type) -> bool:
+    """A subclass could lose its own rules in a transposition."""
+    torch = sys.modules.get("torch")
+    return torch is not None and kind in (torch.Tensor, torch.nn.Parameter)
 
 
-def _changed(step: Step, inputs: Mapping[str, Any], attrs: Mapping[str, object]) -> Step:
-    step = copy(step)
-    step.inputs, step.attrs = {**step.inputs, **inputs}, {**step.attrs, **attrs}
-    return step
+def _is_view(value: Any) -> bool:
+    kind: type = type(value)
+    if kind is np.ndarray:
+        return not value.flags.c_contiguous
+    return _is_tensor_type(kind) and not value.is_contiguous()
 
 
-def _gemm(step: Step) -> Rewritten | None:
-    inputs, attrs = {}, {}
+def _attribute(options: Named, name: str, default: object) -> Any:
+    value = options[name] if name in options else (options.get("attrs") or {}).get(name)
+    return default if value is None else value
+
+
+def _gemm(inputs: Named, options: Named, out: Any) -> Reordered | None:
+    reordered = None
     for name in "ab":
-        value: Any = step.inputs.get(name)
-        flag = step.attrs.get(f"trans_{name}", False)
-        if not (isinstance(flag, bool) and _is_array(value, range(2, 9))) or _is_dense(value):
+        if not _is_view(inputs.get(name)) or inputs[name].ndim < 2:
             continue
-        if _is_dense(swapped := value.swapaxes(-1, -2)):
-            inputs[name], attrs[f"trans_{name}"] = swapped, not flag
-    return (_changed(step, inputs, attrs), None) if inputs else None
+        flag = _attribute(options, f"trans_{name}", False)
+        if isinstance(flag, bool) and not _is_view(swapped := inputs[name].swapaxes(-1, -2)):
+            inputs, options = inputs | {name: swapped}, options | {f"trans_{name}": not flag}
+            reordered = Reordered(inputs, options, out)
+    return reordered
 
 
-def _has_transposed_heads(inputs: Mapping[str, Any]) -> bool:
-    """Whether attention can read these inputs without a copy only in its other layout."""
-    factors = [inputs.get(name) for name in "qkv"]
-    if inputs.keys() - {*"qkv", "mask"} or not all(_is_array(x, range(4, 5)) for x in factors):
+def _has_transposed_heads(value: Any) -> bool:
+    """Whether its second axis steps within its third."""
+    if not _is_view(value) or len(shape := value.shape) != 4:
         return False
-    return not all(map(_is_dense, factors)) and all(_is_dense(_swapped(x)) for x in factors)
+    strides = value.strides if type(value) is np.ndarray else value.stride()
+    return bool(0 < strides[1] < strides[2] and shape[1] > 1 and shape[2] > 1)
 
 
-def _swapped(value: Any) -> Any:
-    return value.swapaxes(1, 2)
+def _suits_other_layout(value: Any) -> bool:
+    """With one head or one token, the two layouts are the same."""
+    if _has_transposed_heads(value):
+        return True
+    kind: type = type(value)
+    is_array = kind is np.ndarray or _is_tensor_type(kind)
+    return is_array and value.ndim == 4 and 1 in value.shape[1:3]
 
 
-def _attention(step: Step) -> Rewritten | None:
+def _attention(inputs: Named, options: Named, out: Any) -> Reordered | None:
     """The output is then laid out as the query is, as PyTorch's is."""
-    layout, out = step.attrs.get("layout", "bshd"), step.out
-    target = out.get("out") if isinstance(out, Mapping) else out
-    if not (
-        _has_transposed_heads(step.inputs) and (target is None or _is_array(target, range(4, 5)))
-    ):
+    q, k, v = inputs.get("q"), inputs.get("k"), inputs.get("v")
+    if _has_transposed_heads(q):
+        others = [k, v]
+    elif _has_transposed_heads(k):
+        others = [q, v]
+    else:
+        return None
+    if (target := out.get("out") if isinstance(out, Mapping) else out) is not None:
+        others.append(target)
+    layout = _attribute(options, "layout", "bshd")
+    if inputs.keys() - {*"qkv", "mask", "bias"} or not all(map(_suits_other_layout, others)):
         return None
     if not isinstance(layout, str) or layout not in _OTHER_LAYOUT:
         return None
-    swapped = {name: _swapped(step.inputs[name]) for name in "qkv"}
-    step = _changed(step, swapped, {"layout": _OTHER_LAYOUT[layout]})
     if target is not None:
-        view = _swapped(target)
-        step.out = {**out, "out": view} if isinstance(out, Mapping) else view
+        view = target.swapaxes(1, 2)
+        out = {**out, "out": view} if isinstance(out, Mapping) else view
 
-    def restore(outputs: dict[str, Any]) -> None:
+    def restore(outputs: Named) -> None:
         if "out" in outputs:
-            outputs["out"] = _swapped(outputs["out"]) if target is None else target
+            outputs["out"] = outputs["out"].swapaxes(1, 2) if target is None else target
 
-    return step, restore
-
-
-_REWRITES = {"gemm": _gemm, "attention": _attention}
+    swapped = {name: inputs[name].swapaxes(1, 2) for name in "qkv"}
+    return Reordered(inputs | swapped, options | {"layout": _OTHER_LAYOUT[layout]}, out, restore)
 
 
-def without_copies(step: Step) -> Rewritten | None:
-    """None unless the step has transposed inputs that its operator can take as they are."""
-    rewrite = _REWRITES.get(step.op)
-    if not rewrite or step.kernel or step.keep:  # A named kernel may take only one order.
+_REORDERINGS = {"gemm": _gemm, "attention": _attention}
+
+
+def reordered(op: str, inputs: Named, options: Named, out: Any) -> Reordered | None:
+    """None unless the call has transposed inputs that its operator takes in the other order."""
+    reorder = _REORDERINGS.get(op)
+    # A named kernel may take only one order.
+    if not reorder or options.get("kernel") or options.get("keep"):
         return None
     try:
-        return rewrite(step)
-    except InvalidArgument:
-        return None  # The usual path names the input.
+        return reorder(inputs, options, out)
+    except RuntimeError:
+        return None  # A sparse or nested tensor, which the usual path names.

@@ -2,28 +2,31 @@
 
 import os
 import sys
-from collections.abc import Callable, Hashable
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from types import FrameType
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from kernelserve import _arrays, _dtypes
 from kernelserve._arrays import Source
 from kernelserve._errors import InvalidArgument
+from kernelserve.local.identities import Contents, Identities
 from kernelserve.sharing import cuda
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _GPU_ALIGNMENT = 256  # Bytes.
 
 
+def _readable_array(value: object, what: str, dtype: object = None) -> _dtypes.Array:
+    source = Source.of(value, what, dtype)
+    return np.require(source.array, source.dtype, ("A", "E"))
+
+
 def dense_array(value: object, what: str, dtype: object = None) -> _dtypes.Array:
     """It is the caller's own memory, if that needs no tidying."""
-    source = Source.of(value, what, dtype)
-    return np.require(source.array, source.dtype, ("C", "A", "E"))
+    return np.asarray(_readable_array(value, what, dtype), order="C")
 
 
 class Place:
@@ -41,9 +44,14 @@ class Place:
             *(partial(np.empty, dtype=dtype) for dtype in _dtypes.BY_NUMBER.values()),
         )
 
-    def dense(self, value: Any, what: str) -> Any:
-        """Gives an input as kernels take it."""
-        return dense_array(value, what)
+    def readable(self, value: Any, what: str) -> Any:
+        """Gives an input where kernels can address it. A view stays one."""
+        return _readable_array(value, what)
+
+    def dense(self, readable: Any) -> Any:
+        """Copies a view, for a kernel that cannot follow its strides."""
+        is_numpy = type(readable) is np.ndarray
+        return np.asarray(readable, order="C") if is_numpy else readable.contiguous()
 
     def selected(self) -> AbstractContextManager[object]:
         """Makes this the current device."""
@@ -62,8 +70,8 @@ class Place:
     def synchronize(self) -> None:
         pass
 
-    def contents_of(self, value: Any) -> tuple[object, int] | None:
-        """An identity and a version, which stand for an input while its packed form is kept."""
+    def contents_of(self, value: Any) -> Contents | None:
+        """What stands for an input while its packed form is kept."""
         return None
 
     def name_call(self) -> str:
@@ -77,9 +85,9 @@ class Place:
 
 
 class TorchPlace(Place):
-    """PyTorch's tensors on the CPU. Only with `new_identity` are their versions trusted."""
+    """PyTorch's tensors on the CPU."""
 
-    def __init__(self, device: Any, new_identity: Callable[[], object] | None) -> None:
+    def __init__(self, device: Any, identities: Identities) -> None:
         self._torch = torch = sys.modules["torch"]
         self._forward_ad = torch.autograd.forward_ad
         self.device, self.types = device, (torch.Tensor, torch.nn.Parameter)
@@ -89,46 +97,46 @@ class TorchPlace(Place):
             None,
             *(partial(torch.empty, dtype=element, device=device) for element in elements.values()),
         )
-        self._new_identity = new_identity
-        self._identities: WeakKeyDictionary[object, dict[Hashable, object]] = WeakKeyDictionary()
+        self._identities = identities
 
-    def dense(self, value: Any, what: str) -> Any:
+    def readable(self, value: Any, what: str) -> Any:
         if not (_arrays.is_torch(value) and value.dtype in self.dtypes):
-            return dense_array(value, what)
+            return _readable_array(value, what)
         _arrays.require_plain(value, what)
         if type(value) not in self.types:
             value = value.as_subclass(self._torch.Tensor)
         # The detached tensor shares its version with the original.
-        return value.detach().to(self.device).resolve_neg().contiguous()
+        return value.detach().to(self.device).resolve_neg()
 
     def is_ordinary(self, requires_grad: bool) -> bool:
         is_tracked = requires_grad and self._torch.is_grad_enabled()
         return not is_tracked and bool(self._forward_ad._current_level < 0)
 
-    def contents_of(self, value: Any) -> tuple[object, int] | None:
-        if self._new_identity is None or type(value) is np.ndarray or value.is_inference():
-            return None
-        views = self._identities.setdefault(value.untyped_storage(), {})
-        if (view := (value.data_ptr(), value.dtype, value.shape)) not in views:
-            views[view] = self._new_identity()
-        return views[view], value._version
+    def contents_of(self, value: Any) -> Contents | None:
+        return None if type(value) is np.ndarray else self._identities.contents_of(value, True)
 
 
 class GpuPlace(TorchPlace):
     """PyTorch's tensors on one GPU. Its public ways to the stream take microseconds each."""
 
-    def dense(self, value: Any, what: str) -> Any:
+    def readable(self, value: Any, what: str) -> Any:
         if _arrays.is_torch(value) and value.dtype == self._torch.float64:
             _arrays.require_plain(value, what)
             _arrays.say_float64_once()
             value = value.detach().float()
         if _arrays.is_torch(value) and value.device.type == self.device.type:
-            value = super().dense(value, what)
+            value = super().readable(value, what)
         if not (_arrays.is_torch(value) and value.device == self.device):
             return self._upload(dense_array(value, what), what)
         if value.data_ptr() % _GPU_ALIGNMENT:
-            return self.makers[self.dtypes[value.dtype]](value.shape).copy_(value)
+            return self._copy(value)
         return value
+
+    def dense(self, readable: Any) -> Any:
+        return readable if readable.is_contiguous() else self._copy(readable)
+
+    def _copy(self, tensor: Any) -> Any:
+        return self.makers[self.dtypes[tensor.dtype]](tensor.shape).copy_(tensor.detach())
 
     def _upload(self, array: _dtypes.Array, what: str) -> Any:
         if array.size == 1:  # The value travels with a launch, so a graph can hold it.
@@ -146,6 +154,10 @@ class GpuPlace(TorchPlace):
         is_current: bool = self._torch._C._cuda_getDevice() == self.device.index
         return is_current and TorchPlace.is_ordinary(self, requires_grad)
 
+    def contents_of(self, value: Any) -> Contents | None:
+        """A comparison would have to be waited for, and reads as much as packing does."""
+        return self._identities.contents_of(value, False)
+
     def stream(self) -> int:
         handle: int = self._torch._C._cuda_getCurrentRawStream(self.device.index)
         return handle
@@ -157,10 +169,10 @@ class GpuPlace(TorchPlace):
         self._torch.cuda.synchronize(self.device)
 
 
-def torch_place(device: Any, ours: str, new_identity: Callable[[], object] | None) -> Place | None:
+def torch_place(device: Any, ours: str, identities: Identities) -> Place | None:
     """For tensors on `device`, if the kernels of the device `ours` can use them where they lie."""
     if device.type == "cpu" == ours:
-        return TorchPlace(device, new_identity)
+        return TorchPlace(device, identities)
     if device.type == "cuda" and ours in (f"cuda:{device.index}", f"hip:{device.index}"):
-        return GpuPlace(device, new_identity)
+        return GpuPlace(device, identities)
     return None

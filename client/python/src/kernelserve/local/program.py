@@ -60,11 +60,8 @@ class LocalProgram(Program):
     ) -> Result:
         step = Step(_OP, self._bind(inputs, named), outputs=outputs, keep=keep, out=out)
         device, native, bound, asked = self._prepare(step)
-        result = self._result(
-            device, asked, device.perform(self.client, native, bound, asked, profile)
-        )
-        _grad.guard_results([step], [result])
-        return result
+        outcome = device.perform(self.client, native, bound, asked, profile)
+        return self._result(step, device, asked, outcome)
 
     def another_reference(self) -> "LocalProgram":
         """Releasing it leaves this one as it is."""
@@ -83,9 +80,7 @@ class LocalProgram(Program):
         device, native, bound, asked = self._prepare(step)
         with closing(device.loop(native, bound, asked, fields)) as rounds:
             for outcome in rounds:
-                result = self._result(device, asked, outcome)
-                _grad.guard_results([step], [result])
-                yield result
+                yield self._result(step, device, asked, outcome)
                 self.client._require_open()
 
     def _prepare(self, step: Step) -> tuple[Device, Any, dict[str, Any], list[Asked]]:
@@ -106,10 +101,14 @@ class LocalProgram(Program):
             asked.append(Asked(self._numbers[name], name, bool(step.keep), *target))
         return device, self._on(device), bound, asked
 
-    def _result(self, device: Device, asked: Sequence[Asked], outcome: Outcome) -> Result:
+    def _result(
+        self, step: Step, device: Device, asked: Sequence[Asked], outcome: Outcome
+    ) -> Result:
         outputs = {output.name: value for output, value in zip(asked, outcome[0], strict=True)}
         sources = [self._sources[output.number] for output in asked]
-        return result_of(outputs, outcome, sources, device.id, self._positions, is_program=True)
+        result = result_of(outputs, outcome, sources, device.id, self._positions, is_program=True)
+        _grad.guard_results([step], [result])
+        return result
 
     def _on(self, device: Device) -> Any:
         if (definition := self._source) is None:

@@ -56,6 +56,7 @@ class _Steps(Sequence[StepResult]):
 
 class LocalResult(Result):
     _unread: tuple[Outcome, Sources, str, bool]
+    _may_be_tracked = False  # By autograd. A shortcut takes no such tensor.
 
     @property
     def cost(self) -> Cost:

@@ -88,10 +88,24 @@ def _attend(q: Any, k: Any, v: Any, mask: Any, client: Client | None, **attrs: A
     return out.view(*batch, *out.shape[1:])
 
 
+def _is_ready(factors: Sequence[Operand], mask: Any, enable_gqa: bool) -> bool:
+    """Whether operands of rank 4 are the operator's inputs as they are."""
+    try:
+        q, k, v = factors[0].shape, factors[1].shape, factors[2].shape
+    except RuntimeError:  # A nested tensor, which `checked` refuses.
+        return False
+    has_heads = k[1] == v[1] and (enable_gqa or q[1] == k[1])
+    return bool(has_heads and q[0] == k[0] == v[0] and getattr(mask, "ndim", 0) <= 4)
+
+
 def _attention(
     factors: Sequence[Operand], mask: Any, enable_gqa: bool, client: Client | None, **attrs: Any
 ) -> Tensor:
     autocast, ranks = operands.autocast_of(*factors), [factor.ndim for factor in factors]
+    if autocast is None and ranks == [4, 4, 4] and _is_ready(factors, mask, enable_gqa):
+        inputs = {"q": factors[0], "k": factors[1], "v": factors[2], "mask": mask}
+        out = library.call("attention", client, inputs, layout="bhsd", **attrs)
+        return operands.widened(out, factors[0])
     if min(ranks) < 2:
         raise InvalidArgument("query, key and value need at least 2 axes each")
     q, k, v = [

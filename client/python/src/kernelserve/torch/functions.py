@@ -35,15 +35,15 @@ def gemm(
 ) -> Tensor:
     """`activation(alpha * (a @ b) + beta * c)`, where `c` and the batch axes broadcast."""
     autocast = operands.autocast_of(a, b)
-    inputs = {"a": operands.activation(a, "a", autocast), "b": checked(b, "b")}
-    if c is not None:
-        inputs["c"] = checked(c, "c")
-    attrs = {"trans_a": trans_a, "trans_b": trans_b, "alpha": alpha, "beta": beta}
+    inputs = {"a": a if autocast is None else operands.activation(a, "a", autocast), "b": b, "c": c}
     out = library.call(
         "gemm",
         client,
         inputs,
-        **attrs,
+        trans_a=trans_a,
+        trans_b=trans_b,
+        alpha=alpha,
+        beta=beta,
         activation=activation,
         precision=precision,
         autocast=autocast,
@@ -53,7 +53,9 @@ def gemm(
 
 def linear(input: Operand, weight: Operand, bias: Operand | None = None, **options: Any) -> Tensor:
     """`torch.nn.functional.linear`, with the keywords of `gemm`."""
-    if input.ndim == weight.ndim == 2 and getattr(bias, "ndim", 0) < 2:
+    # Kernels take a batch as one matrix by themselves, but the weight's gradient needs to be told.
+    is_ready = input.ndim == 2 or (input.ndim == 3 and not torch.is_grad_enabled())
+    if is_ready and weight.ndim == 2 and getattr(bias, "ndim", 0) < 2:
         return gemm(input, weight, bias, trans_b=True, **options)
     checked(input, "input")
     checked(weight, "weight")

@@ -10,10 +10,12 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from kernelserve import _grad
 from kernelserve._client import Client
 from kernelserve._default import default_client
 from kernelserve._errors import InvalidArgument, Unimplemented
-from kernelserve._steps import Step, take_request_options
+from kernelserve._steps import REQUEST_OPTIONS, Step, take_request_options
+from kernelserve.local.client import LocalClient
 from kernelserve.torch import backward, operands
 from kernelserve.torch.autograd import Call
 from kernelserve.torch.compiler import graph_break, is_traced
@@ -42,14 +44,38 @@ def _prepare(op: str, inputs: Mapping[str, Any], attrs: dict[str, Any], client: 
     return Call(client_for(inputs.values(), client), Step(op, inputs, **attrs), options, autocast)
 
 
+def _as_they_are(op: str, inputs: Mapping[str, Any], attrs: dict[str, Any]) -> dict[str, Tensor]:
+    """The inputs that are given, if a local client has nothing to record or prepare for them."""
+    if attrs.get("autocast") or attrs.get("precision") == AS_TF32:
+        return {}
+    given, broadcast = {}, SCHEMAS[op].broadcast
+    for name, value in inputs.items():
+        if value is None:
+            continue
+        if not isinstance(value, Tensor):
+            return {}
+        if name in broadcast and value.ndim > 1 and 0 in operands.checked(value, name).stride():
+            return {}
+        given[name] = value
+    is_tracked = torch.is_grad_enabled() and _grad.tracked([*given.values(), *attrs.values()])
+    return given if not is_tracked and REQUEST_OPTIONS.isdisjoint(attrs) else {}
+
+
 @graph_break
 def _run(op: str, inputs: Mapping[str, Any], attrs: dict[str, Any], client: Any) -> Tensor:
+    given = _as_they_are(op, inputs, attrs)
+    if given and isinstance(client := client or default_client(), LocalClient):
+        attrs.pop("autocast", None)
+        return client._run_alone(op, given, attrs, None, False).outputs["out"]
+    for name, value in inputs.items():
+        operands.checked(value, name)
     return _prepare(op, inputs, attrs, client).run()
 
 
 def call(op: str, client: Client | None, inputs: Mapping[str, Any], /, **attrs: Any) -> Tensor:
     """Gives the operator's `out`. In eager mode it saves the dispatcher's time by going around it.
 
+    It refuses a tensor that is not plain, so a caller need check only those that it changes first.
     `attrs` may also have `autocast`, a dtype for the factors, and the keywords of `Client.run`.
     """
     if not is_traced() or not all([v is None or isinstance(v, Tensor) for v in inputs.values()]):
