@@ -17,21 +17,11 @@ __global__ void __launch_bounds__(Tile::kThreads, Tile::kBlocksPerProcessor)
   RunBlock<Tile>(step, first_tile + blockIdx.x);
 }
 
-// Launches a kernel for each step, until one fails.
-class GpuSteps {
+class StepLauncher {
  public:
-  GpuSteps(Stream* stream, const DeviceInfo& device, const std::string& config)
+  StepLauncher(Stream* stream, const DeviceInfo& device, const std::string& config)
       : stream_(stream), device_(device), config_(config) {}
 
-  template <typename Step>
-  void Run(const Step& step) {
-    if (failure_) return;
-    if (const Status launched = Launch(step); !launched.ok()) failure_.emplace(launched);
-  }
-
-  Status status() const { return failure_.value_or(Status()); }
-
- private:
   template <typename Step>
   Status Launch(const Step& step) {
     return gpu::Launch(StepKernel<Step>, {BlocksOf(step), kStepThreads}, stream_, step);
@@ -45,6 +35,7 @@ class GpuSteps {
     return large ? Multiply<LargeTile>(step) : Multiply<SmallTile>(step);
   }
 
+ private:
   template <typename Tile>
   double Seconds(const GemmStep& step) const {
     return gpu::TileSeconds<Tile>(BlocksOf<Tile>(step), step.k, device_.processors, device_);
@@ -63,7 +54,6 @@ class GpuSteps {
   Stream* stream_;
   const DeviceInfo& device_;
   const std::string& config_;
-  std::optional<Status> failure_;
 };
 
 // The work on tiles that narrow widths and short sides leave partly empty.
@@ -92,7 +82,7 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
           EstimateSeconds(cost, device, 0.2) + step_seconds * pipeline.step_count(),
       .launch =
           [pipeline, device, config = options.config](const LaunchArgs& args) {
-            GpuSteps steps(args.stream, device, config);
+            LaunchedSteps<StepLauncher> steps(args.stream, device, config);
             pipeline.Run(args, steps);
             return steps.status();
           },

@@ -2,6 +2,8 @@
 // the work of one.
 #pragma once
 
+#include <optional>
+
 #include "kernels/backends/gpu/launch.cuh"
 #include "kernels/lib/reduce/warp.cuh"
 #include "kernels/lib/simt/tile_loaders.cuh"
@@ -16,6 +18,24 @@ inline constexpr int kPairLanes = 32;  // The threads that share a pair.
 inline int64_t ChunkFor(const DeviceInfo& device) {
   return int64_t{8} * gpu::LargeTile::kColumns * device.processors;
 }
+
+// Steps for Pipeline::Run that go to Launcher::Launch, until one fails.
+template <typename Launcher>
+class LaunchedSteps : public Launcher {
+ public:
+  using Launcher::Launcher;
+
+  template <typename Step>
+  void Run(const Step& step) {
+    if (failure_) return;
+    if (const Status launched = this->Launch(step); !launched.ok()) failure_.emplace(launched);
+  }
+
+  Status status() const { return failure_.value_or(Status()); }
+
+ private:
+  std::optional<Status> failure_;
+};
 
 __device__ inline float Load(const Array& array, int64_t index) {
   return gpu::LoadFloat(array.data, array.dtype, index);

@@ -239,27 +239,12 @@ __global__ void __launch_bounds__(Gemm::kThreads, Gemm::kBlocksPerProcessor)
   Gemm::ForEachSum(storage, rows, [&](int row, float sum) { out[row * step.out_stride] = sum; });
 }
 
-// Launches a kernel for each step, until one fails.
 template <typename Gemm>
-class SplitSteps {
+class SplitLauncher {
  public:
   using Fuses = std::true_type;
 
-  SplitSteps(const Tensors& tensors, Stream* stream) : tensors_(tensors), stream_(stream) {}
-
-  template <typename Step>
-  void Run(const Step& step) {
-    if (failure_) return;
-    if (const Status launched = Launch(step); !launched.ok()) failure_.emplace(launched);
-  }
-
-  Status status() const { return failure_.value_or(Status()); }
-
- private:
-  static gpu::Grid GridOf(const FusedStep& step) {
-    const int64_t blocks = std::min(step.chunk / kPairs, CeilDiv(step.window.size(), kPairs));
-    return {std::max<int64_t>(blocks, 1), Linear::kThreads, sizeof(PairTile)};
-  }
+  SplitLauncher(const Tensors& tensors, Stream* stream) : tensors_(tensors), stream_(stream) {}
 
   Status Launch(const ProjectStep& step) const {
     return gpu::Launch(ProjectKernel, GridOf(step), stream_, tensors_, step);
@@ -273,9 +258,14 @@ class SplitSteps {
     return gpu::Launch(ContractKernel<Gemm>, grid, stream_, step);
   }
 
+ private:
+  static gpu::Grid GridOf(const FusedStep& step) {
+    const int64_t blocks = std::min(step.chunk / kPairs, CeilDiv(step.window.size(), kPairs));
+    return {std::max<int64_t>(blocks, 1), Linear::kThreads, sizeof(PairTile)};
+  }
+
   const Tensors& tensors_;
   Stream* stream_;
-  std::optional<Status> failure_;
 };
 
 template <typename Gemm>
@@ -311,7 +301,7 @@ Plan PlanWith(const Problem& problem, const Pipeline& pipeline, const DeviceInfo
             for (int i = 0; i < kInputCount; ++i) {
               tensors.inputs[i] = static_cast<const float*>(args.inputs[i]);
             }
-            SplitSteps<Gemm> steps(tensors, args.stream);
+            LaunchedSteps<SplitLauncher<Gemm>> steps(tensors, args.stream);
             pipeline.Run(args, steps);
             return steps.status();
           },
