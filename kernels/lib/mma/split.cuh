@@ -3,7 +3,7 @@
 //
 // Values are first multiplied by kSplitScale. Every f32, even a subnormal one, is then exactly the
 // sum of three normal bf16 values, and no product that f32 could hold underflows. What overflows
-// instead leaves a sum that fails IsSplitSum, as Inf and NaN do. The caller redoes that sum in f32.
+// instead leaves a sum that is not finite, as Inf and NaN do. The caller redoes that sum in f32.
 #pragma once
 
 #include <cstdint>
@@ -15,15 +15,10 @@ namespace kernelserve::mma {
 
 inline constexpr int kTerms = 3;
 inline constexpr float kSplitScale = 0x1p24F;
-inline constexpr float kSplitUnscale = 1 / (kSplitScale * kSplitScale);
-// A unit that truncates may stop at the largest finite value where it overflows. This is below
-// that.
-inline constexpr float kLargestSplitSum = 0x1p126F;
-
-// Whether a sum of split products, times kSplitUnscale, can be trusted.
-__device__ __forceinline__ bool IsSplitSum(float sum) {
-  return fabsf(sum) < kLargestSplitSum * kSplitUnscale;
-}
+// A unit that truncates may stop at the largest finite value where it overflows, and two such sums
+// could cancel. Times this, either one makes any accumulator infinite.
+inline constexpr float kOverflowGain = 4;
+inline constexpr float kSplitUnscale = 1 / (kSplitScale * kSplitScale * kOverflowGain);
 
 // Two neighbouring values as three pairs of bf16, from the largest term to the smallest.
 struct TermPairs {
@@ -86,8 +81,8 @@ struct SplitFragment {
   }
 };
 
-// accum += a·bᵀ. Tensor cores truncate their sums, and over a long K that bias outgrows f32's
-// rounding errors. So they sum only these 16 values of K, smallest terms first, and ordinary
+// Adds a·bᵀ / kSplitUnscale. Tensor cores truncate their sums, and over a long K that bias outgrows
+// f32's rounding errors. So they sum only these 16 values of K, smallest terms first, and ordinary
 // additions do the rest.
 __device__ __forceinline__ void MultiplySplit(Sm80::Accumulator& accum, const SplitFragment& a,
                                               const SplitFragment& b) {
@@ -101,7 +96,8 @@ __device__ __forceinline__ void MultiplySplit(Sm80::Accumulator& accum, const Sp
   }
 #pragma unroll
   for (int n = 0; n < 4 * Sm80::kRows; ++n) {
-    accum.values[n / 4][n % 4] += block.values[n / 4][n % 4];
+    float& sum = accum.values[n / 4][n % 4];
+    sum = fmaf(block.values[n / 4][n % 4], kOverflowGain, sum);
   }
 }
 

@@ -187,7 +187,7 @@ class SplitGemm {
       for (int c = 0; c < kColumns / 4; c += 2) {
         const float* values = &accum[down][c / 4].values[r][c % 4];
         const float2 sums = {values[0] * kSplitUnscale, values[1] * kSplitUnscale};
-        trusted &= IsSplitSum(sums.x) & IsSplitSum(sums.y);
+        trusted &= isfinite(sums.x) & isfinite(sums.y);
         row[(c / 4 * kBlock + Sm80::Column(c % 4)) / 2] = sums;
       }
     }
@@ -204,7 +204,7 @@ class SplitGemm {
       uint32_t redone = 0;
 #pragma unroll 1
       for (int j = 0; j < 32; ++j) {
-        if (IsSplitSum(sums[j])) continue;
+        if (isfinite(sums[j])) continue;
         redone |= 1U << j;
         sums[j] = 0;
       }

@@ -132,6 +132,9 @@ void AddSplit(std::vector<Case>& cases) {
   add("subnormal_out", normal(0x1p-70, 1), normal(0x1p-70, 2));
   add("large_out", normal(0x1p39, 1), normal(0x1p37, 2));  // Only some sums are redone.
   add("largest", Except(normal(0x1p120, 1), {{3, kLargest}, {kK, -kLargest}}), normal(0x1p-9, 2));
+  // The sums of the first 16 products and of the next overflow in opposite directions.
+  add("opposite_overflows", Constant(0x1p45),
+      [](int64_t index) { return index % kK < 16 ? 0x1p45 : (index % kK < 32 ? -0x1p44 : 0); });
   add("infinite", Except(normal(1, 1), {{1, kInf}, {kK, -kInf}}), Integers(2, -1, 1));
   Add(cases, "bf16_terms_tiles", kF32, {131, 3}, 133, 18);
   // Sums of one sign show a tensor core's truncation, which the emulator does not have.

@@ -5,6 +5,7 @@
 // multiplied. A row whose sums cannot be trusted is computed again at the end, in plain f32.
 #ifndef __HIP__
 
+#include "kernels/lib/attention/tile_loop/scores.h"
 #include "kernels/lib/mma/split.cuh"
 #include "kernels/ops/attention/mma_rows.cuh"
 #include "kernels/ops/attention/op.h"
@@ -64,6 +65,8 @@ class Block {
     typename Loader<kKeys, kWidth>::Terms k;
     typename Loader<kKeys, kWidth>::Terms v;
     QueryRow rows[kRows];
+    Sequence sequence;
+    int64_t first_row;
   };
   static_assert(sizeof(SharedStorage) <= Sm80::kSharedBytes);
 
@@ -119,17 +122,23 @@ class Block {
     return values_ + key * p_.v_strides.token;
   }
 
-  // Returns false for an idle tile.
+  // Returns false for an idle tile. One thread reads the index inputs, so that all agree on them
+  // even if their owner changes them meanwhile.
   __device__ __forceinline__ bool Locate(QueryTiling::Tile tile, int64_t kv_head) {
-    const Sequence sequence = ResolveSequence(p_, tile.sequence);
-    rows_ = static_cast<int>(Clamp(sequence.queries * p_.group - tile.first_row, 0, kRows));
+    if (threadIdx.x == 0) {
+      shared_.sequence = ResolveSequence(p_, tile.sequence);
+      shared_.first_row = tile.first_row;
+    }
+    __syncthreads();
+    const Sequence& sequence = shared_.sequence;
+    rows_ = static_cast<int>(Clamp(sequence.queries * p_.group - shared_.first_row, 0, kRows));
     if (rows_ == 0) return false;
     const KeyPlace first_key = {sequence.kv_index, sequence.k_start};
     keys_ = static_cast<const float*>(p_.k) + first_key.Offset(p_.k_strides, kv_head);
     values_ = static_cast<const float*>(p_.v) + first_key.Offset(p_.v_strides, kv_head);
     if (const int row = threadIdx.x; row < kRows) {
       shared_.rows[row] =
-          row < rows_ ? LocateRow(p_, sequence, kv_head, tile.first_row, row) : QueryRow();
+          row < rows_ ? LocateRow(p_, sequence, kv_head, shared_.first_row, row) : QueryRow();
     }
     __syncthreads();
     return true;
@@ -160,7 +169,7 @@ class Block {
       };
       for_each([&](float& score, int /*key*/, bool visible) {
         score *= mma::kSplitUnscale;
-        redo_[r] |= visible & !mma::IsSplitSum(score);
+        redo_[r] |= visible & !isfinite(score);
         score = visible ? score * p_.scale : kHidden;
       });
       if (!p_.mask.present) continue;
@@ -201,11 +210,7 @@ class Block {
       row_max_[r] = max;
       row_sum_[r] = row_sum_[r] * rescale + sum;
 #pragma unroll
-      for (int n = 0; n < kLaneChannels; ++n) {
-        float& value = accum_o_[n / 4].values[r][n % 4];
-        redo_[r] |= !(fabsf(value) < mma::kLargestSplitSum);  // Rescaling could hide it.
-        value *= rescale;
-      }
+      for (int n = 0; n < kLaneChannels; ++n) accum_o_[n / 4].values[r][n % 4] *= rescale;
     }
   }
 
@@ -237,7 +242,7 @@ class Block {
       for (int n = 0; n < kLaneChannels; n += 2) {
         const float* values = &accum_o_[n / 4].values[r][n % 4];
         const float2 sums = {values[0] * mma::kSplitUnscale, values[1] * mma::kSplitUnscale};
-        redo_[r] |= !(mma::IsSplitSum(sums.x) & mma::IsSplitSum(sums.y));
+        redo_[r] |= !(isfinite(sums.x) & isfinite(sums.y));
         if (Column(n) >= p_.value_dim) continue;
         *reinterpret_cast<float2*>(static_cast<float*>(p_.out) + row.out + Column(n)) =
             float2{sums.x * inverse, sums.y * inverse};
@@ -254,9 +259,14 @@ class Block {
 
   __device__ __forceinline__ float PlainScore(int i, int key) const {
     float score = 0;
-#pragma unroll 4
-    for (int c = 0; c < p_.head_dim; ++c) score = fmaf(Query(i)[c], Key(key)[c], score);
-    score *= p_.scale;
+#pragma unroll 2
+    for (int c = 0; c < p_.head_dim; c += 4) {
+      const gpu::Quad q = *reinterpret_cast<const gpu::Quad*>(Query(i) + c);
+      const gpu::Quad k = *reinterpret_cast<const gpu::Quad*>(Key(key) + c);
+#pragma unroll
+      for (int v = 0; v < 4; ++v) score = fmaf(q.values[v], k.values[v], score);
+    }
+    score = tile_loop::RoundedProduct(score, p_.scale);
     return p_.mask.present ? ApplyMask(p_.mask, shared_.rows[i].mask, key, score) : score;
   }
 
