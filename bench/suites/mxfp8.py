@@ -1,11 +1,13 @@
-"""The Hopper MXFP8 products against our own bf16 kernels, which get the same values."""
+"""MXFP8 products and attention against our own bf16 kernels."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
 
+from call import Attrs
 from measure import Case, OwnPeer, accuracy_rule
+from suites.attention import dense_inputs
 from suites.grouped_gemm import LAYERS, skewed_sizes
 
 SHAPES = [
@@ -53,10 +55,45 @@ def _grouped_case(name: str, groups: int, rows: int, n: int, k: int) -> Case:
 
 
 def cases() -> Iterator[Case]:
+    """The Hopper products. Their peers get the same values."""
     for shape in SHAPES:
         yield _dense_case(*shape)
     for name, layer in LAYERS.items():
         yield _grouped_case(name, *layer)
+
+
+def _attention_case(tokens: int, dim: int, causal: bool) -> Case:
+    inputs = dense_inputs(tokens, dim)
+    attrs: Attrs = {"layout": "bhsd", "causal": causal}
+
+    def last_head(dtype: torch.dtype) -> torch.Tensor:
+        q, k, v = (inputs[name][-1, -1].to(dtype) for name in "qkv")
+        scores = _rounded(q) @ _rounded(k).T * dim**-0.5
+        if causal:
+            scores += torch.full_like(scores, -torch.inf).triu(1)
+        return _rounded(scores.softmax(-1)) @ _rounded(v.T).T
+
+    return Case(
+        name=f"S={tokens} D={dim} {'causal' if causal else 'full'}",
+        op="attention",
+        kernel="sm80_mxfp8",
+        inputs=inputs,
+        attrs={**attrs, "precision": "mxfp8"},
+        peers={
+            "bf16": OwnPeer("attention", inputs, attrs, ""),
+            "bf16 on sm80": OwnPeer("attention", inputs, attrs, "sm80"),
+        },
+        check=accuracy_rule(
+            last_head(torch.float64), last_head(torch.bfloat16), lambda out: out[-1, -1]
+        ),
+    )
+
+
+def attention_cases() -> Iterator[Case]:
+    """precision=mxfp8 against the device's best kernel for plain attention, and attention.sm80."""
+    for dim in (64, 128, 256):
+        for causal in (False, True):
+            yield _attention_case(2048, dim, causal)
 
 
 BLOCK = 32
@@ -71,6 +108,15 @@ class Quantized(NamedTuple):
     elements: torch.Tensor
     scales: torch.Tensor
     values: torch.Tensor
+
+
+def _rounded(values: torch.Tensor) -> torch.Tensor:
+    """To MXFP8 with `ceil` scales, along the last axis."""
+    blocks = values.double().unflatten(-1, (-1, BLOCK))
+    exponents = (blocks.abs().amax(-1, keepdim=True) / GREATEST_ELEMENT).log2().ceil()
+    factors = exponents.clamp(min=-BIAS).exp2()
+    elements = (blocks / factors).float().to(torch.float8_e4m3fn)
+    return (elements.double() * factors).flatten(-2).to(values.dtype)
 
 
 def random_quantized(*shape: int, deviation: float = 1) -> Quantized:

@@ -293,6 +293,22 @@ TEST(HiddenBlocks, AreSkipped) {
   }
 }
 
+TEST(EmulatedMxfp8Attention, PassesOnTheMatrixUnitsInEitherWidth) {
+  const OpSuite suite = **FindSuite("attention");
+  for (const char* name : {"emulator:wave32", "emulator:wave64-reversed"}) {
+    const Result<SelftestResult> result =
+        RunSuites(**OpenDevice(name), {&suite, 1},
+                  {.kernels = {"sm80_mxfp8", "mfma_mxfp8"}, .cases = {"mxfp8"}});
+    ASSERT_TRUE(result.ok()) << result.status();
+    int passed = 0;
+    for (const CaseOutcome& outcome : result->outcomes) {
+      EXPECT_NE(outcome.kind, CaseOutcome::Kind::kFailed) << name << ": " << outcome;
+      passed += static_cast<int>(outcome.kind == CaseOutcome::Kind::kPassed);
+    }
+    EXPECT_GE(passed, 13) << name;
+  }
+}
+
 TEST(EmulatedMoe, PassesForFewTokensInEitherWidth) {
   const OpSuite suite = **FindSuite("moe");
   for (const char* name : {"emulator:wave32", "emulator:wave64-reversed"}) {

@@ -98,5 +98,5 @@ def test_matrix_kernels_use_mfma(kernels):
     code = dict(zip(pieces[1::2], pieces[2::2], strict=True))
     for name in chosen:
         dtypes = set(re.findall(r"v_mfma_f32_16x16x16_?(b?f16)", code[name]))
-        assert dtypes == {"bf16" if "BFloat16" in name else "f16"}, name
+        assert dtypes == {"bf16" if re.search("BFloat16|in_mxfp8", name) else "f16"}, name
         assert "scratch_" not in code[name], name

@@ -376,7 +376,9 @@ void AddMxfp8Cases(Cases& cases) {
     s.name = "mxfp8_" + s.name;
     s.attrs = std::move(attrs);
     s.attrs["precision"] = "mxfp8";
-    return cases.emplace_back(MakeCase(s));
+    Case& test = cases.emplace_back(MakeCase(s));
+    if (s.head_dim % 8 == 0) test.must_run = {"attention.sm80_mxfp8"};
+    return test;
   };
   add({"blocks", kF32, {5}, {70}, 2, 1, 64, 40});
   add({"window", kF32, {4}, {150}, 1, 1, 45}, {{"causal", true}, {"window_left", 40}});
@@ -390,6 +392,36 @@ void AddMxfp8Cases(Cases& cases) {
        .storage = kPacked,
        .padding = 7});
   add({"no_keys", kBF16, {3}, {0}});
+  // The window starts inside a block of keys, and the last block of channels is short.
+  add({"window_d104", kF32, {4}, {150}, 1, 1, 104}, {{"causal", true}, {"window_left", 70}});
+  // Two queries end their last block of one sequence's values at different keys.
+  Case& shared = add({"shared_keys",
+                      kF32,
+                      {2, 2, 2},
+                      {45, 20},
+                      2,
+                      2,
+                      16,
+                      16,
+                      false,
+                      kPackedPadded,
+                      16,
+                      2,
+                      {0, 1, 0}});
+  InputOf(shared, "kv_lens").fill = Values({45, 20, 34});
+  add({"indexed", kF32, {2, 1, 3}, {9, 40}, 2, 2, 16, 16, true, kPacked, 16, 2, {1, 1, 0}});
+  // Probabilities far apart in a block, which fall on E4M3's subnormals.
+  add({"peaked", kF32, {6}, {64}, 1, 1, 32}, {{"scale", 1.0}});
+  add({.name = "finite_bias",
+       .dtype = kF32,
+       .queries = {6},
+       .keys = {41},
+       .mask = {{kF32, "qk", FiniteBias(41, -0x1p100)}}});
+  add({.name = "mask", .queries = {20}, .keys = {150}, .mask = {{kBool, "qk"}}});
+  // f16's largest value rounds up to 2^16, which f16 does not hold.
+  InputOf(add({"top_of_range", kF16, {3}, {40}, 1, 1, 8}), "v").fill = [](int64_t i) {
+    return i % 3 == 0 ? 65504 : -1;
+  };
   Case& bad = add({"bad_length", kBF16, {3}, {9}, 2, 1, 32, 32, false, kPadded});
   InputOf(bad, "kv_lens").fill = Values({10});
   bad.error = "kv_lens[0] is 10";

@@ -28,12 +28,13 @@ std::vector<Column> Columns() {
   const auto on = [](Backend backend, const char* arch) {
     return DeviceInfo{.backend = backend, .arch = arch};
   };
-  return {
-      {"CPU", on(Backend::kCpu, "x86_64")},
-      {"sm_75", on(Backend::kCuda, "sm_75"), {"sm80", "sm80_latent", "sm80_masked", "sm80_split"}},
-      {"sm_80 to sm_89, Blackwell", on(Backend::kCuda, "sm_80")},
-      {"sm_90", on(Backend::kCuda, "sm_90")},
-      {"gfx90a, gfx942, gfx950", on(Backend::kHip, "gfx942")}};
+  return {{"CPU", on(Backend::kCpu, "x86_64")},
+          {"sm_75",
+           on(Backend::kCuda, "sm_75"),
+           {"sm80", "sm80_latent", "sm80_masked", "sm80_mxfp8", "sm80_split"}},
+          {"sm_80 to sm_89, Blackwell", on(Backend::kCuda, "sm_80")},
+          {"sm_90", on(Backend::kCuda, "sm_90")},
+          {"gfx90a, gfx942, gfx950", on(Backend::kHip, "gfx942")}};
 }
 
 constexpr std::array<std::string_view, 4> kLevels = {"measured", "checked", "emulated", "compiled"};

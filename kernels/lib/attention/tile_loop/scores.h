@@ -5,6 +5,7 @@
 
 #include "kernels/lib/activations.h"
 #include "kernels/lib/attention/tile_loop/tasks.h"
+#include "kernels/lib/mxfp8/round.h"
 
 namespace kernelserve::attention::tile_loop {
 
@@ -113,13 +114,7 @@ KS_HOST_DEVICE inline void RoundToMxfp8(float* values, int count, int stride) {
   }
   const uint8_t scale = mxfp8::ChooseScale(largest, true);
   for (int i = 0; i < count; ++i) {
-    const float element = values[i * stride] * mxfp8::InverseScale(scale);
-    // Adding 2^20 times its leading power of two leaves an f32 with E4M3's three fraction bits.
-    // E4M3's steps stop shrinking at 2^-6.
-    const float leading = std::bit_cast<float>(mxfp8::MagnitudeBits(element) & 0x7f800000U);
-    const float big = fmaxf(leading, 0x1p-6F) * 0x1p20F;
-    const float rounded = copysignf((fabsf(element) + big) - big, element);
-    values[i * stride] = rounded * mxfp8::ScaleValue(scale);
+    values[i * stride] = mxfp8::RoundToScale(values[i * stride], scale);
   }
 }
 
