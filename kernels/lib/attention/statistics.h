@@ -33,7 +33,7 @@ KS_HOST_DEVICE inline bool LosesSum(float lse, DType dtype) {
 
 // The share of its size by which rounding can move an lse: 32 to 64 of f32's steps.
 inline constexpr float kLseRounding = 0x1p-18F;
-// What the kernels on the matrix units allow from 4096 on.
+// What the Hopper kernel allows from 4096 on.
 inline constexpr float kWideLseRounding = 0x1p-10F;
 
 // Whether `lse` exceeds the one computed from this call's keys by more than rounding explains. It

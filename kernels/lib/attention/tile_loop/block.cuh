@@ -184,7 +184,7 @@ class Block : ScoreBlock<Task> {
     if (pass_ != Pass::kStatistics) {
       Store(result);
     } else if (writes) {
-      softmax_.Store(p_, task_.ResultOffset(Thread()), kLseRounding);
+      softmax_.Store(p_, task_.ResultOffset(Thread()));
     }
   }
 

@@ -155,7 +155,7 @@ class Worker : ScoreWorker<Task> {
     for (int i = 0; i < task_.tokens(); ++i) {
       if (!writes(i)) continue;
       if (pass_ == Pass::kStatistics) {
-        softmax_[i].Store(p_, task_.ResultOffset(i), kLseRounding);
+        softmax_[i].Store(p_, task_.ResultOffset(i));
       } else {
         FromFloats(accum_ + i * channels_, channels_, result, p_.base.dtype, task_.ResultOffset(i));
       }
