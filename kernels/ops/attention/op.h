@@ -7,7 +7,7 @@
 namespace kernelserve::attention {
 
 // precision="mxfp8" needs each row's whole softmax before it can round the probabilities. So a
-// kernel must decline it, or run Mxfp8Variant on the tile loop.
+// kernel must decline it, or take its keys twice, as the tile loop does for Mxfp8Variant.
 inline bool WantsMxfp8(const Problem& problem) { return problem.has_attr("precision"); }
 
 Variant Mxfp8Variant(const Problem& problem);

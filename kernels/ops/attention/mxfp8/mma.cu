@@ -103,13 +103,13 @@ class TwoPassBlock : MmaBlock<gpu::BFloat16, Shape> {
     for (int n = 0; n < kOwnRows; ++n) {
       const int64_t row = RowOf(n).out;
       const int width = row == kAbsent ? 0 : p_.value_dim;
+      const bool sees_keys = statistics_[n].log2_sum != -INFINITY;
 #pragma unroll
       for (int j = 0; j < Shape::kWidth / 4; j += 2) {
         const int channel = j / 4 * mma::kBlock + Isa::Column(j % 4);
         const float* sums = &this->accum_o_[n / Isa::kRows][j / 4].values[n % Isa::kRows][j % 4];
-        const bool sees_keys = statistics_[n].log2_sum != -INFINITY;
-        if (channel < width)
-          StorePair(row + channel, sees_keys ? float2{sums[0], sums[1]} : float2{});
+        if (channel >= width) continue;
+        StorePair(row + channel, sees_keys ? float2{sums[0], sums[1]} : float2{});
       }
     }
   }
