@@ -106,8 +106,8 @@ Result<Inferred> InferCoreBackward(const Problem& problem) {
       .flops = 3 * forward.flops};
 }
 
-const bool kCoreRegistered =
-    RegisterOp(kCore) &&
+const bool kCoreRegistered = RegisterOp(kCore);
+const bool kCoreBackwardRegistered =
     RegisterOp(backward::BackwardOf(kCore,
                                     {{"dq", "Like q."},
                                      {"dk", "Like k."},
