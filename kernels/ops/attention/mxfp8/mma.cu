@@ -12,11 +12,10 @@
 namespace kernelserve::attention::in_mxfp8 {
 namespace {
 
-// A step holds whole blocks of 32 keys.
+// A step holds whole blocks of 32 keys: as many as fit in shared memory and in the registers.
 template <typename Isa, int kWidth>
 struct TwoPassShape : MmaShape<Isa, kWidth> {
-  static constexpr int kKeys =
-      Isa::kLanes == 64 ? 4096 / kWidth : (kWidth == 64 ? 128 : (kWidth == 128 ? 64 : 32));
+  static constexpr int kKeys = std::min((Isa::kLanes == 64 ? 4096 : 8192) / kWidth, 64);
   static_assert(kKeys % mxfp8::kBlock == 0);
   static constexpr bool kTakesPages = false;
 };
