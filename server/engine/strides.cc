@@ -41,7 +41,8 @@ std::vector<int> FollowStrides(const DeviceInfo& device, InputStrides strides, P
         last = input;
       }
     }
-    if (views.empty() || (replanned[index] = PlanForViews(device, step, std::move(views)))) {
+    if (last != kAbsent) replanned[index] = PlanForViews(device, step, std::move(views));
+    if (last == kAbsent || replanned[index]) {
       ++index;
       continue;
     }
