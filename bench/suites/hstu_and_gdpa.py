@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -12,6 +13,7 @@ from suites.attention import BATCH, HEADS
 
 SHAPES = ((1024, 64), (4096, 64), (4096, 128), (4096, 256))
 WIDEST_BACKWARD = 128
+GELU_TANH = partial(functional.gelu, approximate="tanh")
 
 
 def _case(op: str, tokens: int, dim: int, weigh: Callable[[torch.Tensor], torch.Tensor]) -> Case:
@@ -38,6 +40,8 @@ def _case(op: str, tokens: int, dim: int, weigh: Callable[[torch.Tensor], torch.
 def _backward_case(op: str, tokens: int, dim: int) -> Case:
     inputs = {name: random_tensor(BATCH, tokens, HEADS, dim) for name in ("q", "k", "v", "d_out")}
     causal = op == "hstu_attn_backward"
+    gdpa = op == "gdpa_backward"
+    weigh = GELU_TANH if gdpa else functional.silu
     # The peer takes the same time whatever its forward pass gave.
     lse = torch.full((BATCH, HEADS, tokens), math.log(tokens), device="cuda")
     given = inputs | {"out": random_tensor(BATCH, tokens, HEADS, dim), "lse": lse}
@@ -45,7 +49,7 @@ def _backward_case(op: str, tokens: int, dim: int) -> Case:
     def last_head_dq(dtype: torch.dtype) -> torch.Tensor:
         q, k, v, d_out = (x[-1, :, -1].to(dtype).clone() for x in inputs.values())
         with torch.enable_grad():
-            weights = functional.silu(q.requires_grad_() @ k.T * dim**-0.5)
+            weights = weigh(q.requires_grad_() @ k.T * dim**-0.5)
             out = (weights.tril() if causal else weights) @ v
         return torch.autograd.grad(out, q, d_out)[0]
 
@@ -53,7 +57,7 @@ def _backward_case(op: str, tokens: int, dim: int) -> Case:
         name=f"{op} S={tokens} D={dim}",
         op=op,
         inputs=inputs,
-        attrs={"alpha": dim**-0.5},
+        attrs={"scale" if gdpa else "alpha": dim**-0.5},
         peers={"attention": OwnPeer("attention_backward", given, {"causal": causal}, "")},
         output="dq",
         check=accuracy_rule(
@@ -66,8 +70,9 @@ def cases() -> Iterator[Case]:
     for tokens, dim in SHAPES:
         yield _case("hstu_attn", tokens, dim, functional.silu)
         yield _case("hstu_cross_attn", tokens, dim, functional.silu)
-        yield _case("gdpa", tokens, dim, partial(functional.gelu, approximate="tanh"))
+        yield _case("gdpa", tokens, dim, GELU_TANH)
     for tokens, dim in SHAPES:
         if dim <= WIDEST_BACKWARD:
             yield _backward_case("hstu_attn_backward", tokens, dim)
             yield _backward_case("hstu_cross_attn_backward", tokens, dim)
+        yield replace(_backward_case("gdpa_backward", tokens, dim), kernel="sm80")

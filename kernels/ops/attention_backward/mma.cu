@@ -1,5 +1,6 @@
-// attention_backward on the matrix units of every GPU that has them. One launch sums dq, and a
-// second dk and dv, so nothing needs an atomic. The price is seven products in place of five.
+// The backward passes of attention, gdpa and HSTU's cross-attention, on the matrix units of every
+// GPU that has them. One launch sums dq, and a second dk and dv, so nothing needs an atomic. The
+// price is seven products in place of five.
 #include <algorithm>
 
 #include "kernels/lib/attention/tile_loop/plan.h"
@@ -71,6 +72,7 @@ Result<Plan> PlanPasses(const Variant& variant, const DeviceInfo& device) {
     args.p.statistics = call.workspace_at<attention::RowStatistics>(statistics_at);
     const Params& p = args.p.base;
     KS_RETURN_IF_ERROR(LaunchCheckAndPad(p, args.results, call.stream));
+    KS_RETURN_IF_ERROR(LaunchTargetCheck(args.p, call.stream));
     KS_RETURN_IF_ERROR(
         args.mask_blocks.Classify(p, call.workspace_at<void>(mask_blocks_at), call.stream));
     KS_RETURN_IF_ERROR(attention::tile_loop::LaunchGivenStatistics(args.p, call.stream));
@@ -87,6 +89,9 @@ Result<Plan> PlanVariant(const Variant& variant, const DeviceInfo& device,
                          const PlanOptions& /*options*/) {
   const Params& p = variant.params.base;
   if (variant.params.mask_gradient) return Decline("it does not give d_mask");
+  if (variant.params.softmax_heads > 0 && !variant.has_given_out()) {
+    return Decline("it takes a softmax only with the forward pass's out and lse");
+  }
   KS_RETURN_IF_ERROR(mma::DeclineHeads(p.dtype, p.head_dim, p.value_dim));
   if (std::max(p.q_tokens, p.kv_tokens) > kMaxTokens) {
     return Decline("it takes at most 2^29 tokens along an axis");
@@ -105,12 +110,18 @@ Result<Plan> PlanBackward(const Problem& problem, const DeviceInfo& device,
   return op->On(PlanVariant<Isa>)(problem, device, options);
 }
 
-const bool kMmaRegistered = mma::Register(
-    {.op = "attention_backward",
-     .doc = "Two passes that skip what a mask hides, for f16 and bf16 heads up to 256.",
-     // Until it has passed the selftest on a GPU.
-     .priority_for = [](const Problem&, const DeviceInfo&) { return kUntriedPriority; }},
-    []<typename Isa>(Isa /*isa*/) { return &PlanBackward<Isa>; });
+bool RegisterBackwardMma(const char* op, int priority) {
+  return mma::Register(
+      {.op = op,
+       .doc = "Two passes that skip what a mask hides, for f16 and bf16 heads up to 256.",
+       .priority_for = [priority](const Problem&, const DeviceInfo&) { return priority; }},
+      []<typename Isa>(Isa /*isa*/) { return &PlanBackward<Isa>; });
+}
+
+// Each is untried until it has passed the selftest on a GPU.
+const bool kMmaRegistered = RegisterBackwardMma("attention_backward", kUntriedPriority) &&
+                            RegisterBackwardMma("gdpa_backward", kUntriedPriority) &&
+                            RegisterBackwardMma("hstu_cross_attn_backward", kUntriedPriority);
 
 }  // namespace
 }  // namespace kernelserve::attention_backward

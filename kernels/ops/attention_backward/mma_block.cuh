@@ -5,7 +5,8 @@
 //   queries   q·k       d_out·v       dq += ds·k
 //   keys      k·q       v·d_out       dk += ds·q, dv += p·d_out
 //
-// "qk" names a side's q or k, and "ov" its d_out or v.
+// "qk" names a side's q or k, and "ov" its d_out or v. An activation may take the softmax's place.
+// That is a branch at run time, as a second set of kernels would double the time to compile them.
 #pragma once
 
 #include <numbers>
@@ -65,7 +66,9 @@ class MmaBlock {
     if (task_.count() == 0) return;
     LoadOwnVectors();
     // Where an lse has lost its sum, the queries take their sweep twice: first for the statistics.
-    if constexpr (!kOwnsKeys) recomputes_ = __syncthreads_or(LosesSum(threadIdx.x)) != 0;
+    if constexpr (!kOwnsKeys) {
+      recomputes_ = TakesSoftmax() && __syncthreads_or(LosesSum(threadIdx.x)) != 0;
+    }
     for (bool again = false; again || NextSweep();) {
       if constexpr (!kOwnsKeys) LoadOwnStatistics();
       Sweep();
@@ -106,6 +109,7 @@ class MmaBlock {
     return of(side.qk, keys ? p_.k_strides : p_.q_strides, p_.head_dim);
   }
 
+  __device__ __forceinline__ bool TakesSoftmax() const { return args_.p.softmax_heads > 0; }
   __device__ __forceinline__ static int Slice() { return threadIdx.x / Isa::kLanes % kSlices; }
   // True in one of the threads that share a row.
   __device__ __forceinline__ static bool WritesRows() {
@@ -148,7 +152,7 @@ class MmaBlock {
 #pragma unroll
     for (int n = 0; n < kOwnRows; ++n) {
       softmax_[n] = {INFINITY, 0, 0};  // It gives every pair a probability of 0.
-      if (OwnToken(n) >= task_.count() || recomputes_) continue;
+      if (OwnToken(n) >= task_.count() || recomputes_ || !TakesSoftmax()) continue;
       const int64_t offset = task_.Offset(p_.lse_strides, OwnToken(n));
       const attention::RowStatistics row = args_.p.statistics[offset];
       if (row.max != attention::kHidden) softmax_[n] = {row.max, log2f(row.inverse_sum), row.delta};
@@ -218,8 +222,8 @@ class MmaBlock {
     }
     if (kOwnsKeys && threadIdx.x < kOther) {
       const auto row = static_cast<int>(threadIdx.x);
-      copy.softmax.Start(SoftmaxPlace(stage),
-                         {args_.softmax + sweep.statistics + first + row, wanted(row)});
+      copy.softmax.Start(SoftmaxPlace(stage), {args_.softmax + sweep.statistics + first + row,
+                                               TakesSoftmax() && wanted(row)});
     }
     Isa::Commit();
   }
@@ -280,6 +284,7 @@ class MmaBlock {
       slope -= query(n, other).delta;
     });
     if (p_.softcap > 0) Cap(scores, dp, block);
+    if (!TakesSoftmax()) Activate(scores, dp, block);
     if (mixed) AddBias(scores, dp, block);
     if (recomputes_) {
 #pragma unroll
@@ -287,12 +292,14 @@ class MmaBlock {
       return;
     }
     // The scores become probabilities, and dp becomes ds.
-    ForEachPair(scores, dp, block, [&](float& score, float& slope, int n, int other) {
-      const Softmax& softmax = query(n, other);
-      score = Isa::Exp2(
-          fmaf(score - softmax.max, std::numbers::log2e_v<float>, softmax.log2_inverse_sum));
-      slope *= score;
-    });
+    if (TakesSoftmax()) {
+      ForEachPair(scores, dp, block, [&](float& score, float& slope, int n, int other) {
+        const Softmax& softmax = query(n, other);
+        score = Isa::Exp2(
+            fmaf(score - softmax.max, std::numbers::log2e_v<float>, softmax.log2_inverse_sum));
+        slope *= score;
+      });
+    }
     if constexpr (kOwnsKeys) {
       Vectors::AddVectors(of_ov_, scores, stage.tiles[kSlices + Slice()], block);
     }
@@ -328,13 +335,30 @@ class MmaBlock {
     });
   }
 
+  // The scores become activations, and dp becomes ds, both without the gain. silu and gelu_tanh are
+  // each x·sigmoid(linear·x + cubic·x³), which unlike 1 + tanh keeps its precision in the tail.
+  __device__ __forceinline__ void Activate(Scores& scores, Scores& dp, int block) const {
+    const bool silu = args_.p.activation == attention::Activation::kSilu;
+    constexpr float kGeluLinear = 2 * gelu_detail::kSqrtTwoOverPi;
+    const float linear = silu ? 1 : kGeluLinear;
+    const float cubic = silu ? 0 : kGeluLinear * gelu_detail::kCubic;
+    ForEachPair(scores, dp, block, [&](float& x, float& slope, int /*n*/, int /*other*/) {
+      const float bend = cubic * x * x;
+      const float gate =
+          __fdividef(1, 1 + Isa::Exp2(-std::numbers::log2e_v<float> * x * (linear + bend)));
+      x *= gate;
+      slope *= fmaf(x * (1 - gate), fmaf(3, bend, linear), gate);
+    });
+  }
+
   // A hidden pair gives nothing, even if its products are NaN.
   __device__ __forceinline__ void AddBias(Scores& scores, Scores& dp, int block) const {
+    const float hidden = TakesSoftmax() ? attention::kHidden : 0;
     ForEachPair(scores, dp, block, [&](float& score, float& slope, int n, int other) {
       const auto* row =
           reinterpret_cast<const float*>(shared_.bias[kOwnsKeys ? other : OwnToken(n)]);
       const float bias = row[kOwnsKeys ? OwnToken(n) : other];
-      score = bias == attention::kHidden ? bias : score + bias;
+      score = bias == attention::kHidden ? hidden : score + bias;
       slope = bias == attention::kHidden ? 0 : slope;
     });
   }
@@ -347,7 +371,8 @@ class MmaBlock {
     for (int n = 0; n < kOwnRows; ++n) {
       if (OwnToken(n) >= task_.count()) continue;
       Vectors::Store(static_cast<T*>(result) + task_.Offset(like.strides, OwnToken(n)) + channel,
-                     like.dim - channel, sums[n / Isa::kRows], n % Isa::kRows, ov ? 1 : p_.scale);
+                     like.dim - channel, sums[n / Isa::kRows], n % Isa::kRows,
+                     args_.p.gain * (ov ? 1 : p_.scale));
     }
   }
 

@@ -44,6 +44,21 @@ std::vector<Case> CasesOf(const std::string& op) {
   for (const DType dtype : FloatDTypes()) {
     cases.Add({"grouped", dtype, {11, 11}, {17, 17}, 4, 2, 8, 16}, {{"scale", -0.5}});
   }
+  if (cases.backward()) {
+    // Whole steps and ragged ones, in each width of the matrix kernels.
+    for (const int64_t dim : {24, 72, 136}) {
+      cases
+          .Add({StrCat("steps_", dim),
+                dim == 72 ? DType::kF16 : DType::kBF16,
+                {70},
+                {67},
+                1,
+                1,
+                dim},
+               {{"scale", 0.2}})
+          .must_run = {"gdpa_backward.sm80", "gdpa_backward.mfma"};
+    }
+  }
   for (uint64_t seed = 0; seed < attention::kTiledSeeds; ++seed) {
     Rng rng(seed);
     cases.Add(WithoutOptions(attention::TiledScenario(seed, rng)), {{"scale", 0.2}});

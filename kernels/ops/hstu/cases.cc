@@ -105,6 +105,13 @@ void AddOptions(VariantCases& cases) {
   add("mixed_heads", {{"num_softmax_heads", 1}, {"causal", true}}, {});
   add("softmax_targets", {{"num_softmax_heads", 2}}, targets);
   cases.Add({"grouped_softmax", kBF16, {20}, {70}, 6, 3, 16}, {{"num_softmax_heads", 3}});
+  if (cases.backward()) {
+    std::vector<std::string>& must_run =
+        cases.Packed("scaled_targets", kF16, {70, 9}, {75, 5}, 8, {{"attn_scale", 0.01}}, {4, 7})
+            .must_run;
+    must_run.insert(must_run.end(),
+                    {"hstu_cross_attn_backward.sm80", "hstu_cross_attn_backward.mfma"});
+  }
   cases.Packed("too_many_softmax_heads", kF32, {2}, {2}, 8, {{"num_softmax_heads", 3}}).error =
       "expected at most 2, the heads of q";
 }
