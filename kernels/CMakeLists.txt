@@ -58,12 +58,14 @@ target_link_libraries(kernelserve_kernels
 # most of them apart.
 set(vectorised core/convert.cc lib/cpu/row_math.cc)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
-  list(APPEND vectorised lib/reduce/cpu.cc ops/elementwise/cpu.cc ops/gemm/cpu.cc)
+  list(APPEND vectorised lib/reduce/cpu.cc ops/elementwise/cpu.cc ops/gemm/cpu.cc ops/kda/backward.cc)
 endif()
 set(flags -O3 -fopenmp-simd -fno-math-errno -fno-trapping-math
   $<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed>)
 set_source_files_properties(${vectorised} PROPERTIES
   SKIP_PRECOMPILE_HEADERS ON COMPILE_OPTIONS "${flags}")
+# Its long f32 sums keep to the accuracy rule by rounding as the plain recurrence does.
+set_property(SOURCE ops/kda/backward.cc APPEND PROPERTY COMPILE_OPTIONS -ffp-contract=off)
 
 if(NOT SKBUILD)
   find_package(nlohmann_json REQUIRED)

@@ -1,24 +1,27 @@
-"""kda in bf16. PyTorch has no such operator, so its recurrence serves only as the check."""
+"""kda and its backward pass in bf16. PyTorch has neither, so its recurrence is only the check."""
 
 from collections.abc import Iterator
 
 import torch
 from torch.nn import functional
 
-from measure import Case, accuracy_rule, random_tensor
+from measure import Case, OwnPeer, accuracy_rule, random_tensor
 
 SHAPES = ((1, 8192, 32, 128), (16, 512, 32, 128))  # Sequences, tokens, heads and D.
 
 
-def _last_head(inputs: dict[str, torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
-    q, k, v, g, beta = (x[-1, :, -1].to(dtype) for x in inputs.values())
+def _last_head(inputs: dict[str, torch.Tensor], dtype: torch.dtype) -> dict[str, torch.Tensor]:
+    """Its out and dk."""
+    q, k, v, g, beta, d_out = (x[-1, :, -1].to(dtype).clone() for x in inputs.values())
     state = q.new_zeros(q.shape[1], v.shape[1])
-    out = torch.empty_like(v)
-    for t in range(len(q)):
-        state *= g[t, :, None].exp()
-        state += torch.outer(k[t], beta[t] * (v[t] - k[t] @ state))
-        out[t] = q[t] @ state
-    return out
+    rows = []
+    with torch.enable_grad():
+        for t, key in enumerate(k.requires_grad_()):
+            state = state * g[t, :, None].exp()
+            state = state + torch.outer(key, beta[t] * (v[t] - key @ state))
+            rows.append(q[t] @ state)
+        out = torch.stack(rows)
+    return {"out": out.detach(), "dk": torch.autograd.grad(out, k, d_out)[0]}
 
 
 def cases() -> Iterator[Case]:
@@ -30,13 +33,20 @@ def cases() -> Iterator[Case]:
             "g": functional.logsigmoid(random_tensor(*shape).float()),
             "beta": random_tensor(*shape[:3]).sigmoid(),
         }
-        plain = _last_head(inputs, torch.float32).bfloat16()
+        given = inputs | {"d_out": random_tensor(*shape)}
+        exact, plain = (_last_head(given, dtype) for dtype in (torch.float64, torch.float32))
+        checks = {
+            output: accuracy_rule(exact[output], plain[output].bfloat16(), lambda x: x[-1, :, -1])
+            for output in exact
+        }
+        name = "B={} T={} H={} D={}".format(*shape)
+        yield Case(name=name, op="kda", inputs=inputs, peers={}, check=checks["out"])
         yield Case(
-            name="B={} T={} H={} D={}".format(*shape),
-            op="kda",
-            inputs=inputs,
-            peers={},
-            check=accuracy_rule(
-                _last_head(inputs, torch.float64), plain, lambda out: out[-1, :, -1]
-            ),
+            name=f"backward {name}",
+            op="kda_backward",
+            inputs=given,
+            kernel="sm80",
+            peers={"portable": OwnPeer("kda_backward", given, {}, "portable")},
+            output="dk",
+            check=checks["dk"],
         )

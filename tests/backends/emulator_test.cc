@@ -215,6 +215,14 @@ TEST_P(Emulated, PassesItsQuickCases) {
   }
 }
 
+void ExpectOnlyPasses(const Result<SelftestResult>& result, size_t at_least) {
+  ASSERT_TRUE(result.ok()) << result.status();
+  EXPECT_GE(result->outcomes.size(), at_least);
+  for (const CaseOutcome& outcome : result->outcomes) {
+    EXPECT_EQ(outcome.kind, CaseOutcome::Kind::kPassed) << outcome;
+  }
+}
+
 // These options have device code of their own inside one kernel, which a sample could miss.
 TEST(EmulatedOptions, PassTheirCases) {
   const std::array suites = {**FindSuite("gemm"), **FindSuite("attention"),
@@ -224,11 +232,7 @@ TEST(EmulatedOptions, PassTheirCases) {
       {.kernels = {"portable", "dequantize"},
        .cases = {"fp8_rows_bf16_5", "fp8_activations_bf16", "mxfp4_rows_bf16_1", "mxfp4_residual",
                  "sinks_token", "latent_dense_bf16", "d_mask_tiles_q", "d_mask_packed"}});
-  ASSERT_TRUE(result.ok()) << result.status();
-  EXPECT_GE(result->outcomes.size(), 15);
-  for (const CaseOutcome& outcome : result->outcomes) {
-    EXPECT_EQ(outcome.kind, CaseOutcome::Kind::kPassed) << outcome;
-  }
+  ExpectOnlyPasses(result, 15);
 }
 
 TEST(EmulatedLatentAttention, PassesWithItsKeysSplitInEitherWidthAndTile) {
@@ -322,6 +326,16 @@ TEST(EmulatedMoe, PassesForFewTokensInEitherWidth) {
   }
 }
 
+TEST(EmulatedMatrixGradients, PassInEachWidthAndUnderStrongDecay) {
+  const std::array suites = {**FindSuite("gdpa_backward"), **FindSuite("kda_backward")};
+  const Result<SelftestResult> result =
+      RunSuites(**OpenDevice("emulator:wave32-reversed"), suites,
+                {.kernels = {"sm80"},
+                 .cases = {"steps_", "wide_keys", "fast_decay_bf16", "resets_bf16", "zero_beta",
+                           "nan", "head_by_head_bf16"}});
+  ExpectOnlyPasses(result, 12);
+}
+
 TEST(EmulatedSplitProducts, KeepTheRangeAndTheBitsOfF32) {
   const std::array suites = {**FindSuite("grouped_gemm"), **FindSuite("trimul"),
                              **FindSuite("attention")};
@@ -330,11 +344,7 @@ TEST(EmulatedSplitProducts, KeepTheRangeAndTheBitsOfF32) {
                 {.kernels = {"attention.sm80_split", "grouped_gemm.sm80_split:128x96",
                              "trimul.sm80_split:128x64"},
                  .cases = {"bf16_terms"}});
-  ASSERT_TRUE(result.ok()) << result.status();
-  EXPECT_GE(result->outcomes.size(), 22);
-  for (const CaseOutcome& outcome : result->outcomes) {
-    EXPECT_EQ(outcome.kind, CaseOutcome::Kind::kPassed) << outcome;
-  }
+  ExpectOnlyPasses(result, 22);
 }
 
 // The tile that small cases would not choose, with several tiles each way, turns of every stage,

@@ -5,36 +5,51 @@
 
 #include "kernels/backends/cpu/cpu_device.h"
 #include "kernels/backends/cpu/parallel.h"
+#include "kernels/core/wide.h"
 #include "kernels/lib/cpu/host_elements.h"
 
 namespace kernelserve::kda::gradients {
 namespace {
 
-// One thread takes every row.
-struct OneLane : HostElements {
+// The rows whose sums share vectors.
+struct HostRows : HostElements {
+  static constexpr int kRows = 32;
+
+  static void LoadRows(const void* data, DType dtype, int64_t first, int rows, float* out) {
+    ToFloats(data, dtype, first, rows, out);
+  }
+  static void StoreRows(void* data, DType dtype, int64_t first, int rows, const float* values) {
+    FromFloats(values, rows, data, dtype, first);
+  }
+};
+
+// In a scan, one thread takes every row.
+struct OneLane : HostRows {
   static constexpr int kRows = kMaxKeyDim;
-  static constexpr int kColumns = 16;
+  static constexpr int kColumns = 32;
 
   static int first_row() { return 0; }
   static int Bound(int rows) { return rows; }
   static float Sum(float value) { return value; }
-  static void LoadRows(const void* data, DType dtype, int64_t first, int rows, float* out) {
-    ToFloats(data, dtype, first, rows, out);
-  }
 };
+
+KS_WIDE void ScanColumns(const Pass& p, int64_t state, int first_column, bool backward) {
+  Scan(p, OneLane(), state / p.heads, state % p.heads, first_column).Run(backward);
+}
+
+KS_WIDE void SumChunk(const Pass& p, int64_t slot) {
+  const ChunkSums<HostElements> sums(p, slot);
+  for (int t = 0; t < kChunk; ++t) sums.OfToken(t);
+  for (int c = 0; c < p.base.head_dim; c += HostRows::kRows) sums.OfRows<HostRows>(c);
+}
 
 Status RunPass(const Pass& p) {
   const int64_t slices = CeilDiv(p.base.value_dim, OneLane::kColumns);
   ParallelFor(2 * p.base.batch * p.heads * slices, [&](int64_t task, int /*worker*/) {
-    const int64_t state = task / 2 / slices;
     const auto first_column = static_cast<int>(task / 2 % slices) * OneLane::kColumns;
-    Scan(p, OneLane(), state / p.heads, state % p.heads, first_column).Run(task % 2 == 1);
+    ScanColumns(p, task / 2 / slices, first_column, task % 2 == 1);
   });
-  ParallelFor(p.slots, [&](int64_t slot, int /*worker*/) {
-    const ChunkSums<HostElements> sums(p, slot);
-    for (int t = 0; t < kChunk; ++t) sums.OfToken(t);
-    for (int c = 0; c < p.base.head_dim; ++c) sums.OfRow(c);
-  });
+  ParallelFor(p.slots, [&](int64_t slot, int /*worker*/) { SumChunk(p, slot); });
   return {};
 }
 

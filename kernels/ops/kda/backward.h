@@ -18,11 +18,17 @@
 #include "kernels/lib/attention/check.h"
 #include "kernels/ops/kda/op.h"
 
-// A GPU keeps an array in registers only if the loops over it are unrolled.
+// A GPU keeps an array in registers only if the loops over it are unrolled. A CPU's innermost loops
+// must become vectors instead.
 #if defined(__CUDA_ARCH__) || defined(__HIP_DEVICE_COMPILE__)
 #define KS_KDA_UNROLL _Pragma("unroll")
+#define KS_KDA_SIMD KS_KDA_UNROLL
+#elif defined(__CUDACC__)  // nvcc's host pass runs none of this, and knows neither pragma.
+#define KS_KDA_UNROLL
+#define KS_KDA_SIMD
 #else
 #define KS_KDA_UNROLL
+#define KS_KDA_SIMD _Pragma("omp simd")
 #endif
 
 namespace kernelserve::kda::gradients {
@@ -90,15 +96,17 @@ KS_HOST_DEVICE inline void PadGradients(const Pass& p, attention::Share share) {
   ZeroTokens(p.d_beta, padding, size(p.beta_dtype) * base.q_heads, share);
 }
 
+// On a GPU: checks the offsets, and then does that.
+Status LaunchPadGradients(const Pass& p, Stream* stream);
+
 KS_HOST_DEVICE inline int TokensFrom(const attention::Sequence& s, int64_t first) {
   return static_cast<int>(attention::Clamp(s.queries - first, 0, kChunk));
 }
 
 // Carries Lanes::kColumns columns of S forward through a sequence, or of G backward. The lanes
 // share out the rows: each takes up to Lanes::kRows from its first_row() on. Lanes also has Load
-// and Store of an element, LoadRows, Sum over the lanes, and Bound, which may round a count of rows
-// up to kRows.
-// NOLINTBEGIN(modernize-avoid-c-arrays)
+// and Store of an element, LoadRows, Sum over the lanes, and Bound, which may round a count of
+// rows up to kRows. NOLINTBEGIN(modernize-avoid-c-arrays)
 template <typename Lanes>
 class Scan {
  public:
@@ -153,7 +161,7 @@ class Scan {
   KS_HOST_DEVICE void ForEachElement(const Visit& visit) {
     KS_KDA_UNROLL
     for (int c = 0; c < Lanes::Bound(rows_); ++c) {
-      KS_KDA_UNROLL
+      KS_KDA_SIMD
       for (int j = 0; j < kColumns; ++j) visit(matrix_[c][j], c, j);
     }
   }
@@ -230,6 +238,15 @@ class ChunkSums {
     tokens_ = TokensFrom(s_, first_);
   }
 
+  KS_HOST_DEVICE int tokens() const { return tokens_; }
+  // Of token `t` in q, k and g.
+  KS_HOST_DEVICE int64_t Offset(int t) const {
+    return s_.QueryOffset(p_.base.q_strides, first_ + t, head_);
+  }
+  KS_HOST_DEVICE float Beta(int t) const {
+    return Elements::Load(p_.beta, p_.beta_dtype, p_.BetaOffset(s_, first_ + t, head_));
+  }
+
   // d_beta of token `t`.
   KS_HOST_DEVICE void OfToken(int t) const {
     if (t >= tokens_) return;
@@ -239,48 +256,65 @@ class ChunkSums {
     Elements::Store(p_.d_beta, p_.beta_dtype, p_.BetaOffset(s_, first_ + t, head_), sum);
   }
 
-  // dq, dk and dg of row `c`. Each of its elements goes through the chunk and back again.
-  KS_HOST_DEVICE void OfRow(int c) const {
+  // dq, dk and dg of up to Rows::kRows rows from `first` on. Each of their elements goes through
+  // the chunk and back again. Rows also has LoadRows and StoreRows.
+  template <typename Rows>
+  KS_HOST_DEVICE void OfRows(int first) const {
+    using PerToken = float[kChunk][Rows::kRows];
     const attention::Params& base = p_.base;
-    const auto at = [&](int t) { return s_.QueryOffset(base.q_strides, first_ + t, head_) + c; };
-    const auto beta = [&](int t) {
-      return Elements::Load(p_.beta, p_.beta_dtype, p_.BetaOffset(s_, first_ + t, head_));
-    };
-    float q[kChunk] = {};
-    float beta_k[kChunk] = {};
-    float decay[kChunk] = {};
+    const auto rows = static_cast<int>(attention::Clamp(base.head_dim - first, 0, Rows::kRows));
+    PerToken q = {};
+    PerToken beta_k = {};
+    PerToken decay = {};
     ForEachToken([&](int t) {
-      q[t] = Elements::Load(base.q, base.dtype, at(t));
-      beta_k[t] = beta(t) * Elements::Load(base.k, base.dtype, at(t));
-      decay[t] = expf(Elements::Load(p_.g, p_.g_dtype, at(t)));
+      Rows::LoadRows(base.q, base.dtype, Offset(t) + first, rows, q[t]);
+      Rows::LoadRows(base.k, base.dtype, Offset(t) + first, rows, beta_k[t]);
+      Rows::LoadRows(p_.g, p_.g_dtype, Offset(t) + first, rows, decay[t]);
+      const float beta = Beta(t);
+      for (float& value : beta_k[t]) value *= beta;
+      for (float& value : decay[t]) value = expf(value);
     });
-    float dq[kChunk] = {};
-    float dk[kChunk] = {};
-    float dg[kChunk] = {};
-    float decayed[kChunk] = {};
+    PerToken dq = {};
+    PerToken dk = {};
+    PerToken dg = {};
+    PerToken decayed = {};
     for (int j = 0; j < base.value_dim && tokens_ > 0; ++j) {
       const ColumnTerms& terms = p_.terms[first_column_ + j];
-      float state = p_.states[(first_column_ + j) * base.head_dim + c];
+      const int64_t kept = (first_column_ + j) * base.head_dim + first;
+      float state[Rows::kRows];
+      float gradient[Rows::kRows];
+      KS_KDA_SIMD
+      for (int c = 0; c < Rows::kRows; ++c) {
+        state[c] = c < rows ? p_.states[kept + c] : 0;
+        gradient[c] = c < rows ? p_.d_states[kept + c] : 0;
+      }
       ForEachToken([&](int t) {
-        decayed[t] = state * decay[t];
-        state = decayed[t] + beta_k[t] * terms.r[t];
-        dq[t] += state * terms.d_out[t];
+        KS_KDA_SIMD
+        for (int c = 0; c < Rows::kRows; ++c) {
+          decayed[t][c] = state[c] * decay[t][c];
+          state[c] = decayed[t][c] + beta_k[t][c] * terms.r[t];
+          dq[t][c] += state[c] * terms.d_out[t];
+        }
       });
-      float gradient = p_.d_states[(first_column_ + j) * base.head_dim + c];
       KS_KDA_UNROLL
       for (int t = kChunk - 1; t >= 0; --t) {
         if (t >= tokens_) continue;
-        gradient += q[t] * terms.d_out[t];
-        dk[t] += gradient * terms.r[t] - decayed[t] * terms.du[t];
-        gradient -= beta_k[t] * terms.du[t];
-        dg[t] += gradient * decayed[t];
-        gradient *= decay[t];
+        KS_KDA_SIMD
+        for (int c = 0; c < Rows::kRows; ++c) {
+          gradient[c] += q[t][c] * terms.d_out[t];
+          dk[t][c] += gradient[c] * terms.r[t] - decayed[t][c] * terms.du[t];
+          gradient[c] -= beta_k[t][c] * terms.du[t];
+          dg[t][c] += gradient[c] * decayed[t][c];
+          gradient[c] *= decay[t][c];
+        }
       }
     }
     ForEachToken([&](int t) {
-      Elements::Store(p_.dq, base.dtype, at(t), dq[t]);
-      Elements::Store(p_.dk, base.dtype, at(t), beta(t) * dk[t]);
-      Elements::Store(p_.dg, p_.g_dtype, at(t), dg[t]);
+      const float beta = Beta(t);
+      for (float& value : dk[t]) value *= beta;
+      Rows::StoreRows(p_.dq, base.dtype, Offset(t) + first, rows, dq[t]);
+      Rows::StoreRows(p_.dk, base.dtype, Offset(t) + first, rows, dk[t]);
+      Rows::StoreRows(p_.dg, p_.g_dtype, Offset(t) + first, rows, dg[t]);
     });
   }
 
@@ -305,3 +339,4 @@ class ChunkSums {
 }  // namespace kernelserve::kda::gradients
 
 #undef KS_KDA_UNROLL
+#undef KS_KDA_SIMD

@@ -184,6 +184,8 @@ std::vector<Case> Cases() {
   });
   for (Case& test : cases) {
     test.repeats = 2;
+    const TensorSpec q = InputOf(test, "q").spec;
+    if (q.dtype != kF32 && q.dim(-1) <= 192) test.must_run = {"kda_backward.sm80"};
     const bool padded = test.name.starts_with("padding");
     const CaseInput v = InputOf(test, "v");
     test.inputs.push_back({"d_out", v.spec, padded ? v.fill : Pooled({.seed = 100})});
@@ -192,13 +194,20 @@ std::vector<Case> Cases() {
     test.inputs.push_back({"d_final_state", start->spec});
     test.outputs = {"d_initial_state"};
   }
-  const auto add = [&](const char* name, const char* error) -> Case& {
-    Case& test = cases.emplace_back(Case(cases.front()));
+  // The first cases are the same but for their dtype.
+  const auto add = [&](const char* name, const char* error, DType dtype = kF32) -> Case& {
+    const auto like = std::ranges::find_if(
+        cases, [&](const Case& test) { return test.inputs[kQ].spec.dtype == dtype; });
+    Case& test = cases.emplace_back(Case(*like));
     test.name = name;
     test.error = error;
     return test;
   };
   add("head_by_head", "").workspace_limit = 60'000;
+  add("head_by_head_bf16", "", kBF16).workspace_limit = 90'000;
+  // On the way back, a NaN reaches no later token.
+  InputOf(add("nan_d_out", "", kBF16), "d_out").fill =
+      Except(Random({}), {{21 * 2 * 21 + 3, kNaN}});
   InputOf(add("bad_d_out", "input 'd_out' is bf16"), "d_out").spec.dtype = kBF16;
   InputOf(add("bad_d_final_state", "input 'd_final_state' is"), "d_final_state").spec.shape[0] = 1;
   return cases;

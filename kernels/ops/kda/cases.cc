@@ -144,6 +144,9 @@ std::vector<Case> Cases() {
       return i % 7 == 0 ? -kInf : (i % 5 == 0 ? -100 : -0.01);
     };
   }
+  // With a beta of 0 a token writes nothing, but beta still has a gradient.
+  Add(cases, "zero_beta", kBF16, {20}, 1, 8, 8).inputs[kBeta].fill =
+      Except(Random({Distribution::kUniform}), {{0, 0}, {7, 0}, {16, 0}});
   // A NaN reaches neither another sequence nor an earlier token.
   Add(cases, "nan", kBF16, {5, 14, 6}, 1, 8, 8).inputs[kV].fill =
       Except(Random({}), {{9 * 8 + 2, kNaN}});
@@ -178,6 +181,7 @@ std::vector<Case> Cases() {
   Add(cases, "keys_too_wide", kBF16, {2}, 1, 257, 8).error = "a head size of at most 256";
 
   Add(cases, "waves", kBF16, {2000, 33, 1100}, 16, 128, 128).tier = Tier::kMedium;
+  Add(cases, "wide_state", kBF16, {300, 33}, 2, 128, 128).tier = Tier::kMedium;
   Case& lasting = Add(cases, "long_memory", kF16, {3000}, 2, 128, 64);
   lasting.inputs[kG].fill = Pooled({Distribution::kUniform, -0.001F, 0, 2});
   lasting.tier = Tier::kMedium;

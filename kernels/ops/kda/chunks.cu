@@ -1,5 +1,6 @@
 // Finds every chunk's matrices, and then launches the kernel that carries the states.
 #include <algorithm>
+#include <type_traits>
 
 #include "kernels/lib/attention/device.cuh"
 #include "kernels/lib/gpu/pack.cuh"
@@ -111,8 +112,8 @@ __device__ void SolveColumn(const MatrixShared& shared, int s, ChunkMatrices& ma
 }
 
 // A block for each chunk and head.
-__global__ void __launch_bounds__(kMatrixThreads)
-    MatricesKernel(const Params p, ChunkMatrices* all) {
+template <typename Matrices>
+__global__ void __launch_bounds__(kMatrixThreads) MatricesKernel(const Params p, Matrices* all) {
   __shared__ MatrixShared shared;
   const auto heads = static_cast<unsigned>(p.base.q_heads);
   const int64_t head = blockIdx.x % heads;
@@ -140,14 +141,24 @@ __global__ void __launch_bounds__(kMatrixThreads)
   if (thread < kChunk) shared.beta[thread] = beta;
   __syncthreads();
 
-  ChunkMatrices& matrices = all[blockIdx.x];
-  if (thread < kChunk) SolveColumn(shared, thread, matrices);
+  Matrices& matrices = all[blockIdx.x];
+  if constexpr (std::is_same_v<Matrices, ChunkMatrices>) {
+    if (thread < kChunk) SolveColumn(shared, thread, matrices);
+  } else if (thread < kMatrixThreads / 2) {
+    reinterpret_cast<Quad*>(matrices.keys)[thread] =
+        reinterpret_cast<Quad*>(shared.sums[0])[thread];
+  }
   if (const int quad = thread - kMatrixThreads / 2; quad >= 0) {
     reinterpret_cast<Quad*>(matrices.read)[quad] = reinterpret_cast<Quad*>(shared.sums[1])[quad];
   }
 }
 
 }  // namespace
+
+Status LaunchChunkProducts(const Params& p, ChunkProducts* all, Stream* stream) {
+  const gpu::Grid grid = {Chunks().Count(p.base) * p.base.q_heads, kMatrixThreads};
+  return gpu::Launch(MatricesKernel<ChunkProducts>, grid, stream, p, all);
+}
 
 Plan PlanChunks(const Problem& problem, const DeviceInfo& device,
                 const RecurrenceLaunch& recurrence) {
@@ -168,8 +179,8 @@ Plan PlanChunks(const Problem& problem, const DeviceInfo& device,
         const Params p = binder.Bind(args);
         auto* const matrices = args.workspace_at<ChunkMatrices>(0);
         KS_RETURN_IF_ERROR(LaunchCheckAndPad(p.base, {.out = p.base.out}, args.stream));
-        KS_RETURN_IF_ERROR(
-            gpu::Launch(MatricesKernel, {chunks, kMatrixThreads}, args.stream, p, matrices));
+        KS_RETURN_IF_ERROR(gpu::Launch(MatricesKernel<ChunkMatrices>, {chunks, kMatrixThreads},
+                                       args.stream, p, matrices));
         return gpu::Launch(recurrence.kernel, grid, args.stream, p, matrices);
       },
   };

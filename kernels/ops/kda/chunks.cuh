@@ -26,6 +26,15 @@ struct alignas(Quad) ChunkMatrices {
   float read[kChunk][kChunk];   // B.
 };
 
+// The same for the backward pass, which needs A itself.
+struct alignas(Quad) ChunkProducts {
+  float keys[kChunk][kChunk];  // A. Its diagonal means nothing.
+  float read[kChunk][kChunk];  // B.
+};
+
+// Fills one for each chunk under each head.
+Status LaunchChunkProducts(const Params& p, ChunkProducts* all, Stream* stream);
+
 // Where the matrices of a head's first chunk lie. The next chunk's are base.q_heads further on.
 __device__ inline int64_t FirstMatrices(const attention::Params& base, const Sequence& sequence,
                                         int64_t head) {

@@ -14,7 +14,21 @@ namespace {
 constexpr int kScanThreads = 64;
 constexpr int kSumThreads = 128;
 
-// `count` neighbouring lanes share the rows of some columns.
+// In the sums, a thread takes one row.
+struct OneRow : gpu::DeviceElements {
+  static constexpr int kRows = 1;
+
+  __device__ static void LoadRows(const void* data, DType dtype, int64_t at, int /*rows*/,
+                                  float* out) {
+    *out = Load(data, dtype, at);
+  }
+  __device__ static void StoreRows(void* data, DType dtype, int64_t at, int /*rows*/,
+                                   const float* value) {
+    Store(data, dtype, at, *value);
+  }
+};
+
+// In a scan, `count` neighbouring lanes share the rows of some columns.
 struct RowLanes : gpu::DeviceElements {
   static constexpr int kRows = gpu::kPack;
   static constexpr int kColumns = 4;
@@ -57,7 +71,7 @@ __global__ void __launch_bounds__(kSumThreads) ChunkSumsKernel(const Pass p) {
   using Sums = ChunkSums<gpu::DeviceElements>;
   const int rows = p.base.head_dim;
   for (int64_t i = gpu::GlobalThread(); i < p.slots * rows; i += gpu::GridThreads()) {
-    Sums(p, i / rows).OfRow(static_cast<int>(i % rows));
+    Sums(p, i / rows).OfRows<OneRow>(static_cast<int>(i % rows));
   }
   for (int64_t i = gpu::GlobalThread(); i < p.slots * kChunk; i += gpu::GridThreads()) {
     Sums(p, i / kChunk).OfToken(static_cast<int>(i % kChunk));
@@ -78,11 +92,7 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
   const double longest =
       static_cast<double>(passes.count()) * static_cast<double>(base.max_queries + kChunk);
   const auto launch = [=](const LaunchArgs& args) -> Status {
-    const Pass whole = passes.Bind(args);
-    if (whole.base.has_indices()) {
-      const gpu::Grid grid = gpu::StridingGrid(CheckAndPadThreads(whole.base));
-      KS_RETURN_IF_ERROR(gpu::Launch(PadGradientsKernel, grid, args.stream, whole));
-    }
+    KS_RETURN_IF_ERROR(LaunchPadGradients(passes.Bind(args), args.stream));
     return passes.ForEach(args, [&](const Pass& p) -> Status {
       const gpu::Grid scans = {2 * p.base.batch * p.heads * slices, kScanThreads};
       KS_RETURN_IF_ERROR(gpu::Launch(ScanKernel, scans, args.stream, p, lanes, slices));
@@ -100,4 +110,10 @@ const bool kRegistered = gpu::RegisterPortableKernel(
     "kda_backward", "Two scans in f32, and then sums over chunks of 16 tokens.", PlanPortable);
 
 }  // namespace
+
+Status LaunchPadGradients(const Pass& p, Stream* stream) {
+  if (!p.base.has_indices()) return {};
+  return gpu::Launch(PadGradientsKernel, gpu::StridingGrid(CheckAndPadThreads(p.base)), stream, p);
+}
+
 }  // namespace kernelserve::kda::gradients

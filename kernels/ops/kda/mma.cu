@@ -8,13 +8,9 @@
 namespace kernelserve::kda {
 namespace {
 
-// A larger block would leave a thread too few registers.
-constexpr int kMaxWarps = 16;
-constexpr int kMaxMmaDim = (kMaxWarps - kOtherWarps) * mma::kBlock;
-
 __global__ void __launch_bounds__(kMaxWarps* Isa::kLanes, 1)
     RecurrenceMmaKernel(const Params p, const ChunkMatrices* all) {
-  const BlockContext context(p);
+  const BlockContext context(p, blockIdx.x, p.base.q_heads);
   const int warp = static_cast<int>(threadIdx.x) / Isa::kLanes;
   if (warp < BlockContext::StateWarps()) return StateWarp(p, context, warp).Run();
   const int other = warp - BlockContext::StateWarps();
@@ -26,11 +22,7 @@ __global__ void __launch_bounds__(kMaxWarps* Isa::kLanes, 1)
 Result<Plan> PlanMma(const Problem& problem, const DeviceInfo& device,
                      const PlanOptions& /*options*/) {
   const attention::Params base = Binder(problem).params().base;
-  if (base.dtype == DType::kF32) return Decline("it needs f16 or bf16 input");
-  if (base.head_dim % Quad::kSize != 0 || base.head_dim > kMaxMmaDim) {
-    return Decline("it needs D that is a multiple of 4, up to ", kMaxMmaDim);
-  }
-  if (base.max_queries > mma::kMaxDepth) return Decline("it takes at most 2^30 tokens at a time");
+  KS_RETURN_IF_ERROR(DeclineSizes(base));
   const int state_warps = CeilDiv(base.head_dim, mma::kBlock);
   if (BlockContext::SharedBytes(state_warps) > device.shared_memory_bytes) {
     return Decline("D is too large for this device's shared memory");

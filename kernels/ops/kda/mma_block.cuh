@@ -8,7 +8,7 @@
 //   writers                                    |  add up the readings     |  store the outputs
 #pragma once
 
-#include "kernels/lib/mma/sm80.cuh"
+#include "kernels/lib/mma/planning.cuh"
 #include "kernels/ops/kda/chunks.cuh"
 
 namespace kernelserve::kda {
@@ -59,9 +59,42 @@ __device__ __forceinline__ Block SplitMma(const Split<kLeftParts>& left,
   return product;
 }
 
+// Takes a [column][channel] block of a state through a chunk. `added` is summed apart from the
+// state, which the units' truncation would drain in the long run.
+__device__ __forceinline__ void DecayAndAdd(Block& state, const Quad& decay, const Block& added) {
+#pragma unroll
+  for (int i = 0; i < 8; ++i) {
+    float& value = state.values[i / 4][i % 4];
+    value = fmaf(value, decay.values[i % 4], added.values[i / 4][i % 4]);
+  }
+}
+
+// Between f32 and the halves of a word, which are f16 or bf16.
+__device__ __forceinline__ float WidenLow(uint32_t word, DType dtype) {
+  return dtype == DType::kF16 ? gpu::Unpack2<gpu::Half>(word).x
+                              : gpu::Unpack2<gpu::BFloat16>(word).x;
+}
+__device__ __forceinline__ uint32_t NarrowPair(float low, float high, DType dtype) {
+  return dtype == DType::kF16 ? gpu::Pack2<gpu::Half>(low, high)
+                              : gpu::Pack2<gpu::BFloat16>(low, high);
+}
+
 inline constexpr int kGroups = 2;
 inline constexpr int kOtherWarps = 2 * kGroups;  // The solvers and the writers.
 inline constexpr int kBlockColumns = kGroups * mma::kBlock;
+// A larger block would leave a thread too few registers.
+inline constexpr int kMaxWarps = 16;
+
+// Passes for the problems that the kernels take, forward and backward.
+inline Status DeclineSizes(const attention::Params& base) {
+  constexpr int kMaxDim = (kMaxWarps - kOtherWarps) * mma::kBlock;
+  if (base.dtype == DType::kF32) return Decline("it needs f16 or bf16 input");
+  if (base.head_dim % Quad::kSize != 0 || base.head_dim > kMaxDim) {
+    return Decline("it needs D that is a multiple of 4, up to ", kMaxDim);
+  }
+  if (base.max_queries > mma::kMaxDepth) return Decline("it takes at most 2^30 tokens at a time");
+  return {};
+}
 
 // Tokens and channels may lie in a block in any order, as long as all operands agree. These orders
 // give a lane neighbours, which it can load and scan cheaply.
@@ -129,12 +162,13 @@ struct SolversShared {
 
 class BlockContext {
  public:
-  __device__ explicit BlockContext(const Params& p) {
+  // Blocks are numbered by sequence, then over `head_count` heads, and then by columns.
+  __device__ BlockContext(const Params& p, unsigned block, const int64_t& head_count) {
     const auto value_slices = static_cast<unsigned>(CeilDiv(p.base.value_dim, kBlockColumns));
-    const auto heads = static_cast<unsigned>(p.base.q_heads);
-    sequence = ResolveSequence(p.base, blockIdx.x / value_slices / heads);
-    head = blockIdx.x / value_slices % heads;
-    first_column = static_cast<int>(blockIdx.x % value_slices) * kBlockColumns;
+    const auto heads = static_cast<unsigned>(head_count);
+    sequence = ResolveSequence(p.base, block / value_slices / heads);
+    head = block / value_slices % heads;
+    first_column = static_cast<int>(block % value_slices) * kBlockColumns;
   }
 
   __device__ static int StateWarps() {

@@ -128,10 +128,7 @@ __device__ __forceinline__ void RunSolver(const attention::Params& base, int gro
     Block residual;
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
-      const uint32_t value = bits[i / 4][i % 4];
-      residual.values[i / 4][i % 4] = base.dtype == DType::kF16
-                                          ? gpu::Unpack2<gpu::Half>(value).x
-                                          : gpu::Unpack2<gpu::BFloat16>(value).x;
+      residual.values[i / 4][i % 4] = WidenLow(bits[i / 4][i % 4], base.dtype);
     }
     next.Advance();
     if (next.exists()) fetch();
@@ -164,8 +161,7 @@ __device__ __forceinline__ void RunWriter(const attention::Params& base, int gro
       };
       const float low = value(i % 2 * 2);
       const float high = value(i % 2 * 2 + 1);
-      bits[i / 2][i % 2] = base.dtype == DType::kF16 ? gpu::Pack2<gpu::Half>(low, high)
-                                                     : gpu::Pack2<gpu::BFloat16>(low, high);
+      bits[i / 2][i % 2] = NarrowPair(low, high, base.dtype);
     }
     chunk.ForEach(static_cast<uint16_t*>(base.out), [&](int r, int c, uint16_t& out) {
       out = static_cast<uint16_t>(bits[r][c / 2] >> (c % 2 * 16));
