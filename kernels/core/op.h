@@ -96,6 +96,25 @@ struct Inferred {
   std::optional<double> bytes = std::nullopt;  // By default, every input and output once.
 };
 
+// How an operator reads an input. Here a row is an index along the first axis.
+enum class RowUse : uint8_t {
+  kWhole,      // Any row of the outputs may depend on all of it.
+  kRows,       // It has a row for each row of the outputs.
+  kRowsOrOne,  // The same, or one row that stands for all.
+};
+
+// The claim that each row of every output depends only on the same row of `inputs`, and on the
+// whole of the other inputs: not on other rows, on their number, or on where the row stands.
+struct RowRule {
+  std::vector<std::string> inputs;
+  // Set when the claim holds only for some problems, which `needs` describes. It must also answer
+  // for a problem that has nothing but its attributes and the rank of its first input.
+  std::function<bool(const Problem&)> holds = nullptr;
+  std::string needs = {};
+  // For one of `inputs` that is present. Without it, each is kRows.
+  std::function<RowUse(const Problem&, int input)> use = nullptr;
+};
+
 struct OpDef {
   std::string name;
   std::string doc;
@@ -115,6 +134,9 @@ struct OpDef {
   // Set when the one output can be a run of the first input's bytes: where that run starts, for a
   // problem in which it is. The engine may then make the step a view, with no launch.
   std::function<std::optional<int64_t>(const Problem&)> view_offset = nullptr;
+
+  // Without one, the operator is taken to mix the rows of a batch.
+  std::optional<RowRule> rows = std::nullopt;
 
   // -1 when there is none of that name.
   int InputIndex(std::string_view input) const;

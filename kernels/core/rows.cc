@@ -2,19 +2,12 @@
 
 #include <algorithm>
 #include <bit>
-#include <map>
 #include <utility>
 
 #include "kernels/core/attr_coercion.h"
 
 namespace kernelserve {
 namespace {
-
-// Filled while libraries load, like the registry.
-std::map<std::string, RowRule, std::less<>>& RowRules() {
-  static auto* const rules = new std::map<std::string, RowRule, std::less<>>;
-  return *rules;
-}
 
 bool Lists(const RowRule& rule, const InputDef& input) {
   return std::ranges::find(rule.inputs, input.name) != rule.inputs.end();
@@ -58,15 +51,6 @@ Status CheckInputRows(const Problem& problem, uint32_t batched) {
 
 }  // namespace
 
-bool RegisterRowRule(std::string_view op, RowRule rule) noexcept {
-  return RowRules().emplace(op, std::move(rule)).second;
-}
-
-const RowRule* FindRowRule(const OpDef& op) {
-  const auto found = RowRules().find(op.name);
-  return found == RowRules().end() ? nullptr : &found->second;
-}
-
 RowRule RowsBeforeLastAxes(int axes, std::vector<std::string> inputs) {
   std::string needs = StrCat("an input '", inputs.front(), "' of rank ", axes + 1, " or more");
   return {std::move(inputs),
@@ -80,17 +64,17 @@ RowUse BroadcastUse(const Problem& problem, int input) {
 }
 
 RowUse RowUseOf(const Problem& problem, int input) {
-  const RowRule* const rule = FindRowRule(*problem.op);
-  if (rule == nullptr || !Lists(*rule, problem.op->inputs[input]) ||
-      problem.input(input).rank() == 0 || (rule->holds && !rule->holds(problem))) {
+  const std::optional<RowRule>& rule = problem.op->rows;
+  if (!rule || !Lists(*rule, problem.op->inputs[input]) || problem.input(input).rank() == 0 ||
+      (rule->holds && !rule->holds(problem))) {
     return RowUse::kWhole;
   }
   return rule->use ? rule->use(problem, input) : RowUse::kRows;
 }
 
 Status CheckMayKeepRowsApart(const OpDef& op, const Attrs& attrs, uint32_t batched) {
-  const RowRule* const rule = FindRowRule(op);
-  if (rule == nullptr) return NoRule(op);
+  const std::optional<RowRule>& rule = op.rows;
+  if (!rule) return NoRule(op);
   for (int i = 0; i < std::ssize(op.inputs); ++i) {
     if (HasBit(batched, i) && !Lists(*rule, op.inputs[i])) return UsedWhole(op, i);
   }
@@ -107,8 +91,8 @@ Status CheckMayKeepRowsApart(const OpDef& op, const Attrs& attrs, uint32_t batch
 
 Status CheckKeepsRowsApart(const Problem& problem, uint32_t batched, int64_t rows) {
   const OpDef& op = *problem.op;
-  const RowRule* const rule = FindRowRule(op);
-  if (rule == nullptr) return NoRule(op);
+  const std::optional<RowRule>& rule = op.rows;
+  if (!rule) return NoRule(op);
   if (rule->holds && !rule->holds(problem)) return DoesNotHold(op, *rule);
   KS_RETURN_IF_ERROR(CheckInputRows(problem, batched));
   for (int i = 0; i < std::ssize(op.outputs); ++i) {

@@ -6,7 +6,6 @@
 #include <thread>
 
 #include "kernels/backends/cpu/cpu_device.h"
-#include "kernels/core/rows.h"
 #include "server/engine/preload.h"
 #include "server/engine/store/random_name.h"
 #include "tests/engine/support/rig.h"
@@ -17,9 +16,6 @@ namespace {
 using enum StatusCode;
 using engine::Delivery;
 using Answer = Pending<engine::RunResult>;
-
-const bool kCheckKeepsRows = RegisterRowRule("check", {{"x"}});
-const bool kScaleKeepsRows = RegisterRowRule("scale", {{"x"}});
 
 // Serves the model "m": out = factor * x, or an error for a negative x. Its runs wait for Allow.
 class Merging {
@@ -78,7 +74,9 @@ class Merging {
     };
     const std::vector<InputDef> inputs = {{"x", {DType::kI32}}, {"factor", {DType::kI32}}};
     Registry& registry = rig.ops.registry();
-    EXPECT_TRUE(Ok(registry.AddOp({"scale", "Scales.", inputs, {{"out"}}, {}, like_x})));
+    OpDef op = {"scale", "Scales.", inputs, {{"out"}}, {}, like_x};
+    op.rows = RowRule{{"x"}};
+    EXPECT_TRUE(Ok(registry.AddOp(std::move(op))));
     EXPECT_TRUE(Ok(registry.AddKernel({.op = "scale", .name = "scale.fake", .plan = plan})));
   }
 

@@ -61,7 +61,7 @@ std::vector<Batch> FindBatches() {
   std::vector<Batch> batches;
   for (const OpSuite& suite : Suites()) {
     const OpDef& op = **Registry::Global().FindOp(suite.op);
-    if (FindRowRule(op) == nullptr) continue;
+    if (!op.rows) continue;
     std::map<std::string, Batch> by_form;
     for (const Case& test : suite.cases()) {
       const std::optional<Batch> batch = BatchOf(suite, op, test);

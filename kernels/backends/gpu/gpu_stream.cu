@@ -199,11 +199,11 @@ class GpuStream final : public Stream {
     const Status ended = Check(KS_GPU(StreamEndCapture)(stream_, &recorded), "ending a capture");
     if (status.ok()) status = ended;
     KS_GPU(GraphExec_t) graph = nullptr;
-    if (status.ok()) {
-      status = Check(KS_GPU(GraphInstantiateWithFlags)(&graph, recorded, 0), "building a graph");
-    }
+    const Status built = status.ok() ? Check(KS_GPU(GraphInstantiateWithFlags)(&graph, recorded, 0),
+                                             "building a graph")
+                                     : status;
     if (recorded != nullptr) Ignore(KS_GPU(GraphDestroy)(recorded));
-    KS_RETURN_IF_ERROR(status);
+    KS_RETURN_IF_ERROR(built);
     return std::make_unique<GpuGraph>(graph);
   }
 #endif

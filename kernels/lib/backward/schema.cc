@@ -14,6 +14,7 @@ OpDef BackwardOf(OpDef forward, std::vector<OutputDef> outputs, decltype(OpDef::
   op.inputs.push_back({"d_out", FloatDTypes(), "The gradient of out, in its shape."});
   op.outputs = std::move(outputs);
   op.infer = std::move(infer);
+  op.rows.reset();  // The gradient of a weight is a sum over the rows.
   return op;
 }
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include "kernels/core/rows.h"
+#include "kernels/core/op.h"
 #include "kernels/lib/reduce/shape.h"
 
 namespace kernelserve::reduction {

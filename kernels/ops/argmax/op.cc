@@ -29,9 +29,8 @@ const bool kRegistered = RegisterOp({
               {"keepdim", AttrType::kBool, false, "Keeps the axis, with a size of 1."},
               selection::IndexDTypeAttr()},
     .infer = Infer,
+    .rows = reduction::RowsBesideAxis(),
 });
-
-const bool kRows = RegisterRowRule("argmax", reduction::RowsBesideAxis());
 
 }  // namespace
 }  // namespace kernelserve::argmax

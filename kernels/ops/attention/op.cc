@@ -34,6 +34,20 @@ Result<Inferred> Infer(const Problem& problem) {
   return inferred;
 }
 
+bool HasDenseBatch(const Problem& problem) {
+  return !problem.has_input(kCuSeqlensQ) && !problem.has_input(kCuSeqlensK);
+}
+
+// Keys that are found through an index belong to all sequences.
+RowUse UseOfRows(const Problem& problem, int input) {
+  if (input == kMask || input == kBias) return BroadcastUse(problem, input);
+  const bool is_indexed = problem.has_input(kKvIndex);
+  if (input == kK || input == kV) {
+    return is_indexed || problem.has_input(kBlockTable) ? RowUse::kWhole : RowUse::kRows;
+  }
+  return input == kBlockTable && is_indexed ? RowUse::kWhole : RowUse::kRows;
+}
+
 OpDef Attention() {
   OpDef op = Schema();
   op.doc = "softmax(scale * q * k^T) * v with grouped heads, over dense, packed or paged keys.";
@@ -55,30 +69,14 @@ OpDef Attention() {
        "In place of v: the values are this many of each key's first, as in a latent cache."});
   op.infer = Infer;
   op.checks_only_indices = true;
+  op.rows = {{"q", "k", "v", "mask", "kv_lens", "block_table", "kv_index", "bias"},
+             HasDenseBatch,
+             "sequences that are not packed",
+             UseOfRows};
   return op;
 }
 
 const bool kRegistered = RegisterOp(Attention());
-
-bool HasDenseBatch(const Problem& problem) {
-  return !problem.has_input(kCuSeqlensQ) && !problem.has_input(kCuSeqlensK);
-}
-
-// Keys that are found through an index belong to all sequences.
-RowUse UseOfRows(const Problem& problem, int input) {
-  if (input == kMask || input == kBias) return BroadcastUse(problem, input);
-  const bool is_indexed = problem.has_input(kKvIndex);
-  if (input == kK || input == kV) {
-    return is_indexed || problem.has_input(kBlockTable) ? RowUse::kWhole : RowUse::kRows;
-  }
-  return input == kBlockTable && is_indexed ? RowUse::kWhole : RowUse::kRows;
-}
-
-const bool kRows = RegisterRowRule(
-    "attention", {{"q", "k", "v", "mask", "kv_lens", "block_table", "kv_index", "bias"},
-                  HasDenseBatch,
-                  "sequences that are not packed",
-                  UseOfRows});
 
 bool IsWholeRows(const TensorSpec& spec, const Shape& strides) {
   constexpr int64_t kMostElements = int64_t{1} << 31;  // Kernels count rows in 32 bits.

@@ -83,6 +83,7 @@ const bool kRegistered = backward::RegisterSublayer({
           {"mean", "unmasked"}},
          pairformer::ResidualAttr()}),
     .infer = Infer,
+    .rows = RowsBeforeLastAxes(2, {"x", "mask", "z"}),
 });
 
 const bool kBiasRegistered = RegisterOp({
@@ -96,11 +97,8 @@ const bool kBiasRegistered = RegisterOp({
     .attrs = pairformer::WithNormAttrs(
         {{"transpose", AttrType::kBool, false, "Takes out[h,i,j] from z[j,i]."}, OutDTypeAttr()}),
     .infer = InferBias,
+    .rows = RowsBeforeLastAxes(3, {"z"}),
 });
-
-const bool kRows =
-    RegisterRowRule("attention_pair_bias", RowsBeforeLastAxes(2, {"x", "mask", "z"}));
-const bool kBiasRows = RegisterRowRule("pair_bias", RowsBeforeLastAxes(3, {"z"}));
 
 }  // namespace
 

@@ -1,5 +1,4 @@
 #include "kernels/core/registry.h"
-#include "kernels/core/rows.h"
 
 namespace kernelserve::copy {
 namespace {
@@ -22,6 +21,7 @@ const bool kRegistered = RegisterOp({
     .inputs = {{"x", {kF32, kF16, kBF16, kE4M3, kE8M0, kI32, kI64, kU8, kBool}, "Any shape."}},
     .outputs = {{"out", "The dtype and shape of x."}},
     .infer = Infer,
+    .rows = RowRule{{"x"}},
 });
 
 // It needs no device code, so every back end's kernel is here.
@@ -37,8 +37,6 @@ const bool kOnCpu = RegisterFor(Backend::kCpu, "copy.cpu");
 const bool kOnCuda = RegisterFor(Backend::kCuda, "copy.portable");
 const bool kOnHip = RegisterFor(Backend::kHip, "copy.portable");
 const bool kOnEmulator = RegisterFor(Backend::kEmulator, "copy.portable");
-
-const bool kRows = RegisterRowRule("copy", {{"x"}});
 
 }  // namespace
 }  // namespace kernelserve::copy

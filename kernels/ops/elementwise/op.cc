@@ -174,7 +174,7 @@ bool RegisterOnX(OpDef op) {
   op.outputs = {{"out", "Shaped like x."}};
   op.infer = InferLikeX;
   // What dropout drops depends on where an element stands.
-  if (op.name != "dropout") RegisterRowRule(op.name, {{"x", "d_out"}});
+  if (op.name != "dropout") op.rows = RowRule{{"x", "d_out"}};
   return RegisterOp(std::move(op));
 }
 
@@ -189,11 +189,11 @@ OpDef BroadcastOp(std::string_view name, const char* formula, const std::vector<
           .inputs = {{"a", dtypes, "Any shape."},
                      {"b", dtypes, "The dtype of a, and a shape that broadcasts with it."}},
           .outputs = {{"out", "The broadcast shape."}},
-          .infer = InferBroadcast};
+          .infer = InferBroadcast,
+          .rows = RowRule{.inputs = {"condition", "a", "b"}, .use = BroadcastUse}};
 }
 
 void RegisterBroadcasting() {
-  const RowRule rows = {.inputs = {"condition", "a", "b"}, .use = BroadcastUse};
   for (const Named& binary : kBinary) {
     OpDef op = BroadcastOp(binary.name, binary.formula, binary.dtypes());
     if (binary.function == kFloorDiv || binary.function == kRemainder) {
@@ -202,13 +202,11 @@ void RegisterBroadcasting() {
       op.attrs = {OutDTypeAttr()};
     }
     RegisterOp(std::move(op));
-    RegisterRowRule(binary.name, rows);
   }
   OpDef where = BroadcastOp("where", "a where the condition holds and b elsewhere",
                             {kAllDTypes.begin(), kAllDTypes.end()});
   where.inputs.insert(where.inputs.begin(), {"condition", {DType::kBool}, "Any shape."});
   RegisterOp(std::move(where));
-  RegisterRowRule("where", rows);
 }
 
 bool RegisterPointwise() {

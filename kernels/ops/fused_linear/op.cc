@@ -54,9 +54,8 @@ const bool kRegistered = RegisterOp({
                GateNames()},
               OutDTypeAttr()},
     .infer = Infer,
+    .rows = RowsBeforeLastAxes(1, {"x", "residual"}),
 });
-
-const bool kRows = RegisterRowRule("fused_linear", RowsBeforeLastAxes(1, {"x", "residual"}));
 
 }  // namespace
 

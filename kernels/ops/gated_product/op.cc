@@ -33,9 +33,8 @@ const bool kRegistered = RegisterOp({
     .attrs = {{"activation", AttrType::kString, "silu", "gelu is the erf form.",
                ActivationNames()}},
     .infer = Infer,
+    .rows = RowsBeforeLastAxes(1, {"x", "up"}),
 });
-
-const bool kRows = RegisterRowRule("gated_product", RowsBeforeLastAxes(1, {"x", "up"}));
 
 }  // namespace
 

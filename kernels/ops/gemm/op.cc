@@ -8,6 +8,7 @@
 #include "kernels/core/registry.h"
 #include "kernels/core/rows.h"
 #include "kernels/core/shape_checks.h"
+#include "kernels/lib/out_dtype.h"
 
 namespace kernelserve::gemm {
 namespace {
@@ -159,6 +160,22 @@ Activation ActivationOf(const Problem& problem) {
                                  names.begin());
 }
 
+// The rows are those of the first batch axis, or without one those of a.
+RowUse UseOfRows(const Problem& problem, int input) {
+  const bool has_batch = problem.output(0).rank() > 2;
+  if (input == kCIndex || (input == kA && !has_batch)) return RowUse::kRows;
+  // A quantised b is one matrix, though in MXFP4 it has three axes.
+  if (input == kB && (!has_batch || problem.has_input(kBScale))) return RowUse::kWhole;
+  if (input == kC && problem.has_input(kCIndex)) return RowUse::kWhole;
+  return BroadcastUse(problem, input);
+}
+
+// Without batch axes, the entry that c_index picks may hold a row for each place in a.
+bool HasRows(const Problem& problem) {
+  return problem.input(kA).rank() > 2 ||
+         !(problem.GetBool("trans_a") || problem.has_input(kCIndex));
+}
+
 const bool kRegistered = RegisterOp({
     .name = "gemm",
     .doc = "Batched matrix product with a fused epilogue: x = activation(alpha*a*b + beta*c), "
@@ -188,37 +205,16 @@ const bool kRegistered = RegisterOp({
              "tf32 lets a kernel shorten f32 operands to 11 significant bits. With a b in "
              "block-scaled FP8, fp8 also quantises each 128 values of a row of a.",
              {"exact", "tf32", "fp8"}},
-            {"out_dtype",
-             AttrType::kDType,
-             std::nullopt,
-             "By default, the dtype of a.",
-             {"f32", "f16", "bf16"}},
+            OutDTypeAttr("By default, the dtype of a."),
         },
     .infer = Infer,
     .describe_error = DescribeError,
     .checks_only_indices = true,
+    .rows = RowRule{{"a", "b", "c", "c_index", "y"},
+                    HasRows,
+                    "batch axes in 'a', or neither 'trans_a' nor 'c_index'",
+                    UseOfRows},
 });
-
-// The rows are those of the first batch axis, or without one those of a.
-RowUse UseOfRows(const Problem& problem, int input) {
-  const bool has_batch = problem.output(0).rank() > 2;
-  if (input == kCIndex || (input == kA && !has_batch)) return RowUse::kRows;
-  // A quantised b is one matrix, though in MXFP4 it has three axes.
-  if (input == kB && (!has_batch || problem.has_input(kBScale))) return RowUse::kWhole;
-  if (input == kC && problem.has_input(kCIndex)) return RowUse::kWhole;
-  return BroadcastUse(problem, input);
-}
-
-// Without batch axes, the entry that c_index picks may hold a row for each place in a.
-bool HasRows(const Problem& problem) {
-  return problem.input(kA).rank() > 2 ||
-         !(problem.GetBool("trans_a") || problem.has_input(kCIndex));
-}
-
-const bool kRows = RegisterRowRule("gemm", {{"a", "b", "c", "c_index", "y"},
-                                            HasRows,
-                                            "batch axes in 'a', or neither 'trans_a' nor 'c_index'",
-                                            UseOfRows});
 
 }  // namespace
 

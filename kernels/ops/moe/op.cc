@@ -4,7 +4,6 @@
 #include <span>
 
 #include "kernels/core/registry.h"
-#include "kernels/core/rows.h"
 #include "kernels/core/shape_checks.h"
 #include "kernels/lib/eps.h"
 #include "kernels/lib/grouped/params.h"
@@ -143,9 +142,8 @@ const bool kRegistered = RegisterOp({
               {"swiglu_limit", AttrType::kFloat, 7.0, "Of clamped_swiglu."}},
     .infer = Infer,
     .describe_error = DescribeError,
+    .rows = RowRule{{"x", "ids", "weights"}},
 });
-
-const bool kRows = RegisterRowRule("moe", {{"x", "ids", "weights"}});
 
 }  // namespace
 

@@ -5,7 +5,6 @@
 #include <numeric>
 
 #include "kernels/core/registry.h"
-#include "kernels/core/rows.h"
 #include "kernels/core/shape_checks.h"
 #include "kernels/lib/axis.h"
 #include "kernels/ops/movement/copy_planner.h"
@@ -176,7 +175,27 @@ AttrDef Axis(const char* name, int64_t usual) {
   return {name, AttrType::kInt, usual, "A negative axis counts from the end."};
 }
 
+RowRule RowsAlongLaterAxis(std::vector<std::string> inputs) {
+  const auto holds = [](const Problem& problem) {
+    const Result<int> axis = AxisOf(problem, "axis");
+    return axis.ok() && *axis > 0;
+  };
+  return {std::move(inputs), holds, "an 'axis' other than the first"};
+}
+
+bool StartsWith(const Result<Shape>& list, int64_t first) {
+  return list.ok() && !list->empty() && list->front() == first;
+}
+
+bool LeavesFirstAxis(const Problem& problem) { return StartsWith(OrderOf(problem), 0); }
+
+bool HasFreeFirstSize(const Problem& problem) {
+  return problem.has_attr("shape") && StartsWith(ListOf(problem, "shape"), -1);
+}
+
 bool RegisterAll() {
+  std::vector<std::string> parts;
+  for (const InputDef& part : Parts()) parts.push_back(part.name);
   RegisterOp({
       .name = "transpose",
       .doc = "x with two axes swapped, or with all its axes in another order.",
@@ -187,6 +206,7 @@ bool RegisterAll() {
                 {"perm", AttrType::kString, std::nullopt,
                  "Instead of the two: x's axis for each axis of out, as in '0,2,1'."}},
       .infer = InferTranspose,
+      .rows = RowRule{{"x"}, LeavesFirstAxis, "an order that leaves the first axis first"},
   });
   RegisterOp({
       .name = "reshape",
@@ -197,6 +217,7 @@ bool RegisterAll() {
                  "Required: the sizes, as in '2,-1'. A size of -1 takes what is left."}},
       .infer = InferReshape,
       .view_offset = [](const Problem& /*problem*/) { return std::optional<int64_t>(0); },
+      .rows = RowRule{{"x"}, HasFreeFirstSize, "a 'shape' that starts with -1"},
   });
   RegisterOp({
       .name = "slice",
@@ -209,6 +230,7 @@ bool RegisterAll() {
                 {"step", AttrType::kInt, int64_t{1}, "1 or more."}},
       .infer = InferSlice,
       .view_offset = SliceOffset,
+      .rows = RowsAlongLaterAxis({"x"}),
   });
   RegisterOp({
       .name = "concat",
@@ -217,6 +239,7 @@ bool RegisterAll() {
       .outputs = {{"out", "Like x0, with the sum of the sizes along the axis."}},
       .attrs = {Axis("axis", 0)},
       .infer = InferConcat,
+      .rows = RowsAlongLaterAxis(parts),
   });
   RegisterOp({
       .name = "gather",
@@ -226,6 +249,7 @@ bool RegisterAll() {
       .attrs = {Axis("axis", -1)},
       .infer = InferGather,
       .describe_error = DescribeBadId,
+      .rows = RowsAlongLaterAxis({"x", "index"}),
   });
   return RegisterOp({
       .name = "embedding",
@@ -234,36 +258,11 @@ bool RegisterAll() {
       .outputs = {{"out", "The shape of ids, then D."}},
       .infer = InferEmbedding,
       .describe_error = DescribeBadId,
+      .rows = RowRule{{"ids"}},
   });
 }
 
-bool RegisterRowRules() {
-  const auto along_later_axis = [](std::vector<std::string> inputs) {
-    const auto holds = [](const Problem& problem) {
-      const Result<int> axis = AxisOf(problem, "axis");
-      return axis.ok() && *axis > 0;
-    };
-    return RowRule{std::move(inputs), holds, "an 'axis' other than the first"};
-  };
-  const auto list_starts_with = [](const Result<Shape>& list, int64_t first) {
-    return list.ok() && !list->empty() && list->front() == first;
-  };
-  std::vector<std::string> parts;
-  for (const InputDef& part : Parts()) parts.push_back(part.name);
-  RegisterRowRule("concat", along_later_axis(parts));
-  RegisterRowRule("slice", along_later_axis({"x"}));
-  RegisterRowRule("gather", along_later_axis({"x", "index"}));
-  RegisterRowRule("transpose", {{"x"},
-                                [=](const Problem& p) { return list_starts_with(OrderOf(p), 0); },
-                                "an order that leaves the first axis first"});
-  const auto first_size_is_free = [=](const Problem& problem) {
-    return problem.has_attr("shape") && list_starts_with(ListOf(problem, "shape"), -1);
-  };
-  RegisterRowRule("reshape", {{"x"}, first_size_is_free, "a 'shape' that starts with -1"});
-  return RegisterRowRule("embedding", {{"ids"}});
-}
-
-const bool kRegistered = RegisterAll() && RegisterRowRules();
+const bool kRegistered = RegisterAll();
 
 std::vector<Copy> ConcatCopies(const Problem& problem) {
   const int axis = *AxisOf(problem, "axis");

@@ -4,7 +4,6 @@
 #include <span>
 
 #include "kernels/core/registry.h"
-#include "kernels/core/rows.h"
 #include "kernels/core/shape_checks.h"
 
 namespace kernelserve::mxfp8 {
@@ -82,6 +81,13 @@ Result<Inferred> InferGemm(const Problem& problem) {
   };
 }
 
+// Blocked scales interleave the rows of a matrix.
+RowRule RowsOfNaturalScales(std::vector<std::string> inputs) {
+  return {std::move(inputs),
+          [](const Problem& p) { return p.input(kX).rank() > 1 && !IsBlocked(p); },
+          "the natural 'sf_layout', and an input of rank 2 or more"};
+}
+
 const bool kQuantizeRegistered = RegisterOp({
     .name = "quantize_mxfp8",
     .doc = "Rounds to E4M3 elements, with a power-of-two scale for each 32 along the last axis.",
@@ -94,6 +100,7 @@ const bool kQuantizeRegistered = RegisterOp({
                "Of the scale: with floor the largest elements may saturate, with ceil none does.",
                {"floor", "ceil"}}},
     .infer = InferQuantize,
+    .rows = RowsOfNaturalScales({"x"}),
 });
 
 const bool kDequantizeRegistered = RegisterOp({
@@ -105,6 +112,7 @@ const bool kDequantizeRegistered = RegisterOp({
     .attrs = {LayoutAttr(),
               {"out_dtype", AttrType::kDType, "bf16", "Of the output.", {"f32", "f16", "bf16"}}},
     .infer = InferDequantize,
+    .rows = RowsOfNaturalScales({"x", "scale"}),
 });
 
 const bool kGemmRegistered = RegisterOp({
@@ -117,6 +125,7 @@ const bool kGemmRegistered = RegisterOp({
     .outputs = {{"out", "[M,N] of bf16, or of the dtype of a floating a."}},
     .attrs = {LayoutAttr()},
     .infer = InferGemm,
+    .rows = RowsOfNaturalScales({"a", "a_scale"}),
 });
 
 const bool kGroupedRegistered = RegisterOp({
@@ -133,17 +142,6 @@ const bool kGroupedRegistered = RegisterOp({
     .infer = InferGemm,
     .describe_error = grouped::DescribeSplitError,
 });
-
-// Blocked scales interleave the rows of a matrix.
-RowRule RowsOfNaturalScales(std::vector<std::string> inputs) {
-  return {std::move(inputs),
-          [](const Problem& p) { return p.input(kX).rank() > 1 && !IsBlocked(p); },
-          "the natural 'sf_layout', and an input of rank 2 or more"};
-}
-
-const bool kRows = RegisterRowRule("quantize_mxfp8", RowsOfNaturalScales({"x"})) &&
-                   RegisterRowRule("dequantize_mxfp8", RowsOfNaturalScales({"x", "scale"})) &&
-                   RegisterRowRule("mm_mxfp8", RowsOfNaturalScales({"a", "a_scale"}));
 
 }  // namespace
 

@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "kernels/core/registry.h"
-#include "kernels/core/rows.h"
 #include "kernels/core/shape_checks.h"
 #include "kernels/lib/eps.h"
 #include "kernels/lib/inner_call.h"
@@ -75,25 +74,25 @@ bool RegisterAll() {
   const OutputDef mean = {"mean", "f32: each mean that was subtracted.", true};
   const OutputDef rstd = {"rstd", "f32: each 1 / sqrt(variance + eps).", true};
   const OutputDef sum = {"sum", "x + residual; empty without a residual.", true};
+  const auto spares_first_axis = [](const Problem& problem) {
+    const Result<Axes> axes = WeightAxes(problem);
+    return axes.ok() && axes->first > 0;
+  };
+  const RowRule rows = {{"x", "residual"}, spares_first_axis, "an axis before the normalised"};
   RegisterOp({.name = "layer_norm",
               .doc = "(x - mean) / sqrt(variance + eps) * weight + bias, over the last axes.",
               .inputs = {x, weight, Optional("bias", "Added last. Shaped like weight."), residual},
               .outputs = {out, mean, rstd, sum},
               .attrs = {EpsAttr(kLayerNormEps), AxisAttr()},
-              .infer = Infer});
+              .infer = Infer,
+              .rows = rows});
   RegisterOp({.name = "rms_norm",
               .doc = "x / sqrt(mean(x^2) + eps) * weight, over the last axes.",
               .inputs = {x, weight, residual},
               .outputs = {out, sum},
               .attrs = {EpsAttr(kRmsNormEps), AxisAttr()},
-              .infer = Infer});
-  const auto spares_first_axis = [](const Problem& problem) {
-    const Result<Axes> axes = WeightAxes(problem);
-    return axes.ok() && axes->first > 0;
-  };
-  for (const char* name : {"layer_norm", "rms_norm"}) {
-    RegisterRowRule(name, {{"x", "residual"}, spares_first_axis, "an axis before the normalised"});
-  }
+              .infer = Infer,
+              .rows = rows});
   return RegisterOp(
       {.name = "batch_norm",
        .doc = "(x - mean) / sqrt(variance + eps) * weight + bias, for each channel.",

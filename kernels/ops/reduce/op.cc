@@ -22,7 +22,6 @@ Result<Inferred> Infer(const Problem& problem) {
 }
 
 bool Register(const char* name, const char* doc) {
-  RegisterRowRule(name, RowsBesideAxis());
   return RegisterOp({
       .name = name,
       .doc = doc,
@@ -32,6 +31,7 @@ bool Register(const char* name, const char* doc) {
                 {"keepdim", AttrType::kBool, false, "Keeps each reduced axis, with a size of 1."},
                 OutDTypeAttr()},
       .infer = Infer,
+      .rows = RowsBesideAxis(),
   });
 }
 

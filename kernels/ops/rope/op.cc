@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "kernels/core/registry.h"
-#include "kernels/core/rows.h"
 #include "kernels/core/shape_checks.h"
 #include "kernels/lib/eps.h"
 
@@ -177,11 +176,10 @@ const bool kRegistered = RegisterOp({
               EpsAttr(1e-6)},
     .infer = Infer,
     .describe_error = DescribeError,
+    .rows = RowRule{{"qkv", "positions"},
+                    [](const Problem& p) { return !p.has_input(kKCache); },
+                    "no cache"},
 });
-
-const bool kRows = RegisterRowRule(
-    "rope",
-    {{"qkv", "positions"}, [](const Problem& p) { return !p.has_input(kKCache); }, "no cache"});
 
 }  // namespace
 

@@ -4,7 +4,6 @@
 #include <limits>
 
 #include "kernels/core/registry.h"
-#include "kernels/core/rows.h"
 #include "kernels/core/shape_checks.h"
 #include "kernels/lib/select/rank_key.h"
 
@@ -76,6 +75,23 @@ InputDef PerRow(const char* name, std::vector<DType> dtypes,
   return {name, std::move(dtypes), StrCat(doc, " One element, or one for each row."), true};
 }
 
+bool HasOneForEachRow(const Problem& problem, int input) {
+  const TensorSpec& logits = problem.input(kLogits);
+  return problem.input(input).elements() * logits.dim(-1) == logits.elements();
+}
+
+// With one seed for all, a row's draw depends on where it stands.
+bool DrawsRowsApart(const Problem& problem) {
+  return problem.input(kLogits).rank() > 1 &&
+         (!problem.has_input(kSeed) ||
+          (problem.input(kSeed).rank() > 0 && HasOneForEachRow(problem, kSeed)));
+}
+
+RowUse UseOfRows(const Problem& problem, int input) {
+  if (input <= kSeed || problem.input(input).elements() > 1) return RowUse::kRows;
+  return HasOneForEachRow(problem, input) ? RowUse::kRowsOrOne : RowUse::kWhole;
+}
+
 const bool kRegistered = RegisterOp({
     .name = "sample",
     .doc = "Draws a token from each row's softmax, after temperature, top-k and top-p.",
@@ -95,30 +111,11 @@ const bool kRegistered = RegisterOp({
               selection::IndexDTypeAttr()},
     .infer = Infer,
     .describe_error = DescribeError,
+    .rows = RowRule{{"logits", "seed", "offset", "temperature", "top_k", "top_p"},
+                    DrawsRowsApart,
+                    "logits of rank 2 or more, and a seed for each row",
+                    UseOfRows},
 });
-
-bool HasOneForEachRow(const Problem& problem, int input) {
-  const TensorSpec& logits = problem.input(kLogits);
-  return problem.input(input).elements() * logits.dim(-1) == logits.elements();
-}
-
-// With one seed for all, a row's draw depends on where it stands.
-bool DrawsRowsApart(const Problem& problem) {
-  return problem.input(kLogits).rank() > 1 &&
-         (!problem.has_input(kSeed) ||
-          (problem.input(kSeed).rank() > 0 && HasOneForEachRow(problem, kSeed)));
-}
-
-RowUse UseOfRows(const Problem& problem, int input) {
-  if (input <= kSeed || problem.input(input).elements() > 1) return RowUse::kRows;
-  return HasOneForEachRow(problem, input) ? RowUse::kRowsOrOne : RowUse::kWhole;
-}
-
-const bool kRows =
-    RegisterRowRule("sample", {{"logits", "seed", "offset", "temperature", "top_k", "top_p"},
-                               DrawsRowsApart,
-                               "logits of rank 2 or more, and a seed for each row",
-                               UseOfRows});
 
 }  // namespace
 

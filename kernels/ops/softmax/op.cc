@@ -21,9 +21,8 @@ const bool kRegistered = RegisterOp({
     .attrs = {{"axis", AttrType::kInt, int64_t{-1}, "A negative axis counts from the end."},
               OutDTypeAttr()},
     .infer = Infer,
+    .rows = RowsBesideAxis(),
 });
-
-const bool kRows = RegisterRowRule("softmax", RowsBesideAxis());
 
 }  // namespace
 }  // namespace kernelserve::reduction::softmax

@@ -3,6 +3,7 @@
 #include "kernels/core/registry.h"
 #include "kernels/core/rows.h"
 #include "kernels/core/shape_checks.h"
+#include "kernels/lib/out_dtype.h"
 #include "kernels/lib/select/rank_key.h"
 
 namespace kernelserve::topk {
@@ -37,6 +38,7 @@ const bool kTopkRegistered = RegisterOp({
     .attrs = {{"k", AttrType::kInt, std::nullopt, "From 0 to G. Required."},
               selection::IndexDTypeAttr()},
     .infer = Infer,
+    .rows = RowsBeforeLastAxes(1, {"x"}),
 });
 
 const bool kRegistered = RegisterOp({
@@ -50,17 +52,11 @@ const bool kRegistered = RegisterOp({
             {"k", AttrType::kInt, std::nullopt, "Experts for each token, from 1 to G. Required."},
             {"renormalize", AttrType::kBool, true,
              "The softmax runs over the chosen k, so they add up to 1; otherwise over all G."},
-            {"out_dtype",
-             AttrType::kDType,
-             std::nullopt,
-             "Of the weights. By default, that of the logits.",
-             {"f32", "f16", "bf16"}},
+            OutDTypeAttr("Of the weights. By default, that of the logits."),
         },
     .infer = Infer,
+    .rows = RowsBeforeLastAxes(1, {"logits"}),
 });
-
-const bool kTopkRows = RegisterRowRule("topk", RowsBeforeLastAxes(1, {"x"}));
-const bool kRows = RegisterRowRule("topk_softmax", RowsBeforeLastAxes(1, {"logits"}));
 
 }  // namespace
 

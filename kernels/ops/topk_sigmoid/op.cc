@@ -4,6 +4,7 @@
 #include "kernels/core/rows.h"
 #include "kernels/core/shape_checks.h"
 #include "kernels/lib/eps.h"
+#include "kernels/lib/out_dtype.h"
 
 namespace kernelserve::topk_sigmoid {
 namespace {
@@ -63,16 +64,11 @@ const bool kRegistered = RegisterOp({
              "How many of the best groups the experts come from. By default, all."},
             {"renormalize", AttrType::kBool, true, "Divides the weights by their sum."},
             {"scale", AttrType::kFloat, 1.0, "Multiplies the weights, last."},
-            {"out_dtype",
-             AttrType::kDType,
-             std::nullopt,
-             "Of the weights. By default, that of the logits.",
-             {"f32", "f16", "bf16"}},
+            OutDTypeAttr("Of the weights. By default, that of the logits."),
         },
     .infer = Infer,
+    .rows = RowsBeforeLastAxes(1, {"logits"}),
 });
-
-const bool kRows = RegisterRowRule("topk_sigmoid", RowsBeforeLastAxes(1, {"logits"}));
 
 }  // namespace
 

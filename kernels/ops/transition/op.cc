@@ -36,9 +36,8 @@ const bool kRegistered = backward::RegisterSublayer({
     .outputs = {{"out", "Like x."}},
     .attrs = pairformer::WithNormAttrs({pairformer::ResidualAttr()}),
     .infer = Infer,
+    .rows = RowsBeforeLastAxes(1, {"x", "mask"}),
 });
-
-const bool kRows = RegisterRowRule("transition", RowsBeforeLastAxes(1, {"x", "mask"}));
 
 }  // namespace
 

@@ -79,6 +79,7 @@ const bool kRegistered = backward::RegisterSublayer({
           "OpenFold3 does."},
          pairformer::ResidualAttr()}),
     .infer = Infer,
+    .rows = RowsBeforeLastAxes(3, {"x", "mask"}),
 });
 
 const OpDef kCore = {
@@ -94,6 +95,7 @@ const OpDef kCore = {
     .outputs = {{"out", "Like q."}},
     .attrs = {{"scale", AttrType::kFloat, std::nullopt, "By default 1/sqrt(D)."}},
     .infer = InferCore,
+    .rows = RowRule{{"q", "k", "v", "bias", "mask"}},
 };
 
 Result<Inferred> InferCoreBackward(const Problem& problem) {
@@ -114,10 +116,6 @@ const bool kCoreBackwardRegistered =
                                      {"dv", "Like v."},
                                      {"d_bias", "Like bias: the sum over the N rows."}},
                                     InferCoreBackward));
-
-const bool kRows = RegisterRowRule("triangle_attention", RowsBeforeLastAxes(3, {"x", "mask"}));
-const bool kCoreRows =
-    RegisterRowRule("triangle_attention_core", {{"q", "k", "v", "bias", "mask"}});
 
 }  // namespace
 

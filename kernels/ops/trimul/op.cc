@@ -5,6 +5,7 @@
 #include "kernels/core/rows.h"
 #include "kernels/core/shape_checks.h"
 #include "kernels/lib/backward/schema.h"
+#include "kernels/lib/out_dtype.h"
 
 namespace kernelserve::trimul {
 namespace {
@@ -115,15 +116,10 @@ const bool kRegistered = backward::RegisterSublayer({
                "default",
                "default allows 16-bit intermediates; exact keeps f32 throughout.",
                {"default", "exact"}},
-              {"out_dtype",
-               AttrType::kDType,
-               std::nullopt,
-               "The dtype of out; by default that of x.",
-               {"f32", "f16", "bf16"}}},
+              OutDTypeAttr("The dtype of out; by default that of x.")},
     .infer = Infer,
+    .rows = RowsBeforeLastAxes(3, {"x", "mask"}),
 });
-
-const bool kRows = RegisterRowRule("trimul", RowsBeforeLastAxes(3, {"x", "mask"}));
 
 }  // namespace
 

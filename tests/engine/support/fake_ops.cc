@@ -93,15 +93,16 @@ FakeOps::FakeOps(FakeDevice& device) : device_(device) {
       Iota);
   Add({"copy", "Copies.", {Vector("x")}, {out, {"negated", "Minus x.", true}}, {}, SameShapes},
       Copy);
-  Add({"check",
-       "Checks.",
-       {Vector("x")},
-       {out},
-       {},
-       SameShapes,
-       [](const Problem&, const ErrorWord& word) {
-         return StrCat("x[", word.position, "] is ", word.value);
-       }},
+  Add({.name = "check",
+       .doc = "Checks.",
+       .inputs = {Vector("x")},
+       .outputs = {out},
+       .infer = SameShapes,
+       .describe_error =
+           [](const Problem&, const ErrorWord& word) {
+             return StrCat("x[", word.position, "] is ", word.value);
+           },
+       .rows = RowRule{{"x"}}},
       Check);
   InputDef state = Vector("state");
   state.in_place = true;
