@@ -8,6 +8,22 @@ namespace {
 
 using enum DType;
 
+// The sum of `count` terms, each of which reads `size` values. Runs of them are added in parallel:
+// over the large cases one running sum takes minutes, and in f32 it stops growing.
+double Total(const Rounding& r, int64_t count, int64_t size,
+             const std::function<double(int64_t)>& term) {
+  const int64_t run = CeilDiv(int64_t{1} << 20, std::max<int64_t>(size, 1));
+  std::vector<double> sums(CeilDiv(count, run));
+  ParallelFor(std::ssize(sums), [&](int64_t i, int /*worker*/) {
+    double sum = 0;
+    for (int64_t j = i * run; j < std::min(count, (i + 1) * run); ++j) sum = r.F32(sum + term(j));
+    sums[i] = sum;
+  });
+  double total = 0;
+  for (const double sum : sums) total = r.F32(total + sum);
+  return total;
+}
+
 std::vector<double> MseReference(const ReferenceRequest& request) {
   const Rounding r(request);
   const std::string& reduction = request.problem.GetString("reduction");
@@ -16,13 +32,12 @@ std::vector<double> MseReference(const ReferenceRequest& request) {
   const auto error = [&](int64_t i) {
     return r.F32(request.Load(kX, i) - request.Load(kTarget, i));
   };
-  return ComputeElements(request, [&](int64_t i) {
-    if (request.result == "grad") return error(i) * r.F32(2 / divisor);
-    if (reduction == "none") return error(i) * error(i);
-    double sum = 0;
-    for (int64_t j = 0; j < count; ++j) sum = r.F32(sum + r.F32(error(j) * error(j)));
-    return sum / divisor;
-  });
+  if (request.result == "grad") {
+    return ComputeElements(request, [&](int64_t i) { return error(i) * r.F32(2 / divisor); });
+  }
+  const auto square = [&](int64_t i) { return std::pow(error(i), 2); };
+  if (reduction == "none") return ComputeElements(request, square);
+  return {Total(r, count, 1, [&](int64_t i) { return r.F32(square(i)); }) / divisor};
 }
 
 std::vector<double> CrossEntropyReference(const ReferenceRequest& request) {
@@ -50,9 +65,7 @@ std::vector<double> CrossEntropyReference(const ReferenceRequest& request) {
     return r.F32(r.F32(std::log(sum)) - r.F32(rows.At(row, target(row)) - max));
   };
   if (reduction == "none") return ComputeElements(request, loss);
-  double sum = 0;
-  for (int64_t row = 0; row < rows.count(); ++row) sum = r.F32(sum + loss(row));
-  return {sum / divisor};
+  return {Total(r, rows.count(), rows.length(), loss) / divisor};
 }
 
 void AddLossOptions(CaseList& cases) {
