@@ -6,7 +6,7 @@
 # Arithmetic would crawl, though, and its loops have nothing to teach a fuzzer.
 file(GLOB arithmetic CONFIGURE_DEPENDS
   kernels/lib/cpu/row_math.cc kernels/lib/cpu/tiled_gemm.cc kernels/core/convert.cc
-  kernels/harness/accuracy.cc kernels/backends/compare.cc
+  kernels/lib/cpu/few_rows.cc kernels/harness/accuracy.cc kernels/backends/compare.cc
   kernels/ops/*/cpu*.cc kernels/ops/*/reference*.cc)
 if(CMAKE_CXX_FLAGS MATCHES "fuzzer-no-link")
   set_source_files_properties(${arithmetic} DIRECTORY kernels PROPERTIES

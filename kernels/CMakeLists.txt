@@ -56,7 +56,7 @@ target_link_libraries(kernelserve_kernels
 
 # The vectorised sources; see core/wide.h. Only GCC makes wide copies, so only it pays for compiling
 # most of them apart.
-set(vectorised core/convert.cc lib/cpu/row_math.cc)
+set(vectorised core/convert.cc lib/cpu/few_rows.cc lib/cpu/row_math.cc)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   list(APPEND vectorised lib/reduce/cpu.cc ops/elementwise/cpu.cc ops/gemm/cpu.cc ops/kda/backward.cc)
 endif()

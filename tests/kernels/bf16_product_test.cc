@@ -5,9 +5,11 @@
 #include <cmath>
 #include <filesystem>
 #include <fstream>
+#include <functional>
 #include <vector>
 
 #include "kernels/backends/module_path.h"
+#include "kernels/lib/cpu/few_rows.h"
 #include "kernelserve/convert.h"
 
 namespace kernelserve {
@@ -27,20 +29,24 @@ std::vector<uint16_t> WholeNumbers(int64_t seed, float scale) {
   return bits;
 }
 
-void ExpectExactProduct(bool trans_a, bool trans_b, float scale_a, float scale_b) {
+void ExpectExactProduct(
+    bool trans_a, bool trans_b, float scale_a, float scale_b, int64_t rows = kSide,
+    const std::function<void(const Bf16Product&)>& multiply = [](const Bf16Product& p) {
+      MultiplyBf16(p);
+    }) {
   const std::vector<uint16_t> a = WholeNumbers(3, scale_a);
   const std::vector<uint16_t> b = WholeNumbers(5, scale_b);
   std::vector<float> out(kSide * kPitch, NAN);
   Bf16Product product = {
-      kSide,      kSide, kSide, {a.data(), kPitch, trans_a}, {b.data(), kPitch, trans_b},
+      rows,       kSide, kSide, {a.data(), kPitch, trans_a}, {b.data(), kPitch, trans_b},
       out.data(), kPitch};
-  MultiplyBf16(product);
+  multiply(product);
   product.accumulate = true;
-  MultiplyBf16(product);
+  multiply(product);
   const auto at = [](Bf16View view, int64_t i, int64_t j) -> double {
     return BF16ToFloat(view.data[view.transposed ? j * kPitch + i : i * kPitch + j]);
   };
-  for (int64_t i = 0; i < kSide; i += 7) {
+  for (int64_t i = 0; i < rows; i += rows == kSide ? 7 : 1) {
     for (int64_t j = 0; j < kSide; ++j) {
       double sum = 0;
       for (int64_t l = 0; l < kSide; ++l) sum += at(product.a, i, l) * at(product.b, l, j);
@@ -48,6 +54,7 @@ void ExpectExactProduct(bool trans_a, bool trans_b, float scale_a, float scale_b
     }
     ASSERT_TRUE(std::isnan(out[i * kPitch + kSide]));
   }
+  ASSERT_TRUE(rows == kSide || std::isnan(out[rows * kPitch]));
 }
 
 TEST(Bf16ProductTest, OverwritesAndAccumulatesInEveryLayout) {
@@ -60,6 +67,13 @@ TEST(Bf16ProductTest, KeepsSubnormalOperandsAndSums) {
   ExpectExactProduct(false, true, 0x1p-130F, 0x1p100F);
   ExpectExactProduct(true, false, 0x1p100F, 0x1p-130F);
   ExpectExactProduct(false, false, 0x1p-70F, 0x1p-70F);
+}
+
+TEST(Bf16ProductTest, FewRowsAreExactWithEveryRemainder) {
+  for (const int64_t rows : {1, 2, 4, 5, 7, 16}) {
+    ExpectExactProduct(false, true, 1, 1, rows, MultiplyFewRows);
+  }
+  ExpectExactProduct(false, true, 0x1p-130F, 0x1p100F, 3, MultiplyFewRows);
 }
 
 TEST(Bf16ProductTest, OneDnnRunsWhereItCanAndStartsNoThread) {

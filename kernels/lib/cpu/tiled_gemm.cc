@@ -5,6 +5,7 @@
 #include "kernels/backends/cpu/parallel.h"
 #include "kernels/core/arith.h"
 #include "kernels/lib/cpu/bf16_product.h"
+#include "kernels/lib/cpu/few_rows.h"
 #include "kernels/lib/cpu/row_math.h"
 
 namespace kernelserve {
@@ -98,25 +99,33 @@ float* TiledGemm::Accumulate(const GemmOperand& a, IndexRange rows, const GemmOp
   if (k_ == 0) std::fill_n(accum, rows.count * columns.count, 0.0F);
   const DenseLines* const bf16_a = Bf16LinesOf(a);
   const DenseLines* const bf16_b = Bf16LinesOf(b);
+  const auto product = [&]<typename T>(IndexRange depth, MatrixViewOf<T> left,
+                                       MatrixViewOf<T> right) {
+    right.transposed = !right.transposed;
+    return MatrixProductOf<T>{.m = rows.count,
+                              .n = columns.count,
+                              .k = depth.count,
+                              .a = left,
+                              .b = right,
+                              .out = accum,
+                              .out_stride = columns.count,
+                              .accumulate = depth.first > 0};
+  };
+  const auto in_bf16 = [&](IndexRange depth) {
+    return product(depth, bf16_a->View<uint16_t>(rows, depth),
+                   bf16_b->View<uint16_t>(columns, depth));
+  };
+  const bool is_bf16 = bf16_a != nullptr && bf16_b != nullptr;
+  if (is_bf16 && HasFewRows(in_bf16({0, k_}))) {
+    MultiplyFewRows(in_bf16({0, k_}));
+    return accum;
+  }
   for (int64_t first = 0; first < k_; first += kDepth) {
     const IndexRange depth = {first, std::min(kDepth, k_ - first)};
-    const auto product = [&]<typename T>(MatrixViewOf<T> left, MatrixViewOf<T> right) {
-      right.transposed = !right.transposed;
-      return MatrixProductOf<T>{.m = rows.count,
-                                .n = columns.count,
-                                .k = depth.count,
-                                .a = left,
-                                .b = right,
-                                .out = accum,
-                                .out_stride = columns.count,
-                                .accumulate = first > 0};
-    };
-    if (bf16_a != nullptr && bf16_b != nullptr &&
-        (a_floats_ == 0 || Bf16IsFaster(rows.count, columns.count, depth.count))) {
-      MultiplyBf16(
-          product(bf16_a->View<uint16_t>(rows, depth), bf16_b->View<uint16_t>(columns, depth)));
+    if (is_bf16 && (a_floats_ == 0 || Bf16IsFaster(rows.count, columns.count, depth.count))) {
+      MultiplyBf16(in_bf16(depth));
     } else {
-      Multiply(product(a(rows, depth, scratch), b(columns, depth, scratch + a_floats_)));
+      Multiply(product(depth, a(rows, depth, scratch), b(columns, depth, scratch + a_floats_)));
     }
   }
   return accum;

@@ -14,7 +14,6 @@ namespace kernelserve::gemm {
 namespace {
 
 constexpr int64_t kMaxTileSide = 1024;
-constexpr int64_t kMaxBf16TileSide = 512;  // Its sums take workspace.
 
 struct OutputTile {
   int64_t batch;
@@ -43,7 +42,7 @@ struct Tiling {
 
 // The libraries copy both operands for every tile, which favours large tiles, while the threads
 // need equal shares. This weighs the two.
-Tiling FastestTiling(const Params& p, int64_t threads, int64_t max_side) {
+Tiling FastestTiling(const Params& p, int64_t threads) {
   constexpr int64_t kCopyCost = 32;  // Of one value, in multiply-adds.
   constexpr int64_t kGrain = 16;
   const auto even = [](int64_t size, int64_t most) {
@@ -56,8 +55,8 @@ Tiling FastestTiling(const Params& p, int64_t threads, int64_t max_side) {
            static_cast<double>(rows * columns + kCopyCost * (rows + columns));
   };
   Tiling best;
-  for (int64_t rows = TiledGemm::kTile; rows <= max_side; rows += TiledGemm::kTile) {
-    for (int64_t columns = TiledGemm::kTile; columns <= max_side; columns += TiledGemm::kTile) {
+  for (int64_t rows = TiledGemm::kTile; rows <= kMaxTileSide; rows += TiledGemm::kTile) {
+    for (int64_t columns = TiledGemm::kTile; columns <= kMaxTileSide; columns += TiledGemm::kTile) {
       const Tiling tiling = {even(p.m, rows), even(p.n, columns)};
       if (cost(tiling) < cost(best)) best = tiling;
     }
@@ -181,9 +180,7 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device, const Pla
       params.dtype == DType::kBF16 &&
       Bf16IsFaster(std::min(params.m, TiledGemm::kTile), std::min(params.n, TiledGemm::kTile),
                    std::min(params.k, TiledGemm::kTile));
-  const Tiling tiling = in_place || bf16 ? FastestTiling(params, device.processors,
-                                                         bf16 ? kMaxBf16TileSide : kMaxTileSide)
-                                         : Tiling();
+  const Tiling tiling = in_place || bf16 ? FastestTiling(params, device.processors) : Tiling();
   const int64_t tiles = tiling.Count(params);
   const TiledGemm gemm = [&] {
     const int64_t limit = options.workspace_limit;
