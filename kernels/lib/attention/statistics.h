@@ -31,18 +31,12 @@ KS_HOST_DEVICE inline bool LosesSum(float lse, DType dtype) {
   return lse != -INFINITY && fabsf(lse) > LargestSafeScore(dtype);
 }
 
-// The share of its size by which rounding can move an lse: 32 to 64 of f32's steps.
-inline constexpr float kLseRounding = 0x1p-18F;
-// What the Hopper kernel allows from 4096 on.
-inline constexpr float kWideLseRounding = 0x1p-10F;
-
 // Whether `lse` exceeds the one computed from this call's keys by more than rounding explains. It
 // was then merged from calls on several parts of the keys, as in ring attention, and must stand.
-KS_HOST_DEVICE inline bool CoversOtherKeys(float lse, float own_lse,
-                                           float from_4096 = kWideLseRounding) {
-  // Beyond 2^24 an f32 lse holds nothing of a sum.
+KS_HOST_DEVICE inline bool CoversOtherKeys(float lse, float own_lse) {
+  // The margin is 32 to 64 of f32's steps. Beyond 2^24 an f32 lse holds nothing of a sum.
   const float size = fabsf(lse);
-  return size < 0x1p24F && lse - own_lse > size * (size < 4096 ? kLseRounding : from_4096);
+  return size < 0x1p24F && lse - own_lse > size * 0x1p-18F;
 }
 
 }  // namespace kernelserve::attention

@@ -92,7 +92,7 @@ class OnlineSoftmax {
   KS_HOST_DEVICE void Store(const VariantParams& p, int64_t offset) const {
     const float lse = max_ + logf(sum_);
     if (p.base.lse != nullptr) p.base.lse[offset] = lse;
-    if (p.given_lse != nullptr && CoversOtherKeys(p.given_lse[offset], lse, kLseRounding)) return;
+    if (p.given_lse != nullptr && CoversOtherKeys(p.given_lse[offset], lse)) return;
     // A NaN among the scores is in the sum but not in the maximum.
     p.statistics[offset] = sum_ == 0 ? RowStatistics{kHidden, 0, 0}
                                      : RowStatistics{SoftmaxShift(max_), 1 / sum_, dp_sum_ / sum_};
