@@ -61,9 +61,15 @@ class Head {
 
   void WriteOut(const Query& query, double* out) const {
     SoftmaxRow row = SoftmaxOf(query);
+    Real share = 1;  // Of the keys, beside the sink. MXFP8 rounds the probabilities without it.
     if (call_.Has("sinks") && row.sum != 0) {
       const double sink = request_.Load(problem_.op->InputIndex("sinks"), query.head);
-      row.sum += std::exp(static_cast<Real>(sink) - row.max);
+      const Real total = row.sum + std::exp(static_cast<Real>(sink) - row.max);
+      if (mxfp8_) {
+        share = row.sum / total;
+      } else {
+        row.sum = total;
+      }
     }
     std::vector<Real>& probabilities = row.exps;
     for (Real& probability : probabilities) probability = Round(probability / row.sum);
@@ -77,7 +83,7 @@ class Head {
       const std::vector<float>& value = values_[row.first + j];
       for (size_t c = 0; c < sums.size(); ++c) sums[c] += probability * value[c];
     }
-    std::ranges::transform(sums, out, [this](Real sum) { return Round(sum); });
+    std::ranges::transform(sums, out, [&](Real sum) { return Round(sum * share); });
   }
 
  private:

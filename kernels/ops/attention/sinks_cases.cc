@@ -48,6 +48,7 @@ void AddSinkCases(Cases& cases) {
          .attrs = attrs,
          .padding = 3});
   }
+  add({"sinks_mxfp8", kF32, {3}, {40}, 3, 1, 32}).attrs["precision"] = "mxfp8";
   add({.name = "sinks_waves",
        .queries = {1500},
        .keys = {1500},

@@ -127,12 +127,6 @@ Result<RoundedOperands> RoundedOperands::Make(const Params& p) {
 }
 
 Result<Params> RoundedOperands::Launch(const Params& p, const LaunchArgs& args) const {
-  // Only keys in use are copied. A client may change the index inputs between the launches, and
-  // must not then read what the workspace held before.
-  if (p.has_indices()) {
-    KS_RETURN_IF_ERROR(
-        args.stream->FillBytes(args.workspace_at<void>(offsets_[kK]), 0, bytes_ - offsets_[kK]));
-  }
   Params rounded = p;
   const auto round = [&](Input input, const void*& data, Strides& strides) {
     Params copy = CopyOf(p, input);
