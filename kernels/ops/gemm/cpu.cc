@@ -41,8 +41,8 @@ struct Tiling {
 };
 
 // The libraries copy both operands for every tile, which favours large tiles, while the threads
-// need equal shares. This weighs the two.
-Tiling FastestTiling(const Params& p, int64_t threads) {
+// need equal shares. This weighs the two, among tiles of at most `most_sums`.
+Tiling FastestTiling(const Params& p, int64_t threads, int64_t most_sums) {
   constexpr int64_t kCopyCost = 32;  // Of one value, in multiply-adds.
   constexpr int64_t kGrain = 16;
   const auto even = [](int64_t size, int64_t most) {
@@ -58,7 +58,7 @@ Tiling FastestTiling(const Params& p, int64_t threads) {
   for (int64_t rows = TiledGemm::kTile; rows <= kMaxTileSide; rows += TiledGemm::kTile) {
     for (int64_t columns = TiledGemm::kTile; columns <= kMaxTileSide; columns += TiledGemm::kTile) {
       const Tiling tiling = {even(p.m, rows), even(p.n, columns)};
-      if (cost(tiling) < cost(best)) best = tiling;
+      if (tiling.rows * tiling.columns <= most_sums && cost(tiling) < cost(best)) best = tiling;
     }
   }
   return best;
@@ -180,7 +180,12 @@ Result<Plan> PlanCpu(const Problem& problem, const DeviceInfo& device, const Pla
       params.dtype == DType::kBF16 &&
       Bf16IsFaster(std::min(params.m, TiledGemm::kTile), std::min(params.n, TiledGemm::kTile),
                    std::min(params.k, TiledGemm::kTile));
-  const Tiling tiling = in_place || bf16 ? FastestTiling(params, device.processors) : Tiling();
+  // In bf16, each thread's sums take workspace.
+  const int64_t most_sums = in_place
+                                ? kMaxTileSide * kMaxTileSide
+                                : options.workspace_limit / device.processors / SizeOf(DType::kF32);
+  const Tiling tiling =
+      in_place || bf16 ? FastestTiling(params, device.processors, most_sums) : Tiling();
   const int64_t tiles = tiling.Count(params);
   const TiledGemm gemm = [&] {
     const int64_t limit = options.workspace_limit;

@@ -90,6 +90,7 @@ void AddBiasOptions(Cases& cases) {
     Case& test = with(name, [](Scenario& s) { s.mask.reset(); });
     InputOf(test, "bias").spec.shape = shape;
     test.error = error;
+    test.must_run.clear();
     return test;
   };
   refused("bad_runs", {3, 2, 12, 80}, "where G divides the 4 sequences of q");

@@ -159,10 +159,10 @@ Result<Plan> PlanShape(const Problem& problem, const Params& p, const DeviceInfo
 template <typename Isa>
 Result<Plan> PlanRounded(const Problem& problem, const DeviceInfo& device,
                          const PlanOptions& options) {
-  if (!WantsMxfp8(problem)) return Decline("it is for precision=mxfp8");
   Problem plain = problem;
   plain.attrs.erase("precision");
   KS_RETURN_IF_ERROR(DeclineOptions(plain));
+  if (!WantsMxfp8(problem)) return Decline("it is for precision=mxfp8");
   const Params p = ParamsOf(problem);
   KS_RETURN_IF_ERROR(mma::DeclineHeads(DType::kBF16, p.head_dim, p.value_dim));
   const int width = std::max(p.head_dim, p.value_dim);
