@@ -243,11 +243,9 @@ TEST(EmulatedLatentAttention, PassesWithItsKeysSplitInEitherWidthAndTile) {
                   {.kernels = {"sm80_latent:few_rows", "sm80_latent:many_rows",
                                "mfma_latent:few_rows", "mfma_latent:many_rows"},
                    .cases = {"latent_split"}});
-    ASSERT_TRUE(result.ok()) << result.status();
+    SCOPED_TRACE(name);
+    ASSERT_NO_FATAL_FAILURE(ExpectOnlyPasses(result, 8));
     EXPECT_EQ(result->outcomes.size(), 8);
-    for (const CaseOutcome& outcome : result->outcomes) {
-      EXPECT_EQ(outcome.kind, CaseOutcome::Kind::kPassed) << name << ": " << outcome;
-    }
   }
 }
 
@@ -255,13 +253,8 @@ TEST(EmulatedAttention, PassesWithABiasWithBlocksOfAMaskAndOnMixedBatches) {
   const OpSuite suite = **FindSuite("attention");
   const auto expect_passes = [&](const char* device, const char* kernel,
                                  const std::vector<std::string>& cases, size_t least) {
-    const Result<SelftestResult> result =
-        RunSuites(**OpenDevice(device), {&suite, 1}, {.kernels = {kernel}, .cases = cases});
-    ASSERT_TRUE(result.ok()) << result.status();
-    EXPECT_GE(result->outcomes.size(), least);
-    for (const CaseOutcome& outcome : result->outcomes) {
-      EXPECT_EQ(outcome.kind, CaseOutcome::Kind::kPassed) << outcome;
-    }
+    ExpectOnlyPasses(
+        RunSuites(**OpenDevice(device), {&suite, 1}, {.kernels = {kernel}, .cases = cases}), least);
   };
   expect_passes("emulator:wave32-reversed", "sm80_masked",
                 {"bias_runs_bf16", "bias_shared", "bias_own", "bias_of_", "bias_packed", "bias_nan",
@@ -318,11 +311,8 @@ TEST(EmulatedMoe, PassesForFewTokensInEitherWidth) {
   for (const char* name : {"emulator:wave32", "emulator:wave64-reversed"}) {
     const Result<SelftestResult> result =
         RunSuites(**OpenDevice(name), {&suite, 1}, {.kernels = {"gemv"}, .cases = {"few_tokens"}});
-    ASSERT_TRUE(result.ok()) << result.status();
-    EXPECT_GE(result->outcomes.size(), 7);
-    for (const CaseOutcome& outcome : result->outcomes) {
-      EXPECT_EQ(outcome.kind, CaseOutcome::Kind::kPassed) << name << ": " << outcome;
-    }
+    SCOPED_TRACE(name);
+    ExpectOnlyPasses(result, 7);
   }
 }
 
