@@ -11,9 +11,11 @@ import re
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import kernelserve
 import ml_dtypes
@@ -30,26 +32,42 @@ FIELDS = (
 MODELS = {
     "1b": (16, 2048, 8192, 32, 8, 128_256, True),  # Llama-3.2-1B
     "8b": (32, 4096, 14_336, 32, 8, 128_256, False),  # Llama-3-8B
+    "30b": (48, 2048, 768, 32, 4, 151_936, False),  # Qwen3-30B-A3B
     "tiny": (2, 128, 256, 2, 1, 512, False),
+}
+# What sets a mixture of experts apart from a Llama. It has no peer.
+MIXTURES = {
+    "30b": {"model_type": "qwen3_moe", "head_dim": 128, "moe_intermediate_size": 768}
+    | {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True}
 }
 Config = Mapping[str, Any]
 
 
-def kv_width(config: Config) -> int:
-    return int(
-        config["hidden_size"] // config["num_attention_heads"] * config["num_key_value_heads"]
-    )
+def width(config: Config, heads: str) -> int:
+    size = config.get("head_dim", config["hidden_size"] // config["num_attention_heads"])
+    return int(size * config[f"num_{heads}_heads"])
 
 
 def layer_shapes(config: Config) -> dict[str, tuple[int, ...]]:
-    hidden, inner, kv = config["hidden_size"], config["intermediate_size"], kv_width(config)
-    return {
+    hidden, inner = config["hidden_size"], config["intermediate_size"]
+    q, kv = width(config, "attention"), width(config, "key_value")
+    shapes = {
         "input_layernorm": (hidden,),
-        "self_attn.q_proj": (hidden, hidden),
+        "self_attn.q_proj": (q, hidden),
         "self_attn.k_proj": (kv, hidden),
         "self_attn.v_proj": (kv, hidden),
-        "self_attn.o_proj": (hidden, hidden),
+        "self_attn.o_proj": (hidden, q),
         "post_attention_layernorm": (hidden,),
+    }
+    if experts := config.get("num_experts"):
+        return shapes | {
+            "self_attn.q_norm": (config["head_dim"],),
+            "self_attn.k_norm": (config["head_dim"],),
+            "mlp.gate": (experts, hidden),
+            "mlp.experts.gate_up_proj": (experts, 2 * inner, hidden),
+            "mlp.experts.down_proj": (experts, hidden, inner),
+        }
+    return shapes | {
         "mlp.gate_proj": (inner, hidden),
         "mlp.up_proj": (inner, hidden),
         "mlp.down_proj": (hidden, inner),
@@ -66,19 +84,43 @@ def random_state(config: Config) -> dict[str, object]:
     period = np.random.default_rng(0).normal(0, 0.02, 1_000_003).astype(ml_dtypes.bfloat16)
     values = np.resize(period, max(map(math.prod, shapes.values())))
     return {
-        f"{name}.weight": values[: math.prod(shape)].reshape(shape)
+        name if shape[2:] else f"{name}.weight": values[: math.prod(shape)].reshape(shape)
         if shape[1:]
         else np.ones(shape, values.dtype)
         for name, shape in shapes.items()
     }
 
 
+@contextmanager
+def uploading_once(ks: kernelserve.Client) -> Iterator[None]:
+    """The server copies a view that it already has, which is far faster than another upload."""
+    put, uploaded = ks.put, {}
+
+    def put_or_copy(array: Any, dtype: object = None) -> Any:
+        key = array.ctypes.data, array.shape, array.strides
+        if key not in uploaded:
+            uploaded[key] = array, put(array, dtype)  # The array keeps its address from reuse.
+        return ks.run("copy", {"x": uploaded[key][1]}, keep=True)["out"]
+
+    with mock.patch.object(ks, "put", put_or_copy):
+        yield
+    uploaded.clear()
+
+
+def layer_values(config: Config, tokens: int) -> float:
+    """How many of a layer's weights that many tokens read, if they choose experts at random."""
+    skipped = (1 - config.get("num_experts_per_tok", 0) / config.get("num_experts", 1)) ** tokens
+    shapes = layer_shapes(config).values()
+    return sum(math.prod(shape) * (1 - skipped if shape[2:] else 1) for shape in shapes)
+
+
 def floor_seconds(config: Config, batch: int, new: int, keys: int) -> float:
-    layers, hidden = config["num_hidden_layers"], config["hidden_size"]
-    body = layers * sum(map(math.prod, layer_shapes(config).values()))
-    head, cache = config["vocab_size"] * hidden, layers * batch * keys * 2 * kv_width(config)
-    products = batch * (new * (body + layers * 2 * hidden * (keys - new / 2)) + head)
-    return float(max(2 * (body + head + cache) / BYTES_PER_SECOND, 2 * products / FLOPS))
+    layers, head = config["num_hidden_layers"], config["vocab_size"] * config["hidden_size"]
+    cache = batch * keys * 2 * width(config, "key_value")
+    values = layers * (layer_values(config, batch * new) + cache) + head
+    attention = 2 * width(config, "attention") * (keys - new / 2)
+    products = batch * (new * layers * (layer_values(config, 1) + attention) + head)
+    return float(max(2 * values / BYTES_PER_SECOND, 2 * products / FLOPS))
 
 
 def token_seconds(model: Decoder, prompts: Any, tokens: int, repeats: int) -> float:
@@ -108,17 +150,20 @@ def print_profile(result: kernelserve.Result) -> None:
 
 def measure(ks: kernelserve.Client, name: str, args: argparse.Namespace) -> None:
     config = dict(zip(FIELDS, MODELS[name], strict=True), model_type="llama", rms_norm_eps=1e-5)
+    config |= MIXTURES.get(name, {})
     # Each row's batch, new tokens and keys. The cache grows, and holds `cached` tokens on average.
     rows = [(batch, 1, args.cached) for batch in args.batches]
     rows += [(1, args.prefill, args.prefill)] if args.prefill else []
     sizes = {"batch": max(row[0] for row in rows), "capacity": max(row[2] for row in rows)}
     sizes["capacity"] += args.tokens
     peer = None
-    if args.peer:
+    if args.peer and name not in MIXTURES:
         from tokens_peer import Peer
 
         peer = Peer(config)
-    with Decoder(config, random_state(config), client=ks, progress=False, **sizes) as model:
+    with uploading_once(ks):
+        model = Decoder(config, random_state(config), client=ks, progress=False, **sizes)
+    with model:
         for batch, new, keys in rows:
             phase, length = ("prefill", keys) if new > 1 else ("decode", keys - args.tokens // 2)
             prompts = np.random.default_rng(0).integers(MODELS[name][5], size=(batch, length))
