@@ -3,9 +3,11 @@
 
 Each sample is a burst of calls and one wait, so it shows the host's time or the device's, whichever
 is longer. On a GPU, "kernels" is the same burst replayed as a CUDA graph, with no host time at all.
+With a server on a Unix socket, "served" is the drop-in through it, and "echo" a bare call to it.
 """
 
 import argparse
+import os
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -16,7 +18,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from python_timing import Work, medians
+from python_timing import Work, bare_echo, medians
 
 BURST_SECONDS = 0.002
 
@@ -97,17 +99,34 @@ def measure(row: Row, device: str, repeats: int) -> dict[str, float]:
     return {name: 1e6 * seconds / calls for name, seconds in medians(works, repeats).items()}
 
 
+def measure_served(row: Row, address: str, repeats: int) -> dict[str, float]:
+    """Each call waits for its result, so there are no bursts."""
+    with kernelserve.connect(address):
+        torch.testing.assert_close(row.drop_in(), row.theirs(), atol=0.05, rtol=0.05)
+        times = medians({"served": row.drop_in, "echo": bare_echo(address)}, 10 * repeats)
+    return {name: 1e6 * seconds for name, seconds in times.items()}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda:0" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--repeats", type=int, default=30)
+    parser.add_argument("--socket", default=os.environ.get("KERNELSERVE_SOCKET"), help="a server's")
     args = parser.parse_args()
-    columns = ["PyTorch", "drop-in", "`run`", "kernels"]
+    columns = [
+        "PyTorch",
+        "drop-in",
+        "`run`",
+        "kernels",
+        *(["served", "echo"] if args.socket else []),
+    ]
     with kernelserve.connect("local", device=args.device) as ks:
         print(f"{ks.info()['device']['name']}, PyTorch {torch.__version__}, µs a call\n")
         print(f"| call | {' | '.join(columns)} |\n|{'---|' * (1 + len(columns))}")
         for row in rows(ks, args.device):
             times = measure(row, args.device, args.repeats)
+            if args.socket:
+                times |= measure_served(row, f"unix:{args.socket}", args.repeats)
             cells = (f"{times[name]:.1f}" if name in times else "" for name in columns)
             print(f"| {row.name} | {' | '.join(cells)} |", flush=True)
 

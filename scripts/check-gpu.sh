@@ -9,6 +9,7 @@ logs=${LOGS:-$build/gpu-logs}
 python=$([[ -x .venv/bin/python ]] && echo .venv/bin/python || echo python3)
 selftest=("$build/bin/kernelserve-selftest" --device cuda:0)
 export KERNELSERVE_PROGRAM=$build/bin/kernelserve KERNELSERVE_TEST_DEVICE=cuda:0
+served=(env KERNELSERVE_SOCKET="$(mktemp -u)" scripts/with-server.sh "$KERNELSERVE_PROGRAM")
 export PYTHONPATH=$PWD/client/python/src${PYTHONPATH:+:$PYTHONPATH}
 mkdir -p "$logs"
 failed=()
@@ -56,8 +57,8 @@ stage_speed() { step speed 1800 python3 bench/compare.py; }
 stage_cliffs() { step cliffs 560 python3 bench/cliffs.py --seed "${SEED:-0}"; }
 
 stage_local() {
-  step local 300 python3 -m pytest -q -ra client/python/tests/test_torch_local.py
-  step drop_ins 600 python3 bench/drop_ins.py
+  step local 300 python3 -m pytest -q -ra client/python/tests/test_torch_{local,library}.py
+  step drop_ins 600 "${served[@]}" python3 bench/drop_ins.py
 }
 
 stage_server() {
@@ -74,7 +75,6 @@ stage_transport() {
     step $name 300 "$build/bin/kernelserve-transport" $name --device cuda:0
   done
   step mixed 400 "$build/bin/kernelserve-transport" mixed --seconds 300 --device cuda:0
-  local served=(env KERNELSERVE_SOCKET="$(mktemp -u)" scripts/with-server.sh "$KERNELSERVE_PROGRAM")
   step python.shared 120 "${served[@]}" python3 bench/python_sharing.py rate
   step python.ipc 120 "${served[@]}" python3 bench/python_sharing.py trimul
   step python.latency 120 "${served[@]}" python3 bench/python_latency.py

@@ -110,6 +110,29 @@ def test_an_exported_model_is_saved_and_loaded(in_process):
         assert_close(results(module, module, x), expected)
 
 
+@pytest.mark.parametrize("way", ["eager", "inductor", "export", "autocast"])
+def test_a_model_on_a_card_gives_the_cpus_results_and_gradients(card, either, way):
+    def flat(outcome):
+        return torch.cat([each.flatten().float().cpu() for each in outcome])
+
+    model, x = Model(), torch.randn(2, 5, 5, 8)
+    with kernelserve.connect("local", device="cpu"):
+        expected = results(model, model, x)
+    function, x = model.cuda(), x.cuda()
+    if way == "inductor":
+        function = torch.compile(model, fullgraph=True)
+    elif way == "export":
+        function = model = torch.export.export(model, (x,)).module()
+    with torch.autocast("cuda", torch.bfloat16, enabled=way == "autocast"):
+        out, gradients = results(function, model, x)
+    assert out.is_cuda and kernelserve.default_client().info()["device"]["id"] == "cuda:0"
+    # A GPU multiplies f32 as TF32.
+    bound = 0.1 if way == "autocast" else 0.02
+    wanted = [gradients[name] for name in expected[1]]
+    for ours, theirs in (([out], [expected[0]]), (wanted, expected[1].values())):
+        assert (flat(ours) - flat(theirs)).norm() < bound * flat(theirs).norm()
+
+
 def test_an_accelerated_model_is_exported(either):
     model = remote.accelerate(boltz2(1))
     with torch.no_grad():
@@ -162,14 +185,16 @@ def sample(op):
 
 
 @pytest.mark.parametrize("name", remote.schemas.SCHEMAS)
-def test_opcheck(in_process, name):
+def test_opcheck(in_process, name, device):
     args, kwargs = sample(op := getattr(operators, name))
     names = remote.schemas.SCHEMAS[name].inputs
     trained = remote.backward._RULES[name][1]
     args = [
         x
         if x is None
-        else x.detach().clone().requires_grad_(role in trained and x.is_floating_point())
+        else x.detach()
+        .to(device, copy=True)
+        .requires_grad_(role in trained and x.is_floating_point())
         for x, role in zip(args, names, strict=False)
     ]
     assert set(torch.library.opcheck(op.default, args, kwargs).values()) == {"SUCCESS"}
