@@ -1,5 +1,5 @@
-// add on any GPU. Unlike the other elementwise operators, it is compiled for each dtype, and has a
-// choice of block shapes.
+// add on any GPU. For tensors of one shape and dtype it is compiled for each dtype, unlike the
+// other elementwise operators, and has a choice of block shapes.
 #include <array>
 #include <string>
 #include <vector>
@@ -8,6 +8,7 @@
 #include "kernels/lib/gpu/dependent_launch.cuh"
 #include "kernels/lib/gpu/registration.cuh"
 #include "kernels/ops/elementwise/exact.h"
+#include "kernels/ops/elementwise/gpu.h"
 
 namespace kernelserve::elementwise::add {
 namespace {
@@ -19,7 +20,7 @@ __device__ float Add(T a, T b) {
   return gpu::ToFloat(a) + gpu::ToFloat(b);
 }
 
-// Tensors of one shape and dtype. A thread loads all its 16-byte vectors before it stores any.
+// A thread loads all its 16-byte vectors before it stores any.
 template <typename T, int kVectors>
 __global__ void FlatKernel(const T* a, const T* b, T* out, int64_t elements) {
   gpu::PdlBegin();
@@ -50,39 +51,9 @@ __global__ void FlatKernel(const T* a, const T* b, T* out, int64_t elements) {
   if (tail < elements) out[tail] = gpu::FromFloat<T>(Add(a[tail], b[tail]));
 }
 
-template <int kWidth, typename T>
-__device__ Vector<T, kWidth> LoadRun(const T* at, int64_t stride) {
-  if (stride == 1) return *reinterpret_cast<const Vector<T, kWidth>*>(at);
-  Vector<T, kWidth> repeated;
-#pragma unroll
-  for (T& value : repeated.values) value = *at;
-  return repeated;
-}
-
-// Any layout whose innermost size is a multiple of kWidth, which keeps every run aligned.
-template <typename T, int kWidth>
-__global__ void BroadcastKernel(const T* a, const T* b, void* out, const BroadcastLayout layout) {
-  gpu::PdlBegin();
-  for (int64_t run = gpu::GlobalThread(); run < layout.elements / kWidth;
-       run += gpu::GridThreads()) {
-    const BroadcastLayout::Offsets at = layout.Locate(run * kWidth);
-    const auto left = LoadRun<kWidth>(a + at.a, layout.axes[0].stride.a);
-    const auto right = LoadRun<kWidth>(b + at.b, layout.axes[0].stride.b);
-    const bool converts = layout.out_dtype != layout.dtype;
-    Vector<T, kWidth> result;
-#pragma unroll
-    for (int i = 0; i < kWidth; ++i) {
-      const float value = Add(left.values[i], right.values[i]);
-      result.values[i] = gpu::FromFloat<T>(value);
-      if (converts) gpu::StoreFloat(out, layout.out_dtype, run * kWidth + i, value);
-    }
-    if (!converts) static_cast<Vector<T, kWidth>*>(out)[run] = result;
-  }
-}
-
 struct BlockShape {
   int threads;
-  int vectors;  // 1 or 2 for each thread, on tensors of one shape.
+  int vectors;  // 1 or 2 for each thread.
 
   std::string name() const { return StrCat(threads, "x", vectors); }
 };
@@ -91,22 +62,12 @@ struct BlockShape {
 constexpr std::array<BlockShape, 3> kBlockShapes = {{{256, 1}, {1024, 1}, {128, 2}}};
 
 template <typename T>
-Status LaunchAdd(const BroadcastLayout& layout, BlockShape shape, bool pdl,
-                 const LaunchArgs& args) {
-  constexpr int kWidth = Vector<T>::kSize;
-  const auto* a = static_cast<const T*>(args.inputs[0]);
-  const auto* b = static_cast<const T*>(args.inputs[1]);
-  if (layout.same_shape() && layout.out_dtype == layout.dtype) {
-    auto* kernel = shape.vectors == 1 ? FlatKernel<T, 1> : FlatKernel<T, 2>;
-    const int64_t blocks = CeilDiv(layout.elements, shape.threads * shape.vectors * kWidth);
-    return gpu::Launch(kernel, gpu::WithPdl({blocks, shape.threads}, pdl), args.stream, a, b,
-                       static_cast<T*>(args.outputs[0]), layout.elements);
-  }
-  const bool wide = layout.axes[0].size % kWidth == 0;
-  return gpu::Launch(
-      wide ? BroadcastKernel<T, kWidth> : BroadcastKernel<T, 1>,
-      gpu::WithPdl(gpu::StridingGrid(layout.elements / (wide ? kWidth : 1), shape.threads), pdl),
-      args.stream, a, b, args.outputs[0], layout);
+Status LaunchAdd(int64_t elements, BlockShape shape, bool pdl, const LaunchArgs& args) {
+  const int64_t blocks = CeilDiv(elements, shape.threads * shape.vectors * Vector<T>::kSize);
+  return gpu::Launch(shape.vectors == 1 ? FlatKernel<T, 1> : FlatKernel<T, 2>,
+                     gpu::WithPdl({blocks, shape.threads}, pdl), args.stream,
+                     static_cast<const T*>(args.inputs[0]), static_cast<const T*>(args.inputs[1]),
+                     static_cast<T*>(args.outputs[0]), elements);
 }
 
 std::vector<std::string> ConfigNames() {
@@ -118,6 +79,10 @@ std::vector<std::string> ConfigNames() {
 Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
                           const PlanOptions& options) {
   if (IsExact(problem)) return PlanExactOnGpu(problem, device);
+  const BroadcastLayout layout = BroadcastLayoutOf(problem);
+  if (!layout.same_shape() || layout.out_dtype != layout.dtype) {
+    return PlanPointwiseOnGpu(problem, device);
+  }
   const bool pdl = gpu::SupportsPdl(device);
   BlockShape shape = kBlockShapes[0];
   for (const auto& other : kBlockShapes) {
@@ -125,9 +90,9 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
   }
   return Plan{.config = shape.name(),
               .estimated_seconds = EstimateSeconds(problem.cost, device, 0.002),
-              .launch = [layout = BroadcastLayoutOf(problem), shape, pdl](const LaunchArgs& args) {
+              .launch = [layout, shape, pdl](const LaunchArgs& args) {
                 return gpu::DispatchFloat(layout.dtype, [&]<typename T>() {
-                  return LaunchAdd<T>(layout, shape, pdl, args);
+                  return LaunchAdd<T>(layout.elements, shape, pdl, args);
                 });
               }};
 }

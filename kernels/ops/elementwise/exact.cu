@@ -5,6 +5,7 @@
 #include "kernels/lib/gpu/dependent_launch.cuh"
 #include "kernels/lib/gpu/id_check.cuh"
 #include "kernels/ops/elementwise/exact.h"
+#include "kernels/ops/elementwise/gpu.h"
 
 namespace kernelserve::elementwise {
 namespace exact {

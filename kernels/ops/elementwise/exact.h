@@ -118,7 +118,4 @@ KS_HOST_DEVICE void WithExactFunction(const Exact& e, const void* second, const 
   }
 }
 
-// In exact.cu, for the GPU kernels of the operators that have floating forms too.
-Plan PlanExactOnGpu(const Problem& problem, const DeviceInfo& device);
-
 }  // namespace kernelserve::elementwise

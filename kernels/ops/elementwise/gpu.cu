@@ -6,6 +6,7 @@
 #include "kernels/lib/gpu/registration.cuh"
 #include "kernels/ops/elementwise/exact.h"
 #include "kernels/ops/elementwise/functions.h"
+#include "kernels/ops/elementwise/gpu.h"
 #include "kernels/ops/elementwise/unary16.cuh"
 
 namespace kernelserve::elementwise {
@@ -124,6 +125,26 @@ __global__ void IntegerCastKernel(const void* x, DType from, void* out, DType to
   }
 }
 
+// A cast from floats to bool or u8, whose single bytes would make slow stores.
+__global__ void __launch_bounds__(kThreads)
+    ByteCastKernel(const void* x, DType from, uint8_t* out, DType to, int64_t elements) {
+  gpu::PdlBegin();
+  const int64_t first = gpu::GlobalThread() * kPack;
+  const int count = gpu::PackCount(elements - first);
+  const Pack pack = gpu::LoadPack(x, from, first, count);
+  uint64_t bytes = 0;
+#pragma unroll
+  for (int i = 0; i < kPack; ++i) {
+    bytes |= static_cast<uint64_t>(ToInteger(pack.values[i], to == DType::kBool ? to : DType::kU8))
+             << (8 * i);
+  }
+  if (count == kPack) {
+    *reinterpret_cast<uint64_t*>(out + first) = bytes;
+    return;
+  }
+  for (int i = 0; i < count; ++i) out[first + i] = static_cast<uint8_t>(bytes >> (8 * i));
+}
+
 struct UpdateTensors {
   void* data[kUpdateInputs];
 };
@@ -159,6 +180,13 @@ __global__ void __launch_bounds__(kThreads)
 
 Status LaunchPointwise(const Pointwise& p, bool pdl, const LaunchArgs& args) {
   const BroadcastLayout& layout = p.layout;
+  if (IsFloat(layout.dtype) &&
+      (layout.out_dtype == DType::kBool || layout.out_dtype == DType::kU8)) {
+    const gpu::Grid grid = {CeilDiv(layout.elements, kThreads * kPack), kThreads};
+    return gpu::Launch(ByteCastKernel, gpu::WithPdl(grid, pdl), args.stream, args.inputs[0],
+                       layout.dtype, static_cast<uint8_t*>(args.outputs[0]), layout.out_dtype,
+                       layout.elements);
+  }
   if (!p.floating()) {
     return gpu::Launch(IntegerCastKernel, gpu::WithPdl(gpu::StridingGrid(layout.elements), pdl),
                        args.stream, args.inputs[0], layout.dtype, args.outputs[0], layout.out_dtype,
@@ -187,14 +215,7 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
         .launch = [u = UpdateOf(problem)](const LaunchArgs& args) { return LaunchUpdate(u, args); },
         .skips_after_error = true};
   }
-  if (IsExact(problem)) return PlanExactOnGpu(problem, device);
-  const Pointwise p = PointwiseOf(problem);
-  // A short innermost axis leaves most of each run idle.
-  const auto filled = static_cast<double>(std::min<int64_t>(p.layout.axes[0].size, kPack)) / kPack;
-  return Plan{.estimated_seconds = EstimateSeconds(problem.cost, device, 0.004 * filled),
-              .launch = [p, pdl = gpu::SupportsPdl(device)](const LaunchArgs& args) {
-                return LaunchPointwise(p, pdl, args);
-              }};
+  return IsExact(problem) ? PlanExactOnGpu(problem, device) : PlanPointwiseOnGpu(problem, device);
 }
 
 const bool kRegistered = std::ranges::all_of(kOperators, [](const std::string& op) {
@@ -202,4 +223,15 @@ const bool kRegistered = std::ranges::all_of(kOperators, [](const std::string& o
 });
 
 }  // namespace
+
+Plan PlanPointwiseOnGpu(const Problem& problem, const DeviceInfo& device) {
+  const Pointwise p = PointwiseOf(problem);
+  // A short innermost axis leaves most of each run idle.
+  const auto filled = static_cast<double>(std::min<int64_t>(p.layout.axes[0].size, kPack)) / kPack;
+  return {.estimated_seconds = EstimateSeconds(problem.cost, device, 0.004 * filled),
+          .launch = [p, pdl = gpu::SupportsPdl(device)](const LaunchArgs& args) {
+            return LaunchPointwise(p, pdl, args);
+          }};
+}
+
 }  // namespace kernelserve::elementwise

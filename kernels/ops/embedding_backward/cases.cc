@@ -40,6 +40,7 @@ std::vector<Case> Cases() {
     add("repeats", {dtype, {3, 37, 24}}, 50, kI64);
     add("few_rows", {dtype, {700, 13}}, 3);
   }
+  add("several_runs", {kF32, {1100, 1}}, 40);
   add("wide", {kBF16, {5, 300}}, 4).attrs["out_dtype"] = "f32";
   add("narrowed", {kF32, {64, 8}}, 1).attrs["out_dtype"] = "bf16";
   add("one_token", {kF32, {9}}, 4);

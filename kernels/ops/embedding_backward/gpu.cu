@@ -27,22 +27,37 @@ __device__ int64_t LowerBound(const Token* sorted, int64_t begin, int64_t end, c
   return begin;
 }
 
-// A bad id is sorted like any other, and then matches no row.
-__global__ void ListTokensKernel(const IdRange range, const void* ids, Token* tokens,
-                                 ErrorWord* error) {
-  gpu::CheckIdsOnGrid(range, ids, error);
-  for (int64_t i = gpu::GlobalThread(); i < range.count; i += gpu::GridThreads()) {
-    tokens[i] = {LoadIndex(ids, range.dtype, i), i};
-  }
+// Merges neighbouring sorted runs, whose length is a power of two, as far as token `i` goes. Its
+// new place is the sum of its ranks in the two.
+__device__ void Merge(const Token* from, Token* to, int64_t count, int64_t run, int64_t i) {
+  const int64_t other = (i & -run) ^ run;
+  const int64_t end = other + run < count ? other + run : count;
+  to[(i & ~run) + LowerBound(from, other, end, from[i]) - other] = from[i];
 }
 
-// Merges neighbouring sorted runs, whose length is a power of two. A token's new place is the sum
-// of its ranks in the two.
-__global__ void MergeTokensKernel(const Token* from, Token* to, int64_t count, int64_t run) {
+constexpr int kFirstRun = 1024;
+
+// Each block sorts one run. A bad id is sorted like any other, and then matches no row.
+__global__ void __launch_bounds__(kFirstRun)
+    SortRunsKernel(const IdRange range, const void* ids, Token* tokens, ErrorWord* error) {
+  __shared__ Token runs[2][kFirstRun];
+  gpu::CheckIdsOnGrid(range, ids, error);
+  const int64_t position = gpu::GlobalThread();
+  const int64_t i = threadIdx.x;
+  const int64_t count = min(range.count - (position - i), int64_t{kFirstRun});
+  if (i < count) runs[0][i] = {LoadIndex(ids, range.dtype, position), position};
+  int side = 0;
+  for (int run = 1; run < count; run *= 2, side ^= 1) {
+    __syncthreads();
+    if (i < count) Merge(runs[side], runs[side ^ 1], count, run, i);
+  }
+  __syncthreads();
+  if (i < count) tokens[position] = runs[side][i];
+}
+
+__global__ void MergeRunsKernel(const Token* from, Token* to, int64_t count, int64_t run) {
   for (int64_t i = gpu::GlobalThread(); i < count; i += gpu::GridThreads()) {
-    const int64_t other = (i & -run) ^ run;
-    const int64_t end = other + run < count ? other + run : count;
-    to[(i & ~run) + LowerBound(from, other, end, from[i]) - other] = from[i];
+    Merge(from, to, count, run, i);
   }
 }
 
@@ -52,18 +67,35 @@ struct Sums {
   const void* d_out;
   const Token* sorted;
   float* of_chunks;  // [count / chunk,width]: the sum of each chunk whose tokens share one id.
+  int64_t* starts;   // [limit + 1]: where each id's tokens begin in `sorted`.
 
-  __device__ bool StartsUniformChunk(int64_t i) const {
-    return (i & (chunk - 1)) == 0 && i + chunk <= p.ids.count &&
-           sorted[i].id == sorted[i + chunk - 1].id;
+  // Adds the rows row_of(begin) to row_of(end - 1) in order, with several loads in flight.
+  template <typename RowOf>
+  __device__ void Add(Pack& sum, const void* matrix, DType dtype, int64_t column, int64_t begin,
+                      int64_t end, const RowOf& row_of) const {
+    constexpr int kInFlight = 4;
+    const int count = gpu::PackCount(p.width - column);
+    for (; begin < end; begin += kInFlight) {
+      int64_t rows[kInFlight];
+      gpu::PackBits bits[kInFlight];
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) rows[i] = row_of(min(begin + i, end - 1));
+#pragma unroll
+      for (int i = 0; i < kInFlight; ++i) {
+        bits[i] =
+            gpu::FetchPack(matrix, dtype, rows[i] * p.width + column, begin + i < end ? count : 0);
+      }
+#pragma unroll
+      for (const gpu::PackBits& each : bits) {
+        const Pack term = gpu::DecodePack(each, dtype);
+#pragma unroll
+        for (int i = 0; i < kPack; ++i) sum.values[i] += term.values[i];
+      }
+    }
   }
 
-  __device__ void Add(Pack& sum, const void* matrix, DType dtype, int64_t row,
-                      int64_t column) const {
-    const Pack term =
-        gpu::LoadPack(matrix, dtype, row * p.width + column, gpu::PackCount(p.width - column));
-#pragma unroll
-    for (int i = 0; i < kPack; ++i) sum.values[i] += term.values[i];
+  __device__ void AddTokens(Pack& sum, int64_t column, int64_t begin, int64_t end) const {
+    Add(sum, d_out, p.dtype, column, begin, end, [&](int64_t i) { return sorted[i].position; });
   }
 
   // Writes sum(row, column), a Pack, all over a matrix.
@@ -80,11 +112,14 @@ struct Sums {
 };
 
 __global__ void SumChunksKernel(const Sums s) {
+  for (int64_t id = gpu::GlobalThread(); id <= s.p.ids.limit; id += gpu::GridThreads()) {
+    s.starts[id] = LowerBound(s.sorted, 0, s.p.ids.count, {id, 0});
+  }
   s.Fill(s.of_chunks, DType::kF32, s.p.ids.count / s.chunk, [&](int64_t row, int64_t column) {
     Pack sum = {};
-    if (!s.StartsUniformChunk(row * s.chunk)) return sum;
-    for (int64_t i = row * s.chunk; i < (row + 1) * s.chunk; ++i) {
-      s.Add(sum, s.d_out, s.p.dtype, s.sorted[i].position, column);
+    const int64_t begin = row * s.chunk;
+    if (s.sorted[begin].id == s.sorted[begin + s.chunk - 1].id) {
+      s.AddTokens(sum, column, begin, begin + s.chunk);
     }
     return sum;
   });
@@ -93,16 +128,16 @@ __global__ void SumChunksKernel(const Sums s) {
 __global__ void SumTableKernel(const Sums s, void* d_weight) {
   s.Fill(d_weight, s.p.out_dtype, s.p.ids.limit, [&](int64_t row, int64_t column) {
     Pack sum = {};
-    if (row == s.p.padding_idx) return sum;
-    int64_t i = LowerBound(s.sorted, 0, s.p.ids.count, {row, 0});
-    while (i < s.p.ids.count && s.sorted[i].id == row) {
-      if (s.StartsUniformChunk(i)) {
-        s.Add(sum, s.of_chunks, DType::kF32, i / s.chunk, column);
-        i += s.chunk;
-      } else {
-        s.Add(sum, s.d_out, s.p.dtype, s.sorted[i++].position, column);
-      }
-    }
+    const int64_t begin = s.starts[row];
+    const int64_t end = s.starts[row + 1];
+    if (row == s.p.padding_idx || begin == end) return sum;
+    // The whole chunks among the row's tokens.
+    const int64_t first = min((begin + s.chunk - 1) & -s.chunk, end);
+    const int64_t last = max(end & -s.chunk, first);
+    s.AddTokens(sum, column, begin, first);
+    s.Add(sum, s.of_chunks, DType::kF32, column, first / s.chunk, last / s.chunk,
+          [](int64_t i) { return i; });
+    s.AddTokens(sum, column, last, end);
     return sum;
   });
 }
@@ -111,16 +146,18 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device, cons
   const Params p = ParamsOf(problem);
   const int64_t count = p.ids.count;
   const int levels = std::bit_width<uint64_t>(count);
-  // Near the square root of the count, so that neither level's sums are long.
-  const int64_t chunk = int64_t{1} << std::max(levels / 2, 4);
+  // A little below the square root of the count, so that neither level's sums are long.
+  const int64_t chunk = int64_t{1} << std::max(levels / 2 - 2, 4);
   BufferLayout workspace;
   const int64_t tokens_at = workspace.Add(count * int64_t{sizeof(Token)});
   const int64_t spare_at = workspace.Add(count * int64_t{sizeof(Token)});
   const int64_t chunks_at = workspace.Add(count / chunk * p.width * int64_t{sizeof(float)});
+  // A table without columns may have any number of rows, and only its ids are checked.
+  const int64_t starts = p.width > 0 ? p.ids.limit + 1 : 0;
+  const int64_t starts_at = workspace.Add(starts * int64_t{sizeof(int64_t)});
   const int64_t packs = CeilDiv(p.width, kPack);
   // A search reads a sector at each level, and a thread's terms come one after another.
-  const double searches =
-      static_cast<double>(count) * levels + static_cast<double>(p.ids.limit * packs);
+  const double searches = static_cast<double>(count) * levels + static_cast<double>(starts);
   const Cost cost = {problem.cost.flops, problem.cost.bytes + 32 * searches * levels};
   return Plan{
       .workspace_bytes = workspace.bytes(),
@@ -128,18 +165,22 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device, cons
       .launch = [=](const LaunchArgs& args) -> Status {
         auto* tokens = args.workspace_at<Token>(tokens_at);
         auto* spare = args.workspace_at<Token>(spare_at);
-        const gpu::Grid grid = gpu::StridingGrid(count);
-        KS_RETURN_IF_ERROR(gpu::Launch(ListTokensKernel, grid, args.stream, p.ids,
-                                       args.inputs[kIds], tokens, args.error));
-        for (int64_t run = 1; run < count; run *= 2) {
-          KS_RETURN_IF_ERROR(
-              gpu::Launch(MergeTokensKernel, grid, args.stream, tokens, spare, count, run));
+        KS_RETURN_IF_ERROR(gpu::Launch(SortRunsKernel, {CeilDiv(count, kFirstRun), kFirstRun},
+                                       args.stream, p.ids, args.inputs[kIds], tokens, args.error));
+        for (int64_t run = kFirstRun; run < count; run *= 2) {
+          KS_RETURN_IF_ERROR(gpu::Launch(MergeRunsKernel, gpu::StridingGrid(count), args.stream,
+                                         tokens, spare, count, run));
           std::swap(tokens, spare);
         }
-        const Sums sums = {p, chunk, args.inputs[kDOut], tokens,
-                           args.workspace_at<float>(chunks_at)};
-        KS_RETURN_IF_ERROR(gpu::Launch(SumChunksKernel, gpu::StridingGrid(count / chunk * packs),
-                                       args.stream, sums));
+        const Sums sums = {p,
+                           chunk,
+                           args.inputs[kDOut],
+                           tokens,
+                           args.workspace_at<float>(chunks_at),
+                           args.workspace_at<int64_t>(starts_at)};
+        const int64_t tasks = std::max(count / chunk * packs, starts);
+        KS_RETURN_IF_ERROR(
+            gpu::Launch(SumChunksKernel, gpu::StridingGrid(tasks), args.stream, sums));
         return gpu::Launch(SumTableKernel, gpu::StridingGrid(p.ids.limit * packs), args.stream,
                            sums, args.outputs[0]);
       }};

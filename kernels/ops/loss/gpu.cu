@@ -62,6 +62,27 @@ __global__ void __launch_bounds__(kThreads)
   if (counted != nullptr) counted[row] = p.Counts(target) ? 1 : 0;
 }
 
+// Up to this many samples, one block's sum is sooner done than the launches of a grid's.
+constexpr int64_t kFewSamples = int64_t{4} * kThreads;
+
+// `count` is null, except for a mean.
+__global__ void __launch_bounds__(kThreads)
+    FewLossesKernel(const CrossEntropyParams p, TensorRef out, float* count, ErrorWord* error) {
+  gpu::CheckIdsOnGrid(p.classes, p.targets, error);
+  float sum = 0;
+  float counted = 0;
+  for (int64_t row = threadIdx.x; row < p.shape.results; row += kThreads) {
+    const int64_t target = p.Target(row);
+    sum += p.Loss<gpu::DeviceElements>(row, target);
+    counted += p.Counts(target) ? 1 : 0;
+  }
+  sum = GroupAllReduce<Sum>(sum, kThreads);
+  counted = GroupAllReduce<Sum>(counted, kThreads);
+  if (threadIdx.x != 0) return;
+  gpu::StoreFloat(out.data, out.dtype, 0, count == nullptr ? sum : sum / counted);
+  if (count != nullptr) *count = counted;
+}
+
 // `count` is null, except for a mean.
 __global__ void __launch_bounds__(kThreads)
     LogitGradientKernel(const CrossEntropyParams p, const float* count, TensorRef grad) {
@@ -107,10 +128,15 @@ Result<Plan> PlanCrossEntropy(const Problem& problem, const DeviceInfo& device,
     const Access access = ChooseAccess(samples, DType::kF32);
     KS_RETURN_IF_ERROR(
         softmax.Run(args, p.logits, ChooseAccess(p.shape, dtype), SoftmaxEpilogue{p.softmax}));
-    KS_RETURN_IF_ERROR(gpu::Launch(SampleLossKernel, GroupGrid(samples.length), args.stream, p,
-                                   losses, counted, args.error));
-    if (mean) KS_RETURN_IF_ERROR(adder.Run(args, {counted}, access, StoreQuotient{{count}}));
-    if (sums) KS_RETURN_IF_ERROR(adder.Run(args, losses, access, StoreQuotient{out, 1, count}));
+    if (sums && samples.length <= kFewSamples) {
+      KS_RETURN_IF_ERROR(
+          gpu::Launch(FewLossesKernel, {1, kThreads}, args.stream, p, out, count, args.error));
+    } else {
+      KS_RETURN_IF_ERROR(gpu::Launch(SampleLossKernel, GroupGrid(samples.length), args.stream, p,
+                                     losses, counted, args.error));
+      if (mean) KS_RETURN_IF_ERROR(adder.Run(args, {counted}, access, StoreQuotient{{count}}));
+      if (sums) KS_RETURN_IF_ERROR(adder.Run(args, losses, access, StoreQuotient{out, 1, count}));
+    }
     if (args.outputs[kGrad] == nullptr) return {};
     return gpu::Launch(LogitGradientKernel, RowPack::Grid(p.shape), args.stream, p, count,
                        entropy.operands.output(args, kGrad));

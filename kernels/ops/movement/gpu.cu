@@ -10,9 +10,11 @@ namespace kernelserve::movement {
 namespace {
 
 constexpr int kThreads = 256;
-// Up to this size, launching costs more than moving does. A kernel then beats the runtime's copy,
-// which no launch can overlap, and one launch beats one for each part.
-constexpr int64_t kSmallBytes = 1 << 20;
+// Up to this size a kernel beats the runtime's copy, which no launch can overlap.
+constexpr int64_t kSmallBytes = 16 << 20;
+// Up to this many units, launching costs more than moving does, so a concat is one launch.
+constexpr int64_t kFewUnits = 1 << 20;
+constexpr int kUnitsPerThread = 4;
 
 // Calls run with a value of a type that has `unit` bytes, unless that is 0.
 template <typename Run>
@@ -24,18 +26,51 @@ __device__ void WithUnit(int unit, const Run& run) {
   if (unit == 1) return run(uint8_t());
 }
 
-__device__ void MoveUnit(void* to, const void* from, Copy::Offsets at, int unit) {
-  WithUnit(unit, [&]<typename Unit>(Unit) {
-    static_cast<Unit*>(to)[at.to] = static_cast<const Unit*>(from)[at.from];
-  });
-}
+// A thread's units lie `step` apart in one row of a walk. It finds that row once, and has all its
+// loads in flight together.
+struct RowSplit {
+  explicit RowSplit(const Copy& walk)
+      : width(std::max<int64_t>(walk.axes[0].size, 1)),
+        rows(walk.units / width),
+        step(CeilDiv(width, kUnitsPerThread)) {}
 
-__global__ void StridedKernel(const Copy copy, const void* from, void* to) {
-  gpu::PdlBegin();
-#pragma unroll 1
-  for (int64_t i = gpu::GlobalThread(); i < copy.units; i += gpu::GridThreads()) {
-    MoveUnit(to, from, copy.Locate(i), copy.unit);
+  gpu::Grid grid(bool pdl) const {
+    return gpu::WithPdl({CeilDiv(rows * step, kThreads), kThreads}, pdl);
   }
+
+  __device__ int64_t Row() const { return gpu::GlobalThread() / step; }
+
+  // Calls visit(i, column) for each of this thread's units.
+  template <typename Visit>
+  __device__ void ForEach(int64_t row, const Visit& visit) const {
+    const int64_t first = gpu::GlobalThread() - row * step;
+    const int64_t end = row < rows ? width : 0;
+#pragma unroll
+    for (int i = 0; i < kUnitsPerThread; ++i) {
+      if (first + i * step < end) visit(i, first + i * step);
+    }
+  }
+
+  int64_t width;
+  int64_t rows;
+  int64_t step;
+};
+
+__global__ void __launch_bounds__(kThreads)
+    StridedKernel(const Copy copy, const RowSplit split, const void* from, void* to) {
+  const int64_t row = split.Row();
+  const Copy::Offsets at = copy.Locate(row, 1);
+  const Copy::Offsets stride = copy.axes[0].stride;
+  gpu::PdlBegin();
+  WithUnit(copy.unit, [&]<typename Unit>(Unit) {
+    Unit units[kUnitsPerThread] = {};
+    split.ForEach(row, [&](int i, int64_t column) {
+      units[i] = static_cast<const Unit*>(from)[at.from + column * stride.from];
+    });
+    split.ForEach(row, [&](int i, int64_t column) {
+      static_cast<Unit*>(to)[at.to + column * stride.to] = units[i];
+    });
+  });
 }
 
 // A block turns one square through shared memory, so that it reads and writes whole rows.
@@ -111,28 +146,17 @@ bool MovesPairs(const Copy& copy) {
   return copy.unit == 2 && all % 2 == 0;
 }
 
-constexpr int kLookupsPerThread = 4;
-
-// A thread's units lie `step` apart in one row of the output. It finds that row once, and has all
-// its loads in flight together.
 __global__ void __launch_bounds__(kThreads, 4)
-    LookupKernel(const Lookup lookup, int64_t rows, int64_t step, const void* table,
-                 const void* ids, void* out, ErrorWord* error) {
+    LookupKernel(const Lookup lookup, const RowSplit split, const void* table, const void* ids,
+                 void* out, ErrorWord* error) {
   const Copy& walk = lookup.walk;
   const Copy::Axis inner = walk.axes[0];
-  const int64_t row = gpu::GlobalThread() / step;
-  const int64_t first = gpu::GlobalThread() - row * step;
+  const int64_t row = split.Row();
   const Copy::Offsets at = walk.Locate(row, 1);
-  const int64_t width = row < rows ? inner.size : 0;
-  const auto each = [&](const auto& visit) {
-#pragma unroll
-    for (int i = 0; i < kLookupsPerThread; ++i) {
-      if (first + i * step < width) visit(i, first + i * step);
-    }
-  };
+  const auto each = [&](const auto& visit) { split.ForEach(row, visit); };
   gpu::PdlBegin();
 
-  int64_t chosen[kLookupsPerThread] = {};
+  int64_t chosen[kUnitsPerThread] = {};
   const auto load_ids = [&](DType dtype) {
     each([&](int i, int64_t column) {
       chosen[i] = LoadIndex(ids, dtype, at.to + column * inner.stride.to);
@@ -145,11 +169,13 @@ __global__ void __launch_bounds__(kThreads, 4)
   });
   WithUnit(bad.code == 0 ? walk.unit : 0, [&]<typename Unit>(Unit) {
     const Unit* const from = static_cast<const Unit*>(table) + at.from;
-    Unit units[kLookupsPerThread] = {};
+    Unit units[kUnitsPerThread] = {};
     each([&](int i, int64_t column) {
       units[i] = from[column * inner.stride.from + chosen[i] * lookup.id_stride];
     });
-    each([&](int i, int64_t column) { static_cast<Unit*>(out)[row * width + column] = units[i]; });
+    each([&](int i, int64_t column) {
+      static_cast<Unit*>(out)[row * split.width + column] = units[i];
+    });
   });
   gpu::ReportFromBlock(bad, error);
 }
@@ -174,8 +200,10 @@ __global__ void __launch_bounds__(kThreads) ConcatKernel(const Parts all, void* 
   const Parts::Part& part = all.parts[block / all.blocks];
   const int i = block % all.blocks * kThreads + static_cast<int>(threadIdx.x);
   if (i >= part.units) return;
-  MoveUnit(to, part.from, {i, part.start + i / part.width * part.stride + i % part.width},
-           part.unit);
+  const int at = part.start + i / part.width * part.stride + i % part.width;
+  WithUnit(part.unit, [&]<typename Unit>(Unit) {
+    static_cast<Unit*>(to)[at] = static_cast<const Unit*>(part.from)[i];
+  });
 }
 
 Status LaunchSmallConcat(const std::vector<Copy>& copies, bool pdl, const LaunchArgs& args) {
@@ -202,8 +230,8 @@ Status LaunchCopy(const Copy& copy, bool pdl, const LaunchArgs& args) {
                                      copy.units * copy.unit);
   }
   if (!copy.tiled) {
-    return gpu::Launch(StridedKernel, gpu::WithPdl(gpu::StridingGrid(copy.units), pdl), args.stream,
-                       copy, from, to);
+    const RowSplit split(copy);
+    return gpu::Launch(StridedKernel, split.grid(pdl), args.stream, copy, split, from, to);
   }
   if (MovesPairs(copy)) {
     return gpu::Launch(PairTiledKernel, {copy.tiles(), kThreads}, args.stream, copy,
@@ -223,23 +251,21 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
   LaunchFn launch;
   if (IsLookup(problem)) {
     const Lookup lookup = LookupOf(problem);
-    const int64_t items = lookup.walk.units;
-    const int64_t width = std::max<int64_t>(lookup.walk.axes[0].size, 1);
-    const int64_t rows = items / width;
-    const int64_t step = CeilDiv(width, kLookupsPerThread);
-    cost.bytes += kSectorBytes * static_cast<double>(items);
+    const RowSplit split(lookup.walk);
+    cost.bytes += kSectorBytes * static_cast<double>(lookup.walk.units);
     launch = [=](const LaunchArgs& args) {
-      return gpu::Launch(
-          LookupKernel, gpu::WithPdl({CeilDiv(rows * step, kThreads), kThreads}, pdl), args.stream,
-          lookup, rows, step, args.inputs[kTable], args.inputs[kIds], args.outputs[0], args.error);
+      return gpu::Launch(LookupKernel, split.grid(pdl), args.stream, lookup, split,
+                         args.inputs[kTable], args.inputs[kIds], args.outputs[0], args.error);
     };
   } else {
     const std::vector<Copy> copies = CopiesOf(problem);
+    int64_t units = 0;
     for (const Copy& copy : copies) {
+      units += copy.units;
       if (!copy.dense() && !copy.tiled)
         cost.bytes += kSectorBytes * static_cast<double>(copy.units);
     }
-    const bool at_once = copies.size() > 1 && problem.output(0).bytes() <= kSmallBytes;
+    const bool at_once = copies.size() > 1 && units <= kFewUnits;
     launch = [=](const LaunchArgs& args) -> Status {
       if (at_once) return LaunchSmallConcat(copies, pdl, args);
       for (const Copy& copy : copies) KS_RETURN_IF_ERROR(LaunchCopy(copy, pdl, args));
