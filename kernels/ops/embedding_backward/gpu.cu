@@ -67,7 +67,6 @@ struct Sums {
   const void* d_out;
   const Token* sorted;
   float* of_chunks;  // [count / chunk,width]: the sum of each chunk whose tokens share one id.
-  int64_t* starts;   // [limit + 1]: where each id's tokens begin in `sorted`.
 
   // Adds the rows row_of(begin) to row_of(end - 1) in order, with several loads in flight.
   template <typename RowOf>
@@ -98,47 +97,51 @@ struct Sums {
     Add(sum, d_out, p.dtype, column, begin, end, [&](int64_t i) { return sorted[i].position; });
   }
 
-  // Writes sum(row, column), a Pack, all over a matrix.
-  template <typename Sum>
-  __device__ void Fill(void* matrix, DType dtype, int64_t rows, const Sum& sum) const {
+  // Calls visit(row, column) for each Pack of `rows` rows.
+  template <typename Visit>
+  __device__ void ForEachPack(int64_t rows, const Visit& visit) const {
     const int64_t packs = CeilDiv(p.width, kPack);
     for (int64_t task = gpu::GlobalThread(); task < rows * packs; task += gpu::GridThreads()) {
-      const int64_t row = task / packs;
-      const int64_t column = task % packs * kPack;
-      gpu::StorePack(matrix, dtype, row * p.width + column, gpu::PackCount(p.width - column),
-                     sum(row, column));
+      visit(task / packs, task % packs * kPack);
     }
+  }
+
+  __device__ void Store(void* matrix, DType dtype, int64_t row, int64_t column,
+                        const Pack& sum) const {
+    gpu::StorePack(matrix, dtype, row * p.width + column, gpu::PackCount(p.width - column), sum);
   }
 };
 
 __global__ void SumChunksKernel(const Sums s) {
-  for (int64_t id = gpu::GlobalThread(); id <= s.p.ids.limit; id += gpu::GridThreads()) {
-    s.starts[id] = LowerBound(s.sorted, 0, s.p.ids.count, {id, 0});
-  }
-  s.Fill(s.of_chunks, DType::kF32, s.p.ids.count / s.chunk, [&](int64_t row, int64_t column) {
-    Pack sum = {};
+  s.ForEachPack(s.p.ids.count / s.chunk, [&](int64_t row, int64_t column) {
     const int64_t begin = row * s.chunk;
-    if (s.sorted[begin].id == s.sorted[begin + s.chunk - 1].id) {
-      s.AddTokens(sum, column, begin, begin + s.chunk);
-    }
-    return sum;
+    if (s.sorted[begin].id != s.sorted[begin + s.chunk - 1].id) return;
+    Pack sum = {};
+    s.AddTokens(sum, column, begin, begin + s.chunk);
+    s.Store(s.of_chunks, DType::kF32, row, column, sum);
   });
 }
 
+// An id's first token sums its row. The table starts as zeros.
 __global__ void SumTableKernel(const Sums s, void* d_weight) {
-  s.Fill(d_weight, s.p.out_dtype, s.p.ids.limit, [&](int64_t row, int64_t column) {
-    Pack sum = {};
-    const int64_t begin = s.starts[row];
-    const int64_t end = s.starts[row + 1];
-    if (row == s.p.padding_idx || begin == end) return sum;
+  s.ForEachPack(s.p.ids.count, [&](int64_t begin, int64_t column) {
+    const int64_t id = s.sorted[begin].id;
+    if (begin > 0 && s.sorted[begin - 1].id == id) return;
+    if (id == s.p.padding_idx || !s.p.ids.Holds(id)) return;
+    // Most ids have few tokens, so the search widens from the first.
+    int64_t reach = 1;
+    while (begin + reach < s.p.ids.count && s.sorted[begin + reach].id == id) reach *= 2;
+    const int64_t end =
+        LowerBound(s.sorted, begin + reach / 2 + 1, min(begin + reach, s.p.ids.count), {id + 1, 0});
     // The whole chunks among the row's tokens.
     const int64_t first = min((begin + s.chunk - 1) & -s.chunk, end);
     const int64_t last = max(end & -s.chunk, first);
+    Pack sum = {};
     s.AddTokens(sum, column, begin, first);
     s.Add(sum, s.of_chunks, DType::kF32, column, first / s.chunk, last / s.chunk,
           [](int64_t i) { return i; });
     s.AddTokens(sum, column, last, end);
-    return sum;
+    s.Store(d_weight, s.p.out_dtype, id, column, sum);
   });
 }
 
@@ -152,12 +155,10 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device, cons
   const int64_t tokens_at = workspace.Add(count * int64_t{sizeof(Token)});
   const int64_t spare_at = workspace.Add(count * int64_t{sizeof(Token)});
   const int64_t chunks_at = workspace.Add(count / chunk * p.width * int64_t{sizeof(float)});
-  // A table without columns may have any number of rows, and only its ids are checked.
-  const int64_t starts = p.width > 0 ? p.ids.limit + 1 : 0;
-  const int64_t starts_at = workspace.Add(starts * int64_t{sizeof(int64_t)});
+  const int64_t table_bytes = problem.output(0).bytes();
   const int64_t packs = CeilDiv(p.width, kPack);
   // A search reads a sector at each level, and a thread's terms come one after another.
-  const double searches = static_cast<double>(count) * levels + static_cast<double>(starts);
+  const double searches = static_cast<double>(count) * levels;
   const Cost cost = {problem.cost.flops, problem.cost.bytes + 32 * searches * levels};
   return Plan{
       .workspace_bytes = workspace.bytes(),
@@ -172,17 +173,13 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device, cons
                                          tokens, spare, count, run));
           std::swap(tokens, spare);
         }
-        const Sums sums = {p,
-                           chunk,
-                           args.inputs[kDOut],
-                           tokens,
-                           args.workspace_at<float>(chunks_at),
-                           args.workspace_at<int64_t>(starts_at)};
-        const int64_t tasks = std::max(count / chunk * packs, starts);
-        KS_RETURN_IF_ERROR(
-            gpu::Launch(SumChunksKernel, gpu::StridingGrid(tasks), args.stream, sums));
-        return gpu::Launch(SumTableKernel, gpu::StridingGrid(p.ids.limit * packs), args.stream,
-                           sums, args.outputs[0]);
+        const Sums sums = {p, chunk, args.inputs[kDOut], tokens,
+                           args.workspace_at<float>(chunks_at)};
+        KS_RETURN_IF_ERROR(gpu::Launch(SumChunksKernel, gpu::StridingGrid(count / chunk * packs),
+                                       args.stream, sums));
+        KS_RETURN_IF_ERROR(args.stream->FillBytes(args.outputs[0], 0, table_bytes));
+        return gpu::Launch(SumTableKernel, gpu::StridingGrid(count * packs), args.stream, sums,
+                           args.outputs[0]);
       }};
 }
 
