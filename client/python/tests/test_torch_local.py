@@ -129,6 +129,19 @@ def test_transposed_heads_come_back_transposed(rig):
         assert out.stride()[1:] == q.stride()[1:]
 
 
+def test_transposed_heads_train_without_a_copy(copied, rig):
+    q, k, v, d_out = (rig.randn(1, 6, 2, 16).transpose(1, 2).requires_grad_() for _ in range(4))
+    ours, theirs = (
+        torch.autograd.grad(function(q, k, v, is_causal=True), (q, k, v), d_out.detach())
+        for function in (
+            kernelserve.torch.scaled_dot_product_attention,
+            F.scaled_dot_product_attention,
+        )
+    )
+    close(ours, theirs)
+    assert not copied and all(gradient.stride()[1:] == q.stride()[1:] for gradient in ours)
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize(("queries", "keys"), [(1, 9), (5, 5), (70, 70)])
 def test_slices_of_a_fused_projection_are_not_copied(copied, rig, dtype, queries, keys):

@@ -63,9 +63,27 @@ def _fold(value: Operand, outer: list[int], inner: list[int]) -> Tensor:
     return tensor.permute(*outer, *inner, -3, -2, -1).reshape(count, heads, *tensor.shape[-2:])
 
 
+def _has_transposed_heads(value: Any) -> bool:
+    is_strided = isinstance(value, Tensor) and value.layout is torch.strided
+    return is_strided and 0 < value.stride(1) < value.stride(2)
+
+
+def _call(inputs: dict[str, Any], client: Client | None, attrs: dict[str, Any]) -> Tensor:
+    """Models transpose their heads, which the other layout reads as they lie.
+
+    The result and the gradients are then laid out as the model wants them, too.
+    """
+    if not (
+        _has_transposed_heads(inputs["q"]) and all([_has_transposed_heads(inputs[n]) for n in "kv"])
+    ):
+        return library.call("attention", client, inputs, layout="bhsd", **attrs)
+    inputs = inputs | {name: inputs[name].transpose(1, 2) for name in "qkv"}
+    return library.call("attention", client, inputs, layout="bshd", **attrs).transpose(1, 2)
+
+
 def _attend(q: Any, k: Any, v: Any, mask: Any, client: Client | None, **attrs: Any) -> Tensor:
     """`q`, `k` and `v` have one rank, of 4 or more."""
-    call = partial(library.call, "attention", client, layout="bhsd", **attrs)
+    call = partial(_call, client=client, attrs=attrs)
     if q.ndim == 4 and q.shape[0] == k.shape[0] == v.shape[0] and getattr(mask, "ndim", 0) <= 4:
         return call({"q": q, "k": k, "v": v, "mask": mask})
     batch = broadcast([t.shape[:-3] for t in (q, k, v)], "the batch axes")
@@ -104,8 +122,7 @@ def _attention(
     autocast, ranks = operands.autocast_of(*factors), [factor.ndim for factor in factors]
     if autocast is None and ranks == [4, 4, 4] and _is_ready(factors, mask, enable_gqa):
         inputs = {"q": factors[0], "k": factors[1], "v": factors[2], "mask": mask}
-        out = library.call("attention", client, inputs, layout="bhsd", **attrs)
-        return operands.widened(out, factors[0])
+        return operands.widened(_call(inputs, client, attrs), factors[0])
     if min(ranks) < 2:
         raise InvalidArgument("query, key and value need at least 2 axes each")
     q, k, v = [
