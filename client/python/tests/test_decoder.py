@@ -49,6 +49,14 @@ def test_chunks_of_a_prefill_change_nothing(model, monkeypatch, options):
     assert model.generate(PROMPTS, max_new_tokens=6, **options) == whole
 
 
+def test_a_model_of_one_layer_decodes_as_it_prefills(ks):
+    config = CONFIG | {"num_hidden_layers": 1}
+    state = {name: value for name, value in random_state().items() if ".layers.1." not in name}
+    model = Decoder(config, state, client=ks, batch=1, capacity=16, progress=False)
+    [ids] = model.generate(PROMPTS[:1], max_new_tokens=4)
+    assert model.generate([PROMPTS[0] + ids[:3]], max_new_tokens=1) == [ids[3:]]
+
+
 def test_decoding_is_one_call_of_six_launches_a_layer(model, sent):
     model.generate(PROMPTS, max_new_tokens=20)
     assert len(sent["Run"]) == 1  # The prefill. The loop is a stream.

@@ -258,7 +258,8 @@ class Decoder:
             inputs["block_table"] = self._block_table(owners, max(inputs["lengths"].tolist()))
             if sampling:
                 inputs |= sampling | {"seed": sampling["seed"][owners]}
-            result = program(inputs, profile=profile)
+            # A model of one layer has no packed attention, and so takes no offsets.
+            result = program({name: inputs[name] for name in program.inputs}, profile=profile)
             ids[owners] = result["ids"][:, 0]  # A prompt that goes on is in the next chunk too.
         return ids, result
 
