@@ -103,7 +103,7 @@ def test_an_error_says_when_out_is_unsafe(own_server, monkeypatch):
 
 
 def test_out_is_unsafe_if_a_joined_session_is_closed_under_its_call(own_server, monkeypatch):
-    def give_up(connection, request, spin_seconds=0):
+    def give_up(connection, request, spin=(0, 0)):
         monkeypatch.undo()
         connection.send(request, last=True)
         owner.close()

@@ -83,6 +83,20 @@ def test_a_repeated_call_sends_no_steps_and_asks_for_none(ks, sent):
     assert results[-1].replayed == (results[-1].device != "cpu")
 
 
+@pytest.mark.parametrize("spin", [(0, 1e-9), (0, 1e4), (1e4, 2e4)])
+def test_a_reply_that_is_polled_for_may_be_early_late_or_an_error(own_server, monkeypatch, spin):
+    monkeypatch.setattr("kernelserve._binding._HAS_CORES", True)
+    monkeypatch.setattr("kernelserve._binding.spin_around", lambda _: spin)
+    with kernelserve.connect(own_server.address, timeout=60) as ks:
+        program = ks.program([Step("embedding", {"weight": W, "ids": Input("ids")})])
+        for row in range(4):
+            assert_same(program(ids=np.array([row]))["out"], W[[row]])
+        with pytest.raises(InvalidArgument, match="ids"):
+            program(ids=np.array([5]))
+        with own_server.frozen(), pytest.raises(kernelserve.DeadlineExceeded):
+            program(ids=np.array([0]), timeout=0.05)
+
+
 def test_the_keywords_of_run(ks):
     program = ks.program(mlp(W))
     kept = program(x=X, keep=True, priority="high", timeout=30)["out"]

@@ -1,7 +1,10 @@
 """One call of a stored program: its request, its result, and what spares the next call work."""
 
+import os
+import time
 from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -19,6 +22,8 @@ from kernelserve.transport.session import Schema
 T = TypeVar("T")
 
 _MOST_SHAPES = 256  # That a program remembers, for each server.
+# On few cores, polling would take one that the server or the caller's other threads need.
+_HAS_CORES = (os.cpu_count() or 1) >= 4
 
 
 def _remember(memory: dict[Hashable, T], key: Hashable, value: T) -> None:
@@ -78,13 +83,26 @@ def inline_outputs(reply: _wire.Message) -> dict[str, Any]:
     return {output.name: inline_array(output.tensor, payloads) for output in reply.outputs}
 
 
-class Recording(NamedTuple):
+def spin_around(seconds: float) -> tuple[float, float]:
+    """`Call.spin` for a reply that is due after `seconds`.
+
+    A thread that has slept for long is slow to wake, though beside a second that is nothing.
+    """
+    if not 250e-6 < seconds < 1:
+        return 0, 0
+    margin = min(500e-6 + seconds / 20, 3e-3)
+    return seconds - margin, seconds + margin
+
+
+@dataclass
+class Recording:
     """A request whose arrays all travelled in it, as its outputs did in the reply."""
 
     head: bytes
     payloads: list[tuple[str, bytes]]  # Each array's name, and the bytes that announce it.
     changed: list[str]  # The inputs that the call changes.
     listing: _Listing
+    seconds: float = 0  # That the last call took, if it was a graph's, whose time hardly varies.
 
     def play(
         self, inputs: Mapping[str, Any], changes: bool, replica: Replica, call: Call
@@ -94,8 +112,13 @@ class Recording(NamedTuple):
             parts += header, inputs[name].tobytes()
         for name in self.changed:
             inputs[name]._version += 1
+        if _HAS_CORES and len(replica.calls) == 1:
+            call.spin = spin_around(self.seconds)
+        start = time.monotonic()
         data = Lease(replica.regions, call).run(b"".join(parts), changes)
+        seconds = time.monotonic() - start
         reply = _wire.parse("RunResponse", data)
+        self.seconds = seconds if reply.replayed else 0
         return self.listing.result(reply, inline_outputs(reply), replica.endpoint.address.target)
 
 

@@ -91,7 +91,7 @@ class Lease:
         call = self._call
         if self.gpu_tensors:
             cuda.synchronize(self.gpu_tensors[0].device)
-            call.spin_seconds = _SPIN_SECONDS
+            call.spin = (0, _SPIN_SECONDS)
         before = call.may_have_run, call.may_have_changed
         call.may_have_run, call.may_have_changed = True, call.may_have_changed or changes
         self._is_running = True

@@ -62,7 +62,7 @@ class Call:
     may_have_changed = False  # That request changes a tensor, so the call is never repeated.
     is_output_unsafe = False  # The server may still write to the caller's memory.
     is_stream = False  # Its attempt outlasts `Balancer.perform`, so its reader must finish it.
-    spin_seconds = 0.0  # How long to poll for a reply before sleeping.
+    spin = (0.0, 0.0)  # Between these seconds after a request, its reply is polled for.
     _backoffs = 0
 
     def __init__(

@@ -103,7 +103,7 @@ class Endpoint:
             return bytes(call.cancellation.watch(stub.future(request, **options)).result())
 
         def directly(connection: Connection) -> bytes:
-            return connection.exchange(request, call.spin_seconds)
+            return connection.exchange(request, call.spin)
 
         if self.pool.is_full:
             return self._on_channel(method, call, through_grpcio, None)

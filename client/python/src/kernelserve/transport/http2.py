@@ -168,12 +168,11 @@ class Connection:
             block += _timeout_header(seconds)
         self._unsent += _frame(_HEADERS, _END_HEADERS, self._stream, block)
 
-    def exchange(self, request: bytes, spin_seconds: float = 0) -> bytes:
-        """The rest of a unary call."""
+    def exchange(self, request: bytes, spin: tuple[float, float] = (0, 0)) -> bytes:
+        """The rest of a unary call. See `Call.spin`."""
         self.send(b"", memoryview(request), last=True)
-        end = time.monotonic() + spin_seconds
-        while time.monotonic() < end and not self._socket.has_input():
-            pass
+        if spin[1]:
+            self._spin(*spin)
         return self.finish()
 
     def send(self, head: bytes, tail: memoryview | bytes = b"", last: bool = False) -> None:
@@ -253,6 +252,19 @@ class Connection:
         if self.is_sending:
             self._write(_frame(_DATA, _END_STREAM, self._stream))
             self.is_sending = False
+
+    def _spin(self, begin: float, end: float) -> None:
+        """Reads frames until the reply starts or `end` seconds pass, and sleeps until `begin`."""
+        start = time.monotonic()
+        if (remaining := self._socket.remaining()) is not None:
+            begin, end = min(begin, remaining), min(end, remaining)
+        while not self._unread and self._trailers is None:
+            if (passed := time.monotonic() - start) >= end:
+                return
+            if self._socket.has_input():
+                self._read_frame()
+            else:
+                self._socket.sleep_until_input(begin - passed)
 
     def _write(self, data: bytes) -> None:
         self._socket.write(self._unsent + data)

@@ -1,5 +1,6 @@
 """A buffered socket whose waits end at a call's deadline, or when the peer falls silent."""
 
+import select
 import socket
 import struct
 from collections.abc import Callable
@@ -46,6 +47,8 @@ class Socket:
         self._armed = 0.0
         self._socket = _connect(address, self._seconds(_CONNECT_SECONDS))
         self._socket.settimeout(None)
+        self._poller = select.poll()
+        self._poller.register(self._socket, select.POLLIN)
 
     def handshake(self) -> None:
         """Comes before any other use."""
@@ -65,6 +68,11 @@ class Socket:
                 return False
             self._buffer, self._at = waiting, 0
         return True
+
+    def sleep_until_input(self, seconds: float) -> None:
+        """For no longer than the whole milliseconds in `seconds`."""
+        if (milliseconds := int(seconds * 1e3)) > 0:
+            self._poller.poll(milliseconds)
 
     def write(self, data: bytes | memoryview) -> None:
         while data:

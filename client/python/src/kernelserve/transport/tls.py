@@ -1,7 +1,6 @@
 """A `Socket` over TLS, which accepts the servers that gRPC accepts."""
 
 import ipaddress
-import select
 import signal
 import ssl
 import time
@@ -74,8 +73,6 @@ class TlsSocket(Socket):
         self._socket = context.wrap_socket(
             self._socket, server_hostname=self._name, do_handshake_on_connect=False
         )
-        self._poller = select.poll()
-        self._poller.register(self._socket, select.POLLIN)
 
     def handshake(self) -> None:
         def shake() -> bool:
