@@ -14,7 +14,8 @@ namespace {
 constexpr auto kReapInterval = std::chrono::milliseconds(250);
 
 // Beside a longer job, the wake-up that running inline saves is not worth a network thread's time.
-constexpr double kBriefSeconds = 10e-3;
+// Estimates are several times too long, so this is about a large model's prefill.
+constexpr double kBriefSeconds = 0.25;
 
 bool TakesMemory(JobKind kind) { return kind != JobKind::kCopy; }
 
