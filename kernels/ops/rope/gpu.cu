@@ -1,9 +1,11 @@
 // rope.portable. A group of threads takes one head of one token, and each thread eight of its
 // pairs. In a decode step only latency counts, so every load starts as soon as its address is
-// known.
+// known. With many tokens a group takes several heads, which share the token's angles and its place
+// in the cache, and whose loads are in flight together.
 #include <algorithm>
 #include <array>
 #include <bit>
+#include <string>
 
 #include "kernels/lib/gpu/registration.cuh"
 #include "kernels/lib/reduce/all_reduce.cuh"
@@ -17,6 +19,7 @@ using gpu::Pack;
 using gpu::PackBits;
 
 constexpr int kThreads = 128;
+constexpr int kSeveralHeads = 4;
 static_assert(kMaxHeadDim / 2 / kPack + 1 <= kThreads, "a block holds the largest head");
 
 KS_HOST_DEVICE inline int LanesFor(uint32_t values) {
@@ -79,6 +82,18 @@ __device__ inline float InverseRms(const Params& p, const Pack (&packs)[2], int 
   return 1 / sqrtf(squares / static_cast<float>(p.head_dim) + p.eps);
 }
 
+__device__ inline void Scale(Pack (&packs)[2], float scale, const PackBits (&weights)[2],
+                             DType dtype) {
+#pragma unroll
+  for (int i = 0; i < 2; ++i) {
+    const Pack weight = gpu::DecodePack(weights[i], dtype);
+#pragma unroll
+    for (int j = 0; j < kPack; ++j) {
+      packs[i].values[j] = packs[i].values[j] * scale * weight.values[j];
+    }
+  }
+}
+
 template <bool kInterleaved>
 __device__ void Rotate(Pack (&packs)[2], const PackBits& cosines, const PackBits& sines) {
 #pragma unroll
@@ -96,46 +111,55 @@ __device__ void Rotate(Pack (&packs)[2], const PackBits& cosines, const PackBits
 
 struct LaunchParams {
   int lanes;  // In a group: a power of two.
-  uint32_t token_blocks;
+  int token_groups;
   bool early;  // No launch that may still be running writes an input but qkv.
   EarlierErrors earlier;
   ErrorWord* error;
 };
 
-// T is the 16-bit type of a problem whose packs are whole, or void for any problem.
-template <typename T>
+// T is the 16-bit type of a problem whose packs are whole, or void for any problem. A group takes
+// kHeads neighbouring heads.
+template <typename T, int kHeads>
 __global__ void __launch_bounds__(kThreads) RopeKernel(const Params p, const LaunchParams launch) {
   const DType dtype = std::is_void_v<T> ? p.dtype : gpu::kDTypeOf<T>;
   const auto thread = static_cast<int>(threadIdx.x);
   gpu::PdlLaunchDependents();
-  const uint32_t token = blockIdx.x / launch.token_blocks;
-  const int group =
-      static_cast<int>((blockIdx.x - token * launch.token_blocks) * kThreads + thread) >>
-      reduction::Log2(launch.lanes);
-  const Head head = p.HeadAt(group);
-  // Groups past the last head hold nothing, but must reach the barriers.
-  const int lane = group < p.heads() ? reduction::GroupLane(launch.lanes) : kThreads;
+  const int64_t group = gpu::GlobalThread() >> reduction::Log2(launch.lanes);
+  // Groups past the last token's heads hold nothing, but must reach the barriers.
+  const int64_t token = min(group / launch.token_groups, p.tokens - 1);
+  const int first_head = static_cast<int>(group - token * launch.token_groups) * kHeads;
+  const int lane = first_head < p.heads() ? reduction::GroupLane(launch.lanes) : kThreads;
   const Share<!std::is_void_v<T>> share(p, lane);
+  const auto exists = [&](int i) { return i == 0 || first_head + i < p.heads(); };
 
-  PackBits bits[2];
+  PackBits bits[kHeads][2] = {};
   uint32_t earlier_codes = 0;
   const auto wait_and_fetch = [&] {
     gpu::PdlWait();
-    share.Fetch(bits, p.qkv, dtype, (int64_t{token} * p.heads() + group) * p.head_dim);
+#pragma unroll
+    for (int i = 0; i < kHeads; ++i) {
+      const int64_t row = token * p.heads() + first_head + i;
+      if (exists(i)) share.Fetch(bits[i], p.qkv, dtype, row * p.head_dim);
+    }
     // With a word for each thread, all of them take one trip to memory.
     if (thread < launch.earlier.count) earlier_codes = launch.earlier.words[thread].code;
   };
-  if (!launch.early) wait_and_fetch();
   PackBits norm_weight[2] = {};
-  if (head.norm_weight != nullptr) share.Fetch(norm_weight, head.norm_weight, dtype, 0);
+  const auto fetch_norm_weight = [&](const Head& head) {
+    if (head.norm_weight != nullptr) share.Fetch(norm_weight, head.norm_weight, dtype, 0);
+  };
+  if (!launch.early) wait_and_fetch();
+  fetch_norm_weight(p.HeadAt(first_head));
   const int64_t position = p.PositionOf(token);
-  const bool rotates = head.rotates && share.rotates && p.HasAngles(position);
-  const int angles = rotates ? share.pairs : 0;
-  const int64_t first_angle = (rotates ? position : 0) * p.rotary_dim + share.first_pair;
+  // The heads that rotate come first.
+  const bool has_angles = p.HeadAt(first_head).rotates && share.rotates && p.HasAngles(position);
+  const int angles = has_angles ? share.pairs : 0;
+  const int64_t first_angle = (has_angles ? position : 0) * p.rotary_dim + share.first_pair;
   const PackBits cosines = share.Fetch(p.cos_sin, DType::kF32, first_angle, angles);
   const PackBits sines =
       share.Fetch(p.cos_sin, DType::kF32, first_angle + p.rotary_dim / 2, angles);
-  const auto [row, bad] = p.Place(token, position, p.cached && group >= p.q_heads);
+  const bool appends = p.cached && p.kv_heads > 0 && first_head + kHeads > p.q_heads;
+  const auto [row, bad] = p.Place(token, position, appends);
   if (launch.early) wait_and_fetch();
 
 #pragma unroll 1
@@ -147,25 +171,24 @@ __global__ void __launch_bounds__(kThreads) RopeKernel(const Params p, const Lau
     return;
   }
 
-  Pack packs[2] = {gpu::DecodePack(bits[0], dtype), gpu::DecodePack(bits[1], dtype)};
-  if (p.q_norm_weight != nullptr || p.k_norm_weight != nullptr) {
-    const float scale = InverseRms(p, packs, launch.lanes);
 #pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      if (head.norm_weight == nullptr) break;
-      const Pack weight = gpu::DecodePack(norm_weight[i], dtype);
-#pragma unroll
-      for (int j = 0; j < kPack; ++j) {
-        packs[i].values[j] = packs[i].values[j] * scale * weight.values[j];
-      }
+  for (int i = 0; i < kHeads; ++i) {
+    const Head head = p.HeadAt(first_head + i);
+    Pack packs[2] = {gpu::DecodePack(bits[i][0], dtype), gpu::DecodePack(bits[i][1], dtype)};
+    if (p.q_norm_weight != nullptr || p.k_norm_weight != nullptr) {
+      if (i > 0) fetch_norm_weight(head);
+      const float scale = InverseRms(p, packs, launch.lanes);
+      if (head.norm_weight != nullptr) Scale(packs, scale, norm_weight, dtype);
     }
+    if (has_angles && head.rotates && p.interleaved) Rotate<true>(packs, cosines, sines);
+    if (has_angles && head.rotates && !p.interleaved) Rotate<false>(packs, cosines, sines);
+    if (position == kAbsent) packs[0] = packs[1] = {};
+    if (!exists(i)) continue;
+    share.Store(packs, head.out, dtype, (token * head.count + head.index) * p.head_dim);
+    if (row != kAbsent) share.Store(packs, head.cache, dtype, p.CacheRow(row, head) * p.head_dim);
   }
-  if (rotates && p.interleaved) Rotate<true>(packs, cosines, sines);
-  if (rotates && !p.interleaved) Rotate<false>(packs, cosines, sines);
-  if (position == kAbsent) packs[0] = packs[1] = {};
-  share.Store(packs, head.out, dtype, (int64_t{token} * head.count + head.index) * p.head_dim);
-  if (row != kAbsent) share.Store(packs, head.cache, dtype, p.CacheRow(row, head) * p.head_dim);
-  if (bad.code != 0 && head.index == 0 && lane == 0) {
+  // A token's last group has seen every check.
+  if (bad.code != 0 && first_head + kHeads >= p.heads() && lane == 0) {
     gpu::ReportError(launch.error, bad.code, bad.position, bad.value);
   }
 }
@@ -176,30 +199,47 @@ bool LooksUpConstants(const LaunchArgs& args) {
       [&](Input input) { return args.inputs[input] == nullptr || args.is_constant(input); });
 }
 
+std::string ConfigName(int heads) { return StrCat("heads", heads); }
+
 Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
-                          const PlanOptions& /*options*/) {
+                          const PlanOptions& options) {
+  constexpr int64_t kThreadsToFillProcessor = 1024;
   const Params p = ParamsOf(problem);
   const int lanes = static_cast<int>(
       std::bit_ceil<uint32_t>(LanesFor(p.rotary_dim) + LanesFor(p.head_dim - p.rotary_dim)));
-  const auto token_blocks = static_cast<uint32_t>(CeilDiv(p.heads() * lanes, kThreads));
-  const gpu::Grid grid = {
-      .blocks = p.tokens * token_blocks, .threads = kThreads, .pdl = gpu::SupportsPdl(device)};
-  auto kernel = &RopeKernel<void>;
-  if (p.dtype != DType::kF32 && p.head_dim % (2 * kPack) == 0 && p.rotary_dim % (2 * kPack) == 0) {
-    kernel = gpu::Dispatch16Bit(p.dtype, [&]<typename T>() { return &RopeKernel<T>; });
+  const bool whole =
+      p.dtype != DType::kF32 && p.head_dim % (2 * kPack) == 0 && p.rotary_dim % (2 * kPack) == 0;
+  bool several =
+      whole && p.tokens * p.heads() * lanes > kThreadsToFillProcessor * device.processors;
+  if (!options.config.empty()) several = options.config == ConfigName(kSeveralHeads);
+  if (several && !whole) {
+    return Decline("this configuration needs 16-bit values, and D and R that are multiples of 16");
   }
-  return Plan{.estimated_seconds = EstimateSeconds(problem.cost, device, 0.01),
+  auto kernel = &RopeKernel<void, 1>;
+  if (whole) {
+    kernel = gpu::Dispatch16Bit(p.dtype, [&]<typename T>() {
+      return several ? &RopeKernel<T, kSeveralHeads> : &RopeKernel<T, 1>;
+    });
+  }
+  const int heads = several ? kSeveralHeads : 1;
+  const int token_groups = CeilDiv(p.heads(), heads);
+  const gpu::Grid grid = {.blocks = CeilDiv(p.tokens * token_groups * lanes, kThreads),
+                          .threads = kThreads,
+                          .pdl = gpu::SupportsPdl(device)};
+  return Plan{.config = ConfigName(heads),
+              .estimated_seconds = EstimateSeconds(problem.cost, device, 0.01),
               .launch =
                   [=](const LaunchArgs& args) {
                     return gpu::Launch(
                         kernel, grid, args.stream, p.Bind(args),
-                        {lanes, token_blocks, LooksUpConstants(args), args.earlier, args.error});
+                        {lanes, token_groups, LooksUpConstants(args), args.earlier, args.error});
                   },
               .skips_after_error = true};
 }
 
 const bool kRegistered = gpu::RegisterPortableKernel(
-    "rope", "One launch, with a group of threads for each head of each token.", PlanPortable);
+    "rope", "One launch, with a group of threads for one or four heads of a token.", PlanPortable,
+    {ConfigName(1), ConfigName(kSeveralHeads)});
 
 }  // namespace
 }  // namespace kernelserve::rope
