@@ -58,7 +58,7 @@ def follow_memory(ks: kernelserve.Client, shapes: int, pid: str | None) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--server", help="HOST:PORT; by default $KERNELSERVE_SERVER")
-    parser.add_argument("--steps", nargs="*", type=int, default=[1, 100, 10_000])
+    parser.add_argument("--steps", nargs="*", type=int, default=[1, 100, 1000, 10_000])
     parser.add_argument("--repeats", type=int, default=200)
     parser.add_argument("--shapes", type=int, default=10_000)
     parser.add_argument(
