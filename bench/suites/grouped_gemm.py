@@ -55,7 +55,6 @@ def _f32_case(groups: int, each: int, n: int, k: int) -> Case:
     return Case(
         name=f"f32 {groups}×{groups * each}×{n}×{k}",
         op="grouped_gemm",
-        kernel="sm80_split",
         inputs={"x": x.flatten(0, 1), "w": w, "split_sizes": split_sizes},
         peers={"bmm": peer},
         check=accuracy_rule((x.double() @ w.double().mT).flatten(0, 1), peer().flatten(0, 1)),

@@ -174,7 +174,7 @@ def _exact_case(n: int) -> Case:
 
     peers = {name: case.peers[name] for name in ("cuEquivariance", "eager") if name in case.peers}
     attrs = {**case.attrs, "precision": "exact"}
-    return replace(case, kernel="sm80_split", attrs=attrs, peers=peers, check=check)
+    return replace(case, attrs=attrs, peers=peers, check=check)
 
 
 def exact_cases() -> Iterator[Case]:

@@ -25,10 +25,8 @@ struct TermPairs {
   uint32_t terms[kTerms];
 };
 
-__device__ __forceinline__ TermPairs Split(float low, float high) {
+__device__ __forceinline__ TermPairs SplitUnscaled(float low, float high) {
   TermPairs pairs;
-  low *= kSplitScale;
-  high *= kSplitScale;
 #pragma unroll
   for (uint32_t& term : pairs.terms) {
     term = gpu::Pack2<gpu::BFloat16>(low, high);
@@ -36,6 +34,10 @@ __device__ __forceinline__ TermPairs Split(float low, float high) {
     high -= __uint_as_float(term & 0xffff0000U);
   }
   return pairs;
+}
+
+__device__ __forceinline__ TermPairs Split(float low, float high) {
+  return SplitUnscaled(low * kSplitScale, high * kSplitScale);
 }
 
 // Puts the terms of a quad at (top + row, column) of three tiles. `top` is a multiple of 8, after
@@ -120,18 +122,17 @@ __device__ __forceinline__ gpu::Quad FetchQuad(const float* line, int l, int k,
 // Six products take longer than one in f32 on the cards whose tensor cores are slowest.
 inline constexpr double kSplitShareOfF32Peak = kShareOfF32Peak / 6;
 
-// Registers OP.sm80_split. `kernel` gives the operator, the doc and the configurations. `priority`
-// holds only on cards whose tensor cores are over 12 times as fast as their f32 arithmetic.
-inline bool RegisterSplit(Kernel kernel, PlanFn plan, int priority) {
-  if (priority != kUntriedPriority) {
-    kernel.priority_for = [priority](const Problem& /*problem*/, const DeviceInfo& device) {
-      const bool pays =
-          device.arch == "sm_80" || device.arch == "sm_90" || device.arch.starts_with("sm_10");
-      return pays ? priority : kUntriedPriority;
-    };
-  }
+// Registers OP.sm80_split. `kernel` gives the operator, the doc and the configurations. It goes
+// before the portable kernel on cards whose tensor cores are over 12 times as fast as their f32
+// arithmetic.
+inline bool RegisterSplit(Kernel kernel, PlanFn plan) {
+  kernel.priority_for = [](const Problem& /*problem*/, const DeviceInfo& device) {
+    const bool pays =
+        device.arch == "sm_80" || device.arch == "sm_90" || device.arch.starts_with("sm_10");
+    return pays ? kPriority : kPortablePriority - 1;
+  };
   kernel.name = "_split";
-  return RegisterFor<Sm80>(std::move(kernel), plan, priority);
+  return RegisterFor<Sm80>(std::move(kernel), plan);
 }
 
 }  // namespace kernelserve::mma

@@ -101,6 +101,9 @@ void AddSplit(Cases& cases) {
     r.exact = true;
     Case& test = Add(cases, r);
     test.must_run = {"trimul.sm80_split"};
+    if (r.d % 8 == 0 && r.h % 8 == 0 && std::max(r.d, r.h) <= 128) {
+      test.must_run.emplace_back("trimul.sm90_split");
+    }
     return test;
   };
   for (int form = 0; form < 4; ++form) add({.name = "form", .n = 9, .d = 20, .h = 8, .batch = 2});
@@ -120,6 +123,23 @@ void AddSplit(Cases& cases) {
        .batch = 2,
        .fills = {{kX, Except(Random({}), {{59, kNaN}})}}});
   add({.name = "tiles", .n = 132, .d = 4, .h = 4, .tier = Tier::kMedium});
+  for (int64_t i = 0; i < 8; ++i) {
+    add({.name = "ragged",
+         .n = 61 + 13 * i,
+         .d = 128 - 16 * i,
+         .h = 16 + 16 * i,
+         .tier = Tier::kMedium})
+        .workspace_limit = (i % 2 == 0 ? 64 : 8) * kMiB;
+  }
+  for (const Input weight : {kLeftGateWeight, kOutGateWeight, kToOutNormWeight, kToOutWeight}) {
+    add({.name = "inf",
+         .n = 20,
+         .d = 16,
+         .h = 16,
+         .fills = {{weight, Except(Random({}), {{3, -kInf}})}},
+         .tier = Tier::kMedium})
+        .name += StrCat("_", int{weight});
+  }
   add({.name = "waves", .n = 384, .batch = 2, .tier = Tier::kMedium}).repeats = 20;
   add({.name = "waves", .n = 301, .d = 384, .tier = Tier::kMedium}).workspace_limit = 64 * kMiB;
 }

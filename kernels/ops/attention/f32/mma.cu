@@ -363,7 +363,7 @@ Result<Plan> PlanSplit(const Problem& problem, const DeviceInfo& device,
 
 const bool kRegistered = mma::RegisterSplit(
     {.op = "attention", .doc = "Online softmax for f32 as three bf16 terms; dense or packed."},
-    PlanSplit, kUntriedPriority);
+    PlanSplit);
 
 }  // namespace
 }  // namespace kernelserve::attention::f32

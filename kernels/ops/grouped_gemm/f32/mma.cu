@@ -103,7 +103,7 @@ Result<Plan> PlanSplit(const Problem& problem, const DeviceInfo& device,
 
 const bool kSplitRegistered = mma::RegisterSplit(
     {.op = "grouped_gemm", .doc = "f32 as three bf16 terms.", .configs = mma::SplitGemmNames()},
-    PlanSplit, kUntriedPriority);
+    PlanSplit);
 
 }  // namespace
 }  // namespace kernelserve::grouped_gemm

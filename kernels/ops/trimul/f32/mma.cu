@@ -9,8 +9,7 @@
 #ifndef __HIP__
 
 #include "kernels/lib/mma/split_gemm.cuh"
-#include "kernels/ops/trimul/pipeline.h"
-#include "kernels/ops/trimul/steps.cuh"
+#include "kernels/ops/trimul/f32/tensors.cuh"
 
 namespace kernelserve::trimul::f32 {
 namespace {
@@ -19,19 +18,6 @@ using gpu::Quad;
 using mma::FetchQuad;
 using Linear = mma::NarrowSplitGemm;  // Operand a is the weights, and b the pairs.
 constexpr int kPairs = Linear::kColumns;
-
-struct Tensors {
-  const float* inputs[kInputCount];  // Null where absent.
-  Array mask;
-  float* out;
-  int d;
-  int h;
-  Params p;
-
-  __device__ float Bias(int weight, int channel) const {
-    return inputs[weight + 1] != nullptr ? inputs[weight + 1][channel] : 0;
-  }
-};
 
 // A block's present pairs.
 struct PairTile {
@@ -286,37 +272,18 @@ Plan PlanWith(const Problem& problem, const Pipeline& pipeline, const DeviceInfo
   const double whole = 2 * linear(2 * p.h, p.d) + linear(p.gate_after ? p.d : p.h, p.d) +
                        linear(p.d, p.h) +
                        Gemm::Seconds(ContractTiles<Gemm>(p), p.n, device.processors, device);
-  const DType mask_dtype = problem.has_input(kMask) ? problem.input(kMask).dtype : DType::kF32;
   return {
       .workspace_bytes = pipeline.workspace_bytes(),
       .estimated_seconds =
           whole * pipeline.cost().flops / problem.cost.flops + kStepSeconds * pipeline.step_count(),
-      .launch =
-          [=](const LaunchArgs& args) {
-            Tensors tensors = {.mask = {args.inputs[kMask], mask_dtype},
-                               .out = static_cast<float*>(args.outputs[kOut]),
-                               .d = static_cast<int>(p.d),
-                               .h = static_cast<int>(p.h),
-                               .p = p};
-            for (int i = 0; i < kInputCount; ++i) {
-              tensors.inputs[i] = static_cast<const float*>(args.inputs[i]);
-            }
-            LaunchedSteps<SplitLauncher<Gemm>> steps(tensors, args.stream);
-            pipeline.Run(args, steps);
-            return steps.status();
-          },
+      .launch = LaunchWith<SplitLauncher<Gemm>>(problem, pipeline),
   };
 }
 
 Result<Plan> PlanSplit(const Problem& problem, const DeviceInfo& device,
                        const PlanOptions& options) {
   const Params p = ParamsOf(problem);
-  if (!p.exact) return Decline("it is for precision=exact");
-  bool all_f32 = p.out_dtype == DType::kF32;
-  for (int i = 0; i < kInputCount; ++i) {
-    all_f32 &= i == kMask || !problem.has_input(i) || problem.input(i).dtype == DType::kF32;
-  }
-  if (!all_f32) return Decline("it needs x, the weights and the output in f32");
+  KS_RETURN_IF_ERROR(DeclineAllButExactF32(problem));
   if (p.h == 0 || std::max(p.d, p.h) > mma::kMaxDepth)
     return Decline("it needs D and H from 1 to 2^30");
   if (ContractTiles<Linear>(p) > mma::kMaxTiles) return Decline("it takes at most 2^22 tiles");
@@ -331,7 +298,7 @@ const bool kRegistered =
     mma::RegisterSplit({.op = "trimul",
                         .doc = "precision=exact, with f32 as three bf16 terms.",
                         .configs = mma::SplitGemmNames()},
-                       PlanSplit, kUntriedPriority);
+                       PlanSplit);
 
 }  // namespace
 }  // namespace kernelserve::trimul::f32
