@@ -72,7 +72,12 @@ class Table:
                         raise
         return calls
 
-    def _runnable(self, peer: Callable[[], object] | OwnPeer) -> Callable[[], object]:
+    def _runnable(
+        self, peer: Callable[[], object] | OwnPeer | list[OwnPeer]
+    ) -> Callable[[], object]:
+        if isinstance(peer, list):
+            calls = [self._runnable(one) for one in peer]
+            return lambda: [call() for call in calls]
         if isinstance(peer, OwnPeer):
             return Call(self._client, peer.op, peer.inputs, peer.attrs, peer.kernel)
         return peer

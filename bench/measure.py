@@ -35,7 +35,8 @@ class Case:
     name: str
     op: str
     inputs: Mapping[str, torch.Tensor]
-    peers: Mapping[str, Callable[[], object] | OwnPeer]  # Ratios are against the first.
+    # Ratios are against the first. The calls of a list run in turn.
+    peers: Mapping[str, Callable[[], object] | OwnPeer | list[OwnPeer]]
     check: Check
     attrs: Attrs = field(default_factory=dict)
     kernel: str = ""

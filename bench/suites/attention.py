@@ -102,7 +102,6 @@ def _masked_case(name: str, shape: tuple[int, int, int, int], **terms: torch.Ten
     return Case(
         name=f"{list(shape)} {name}",
         op="attention",
-        kernel="sm80_masked",
         inputs=inputs | terms,
         attrs={"layout": "bhsd"},
         peers={"cuDNN": sdpa(inputs | {"mask": joined}, causal=False)},
@@ -116,7 +115,7 @@ def _padding(batch: int, keys: int) -> torch.Tensor:
 
 
 def masked_cases() -> Iterator[Case]:
-    """attention.sm80_masked on masks that hide whole blocks, and on a bias that a batch shares."""
+    """Masks that hide whole blocks, and a bias that a batch shares."""
     padding = _padding(8, 2048)
     for dim in (64, 128):
         shape = (8, 16, 2048, dim)
@@ -141,7 +140,6 @@ def _f32_case(shape: tuple[int, int, int, int], causal: bool, biased: bool) -> C
     return Case(
         name=f"f32 {list(shape)}{' causal' if causal else ''}{' bias' if biased else ''}",
         op="attention",
-        kernel="sm80_split",
         inputs=inputs,
         attrs={"layout": "bhsd", "causal": causal},
         peers={"PyTorch": sdpa(inputs, causal, SDPBackend.EFFICIENT_ATTENTION)},
@@ -216,9 +214,8 @@ def backward_cases() -> Iterator[Case]:
             yield _backward_case(name, dense_inputs(tokens, dim), causal, CUDNN)
 
 
-def backward_sm80_cases() -> Iterator[Case]:
-    """attention_backward.sm80 on masks and wide heads, which the Hopper kernel declines."""
-    efficient = {"memory-efficient": SDPBackend.EFFICIENT_ATTENTION}
+def backward_masked_cases() -> Iterator[Case]:
+    """attention_backward with masks, and with wide heads."""
     keys = torch.arange(1024, device="cuda")
     padding = _padding(8, 1024)
     masks = {
@@ -230,12 +227,12 @@ def backward_sm80_cases() -> Iterator[Case]:
         inputs = {name: random_tensor(8, 16, 1024, dim) for name in "qkv"}
         for kind, mask in masks.items():
             name = f"[8,16,1024,{dim}] {kind}"
-            case = _backward_case(name, inputs | {"mask": mask}, False, CUDNN | efficient)
-            yield replace(case, kernel="sm80")
-    inputs = {name: random_tensor(2, 8, 2048, 256) for name in "qkv"}
+            yield _backward_case(name, inputs | {"mask": mask}, False, CUDNN)
     flash = {"FlashAttention-2": SDPBackend.FLASH_ATTENTION}
-    case = _backward_case("[2,8,2048,256] causal", inputs, True, flash | efficient)
-    yield replace(case, kernel="sm80")
+    for shape, causal in ((2, 8, 2048, 256), True), ((3, 7, 3000, 192), False):
+        inputs = {name: random_tensor(*shape) for name in "qkv"}
+        name = f"{list(shape)} {'causal' if causal else 'full'}".replace(", ", ",")
+        yield _backward_case(name, inputs, causal, CUDNN | flash)
 
 
 TOKENS = 8192

@@ -7,7 +7,7 @@ from functools import partial
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
-from measure import Case, Check, accuracy_rule, random_tensor
+from measure import Case, Check, OwnPeer, accuracy_rule, random_tensor
 
 
 @dataclass
@@ -102,16 +102,24 @@ def latent_cases() -> Iterator[Case]:
 
 
 def mixed_cases() -> Iterator[Case]:
-    """A chunk among single tokens, on attention.mixed and attention.sm90, and each part alone."""
-    chunk, tokens = 2048, 127
-    step = step_case(Shape("", [4096] * (1 + tokens), 16))
-    q = torch.cat([random_tensor(chunk, *step.inputs["q"].shape[2:]), step.inputs["q"][1:, 0]])
-    offsets = torch.tensor([0, *range(chunk, len(q) + 1)], dtype=torch.int32, device="cuda")
-    inputs = {**step.inputs, "q": q, "cu_seqlens_q": offsets}
-    whole = replace(
-        step, inputs=inputs, attrs={"causal": True}, peers={}, unit="TFLOP/s", work=None
-    )
-    for kernel in ("mixed", "sm90"):
-        yield replace(whole, name=f"{chunk} queries and {tokens} tokens, {kernel}", kernel=kernel)
-    yield step_case(Shape(f"{tokens} tokens alone", [4096] * tokens, 16))
-    yield step_case(Shape(f"{chunk} queries alone, not causal", [4096], 16, queries=chunk))
+    """A chunk among single tokens in one call, against one call for each kind."""
+    for chunk, tokens, keys in (2048, 127, 4096), (3000, 50, 7000):
+        step = step_case(Shape("", [keys] * (1 + tokens), 16))
+        q = torch.cat([random_tensor(chunk, *step.inputs["q"].shape[2:]), step.inputs["q"][1:, 0]])
+        offsets = torch.tensor([0, *range(chunk, len(q) + 1)], dtype=torch.int32, device="cuda")
+        parts = [
+            dict(step.inputs)
+            | {name: step.inputs[name][rows].clone() for name in ("block_table", "kv_lens")}
+            | {"q": queries}
+            for rows, queries in ((slice(1), q[None, :chunk]), (slice(1, None), q[chunk:, None]))
+        ]
+        attrs = {"causal": True}
+        yield replace(
+            step,
+            name=f"{chunk} queries and {tokens} tokens, {keys} keys",
+            inputs={**step.inputs, "q": q, "cu_seqlens_q": offsets},
+            attrs=attrs,
+            peers={"two calls": [OwnPeer("attention", part, attrs, "") for part in parts]},
+            unit="TFLOP/s",
+            work=None,
+        )

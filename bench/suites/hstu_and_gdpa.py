@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import partial
 
 import torch
@@ -75,4 +74,4 @@ def cases() -> Iterator[Case]:
         if dim <= WIDEST_BACKWARD:
             yield _backward_case("hstu_attn_backward", tokens, dim)
             yield _backward_case("hstu_cross_attn_backward", tokens, dim)
-        yield replace(_backward_case("gdpa_backward", tokens, dim), kernel="sm80")
+        yield _backward_case("gdpa_backward", tokens, dim)

@@ -76,13 +76,9 @@ def _attention_case(tokens: int, dim: int, causal: bool) -> Case:
     return Case(
         name=f"S={tokens} D={dim} {'causal' if causal else 'full'}",
         op="attention",
-        kernel="sm80_mxfp8",
         inputs=inputs,
         attrs={**attrs, "precision": "mxfp8"},
-        peers={
-            "bf16": OwnPeer("attention", inputs, attrs, ""),
-            "bf16 on sm80": OwnPeer("attention", inputs, attrs, "sm80"),
-        },
+        peers={"bf16": OwnPeer("attention", inputs, attrs, "")},
         check=accuracy_rule(
             last_head(torch.float64), last_head(torch.bfloat16), lambda out: out[-1, -1]
         ),
@@ -90,7 +86,7 @@ def _attention_case(tokens: int, dim: int, causal: bool) -> Case:
 
 
 def attention_cases() -> Iterator[Case]:
-    """precision=mxfp8 against the device's best kernel for plain attention, and attention.sm80."""
+    """precision=mxfp8 against the device's best kernel for plain attention."""
     for dim in (64, 128, 256):
         for causal in (False, True):
             yield _attention_case(2048, dim, causal)

@@ -136,7 +136,7 @@ TEST_F(HopperPlans, AttentionGoesByQueriesAndDType) {
   EXPECT_EQ(AttentionKernel(kBF16, 1), "attention.sm90_token");
   EXPECT_EQ(AttentionKernel(DType::kF16, 16), "attention.sm90_decode");
   EXPECT_EQ(AttentionKernel(kBF16, 8192), "attention.sm90");
-  EXPECT_EQ(AttentionKernel(DType::kF32, 1), "attention.portable");
+  EXPECT_EQ(AttentionKernel(DType::kF32, 8192), "attention.sm80_split");
 }
 
 // The calls that Decoder makes for DeepSeek-V3.
@@ -178,6 +178,11 @@ TEST_F(HopperPlans, TriMulFallsBackForOtherWidthsAndForExact) {
   EXPECT_EQ(Choose("trimul", TriMulInputs(100, 100, 64)).kernel->name, "trimul.portable");
   EXPECT_EQ(Choose("trimul", TriMulInputs(100, 128, 128), {{"precision", "exact"}}).kernel->name,
             "trimul.portable");
+  for (const int64_t d : {128, 384}) {
+    NamedSpecs inputs = TriMulInputs(100, d, 128);
+    for (auto& [name, spec] : inputs) spec.dtype = kF32;
+    Default(d == 128 ? "trimul.sm90_split" : "trimul.sm80_split", inputs, {{"precision", "exact"}});
+  }
 }
 
 TEST_F(HopperPlans, TriMulTakesThreeHalfTensorsAndTheStoredGate) {
@@ -213,7 +218,7 @@ TEST_F(HopperPlans, EachKernelTakesTheCasesThatNameIt) {
   for (const char* name :
        {"attention.sm90_unaligned", "attention.sm90_decode_unaligned", "gemm.sm90_tf32",
         "mm_mxfp8.sm90", "grouped_gemm_mxfp8.sm90", "moe.sm90", "fused_linear.sm90",
-        "fused_linear.sm90_few_rows", "attention.sm90_token"}) {
+        "fused_linear.sm90_few_rows", "attention.sm90_token", "attention.sm90_mxfp8"}) {
     EXPECT_TRUE(named.contains(name)) << name;
   }
 }
@@ -419,7 +424,36 @@ TEST_F(HopperPlans, OnlyBlackwellHasTheBlockScaledProductAndChecksItAtStartUp) {
   }
 }
 
-TEST_F(HopperPlans, OnlyABiasLeavesTheKernelsThatHaveRunOnACard) {
+TEST_F(HopperPlans, MasksAndWideHeadsHaveKernelsOfTheirOwn) {
+  const auto forward = [](int64_t dim) {
+    const TensorSpec x = {kBF16, {8, 1024, 16, dim}};
+    return NamedSpecs{{"q", x}, {"k", x}, {"v", x}};
+  };
+  const auto backward = [&](int64_t dim) {
+    NamedSpecs inputs = forward(dim);
+    inputs.insert({{"out", inputs["q"]}, {"d_out", inputs["q"]}, {"lse", {kF32, {8, 16, 1024}}}});
+    return inputs;
+  };
+  const auto with = [](NamedSpecs inputs, const char* name, const TensorSpec& spec) {
+    inputs[name] = spec;
+    return inputs;
+  };
+  const TensorSpec padding = {kBool, {8, 1, 1, 1024}};
+  EXPECT_EQ(Default("attention.sm90", forward(128)).config, "d128_128x128");
+  EXPECT_EQ(Default("attention.sm90", with(forward(128), "mask", padding)).config,
+            "d128_128x128_skip");
+  const std::string hopper = "attention_backward.sm90";
+  EXPECT_EQ(Default(hopper, backward(64)).config, "");
+  EXPECT_EQ(Default(hopper, with(backward(64), "mask", padding)).config, "sweeps");
+  EXPECT_EQ(Default(hopper, with(backward(64), "kv_index", {kI32, {8}})).config, "sweeps");
+  EXPECT_EQ(Default(hopper, backward(256)).config, "wide");
+  Default("attention_backward.sm80", with(backward(64), "mask", {kF32, {1024}}),
+          {{"softcap", 9.0}});
+  Default("attention.sm90_mxfp8", forward(128), {{"precision", "mxfp8"}});
+  Default("attention.sm80_mxfp8", forward(256), {{"precision", "mxfp8"}});
+}
+
+TEST_F(HopperPlans, OnlyABiasLeavesTheHopperKernel) {
   const TensorSpec heads = {kBF16, {768, 768, 4, 32}};
   NamedSpecs inputs = {{"q", heads}, {"k", heads}, {"v", heads}};
   inputs["mask"] = {kBool, {768, 1, 1, 768}};
@@ -437,16 +471,17 @@ TEST_F(HopperPlans, OnlyABiasLeavesTheKernelsThatHaveRunOnACard) {
 
 TEST_F(HopperPlans, AMixedBatchGoesToAPrefillAndADecodeKernel) {
   const TensorSpec cache = {kBF16, {128 * 256, 16, 8, 128}};
-  const NamedSpecs inputs = {{"q", {kBF16, {2048 + 127, 32, 128}}},
-                             {"k", cache},
-                             {"v", cache},
-                             {"cu_seqlens_q", {kI32, {129}}},
-                             {"block_table", {kI32, {128, 256}}},
-                             {"kv_lens", {kI32, {128}}}};
+  NamedSpecs inputs = {{"q", {kBF16, {2048 + 127, 32, 128}}},
+                       {"k", cache},
+                       {"v", cache},
+                       {"cu_seqlens_q", {kI32, {129}}},
+                       {"block_table", {kI32, {128, 256}}},
+                       {"kv_lens", {kI32, {128}}}};
   const Attrs causal = {{"causal", true}};
-  Default("attention.sm90", inputs, causal);
-  EXPECT_EQ(Named("attention.mixed", inputs, causal)->plan.config,
+  EXPECT_EQ(Default("attention.mixed", inputs, causal).config,
             "attention.sm90+attention.sm90_decode");
+  inputs["q"].shape[0] = 128 * 4;  // As when each sequence checks a few drafted tokens.
+  Default("attention.sm90_decode", inputs, causal);
 }
 
 TEST_F(HopperPlans, SinksKeepTheTunedKernelsInUse) {

@@ -13,27 +13,32 @@ __device__ __forceinline__ void MaskBlocks::ClassifyBlock(const Mask& mask) cons
   const int64_t top = blockIdx.x / key_blocks_ % query_blocks_ * kSize;
   const int64_t key = blockIdx.x % key_blocks_ * kSize + threadIdx.x % kRuns * gpu::kPack;
   const int count = gpu::PackCount(keys_ - key);
-  bool shows = false;
-  bool changes = false;
+  int coverage = kNoPairs;
+  // A bias is seen to be mixed from its first rows, and the rest is then not read.
 #pragma unroll 1
-  for (int64_t query = top + threadIdx.x / kRuns; query < Clamp(top + kSize, 0, queries_);
-       query += kClassifyThreads / kRuns) {
+  for (int64_t row = top; row < Clamp(top + kSize, 0, queries_) && coverage != kMixed;
+       row += kClassifyThreads / kRuns) {
+    const int64_t query = row + threadIdx.x / kRuns;
+    const int own = query < queries_ ? count : 0;
     const gpu::Pack bias =
-        LoadBias(mask, mask.Row(plane / heads_, plane % heads_, query), key, count);
+        LoadBias(mask, mask.Row(plane / heads_, plane % heads_, query), key, own);
+    bool shows = false;
+    bool changes = false;
 #pragma unroll
     for (int i = 0; i < gpu::kPack; ++i) {
       shows |= bias.values[i] != kHidden;
-      changes |= i < count && bias.values[i] != 0;
+      changes |= i < own && bias.values[i] != 0;
     }
+    if (__syncthreads_or(shows) != 0) coverage |= kShown;
+    if (__syncthreads_or(changes) != 0) coverage |= kMasked;
   }
-  const int shown = __syncthreads_or(shows) != 0 ? kShown : kNoPairs;
-  const int masked = __syncthreads_or(changes) != 0 ? kMasked : kNoPairs;
-  if (threadIdx.x == 0) blocks_[blockIdx.x] = static_cast<Coverage>(shown | masked);
+  if (threadIdx.x == 0) blocks_[blockIdx.x] = static_cast<Coverage>(coverage);
 }
 
 namespace {
 
 __global__ void ClassifyMaskKernel(const MaskBlocks blocks, const Mask mask) {
+  gpu::PdlLaunchDependents();
   blocks.ClassifyBlock(mask);
 }
 

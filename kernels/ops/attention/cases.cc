@@ -378,6 +378,7 @@ void AddMxfp8Cases(Cases& cases) {
     s.attrs["precision"] = "mxfp8";
     Case& test = cases.emplace_back(MakeCase(s));
     if (s.head_dim % 8 == 0) test.must_run = {"attention.sm80_mxfp8"};
+    if (s.tier == Tier::kMedium) test.must_run.emplace_back("attention.sm90_mxfp8");
     return test;
   };
   add({"blocks", kF32, {5}, {70}, 2, 1, 64, 40});
@@ -425,7 +426,20 @@ void AddMxfp8Cases(Cases& cases) {
   Case& bad = add({"bad_length", kBF16, {3}, {9}, 2, 1, 32, 32, false, kPadded});
   InputOf(bad, "kv_lens").fill = Values({10});
   bad.error = "kv_lens[0] is 10";
-  add({"waves", kBF16, {1500, 1500}, {1500, 1500}, 8, 2, 128}).tier = Tier::kMedium;
+  const auto add_medium = [&](Scenario s) {
+    s.tier = Tier::kMedium;
+    add(s, s.attrs);
+  };
+  add_medium({"waves", kBF16, {1500, 1500}, {1500, 1500}, 8, 2, 128});
+  for (uint64_t seed = 0; seed < 24; ++seed) {
+    Scenario s = RandomScenario(300 + seed);
+    s.dtype = kBF16;
+    s.queries[0] += 270;
+    for (int64_t& keys : s.keys) keys += keys == 0 && s.keys.size() > 2 ? 0 : 130;
+    s.head_dim = RoundUp(s.head_dim, 8);
+    s.value_dim = std::min<int64_t>(RoundUp(s.value_dim.value_or(s.head_dim), 8), 128);
+    add_medium(s);
+  }
 }
 
 void AddMedium(Cases& cases) {

@@ -211,6 +211,9 @@ void AddOptions(VariantCases& cases) {
     Case& test = cases.Add(random);
     if (random.mask && IsFloat(random.mask->dtype)) test.outputs = {"d_mask"};
   }
+  // The keys past kv_lens share a tile with those that a query with a NaN lse sees.
+  Case& poisoned = cases.Add({"nan_lse", kBF16, {9, 9}, {20, 40}, 1, 1, 16, 16, false, kPadded});
+  InputOf(poisoned, "lse").fill = [](int64_t i) { return i == 3 ? kNaN : 4; };
   Scenario bad = {"bad_kv_index", kBF16, {3, 3}, {5, 6}, 2, 1, 8, 8, false, kPadded};
   bad.kv_index = {1, 0};
   Case& index = cases.Add(bad);
@@ -247,10 +250,13 @@ void AddMaskGradients(VariantCases& cases) {
   add({"waves", kBF16, Ints(6, 200), Ints(6, 200), 4, 4, 32}, kF32, "1hqk").tier = Tier::kMedium;
 
   const char* error = "output 'd_mask' needs a floating input 'mask'";
-  add({"bool", kBF16, {5}, {6}, 2, 1, 8}, kBool, "qk").error = error;
+  Case& boolean = add({"bool", kBF16, {5}, {6}, 2, 1, 8}, kBool, "qk");
+  boolean.error = error;
+  boolean.must_run = {};
   Case& absent = cases.Add({"d_mask_absent", kBF16, {5}, {6}, 2, 1, 8});
   absent.outputs = {"d_mask"};
   absent.error = error;
+  absent.must_run = {};
 }
 
 // For the kernels that sort a mask's blocks into hidden, shown and mixed.
@@ -260,6 +266,9 @@ void AddMaskBlocks(VariantCases& cases) {
     s.mask = std::move(mask);
     Case& test = cases.Add(s, attrs);
     test.must_run = {"attention_backward.sm80", "attention_backward.mfma"};
+    if (!IsFloat(s.mask->dtype) || !test.attrs.contains("softcap")) {
+      test.must_run.emplace_back("attention_backward.sm90");
+    }
     return test;
   };
   // Of 136 keys, the first sequence shows 70, and the second the last 72.
@@ -314,6 +323,46 @@ void AddMaskBlocks(VariantCases& cases) {
   }
 }
 
+// Several tiles each way, for the Hopper kernels that take wide heads, kv_index and masks.
+void AddSweeps(VariantCases& cases) {
+  for (uint64_t seed = 0; seed < 36; ++seed) {
+    Rng rng(seed);
+    Scenario s = attention::TiledScenario(attention::kTiledSeeds + seed, rng);
+    if (seed % 2 == 0) s.head_dim = rng.Pick({136, 192, 256});
+    if (seed % 4 == 0) s.value_dim = rng.Pick({128, 200, 256});
+    if (seed % 3 != 0) s.kv_index = {0, rng.Between(0, 2), seed % 3 == 1 ? 0 : 2};
+    if (seed % 5 < 3) {
+      s.mask = {rng.Pick({kBool, kU8, kI32, kF32, kF16, kBF16}),
+                rng.Pick({"bhqk", "qk", "b11k", "h1k", "b1q1"})};
+    }
+    cases.Add(s);
+  }
+  for (const int64_t dim : {64, 128, 256}) {
+    // Readers that use more and fewer of the keys than the one before, and more than 32 of them.
+    Scenario s = {StrCat("readers_", dim), kBF16, Ints(70, 50), {300, 300, 300}, 4, 2, dim};
+    s.storage = kPadded;
+    s.tier = Tier::kMedium;
+    for (int64_t i = 0; i < 70; ++i) s.kv_index.push_back(i % 7 == 0 ? 2 : 0);
+    Case& test = cases.Add(s, {{"causal", true}});
+    InputOf(test, "kv_lens").fill = [](int64_t i) { return 1 + (i * 67) % 290; };
+    test.repeats = 50;
+    // More than 32 steps, of which a mask hides the first 32 as a whole.
+    s = {StrCat("long_sweep_", dim), kF16, {2400}, {130}, 2, 1, dim};
+    s.tier = Tier::kMedium;
+    s.mask = {kBool, "q1", [](int64_t i) { return i > 100 && i < 700 ? 1 : 0; }};
+    cases.Add(s);
+  }
+  attention::AddLargeScores("scale", [&](Scenario s, attention::FillScores fill) {
+    if (s.dtype == kF32) return;
+    s.name += "_wide";
+    s.head_dim = 256;
+    s.tier = Tier::kMedium;
+    Case& test = cases.Add(s);
+    fill(s, test);
+    GiveForwardPass(test);
+  });
+}
+
 std::vector<Case> Cases() {
   VariantCases cases("attention_backward", MakeUpForwardPass);
   AddCommonCases(cases, {.causal = {{"causal", true}}});
@@ -321,6 +370,7 @@ std::vector<Case> Cases() {
   AddLargeLse(cases);
   AddMaskGradients(cases);
   AddMaskBlocks(cases);
+  AddSweeps(cases);
   for (uint64_t seed = 0; seed < attention::kTiledSeeds; ++seed) {
     Rng rng(seed);
     cases.Add(attention::TiledScenario(seed, rng));

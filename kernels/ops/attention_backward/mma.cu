@@ -110,18 +110,16 @@ Result<Plan> PlanBackward(const Problem& problem, const DeviceInfo& device,
   return op->On(PlanVariant<Isa>)(problem, device, options);
 }
 
-bool RegisterBackwardMma(const char* op, int priority) {
+bool RegisterBackwardMma(const char* op) {
   return mma::Register(
       {.op = op,
-       .doc = "Two passes that skip what a mask hides, for f16 and bf16 heads up to 256.",
-       .priority_for = [priority](const Problem&, const DeviceInfo&) { return priority; }},
+       .doc = "Two passes that skip what a mask hides, for f16 and bf16 heads up to 256."},
       []<typename Isa>(Isa /*isa*/) { return &PlanBackward<Isa>; });
 }
 
-// Each is untried until it has passed the selftest on a GPU.
-const bool kMmaRegistered = RegisterBackwardMma("attention_backward", kUntriedPriority) &&
-                            RegisterBackwardMma("gdpa_backward", kUntriedPriority) &&
-                            RegisterBackwardMma("hstu_cross_attn_backward", kUntriedPriority);
+const bool kMmaRegistered = RegisterBackwardMma("attention_backward") &&
+                            RegisterBackwardMma("gdpa_backward") &&
+                            RegisterBackwardMma("hstu_cross_attn_backward");
 
 }  // namespace
 }  // namespace kernelserve::attention_backward

@@ -295,8 +295,10 @@ class MmaBlock {
     if (TakesSoftmax()) {
       ForEachPair(scores, dp, block, [&](float& score, float& slope, int n, int other) {
         const Softmax& softmax = query(n, other);
-        score = Isa::Exp2(
-            fmaf(score - softmax.max, std::numbers::log2e_v<float>, softmax.log2_inverse_sum));
+        // A hidden pair's probability is 0 even where the statistics are NaN.
+        const float exponent =
+            fmaf(score - softmax.max, std::numbers::log2e_v<float>, softmax.log2_inverse_sum);
+        score = Isa::Exp2(score == attention::kHidden ? score : exponent);
         slope *= score;
       });
     }

@@ -182,11 +182,13 @@ bool VariantCases::HopperTakes(const Scenario& s) const {
   };
   if (!std::ranges::find(Variants(), op_->name, &VariantOp::name)->on_hopper) return false;
   if (s.dtype == kF32 || s.q_heads == 0 || !any(s.queries) || !any(s.keys)) return false;
+  const int64_t widest = backward() && op_->name != "attention_backward" ? 128 : 256;
   const auto fits = [&](int64_t dim) {
-    return dim > 0 && (backward() ? dim <= 128 && dim % 8 == 0 : dim <= 256);
+    return dim > 0 && dim <= widest && (!backward() || dim % 8 == 0);
   };
-  return fits(s.head_dim) && fits(s.value_dim.value_or(s.head_dim)) && !s.mask &&
-         s.kv_index.empty();
+  // A floating mask goes with neither a softcap nor d_mask, which a case may ask for later.
+  return fits(s.head_dim) && fits(s.value_dim.value_or(s.head_dim)) &&
+         !(s.mask && IsFloat(s.mask->dtype));
 }
 
 void AddCommonCases(VariantCases& cases, const CommonAttrs& attrs) {

@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "kernels/lib/attention/sequence.h"
+#include "kernels/lib/attention/mask_blocks.cuh"
 #include "kernels/lib/sm90/attention/pointwise.h"
 #include "kernels/lib/sm90/attention/tile_scheduler.h"
 #include "kernels/lib/sm90/attention/token_map.h"
@@ -16,7 +16,7 @@ inline constexpr int kThreads = (kWarpgroups + 1) * 128;
 
 // The compile-time sizes of one kernel. Smaller heads are filled up with zeros as they load.
 struct TileShape {
-  int channels;  // Of q, k and v: 64 or 128.
+  int channels;  // Of q, k and v.
   int queries;   // In a tile.
   int stages;    // Tiles of q, and of d_out, in shared memory.
 
@@ -39,7 +39,8 @@ struct TileShape {
   KS_HOST_DEVICE constexpr int minus_delta_at() const { return queries; }
   // Usually these are all NaN. But if some query's lse has lost its sum (see statistics.h), they
   // are subtracted from the scores before the scale is applied. That query then has its row maximum
-  // here, and the lse of the differences. The tile's other queries have 0.
+  // here, and the lse of the differences. The tile's other queries have 0. Kernels that work in
+  // sweeps subtract them after the scale and the mask.
   KS_HOST_DEVICE constexpr int row_max_at() const { return 2 * queries; }
   KS_HOST_DEVICE constexpr int statistics() const { return 3 * queries; }
 };
@@ -70,19 +71,34 @@ struct Args {
   void* dq;
   void* dk;
   void* dv;
+
+  // For the kernels that work in sweeps.
+  MaskBlocks mask_blocks{Params()};
+  int mask_element_bytes;
+  // With kv_index: each key sequence's first reader, and then each reader's next. -1 ends a list.
+  int* readers;
 };
+
+// What one launch computes.
+enum class Gradients : uint8_t { kAll, kDk, kDq, kDv };
+inline constexpr int kMostLaunches = 3;
 
 struct KernelConfig {
   TileShape shape;
   void (*kernel)(Args);
   int shared_bytes;
+  bool sweeps = false;  // See backward_sweep.cuh. It then takes a mask and kv_index, but no HSTU.
+  Gradients gradients = Gradients::kAll;
 };
 
 // From the narrowest heads to the widest.
 std::span<const KernelConfig> Configs(DType dtype);
+// The launches for heads wider than those, in their order.
+std::span<const KernelConfig> WideConfigs(DType dtype);
 
-// Before the main kernel: writes the statistics, and clears dq_accum and schedule.claimed.
-Status LaunchPreprocess(const Args& args, const TileShape& shape, Stream* stream);
+// Before the main kernel: writes the statistics and any readers, and clears any dq_accum and
+// schedule.claimed, which holds a count for each launch.
+Status LaunchPreprocess(const Args& args, const KernelConfig& config, Stream* stream);
 // After it: scales and rounds dq_accum into dq.
 Status LaunchPostprocess(const Args& args, const TileShape& shape, Stream* stream);
 

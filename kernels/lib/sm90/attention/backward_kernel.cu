@@ -17,32 +17,33 @@
 //
 //   ring       holds                                     is released when
 //   task_ring  a task's description                      its dK and dV are stored
-//   key_ring   the task's K and V                        its last dQ is computed
+//   own_ring   the task's K and V                        its last dQ is computed
 //   step_ring  a tile of Q and dO, with its statistics   the step's dK is computed
 //
 // Named barrier 1 + g gives warpgroup g its turn at the tensor cores.
+//
+// With kSweeps it takes a mask and kv_index. A task then comes as one sweep for each sequence that
+// reads its keys, without the steps that the mask hides. The backward_sweep files have that
+// producer, and its P and dS.
 //
 // The file goes from shared memory through the producer and the consumers to the kernel. It uses
 // backward_task.cuh (a task), tile_scheduler.cuh (their order), token_tile.cuh (the loads) and
 // backward_scores.cuh (P and dS). backward_preprocess.cu has the launches before and after it.
 #include <array>
+#include <type_traits>
 
-#include "kernels/lib/sm90/attention/backward_scores.cuh"
-#include "kernels/lib/sm90/attention/token_tile.cuh"
-#include "kernels/lib/sm90/attention/warp_uniform.cuh"
-#include "kernels/lib/sm90/tma.cuh"
+#include "kernels/lib/sm90/attention/backward_products.cuh"
+#include "kernels/lib/sm90/attention/backward_sweep_producer.cuh"
+#include "kernels/lib/sm90/attention/backward_sweep_scores.cuh"
 
 namespace kernelserve::attention::fmha::backward {
 namespace {
 
 // ---- Shared memory ----
 
-inline constexpr int kConsumerWarps = kWarpgroups * sm90::kWarpgroupSize / sm90::kWarpSize;
-inline constexpr int kTaskSlots = 2;
-using TaskCursor = sm90::RingCursor<kTaskSlots>;
-
-template <TileShape kShape>
+template <TileShape kShape, bool kSweeps = false>
 struct SharedStorage {
+  using Work = std::conditional_t<kSweeps, Sweep, Task>;
   using KeyTile = TokenTile<kTileKeys, kShape.channels>;
   using QueryTile = TokenTile<kShape.queries, kShape.channels>;
   using ScoreTile = TokenTile<kShape.queries, kTileKeys>;
@@ -55,19 +56,16 @@ struct SharedStorage {
   ScoreTile ds[2];
   float dq[kConsumerWarps][kShape.dq_floats() / kConsumerWarps];  // On its way to Args::dq_accum.
   float statistics[kShape.stages][kShape.statistics()];
-  Step steps[kShape.stages];
-  Task tasks[kTaskSlots];
+  std::conditional_t<kSweeps, SweepStep, Step> steps[kShape.stages];
+  Work tasks[kTaskSlots];
 
-  sm90::Ring<1> key_ring;
+  sm90::Ring<1> own_ring;
   sm90::Ring<kShape.stages> step_ring;
   sm90::Ring<kTaskSlots> task_ring;
+  sm90::Barrier task_wanted;  // With kSweeps.
 
-  __device__ void InitBarriers() {
-    key_ring.Init(kConsumerWarps);
-    step_ring.Init(kConsumerWarps);
-    task_ring.Init(kConsumerWarps);
-    sm90::FenceBarrierInit();
-  }
+  __device__ KeyTile& own(int i) { return i == 0 ? k : v; }
+  __device__ QueryTile& other(int i, int stage) { return i == 0 ? q[stage] : d_out[stage]; }
 };
 
 // ---- The producer ----
@@ -101,14 +99,16 @@ class Producer {
   using Storage = SharedStorage<kShape>;
 
   // The heads of a group take turns, so that tasks of one sequence pass the same queries at about
-  // the same time, and find them in L2.
+  // the same time, and find them in L2. A group's queries are too many to stay there for a task
+  // that comes later, so they go from the last, where all causal tasks can begin.
   __device__ void LoadTask(const Task& task, const QueryTiles& visit) {
     const int group = static_cast<int>(args_.p.group);
 #pragma unroll 1
     for (int i = 0; i < visit.tiles(); ++i) {
 #pragma unroll 1
       for (int member = 0; member < group; ++member) {
-        LoadStep(task, visit, visit.Tile(i), visit.kv_head * group + member);
+        LoadStep(task, visit, visit.Tile(group > 1 ? visit.tiles() - 1 - i : i),
+                 visit.kv_head * group + member);
         if (i == 0 && member == 0) LoadKeys(task, visit);
       }
     }
@@ -117,17 +117,12 @@ class Producer {
   // K and V replace the previous task's only after its last product, and are then needed at once.
   __device__ void LoadKeys(const Task& task, const QueryTiles& visit) {
     const Box box = {visit.sequence, visit.first_key_token, task.keys, visit.kv_head};
-    Prefetch(args_.k, box);
-    Prefetch(args_.v, box);
-    sm90::Barrier& done = shared_.key_ring.Acquire(keys_, sizeof(shared_.k) + sizeof(shared_.v));
+    PrefetchBox<kShape.channels>(args_.k, box);
+    PrefetchBox<kShape.channels>(args_.v, box);
+    sm90::Barrier& done = shared_.own_ring.Acquire(keys_, sizeof(shared_.k) + sizeof(shared_.v));
     LoadBox(shared_.k, 0, args_.k, box, done);
     LoadBox(shared_.v, 0, args_.v, box, done);
     keys_.Advance();
-  }
-
-  __device__ static void Prefetch(const TokenMap& tokens, const Box& box) {
-    ForEachChunk<Storage::KeyTile::kChunks>(
-        tokens, box, [&](int /*chunk*/, const int (&at)[5]) { sm90::TmaPrefetch(tokens.map, at); });
   }
 
   __device__ void LoadStep(const Task& task, const QueryTiles& visit, int tile, int head) {
@@ -167,21 +162,24 @@ class Producer {
 // keeps the tensor cores busy with one while the other computes or stores. It also guards the tiles
 // of dS: at its second turn a warpgroup knows that the other has finished the step before.
 
-template <typename T, TileShape kShape>
+template <typename T, TileShape kShape, bool kSweeps>
 class Consumer {
  public:
-  __device__ Consumer(const Args& args, SharedStorage<kShape>& shared)
+  using Storage = SharedStorage<kShape, kSweeps>;
+  using Work = Storage::Work;
+
+  __device__ Consumer(const Args& args, Storage& shared)
       : args_(args), shared_(shared), warp_(sm90::WarpIndex() - kWarpgroupWarps) {}
 
   __device__ void Run() {
     if (group() == 1) PingPongArrive();
     for (TaskCursor slot;; slot.Advance()) {
       shared_.task_ring.WaitFull(slot);
-      const Task& task = shared_.tasks[slot.stage];
+      const Work& task = shared_.tasks[slot.stage];
       const int steps = WarpUniform(task.steps);
-      if (steps == Task::kNoneLeft) break;
+      if (steps == Work::kNoneLeft) break;
       if (steps > 0) RunSteps(task, steps);
-      StoreKeyGradients(task);
+      if (!kSweeps || WarpUniform(task.stored) > 0) StoreKeyGradients(task);
       __syncwarp();
       ReleaseAsWarp(shared_.task_ring, slot);
     }
@@ -189,12 +187,10 @@ class Consumer {
   }
 
  private:
-  using Storage = SharedStorage<kShape>;
   using KeyTile = Storage::KeyTile;
   using QueryTile = Storage::QueryTile;
   using ScoreTile = Storage::ScoreTile;
   static constexpr int kWarpgroupWarps = kConsumerWarps / kWarpgroups;
-  static constexpr int kMmaK = 16;  // The depth of one wgmma.
   static constexpr int kQuerySteps = kShape.queries / kMmaK;
   using Scores = float[kShape.queries / 2];
   using PackedScores = uint32_t[kQuerySteps][4];
@@ -204,17 +200,19 @@ class Consumer {
 
   __device__ int group() const { return warp_ / kWarpgroupWarps; }
 
-  __device__ void RunSteps(const Task& task, int steps) {
-    shared_.key_ring.WaitFull(keys_);
+  __device__ void RunSteps(const Work& task, int steps) {
+    bool continues = false;
+    if constexpr (kSweeps) continues = WarpUniform(task.continues) != 0;
+    shared_.own_ring.WaitFull(keys_);
 #pragma unroll 1
-    for (int step = 0; step < steps; ++step) RunStep(task, step > 0);
+    for (int step = 0; step < steps; ++step) RunStep(task, step > 0, continues || step > 0);
     LastQueryGradient();
     keys_.Advance();
   }
 
   // In a task's first step, dq multiplies whatever the tile holds and is dropped: ptxas may
   // serialise products that stand in a branch.
-  __device__ void RunStep(const Task& task, bool has_previous) {
+  __device__ void RunStep(const Work& task, bool has_previous, bool accumulate) {
     const int stage = step_.stage;
     // Declared at their first use instead, these make ptxas serialise the products.
     QueryPart dq;
@@ -228,22 +226,31 @@ class Consumer {
     const Step step = shared_.steps[stage];
     const float* statistics = shared_.statistics[stage];
     const bool shifted = IsShifted(statistics + kShape.row_max_at());
-    const Columns minus_lse(statistics + kShape.minus_lse_at());
-    const int scoring = WarpUniform(step.scoring);
+    Columns minus_lse(statistics + kShape.minus_lse_at());
+    const int scoring = kSweeps ? Step::kSoftmax : WarpUniform(step.scoring);
     const bool masks = WarpUniform(step.masked) != 0 || scoring == Step::kCappedSoftmax || shifted;
     const int previous_slot = slot_;
     slot_ = WarpUniform(step.slot);
 
     PingPongWait();
-    IssueScores(scores, shared_.k, shared_.q[stage]);
-    IssueScores(dp, shared_.v, shared_.d_out[stage]);
+    IssueScores<T>(scores, shared_.k, group(), shared_.q[stage]);
+    IssueScores<T>(dp, shared_.v, group(), shared_.d_out[stage]);
     PingPongArrive();
 
     WaitFor<1>(scores);
-    if (masks) {
-      CapShiftAndMask(scores, args_, task, shared_.steps[stage], statistics + kShape.row_max_at());
+    const float* row_max = statistics + kShape.row_max_at();
+    if constexpr (kSweeps) {
+      if (masks) {
+        AdjustScores<T, true>(scores, args_, task, shared_.steps[stage], group(), shifted,
+                              [&] { return Columns(row_max); });
+        // Read again, so that its registers are free for the mask's loads.
+        minus_lse = Columns(statistics + kShape.minus_lse_at());
+      }
+      ToSweepProbabilities<T>(scores, probs, args_, masks, minus_lse);
+    } else {
+      if (masks) CapShiftAndMask(scores, args_, task, shared_.steps[stage], row_max);
+      ToProbabilities<T>(scores, probs, args_, scoring, minus_lse);
     }
-    ToProbabilities<T>(scores, probs, args_, scoring, minus_lse);
     WaitFor<0>(dp);
     ScoreGradients<T>(ds, scores, dp, scoring, Columns(statistics + kShape.minus_delta_at()));
     KeepFragments(ds);
@@ -251,11 +258,11 @@ class Consumer {
     // The stores run beside dv, which leaves half of shared memory's bandwidth free.
     PingPongWait();
     IssueQueryGradient(dq);
-    IssueKeyGradient(accum_dv_, probs, shared_.d_out[stage], has_previous);
+    IssueGradient<T>(accum_dv_, probs, shared_.d_out[stage], accumulate);
     ShareScoreGradients(ds);
     WaitFor<1>(dq);
     StageQueryGradient(dq);
-    IssueKeyGradient(accum_dk_, ds, shared_.q[stage], has_previous);
+    IssueGradient<T>(accum_dk_, ds, shared_.q[stage], accumulate);
     PingPongArrive();
 
     PublishStores();
@@ -275,7 +282,7 @@ class Consumer {
     IssueQueryGradient(dq);
     PingPongArrive();
     WaitFor<0>(dq);
-    ReleaseAsWarp(shared_.key_ring, keys_);
+    ReleaseAsWarp(shared_.own_ring, keys_);
     StageQueryGradient(dq);
     PublishStores();
     AddToDqAccum(slot_);
@@ -284,49 +291,6 @@ class Consumer {
   __device__ void PingPongWait() const { sm90::NamedSync(1 + group(), 2 * sm90::kWarpgroupSize); }
   __device__ void PingPongArrive() const {
     sm90::NamedArrive(2 - group(), 2 * sm90::kWarpgroupSize);
-  }
-
-  __device__ static void KeepFragments(PackedScores& fragments) {
-#pragma unroll
-    for (int step = 0; step < kQuerySteps; ++step) sm90::KeepInRegisters(fragments[step]);
-  }
-
-  template <int kPending, int kCount>
-  __device__ static void WaitFor(float (&result)[kCount]) {
-    sm90::MmaWait<kPending>();
-    sm90::KeepInRegisters(result);
-  }
-
-  // Hides an address from the compiler, which would keep each step's descriptor in registers
-  // throughout.
-  __device__ static uint32_t Opaque(uint32_t address) {
-    asm volatile("" : "+r"(address));
-    return address;
-  }
-
-  // k·qᵀ or v·d_outᵀ, for the warpgroup's keys.
-  __device__ void IssueScores(Scores& scores, const KeyTile& keys, const QueryTile& queries) const {
-    const sm90::KMajor rows(Opaque(keys.address() + group() * kWarpgroupRows * sm90::kRowBytes));
-    const sm90::KMajor columns(queries.address());
-    sm90::MmaFence();
-#pragma unroll
-    for (int step = 0; step < kShape.channels / kMmaK; ++step) {
-      sm90::Mma<T>(scores, KeyTile::KStep(rows, step), QueryTile::KStep(columns, step), step > 0);
-    }
-    sm90::MmaCommit();
-  }
-
-  // dv += p·d_out, or dk += ds·q.
-  __device__ static void IssueKeyGradient(KeyAccumulator& accum, PackedScores& fragments,
-                                          const QueryTile& queries, bool accumulate) {
-    const sm90::MNMajor columns(queries.address(), QueryTile::kChunkBytes);
-    KeepFragments(fragments);
-    sm90::MmaFence();
-#pragma unroll
-    for (int step = 0; step < kQuerySteps; ++step) {
-      sm90::Mma<T>(accum, fragments[step], columns.KStep(step), accumulate || step > 0);
-    }
-    sm90::MmaCommit();
   }
 
   // The row of eight keys that this lane addresses. The shuffle makes it one value, since its parts
@@ -389,12 +353,12 @@ class Consumer {
   }
 
   // Keys that no step reached get zeros, whatever the accumulators hold.
-  __device__ void StoreKeyGradients(const Task& task) const {
+  __device__ void StoreKeyGradients(const Work& task) const {
     const Params& p = args_.p;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
       const int row = ThreadRow(r);
-      const float gain = task.steps > 0 && row < task.keys ? args_.late_gain : 0;
+      const float gain = task.Gain(args_, row);
       const bool stored = row < task.stored;
       StoreRow(accum_dv_, r, gain,
                static_cast<T*>(args_.dv) + task.dv_offset + row * p.v_strides.token,
@@ -419,43 +383,44 @@ class Consumer {
 
 // ---- The kernel ----
 
-template <typename T, int... kFields>
+template <typename T, bool kSweeps, int... kFields>
 __global__ void __launch_bounds__(kThreads, 1) Backward(const __grid_constant__ Args args) {
   constexpr TileShape kShape = {kFields...};
-  constexpr int kProducerRegisters = 24;
-  constexpr int kConsumerRegisters = 240;
-  auto& shared = sm90::DynamicShared<SharedStorage<kShape>>();
-  if (threadIdx.x == 0) shared.InitBarriers();
-  if (threadIdx.x == sm90::kWarpSize) {
-    sm90::PrefetchMap(args.q.map);
-    sm90::PrefetchMap(args.d_out.map);
-    sm90::PrefetchMap(args.k.map);
-    sm90::PrefetchMap(args.v.map);
-  }
-  __syncthreads();
+  constexpr int kProducerRegisters = kSweeps ? 40 : 24;
+  constexpr int kConsumerRegisters = kSweeps ? 232 : 240;
+  using Storage = SharedStorage<kShape, kSweeps>;
+  auto& shared = sm90::DynamicShared<Storage>();
+  BeginBlock<kSweeps>(args, shared);
   sm90::PdlLaunchDependents();
   if (sm90::WarpgroupIndex() == 0) {
     sm90::ShrinkRegisters<kProducerRegisters>();
     // The consumers need not wait: they touch global memory only once they have been given a task.
     sm90::PdlWait();
-    if (sm90::WarpIndex() == 0 && sm90::ElectOne()) Producer<kShape>(args, shared).Run();
+    if constexpr (kSweeps) {
+      SweepProducer<kShape, true, 2, Storage>(args, shared).Run();
+    } else {
+      if (sm90::WarpIndex() == 0 && sm90::ElectOne()) Producer<kShape>(args, shared).Run();
+    }
   } else {
     sm90::GrowRegisters<kConsumerRegisters>();
-    Consumer<T, kShape>(args, WithUniformAddress(shared)).Run();
+    Consumer<T, kShape, kSweeps>(args, WithUniformAddress(shared)).Run();
   }
 }
 
-template <typename T, int... kFields>
+template <typename T, bool kSweeps, int... kFields>
 KernelConfig ConfigOf() {
   constexpr TileShape kShape = {kFields...};
-  static_assert(sizeof(SharedStorage<kShape>) <= sm90::kMaxSharedBytes);
-  return {kShape, Backward<T, kFields...>, sizeof(SharedStorage<kShape>)};
+  constexpr int kSharedBytes = sizeof(SharedStorage<kShape, kSweeps>);
+  static_assert(kSharedBytes <= sm90::kMaxSharedBytes);
+  return {kShape, Backward<T, kSweeps, kFields...>, kSharedBytes, kSweeps};
 }
 
 template <typename T>
 std::span<const KernelConfig> AllConfigs() {
   // The numbers are the fields of TileShape.
-  static const std::array configs = {ConfigOf<T, 64, 96, 4>(), ConfigOf<T, 128, 64, 3>()};
+  static const std::array configs = {
+      ConfigOf<T, false, 64, 96, 4>(), ConfigOf<T, true, 64, 96, 4>(),
+      ConfigOf<T, false, 128, 64, 3>(), ConfigOf<T, true, 128, 64, 3>()};
   return configs;
 }
 

@@ -12,6 +12,7 @@ namespace {
 
 constexpr int kQueryLanes = kQuad;  // That share one query's delta.
 constexpr int kRun = 8;             // The channels in 16 bytes.
+constexpr int kDeltaChannels = 128;
 
 struct Slot {
   Sequence sequence;
@@ -35,15 +36,16 @@ struct Slot {
   }
 };
 
-// This lane's share of d_out·out. All its loads are in flight at once.
+// This lane's share of d_out·out, over the kDeltaChannels from `first`. All its loads are in flight
+// at once.
 template <typename T>
-__device__ float PartialDelta(const Args& args, int64_t offset) {
-  constexpr int kLoads = 128 / (kQueryLanes * kRun);
+__device__ float PartialDelta(const Args& args, int64_t offset, int first) {
+  constexpr int kLoads = kDeltaChannels / (kQueryLanes * kRun);
   uint4 out[kLoads] = {};
   uint4 d_out[kLoads] = {};
 #pragma unroll
   for (int i = 0; i < kLoads; ++i) {
-    const int c = (i * kQueryLanes + threadIdx.x % kQueryLanes) * kRun;
+    const int c = first + (i * kQueryLanes + threadIdx.x % kQueryLanes) * kRun;
     const auto load = [&](const void* data) {
       return __ldg(reinterpret_cast<const uint4*>(static_cast<const T*>(data) + offset + c));
     };
@@ -69,22 +71,30 @@ __device__ float PartialDelta(const Args& args, int64_t offset) {
 
 // The bounds keep the rare recomputation from taking registers that the usual path needs for its
 // occupancy.
-template <typename T>
-__global__ void __launch_bounds__(96 * kQueryLanes, 3)
+template <typename T, bool kSweeps>
+__global__ void __launch_bounds__(96 * kQueryLanes, kSweeps ? 2 : 3)
     Preprocess(const __grid_constant__ Args args, const TileShape shape) {
   sm90::PdlLaunchDependents();
-  if (gpu::GlobalThread() == 0 && args.schedule.claimed != nullptr) *args.schedule.claimed = 0;
+  if (gpu::GlobalThread() == 0 && args.schedule.claimed != nullptr) {
+    for (int i = 0; i < (kSweeps ? kMostLaunches : 1); ++i) args.schedule.claimed[i] = 0;
+  }
   const Slot slot(args, shape);
   if (!slot.Has(0)) return;
-  auto* dq_accum = reinterpret_cast<float4*>(args.dq_accum + slot.index * shape.dq_floats());
-  for (int i = threadIdx.x; i < shape.dq_floats() / 4; i += blockDim.x) dq_accum[i] = {};
+  if (!kSweeps || args.dq_accum != nullptr) {
+    auto* dq_accum = reinterpret_cast<float4*>(args.dq_accum + slot.index * shape.dq_floats());
+    for (int i = threadIdx.x; i < shape.dq_floats() / 4; i += blockDim.x) dq_accum[i] = {};
+  }
 
   const int query = threadIdx.x / kQueryLanes;
   float lse = -INFINITY;
   float delta = 0;
   if (slot.Has(query) && slot.head < args.softmax_heads) {
     lse = args.p.lse[slot.Offset(args.p.lse_strides, query)];
-    delta = PartialDelta<T>(args, slot.Offset(args.p.out_strides, query));
+    const int64_t offset = slot.Offset(args.p.out_strides, query);
+    delta = PartialDelta<T>(args, offset, 0);
+    if (kSweeps && args.p.value_dim > kDeltaChannels) {
+      delta += PartialDelta<T>(args, offset, kDeltaChannels);
+    }
   }
   delta = gpu::LaneSum<kQueryLanes>(delta);
   float* statistics = args.statistics + slot.index * shape.statistics();
@@ -102,11 +112,30 @@ __global__ void __launch_bounds__(96 * kQueryLanes, 3)
         shifted ? 0 : NAN);
 
   if (!__any_sync(~0U, lost)) return;
-  const RecomputedRow row = RecomputeRow<T>(args, slot.sequence, slot.head,
-                                            slot.first_query + query / kWarpQueries * kWarpQueries);
+  const RecomputedRow row = RecomputeRow<T, kSweeps>(
+      args, slot.sequence, slot.head, slot.first_query + query / kWarpQueries * kWarpQueries);
   if (lost && row.sum != 0 && !CoversOtherKeys(lse, row.lse)) {
     store(log2f(row.sum), row.delta, row.max);
   }
+}
+
+// A warp takes one key sequence. Its readers are listed in order, so that their sums repeat.
+__global__ void ListReaders(const IndexArray kv_index, int batch, int kv_batch, int* readers) {
+  const int64_t sequence = gpu::GlobalThread() / sm90::kWarpSize;
+  if (sequence >= kv_batch) return;
+  const int lane = sm90::LaneIndex();
+  int next = -1;
+  for (int base = (batch - 1) / sm90::kWarpSize * sm90::kWarpSize; base >= 0;
+       base -= sm90::kWarpSize) {
+    const bool reads = base + lane < batch && kv_index[base + lane] == sequence;
+    const uint32_t all = __ballot_sync(~0U, reads);
+    const auto first_of = [&](uint32_t lanes) {
+      return lanes == 0 ? next : base + __ffs(static_cast<int>(lanes)) - 1;
+    };
+    if (reads) readers[kv_batch + base + lane] = first_of(all & (~1U << lane));
+    next = first_of(all);
+  }
+  if (lane == 0) readers[sequence] = next;
 }
 
 // Eight lanes of a consumer warp, four apart, hold 16 channels of two queries in each four of their
@@ -150,10 +179,19 @@ int64_t CountSlots(const Args& args) { return args.query_tiles * args.p.q_heads;
 
 }  // namespace
 
-Status LaunchPreprocess(const Args& args, const TileShape& shape, Stream* stream) {
-  return gpu::Launch(
-      args.p.dtype == DType::kF16 ? Preprocess<gpu::Half> : Preprocess<gpu::BFloat16>,
-      {CountSlots(args), shape.queries * kQueryLanes}, stream, args, shape);
+Status LaunchPreprocess(const Args& args, const KernelConfig& config, Stream* stream) {
+  const Params& p = args.p;
+  if (args.readers != nullptr) {
+    constexpr int kWarps = 4;
+    KS_RETURN_IF_ERROR(gpu::Launch(
+        ListReaders, {CeilDiv(p.kv_batch, kWarps), kWarps * sm90::kWarpSize}, stream, p.kv_index,
+        static_cast<int>(p.batch), static_cast<int>(p.kv_batch), args.readers));
+  }
+  return gpu::Dispatch16Bit(p.dtype, [&]<typename T>() {
+    return gpu::Launch(config.sweeps ? Preprocess<T, true> : Preprocess<T, false>,
+                       {CountSlots(args), config.shape.queries * kQueryLanes}, stream, args,
+                       config.shape);
+  });
 }
 
 Status LaunchPostprocess(const Args& args, const TileShape& shape, Stream* stream) {

@@ -53,14 +53,15 @@ struct SoftmaxState {
 };
 
 struct RecomputedRow {
-  float max;  // Before the scale, and so the least score if that is negative.
+  // Before the scale, and so the least score if that is negative. For sweeps, after scale and mask.
+  float max;
   float sum;
   float delta;
   float lse;
 };
 
 // The whole warp calls it, and each quad takes one of the queries from `first_query` on.
-template <typename T>
+template <typename T, bool kSweeps>
 __device__ inline RecomputedRow RecomputeRow(const Args& args, Sequence s, int64_t head,
                                              int64_t first_query) {
   const Params& p = args.p;
@@ -76,7 +77,7 @@ __device__ inline RecomputedRow RecomputeRow(const Args& args, Sequence s, int64
   const T* k = static_cast<const T*>(p.k) + start.Offset(p.k_strides, head / p.group);
   const T* v = static_cast<const T*>(p.v) + start.Offset(p.v_strides, head / p.group);
 
-  const float scale = p.scale;
+  const float scale = kSweeps ? 1 : p.scale;
   const float sign = copysignf(1, scale);
   SoftmaxState softmax = {fabsf(scale) * std::numbers::log2e_v<float>};
   const int own_begin = static_cast<int>(own.begin) - ThreadColumn();
@@ -85,7 +86,11 @@ __device__ inline RecomputedRow RecomputeRow(const Args& args, Sequence s, int64
   for (int first = static_cast<int>(all.begin); first < end; first += kWarpQueries) {
     const auto logit = [&](float score, int column) {
       const int key = first + column;
-      return own_begin <= key && key < own_end ? sign * score : kHidden;
+      const bool seen = own_begin <= key && key < own_end;
+      if (!kSweeps || !seen) return seen ? sign * score : kHidden;
+      score = __fmul_rn(score, p.scale);
+      if (!p.mask.present) return score;
+      return ApplyMask(p.mask, p.mask.Row(s.index, head, query), key + ThreadColumn(), score);
     };
     const int key = min(first + quad, end - 1);
     const float2 scores = WarpDots(q, k + key * p.k_strides.token, p.head_dim);

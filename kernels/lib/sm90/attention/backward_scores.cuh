@@ -16,6 +16,16 @@ struct Probability {
   float slope;
 };
 
+// The softmax's, from a score and -lse in base 2.
+struct Exponential {
+  float to_log2;
+
+  __device__ Probability operator()(float score, float shift) const {
+    const float p = FastExp2(fmaf(score, to_log2, shift));
+    return {p, p};
+  }
+};
+
 // A statistic of each query among the thread's columns.
 template <int kQueries>
 class ColumnValues {
@@ -51,6 +61,12 @@ __device__ inline void MaskUnseen(float (&scores)[kCount], const Args& args, con
 // Whether a tile's row maxima must be subtracted; see TileShape::row_max_at.
 __device__ inline bool IsShifted(const float* row_max) { return !isnan(row_max[0]); }
 
+template <int kCount, typename Values>
+__device__ inline void SubtractRowMax(float (&scores)[kCount], const Values& max) {
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) scores[i] -= i % 2 == 0 ? max.At(i).x : max.At(i).y;
+}
+
 // Under a softcap, a score becomes its tanh here, so that hiding can follow it.
 template <int kCount>
 __device__ inline void CapShiftAndMask(float (&scores)[kCount], const Args& args, const Task& task,
@@ -59,17 +75,15 @@ __device__ inline void CapShiftAndMask(float (&scores)[kCount], const Args& args
 #pragma unroll
     for (int i = 0; i < kCount; ++i) scores[i] = FastTanh(scores[i] * args.scale_over_cap);
   } else if (IsShifted(row_max)) {
-    const ColumnValues<2 * kCount> max(row_max);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) scores[i] -= i % 2 == 0 ? max.At(i).x : max.At(i).y;
+    SubtractRowMax(scores, ColumnValues<2 * kCount>(row_max));
   }
   if (WarpUniform(step.masked) != 0) MaskUnseen(scores, args, task, step.first_query);
 }
 
 // Packs the probabilities that function(score, -lse) gives, and replaces the scores by the slopes.
-template <typename T, int kCount, typename Function>
+template <typename T, int kCount, typename Values, typename Function>
 __device__ inline void MapScores(float (&scores)[kCount], uint32_t (&probs)[kCount / 8][4],
-                                 const ColumnValues<2 * kCount>& minus_lse, Function function) {
+                                 const Values& minus_lse, Function function) {
 #pragma unroll
   for (int i = 0; i < kCount; i += 2) {
     const float2 shifts = minus_lse.At(i);
@@ -107,10 +121,7 @@ __device__ inline void ToProbabilities(float (&scores)[kCount], uint32_t (&probs
       return {h * gate, fmaf(gate, fmaf(-h, t, h), gate)};
     });
   } else if (scoring == Step::kSoftmax) {
-    MapScores<T>(scores, probs, minus_lse, [&](float score, float shift) -> Probability {
-      const float p = FastExp2(fmaf(score, scale * kLog2E, shift));
-      return {p, p};
-    });
+    MapScores<T>(scores, probs, minus_lse, Exponential{scale * kLog2E});
   } else {
     MapScores<T>(scores, probs, minus_lse, [&](float t, float shift) -> Probability {
       const float p = FastExp2(fmaf(t, args.p.softcap * kLog2E, shift));
@@ -119,10 +130,10 @@ __device__ inline void ToProbabilities(float (&scores)[kCount], uint32_t (&probs
   }
 }
 
-template <typename T, int kCount>
+template <typename T, int kCount, typename Values>
 __device__ inline void ScoreGradients(uint32_t (&ds)[kCount / 8][4], const float (&slopes)[kCount],
                                       const float (&dp)[kCount], int scoring,
-                                      const ColumnValues<2 * kCount>& minus_delta) {
+                                      const Values& minus_delta) {
   const float factor = scoring == Step::kSilu ? 0.5F : 1;
 #pragma unroll
   for (int i = 0; i < kCount; i += 2) {

@@ -4,8 +4,32 @@
 #include "kernels/lib/sm90/attention/backward.h"
 #include "kernels/lib/sm90/attention/hstu_mask.h"
 #include "kernels/lib/sm90/attention/tile_scheduler.cuh"
+#include "kernels/lib/sm90/tma.cuh"
 
 namespace kernelserve::attention::fmha::backward {
+
+inline constexpr int kConsumerWarps = kWarpgroups * sm90::kWarpgroupSize / sm90::kWarpSize;
+inline constexpr int kTaskSlots = 2;
+using TaskCursor = sm90::RingCursor<kTaskSlots>;
+
+// Prepares the barriers of a kernel's three rings, and its tensor maps.
+template <bool kSweeps, typename Storage>
+__device__ inline void BeginBlock(const Args& args, Storage& shared) {
+  if (threadIdx.x == 0) {
+    shared.own_ring.Init(kConsumerWarps);
+    shared.step_ring.Init(kConsumerWarps);
+    shared.task_ring.Init(kConsumerWarps);
+    if constexpr (kSweeps) shared.task_wanted.Init(1);
+    sm90::FenceBarrierInit();
+  }
+  if (threadIdx.x == sm90::kWarpSize) {
+    sm90::PrefetchMap(args.q.map);
+    sm90::PrefetchMap(args.d_out.map);
+    sm90::PrefetchMap(args.k.map);
+    sm90::PrefetchMap(args.v.map);
+  }
+  __syncthreads();
+}
 
 // A task as the producer hands it to the consumers. Rows count from the tile's first key, and
 // queries from their sequence's first.
@@ -24,6 +48,11 @@ struct Task {
   // Element offsets of row 0.
   int64_t dk_offset;
   int64_t dv_offset;
+
+  // What multiplies a row's sums. It is 0 if no step reached the row.
+  __device__ float Gain(const Args& args, int row) const {
+    return steps > 0 && row < keys ? args.late_gain : 0;
+  }
 
   // The queries that see a row. Only the context can be an extra range.
   __device__ Ranges SeenBy(const Args& args, int row) const {
@@ -82,6 +111,14 @@ __device__ inline void FindQueries(const Args& args, const Task& task, QueryTile
   visit.unmasked_end = task.keys == kTileKeys ? min(first.end, last.end) : 0;
 }
 
+// Of a sequence's tiles of queries, in head 0.
+template <int kQueries>
+__device__ inline int FirstSlot(const Params& p, const Sequence& s) {
+  const int dense_tiles = (static_cast<int>(p.q_tokens) + kQueries - 1) / kQueries;
+  const int index = static_cast<int>(s.index);
+  return p.packed_q() ? static_cast<int>(s.q_start) / kQueries + index : index * dense_tiles;
+}
+
 template <TileShape kShape>
 __device__ inline QueryTiles DescribeTask(const Args& args, TaskIndex index, Task& task) {
   const Params& p = args.p;
@@ -103,14 +140,11 @@ __device__ inline QueryTiles DescribeTask(const Args& args, TaskIndex index, Tas
   task.dk_offset = stored.QueryOffset(p.k_strides, first, index.head_slice);
   task.dv_offset = stored.QueryOffset(p.v_strides, first, index.head_slice);
 
-  const int q_start = static_cast<int>(s.q_start);
-  const int dense_tiles = (static_cast<int>(p.q_tokens) + kShape.queries - 1) / kShape.queries;
   QueryTiles visit = {.sequence = index.sequence,
                       .kv_head = index.head_slice,
-                      .first_query_token = q_start,
+                      .first_query_token = static_cast<int>(s.q_start),
                       .first_key_token = static_cast<int>(stored.q_start) + first,
-                      .first_slot = p.packed_q() ? q_start / kShape.queries + index.sequence
-                                                 : index.sequence * dense_tiles};
+                      .first_slot = FirstSlot<kShape.queries>(p, s)};
   FindQueries<kShape>(args, task, visit);
   task.steps = visit.tiles() * static_cast<int>(p.group);
   return visit;

@@ -31,13 +31,16 @@ class OnlineSoftmax {
 
   template <typename T, int kCount>
   __device__ static void ScaleAndMask(float (&scores)[kCount], const Args& args, const Task& task,
-                                      int key, int first_row) {
+                                      int key, int first_row, Coverage coverage = kMixed) {
     if (args.scale_first) ScaleAndCap(scores, args.early_scale, args.p.softcap);
-    if (args.p.mask.present) ApplyMaskInput<T>(scores, args, task, key);
-    if (!KeyRange::InWindow(task, first_row).Covers(key, 2 * kCount)) {
-      HideOutsideWindow(scores, task, key, kHidden);
+    if (args.p.mask.present && coverage == kMixed) ApplyMaskInput<T>(scores, args, task, key);
+    if (coverage == kMasked || !KeyRange::InWindow(task, first_row).Covers(key, 2 * kCount)) {
+      HideOutsideWindow(scores, task, coverage == kMasked ? task.keys : key, kHidden);
     }
   }
+
+  // Comes before a task's first scores, and before the previous task's Finalize.
+  __device__ static void Begin(const Args& /*args*/, const Task& /*task*/) {}
 
   // Replaces scores by probabilities. If it returns true (in the whole warp), what has been summed
   // for each row so far must be multiplied by that row's factor.
@@ -76,7 +79,7 @@ class OnlineSoftmax {
   __device__ void Finalize(const Args& args, const Task& task, float (&factors)[2]) {
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const float sum = QuadSum(row_sum_[r]);
+      const float sum = RowSum(r);
       factors[r] = sum == 0 ? 0 : __fdividef(1, sum);
       if (args.p.lse != nullptr && ThreadColumn() == 0 && ThreadRow(r) < task.rows &&
           task.first_column == 0) {
@@ -86,6 +89,11 @@ class OnlineSoftmax {
       row_sum_[r] = 0;
     }
   }
+
+ protected:
+  __device__ float to_log2() const { return to_log2_; }
+  __device__ float RowMax(int r) const { return row_max_[r]; }
+  __device__ float RowSum(int r) const { return QuadSum(row_sum_[r]); }
 
  private:
   // This is in the exponent of 2. A probability may reach 2^8, which f16 holds with room to spare.

@@ -49,6 +49,8 @@ class PointwiseScores {
     }
   }
 
+  __device__ static void Begin(const Args& /*args*/, const Task& /*task*/) {}
+
   template <int kCount>
   __device__ bool ToProbabilities(float (&scores)[kCount], float (& /*factors*/)[2]) const {
     const bool gelu = args_.pointwise.gelu;

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "kernels/backends/sections.h"
+#include "kernels/lib/attention/mask_blocks.cuh"
 #include "kernels/lib/sm90/attention/pointwise.h"
 #include "kernels/lib/sm90/attention/tile_scheduler.h"
 #include "kernels/lib/sm90/attention/token_map.h"
@@ -13,11 +14,14 @@ namespace kernelserve::attention::fmha::prefill {
 // The compile-time sizes of one kernel. Smaller heads are filled up with zeros as they load.
 struct TileShape {
   int head_dim;
-  int value_dim;   // Wider values are computed in slices, each a task of its own.
+  // Wider values are computed in slices, each a task of its own. With 0, the kernel only shows the
+  // scores to its score function.
+  int value_dim;
   int warpgroups;  // Consumer warpgroups.
   int keys;        // In one key tile.
   int stages;      // Tiles of K, and of V, in shared memory.
   bool q_in_registers;
+  bool skips = false;  // Whether it goes by Args::mask_blocks.
 
   KS_HOST_DEVICE constexpr int rows() const { return warpgroups * kWarpgroupRows; }
   KS_HOST_DEVICE constexpr int threads() const { return (warpgroups + 1) * 128; }
@@ -36,6 +40,8 @@ struct Args {
   IndexArray num_targets;
   Pointwise pointwise;
   SectionCounters* counters = nullptr;
+  MaskBlocks mask_blocks{Params()};
+  float2* statistics = nullptr;  // For a score function's own use, laid out like lse.
 };
 
 struct KernelConfig {

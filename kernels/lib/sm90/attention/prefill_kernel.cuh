@@ -23,6 +23,9 @@
 // Beside those, the mbarrier task_wanted tells warp 0 when to claim a task, and named barrier 1 + g
 // gives warpgroup g its turn at the tensor cores.
 //
+// A shape that `skips` visits only the key tiles of which the mask shows something. Its loaders
+// find them, and tell the consumers about each in a KeyStep that travels with the tile of K.
+//
 // The file goes from shared memory through the producer and the consumers to the kernel. It uses
 // prefill_task.cuh (a task), tile_scheduler.cuh (their order), token_tile.cuh (the loads), and a
 // score function: online_softmax.cuh, or pointwise.cuh for HSTU and GDPA.
@@ -32,6 +35,7 @@
 
 #include "kernels/lib/sm90/attention/online_softmax.cuh"
 #include "kernels/lib/sm90/attention/prefill_masks.cuh"
+#include "kernels/lib/sm90/attention/tile_coverage.cuh"
 #include "kernels/lib/sm90/attention/token_tile.cuh"
 #include "kernels/lib/sm90/attention/warp_uniform.cuh"
 #include "kernels/lib/sm90/section_clock.cuh"
@@ -44,15 +48,22 @@ namespace kernelserve::attention::fmha::prefill {
 inline constexpr int kTaskSlots = 4;
 using TaskCursor = sm90::RingCursor<kTaskSlots>;
 
+struct alignas(16) KeyStep {
+  int key;
+  TileCoverage coverage;
+  int last;  // Of its task.
+};
+
 template <TileShape kShape>
 struct SharedStorage {
+  static constexpr bool kHasValues = kShape.value_dim > 0;
   using QueryTile = TokenTile<kWarpgroupRows, kShape.head_dim>;
   using KeyTile = TokenTile<kShape.keys, kShape.head_dim>;
-  using ValueTile = TokenTile<kShape.keys, kShape.value_dim>;
+  using ValueTile = TokenTile<kShape.keys, kHasValues ? kShape.value_dim : kChunkColumns>;
 
   QueryTile q[kShape.warpgroups];
   KeyTile k[kShape.stages];
-  ValueTile v[kShape.stages];
+  ValueTile v[kHasValues ? kShape.stages : 1];
   Task tasks[kTaskSlots];
 
   sm90::Ring<1> q_rings[kShape.warpgroups];
@@ -61,11 +72,12 @@ struct SharedStorage {
   sm90::Ring<kTaskSlots> task_ring;
   // Tells the scheduler that the loads of a task are nearly all issued.
   sm90::Barrier task_wanted;
+  KeyStep steps[kShape.stages];
 
   // Each warp that reads a buffer releases it once.
   __device__ void InitBarriers() {
     constexpr int kWarpgroupWarps = sm90::kWarpgroupSize / sm90::kWarpSize;
-    constexpr int kLoaderWarps = 2;
+    constexpr int kLoaderWarps = kHasValues ? 2 : 1;
     for (sm90::Ring<1>& ring : q_rings) ring.Init(kWarpgroupWarps);
     k_ring.Init(kShape.warpgroups * kWarpgroupWarps);
     v_ring.Init(kShape.warpgroups * kWarpgroupWarps);
@@ -87,9 +99,8 @@ __device__ inline void LoadQueries(const Args& args, SharedStorage<kShape>& shar
   if (!kShape.q_in_registers && task_number > 0) {
 #pragma unroll 1
     for (int row = 0; row < rows; row += kWarpgroupRows) {
-      ForEachChunk<Tile::kChunks>(
-          args.q, {place.outer, place.token + row, rows - row, place.head},
-          [&](int /*chunk*/, const int (&at)[5]) { sm90::TmaPrefetch(args.q.map, at); });
+      PrefetchBox<kShape.head_dim>(args.q,
+                                   {place.outer, place.token + row, rows - row, place.head});
     }
   }
 #pragma unroll 1
@@ -154,6 +165,33 @@ __device__ inline void LoadKeyTile(const Params& p, const TokenMap& tokens, cons
   __syncwarp();
 }
 
+// Calls load(step, whether at most one more follows) for each key tile that the mask does not hide,
+// or else for one tile of zeros. The lanes look at 32 tiles at a time.
+template <TileShape kShape, typename Load>
+__device__ inline void ForEachShownTile(const Args& args, const Task& task, Load load) {
+  constexpr int kWarpKeys = sm90::kWarpSize * kShape.keys;
+  // A step is held back until it is known whether it is the last.
+  KeyStep held = {.key = task.keys};
+  uint32_t shown = 0;
+  TileCoverage own = {};
+  for (int end = 0; held.last == 0;) {
+    for (; shown == 0 && end < task.keys; end += kWarpKeys) {
+      const int key = end + sm90::LaneIndex() * kShape.keys;
+      own = TileCoverage::Of<kShape.warpgroups, kShape.keys, false>(
+          args.mask_blocks, task.mask_plane, {task.first_query, task.rows},
+          {task.skipped_keys + key, task.keys - key});
+      shown = __ballot_sync(~0U, own.ShowsAny());
+    }
+    const uint32_t later = shown & (shown - 1);
+    held.last = shown == 0;
+    if (held.last != 0 || held.coverage.ShowsAny()) load(held, later == 0 && end >= task.keys);
+    const int lane = __ffs(static_cast<int>(shown)) - 1;
+    held.key = end - kWarpKeys + lane * kShape.keys;
+    held.coverage = {__shfl_sync(~0U, own.bits, lane)};
+    shown = later;
+  }
+}
+
 template <TileShape kShape, bool kValues>
 __device__ inline void RunLoader(const Args& args, SharedStorage<kShape>& shared) {
   // The next task is requested when no more than this many keys are left to load.
@@ -164,16 +202,31 @@ __device__ inline void RunLoader(const Args& args, SharedStorage<kShape>& shared
     const Task& task = shared.tasks[slot.stage];
     if (task.keys == Task::kNoneLeft) return;
     bool next_requested = false;
-    for (int key = 0; key == 0 || key < task.keys; key += kShape.keys, at.Advance()) {
+    const auto load = [&](int key, auto nearly_done) {
       if constexpr (kValues) {
         LoadKeyTile<kShape>(args.p, args.v, task, key, task.first_column, shared.v[at.stage],
                             shared.v_ring, at);
       } else {
-        if (!next_requested && key + kRequestAheadKeys >= task.keys) {
+        if (!next_requested && nearly_done()) {
           next_requested = true;
           if (sm90::ElectOne()) shared.task_wanted.Arrive();
         }
         LoadKeyTile<kShape>(args.p, args.k, task, key, 0, shared.k[at.stage], shared.k_ring, at);
+      }
+    };
+    if constexpr (kShape.skips) {
+      ForEachShownTile<kShape>(args, task, [&](const KeyStep& step, bool nearly_done) {
+        if (!kValues && sm90::ElectOne()) {
+          shared.k_ring.empty[at.stage].Wait(at.parity ^ 1);
+          shared.steps[at.stage] = step;
+        }
+        __syncwarp();
+        load(step.key, [&] { return nearly_done; });
+        at.Advance();
+      });
+    } else {
+      for (int key = 0; key == 0 || key < task.keys; key += kShape.keys, at.Advance()) {
+        load(key, [&] { return key + kRequestAheadKeys >= task.keys; });
       }
     }
     __syncwarp();
@@ -188,7 +241,7 @@ __device__ inline void RunProducer(const Args& args, SharedStorage<kShape>& shar
     if (sm90::ElectOne()) RunScheduler<kShape, ScoreFunction>(args, shared);
   } else if (warp == 1) {
     RunLoader<kShape, false>(args, shared);
-  } else if (warp == 2) {
+  } else if (warp == 2 && kShape.value_dim > 0) {
     RunLoader<kShape, true>(args, shared);
   }
 }
@@ -212,14 +265,22 @@ class Consumer {
   // A task's output is stored during the next task's first step, so the last task needs a finish of
   // its own.
   __device__ void Run() {
-    if (warpgroup_ == kShape.warpgroups - 1) PingPongArrive();
+    if (Storage::kHasValues && warpgroup_ == kShape.warpgroups - 1) PingPongArrive();
     for (;; ++task_number_) {
       shared_.task_ring.WaitFull(TaskCursor::At(task_number_));
       const int keys = WarpUniform(TaskOf(task_number_).keys);
       if (keys == Task::kNoneLeft) break;
-      RunTask(keys);
+      if constexpr (!Storage::kHasValues) {
+        RunWithoutValues(keys);
+      } else if constexpr (kShape.skips) {
+        RunShownTiles();
+      } else {
+        RunTask(keys);
+      }
     }
-    if (task_number_ > 0) FinishLastTask();
+    if constexpr (Storage::kHasValues) {
+      if (task_number_ > 0) FinishLastTask();
+    }
   }
 
  private:
@@ -239,21 +300,74 @@ class Consumer {
     const KeyRange unmasked = ScoreFunction::UnmaskedKeys(args_, TaskOf(task_number_), first_row_);
     const int unmasked_begin = WarpUniform(unmasked.begin);
     const int unmasked_end = WarpUniform(unmasked.end);
+    score_function_.Begin(args_, TaskOf(task_number_));
     ReceiveQueries();
     clock_.Charge(Section::kLoad);
     int key = 0;
     do {
-      MaskedStep(key, keys);
+      MaskedStep(key, key == 0, key + kShape.keys >= keys);
       key += kShape.keys;
       if (key < unmasked_begin) continue;
-      for (; key + kShape.keys <= unmasked_end; key += kShape.keys) UnmaskedStep(key, keys);
+      for (; key + kShape.keys <= unmasked_end; key += kShape.keys) {
+        UnmaskedStep(key + kShape.keys >= keys);
+      }
     } while (key < keys);
   }
 
+  __device__ void RunShownTiles() {
+    const KeyRange window = KeyRange::InWindow(TaskOf(task_number_), first_row_);
+    const KeyRange unmasked = {WarpUniform(window.begin),
+                               WarpUniform(args_.scale_first ? 0 : window.end)};
+    ReceiveQueries();
+    KeyStep step = ReceiveStep();
+    for (bool first = true;; first = false) {
+      MaskedStep(step.key, first, step.last != 0, step.coverage.OfWarpgroup(warpgroup_));
+      while (true) {
+        if (step.last != 0) return;
+        step = ReceiveStep();
+        if ((step.coverage.OfWarpgroup(warpgroup_) & kMasked) != 0) break;
+        if (!unmasked.Covers(step.key, kShape.keys)) break;
+        UnmaskedStep(step.last != 0);
+      }
+    }
+  }
+
+  __device__ KeyStep ReceiveStep() {
+    shared_.k_ring.WaitFull(tile_);
+    const KeyStep step = shared_.steps[tile_.stage];
+    return {
+        WarpUniform(step.key), {__shfl_sync(~0U, step.coverage.bits, 0)}, WarpUniform(step.last)};
+  }
+
+  // With one product in a step, enough warpgroups keep the tensor cores busy without taking turns.
+  __device__ void RunWithoutValues(int keys) {
+    const Task& task = TaskOf(task_number_);
+    const KeyRange range = ScoreFunction::UnmaskedKeys(args_, task, first_row_);
+    const KeyRange unmasked = {WarpUniform(range.begin), WarpUniform(range.end)};
+    float factors[2];
+    ReceiveQueries();
+    for (int key = 0; key == 0 || key < keys; key += kShape.keys, tile_.Advance()) {
+      Scores scores;
+      shared_.k_ring.WaitFull(tile_);
+      IssueQK(scores);
+      sm90::MmaWait<0>();
+      sm90::KeepInRegisters(scores);
+      ReleaseAsWarp(shared_.k_ring, tile_);
+      if (key + kShape.keys >= keys) ReleaseAsWarp(shared_.q_rings[warpgroup_], {});
+      if (!unmasked.Covers(key, kShape.keys)) {
+        ScoreFunction::template ScaleAndMask<T>(scores, args_, task, key, first_row_);
+      }
+      score_function_.ToProbabilities(scores, factors);
+    }
+    score_function_.Finalize(args_, task, factors);
+    __syncwarp();
+    ReleaseAsWarp(shared_.task_ring, TaskCursor::At(task_number_));
+  }
+
   // Most steps are these: the key tile is not its task's first, and needs no mask or softcap.
-  __device__ void UnmaskedStep(int key, int keys) {
+  __device__ void UnmaskedStep(bool last) {
     Scores scores;
-    ComputeScores(scores, true, !kShape.q_in_registers && key + kShape.keys >= keys);
+    ComputeScores(scores, true, !kShape.q_in_registers && last);
     float factors[2] = {};
     const bool rescale = score_function_.ToProbabilities(scores, factors);
     PackProbabilities(scores, true);
@@ -263,13 +377,13 @@ class Consumer {
   }
 
   // The general step. A task's first one also finishes the task before it, whose last P·V it
-  // issues.
-  __device__ void MaskedStep(int key, int keys) {
-    const bool first = key == 0;
+  // issues. Only a shape that skips has a `coverage`.
+  __device__ void MaskedStep(int key, bool first, bool last, auto... coverage) {
     const bool has_previous = !first || task_number_ > 0;
     Scores scores;
-    ComputeScores(scores, has_previous, kShape.q_in_registers ? first : key + kShape.keys >= keys);
-    ScoreFunction::template ScaleAndMask<T>(scores, args_, TaskOf(task_number_), key, first_row_);
+    ComputeScores(scores, has_previous, kShape.q_in_registers ? first : last);
+    ScoreFunction::template ScaleAndMask<T>(scores, args_, TaskOf(task_number_), key, first_row_,
+                                            coverage...);
     float factors[2] = {};
     if (first && has_previous) score_function_.Finalize(args_, TaskOf(task_number_ - 1), factors);
     float rescaling[2] = {};
@@ -283,7 +397,7 @@ class Consumer {
 
   // Issues S for this key tile and P·V for the previous one, and waits only for S.
   __device__ void ComputeScores(Scores& scores, bool has_previous, bool frees_queries) {
-    shared_.k_ring.WaitFull(tile_);
+    if constexpr (!kShape.skips) shared_.k_ring.WaitFull(tile_);  // Or else ReceiveStep has.
     clock_.Charge(Section::kLoad);
     PingPongWait();
     IssueQK(scores);
@@ -427,7 +541,7 @@ class Consumer {
   sm90::SectionClock clock_{args_.counters};
   uint32_t queries_[kShape.q_in_registers ? kHeadSteps : 1][4];
   uint32_t probs_[kKeySteps][4] = {};
-  float accum_o_[kShape.value_dim / 2] = {};
+  float accum_o_[Storage::kHasValues ? kShape.value_dim / 2 : 1] = {};
 };
 
 // ---- The kernel ----
@@ -477,15 +591,19 @@ KernelConfig ConfigOf(int teraflops) {
 
 template <typename T>
 std::span<const KernelConfig> AllConfigs() {
-  // ConfigOf<T, score function, head_dim, value_dim, warpgroups, keys, stages, q_in_registers>
-  // takes the fields of TileShape, and then KernelConfig::teraflops.
+  // ConfigOf<T, score function, head_dim, value_dim, warpgroups, keys, stages, q_in_registers,
+  // skips> takes the fields of TileShape, and then KernelConfig::teraflops.
   static const std::array configs = {
       ConfigOf<T, OnlineSoftmax, 64, 64, 2, 128, 4, true>(475),
+      ConfigOf<T, OnlineSoftmax, 64, 64, 2, 128, 4, true, true>(475),
       ConfigOf<T, OnlineSoftmax, 64, 64, 3, 128, 4, false>(575),
+      ConfigOf<T, OnlineSoftmax, 64, 64, 3, 128, 4, false, true>(575),
       ConfigOf<T, OnlineSoftmax, 64, 64, 4, 64, 4, false>(535),
       ConfigOf<T, OnlineSoftmax, 128, 128, 2, 128, 3, true>(735),
+      ConfigOf<T, OnlineSoftmax, 128, 128, 2, 128, 3, true, true>(735),
       ConfigOf<T, OnlineSoftmax, 192, 128, 2, 128, 2, false>(760),
       ConfigOf<T, OnlineSoftmax, 256, 256, 2, 80, 2, false>(800),
+      ConfigOf<T, OnlineSoftmax, 256, 256, 2, 80, 2, false, true>(800),
       ConfigOf<T, OnlineSoftmax, 512, 256, 2, 32, 2, false>(430),
   };
   return configs;

@@ -3,6 +3,7 @@
 #include <functional>
 #include <numeric>
 #include <queue>
+#include <utility>
 #include <vector>
 
 #include "kernels/lib/sm90/attention/prefill_launcher.h"
@@ -12,14 +13,15 @@ namespace kernelserve::attention::fmha::prefill {
 namespace {
 
 std::string NameOf(const TileShape& shape) {
-  return StrCat("d", shape.head_dim, "_", shape.rows(), "x", shape.keys);
+  return StrCat("d", shape.head_dim, "_", shape.rows(), "x", shape.keys,
+                shape.skips ? "_skip" : "");
 }
 
 // The widest shape takes any values, in slices; the others must hold them whole.
 bool Fits(const TileShape& shape, const Params& p) {
   constexpr int kWidestValues = 256;
-  return p.head_dim <= shape.head_dim &&
-         (p.value_dim <= shape.value_dim || shape.value_dim == kWidestValues);
+  return p.head_dim <= shape.head_dim && (p.value_dim <= shape.value_dim ||
+                                          shape.value_dim == kWidestValues || shape.value_dim == 0);
 }
 
 // In the time of a task that sees every key. Causal tasks take from all of that to nearly none.
@@ -62,15 +64,20 @@ Result<KernelConfig> ChooseConfig(const Params& p, std::span<const KernelConfig>
       std::ranges::find_if(configs, [&](const KernelConfig& one) { return Fits(one.shape, p); });
   if (narrowest == configs.end())
     return Decline("it takes head sizes up to ", configs.back().shape.head_dim);
+  const bool can_skip = p.mask.present && MaskBlocks(p).bytes() <= kMaxCount;
+  // Sorting the mask's blocks is one more launch, which a single tile of keys does not repay.
+  const auto rank = [&](const KernelConfig& choice) {
+    return std::pair(choice.shape.skips != (p.max_keys > narrowest->shape.keys),
+                     RelativeTime(choice, p, device));
+  };
   const KernelConfig* best = nullptr;
   for (const KernelConfig& choice : configs) {
     if (choice.shape.head_dim != narrowest->shape.head_dim) continue;
     if (!config.empty() && config != NameOf(choice.shape)) continue;
-    if (best == nullptr || RelativeTime(choice, p, device) < RelativeTime(*best, p, device)) {
-      best = &choice;
-    }
+    if (choice.shape.skips && !can_skip) continue;
+    if (best == nullptr || rank(choice) < rank(*best)) best = &choice;
   }
-  if (best == nullptr) return Decline("this configuration is for other head sizes");
+  if (best == nullptr) return Decline("this configuration is for other head sizes, or for a mask");
   return *best;
 }
 
@@ -121,18 +128,22 @@ Result<Launcher> Launcher::Make(const Problem& problem, const Params& p, Range h
   launcher.copies_ = AlignedCopies(problem, workspace);
   if (launcher.claims_) launcher.claimed_at_ = workspace.Add(sizeof(int));
   if (p.has_indices()) launcher.order_at_ = workspace.Add((p.batch + 1) * sizeof(OrderEntry));
+  if (launcher.config_.shape.skips) {
+    launcher.args_.mask_blocks = MaskBlocks(p);
+    launcher.mask_blocks_at_ = workspace.Add(launcher.args_.mask_blocks.bytes());
+  }
   return launcher;
 }
 
 Status Launcher::PlanSchedule(Range heads, const DeviceInfo& device) {
   const Params& p = args_.p;
   const TileShape& shape = config_.shape;
-  const int64_t slices = CeilDiv(p.value_dim, shape.value_dim);
+  const int64_t slices = shape.value_dim == 0 ? 1 : CeilDiv(p.value_dim, shape.value_dim);
   const int64_t head_slices = heads.size() * slices;
   const int64_t tiles = QueryTiling{shape.rows()}.Count(p);
   if (tiles > kMaxCount / head_slices) return Decline("it takes at most 2^30 tiles of queries");
   const int64_t tasks = tiles * head_slices;
-  const bool even = p.window_left == kUnbounded && p.window_right == kUnbounded;
+  const bool even = !shape.skips && p.window_left == kUnbounded && p.window_right == kUnbounded;
   const int section_tasks = even ? 1 : 2 * device.processors;
   args_.schedule = {.first_head = static_cast<int>(heads.begin),
                     .slices = static_cast<int>(slices),
@@ -144,7 +155,7 @@ Status Launcher::PlanSchedule(Range heads, const DeviceInfo& device) {
   grid_ = {.blocks = std::min<int64_t>(tasks, device.processors),
            .threads = shape.threads(),
            .shared_bytes = config_.shared_bytes,
-           .pdl = p.has_indices()};
+           .pdl = p.has_indices() || shape.skips};
   return {};
 }
 
@@ -171,6 +182,17 @@ Status Launcher::operator()(const LaunchArgs& launch, const IndexArray& num_targ
   bound.p = Bind(args_.p, launch);
   bound.num_targets = num_targets;
   bound.pointwise = pointwise;
+  return Launch(bound, launch);
+}
+
+Status Launcher::LaunchOn(const Params& p, float2* statistics, const LaunchArgs& launch) const {
+  Args bound = args_;
+  bound.p = p;
+  bound.statistics = statistics;
+  return Launch(bound, launch);
+}
+
+Status Launcher::Launch(Args& bound, const LaunchArgs& launch) const {
   KS_RETURN_IF_ERROR(copies_.CopyIn(launch, bound.p));
   const Params given = bound.p;  // With all the index inputs, for their check.
   KS_RETURN_IF_ERROR(copies_.CopyPages(launch, bound.p));
@@ -183,6 +205,8 @@ Status Launcher::operator()(const LaunchArgs& launch, const IndexArray& num_targ
   } else if (claims_) {
     KS_RETURN_IF_ERROR(launch.stream->FillBytes(bound.schedule.claimed, 0, sizeof(int)));
   }
+  KS_RETURN_IF_ERROR(bound.mask_blocks.Classify(bound.p, launch.workspace_at<void>(mask_blocks_at_),
+                                                launch.stream));
   KS_RETURN_IF_ERROR(sm90::BindSectionCounters(bound.counters));
   KS_RETURN_IF_ERROR(gpu::Launch(config_.kernel, grid_, launch.stream, bound));
   return copies_.CopyOut(launch);

@@ -28,9 +28,12 @@ class Launcher {
 
   Status operator()(const LaunchArgs& launch, const IndexArray& num_targets = {},
                     const Pointwise& pointwise = {}) const;
+  // On the tensors of `p`, which has the planned call's sizes, but may have other strides.
+  Status LaunchOn(const Params& p, float2* statistics, const LaunchArgs& launch) const;
 
  private:
   Status PlanSchedule(Range heads, const DeviceInfo& device);
+  Status Launch(Args& bound, const LaunchArgs& launch) const;
 
   KernelConfig config_ = {};
   Args args_ = {};
@@ -39,6 +42,7 @@ class Launcher {
   BufferLayout workspace_;
   int64_t claimed_at_ = 0;
   int64_t order_at_ = 0;
+  int64_t mask_blocks_at_ = 0;
   AlignedCopies copies_;
 };
 

@@ -26,6 +26,7 @@ struct Task {
   int first_query;
   int skipped_keys;  // Before key 0.
   int first_target;
+  int mask_plane;  // In Args::mask_blocks, for a shape that skips.
 
   // Element offsets of row 0, and in the mask of its key 0.
   int64_t out_offset;
@@ -67,6 +68,9 @@ __device__ inline QueryPlace DescribeTask(const Args& args, TaskIndex index, Tas
   task.high = static_cast<int>(Clamp(diagonal + p.window_right + 1, -kShape.rows(), keys));
   task.first_key = static_cast<int>(s.k_start) + begin;
   task.mask_offset = p.mask.Row(s.index, head, first) + begin * p.mask.key_stride;
+  if constexpr (kShape.skips) {
+    task.mask_plane = static_cast<int>(args.mask_blocks.Plane(s.index, head));
+  }
   return {index.sequence, static_cast<int>(s.q_start) + first, head};
 }
 

@@ -46,6 +46,13 @@ __device__ inline void ForEachChunk(const TokenMap& tokens, const Box& box, Visi
   }
 }
 
+// Brings a box into L2 only.
+template <int kChannels>
+__device__ inline void PrefetchBox(const TokenMap& tokens, const Box& box) {
+  ForEachChunk<kChannels / kChunkColumns>(
+      tokens, box, [&](int /*chunk*/, const int (&at)[5]) { sm90::TmaPrefetch(tokens.map, at); });
+}
+
 // Fills the rows of `tile` from `row` on.
 template <typename Tile>
 __device__ inline void LoadBox(Tile& tile, int row, const TokenMap& tokens, const Box& box,

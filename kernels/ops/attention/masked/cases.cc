@@ -3,6 +3,7 @@
 
 #include "kernels/harness/fills.h"
 #include "kernels/harness/reference_tools.h"
+#include "kernels/harness/rng.h"
 #include "kernels/lib/attention/testing/scenario.h"
 
 namespace kernelserve::attention {
@@ -152,6 +153,20 @@ void AddBlockMaskCases(Cases& cases) {
     s.lse = false;
     s.tier = Tier::kMedium;
     add(s, BlockMask(kBool, "b1qk", 1100, 1100));
+  }
+  // Tiles that start inside a block of the mask, under every kind of storage.
+  for (uint64_t seed = 0; seed < 30; ++seed) {
+    Rng rng(seed);
+    Scenario s = RandomScenario(400 + seed);
+    s.dtype = rng.Pick({kF16, kBF16});
+    s.queries[0] = rng.Between(141, 500);
+    s.keys[0] = rng.Between(301, 900);
+    s.head_dim = rng.Pick({24, 64, 128, 256});
+    s.value_dim.reset();
+    s.tier = Tier::kMedium;
+    const DType dtype = rng.Pick({kBool, kI64, kF32, s.dtype});
+    add(s, BlockMask(dtype, rng.Pick({"bhqk", "qk"}), s.queries[0], s.keys[0]), s.attrs)
+        .must_run = {"attention.sm90"};
   }
   AddMasked(cases, {"heads_of_32", kBF16, {140}, {200}, 1, 1, 32}).attrs = {{"causal", true}};
 }

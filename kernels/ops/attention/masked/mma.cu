@@ -7,9 +7,6 @@
 namespace kernelserve::attention::masked {
 namespace {
 
-// For the problems that attention.sm80 takes too. mma::kPriority + 1 puts this kernel before it.
-constexpr int kPriorityWithoutBias = kUntriedPriority;
-
 template <typename T, typename Shape>
 __global__ void __launch_bounds__(Shape::kThreads)
     MaskedMmaKernel(const Params p, const Adjustments adjustments, int tiles) {
@@ -66,12 +63,8 @@ Result<Plan> PlanMasked(const Problem& problem, const DeviceInfo& device,
 const bool kMaskedRegistered = mma::RegisterFor<Sm80>(
     {.op = "attention",
      .name = "_masked",
-     .doc = "Online softmax for f16 and bf16 that adds a bias, and skips what a mask hides.",
-     .priority_for =
-         [](const Problem& problem, const DeviceInfo& /*device*/) {
-           return problem.has_input(kBias) ? mma::kPriority : kPriorityWithoutBias;
-         }},
-    PlanMasked);
+     .doc = "Online softmax for f16 and bf16 that adds a bias, and skips what a mask hides."},
+    PlanMasked, mma::kPriority + 1);  // Before attention.sm80, which takes most of these too.
 
 }  // namespace
 }  // namespace kernelserve::attention::masked

@@ -11,9 +11,6 @@
 namespace kernelserve::attention::mixed {
 namespace {
 
-// kTunedPriority + 3 makes this the default wherever PriorityOfMixed expects it to win.
-constexpr int kMixedPriority = kUntriedPriority;
-
 // Only Hopper has a decode kernel to gain from. The emulator runs both calls on attention.sm80.
 #ifdef KS_EMULATOR
 constexpr const char* kMixedArch = "wave32";
@@ -44,8 +41,15 @@ __device__ bool IsToken(const Params& p, int64_t sequence) {
 __device__ int64_t ChunkOffset(const Params& p, int64_t index) {
   const int64_t most = Clamp(p.max_queries, 1, kTileQueries);
   const int64_t end = Clamp(RoundUp(index, most), 0, p.batch);
-  if (index < end && IsToken(p, index - 1)) {
-    while (index < end && IsToken(p, index)) ++index;
+  // A few sequences at a time, so that their loads are in flight together.
+  constexpr int kRun = 16;
+  for (bool joined = index < end && IsToken(p, index - 1); joined && index < end;) {
+    const int64_t first = index;
+#pragma unroll
+    for (int i = 0; i < kRun; ++i) {
+      joined &= IsToken(p, std::min(first + i, end - 1)) & (first + i < end);
+      index += joined ? 1 : 0;
+    }
   }
   return p.cu_seqlens_q[index];
 }
@@ -62,6 +66,7 @@ __device__ void ForEachPack(const Params& p, int64_t width, const Body& body) {
 
 // It checks the call's own index inputs, so that an error never describes a view.
 __global__ void SplitBatch(const Params p, const Views views) {
+  gpu::PdlLaunchDependents();
   CheckAndPad(p, {});
   for (int64_t i = gpu::GlobalThread(); i <= p.batch; i += gpu::GridThreads()) {
     views.chunk_offsets[i] = ChunkOffset(p, i);
@@ -79,6 +84,7 @@ __global__ void SplitBatch(const Params p, const Views views) {
 }
 
 __global__ void ScatterTokens(const Params p, const Views views) {
+  gpu::PdlWait();
   const int64_t width = p.out_strides.token;
   ForEachPack(p, width, [&](const Sequence& s, int64_t column, int count) {
     if (!IsToken(p, s.index)) return;
@@ -127,6 +133,7 @@ struct MixedLauncher {
   Params params;
   int64_t offsets_at, chunk_keys_at, token_keys_at, q_at, out_at, lse_at;
   int64_t inner_at;  // The two calls run in turn, and share the rest of the workspace.
+  bool pdl;
   LaunchFn chunks = nullptr;
   LaunchFn tokens = nullptr;
 
@@ -138,7 +145,7 @@ struct MixedLauncher {
                          args.workspace_at<void>(q_at),
                          args.workspace_at<void>(out_at),
                          p.lse != nullptr ? args.workspace_at<float>(lse_at) : nullptr};
-    const gpu::Grid grid = gpu::StridingGrid(
+    gpu::Grid grid = gpu::StridingGrid(
         1 + p.batch * p.q_heads * CeilDiv(std::max(p.head_dim, p.value_dim), gpu::kPack));
     KS_RETURN_IF_ERROR(gpu::Launch(SplitBatch, grid, args.stream, p, views));
 
@@ -154,6 +161,7 @@ struct MixedLauncher {
     inner.inputs[kKvLens] = views.token_keys;
     inner.outputs = {views.token_out, views.token_lse};
     KS_RETURN_IF_ERROR(tokens(inner));
+    grid.pdl = pdl;
     return gpu::Launch(ScatterTokens, grid, args.stream, p, views);
   }
 };
@@ -175,7 +183,8 @@ Result<Plan> PlanMixed(const Problem& problem, const DeviceInfo& device,
                             .q_at = layout.Add(of_tokens.input(kQ).bytes()),
                             .out_at = layout.Add(of_tokens.output(kOut).bytes()),
                             .lse_at = layout.Add(p.batch * p.q_heads * int64_t{sizeof(float)}),
-                            .inner_at = layout.bytes()};
+                            .inner_at = layout.bytes(),
+                            .pdl = gpu::SupportsPdl(device)};
   const int64_t limit = std::max<int64_t>(options.workspace_limit - layout.bytes(), 0);
   KS_ASSIGN_OR_RETURN(const PlannedKernel chunks, PlanChunks(of_chunks, device, limit));
   KS_ASSIGN_OR_RETURN(const PlannedKernel tokens,
@@ -189,14 +198,16 @@ Result<Plan> PlanMixed(const Problem& problem, const DeviceInfo& device,
               .launch = launcher};
 }
 
-// The host cannot see the lengths. A paged batch with room for a long chunk is what a server of
-// language models sends.
+// The host cannot see the lengths. A paged batch with room for a long chunk and for a single token
+// is what a server of language models sends. With few queries in the mean, it may as well hold
+// several for each sequence, and the decode kernel takes either kind.
 int PriorityOfMixed(const Problem& problem, const DeviceInfo& /*device*/) {
+  constexpr int64_t kDecodeRows = 64;
   const Params p = ParamsOf(problem);
   const bool may_mix = p.paged() && p.batch > 1 && p.max_queries >= kTileQueries &&
-                       p.q_tokens >= p.batch + kTileQueries;
-  if (!may_mix) return kUntriedPriority;
-  return kMixedPriority;
+                       p.q_tokens <= (p.batch - 1) * p.max_queries + 1 &&
+                       p.q_tokens * p.group > kDecodeRows * p.batch;
+  return may_mix ? kTunedPriority + 3 : kPortablePriority - 1;
 }
 
 const bool kMixedRegistered = RegisterKernel({
@@ -206,7 +217,7 @@ const bool kMixedRegistered = RegisterKernel({
         "Packed chunks on a prefill kernel, and the single tokens among them on a decode kernel.",
     .backend = gpu::kBackend,
     .arch = kMixedArch,
-    .priority = kUntriedPriority,
+    .priority = kTunedPriority,
     .plan = PlanMixed,
     .priority_for = PriorityOfMixed,
 });

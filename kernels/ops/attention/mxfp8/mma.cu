@@ -4,10 +4,9 @@
 // each block then takes its keys twice: for the softmax's maximum and sum, and for the output.
 #include <numbers>
 
-#include "kernels/lib/mxfp8/round.h"
 #include "kernels/ops/attention/mma_block.cuh"
 #include "kernels/ops/attention/mxfp8/operands.cuh"
-#include "kernels/ops/attention/op.h"
+#include "kernels/ops/attention/mxfp8/probabilities.cuh"
 
 namespace kernelserve::attention::in_mxfp8 {
 namespace {
@@ -81,18 +80,13 @@ class TwoPassBlock : MmaBlock<gpu::BFloat16, Shape> {
         const int column = block / kOwnRows * kLaneValues + j;
         return scores[n / Isa::kRows][column / 4].values[n % Isa::kRows][column % 4];
       };
-      float largest = 0;
 #pragma unroll
       for (int j = 0; j < kLaneValues; ++j) {
         at(j) = Isa::Exp2(fmaf(at(j) - statistics_[n].max, to_exponent, -statistics_[n].log2_sum));
-        largest = fmaxf(largest, at(j));
       }
-      largest = Isa::ReduceRow(largest, [](float a, float b) { return fmaxf(a, b); });
-      // Probabilities are too small to overflow, so they need not be divided by their scale.
-      const uint8_t block_scale = mxfp8::ChooseScale(__float_as_uint(largest), /*round_up=*/true);
-      const float least_normal = mxfp8::kLeastNormal * mxfp8::ScaleValue(block_scale);
-#pragma unroll
-      for (int j = 0; j < kLaneValues; ++j) at(j) = mxfp8::RoundMagnitude(at(j), least_normal);
+      RoundProbabilities<kLaneValues>(at, [](float largest) {
+        return Isa::ReduceRow(largest, [](float a, float b) { return fmaxf(a, b); });
+      });
     }
   }
 
@@ -108,18 +102,9 @@ class TwoPassBlock : MmaBlock<gpu::BFloat16, Shape> {
         const int channel = j / 4 * mma::kBlock + Isa::Column(j % 4);
         const float* sums = &this->accum_o_[n / Isa::kRows][j / 4].values[n % Isa::kRows][j % 4];
         if (channel >= width) continue;
-        StorePair(row + channel, sees_keys ? float2{sums[0], sums[1]} : float2{});
+        gpu::StoreFloat(p_.out, p_.dtype, row + channel, sees_keys ? sums[0] : 0);
+        gpu::StoreFloat(p_.out, p_.dtype, row + channel + 1, sees_keys ? sums[1] : 0);
       }
-    }
-  }
-
-  __device__ __forceinline__ void StorePair(int64_t offset, float2 pair) const {
-    if (p_.dtype == DType::kF32) {
-      *reinterpret_cast<float2*>(static_cast<float*>(p_.out) + offset) = pair;
-    } else {
-      *reinterpret_cast<uint32_t*>(static_cast<uint16_t*>(p_.out) + offset) =
-          p_.dtype == DType::kF16 ? gpu::Pack2<gpu::Half>(pair.x, pair.y)
-                                  : gpu::Pack2<gpu::BFloat16>(pair.x, pair.y);
     }
   }
 
@@ -159,10 +144,7 @@ Result<Plan> PlanShape(const Problem& problem, const Params& p, const DeviceInfo
 template <typename Isa>
 Result<Plan> PlanRounded(const Problem& problem, const DeviceInfo& device,
                          const PlanOptions& options) {
-  Problem plain = problem;
-  plain.attrs.erase("precision");
-  KS_RETURN_IF_ERROR(DeclineOptions(plain));
-  if (!WantsMxfp8(problem)) return Decline("it is for precision=mxfp8");
+  KS_RETURN_IF_ERROR(DeclineAllButMxfp8(problem));
   const Params p = ParamsOf(problem);
   KS_RETURN_IF_ERROR(mma::DeclineHeads(DType::kBF16, p.head_dim, p.value_dim));
   const int width = std::max(p.head_dim, p.value_dim);
@@ -178,9 +160,7 @@ Result<Plan> PlanRounded(const Problem& problem, const DeviceInfo& device,
 const bool kRegistered = mma::Register(
     {.op = "attention",
      .name = "_mxfp8",
-     .doc = "precision=mxfp8, in two passes over bf16 copies of the rounded operands.",
-     // Until it has passed the selftest on a GPU.
-     .priority_for = [](const Problem&, const DeviceInfo&) { return kUntriedPriority; }},
+     .doc = "precision=mxfp8, in two passes over bf16 copies of the rounded operands."},
     []<typename Isa>(Isa /*isa*/) { return &PlanRounded<Isa>; });
 
 }  // namespace

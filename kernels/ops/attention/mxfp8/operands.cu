@@ -3,6 +3,7 @@
 #include "kernels/lib/mxfp8/round.h"
 #include "kernels/lib/reduce/warp.cuh"
 #include "kernels/ops/attention/mxfp8/operands.cuh"
+#include "kernels/ops/attention/op.h"
 
 namespace kernelserve::attention::in_mxfp8 {
 namespace {
@@ -110,6 +111,13 @@ __global__ void RoundOperandKernel(const Params copy, bool along_tokens) {
 }
 
 }  // namespace
+
+Status DeclineAllButMxfp8(const Problem& problem) {
+  Problem plain = problem;
+  plain.attrs.erase("precision");
+  KS_RETURN_IF_ERROR(DeclineOptions(plain));
+  return WantsMxfp8(problem) ? Status() : Decline("it is for precision=mxfp8");
+}
 
 Result<RoundedOperands> RoundedOperands::Make(const Params& p) {
   RoundedOperands operands;

@@ -6,6 +6,9 @@
 
 namespace kernelserve::attention::in_mxfp8 {
 
+// Passes for precision=mxfp8 without the options that the kernels on the matrix units decline.
+Status DeclineAllButMxfp8(const Problem& problem);
+
 class RoundedOperands {
  public:
   // The head sizes must be multiples of 8, from 8 to 256.

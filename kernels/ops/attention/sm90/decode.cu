@@ -65,15 +65,21 @@ Result<Plan> PlanDecode(const Problem& problem, const DeviceInfo& device,
 
 // This kernel goes ahead of the prefill kernel while a sequence's rows fit one tile. With more rows
 // it still wins on long keys where that kernel, which gives each query head's tile to one
-// processor, would run mostly empty tiles or leave processors idle.
+// processor, would run mostly empty tiles or leave processors idle. Short keys in a small
+// call take less time there than this kernel's two further launches do.
 int PriorityFor(const Problem& problem, const DeviceInfo& device) {
   constexpr int kPrefillTileRows = 128;
   constexpr int kPrefillTilesPerTile = 3;  // As many take the time of one tile here.
   constexpr int kLongKeys = 2048;
+  constexpr int kKeysOfOneLaunch = 256;
   const Params p = ParamsOf(problem);
   const int64_t rows = RowsPerSequence(p);
   const int64_t tiles = p.batch * CeilDiv(rows, kTileRows) * p.kv_heads;
   const int64_t prefill_tiles = p.batch * CeilDiv(rows / p.group, kPrefillTileRows) * p.q_heads;
+  if (!p.has_indices() &&
+      p.max_keys * CeilDiv(prefill_tiles, device.processors) <= kKeysOfOneLaunch) {
+    return kTunedPriority - 1;
+  }
   const bool wins = rows <= kTileRows ||
                     (std::min(p.max_keys, p.window_left) >= kLongKeys &&
                      kPrefillTilesPerTile * tiles < RoundUp(prefill_tiles, device.processors));
