@@ -52,7 +52,7 @@ struct FinishConfig {
   static constexpr int kDepth = kH <= 256 ? 2 : 1;  // Tiles of t in flight for each group.
   // As many as fit beside t, or as the recomputed form needs.
   static constexpr int kStages = kRecompute ? 4 : kH <= 128 ? 9 : kH <= 256 ? 5 : 7;
-  using Pass = TilePass<kGroups, kStages, kRecompute ? 152 : 24>;
+  using Pass = TilePass<kGroups, kStages, kRecompute ? 120 : 24>;
 
   struct Shared {
     alignas(1024) std::byte t[kGroups][kDepth][kH * sm90::kRowBytes];
@@ -62,13 +62,6 @@ struct FinishConfig {
     Tables tables;
   };
 };
-
-// Sixteen bytes of data that is read once.
-__device__ void LoadStreaming(uint32_t (&words)[4], const uint4* global) {
-  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0,%1,%2,%3}, [%4], %5;"
-               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
-               : "l"(global), "l"(static_cast<uint64_t>(sm90::L2Hint::kEvictFirst)));
-}
 
 // t was scaled to fit f16, so the norm's eps is scaled by the square of that factor.
 __device__ float ScaledEps(const FinishArgs& args) {
@@ -88,6 +81,8 @@ template <typename Config>
 class FinishConsumer {
   using Pass = Config::Pass;
   static constexpr int kSteps = Config::kH / 16;
+  // A wider t leaves no registers for the residual.
+  static constexpr bool kFetchesAhead = Config::kH <= (Config::kRun == 8 ? 256 : 128);
 
  public:
   __device__ FinishConsumer(const FinishArgs& args, Config::Shared& shared, int group)
@@ -110,6 +105,14 @@ class FinishConsumer {
     } else {
       LoadGate(gate, index, 0);
     }
+    using Added = Residual<Config::kRun>;
+    Added residual;
+    const bool fetches =
+        kFetchesAhead && args_.output.residual && args_.output.dtype == args_.input.dtype;
+    const auto fetch = [&](int chunk, int first_half, int end_half) {
+      if (fetches) residual.Fetch(tile, chunk, args_.input.x, args_.output.d, first_half, end_half);
+    };
+    fetch(0, 0, Added::kEarlyHalves);
     Fragment t[kSteps];
     Receive(t, round);
     Request(round + Config::kDepth);
@@ -119,11 +122,20 @@ class FinishConsumer {
     const int chunks = Config::kRecomputesGate ? 1 : args_.layout.output_chunks();
     for (int chunk = 0; chunk < chunks; ++chunk) {
       if (args_.gate_after && chunk > 0) LoadGate(gate, index, chunk);
+      if (chunk > 0) fetch(chunk, 0, Added::kEarlyHalves);
       Accumulator acc;
       weights_.Multiply(acc, t);
       AddOutputBias(acc, chunk);
+      fetch(chunk, Added::kEarlyHalves, 2);
       if (args_.gate_after) ApplyGate(acc, gate);
-      StoreChunk<Config::kRun>(acc, tile, chunk, args_.input, args_.output);
+      if (fetches && args_.input.dtype == DType::kF16) {
+        residual.template AddTo<gpu::Half>(acc);
+      } else if (fetches) {
+        residual.template AddTo<gpu::BFloat16>(acc);
+      } else if (args_.output.residual) {
+        AddResidual<Config::kRun>(acc, tile, chunk, args_.input, args_.output.d);
+      }
+      StoreChunk<Config::kRun>(acc, tile, chunk, args_.output);
     }
   }
 
@@ -311,7 +323,8 @@ Status Finish(const Context& context, const Planes& t) {
                      .mask_maxima = context.mask_maxima,
                      .fallback = context.fallback,
                      .least_with_fast_gates = LeastWithFastGates(params)};
-  args.input.mask = args.input.mask_maxima = nullptr;  // The output is not masked.
+  args.input.mask = args.input.mask_maxima = nullptr;            // The output is not masked.
+  if (params.residual) args.input.hint = sm90::L2Hint::kNormal;  // x is read once more.
   args.t_data = static_cast<std::byte*>(t.data);
   const Window plane = {{0, 1}, t.window.rows, t.window.columns};
   args.cached_planes = static_cast<int>(CeilDiv(context.cache_bytes, plane.Bytes(1)));

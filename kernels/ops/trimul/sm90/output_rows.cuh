@@ -39,6 +39,13 @@ __device__ inline uint4 OutputBits(const float (&values)[4], DType /*f32*/) {
           __float_as_uint(values[3])};
 }
 
+// Sixteen bytes of data that is read once.
+__device__ inline void LoadStreaming(uint32_t (&words)[4], const uint4* global) {
+  asm volatile("ld.global.L1::no_allocate.L2::cache_hint.v4.u32 {%0,%1,%2,%3}, [%4], %5;"
+               : "=r"(words[0]), "=r"(words[1]), "=r"(words[2]), "=r"(words[3])
+               : "l"(global), "l"(static_cast<uint64_t>(sm90::L2Hint::kEvictFirst)));
+}
+
 // L2 drops these first, and so keeps what it still has of t.
 __device__ inline void StoreStreaming(void* global, uint4 bits) {
   asm volatile("st.global.L2::cache_hint.v4.u32 [%4], {%0,%1,%2,%3}, %5;" ::"r"(bits.x),
@@ -75,18 +82,65 @@ __device__ inline void ForEachRun(Accumulator& acc, const PairTile& tile, int d,
   }
 }
 
-// kRun is 4 for an f32 output, and 8 for a 16-bit one.
+// A chunk of the residual, where x has the output's dtype. Its loads queue behind earlier stores
+// for microseconds, so they start long before the sum. kRun is 4 for f32, and 8 for 16 bits.
+template <int kRun>
+class Residual {
+ public:
+  // There are registers for so many of a thread's two rows during the last product.
+  static constexpr int kEarlyHalves = kRun / 4;
+
+  __device__ void Fetch(const PairTile& tile, int chunk, const void* x, int d, int first_half,
+                        int end_half) {
+#pragma unroll
+    for (int half = first_half; half < end_half; ++half) {
+      const int64_t pair = tile.first + min(PairTile::Held(half), tile.pairs - 1);
+      const uint4* from =
+          static_cast<const uint4*>(x) + (pair * d + chunk * kChunkRows) / kRun + QuadLane();
+#pragma unroll
+      for (int run = 0; run < kRuns; ++run) {
+        // D=64 is half a chunk. The other half then repeats it, and is not stored.
+        LoadStreaming(bits_[half][run], from + 4 * (d < kChunkRows ? run % (kRuns / 2) : run));
+      }
+    }
+  }
+
+  template <typename T>
+  __device__ void AddTo(Accumulator& acc) const {
+#pragma unroll
+    for (int i = 0; i < 2 * kRuns * 4; ++i) {
+      const int half = i / (4 * kRuns);
+      const int word = i % (4 * kRuns);
+      const uint32_t bits = bits_[half][word / 4][word % 4];
+      if constexpr (kRun == 4) {
+        acc[HeldRegister(word, half)] += __uint_as_float(bits);
+      } else {
+        const float2 two = gpu::Unpack2<T>(bits);
+        acc[HeldRegister(2 * word, half)] += two.x;
+        acc[HeldRegister(2 * word + 1, half)] += two.y;
+      }
+    }
+  }
+
+ private:
+  static constexpr int kRuns = kChunkRows / 4 / kRun;
+
+  uint32_t bits_[2][kRuns][4];
+};
+
+// For an x of any dtype.
+template <int kRun>
+__device__ inline void AddResidual(Accumulator& acc, const PairTile& tile, int chunk,
+                                   const PairInput& input, int d) {
+  input.WithType([&](const auto* x) {
+    ForEachRun<kRun>(acc, tile, d, chunk * kChunkRows,
+                     [x](float (&values)[kRun], int64_t index) { AddResidual(values, x + index); });
+  });
+}
+
 template <int kRun>
 __device__ inline void StoreChunk(Accumulator& acc, const PairTile& tile, int chunk,
-                                  const PairInput& input, const PairOutput& output) {
-  // All loads come before any store, which the compiler could not otherwise move them past.
-  if (output.residual) {
-    input.WithType([&](const auto* x) {
-      ForEachRun<kRun>(
-          acc, tile, output.d, chunk * kChunkRows,
-          [x](float (&values)[kRun], int64_t index) { AddResidual(values, x + index); });
-    });
-  }
+                                  const PairOutput& output) {
   ForEachRun<kRun>(acc, tile, output.d, chunk * kChunkRows,
                    [&](const float (&values)[kRun], int64_t index) {
                      StoreStreaming(static_cast<std::byte*>(output.out) + index * (16 / kRun),
