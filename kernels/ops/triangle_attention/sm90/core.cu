@@ -14,6 +14,7 @@ struct PackArgs {
   Strided bias, mask;
   float4* packed_bias;
   uint32_t* packed_mask;
+  int* clear_tiles;
   uint32_t* any_failed;
   uint32_t mask_blocks;
 };
@@ -52,33 +53,47 @@ __device__ void PackBias(const PackArgs& args, uint32_t block) {
   }
 }
 
-// A block takes one row, and each of its threads some of the row's words.
+// A block takes one row, and a warp one tile of it at a time.
 __device__ void PackMask(const PackArgs& args, uint32_t block) {
+  __shared__ int first_hidden[kTaskWarps];
   const CoreTiling& tiling = args.tiling;
   const uint32_t rows = tiling.row_groups * kTaskRows;
   const int64_t origin = block / rows * args.mask.batch + block % rows * args.mask.line;
   const bool masked = args.mask.data != nullptr && block % rows < args.params.rows;
-  const auto visible = [&](int key) {
-    return !masked || key >= args.params.keys ||
-           gpu::LoadFloat(args.mask.data, args.mask.dtype, origin + key * args.mask.key) != 0;
+  const int lane = sm90::LaneIndex();
+  const int warp = threadIdx.x / 32;
+  const auto store = [&](int tile, bool visible, uint32_t bits) {
+    const uint32_t keys = __ballot_sync(~0U, visible);
+    if (lane >= 4) return keys;
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const bool seen = (keys >> (i / 2 * 8 + 2 * lane + i % 2) & 1) != 0;
+      bits |= seen ? MaskWord::Visible(i / 2 * 4 + i % 2) : MaskWord::kSomeHidden;
+    }
+    args.packed_mask[(int64_t{block / kTaskRows} * tiling.key_tiles + tile) * kTileMaskWords +
+                     lane * kTaskRows + block % kTaskRows] = bits;
+    return keys;
   };
   bool sees = false;
-  for (int key = threadIdx.x; key < args.params.keys; key += blockDim.x) sees |= visible(key);
-  const uint32_t row_bits = __syncthreads_or(sees) != 0 ? 0 : MaskWord::kRowHidden;
-  // A warp takes a tile, with one of an accumulator's groups of 8 keys in each quad.
-  const int lane = sm90::LaneIndex();
-  for (int tile = threadIdx.x / 32; tile < tiling.key_tiles; tile += kTaskWarps) {
-    uint32_t bits = row_bits;
-    for (int i = 0; i < 2 && 2 * lane < kTileKeys; ++i) {
-      bits |= visible(tile * kTileKeys + 2 * lane + i) ? MaskWord::Visible(lane / 4 * 4 + i)
-                                                       : MaskWord::kSomeHidden;
-    }
-    for (int other = 4; other < 32; other *= 2) bits |= __shfl_xor_sync(~0U, bits, other);
-    if (lane < 4) {
-      args.packed_mask[(int64_t{block / kTaskRows} * tiling.key_tiles + tile) * kTileMaskWords +
-                       lane * kTaskRows + block % kTaskRows] = bits;
+  int clear = tiling.key_tiles;
+  for (int tile = warp; tile < tiling.key_tiles; tile += kTaskWarps) {
+    const int key = tile * kTileKeys + lane;
+    const bool exists = key < args.params.keys;
+    const bool visible =
+        !masked || !exists ||
+        gpu::LoadFloat(args.mask.data, args.mask.dtype, origin + key * args.mask.key) != 0;
+    sees |= exists && visible;
+    if (store(tile, visible, 0) != ~0U) clear = min(clear, tile);
+  }
+  if (lane == 0) first_hidden[warp] = clear;
+  if (__syncthreads_or(sees) == 0) {
+    for (int tile = warp; tile < tiling.key_tiles; tile += kTaskWarps) {
+      store(tile, tile * kTileKeys + lane >= args.params.keys, MaskWord::kRowHidden);
     }
   }
+  if (threadIdx.x != 0) return;
+  for (const int other : first_hidden) clear = min(clear, other);
+  args.clear_tiles[block] = clear;
 }
 
 __global__ void __launch_bounds__(kConsumerThreads) PackBiasAndMask(const PackArgs args) {
@@ -163,6 +178,7 @@ Result<Core> Core::Make(const CoreParams& p, const DeviceInfo& device) {
   BufferLayout layout;
   layout.Add(planes * query_tiles * key_tiles * kTaskQueries * kTileKeys * sizeof(float));
   core.mask_at_ = layout.Add(p.batch * row_groups * key_tiles * kTileMaskWords * sizeof(uint32_t));
+  core.clear_tiles_at_ = layout.Add(p.batch * row_groups * kTaskRows * sizeof(int));
   core.failed_at_ = layout.Add(tasks * kTaskWarps);
   core.any_failed_at_ = layout.Add(sizeof(uint32_t));
   core.workspace_bytes_ = layout.bytes();
@@ -177,7 +193,8 @@ Status Core::Pack(Stream* stream, const Strided& bias, const Strided& mask, void
       PackBiasAndMask,
       {.blocks = bias_blocks + mask_blocks, .threads = kConsumerThreads, .pdl = true}, stream,
       {params_, tiling_, bias, mask, At<float4>(workspace, 0), At<uint32_t>(workspace, mask_at_),
-       At<uint32_t>(workspace, any_failed_at_), static_cast<uint32_t>(mask_blocks)});
+       At<int>(workspace, clear_tiles_at_), At<uint32_t>(workspace, any_failed_at_),
+       static_cast<uint32_t>(mask_blocks)});
 }
 
 Status Core::Attend(Stream* stream, const void* q, const void* k, const void* v, void* out,
@@ -199,6 +216,7 @@ Status Core::Attend(Stream* stream, const void* q, const void* k, const void* v,
                    .scale = p.scale * sm90::kLog2OfE,
                    .bias = At<float4>(workspace, 0),
                    .mask = At<uint32_t>(workspace, mask_at_),
+                   .clear_tiles = At<int4>(workspace, clear_tiles_at_),
                    .failed = At<uint64_t>(workspace, failed_at_),
                    .any_failed = At<uint32_t>(workspace, any_failed_at_)};
   KS_ASSIGN_OR_RETURN(args.q, map(q, p.queries, kTaskQueries));

@@ -53,6 +53,7 @@ class Core {
   int processors_ = 0;
   // The workspace starts with the bias.
   int64_t mask_at_ = 0;
+  int64_t clear_tiles_at_ = 0;
   int64_t failed_at_ = 0;
   int64_t any_failed_at_ = 0;
   int64_t workspace_bytes_ = 0;

@@ -34,6 +34,8 @@ struct CoreArgs {
   // [batch,head,query tile,key tile,8 keys,consumer thread], each as an accumulator holds them.
   const float4* bias;
   const uint32_t* mask;  // [batch,row group,key tile,lane of the quad,row] of MaskWord.
+  // [batch,row group]: how many tiles come before the first with a hidden key, for each row.
+  const int4* clear_tiles;
   // A byte for each warp of each task, set where UnshiftedSoftmax failed, and whether any is.
   uint64_t* failed;
   uint32_t* any_failed;
@@ -52,9 +54,11 @@ struct alignas(16) CoreTask {
     index /= args.tiling.row_groups;
     head = index % args.heads;
     batch = index / args.heads;
+    const int4 clear = __ldcg(args.clear_tiles + batch * args.tiling.row_groups + row_group);
+    clear_tiles = min(min(clear.x, clear.y), min(clear.z, clear.w));
   }
 
-  int query_tile, row_group, head, batch;
+  int query_tile, row_group, head, batch, clear_tiles;
 };
 
 template <typename Visit>
@@ -130,7 +134,7 @@ class CoreConsumer {
     bool failed = false;
     const int first_query = task.query_tile * kTaskQueries + warp_ / 4 * 64;
     if (sm90::WarpUniform(first_query) < args_.queries) {
-      Attend();
+      Attend(sm90::WarpUniform(task.clear_tiles));
       failed = Store(task);
     } else {
       for (int tile = 0; tile < args_.tiling.key_tiles; ++tile, at_.Advance()) {
@@ -150,6 +154,9 @@ class CoreConsumer {
  private:
   static constexpr int kScores = kTileKeys / 2;
   static constexpr int kValues = kHeadSize / 2;  // Four sums follow them in a row's accumulator.
+  static constexpr int kAhead = Softmax::kAhead;
+  static constexpr int kBuffers = 2 * kAhead;
+  static constexpr int kLastRow = kTaskRows - 1;
   using Stage = CoreStorage::Stage;
 
   // This lane's place in 16 swizzled heads, for moving their step-th 16 values as a fragment.
@@ -167,6 +174,12 @@ class CoreConsumer {
       for (int step = 0; step < 2; ++step) {
         sm90::LoadMatrices(queries_[row][step], sm90::SharedAddress(shared_.q[row]) +
                                                     warp_ * 16 * kHeadBytes + FragmentOffset(step));
+        if constexpr (Softmax::kQueryFactor != 1) {
+          const uint32_t factors = gpu::Pack2<T>(Softmax::kQueryFactor, Softmax::kQueryFactor);
+          for (uint32_t& two : queries_[row][step])
+            asm("mul.bf16x2 %0, %0, %1;" : "+r"(two) : "r"(factors));
+          sm90::KeepInRegisters(queries_[row][step]);
+        }
       }
     }
     __syncwarp();
@@ -175,52 +188,99 @@ class CoreConsumer {
     return task;
   }
 
-  __device__ void Attend() {
-    constexpr int kLastRow = kTaskRows - 1;
-    const int tiles = args_.tiling.key_tiles;
+  // The tiles before the first hidden key need no mask. With padding, that is nearly all of them.
+  __device__ void Attend(int clear_tiles) {
     Softmax softmax[kTaskRows];
+#pragma unroll
+    for (int i = 0; i < kTaskRows * (kValues + 4); ++i) out_[i % kTaskRows][i / kTaskRows] = 0;
+    int left = args_.tiling.key_tiles;
+    if (Softmax::kMayFail && clear_tiles > 0) {
+      AttendTiles<false>(softmax, clear_tiles);
+      left -= clear_tiles;
+    }
+    if (left > 0) AttendTiles<true>(softmax, left);
+  }
+
+  template <bool kMasked>
+  __device__ void AttendTiles(Softmax (&softmax)[kTaskRows], int tiles) {
+    // The first step has no P·V before it, and the last ones no Q·Kᵀ after them. They multiply
+    // zeros, or drop the result, which keeps the products out of branches.
+#pragma unroll
+    for (int i = 0; i < kScores / 2; ++i) probs_[kLastRow][i / 4][i % 4] = 0;
+#pragma unroll
+    for (auto& fragment : probs_[kLastRow]) sm90::KeepInRegisters(fragment);
+#pragma unroll
+    for (auto& out : out_) sm90::KeepInRegisters(out);
     shared_.key_ring.WaitFull(at_);
     LoadBias(at_.stage);
     sm90::MmaFence();
-    IssueQK(at_.stage, 0);
+#pragma unroll
+    for (int i = 0; i < 2 * kAhead; ++i) IssueQK(at_.stage, i / 2, i % 2);
+    sm90::MmaCommit();
     sm90::MmaWait<0>();
-    // The first step has no P·V before it, and the last no Q·Kᵀ after it. They multiply whatever is
-    // at hand and drop the result, which keeps the products out of branches.
     int previous = at_.stage;
+    int tile = 0;
 #pragma unroll 1
-    for (int tile = 0; tile < tiles; ++tile) {
-      const int stage = at_.stage;
-      uint32_t masks[kTaskRows];
-      sm90::LoadShared(masks, sm90::SharedAddress(shared_.masks[stage]) + thread_ % 4 * 16);
-      if (tile + 1 < tiles) at_.Advance();
-      shared_.key_ring.WaitFull(at_);
-#pragma unroll
-      for (int row = 0; row < kTaskRows; ++row) {
-        sm90::MmaFence();
-        IssueQK(row < kLastRow ? stage : at_.stage, (row + 1) % kTaskRows);
-        IssuePV(row > 0 ? stage : previous, (row + kLastRow) % kTaskRows, tile > (row > 0 ? 0 : 1));
-        sm90::KeepInRegisters(scores_[row % 2]);
-        float logits[kScores];
-#pragma unroll
-        for (int i = 0; i < kScores; ++i)
-          logits[i] = fmaf(scores_[row % 2][i], args_.scale, bias_[i]);
-        if (row == kLastRow) LoadBias(at_.stage);
-        softmax[row].template Step<T>(logits, {masks[row]}, probs_[row], out_[row]);
-#pragma unroll
-        for (auto& fragment : probs_[row]) sm90::KeepInRegisters(fragment);
-        // ptxas serialises all products if one whose sums the loop touches outlives an iteration.
-        sm90::MmaWait<Softmax::kRescales ? 0 : 1>();
-      }
-      if (tile > 0) Release(previous);
-      previous = stage;
-    }
+    do {
+      AttendTile<kMasked>(softmax, tile, tiles, previous);
+    } while (++tile < tiles);
     sm90::MmaFence();
-    IssuePV(previous, kLastRow, tiles > 1);
+#pragma unroll
+    for (int step = 0; step < 2; ++step) IssuePV(previous, kLastRow, step, tiles == 1);
+    sm90::MmaCommit();
     sm90::MmaWait<0>();
 #pragma unroll
     for (auto& out : out_) sm90::KeepInRegisters(out);
     Release(previous);
     at_.Advance();
+  }
+
+  template <bool kMasked>
+  __device__ void AttendTile(Softmax (&softmax)[kTaskRows], int tile, int tiles, int& previous) {
+    const int stage = at_.stage;
+    uint32_t masks[kTaskRows] = {};
+    if constexpr (kMasked) {
+      sm90::LoadShared(masks, sm90::SharedAddress(shared_.masks[stage]) + thread_ % 4 * 16);
+    }
+    if (tile + 1 < tiles) at_.Advance();
+    shared_.key_ring.WaitFull(at_);
+#pragma unroll
+    for (int row = 0; row < kTaskRows; ++row) {
+      const auto qk = [&](int step) {
+        IssueQK(row + kAhead < kTaskRows ? stage : at_.stage, (row + kAhead) % kTaskRows, step);
+      };
+      const auto pv = [&](int step) {
+        IssuePV(row > 0 ? stage : previous, (row + kLastRow) % kTaskRows, step,
+                row == 0 && tile == 1);
+      };
+      sm90::MmaFence();
+      qk(0);
+      // ptxas serialises all products if one whose sums the loop touches outlives an iteration.
+      if (kAhead == 1 || row == kLastRow) {
+        qk(1);
+        sm90::MmaCommit();
+        pv(0);
+      } else {
+        pv(0);
+        qk(1);
+      }
+      pv(1);
+      sm90::MmaCommit();
+      auto& scores = scores_[row % kBuffers];
+      sm90::KeepInRegisters(scores);
+      float logits[kScores];
+#pragma unroll
+      for (int i = 0; i < kScores; ++i) {
+        logits[i] = fmaf(scores[i], Softmax::Scale(i, args_.scale), bias_[i]);
+      }
+      if (row == kLastRow) LoadBias(at_.stage);
+      softmax[row].template Step<T, kMasked>(logits, {masks[row]}, probs_[row], out_[row]);
+#pragma unroll
+      for (auto& fragment : probs_[row]) sm90::KeepInRegisters(fragment);
+      sm90::MmaWait<Softmax::kRescales ? 0 : 1>();
+    }
+    if (tile > 0) Release(previous);
+    previous = stage;
   }
 
   __device__ void LoadBias(int stage) {
@@ -229,33 +289,29 @@ class CoreConsumer {
       uint32_t words[4];
       sm90::LoadShared(words, sm90::SharedAddress(&shared_.stages[stage].bias[group][thread_]));
 #pragma unroll
-      for (int i = 0; i < 4; ++i) bias_[4 * group + i] = __uint_as_float(words[i]);
+      for (int i = 0; i < 4; ++i)
+        bias_[4 * group + i] = Softmax::Bias(4 * group + i, __uint_as_float(words[i]));
     }
   }
 
-  __device__ void IssueQK(int stage, int row) {
+  // Each product takes two steps of 16.
+  __device__ void IssueQK(int stage, int row, int step) {
     const sm90::Operand<sm90::Major::kK, kHeadBytes> keys(sm90::SharedAddress(shared_.stages));
-#pragma unroll
-    for (int step = 0; step < 2; ++step) {
-      sm90::Mma<T>(
-          scores_[row % 2], queries_[row][step],
-          keys.Offset(row * kTileKeys * kHeadBytes).KStep(step).Offset(stage * sizeof(Stage)),
-          step > 0);
-    }
-    sm90::MmaCommit();
+    sm90::Mma<T>(
+        scores_[row % kBuffers], queries_[row][step],
+        keys.Offset(row * kTileKeys * kHeadBytes).KStep(step).Offset(stage * sizeof(Stage)),
+        step > 0);
   }
 
-  __device__ void IssuePV(int stage, int row, bool accumulate) {
+  // `after_zeros` marks the product that follows the one with zeros. An infinite value makes that
+  // one NaN, so a softmax that cannot fail starts afresh.
+  __device__ void IssuePV(int stage, int row, int step, bool after_zeros) {
     const sm90::Operand<sm90::Major::kMN, kHeadBytes> values(
         sm90::SharedAddress(shared_.stages[0].v), offsetof(CoreStorage, ones) - offsetof(Stage, v));
-#pragma unroll
-    for (int step = 0; step < kTileKeys / 16; ++step) {
-      sm90::Mma<T>(out_[row], probs_[row][step],
-                   values.TowardNextTile(row * kTileKeys + step * 16, kHeadBytes)
-                       .TowardNextTile(stage, sizeof(Stage)),
-                   accumulate || step > 0);
-    }
-    sm90::MmaCommit();
+    sm90::Mma<T>(out_[row], probs_[row][step],
+                 values.TowardNextTile(row * kTileKeys + step * 16, kHeadBytes)
+                     .TowardNextTile(stage, sizeof(Stage)),
+                 Softmax::kMayFail || !after_zeros || step > 0);
   }
 
   __device__ void Release(int stage) {
@@ -310,7 +366,7 @@ class CoreConsumer {
   sm90::RingCursor<1> query_at_;
   uint32_t queries_[kTaskRows][2][4];
   float bias_[kScores];
-  float scores_[2][kScores] = {};
+  float scores_[kBuffers][kScores] = {};
   uint32_t probs_[kTaskRows][kTileKeys / 16][4] = {};
   float out_[kTaskRows][kValues + 4] = {};
 };

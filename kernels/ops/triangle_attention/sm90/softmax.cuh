@@ -33,13 +33,29 @@ struct MaskWord {
 
 // Subtracts no maximum. bf16 has the range of f32, so this is as accurate as the usual way while a
 // row's sum stays well inside that range; Trusts says whether it did.
+//
+// The special-function unit is the bottleneck, so some pairs of scores go around it. Their FMA
+// gives the subnormal (logit + 127) * 2^-142, whose bits as a bf16 are 2^logit with a straight line
+// between the powers of 2. A quadratic bends that line, which leaves an error of about one step of
+// bf16.
 struct UnshiftedSoftmax {
   static constexpr bool kMayFail = true;
   static constexpr bool kRescales = false;
+  static constexpr int kAhead = 2;
+  // Keeps the factor of that FMA from being a subnormal of few bits.
+  static constexpr float kQueryFactor = 0x1p-20F;
 
   __device__ static bool Trusts(float sum) { return sum > 0x1p-60F && sum < 0x1p100F; }
 
-  template <typename T, int kCount, int kOutputs>
+  // Element i of the scores is to become score * Scale(i, scale) + Bias(i, bias).
+  __device__ static float Scale(int i, float scale) {
+    return scale * (IsBent(i / 2) ? kUnit / kQueryFactor : 1 / kQueryFactor);
+  }
+  __device__ static float Bias(int i, float bias) {
+    return IsBent(i / 2) ? fmaf(bias, kUnit, 127 * kUnit) : bias;
+  }
+
+  template <typename T, bool kMasked, int kCount, int kOutputs>
   __device__ void Step(float (&logits)[kCount], MaskWord mask, uint32_t (&probs)[kCount / 8][4],
                        float (& /*out*/)[kOutputs]) {
     static_assert(std::is_same_v<T, gpu::BFloat16>);
@@ -47,13 +63,44 @@ struct UnshiftedSoftmax {
     const uint32_t hidden = (mask.bits & MaskWord::kRowHidden) != 0 ? kOnes : 0;
 #pragma unroll
     for (int i = 0; i < kCount / 2; ++i) {
-      // Truncating does as well as rounding, since the row's sum falls by as much on average.
-      const uint32_t pair = __byte_perm(__float_as_uint(sm90::FastExp2(logits[2 * i])),
-                                        __float_as_uint(sm90::FastExp2(logits[2 * i + 1])), 0x7632);
+      const uint32_t pair = IsBent(i) ? Bend(logits[2 * i], logits[2 * i + 1])
+                                      : Exp2(logits[2 * i], logits[2 * i + 1]);
       // The mask fits between the exponentials, where a branch would keep steps from overlapping.
-      const uint32_t visible = mask.Halves(i / 2);
+      const uint32_t visible = kMasked ? mask.Halves(i / 2) : ~0U;
       probs[i / 4][i % 4] = (pair & visible) | (hidden & ~visible);
     }
+  }
+
+ private:
+  static constexpr int kCheap = 3;
+  static constexpr float kUnit = 0x1p-142F;
+
+  __device__ static constexpr bool IsBent(int pair) {
+    return (pair + 1) * kCheap / 8 != pair * kCheap / 8;
+  }
+
+  // Truncating does as well as rounding, since the row's sum falls by as much on average.
+  __device__ static uint32_t Exp2(float low, float high) {
+    return __byte_perm(__float_as_uint(sm90::FastExp2(low)), __float_as_uint(sm90::FastExp2(high)),
+                       0x7632);
+  }
+
+  __device__ static uint32_t Bend(float low, float high) {
+    constexpr uint32_t kFractions = 0x007f007f;
+    // In f16. As subnormals, the fractions f become f * (a + b * f), rounded to an integer. On
+    // average the results are as much too low as the truncated ones.
+    constexpr uint32_t kA = 0x393f393f;
+    constexpr uint32_t kB = 0x79527952;
+    // Saturating makes a logit below -127 a zero, and one above 128, or a NaN, a NaN.
+    uint32_t line = 0;
+    asm("cvt.pack.sat.s16.s32 %0, %1, %2;"
+        : "=r"(line)
+        : "r"(__float_as_uint(high)), "r"(__float_as_uint(low)));
+    uint32_t bent = 0;
+    asm("{ .reg .b32 slope; fma.rn.f16x2 slope, %1, %2, %3; mul.rn.f16x2 %0, slope, %1; }"
+        : "=r"(bent)
+        : "r"(line & kFractions), "r"(kB), "r"(kA));
+    return (line & ~kFractions) | bent;
   }
 };
 
@@ -62,8 +109,13 @@ class ShiftedSoftmax {
  public:
   static constexpr bool kMayFail = false;
   static constexpr bool kRescales = true;
+  static constexpr int kAhead = 1;
+  static constexpr float kQueryFactor = 1;
 
-  template <typename T, int kCount, int kOutputs>
+  __device__ static float Scale(int /*i*/, float scale) { return scale; }
+  __device__ static float Bias(int /*i*/, float bias) { return bias; }
+
+  template <typename T, bool kMasked, int kCount, int kOutputs>
   __device__ void Step(float (&logits)[kCount], MaskWord mask, uint32_t (&probs)[kCount / 8][4],
                        float (&out)[kOutputs]) {
     // The shift follows the maximum only when that has grown by this much, which f16 can hold.
