@@ -83,6 +83,17 @@ def single(t: Tensors) -> torch.Tensor:
     return _attention(t, t["x"][None], t["mask"][None], _norm(t, "pair_norm", t["z"]))[0]
 
 
+def block(t: Tensors) -> torch.Tensor:
+    x = t["x"]
+    for prefix, layer in (
+        ("starting.", starting),
+        ("ending.", ending),
+        ("transition.", transition),
+    ):
+        x = layer({name.removeprefix(prefix): value for name, value in t.items()} | {"x": x})
+    return x
+
+
 def _case(
     name: str, op: str, inputs: Tensors, attrs: Attrs, layer: Callable[[Tensors], torch.Tensor]
 ) -> Case:
@@ -131,3 +142,10 @@ def cases() -> Iterator[Case]:
         for node, layer in (("starting", starting), ("ending", ending)):
             attrs: Attrs = {**add, "node": node}
             yield _case(f"{node} node {size}", "triangle_attention", inputs, attrs, layer)
+        parts = {
+            node: _heads(c) | _weights(bias_proj=(c // 32, c)) for node in ("starting", "ending")
+        }
+        parts["transition"] = _feed_forward(c)
+        inputs = {"x": z, "mask": inputs["mask"]}
+        inputs |= {f"{part}.{name}": w for part in parts for name, w in parts[part].items()}
+        yield _case(f"attention block {size}", "triangle_attention_block", inputs, {}, block)

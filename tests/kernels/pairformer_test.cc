@@ -10,8 +10,9 @@ using enum DType;
 // The selftest cannot ask for this, since attention's own workspace grows with the CPU's threads.
 TEST(Pairformer, WithNoWorkspaceToSpareRowsGoOneAtATime) {
   const auto cpu = MakeCpuDevice();
-  for (const std::string op : {"triangle_attention", "triangle_attention_core", "transition",
-                               "attention_pair_bias", "pair_bias"}) {
+  for (const std::string op :
+       {"triangle_attention", "triangle_attention_core", "transition", "attention_pair_bias",
+        "pair_bias", "gated_attention", "triangle_attention_block"}) {
     for (const Case& test : (*FindSuite(op))->cases()) {
       if (test.tier != Tier::kSmall || !test.error.empty()) continue;
       const HostTensors inputs = MakeInputs(test);

@@ -30,8 +30,9 @@ from support import ROOT, Server
 
 accelerate, watch = kernelserve.torch.accelerate, kernelserve.torch.watch
 assert_close = partial(torch.testing.assert_close, rtol=2e-4, atol=2e-4)
-PAIR_OPS = ["trimul"] * 2 + ["triangle_attention"] * 2 + ["transition"]
-BLOCK_OPS = [*PAIR_OPS, "attention_pair_bias", "transition"]
+LONE_OPS = ["trimul"] * 2 + ["triangle_attention"] * 2 + ["transition"]
+PAIR_OPS = ["trimul", "trimul", "triangle_attention_block"]
+BLOCK_OPS = [*PAIR_OPS, "gated_attention", "transition"]
 
 pytestmark = pytest.mark.filterwarnings("error:.*runs its own")
 
@@ -60,6 +61,20 @@ def check(module, *args, **kwargs):
 def test_a_stack_is_one_call(calls, build, device):
     check(build().to(device), *inputs(device=device))
     assert calls == [BLOCK_OPS * 2]
+
+
+@pytest.mark.parametrize("either", ["in-process"], indirect=True)
+@pytest.mark.parametrize("build", [boltz2, openfold3])
+def test_a_local_client_runs_the_same_steps(either, build, device, monkeypatch):
+    ops, run = [], either.run
+
+    def spy(op, *args, **kwargs):
+        ops.append(op)
+        return run(op, *args, **kwargs)
+
+    monkeypatch.setattr(either, "run", spy)
+    check(build().to(device), *inputs(device=device))
+    assert ops == BLOCK_OPS * 2
 
 
 def test_boltzs_other_forms(calls):
@@ -104,14 +119,14 @@ def test_lone_sublayers_of_an_openfold3_template_block(calls, inplace_safe):
     block = module(**sizes, **options, tri_mul_first=True, fuse_projection_weights=False)
     _, z, _, pair_mask = inputs()
     check(randomised(block), z[:, None], pair_mask[:, None], inplace_safe=inplace_safe)
-    assert calls == [[op] for op in PAIR_OPS]
+    assert calls == [[op] for op in LONE_OPS]
 
 
 def test_lone_sublayers_of_boltzs_msa_layer(calls):
     layer = library("boltz.model.modules.trunk").MSALayer(8, Z, 0.1, 0.1, 8, 2)
     _, z, mask, pair_mask = inputs()
     check(randomised(layer), z, torch.randn(2, 3, 7, 8), pair_mask, mask[:, None].repeat(1, 3, 1))
-    assert calls == [[op] for op in PAIR_OPS]
+    assert calls == [[op] for op in LONE_OPS]
 
 
 @pytest.mark.parametrize("build", [boltz2, protenix, openfold3])
@@ -126,7 +141,7 @@ def test_a_stack_with_a_hook_runs_in_parts(calls, build):
     with pytest.warns(UserWarning, match="tri_att_end has a hook"):
         assert_close(call(model, *given, **options), call(build(), *given))
     assert len(seen) == 1
-    assert calls[1:] == [*([op] for op in PAIR_OPS), BLOCK_OPS]
+    assert calls[1:] == [*([op] for op in LONE_OPS), BLOCK_OPS]
 
 
 def test_an_adapter_is_not_ignored(calls):
@@ -247,7 +262,7 @@ def test_autocast_gives_the_librarys_dtypes(ks, sent, build, options, precisions
     assert [y.dtype for y in actual] == [y.dtype for y in expected]
     assert max(map(error, actual, call(build(), s, z, mask, pair_mask))) < 0.03
     steps = sent["CreateProgram"][0].steps
-    assert [steps[index].attrs["precision"].string_value for index in (4, 6)] == precisions
+    assert [steps[index].attrs["precision"].string_value for index in (2, 4)] == precisions
 
 
 def error(actual, expected):
@@ -284,7 +299,8 @@ def test_a_whole_trunk_drifts_no_more_than_boltzs_autocast(calls, device, monkey
         accelerate(model)
         ours = list(map(error, trunk(), exact))
     print(f"errors of s and z on {device}: Boltz's autocast {theirs}, ours {ours}")
-    assert calls == [BLOCK_OPS * 64] * 4
+    # The single track is in f32, so its bias cannot come from the pair track's products.
+    assert calls == [[*PAIR_OPS, "attention_pair_bias", "transition"] * 64] * 4
     assert max(theirs) < 0.2
     assert all(mine <= 1.5 * bound for mine, bound in zip(ours, theirs, strict=True))
 
@@ -354,5 +370,5 @@ def test_the_benchmark_runs(monkeypatch, capsys):
     with torch.no_grad():
         runpy.run_path(ROOT / "bench/pairformer.py", run_name="__main__")
     printed = capsys.readouterr().out
-    assert "attention_pair_bias." in printed
+    assert "triangle_attention_block." in printed
     assert printed.splitlines()[-1].startswith("boltz ")

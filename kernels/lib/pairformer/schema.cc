@@ -45,9 +45,10 @@ Status ExpectHeads(const Problem& problem, int q_weight, int64_t heads) {
   const int64_t width = problem.input(q_weight).dim(0);
   const int64_t channels = problem.input(0).dim(-1);
   if (heads == 0 || width == 0 || width % heads != 0 || width / heads > kMaxHeadSize) {
-    return BadInput(problem, q_weight,
-                    StrCat("[H*D,C] with H = ", heads, ", the rows of 'bias_proj.weight', and D ",
-                           "from 1 to ", kMaxHeadSize));
+    return BadInput(
+        problem, q_weight,
+        StrCat("[H*D,C] with H = ", heads, ", the heads of ",
+               Quote(problem.op->inputs[kBiasWeight].name), ", and D from 1 to ", kMaxHeadSize));
   }
   for (int input = q_weight; input < q_weight + 4; ++input) {
     KS_RETURN_IF_ERROR(ExpectShape(problem, input, {width, channels}, "[H*D,C]"));

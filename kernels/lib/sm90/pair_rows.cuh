@@ -25,10 +25,11 @@ template <int kChannels>
 struct NormTable {
   float4 by_pair[kChannels / 2];  // Two weights, then their biases.
 
-  // For all threads of a block, before a barrier.
-  __device__ void Fill(TensorRef weight, TensorRef bias, int vector) {
-    const int first = threadIdx.x * gpu::kPack;
-    if (first >= kChannels) return;
+  // For all threads of a block, before a barrier. One warp does it, so several tables can load at
+  // once.
+  __device__ void Fill(TensorRef weight, TensorRef bias, int vector, int warp = 0) {
+    const int first = (static_cast<int>(threadIdx.x) - 32 * warp) * gpu::kPack;
+    if (first < 0 || first >= kChannels) return;
     const gpu::PackBits weight_bits = gpu::FetchWholePack(weight.data, weight.dtype, first);
     gpu::PackBits bias_bits = {};
     if (bias.data != nullptr) bias_bits = gpu::FetchWholePack(bias.data, bias.dtype, first);
@@ -47,22 +48,35 @@ struct NormTable {
 template <typename T, int kChannels>
 struct PairRows {
   static constexpr int kVector = 16 / sizeof(T);
+  static constexpr int kVectors = kChannels / 4 / kVector;  // A thread's, in one row.
   static constexpr int kSteps = kChannels / 16;
 
   float values[kChannels / 2];
 
-  __device__ void Load(const T* const (&rows)[2]) {
+  // Rows on their way from memory. A kernel with registers to spare fetches them a tile ahead.
+  struct Bits {
     uint4 loaded[2][kVectors];
+  };
+
+  __device__ void Load(const T* const (&rows)[2]) { Decode(Fetch(rows)); }
+
+  __device__ static Bits Fetch(const T* const (&rows)[2]) {
+    Bits bits;
 #pragma unroll
     for (int v = 0; v < kVectors; ++v) {
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        loaded[half][v] = __ldcg(reinterpret_cast<const uint4*>(rows[half]) + 4 * v + QuadLane());
+        bits.loaded[half][v] =
+            __ldcg(reinterpret_cast<const uint4*>(rows[half]) + 4 * v + QuadLane());
       }
     }
+    return bits;
+  }
+
+  __device__ void Decode(const Bits& fetched) {
 #pragma unroll
     for (int i = 0; i < kChannels / 4; ++i) {
-      const uint4& bits = loaded[i % 2][i / kVector];
+      const uint4& bits = fetched.loaded[i % 2][i / kVector];
       const uint32_t words[4] = {bits.x, bits.y, bits.z, bits.w};
       const int pair = i % kVector / 2;
       if constexpr (sizeof(T) == 4) {
@@ -105,7 +119,7 @@ struct PairRows {
       const float mean = Mean(half, [](float sum, float x) { return sum + x; });
       const float variance =
           Mean(half, [&](float sum, float x) { return fmaf(x - mean, x - mean, sum); });
-      by.scale[half] = __frsqrt_rn(variance + eps);
+      by.scale[half] = rsqrtf(variance + eps);
       by.shift[half] = -mean * by.scale[half];
     }
     return by;
@@ -129,8 +143,6 @@ struct PairRows {
   }
 
  private:
-  static constexpr int kVectors = kChannels / 4 / kVector;  // A thread's, in one row.
-
   __device__ static int QuadLane() { return threadIdx.x % 4; }
 
   template <typename Add>

@@ -14,7 +14,7 @@ Doubles Reference(const ReferenceRequest& request) {
       request, {.keys = n,
                 .key = [n](int64_t query, int64_t k) { return query / n * n + k; },
                 .bias = [n](int64_t query, int64_t k) { return query * n + k; },
-                .z = kZ,
+                .z = request.problem.op->InputIndex("z"),
                 .pair_norm = kPairNormWeight,
                 .q_bias = kQBias,
                 .unmask_empty = request.problem.GetString("fully_masked") == "unmasked"});
@@ -60,6 +60,9 @@ Case& Add(std::vector<Case>& cases, std::string_view name, const Recipe& r) {
   pairformer::AddHeads(test, r.x.dtype, width, r.x.dim(-1));
   pairformer::AddLinear(test, "bias_proj", kF32, r.heads, r.pair_channels);
   test.inputs.push_back({"q_proj.bias", {kF32, {width}}});
+  if (r.x.dtype != kF16 && r.head_size % 8 == 0 && !r.attrs.contains("precision")) {
+    test.must_run = {"attention_pair_bias.sm90"};
+  }
   if (r.mask) {
     // The second entry of a batch is all padding.
     pairformer::AddMask(test, {*r.mask, pairformer::Leading(r.x)},
@@ -92,6 +95,40 @@ std::vector<Case> Cases() {
   for (const Attrs& attrs : {residual, boltz}) {
     Add(cases, "model", {{kF32, {1, 384, 384}}, kBF16, 128, 16, 24, attrs, kF32, Tier::kMedium});
     Add(cases, "model", {{kBF16, {3, 131, 384}}, kF32, 256, 16, 24, attrs, kBool, Tier::kMedium});
+  }
+  return cases;
+}
+
+// Replaces z, and what projects it, by a bias.
+Case& AddGated(std::vector<Case>& cases, std::string_view name, const Recipe& r) {
+  Case& test = Add(cases, name, r);
+  for (const char* input : {"z", "pair_norm.weight", "pair_norm.bias", "bias_proj.weight"}) {
+    pairformer::Remove(test, input);
+  }
+  TensorSpec bias = {r.z, pairformer::Leading(r.x, 2)};
+  bias.shape.insert(bias.shape.end(), {r.heads, r.x.dim(-2), r.x.dim(-2)});
+  test.inputs.push_back({"bias", bias});
+  if (r.z != kBF16) test.must_run.clear();
+  if (!test.must_run.empty()) test.must_run = {"gated_attention.sm90"};
+  return test;
+}
+
+std::vector<Case> GatedCases() {
+  std::vector<Case> cases;
+  const Attrs residual = {{"residual", true}};
+  const Attrs unmasked = {{"fully_masked", "unmasked"}};
+  AddGated(cases, "plain", {{kF16, {9, 24}}, kF32, 1, 2, 24});
+  AddGated(cases, "padded", {{kF32, {3, 8, 16}}, kBF16, 1, 3, 8, residual, kBool});
+  AddGated(cases, "padded", {{kBF16, {2, 5, 16}}, kBF16, 1, 1, 32, unmasked, kF32});
+  AddGated(cases, "odd", {{kF32, {3, 7, 13}}, kF32, 1, 3, 5, {{"precision", "exact"}}, kI32});
+  InputOf(AddGated(cases, "infinite_bias", {{kBF16, {70, 8}}, kBF16, 1, 1, 16}), "bias").fill =
+      [](int64_t i) { return i % 70 < 66 ? -kInf : static_cast<double>(i % 3); };
+  Case& oblong = AddGated(cases, "bad_bias", {{kBF16, {2, 16}}, kBF16, 1, 2, 8});
+  InputOf(oblong, "bias").spec.shape = {2, 2, 3};
+  oblong.error = "expected shape [B,H,N,N] or [H,N,N]";
+  for (const int64_t n : {333, 520}) {
+    AddGated(cases, "model",
+             {{kF32, {2, n, 384}}, kBF16, 1, 16, 24, residual, kF32, Tier::kMedium});
   }
   return cases;
 }
@@ -139,6 +176,8 @@ std::vector<Case> BiasCases() {
 
 const bool kRegistered =
     RegisterSuite({.op = "attention_pair_bias", .cases = Cases, .reference = Reference});
+const bool kGatedRegistered =
+    RegisterSuite({.op = "gated_attention", .cases = GatedCases, .reference = Reference});
 const bool kBiasRegistered =
     RegisterSuite({.op = "pair_bias", .cases = BiasCases, .reference = BiasReference});
 

@@ -56,18 +56,20 @@ Result<Plan> PlanBiasSlices(pairformer::StepRunner run, const Problem& problem,
 
 }  // namespace
 
+pairformer::GatedAttention LayerOf(const Problem& problem) {
+  const TensorSpec& x = problem.input(kX);
+  return {.batch = x.rank() == 3 ? x.dim(0) : 1,
+          .rows = 1,
+          .tokens = x.dim(-2),
+          .unmask_empty = problem.GetString("fully_masked") == "unmasked",
+          .z = problem.op->InputIndex("z"),
+          .pair_norm_weight = kPairNormWeight,
+          .q_bias = problem.has_input(kQBias) ? kQBias : -1};
+}
+
 Result<Plan> Compose(pairformer::StepRunner run, const Problem& problem, const DeviceInfo& device,
                      const PlanOptions& options) {
-  const TensorSpec& x = problem.input(kX);
-  const pairformer::GatedAttention layer = {
-      .batch = x.rank() == 3 ? x.dim(0) : 1,
-      .rows = 1,
-      .tokens = x.dim(-2),
-      .unmask_empty = problem.GetString("fully_masked") == "unmasked",
-      .z = kZ,
-      .pair_norm_weight = kPairNormWeight,
-      .q_bias = problem.has_input(kQBias) ? kQBias : -1};
-  return PlanGatedAttention(layer, run, problem, device, options);
+  return PlanGatedAttention(LayerOf(problem), run, problem, device, options);
 }
 
 Result<Plan> ComposeBias(pairformer::StepRunner run, const Problem& problem,

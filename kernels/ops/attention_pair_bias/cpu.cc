@@ -5,6 +5,8 @@ namespace {
 
 const bool kRegistered = pairformer::RegisterOnCpu(
     "attention_pair_bias", "pair_bias, gemm and triangle_attention_core.", Compose);
+const bool kGatedRegistered =
+    pairformer::RegisterOnCpu("gated_attention", "gemm and triangle_attention_core.", Compose);
 const bool kBiasRegistered =
     pairformer::RegisterOnCpu("pair_bias", "A norm and gemm, in slices.", ComposeBias);
 

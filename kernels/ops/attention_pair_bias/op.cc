@@ -20,28 +20,47 @@ Result<double> CheckBias(const Problem& problem, int z, int norm_weight, int pro
   return 2 * static_cast<double>(pairs.elements()) * static_cast<double>(heads);
 }
 
-Result<Inferred> Infer(const Problem& problem) {
-  KS_ASSIGN_OR_RETURN(const double bias_flops,
-                      CheckBias(problem, kZ, kPairNormWeight, kBiasWeight));
+// `pairs` is the input that has an entry for each two of the `tokens`.
+Result<Inferred> InferAttention(const Problem& problem, int pairs, const Shape& tokens,
+                                int64_t heads) {
   const TensorSpec& x = problem.input(kX);
-  const TensorSpec& z = problem.input(kZ);
-  const Shape tokens = pairformer::Leading(z, 2);
-  if (x.rank() != z.rank() - 1 || pairformer::Leading(x) != tokens || x.dim(-1) == 0) {
-    return BadInput(problem, kX, StrCat("[B,N,C] or [N,C] with C of 1 or more, as 'z' is ", z));
+  if (x.rank() == 0 || pairformer::Leading(x) != tokens || x.dim(-1) == 0) {
+    return BadInput(problem, kX,
+                    StrCat("[B,N,C] or [N,C] with C of 1 or more, as ",
+                           Quote(problem.op->inputs[pairs].name), " is ", problem.input(pairs)));
   }
   KS_RETURN_IF_ERROR(ExpectShape(problem, kMask, tokens, x.rank() == 3 ? "[B,N]" : "[N]"));
   if (problem.has_input(kNormBias) && !problem.has_input(kNormWeight)) {
     return InvalidArgument("input 'norm.bias' needs input 'norm.weight'");
   }
   KS_RETURN_IF_ERROR(pairformer::ExpectNorm(problem, kNormWeight, kX));
-  KS_RETURN_IF_ERROR(pairformer::ExpectHeads(problem, kQWeight, problem.input(kBiasWeight).dim(0)));
+  KS_RETURN_IF_ERROR(pairformer::ExpectHeads(problem, kQWeight, heads));
   const int64_t width = problem.input(kQWeight).dim(0);
   KS_RETURN_IF_ERROR(ExpectShape(problem, kQBias, {width}, "[H*D]"));
   const double keys_per_channel = static_cast<double>(x.dim(-2)) / static_cast<double>(x.dim(-1));
   return Inferred{.outputs = {x},
-                  .flops = bias_flops + static_cast<double>(x.elements()) *
-                                            static_cast<double>(width) *
-                                            (10 + 4 * keys_per_channel)};
+                  .flops = static_cast<double>(x.elements()) * static_cast<double>(width) *
+                           (10 + 4 * keys_per_channel)};
+}
+
+Result<Inferred> Infer(const Problem& problem) {
+  KS_ASSIGN_OR_RETURN(const double bias_flops,
+                      CheckBias(problem, kZ, kPairNormWeight, kBiasWeight));
+  KS_ASSIGN_OR_RETURN(Inferred inferred,
+                      InferAttention(problem, kZ, pairformer::Leading(problem.input(kZ), 2),
+                                     problem.input(kBiasWeight).dim(0)));
+  inferred.flops += bias_flops;
+  return inferred;
+}
+
+Result<Inferred> InferGated(const Problem& problem) {
+  const TensorSpec& bias = problem.input(kBiasWeight);
+  if (bias.rank() < 3 || bias.rank() > 4 || bias.dim(-2) != bias.dim(-1)) {
+    return BadInput(problem, kBiasWeight, "shape [B,H,N,N] or [H,N,N]");
+  }
+  Shape tokens = pairformer::Leading(bias, 3);
+  tokens.push_back(bias.dim(-1));
+  return InferAttention(problem, kBiasWeight, tokens, bias.dim(-3));
 }
 
 Result<Inferred> InferBias(const Problem& problem) {
@@ -54,10 +73,11 @@ Result<Inferred> InferBias(const Problem& problem) {
   return Inferred{.outputs = {out}, .flops = flops};
 }
 
-const bool kRegistered = backward::RegisterSublayer({
+const OpDef kWhole = {
     .name = "attention_pair_bias",
-    .doc = "AlphaFold 3's gated attention on the single representation, with a bias that is "
-           "projected from the pair representation.",
+    .doc =
+        "AlphaFold 3's gated attention on the single representation, with a bias that is "
+        "projected from the pair representation.",
     .inputs = {{"x", FloatDTypes(), "The single representation, [B,N,C] or [N,C]."},
                {"mask", MaskDTypes(), "[B,N] or [N]. A token with 0 is hidden as a key.", true},
                {"norm.weight", FloatDTypes(), "[C]. Without it, x is not normalised.", true},
@@ -84,7 +104,19 @@ const bool kRegistered = backward::RegisterSublayer({
          pairformer::ResidualAttr()}),
     .infer = Infer,
     .rows = RowsBeforeLastAxes(2, {"x", "mask", "z"}),
-});
+};
+
+OpDef WithGivenBias(OpDef op) {
+  op.name = "gated_attention";
+  op.doc = "attention_pair_bias with a bias that has been projected already.";
+  op.inputs.resize(kZ);
+  op.inputs[kBiasWeight] = {"bias", FloatDTypes(), "[B,H,N,N] or [H,N,N], in a dtype of its own."};
+  op.infer = InferGated;
+  op.rows = RowsBeforeLastAxes(2, {"x", "mask", "bias"});
+  return op;
+}
+
+const bool kRegistered = backward::RegisterSublayer(kWhole) && RegisterOp(WithGivenBias(kWhole));
 
 const bool kBiasRegistered = RegisterOp({
     .name = "pair_bias",

@@ -8,6 +8,7 @@
 
 namespace kernelserve::attention_pair_bias {
 
+// gated_attention ends with kQBias, and has the bias itself in the place of its weight.
 using enum pairformer::AttentionInput;
 enum Input : uint8_t { kQBias = kAttentionInputs, kZ, kPairNormWeight, kPairNormBias };
 

@@ -15,16 +15,20 @@ Result<Plan> PlanSlices(pairformer::StepRunner run, const Problem& problem, Comp
   const Params p = ParamsOf(problem);
   KS_ASSIGN_OR_RETURN(const Buffer normal, composer.Add({p.product, {slices.size, p.channels}}));
   KS_ASSIGN_OR_RETURN(const Buffer inner, composer.Add({p.product, {slices.size, p.inner}}));
-  KS_ASSIGN_OR_RETURN(const Buffer update, composer.Add({DType::kF32, {slices.size, p.channels}}));
+  // Whether the last gemm can write the result itself.
+  const bool direct = slices.count() == 1 && !problem.has_input(kMask);
+  KS_ASSIGN_OR_RETURN(const Buffer update,
+                      composer.Add({DType::kF32, {direct ? 0 : slices.size, p.channels}}));
   KS_ASSIGN_OR_RETURN(
       const InnerCall widen,
       composer.Call("fused_linear",
                     {{"x", normal.spec}, {"weight", {p.product, {2 * p.inner, p.channels}}}},
                     {{"gate", "silu"}}));
+  NamedSpecs inputs = {{"a", inner.spec}, {"b", {p.product, {p.channels, p.inner}}}};
+  if (direct && p.residual) inputs["c"] = {p.dtype, normal.spec.shape};
   KS_ASSIGN_OR_RETURN(
       const InnerCall narrow,
-      composer.Call("gemm", {{"a", inner.spec}, {"b", {p.product, {p.channels, p.inner}}}},
-                    pairformer::LinearAttrs(DType::kF32)));
+      composer.Call("gemm", inputs, pairformer::LinearAttrs(direct ? p.dtype : DType::kF32)));
   PackedWeights weights(problem, p.product);
   const int64_t gate_up = weights.Stack({kGateWeight, kUpWeight}, p.inner * p.channels);
   const int64_t down = weights.Stack({kDownWeight}, p.inner * p.channels);
@@ -44,8 +48,11 @@ Result<Plan> PlanSlices(pairformer::StepRunner run, const Problem& problem, Comp
       KS_RETURN_IF_ERROR(widen.Launch(args,
                                       {normal.in(args).data, PackedWeights::At(args, gate_up)},
                                       inner.in(args).data, inner_at));
-      KS_RETURN_IF_ERROR(narrow.Launch(args, {inner.in(args).data, PackedWeights::At(args, down)},
-                                       update.in(args).data, inner_at));
+      KS_RETURN_IF_ERROR(narrow.Launch(args,
+                                       {inner.in(args).data, PackedWeights::At(args, down),
+                                        direct && p.residual ? args.inputs[kX] : nullptr},
+                                       direct ? args.outputs[0] : update.in(args).data, inner_at));
+      if (direct) break;
       KS_RETURN_IF_ERROR(run(
           args, pairformer::Combine{.lines = lines,
                                     .out = Dense(operands.output(args, 0), lines, x.first),

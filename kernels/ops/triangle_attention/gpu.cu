@@ -1,3 +1,4 @@
+#include "kernels/ops/triangle_attention/block.h"
 #include "kernels/ops/triangle_attention/composition.h"
 
 namespace kernelserve::triangle_attention {
@@ -7,6 +8,8 @@ const bool kRegistered = pairformer::RegisterOnGpu(
     "triangle_attention", "pair_bias, gemm and triangle_attention_core, in slices.", Compose);
 const bool kCoreRegistered = pairformer::RegisterOnGpu(
     "triangle_attention_core", "attention, with the mask as one more channel.", ComposeCore);
+const bool kBlockKernelRegistered =
+    pairformer::RegisterOnGpu("triangle_attention_block", "One part after another.", ComposeBlock);
 
 }  // namespace
 }  // namespace kernelserve::triangle_attention

@@ -97,9 +97,10 @@ Doubles GatedAttentionReference(const ReferenceRequest& request, const Neighbour
   const Options options = OptionsOf(problem);
   const Layers layers(request, options.product);
   std::map<int, Doubles> weights;
-  for (int input = kQWeight; input <= kBiasWeight; ++input) weights[input] = layers.Weight(input);
+  for (int input = kQWeight; input <= kToOutWeight; ++input) weights[input] = layers.Weight(input);
+  if (neighbours.z >= 0) weights[kBiasWeight] = layers.Weight(kBiasWeight);
   const Doubles q_bias = layers.Weight(neighbours.q_bias);
-  const int64_t heads = problem.input(kBiasWeight).dim(0);
+  const int64_t heads = problem.input(kBiasWeight).dim(neighbours.z >= 0 ? 0 : -3);
   const int64_t size = problem.input(kQWeight).dim(0) / heads;
 
   // Many queries share a key, so each is projected once.
@@ -117,6 +118,28 @@ Doubles GatedAttentionReference(const ReferenceRequest& request, const Neighbour
                                layers.Linear(weights.at(kVWeight), y)};
   });
 
+  // So is each bias, which the queries of all rows share.
+  std::map<int64_t, Doubles> biases;
+  needed.clear();
+  for (const int64_t row : request.rows) {
+    if (biases.contains(neighbours.bias(row, 0))) continue;
+    for (int64_t k = 0; k < neighbours.keys; ++k) {
+      biases[needed.emplace_back(neighbours.bias(row, k))];
+    }
+  }
+  ParallelFor(std::ssize(needed), [&](int64_t i, int /*worker*/) {
+    Doubles& bias = biases.at(needed[i]);
+    if (neighbours.z >= 0) {
+      bias = layers.Linear(weights.at(kBiasWeight),
+                           layers.Normal(neighbours.z, needed[i], neighbours.pair_norm));
+    }
+    const int64_t plane = neighbours.keys * neighbours.keys;
+    for (int64_t h = std::ssize(bias); h < heads; ++h) {
+      const int64_t at = (needed[i] / plane * heads + h) * plane + needed[i] % plane;
+      bias.push_back(request.Load(kBiasWeight, at));
+    }
+  });
+
   return ComputeRows(request, problem.input(kX).dim(-1), [&](int64_t row, std::span<double> out) {
     std::vector<std::vector<Layers::Key>> keys(heads);
     const auto masked = [&](int64_t k) {
@@ -126,9 +149,7 @@ Doubles GatedAttentionReference(const ReferenceRequest& request, const Neighbour
     for (int64_t k = 0; k < neighbours.keys; ++k) unmask = unmask && masked(k);
     for (int64_t k = 0; k < neighbours.keys; ++k) {
       const auto& [key, value] = projected.at(neighbours.key(row, k));
-      const Doubles bias =
-          layers.Linear(weights.at(kBiasWeight),
-                        layers.Normal(neighbours.z, neighbours.bias(row, k), neighbours.pair_norm));
+      const Doubles& bias = biases.at(neighbours.bias(row, k));
       for (int64_t h = 0; h < heads; ++h) {
         keys[h].push_back({std::span(key).subspan(h * size, size),
                            std::span(value).subspan(h * size, size), bias[h],

@@ -47,7 +47,7 @@ struct Neighbours {
   // The row of x that is a query's k-th key, and the row of z that gives that key's bias.
   std::function<int64_t(int64_t query, int64_t k)> key;
   std::function<int64_t(int64_t query, int64_t k)> bias;
-  int z = 0;
+  int z = 0;  // With -1, the bias itself stands in the place of its weight.
   int pair_norm = 0;
   int q_bias = -1;
   bool unmask_empty = false;

@@ -4,27 +4,13 @@
 
 #include "kernels/lib/gpu/dependent_launch.cuh"
 #include "kernels/lib/sm90/fast_math.cuh"
-#include "kernels/lib/sm90/pair_rows.cuh"
 #include "kernels/lib/sm90/tma.cuh"
-#include "kernels/lib/sm90/wgmma.cuh"
-#include "kernels/ops/triangle_attention/sm90/passes.h"
+#include "kernels/ops/triangle_attention/sm90/projections.cuh"
 
 namespace kernelserve::triangle_attention {
 namespace {
 
-using gpu::BFloat16;
-
-constexpr int kTilePairs = 64;
-constexpr int kMaxChannels = 256;
-constexpr int kBoxColumns = sm90::kRowBytes / 2;
-
 // ---- The packed weights ----
-
-// After this come the chunks of q, k, v, the gate and the output, in that order. Each matrix is
-// swizzled tiles of 64 columns.
-struct WeightHeader {
-  BFloat16 bias_weight[kMaxHeads * kMaxChannels];
-};
 
 template <int kChannels>
 struct alignas(1024) SharedWeights {
@@ -34,8 +20,6 @@ struct alignas(1024) SharedWeights {
 
   __device__ uint32_t chunks() const { return sm90::SharedAddress(this + 1); }
 };
-
-KS_HOST_DEVICE constexpr int ChunkBytes(int channels) { return kChunkWidth * channels * 2; }
 
 struct WeightPackArgs {
   TensorRef inputs[kBiasWeight + 1];
@@ -51,24 +35,19 @@ __global__ void PackPassWeights(const WeightPackArgs args) {
   const auto load = [&](int input, int at) {
     return gpu::LoadFloat(args.inputs[input].data, args.inputs[input].dtype, at);
   };
-  const auto store = [](BFloat16* matrix, int rows, int row, int column, float value) {
-    matrix[column / kBoxColumns * rows * kBoxColumns +
-           sm90::SwizzledOffset(row, column % kBoxColumns / 8) / 2 + column % 8] =
-        gpu::FromFloat<BFloat16>(value);
-  };
   const int feature = index / channels;
   const int channel = index % channels;
   const int outer = sm90::ColumnOf(feature, 8);
   const int inner = sm90::ColumnOf(channel, args.run);
   auto* matrix = reinterpret_cast<BFloat16*>(args.packed + 1);
   for (int input = kQWeight; input <= kGateWeight; ++input, matrix += args.width * channels) {
-    store(matrix + outer / kChunkWidth * kChunkWidth * channels, kChunkWidth, outer % kChunkWidth,
-          inner, load(input, index));
+    StoreWeight(matrix + outer / kChunkWidth * kChunkWidth * channels, kChunkWidth,
+                outer % kChunkWidth, inner, load(input, index));
   }
-  store(matrix, channels, inner, outer, load(kToOutWeight, channel * args.width + feature));
+  StoreWeight(matrix, channels, inner, outer, load(kToOutWeight, channel * args.width + feature));
   if (feature < kMaxHeads) {
-    store(args.packed->bias_weight, kMaxHeads, feature, inner,
-          feature < args.heads ? load(kBiasWeight, index) : 0);
+    StoreWeight(args.packed->bias_weight, kMaxHeads, feature, inner,
+                feature < args.heads ? load(kBiasWeight, index) : 0);
   }
 }
 
@@ -135,38 +114,6 @@ __device__ sm90::PairRows<X, kChannels> LoadPairs(const PassArgs& args,
   return rows;
 }
 
-template <typename X, int kChannels>
-__device__ void Normalize(uint32_t (&normal)[kChannels / 16][4],
-                          const sm90::PairRows<X, kChannels>& x, const PassArgs& args,
-                          const SharedWeights<kChannels>& shared) {
-  x.Normalize(normal, x.Measure(args.eps), shared.norm);
-#pragma unroll
-  for (auto& fragment : normal) sm90::KeepInRegisters(fragment);
-}
-
-// sums (+)= fragments * weightsᵀ, where the weights have as many rows as `sums` has columns.
-template <int kCount, int kSteps>
-__device__ void IssueProduct(float (&sums)[kCount], const uint32_t (&fragments)[kSteps][4],
-                             uint32_t weights, bool accumulate) {
-  const sm90::KMajor tiles(weights);
-#pragma unroll
-  for (int step = 0; step < kSteps; ++step) {
-    sm90::Mma<BFloat16>(sums, fragments[step],
-                        tiles.Offset(step / 4 * 2 * kCount * sm90::kRowBytes).KStep(step % 4),
-                        accumulate || step > 0);
-  }
-}
-
-template <int kCount, int kSteps>
-__device__ void Multiply(float (&sums)[kCount], const uint32_t (&fragments)[kSteps][4],
-                         uint32_t weights) {
-  sm90::MmaFence();
-  IssueProduct(sums, fragments, weights, false);
-  sm90::MmaCommit();
-  sm90::MmaWait();
-  sm90::KeepInRegisters(sums);
-}
-
 // Brings what a pass reads of a pair into L2. The lanes of its quad take turns at every 64 bytes.
 template <typename X, int kChannels, bool kFinishes>
 __device__ void Prefetch(const PassArgs& args, const HeldPair& pair) {
@@ -229,36 +176,24 @@ __global__ void __launch_bounds__(PassThreads(kChannels, false), 1)
   const int first_tensor = blockIdx.x % args.parts * args.part_tensors;
   const auto project = [&](const SharedWeights<kChannels>& shared, const HeldPair(&pairs)[2]) {
     uint32_t normal[kChannels / 16][4];
-    Normalize(normal, LoadPairs<X, kChannels>(args, pairs), args, shared);
+    Normalize(normal, LoadPairs<X, kChannels>(args, pairs), shared.norm, args.eps);
     uint32_t weights = shared.chunks();
     for (int tensor = first_tensor; tensor < first_tensor + args.part_tensors; ++tensor) {
 #pragma unroll 1
       for (int chunk = 0; chunk < args.width_chunks; ++chunk, weights += ChunkBytes(kChannels)) {
-        float sums[kChunkWidth / 2];
-        Multiply(sums, normal, weights);
-#pragma unroll
-        for (int i = 0; i < 4; ++i) {
-          const HeldPair& pair = pairs[i % 2];
-          BFloat16* at =
-              args.projected + tensor * args.tensor_stride + pair.ByHead(args, 2 * chunk + i / 2);
-          const auto word = [&](int j) {
-            const int first = i / 2 * 16 + 4 * j + i % 2 * 2;
-            return gpu::Pack2<BFloat16>(sums[first], sums[first + 1]);
-          };
-          if (pair.exists) *reinterpret_cast<uint4*>(at) = {word(0), word(1), word(2), word(3)};
-        }
+        ProjectChunk(normal, weights, [&](int half, int group, uint4 run) {
+          BFloat16* at = args.projected + tensor * args.tensor_stride +
+                         pairs[half].ByHead(args, 2 * chunk + group);
+          if (pairs[half].exists) *reinterpret_cast<uint4*>(at) = run;
+        });
       }
     }
     if (args.bias == nullptr || first_tensor != 0) return;
-    float biases[kMaxHeads / 2];
-    Multiply(biases, normal, sm90::SharedAddress(shared.header.bias_weight));
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int head = threadIdx.x % 4 * 2 + i % 2;
-      if (pairs[i / 2].exists && head < args.heads) {
-        args.bias[pairs[i / 2].in_bias + int64_t{head} * args.n * args.n] = biases[i];
+    ProjectHeads<kMaxHeads>(normal, shared.header.bias_weight, [&](int half, int head, float bias) {
+      if (pairs[half].exists && head < args.heads) {
+        args.bias[pairs[half].in_bias + int64_t{head} * args.n * args.n] = bias;
       }
-    }
+    });
   };
   RunPass<X, kChannels, false>(args, first_tensor * args.width_chunks,
                                args.part_tensors * args.width_chunks, project);
@@ -308,7 +243,7 @@ __global__ void __launch_bounds__(PassThreads(kChannels, true), 1)
     [[maybe_unused]] uint32_t normal[kChannels / 16][4];
     if constexpr (!kStoredGate) {
       x = LoadPairs<X, kChannels>(args, pairs);
-      Normalize(normal, x, args, shared);
+      Normalize(normal, x, shared.norm, args.eps);
       Multiply(logits, normal, shared.chunks());
     }
     sm90::PairRows<X, kChannels> update = {};

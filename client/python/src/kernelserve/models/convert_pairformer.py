@@ -122,7 +122,8 @@ def _save(sublayers: list[Sublayer], folder: Path, precision: str, pair_dtype: s
         "mask": Input("mask", "bool", [-1, -1]),
         "pair_mask": Input("pair_mask", "bool", [-1, -1, -1]),
     }
-    steps, outputs = pairformer.build(sublayers, inputs, dict.fromkeys("sz", precision))
+    precisions = dict.fromkeys("sz", precision)
+    steps, outputs = pairformer.build(pairformer.fuse(sublayers, precisions), inputs, precisions)
     _model_folder.save_steps(steps, outputs, folder)
 
 

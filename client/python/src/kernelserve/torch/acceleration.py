@@ -22,7 +22,7 @@ from kernelserve.models.pairformer_names import Library
 from kernelserve.sharing import cuda
 from kernelserve.torch import libraries, operands
 from kernelserve.torch.compiler import graph_break, is_traced
-from kernelserve.torch.sublayers import Job, Stored, Tracks, run_each
+from kernelserve.torch.sublayers import Job, Stored, Tracks, run_each, run_in_process
 from kernelserve.torch.watch import Watch
 from kernelserve.transport.threads import Task
 
@@ -143,9 +143,11 @@ class _Runner:
         if is_recorded and attends and reading.library.reads_padding and _has_hidden_row(given):
             return None
         client = self._options.client
-        if is_recorded or is_traced() or (client or default_client()).is_local:
+        if is_recorded or is_traced():
             dropout = partial(libraries.dropout, module) if kind == "block" else None
             run = partial(run_each, client, reading.sublayers, dropout)
+        elif (client := client or default_client()).is_local:
+            run = partial(run_in_process, client, reading.sublayers)
         else:
             run = partial(self._run_stored, reading, kind == "stack")
         if kind in ("stack", "block"):

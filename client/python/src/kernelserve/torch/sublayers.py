@@ -1,4 +1,4 @@
-"""The two ways to run a module's sublayers: as one stored program, or as a call for each."""
+"""The ways to run a module's sublayers: as one stored program, or as a series of calls."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from torch import Tensor
 from kernelserve import _arrays
 from kernelserve._client import Client
 from kernelserve._program import Program
-from kernelserve._steps import Input, Step
+from kernelserve._steps import Input, Step, StepOutput
 from kernelserve.models import bulk, pairformer
 from kernelserve.models.pairformer import ROLES, Sublayer
 from kernelserve.torch import library, operands
@@ -28,13 +28,15 @@ class Job:
     masks_transitions: bool = True
 
     def steps(
-        self, sublayers: Sequence[Sublayer], inputs: Mapping[str, object]
+        self, sublayers: Sequence[Sublayer], inputs: Mapping[str, object], fuses: bool = False
     ) -> tuple[list[Step], dict[str, Step]]:
         if not self.masks_transitions:
             sublayers = [
                 replace(s, is_masked=False) if ROLES[s.role].op == "transition" else s
                 for s in sublayers
             ]
+        if fuses:
+            sublayers = pairformer.fuse(sublayers, self.precisions)
         return pairformer.build(sublayers, inputs, self.precisions, **self.attrs)
 
 
@@ -63,12 +65,36 @@ class Stored:
     def run(self, job: Job) -> Tracks:
         key = (*job.inputs, *job.precisions.items(), job.masks_transitions, *job.attrs.items())
         if key not in self._programs:
-            steps, outputs = job.steps(self._sublayers, {name: Input(name) for name in job.inputs})
+            inputs = {name: Input(name) for name in job.inputs}
+            steps, outputs = job.steps(self._sublayers, inputs, fuses=True)
             self._programs[key] = self.client.program(steps, outputs=outputs)
         tracks = {track: job.inputs[track] for track in job.precisions}
         out = {track: operands.new_output(x, x.shape, x.dtype) for track, x in tracks.items()}
         self._programs[key](job.inputs, out=out)
         return out
+
+
+def run_in_process(client: Client, sublayers: Sequence[Sublayer], job: Job) -> Tracks:
+    """Inference on the parameters as they are now, which keeps only each track's latest step."""
+    steps, last = job.steps(sublayers, job.inputs, fuses=True)
+    results: dict[Step, Mapping[str, Tensor]] = {}
+
+    def tensor_of(name: str, value: Any) -> Tensor:
+        if isinstance(value, Step):
+            return results[value]["out"]
+        if isinstance(value, StepOutput):
+            return results[value.step][value.name]
+        return operands.checked(value if isinstance(value, Tensor) else value.tensor(), name)
+
+    for step in steps:
+        inputs = {name: tensor_of(name, value) for name, value in step.inputs.items()}
+        outputs = ["out", "bias"] if "pair_bias.proj.weight" in inputs else None
+        results[step] = client.run(
+            step.op, inputs, outputs=outputs, label=step.label, attrs=step.attrs
+        )
+        if isinstance(earlier := step.inputs["x"], Step):
+            del results[earlier]
+    return {track: results[step]["out"] for track, step in last.items()}
 
 
 def run_each(
