@@ -45,6 +45,11 @@ def _heads(dtype: torch.dtype, channels: int, inner: int) -> dict[str, Spec]:
     return _weights(dtype, norm=(channels,), **into, to_out=(channels, inner))
 
 
+def _feed_forward(dtype: torch.dtype, channels: int, inner: int) -> dict[str, Spec]:
+    widen = dict.fromkeys(("gate_proj", "up_proj"), (inner, channels))
+    return _weights(dtype, norm=(channels,), **widen, down_proj=(channels, inner))
+
+
 def _sublayer(
     d: Draw,
     op: str,
@@ -87,8 +92,7 @@ def _trimul(d: Draw, op: str) -> Problem:
 def _transition(d: Draw, op: str) -> Problem:
     x = _pair(d)
     (n, _, c), inner = x.shape, x.shape[-1] * d.of(2, 4)
-    widen = dict.fromkeys(("gate_proj", "up_proj"), (inner, c))
-    inputs = {"x": x} | _weights(x.dtype, norm=(c,), **widen, down_proj=(c, inner))
+    inputs = {"x": x} | _feed_forward(x.dtype, c, inner)
     size = 6 * n * n * c * inner, n * n * inner
     return _sublayer(d, op, inputs, pairformer.transition, size, residual=True)
 
@@ -121,6 +125,27 @@ def _attention_pair_bias(d: Draw, op: str) -> Problem:
     return _sublayer(d, op, inputs, pairformer.single, (n * c * (4 * n + 10 * c), 0), residual=True)
 
 
+def _gated_attention(d: Draw, op: str) -> Problem:
+    dtype, n = d.floating(), d.size(LONGEST, 4)
+    heads, dim = d.of(4, 8, 16, 16), d.of(24, 24, 32, 48)
+    c = heads * dim
+    inputs = {"x": normal(dtype, n, c), "bias": normal(dtype, heads, n, n), "mask": flags(n)}
+    inputs |= _heads(dtype, c, c)
+    return _sublayer(d, op, inputs, pairformer.gated, (n * c * (4 * n + 10 * c), 0), residual=True)
+
+
+def _block(d: Draw, op: str) -> Problem:
+    x, heads, dim = _pair(d), d.of(2, 4, 4, 8), d.of(16, 32, 32, 64)
+    (n, _, c), inner = x.shape, x.shape[-1] * d.of(2, 4)
+    node = _heads(x.dtype, c, heads * dim) | _weights(x.dtype, bias_proj=(heads, c))
+    parts = {"starting": node, "ending": node, "transition": _feed_forward(x.dtype, c, inner)}
+    inputs = {"x": x, "mask": flags(n, n)}
+    inputs |= {f"{part}.{name}": spec for part in parts for name, spec in parts[part].items()}
+    flops = 2 * n * n * (heads * dim * (4 * n + 10 * c) + 3 * c * inner)
+    largest = n * n * max(heads * dim, heads * n / 4, inner)
+    return _sublayer(d, op, inputs, pairformer.block, (flops, largest))
+
+
 def _core(d: Draw, op: str) -> Problem:
     def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, mask: Tensor | None = None) -> Tensor:
         bias = bias if mask is None else pairformer.hide(bias, mask)
@@ -149,4 +174,9 @@ def _backward(d: Draw, op: str) -> Problem:
     return backward(forward, forward.inputs[wanted[0]], wanted, f"d{wanted[0]}")
 
 
-DRAWERS = FORWARD | {f"{op}_backward": _backward for op in FORWARD} | {"pair_bias": _pair_bias}
+DRAWERS = FORWARD | {f"{op}_backward": _backward for op in FORWARD}
+DRAWERS |= {
+    "pair_bias": _pair_bias,
+    "gated_attention": _gated_attention,
+    "triangle_attention_block": _block,
+}

@@ -55,9 +55,8 @@ def hide(bias: torch.Tensor, visible: torch.Tensor) -> torch.Tensor:
     return bias.masked_fill(~visible, max(-1e9, torch.finfo(bias.dtype).min))
 
 
-def _attention(t: Tensors, x: torch.Tensor, mask: torch.Tensor, z: torch.Tensor) -> torch.Tensor:
-    """x is [rows,N,C], and z is normalised. Rows go some at a time, as bias and mask are summed."""
-    bias = _linear(t, "bias_proj", z).movedim(-1, 0)
+def _attention(t: Tensors, x: torch.Tensor, mask: torch.Tensor, bias: torch.Tensor) -> torch.Tensor:
+    """x is [rows,N,C]. Rows go some at a time, as bias and mask are summed."""
     results = []
     for rows, visible in zip(x.split(32), mask.split(32), strict=True):
         y = _norm(t, "norm", rows)
@@ -71,16 +70,24 @@ def _attention(t: Tensors, x: torch.Tensor, mask: torch.Tensor, z: torch.Tensor)
     return torch.cat(results)
 
 
+def _bias(t: Tensors, norm: str, z: torch.Tensor) -> torch.Tensor:
+    return _linear(t, "bias_proj", _norm(t, norm, z)).movedim(-1, 0)
+
+
 def starting(t: Tensors) -> torch.Tensor:
-    return _attention(t, t["x"], t["mask"], _norm(t, "norm", t["x"]))
+    return _attention(t, t["x"], t["mask"], _bias(t, "norm", t["x"]))
 
 
 def ending(t: Tensors) -> torch.Tensor:
     return starting({**t, "x": t["x"].transpose(0, 1), "mask": t["mask"].T}).transpose(0, 1)
 
 
+def gated(t: Tensors) -> torch.Tensor:
+    return _attention(t, t["x"][None], t["mask"][None], t["bias"])[0]
+
+
 def single(t: Tensors) -> torch.Tensor:
-    return _attention(t, t["x"][None], t["mask"][None], _norm(t, "pair_norm", t["z"]))[0]
+    return gated({**t, "bias": _bias(t, "pair_norm", t["z"])})
 
 
 def block(t: Tensors) -> torch.Tensor:
