@@ -200,6 +200,29 @@ TEST_F(HopperPlans, TriMulWorksInSlicesWhenMemoryIsShort) {
   EXPECT_LE(chosen.plan.workspace_bytes, kLimit);
 }
 
+TEST_F(HopperPlans, AnAttentionBlockIsFusedUnlessItNeedsSlices) {
+  const auto block = [](int64_t n) {
+    NamedSpecs inputs = {{"x", {kBF16, {n, n, 128}}},
+                         {"transition.norm.weight", {kF32, {128}}},
+                         {"transition.gate_proj.weight", {kF32, {512, 128}}},
+                         {"transition.up_proj.weight", {kF32, {512, 128}}},
+                         {"transition.down_proj.weight", {kF32, {128, 512}}}};
+    for (const char* node : {"starting.", "ending."}) {
+      inputs[StrCat(node, "norm.weight")] = {kF32, {128}};
+      inputs[StrCat(node, "bias_proj.weight")] = {kF32, {4, 128}};
+      for (const char* name : {"q_proj", "k_proj", "v_proj", "gate", "to_out"}) {
+        inputs[StrCat(node, name, ".weight")] = {kF32, {128, 128}};
+      }
+    }
+    return inputs;
+  };
+  Default("triangle_attention_block.sm90", block(2048));
+  constexpr int64_t kLimit = int64_t{6} << 30;
+  const PlannedKernel sliced = Choose("triangle_attention_block", block(4096), {}, kLimit);
+  EXPECT_EQ(sliced.kernel->name, "triangle_attention_block.portable");
+  EXPECT_LE(sliced.plan.workspace_bytes, kLimit);
+}
+
 TEST_F(HopperPlans, EachKernelTakesTheCasesThatNameIt) {
   std::set<std::string> named;
   for (const char* op :

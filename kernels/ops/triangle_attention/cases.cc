@@ -187,6 +187,17 @@ void AddExtremes(std::vector<Case>& cases) {
   InputOf(add("hidden_peak"), "bias").fill = Except(Integers(1, -2, 2), {{1, 1e9}});
   InputOf(add("infinite_bias"), "bias").fill = [](int64_t i) { return i % kKeys < 50 ? -kInf : 0; };
   add("sharp").attrs["scale"] = 30.0;
+  // Hopper takes the exponentials of each eight queries in different ways.
+  for (const int64_t query : {0, 8}) {
+    const auto with_bias = [&](const char* name, double value) {
+      InputOf(AddCore(cases, StrCat(name, query), {kBF16, {1, 4, 1, 9, 8}}, 5, kF32, std::nullopt),
+              "bias")
+          .fill = Except(Integers(1, -2, 2), {{query * 5 + 1, value}});
+    };
+    with_bias("nan_bias_q", kNaN);
+    with_bias("peak_q", 200);
+    with_bias("pit_q", -200);
+  }
   Case& huge = add("huge_values");
   InputOf(huge, "bias").fill = Integers(1, 38, 40);
   InputOf(huge, "v").fill = Random({.scale = 1e25F});

@@ -53,6 +53,15 @@ void AddShapes(Cases& cases) {
       ++n;
     }
   }
+  // Hopper has kernels of their own for a Pairformer's residual.
+  for (const int64_t width : {64, 128, 256}) {
+    for (const DType dtype : {kBF16, kF32}) {
+      Recipe r = {.name = "block", .n = 67, .d = width, .h = width, .tier = Tier::kMedium};
+      r.dtype = dtype;
+      r.gate_after = r.residual = true;
+      Add(cases, r);
+    }
+  }
   Add(cases, {.name = "rank3", .n = 21, .batch = std::nullopt, .mask = kBool});
   Add(cases, {.name = "no_batch", .n = 5, .batch = 0, .mask = kBool});
   Add(cases, Mixed({.name = "batch", .n = 9, .d = 64, .h = 64, .batch = 5}, 3));

@@ -9,7 +9,6 @@
 #include "kernels/lib/pairformer/gpu_lanes.cuh"
 #include "kernels/lib/sm90/attention/fragment.cuh"
 #include "kernels/lib/sm90/copy_async.cuh"
-#include "kernels/lib/sm90/tma.cuh"
 #include "kernels/lib/sm90/wgmma.cuh"
 #include "kernels/ops/attention_pair_bias/composition.h"
 #include "kernels/ops/attention_pair_bias/op.h"
@@ -51,15 +50,6 @@ class HeadBlock {
     bias_ = static_cast<const BFloat16*>(args.bias) + int64_t{plane} * n_ * n_;
   }
 
-  // The block's lines of the bias are one run, which comes to L2 while the gemm before still runs.
-  __device__ void Prefetch() const {
-    const auto begin = reinterpret_cast<uintptr_t>(bias_ + int64_t{first_query_} * n_);
-    const int bytes = min(kSide, n_ - first_query_) * min(n_, 2048) * sizeof(BFloat16) / 16 * 16;
-    if (threadIdx.x == 0 && bytes > 0) {
-      sm90::BulkPrefetch(reinterpret_cast<const void*>(begin / 16 * 16), bytes);
-    }
-  }
-
   __device__ void Run() {
     for (int tile = 0; tile < kKeyStages - 1; ++tile) Request(tile);
     uint32_t queries[2][4];
@@ -67,15 +57,17 @@ class HeadBlock {
     LoadOwn(queries, 0);
     LoadOwn(gates, 3);
     bool sees = false;
-    for (int key = threadIdx.x; key < n_; key += kHeadThreads) sees |= IsVisible(key);
+    for (int key = threadIdx.x; key < n_ && !sees; key += kHeadThreads) sees = Mask(key) != 0;
     const float if_hidden = __syncthreads_or(sees) != 0 ? -INFINITY
                             : args_.unmask_empty        ? kVisible
                                                         : 0;
+    // A thread reads a key's mask one tile ahead.
+    const auto mask_of = [&](int key) { return Mask(min(key, n_ - 1)); };
+    float mask = mask_of(threadIdx.x);
     for (int tile = 0; tile * kSide < n_; ++tile) {
       if (const int key = tile * kSide + threadIdx.x; threadIdx.x < kSide) {
-        Stage(tile).forced[threadIdx.x] = key >= n_        ? -INFINITY
-                                          : IsVisible(key) ? kVisible
-                                                           : if_hidden;
+        Stage(tile).forced[threadIdx.x] = key >= n_ ? -INFINITY : mask != 0 ? kVisible : if_hidden;
+        mask = mask_of(key + kSide);
       }
       sm90::WaitCopies<kKeyStages - 2>();
       __syncthreads();
@@ -90,9 +82,9 @@ class HeadBlock {
     return sm90::DynamicShared<KeyTile[kKeyStages]>()[tile % kKeyStages];
   }
 
-  __device__ bool IsVisible(int key) const {
+  __device__ float Mask(int key) const {
     const TensorRef mask = args_.mask;
-    return mask.data == nullptr || gpu::LoadFloat(mask.data, mask.dtype, first_token_ + key) != 0;
+    return mask.data == nullptr ? 1 : gpu::LoadFloat(mask.data, mask.dtype, first_token_ + key);
   }
 
   // The head in a token's q, k, v or gate. Tokens past the end repeat the last.
@@ -255,7 +247,6 @@ class HeadBlock {
 __global__ void __launch_bounds__(kHeadThreads)
     AttendAndGate(const __grid_constant__ GatedHeads args) {
   HeadBlock block(args);
-  block.Prefetch();
   gpu::PdlBegin();
   block.Run();
 }

@@ -154,8 +154,6 @@ class CoreConsumer {
  private:
   static constexpr int kScores = kTileKeys / 2;
   static constexpr int kValues = kHeadSize / 2;  // Four sums follow them in a row's accumulator.
-  static constexpr int kAhead = Softmax::kAhead;
-  static constexpr int kBuffers = 2 * kAhead;
   static constexpr int kLastRow = kTaskRows - 1;
   using Stage = CoreStorage::Stage;
 
@@ -203,7 +201,7 @@ class CoreConsumer {
 
   template <bool kMasked>
   __device__ void AttendTiles(Softmax (&softmax)[kTaskRows], int tiles) {
-    // The first step has no P·V before it, and the last ones no Q·Kᵀ after them. They multiply
+    // The first step has no P·V before it, and the last no Q·Kᵀ after it. They multiply
     // zeros, or drop the result, which keeps the products out of branches.
 #pragma unroll
     for (int i = 0; i < kScores / 2; ++i) probs_[kLastRow][i / 4][i % 4] = 0;
@@ -214,9 +212,7 @@ class CoreConsumer {
     shared_.key_ring.WaitFull(at_);
     LoadBias(at_.stage);
     sm90::MmaFence();
-#pragma unroll
-    for (int i = 0; i < 2 * kAhead; ++i) IssueQK(at_.stage, i / 2, i % 2);
-    sm90::MmaCommit();
+    IssueQK(at_.stage, 0);
     sm90::MmaWait<0>();
     int previous = at_.stage;
     int tile = 0;
@@ -225,9 +221,7 @@ class CoreConsumer {
       AttendTile<kMasked>(softmax, tile, tiles, previous);
     } while (++tile < tiles);
     sm90::MmaFence();
-#pragma unroll
-    for (int step = 0; step < 2; ++step) IssuePV(previous, kLastRow, step, tiles == 1);
-    sm90::MmaCommit();
+    IssuePV(previous, kLastRow, tiles == 1);
     sm90::MmaWait<0>();
 #pragma unroll
     for (auto& out : out_) sm90::KeepInRegisters(out);
@@ -246,27 +240,10 @@ class CoreConsumer {
     shared_.key_ring.WaitFull(at_);
 #pragma unroll
     for (int row = 0; row < kTaskRows; ++row) {
-      const auto qk = [&](int step) {
-        IssueQK(row + kAhead < kTaskRows ? stage : at_.stage, (row + kAhead) % kTaskRows, step);
-      };
-      const auto pv = [&](int step) {
-        IssuePV(row > 0 ? stage : previous, (row + kLastRow) % kTaskRows, step,
-                row == 0 && tile == 1);
-      };
       sm90::MmaFence();
-      qk(0);
-      // ptxas serialises all products if one whose sums the loop touches outlives an iteration.
-      if (kAhead == 1 || row == kLastRow) {
-        qk(1);
-        sm90::MmaCommit();
-        pv(0);
-      } else {
-        pv(0);
-        qk(1);
-      }
-      pv(1);
-      sm90::MmaCommit();
-      auto& scores = scores_[row % kBuffers];
+      IssueQK(row < kLastRow ? stage : at_.stage, (row + 1) % kTaskRows);
+      IssuePV(row > 0 ? stage : previous, (row + kLastRow) % kTaskRows, row == 0 && tile == 1);
+      auto& scores = scores_[row % 2];
       sm90::KeepInRegisters(scores);
       float logits[kScores];
 #pragma unroll
@@ -277,6 +254,7 @@ class CoreConsumer {
       softmax[row].template Step<T, kMasked>(logits, {masks[row]}, probs_[row], out_[row]);
 #pragma unroll
       for (auto& fragment : probs_[row]) sm90::KeepInRegisters(fragment);
+      // ptxas serialises all products if one whose sums the loop touches outlives an iteration.
       sm90::MmaWait<Softmax::kRescales ? 0 : 1>();
     }
     if (tile > 0) Release(previous);
@@ -294,24 +272,31 @@ class CoreConsumer {
     }
   }
 
-  // Each product takes two steps of 16.
-  __device__ void IssueQK(int stage, int row, int step) {
+  __device__ void IssueQK(int stage, int row) {
     const sm90::Operand<sm90::Major::kK, kHeadBytes> keys(sm90::SharedAddress(shared_.stages));
-    sm90::Mma<T>(
-        scores_[row % kBuffers], queries_[row][step],
-        keys.Offset(row * kTileKeys * kHeadBytes).KStep(step).Offset(stage * sizeof(Stage)),
-        step > 0);
+#pragma unroll
+    for (int step = 0; step < 2; ++step) {
+      sm90::Mma<T>(
+          scores_[row % 2], queries_[row][step],
+          keys.Offset(row * kTileKeys * kHeadBytes).KStep(step).Offset(stage * sizeof(Stage)),
+          step > 0);
+    }
+    sm90::MmaCommit();
   }
 
   // `after_zeros` marks the product that follows the one with zeros. An infinite value makes that
   // one NaN, so a softmax that cannot fail starts afresh.
-  __device__ void IssuePV(int stage, int row, int step, bool after_zeros) {
+  __device__ void IssuePV(int stage, int row, bool after_zeros) {
     const sm90::Operand<sm90::Major::kMN, kHeadBytes> values(
         sm90::SharedAddress(shared_.stages[0].v), offsetof(CoreStorage, ones) - offsetof(Stage, v));
-    sm90::Mma<T>(out_[row], probs_[row][step],
-                 values.TowardNextTile(row * kTileKeys + step * 16, kHeadBytes)
-                     .TowardNextTile(stage, sizeof(Stage)),
-                 Softmax::kMayFail || !after_zeros || step > 0);
+#pragma unroll
+    for (int step = 0; step < kTileKeys / 16; ++step) {
+      sm90::Mma<T>(out_[row], probs_[row][step],
+                   values.TowardNextTile(row * kTileKeys + step * 16, kHeadBytes)
+                       .TowardNextTile(stage, sizeof(Stage)),
+                   Softmax::kMayFail || !after_zeros || step > 0);
+    }
+    sm90::MmaCommit();
   }
 
   __device__ void Release(int stage) {
@@ -366,7 +351,7 @@ class CoreConsumer {
   sm90::RingCursor<1> query_at_;
   uint32_t queries_[kTaskRows][2][4];
   float bias_[kScores];
-  float scores_[kBuffers][kScores] = {};
+  float scores_[2][kScores] = {};
   uint32_t probs_[kTaskRows][kTileKeys / 16][4] = {};
   float out_[kTaskRows][kValues + 4] = {};
 };

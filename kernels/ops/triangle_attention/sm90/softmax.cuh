@@ -34,14 +34,13 @@ struct MaskWord {
 // Subtracts no maximum. bf16 has the range of f32, so this is as accurate as the usual way while a
 // row's sum stays well inside that range; Trusts says whether it did.
 //
-// The special-function unit is the bottleneck, so some pairs of scores go around it. Their FMA
+// The special-function unit is the bottleneck, so half of the scores go around it. Their FMA
 // gives the subnormal (logit + 127) * 2^-142, whose bits as a bf16 are 2^logit with a straight line
 // between the powers of 2. A quadratic bends that line, which leaves an error of about one step of
 // bf16.
 struct UnshiftedSoftmax {
   static constexpr bool kMayFail = true;
   static constexpr bool kRescales = false;
-  static constexpr int kAhead = 2;
   // Keeps the factor of that FMA from being a subnormal of few bits.
   static constexpr float kQueryFactor = 0x1p-20F;
 
@@ -72,12 +71,9 @@ struct UnshiftedSoftmax {
   }
 
  private:
-  static constexpr int kCheap = 3;
   static constexpr float kUnit = 0x1p-142F;
 
-  __device__ static constexpr bool IsBent(int pair) {
-    return (pair + 1) * kCheap / 8 != pair * kCheap / 8;
-  }
+  __device__ static constexpr bool IsBent(int pair) { return pair % 2 == 1; }
 
   // Truncating does as well as rounding, since the row's sum falls by as much on average.
   __device__ static uint32_t Exp2(float low, float high) {
@@ -109,7 +105,6 @@ class ShiftedSoftmax {
  public:
   static constexpr bool kMayFail = false;
   static constexpr bool kRescales = true;
-  static constexpr int kAhead = 1;
   static constexpr float kQueryFactor = 1;
 
   __device__ static float Scale(int /*i*/, float scale) { return scale; }

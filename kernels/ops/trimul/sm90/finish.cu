@@ -43,16 +43,18 @@ struct FinishArgs {
   int cached_planes = 0;  // The first planes of t were written last, and this many can be in L2.
 };
 
-template <int kChannels, int kOutputRun, bool kRecompute>
+template <int kChannels, int kOutputRun, bool kRecompute, bool kFetches = false>
 struct FinishConfig {
   static constexpr int kH = kChannels;
   static constexpr int kRun = kOutputRun;
   static constexpr bool kRecomputesGate = kRecompute;
+  // There is a residual, and it is fetched ahead (see Residual).
+  static constexpr bool kFetchesResidual = kFetches;
   static constexpr int kGroups = 2;
   static constexpr int kDepth = kH <= 256 ? 2 : 1;  // Tiles of t in flight for each group.
   // As many as fit beside t, or as the recomputed form needs.
   static constexpr int kStages = kRecompute ? 4 : kH <= 128 ? 9 : kH <= 256 ? 5 : 7;
-  using Pass = TilePass<kGroups, kStages, kRecompute ? 120 : 24>;
+  using Pass = TilePass<kGroups, kStages, !kRecompute ? 24 : kFetches ? 120 : 152>;
 
   struct Shared {
     alignas(1024) std::byte t[kGroups][kDepth][kH * sm90::kRowBytes];
@@ -81,8 +83,6 @@ template <typename Config>
 class FinishConsumer {
   using Pass = Config::Pass;
   static constexpr int kSteps = Config::kH / 16;
-  // A wider t leaves no registers for the residual.
-  static constexpr bool kFetchesAhead = Config::kH <= (Config::kRun == 8 ? 256 : 128);
 
  public:
   __device__ FinishConsumer(const FinishArgs& args, Config::Shared& shared, int group)
@@ -107,10 +107,10 @@ class FinishConsumer {
     }
     using Added = Residual<Config::kRun>;
     Added residual;
-    const bool fetches =
-        kFetchesAhead && args_.output.residual && args_.output.dtype == args_.input.dtype;
     const auto fetch = [&](int chunk, int first_half, int end_half) {
-      if (fetches) residual.Fetch(tile, chunk, args_.input.x, args_.output.d, first_half, end_half);
+      if constexpr (Config::kFetchesResidual) {
+        residual.Fetch(tile, chunk, args_.input.x, args_.output.d, first_half, end_half);
+      }
     };
     fetch(0, 0, Added::kEarlyHalves);
     Fragment t[kSteps];
@@ -128,10 +128,8 @@ class FinishConsumer {
       AddOutputBias(acc, chunk);
       fetch(chunk, Added::kEarlyHalves, 2);
       if (args_.gate_after) ApplyGate(acc, gate);
-      if (fetches && args_.input.dtype == DType::kF16) {
-        residual.template AddTo<gpu::Half>(acc);
-      } else if (fetches) {
-        residual.template AddTo<gpu::BFloat16>(acc);
+      if constexpr (Config::kFetchesResidual) {
+        residual.AddTo(acc);
       } else if (args_.output.residual) {
         AddResidual<Config::kRun>(acc, tile, chunk, args_.input, args_.output.d);
       }
@@ -282,6 +280,14 @@ Status LaunchFinish(const Context& context, FinishArgs& args) {
 
 template <int kRun>
 Status LaunchForRun(const Context& context, FinishArgs& args) {
+  const Params& params = context.params;
+  // Only a Pairformer's dtypes and widths have kernels of their own for this.
+  if (params.residual && params.dtype == params.out_dtype && params.dtype != DType::kF16) {
+    if (!context.stores_gate)
+      return LaunchFinish<FinishConfig<kRecomputedWidth, kRun, true, true>>(context, args);
+    if (params.h == 64) return LaunchFinish<FinishConfig<64, kRun, false, true>>(context, args);
+    if (params.h == 256) return LaunchFinish<FinishConfig<256, kRun, false, true>>(context, args);
+  }
   if (!context.stores_gate)
     return LaunchFinish<FinishConfig<kRecomputedWidth, kRun, true>>(context, args);
   switch (context.params.h) {

@@ -83,7 +83,7 @@ __device__ inline void ForEachRun(Accumulator& acc, const PairTile& tile, int d,
 }
 
 // A chunk of the residual, where x has the output's dtype. Its loads queue behind earlier stores
-// for microseconds, so they start long before the sum. kRun is 4 for f32, and 8 for 16 bits.
+// for microseconds, so they start long before the sum. kRun is 4 for f32, and 8 for bf16.
 template <int kRun>
 class Residual {
  public:
@@ -105,7 +105,6 @@ class Residual {
     }
   }
 
-  template <typename T>
   __device__ void AddTo(Accumulator& acc) const {
 #pragma unroll
     for (int i = 0; i < 2 * kRuns * 4; ++i) {
@@ -115,7 +114,7 @@ class Residual {
       if constexpr (kRun == 4) {
         acc[HeldRegister(word, half)] += __uint_as_float(bits);
       } else {
-        const float2 two = gpu::Unpack2<T>(bits);
+        const float2 two = gpu::Unpack2<gpu::BFloat16>(bits);
         acc[HeldRegister(2 * word, half)] += two.x;
         acc[HeldRegister(2 * word + 1, half)] += two.y;
       }
