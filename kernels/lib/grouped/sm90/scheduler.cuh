@@ -76,6 +76,8 @@ struct GroupedScheduler {
     return next;
   }
 
+  // All but an expert's last tile have a multiple of kStep columns, as the greatest width must.
+  template <int kStep = kWidthStep>
   __device__ __forceinline__ WorkTile At(int index) const {
     const uint32_t row_tile = index / grid_rows;
     if (row_tile >= table.tiles()) return {};
@@ -85,18 +87,18 @@ struct GroupedScheduler {
     const uint32_t size = table.starts[group + 1].row - start.row;
     const TileCoord coord = Rasterize(index - start.tile * grid_rows, grid_rows, tiles, band);
     // The first `wider` tiles take one more step than the others.
-    const uint32_t steps = CeilDiv(size, kWidthStep);
+    const uint32_t steps = CeilDiv(size, kStep);
     const int each = steps / tiles;
     const int wider = steps - each * tiles;
-    const int offset = (coord.column * each + min(coord.column, wider)) * kWidthStep;
+    const int offset = (coord.column * each + min(coord.column, wider)) * kStep;
     const int row = (paired ? 2 * coord.row + ClusterRank() : coord.row) * kTileRows;
-    return {.row = row,
-            .column = static_cast<int>(start.row) + offset,
-            .rows = max(min(n - row, kTileRows), 0),
-            .columns =
-                min((each + (coord.column < wider)) * kWidthStep, static_cast<int>(size) - offset),
-            .a_matrix = group,
-            .k_blocks = k_blocks};
+    return {
+        .row = row,
+        .column = static_cast<int>(start.row) + offset,
+        .rows = max(min(n - row, kTileRows), 0),
+        .columns = min((each + (coord.column < wider)) * kStep, static_cast<int>(size) - offset),
+        .a_matrix = group,
+        .k_blocks = k_blocks};
   }
 };
 

@@ -53,8 +53,7 @@ Status LaunchScaledGrouped(const GroupedGrid& grid, const ScaledCall& call, cons
                            void* table_memory, const LaunchArgs& args) {
   const grouped::Params& params = grid.params;
   const grouped::GroupTable table = grid.TableAt(table_memory);
-  // Small boxes waste less on an expert of few rows.
-  const int box_rows = grid.width <= kCoarseWidthStep ? kWidthStep : 2 * kWidthStep;
+  const int box_rows = BoxRowsFor(grid);
   KS_ASSIGN_OR_RETURN(const Destination destination,
                       Destination::Make(call.out, DType::kBF16, 1, params.rows, params.n, true));
   return WithPanels(grid.width, [&]<int kPanels>() -> Status {

@@ -1,12 +1,17 @@
 // The Hopper GEMM on MXFP8 weights.
 #pragma once
 
+#include <array>
 #include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
 
 #include "kernels/lib/grouped/sm90/scheduler.cuh"
 #include "kernels/lib/mxfp8/sm90/epilogue.cuh"
 #include "kernels/lib/mxfp8/sm90/loader.cuh"
 #include "kernels/lib/mxfp8/sm90/mma.cuh"
+#include "kernels/lib/sm90/gemm/tiling.h"
 
 namespace kernelserve::sm90::gemm {
 
@@ -23,6 +28,30 @@ Status LaunchPackScales(const mxfp8::InputOperand& w, int gate_rows, void* packe
 
 // With the width and the cluster that suit the mean size of an expert.
 GroupedGrid ScaledGrid(const grouped::Params& params, int sms);
+
+// The configurations of a grouped GEMM on quantised weights.
+inline constexpr std::array<Tiling, 5> kGroupedTilings = {
+    {{256, 2}, {256, 1}, {128, 2}, {64, 1}, {32, 1}}};
+
+inline GroupedGrid NamedGrid(GroupedGrid grid, const std::string& config) {
+  for (const Tiling& tiling : kGroupedTilings) {
+    if (tiling.Name() != config) continue;
+    grid.width = tiling.width;
+    grid.paired = tiling.cluster_size == 2;
+  }
+  return grid;
+}
+
+inline std::vector<std::string> NamesOf(std::span<const Tiling> tilings) {
+  std::vector<std::string> names;
+  for (const Tiling& tiling : tilings) names.push_back(tiling.Name());
+  return names;
+}
+
+// Small boxes of x waste less on an expert of few rows.
+inline int BoxRowsFor(const GroupedGrid& grid) {
+  return grid.width <= kCoarseWidthStep ? kWidthStep : 2 * kWidthStep;
+}
 
 // For admission. Computing every result again is too rare to plan on, but must not look like a
 // hang. The watchdog allows 200 times the estimate.

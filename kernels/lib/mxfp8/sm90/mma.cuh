@@ -21,6 +21,11 @@ Status WithPanels(int width, const Visit& visit) {
                                : visit.template operator()<kDeepPanels>();
 }
 
+__device__ inline uint32_t TimesBf16(uint32_t pair, uint32_t factors) {
+  asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(factors));
+  return pair;
+}
+
 // For RegisterMma. With kUsual, no scale may be above kGreatestUsualScale.
 template <int kPanels, bool kUsual>
 class ScaledWeights {
@@ -52,8 +57,8 @@ class ScaledWeights {
       const uint32_t scale =
           __byte_perm(scales_[step * 16 / kBlockK], 0, 0x4440 + ThreadScaleByte(step, i));
       const uint32_t tiny = AsTinyBf16(SignExtend(words[i]));
-      words[i] = kUsual ? Times(tiny, ScaleAsBf16(scale + kTinyShift))
-                        : Times(Times(tiny, kTinyToWhole), ScaleAsBf16(scale));
+      words[i] = kUsual ? TimesBf16(tiny, ScaleAsBf16(scale + kTinyShift))
+                        : TimesBf16(TimesBf16(tiny, kTinyToWhole), ScaleAsBf16(scale));
     }
   }
 
@@ -64,11 +69,6 @@ class ScaledWeights {
   __device__ static uint32_t SignExtend(uint32_t bytes) {
     asm("prmt.b32 %0, %0, 0, 0x9180;" : "+r"(bytes));
     return bytes;
-  }
-
-  __device__ static uint32_t Times(uint32_t pair, uint32_t scales) {
-    asm("mul.rn.bf16x2 %0, %0, %1;" : "+r"(pair) : "r"(scales));
-    return pair;
   }
 
   uint32_t elements_;

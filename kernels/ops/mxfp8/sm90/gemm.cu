@@ -5,29 +5,18 @@
 #include <vector>
 
 #include "kernels/lib/gpu/registration.cuh"
+#include "kernels/lib/mxfp8/sm90/cost_model.h"
 #include "kernels/lib/mxfp8/sm90/gemm.cuh"
 #include "kernels/lib/sm90/gemm/scheduler.cuh"
 #include "kernels/lib/sm90/gemm/split_k.cuh"
 #include "kernels/ops/mxfp8/convert.cuh"
 #include "kernels/ops/mxfp8/op.h"
-#include "kernels/ops/mxfp8/sm90/cost_model.h"
 
 namespace kernelserve::sm90::gemm::scaled {
 namespace {
 
 using mxfp8::GemmParams;
 using enum mxfp8::Input;
-
-struct GroupedConfig {
-  const char* name;
-  int width;
-  bool paired;
-};
-constexpr std::array<GroupedConfig, 5> kGroupedConfigs = {{{"128x32", 32, false},
-                                                           {"128x64", 64, false},
-                                                           {"128x128_2x1", 128, true},
-                                                           {"128x256", 256, false},
-                                                           {"128x256_2x1", 256, true}}};
 
 // What both plans do with their inputs.
 class Inputs {
@@ -139,12 +128,7 @@ Result<Plan> PlanGrouped(const Problem& problem, const DeviceInfo& device,
   const GemmParams params = mxfp8::GemmParamsOf(problem);
   KS_ASSIGN_OR_RETURN(const int sms, grouped::UsableSms(params.shape, device));
   if (params.shape.out_dtype != DType::kBF16) return Decline("it needs MXFP8 or bf16 operands");
-  GroupedGrid grid = ScaledGrid(params.shape, sms);
-  for (const GroupedConfig& config : kGroupedConfigs) {
-    if (options.config != config.name) continue;
-    grid.width = config.width;
-    grid.paired = config.paired;
-  }
+  const GroupedGrid grid = NamedGrid(ScaledGrid(params.shape, sms), options.config);
   KS_RETURN_IF_ERROR(grid.Check());
   BufferLayout workspace;
   workspace.Add(grouped::GroupTable::Bytes(params.shape.groups));
@@ -163,24 +147,13 @@ Result<Plan> PlanGrouped(const Problem& problem, const DeviceInfo& device,
               .packing = inputs.ScalePacking()};
 }
 
-std::vector<std::string> DenseConfigs() {
-  std::vector<std::string> names;
-  for (const Tiling& tiling : kScaledTilings) names.push_back(tiling.Name());
-  return names;
-}
-
-std::vector<std::string> GroupedConfigs() {
-  std::vector<std::string> names;
-  for (const GroupedConfig& config : kGroupedConfigs) names.emplace_back(config.name);
-  return names;
-}
-
-const bool kDenseRegistered = gpu::RegisterSm90Kernel(
-    "mm_mxfp8", "Dequantises b in the registers, for MXFP8 or bf16 a.", PlanDense, DenseConfigs());
+const bool kDenseRegistered =
+    gpu::RegisterSm90Kernel("mm_mxfp8", "Dequantises b in the registers, for MXFP8 or bf16 a.",
+                            PlanDense, NamesOf(kScaledTilings));
 
 const bool kGroupedRegistered = gpu::RegisterSm90Kernel(
     "grouped_gemm_mxfp8", "Dequantises w in the registers, for MXFP8 or bf16 x.", PlanGrouped,
-    GroupedConfigs());
+    NamesOf(kGroupedTilings));
 
 }  // namespace
 

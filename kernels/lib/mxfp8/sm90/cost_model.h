@@ -1,4 +1,4 @@
-// How mm_mxfp8.sm90 cuts a problem into tiles. The weights are always operand A.
+// How a GEMM that dequantises its weights cuts a problem into tiles. They are always operand A.
 #pragma once
 
 #include <algorithm>
@@ -47,9 +47,11 @@ inline double ScaledCycles(const ProblemShape& shape, const Tiling& tiling,
   return waves * (grid.split_k_blocks * block + kTileCycles) + adding + 100 * tiling.cluster_size;
 }
 
-// The tiling that `config` names, or else the fastest by ScaledCycles.
+// The tiling that `config` names, or else the fastest by ScaledCycles. Above kDeepWidth, widths
+// go in steps of `wide_step`.
 inline Tiling ChooseScaledTiling(const ProblemShape& shape, const Capacity& device,
-                                 const std::string& config, int64_t partials_limit) {
+                                 const std::string& config, int64_t partials_limit,
+                                 int wide_step = kWidthStep) {
   for (const Tiling& tiling : kScaledTilings) {
     if (tiling.Name() == config) return tiling;
   }
@@ -60,7 +62,8 @@ inline Tiling ChooseScaledTiling(const ProblemShape& shape, const Capacity& devi
       best = tiling;
     }
   };
-  for (int width = kWidthStep; width <= kMaxWidth; width += kWidthStep) {
+  for (int width = kWidthStep; width <= kMaxWidth;
+       width += width < kDeepWidth ? kWidthStep : wide_step) {
     for (int size = 1; size <= std::min(2, device.processors); ++size) {
       Tiling tiling = {width, size, Multicast::kB, true};
       offer(tiling);
