@@ -371,6 +371,7 @@ TEST_F(HopperPlans, TunedKernelsDeclineTheOptionsThatTheyLack) {
     ASSERT_TRUE(problem.ok()) << problem.status();
     for (const Kernel* kernel : Registry::Global().Kernels(op, h100())) {
       if (emulated.contains(kernel->name.substr(op.size() + 1))) continue;
+      if (kernel->name.ends_with(".sm90_dequantize")) continue;
       const Status status = PlanKernel(*kernel, *problem, h100()).status();
       EXPECT_EQ(status.code(), StatusCode::kUnimplemented) << kernel->name;
       EXPECT_THAT(status.message(), testing::ContainsRegex("it (takes|has) no |v apart from k"))
@@ -521,18 +522,48 @@ TEST_F(HopperPlans, SinksKeepTheTunedKernelsInUse) {
   EXPECT_EQ(inner(1024), "attention.sm90");
 }
 
-TEST_F(HopperPlans, QuantisedWeightsAreStreamedForFewRowsAndDequantisedForMany) {
-  const auto inputs = [](int64_t rows) {
-    return NamedSpecs{{"x", {kBF16, {rows, 2880}}},
+TEST_F(HopperPlans, QuantisedWeightsWithManyRowsReachTheTensorCores) {
+  const auto inputs = [](DType dtype, int64_t rows) {
+    return NamedSpecs{{"x", {dtype, {rows, 2880}}},
                       {"w", {kU8, {32, 5760, 90, 16}}},
                       {"w_scale", {kU8, {32, 5760, 90}}},
                       {"split_sizes", {kI32, {32}}}};
   };
-  const Plan few = Default("grouped_gemm.portable", inputs(256));
+  for (const int64_t rows : {256, 8192}) {
+    EXPECT_LT(Default("grouped_gemm.sm90_dequantize", inputs(kBF16, rows)).workspace_bytes, 4096);
+  }
+  const Plan few = Default("grouped_gemm.portable", inputs(kF16, 256));
   EXPECT_EQ(few.config, "streaming");
   EXPECT_LT(few.workspace_bytes, 4096);
-  EXPECT_EQ(Default("grouped_gemm.dequantize", inputs(8192)).config, "grouped_gemm.sm90");
-  EXPECT_EQ(Choose("grouped_gemm", inputs(8192), {}, 1 << 20).plan.config, "streaming");
+  EXPECT_EQ(Default("grouped_gemm.dequantize", inputs(kF16, 8192)).config, "grouped_gemm.sm90");
+  EXPECT_EQ(Choose("grouped_gemm", inputs(kF16, 8192), {}, 1 << 20).plan.config, "streaming");
+}
+
+TEST_F(HopperPlans, OnlyPrecisionFp8TakesTheFp8TensorCores) {
+  const auto linear = [](DType dtype, int64_t m, int64_t n) {
+    return NamedSpecs{{"a", {dtype, {m, 7168}}},
+                      {"b", {kE4M3, {n, 7168}}},
+                      {"b_scale", {kF32, {CeilDiv(n, 128), 56}}}};
+  };
+  const Attrs in_fp8 = {{"trans_b", true}, {"precision", "fp8"}};
+  Default("gemm.sm90_dequantize", linear(kBF16, 4096, 4096), {{"trans_b", true}});
+  EXPECT_EQ(Default("gemm.sm90_fp8", linear(kBF16, 4096, 4096), in_fp8).config, "128x256_2x1_swap");
+  EXPECT_EQ(Default("gemm.sm90_fp8", linear(kF16, 64, 2112), in_fp8).config, "128x32");
+  EXPECT_FALSE(Named("gemm.sm90_fp8", linear(kF32, 4096, 4096), in_fp8).ok());
+  Default("gemm.dequantize", linear(kBF16, 4096, 4099), in_fp8);
+
+  const NamedSpecs layer = {{"x", {kBF16, {4096, 2048}}},
+                            {"w_gate_up", {kE4M3, {128, 1536, 2048}}},
+                            {"w_gate_up_scale", {kF32, {128, 12, 16}}},
+                            {"w_down", {kE4M3, {128, 2048, 768}}},
+                            {"w_down_scale", {kF32, {128, 16, 6}}},
+                            {"ids", {kI32, {4096, 8}}},
+                            {"weights", {kF32, {4096, 8}}}};
+  Default("moe.sm90_fp8", layer, {{"precision", "fp8"}});
+  EXPECT_EQ(Default("moe.portable", layer).config, "grouped_gemm.sm90_dequantize");
+  EXPECT_EQ(Default("moe.portable", layer, {{"precision", "fp8"}, {"activation", "clamped_swiglu"}})
+                .config,
+            "grouped_gemm.sm90_fp8");
 }
 
 }  // namespace

@@ -36,8 +36,8 @@ Plan PlanOnCpu(const Gemm& gemm, const Cost& cost, const DeviceInfo& device,
 // Streams the stored weights through registers, once for every four rows of a group.
 Result<Plan> PlanStreaming(const Gemm& gemm, const DeviceInfo& device);
 
-// Registers OP.dequantize, which hands bf16 weights to the operator's best kernel. `describe` is
-// for problems that have the input `scales`.
+// Registers OP.dequantize, which hands floating weights to the operator's best kernel. `describe`
+// is for problems that have the input `scales`.
 bool RegisterDequantizing(const std::string& op, int scales, Gemm (*describe)(const Problem&));
 
 }  // namespace kernelserve::quantized

@@ -3,6 +3,7 @@
 #include "kernels/lib/gpu/registration.cuh"
 #include "kernels/lib/grouped/padding.cuh"
 #include "kernels/lib/inner_call.h"
+#include "kernels/lib/quantized/encoder.cuh"
 #include "kernels/lib/quantized/gemm.h"
 #include "kernels/lib/quantized/lane_products.cuh"
 #include "kernels/lib/quantized/schema.h"
@@ -30,13 +31,12 @@ __global__ void RoundToFp8Kernel(const void* x, DType dtype, int64_t packs, void
     float largest = 0;
 #pragma unroll
     for (const float value : pack.values) largest = fmaxf(largest, fabsf(value));
-    const float scale = ActivationScale(gpu::LaneMax<kFp8Block / kPack>(largest));
+    const Encoder encode(gpu::LaneMax<kFp8Block / kPack>(largest));
 #pragma unroll
     for (int i = 0; i < kPack; i += 2) {
-      const float2 pair =
-          gpu::UnpackE4M3(gpu::PackE4M3(pack.values[i] / scale, pack.values[i + 1] / scale));
-      pack.values[i] = pair.x * scale;
-      pack.values[i + 1] = pair.y * scale;
+      const float2 pair = gpu::UnpackE4M3(encode(pack.values[i], pack.values[i + 1]));
+      pack.values[i] = pair.x * encode.scale();
+      pack.values[i + 1] = pair.y * encode.scale();
     }
     if (index < packs) gpu::StoreWholePack(out, out_dtype, index * kPack, pack);
   }
@@ -52,7 +52,7 @@ Status LaunchRoundToFp8(const grouped::Params& shape, void* out, DType out_dtype
 }
 
 template <Format kFormat>
-__global__ void DequantizeKernel(const Weights w, int64_t runs, void* out) {
+__global__ void DequantizeKernel(const Weights w, int64_t runs, void* out, DType dtype) {
   using Run = StoredRun<kFormat>;
   const int64_t row_runs = w.k / kRunLength;
   for (int64_t i = gpu::GlobalThread(); i < runs; i += gpu::GridThreads()) {
@@ -64,7 +64,7 @@ __global__ void DequantizeKernel(const Weights w, int64_t runs, void* out) {
       Pack pack = run.Decode(part);
 #pragma unroll
       for (float& value : pack.values) value = value * Run::kGain * run.scale();
-      gpu::StoreWholePack(out, DType::kBF16, i * kRunLength + part * kPack, pack);
+      gpu::StoreWholePack(out, dtype, i * kRunLength + part * kPack, pack);
     }
   }
 }
@@ -145,8 +145,8 @@ double Slowdown(int64_t most_blocks, const DeviceInfo& device) {
   return most_blocks < device.processors ? 8.0 * device.processors / most_blocks : 1;
 }
 
-Result<InnerCall> PlanInBf16(const Problem& problem, const Gemm& gemm, const DeviceInfo& device,
-                             int64_t workspace_limit) {
+Result<InnerCall> PlanFloating(const Problem& problem, const Gemm& gemm, const DeviceInfo& device,
+                               int64_t workspace_limit) {
   const int rank = gemm.split_sizes == Gemm::kAbsent ? 2 : 3;
   KS_ASSIGN_OR_RETURN(Problem plain, Dequantized(problem, Gemm::kW, gemm.scales, rank));
   plain.attrs.erase("precision");
@@ -160,14 +160,14 @@ Result<InnerCall> PlanInBf16(const Problem& problem, const Gemm& gemm, const Dev
 Result<Plan> PlanDequantizing(const Problem& problem, const Gemm& gemm, const DeviceInfo& device,
                               const PlanOptions& options) {
   const grouped::Params& shape = gemm.shape;
-  if (shape.dtype != DType::kBF16) return Decline("it needs bf16 activations");
   KS_ASSIGN_OR_RETURN(const int64_t most_blocks, MostBlocks(shape, device));
   const int64_t values = shape.groups * shape.n * shape.k;
   BufferLayout layout;
-  const int64_t w_at = layout.Add(2 * values);
-  const int64_t x_at = layout.Add(gemm.rounds_x ? 2 * shape.rows * shape.k : 0);
-  KS_ASSIGN_OR_RETURN(const InnerCall inner,
-                      PlanInBf16(problem, gemm, device, options.workspace_limit - layout.bytes()));
+  const int64_t w_at = layout.Add(SizeOf(shape.dtype) * values);
+  const int64_t x_at = layout.Add(gemm.rounds_x ? SizeOf(shape.dtype) * shape.rows * shape.k : 0);
+  KS_ASSIGN_OR_RETURN(
+      const InnerCall inner,
+      PlanFloating(problem, gemm, device, options.workspace_limit - layout.bytes()));
   if (inner.kernel().priority == kPortablePriority) {
     return Decline("no kernel multiplies these sizes on the matrix units");
   }
@@ -181,11 +181,11 @@ Result<Plan> PlanDequantizing(const Problem& problem, const Gemm& gemm, const De
     inputs[gemm.scales] = nullptr;
     inputs[Gemm::kW] = args.workspace_at<void>(w_at);
     KS_RETURN_IF_ERROR(gpu::Launch(kernel, grid, args.stream, gemm.WeightsIn(args),
-                                   values / kRunLength, inputs[Gemm::kW]));
+                                   values / kRunLength, inputs[Gemm::kW], gemm.shape.dtype));
     if (gemm.rounds_x) {
       inputs[Gemm::kX] = args.workspace_at<void>(x_at);
       KS_RETURN_IF_ERROR(
-          LaunchRoundToFp8(gemm.shape, inputs[Gemm::kX], DType::kBF16, most_blocks, args));
+          LaunchRoundToFp8(gemm.shape, inputs[Gemm::kX], gemm.shape.dtype, most_blocks, args));
     }
     return inner.Launch(args, inputs, args.outputs[0], inner_at);
   };
@@ -247,7 +247,7 @@ bool RegisterDequantizing(const std::string& op, int scales, Gemm (*describe)(co
   return RegisterKernel({
       .op = op,
       .name = op + ".dequantize",
-      .doc = "Dequantises the weights into the workspace, then runs the device's best bf16 kernel.",
+      .doc = "Dequantises the weights into the workspace, then runs the device's best kernel.",
       .backend = gpu::kBackend,
       .priority = kPortablePriority + 1,
       .plan = [=](const Problem& problem, const DeviceInfo& device,
@@ -257,7 +257,7 @@ bool RegisterDequantizing(const std::string& op, int scales, Gemm (*describe)(co
       },
       .priority_for =
           [=](const Problem& problem, const DeviceInfo& /*device*/) {
-            // Writing a weight as bf16 and reading it back costs about four streaming passes.
+            // Writing a weight in 16 bits and reading it back costs about four streaming passes.
             if (!problem.has_input(scales)) return kPortablePriority - 1;
             const grouped::Params shape = describe(problem).shape;
             return kPortablePriority + (shape.rows > 4 * kRows * shape.groups ? 1 : -1);

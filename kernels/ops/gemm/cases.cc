@@ -385,6 +385,7 @@ void AddQuantized(std::vector<Case>& cases) {
   for (const DType dtype : {kBF16, kF16, kF32}) {
     Case& test = add("activations", "fp8", dtype, {5, 640}, 40);
     test.attrs["precision"] = "fp8";
+    if (dtype != kF32) test.must_run = {"gemm.sm90_fp8"};
     // A block of zeros, an outlier, and a NaN that must stay in its row.
     test.inputs[0].fill = [given = Except(Random({}), {{700, 300}, {2000, kNaN}})](int64_t i) {
       return i < 128 ? 0 : given(i);
@@ -397,6 +398,9 @@ void AddQuantized(std::vector<Case>& cases) {
   for (const char* format : {"fp8", "mxfp4"}) {
     add("decode", format, kBF16, {3, 7168}, 2112).tier = Tier::kMedium;
     add("prefill", format, kBF16, {1001, 1536}, 1000).tier = Tier::kMedium;
+    for (const DType dtype : {kF16, kF32}) {
+      add("prefill", format, dtype, {301, 512}, 200).tier = Tier::kMedium;
+    }
   }
   const auto refuse = [&](const char* name, const char* format, const char* error) -> Case& {
     Case& test = add(name, format, kBF16, {3, 128}, 8);
@@ -410,10 +414,39 @@ void AddQuantized(std::vector<Case>& cases) {
   refuse("activations", "mxfp4", "needs block-scaled FP8").attrs["precision"] = "fp8";
 }
 
+// Several tiles and waves, for the kernels on the tensor cores.
+void AddQuantizedTiles(std::vector<Case>& cases) {
+  for (const std::string_view kind : {"fp8", "mxfp4", "fp8_activations"}) {
+    const bool rounds = kind == "fp8_activations";
+    const auto add = [&](const char* name, int64_t m, int64_t n, int64_t k) -> Case& {
+      Case& test = AddCase(cases, StrCat(kind, "_tiles_", name),
+                           {{"a", {kBF16, {m, k}}}, {"b", {kBF16, {n, k}}}}, {{"trans_b", true}});
+      quantized::QuantizeInput(test, "b", rounds ? "fp8" : kind);
+      if (rounds) test.attrs["precision"] = "fp8";
+      test.tier = Tier::kMedium;
+      test.must_run = {rounds ? "gemm.sm90_fp8" : "gemm.sm90_dequantize"};
+      return test;
+    };
+    add("waves", 12001, 776, 640).repeats = 20;
+    add("shallow", 20001, 520, 128).repeats = 100;
+    add("few_rows", 9, 520, 2944).inputs.push_back({"c", {kF32, {520}}});
+    add("bias", 333, 328, 384).inputs.push_back({"c", {kF16, {328}}});
+    add("residual", 470, 200, 1152).inputs.push_back({"c", {kBF16, {470, 200}}});
+    for (const char* dtype : {"f16", "f32"}) add(dtype, 300, 136, 256).attrs["out_dtype"] = dtype;
+    InputOf(add("nan", 300, 136, 256), "a").fill = Except(Random({}), {{5, kNaN}});
+    add("vast", 1050000, 2056, 2176).tier = Tier::kLarge;
+    if (kind != "mxfp4") continue;
+    // The rows of scales start at every alignment, and a NaN follows the end of one.
+    InputOf(add("odd_scales", 70, 300, 224), "b_scale").fill =
+        Except(Integers(1, 110, 140), {{7, 0xff}, {15, 0}});
+  }
+}
+
 std::vector<Case> Cases() {
   std::vector<Case> cases;
-  for (const auto add : {AddLayouts, AddExtremeSizes, AddTiny, AddBatches, AddEpilogues, AddIndexed,
-                         AddNumerics, AddRandom, AddMedium, AddTf32, AddLarge, AddQuantized}) {
+  for (const auto add :
+       {AddLayouts, AddExtremeSizes, AddTiny, AddBatches, AddEpilogues, AddIndexed, AddNumerics,
+        AddRandom, AddMedium, AddTf32, AddLarge, AddQuantized, AddQuantizedTiles}) {
     add(cases);
   }
   return cases;

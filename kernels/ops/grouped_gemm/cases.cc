@@ -238,14 +238,36 @@ void AddQuantized(std::vector<Case>& cases) {
     bad.error = "sums to 6";
     for (const DType dtype : {kF16, kF32}) add("few", dtype, {4, 0, 3}, 19, 256);
     add("decode", kBF16, RandomSizes(32, 6), 1000, 2944, Tier::kMedium);
-    add("prefill", kBF16, RandomSizes(9, 400), 776, 512, Tier::kMedium);
+    add("prefill", kBF16, RandomSizes(9, 400), 776, 512, Tier::kMedium).must_run = {
+        "grouped_gemm.sm90_dequantize"};
   }
+}
+
+void AddFp8Activations(std::vector<Case>& cases) {
+  const auto add = [&](const char* name, DType dtype, const Sizes& sizes, int64_t n,
+                       int64_t k) -> Case& {
+    Case& test = Add(cases, StrCat("fp8_activations_", name), dtype, sizes, n, k, Tier::kMedium);
+    quantized::QuantizeInput(test, "w", "fp8");
+    test.attrs["precision"] = "fp8";
+    test.must_run = {"grouped_gemm.sm90_fp8"};
+    return test;
+  };
+  add("waves", kBF16, RandomSizes(36, 1500), 648, 640).repeats = 20;
+  add("shallow", kF16, RandomSizes(40, 700), 1032, 128).repeats = 100;
+  add("decode", kBF16, RandomSizes(64, 9), 264, 1152);
+  add("on_3_sms", kBF16, {1900, 0, 131, 2, 4000}, 392, 384).attrs["num_sms"] = int64_t{3};
+  CaseInput& x = add("padding", kBF16, {9000, 0, 129, 700}, 1032, 256).inputs[kX];
+  x.fill = NaNFrom(x.spec.elements(), Random({}));
+  x.spec.shape[0] += 9000;
+  Case& bad = add("bad_sum", kBF16, {4000, 4000}, 2056, 256);
+  bad.inputs[kSplitSizes].fill = Constant(4001);
+  bad.error = "sums to 8002";
 }
 
 std::vector<Case> Cases() {
   std::vector<Case> cases;
   for (const auto add : {AddShapes, AddEmpty, AddNumerics, AddSplit, AddPadding, AddBadSizes,
-                         AddRandom, AddBig, AddQuantized})
+                         AddRandom, AddBig, AddQuantized, AddFp8Activations})
     add(cases);
   return cases;
 }

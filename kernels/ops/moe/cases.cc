@@ -304,6 +304,22 @@ void AddFormats(std::vector<Case>& cases) {
       "mxfp4");
 }
 
+void AddFp8Activations(std::vector<Case>& cases) {
+  const auto add = [&](const char* name, DType dtype, const Sizes& sizes) -> Case& {
+    Case& test =
+        InFormat(Add(cases, StrCat("fp8_activations_", name), dtype, sizes, Tier::kMedium), "fp8");
+    test.attrs["precision"] = "fp8";
+    test.must_run = {"moe.sm90_fp8"};
+    return test;
+  };
+  add("waves", kBF16, {6001, 2, 16, 384, 256}).repeats = 20;
+  add("decode", kF16, {33, 4, 32, 256, 128}).inputs.push_back({"down_bias", {kF16, {32, 256}}});
+  MarkPadding(add("minus_one", kBF16, {700, 3, 5, 128, 256}));
+  Case& bad = add("bad_id", kBF16, {70, 2, 4, 128, 128});
+  bad.inputs[kIds].fill = Except(Constant(1), {{3, 4}});
+  bad.error = "'ids' holds 4 at [1,1]";
+}
+
 void AddFewTokens(std::vector<Case>& cases) {
   const auto add = [&](const char* name, DType dtype, const Sizes& sizes,
                        Tier tier = Tier::kSmall) -> Case& {
@@ -333,6 +349,7 @@ std::vector<Case> Cases() {
   AddFused(cases);
   AddOptions(cases);
   AddFormats(cases);
+  AddFp8Activations(cases);
   AddFewTokens(cases);
   Add(cases, "prefill", kBF16, {3001, 8, 64, 520, 136}, Tier::kMedium).repeats = 20;
   Add(cases, "decode", kF16, {16, 8, 128, 520, 264}, Tier::kMedium).repeats = 20;
