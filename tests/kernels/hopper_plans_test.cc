@@ -137,6 +137,8 @@ TEST_F(HopperPlans, AttentionGoesByQueriesAndDType) {
   EXPECT_EQ(AttentionKernel(DType::kF16, 16), "attention.sm90_decode");
   EXPECT_EQ(AttentionKernel(kBF16, 8192), "attention.sm90");
   EXPECT_EQ(AttentionKernel(DType::kF32, 8192), "attention.sm80_split");
+  const TensorSpec tiny = {kBF16, {1, 4, 1, 64}};
+  EXPECT_EQ(Default("attention.sm90", {{"q", tiny}, {"k", tiny}, {"v", tiny}}).workspace_bytes, 0);
 }
 
 // The calls that Decoder makes for DeepSeek-V3.
@@ -520,6 +522,15 @@ TEST_F(HopperPlans, SinksKeepTheTunedKernelsInUse) {
   EXPECT_EQ(inner(1), "attention.sm90_token");
   EXPECT_EQ(inner(4), "attention.sm90_decode");
   EXPECT_EQ(inner(1024), "attention.sm90");
+}
+
+TEST_F(HopperPlans, F32GroupsTakeSplitProductsUnlessTheirRowsAreFew) {
+  const auto inputs = [](int64_t rows) {
+    return NamedSpecs{
+        {"x", {kF32, {rows, 2048}}}, {"w", {kF32, {8, 2048, 2048}}}, {"split_sizes", {kI32, {8}}}};
+  };
+  Default("grouped_gemm.sm80_split", inputs(8192));
+  Default("grouped_gemm.portable", inputs(128));
 }
 
 TEST_F(HopperPlans, QuantisedWeightsWithManyRowsReachTheTensorCores) {

@@ -124,12 +124,12 @@ inline constexpr double kSplitShareOfF32Peak = kShareOfF32Peak / 6;
 
 // Registers OP.sm80_split. `kernel` gives the operator, the doc and the configurations. It goes
 // before the portable kernel on cards whose tensor cores are over 12 times as fast as their f32
-// arithmetic.
-inline bool RegisterSplit(Kernel kernel, PlanFn plan) {
-  kernel.priority_for = [](const Problem& /*problem*/, const DeviceInfo& device) {
+// arithmetic, but for the problems of which `loses` holds.
+inline bool RegisterSplit(Kernel kernel, PlanFn plan, bool (*loses)(const Problem&) = nullptr) {
+  kernel.priority_for = [loses](const Problem& problem, const DeviceInfo& device) {
     const bool pays =
         device.arch == "sm_80" || device.arch == "sm_90" || device.arch.starts_with("sm_10");
-    return pays ? kPriority : kPortablePriority - 1;
+    return pays && (loses == nullptr || !loses(problem)) ? kPriority : kPortablePriority - 1;
   };
   kernel.name = "_split";
   return RegisterFor<Sm80>(std::move(kernel), plan);

@@ -205,9 +205,10 @@ class Launcher {
     }
     const bool even = !call.hstu_mask && p.mask.query_stride == 0 && p.window_left == kUnbounded &&
                       p.window_right == kUnbounded;
-    // A section's heads of queries should stay in L2.
-    const auto section_tasks =
-        static_cast<int>(CeilDiv(2 * device.processors, OwnsKeys(config) ? p.group : 1));
+    // A section's heads of queries should stay in L2, so groups make it smaller. That lengthens the
+    // launch's tail, which only wide heads repay.
+    const int64_t shrink = OwnsKeys(config) ? Clamp(p.group, 1, config.shape.channels / 32) : 1;
+    const auto section_tasks = static_cast<int>(CeilDiv(2 * device.processors, shrink));
     args_.query_tiles = static_cast<int>(query_tiles);
     passes_.push_back(
         {.config = config,

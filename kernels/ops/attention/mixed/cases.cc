@@ -32,7 +32,7 @@ void AddMixedCases(Cases& cases) {
       {{"max_seqlen_q", 3}});
   add({"no_tokens", kBF16, {5, 3}, {9, 4}, 2, 1, 8, 8, true, kPaged}, causal);
 
-  Scenario waves = {"waves", kBF16, Ints(300, 1), Ragged(300, 2000), 16, 4, 128, 128, true, kPaged};
+  Scenario waves = {"waves", kBF16, Ints(300, 1), Ragged(300, 1100), 16, 4, 128, 128, true, kPaged};
   waves.queries[0] = 1000;
   waves.queries[200] = 150;
   waves.lse = false;

@@ -56,27 +56,34 @@ __device__ int64_t ChunkOffset(const Params& p, int64_t index) {
 
 // Calls body(sequence, column, count) for each pack of a row of `width`, and for each sequence.
 template <typename Body>
-__device__ void ForEachPack(const Params& p, int64_t width, const Body& body) {
+__device__ void ForEachPack(const Params& p, int64_t width, Share share, const Body& body) {
   const int64_t packs = CeilDiv(width, gpu::kPack);
-  for (int64_t i = gpu::GlobalThread(); i < p.batch * packs; i += gpu::GridThreads()) {
+  for (int64_t i = share.first; i < p.batch * packs; i += share.step) {
     const int64_t column = i % packs * gpu::kPack;
     body(ResolveSequence(p, i / packs), column, gpu::PackCount(width - column));
   }
 }
 
+// Each job is a chain of loads, so each has blocks of its own.
+constexpr int kSplitJobs = 3;
+
 // It checks the call's own index inputs, so that an error never describes a view.
 __global__ void SplitBatch(const Params p, const Views views) {
   gpu::PdlLaunchDependents();
-  CheckAndPad(p, {});
-  for (int64_t i = gpu::GlobalThread(); i <= p.batch; i += gpu::GridThreads()) {
+  const int job = static_cast<int>(blockIdx.x % kSplitJobs);
+  const Share share = {int64_t{blockIdx.x / kSplitJobs} * blockDim.x + threadIdx.x,
+                       gpu::GridThreads() / kSplitJobs};
+  if (job == 0) return CheckAndPad(p, {}, share);
+  for (int64_t i = share.first; job == 1 && i <= p.batch; i += share.step) {
     views.chunk_offsets[i] = ChunkOffset(p, i);
     if (i == p.batch) break;
     const int64_t keys = ResolveSequence(p, i).keys;
     views.token_keys[i] = IsToken(p, i) ? keys : 0;
     views.chunk_keys[i] = IsToken(p, i) ? 0 : keys;
   }
+  if (job == 1) return;
   const int64_t width = p.q_strides.token;
-  ForEachPack(p, width, [&](const Sequence& s, int64_t column, int count) {
+  ForEachPack(p, width, share, [&](const Sequence& s, int64_t column, int count) {
     const gpu::Pack q =
         gpu::LoadPack(p.q, p.dtype, s.q_start * width + column, IsToken(p, s.index) ? count : 0);
     gpu::StorePack(views.token_q, p.dtype, s.index * width + column, count, q);
@@ -86,13 +93,14 @@ __global__ void SplitBatch(const Params p, const Views views) {
 __global__ void ScatterTokens(const Params p, const Views views) {
   gpu::PdlWait();
   const int64_t width = p.out_strides.token;
-  ForEachPack(p, width, [&](const Sequence& s, int64_t column, int count) {
+  const Share share = {gpu::GlobalThread(), gpu::GridThreads()};
+  ForEachPack(p, width, share, [&](const Sequence& s, int64_t column, int count) {
     if (!IsToken(p, s.index)) return;
     gpu::StorePack(p.out, p.dtype, s.q_start * width + column, count,
                    gpu::LoadPack(views.token_out, p.dtype, s.index * width + column, count));
   });
   if (p.lse == nullptr) return;
-  for (int64_t i = gpu::GlobalThread(); i < p.batch * p.q_heads; i += gpu::GridThreads()) {
+  for (int64_t i = share.first; i < p.batch * p.q_heads; i += share.step) {
     const Sequence s = ResolveSequence(p, i / p.q_heads);
     if (!IsToken(p, s.index)) continue;
     p.lse[s.QueryOffset(p.lse_strides, 0, i % p.q_heads)] = views.token_lse[i];
@@ -147,7 +155,8 @@ struct MixedLauncher {
                          p.lse != nullptr ? args.workspace_at<float>(lse_at) : nullptr};
     gpu::Grid grid = gpu::StridingGrid(
         1 + p.batch * p.q_heads * CeilDiv(std::max(p.head_dim, p.value_dim), gpu::kPack));
-    KS_RETURN_IF_ERROR(gpu::Launch(SplitBatch, grid, args.stream, p, views));
+    KS_RETURN_IF_ERROR(
+        gpu::Launch(SplitBatch, {kSplitJobs * grid.blocks, grid.threads}, args.stream, p, views));
 
     LaunchArgs inner = args;
     inner.constant_inputs = 0;  // The views have only just been written.

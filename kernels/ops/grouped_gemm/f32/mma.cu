@@ -101,9 +101,16 @@ Result<Plan> PlanSplit(const Problem& problem, const DeviceInfo& device,
       options, [&]<typename Gemm>() { return PlanSplitWith<Gemm>(problem, params, sms, device); });
 }
 
+// The narrowest tile here is then mostly empty, and the portable kernel has a narrower one.
+bool HasFewRows(const Problem& problem) {
+  constexpr int64_t kFewRows = 24;
+  const Params params = ParamsOf(problem);
+  return params.rows <= kFewRows * params.groups;
+}
+
 const bool kSplitRegistered = mma::RegisterSplit(
     {.op = "grouped_gemm", .doc = "f32 as three bf16 terms.", .configs = mma::SplitGemmNames()},
-    PlanSplit);
+    PlanSplit, HasFewRows);
 
 }  // namespace
 }  // namespace kernelserve::grouped_gemm

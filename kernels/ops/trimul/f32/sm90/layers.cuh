@@ -163,12 +163,14 @@ __device__ inline void ForEachTile(const Tensors& t, const Window& window, Layer
   __syncthreads();
   BeginTurns();
   const int stride = gridDim.x * kSide;
+  OwnPairs next(window, blockIdx.x * kSide);
 #pragma unroll 1
   for (int first = blockIdx.x * kSide; first < window.size(); first += stride) {
-    const OwnPairs own(window, first);
+    const OwnPairs own = next;
     Channels values;
     own.LoadX(t, values);
-    OwnPairs(window, first + stride).PrefetchX(t);
+    next = OwnPairs(window, first + stride);  // Its divisions run while the loads are in flight.
+    next.PrefetchX(t);
     shared.norms[0].Apply(values, t.d, t.p.eps);
     Fragments<kLayerSteps> terms = SplitChannels<mma::SplitUnscaled>(values);
     visit(own, terms);
