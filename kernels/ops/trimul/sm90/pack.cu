@@ -1,6 +1,7 @@
 // Builds the packed weights that packed.h describes.
 
 #include "kernels/backends/gpu/launch.cuh"
+#include "kernels/lib/gpu/pack.cuh"
 #include "kernels/lib/reduce/warp.cuh"
 #include "kernels/lib/sm90/sync.cuh"
 #include "kernels/lib/sm90/tile.cuh"
@@ -143,33 +144,63 @@ __global__ void PackChannels(const __grid_constant__ PackArgs args) {
   tables.precise_gates = false;
 }
 
-// A block for each side and a thread for each column of x, after PackChannels.
+constexpr int kSigmoidThreads = kWarpSize * kWarpSize;
+
+// A block for each side, after PackChannels.
 //
 // Weigh each channel by the bound on its sums. The weighted mean of a side's logits is then the
 // logit of the mean row, and a normalised x has a length of at most sqrt(D). So the weights alone
 // say how far the channels that matter can close together, whatever x is.
-__global__ void ChooseSigmoid(const __grid_constant__ PackArgs args) {
+__global__ void __launch_bounds__(kSigmoidThreads)
+    ChooseSigmoid(const __grid_constant__ PackArgs args) {
   constexpr float kLowestLogit = -6.5F;  // There, the fast sigmoid is right to 0.3%.
+  constexpr int kMostParts = kSigmoidThreads * gpu::kPack / kStageColumns;
+  __shared__ float part_rows[kSigmoidThreads * gpu::kPack];
+  __shared__ float2 part_sums[kMostParts];
   __shared__ float by_warp[kWarpSize];
   const RawWeights& source = args.sources;
   Tables& tables = args.tables();
   const int side = blockIdx.x;
+  const int gate = side == 0 ? kLeftGateWeight : kRightGateWeight;
   const int d = args.layout.d;
+  // The channels are dealt to as many parts as there are threads for, each with 8 of a row's
+  // weights.
+  const int lanes = d / gpu::kPack;
+  const int parts = kSigmoidThreads / lanes;
+  if (const int part = threadIdx.x / lanes; part < parts) {
+    const int column = threadIdx.x % lanes * gpu::kPack;
+    float row[gpu::kPack] = {};
+    float2 sums = {};
+    for (int c = part; c < args.layout.h; c += parts) {
+      const gpu::Pack weights =
+          gpu::LoadPack(source.data[gate], source.dtypes[gate], c * d + column, gpu::kPack);
+      const float share = ldexpf(1, tables.bound[0][c] + tables.bound[1][c] - tables.product_bound);
+      const int chunk = side * args.layout.side_chunks() + c / kSideChannels;
+      const int packed_row = chunk * kChunkRows + kSideChannels + c % kSideChannels;
+      // Only negative shifts count, so that open gates hide no closed ones.
+      const float closing = fminf(2 * tables.input_bias[TableSlot(packed_row)], 0);
+      sums.x += share;
+      sums.y += share * closing * closing;
+#pragma unroll
+      for (int i = 0; i < gpu::kPack; ++i) row[i] += share * weights.values[i];
+    }
+#pragma unroll
+    for (int i = 0; i < gpu::kPack; ++i) part_rows[part * d + column + i] = row[i];
+    if (column == 0) part_sums[part] = sums;
+  }
+  __syncthreads();
   float total = 0;
   float mean_weight = 0;
-  float closing_squares = 0;  // Only negative shifts count, so that open gates hide no closed ones.
-#pragma unroll 16
-  for (int c = 0; c < args.layout.h; ++c) {
-    const float share = ldexpf(1, tables.bound[0][c] + tables.bound[1][c] - tables.product_bound);
-    const int chunk = side * args.layout.side_chunks() + c / kSideChannels;
-    const int packed_row = chunk * kChunkRows + kSideChannels + c % kSideChannels;
-    const float closing = fminf(2 * tables.input_bias[TableSlot(packed_row)], 0);
-    total += share;
-    mean_weight +=
-        share * source(side == 0 ? kLeftGateWeight : kRightGateWeight, c * d + threadIdx.x);
-    closing_squares += share * closing * closing;
+  float closing_squares = 0;
+  if (threadIdx.x < d) {
+#pragma unroll 8
+    for (int part = 0; part < parts; ++part) {
+      total += part_sums[part].x;
+      closing_squares += part_sums[part].y;
+      mean_weight += part_rows[part * d + threadIdx.x];
+    }
+    mean_weight *= source(kNormWeight, threadIdx.x) / total;
   }
-  mean_weight *= source(kNormWeight, threadIdx.x) / total;
   const float squares = gpu::LaneSum<kWarpSize>(mean_weight * mean_weight);
   if (sm90::LaneIndex() == 0) by_warp[threadIdx.x / kWarpSize] = squares;
   __syncthreads();
@@ -202,7 +233,8 @@ Packing MakePacking(const Problem& problem) {
         launch.stream, args));
     KS_RETURN_IF_ERROR(
         gpu::Launch(PackChannels, {.blocks = 1, .threads = kWarpSize}, launch.stream, args));
-    return gpu::Launch(ChooseSigmoid, {.blocks = 2, .threads = args.layout.d}, launch.stream, args);
+    return gpu::Launch(ChooseSigmoid, {.blocks = 2, .threads = kSigmoidThreads}, launch.stream,
+                       args);
   };
   return {.inputs = RawWeights::Inputs(),
           .key = StrCat(planned.x_element_bytes, " ", planned.out_run, " ", params.gate_after),
