@@ -3,7 +3,8 @@
 
 The weights are random, and all run under bf16 autocast. "kernels" is the server's time on the
 device, and "transfers" that of sending s and z and fetching them again. Peak memory counts the
-weights, PyTorch's tensors on a GPU, and the server's memory.
+weights, PyTorch's tensors on a GPU, and the server's memory. With `--server local` on a GPU,
+"kernels" is a replay of the same call as a CUDA graph, which includes packing the weights.
 """
 
 import argparse
@@ -81,6 +82,18 @@ def server_peak(ks: Any, work: Work) -> int:
     return peak
 
 
+def replay_seconds(forward: Work, repeats: int) -> float:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        forward()
+
+    def replay() -> None:
+        graph.replay()
+        torch.cuda.synchronize()
+
+    return medians({"": replay}, repeats)[""]
+
+
 def print_profile(result: Any) -> None:
     times = defaultdict(list)
     for step in result.steps:
@@ -96,9 +109,12 @@ def measure(ks: Any, part: str, stack: Any, n: int, args: argparse.Namespace) ->
     mask = (torch.arange(n, device=device) < n - args.padding).float()[None]
     pair_mask = mask[:, :, None] * mask[:, None]
 
-    def work() -> None:
+    def forward() -> None:
         with torch.no_grad(), torch.autocast(device, torch.bfloat16):
             stack(s, z, mask, pair_mask, use_kernels=on_gpu)
+
+    def work() -> None:
+        forward()
         if on_gpu:
             torch.cuda.synchronize()
 
@@ -109,11 +125,13 @@ def measure(ks: Any, part: str, stack: Any, n: int, args: argparse.Namespace) ->
     line = f"{part:10}{len(stack.layers):7}{n:6}{medians({'': work}, args.repeats)[''] * 1e3:11.2f}"
     if on_gpu:
         torch.cuda.reset_peak_memory_stats()
-    if part not in OURS:
+    if part not in OURS or ks.is_local:
         work()
-        print(
-            line + (f"{torch.cuda.max_memory_allocated() >> 20:10}" if on_gpu else ""), flush=True
-        )
+        if on_gpu:
+            line += f"{torch.cuda.max_memory_allocated() >> 20:10}"
+        if on_gpu and part in OURS:
+            line += f"{replay_seconds(forward, args.repeats) * 1e3:24.2f}"
+        print(line, flush=True)
         return
     with results_of() as results:
         served = server_peak(ks, work)
@@ -128,7 +146,9 @@ def measure(ks: Any, part: str, stack: Any, n: int, args: argparse.Namespace) ->
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--server", help="HOST:PORT or unix:PATH; by default $KERNELSERVE_SERVER")
+    parser.add_argument(
+        "--server", help="HOST:PORT, unix:PATH or local; by default $KERNELSERVE_SERVER"
+    )
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--blocks", nargs="+", type=int, default=[1, 48])
     parser.add_argument("--sizes", nargs="+", type=int, default=[384, 512, 768, 1024], help="N")

@@ -22,7 +22,7 @@ from kernelserve.models.pairformer_names import Library
 from kernelserve.sharing import cuda
 from kernelserve.torch import libraries, operands
 from kernelserve.torch.compiler import graph_break, is_traced
-from kernelserve.torch.sublayers import Job, Stored, Tracks, run_each, run_in_process
+from kernelserve.torch.sublayers import InProcess, Job, Stored, Tracks, run_each
 from kernelserve.torch.watch import Watch
 from kernelserve.transport.threads import Task
 
@@ -50,6 +50,7 @@ class _Reading:
     library: Library
     sublayers: list[Sublayer]
     inputs: set[str]
+    in_process: InProcess
     stored: Stored | None = None
 
 
@@ -60,7 +61,9 @@ def _read(module: Module, watch: Watch) -> _Reading | None:
         name = type(module).__name__
         warnings.warn(f"this {name} runs its own, slower code: {error}", stacklevel=1)
         return None
-    return _Reading(watch, library, sublayers, pairformer.inputs_of(sublayers))
+    return _Reading(
+        watch, library, sublayers, pairformer.inputs_of(sublayers), InProcess(sublayers)
+    )
 
 
 def _run_while_checking(stored: Stored, job: Job) -> Tracks | None:
@@ -147,7 +150,7 @@ class _Runner:
             dropout = partial(libraries.dropout, module) if kind == "block" else None
             run = partial(run_each, client, reading.sublayers, dropout)
         elif (client := client or default_client()).is_local:
-            run = partial(run_in_process, client, reading.sublayers)
+            run = partial(reading.in_process.run, client)
         else:
             run = partial(self._run_stored, reading, kind == "stack")
         if kind in ("stack", "block"):

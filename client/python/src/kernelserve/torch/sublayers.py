@@ -10,10 +10,11 @@ from torch import Tensor
 from kernelserve import _arrays
 from kernelserve._client import Client
 from kernelserve._program import Program
-from kernelserve._steps import Input, Step, StepOutput
+from kernelserve._steps import Input, Step
 from kernelserve.models import bulk, pairformer
 from kernelserve.models.pairformer import ROLES, Sublayer
 from kernelserve.torch import library, operands
+from kernelserve.torch.libraries import Rows
 
 Tracks = dict[str, Tensor]
 
@@ -26,6 +27,14 @@ class Job:
     precisions: Mapping[str, str]
     attrs: Mapping[str, object]
     masks_transitions: bool = True
+
+    def key(self) -> Hashable:
+        """Equal for jobs with the same fused steps."""
+        return (*self.inputs, *self.precisions.items(), self.masks_transitions, *self.attrs.items())
+
+    def fused_steps(self, sublayers: Sequence[Sublayer]) -> tuple[list[Step], dict[str, Step]]:
+        """For inference. They have an `Input` in the place of each of the job's tensors."""
+        return self.steps(sublayers, {name: Input(name) for name in self.inputs}, fuses=True)
 
     def steps(
         self, sublayers: Sequence[Sublayer], inputs: Mapping[str, object], fuses: bool = False
@@ -63,10 +72,8 @@ class Stored:
         self._programs: dict[Hashable, Program] = {}
 
     def run(self, job: Job) -> Tracks:
-        key = (*job.inputs, *job.precisions.items(), job.masks_transitions, *job.attrs.items())
-        if key not in self._programs:
-            inputs = {name: Input(name) for name in job.inputs}
-            steps, outputs = job.steps(self._sublayers, inputs, fuses=True)
+        if (key := job.key()) not in self._programs:
+            steps, outputs = job.fused_steps(self._sublayers)
             self._programs[key] = self.client.program(steps, outputs=outputs)
         tracks = {track: job.inputs[track] for track in job.precisions}
         out = {track: operands.new_output(x, x.shape, x.dtype) for track, x in tracks.items()}
@@ -74,27 +81,37 @@ class Stored:
         return out
 
 
-def run_in_process(client: Client, sublayers: Sequence[Sublayer], job: Job) -> Tracks:
-    """Inference on the parameters as they are now, which keeps only each track's latest step."""
-    steps, last = job.steps(sublayers, job.inputs, fuses=True)
-    results: dict[Step, Mapping[str, Tensor]] = {}
+class InProcess:
+    """Inference on a local client, which reads the parameters as they are at each call."""
 
-    def tensor_of(name: str, value: Any) -> Tensor:
-        if isinstance(value, Step):
-            return results[value]["out"]
-        if isinstance(value, StepOutput):
-            return results[value.step][value.name]
-        return operands.checked(value if isinstance(value, Tensor) else value.tensor(), name)
+    def __init__(self, sublayers: Sequence[Sublayer]) -> None:
+        self._sublayers = sublayers
+        self._steps: dict[Hashable, tuple[list[Step], dict[str, Step]]] = {}
 
-    for step in steps:
-        inputs = {name: tensor_of(name, value) for name, value in step.inputs.items()}
-        outputs = ["out", "bias"] if "pair_bias.proj.weight" in inputs else None
-        results[step] = client.run(
-            step.op, inputs, outputs=outputs, label=step.label, attrs=step.attrs
-        )
-        if isinstance(earlier := step.inputs["x"], Step):
-            del results[earlier]
-    return {track: results[step]["out"] for track, step in last.items()}
+    def run(self, client: Client, job: Job) -> Tracks:
+        if (key := job.key()) not in self._steps:
+            self._steps[key] = job.fused_steps(self._sublayers)
+        steps, last = self._steps[key]
+        results: dict[Step, Mapping[str, Tensor]] = {}  # Of each track's latest step only.
+
+        def tensor_of(source: Any) -> Tensor:
+            if isinstance(source, Rows):
+                return source.tensor()
+            if isinstance(source, Input):
+                return job.inputs[source.name]
+            if isinstance(source, Step):
+                return results[source]["out"]
+            return results[source.step][source.name]
+
+        for step in steps:
+            inputs = {name: tensor_of(source) for name, source in step.inputs.items()}
+            outputs = ["out", "bias"] if "pair_bias.proj.weight" in inputs else None
+            results[step] = client.run(
+                step.op, inputs, outputs=outputs, label=step.label, attrs=step.attrs
+            )
+            if isinstance(earlier := step.inputs["x"], Step):
+                del results[earlier]
+        return {track: results[step]["out"] for track, step in last.items()}
 
 
 def run_each(
