@@ -60,6 +60,9 @@ void AddCases(std::vector<Case>& cases, const char* input, const Attrs& attrs,
   add("huge_logits", kF32, {33, 16}, 4, Random({.scale = 1e30F}));
   add("masked", kF32, {2, 4}, 3, Values({-kInf, 1, -kInf, 2, -kInf, -kInf, -kInf, -kInf}));
   add("non_finite", kF32, {4, 3}, 2, Values({kNaN, 1, 2, kInf, 0, -kNaN, 1, kInf, 0, 3, 2, 1}));
+  // The same, in more rows than a GPU has multiprocessors.
+  add("non_finite_rows", kF32, {300, 3}, 2,
+      Except(Integers(1, -2, 2), {{0, kNaN}, {3, kInf}, {5, -kNaN}, {7, kInf}, {9, -kInf}}));
   // Rows of one block, of several, and of several whose results must be merged.
   const Fill odd = Except(Random({}), {{5, kNaN}, {4500, -kNaN}, {9001, kInf}});
   const Fill sparse = Except(Constant(-kInf), {{8500, 1}, {8999, 2}, {9000, -3}});

@@ -4,6 +4,7 @@
 #include "kernels/lib/gpu/pack.cuh"
 #include "kernels/lib/gpu/registration.cuh"
 #include "kernels/lib/select/radix_select.cuh"
+#include "kernels/ops/topk/few_rows.cuh"
 #include "kernels/ops/topk/short_rows.cuh"
 
 namespace kernelserve::topk {
@@ -333,6 +334,7 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
                           const PlanOptions& options) {
   const Params p = ParamsOf(problem);
   const bool pdl = gpu::SupportsPdl(device);
+  if (few_rows::Suits(p, device)) return few_rows::MakePlan(p, pdl);
   if (short_rows::Suits(p, device)) return short_rows::MakePlan(p, device, pdl);
   const int chunks = static_cast<int>(CeilDiv(p.length, kChunk));
   const int64_t stride = chunks == 1 ? 0 : Remaining(p.length, kChunk, p.k);

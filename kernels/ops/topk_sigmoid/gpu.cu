@@ -1,3 +1,4 @@
+#include "kernels/lib/gpu/dependent_launch.cuh"
 #include "kernels/lib/gpu/pack.cuh"
 #include "kernels/lib/gpu/registration.cuh"
 #include "kernels/ops/topk_sigmoid/op.h"
@@ -22,6 +23,7 @@ struct BlockTeam : gpu::DeviceElements {
 };
 
 __global__ void RouteKernel(const Params p) {
+  gpu::PdlBegin();
   for (int64_t row = blockIdx.x; row < p.rows; row += gridDim.x) {
     Route(p, row, gpu::DynamicShared<uint64_t>(), BlockTeam());
   }
@@ -31,7 +33,8 @@ Result<Plan> PlanPortable(const Problem& problem, const DeviceInfo& device,
                           const PlanOptions& /*options*/) {
   const Params p = ParamsOf(problem);
   const int threads = std::min(RoundUp(p.experts, 64), 256);
-  gpu::Grid grid = gpu::StridingGrid(p.rows * threads, threads);
+  gpu::Grid grid =
+      gpu::WithPdl(gpu::StridingGrid(p.rows * threads, threads), gpu::SupportsPdl(device));
   grid.shared_bytes = p.scratch_keys() * int{sizeof(uint64_t)};
   return Plan{.estimated_seconds = EstimateSeconds(problem.cost, device, 0.002),
               .launch = [=](const LaunchArgs& args) {

@@ -5,9 +5,12 @@
 
 #include "kernels/core/kernel.h"
 #include "kernels/lib/activations.h"
+#include "kernels/lib/select/count_greater.h"
 #include "kernels/lib/select/rank_key.h"
 
 namespace kernelserve::topk_sigmoid {
+
+using selection::CountGreater;
 
 enum Input : uint8_t { kLogits, kBias };
 enum Output : uint8_t { kIds, kWeights };
@@ -38,12 +41,6 @@ struct Params {
 };
 
 Params ParamsOf(const Problem& problem);
-
-KS_HOST_DEVICE inline int CountGreater(const uint64_t* keys, int count, uint64_t key) {
-  int greater = 0;
-  for (int i = 0; i < count; ++i) greater += keys[i] > key ? 1 : 0;
-  return greater;
-}
 
 KS_HOST_DEVICE inline float SumOfBestTwo(const uint64_t* keys, int count) {
   uint64_t best = 0;
