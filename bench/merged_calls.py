@@ -5,15 +5,11 @@ It starts its own servers. The default layer is that of Qwen3-30B-A3B.
 """
 
 import argparse
-import json
 import multiprocessing
 import statistics
-import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -24,36 +20,21 @@ import numpy as np
 from kernelserve import Input, Step
 
 from python_timing import medians
+from servers import serving
 
 MODELS = {"alone": None, "merged": 0}  # Their batch axes.
 DTYPES = {"bf16": ml_dtypes.bfloat16, "f32": np.float32}
 WARMUP_SECONDS = 1.0
-
-
-@contextmanager
-def serve(program: str, folder: Path, *flags: str | Path) -> Iterator[str]:
-    """Gives the server's address."""
-    ready = folder / "ready"
-    ready.unlink(missing_ok=True)
-    ports = ("--listen=127.0.0.1:0", "--metrics-listen=127.0.0.1:0")
-    with subprocess.Popen([program, "serve", *ports, f"--ready-file={ready}", *flags]) as server:
-        try:
-            while not ready.exists():
-                if server.poll() is not None:
-                    raise SystemExit("the server did not start")
-                time.sleep(0.05)
-            yield json.loads(ready.read_text().splitlines()[0])["listen"]
-        finally:
-            server.terminate()
+CROWD_TIMES = ("call", "server", "queue", "kernel")
 
 
 def save_models(args: argparse.Namespace, address: str, folder: Path) -> None:
-    random = np.random.default_rng(0)
+    period = np.random.default_rng(0).standard_normal(1_000_003)  # A prime, so that rows differ.
     with kernelserve.connect(address) as ks:
 
         def weight(rows: int, columns: int) -> kernelserve.ResidentTensor:
-            values = random.standard_normal((args.experts, rows, columns), np.float32)
-            return ks.put((values * columns**-0.5).astype(DTYPES[args.dtype]))
+            values = (period * columns**-0.5).astype(DTYPES[args.dtype])
+            return ks.put(np.resize(values, (args.experts, rows, columns)))
 
         inputs: dict[str, object] = {name: Input(name) for name in ("x", "ids", "weights")}
         inputs["w_gate_up"] = weight(2 * args.inner, args.hidden)
@@ -74,9 +55,10 @@ def draw_tokens(args: argparse.Namespace, seed: int) -> dict[str, Any]:
 
 def call_in_a_loop(
     args: argparse.Namespace, address: str, name: str, barrier: Any, seed: int
-) -> list[tuple[float, int]]:
-    """Gives the seconds and the batch's calls of each call that ended in the measured time."""
-    inputs, calls = draw_tokens(args, seed), []
+) -> list[tuple[float, ...]]:
+    """Gives the batch's calls and the CROWD_TIMES of each call that ended in the measured time."""
+    inputs = draw_tokens(args, seed)
+    calls: list[tuple[float, ...]] = []
     with kernelserve.connect(address) as ks:
         model, wanted = ks.model(name), ks.model("alone")(inputs)["out"].astype(np.float32)
         barrier.wait(600)
@@ -87,24 +69,26 @@ def call_in_a_loop(
             if (now := time.perf_counter()) >= start + args.seconds:
                 break
             if now >= start:
-                calls.append((now - before, max(result.timing.batch_calls, 1)))
+                timing = result.timing
+                times = (now - before) * 1e6, timing.total_us, timing.queue_us, timing.kernel_us
+                calls.append((max(timing.batch_calls, 1), *times))
     if np.abs(result["out"].astype(np.float32) - wanted).max() > 0.02 * np.abs(wanted).max():
         raise SystemExit("a result differs from that of the call alone")
     return calls
 
 
 def time_crowd(args: argparse.Namespace, address: str) -> None:
-    print(f"{args.clients} processes of {args.tokens} tokens")
-    print(f"{'':8}{'tokens/s':>12}{'median µs':>12}{'calls/batch':>12}")
+    print(f"{args.clients} processes of {args.tokens} tokens, with median µs")
+    print(f"{'':8}", *(f"{title:>12}" for title in ("tokens/s", "calls/batch", *CROWD_TIMES)))
     context, rates = multiprocessing.get_context("spawn"), {}
     with context.Manager() as manager, ProcessPoolExecutor(args.clients, context) as clients:
         for name in MODELS:
             work = partial(call_in_a_loop, args, address, name, manager.Barrier(args.clients))
             calls = [call for each in clients.map(work, range(args.clients)) for call in each]
-            seconds, sizes = zip(*calls, strict=True)
+            sizes, *times = zip(*calls, strict=True)
             rates[name] = len(calls) * args.tokens / args.seconds
-            median, batch = statistics.median(seconds) * 1e6, statistics.harmonic_mean(sizes)
-            print(f"{name:8}{rates[name]:12.0f}{median:12.0f}{batch:12.1f}", flush=True)
+            cells = rates[name], statistics.harmonic_mean(sizes), *map(statistics.median, times)
+            print(f"{name:8}", *(f"{cell:12.1f}" for cell in cells), flush=True)
     print(f"merging gives {rates['merged'] / rates['alone']:.2f}x")
 
 
@@ -131,16 +115,18 @@ def main() -> None:
     parser.add_argument("--program", default="build/bin/kernelserve")
     parser.add_argument("--dtype", choices=DTYPES, default="bf16")
     parser.add_argument("--seconds", type=float, default=5, help="for each model")
+    parser.add_argument("--unix", action="store_true", help="call over a Unix socket, not TCP")
     sizes = {"experts": 128, "choices": 8, "hidden": 2048, "inner": 768}
     for name, size in (sizes | {"clients": 32, "tokens": 4, "repeats": 5000}).items():
         parser.add_argument(f"--{name}", type=int, default=size)
     args = parser.parse_args()
 
-    with tempfile.TemporaryDirectory() as temporary:
-        folder = Path(temporary)
-        with serve(args.program, folder) as address:
-            save_models(args, address, folder / "models")
-        with serve(args.program, folder, "--models", folder / "models") as address:
+    with tempfile.TemporaryDirectory() as folder:
+        models, socket = Path(folder, "models"), Path(folder, "socket")
+        with serving(args.program, None) as server:
+            save_models(args, server["listen"], models)
+        with serving(args.program, None, f"--models={models}", f"--socket={socket}") as server:
+            address = f"unix:{socket}" if args.unix else server["listen"]
             time_crowd(args, address)
             time_lone_caller(args, address)
 
