@@ -89,16 +89,14 @@ def cases() -> Iterator[Case]:
 
 
 def latent_cases() -> Iterator[Case]:
-    """DeepSeek-V3's cache, with all of its heads and with a shard's, in both tiles."""
+    """DeepSeek-V3's cache, with all of its heads and with a shard's."""
     for heads, queries in (16, 1), (16, 2), (128, 1), (128, 2):
         for batch, keys in (128, 8192), (32, 4096), (1, 32768):
             name = f"B={batch}, {keys} keys, {heads} heads, {queries} queries"
             case = step_case(Shape(name, [keys] * batch, 64, heads, 1, 576, queries, 512))
             if heads == 128:
                 case = replace(case, unit="TFLOP/s", work=None)
-            yield replace(case, kernel="sm80_latent")
-            if heads * queries == 32:
-                yield replace(case, name=f"{case.name}, few_rows", kernel="sm80_latent:few_rows")
+            yield case
 
 
 def mixed_cases() -> Iterator[Case]:

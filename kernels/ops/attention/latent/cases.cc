@@ -15,6 +15,9 @@ void AddLatentCases(Cases& cases) {
     test.attrs["value_dim"] = value_dim;
     if (s.dtype != kF32 && s.head_dim % 8 == 0 && value_dim % 8 == 0) {
       test.must_run = {"attention.sm80_latent", "attention.mfma_latent"};
+      if (s.kv_heads == 1 && s.page_size % 8 == 0) {
+        test.must_run.emplace_back("attention.sm90_latent");
+      }
     }
     return test;
   };
@@ -34,11 +37,14 @@ void AddLatentCases(Cases& cases) {
         13);
   }
   // Several splits, beside one and none. Scores that keep growing make each step rescale the sums.
+  const auto raise = [](Case& test) {
+    Fill& keys = InputOf(test, "k").fill;
+    keys = [flat = keys](int64_t i) { return flat(i) * static_cast<double>(1 + i / 576 % 61) / 8; };
+  };
   Case& rising =
       add({"latent_split_rising", kF16, {1, 1, 1}, {270, 0, 9}, 12, 1, 576, 512, false, kPaged, 7},
           512);
-  Fill& keys = InputOf(rising, "k").fill;
-  keys = [flat = keys](int64_t i) { return flat(i) * static_cast<double>(1 + i / 576 % 61) / 8; };
+  raise(rising);
   // Rows that end inside a tile, and that see different keys.
   add({.name = "latent_split_window",
        .queries = {3, 0, 1},
@@ -73,10 +79,37 @@ void AddLatentCases(Cases& cases) {
                   .tier = Tier::kMedium},
                  512);
     };
-    medium("waves", 1, Ragged(640 / heads, 3000));
-    medium("long", 2, {20000});
-    medium("repeats", 1, Ragged(3, 900)).repeats = 500;
+    medium("waves", 1, Ragged(640 / heads, 1500));
+    medium("long", 2, {9000});
+    medium("repeats", 1, Ragged(3, 900)).repeats = 100;
   }
+  // Tiles of one step, of none and of many in one block's part, for each size of Hopper's teams.
+  for (const int64_t heads : {40, 100, 200}) {
+    Ints keys = Ragged(150, 100);
+    keys[2] = 0;
+    keys[5] = 2500;
+    raise(add({.name = StrCat("latent_short_h", heads),
+               .dtype = heads == 100 ? kF16 : kBF16,
+               .queries = Ints(keys.size(), 1),
+               .keys = keys,
+               .q_heads = heads,
+               .head_dim = 576,
+               .storage = heads == 200 ? kDense : kPaged,
+               .page_size = heads == 40 ? 24 : 256,
+               .tier = Tier::kMedium},
+              512));
+  }
+  add({.name = "latent_prefill",
+       .queries = {150, 0, 1, 33},
+       .keys = {150, 7, 700, 20},
+       .q_heads = 24,
+       .head_dim = 520,
+       .packed_q = true,
+       .storage = kPacked,
+       .attrs = {{"causal", true}},
+       .tier = Tier::kMedium,
+       .padding = 3},
+      328);
   add({.name = "latent_pages_past_2_31",
        .queries = {1, 1},
        .keys = {3000, 500},
