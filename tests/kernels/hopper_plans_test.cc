@@ -150,13 +150,20 @@ TEST_F(HopperPlans, ALatentCacheGoesToTheMatrixUnits) {
                       {"block_table", {kI32, {8, 512}}},
                       {"kv_lens", {kI32, {8}}}};
   };
-  EXPECT_EQ(Default("attention.sm80_latent", step({8, 16, 1, 576}), attrs).config, "few_rows");
-  EXPECT_EQ(Default("attention.sm80_latent", step({8, 128, 1, 576}), attrs).config, "many_rows");
+  Default("attention.sm90_latent", step({8, 16, 1, 576}), attrs);
+  Default("attention.sm90_latent", step({8, 128, 1, 576}), attrs);
+  NamedSpecs few_keys = step({8, 16, 1, 576});
+  few_keys["block_table"] = {kI32, {8, 64}};
+  Default("attention.sm80_latent", few_keys, attrs);
+  Attrs windowed = attrs;
+  windowed["window_left"] = 100;
+  EXPECT_EQ(Default("attention.sm80_latent", step({8, 16, 1, 576}), windowed).config, "few_rows");
+  EXPECT_EQ(Default("attention.sm80_latent", step({8, 128, 1, 576}), windowed).config, "many_rows");
   NamedSpecs prefill = step({2048, 128, 576});
   prefill["cu_seqlens_q"] = {kI32, {9}};
-  EXPECT_EQ(Default("attention.sm80_latent", prefill, attrs).config, "many_rows");
+  Default("attention.sm90_latent", prefill, attrs);
   prefill["sinks"] = {kF32, {128}};
-  EXPECT_EQ(Default("attention.portable", prefill, attrs).config, "attention.sm80_latent");
+  EXPECT_EQ(Default("attention.portable", prefill, attrs).config, "attention.sm90_latent");
   prefill.erase("sinks");
   prefill["mask"] = {kBool, {1}};
   Default("attention.portable", prefill, attrs);
@@ -243,7 +250,8 @@ TEST_F(HopperPlans, EachKernelTakesTheCasesThatNameIt) {
   for (const char* name :
        {"attention.sm90_unaligned", "attention.sm90_decode_unaligned", "gemm.sm90_tf32",
         "mm_mxfp8.sm90", "grouped_gemm_mxfp8.sm90", "moe.sm90", "fused_linear.sm90",
-        "fused_linear.sm90_few_rows", "attention.sm90_token", "attention.sm90_mxfp8"}) {
+        "fused_linear.sm90_few_rows", "attention.sm90_token", "attention.sm90_mxfp8",
+        "attention.sm90_latent", "moe.sm90_few_tokens"}) {
     EXPECT_TRUE(named.contains(name)) << name;
   }
 }
@@ -364,7 +372,8 @@ TEST_F(HopperPlans, MoeKeepsOnlyTheActivationsAndTheResults) {
 // What a tuned kernel ignored would be a wrong result that only a card could show.
 TEST_F(HopperPlans, TunedKernelsDeclineTheOptionsThatTheyLack) {
   // With those options.
-  const std::set<std::string> emulated = {"portable", "dequantize", "gemv", "sm80_latent"};
+  const std::set<std::string> emulated = {"portable",    "dequantize",  "gemv",
+                                          "sm80_latent", "sm90_latent", "sm90_few_tokens"};
   const auto expect_declined = [&](const std::string& op, NamedSpecs inputs, NamedSpecs added,
                                    const Attrs& attrs = {}) {
     added.merge(inputs);
@@ -400,7 +409,7 @@ TEST_F(HopperPlans, TunedKernelsDeclineTheOptionsThatTheyLack) {
                           {"w_down", {kBF16, {2, 128, 128}}},
                           {"ids", {kI32, {8, 1}}},
                           {"weights", {kF32, {8, 1}}}};
-  Default("moe.sm90", moe);
+  EXPECT_TRUE(Named("moe.sm90", moe).ok());
   expect_declined("moe", moe, {{"w_down", fp8}, {"w_down_scale", fp8_scale}});
   expect_declined("moe", moe, {{"w_down", mxfp4}, {"w_down_scale", mxfp4_scale}});
   expect_declined("moe", moe,
@@ -416,7 +425,7 @@ TEST_F(HopperPlans, TunedKernelsDeclineTheOptionsThatTheyLack) {
   expect_declined("attention", attention, {}, {{"value_dim", 64}});
 }
 
-TEST_F(HopperPlans, AFewTokensOfAQuantisedLayerGoToTheGemvKernel) {
+TEST_F(HopperPlans, AFewTokensStreamTheirExpertsWeights) {
   const auto plain = [](int64_t tokens) {
     return NamedSpecs{{"x", {kBF16, {tokens, 2880}}},
                       {"w_gate_up", {kBF16, {32, 5760, 2880}}},
@@ -426,15 +435,28 @@ TEST_F(HopperPlans, AFewTokensOfAQuantisedLayerGoToTheGemvKernel) {
   };
   const auto mxfp4 = [&](int64_t tokens) {
     NamedSpecs inputs = plain(tokens);
-    inputs["w_down"] = {kU8, {32, 2880, 90, 16}};
-    inputs["w_down_scale"] = {kU8, {32, 2880, 90}};
+    inputs["w_gate_up"] = {kU8, {32, 5760, 90, 16}};
+    inputs["w_gate_up_scale"] = {kU8, {32, 5760, 90}};
     return inputs;
   };
-  EXPECT_EQ(Default("moe.gemv", mxfp4(4)).workspace_bytes, 4 * 4 * 2880 * 2);
-  Default("moe.portable", mxfp4(5));
-  Default("moe.sm90", plain(1));
-  EXPECT_EQ(Choose("moe", plain(1), {}, 0).kernel->name, "moe.sm90");
-  EXPECT_TRUE(Named("moe.gemv", plain(1)).ok());
+  const auto shared = [&](int64_t tokens) {
+    NamedSpecs inputs = mxfp4(tokens);
+    inputs["shared_gate_up"] = {kU8, {64, 90, 16}};
+    inputs["shared_gate_up_scale"] = {kU8, {64, 90}};
+    inputs["shared_down"] = {kU8, {2880, 1, 16}};
+    inputs["shared_down_scale"] = {kU8, {2880, 1}};
+    return inputs;
+  };
+  EXPECT_EQ(Default("moe.sm90_few_tokens", plain(4)).workspace_bytes, 4 * 4 * 2880 * (2 + 4));
+  Default("moe.sm90", plain(64));
+  Default("moe.sm90_few_tokens", mxfp4(64));
+  Default("moe.portable", mxfp4(1024));
+  EXPECT_EQ(Default("moe.gemv", shared(4)).workspace_bytes, 4 * (4 * 2880 + 32) * 2);
+  Default("moe.portable", shared(5));
+  NamedSpecs fp8 = plain(1);
+  fp8["w_gate_up"] = {kE4M3, {32, 5760, 2880}};
+  fp8["w_gate_up_scale"] = {kU8, {32, 5760, 90}};
+  EXPECT_THAT(Named("moe.sm90_few_tokens", fp8).status().message(), testing::HasSubstr("no FP8"));
 }
 
 TEST_F(HopperPlans, OnlyBlackwellHasTheBlockScaledProductAndChecksItAtStartUp) {

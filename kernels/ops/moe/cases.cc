@@ -337,8 +337,37 @@ void AddFewTokens(std::vector<Case>& cases) {
   Case& bad = add("bad_id", kBF16, {3, 2, 4, 16, 16});
   bad.inputs[kIds].fill = Except(Constant(1), {{3, 4}});
   bad.error = "'ids' holds 4 at [1,1]";
-  add("qwen", kBF16, {4, 8, 16, 2048, 768}, Tier::kMedium).repeats = 20;
+  add("qwen", kBF16, {2, 8, 8, 2048, 768}, Tier::kMedium).repeats = 20;
   for (Case& test : std::span(cases).subspan(first)) test.must_run.emplace_back("moe.gemv");
+}
+
+// For the kernel that groups each expert's pairs.
+void AddGroups(std::vector<Case>& cases) {
+  const auto add = [&](const char* name, DType dtype, const Sizes& sizes) -> Case& {
+    return Add(cases, StrCat("groups_", name), dtype, sizes, Tier::kMedium);
+  };
+  const auto mxfp4 = [&](const char* name, const Sizes& sizes) -> Case& {
+    return InFormat(WithBiasesAndClamp(add(name, kBF16, sizes)), "mxfp4");
+  };
+  const size_t first = cases.size();
+  add("one_token", kBF16, {1, 8, 16, 1040, 400}).repeats = 20;
+  MarkPadding(add("many_choices", kF16, {64, 32, 300, 48, 16}));
+  add("one_expert", kBF16, {700, 1, 1, 80, 816});
+  add("few_slots", kF16, {9, 2, 2, 16400, 16});
+  WithBiasesAndClamp(add("biases", kF16, {23, 3, 5, 208, 112}));
+  mxfp4("mxfp4_one_token", {1, 4, 4, 2880, 192}).repeats = 20;
+  MarkPadding(mxfp4("mxfp4_long_rows", {19, 2, 2, 64, 3264}));
+  mxfp4("mxfp4_full", {67, 4, 20, 320, 192}).repeats = 20;
+  // The least scale meets huge tokens, a large one meets tiny tokens, and one is NaN.
+  Case& scales = InFormat(add("mxfp4_scales", kBF16, {5, 1, 2, 64, 64}), "mxfp4");
+  scales.inputs[kX].fill = [normal = Random({})](int64_t index) {
+    return normal(index) * (index % 64 < 32 ? 0x1p120 : 0x1p-110);
+  };
+  InputOf(scales, "w_gate_up_scale").fill = [](int64_t block) { return block % 2 == 0 ? 0 : 232; };
+  InputOf(scales, "w_down_scale").fill = Except(Constant(124), {{7, 255}});
+  for (Case& test : std::span(cases).subspan(first)) {
+    test.must_run.emplace_back("moe.sm90_few_tokens");
+  }
 }
 
 std::vector<Case> Cases() {
@@ -351,6 +380,7 @@ std::vector<Case> Cases() {
   AddFormats(cases);
   AddFp8Activations(cases);
   AddFewTokens(cases);
+  AddGroups(cases);
   Add(cases, "prefill", kBF16, {3001, 8, 64, 520, 136}, Tier::kMedium).repeats = 20;
   Add(cases, "decode", kF16, {16, 8, 128, 520, 264}, Tier::kMedium).repeats = 20;
   Quantize(Add(cases, "prefill_mxfp8", kBF16, {1001, 4, 16, 544, 160}, Tier::kMedium),

@@ -273,10 +273,8 @@ Result<Plan> PlanGemv(const Problem& problem, const DeviceInfo& device,
   });
 }
 
-// It has not been timed against the kernels that take a plain layer, so those keep it. And with
-// many choices among few experts, reading an expert once for all its tokens is cheaper.
+// With many choices among few experts, reading an expert once for all its tokens is cheaper.
 int PriorityFor(const Problem& problem, const DeviceInfo& /*device*/) {
-  if (DeclineOptions(problem).ok()) return kUntriedPriority;
   const Params p = ParamsOf(problem);
   return kPortablePriority + (p.tokens == 1 || 2 * p.pairs() <= p.experts ? 1 : -1);
 }
