@@ -239,7 +239,7 @@ int ChooseSquares(int columns) {
 }
 
 template <int kSquares>
-Status LaunchContract(const Context& context, ContractArgs& args, const Window& window) {
+Status LaunchContract(const Context& context, ContractArgs& args, const PairWindow& window) {
   args.row_tiles = CeilDiv(window.rows.size, kTileRows);
   args.column_tiles = CeilDiv(window.columns.size, kSquares * kSide);
   args.tiles = window.batches.size * args.channels * args.row_tiles * args.column_tiles;

@@ -332,7 +332,7 @@ Status Finish(const Context& context, const Planes& t) {
   args.input.mask = args.input.mask_maxima = nullptr;            // The output is not masked.
   if (params.residual) args.input.hint = sm90::L2Hint::kNormal;  // x is read once more.
   args.t_data = static_cast<std::byte*>(t.data);
-  const Window plane = {{0, 1}, t.window.rows, t.window.columns};
+  const PairWindow plane = {{0, 1}, t.window.rows, t.window.columns};
   args.cached_planes = static_cast<int>(CeilDiv(context.cache_bytes, plane.Bytes(1)));
   KS_ASSIGN_OR_RETURN(args.t, t.Map(1, kBoxChannels, /*padded=*/true));
   return params.out_dtype == DType::kF32 ? LaunchForRun<4>(context, args)

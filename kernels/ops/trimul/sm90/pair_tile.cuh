@@ -41,13 +41,13 @@ class Divisor {
 
 // A window's tiles, numbered along its rows.
 struct Tiling {
-  Window window;
+  PairWindow window;
   int n;
   int tiles;
   Divisor tiles_per_row;
   Divisor rows;
 
-  Tiling(const Context& context, const Window& of)
+  Tiling(const Context& context, const PairWindow& of)
       : window(of),
         n(static_cast<int>(context.params.n)),
         tiles(of.tiles()),
@@ -63,7 +63,7 @@ struct PairTile {
   int64_t first;  // The first pair's index in [B,N,N].
 
   __device__ PairTile(const Tiling& tiling, uint32_t index) {
-    const Window& window = tiling.window;
+    const PairWindow& window = tiling.window;
     const int n = tiling.n;
     column = tiling.tiles_per_row.Split(index) * kTilePairs;
     row = tiling.rows.Split(index);

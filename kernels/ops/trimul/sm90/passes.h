@@ -25,7 +25,7 @@ struct Span {
 };
 
 // A box of the [B,N,N] pairs.
-struct Window {
+struct PairWindow {
   Span batches;
   Span rows;
   Span columns;
@@ -43,7 +43,7 @@ struct Window {
 // second form faster; the middle pass, the first.
 struct Planes {
   void* data = nullptr;
-  Window window;
+  PairWindow window;
   int channels = 0;
   bool interleaved = false;
 
@@ -89,7 +89,7 @@ Status MeasureMask(const Context& context);
 
 // Runs some chunks of the input matrix on a window. Left chunks go to `a`, right ones to `b`, and
 // those of the gate to context.gate. The launch's first call also clears context.fallback.
-Status Project(const Context& context, const Window& window, Span chunks, const Planes& a,
+Status Project(const Context& context, const PairWindow& window, Span chunks, const Planes& a,
                const Planes& b, bool is_first);
 
 Status Contract(const Context& context, const Planes& a, const Planes& b, const Planes& t);

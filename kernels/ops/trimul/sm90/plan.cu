@@ -25,9 +25,9 @@ struct Slicing {
 };
 
 // The pairs whose projections are summed for these rows (a) or columns (b) of the output.
-Window OperandWindow(const Params& params, Span batches, Span edge) {
+PairWindow OperandWindow(const Params& params, Span batches, Span edge) {
   const Span all = {0, static_cast<int>(params.n)};
-  return params.incoming ? Window{batches, all, edge} : Window{batches, edge, all};
+  return params.incoming ? PairWindow{batches, all, edge} : PairWindow{batches, edge, all};
 }
 
 struct Workspace {
@@ -36,8 +36,8 @@ struct Workspace {
   Workspace(const Context& context, Slicing slicing) {
     const Span batches = {0, slicing.batches};
     const Span edge = {0, slicing.edge};
-    const Window operand = OperandWindow(context.params, batches, edge);
-    const Window result = {batches, edge, edge};
+    const PairWindow operand = OperandWindow(context.params, batches, edge);
+    const PairWindow result = {batches, edge, edge};
     BufferLayout layout;
     a = layout.Add(operand.Bytes(context.params.h));
     b = layout.Add(operand.Bytes(context.params.h));
@@ -129,7 +129,7 @@ class PassSequence {
     return {};
   }
 
-  Status ProjectChunks(const Window& window, int begin, int end) {
+  Status ProjectChunks(const PairWindow& window, int begin, int end) {
     return Project(context_, window, {begin, end - begin}, a_, b_, std::exchange(is_first_, false));
   }
 

@@ -229,7 +229,7 @@ Status LaunchProject(const Context& context, ProjectArgs& args) {
 
 }  // namespace
 
-Status Project(const Context& context, const Window& window, Span chunks, const Planes& a,
+Status Project(const Context& context, const PairWindow& window, Span chunks, const Planes& a,
                const Planes& b, bool is_first) {
   ProjectArgs args = {
       .sides = {},
