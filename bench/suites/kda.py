@@ -45,7 +45,6 @@ def cases() -> Iterator[Case]:
             name=f"backward {name}",
             op="kda_backward",
             inputs=given,
-            kernel="sm80",
             peers={"portable": OwnPeer("kda_backward", given, {}, "portable")},
             output="dk",
             check=checks["dk"],

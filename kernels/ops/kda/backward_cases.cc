@@ -184,6 +184,12 @@ std::vector<Case> Cases() {
   });
   for (Case& test : cases) {
     test.repeats = 2;
+    // The reference keeps every token's state, and is slow on a long sequence of wide ones.
+    if (test.name.starts_with("wide_state")) {
+      test.name = "wide_state";
+      for (const int input : {kQ, kK, kV, kG, kBeta}) test.inputs[input].spec.shape[0] = 55;
+      InputOf(test, "cu_seqlens_q").fill = Values({0, 38, 55});
+    }
     const TensorSpec q = InputOf(test, "q").spec;
     if (q.dtype != kF32 && q.dim(-1) <= 192) test.must_run = {"kda_backward.sm80"};
     const bool padded = test.name.starts_with("padding");

@@ -73,7 +73,7 @@ Result<Plan> PlanBackwardMma(const Problem& problem, const DeviceInfo& device,
 const bool kMmaRegistered = mma::RegisterFor<Isa>(
     {.op = "kda_backward",
      .doc = "Chunks of 16 tokens for f16 and bf16, with factors split for accuracy."},
-    PlanBackwardMma, kUntriedPriority);  // Until it has passed the selftest on a GPU.
+    PlanBackwardMma);
 
 }  // namespace
 }  // namespace kernelserve::kda::gradients
