@@ -32,7 +32,9 @@ class Differences {
       : forward_(**Registry::Global().FindOp(forward)),
         backward_(**Registry::Global().FindOp(forward + "_backward")),
         test_(std::move(test)) {
-    std::erase_if(test_.inputs, [](const CaseInput& input) { return input.name == "d_sum"; });
+    std::erase_if(test_.inputs, [](const CaseInput& input) {
+      return input.name == "d_sum" || input.name == "dropout";
+    });
     const HostTensors given = MakeInputs(test_);
     for (CaseInput& input : test_.inputs) {
       std::vector<double>& values = values_[input.name];
@@ -40,6 +42,11 @@ class Differences {
         const double value = LoadElement(given.at(input.name).data(), input.spec.dtype, i);
         values.push_back(std::round(value / kStep) * kStep);
         if (IsFloat(input.spec.dtype) && !(std::abs(value) < 128)) fits_ = false;
+      }
+      // These give a wholly hidden row autograd's gradient, which is not its derivative.
+      if (input.name == "mask" && forward_.InputIndex("bias_proj.weight") >= 0) {
+        const int64_t n = input.spec.dim(-1);
+        for (int64_t i = 0; i < std::ssize(values); i += n) values[i + i / n % n] = 1;
       }
       input.fill = Values(values);
       if (IsFloat(input.spec.dtype)) input.spec.dtype = DType::kF32;

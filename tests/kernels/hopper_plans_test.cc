@@ -175,6 +175,9 @@ TEST_F(HopperPlans, KdaAndWeightGradientsUseTheTensorCoresFor16Bits) {
     const TensorSpec beta = {dtype, {1, 8192, 32}};
     Default(dtype == kF32 ? "kda.portable" : "kda.sm80",
             {{"q", heads}, {"k", heads}, {"v", heads}, {"g", heads}, {"beta", beta}});
+    Default(
+        dtype == kF32 ? "kda_backward.portable" : "kda_backward.sm80",
+        {{"q", heads}, {"k", heads}, {"v", heads}, {"g", heads}, {"beta", beta}, {"d_out", heads}});
     const TensorSpec rows = {dtype, {8192, 2048}};
     Default(dtype == kF32 ? "grouped_gemm_wgrad.portable" : "grouped_gemm_wgrad.sm90",
             {{"x", rows}, {"d_out", rows}, {"split_sizes", {kI32, {8}}}});
@@ -232,10 +235,23 @@ TEST_F(HopperPlans, AnAttentionBlockIsFusedUnlessItNeedsSlices) {
   EXPECT_LE(sliced.plan.workspace_bytes, kLimit);
 }
 
+TEST_F(HopperPlans, TheCoresBackwardPassGoesByDTypeAndMemory) {
+  const std::string op = "triangle_attention_core_backward";
+  const auto inputs = [](DType dtype) -> NamedSpecs {
+    const TensorSpec q = {dtype, {1, 768, 4, 768, 32}};
+    return {{"q", q}, {"k", q}, {"v", q}, {"d_out", q}, {"bias", {kF32, {1, 1, 4, 768, 768}}}};
+  };
+  Default(op + ".sm80", inputs(kF16));
+  const int64_t limit = Default(op + ".sm90", inputs(kBF16)).workspace_bytes * 3 / 4;
+  const PlannedKernel sliced = Choose(op, inputs(kBF16), {}, limit);
+  EXPECT_EQ(sliced.kernel->name, op + ".sm90_composed");
+  EXPECT_LE(sliced.plan.workspace_bytes, limit);
+}
+
 TEST_F(HopperPlans, EachKernelTakesTheCasesThatNameIt) {
   std::set<std::string> named;
-  for (const char* op :
-       {"attention", "gemm", "mm_mxfp8", "grouped_gemm_mxfp8", "moe", "fused_linear"}) {
+  for (const char* op : {"attention", "gemm", "mm_mxfp8", "grouped_gemm_mxfp8", "moe",
+                         "fused_linear", "triangle_attention_core_backward"}) {
     for (const Case& test : (*FindSuite(op))->cases()) {
       for (const Kernel* kernel : Registry::Global().Kernels(op, h100())) {
         if (std::ranges::count(test.must_run, kernel->name) == 0) continue;

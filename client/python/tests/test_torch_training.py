@@ -95,10 +95,19 @@ def test_a_stack_has_the_librarys_gradients_and_dropout(ran, device, build, is_t
     assert_close(of_stack(accelerate(model), given), expected)
     assert expected.keys() >= dict(model.named_parameters()).keys()
     forward = [op for op in ran if "layer_norm" not in op and "backward" not in op]
-    # Protenix's loss reaches the padding, so it keeps its own attention and its single track.
-    ours = {boltz_pairs: PAIR_OPS, protenix: ["trimul", "trimul", "transition"]}
-    assert forward == ours.get(build, BLOCK_OPS) * 2
+    assert forward == (PAIR_OPS if build is boltz_pairs else BLOCK_OPS) * 2
     assert sum(op.endswith("_backward") for op in ran) == len(ran) / 2
+
+
+def test_a_loss_on_hidden_rows_has_boltzs_gradients():
+    model, (s, z, mask, pair_mask) = boltz_pairs(), padded()
+
+    def function(_s, z, *_):
+        return model(z, pair_mask)
+
+    everywhere = s, z, torch.ones_like(mask), pair_mask
+    expected = gradients(function, model, everywhere)
+    assert_close(gradients(function, accelerate(model), everywhere), expected)
 
 
 @pytest.mark.parametrize("has_mask", [False, True])

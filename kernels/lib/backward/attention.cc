@@ -29,7 +29,7 @@ void AttendWithGemms(Sequence& s, const Attention& a) {
   Strided mask = a.mask;
   bias.strides[0] = mask.strides[2] = mask.strides[3] = 0;
   s.Run(pairs, SoftmaxBackward{pairs, products, bias, mask, d_probabilities, probabilities,
-                               d_scores, a.scale});
+                               d_scores, a.scale, a.additive_mask});
 
   const int64_t shared = a.d_bias.rows() * a.d_bias.width();
   const Tensor by_row = d_scores.AsMatrix(d_scores.lines.sizes[0], shared);
@@ -59,6 +59,7 @@ class GatedSublayer : pairformer::GatedAttention, pairformer::Options {
         s_(s),
         x_(s.Input(kX)),
         d_out_(s.Input(DOutOf(s.problem()))),
+        d_update_(UpdateGradient(s, product)),
         heads_(s.problem().input(kBiasWeight).dim(0)),
         width_(s.problem().input(kQWeight).dim(0)),
         norm_(s, kNormWeight),
@@ -120,7 +121,7 @@ class GatedSublayer : pairformer::GatedAttention, pairformer::Options {
     const Tensor normal = norm_.Forward(InSlice(x_, channels, first, count), product);
     const Tensor projected = projections_.Forward(normal);
     const Tensor logits = projected.Columns(3 * width_, width_);
-    const Tensor d_update = s_.Staged(InSlice(d_out_, channels, first, count), product)
+    const Tensor d_update = s_.Staged(InSlice(d_update_, channels, first, count), product)
                                 .AsMatrix(normal.rows(), channels);
     const Tensor d_gated = to_out_.InputGradient(d_update, DType::kF32);
     const Tensor d_attended = s_.Buffer(product, d_gated.lines);
@@ -144,7 +145,8 @@ class GatedSublayer : pairformer::GatedAttention, pairformer::Options {
                            .d_bias = d_bias_,
                            .mask = mask,
                            .scale = static_cast<float>(1 / std::sqrt(head_size)),
-                           .unmask_empty = unmask_empty});
+                           .unmask_empty = unmask_empty,
+                           .additive_mask = true});
 
     const Tensor& gated = d_attended;  // Which is no longer needed.
     s_.Run(gated.lines, GateBackward{.lines = gated.lines,
@@ -160,6 +162,9 @@ class GatedSublayer : pairformer::GatedAttention, pairformer::Options {
   }
 
   void BiasBackward() const {
+    if (const auto fused = s_.runner().pair_bias; fused != nullptr && z != kX) {
+      if (fused(s_, {d_bias_, z, pair_norm_weight, kBiasWeight})) return;
+    }
     const LayerNorm pair_norm(s_, pair_norm_weight);
     const Linear bias_proj(s_, product, {{kBiasWeight}});
     const Tensor pairs = s_.Input(z);
@@ -191,6 +196,7 @@ class GatedSublayer : pairformer::GatedAttention, pairformer::Options {
   Sequence& s_;
   Tensor x_;
   Tensor d_out_;
+  Tensor d_update_;
   int64_t heads_;
   int64_t width_;  // H*D
   LayerNorm norm_;
@@ -203,20 +209,21 @@ class GatedSublayer : pairformer::GatedAttention, pairformer::Options {
 
 }  // namespace
 
+Attention WithDenseMask(Sequence& s, Attention attention) {
+  if (!attention.mask.present()) return attention;
+  const Tensor given = std::exchange(attention.mask, s.Buffer(DType::kF32, attention.mask.lines));
+  s.Run(given.lines,
+        pairformer::StageMask{given.lines, attention.mask, given, attention.unmask_empty});
+  return attention;
+}
+
 void AttentionBackward(Sequence& s, const Attention& attention) {
   const Sequence::Scope scope(s);
-  Attention staged = attention;
-  if (attention.mask.present()) {
-    const Lines& keys = attention.mask.lines;
-    staged.mask = s.Buffer(DType::kF32, keys);
-    s.Run(keys, pairformer::StageMask{keys, staged.mask, attention.mask, attention.unmask_empty});
+  if (s.runner().flash == nullptr) {
+    AttendWithGemms(s, WithDenseMask(s, attention));
+  } else {
+    s.runner().flash(s, attention);
   }
-  if (!s.has_flash()) {
-    AttendWithGemms(s, staged);
-    return;
-  }
-  staged.statistics = s.Matrix(DType::kF32, attention.q.rows(), 4);
-  s.Flash(staged);
 }
 
 void GatedAttentionBackward(Sequence& s, const pairformer::GatedAttention& layer) {

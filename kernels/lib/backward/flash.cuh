@@ -20,9 +20,10 @@ namespace kernelserve::backward::flash {
 
 enum class Pass : uint8_t { kStatistics, kQueries, kKeys, kBias };
 
+inline constexpr int kHeadSize = 32;  // At most.
 inline constexpr int kTile = 64;
 inline constexpr int kBlocks = kTile / mma::kBlock;  // Of a tile's tokens. There are as many waves.
-inline constexpr int kDepth = Runner::kFlashHeadSize / mma::kBlock;
+inline constexpr int kDepth = kHeadSize / mma::kBlock;
 // Low enough to hide a key beside any other, and finite so that hidden keys are equal.
 inline constexpr float kHidden = -FLT_MAX;
 
@@ -35,9 +36,14 @@ struct alignas(16) Token {
   float score;  // A key's score with every query: kHidden, or -inf past the last. 0 if it is seen.
 };
 
+// The mask is dense and f32.
+struct Call : Attention {
+  Token* statistics;  // Scratch memory for each query.
+};
+
 // Tiles of one side: q and d_out, or k and v.
 struct Side {
-  using Tile = mma::Tile<kTile, Runner::kFlashHeadSize>;
+  using Tile = mma::Tile<kTile, kHeadSize>;
   Tile qk;
   Tile ov;
   Token tokens[kTile];
@@ -59,7 +65,7 @@ class Block {
     return outer * own.sizes[1] * own.sizes[2] * CeilDiv(own.sizes[3], kTile);
   }
 
-  __device__ __forceinline__ Block(const Attention& a, Shared& shared)
+  __device__ __forceinline__ Block(const Call& a, Shared& shared)
       : a_(a),
         shared_(shared),
         queries_(static_cast<int>(a.q.lines.sizes[3])),
@@ -149,8 +155,7 @@ class Block {
 
   __device__ __forceinline__ Token* StatisticsAt(int64_t row, int query) const {
     const auto& sizes = a_.q.lines.sizes;
-    return static_cast<Token*>(a_.statistics.tensor.data) + a_.statistics.first / 4 +
-           ((row * sizes[1] + entry_) * sizes[2] + head_) * queries_ + query;
+    return a_.statistics + ((row * sizes[1] + entry_) * sizes[2] + head_) * queries_ + query;
   }
 
   __device__ __forceinline__ void Start(SideCopy& copy, Side& side, bool keys, int64_t row,
@@ -276,7 +281,7 @@ class Block {
         float& gradient = ds.values[n / 4][n % 4];
         const float score = Score(probability, bias_[block].values[n / 4][n % 4], key);
         probability = Exp(score - query.max) * query.inverse_sum;
-        gradient = key.score == 0 ? probability * (gradient - query.delta) : 0;
+        gradient = key.score == 0 || a_.additive_mask ? probability * (gradient - query.delta) : 0;
         if constexpr (kPass == Pass::kBias) d_bias_[block].values[n / 4][n % 4] += gradient;
       }
       if constexpr (kPass != Pass::kBias) Vectors::AddVectors(&of_qk_, &ds, other.qk, block);
@@ -315,7 +320,7 @@ class Block {
     }
   }
 
-  const Attention& a_;
+  const Call& a_;
   Shared& shared_;
   int queries_;
   int keys_;

@@ -3,19 +3,13 @@
 #include <algorithm>
 #include <utility>
 
+#include "kernels/core/shape_checks.h"
 #include "kernels/lib/backward/schema.h"
 
 namespace kernelserve::backward {
 namespace {
 
 bool Has(const Sequence& s, int input) { return input >= 0 && s.problem().has_input(input); }
-
-// An input's part of d_weights, as one row.
-Tensor GradientOf(const Sequence& s, int input) {
-  if (!Has(s, input)) return {};
-  return s.Output(kDWeights).Columns(GradientOffset(s.problem(), input),
-                                     s.problem().input(input).elements());
-}
 
 void Sum(Sequence& s, const Tensor& out, const Tensor& in, bool accumulate) {
   if (out.present()) s.Run(in.lines, SumRows{out, in, accumulate});
@@ -28,6 +22,34 @@ float EpsOf(const Sequence& s) { return static_cast<float>(s.problem().GetFloat(
 bool StartSublayer(Sequence& s) {
   s.Zero(s.Output(kDWeights));
   return s.problem().input(0).elements() > 0;
+}
+
+Tensor GradientOf(const Sequence& s, int input) {
+  if (!Has(s, input)) return {};
+  return s.Output(kDWeights).Columns(GradientOffset(s.problem(), input),
+                                     s.problem().input(input).elements());
+}
+
+Tensor DropoutOf(const Sequence& s) {
+  const int input = s.problem().op->InputIndex("dropout");
+  if (!Has(s, input)) return {};
+  const TensorSpec& x = s.problem().input(0);
+  const Shape shape = {x.rank() == 4 ? x.dim(0) : 1, x.dim(-3), x.dim(-2), x.dim(-1)};
+  const Shape strides = BroadcastStrides(s.problem().input(input).shape, shape);
+  return {{s.Input(input).tensor, {0, strides[0], strides[1], strides[2]}, 0, strides[3]},
+          {{1, shape[0], shape[1], shape[2]}, shape[3]}};
+}
+
+Tensor UpdateGradient(Sequence& s, DType dtype) {
+  const Tensor d_out = s.Input(DOutOf(s.problem()));
+  const Tensor factor = DropoutOf(s);
+  if (!factor.present()) return d_out;
+  const Tensor dropped = s.Buffer(dtype, factor.lines);
+  s.Run(factor.lines, pairformer::Combine{.lines = factor.lines,
+                                          .out = dropped,
+                                          .value = d_out.As(factor.lines),
+                                          .factor = factor});
+  return dropped.As(d_out.lines);
 }
 
 Linear::Linear(Sequence& s, DType product, std::vector<Parameters> layers)
@@ -145,6 +167,7 @@ void RunNormBackward(Sequence& s, NormBackward norm, bool accumulate) {
   const int64_t rows = norm.x.rows();
   const int64_t width = norm.x.width();
   if (rows == 0 || width == 0) return;
+  if (s.runner().norm != nullptr && s.runner().norm(s, norm, accumulate)) return;
   // As many as a GPU runs at once, since each one's sums are written and read again.
   const int64_t workers = s.processors() * (width > NormBackward::kWidestInOnePass / 2 ? 1 : 2);
   norm.parts = std::min(CeilDiv(rows, std::max<int64_t>(4, 4096 / width)), workers);

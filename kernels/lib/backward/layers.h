@@ -12,6 +12,14 @@ namespace kernelserve::backward {
 // Zeroes d_weights. False if x is empty, when there is no more to do.
 bool StartSublayer(Sequence& s);
 
+// An input's part of d_weights, as one row. Absent if the input is, or is -1.
+Tensor GradientOf(const Sequence& s, int input);
+
+// The input `dropout`, which may be absent, along the axes [1,B,N,N] by C of x.
+Tensor DropoutOf(const Sequence& s);
+// The gradient of the update, as a matrix: d_out itself, or a Buffer of `dtype` after dropout.
+Tensor UpdateGradient(Sequence& s, DType dtype);
+
 // The inputs that hold a layer's weight and its bias, which may be absent or -1.
 struct Parameters {
   int weight = -1;

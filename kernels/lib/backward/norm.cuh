@@ -1,24 +1,16 @@
-// NormBackward on any GPU, in one pass. A thread keeps the same columns for all its rows, so the
-// sums for the weight and the bias stay in its registers until the block ends.
+// NormBackward on any GPU, in one pass.
 #pragma once
 
 #include <algorithm>
 #include <bit>
 
-#include "kernels/backends/gpu/launch.cuh"
-#include "kernels/lib/backward/primitives.h"
-#include "kernels/lib/gpu/pack.cuh"
+#include "kernels/lib/backward/norm_rows.cuh"
 #include "kernels/lib/reduce/warp.cuh"
 
 namespace kernelserve::backward::norm {
 
-using gpu::kPack;
-using gpu::Pack;
-
-inline constexpr int kPacks = 2;  // Of a row, in each thread.
 inline constexpr int kGroup = 32;
 inline constexpr int kLeastThreads = 256;
-inline constexpr int kMostThreads = NormBackward::kWidestInOnePass / (kPacks * kPack);
 
 // With g = d_out * weight, dx = rstd * (g - mean_g - normal * slope).
 struct alignas(16) Statistics {
@@ -78,19 +70,6 @@ __device__ __forceinline__ Statistics StatisticsOf(const NormBackward& p, RowSum
   return {means.x, rstd, means.y, moments.y / width * rstd};
 }
 
-__device__ __forceinline__ gpu::PackBits Fetch(const Tensor& matrix, int64_t row, int64_t column,
-                                               int count) {
-  return gpu::FetchPack(matrix.tensor.data, matrix.tensor.dtype, matrix.At(row, column), count);
-}
-
-__device__ __forceinline__ Pack Load(const Tensor& matrix, int64_t row, int64_t column, int count) {
-  return gpu::DecodePack(Fetch(matrix, row, column, count), matrix.tensor.dtype);
-}
-
-__device__ __forceinline__ Pack Weights(const NormBackward& p, int64_t column, int count) {
-  return p.weight.present() ? Load(p.weight, 0, column, count) : Pack{{1, 1, 1, 1, 1, 1, 1, 1}};
-}
-
 // For rows that do not fit in registers. A block takes a row.
 __global__ void __launch_bounds__(kMostThreads) NormStatisticsKernel(const NormBackward p) {
   RowSum sum(kMostThreads);
@@ -112,23 +91,6 @@ __global__ void __launch_bounds__(kMostThreads) NormStatisticsKernel(const NormB
       static_cast<Statistics*>(p.statistics.tensor.data)[p.statistics.At(row, 0) / 4] = statistics;
     }
   }
-}
-
-// Writes the block's row of `out`: the sums of the threads that have the same columns.
-__device__ __forceinline__ void StoreSums(const Tensor& out, int64_t part, int64_t column,
-                                          int count, int lanes, Pack sums) {
-  __shared__ float of_threads[kPack][kMostThreads];
-  if (!out.present()) return;
-  __syncthreads();
-#pragma unroll
-  for (int i = 0; i < kPack; ++i) of_threads[i][threadIdx.x] = sums.values[i];
-  __syncthreads();
-  if (static_cast<int>(threadIdx.x) >= lanes) return;
-  for (unsigned other = threadIdx.x + lanes; other < blockDim.x; other += lanes) {
-#pragma unroll
-    for (int i = 0; i < kPack; ++i) sums.values[i] += of_threads[i][other];
-  }
-  gpu::StorePack(out.tensor.data, DType::kF32, out.At(part, column), count, sums);
 }
 
 // A block takes one part of the rows, and kWidestInOnePass of their columns.

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cmath>
+#include <cstddef>
 #include <cstdint>
 #include <variant>
 
@@ -23,6 +24,14 @@ struct Tensor : Strided {
   // The offset of a matrix's element.
   KS_HOST_DEVICE int64_t At(int64_t row, int64_t column) const {
     return first + row * strides[3] + column;
+  }
+
+  // The address of the first element. Null if the tensor is absent.
+  template <typename T = void>
+  T* data() const {
+    if (!present()) return nullptr;
+    void* start = static_cast<std::byte*>(tensor.data) + first * SizeOf(tensor.dtype);
+    return static_cast<T*>(start);
   }
 
   Tensor Slice(int axis, int64_t begin, int64_t count) const {
@@ -83,7 +92,7 @@ struct GateBackward {
 };
 
 // probabilities = softmax(scale * products + bias) over the keys that the mask keeps, and the
-// gradient of that argument. If the mask keeps none, all count alike, and the gradient is 0.
+// gradient of that argument. If the mask keeps none, all count alike.
 struct SoftmaxBackward {
   Lines lines;
   Strided products;
@@ -93,6 +102,7 @@ struct SoftmaxBackward {
   Strided probabilities;
   Strided d_scores;
   float scale;
+  bool additive_mask;  // As in Attention.
 
   template <typename Lanes>
   KS_HOST_DEVICE void operator()(const Lanes& lanes, const Line& line) const {
@@ -140,7 +150,7 @@ struct SoftmaxBackward {
       Run d = d_probabilities.Load<Lanes>(line, column, count);
       for (int i = 0; i < kRun; ++i) {
         run.values[i] = exponential(run.values[i] - max) / sum;
-        d.values[i] = alike ? 0 : run.values[i] * (d.values[i] - delta);
+        d.values[i] = alike && !additive_mask ? 0 : run.values[i] * (d.values[i] - delta);
       }
       Lanes::StoreRun(probabilities.tensor, probabilities.Offset(line, column), count, run);
       return d;
@@ -192,22 +202,14 @@ struct Attention {
   Tensor mask;    // [rows,batch,1,1] by keys; optional.
   float scale;
   bool unmask_empty;  // A row without a visible key sees them all, and does not take their mean.
-  Tensor statistics = {};  // For Runner::flash: four f32 of scratch memory for each query.
+  // The gradient of that mean goes on into the scores, as it does where autograd adds -1e9 to them.
+  bool additive_mask;
 };
 
 using Primitive =
     std::variant<pairformer::Step, GateBackward, SoftmaxBackward, Transpose, SumRows, NormBackward>;
 
-// Both functions enqueue on the stream of `args`.
-struct Runner {
-  static constexpr int64_t kFlashHeadSize = 32;
-
-  Status (*run)(const LaunchArgs& args, const Primitive& primitive);
-  // Optional: attention without storing the scores. It takes f16 and bf16 heads whose size is a
-  // multiple of 8 up to kFlashHeadSize, and a dense f32 mask.
-  Status (*flash)(const LaunchArgs& args, const Attention& attention) = nullptr;
-};
-
+// These enqueue on the stream of `args`.
 Status RunOnCpu(const LaunchArgs& args, const Primitive& primitive);
 Status RunOnGpu(const LaunchArgs& args, const Primitive& primitive);
 

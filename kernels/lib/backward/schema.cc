@@ -18,7 +18,9 @@ OpDef BackwardOf(OpDef forward, std::vector<OutputDef> outputs, decltype(OpDef::
   return op;
 }
 
-bool RegisterSublayer(const OpDef& forward) {
+namespace {
+
+OpDef SublayerBackwardOf(const OpDef& forward) {
   const int z = forward.InputIndex("z");
   std::vector<OutputDef> outputs = {
       {"dx", "Like x."},
@@ -35,7 +37,27 @@ bool RegisterSublayer(const OpDef& forward) {
     inferred.flops *= 3;  // Each product again, and one for each of its factors.
     return inferred;
   };
-  return RegisterOp(forward) && RegisterOp(BackwardOf(forward, std::move(outputs), infer));
+  return BackwardOf(forward, std::move(outputs), infer);
+}
+
+}  // namespace
+
+bool RegisterSublayer(const OpDef& forward) {
+  return RegisterOp(forward) && RegisterOp(SublayerBackwardOf(forward));
+}
+
+bool RegisterDroppedSublayer(const OpDef& forward) {
+  OpDef op = SublayerBackwardOf(forward);
+  op.inputs.push_back({"dropout", FloatDTypes(),
+                       "Broadcasts to x. It multiplied the update, before any residual was added.",
+                       true});
+  op.infer = [infer = op.infer](const Problem& problem) -> Result<Inferred> {
+    KS_ASSIGN_OR_RETURN(Inferred inferred, infer(problem));
+    KS_RETURN_IF_ERROR(
+        ExpectBroadcastsTo(problem, DOutOf(problem) + 1, problem.input(0).shape, "that of x"));
+    return inferred;
+  };
+  return RegisterOp(forward) && RegisterOp(op);
 }
 
 int64_t GradientOffset(const Problem& problem, int input) {

@@ -18,6 +18,8 @@ enum SublayerOutput : uint8_t { kDx, kDWeights, kDz };
 
 // Registers a sublayer, whose first input is x, and its backward operator.
 bool RegisterSublayer(const OpDef& forward);
+// The same for one that is trained with dropout, which its backward operator takes as an input.
+bool RegisterDroppedSublayer(const OpDef& forward);
 
 // Where the gradient of an input starts in d_weights: after those of the earlier weights and biases
 // that the call has.

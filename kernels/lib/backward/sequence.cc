@@ -9,15 +9,12 @@
 namespace kernelserve::backward {
 namespace {
 
+constexpr double kLaunchSeconds = 5e-6;
+
 Tensor MatrixOf(const std::optional<TensorSpec>& spec, void* data) {
   if (!spec) return {};
   const int64_t width = spec->rank() == 0 ? 1 : spec->dim(-1);
   return Tensor{{{data, spec->dtype}}}.AsMatrix(width == 0 ? 0 : spec->elements() / width, width);
-}
-
-void* StartOf(const Tensor& tensor) {
-  if (!tensor.present()) return nullptr;
-  return static_cast<std::byte*>(tensor.tensor.data) + tensor.first * SizeOf(tensor.tensor.dtype);
 }
 
 TensorSpec BatchOfMatrices(const Tensor& tensor) {
@@ -117,7 +114,6 @@ void Sequence::InSlices(int64_t rows, const std::function<void(int64_t, int64_t)
 }
 
 void Sequence::Run(const Lines& size, const Primitive& primitive) {
-  constexpr double kLaunchSeconds = 5e-6;
   if (!status_.ok() || size.width == 0 || size.count() == 0) return;
   if (planning_ == nullptr) {
     status_ = run_.run(args_, primitive);
@@ -128,28 +124,17 @@ void Sequence::Run(const Lines& size, const Primitive& primitive) {
       kLaunchSeconds + EstimateSeconds({elements, 8 * elements}, recording_.device, 0.004);
 }
 
-void Sequence::Flash(const Attention& attention) {
-  constexpr int64_t kMostTokens = int64_t{1} << 30;
+void Sequence::Launch(const Cost& cost, const std::function<Status(Stream*)>& launch) {
   if (!status_.ok()) return;
-  const Tensor& q = attention.q;
-  const int64_t keys = attention.bias.width();
   if (planning_ == nullptr) {
-    status_ = run_.flash(args_, attention);
-  } else if (q.tensor.dtype == DType::kF32) {
-    status_ = Decline("it multiplies in f16 or bf16");
-  } else if (q.width() % 8 != 0 || q.width() > Runner::kFlashHeadSize) {
-    status_ = Decline("it needs a head size that is a multiple of 8, up to 32");
-  } else if (std::max(q.lines.sizes[3], keys) > kMostTokens) {
-    status_ = Decline("it takes at most 2^30 queries and keys");
+    status_ = launch(args_.stream);
   } else {
-    // Twelve products over whole tiles, bound by the arithmetic on each score.
-    const int64_t heads = q.rows() / q.lines.sizes[3];
-    const double pairs = static_cast<double>(heads) *
-                         static_cast<double>(RoundUp(q.lines.sizes[3], 64)) *
-                         static_cast<double>(RoundUp(keys, 64));
-    planning_->seconds +=
-        EstimateSeconds({24 * Runner::kFlashHeadSize * pairs}, recording_.device, 1);
+    planning_->seconds += kLaunchSeconds + EstimateSeconds(cost, recording_.device, 1);
   }
+}
+
+void Sequence::Fail(const Status& error) {
+  if (status_.ok()) status_ = error;
 }
 
 void Sequence::Copy(const Tensor& out, const Strided& in) {
@@ -188,8 +173,8 @@ void Sequence::Call(std::string_view op, const Tensor& out, const std::vector<Te
   if (!status_.ok() || out.width() == 0 || out.rows() == 0) return;
   if (planning_ == nullptr) {
     std::array<void*, kMaxInputs> data = {};
-    std::ranges::transform(inputs, data.begin(), StartOf);
-    status_ = recording_.calls[next_call_++].Launch(args_, data, StartOf(out), top_);
+    std::ranges::transform(inputs, data.begin(), &Tensor::data<void>);
+    status_ = recording_.calls[next_call_++].Launch(args_, data, out.data(), top_);
     return;
   }
   NamedSpecs specs;
@@ -207,6 +192,10 @@ void Sequence::Call(std::string_view op, const Tensor& out, const std::vector<Te
 std::vector<SequenceOp>& SequenceOps() {
   static std::vector<SequenceOp> ops;
   return ops;
+}
+
+Sequence::Body BodyOf(const Problem& problem) {
+  return std::ranges::find(SequenceOps(), problem.op->name, &SequenceOp::name)->body;
 }
 
 bool RegisterSequence(const SequenceOp& op) {

@@ -23,6 +23,24 @@ struct GemmOptions {
   Tensor bias = {};  // One row.
 };
 
+class Sequence;
+
+// The gradient of a bias that was projected from the LayerNorm of the input z.
+struct PairBiasGradient {
+  Tensor d_bias;  // Dense and f32: [1,batch,heads,queries] by keys.
+  int z, norm, weight;
+};
+
+struct Runner {
+  Status (*run)(const LaunchArgs& args, const Primitive& primitive);
+  // Optional: attention without storing the scores.
+  void (*flash)(Sequence& s, const Attention& attention) = nullptr;
+  // These are optional too, and give false if they decline. The first stands for RunNormBackward.
+  // The second writes dz, and the gradients of the norm and the weight.
+  bool (*norm)(Sequence& s, const NormBackward& norm, bool accumulate) = nullptr;
+  bool (*pair_bias)(Sequence& s, const PairBiasGradient& bias) = nullptr;
+};
+
 // After an error every call does nothing, and the plan or the launch fails with that error.
 class Sequence {
  public:
@@ -63,9 +81,10 @@ class Sequence {
 
   // `size` is what it works on, for the estimate of its time. Nothing runs if that is empty.
   void Run(const Lines& size, const Primitive& primitive);
-  bool has_flash() const { return run_.flash != nullptr; }
-  // Declines the problem if the heads do not suit Runner::flash.
-  void Flash(const Attention& attention);
+  // For a back end's own kernels. Its flops run on the matrix units.
+  void Launch(const Cost& cost, const std::function<Status(Stream*)>& launch);
+  void Fail(const Status& error);
+  const Runner& runner() const { return run_; }
   void Copy(const Tensor& out, const Strided& in);
   // A dense copy.
   Tensor Staged(const Tensor& in, DType dtype);
@@ -126,5 +145,6 @@ struct SequenceOp {
 // OP.sm80 or OP.mfma for those that attend.
 bool RegisterSequence(const SequenceOp& op);
 std::vector<SequenceOp>& SequenceOps();
+Sequence::Body BodyOf(const Problem& problem);
 
 }  // namespace kernelserve::backward

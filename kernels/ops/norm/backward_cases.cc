@@ -44,13 +44,16 @@ std::vector<Case> CasesWith(const std::vector<std::string>& outputs) {
     add("rows", {dtype, {3, 37, 128}});
     Case& odd = add("odd", {dtype, {19, 77}});
     odd.inputs.push_back({"d_sum", odd.inputs[0].spec});
-    add("model", {dtype, {150, 150, 128}}, Tier::kMedium);
-    add("model", {dtype, {1100, 4096}}, Tier::kMedium);
+    add("model", {dtype, {50, 50, 128}}, Tier::kMedium);
+    add("model", {dtype, {40, 4096}}, Tier::kMedium);
   }
+  // Each of Hopper's blocks goes round its ring. A row is just over half of what a block holds.
+  Case& ring = add("ring", {kF32, {410, 4104}}, Tier::kMedium);
+  ring.inputs.push_back({"d_sum", ring.inputs[0].spec});
   // A row in one thread, in several groups of lanes, in a whole block, and in two passes.
   for (const int64_t width : {13, 1000, 4104, 8203})
     add("width", {kF32, {width < 20 ? 700 : 5, width}});
-  add("wide", {kBF16, {300, 20'000}}, Tier::kMedium);
+  add("wide", {kBF16, {40, 20'000}}, Tier::kMedium);
 
   InputOf(add("f32_weight", {kBF16, {9, 64}}), "weight").spec.dtype = kF32;
   InputOf(add("f32_gradient", {kBF16, {9, 64}}), "d_out").spec.dtype = kF32;

@@ -1,3 +1,5 @@
+#include <limits>
+
 #include "kernels/lib/backward/testing/sublayers.h"
 #include "kernels/lib/backward/testing/tape.h"
 #include "kernels/ops/triangle_attention/op.h"
@@ -66,14 +68,28 @@ std::vector<Case> Cases() {
     if (x.dtype != kF32) {
       test.must_run = {"triangle_attention_backward.sm80", "triangle_attention_backward.mfma"};
     }
+    if (x.dim(-1) == 128) {
+      test.must_run.insert(test.must_run.end(), {"triangle_attention_backward.sm90",
+                                                 "triangle_attention_backward.sm90_composed"});
+    }
     return test;
   };
   for (const char* node : {"starting", "ending"}) {
     add("sliced", {kF32, {2, 7, 7, 8}}, 2, 4, {{"node", node}, {"precision", "exact"}},
         Tier::kSmall)
         .workspace_limit = 50'000;
-    add("rows", {kBF16, {1, 75, 75, 128}}, 4, 32, {{"node", node}}, Tier::kMedium);
+    add("rows", {kBF16, {1, 35, 35, 128}}, 4, 32, {{"node", node}}, Tier::kMedium);
+    Case& padded =
+        add("padded", {kF32, {2, 19, 19, 128}}, 8, 16,
+            {{"node", node}, {"transpose_bias", true}, {"residual", true}}, Tier::kMedium);
+    InputOf(padded, "mask").fill = [](int64_t i) {
+      return i / 19 % 19 < 14 && i % 19 < 17 ? 1 : 0;
+    };
+    backward::AddDropout(padded, {kF32, {2, 1, 19, 1}});
   }
+  backward::AddDropout(add("dropped", {kF32, {4, 4, 8}}, 2, 4,
+                           {{"node", "ending"}, {"precision", "exact"}}, Tier::kSmall),
+                       {kBF16, {4, 8}});
   return backward::WithDOut(std::move(cases));
 }
 
@@ -90,14 +106,20 @@ std::vector<Case> CoreCases() {
       test.must_run = {"triangle_attention_core_backward.sm80",
                        "triangle_attention_core_backward.mfma"};
     }
+    if (q.dtype == kBF16) test.must_run.emplace_back("triangle_attention_core_backward.sm90");
     return test;
   };
   add("sliced", {kF32, {2, 5, 2, 6, 4}}, 7, Tier::kSmall).workspace_limit = 14'000;
   add("tiles", {kBF16, {2, 2, 1, 70, 24}}, 131, Tier::kSmall);
   add("tiles", {kF16, {1, 3, 2, 131, 8}}, 70, Tier::kSmall);
   add("no_queries", {kF32, {1, 2, 2, 0, 4}}, 3, Tier::kSmall);
-  add("rows", {kBF16, {2, 19, 4, 200, 32}}, 333, Tier::kMedium);
-  add("rows", {kF16, {1, 64, 4, 128, 16}}, 128, Tier::kMedium);
+  add("rows", {kBF16, {2, 5, 1, 140, 32}}, 261, Tier::kMedium);
+  // Several tasks for each of Hopper's blocks.
+  add("tasks", {kBF16, {3, 101, 4, 35, 8}}, 9, Tier::kMedium);
+  // The softmax's shift would swamp its sum in f32.
+  InputOf(add("lowest_bias", {kBF16, {1, 2, 1, 3, 32}}, 5, Tier::kSmall), "bias").fill =
+      [](int64_t i) { return i < 5 ? std::numeric_limits<float>::lowest() / 2 : 1; };
+  add("rows", {kF16, {1, 6, 2, 128, 16}}, 128, Tier::kMedium);
   return backward::WithDOut(std::move(cases));
 }
 

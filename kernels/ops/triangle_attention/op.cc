@@ -51,7 +51,7 @@ Result<Inferred> InferCore(const Problem& problem) {
                   .flops = 4 * static_cast<double>(q.elements()) * static_cast<double>(p.keys)};
 }
 
-const bool kRegistered = backward::RegisterSublayer({
+const bool kRegistered = backward::RegisterDroppedSublayer({
     .name = "triangle_attention",
     .doc = "AlphaFold's triangle attention on a pair representation, with its norm, projections "
            "and gate.",

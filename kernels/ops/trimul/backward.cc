@@ -1,5 +1,7 @@
 // The contraction and its two gradients are batched GEMMs on planes, which are [H,B,N,N]. All else
 // is local to a pair, and goes in slices of pairs, in three passes between them.
+#include "kernels/ops/trimul/backward.h"
+
 #include "kernels/lib/backward/layers.h"
 #include "kernels/lib/backward/schema.h"
 #include "kernels/lib/pairformer/schema.h"
@@ -21,6 +23,7 @@ class Backward {
         product_(pairformer::OptionsOf(s.problem()).product),
         x_(s.Input(kX)),
         d_out_(s.Input(backward::DOutOf(s.problem()))),
+        d_update_(UpdateGradient(s, product_)),
         norm_(s, kNormWeight),
         out_norm_(s, kToOutNormWeight),
         projections_(s, product_, Projections()),
@@ -38,15 +41,8 @@ class Backward {
     s_.InSlices(x_.rows(), [&](int64_t first, int64_t count) { OutputSide(first, count, t); });
 
     // Two gradients take the places of their tensors.
-    const Tensor& dt = t;
+    ContractionBackward(s_, p_.incoming, a, b, t, da);
     const Tensor& db = b;
-    if (p_.incoming) {
-      s_.Gemm(da, b, dt, {.trans_b = true});
-      s_.Gemm(db, a, dt);
-    } else {
-      s_.Gemm(da, dt, b);
-      s_.Gemm(db, dt, a, {.trans_a = true});
-    }
 
     std::vector<backward::Parameters> layers = Projections();
     layers.push_back(WithBias(kOutGateWeight));
@@ -95,7 +91,7 @@ class Backward {
     const Tensor normal = out_norm_.Forward(sums, product_);
     const Tensor d_value = s_.Buffer(product_, logits.lines);
     GateBackward gate = {.lines = logits.lines,
-                         .d_gated = d_out_.Rows(first, count),
+                         .d_gated = d_update_.Rows(first, count),
                          .value = normal,
                          .logits = logits,
                          .d_value = d_value,
@@ -107,7 +103,7 @@ class Backward {
       to_out_.AddWeightGradients(normal, d_value);
       d_normal = to_out_.InputGradient(d_value, DType::kF32);
     } else {
-      const Tensor d_update = s_.Staged(d_out_.Rows(first, count), product_);
+      const Tensor d_update = s_.Staged(d_update_.Rows(first, count), product_);
       const Tensor gated = s_.Buffer(product_, logits.lines);
       gate.d_gated = to_out_.InputGradient(d_update, DType::kF32);
       gate.gated = gated;
@@ -152,6 +148,7 @@ class Backward {
   DType product_;
   Tensor x_;
   Tensor d_out_;
+  Tensor d_update_;
   backward::LayerNorm norm_;
   backward::LayerNorm out_norm_;
   backward::Linear projections_;

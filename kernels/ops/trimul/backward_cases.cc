@@ -1,3 +1,5 @@
+#include <array>
+
 #include "kernels/lib/backward/testing/sublayers.h"
 #include "kernels/lib/backward/testing/tape.h"
 #include "kernels/lib/pairformer/schema.h"
@@ -46,10 +48,29 @@ std::vector<Case> Cases() {
     r = {"padded", 6, 16, 24, std::nullopt, kBF16, kF32, r.incoming, r.gate_after};
     r.fills[kMask] = Padding;
     add(r);
-    r = {"model", 50, 128, 128, 2, form < 2 ? kF32 : kBF16, kF32, r.incoming, r.gate_after};
+    r = {"model", 18, 128, 128, 2, form < 2 ? kF32 : kBF16, kF32, r.incoming, r.gate_after};
     r.tier = Tier::kMedium;
     add(r);
   }
+  // Hopper's fused kernel: one tile, and then several for each of its blocks.
+  for (const int form : {0, 1, 2, 3}) {
+    const int64_t n = std::array{3, 24, 29, 16}[form];
+    Recipe r = {"fused", n, 128, 128, form == 3 ? 3 : 1, form % 2 == 0 ? kF32 : kBF16, kF32};
+    r.incoming = r.biases = form / 2 == 1;
+    r.gate_after = true;
+    r.residual = form > 0;
+    r.tier = form == 0 ? Tier::kSmall : Tier::kMedium;
+    r.fills[kMask] = [](int64_t pair) { return pair % 7 != 3 ? 1 : 0; };
+    Case& test = add(r);
+    test.must_run = {"trimul_backward.sm90"};
+    if (form == 2) backward::AddDropout(test, {kF32, {1, n, 1, 1}});
+    if (form == 3) backward::AddDropout(test, {kBF16, {3, 1, n, 128}});
+  }
+  backward::AddDropout(add({.name = "dropped", .n = 5, .d = 8, .h = 8, .batch = 2, .exact = true}),
+                       {kF32, {2, 5, 1, 1}});
+  Case& misfit = add({.name = "bad", .n = 2, .d = 8, .h = 8});
+  backward::AddDropout(misfit, {kF32, {3, 1, 1}});
+  misfit.error = "input 'dropout' is f32[3,1,1]";
   add({.name = "half", .n = 4, .d = 16, .h = 16, .dtype = kF16, .weight_dtype = kF16});
   add({.name = "factor",
        .n = 9,

@@ -94,7 +94,7 @@ std::vector<InputDef> Inputs() {
   return inputs;
 }
 
-const bool kRegistered = backward::RegisterSublayer({
+const bool kRegistered = backward::RegisterDroppedSublayer({
     .name = "trimul",
     .doc = "AlphaFold's triangle multiplicative update of a pair representation.",
     .inputs = Inputs(),

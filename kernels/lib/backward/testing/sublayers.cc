@@ -31,6 +31,11 @@ std::vector<Case> WithDOut(std::vector<Case> cases) {
   return cases;
 }
 
+void AddDropout(Case& test, const TensorSpec& spec) {
+  test.name += StrCat("_dropout_", spec.dtype);
+  test.inputs.push_back({"dropout", spec, [](int64_t i) { return i % 5 == 1 ? 0 : 1.25; }});
+}
+
 std::vector<double> GatedAttentionGradient(const ReferenceRequest& request, const Groups& groups) {
   using enum pairformer::AttentionInput;
   const Problem& problem = request.problem;
@@ -56,7 +61,8 @@ std::vector<double> GatedAttentionGradient(const ReferenceRequest& request, cons
             return problem.has_input(kMask) &&
                    request.Load(kMask, groups.row(head / heads, key)) == 0;
           },
-      .unmask_empty = groups.unmask_empty};
+      .unmask_empty = groups.unmask_empty,
+      .additive_mask = true};
 
   Tape tape(request, pairformer::OptionsOf(problem).product);
   Tape::Var y = tape.LayerNorm(tape.Input(kX), kNormWeight);

@@ -15,6 +15,9 @@ std::vector<Case> SmallCasesOf(std::string_view forward);
 // Makes cases of a forward operator into those of its backward one. d_out is like x or q.
 std::vector<Case> WithDOut(std::vector<Case> cases);
 
+// Gives a case the input `dropout`, with some zeros.
+void AddDropout(Case& test, const TensorSpec& spec);
+
 // Which rows of x attend to each other, and which row of z holds the bias of two of them.
 struct Groups {
   int64_t count = 0;

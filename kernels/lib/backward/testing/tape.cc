@@ -247,7 +247,7 @@ Tape::Var Tape::Attend(Var q, Var k, Var v, Var bias, const Heads& heads) {
         dp[j] = Rounded(Dot(&out->gradient[at], 1, &v->value[key], 1, heads.size));
         Add(delta, p[j] * dp[j]);
       }
-      if (!heads.unmask_empty && AllHidden(heads, head)) return;
+      if (!heads.unmask_empty && !heads.additive_mask && AllHidden(heads, head)) return;
       for (int64_t j = 0; j < heads.keys; ++j) {
         const int64_t key = heads.key(head, j);
         const double ds = Rounded(p[j] * round_.F32(dp[j] - delta));
@@ -279,6 +279,21 @@ std::vector<double> Tape::SublayerGradient(Var update) {
   const Problem& problem = request_.problem;
   const int d_out = problem.op->InputIndex("d_out");
   Seed(update, d_out);
+  if (const int dropout = problem.op->InputIndex("dropout"); Input(dropout) != nullptr) {
+    const Shape& shape = problem.input(0).shape;
+    const Shape& given = problem.input(dropout).shape;
+    for (int64_t i = 0; i < std::ssize(update->gradient); ++i) {
+      int64_t at = 0;
+      int64_t stride = 1;
+      int64_t rest = i;
+      for (size_t axis = 1; axis <= given.size(); ++axis) {
+        at += rest % given[given.size() - axis] * stride;
+        stride *= given[given.size() - axis];
+        rest /= shape[shape.size() - axis];
+      }
+      update->gradient[i] = round_.F32(update->gradient[i] * Input(dropout)->value[at]);
+    }
+  }
   PlayBackwards();
   if (problem.GetBool("residual")) Seed(Input(0), d_out);
   if (request_.result != "d_weights") {

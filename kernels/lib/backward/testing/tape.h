@@ -35,6 +35,7 @@ class Tape {
     std::function<int64_t(int64_t head, int64_t query, int64_t key)> bias;
     std::function<bool(int64_t head, int64_t key)> hidden;
     bool unmask_empty = false;
+    bool additive_mask = false;  // The scores of a wholly hidden row get a gradient.
   };
 
   Tape(const ReferenceRequest& request, DType product)

@@ -31,11 +31,6 @@ class Library:
     f32_tracks: str = ""  # Those that stay in f32 under autocast.
     ignores_autocast: str = ""  # Those whose products are in f32 too.
 
-    @property
-    def reads_padding(self) -> bool:
-        """Whether real tokens depend on padded ones, so that a masked loss does too."""
-        return "attention" in self.unmasked
-
 
 def _heads(pattern: str) -> dict[str, str]:
     ours = ("q_proj", "k_proj", "v_proj", "gate", "to_out")

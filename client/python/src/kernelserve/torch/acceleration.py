@@ -98,15 +98,6 @@ def _promoted(dtype: torch.dtype, library: Library, mask: Tensor | None) -> torc
     return torch.promote_types(dtype, mask.dtype)
 
 
-def _has_hidden_row(given: Mapping[str, Any]) -> bool:
-    """Whether some query of triangle attention may see no key."""
-    mask = given.get("pair_mask", given.get("mask"))
-    if not isinstance(mask, Tensor):
-        return False
-    mask = torch.atleast_2d(mask)
-    return is_traced() or not (mask.any(-1).all() & mask.any(-2).all())
-
-
 class _Runner:
     """What an accelerated module keeps. It must not hold the module, or that would be a cycle."""
 
@@ -139,11 +130,6 @@ class _Runner:
         if (is_recorded and kind == "stack") or (
             is_training and kind == "block" and given.get("inplace_safe")
         ):
-            return None
-        # Such a row's result is the mean of v, which we differentiate. A library also lets a
-        # gradient through its -1e9 into the scores, and that shows if the loss reaches the padding.
-        attends = kind in ("block", "triangle_attention")
-        if is_recorded and attends and reading.library.reads_padding and _has_hidden_row(given):
             return None
         client = self._options.client
         if is_recorded or is_traced():

@@ -22,7 +22,8 @@ from kernelserve.torch.schemas import SCHEMAS, lse_shape
 class Call:
     """`options` are keywords of `Client.run_steps`, for both passes.
 
-    With `is_drop_in`, the step keeps to its operator's entry in `SCHEMAS`.
+    With `is_drop_in`, the step keeps to its operator's entry in `SCHEMAS`. With `dropout`, the step
+    gives a sublayer's update, and the call gives `x + dropout * update`.
     """
 
     client: Client
@@ -30,9 +31,16 @@ class Call:
     options: dict[str, Any] = field(default_factory=dict)
     autocast: torch.dtype | None = None
     is_drop_in: bool = True
+    dropout: Tensor | None = None
 
     def forward(self, saves: bool) -> dict[str, Tensor]:
         """Gives `out`, and with `saves` whatever else the backward pass starts from."""
+        if self.dropout is None:
+            return self._run_step(saves)
+        x: Any = self.step.inputs["x"]
+        return {"out": torch.addcmul(x, self.dropout, self._run_step(saves)["out"])}
+
+    def _run_step(self, saves: bool) -> dict[str, Tensor]:
         step, request = self.step, Request(self.client, self.options)
         schema = SCHEMAS[step.op] if self.is_drop_in else None
         given: dict[str, Any] = step.inputs
@@ -102,6 +110,8 @@ class _Operator(torch.autograd.Function):
         results = call.forward(saves=True)
         if "lse" in results:
             tensors |= results
+        if call.dropout is not None:
+            tensors["dropout"] = call.dropout
         # Only `save_for_backward` may hold tensors, or checkpointing could not free them.
         context.save_for_backward(*tensors.values())
         context.saved_names = list(tensors)
@@ -109,6 +119,8 @@ class _Operator(torch.autograd.Function):
             name: value.item() if isinstance(value, Tensor) else value
             for name, value in step.attrs.items()
         }
+        if call.dropout is not None:
+            context.attrs["residual"] = True
         context.client, context.op, context.options = call.client, step.op, call.options
         context.autocast = call.autocast
         return results["out"]

@@ -5,6 +5,7 @@ attributes as keywords. `NAME_backward` gives the gradients of the inputs that `
 """
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import torch
@@ -85,6 +86,18 @@ def call(op: str, client: Client | None, inputs: Mapping[str, Any], /, **attrs: 
     attrs["client"] = None if client is None else client._name
     result = getattr(torch.ops.kernelserve, op)(**tensors, **attrs)
     return result[0] if op == "attention" else result
+
+
+def add_dropped(
+    op: str, client: Client | None, inputs: Mapping[str, Any], factor: Tensor, attrs: dict[str, Any]
+) -> Tensor:
+    """Gives `x + factor * update` for a sublayer. Its backward operator applies the factor too."""
+    attrs = attrs | {"residual": False}
+    if is_traced():
+        return torch.addcmul(inputs["x"], factor, call(op, client, inputs, **attrs))
+    for name, value in inputs.items():
+        operands.checked(value, name)
+    return replace(_prepare(op, inputs, attrs, client), dropout=factor).run()
 
 
 def _client_named(name: str | None) -> Client:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from kernelserve import _arrays
@@ -131,7 +130,9 @@ def run_each(
         if "mask" in step.inputs:
             inputs["mask"] = step.inputs["mask"]
         factor = dropout(sublayer.role, x) if dropout else None
-        attrs = step.attrs if factor is None else step.attrs | {"residual": False}
-        y = library.call(step.op, client, inputs, label=step.label, **attrs)
-        tracks[track] = y if factor is None else torch.addcmul(x, factor, y)
+        attrs = step.attrs | {"label": step.label}
+        if factor is None:
+            tracks[track] = library.call(step.op, client, inputs, **attrs)
+        else:
+            tracks[track] = library.add_dropped(step.op, client, inputs, factor, attrs)
     return tracks
