@@ -60,7 +60,7 @@ class Table:
 
     def _plan(self, case: Case) -> list[Call]:
         kernels = self._arguments.kernel or [case.kernel]
-        plan = partial(Call, self._client, case.op, case.inputs, case.attrs)
+        plan = partial(Call, self._client, case.op, case.inputs, case.attrs, outputs=case.outputs)
         # Only one may share, or its result could pass for that of the next.
         calls = [plan(kernels[0], out=case.out), *map(plan, kernels[1:])]
         if self._arguments.sweep:

@@ -44,6 +44,7 @@ class Case:
     unit: str = "TFLOP/s"  # Or "GB/s".
     work: float | None = None  # FLOPs or bytes, where not the operator's own count.
     output: str = "out"  # The one that the check takes.
+    outputs: Sequence[str] | None = None  # If they are not the operator's usual ones.
     least_ratio: float = 0  # A lower one fails the run.
     # The peer's output buffer, for ours to share, so that both touch the same addresses.
     out: torch.Tensor | None = None
@@ -103,7 +104,9 @@ def time_in_turns(runs: Sequence[Callable[[], object]], turns: int = 4) -> list[
     return [min(taken) for taken in times]
 
 
-def time_launches(run: Callable[[], object], samples: int = 5) -> list[tuple[str, float]]:
+def time_launches(
+    run: Callable[[], object], samples: int = 5, ours_only: bool = True
+) -> list[tuple[str, float]]:
     """The median µs of each GPU kernel inside `run`, in order, from the profiler."""
     eviction = torch.empty(EVICTION_BYTES, dtype=torch.uint8, device="cuda")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
@@ -114,7 +117,9 @@ def time_launches(run: Callable[[], object], samples: int = 5) -> list[tuple[str
     spans = sorted(
         (event.time_range.start, event.time_range.end, event.name)
         for event in profile.events()
-        if "kernelserve::" in event.name
+        if event.device_type.name == "CUDA"
+        and "FillFunctor<unsigned char>" not in event.name  # The eviction.
+        and ("kernelserve::" in event.name or not ours_only)
     )
     times: dict[str, list[float]] = {}
     earlier_end = 0.0
@@ -123,7 +128,10 @@ def time_launches(run: Callable[[], object], samples: int = 5) -> list[tuple[str
         short = re.split("[<(]", name.replace("(anonymous namespace)", ""))[0].split("::")[-1]
         times.setdefault(short, []).append(end - max(start, earlier_end))
         earlier_end = end
-    return [(name, statistics.median(t) * len(t) / samples) for name, t in times.items()]
+    return [
+        (name, sum(t) / samples if len(t) > samples else statistics.median(t))
+        for name, t in times.items()
+    ]
 
 
 def accuracy_rule(
