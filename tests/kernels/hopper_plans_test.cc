@@ -469,6 +469,7 @@ TEST_F(HopperPlans, AFewTokensStreamTheirExpertsWeights) {
   Default("moe.portable", mxfp4(1024));
   EXPECT_EQ(Default("moe.gemv", shared(4)).workspace_bytes, 4 * (4 * 2880 + 32) * 2);
   Default("moe.portable", shared(5));
+  EXPECT_FALSE(Named("moe.sm90_few_tokens", shared(4)).ok());
   NamedSpecs fp8 = plain(1);
   fp8["w_gate_up"] = {kE4M3, {32, 5760, 2880}};
   fp8["w_gate_up_scale"] = {kU8, {32, 5760, 90}};
@@ -584,8 +585,10 @@ TEST_F(HopperPlans, QuantisedWeightsWithManyRowsReachTheTensorCores) {
   const Plan few = Default("grouped_gemm.portable", inputs(kF16, 256));
   EXPECT_EQ(few.config, "streaming");
   EXPECT_LT(few.workspace_bytes, 4096);
-  EXPECT_EQ(Default("grouped_gemm.dequantize", inputs(kF16, 8192)).config, "grouped_gemm.sm90");
-  EXPECT_EQ(Choose("grouped_gemm", inputs(kF16, 8192), {}, 1 << 20).plan.config, "streaming");
+  Default("grouped_gemm.portable", inputs(kF16, 8192));  // A weight may overflow f16.
+  EXPECT_EQ(Default("grouped_gemm.dequantize", inputs(kF32, 8192)).config,
+            "grouped_gemm.sm80_split");
+  EXPECT_EQ(Choose("grouped_gemm", inputs(kF32, 8192), {}, 1 << 20).plan.config, "streaming");
 }
 
 TEST_F(HopperPlans, OnlyPrecisionFp8TakesTheFp8TensorCores) {

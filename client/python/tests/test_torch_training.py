@@ -111,7 +111,7 @@ def test_a_loss_on_hidden_rows_has_boltzs_gradients():
 
 
 @pytest.mark.parametrize("has_mask", [False, True])
-def test_protenix_trains_wholly_on_our_kernels_without_padding(ran, has_mask):
+def test_protenix_trains_with_or_without_a_mask(ran, has_mask):
     model, given = protenix().train(), inputs(lengths=(7, 7))
     if not has_mask:
         given[3] = None

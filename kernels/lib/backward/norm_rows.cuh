@@ -36,11 +36,19 @@ __device__ __forceinline__ void StoreSums(const Tensor& out, int64_t part, int64
 #pragma unroll
   for (int i = 0; i < kPack; ++i) of_threads[i][threadIdx.x] = sums.values[i];
   __syncthreads();
-  if (static_cast<int>(threadIdx.x) >= lanes) return;
-  for (unsigned other = threadIdx.x + lanes; other < blockDim.x; other += lanes) {
+  // A tree, since one chain of hundreds of terms would round more than PyTorch's sum does.
+#pragma unroll 1
+  for (unsigned half = blockDim.x / 2; half >= static_cast<unsigned>(lanes); half /= 2) {
+    if (threadIdx.x < half) {
 #pragma unroll
-    for (int i = 0; i < kPack; ++i) sums.values[i] += of_threads[i][other];
+      for (int i = 0; i < kPack; ++i) {
+        sums.values[i] += of_threads[i][threadIdx.x + half];
+        of_threads[i][threadIdx.x] = sums.values[i];
+      }
+    }
+    __syncthreads();
   }
+  if (static_cast<int>(threadIdx.x) >= lanes) return;
   gpu::StorePack(out.tensor.data, DType::kF32, out.At(part, column), count, sums);
 }
 

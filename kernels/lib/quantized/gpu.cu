@@ -160,6 +160,7 @@ Result<InnerCall> PlanFloating(const Problem& problem, const Gemm& gemm, const D
 Result<Plan> PlanDequantizing(const Problem& problem, const Gemm& gemm, const DeviceInfo& device,
                               const PlanOptions& options) {
   const grouped::Params& shape = gemm.shape;
+  if (shape.dtype == DType::kF16) return Decline("f16 cannot hold every weight");
   KS_ASSIGN_OR_RETURN(const int64_t most_blocks, MostBlocks(shape, device));
   const int64_t values = shape.groups * shape.n * shape.k;
   BufferLayout layout;

@@ -50,6 +50,7 @@ std::vector<Case> CasesWith(const std::vector<std::string>& outputs) {
   // Each of Hopper's blocks goes round its ring. A row is just over half of what a block holds.
   Case& ring = add("ring", {kF32, {410, 4104}}, Tier::kMedium);
   ring.inputs.push_back({"d_sum", ring.inputs[0].spec});
+  add("ring", {kBF16, {34'000, 72}}, Tier::kMedium);  // The same, with many rows at a time.
   // A row in one thread, in several groups of lanes, in a whole block, and in two passes.
   for (const int64_t width : {13, 1000, 4104, 8203})
     add("width", {kF32, {width < 20 ? 700 : 5, width}});

@@ -336,11 +336,13 @@ Plan PlanWidth(const Problem& problem, const Params& p, int tiles, const DeviceI
   return {.config = StrCat(kRows, "x", Block<kWidth>::kKeys, "x", kWidth),
           .estimated_seconds =
               EstimateSeconds(WorstCaseCost(problem), device, mma::kSplitShareOfF32Peak * useful),
-          .launch = [=](const LaunchArgs& args) {
-            const Params bound = Bind(p, args);
-            KS_RETURN_IF_ERROR(LaunchCheckAndPad(bound, ForwardResults(bound), args.stream));
-            return gpu::Launch(AttendKernel<kWidth>, grid, args.stream, bound, tiles);
-          }};
+          .launch =
+              [=](const LaunchArgs& args) {
+                const Params bound = Bind(p, args);
+                KS_RETURN_IF_ERROR(LaunchCheckAndPad(bound, ForwardResults(bound), args.stream));
+                return gpu::Launch(AttendKernel<kWidth>, grid, args.stream, bound, tiles);
+              },
+          .follows_strides = ViewsAreWholeRows(problem)};
 }
 
 Result<Plan> PlanSplit(const Problem& problem, const DeviceInfo& device,

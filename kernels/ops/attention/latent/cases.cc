@@ -81,7 +81,7 @@ void AddLatentCases(Cases& cases) {
     };
     medium("waves", 1, Ragged(640 / heads, 1500));
     medium("long", 2, {9000});
-    medium("repeats", 1, Ragged(3, 900)).repeats = 100;
+    medium("repeats", 1, Ragged(3, 900)).repeats = 500;
   }
   // Tiles of one step, of none and of many in one block's part, for each size of Hopper's teams.
   for (const int64_t heads : {40, 100, 200}) {

@@ -31,13 +31,15 @@ Result<Plan> PlanMaskedWidth(const Problem& problem, const Params& p, const Devi
         .config = StrCat(Shape::kRows, "x", Shape::kKeys, "x", kWidth),
         .workspace_bytes = MaskBlocks(p).bytes(),
         .estimated_seconds = EstimateSeconds(WorstCaseCost(problem), device, share),
-        .launch = [=](const LaunchArgs& args) {
-          const Params bound = Bind(p, args);
-          Adjustments adjustments = {Bind(bias, args), MaskBlocks(p)};
-          KS_RETURN_IF_ERROR(LaunchCheckAndPad(bound, ForwardResults(bound), args.stream));
-          KS_RETURN_IF_ERROR(adjustments.blocks.Classify(bound, args.workspace, args.stream));
-          return gpu::Launch(kernel, grid, args.stream, bound, adjustments, tiles);
-        }};
+        .launch =
+            [=](const LaunchArgs& args) {
+              const Params bound = Bind(p, args);
+              Adjustments adjustments = {Bind(bias, args), MaskBlocks(p)};
+              KS_RETURN_IF_ERROR(LaunchCheckAndPad(bound, ForwardResults(bound), args.stream));
+              KS_RETURN_IF_ERROR(adjustments.blocks.Classify(bound, args.workspace, args.stream));
+              return gpu::Launch(kernel, grid, args.stream, bound, adjustments, tiles);
+            },
+        .follows_strides = ViewsAreWholeRows(problem)};
   });
 }
 

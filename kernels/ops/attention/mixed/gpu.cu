@@ -209,10 +209,14 @@ Result<Plan> PlanMixed(const Problem& problem, const DeviceInfo& device,
 
 // The host cannot see the lengths. A paged batch with room for a long chunk and for a single token
 // is what a server of language models sends. With few queries in the mean, it may as well hold
-// several for each sequence, and the decode kernel takes either kind.
-int PriorityOfMixed(const Problem& problem, const DeviceInfo& /*device*/) {
+// several for each sequence, and the decode kernel takes either kind. That kernel also splits long
+// keys, which the few tiles of a short chunk would each walk alone.
+int PriorityOfMixed(const Problem& problem, const DeviceInfo& device) {
   constexpr int64_t kDecodeRows = 64;
+  constexpr int64_t kLongKeys = 8192;
   const Params p = ParamsOf(problem);
+  const int64_t chunk_tiles = CeilDiv(p.q_tokens, kTileQueries) * p.q_heads;
+  if (p.max_keys >= kLongKeys && 4 * chunk_tiles < device.processors) return kPortablePriority - 1;
   const bool may_mix = p.paged() && p.batch > 1 && p.max_queries >= kTileQueries &&
                        p.q_tokens <= (p.batch - 1) * p.max_queries + 1 &&
                        p.q_tokens * p.group > kDecodeRows * p.batch;

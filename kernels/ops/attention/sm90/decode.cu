@@ -69,6 +69,7 @@ Result<Plan> PlanDecode(const Problem& problem, const DeviceInfo& device,
 // call take less time there than this kernel's two further launches do.
 int PriorityFor(const Problem& problem, const DeviceInfo& device) {
   constexpr int kPrefillTileRows = 128;
+  constexpr int kPrefillTileKeys = 128;
   constexpr int kPrefillTilesPerTile = 3;  // As many take the time of one tile here.
   constexpr int kLongKeys = 2048;
   constexpr int kKeysOfOneLaunch = 256;
@@ -76,8 +77,9 @@ int PriorityFor(const Problem& problem, const DeviceInfo& device) {
   const int64_t rows = RowsPerSequence(p);
   const int64_t tiles = p.batch * CeilDiv(rows, kTileRows) * p.kv_heads;
   const int64_t prefill_tiles = p.batch * CeilDiv(rows / p.group, kPrefillTileRows) * p.q_heads;
-  if (!p.has_indices() &&
-      p.max_keys * CeilDiv(prefill_tiles, device.processors) <= kKeysOfOneLaunch) {
+  const int64_t waves = CeilDiv(prefill_tiles, device.processors);
+  if (!p.has_indices() && (p.head_dim | p.value_dim) % kChunk == 0 &&
+      RoundUp(p.max_keys, kPrefillTileKeys) * waves <= kKeysOfOneLaunch) {
     return kTunedPriority - 1;
   }
   const bool wins = rows <= kTileRows ||

@@ -29,12 +29,15 @@ __device__ inline int OwnLine(int r) {
 }
 
 // An Inf goes into the last term, which meets only the other operand's first. Its own first term
-// keeps the sign, in case the other operand is infinite too.
+// keeps the sign, in case the other operand is infinite too. What a finite value has beyond the
+// largest bf16 goes there as well, since it would round to Inf.
 __device__ inline mma::TermPairs SplitKeepingInf(float low, float high) {
-  const auto finite = [](float value) { return isinf(value) ? copysignf(1, value) : value; };
-  mma::TermPairs pairs = mma::SplitUnscaled(finite(low), finite(high));
-  pairs.terms[kTerms - 1] |=
-      gpu::Pack2<gpu::BFloat16>(isinf(low) ? low : 0, isinf(high) ? high : 0);
+  const auto head = [](float value) {
+    constexpr float kLargestBf16 = 0x1.fep127F;
+    return fabsf(value) > kLargestBf16 ? copysignf(isinf(value) ? 1 : kLargestBf16, value) : value;
+  };
+  mma::TermPairs pairs = mma::SplitUnscaled(head(low), head(high));
+  pairs.terms[kTerms - 1] |= gpu::Pack2<gpu::BFloat16>(low - head(low), high - head(high));
   return pairs;
 }
 
