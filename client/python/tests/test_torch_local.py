@@ -129,7 +129,8 @@ def test_transposed_heads_come_back_transposed(rig):
         assert out.stride()[1:] == q.stride()[1:]
 
 
-def test_transposed_heads_train_without_a_copy(copied, rig):
+def test_transposed_heads_train_without_a_copy(copied, make_rig, device):
+    rig = make_rig(device)  # Under the emulator, saved results are not aligned as a GPU's are.
     q, k, v, d_out = (rig.randn(1, 6, 2, 16).transpose(1, 2).requires_grad_() for _ in range(4))
     ours, theirs = (
         torch.autograd.grad(function(q, k, v, is_causal=True), (q, k, v), d_out.detach())
