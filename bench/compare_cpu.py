@@ -18,7 +18,7 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 
 from call import Call, open_device
-from measure import Case, OwnPeer, accuracy_rule, row, time_in_turns
+from measure import Case, accuracy_rule, row, time_in_turns
 from suites import trimul
 
 CHECKED_ROWS = slice(None, None, 61)
@@ -99,7 +99,7 @@ def run_suite(client: Any, cases: Iterator[Case]) -> bool:
     passed = True
     for case in cases:
         name, peer = next(iter(case.peers.items()))
-        assert not isinstance(peer, OwnPeer)
+        assert callable(peer)
         if not ratios:
             row(["case", "kernel", "ms", "GFLOP/s", f"{name} ms", "ratio", "error / allowed"])
             row(["---"] * 7)
