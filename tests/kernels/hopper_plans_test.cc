@@ -137,6 +137,11 @@ TEST_F(HopperPlans, AttentionGoesByQueriesAndDType) {
   EXPECT_EQ(AttentionKernel(DType::kF16, 16), "attention.sm90_decode");
   EXPECT_EQ(AttentionKernel(kBF16, 8192), "attention.sm90");
   EXPECT_EQ(AttentionKernel(DType::kF32, 8192), "attention.sm80_split");
+  const TensorSpec wide = {kF32, {1, 512, 4, 64}};
+  const std::vector<std::string> with_lse = {"out", "lse"};
+  const Problem trained = *MakeProblem(**Registry::Global().FindOp("attention"),
+                                       {{"q", wide}, {"k", wide}, {"v", wide}}, {}, with_lse);
+  EXPECT_EQ(Registry::Global().Select(trained, h100(), {})->kernel->name, "attention.portable");
   const TensorSpec tiny = {kBF16, {1, 4, 1, 64}};
   EXPECT_EQ(Default("attention.sm90", {{"q", tiny}, {"k", tiny}, {"v", tiny}}).workspace_bytes, 0);
 }

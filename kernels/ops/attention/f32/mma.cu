@@ -363,9 +363,13 @@ Result<Plan> PlanSplit(const Problem& problem, const DeviceInfo& device,
   return plan(problem, p, tiles, device);
 }
 
+// The backward pass computes the scores again as the portable kernel rounds them. With an lse of
+// scores that were rounded otherwise, its gradients would miss the accuracy rule.
+bool WantsLse(const Problem& problem) { return problem.has_output(kLse); }
+
 const bool kRegistered = mma::RegisterSplit(
     {.op = "attention", .doc = "Online softmax for f32 as three bf16 terms; dense or packed."},
-    PlanSplit);
+    PlanSplit, WantsLse);
 
 }  // namespace
 }  // namespace kernelserve::attention::f32
